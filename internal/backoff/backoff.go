@@ -1,0 +1,47 @@
+// Package backoff spaces out attempts. It never gives up: that is the caller's
+// decision.
+package backoff
+
+import (
+	"context"
+	"math/rand/v2"
+	"time"
+)
+
+// Policy doubles a delay from First up to Max.
+type Policy struct {
+	First, Max time.Duration
+}
+
+// Delay is the pause after attempt n, counted from zero. Up to a quarter is
+// taken off at random, so that callers who failed together drift apart.
+func (p Policy) Delay(n int) time.Duration {
+	d := p.First
+	for ; n > 0 && d < p.Max; n-- {
+		d *= 2
+	}
+	d = min(d, p.Max)
+	return d - rand.N(d/4+1)
+}
+
+// Sleep waits out the delay after attempt n, or returns the context's error.
+func (p Policy) Sleep(ctx context.Context, n int) error {
+	select {
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	case <-time.After(p.Delay(n)):
+		return nil
+	}
+}
+
+// Until calls done until it returns true or an error, or the context ends.
+func (p Policy) Until(ctx context.Context, done func() (bool, error)) error {
+	for n := 0; ; n++ {
+		if ok, err := done(); ok || err != nil {
+			return err
+		}
+		if err := p.Sleep(ctx, n); err != nil {
+			return err
+		}
+	}
+}

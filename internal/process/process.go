@@ -1,0 +1,220 @@
+// Package process runs programs that outlive their parent, and finds them again.
+//
+// Each program owns a directory and inherits a lock on a file in it. The kernel
+// holds that lock from before the program starts until it has exited, so "is it
+// running?" never rests on a process number or on a file written afterwards.
+package process
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// LockFD is the descriptor under which a program inherits its lock. It must
+// keep it open, and keep it from its own children.
+const LockFD = 3
+
+const (
+	lockFile = "lock"
+	pidFile  = "pid"
+)
+
+var (
+	// ErrAbsent proves that no program owns the directory.
+	ErrAbsent = errors.New("no such process")
+	// ErrRunning means that a program already owns the directory.
+	ErrRunning = errors.New("already running")
+)
+
+// Process is a handle that stays tied to one process, even if its number is
+// reused.
+type Process struct {
+	pid   int
+	pidfd *os.File
+	done  chan struct{}
+}
+
+// Start runs cmd in a session of its own, as the owner of dir.
+func Start(dir string, cmd *exec.Cmd) (*Process, error) {
+	lock, err := Lock(dir)
+	if err != nil {
+		return nil, err
+	}
+	defer lock.Close()
+
+	if cmd.SysProcAttr == nil {
+		cmd.SysProcAttr = &syscall.SysProcAttr{}
+	}
+	cmd.SysProcAttr.Setsid = true
+	cmd.ExtraFiles = append([]*os.File{lock}, cmd.ExtraFiles...)
+	if err := cmd.Start(); err != nil {
+		return nil, err
+	}
+	// Only a hint that saves Find a search, so a failure here costs nothing.
+	_ = os.WriteFile(filepath.Join(dir, pidFile), []byte(strconv.Itoa(cmd.Process.Pid)), 0o600)
+
+	p, err := open(cmd.Process.Pid)
+	if err != nil {
+		return nil, errors.Join(err, cmd.Process.Kill(), cmd.Wait())
+	}
+	go func() {
+		exited := p.awaitExit()
+		_ = cmd.Wait() // Reaps the child. How it ended is in its own log.
+		if exited {
+			close(p.done)
+		}
+	}()
+	return p, nil
+}
+
+// Lock makes the caller the owner of dir until it closes the returned file.
+func Lock(dir string) (*os.File, error) {
+	lock, err := os.OpenFile(filepath.Join(dir, lockFile), os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.FcntlFlock(lock.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_WRLCK}); err != nil {
+		_ = lock.Close()
+		if errors.Is(err, unix.EAGAIN) {
+			err = ErrRunning
+		}
+		return nil, fmt.Errorf("lock %s: %w", dir, err)
+	}
+	return lock, nil
+}
+
+// Find returns the program that Start made the owner of dir. Any error other
+// than ErrAbsent leaves the question open.
+func Find(dir string) (*Process, error) {
+	lock, err := os.Open(filepath.Join(dir, lockFile))
+	if errors.Is(err, os.ErrNotExist) {
+		return nil, ErrAbsent
+	} else if err != nil {
+		return nil, err
+	}
+	defer lock.Close()
+
+	held := unix.Flock_t{Type: unix.F_WRLCK}
+	if err := unix.FcntlFlock(lock.Fd(), unix.F_OFD_GETLK, &held); err != nil {
+		return nil, fmt.Errorf("test the lock on %s: %w", dir, err)
+	}
+	if held.Type == unix.F_UNLCK {
+		return nil, ErrAbsent
+	}
+	want, err := lock.Stat()
+	if err != nil {
+		return nil, err
+	}
+
+	hint, _ := os.ReadFile(filepath.Join(dir, pidFile))
+	if p := openHolder(string(hint), want); p != nil {
+		return p, nil
+	}
+	entries, err := os.ReadDir("/proc")
+	if err != nil {
+		return nil, err
+	}
+	for _, entry := range entries {
+		if p := openHolder(entry.Name(), want); p != nil {
+			return p, nil
+		}
+	}
+	return nil, fmt.Errorf("%s is locked by a process that is exiting or not visible from here", dir)
+}
+
+// openHolder returns the numbered process if it was started with the lock.
+func openHolder(number string, lock os.FileInfo) *Process {
+	pid, err := strconv.Atoi(number)
+	if err != nil || pid == os.Getpid() {
+		return nil
+	}
+	holds := func() bool {
+		got, err := os.Stat(fmt.Sprintf("/proc/%d/fd/%d", pid, LockFD))
+		if err != nil || !os.SameFile(got, lock) {
+			return false
+		}
+		// Another caller of Find also has the file open, but only to read.
+		link, err := os.Lstat(fmt.Sprintf("/proc/%d/fd/%d", pid, LockFD))
+		return err == nil && link.Mode()&0o200 != 0
+	}
+	if !holds() {
+		return nil
+	}
+	p, err := open(pid)
+	if err != nil {
+		return nil
+	}
+	if !holds() { // The number changed hands before it was pinned.
+		p.Release()
+		return nil
+	}
+	go func() {
+		if p.awaitExit() {
+			close(p.done)
+		}
+	}()
+	return p
+}
+
+func open(pid int) (*Process, error) {
+	fd, err := unix.PidfdOpen(pid, unix.PIDFD_NONBLOCK)
+	if err != nil {
+		return nil, fmt.Errorf("open process %d (Linux 5.10 or later is required): %w", pid, err)
+	}
+	return &Process{pid: pid, pidfd: os.NewFile(uintptr(fd), "pidfd"), done: make(chan struct{})}, nil
+}
+
+// awaitExit parks in the runtime's poller, so it costs no thread. It returns
+// false if the handle is released first.
+func (p *Process) awaitExit() bool {
+	conn, err := p.pidfd.SyscallConn()
+	if err != nil {
+		return false
+	}
+	return conn.Read(func(fd uintptr) bool {
+		for {
+			n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+			if !errors.Is(err, unix.EINTR) {
+				return n > 0
+			}
+		}
+	}) == nil
+}
+
+// PID is the process's number in the caller's namespace.
+func (p *Process) PID() int { return p.pid }
+
+// Done is closed once the process has exited.
+func (p *Process) Done() <-chan struct{} { return p.done }
+
+// Stop sends sig and waits for the exit. Stopping twice succeeds.
+func (p *Process) Stop(ctx context.Context, sig syscall.Signal) error {
+	conn, err := p.pidfd.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var sent error
+	if err := conn.Control(func(fd uintptr) { sent = unix.PidfdSendSignal(int(fd), sig, nil, 0) }); err != nil {
+		return err
+	}
+	if sent != nil && !errors.Is(sent, unix.ESRCH) {
+		return fmt.Errorf("signal process %d: %w", p.pid, sent)
+	}
+	select {
+	case <-p.done:
+		return nil
+	case <-ctx.Done():
+		return fmt.Errorf("wait for process %d to exit: %w", p.pid, ctx.Err())
+	}
+}
+
+// Release frees the handle and leaves the process as it is.
+func (p *Process) Release() { _ = p.pidfd.Close() }

@@ -1,0 +1,46 @@
+// Package unixsock reaches Unix sockets in directories of any depth. A socket
+// address holds only 108 bytes, so the directory is named by a descriptor.
+package unixsock
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+)
+
+// Dial connects to the socket at path.
+func Dial(ctx context.Context, path string) (net.Conn, error) {
+	return viaDir(path, func(short string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", short)
+	})
+}
+
+// Listen replaces whatever is at path with a listening socket. Closing the
+// listener leaves the file behind.
+func Listen(path string) (*net.UnixListener, error) {
+	if err := os.RemoveAll(path); err != nil {
+		return nil, err
+	}
+	return viaDir(path, func(short string) (*net.UnixListener, error) {
+		l, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: short})
+		if err == nil {
+			// By then the descriptor's number may name another directory.
+			l.SetUnlinkOnClose(false)
+		}
+		return l, err
+	})
+}
+
+func viaDir[T any](path string, open func(short string) (T, error)) (sock T, err error) {
+	dir, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return sock, err
+	}
+	defer dir.Close()
+	if sock, err = open(fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), filepath.Base(path))); err != nil {
+		return sock, fmt.Errorf("socket %s: %w", path, err)
+	}
+	return sock, nil
+}
