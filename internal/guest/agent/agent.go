@@ -1,0 +1,131 @@
+// Package agent is the first process of a guest. It mounts the root disk, gets
+// an address, runs the workload and answers the node.
+//
+// It never gives up on the network, and reports a problem instead of dying of it.
+package agent
+
+import (
+	"bufio"
+	"crypto/rand"
+	"fmt"
+	"io"
+	"log/slog"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/torpor/torpor/internal/guest"
+)
+
+type agent struct {
+	mu      sync.Mutex
+	status  guest.Status
+	changed chan struct{}
+
+	workload chan guest.Workload // Receives the first one only.
+	reserved chan netip.Addr     // Holds the latest.
+	once     sync.Once
+}
+
+// Run boots the guest on rootDevice and returns only if it cannot reach the
+// node. With no device it does nothing but answer.
+func Run(rootDevice string) error {
+	if err := prepareKernel(); err != nil {
+		return err
+	}
+	port, err := openPort()
+	if err != nil {
+		return err
+	}
+	a := &agent{
+		status:   guest.Status{Version: guest.Version, BootID: rand.Text(), Command: guest.Starting},
+		changed:  make(chan struct{}, 1),
+		workload: make(chan guest.Workload, 1),
+		reserved: make(chan netip.Addr, 1),
+	}
+	go a.sendStatuses(port)
+	a.update(func(*guest.Status) {})
+	if rootDevice != "" {
+		go func() {
+			if err := a.boot(rootDevice); err != nil {
+				slog.Error("boot failed", "error", err)
+				a.update(func(s *guest.Status) { s.Problem = summary(err) })
+			}
+		}()
+	}
+	a.serve(port)
+	return nil
+}
+
+func (a *agent) boot(rootDevice string) error {
+	if err := switchRoot(rootDevice); err != nil {
+		return err
+	}
+	workload := <-a.workload
+	if err := setHostname(workload.Hostname); err != nil {
+		return err
+	}
+	client, err := newLeaseClient(workload.Hostname, a.reserved)
+	if err != nil {
+		return err
+	}
+	go client.run()
+	// A container's command expects its network from the first instruction.
+	<-client.online
+	a.supervise(workload)
+	return nil
+}
+
+func (a *agent) serve(port io.Reader) {
+	lines := bufio.NewReader(port)
+	for {
+		request, err := guest.Receive[guest.Request](lines, guest.MaxRequest)
+		if err != nil {
+			// The port reads as ended for as long as no node is connected.
+			time.Sleep(25 * time.Millisecond)
+			continue
+		}
+		if request.Setup != nil {
+			a.apply(*request.Setup)
+		}
+		a.update(func(s *guest.Status) { s.Seq = request.Seq })
+	}
+}
+
+func (a *agent) apply(setup guest.Setup) {
+	if err := setClock(setup.Time); err != nil {
+		slog.Error("cannot set the clock", "error", err)
+	}
+	if err := reseed(setup.Entropy); err != nil {
+		slog.Error("cannot reseed the random generator", "error", err)
+	}
+	select {
+	case <-a.reserved:
+	default:
+	}
+	a.reserved <- setup.Address
+	a.once.Do(func() { a.workload <- setup.Workload })
+}
+
+func (a *agent) update(change func(*guest.Status)) {
+	a.mu.Lock()
+	change(&a.status)
+	a.mu.Unlock()
+	select {
+	case a.changed <- struct{}{}:
+	default:
+	}
+}
+
+func (a *agent) sendStatuses(port io.Writer) {
+	for range a.changed {
+		a.mu.Lock()
+		status := a.status
+		a.mu.Unlock()
+		// A node that missed this one asks again.
+		_ = guest.Send(port, status)
+	}
+}
+
+// summary shortens an error so that its status fits in one line.
+func summary(err error) string { return fmt.Sprintf("%.512s", err) }

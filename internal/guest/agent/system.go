@@ -1,0 +1,172 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/guest"
+)
+
+type mount struct {
+	kind, path, options string
+}
+
+var (
+	kernelMounts = []mount{{"devtmpfs", "/dev", ""}, {"proc", "/proc", ""}, {"sysfs", "/sys", ""}}
+	rootMounts   = []mount{{"devpts", "/dev/pts", "ptmxmode=0666"}, {"tmpfs", "/dev/shm", "mode=1777"}}
+)
+
+func mountAll(mounts []mount) error {
+	for _, m := range mounts {
+		if err := os.MkdirAll(m.path, 0o755); err != nil {
+			return err
+		}
+		if err := unix.Mount(m.kind, m.path, m.kind, unix.MS_NOSUID, m.options); err != nil {
+			return fmt.Errorf("mount %s: %w", m.path, err)
+		}
+	}
+	return nil
+}
+
+// prepareKernel mounts the kernel's file systems and loads its drivers.
+func prepareKernel() error {
+	if err := mountAll(kernelMounts); err != nil {
+		return err
+	}
+	modules, err := filepath.Glob("/" + guest.ModuleDir + "/*")
+	if err != nil {
+		return err
+	}
+	for _, path := range modules {
+		image, err := os.ReadFile(path)
+		if err != nil {
+			return err
+		}
+		// ENODEV is a driver for a processor feature that this guest lacks.
+		if err := unix.InitModule(image, ""); err != nil && !errors.Is(err, unix.EEXIST) && !errors.Is(err, unix.ENODEV) {
+			return fmt.Errorf("load %s: %w", path, err)
+		}
+		_ = os.Remove(path) // Only frees guest memory.
+	}
+	return nil
+}
+
+// awaitDevice polls find, because drivers announce devices after they load.
+func awaitDevice(what string, find func() bool) error {
+	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Minute)
+	defer cancel()
+	poll := backoff.Policy{First: 2 * time.Millisecond, Max: 100 * time.Millisecond}
+	if poll.Until(ctx, func() (bool, error) { return find(), nil }) != nil {
+		return fmt.Errorf("%s did not appear; does the kernel have the virtio drivers?", what)
+	}
+	return nil
+}
+
+func openPort() (port *os.File, err error) {
+	err = awaitDevice("the agent's port", func() bool {
+		names, _ := filepath.Glob("/sys/class/virtio-ports/*/name")
+		for _, path := range names {
+			if name, _ := os.ReadFile(path); strings.TrimSpace(string(name)) != guest.PortName {
+				continue
+			}
+			// Opened in blocking mode: to a poller, a port without a node looks closed.
+			device := "/dev/" + filepath.Base(filepath.Dir(path))
+			if fd, err := unix.Open(device, unix.O_RDWR|unix.O_CLOEXEC, 0); err == nil {
+				port = os.NewFile(uintptr(fd), device)
+			}
+		}
+		return port != nil
+	})
+	return port, err
+}
+
+// switchRoot makes the disk the root of every process.
+func switchRoot(device string) error {
+	if err := awaitDevice(device, func() bool { return unix.Access(device, unix.F_OK) == nil }); err != nil {
+		return err
+	}
+	const target = "/disk"
+	if err := os.Mkdir(target, 0o755); err != nil {
+		return err
+	}
+	// The inode tables are holes, which already read as zeros.
+	if err := unix.Mount(device, target, "ext4", 0, "noinit_itable"); err != nil {
+		return fmt.Errorf("mount the root disk: %w", err)
+	}
+	if err := unix.Chdir(target); err != nil {
+		return err
+	}
+	if err := unix.Mount(".", "/", "", unix.MS_MOVE, ""); err != nil {
+		return fmt.Errorf("move the root disk: %w", err)
+	}
+	if err := unix.Chroot("."); err != nil {
+		return err
+	}
+	if err := errors.Join(mountAll(kernelMounts), mountAll(rootMounts)); err != nil {
+		return err
+	}
+	for link, fd := range map[string]string{"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"} {
+		if err := os.Symlink("/proc/self/fd"+fd, "/dev/"+link); err != nil {
+			return err
+		}
+	}
+	// Container images expect to bind any port as any user, and to reopen their output.
+	return errors.Join(
+		os.WriteFile("/proc/sys/net/ipv4/ip_unprivileged_port_start", []byte("0"), 0),
+		os.Chmod("/dev/console", 0o622))
+}
+
+func setHostname(name string) error {
+	if err := unix.Sethostname([]byte(name)); err != nil {
+		return fmt.Errorf("set the hostname: %w", err)
+	}
+	writeEtc("hostname", name+"\n")
+	writeEtc("hosts", "127.0.0.1\tlocalhost\n::1\tlocalhost\n127.0.1.1\t"+name+"\n")
+	return nil
+}
+
+// writeEtc replaces a file that a container runtime would supply; in an image it
+// is often a dangling link. A full disk must not keep the guest from starting.
+func writeEtc(name, content string) {
+	path := filepath.Join("/etc", name)
+	err := errors.Join(os.MkdirAll("/etc", 0o755), os.WriteFile(path+".new", []byte(content), 0o644))
+	if err == nil {
+		err = os.Rename(path+".new", path)
+	}
+	if err != nil {
+		fmt.Fprintf(os.Stderr, "torpor-guest: cannot write %s: %v\n", path, err)
+	}
+}
+
+// setClock steps the clock after a sleep, and leaves one that is about right.
+func setClock(now time.Time) error {
+	if time.Until(now).Abs() < time.Second {
+		return nil
+	}
+	spec := unix.NsecToTimespec(now.UnixNano())
+	return unix.ClockSettime(unix.CLOCK_REALTIME, &spec)
+}
+
+func reseed(entropy []byte) error {
+	// The device is absent for an instant while the root is switched, at a
+	// time when the generator has just been seeded anyway.
+	f, err := os.OpenFile("/dev/urandom", os.O_WRONLY, 0)
+	if errors.Is(err, os.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer f.Close()
+	if _, err := f.Write(entropy); err != nil {
+		return err
+	}
+	return unix.IoctlSetInt(int(f.Fd()), unix.RNDRESEEDCRNG, 0)
+}

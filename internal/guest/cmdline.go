@@ -1,0 +1,15 @@
+package guest
+
+// ModuleDir is the initramfs directory whose kernel modules the agent loads, in
+// the order of their names.
+const ModuleDir = "modules"
+
+// DisklessCmdline boots a guest that only answers the protocol.
+//
+// A panic reboots at once, which ends the hypervisor. The timer check is off
+// because it panics when a busy host delays the guest's first interrupts.
+const DisklessCmdline = "console=ttyS0 quiet panic=-1 no_timer_check"
+
+// Cmdline boots a guest whose first disk is its root. The kernel hands what
+// follows "--" to the agent.
+const Cmdline = DisklessCmdline + " -- /dev/vda"
