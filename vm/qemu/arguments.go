@@ -1,0 +1,59 @@
+package qemu
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/vm"
+)
+
+// arguments builds the command line of a paused VM.
+//
+// The devices and their order are part of the snapshot format: saved state
+// loads only into the same set.
+func arguments(spec vm.Spec, p vm.Platform) []string {
+	cpu := emulatedCPU
+	if p.Accelerator == KVM {
+		cpu = "host"
+	}
+	args := []string{
+		"-S", "-nodefaults", "-no-user-config", "-display", "none",
+		// A guest that reboots or panics ends the process, which is an event.
+		"-no-reboot",
+		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
+		"-machine", p.Machine + ",memory-backend=ram,sata=off,smbus=off,vmport=off",
+		"-accel", p.Accelerator,
+		"-cpu", cpu,
+		"-smp", strconv.Itoa(spec.CPUs),
+		"-m", fmt.Sprintf("%dB", spec.MemoryBytes),
+		"-object", fmt.Sprintf("memory-backend-file,id=ram,share=on,size=%d,mem-path=%s", spec.MemoryBytes, escape(spec.MemoryFile)),
+		"-kernel", spec.Kernel,
+		"-initrd", spec.Initramfs,
+		"-append", spec.Cmdline,
+		// Sockets are relative to the working directory, to keep their names short.
+		"-qmp", "unix:" + qmpSocket + ",server=on,wait=off",
+		"-chardev", "file,id=console,append=on,path=" + escape(spec.ConsoleLog),
+		"-serial", "chardev:console",
+		"-chardev", "socket,id=agent,server=on,wait=off,path=" + agentSocket,
+		"-device", "virtio-serial-pci,max_ports=4",
+		"-device", "virtserialport,chardev=agent,name=" + guest.PortName,
+		"-device", "virtio-rng-pci",
+	}
+	for n, disk := range spec.Disks {
+		args = append(args,
+			"-drive", fmt.Sprintf("if=none,id=disk%d,format=raw,discard=unmap,file.driver=file,file.filename=%s", n, escape(disk.Path)),
+			"-device", fmt.Sprintf("virtio-blk-pci,drive=disk%d", n))
+	}
+	for n, nic := range spec.NICs {
+		args = append(args,
+			"-netdev", fmt.Sprintf("tap,id=net%d,script=no,downscript=no,ifname=%s", n, escape(nic.Tap)),
+			// No boot ROM: its size differs between builds and is part of saved state.
+			"-device", fmt.Sprintf("virtio-net-pci,netdev=net%d,mac=%s,romfile=", n, nic.MAC))
+	}
+	return args
+}
+
+// escape keeps a value from ending its option.
+func escape(value string) string { return strings.ReplaceAll(value, ",", ",,") }

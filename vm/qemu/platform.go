@@ -1,0 +1,96 @@
+package qemu
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strconv"
+
+	"github.com/torpor/torpor/vm"
+)
+
+const (
+	hypervisor = "qemu"
+	// oldestMajor is the first series with every option that arguments uses.
+	oldestMajor = 6
+	// emulatedCPU is a named model, so it means the same in every QEMU release.
+	// It covers x86-64-v2, which current distributions need.
+	emulatedCPU = "Westmere"
+)
+
+var (
+	versionLine = regexp.MustCompile(`version ((\d+)\.\d+\.\d+)`)
+	// Only versioned boards keep their saved state loadable across releases.
+	// QEMU lists the newest first.
+	boardLine = regexp.MustCompile(`(?m)^pc-q35-\d+\.\d+\b`)
+	cpuLine   = regexp.MustCompile(`(?m)^(vendor_id|cpu family|model)\s*: (.*)$`)
+)
+
+// inspect returns the platform of new VMs and every board the binary offers.
+func inspect(ctx context.Context, binary, accelerator string) (vm.Platform, []string, error) {
+	p := vm.Platform{Hypervisor: hypervisor, Accelerator: accelerator, CPU: emulatedCPU}
+	switch accelerator {
+	case TCG:
+	case KVM:
+		info, err := os.ReadFile("/proc/cpuinfo")
+		if err != nil {
+			return p, nil, err
+		}
+		p.CPU = hostCPU(info)
+	default:
+		return p, nil, fmt.Errorf("accelerator %q is neither %s nor %s", accelerator, KVM, TCG)
+	}
+
+	out, err := exec.CommandContext(ctx, binary, "--version").Output()
+	if err != nil {
+		return p, nil, fmt.Errorf("%s --version: %w", binary, err)
+	}
+	version := versionLine.FindStringSubmatch(string(out))
+	if version == nil {
+		return p, nil, fmt.Errorf("%s does not report a QEMU version", binary)
+	}
+	p.Version = version[1]
+	if major, _ := strconv.Atoi(version[2]); major < oldestMajor {
+		return p, nil, fmt.Errorf("%s is QEMU %s; Torpor needs %d.0 or later", binary, p.Version, oldestMajor)
+	}
+
+	if out, err = exec.CommandContext(ctx, binary, "-machine", "help").Output(); err != nil {
+		return p, nil, fmt.Errorf("%s -machine help: %w", binary, err)
+	}
+	boards := boardLine.FindAllString(string(out), -1)
+	if len(boards) == 0 {
+		return p, nil, fmt.Errorf("%s has no q35 machine; Torpor needs qemu-system-x86_64", binary)
+	}
+	p.Machine = boards[0]
+	return p, boards, nil
+}
+
+// hostCPU names the processor model that "-cpu host" passes to a guest.
+func hostCPU(cpuinfo []byte) string {
+	name := "host"
+	for _, field := range cpuLine.FindAllSubmatch(cpuinfo, 3) {
+		name += "-" + string(field[2])
+	}
+	return name
+}
+
+func (d *driver) CanRestore(saved vm.Platform) error {
+	differs := func(what, there, here string) error {
+		return fmt.Errorf("%w: saved with %s %q, and this node has %q", vm.ErrIncompatible, what, there, here)
+	}
+	switch here := d.platform; {
+	case saved.Hypervisor != here.Hypervisor:
+		return differs("hypervisor", saved.Hypervisor, here.Hypervisor)
+	case saved.Accelerator != here.Accelerator:
+		return differs("accelerator", saved.Accelerator, here.Accelerator)
+	case saved.CPU != here.CPU:
+		return differs("processor", saved.CPU, here.CPU)
+	case !slices.Contains(d.machines, saved.Machine):
+		// This also keeps a snapshot's text off the command line.
+		return differs("machine type", saved.Machine, here.Machine)
+	}
+	return nil
+}

@@ -1,0 +1,101 @@
+package qemu
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net"
+
+	"github.com/torpor/torpor/internal/unixsock"
+)
+
+// monitor is one QMP conversation. Each operation opens its own, so a call
+// that timed out cannot leave an answer behind for the next.
+type monitor struct {
+	conn    net.Conn
+	replies *json.Decoder
+	unwatch func() bool
+}
+
+type command struct {
+	Execute   string      `json:"execute"`
+	ID        string      `json:"id"`
+	Arguments *parameters `json:"arguments,omitempty"`
+}
+
+// parameters holds the arguments of every command that the driver sends.
+type parameters struct {
+	URI          string       `json:"uri,omitempty"`
+	Capabilities []capability `json:"capabilities,omitempty"`
+}
+
+type capability struct {
+	Name  string `json:"capability"`
+	State bool   `json:"state"`
+}
+
+// result holds the fields of query-status and query-migrate that are used.
+type result struct {
+	Status string `json:"status"`
+	Error  string `json:"error-desc"`
+}
+
+func dialMonitor(ctx context.Context, path string) (*monitor, error) {
+	conn, err := unixsock.Dial(ctx, path)
+	if err != nil {
+		return nil, err
+	}
+	m := &monitor{conn: conn, replies: json.NewDecoder(conn)}
+	m.unwatch = context.AfterFunc(ctx, func() { _ = conn.Close() })
+	// A command sent before the greeting can be dropped with the last client's input.
+	var greeting struct{ QMP json.RawMessage }
+	for err == nil && greeting.QMP == nil {
+		err = m.replies.Decode(&greeting)
+	}
+	if err == nil {
+		err = m.run("qmp_capabilities", nil)
+	}
+	if err != nil {
+		m.close()
+		return nil, fmt.Errorf("greet QEMU's monitor: %w", err)
+	}
+	return m, nil
+}
+
+func (m *monitor) close() {
+	m.unwatch()
+	_ = m.conn.Close()
+}
+
+func (m *monitor) run(name string, args *parameters) error {
+	_, err := m.call(name, args)
+	return err
+}
+
+func (m *monitor) call(name string, args *parameters) (result, error) {
+	request, err := json.Marshal(command{Execute: name, ID: name, Arguments: args})
+	if err != nil {
+		return result{}, err
+	}
+	if _, err := m.conn.Write(request); err != nil {
+		return result{}, fmt.Errorf("send %s: %w", name, err)
+	}
+	for {
+		var reply struct {
+			ID     string `json:"id"`
+			Return result `json:"return"`
+			Error  *struct {
+				Desc string `json:"desc"`
+			} `json:"error"`
+		}
+		switch err := m.replies.Decode(&reply); {
+		case err != nil:
+			return result{}, fmt.Errorf("await the answer to %s: %w", name, err)
+		case reply.ID != name: // An event, or an answer meant for a client that died.
+		case reply.Error != nil:
+			return result{}, fmt.Errorf("%s: %s", name, reply.Error.Desc)
+		default:
+			return reply.Return, nil
+		}
+	}
+}

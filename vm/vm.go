@@ -1,0 +1,129 @@
+// Package vm is the contract between Torpor and a hypervisor.
+//
+// A VM is a host process that outlives its caller and is identified by a
+// directory. Its RAM is a file that the caller names, so a saved VM is that
+// file, its disks and a little device state: saving copies no memory, and
+// restoring reads only what the guest touches.
+//
+// The interfaces here do not grow. Further abilities are separate interfaces
+// that a driver may also implement.
+package vm
+
+import (
+	"context"
+	"errors"
+	"net"
+)
+
+var (
+	// ErrAbsent proves that no VM runs in a directory. No other error does.
+	ErrAbsent = errors.New("no VM is running")
+	// ErrIncompatible marks saved state that this host cannot run.
+	ErrIncompatible = errors.New("incompatible with this host")
+)
+
+// Driver starts VMs and finds them again.
+type Driver interface {
+	// Platform describes what Boot creates.
+	Platform() Platform
+	// CanRestore returns ErrIncompatible, naming the difference, if a VM
+	// created on the given platform cannot continue here.
+	CanRestore(Platform) error
+	// Boot creates a paused VM with fresh memory. It fails if a VM already runs
+	// in spec.Dir, and on any failure leaves no process of its own.
+	Boot(ctx context.Context, spec Spec) (Instance, error)
+	// Restore is Boot for a saved VM. Spec's sizes, files and MACs must be those
+	// that were saved; its paths and taps may differ. The saved VM stays valid
+	// until Resume.
+	Restore(ctx context.Context, spec Spec, from Saved) (Instance, error)
+	// Adopt returns the VM running in dir, whoever started it, or ErrAbsent. It
+	// does not need the hypervisor to answer.
+	Adopt(ctx context.Context, dir string) (Instance, error)
+}
+
+// Instance is one hypervisor process. Pause, Resume and Stop succeed when the
+// VM is already in the state they ask for.
+type Instance interface {
+	// State asks the hypervisor. An error means unknown: it may only be busy.
+	State(ctx context.Context) (State, error)
+	// Pause stops the processors and completes disk writes in flight.
+	Pause(ctx context.Context) error
+	// Resume lets the guest run, also after Save.
+	Resume(ctx context.Context) error
+	// Save pauses the VM, writes its device state into dir and returns the
+	// names of the files written. Together with the memory file and the disks,
+	// as they are on return, those are the VM. Nothing is synced. Save may be
+	// repeated, and only the last result is then valid.
+	Save(ctx context.Context, dir string) ([]string, error)
+	// Stop ends the process without asking the guest, and waits for its exit.
+	Stop(ctx context.Context) error
+	// DialAgent opens a byte stream to the agent in the guest, one at a time.
+	// Bytes sent before the agent listens may be lost.
+	DialAgent(ctx context.Context) (net.Conn, error)
+	// Done is closed when the process has exited.
+	Done() <-chan struct{}
+	// Release frees this handle and leaves the VM as it is.
+	Release()
+}
+
+// State is what a hypervisor says of its guest.
+type State int
+
+const (
+	// Unknown is the state when the hypervisor did not answer.
+	Unknown State = iota
+	// Running means that the guest's processors run.
+	Running
+	// Paused means that Resume would let them run.
+	Paused
+	// Broken means that the process lives but its guest can never run again.
+	Broken
+)
+
+// Spec describes a VM. Every path is absolute and chosen by the caller.
+type Spec struct {
+	// Dir exists and belongs to the driver, for sockets, locks and logs.
+	Dir         string
+	CPUs        int
+	MemoryBytes int64
+	// MemoryFile is the guest's RAM, mapped shared.
+	MemoryFile string
+	Kernel     string
+	Initramfs  string
+	Cmdline    string
+	Disks      []Disk
+	NICs       []NIC
+	// ConsoleLog receives the serial console, in append mode.
+	ConsoleLog string
+}
+
+// Disk is a writable raw image. Its format is never guessed from its content.
+type Disk struct {
+	Path string
+}
+
+// NIC is a virtio network card on an existing tap.
+type NIC struct {
+	Tap string
+	MAC net.HardwareAddr
+}
+
+// Saved locates the device state of a saved VM.
+type Saved struct {
+	// Dir holds the files that Save wrote.
+	Dir string
+	// Platform is the driver's platform when the VM was booted.
+	Platform Platform
+}
+
+// Platform is what saved state depends on.
+type Platform struct {
+	Hypervisor string `json:"hypervisor"`
+	Version    string `json:"version"`
+	// Accelerator is "kvm", or "tcg" for emulation.
+	Accelerator string `json:"accelerator"`
+	// Machine names the virtual board, where the hypervisor has several.
+	Machine string `json:"machine,omitempty"`
+	// CPU names the processor that the guest sees.
+	CPU string `json:"cpu"`
+}
