@@ -1,0 +1,155 @@
+package tools
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// apt unpacks the distribution's packages without installing them. It keeps
+// package lists of its own, and apt verifies what it fetches as usual.
+type apt struct {
+	cache   Cache
+	updated bool
+}
+
+func (a *apt) run(ctx context.Context, program string, args ...string) (string, error) {
+	cmd := exec.CommandContext(ctx, program, append([]string{
+		"-o", "Dir::State::Lists=" + a.cache.path("apt", "lists"),
+		"-o", "Dir::Cache=" + a.cache.path("apt"),
+		"-o", "Dir::Cache::Archives=" + a.archives(),
+		"-o", "Debug::NoLocking=true",
+		"-o", "Acquire::Retries=3",
+	}, args...)...)
+	cmd.Dir = a.archives()
+	cmd.Env = append(os.Environ(), "LC_ALL=C")
+	return output(cmd)
+}
+
+func (a *apt) archives() string { return a.cache.path("apt", "archives") }
+
+func (a *apt) update(ctx context.Context) error {
+	if a.updated {
+		return nil
+	}
+	if !onPath("apt-get", "dpkg-deb") {
+		return errors.New("only Debian and Ubuntu are handled; elsewhere, put it on PATH yourself")
+	}
+	for _, dir := range []string{a.cache.path("apt", "lists"), a.archives()} {
+		if err := errors.Join(os.RemoveAll(dir), os.MkdirAll(filepath.Join(dir, "partial"), 0o755)); err != nil {
+			return err
+		}
+	}
+	_, err := a.run(ctx, "apt-get", "update")
+	a.updated = err == nil
+	return err
+}
+
+// unpack runs an apt-get command that downloads, and makes what it got the
+// whole content of the cache's directory of the given name.
+func (a *apt) unpack(ctx context.Context, name string, download ...string) (string, error) {
+	if err := a.update(ctx); err != nil {
+		return "", err
+	}
+	if _, err := a.run(ctx, "apt-get", download...); err != nil {
+		return "", err
+	}
+	entries, err := os.ReadDir(a.archives())
+	if err != nil {
+		return "", err
+	}
+	partial, root := a.cache.path("apt", "unpacked"), a.cache.path(name)
+	if err := errors.Join(os.RemoveAll(partial), os.RemoveAll(root)); err != nil {
+		return "", err
+	}
+	for _, entry := range entries {
+		if deb := filepath.Join(a.archives(), entry.Name()); filepath.Ext(deb) == ".deb" {
+			if _, err := output(exec.CommandContext(ctx, "dpkg-deb", "--extract", deb, partial)); err != nil {
+				return "", err
+			}
+			if err := os.Remove(deb); err != nil {
+				return "", err
+			}
+		}
+	}
+	return root, os.Rename(partial, root)
+}
+
+// launcher runs an unpacked program with the libraries unpacked beside it. It
+// needs no environment, since a hypervisor is given none.
+const launcher = `#!/bin/sh
+root=${0%%/*}/../%s
+export LD_LIBRARY_PATH="$root/usr/lib/x86_64-linux-gnu:$root/lib/x86_64-linux-gnu"
+export QEMU_MODULE_DIR="$root/usr/lib/x86_64-linux-gnu/qemu"
+exec "$root/%s" %s "$@"
+`
+
+// installProgram unpacks pkg and the dependencies that this machine lacks.
+func (a *apt) installProgram(ctx context.Context, program, pkg string) error {
+	root, err := a.unpack(ctx, pkg, "install", "--yes", "--reinstall", "--download-only", "--no-install-recommends", pkg)
+	if err != nil {
+		return err
+	}
+	path, err := findProgram(root, program)
+	if err != nil {
+		return err
+	}
+	firmware := ""
+	if strings.HasPrefix(program, "qemu") {
+		firmware = `-L "$root/usr/share/qemu" -L "$root/usr/share/seabios"`
+	}
+	return os.WriteFile(a.cache.path("bin", program), fmt.Appendf(nil, launcher, pkg, path, firmware), 0o755)
+}
+
+func findProgram(root, program string) (string, error) {
+	for _, dir := range []string{"usr/bin", "usr/sbin", "bin", "sbin"} {
+		if exists(filepath.Join(root, dir, program)) {
+			return filepath.Join(dir, program), nil
+		}
+	}
+	return "", fmt.Errorf("%s holds no %s", root, program)
+}
+
+func (a *apt) installBusybox(ctx context.Context) error {
+	root, err := a.unpack(ctx, "busybox-static", "download", "busybox-static")
+	if err != nil {
+		return err
+	}
+	path, err := findProgram(root, "busybox")
+	if err != nil {
+		return err
+	}
+	return a.cache.link(filepath.Base(a.cache.Busybox()), filepath.Join(root, path))
+}
+
+var kernelPart = regexp.MustCompile(`(?m)^\s*Depends: (linux-(?:image|modules|binary)-\d\S+)$`)
+
+// installKernel unpacks the kernel that Debian or Ubuntu builds for VMs.
+func (a *apt) installKernel(ctx context.Context) error {
+	if err := a.update(ctx); err != nil {
+		return err
+	}
+	for _, meta := range []string{"linux-image-cloud-amd64", "linux-image-virtual"} {
+		packages := []string{meta}
+		for n := 0; n < len(packages); n++ {
+			// Fails for the other distribution's name, which then has no parts.
+			depends, _ := a.run(ctx, "apt-cache", "depends", packages[n])
+			for _, match := range kernelPart.FindAllStringSubmatch(depends, -1) {
+				if !slices.Contains(packages, match[1]) {
+					packages = append(packages, match[1])
+				}
+			}
+		}
+		if len(packages) > 1 {
+			_, err := a.unpack(ctx, "kernel", append([]string{"download"}, packages[1:]...)...)
+			return err
+		}
+	}
+	return errors.New("apt offers neither linux-image-cloud-amd64 nor linux-image-virtual")
+}

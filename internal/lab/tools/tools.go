@@ -1,0 +1,166 @@
+// Package tools finds, and on request installs, the programs that the lab and
+// the tests run.
+//
+// What the machine has is used. The rest is unpacked into one cache directory,
+// so installing needs no root and removing that directory undoes it.
+package tools
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/torpor/torpor/internal/bootfiles"
+)
+
+// DirVariable overrides where the cache is.
+const DirVariable = "TORPOR_TOOLS_DIR"
+
+const registryModule = "github.com/distribution/distribution/v3/cmd/registry@v3.1.3"
+
+// Cache is the directory that holds installed tools.
+type Cache string
+
+// Open names the cache without touching it.
+func Open() (Cache, error) {
+	dir := os.Getenv(DirVariable)
+	if dir == "" {
+		base, err := os.UserCacheDir()
+		if err != nil {
+			return "", fmt.Errorf("set %s: %w", DirVariable, err)
+		}
+		dir = filepath.Join(base, "torpor")
+	}
+	dir, err := filepath.Abs(dir)
+	return Cache(dir), err
+}
+
+func (c Cache) path(parts ...string) string {
+	return filepath.Join(string(c), filepath.Join(parts...))
+}
+
+// Activate puts the cache's programs on this process's PATH, along with the
+// system directories that an ordinary user's PATH lacks.
+func (c Cache) Activate() error {
+	dirs := filepath.SplitList(os.Getenv("PATH"))
+	if !slices.Contains(dirs, c.path("bin")) {
+		dirs = slices.Concat([]string{c.path("bin")}, dirs, []string{"/usr/sbin", "/sbin"})
+	}
+	return errors.Join(os.Setenv("PATH", strings.Join(dirs, ":")), os.Setenv(DirVariable, string(c)))
+}
+
+// Kernel is the guests' kernel, with its modules beside it.
+func (c Cache) Kernel() (string, error) { return bootfiles.NewestKernel(c.path("kernel")) }
+
+// Busybox is a statically linked busybox.
+func (c Cache) Busybox() string { return c.path("bin", "busybox-static") }
+
+// Registry is a Distribution registry. Debian's is too old to delete tags, so
+// the one on PATH is never used.
+func (c Cache) Registry() string { return c.path("bin", "registry") }
+
+// tool is one thing that may need installing.
+type tool struct {
+	name, source string
+	present      bool
+	install      func(context.Context) error
+}
+
+func (c Cache) missing() []tool {
+	apt := &apt{cache: c}
+	packaged := func(program, pkg string, present bool) tool {
+		return tool{program, "the package " + pkg, present, func(ctx context.Context) error {
+			return apt.installProgram(ctx, program, pkg)
+		}}
+	}
+	_, noKernel := c.Kernel()
+	all := []tool{
+		packaged("qemu-system-x86_64", "qemu-system-x86", onPath("qemu-system-x86_64")),
+		packaged("mke2fs", "e2fsprogs", onPath("mke2fs")),
+		packaged("nft", "nftables", onPath("nft")),
+		packaged("etcd", "etcd-server", onPath("etcd")),
+		{"busybox", "the package busybox-static", exists(c.Busybox()), apt.installBusybox},
+		{"a guest kernel", "the distribution's kernel package", noKernel == nil, apt.installKernel},
+		{"Kubernetes " + kubernetesSeries, kubernetesSource(), onPath(kubernetesPrograms...), c.installKubernetes},
+		{"registry", registryModule + " (compiled here)", exists(c.Registry()), c.installRegistry},
+	}
+	return slices.DeleteFunc(all, func(t tool) bool { return t.present })
+}
+
+// Check names what is missing. The cache must be active.
+func (c Cache) Check() error {
+	var names []string
+	for _, t := range c.missing() {
+		names = append(names, t.name)
+	}
+	if len(names) > 0 {
+		return fmt.Errorf("missing: %s; `torpor-lab install` gets them", strings.Join(names, ", "))
+	}
+	return nil
+}
+
+// Install says what is missing and where it comes from, and then installs it.
+// The cache must be active.
+func (c Cache) Install(ctx context.Context, out io.Writer) error {
+	missing := c.missing()
+	if len(missing) == 0 {
+		return nil
+	}
+	fmt.Fprintf(out, "Installing into %s (the system is not changed):\n", c)
+	for _, t := range missing {
+		fmt.Fprintf(out, "  %-20s from %s\n", t.name, t.source)
+	}
+	if err := os.MkdirAll(c.path("bin"), 0o755); err != nil {
+		return err
+	}
+	defer os.RemoveAll(c.path("apt"))
+	for _, t := range missing {
+		fmt.Fprintf(out, "Getting %s...\n", t.name)
+		if err := t.install(ctx); err != nil {
+			return fmt.Errorf("install %s: %w", t.name, err)
+		}
+	}
+	return c.Check()
+}
+
+func (c Cache) installRegistry(ctx context.Context) error {
+	cmd := exec.CommandContext(ctx, "go", "install", registryModule)
+	cmd.Env = append(os.Environ(), "GOBIN="+c.path("bin"), "CGO_ENABLED=0")
+	_, err := output(cmd)
+	return err
+}
+
+func onPath(programs ...string) bool {
+	return !slices.ContainsFunc(programs, func(program string) bool {
+		_, err := exec.LookPath(program)
+		return err != nil
+	})
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
+// output runs cmd quietly, and keeps the end of what it said for the error.
+func output(cmd *exec.Cmd) (string, error) {
+	said, err := cmd.CombinedOutput()
+	if err != nil {
+		return "", fmt.Errorf("%s: %w\n%s", cmd, err, said[max(0, len(said)-2000):])
+	}
+	return string(said), nil
+}
+
+// link makes target available under name in the cache's bin directory.
+func (c Cache) link(name, target string) error {
+	if _, err := os.Stat(target); err != nil {
+		return err
+	}
+	return errors.Join(os.RemoveAll(c.path("bin", name)), os.Symlink(target, c.path("bin", name)))
+}

@@ -1,0 +1,152 @@
+// Package testenv gives tests real parts, inside a sandbox with no route out.
+// Where a part is missing, the test is skipped and says which.
+package testenv
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/bootfiles"
+	"github.com/torpor/torpor/internal/lab/tools"
+	"github.com/torpor/torpor/internal/sandbox"
+)
+
+const (
+	programsVariable = "TORPOR_TEST_PROGRAMS"
+	insideVariable   = "TORPOR_TEST_SANDBOX"
+	// RequireVariable turns every skip into a failure.
+	RequireVariable = "TORPOR_TEST_NO_SKIP"
+)
+
+// Patience bounds a wait for something that should happen. It is no speed
+// target: it only ends a test that would otherwise hang.
+const Patience = 3 * time.Minute
+
+var (
+	cache     tools.Cache
+	noSandbox = errors.New("TestMain does not call testenv.Main")
+)
+
+// Main builds the named programs of this module and calls run inside a sandbox,
+// which takes a second process. If no sandbox can be had, it calls run here,
+// and Isolated then skips.
+func Main(run func() int, programs ...string) int {
+	var err error
+	if cache, err = tools.Open(); err == nil {
+		err = cache.Activate()
+	}
+	if err != nil {
+		return sandbox.ExitCode(err)
+	}
+	if os.Getenv(insideVariable) != "" {
+		if os.Getpid() == 1 {
+			if err := sandbox.Prepare(); err != nil {
+				return sandbox.ExitCode(err)
+			}
+		}
+		noSandbox = nil
+		return run()
+	}
+
+	ctx := context.Background()
+	if os.Getenv(programsVariable) == "" && len(programs) > 0 {
+		dir, err := os.MkdirTemp("", "torpor-programs-")
+		defer os.RemoveAll(dir)
+		if err := errors.Join(err, os.Setenv(programsVariable, dir), build(ctx, dir, programs)); err != nil {
+			return sandbox.ExitCode(err)
+		}
+	}
+	cmd := exec.CommandContext(ctx, "/proc/self/exe", os.Args[1:]...)
+	if noSandbox = sandbox.Check(ctx); noSandbox == nil {
+		sandbox.Isolate(cmd)
+		cmd.Env = append(os.Environ(), insideVariable+"=1")
+		runtime.LockOSThread() // The signal follows the thread that started the child.
+		cmd.SysProcAttr.Pdeathsig = syscall.SIGKILL
+	} else if line, err := sandbox.Sudo("-n"); err == nil && os.Geteuid() != 0 && exec.CommandContext(ctx, line[0], "-n", "true").Run() == nil {
+		cmd = exec.CommandContext(ctx, line[0], line[1:]...)
+	} else {
+		return run()
+	}
+	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	return sandbox.ExitCode(cmd.Run())
+}
+
+func build(ctx context.Context, dir string, programs []string) error {
+	cmd := exec.CommandContext(ctx, "go", "build", "-o", dir+"/")
+	for _, program := range programs {
+		cmd.Args = append(cmd.Args, "github.com/torpor/torpor/cmd/"+program)
+	}
+	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
+	if said, err := cmd.CombinedOutput(); err != nil {
+		return fmt.Errorf("%s: %w\n%s", cmd, err, said)
+	}
+	return nil
+}
+
+// Program is the path of a program that Main built.
+func Program(name string) string { return filepath.Join(os.Getenv(programsVariable), name) }
+
+// Missing says what keeps guests from running here.
+func Missing() error { return errors.Join(noSandbox, cache.Check()) }
+
+// Require skips the test if something is missing.
+func Require(t testing.TB, missing error) {
+	t.Helper()
+	if missing != nil && os.Getenv(RequireVariable) != "" {
+		t.Fatal(missing)
+	} else if missing != nil {
+		t.Skip(missing)
+	}
+}
+
+// Isolated must be called before a test creates a link.
+func Isolated(t testing.TB) {
+	t.Helper()
+	Require(t, noSandbox)
+}
+
+// Tools must be called before a test runs a guest or another outside program.
+func Tools(t testing.TB) tools.Cache {
+	t.Helper()
+	Require(t, Missing())
+	return cache
+}
+
+// BootFiles packs torpor-guest, which Main must have built, for the real kernel.
+func BootFiles(t testing.TB) bootfiles.Files {
+	t.Helper()
+	kernel, err := Tools(t).Kernel()
+	Must(t, err)
+	files, err := bootfiles.Build(bootfiles.Sources{Kernel: kernel, Init: Program("torpor-guest")}, t.TempDir())
+	Must(t, err)
+	return files
+}
+
+// Must ends the test on an error.
+func Must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// Eventually waits until check succeeds, and reports its last error if it never does.
+func Eventually(t testing.TB, check func() error) {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(context.Background(), Patience)
+	defer cancel()
+	var last error
+	poll := backoff.Policy{First: 5 * time.Millisecond, Max: 200 * time.Millisecond}
+	if poll.Until(ctx, func() (bool, error) { last = check(); return last == nil, nil }) != nil {
+		t.Fatalf("after %s: %v", Patience, last)
+	}
+}
