@@ -1,0 +1,250 @@
+// Package vmtest holds every driver to the contract of package vm, and has a
+// fake driver, for faults and scale, that passes the same suite.
+package vmtest
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/vm"
+)
+
+// Subject is a driver under test.
+type Subject struct {
+	// Open returns the driver as a newly started daemon would get it.
+	Open func(*testing.T) vm.Driver
+	// Kernel and Initramfs boot torpor-guest.
+	Kernel, Initramfs string
+}
+
+// Conformance runs the suite. A guest proves that it kept its memory by
+// repeating the random boot id that its agent holds nowhere else.
+func Conformance(t *testing.T, subject Subject) {
+	for _, c := range []struct {
+		name string
+		run  func(*rig)
+	}{
+		{"nothing runs in an empty directory", adoptNothing},
+		{"states follow requests, which may be repeated", followStates},
+		{"a reopened driver adopts the guest and boots no second one", adopt},
+		{"a saved guest continues in another directory", saveAndMove},
+		{"saving again, also after running on, gives the later state", saveRepeatedly},
+		{"a guest that never ran can be saved", saveUnstarted},
+		{"a refused restore leaves no process and harms nothing", refuseRestore},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			ctx, cancel := context.WithTimeout(context.Background(), 3*time.Minute)
+			t.Cleanup(cancel)
+			r := &rig{T: t, ctx: ctx, subject: subject, driver: subject.Open(t)}
+			r.spec = r.newSpec()
+			c.run(r)
+		})
+	}
+}
+
+type rig struct {
+	*testing.T
+	ctx     context.Context
+	subject Subject
+	driver  vm.Driver
+	spec    vm.Spec
+}
+
+func (r *rig) must(err error) {
+	r.Helper()
+	if err != nil {
+		r.Fatal(err)
+	}
+}
+
+func (r *rig) newSpec() vm.Spec {
+	// Too long for a socket address, and with characters that end an option.
+	dir := filepath.Join(r.TempDir(), `a directory, with "quotes" and file=other, whose name alone is nearly as long as a socket address`)
+	r.must(os.Mkdir(dir, 0o700))
+	disk := filepath.Join(dir, "disk")
+	r.must(sparse.Create(disk, 1<<20, func(*os.File) error { return nil }))
+	return vm.Spec{
+		Dir: dir, CPUs: 1, MemoryBytes: 160 << 20, MemoryFile: filepath.Join(dir, "memory"),
+		Kernel: r.subject.Kernel, Initramfs: r.subject.Initramfs, Cmdline: guest.DisklessCmdline,
+		Disks: []vm.Disk{{Path: disk}}, ConsoleLog: filepath.Join(dir, "console"),
+	}
+}
+
+func (r *rig) keep(instance vm.Instance, err error) vm.Instance {
+	r.Helper()
+	r.must(err)
+	dir := r.spec.Dir
+	r.Cleanup(func() {
+		instance.Release()
+		if left, err := r.driver.Adopt(r.ctx, dir); err == nil {
+			r.must(left.Stop(r.ctx))
+			left.Release()
+		}
+	})
+	return instance
+}
+
+func (r *rig) boot() vm.Instance { return r.keep(r.driver.Boot(r.ctx, r.spec)) }
+
+func (r *rig) restore() vm.Instance {
+	r.Helper()
+	instance := r.keep(r.driver.Restore(r.ctx, r.spec, vm.Saved{Dir: r.spec.Dir, Platform: r.driver.Platform()}))
+	r.wantState(instance, vm.Paused)
+	return instance
+}
+
+func (r *rig) save(instance vm.Instance) []string {
+	r.Helper()
+	files, err := instance.Save(r.ctx, r.spec.Dir)
+	r.must(err)
+	r.wantState(instance, vm.Paused)
+	return files
+}
+
+func (r *rig) wantState(instance vm.Instance, want vm.State) {
+	r.Helper()
+	if got, err := instance.State(r.ctx); got != want {
+		r.Fatalf("state %d (%v), want %d", got, err, want)
+	}
+}
+
+func (r *rig) wantAbsent() {
+	r.Helper()
+	if _, err := r.driver.Adopt(r.ctx, r.spec.Dir); !errors.Is(err, vm.ErrAbsent) {
+		r.Fatalf("Adopt: %v, want ErrAbsent", err)
+	}
+}
+
+// run resumes the guest and returns its boot id.
+func (r *rig) run(instance vm.Instance) (id string) {
+	r.Helper()
+	r.must(instance.Resume(r.ctx))
+	ctx, answered := context.WithCancel(r.ctx)
+	defer answered()
+	guest.Follow(ctx, instance.DialAgent, guest.Setup{}, func(status guest.Status) {
+		id = status.BootID
+		answered()
+	})
+	if id == "" {
+		console, _ := os.ReadFile(r.spec.ConsoleLog)
+		r.Fatalf("the agent did not answer; console:\n%s", console)
+	}
+	return id
+}
+
+func (r *rig) wantGuest(instance vm.Instance, want string) {
+	r.Helper()
+	if got := r.run(instance); got != want {
+		r.Fatalf("boot id %s, want %s: the guest lost its memory", got, want)
+	}
+}
+
+func adoptNothing(r *rig) { r.wantAbsent() }
+
+func followStates(r *rig) {
+	instance := r.boot()
+	r.wantState(instance, vm.Paused)
+	for _, step := range []struct {
+		do   func(context.Context) error
+		want vm.State
+	}{{instance.Pause, vm.Paused}, {instance.Resume, vm.Running}, {instance.Pause, vm.Paused}, {instance.Stop, vm.Unknown}} {
+		for range 2 {
+			r.must(step.do(r.ctx))
+			r.wantState(instance, step.want)
+		}
+	}
+	select {
+	case <-instance.Done():
+	default:
+		r.Error("Done is open after Stop")
+	}
+	r.wantAbsent()
+}
+
+func adopt(r *rig) {
+	first := r.boot()
+	id := r.run(first)
+	first.Release()
+
+	r.driver = r.subject.Open(r.T)
+	if _, err := r.driver.Boot(r.ctx, r.spec); err == nil {
+		r.Fatal("a second VM booted in the same directory")
+	}
+	second := r.keep(r.driver.Adopt(r.ctx, r.spec.Dir))
+	r.wantState(second, vm.Running)
+	r.wantGuest(second, id)
+
+	r.must(r.keep(r.driver.Adopt(r.ctx, r.spec.Dir)).Stop(r.ctx))
+	select {
+	case <-second.Done():
+	case <-r.ctx.Done():
+		r.Error("one handle did not see the exit that another caused")
+	}
+}
+
+func saveAndMove(r *rig) {
+	instance := r.boot()
+	id := r.run(instance)
+	files := r.save(instance)
+	r.must(instance.Stop(r.ctx))
+
+	from := r.spec.Dir
+	r.spec = r.newSpec()
+	for _, name := range append(files, "memory", "disk") {
+		r.must(sparse.Copy(r.ctx, filepath.Join(r.spec.Dir, name), filepath.Join(from, name)))
+	}
+	r.must(os.RemoveAll(from))
+	// A restore that is never resumed uses nothing up.
+	r.must(r.restore().Stop(r.ctx))
+	r.wantGuest(r.restore(), id)
+}
+
+func saveRepeatedly(r *rig) {
+	instance := r.boot()
+	id := r.run(instance)
+	r.save(instance)
+	r.wantGuest(instance, id)
+	r.save(instance)
+	r.save(instance)
+	r.must(instance.Stop(r.ctx))
+
+	instance = r.restore()
+	r.save(instance)
+	r.must(instance.Stop(r.ctx))
+	r.wantGuest(r.restore(), id)
+}
+
+func saveUnstarted(r *rig) {
+	instance := r.boot()
+	r.save(instance)
+	r.must(instance.Stop(r.ctx))
+	r.run(r.restore())
+}
+
+func refuseRestore(r *rig) {
+	instance := r.boot()
+	id := r.run(instance)
+	files := r.save(instance)
+	r.must(instance.Stop(r.ctx))
+
+	foreign := r.driver.Platform()
+	foreign.Hypervisor = "another"
+	if _, err := r.driver.Restore(r.ctx, r.spec, vm.Saved{Dir: r.spec.Dir, Platform: foreign}); !errors.Is(err, vm.ErrIncompatible) {
+		r.Fatalf("restore from another hypervisor: %v, want ErrIncompatible", err)
+	}
+	damaged := r.TempDir()
+	for _, name := range files {
+		r.must(os.WriteFile(filepath.Join(damaged, name), []byte("damaged"), 0o600))
+	}
+	if _, err := r.driver.Restore(r.ctx, r.spec, vm.Saved{Dir: damaged, Platform: r.driver.Platform()}); err == nil {
+		r.Fatal("damaged device state was restored")
+	}
+	r.wantAbsent()
+	r.wantGuest(r.restore(), id)
+}

@@ -1,0 +1,230 @@
+package vmtest
+
+import (
+	"bufio"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/vm"
+)
+
+const fakeState = "fake.state"
+
+var errExited = errors.New("the process has exited")
+
+// Fake is a host whose VMs are values in memory. It makes no process and no
+// socket, so it works under a fake clock.
+//
+// A guest's memory file holds its boot id and how often it has been resumed,
+// and its device state holds the same, so state and memory from different
+// moments do not restore.
+type Fake struct {
+	mu     sync.Mutex
+	guests map[string]*fakeGuest
+	faults map[string]error
+}
+
+type fakeGuest struct {
+	host    *Fake
+	spec    vm.Spec
+	done    chan struct{}
+	state   vm.State
+	bootID  string
+	resumed int
+}
+
+// NewFake returns a host with no VMs.
+func NewFake() *Fake { return &Fake{guests: map[string]*fakeGuest{}, faults: map[string]error{}} }
+
+// Fail makes the method of the given name return err, until err is nil.
+func (f *Fake) Fail(method string, err error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.faults[method] = err
+}
+
+// Guest returns the boot id of the running guest with the given card, if any.
+func (f *Fake) Guest(mac net.HardwareAddr) (bootID string, running bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, g := range f.guests {
+		if g.state == vm.Running && len(g.spec.NICs) > 0 && g.spec.NICs[0].MAC.String() == mac.String() {
+			return g.bootID, true
+		}
+	}
+	return "", false
+}
+
+// Dirs lists the directories in which a VM exists.
+func (f *Fake) Dirs() (dirs []string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for dir := range f.guests {
+		dirs = append(dirs, dir)
+	}
+	return dirs
+}
+
+// Platform implements vm.Driver.
+func (f *Fake) Platform() vm.Platform {
+	return vm.Platform{Hypervisor: "fake", Version: "1", Accelerator: "tcg", CPU: "none"}
+}
+
+// CanRestore implements vm.Driver.
+func (f *Fake) CanRestore(saved vm.Platform) error {
+	if saved != f.Platform() {
+		return fmt.Errorf("%w: saved on %v", vm.ErrIncompatible, saved)
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.faults["CanRestore"]
+}
+
+// Boot implements vm.Driver.
+func (f *Fake) Boot(_ context.Context, spec vm.Spec) (vm.Instance, error) {
+	return f.launch("Boot", spec, func(g *fakeGuest) error {
+		g.bootID = rand.Text()
+		return g.write(spec.MemoryFile)
+	})
+}
+
+// Restore implements vm.Driver.
+func (f *Fake) Restore(_ context.Context, spec vm.Spec, from vm.Saved) (vm.Instance, error) {
+	if err := f.CanRestore(from.Platform); err != nil {
+		return nil, err
+	}
+	return f.launch("Restore", spec, func(g *fakeGuest) error {
+		memory, memoryErr := os.ReadFile(spec.MemoryFile)
+		state, stateErr := os.ReadFile(filepath.Join(from.Dir, fakeState))
+		if err := errors.Join(memoryErr, stateErr); err != nil {
+			return err
+		}
+		if string(memory) != string(state) {
+			return fmt.Errorf("device state %q does not belong to memory %q", state, memory)
+		}
+		_, err := fmt.Sscan(string(memory), &g.bootID, &g.resumed)
+		return err
+	})
+}
+
+func (f *Fake) launch(method string, spec vm.Spec, load func(*fakeGuest) error) (vm.Instance, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if err := f.faults[method]; err != nil {
+		return nil, err
+	}
+	if f.guests[spec.Dir] != nil {
+		return nil, fmt.Errorf("a VM already runs in %s", spec.Dir)
+	}
+	for _, disk := range spec.Disks {
+		if _, err := os.Stat(disk.Path); err != nil {
+			return nil, err
+		}
+	}
+	g := &fakeGuest{host: f, spec: spec, done: make(chan struct{}), state: vm.Paused}
+	if err := load(g); err != nil {
+		return nil, err
+	}
+	f.guests[spec.Dir] = g
+	return g, nil
+}
+
+// Adopt implements vm.Driver.
+func (f *Fake) Adopt(_ context.Context, dir string) (vm.Instance, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if err := f.faults["Adopt"]; err != nil {
+		return nil, err
+	}
+	if g := f.guests[dir]; g != nil {
+		return g, nil
+	}
+	return nil, vm.ErrAbsent
+}
+
+func (g *fakeGuest) write(path string) error {
+	return os.WriteFile(path, fmt.Appendln(nil, g.bootID, g.resumed), 0o600)
+}
+
+func (g *fakeGuest) do(method string, act func() error) error {
+	g.host.mu.Lock()
+	defer g.host.mu.Unlock()
+	if g.state == vm.Unknown {
+		return errExited
+	}
+	if err := g.host.faults[method]; err != nil {
+		return err
+	}
+	return act()
+}
+
+func (g *fakeGuest) State(context.Context) (state vm.State, err error) {
+	err = g.do("State", func() error { state = g.state; return nil })
+	return state, err
+}
+
+func (g *fakeGuest) Pause(context.Context) error {
+	return g.do("Pause", func() error { g.state = vm.Paused; return nil })
+}
+
+func (g *fakeGuest) Resume(context.Context) error {
+	return g.do("Resume", func() error {
+		g.state = vm.Running
+		g.resumed++
+		return g.write(g.spec.MemoryFile)
+	})
+}
+
+func (g *fakeGuest) Save(ctx context.Context, dir string) ([]string, error) {
+	if err := g.Pause(ctx); err != nil {
+		return nil, err
+	}
+	return []string{fakeState}, g.do("Save", func() error { return g.write(filepath.Join(dir, fakeState)) })
+}
+
+func (g *fakeGuest) Stop(context.Context) error {
+	err := g.do("Stop", func() error {
+		g.state = vm.Unknown
+		delete(g.host.guests, g.spec.Dir)
+		close(g.done)
+		return nil
+	})
+	if errors.Is(err, errExited) {
+		return nil
+	}
+	return err
+}
+
+func (g *fakeGuest) DialAgent(context.Context) (net.Conn, error) {
+	if err := g.do("DialAgent", func() error { return nil }); err != nil {
+		return nil, err
+	}
+	node, agent := net.Pipe()
+	go g.serve(agent)
+	return node, nil
+}
+
+// serve answers as an agent whose command runs, until the node hangs up.
+func (g *fakeGuest) serve(conn net.Conn) {
+	defer conn.Close()
+	for lines := bufio.NewReader(conn); ; {
+		request, err := guest.Receive[guest.Request](lines, guest.MaxRequest)
+		if err != nil {
+			return
+		}
+		if state, _ := g.State(context.Background()); state == vm.Running {
+			_ = guest.Send(conn, guest.Status{Version: guest.Version, Seq: request.Seq, BootID: g.bootID, Command: guest.Running})
+		}
+	}
+}
+
+func (g *fakeGuest) Done() <-chan struct{} { return g.done }
+
+func (g *fakeGuest) Release() {}
