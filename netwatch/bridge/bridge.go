@@ -1,0 +1,117 @@
+// Package bridge wires guests to a Linux bridge, one tap each.
+//
+// The bridge and its taps belong to the kernel and not to the daemon, so guests
+// keep their network while it is down. Every call may be repeated.
+package bridge
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+)
+
+// gatewayMAC is the same on every node, so a guest that wakes elsewhere finds
+// its gateway where it left it. Without a fixed one, a bridge borrows the MAC of
+// a port and changes it as taps come and go.
+var gatewayMAC = net.HardwareAddr{0x02, 0x74, 0x70, 0x00, 0x00, 0x01}
+
+const forwarding = "/proc/sys/net/ipv4/ip_forward"
+
+// Bridge is the link that a node's guests share.
+type Bridge struct {
+	link    netlink.Link
+	gateway netip.Addr
+}
+
+// Open creates the bridge if needed, gives it the gateway's address, and lets
+// the host route for it.
+func Open(name string, gateway netip.Prefix) (*Bridge, error) {
+	if err := checkUnused(name, gateway.Masked()); err != nil {
+		return nil, err
+	}
+	link, err := ensure(&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: name, HardwareAddr: gatewayMAC, TxQLen: -1}})
+	if err != nil {
+		return nil, err
+	}
+	address := &netlink.Addr{IPNet: &net.IPNet{IP: gateway.Addr().AsSlice(), Mask: net.CIDRMask(gateway.Bits(), 32)}}
+	if err := errors.Join(netlink.AddrReplace(link, address), netlink.LinkSetUp(link)); err != nil {
+		return nil, fmt.Errorf("set up bridge %s: %w", name, err)
+	}
+	if now, _ := os.ReadFile(forwarding); strings.TrimSpace(string(now)) != "1" {
+		if err := os.WriteFile(forwarding, []byte("1"), 0); err != nil {
+			return nil, fmt.Errorf("route for guests: %w", err)
+		}
+	}
+	return &Bridge{link: link, gateway: gateway.Addr()}, nil
+}
+
+// checkUnused refuses a subnet that would cut the host off from another network.
+func checkUnused(name string, subnet netip.Prefix) error {
+	addresses, err := netlink.AddrList(nil, netlink.FAMILY_V4)
+	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+		return fmt.Errorf("list the host's addresses: %w", err)
+	}
+	for _, address := range addresses {
+		if other, err := netip.ParsePrefix(address.IPNet.String()); err == nil && address.Label != name && other.Overlaps(subnet) {
+			return fmt.Errorf("the guests' subnet %s overlaps %s on %s", subnet, other, address.Label)
+		}
+	}
+	return nil
+}
+
+// ensure returns the link of want's name, and creates it if there is none.
+func ensure(want netlink.Link) (netlink.Link, error) {
+	name := want.Attrs().Name
+	link, err := netlink.LinkByName(name)
+	if isAbsent(err) {
+		if err = netlink.LinkAdd(want); err != nil {
+			return nil, fmt.Errorf("create %s %s (this needs CAP_NET_ADMIN): %w", want.Type(), name, err)
+		}
+		link, err = netlink.LinkByName(name)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("find link %s: %w", name, err)
+	}
+	if link.Type() != want.Type() {
+		return nil, fmt.Errorf("link %s exists, but is a %s and not a %s", name, link.Type(), want.Type())
+	}
+	return link, nil
+}
+
+func isAbsent(err error) bool {
+	_, absent := errors.AsType[netlink.LinkNotFoundError](err)
+	return absent
+}
+
+// Plug makes tap a port of the bridge, ready for a hypervisor to open.
+func (b *Bridge) Plug(tap string) error {
+	link, err := ensure(&netlink.Tuntap{
+		LinkAttrs: netlink.LinkAttrs{Name: tap},
+		Mode:      netlink.TUNTAP_MODE_TAP,
+		Flags:     netlink.TUNTAP_NO_PI | netlink.TUNTAP_VNET_HDR,
+	})
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(netlink.LinkSetMaster(link, b.link), netlink.LinkSetUp(link)); err != nil {
+		return fmt.Errorf("plug %s into %s: %w", tap, b.link.Attrs().Name, err)
+	}
+	return nil
+}
+
+// Unplug removes tap.
+func (b *Bridge) Unplug(tap string) error {
+	link, err := netlink.LinkByName(tap)
+	if err == nil {
+		err = netlink.LinkDel(link)
+	}
+	if err != nil && !isAbsent(err) {
+		return fmt.Errorf("remove tap %s: %w", tap, err)
+	}
+	return nil
+}

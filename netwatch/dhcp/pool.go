@@ -1,0 +1,206 @@
+// Package dhcp leases addresses to a node's guests.
+//
+// The node reserves an address for a card before its guest starts, and the
+// reservation is on disk before anyone hears of it. It lasts until it is
+// released, however long the guest sleeps. The server only tells guests what
+// was reserved, so no request can use up or take over an address.
+package dhcp
+
+import (
+	"cmp"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"maps"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"sync"
+
+	"github.com/torpor/torpor/internal/durable"
+)
+
+// The sizes of subnet that a pool accepts.
+const (
+	widestSubnet    = 16
+	narrowestSubnet = 30
+)
+
+const tableVersion = 1
+
+// ErrExhausted means that every address is reserved.
+var ErrExhausted = errors.New("no free address")
+
+// table is the stored format.
+type table struct {
+	Version int     `json:"version"`
+	Leases  []lease `json:"leases"`
+}
+
+type lease struct {
+	Owner   string     `json:"owner"`
+	MAC     string     `json:"mac"`
+	Address netip.Addr `json:"address"`
+}
+
+// Pool is the durable table of reservations in one subnet.
+type Pool struct {
+	path   string
+	subnet netip.Prefix
+
+	// writing orders changes. It is apart from mu so that a slow disk delays no
+	// answer to a guest.
+	writing sync.Mutex
+
+	mu          sync.Mutex
+	byMAC       map[string]lease // Replaced, never changed.
+	subscribers map[*func()]string
+}
+
+// CheckSubnet says why a pool cannot use subnet.
+func CheckSubnet(subnet netip.Prefix) error {
+	if !subnet.Addr().Is4() || !subnet.Addr().IsGlobalUnicast() || subnet.Bits() < widestSubnet || subnet.Bits() > narrowestSubnet {
+		return fmt.Errorf("%s is not an IPv4 unicast subnet between /%d and /%d", subnet, widestSubnet, narrowestSubnet)
+	}
+	return nil
+}
+
+// OpenPool reads the table at path, or starts an empty one. Only one pool may
+// use a path at a time.
+func OpenPool(path string, subnet netip.Prefix) (*Pool, error) {
+	if err := CheckSubnet(subnet); err != nil {
+		return nil, err
+	}
+	stored, err := durable.Read[table](path, tableVersion)
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return nil, fmt.Errorf("read DHCP leases: %w", err)
+	}
+	p := &Pool{path: path, subnet: subnet.Masked(), byMAC: map[string]lease{}, subscribers: map[*func()]string{}}
+	taken := map[netip.Addr]bool{}
+	for _, l := range stored.Leases {
+		mac, err := net.ParseMAC(l.MAC)
+		l.MAC = mac.String()
+		if _, twice := p.byMAC[l.MAC]; err != nil || twice || !l.Address.Is4() || taken[l.Address] {
+			return nil, fmt.Errorf("read DHCP leases: %s: the entry of %q is malformed or repeats another", path, l.Owner)
+		}
+		p.byMAC[l.MAC], taken[l.Address] = l, true
+	}
+	return p, nil
+}
+
+// Gateway is the node's own address, the first of the subnet.
+func (p *Pool) Gateway() netip.Prefix {
+	return netip.PrefixFrom(p.subnet.Addr().Next(), p.subnet.Bits())
+}
+
+// usable excludes the subnet's own address, the gateway and the broadcast address.
+func (p *Pool) usable(a netip.Addr) bool {
+	return p.subnet.Contains(a) && p.subnet.Contains(a.Next()) && a.Compare(p.Gateway().Addr()) > 0
+}
+
+// Reserve returns the address of owner's card. A card without one in this
+// subnet gets prefer, if that is free, and otherwise any.
+func (p *Pool) Reserve(owner string, mac net.HardwareAddr, prefer netip.Addr) (netip.Addr, error) {
+	p.writing.Lock()
+	defer p.writing.Unlock()
+	leases := p.leases()
+	if held, ok := leases[mac.String()]; ok && held.Owner != owner {
+		return netip.Addr{}, fmt.Errorf("VM %s already has a card with the MAC %s", held.Owner, mac)
+	} else if ok && p.usable(held.Address) {
+		return held.Address, nil
+	}
+
+	taken := map[netip.Addr]bool{}
+	for _, l := range leases {
+		taken[l.Address] = true
+	}
+	// Starting from the card's hash makes it unlikely that a new guest gets the
+	// address of one that has just left and may return.
+	size := uint32(1) << (32 - p.subnet.Bits())
+	base, start := binary.BigEndian.Uint32(p.subnet.Addr().AsSlice()), crc32.ChecksumIEEE(mac)
+	address := prefer
+	for n := uint32(0); !p.usable(address) || taken[address]; n++ {
+		if n == size {
+			return netip.Addr{}, fmt.Errorf("%w in %s", ErrExhausted, p.subnet)
+		}
+		address, _ = netip.AddrFromSlice(binary.BigEndian.AppendUint32(nil, base+(start+n)%size))
+	}
+
+	leases = maps.Clone(leases)
+	leases[mac.String()] = lease{Owner: owner, MAC: mac.String(), Address: address}
+	if err := p.commit(leases); err != nil {
+		return netip.Addr{}, err
+	}
+	p.notify(mac.String())
+	return address, nil
+}
+
+// Release frees whatever owner holds.
+func (p *Pool) Release(owner string) error {
+	p.writing.Lock()
+	defer p.writing.Unlock()
+	before := p.leases()
+	after := maps.Clone(before)
+	maps.DeleteFunc(after, func(_ string, l lease) bool { return l.Owner == owner })
+	if len(after) == len(before) {
+		return nil
+	}
+	if err := p.commit(after); err != nil {
+		return err
+	}
+	for mac, l := range before {
+		if l.Owner == owner {
+			p.notify(mac)
+		}
+	}
+	return nil
+}
+
+func (p *Pool) commit(leases map[string]lease) error {
+	sorted := slices.SortedFunc(maps.Values(leases), func(a, b lease) int { return cmp.Compare(a.MAC, b.MAC) })
+	if err := durable.Write(p.path, table{Version: tableVersion, Leases: sorted}); err != nil {
+		return fmt.Errorf("store DHCP leases: %w", err)
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.byMAC = leases
+	return nil
+}
+
+func (p *Pool) leases() map[string]lease {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.byMAC
+}
+
+// Lookup implements netwatch.Leases.
+func (p *Pool) Lookup(mac net.HardwareAddr) (netip.Addr, bool) {
+	if l := p.leases()[mac.String()]; p.usable(l.Address) {
+		return l.Address, true
+	}
+	return netip.Addr{}, false
+}
+
+// Subscribe implements netwatch.Leases.
+func (p *Pool) Subscribe(mac net.HardwareAddr, changed func()) (cancel func()) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.subscribers[&changed] = mac.String()
+	return func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		delete(p.subscribers, &changed)
+	}
+}
+
+func (p *Pool) notify(mac string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for changed, of := range p.subscribers {
+		if of == mac {
+			(*changed)()
+		}
+	}
+}
