@@ -129,13 +129,3 @@ func Reserve(path string, size int64) error {
 	}
 	return nil
 }
-
-// Evict drops the file's clean pages from the host's memory.
-func Evict(path string) error {
-	f, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	return unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED)
-}

@@ -1,0 +1,217 @@
+package image
+
+import (
+	"archive/tar"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+
+	securejoin "github.com/cyphar/filepath-securejoin"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	whiteoutPrefix = ".wh."
+	opaqueWhiteout = ".wh..wh..opq"
+
+	maxEntries = 4_000_000
+	// Later layers may delete what earlier ones wrote, so together they may hold
+	// more than the disk does.
+	layersPerDisk = 4
+	// maxPadding is what may follow the end of a layer's archive.
+	maxPadding = 16 << 20
+)
+
+// tree is a directory that layers are applied to. Only this code writes to it,
+// so a path that was resolved inside it stays inside it.
+type tree struct {
+	root           string
+	bytes, entries int64
+	// added holds what the current layer wrote, which its own whiteouts spare.
+	added map[string]bool
+}
+
+func unpack(ctx context.Context, img v1.Image, root string, diskSize int64) error {
+	layers, err := img.Layers()
+	if err != nil {
+		return err
+	}
+	t := &tree{root: root, bytes: layersPerDisk * diskSize, entries: maxEntries}
+	if err := t.makeDirs(root); err != nil {
+		return err
+	}
+	for n, layer := range layers {
+		archive, err := layer.Uncompressed()
+		if err == nil {
+			err = errors.Join(t.apply(ctx, archive), archive.Close())
+		}
+		if err != nil {
+			return fmt.Errorf("layer %d: %w", n+1, err)
+		}
+	}
+	return nil
+}
+
+func (t *tree) apply(ctx context.Context, archive io.Reader) error {
+	t.added = map[string]bool{}
+	for entries := tar.NewReader(archive); ctx.Err() == nil; {
+		header, err := entries.Next()
+		if errors.Is(err, io.EOF) {
+			// Only at its end has a layer been checked against its digest.
+			if _, err = io.CopyN(io.Discard, archive, maxPadding); errors.Is(err, io.EOF) {
+				return nil
+			}
+			return errors.Join(errors.New("the layer does not end after its archive"), err)
+		} else if err != nil {
+			return err
+		}
+		if t.entries--; t.entries < 0 || header.Size > t.bytes {
+			return fmt.Errorf("%w: it holds over %d files, or is too large for the disk; raise ephemeral-storage", ErrUnusable, maxEntries)
+		}
+		t.bytes -= max(header.Size, 0)
+		if err := t.applyEntry(header, entries); err != nil {
+			return fmt.Errorf("%.200q: %w", header.Name, err)
+		}
+	}
+	return ctx.Err()
+}
+
+// resolve follows links as the guest would, except in the last element.
+func (t *tree) resolve(name string) (string, error) {
+	dir, base := path.Split(path.Clean("/" + name))
+	parent, err := securejoin.SecureJoin(t.root, dir)
+	return filepath.Join(parent, base), err
+}
+
+func (t *tree) applyEntry(header *tar.Header, content io.Reader) error {
+	if header.Typeflag == tar.TypeXGlobalHeader {
+		return nil
+	}
+	target, err := t.resolve(header.Name)
+	if err != nil {
+		return err
+	}
+	if target == t.root {
+		return nil
+	}
+	parent, base := filepath.Dir(target), filepath.Base(target)
+	if base == opaqueWhiteout {
+		return t.hideBelow(parent)
+	}
+	if hidden, ok := strings.CutPrefix(base, whiteoutPrefix); ok {
+		if hidden == "" || hidden == "." || hidden == ".." {
+			return fmt.Errorf("%w: a whiteout that names no file", ErrUnusable)
+		}
+		return t.hide(filepath.Join(parent, hidden))
+	}
+
+	if err := t.makeDirs(parent); err != nil {
+		return err
+	}
+	for p := target; p != t.root && !t.added[p]; p = filepath.Dir(p) {
+		t.added[p] = true
+	}
+	if old, err := os.Lstat(target); err == nil && (!old.IsDir() || header.Typeflag != tar.TypeDir) {
+		if err := os.RemoveAll(target); err != nil {
+			return err
+		}
+	}
+	if header.Typeflag == tar.TypeLink {
+		source, err := t.resolve(header.Linkname)
+		if err != nil {
+			return err
+		}
+		return os.Link(source, target)
+	}
+	created, err := t.create(target, header, content)
+	if !created || err != nil {
+		return err
+	}
+	return setAttributes(target, header)
+}
+
+// makeDirs creates the directories that a layer only implies, whatever the umask.
+func (t *tree) makeDirs(dir string) error {
+	if _, err := os.Lstat(dir); !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	if err := t.makeDirs(filepath.Dir(dir)); err != nil {
+		return err
+	}
+	return errors.Join(os.Mkdir(dir, 0o755), os.Chmod(dir, 0o755))
+}
+
+func (t *tree) create(target string, header *tar.Header, content io.Reader) (created bool, err error) {
+	node := func(kind uint32) (bool, error) {
+		err := unix.Mknod(target, kind, int(unix.Mkdev(uint32(header.Devmajor), uint32(header.Devminor))))
+		// Only the host's real root can make devices. Guests get theirs from the kernel.
+		if errors.Is(err, unix.EPERM) {
+			return false, nil
+		}
+		return true, err
+	}
+	switch header.Typeflag {
+	case tar.TypeDir:
+		return true, t.makeDirs(target)
+	case tar.TypeSymlink:
+		return true, os.Symlink(header.Linkname, target)
+	case tar.TypeReg, tar.TypeGNUSparse:
+		f, err := os.OpenFile(target, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+		if err != nil {
+			return false, err
+		}
+		_, err = io.Copy(f, content)
+		return true, errors.Join(err, f.Close())
+	case tar.TypeFifo:
+		return node(unix.S_IFIFO)
+	case tar.TypeChar:
+		return node(unix.S_IFCHR)
+	case tar.TypeBlock:
+		return node(unix.S_IFBLK)
+	default:
+		return false, fmt.Errorf("%w: unknown entry type %q", ErrUnusable, header.Typeflag)
+	}
+}
+
+func setAttributes(target string, header *tar.Header) error {
+	mode := uint32(header.Mode) & 0o7777
+	// In a user namespace that lacks the owner, the file stays root's. It must
+	// not then lend root's identity.
+	if err := os.Lchown(target, header.Uid, header.Gid); errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPERM) {
+		mode &^= unix.S_ISUID | unix.S_ISGID
+	} else if err != nil {
+		return err
+	}
+	if header.Typeflag != tar.TypeSymlink {
+		if err := unix.Chmod(target, mode); err != nil {
+			return err
+		}
+	}
+	stamp := unix.Timespec{Sec: max(header.ModTime.Unix(), 0), Nsec: int64(header.ModTime.Nanosecond())}
+	return unix.UtimesNanoAt(unix.AT_FDCWD, target, []unix.Timespec{stamp, stamp}, unix.AT_SYMLINK_NOFOLLOW)
+}
+
+// hide removes what lower layers put at target.
+func (t *tree) hide(target string) error {
+	if t.added[target] {
+		return t.hideBelow(target)
+	}
+	return os.RemoveAll(target)
+}
+
+func (t *tree) hideBelow(dir string) error {
+	if info, err := os.Lstat(dir); err != nil || !info.IsDir() {
+		return nil //nolint:nilerr // Nothing is there to hide.
+	}
+	entries, err := os.ReadDir(dir)
+	for _, entry := range entries {
+		err = errors.Join(err, t.hide(filepath.Join(dir, entry.Name())))
+	}
+	return err
+}

@@ -1,0 +1,139 @@
+// Package snapshot stores hibernated machines locally and in OCI registries.
+//
+// A snapshot is a flat directory of files and a description of them. The
+// description is written last, on disk as in a registry, so an interrupted
+// write leaves garbage but no broken snapshot. What comes from a registry is
+// untrusted: it chooses no path, and is verified before it replaces anything.
+package snapshot
+
+import (
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"time"
+
+	"github.com/torpor/torpor/internal/durable"
+)
+
+const (
+	version         = 1
+	descriptionFile = "snapshot.json"
+
+	maxFiles       = 32
+	maxFileBytes   = 16 << 40
+	maxDescription = 4 << 20
+)
+
+var (
+	// ErrAbsent proves that there is no snapshot. No other error does.
+	ErrAbsent = errors.New("no snapshot")
+	// ErrUnreadable marks a snapshot that is damaged, is not Torpor's, or comes
+	// from a newer release. Trying again does not help.
+	ErrUnreadable = errors.New("unreadable snapshot")
+)
+
+var fileName = regexp.MustCompile(`^[a-z0-9][a-z0-9._-]{0,63}$`)
+
+// Snapshot describes one hibernation.
+type Snapshot struct {
+	Version int `json:"version"`
+	// ID is random, and differs for every hibernation.
+	ID string `json:"id"`
+	// Writer identifies the machine that was saved.
+	Writer  string    `json:"writer"`
+	Created time.Time `json:"created"`
+	// Machine is what its writer needs in order to run the files again.
+	Machine json.RawMessage `json:"machine"`
+	Files   []File          `json:"files"`
+}
+
+// File is one file of a snapshot.
+type File struct {
+	Name string `json:"name"`
+	// Size includes the holes.
+	Size int64 `json:"size"`
+}
+
+// Commit makes the named files in dir a snapshot, in place and durably. They
+// must not change until Revoke.
+func Commit(dir, writer string, machine json.RawMessage, names []string) (Snapshot, error) {
+	s := Snapshot{Version: version, ID: rand.Text(), Writer: writer, Created: time.Now().UTC(), Machine: machine}
+	for _, name := range names {
+		path := filepath.Join(dir, name)
+		info, err := os.Stat(path)
+		if err == nil {
+			err = durable.Sync(path)
+		}
+		if err != nil {
+			return Snapshot{}, err
+		}
+		s.Files = append(s.Files, File{Name: name, Size: info.Size()})
+	}
+	if err := s.check(); err != nil {
+		return Snapshot{}, err
+	}
+	return s, durable.Write(filepath.Join(dir, descriptionFile), s)
+}
+
+// Revoke ends the snapshot in dir and leaves its files.
+func Revoke(dir string) error { return os.RemoveAll(filepath.Join(dir, descriptionFile)) }
+
+// Open returns the snapshot in dir. One that lacks a file is absent.
+func Open(dir string) (Snapshot, error) {
+	data, err := os.ReadFile(filepath.Join(dir, descriptionFile))
+	if errors.Is(err, os.ErrNotExist) {
+		return Snapshot{}, fmt.Errorf("%w in %s", ErrAbsent, dir)
+	} else if err != nil {
+		return Snapshot{}, err
+	}
+	s, err := decode(data)
+	if err != nil {
+		return Snapshot{}, fmt.Errorf("%s: %w", dir, err)
+	}
+	for _, file := range s.Files {
+		switch info, err := os.Stat(filepath.Join(dir, file.Name)); {
+		case errors.Is(err, os.ErrNotExist):
+			return Snapshot{}, fmt.Errorf("%w in %s: %s is missing", ErrAbsent, dir, file.Name)
+		case err != nil:
+			return Snapshot{}, err
+		case info.Size() != file.Size:
+			return Snapshot{}, fmt.Errorf("%s: %w: %s has %d bytes instead of %d", dir, ErrUnreadable, file.Name, info.Size(), file.Size)
+		}
+	}
+	return s, nil
+}
+
+func decode(data []byte) (Snapshot, error) {
+	s, err := durable.Decode[Snapshot](data, version)
+	if err == nil {
+		err = s.check()
+	}
+	if err != nil {
+		return Snapshot{}, fmt.Errorf("%w: %w", ErrUnreadable, err)
+	}
+	return s, nil
+}
+
+func (s Snapshot) check() error {
+	if s.ID == "" || len(s.ID) > 64 || len(s.Writer) > 64 {
+		return errors.New("its id or writer is missing or longer than 64 bytes")
+	}
+	if len(s.Files) == 0 || len(s.Files) > maxFiles {
+		return fmt.Errorf("it has %d files, and may have 1 to %d", len(s.Files), maxFiles)
+	}
+	taken := map[string]bool{descriptionFile: true, descriptionFile + ".tmp": true}
+	for _, file := range s.Files {
+		if !fileName.MatchString(file.Name) || taken[file.Name] {
+			return fmt.Errorf("the file name %.80q is not allowed or is repeated", file.Name)
+		}
+		if file.Size < 0 || file.Size > maxFileBytes {
+			return fmt.Errorf("%s has %d bytes, and may have up to %d TiB", file.Name, file.Size, maxFileBytes>>40)
+		}
+		taken[file.Name] = true
+	}
+	return nil
+}
