@@ -1,0 +1,110 @@
+package lifecycle
+
+import "github.com/torpor/torpor/internal/guest"
+
+// Step is one action. Each may be repeated, and cut short at any point. Its text
+// completes "the node is".
+type Step string
+
+// The steps.
+const (
+	Idle    Step = ""
+	Adopt   Step = "looking for the VM's hypervisor"
+	Claim   Step = "looking for saved state under the VM's name"
+	Build   Step = "making a disk from the image"
+	Boot    Step = "booting the VM"
+	Resume  Step = "letting the guest run"
+	Recover Step = "restarting the VM"
+	Finish  Step = "recording the command's exit"
+	Save    Step = "saving memory and disk"
+	Stop    Step = "stopping the hypervisor"
+	Push    Step = "pushing the snapshot, which is safe on the node, to the registry"
+	Pull    Step = "pulling the snapshot from the registry"
+	Restore Step = "waking the VM"
+	Discard Step = "giving up the VM"
+	Erase   Step = "removing the VM"
+)
+
+// Interruptible reports whether the step may take long, and so gives way to a new want.
+func (s Step) Interruptible() bool { return s == Claim || s == Build || s == Push || s == Pull }
+
+// Decide returns the next step.
+func Decide(want Want, f Facts) Step {
+	switch {
+	case f.VM == Unseen:
+		return Adopt
+	case f.VM != Absent && (f.Stage != Live || f.VM == Broken):
+		return Stop
+	case f.Stage == Discarded:
+		return Erase
+	case want == Unknown, want.Leaving() && !f.Owned:
+		return Idle
+	case !f.Owned:
+		return Claim
+	case want.Leaving() && disposable(want, f):
+		return Discard
+	}
+	switch f.Stage {
+	case Blank:
+		return Build
+	case Cold:
+		return Boot // Also to sleep: only a VM that exists can be saved.
+	case Live:
+		return decideLive(want, f)
+	case Saved:
+		return decideSaved(want, f)
+	default:
+		return Idle
+	}
+}
+
+func decideLive(want Want, f Facts) Step {
+	switch {
+	case f.Agent.Command == guest.Exited:
+		return Finish
+	case f.VM == Absent:
+		return Recover
+	case want != Run:
+		return Save
+	case f.VM == Paused:
+		return Resume
+	default:
+		return Idle
+	}
+}
+
+func decideSaved(want Want, f Facts) Step {
+	switch {
+	case f.Local && want == Run:
+		return Restore
+	case f.Local && f.Registry && !f.Pushed:
+		return Push
+	case !f.Local && (want == Run || want == Sleep && !f.Pushed):
+		return Pull
+	default:
+		return Idle
+	}
+}
+
+// disposable reports whether a leaving pod's machine can go from this node now.
+func disposable(want Want, f Facts) bool {
+	switch {
+	case !f.Used || f.Stage == Finished:
+		return true
+	case want == Keep:
+		return f.Stage == Saved && f.Pushed && !f.Local
+	case !f.Registry:
+		return true
+	case f.Stage == Saved:
+		// Whoever deletes a sleeping pod counts on its snapshot being in the registry.
+		return f.Pushed || !f.Local
+	default:
+		return want == Delete
+	}
+}
+
+// Inheritable reports whether a successor may take over from a pod that has the
+// given want. A running guest is never handed over.
+func Inheritable(want Want, f Facts) bool {
+	return want.Leaving() && f.VM == Absent && (f.Stage == Saved || f.Stage == Cold) && !disposable(want, f)
+}

@@ -1,0 +1,160 @@
+// Package lifecycle decides what a machine does next, and what is said of it.
+//
+// Both are pure functions of what is wanted and what is observed now. Nothing
+// that was reported is ever an input, so no mark can outlast its cause, and
+// every wish is heard in every state.
+package lifecycle
+
+import (
+	"time"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/netwatch"
+)
+
+// Want is what a pod asks of its machine.
+type Want int
+
+const (
+	// Unknown is the want until the cluster has been heard. It changes nothing.
+	Unknown Want = iota
+	// Run wants the guest running.
+	Run
+	// Sleep wants it hibernated.
+	Sleep
+	// Keep means that the pod is going without anyone having given up its VM,
+	// which is hibernated and stays here for a successor.
+	Keep
+	// Release means that the pod was deleted while it asked to sleep. The VM is
+	// hibernated, and leaves this node once the registry has it.
+	Release
+	// Delete means that the pod was deleted on purpose.
+	Delete
+)
+
+// Leaving reports whether the pod is going or gone.
+func (w Want) Leaving() bool { return w >= Keep }
+
+// Stage is what a machine's files hold. It is stored, before the action that it
+// allows.
+type Stage string
+
+const (
+	// None means that there is no machine yet.
+	None Stage = ""
+	// Blank has an identity and no disk.
+	Blank Stage = "blank"
+	// Cold has a disk and no memory.
+	Cold Stage = "cold"
+	// Live is the only stage in which a guest may run.
+	Live Stage = "live"
+	// Saved has a snapshot, here or in the registry, that no guest has run past.
+	Saved Stage = "saved"
+	// Finished has ended, and its restart policy does not start it again.
+	Finished Stage = "finished"
+	// Discarded is being removed.
+	Discarded Stage = "discarded"
+)
+
+// Presence is what the host says of the hypervisor.
+type Presence int
+
+const (
+	// Unseen means that it is not known whether there is one.
+	Unseen Presence = iota
+	// Absent is proven.
+	Absent
+	// Silent exists and did not answer.
+	Silent
+	// Paused has a guest that Resume would let run.
+	Paused
+	// Running has a guest that runs.
+	Running
+	// Broken has a guest that can never run again.
+	Broken
+)
+
+// Facts is what is known of a machine now.
+type Facts struct {
+	Stage Stage
+	VM    Presence
+	// Owned means that the machine belongs to the pod whose want is followed.
+	Owned bool
+	// Used means that a guest has run, so there is state to lose.
+	Used bool
+
+	// Registry means that the node has one for snapshots.
+	Registry bool
+	// Local and Pushed say where a Saved machine's snapshot is.
+	Local, Pushed bool
+
+	Address netwatch.Evidence
+	Agent   guest.Status
+	// Settling means that a guest that was well has just been taken back, and
+	// has not had time to say so again.
+	Settling bool
+	Wait     Wait
+	// Expired means that the wait has outlasted a deadline that applies.
+	Expired  bool
+	ExitCode uint8
+
+	// Doing is the step under way. Its effects are not in these facts yet.
+	Doing   Step
+	Problem Problem
+	// Since is when the machine last stopped being as wanted.
+	Since time.Time
+}
+
+// Wait is a guest's wait for its address. It is stored, so that a pod is warned
+// once however often it hibernates or the daemon restarts meanwhile.
+type Wait struct {
+	// Since is zero while the address is confirmed.
+	Since  time.Time `json:"since,omitzero"`
+	Warned bool      `json:"warned,omitempty"`
+}
+
+// Problem is the latest failure of a step.
+type Problem struct {
+	Step    Step
+	Reason  Reason
+	Message string
+}
+
+// Reason is a cause of failure, in events, container states and metrics.
+type Reason string
+
+// The reasons that a retry may make good.
+const (
+	ImagePull        Reason = "ErrImagePull"
+	Hypervisor       Reason = "HypervisorError"
+	Network          Reason = "NetworkError"
+	Storage          Reason = "StorageError"
+	Registry         Reason = "RegistryError"
+	SnapshotConflict Reason = "SnapshotConflict"
+	VMExited         Reason = "VMExited"
+)
+
+// The reasons that hold until someone changes something.
+const (
+	InvalidPod      Reason = "InvalidPod"
+	NameInUse       Reason = "NameInUse"
+	Incompatible    Reason = "IncompatibleSnapshot"
+	StateLost       Reason = "StateLost"
+	AddressDeadline Reason = "AddressDeadlineExceeded"
+)
+
+// Permanent reports whether the reason makes a pod failed.
+func (r Reason) Permanent() bool {
+	return r == InvalidPod || r == NameInUse || r == Incompatible || r == StateLost || r == AddressDeadline
+}
+
+// Reasons lists them all.
+func Reasons() (all []string) {
+	for _, r := range []Reason{
+		ImagePull, Hypervisor, Network, Storage, Registry, SnapshotConflict, VMExited,
+		InvalidPod, NameInUse, Incompatible, StateLost, AddressDeadline,
+	} {
+		all = append(all, string(r))
+	}
+	return all
+}

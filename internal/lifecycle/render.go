@@ -1,0 +1,162 @@
+package lifecycle
+
+import (
+	"fmt"
+	"net/netip"
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/torpor/torpor/internal/guest"
+)
+
+// State is the value of a pod's lifecycle-state annotation.
+type State string
+
+// The states. A machine that finished well or is being deleted has none.
+const (
+	Creating    State = "creating"
+	Ready       State = "ready"
+	Hibernating State = "hibernating"
+	Hibernated  State = "hibernated"
+	Failed      State = "failed"
+)
+
+// MaxMessage bounds a message, in characters.
+const MaxMessage = 1024
+
+// Report is what is said of a machine.
+type Report struct {
+	State State
+	// Reason is one word for why the machine is not ready.
+	Reason  Reason
+	Message string
+
+	// Withheld means that nothing is known yet, so what was said last stands.
+	Withheld bool
+	// Live means that the guest has resumed. Running means that its command runs too.
+	Live, Running bool
+	// Address is valid only while it is confirmed.
+	Address netip.Addr
+	// Overdue means that the guest is late to confirm it.
+	Overdue bool
+
+	Finished bool
+	ExitCode uint8
+	// Gone means that a leaving pod has nothing left to wait for.
+	Gone bool
+}
+
+// Render derives the report.
+func Render(want Want, f Facts) Report {
+	step := Decide(want, f)
+	failing := f.Problem.Reason != "" && f.Problem.Step == step
+	r := Report{
+		Live: f.Owned && f.Stage == Live && (f.VM == Running || f.VM == Silent) && f.Doing != Save,
+		// A failed push or clean-up goes on without the pod.
+		Gone: want.Leaving() && (!f.Owned || f.VM == Absent && (failing || step == Idle && f.Doing == Idle)),
+	}
+	switch {
+	case want == Unknown, f.VM == Unseen && !failing:
+		return Report{Withheld: true}
+	case failing && f.Problem.Reason.Permanent():
+		r.State, r.Reason, r.Message = Failed, f.Problem.Reason, f.Problem.Message
+	case f.Stage == Finished && f.Owned:
+		r.finished(f.ExitCode)
+	case want.Leaving() && (step == Discard || f.Stage == Discarded || !f.Owned):
+		r.Reason = "Deleting"
+	case want == Run && step == Idle && r.Live:
+		r.guest(f)
+	case want == Run:
+		r.State, r.Reason, r.Message = Creating, "Starting", underway(step, f.Since)
+		if f.Stage == Saved {
+			r.Reason = "Waking"
+		}
+	case step == Idle && f.Doing == Idle:
+		r.State, r.Reason = Hibernated, "Hibernated"
+	default:
+		r.State, r.Reason, r.Message = Hibernating, "Hibernating", underway(step, f.Since)
+	}
+	if failing && r.State != Failed {
+		r.Reason = f.Problem.Reason
+		r.Message = underway(step, f.Since) + "; retrying after: " + f.Problem.Message
+	}
+	r.Message = Clean(r.Message)
+	return r
+}
+
+func underway(step Step, since time.Time) string {
+	if step == Idle {
+		step = "finishing an earlier request"
+	}
+	return fmt.Sprintf("%s, since %s", step, stamp(since))
+}
+
+func stamp(t time.Time) string { return t.UTC().Format(time.RFC3339) }
+
+func (r *Report) finished(code uint8) {
+	r.Finished, r.ExitCode, r.Reason = true, code, "Completed"
+	if code != 0 {
+		r.State, r.Reason = Failed, "Error"
+		r.Message = fmt.Sprintf("the VM ended with exit code %d and restartPolicy does not restart it; replace the pod", code)
+	}
+}
+
+// guest describes a guest that runs and is wanted.
+func (r *Report) guest(f Facts) {
+	r.State, r.Running = Creating, f.Agent.Command == guest.Running
+	// The first start follows the address within a second. Holding the address
+	// back until then lets it appear together with readiness.
+	firstStart := f.Agent.Command == "" || f.Agent.Command == guest.Starting && f.Agent.Restarts == 0
+	if f.Address.Confirmed && !firstStart {
+		r.Address = f.Address.Address
+	}
+	switch {
+	case f.Address.Confirmed && r.Running:
+		r.State = Ready
+	case f.Settling && (!f.Address.Confirmed || f.Agent.Command == ""):
+		r.Withheld = true
+	case !f.Address.Confirmed:
+		r.awaitAddress(f)
+	case f.Agent.Command == guest.BackingOff:
+		r.Reason = "CrashLoopBackOff"
+		r.Message = fmt.Sprintf("waiting to restart the command, which ended with exit code %d", f.Agent.ExitCode)
+	case f.Agent.Command == "":
+		r.Reason, r.Message = "Starting", underway("waiting for the guest's agent", f.Since)
+	default:
+		r.Reason, r.Message = "Starting", underway("waiting for the command to start", f.Since)
+	}
+	if f.Agent.Problem != "" && r.State != Ready {
+		r.Message += "; the guest says: " + f.Agent.Problem
+	}
+}
+
+func (r *Report) awaitAddress(f Facts) {
+	r.Reason, r.Overdue = "AwaitingAddress", f.Wait.Warned
+	r.Message = "waiting for the guest to take a DHCP lease and confirm its address"
+	if f.Address.Address.IsValid() {
+		r.Message += " " + f.Address.Address.String()
+	}
+	if !f.Wait.Since.IsZero() {
+		r.Message += ", since " + stamp(f.Wait.Since)
+	}
+	if f.Expired {
+		r.State, r.Reason = Failed, AddressDeadline
+		r.Message = "the address deadline has passed; this clears by itself on confirmation; still " + r.Message
+	}
+	if f.Address.Problem != "" {
+		r.Message += "; last error: " + f.Address.Problem
+	}
+}
+
+// Clean makes text from a guest, a registry or a pod one printable line of at
+// most MaxMessage characters.
+func Clean(text string) string {
+	text = strings.Map(func(r rune) rune {
+		if unicode.IsPrint(r) {
+			return r
+		}
+		return ' '
+	}, text)
+	return fmt.Sprintf("%.*s", MaxMessage, text)
+}

@@ -1,0 +1,116 @@
+package machine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/snapshot"
+)
+
+// snapshotFiles are in every snapshot, beside the driver's own.
+var snapshotFiles = []string{memoryFile, diskFile, kernelFile, initramfsFile}
+
+// claim gives a pod its machine: the newest state under its VM's name, and a
+// blank one only when it is proven that there is none.
+func (w *worker) claim(ctx context.Context, in Intent) error {
+	if in.Spec.Refusal != "" {
+		return because(lifecycle.InvalidPod, errors.New(in.Spec.Refusal))
+	}
+	r := w.record
+	if r.Stage == lifecycle.None {
+		r = newRecord(in)
+	}
+	// Local state that the registry never got is the newest there is.
+	if w.Remote != nil && (r.Stage == lifecycle.Blank || r.Stage == lifecycle.Saved && w.pushed()) {
+		var err error
+		if r, err = w.consultRegistry(ctx, r, in); err != nil {
+			return err
+		}
+	}
+	if r.Stage == lifecycle.Blank && in.Spec.MustRestore {
+		where := "no registry is set"
+		if w.Remote != nil {
+			where = w.Remote.Reference(w.name) + " does not exist"
+		}
+		return because(lifecycle.StateLost, fmt.Errorf(
+			"the pod must start from a snapshot, but this node has none and %s; put it back, or remove restore-from-hibernate to start blank", where))
+	}
+
+	if r.Machine.MAC != w.record.Machine.MAC {
+		if err := w.Network.Release(r.ID); err != nil {
+			return because(lifecycle.Network, err)
+		}
+	}
+	if err := os.MkdirAll(filepath.Join(w.Dir, r.ID), 0o700); err != nil {
+		return err
+	}
+	if err := durable.Sync(w.Dir); err != nil {
+		return err
+	}
+	r.Pod, r.Wait, r.Restarts = in.Pod, lifecycle.Wait{}, 0
+	if err := w.store(r); err != nil {
+		if w.record.Stage == lifecycle.None {
+			_ = os.RemoveAll(filepath.Join(w.Dir, r.ID)) // The next attempt has another id.
+		}
+		return err
+	}
+	if r.used() {
+		w.tell(in.Pod, false, "Inherited", "the pod continues the saved VM %s, with its %d CPUs and %d MiB", w.name, r.Machine.Size.CPUs, r.Machine.Size.MemoryBytes>>20)
+	}
+	return nil
+}
+
+func (w *worker) consultRegistry(ctx context.Context, r record, in Intent) (record, error) {
+	stored, err := w.Remote.Lookup(ctx, w.name, "")
+	switch {
+	case errors.Is(err, snapshot.ErrAbsent):
+		r.Snapshot = savedAs{ID: r.Snapshot.ID}
+		return r, nil
+	case errors.Is(err, snapshot.ErrUnreadable):
+		return r, unusable(err)
+	case err != nil:
+		return r, because(lifecycle.Registry, err)
+	case stored.ID == r.Snapshot.ID:
+		return r, nil
+	}
+
+	machine, err := identityOf(stored.Snapshot)
+	if err != nil {
+		return r, unusable(fmt.Errorf("%s: %w", w.Remote.Reference(w.name), err))
+	}
+	if err := machine.admits(in); err != nil {
+		return r, because(lifecycle.NameInUse, err)
+	}
+	r.Stage, r.Machine, r.Parent, r.Snapshot = lifecycle.Saved, machine, stored.ID, w.savedAs(stored)
+	r.Launched = time.Time{}
+	return r, nil
+}
+
+func (w *worker) savedAs(stored snapshot.Stored) savedAs {
+	return savedAs{ID: stored.ID, Reference: w.Remote.Reference(w.name), Digest: stored.Digest, Bytes: stored.Bytes}
+}
+
+func unusable(err error) error {
+	return because(lifecycle.Incompatible, fmt.Errorf("%w; run the pod where the snapshot can be used, or delete the tag and the pod to give it up", err))
+}
+
+// identityOf checks what a snapshot says of its machine.
+func identityOf(s snapshot.Snapshot) (identity, error) {
+	machine, err := durable.Decode[identity](s.Machine, identityVersion)
+	if err != nil {
+		return machine, fmt.Errorf("its machine description: %w", err)
+	}
+	for _, name := range snapshotFiles {
+		if !slices.ContainsFunc(s.Files, func(f snapshot.File) bool { return f.Name == name }) {
+			return machine, fmt.Errorf("it has no %s", name)
+		}
+	}
+	return machine, machine.check()
+}

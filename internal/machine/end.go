@@ -1,0 +1,78 @@
+package machine
+
+import (
+	"context"
+	"errors"
+	"os"
+	"time"
+
+	"github.com/torpor/torpor/internal/lifecycle"
+)
+
+// stop ends a hypervisor whose guest is saved, finished, discarded or broken.
+func (w *worker) stop(ctx context.Context, _ Intent) error {
+	w.unwatch()
+	if err := w.instance.Stop(ctx); err != nil {
+		return because(lifecycle.Hypervisor, err)
+	}
+	if err := w.Network.Unplug(w.record.ID); err != nil {
+		return because(lifecycle.Network, err)
+	}
+	return w.shed()
+}
+
+// shed frees what a finished machine does not need. Its disk stays until its pod goes.
+func (w *worker) shed() error {
+	if w.record.Stage != lifecycle.Finished {
+		return nil
+	}
+	return errors.Join(os.RemoveAll(w.path(dataDir, memoryFile)), w.Network.Release(w.record.ID))
+}
+
+func (w *worker) finish(context.Context, Intent) error {
+	r := w.record
+	w.locked(func() { r.ExitCode, r.Reruns = w.heard.agent.ExitCode, int(w.heard.agent.Restarts) })
+	r.Stage, r.Ended = lifecycle.Finished, time.Now()
+	return w.store(r)
+}
+
+// discard goes on even if it cannot be recorded, because deleting is what
+// frees a full disk.
+func (w *worker) discard(context.Context, Intent) error {
+	r := w.record
+	r.Stage, r.Retire = lifecycle.Discarded, r.Stage != lifecycle.Saved && r.Snapshot.ID != ""
+	w.note(r)
+	return nil
+}
+
+// erase removes the record last, so that whatever is left always has an owner.
+func (w *worker) erase(ctx context.Context, _ Intent) error {
+	r := w.record
+	entries, err := os.ReadDir(w.path())
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	for _, entry := range entries {
+		if entry.Name() != recordFile {
+			if err := os.RemoveAll(w.path(entry.Name())); err != nil {
+				return err
+			}
+		}
+	}
+	if err := errors.Join(w.Network.Unplug(r.ID), w.Network.Release(r.ID)); err != nil {
+		return because(lifecycle.Network, err)
+	}
+	if r.Retire && w.Remote != nil {
+		if err := w.Remote.Retire(ctx, w.name, r.lineage()); err != nil {
+			w.note(r) // There is room for it now, if there was none before.
+			return because(lifecycle.Registry, err)
+		}
+	}
+	if err := os.RemoveAll(w.path()); err != nil {
+		return err
+	}
+	w.Log.Info("removed a VM", "vm", w.name, "id", r.ID)
+	w.locked(func() { w.record, w.settling = record{}, false })
+	w.crashes, w.launch = 0, launch{}
+	return nil
+}

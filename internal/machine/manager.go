@@ -1,0 +1,202 @@
+// Package machine keeps each VM as its pod wants it.
+//
+// One worker serves each VM name: it observes, lets package lifecycle decide,
+// takes one step and looks again. Taking back VMs after a restart is that same
+// loop. Everything under one name happens in order, so a pod never overtakes
+// the namesake before it.
+package machine
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/netip"
+	"os"
+	"reflect"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/torpor/torpor/internal/bootfiles"
+	"github.com/torpor/torpor/internal/image"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/metrics"
+	"github.com/torpor/torpor/netwatch"
+	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/vm"
+)
+
+// maxTransfers bounds the images and snapshots that move at once.
+const maxTransfers = 4
+
+// Network gives machines a port and an address. Every call may be repeated.
+type Network interface {
+	Reserve(id string, mac net.HardwareAddr, prefer netip.Addr) (netip.Addr, error)
+	Release(id string) error
+	Plug(id string) (tap string, err error)
+	Unplug(id string) error
+	Watch(ctx context.Context, id string, mac net.HardwareAddr, report func(netwatch.Evidence))
+}
+
+// Images makes root disks.
+type Images interface {
+	Disk(ctx context.Context, reference string, size int64, path string) (image.Config, error)
+}
+
+// Observer hears of changes. Its methods must not block or call the manager.
+type Observer interface {
+	// Changed means that the pod's status may differ.
+	Changed(Pod)
+	Event(Pod, Event)
+}
+
+// Event is something that a pod's owner should hear of.
+type Event struct {
+	Warning         bool
+	Reason, Message string
+}
+
+// Config is what a manager works with.
+type Config struct {
+	// Dir holds the machines, and belongs to one manager at a time.
+	Dir     string
+	Driver  vm.Driver
+	Boot    bootfiles.Files
+	Network Network
+	Images  Images
+	// Remote is nil when hibernation is local.
+	Remote  *snapshot.Remote
+	Metrics *metrics.Metrics
+	Log     *slog.Logger
+	// AddressWarning is when a wait for an address is worth a warning.
+	// AddressDeadline, unless zero, is when it is reported as a failure.
+	AddressWarning, AddressDeadline time.Duration
+}
+
+// Manager owns a node's machines.
+type Manager struct {
+	Config
+	transfers chan struct{}
+	added     chan struct{}
+
+	// mu guards the fields below and those of every worker. No I/O happens under it.
+	mu       sync.Mutex
+	observer Observer
+	byName   map[string]*worker
+	byPod    map[string]*worker
+}
+
+// Open reads the stored machines, and changes none of them.
+func Open(config Config) (*Manager, error) {
+	if err := os.MkdirAll(config.Dir, 0o700); err != nil {
+		return nil, err
+	}
+	records, err := readRecords(config.Dir)
+	if err != nil {
+		return nil, fmt.Errorf("read the VM records: %w", err)
+	}
+	m := &Manager{
+		Config: config, transfers: make(chan struct{}, maxTransfers), added: make(chan struct{}, 1),
+		byName: map[string]*worker{}, byPod: map[string]*worker{},
+	}
+	for _, r := range records {
+		if m.byName[r.Name] != nil || m.byPod[r.Pod.UID] != nil {
+			return nil, fmt.Errorf("read the VM records: %s repeats the VM name or the pod of another in %s", r.ID, config.Dir)
+		}
+		w := m.worker(r.Name)
+		w.record, w.presence = r, lifecycle.Unseen
+		w.settling = r.Stage == lifecycle.Live && r.Wait.Since.IsZero()
+		w.pods = []*claimant{{Intent: Intent{Pod: r.Pod}, since: time.Now()}}
+		m.byPod[r.Pod.UID] = w
+	}
+	config.Metrics.Count(m.census)
+	return m, nil
+}
+
+// Run works until ctx ends, and leaves every guest as it is.
+func (m *Manager) Run(ctx context.Context, observer Observer) {
+	var workers sync.WaitGroup
+	defer workers.Wait()
+	for {
+		m.mu.Lock()
+		m.observer = observer
+		for _, w := range m.byName {
+			if !w.started {
+				w.started = true
+				workers.Go(func() { w.run(ctx) })
+			}
+		}
+		m.mu.Unlock()
+		select {
+		case <-m.added:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// worker returns the named worker, which it creates if needed.
+func (m *Manager) worker(name string) *worker {
+	if m.byName[name] == nil {
+		m.byName[name] = &worker{Manager: m, name: name, wake: make(chan struct{}, 1), presence: lifecycle.Absent}
+		signal(m.added)
+	}
+	return m.byName[name]
+}
+
+func signal(slot chan<- struct{}) {
+	select {
+	case slot <- struct{}{}:
+	default:
+	}
+}
+
+// Set hands over a pod's latest intent. It does not block.
+func (m *Manager) Set(in Intent) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	w := m.byPod[in.Pod.UID]
+	// A pod may correct its VM's name until a machine bears it.
+	if w != nil && w.name != in.Spec.Name && w.record.Pod.UID != in.Pod.UID && w.doing.step != lifecycle.Claim {
+		w.drop(in.Pod.UID)
+		signal(w.wake)
+		w = nil
+	}
+	if w == nil {
+		if in.Want.Leaving() {
+			return
+		}
+		w = m.worker(in.Spec.Name)
+		w.pods = append(w.pods, &claimant{Intent: Intent{Pod: in.Pod}})
+		m.byPod[in.Pod.UID] = w
+	}
+	w.hear(in)
+}
+
+// Sweep tells the manager which pods the cluster has for this node. No one asked
+// to delete the machines of the others, so they are hibernated and kept.
+func (m *Manager) Sweep(present []string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for uid, w := range m.byPod {
+		if pod := w.find(uid); pod.Want == lifecycle.Unknown && !slices.Contains(present, uid) {
+			w.hear(Intent{Pod: pod.Pod, Want: lifecycle.Keep})
+		}
+	}
+}
+
+func (w *worker) hear(in Intent) {
+	pod := w.find(in.Pod.UID)
+	if in.Want != pod.Want {
+		pod.since = time.Now()
+	}
+	if in.Want != pod.Want || !reflect.DeepEqual(in.Spec, pod.Spec) {
+		w.retryAt = time.Time{}
+		signal(w.wake)
+	}
+	pod.Intent = in
+	if w.doing.step.Interruptible() && !w.doing.same(w.plan()) {
+		w.interrupt()
+	}
+}

@@ -1,0 +1,185 @@
+package machine
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/image"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/vm"
+)
+
+const (
+	recordVersion   = 1
+	identityVersion = 1
+)
+
+// A machine's directory holds its record and two directories: the files that
+// make up a snapshot, and those of a running hypervisor.
+const (
+	recordFile = "record.json"
+	dataDir    = "data"
+	runDir     = "run"
+
+	memoryFile    = "memory"
+	diskFile      = "disk"
+	kernelFile    = "kernel"
+	initramfsFile = "initramfs"
+	consoleFile   = "console.log"
+)
+
+// record is what the node stores of one machine.
+type record struct {
+	Version int `json:"version"`
+	// ID names the machine's directory.
+	ID      string          `json:"id"`
+	Name    string          `json:"name"`
+	Pod     Pod             `json:"pod"`
+	Stage   lifecycle.Stage `json:"stage"`
+	Machine identity        `json:"machine"`
+
+	// Snapshot is the newest one. Only in the stage Saved has no guest run past it.
+	Snapshot savedAs `json:"snapshot,omitzero"`
+	// Parent is the ID of the snapshot that the machine was started from.
+	Parent string `json:"parent,omitempty"`
+	// Retire means that a discarded machine may have an outdated snapshot in the registry.
+	Retire bool `json:"retire,omitempty"`
+
+	// Launched is when a hypervisor was last started for it.
+	Launched time.Time      `json:"launched,omitzero"`
+	Ended    time.Time      `json:"ended,omitzero"`
+	Wait     lifecycle.Wait `json:"wait,omitzero"`
+	// Restarts counts those before the current boot, and Reruns those of the command since.
+	Restarts int   `json:"restarts,omitempty"`
+	Reruns   int   `json:"reruns,omitempty"`
+	ExitCode uint8 `json:"exitCode,omitempty"`
+}
+
+type savedAs struct {
+	ID string `json:"id"`
+	// Reference, Digest and Bytes are set once the registry has it.
+	Reference string `json:"reference,omitempty"`
+	Digest    string `json:"digest,omitempty"`
+	Bytes     int64  `json:"bytes,omitempty"`
+}
+
+// identity is the part of a record that travels in a snapshot.
+type identity struct {
+	Version   int          `json:"version"`
+	Namespace string       `json:"namespace"`
+	Image     string       `json:"image"`
+	Config    image.Config `json:"config"`
+	Size      Size         `json:"size"`
+	MAC       string       `json:"mac"`
+	Address   netip.Addr   `json:"address,omitzero"`
+	Platform  vm.Platform  `json:"platform,omitzero"`
+}
+
+func newRecord(in Intent) record {
+	mac := make(net.HardwareAddr, 6)
+	_, _ = rand.Read(mac) // Never fails.
+	mac[0] = 0x02         // Unicast, and locally administered.
+	return record{
+		Version: recordVersion, ID: strings.ToLower(rand.Text()), Name: in.Spec.Name, Stage: lifecycle.Blank,
+		Machine: identity{Version: identityVersion, Namespace: in.Pod.Namespace, Image: in.Spec.Image, Size: in.Spec.Size, MAC: mac.String()},
+	}
+}
+
+// used reports whether there is state to lose.
+func (r record) used() bool { return !r.Launched.IsZero() || r.Snapshot.ID != "" }
+
+func (r record) lineage() snapshot.Lineage { return snapshot.Lineage{Writer: r.ID, Parent: r.Parent} }
+
+func (i identity) mac() net.HardwareAddr {
+	mac, _ := net.ParseMAC(i.MAC) // check has seen it.
+	return mac
+}
+
+func (i identity) check() error {
+	if mac := i.mac(); len(mac) != 6 || mac[0]&1 != 0 {
+		return fmt.Errorf("%.40q is not the MAC of an Ethernet card", i.MAC)
+	}
+	if s := i.Size; s.CPUs < 1 || s.CPUs > MaxCPUs || s.MemoryBytes < MinMemory || s.MemoryBytes > MaxMemory {
+		return fmt.Errorf("no VM has %d CPUs and %d bytes of memory", s.CPUs, s.MemoryBytes)
+	}
+	return nil
+}
+
+// admits says why a pod may not continue this machine. A name alone is no permission.
+func (i identity) admits(in Intent) error {
+	switch {
+	case i.Namespace != in.Pod.Namespace:
+		return fmt.Errorf("the VM name %s has saved state that belongs to another namespace; choose another name", in.Spec.Name)
+	case i.Image != in.Spec.Image:
+		return fmt.Errorf("the VM name %s has saved state made from the image %.256q; use that image to resume it (deleting that pod while it runs then discards it), or choose another name", in.Spec.Name, i.Image)
+	default:
+		return nil
+	}
+}
+
+var storedStages = []lifecycle.Stage{lifecycle.Blank, lifecycle.Cold, lifecycle.Live, lifecycle.Saved, lifecycle.Finished, lifecycle.Discarded}
+
+func readRecord(dir string) (record, error) {
+	path := filepath.Join(dir, recordFile)
+	r, err := durable.Read[record](path, recordVersion)
+	if err != nil {
+		return r, err
+	}
+	if r.ID != filepath.Base(dir) || r.Pod.UID == "" || !slices.Contains(storedStages, r.Stage) {
+		return r, fmt.Errorf("%s: its id is not its directory's name, or it has no pod or no known stage", path)
+	}
+	if err := errors.Join(snapshot.CheckName(r.Name), r.Machine.check()); err != nil {
+		return r, fmt.Errorf("%s: %w", path, err)
+	}
+	return r, nil
+}
+
+// readRecords fails on a record that it cannot read, because a blank machine
+// might otherwise start under that one's name.
+func readRecords(root string) (records []record, err error) {
+	entries, err := os.ReadDir(root)
+	if err != nil {
+		return nil, err
+	}
+	for _, entry := range entries {
+		dir := filepath.Join(root, entry.Name())
+		if !entry.IsDir() {
+			continue
+		}
+		r, err := readRecord(dir)
+		if errors.Is(err, os.ErrNotExist) {
+			// A record is the first file written and the last removed.
+			if _, err := os.Stat(filepath.Join(dir, dataDir)); errors.Is(err, os.ErrNotExist) {
+				_ = os.RemoveAll(dir) // What is left of it takes no space.
+				continue
+			}
+		}
+		if err != nil {
+			return nil, fmt.Errorf("%w (repair it, or move %s away to give up that VM)", err, dir)
+		}
+		records = append(records, r)
+	}
+	return records, nil
+}
+
+// RunDir returns the directory of the hypervisor that the named pod has under root.
+func RunDir(root, namespace, name string) (string, error) {
+	entries, err := os.ReadDir(root)
+	for _, entry := range entries {
+		dir := filepath.Join(root, entry.Name())
+		if r, err := readRecord(dir); err == nil && r.Stage == lifecycle.Live && r.Pod.Namespace == namespace && r.Pod.Name == name {
+			return filepath.Join(dir, runDir), nil
+		}
+	}
+	return "", errors.Join(vm.ErrAbsent, err)
+}

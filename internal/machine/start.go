@@ -1,0 +1,155 @@
+package machine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/image"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/vm"
+)
+
+const (
+	// killed is the exit code of a command whose VM ended under it.
+	killed = 137
+	// A run this long resets the delay between restarts, as on a kubelet.
+	healthyRun = 10 * time.Minute
+)
+
+var rebootDelay = backoff.Policy{First: time.Second, Max: 5 * time.Minute}
+
+func (w *worker) adopt(ctx context.Context, _ Intent) error {
+	instance, err := w.Driver.Adopt(ctx, w.path(runDir))
+	if errors.Is(err, vm.ErrAbsent) {
+		w.locked(func() { w.presence = lifecycle.Absent })
+		return nil
+	} else if err != nil {
+		return because(lifecycle.Hypervisor, err)
+	}
+	w.instance = instance
+	return nil
+}
+
+// build takes image and size from the pod as it is now, so that a mistake can be corrected.
+func (w *worker) build(ctx context.Context, in Intent) error {
+	if in.Spec.Refusal != "" {
+		return because(lifecycle.InvalidPod, errors.New(in.Spec.Refusal))
+	}
+	if err := os.MkdirAll(w.path(dataDir), 0o700); err != nil {
+		return err
+	}
+	config, err := w.Images.Disk(ctx, in.Spec.Image, in.Spec.Size.DiskBytes, w.path(dataDir, diskFile))
+	if errors.Is(err, image.ErrUnusable) {
+		return because(lifecycle.InvalidPod, err)
+	} else if err != nil {
+		return because(lifecycle.ImagePull, err)
+	}
+	if len(in.Spec.workload(config).Args) == 0 {
+		return because(lifecycle.InvalidPod, errors.New("neither the image nor the pod gives a command; set the container's command"))
+	}
+	if err := durable.Sync(w.path(dataDir)); err != nil {
+		return err
+	}
+	r := w.record
+	r.Stage, r.Machine.Image, r.Machine.Size, r.Machine.Config = lifecycle.Cold, in.Spec.Image, in.Spec.Size, config
+	return w.store(r)
+}
+
+func (w *worker) boot(ctx context.Context, _ Intent) error {
+	if _, err := os.Stat(w.path(dataDir, diskFile)); errors.Is(err, os.ErrNotExist) {
+		return because(lifecycle.StateLost, fmt.Errorf("the VM's disk is gone (%w); put it back, or replace the pod to start blank", err))
+	}
+	// A VM keeps the kernel that it booted with, whatever happens to the node's.
+	for name, from := range map[string]string{kernelFile: w.Boot.Kernel, initramfsFile: w.Boot.Initramfs} {
+		if err := errors.Join(os.RemoveAll(w.path(dataDir, name)), os.Link(from, w.path(dataDir, name))); err != nil {
+			return err
+		}
+	}
+	w.launch = launch{began: time.Now()}
+	r := w.record
+	r.Machine.Platform = w.Driver.Platform()
+	return w.start(r, func(spec vm.Spec) (vm.Instance, error) { return w.Driver.Boot(ctx, spec) })
+}
+
+func (w *worker) restore(ctx context.Context, in Intent) error {
+	if err := w.Driver.CanRestore(w.record.Machine.Platform); err != nil {
+		return unusable(err)
+	}
+	if !w.launch.pulled {
+		w.launch = launch{began: time.Now(), restored: true}
+	}
+	err := w.start(w.record, func(spec vm.Spec) (vm.Instance, error) {
+		return w.Driver.Restore(ctx, spec, vm.Saved{Dir: w.path(dataDir), Platform: w.record.Machine.Platform})
+	})
+	if err == nil {
+		w.tell(in.Pod, false, "Woken", "the guest continues where it was saved")
+	}
+	return err
+}
+
+// start creates a paused VM, and then stores the stage that lets it run.
+func (w *worker) start(r record, create func(vm.Spec) (vm.Instance, error)) error {
+	address, err := w.Network.Reserve(r.ID, r.Machine.mac(), r.Machine.Address)
+	if err != nil {
+		return because(lifecycle.Network, err)
+	}
+	tap, err := w.Network.Plug(r.ID)
+	if err != nil {
+		return because(lifecycle.Network, err)
+	}
+	if err := os.MkdirAll(w.path(runDir), 0o700); err != nil {
+		return err
+	}
+	w.instance, err = create(vm.Spec{
+		Dir: w.path(runDir), ConsoleLog: w.path(runDir, consoleFile),
+		CPUs: r.Machine.Size.CPUs, MemoryBytes: r.Machine.Size.MemoryBytes, MemoryFile: w.path(dataDir, memoryFile),
+		Kernel: w.path(dataDir, kernelFile), Initramfs: w.path(dataDir, initramfsFile), Cmdline: guest.Cmdline,
+		Disks: []vm.Disk{{Path: w.path(dataDir, diskFile)}},
+		NICs:  []vm.NIC{{Tap: tap, MAC: r.Machine.mac()}},
+	})
+	if err != nil {
+		return because(lifecycle.Hypervisor, err)
+	}
+	r.Stage, r.Machine.Address, r.Launched, r.Wait.Since = lifecycle.Live, address, time.Now(), time.Now()
+	if err := w.store(r); err != nil {
+		// Stopped here, so that this step's failure is what is shown and backed off.
+		return errors.Join(err, w.instance.Stop(context.Background()))
+	}
+	w.locked(func() { w.settling = false })
+	return nil
+}
+
+func (w *worker) resume(ctx context.Context, _ Intent) error {
+	if err := snapshot.Revoke(w.path(dataDir)); err != nil {
+		return err
+	}
+	return because(lifecycle.Hypervisor, w.instance.Resume(ctx))
+}
+
+// recover deals with a guest that ended by itself. Its memory is gone, and its disk is kept.
+func (w *worker) recover(_ context.Context, in Intent) error {
+	r := w.record
+	problem := lifecycle.Problem{Step: lifecycle.Boot, Reason: lifecycle.VMExited, Message: "the VM ended unexpectedly; its memory is lost and its disk is kept"}
+	r.Stage, r.Restarts, r.Reruns = lifecycle.Cold, r.Restarts+r.Reruns+1, 0
+	if !in.Spec.Restart.Restarts(killed) {
+		r = w.record
+		r.Stage, r.ExitCode, r.Ended = lifecycle.Finished, killed, time.Now()
+	}
+	if err := errors.Join(w.Network.Unplug(r.ID), w.store(r)); err != nil {
+		return err
+	}
+	if time.Since(r.Launched) > healthyRun {
+		w.crashes = 0
+	}
+	w.locked(func() { w.find(in.Pod.UID).since = time.Now() })
+	w.fail(in.Pod, problem, rebootDelay.Delay(w.crashes))
+	w.crashes++
+	return w.shed()
+}

@@ -1,0 +1,117 @@
+package machine
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/metrics"
+)
+
+// unclaimed is how the census counts a machine that waits for a successor.
+const unclaimed = "unclaimed"
+
+// Status answers a pod's latest intent.
+type Status struct {
+	lifecycle.Report
+	Generation string
+
+	// The rest is set once the pod owns a machine.
+	ID                 string
+	Image, ImageDigest string
+	Hypervisor         string
+	// Used means that a guest has run.
+	Used            bool
+	Launched, Ended time.Time
+	Restarts        int
+	// Snapshot is set while the registry holds the machine's newest state.
+	Snapshot      string
+	SnapshotBytes int64
+}
+
+// Status returns false for a pod that has no machine and wants none.
+func (m *Manager) Status(uid string) (Status, bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	w := m.byPod[uid]
+	if w == nil {
+		return Status{}, false
+	}
+	pod := w.find(uid)
+	status := Status{Report: w.report(pod), Generation: pod.Generation}
+	if r := w.record; r.Pod.UID == uid {
+		status.ID, status.Image, status.ImageDigest, status.Hypervisor = r.ID, r.Machine.Image, r.Machine.Config.Digest, r.Machine.Platform.Hypervisor
+		status.Used, status.Launched, status.Ended, status.Restarts = r.used(), r.Launched, r.Ended, r.Restarts+r.Reruns
+		if r.Stage == lifecycle.Saved && w.pushed() {
+			status.Snapshot, status.SnapshotBytes = r.Snapshot.Reference+"@"+r.Snapshot.Digest, r.Snapshot.Bytes
+		}
+	}
+	return status, true
+}
+
+// pushed is false for a snapshot that went to a registry which the node no longer uses.
+func (w *worker) pushed() bool {
+	return w.Remote != nil && w.record.Snapshot.Reference == w.Remote.Reference(w.name)
+}
+
+func (w *worker) facts(pod *claimant) lifecycle.Facts {
+	r := w.record
+	f := lifecycle.Facts{
+		Stage: r.Stage, VM: w.presence, Owned: r.Pod.UID == pod.Pod.UID, Used: r.used(),
+		Registry: w.Remote != nil, Local: w.local, Pushed: w.pushed(),
+		Address: w.heard.address, Agent: w.heard.agent, Settling: w.settling, Wait: r.Wait, ExitCode: r.ExitCode,
+		Doing: w.doing.step, Problem: w.problem, Since: pod.since,
+	}
+	if deadline, ok := w.deadline(pod.Spec); ok {
+		f.Expired = !time.Now().Before(deadline)
+	}
+	return f
+}
+
+func (w *worker) report(pod *claimant) lifecycle.Report {
+	holder := w.serving()
+	if pod == holder || pod.Want.Leaving() {
+		return lifecycle.Render(pod.Want, w.facts(pod))
+	}
+
+	refuse := func(reason lifecycle.Reason, message string) lifecycle.Report {
+		return lifecycle.Report{State: lifecycle.Failed, Reason: reason, Message: lifecycle.Clean(message)}
+	}
+	namesake := holder.Pod.Namespace == pod.Pod.Namespace && holder.Pod.Name == pod.Pod.Name
+	switch refused := w.record.Machine.admits(pod.Intent); {
+	case pod.Spec.Refusal != "":
+		return refuse(lifecycle.InvalidPod, pod.Spec.Refusal)
+	case (holder.Want == lifecycle.Run || holder.Want == lifecycle.Sleep) && !namesake:
+		return refuse(lifecycle.NameInUse, fmt.Sprintf("another pod on this node has the VM name %s; choose another name", w.name))
+	case holder.Want == lifecycle.Keep && lifecycle.Inheritable(holder.Want, w.facts(holder)) && refused != nil:
+		return refuse(lifecycle.NameInUse, refused.Error())
+	}
+	message := fmt.Sprintf("waiting for an earlier pod to give up the VM name %s, since %s", w.name, pod.since.UTC().Format(time.RFC3339))
+	if w.problem.Message != "" && holder.Pod.Namespace == pod.Pod.Namespace {
+		message += "; its last error: " + w.problem.Message
+	}
+	return lifecycle.Report{State: lifecycle.Creating, Reason: "AwaitingName", Message: lifecycle.Clean(message)}
+}
+
+func (m *Manager) census() metrics.Census {
+	census := metrics.Census{ByState: map[string]int{unclaimed: 0}}
+	for _, state := range []lifecycle.State{lifecycle.Creating, lifecycle.Ready, lifecycle.Hibernating, lifecycle.Hibernated, lifecycle.Failed} {
+		census.ByState[string(state)] = 0
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for uid, w := range m.byPod {
+		pod := w.find(uid)
+		switch report := w.report(pod); {
+		case report.Withheld || report.State == "":
+		case report.Gone:
+			census.ByState[unclaimed]++
+		default:
+			census.ByState[string(report.State)]++
+			if report.Overdue {
+				census.AddressOverdue++
+			}
+		}
+	}
+	return census
+}

@@ -1,0 +1,361 @@
+package machine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"time"
+
+	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/vm"
+)
+
+const (
+	// lookAgain covers lost events, and lets a permanent failure lift.
+	lookAgain = 15 * time.Second
+	// stateTimeout is how long a hypervisor may take before it counts as silent.
+	stateTimeout = 5 * time.Second
+	// stepTimeout ends a step that waits for a hypervisor. It allows for a slow
+	// disk, which the hypervisor flushes.
+	stepTimeout = 10 * time.Minute
+)
+
+var retryDelay = backoff.Policy{First: 250 * time.Millisecond, Max: lookAgain}
+
+// claimant is a pod that asks for the worker's name.
+type claimant struct {
+	Intent
+	since time.Time
+}
+
+// task is a step on behalf of an intent.
+type task struct {
+	step lifecycle.Step
+	Intent
+}
+
+func (t task) same(other task) bool {
+	return t.step == other.step && t.Pod == other.Pod && reflect.DeepEqual(t.Spec, other.Spec)
+}
+
+// worker serves one VM name.
+type worker struct {
+	*Manager
+	name    string
+	started bool
+	wake    chan struct{}
+
+	// Written under the manager's lock, from any goroutine.
+	pods    []*claimant
+	retryAt time.Time
+	heard   heard
+
+	// Written under the lock by the worker alone, which may read them without it.
+	record    record
+	presence  lifecycle.Presence
+	local     bool
+	settling  bool
+	doing     task
+	interrupt context.CancelFunc
+	problem   lifecycle.Problem
+
+	// The worker's alone.
+	instance vm.Instance
+	watch    *watch
+	// localErr is why there is no local snapshot.
+	localErr error
+	// succeeded is the last task, if it did and nothing else has been planned since.
+	succeeded         task
+	attempts, crashes int
+	launch            launch
+}
+
+func (w *worker) path(parts ...string) string {
+	return filepath.Join(w.Dir, w.record.ID, filepath.Join(parts...))
+}
+
+func (w *worker) locked(do func()) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	do()
+}
+
+// store makes r the record, on disk first.
+func (w *worker) store(r record) error {
+	if err := durable.Write(filepath.Join(w.Dir, r.ID, recordFile), r); err != nil {
+		return because(lifecycle.Storage, err)
+	}
+	w.locked(func() { w.record = r })
+	return nil
+}
+
+// note is store for what must take effect even on a full disk.
+func (w *worker) note(r record) {
+	if err := w.store(r); err != nil {
+		w.Log.Warn("cannot store a VM's record", "vm", w.name, "error", err)
+		w.locked(func() { w.record = r })
+	}
+}
+
+func (w *worker) find(uid string) *claimant {
+	if n := slices.IndexFunc(w.pods, func(c *claimant) bool { return c.Pod.UID == uid }); n >= 0 {
+		return w.pods[n]
+	}
+	return nil
+}
+
+func (w *worker) drop(uid string) {
+	w.pods = slices.DeleteFunc(w.pods, func(c *claimant) bool { return c.Pod.UID == uid })
+	delete(w.byPod, uid)
+}
+
+// serving returns the pod whose want is followed: the machine's owner, until a
+// successor may take over.
+func (w *worker) serving() *claimant {
+	owner := w.find(w.record.Pod.UID)
+	if owner != nil && !lifecycle.Inheritable(owner.Want, w.facts(owner)) {
+		return owner
+	}
+	for _, pod := range w.pods {
+		if !pod.Want.Leaving() && (owner == nil || pod.Spec.Refusal == "" && w.record.Machine.admits(pod.Intent) == nil) {
+			return pod
+		}
+	}
+	return owner
+}
+
+func (w *worker) plan() task {
+	pod := w.serving()
+	if pod == nil {
+		return task{}
+	}
+	return task{lifecycle.Decide(pod.Want, w.facts(pod)), pod.Intent}
+}
+
+func (w *worker) run(ctx context.Context) {
+	defer w.letGo()
+	for ctx.Err() == nil {
+		w.observe(ctx)
+		stepCtx, cancel := context.WithCancel(ctx)
+		next, rest, needed := w.begin(cancel)
+		switch {
+		case !needed:
+			cancel()
+			return
+		case next.step != lifecycle.Idle:
+			err := w.perform(stepCtx, next)
+			if err == nil || stepCtx.Err() == nil {
+				w.conclude(next, err)
+			}
+		default:
+			w.sleep(ctx, min(rest, w.follow(ctx, next.Intent)))
+		}
+		cancel()
+	}
+}
+
+// observe asks the host what the record cannot know.
+func (w *worker) observe(ctx context.Context) {
+	presence := w.presence
+	if w.instance != nil {
+		presence = ask(ctx, w.instance)
+	}
+	if presence == lifecycle.Absent {
+		w.letGo()
+	}
+	w.localErr = snapshot.ErrAbsent
+	if w.record.Stage == lifecycle.Saved {
+		var s snapshot.Snapshot
+		if s, w.localErr = snapshot.Open(w.path(dataDir)); w.localErr == nil && s.ID != w.record.Snapshot.ID {
+			w.localErr = errors.New("the local snapshot is an older one")
+		}
+	}
+	w.locked(func() { w.presence, w.local = presence, w.localErr == nil })
+}
+
+func ask(ctx context.Context, instance vm.Instance) lifecycle.Presence {
+	ctx, cancel := context.WithTimeout(ctx, stateTimeout)
+	defer cancel()
+	state, _ := instance.State(ctx) // No answer is the state Unknown.
+	select {
+	case <-instance.Done():
+		return lifecycle.Absent
+	default:
+	}
+	switch state {
+	case vm.Running:
+		return lifecycle.Running
+	case vm.Paused:
+		return lifecycle.Paused
+	case vm.Broken:
+		return lifecycle.Broken
+	default:
+		return lifecycle.Silent
+	}
+}
+
+// letGo frees the handles on a VM, and leaves the VM as it is.
+func (w *worker) letGo() {
+	w.unwatch()
+	if w.instance != nil {
+		w.instance.Release()
+		w.instance = nil
+	}
+}
+
+// begin chooses the next task. If that is to do nothing, rest says for how long.
+func (w *worker) begin(interrupt context.CancelFunc) (next task, rest time.Duration, needed bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, pod := range slices.Clone(w.pods) {
+		if pod.Want.Leaving() && pod.Pod.UID != w.record.Pod.UID {
+			w.drop(pod.Pod.UID)
+			w.observer.Changed(pod.Pod)
+		}
+	}
+	if len(w.pods) == 0 {
+		delete(w.byName, w.name)
+		return task{}, 0, false
+	}
+
+	next, rest = w.plan(), lookAgain
+	if !next.same(w.succeeded) {
+		w.succeeded = task{}
+	}
+	if next.step != w.problem.Step {
+		w.problem, w.attempts = lifecycle.Problem{}, 0
+	} else if wait := time.Until(w.retryAt); next.step != lifecycle.Idle && wait > 0 {
+		next.step, rest = lifecycle.Idle, wait
+	}
+	w.doing, w.interrupt = next, interrupt
+	w.announce()
+	return next, rest, true
+}
+
+// announce needs the lock.
+func (w *worker) announce() {
+	for _, pod := range w.pods {
+		w.observer.Changed(pod.Pod)
+	}
+}
+
+func (w *worker) sleep(ctx context.Context, rest time.Duration) {
+	var exited <-chan struct{}
+	if w.instance != nil {
+		exited = w.instance.Done()
+	}
+	select {
+	case <-ctx.Done():
+	case <-w.wake:
+	case <-exited:
+	case <-time.After(rest):
+	}
+}
+
+// failure is an error with its reason.
+type failure struct {
+	reason lifecycle.Reason
+	error
+}
+
+func (f failure) Unwrap() error { return f.error }
+
+// because gives err a reason, unless it is nil or has one.
+func because(reason lifecycle.Reason, err error) error {
+	if _, has := errors.AsType[failure](err); err == nil || has {
+		return err
+	}
+	return failure{reason, err}
+}
+
+func (w *worker) perform(ctx context.Context, t task) error {
+	w.Log.Debug(string(t.step), "vm", w.name)
+	if !t.step.Interruptible() {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, stepTimeout)
+		defer cancel()
+	} else if t.step != lifecycle.Claim {
+		select {
+		case w.transfers <- struct{}{}:
+			defer func() { <-w.transfers }()
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return steps[t.step](w, ctx, t.Intent)
+}
+
+var steps = map[lifecycle.Step]func(*worker, context.Context, Intent) error{
+	lifecycle.Adopt:   (*worker).adopt,
+	lifecycle.Claim:   (*worker).claim,
+	lifecycle.Build:   (*worker).build,
+	lifecycle.Boot:    (*worker).boot,
+	lifecycle.Resume:  (*worker).resume,
+	lifecycle.Recover: (*worker).recover,
+	lifecycle.Finish:  (*worker).finish,
+	lifecycle.Save:    (*worker).save,
+	lifecycle.Stop:    (*worker).stop,
+	lifecycle.Push:    (*worker).push,
+	lifecycle.Pull:    (*worker).pull,
+	lifecycle.Restore: (*worker).restore,
+	lifecycle.Discard: (*worker).discard,
+	lifecycle.Erase:   (*worker).erase,
+}
+
+// conclude records how a task ended. Nothing is ever given up: a permanent
+// failure is only tried less often.
+func (w *worker) conclude(t task, err error) {
+	if err == nil && t.same(w.succeeded) {
+		// A hypervisor pauses its guest again and again on a full disk, for one.
+		err = because(lifecycle.Hypervisor, errors.New("it had no lasting effect; is the node's disk full?"))
+	}
+	if err == nil {
+		w.succeeded = t
+		if w.problem.Step == t.step {
+			w.locked(func() { w.problem = lifecycle.Problem{} })
+		}
+		return
+	}
+	f, _ := errors.AsType[failure](because(lifecycle.Storage, err))
+	delay := retryDelay.Delay(w.attempts)
+	if f.reason.Permanent() {
+		delay = lookAgain
+	}
+	w.attempts++
+	w.fail(t.Pod, lifecycle.Problem{Step: t.step, Reason: f.reason, Message: err.Error()}, delay)
+}
+
+// fail shows a problem, and holds its step back for a while.
+func (w *worker) fail(pod Pod, problem lifecycle.Problem, delay time.Duration) {
+	fresh := problem.Step != w.problem.Step || problem.Reason != w.problem.Reason
+	if fresh {
+		w.tell(pod, true, string(problem.Reason), "%s", problem.Message)
+	}
+	if fresh || !problem.Reason.Permanent() {
+		w.Metrics.Failed(string(problem.Reason))
+	}
+	w.locked(func() {
+		w.problem, w.retryAt = problem, time.Now().Add(delay)
+		// What was asked meanwhile has not been tried yet.
+		if next := w.plan(); next.step == w.doing.step && !next.same(w.doing) {
+			w.retryAt = time.Time{}
+		}
+	})
+}
+
+// tell logs an event and passes it on.
+func (w *worker) tell(pod Pod, warning bool, reason, format string, args ...any) {
+	event := Event{Warning: warning, Reason: reason, Message: lifecycle.Clean(fmt.Sprintf(format, args...))}
+	log := w.Log.Info
+	if warning {
+		log = w.Log.Warn
+	}
+	log(reason, "pod", pod.Namespace+"/"+pod.Name, "vm", w.name, "message", event.Message)
+	w.locked(func() { w.observer.Event(pod, event) })
+}
