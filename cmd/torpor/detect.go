@@ -1,0 +1,62 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"runtime"
+
+	"github.com/prometheus/procfs"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+)
+
+// capacity is what the settings say, and for the rest what the host has.
+func (s *settings) capacity() (corev1.ResourceList, error) {
+	proc, err := procfs.NewDefaultFS()
+	if err != nil {
+		return nil, err
+	}
+	memory, err := proc.Meminfo()
+	if err != nil {
+		return nil, err
+	}
+	var disk unix.Statfs_t
+	if err := unix.Statfs(s.stateDir, &disk); err != nil {
+		return nil, fmt.Errorf("measure %s: %w", s.stateDir, err)
+	}
+	bytes := func(n uint64) *resource.Quantity { return resource.NewQuantity(int64(n), resource.BinarySI) }
+	// A kernel without huge pages lists neither figure.
+	pageSize, pages := *cmp.Or(memory.HugepagesizeBytes, new(uint64(2<<20))), *cmp.Or(memory.HugePagesTotal, new(uint64(0)))
+	hugepages := corev1.ResourceName(corev1.ResourceHugePagesPrefix + bytes(pageSize).String())
+	return corev1.ResourceList{
+		corev1.ResourceCPU:              *cmp.Or(s.cpu, resource.NewQuantity(int64(runtime.NumCPU()), resource.DecimalSI)),
+		corev1.ResourceMemory:           *cmp.Or(s.memory, bytes(*memory.MemTotalBytes)),
+		corev1.ResourceEphemeralStorage: *cmp.Or(s.storage, bytes(disk.Blocks*uint64(disk.Frsize))),
+		corev1.ResourcePods:             *resource.NewQuantity(int64(s.pods), resource.DecimalSI),
+		hugepages:                       *cmp.Or(s.hugepages, bytes(pages*pageSize)),
+	}, nil
+}
+
+// hostAddress is the one from which the host would reach the world, or else its
+// first that is not the guests' gateway. Nothing is sent.
+func hostAddress(guests netip.Prefix) (netip.Addr, error) {
+	var candidates []net.IP
+	if routes, err := netlink.RouteGet(net.IPv4(192, 0, 2, 1)); err == nil && len(routes) > 0 {
+		candidates = append(candidates, routes[0].Src)
+	}
+	all, _ := netlink.AddrList(nil, netlink.FAMILY_ALL) // With none, the error below says what to do.
+	for _, one := range all {
+		candidates = append(candidates, one.IP)
+	}
+	for _, ip := range candidates {
+		if a, _ := netip.AddrFromSlice(ip); a.Unmap().IsGlobalUnicast() && !guests.Contains(a.Unmap()) {
+			return a.Unmap(), nil
+		}
+	}
+	return netip.Addr{}, errors.New("the host has no address to show; set --node-ip (VK_NODE_IP)")
+}

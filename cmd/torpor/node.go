@@ -1,0 +1,201 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"golang.org/x/sync/errgroup"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/klog/v2"
+
+	"github.com/torpor/torpor/internal/accel"
+	"github.com/torpor/torpor/internal/bootfiles"
+	"github.com/torpor/torpor/internal/hostnet"
+	"github.com/torpor/torpor/internal/image"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/process"
+	"github.com/torpor/torpor/internal/registry"
+	"github.com/torpor/torpor/metrics"
+	"github.com/torpor/torpor/netwatch/bridge"
+	"github.com/torpor/torpor/netwatch/dhcp"
+	"github.com/torpor/torpor/provider"
+	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/qemu"
+)
+
+// Enough for every pod of a full node to change at once.
+const (
+	requestsPerSecond = 100
+	requestBurst      = 500
+)
+
+func runNode(ctx context.Context, s *settings) error {
+	log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: s.logLevel}))
+	klog.SetSlogLogger(log)
+	client, err := s.client()
+	if err != nil {
+		return fmt.Errorf("--kubeconfig (KUBECONFIG): %w", err)
+	}
+	err = os.MkdirAll(s.stateDir, 0o700)
+	var lock *os.File
+	if err == nil {
+		lock, err = process.Lock(s.stateDir)
+	}
+	if errors.Is(err, process.ErrRunning) {
+		err = fmt.Errorf("another node uses %s", s.stateDir)
+	}
+	if err != nil {
+		return fmt.Errorf("--state-dir (TORPOR_STATE_DIR): %w", err)
+	}
+	defer lock.Close()
+
+	tasks, taskCtx := errgroup.WithContext(ctx)
+	tasks.Go(func() error { return s.serve(taskCtx, tasks, client, log) })
+	if err := tasks.Wait(); ctx.Err() == nil {
+		return err
+	}
+	log.Info("stopped; guests keep running")
+	return nil
+}
+
+// serve starts what guests and probes need first, and what may take long last.
+func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, client kubernetes.Interface, log *slog.Logger) error {
+	gathered := prometheus.NewRegistry()
+	gathered.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	web, err := listen(ctx, s.metricsAddress, gathered)
+	if err != nil {
+		return fmt.Errorf("--metrics-addr (VK_METRICS_ADDR): %w", err)
+	}
+	tasks.Go(func() error { return web.run(ctx) })
+
+	config := machine.Config{
+		Dir: filepath.Join(s.stateDir, "vms"), Remote: s.remote, Log: log,
+		AddressWarning: s.addressWarning, AddressDeadline: s.addressDeadline,
+	}
+	if s.node.Capacity, err = s.capacity(); err != nil {
+		return err
+	}
+	if !s.node.Address.IsValid() {
+		if s.node.Address, err = hostAddress(s.subnet); err != nil {
+			return err
+		}
+	}
+	if config.Boot, err = s.bootFiles(); err != nil {
+		return fmt.Errorf("--guest-kernel, --guest-modules or --guest-init (TORPOR_GUEST_*): %w", err)
+	}
+	if config.Images, err = image.Open(filepath.Join(s.stateDir, "images"), registry.New(s.insecure)); err != nil {
+		return err
+	}
+	network, server, err := s.network()
+	if err != nil {
+		return err
+	}
+	tasks.Go(func() error { return server.Run(ctx, log) })
+	config.Network = network
+	if config.Driver, s.node.AcceleratorReason, err = s.driver(ctx, config.Boot, log); err != nil {
+		return err
+	}
+
+	platform := config.Driver.Platform()
+	config.Metrics = metrics.New(gathered, platform.Hypervisor, lifecycle.Reasons())
+	machines, err := machine.Open(config)
+	if err != nil {
+		return err
+	}
+	if platform.Accelerator != qemu.KVM {
+		log.Warn("guests are emulated, which is slow", "reason", s.node.AcceleratorReason)
+	}
+	if s.remote == nil {
+		log.Info("no registry is set, so hibernation is local")
+	}
+	log.Info("starting", "node", s.node.Name, "hypervisor", platform.Hypervisor+" "+platform.Version, "accelerator", platform.Accelerator, "subnet", s.subnet.String())
+	node := provider.New(provider.Config{Client: client, Node: s.node, Machines: machines, Defaults: s.defaults, Log: log})
+	web.ready.Store(new(node.Ready))
+	return node.Run(ctx)
+}
+
+// client fails on a file that is named and missing, where client-go would look elsewhere.
+func (s *settings) client() (kubernetes.Interface, error) {
+	rules := &clientcmd.ClientConfigLoadingRules{Precedence: []string{clientcmd.RecommendedHomeFile}}
+	if s.kubeconfig != "" {
+		rules.Precedence = filepath.SplitList(s.kubeconfig)
+		for _, path := range rules.Precedence {
+			if _, err := os.Stat(path); err != nil && path != "" {
+				return nil, err
+			}
+		}
+	}
+	config, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{}).ClientConfig()
+	if clientcmd.IsEmptyConfig(err) {
+		return nil, errors.New("no cluster is configured")
+	} else if err != nil {
+		return nil, err
+	}
+	config.QPS, config.Burst, config.UserAgent = requestsPerSecond, requestBurst, "torpor"
+	return kubernetes.NewForConfig(config)
+}
+
+func (s *settings) bootFiles() (bootfiles.Files, error) {
+	if s.guest.Init == "" {
+		self, err := os.Executable()
+		if err != nil {
+			return bootfiles.Files{}, err
+		}
+		s.guest.Init = filepath.Join(filepath.Dir(self), "torpor-guest")
+	}
+	return bootfiles.Build(s.guest, filepath.Join(s.stateDir, "boot"))
+}
+
+func (s *settings) network() (network hostnet.Network, server *dhcp.Server, err error) {
+	if network.Pool, err = dhcp.OpenPool(filepath.Join(s.stateDir, "leases.json"), s.subnet); err != nil {
+		return network, nil, err
+	}
+	if network.Bridge, err = bridge.Open(s.bridge, network.Gateway()); err != nil {
+		return network, nil, fmt.Errorf("--bridge (TORPOR_BRIDGE) or --subnet (TORPOR_SUBNET): %w", err)
+	}
+	server, err = dhcp.Listen(s.bridge, network.Pool, s.dns)
+	return network, server, err
+}
+
+// driver returns QEMU with the best accelerator that is allowed and proven, and why that one.
+func (s *settings) driver(ctx context.Context, files bootfiles.Files, log *slog.Logger) (vm.Driver, string, error) {
+	emulated, err := qemu.New(ctx, s.qemu, qemu.TCG)
+	if err != nil {
+		return nil, "", fmt.Errorf("--qemu (TORPOR_QEMU): %w", err)
+	}
+	if s.accelerator == qemu.TCG {
+		return emulated, "emulation was asked for with --accelerator", nil
+	}
+	kvm, err := qemu.New(ctx, s.qemu, qemu.KVM)
+	if err != nil {
+		return nil, "", err
+	}
+
+	var verdict accel.Verdict
+	if device, err := os.OpenFile("/dev/kvm", os.O_RDWR, 0); err != nil {
+		verdict.Reason = "KVM is not available: " + err.Error()
+	} else {
+		_ = device.Close()
+		log.Info("checking that a guest runs under KVM")
+		probe := accel.Probe{KVM: kvm, Emulated: emulated, Files: files, Dir: filepath.Join(s.stateDir, "probe")}
+		if verdict, err = probe.Run(ctx); err != nil {
+			return nil, "", err
+		}
+	}
+	switch {
+	case verdict.KVM:
+		return kvm, verdict.Reason, nil
+	case s.accelerator == qemu.KVM:
+		return nil, "", fmt.Errorf("--accelerator (TORPOR_ACCELERATOR) is kvm, but %s", verdict.Reason)
+	default:
+		return emulated, verdict.Reason, nil
+	}
+}

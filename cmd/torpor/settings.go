@@ -1,0 +1,140 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"k8s.io/apimachinery/pkg/api/resource"
+
+	"github.com/torpor/torpor/internal/bootfiles"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/provider"
+	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/vm/qemu"
+)
+
+const auto = "auto"
+
+// settings is the parsed configuration of a node. A zero value that has no
+// default is detected or unused.
+type settings struct {
+	node                            provider.Node
+	cpu, memory, storage, hugepages *resource.Quantity
+	pods                            int
+
+	kubeconfig, metricsAddress, stateDir string
+	logLevel                             slog.Level
+	insecure                             []string
+	remote                               *snapshot.Remote
+
+	bridge                          string
+	subnet                          netip.Prefix
+	dns                             []netip.Addr
+	addressWarning, addressDeadline time.Duration
+
+	qemu, accelerator string
+	guest             bootfiles.Sources
+	defaults          machine.Size
+}
+
+// setting is one flag and its environment variable. The flag wins.
+type setting struct {
+	flag, variable, fallback, help string
+	set                            func(text string) error
+}
+
+func into[T any](field *T, parse func(string) (T, error)) func(string) error {
+	return func(text string) (err error) {
+		*field, err = parse(text)
+		return err
+	}
+}
+
+// table lists the settings in the order in which they are applied.
+func (s *settings) table() []setting {
+	return []setting{
+		{"node-name", "VK_NODE_NAME", "cocoon-pool", "the Node's name, which no other host may use", into(&s.node.Name, nodeName)},
+		{"node-pool", "VK_NODE_POOL", "default", "the label cocoonstack.io/pool", into(&s.node.Pool, labelValue)},
+		{"snapshot-cpu-class", "VK_SNAPSHOT_CPU_CLASS", "", "the label cocoonstack.io/snapshot-cpu-class", into(&s.node.CPUClass, labelValue)},
+		{"provider-id", "VK_PROVIDER_ID", "", "the Node's providerID", into(&s.node.ProviderID, plain)},
+		{"node-ip", "VK_NODE_IP", "", "the Node's address; detected if unset", into(&s.node.Address, address)},
+		{"node-cpu", "VK_NODE_CPU", "", "CPU capacity; detected if unset", into(&s.cpu, quantity("1m", "1M"))},
+		{"node-mem", "VK_NODE_MEM", "", "memory capacity; detected if unset", into(&s.memory, quantity("1Mi", "1Pi"))},
+		{"node-storage", "VK_NODE_STORAGE", "", "ephemeral-storage capacity; that of the state directory if unset", into(&s.storage, quantity("1Mi", "1Ei"))},
+		{"node-hugepages", "VK_NODE_HUGEPAGES", "", "capacity in huge pages, as a size; detected if unset", into(&s.hugepages, quantity("0", "1Pi"))},
+		{"node-pods", "VK_NODE_PODS", "256", "how many pods the node takes", into(&s.pods, integer(1, 65533))},
+		{"reserve-percent", "VK_RESERVE_PERCENT", "20", "the share of CPU, memory and storage that pods are not offered", into(&s.node.ReservePercent, integer(0, 99))},
+
+		{"kubeconfig", "KUBECONFIG", "", "kubeconfig files, separated by colons; if unset, ~/.kube/config or the pod's own account", into(&s.kubeconfig, plain)},
+		{"metrics-addr", "VK_METRICS_ADDR", ":9091", "where /metrics, /healthz and /readyz are served", into(&s.metricsAddress, listenAddress)},
+		{"log-level", "VK_LOG_LEVEL", "info", "debug, info, warn or error", into(&s.logLevel, logLevel)},
+		{"state-dir", "TORPOR_STATE_DIR", "/var/lib/torpor", "holds records, disks, memory, snapshots and leases", into(&s.stateDir, absolute)},
+		{"insecure-registries", "TORPOR_INSECURE_REGISTRIES", "", "registries that may use plain HTTP, as host[:port] with commas between", into(&s.insecure, list(registryHost))},
+		{"oci-registry", "OCI_REGISTRY", "", "host[:port][/path] for snapshots; if unset, hibernation is local", func(text string) (err error) {
+			s.remote, err = snapshot.NewRemote(text, s.insecure)
+			return err
+		}},
+
+		{"bridge", "TORPOR_BRIDGE", "torpor0", "the bridge that the node creates for its guests", into(&s.bridge, linkName)},
+		{"subnet", "TORPOR_SUBNET", "10.213.0.0/20", "the guests' IPv4 subnet, from /16 to /30", into(&s.subnet, subnet)},
+		{"guest-dns", "TORPOR_GUEST_DNS", "", "the guests' name servers, with commas between", into(&s.dns, list(address4))},
+		{"address-warning", "TORPOR_ADDRESS_WARNING", "45s", "how long a guest may take to confirm its address before a warning", into(&s.addressWarning, duration(time.Millisecond))},
+		{"address-deadline", "TORPOR_ADDRESS_DEADLINE", "0", "how long before its pod is marked failed, until it does confirm; 0 is never", into(&s.addressDeadline, duration(0))},
+
+		{"qemu", "TORPOR_QEMU", "qemu-system-x86_64", "the QEMU program", into(&s.qemu, plain)},
+		{"accelerator", "TORPOR_ACCELERATOR", auto, "kvm, tcg for emulation, or auto for KVM if a test guest runs under it", into(&s.accelerator, oneOf(auto, qemu.KVM, qemu.TCG))},
+		{"guest-kernel", "TORPOR_GUEST_KERNEL", "", "the guests' kernel; the newest /boot/vmlinuz-* if unset", into(&s.guest.Kernel, existing)},
+		{"guest-modules", "TORPOR_GUEST_MODULES", "", "that kernel's modules; ../lib/modules/RELEASE from it if unset", into(&s.guest.Modules, existing)},
+		{"guest-init", "TORPOR_GUEST_INIT", "", "the torpor-guest program; the one beside torpor if unset", into(&s.guest.Init, existing)},
+		{"default-cpus", "TORPOR_DEFAULT_CPUS", "1", "CPUs of a VM whose pod names none", into(&s.defaults.CPUs, integer(1, machine.MaxCPUs))},
+		{"default-memory", "TORPOR_DEFAULT_MEMORY", "512Mi", "memory of a VM whose pod names none", into(&s.defaults.MemoryBytes, size(machine.MinMemory, machine.MaxMemory))},
+		{"default-disk", "TORPOR_DEFAULT_DISK", "10Gi", "disk of a VM whose pod names none; only what is written takes space", into(&s.defaults.DiskBytes, size(machine.MinDisk, machine.MaxDisk))},
+	}
+}
+
+func nodeCommand(run func(context.Context, *settings) error) *cobra.Command {
+	s := &settings{}
+	cmd := &cobra.Command{
+		Use:   "node",
+		Short: "Register this host as a node, and run its pods as VMs",
+		Long: "Register this host as a node, and run its pods as VMs.\n\n" +
+			"Every flag has an environment variable, shown in brackets. Guests keep running when this command ends.",
+		Args: cobra.NoArgs,
+	}
+	for _, one := range s.table() {
+		cmd.Flags().String(one.flag, one.fallback, fmt.Sprintf("%s [%s]", one.help, one.variable))
+	}
+	cmd.Flags().SortFlags = false
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		var problems []error
+		for _, one := range s.table() {
+			flag := cmd.Flags().Lookup(one.flag)
+			text := os.Getenv(one.variable)
+			if flag.Changed {
+				text = flag.Value.String()
+			}
+			// An environment file saved on Windows leaves a carriage return on each value.
+			if text = strings.TrimSpace(text); text == "" {
+				text = one.fallback
+			}
+			if text == "" {
+				continue
+			}
+			if err := one.set(text); err != nil {
+				problems = append(problems, fmt.Errorf("bad value %.200q for --%s (%s): %w", text, one.flag, one.variable, err))
+			}
+		}
+		if len(problems) > 0 {
+			return errors.Join(problems...)
+		}
+		return run(cmd.Context(), s)
+	}
+	return cmd
+}

@@ -1,0 +1,55 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+)
+
+const (
+	webTimeout = 30 * time.Second
+	maxScrapes = 16
+)
+
+// web serves metrics and health, from before the node is ready.
+type web struct {
+	listener net.Listener
+	routes   *http.ServeMux
+	ready    atomic.Pointer[func() error]
+}
+
+func listen(ctx context.Context, address string, gathered prometheus.Gatherer) (*web, error) {
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	w := &web{listener: listener, routes: http.NewServeMux()}
+	w.ready.Store(new(func() error { return errors.New("the node is starting") }))
+	w.routes.Handle("GET /metrics", promhttp.HandlerFor(gathered, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}))
+	// Health does not depend on the cluster, because a restart mends no outage.
+	w.routes.HandleFunc("GET /healthz", func(out http.ResponseWriter, _ *http.Request) { fmt.Fprintln(out, "ok") })
+	w.routes.HandleFunc("GET /readyz", func(out http.ResponseWriter, _ *http.Request) {
+		if err := (*w.ready.Load())(); err != nil {
+			http.Error(out, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
+		fmt.Fprintln(out, "ok")
+	})
+	return w, nil
+}
+
+func (w *web) run(ctx context.Context) error {
+	server := &http.Server{Handler: w.routes, ReadTimeout: webTimeout, WriteTimeout: webTimeout, IdleTimeout: 5 * time.Minute}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.Serve(w.listener); !errors.Is(err, http.ErrServerClosed) {
+		return fmt.Errorf("serve metrics: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,162 @@
+// Package accel decides whether guests run under KVM or by emulation.
+//
+// A /dev/kvm that opens proves nothing: on some nested hosts guests hang under
+// it. KVM is used only after a real guest has answered under it.
+package accel
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/torpor/torpor/internal/bootfiles"
+	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/vm"
+)
+
+const (
+	verdictVersion = 1
+	probeMemory    = 160 << 20
+	// probeLimit ends a probe that emulation gives no measure for.
+	probeLimit = 3 * time.Minute
+)
+
+// Verdict is the outcome of a probe.
+type Verdict struct {
+	Version int `json:"version"`
+	// Host identifies the boot of the host, the hypervisor and the guest kernel.
+	Host string `json:"host"`
+	// KVM means that a guest ran under it.
+	KVM    bool   `json:"kvm"`
+	Reason string `json:"reason"`
+}
+
+// Probe boots a guest without a disk under each driver.
+type Probe struct {
+	KVM, Emulated vm.Driver
+	Files         bootfiles.Files
+	// Dir belongs to the probe.
+	Dir string
+}
+
+// Run returns the verdict. It keeps it until the host reboots, so a restart of
+// the daemon is quick and cannot strand snapshots by deciding otherwise.
+func (p Probe) Run(ctx context.Context) (Verdict, error) {
+	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	if err != nil {
+		return Verdict{}, err
+	}
+	host := strings.Join([]string{strings.TrimSpace(string(boot)), p.KVM.Platform().Version, filepath.Base(p.Files.Kernel)}, " ")
+	path := filepath.Join(p.Dir, "verdict.json")
+	// One that cannot be read is only a probe to repeat.
+	if kept, err := durable.Read[Verdict](path, verdictVersion); err == nil && kept.Host == host {
+		return kept, nil
+	}
+
+	verdict := Verdict{Version: verdictVersion, Host: host, KVM: true, Reason: "a test guest ran under KVM"}
+	if failure := p.race(ctx); ctx.Err() != nil {
+		return Verdict{}, ctx.Err()
+	} else if errors.Is(failure, errNoGuest) {
+		return Verdict{}, failure
+	} else if failure != nil {
+		verdict.KVM, verdict.Reason = false, failure.Error()
+	}
+	return verdict, durable.Write(path, verdict)
+}
+
+var errNoGuest = errors.New("no test guest runs here")
+
+// race returns why KVM does not work. Emulation sets the time limit, so the
+// limit suits the host and its load.
+func (p Probe) race(ctx context.Context) error {
+	var guests sync.WaitGroup
+	defer guests.Wait()
+	ctx, cancel := context.WithTimeout(ctx, probeLimit)
+	defer cancel()
+	start := func(name string, driver vm.Driver) <-chan error {
+		result := make(chan error, 1)
+		guests.Go(func() { result <- p.boot(ctx, driver, filepath.Join(p.Dir, name)) })
+		return result
+	}
+	began := time.Now()
+	kvm, emulated := start("kvm", p.KVM), start("emulated", p.Emulated)
+
+	var kvmErr, emulatedErr error
+	select {
+	case kvmErr = <-kvm:
+		if kvmErr != nil {
+			emulatedErr = <-emulated
+		}
+	case emulatedErr = <-emulated:
+		var late <-chan time.Time
+		if emulatedErr == nil {
+			late = time.After(time.Since(began))
+		}
+		select {
+		case kvmErr = <-kvm:
+		case <-late:
+			return fmt.Errorf("a test guest did not answer under KVM within %s, twice what emulation took", time.Since(began).Round(time.Second))
+		}
+	}
+	switch {
+	case kvmErr == nil:
+		return nil
+	case emulatedErr != nil:
+		return fmt.Errorf("%w: under KVM: %w; emulated: %w", errNoGuest, kvmErr, emulatedErr)
+	default:
+		return fmt.Errorf("a test guest failed under KVM: %w", kvmErr)
+	}
+}
+
+// boot succeeds if a guest's agent answers, and leaves nothing behind.
+func (p Probe) boot(ctx context.Context, driver vm.Driver, dir string) error {
+	stop := func(instance vm.Instance) {
+		_ = instance.Stop(context.WithoutCancel(ctx)) // If it survives, the next probe finds it.
+		instance.Release()
+	}
+	if left, err := driver.Adopt(ctx, dir); err == nil {
+		stop(left)
+	}
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	console := filepath.Join(dir, "console.log")
+	instance, err := driver.Boot(ctx, vm.Spec{
+		Dir: dir, CPUs: 1, MemoryBytes: probeMemory, MemoryFile: filepath.Join(dir, "memory"),
+		Kernel: p.Files.Kernel, Initramfs: p.Files.Initramfs, Cmdline: guest.DisklessCmdline, ConsoleLog: console,
+	})
+	if err != nil {
+		return err
+	}
+	defer stop(instance)
+	if err := instance.Resume(ctx); err != nil {
+		return err
+	}
+
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	go func() {
+		select {
+		case <-instance.Done():
+			cancel()
+		case <-ctx.Done():
+		}
+	}()
+	answered := false
+	guest.Follow(ctx, instance.DialAgent, guest.Setup{}, func(guest.Status) {
+		answered = true
+		cancel()
+	})
+	if !answered {
+		said, _ := os.ReadFile(console)
+		return fmt.Errorf("it did not answer; its console ends with %q", said[max(0, len(said)-200):])
+	}
+	return nil
+}

@@ -1,0 +1,200 @@
+package provider
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"math"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/snapshot"
+)
+
+const (
+	// maxCommand bounds a command and its environment once references are expanded.
+	maxCommand = 1 << 20
+	// sizeStep is a huge page, to which every hypervisor can align memory.
+	sizeStep = 2 << 20
+)
+
+// flag reads an annotation such as hibernate. A value that is neither true nor
+// false counts as absent, and ignoredIn names it.
+func flag(pod *corev1.Pod, key string) bool {
+	return strings.EqualFold(strings.TrimSpace(pod.Annotations[key]), "true")
+}
+
+// wantOf tells a deliberate delete from a pod that is only being taken away.
+func wantOf(pod *corev1.Pod, deleted bool) lifecycle.Want {
+	switch asleep := flag(pod, hibernateAnnotation); {
+	case !deleted && asleep:
+		return lifecycle.Sleep
+	case !deleted:
+		return lifecycle.Run
+	case isTrue(pod, corev1.DisruptionTarget), flag(pod, keepAnnotation):
+		return lifecycle.Keep
+	case asleep:
+		return lifecycle.Release
+	default:
+		return lifecycle.Delete
+	}
+}
+
+func isTrue(pod *corev1.Pod, kind corev1.PodConditionType) bool {
+	return slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
+		return c.Type == kind && c.Status == corev1.ConditionTrue
+	})
+}
+
+func identify(pod *corev1.Pod) machine.Pod {
+	return machine.Pod{UID: string(pod.UID), Namespace: pod.Namespace, Name: pod.Name}
+}
+
+// translator holds what the node contributes to a pod's meaning.
+type translator struct {
+	defaults   machine.Size
+	hypervisor string
+}
+
+func (t translator) intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent {
+	container := pod.Spec.Containers[0] // The API server requires one.
+	role := pod.Labels[roleLabel]
+	spec := machine.Spec{
+		Name:        vmName(pod),
+		MustRestore: flag(pod, restoreAnnotation),
+		// The operator answers their failure by deleting them.
+		NoDeadline: role == "sub-agent" || role == "toolbox",
+		Image:      imageOf(pod),
+		Hostname:   cmp.Or(pod.Spec.Hostname, strings.TrimRight(fmt.Sprintf("%.63s", pod.Name), "-.")),
+		Dir:        container.WorkingDir,
+		Restart:    guest.RestartPolicy(pod.Spec.RestartPolicy),
+	}
+	spec.User, spec.Group = userOf(pod)
+
+	refusals := unsupportedIn(pod, t.hypervisor)
+	if err := snapshot.CheckName(spec.Name); err != nil {
+		refusals = append(refusals, fmt.Sprintf("%s: %v", nameAnnotation, err))
+	}
+	var sizeErr error
+	spec.Size, sizeErr = t.size(pod)
+	for _, err := range []error{sizeErr, setCommand(&spec, container)} {
+		if err != nil {
+			refusals = append(refusals, err.Error())
+		}
+	}
+	if len(refusals) > 0 {
+		spec.Refusal = "this node cannot run the pod as it is: " + strings.Join(refusals, "; ")
+	}
+	return machine.Intent{Pod: identify(pod), Want: want, Generation: generationOf(pod), Spec: spec}
+}
+
+func imageOf(pod *corev1.Pod) string {
+	return strings.TrimSpace(cmp.Or(pod.Annotations[imageAnnotation], pod.Spec.Containers[0].Image))
+}
+
+func generationOf(pod *corev1.Pod) string {
+	generation, _ := strconv.ParseInt(strings.TrimSpace(pod.Annotations[generationAnnotation]), 10, 64) // Zero when absent.
+	return strconv.FormatInt(generation, 10)
+}
+
+// vmName follows the operator's rule for pods that have no name from it.
+func vmName(pod *corev1.Pod) string {
+	if name := pod.Annotations[nameAnnotation]; name != "" {
+		return name
+	}
+	name := "vk-" + pod.Namespace + "-" + pod.Name
+	if len(name) <= snapshot.MaxName {
+		return name
+	}
+	sum := sha256.Sum256([]byte(name))
+	return fmt.Sprintf("%s-%x", strings.TrimRight(name[:snapshot.MaxName-17], "-."), sum[:8])
+}
+
+func userOf(pod *corev1.Pod) (user, group string) {
+	var uid, gid *int64
+	if s := pod.Spec.SecurityContext; s != nil {
+		uid, gid = s.RunAsUser, s.RunAsGroup
+	}
+	if s := pod.Spec.Containers[0].SecurityContext; s != nil {
+		uid, gid = cmp.Or(s.RunAsUser, uid), cmp.Or(s.RunAsGroup, gid)
+	}
+	text := func(id *int64) string {
+		if id == nil {
+			return ""
+		}
+		return strconv.FormatInt(*id, 10)
+	}
+	return text(uid), text(gid)
+}
+
+// size takes each resource from its limit, else its request, else the node's default.
+func (t translator) size(pod *corev1.Pod) (machine.Size, error) {
+	own, whole := pod.Spec.Containers[0].Resources, cmp.Or(pod.Spec.Resources, &corev1.ResourceRequirements{})
+	asked := func(name corev1.ResourceName, fallback int64) float64 {
+		for _, list := range []corev1.ResourceList{own.Limits, whole.Limits, own.Requests, whole.Requests} {
+			if q := list[name]; q.Sign() > 0 {
+				return q.AsApproximateFloat64() // An integer could overflow.
+			}
+		}
+		return float64(fallback)
+	}
+	cpus := math.Ceil(asked(corev1.ResourceCPU, int64(t.defaults.CPUs)) - 1e-6)
+	memory := asked(corev1.ResourceMemory, t.defaults.MemoryBytes)
+	disk := asked(corev1.ResourceEphemeralStorage, t.defaults.DiskBytes)
+	if text := strings.TrimSpace(pod.Annotations[storageAnnotation]); text != "" {
+		q, err := resource.ParseQuantity(fmt.Sprintf("%.32s", text))
+		if err != nil || q.Sign() <= 0 {
+			return t.defaults, fmt.Errorf("%s: %.32q is not a size such as 20Gi", storageAnnotation, text)
+		}
+		disk = q.AsApproximateFloat64()
+	}
+	if cpus > machine.MaxCPUs || memory > machine.MaxMemory || disk > machine.MaxDisk {
+		return t.defaults, fmt.Errorf("resources: a VM has at most %d CPUs, %d TiB of memory and %d TiB of disk",
+			machine.MaxCPUs, machine.MaxMemory>>40, machine.MaxDisk>>40)
+	}
+	round := func(bytes, least float64) int64 { return int64(math.Ceil(max(bytes, least)/sizeStep)) * sizeStep }
+	return machine.Size{CPUs: max(int(cpus), 1), MemoryBytes: round(memory, machine.MinMemory), DiskBytes: round(disk, machine.MinDisk)}, nil
+}
+
+var reference = regexp.MustCompile(`\$\$|\$\([^)]*\)`)
+
+// setCommand expands $(NAME) and $$ as Kubernetes does.
+func setCommand(spec *machine.Spec, container corev1.Container) error {
+	values, room := map[string]string{}, maxCommand
+	expand := func(text string) string {
+		room -= len(text)
+		return reference.ReplaceAllStringFunc(text, func(match string) string {
+			if match == "$$" {
+				return "$"
+			}
+			value, known := values[match[2:len(match)-1]]
+			if room -= len(value); !known || room < 0 {
+				return match
+			}
+			return value
+		})
+	}
+	for _, variable := range container.Env {
+		values[variable.Name] = expand(variable.Value)
+		spec.Env = append(spec.Env, variable.Name+"="+values[variable.Name])
+	}
+	for _, word := range container.Command {
+		spec.Command = append(spec.Command, expand(word))
+	}
+	for _, word := range container.Args {
+		spec.Args = append(spec.Args, expand(word))
+	}
+	if room < 0 {
+		return errors.New("command, args and env together are larger than 1 MiB")
+	}
+	return nil
+}

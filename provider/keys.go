@@ -1,0 +1,41 @@
+package provider
+
+// What pods say to the node. Those under cocoonstack.io are cocoon-operator's.
+const (
+	nameAnnotation       = "vm.cocoonstack.io/name"
+	hibernateAnnotation  = "vm.cocoonstack.io/hibernate"
+	restoreAnnotation    = "vm.cocoonstack.io/restore-from-hibernate"
+	keepAnnotation       = "vm.cocoonstack.io/keep-snapshot-on-delete"
+	backendAnnotation    = "vm.cocoonstack.io/backend"
+	forkAnnotation       = "vm.cocoonstack.io/fork-from"
+	cloneDirAnnotation   = "vm.cocoonstack.io/clone-from-dir"
+	probePortAnnotation  = "vm.cocoonstack.io/probe-port"
+	imageAnnotation      = "cocoonset.cocoonstack.io/image"
+	modeAnnotation       = "cocoonset.cocoonstack.io/mode"
+	osAnnotation         = "cocoonset.cocoonstack.io/os"
+	storageAnnotation    = "cocoonset.cocoonstack.io/storage"
+	networkAnnotation    = "cocoonset.cocoonstack.io/network"
+	generationAnnotation = "cocoonset.cocoonstack.io/generation"
+	roleLabel            = "cocoonset.cocoonstack.io/role"
+)
+
+// What the node says on pods. It reads none of these to decide anything.
+const (
+	idAnnotation            = "vm.cocoonstack.io/id"
+	ipAnnotation            = "vm.cocoonstack.io/ip"
+	stateAnnotation         = "vm.cocoonstack.io/lifecycle-state"
+	messageAnnotation       = "vm.cocoonstack.io/lifecycle-state-message"
+	observedAnnotation      = "vm.cocoonstack.io/lifecycle-observed-generation"
+	snapshotAnnotation      = "torpor.vm/snapshot"
+	snapshotBytesAnnotation = "torpor.vm/snapshot-bytes"
+)
+
+// What the node says of itself.
+const (
+	poolLabel             = "cocoonstack.io/pool"
+	cpuClassLabel         = "cocoonstack.io/snapshot-cpu-class"
+	nodeRoleLabel         = "node-role.kubernetes.io/cocoon-vm"
+	acceleratorLabel      = "torpor.vm/accelerator"
+	acceleratorAnnotation = "torpor.vm/accelerator-reason"
+	taintKey              = "virtual-kubelet.io/provider"
+)

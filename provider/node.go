@@ -1,0 +1,149 @@
+package provider
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"runtime"
+	"time"
+
+	"github.com/virtual-kubelet/virtual-kubelet/node"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/lifecycle"
+)
+
+const (
+	// kubeletVersion is the release whose kubelet the node stands in for.
+	kubeletVersion = "v1.34.0-torpor"
+	// statusInterval is also how long the node may stay NotReady after an outage.
+	statusInterval  = 10 * time.Second
+	contactInterval = 5 * time.Second
+)
+
+var register = backoff.Policy{First: 100 * time.Millisecond, Max: contactInterval}
+
+// Node is what the node says of itself.
+type Node struct {
+	Name, Pool string
+	// CPUClass and ProviderID are optional.
+	CPUClass, ProviderID string
+	Address              netip.Addr
+	Capacity             corev1.ResourceList
+	// ReservePercent of CPU, memory and storage is not offered to pods.
+	ReservePercent int
+	// AcceleratorReason says why guests run under KVM, or why they do not.
+	AcceleratorReason string
+}
+
+func (p *Provider) nodeObject() *corev1.Node {
+	n, platform, now := p.node, p.machines.Driver.Platform(), metav1.Now()
+	labels := map[string]string{
+		corev1.LabelHostname:   n.Name,
+		corev1.LabelOSStable:   "linux",
+		corev1.LabelArchStable: runtime.GOARCH,
+		"type":                 "virtual-kubelet",
+		nodeRoleLabel:          "",
+		poolLabel:              n.Pool,
+		acceleratorLabel:       platform.Accelerator,
+	}
+	if n.CPUClass != "" {
+		labels[cpuClassLabel] = n.CPUClass
+	}
+	return &corev1.Node{
+		ObjectMeta: metav1.ObjectMeta{
+			Name: n.Name, Labels: labels, Annotations: map[string]string{acceleratorAnnotation: lifecycle.Clean(n.AcceleratorReason)},
+		},
+		Spec: corev1.NodeSpec{
+			ProviderID: n.ProviderID,
+			Taints:     []corev1.Taint{{Key: taintKey, Value: "cocoon", Effect: corev1.TaintEffectNoSchedule}},
+		},
+		Status: corev1.NodeStatus{
+			Capacity:    n.Capacity.DeepCopy(),
+			Allocatable: n.allocatable(),
+			Addresses:   []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: n.Address.String()}, {Type: corev1.NodeHostName, Address: n.Name}},
+			NodeInfo: corev1.NodeSystemInfo{
+				OperatingSystem: "linux", Architecture: runtime.GOARCH, KubeletVersion: kubeletVersion,
+				ContainerRuntimeVersion: fmt.Sprintf("%s://%s-%s", platform.Hypervisor, platform.Version, platform.Accelerator),
+			},
+			Conditions: []corev1.NodeCondition{
+				{Type: corev1.NodeReady, Status: corev1.ConditionTrue, Reason: "TorporReady", Message: "the node takes pods", LastTransitionTime: now},
+				// After an outage the cluster leaves these Unknown, unless the node sets them.
+				{Type: corev1.NodeMemoryPressure, Status: corev1.ConditionFalse, Reason: "NeverEvicts", Message: "the node evicts no pods", LastTransitionTime: now},
+				{Type: corev1.NodeDiskPressure, Status: corev1.ConditionFalse, Reason: "NeverEvicts", Message: "the node evicts no pods", LastTransitionTime: now},
+				{Type: corev1.NodePIDPressure, Status: corev1.ConditionFalse, Reason: "NeverEvicts", Message: "the node evicts no pods", LastTransitionTime: now},
+			},
+		},
+	}
+}
+
+func (n Node) allocatable() corev1.ResourceList {
+	offered, percent := n.Capacity.DeepCopy(), int64(100-n.ReservePercent)
+	offered[corev1.ResourceCPU] = *resource.NewMilliQuantity(n.Capacity.Cpu().MilliValue()*percent/100, resource.DecimalSI)
+	for _, name := range []corev1.ResourceName{corev1.ResourceMemory, corev1.ResourceEphemeralStorage} {
+		total := n.Capacity[name]
+		offered[name] = *resource.NewQuantity((total.Value()>>10)*percent/100<<10, resource.BinarySI)
+	}
+	return offered
+}
+
+// keepRegistered runs the library's node controller, anew whenever it ends.
+func (p *Provider) keepRegistered(ctx context.Context) {
+	for attempt := 0; ; attempt++ {
+		err := p.runNodeController(ctx)
+		if ctx.Err() != nil {
+			return
+		}
+		if attempt%10 == 0 {
+			p.log.Warn("cannot register the node; retrying", "error", err)
+		}
+		if register.Sleep(ctx, attempt) != nil {
+			return
+		}
+	}
+}
+
+func (p *Provider) runNodeController(ctx context.Context) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	controller, err := node.NewNodeController(node.NaiveNodeProvider{}, p.nodeObject(), p.client.CoreV1().Nodes(),
+		node.WithNodeEnableLeaseV1(p.client.CoordinationV1().Leases(corev1.NamespaceNodeLease), node.DefaultLeaseDuration),
+		node.WithNodeStatusUpdateInterval(statusInterval),
+		node.WithNodeStatusUpdateErrorHandler(func(_ context.Context, err error) error {
+			if apierrors.IsNotFound(err) {
+				cancel() // Only a new controller creates the Node again.
+			}
+			return err
+		}))
+	if err != nil {
+		return err
+	}
+	if err := controller.Run(ctx); err != nil {
+		return err
+	}
+	return fmt.Errorf("the Node %s was deleted", p.node.Name)
+}
+
+// checkContact keeps the answer for Ready, so that no caller of it drives the API server.
+func (p *Provider) checkContact(ctx context.Context) {
+	for failures := 0; ; {
+		attempt, cancel := context.WithTimeout(ctx, contactInterval)
+		_, err := p.client.CoreV1().Nodes().Get(attempt, p.node.Name, metav1.GetOptions{ResourceVersion: "0"})
+		cancel()
+		pause := contactInterval
+		if err != nil {
+			err, pause = fmt.Errorf("the node cannot find itself in the cluster: %w", err), register.Delay(failures)
+			failures++
+		}
+		p.contact.Store(&err)
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause):
+		}
+	}
+}

@@ -1,0 +1,109 @@
+package provider
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine"
+)
+
+// follow hands over every pod's intent from now on. The cache must be whole,
+// because a machine whose pod is missing from it is put to sleep.
+//
+// The library's pod controller is not enough for this: it matches pods by name,
+// and misses deletions and changes of status.
+func (p *Provider) follow() error {
+	_, err := p.pods.Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc: func(added any) { p.handOver(cache.MetaObjectToName(added.(*corev1.Pod))) },
+		UpdateFunc: func(before, after any) {
+			old, pod := before.(*corev1.Pod), after.(*corev1.Pod)
+			if old.UID != pod.UID {
+				p.departed(old, false)
+			} else {
+				p.noteEdits(old, pod)
+			}
+			p.handOver(cache.MetaObjectToName(pod))
+		},
+		DeleteFunc: func(deleted any) {
+			missed, unseen := deleted.(cache.DeletedFinalStateUnknown)
+			if unseen {
+				deleted = missed.Obj
+			}
+			if pod, ok := deleted.(*corev1.Pod); ok {
+				p.departed(pod, !unseen)
+			}
+		},
+	})
+	if err != nil {
+		return err
+	}
+	// Listed after the handler is in place, so that no deletion falls between them.
+	pods, err := p.pods.Lister().List(labels.Everything())
+	if err != nil {
+		return err
+	}
+	var present []string
+	for _, pod := range pods {
+		present = append(present, string(pod.UID))
+	}
+	p.machines.Sweep(present)
+	return nil
+}
+
+// handOver passes on the newest version of the named pod, whichever event prompted it.
+func (p *Provider) handOver(name cache.ObjectName) {
+	p.handing.Lock()
+	defer p.handing.Unlock()
+	pod, err := p.pods.Lister().Pods(name.Namespace).Get(name.Name)
+	if err != nil {
+		return // It is gone, and departed hears of that.
+	}
+	_, known := p.machines.Status(string(pod.UID))
+	ended := pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+	if known || !ended {
+		in := p.translator.intent(pod, wantOf(pod, pod.DeletionTimestamp != nil))
+		if !known && !in.Want.Leaving() {
+			p.noteIgnored(pod, ignoredIn(pod))
+		}
+		p.machines.Set(in)
+	}
+	p.stale.Add(name)
+}
+
+// departed deals with a pod that no longer exists. Unless its deletion was seen,
+// no one is known to have asked for it.
+func (p *Provider) departed(pod *corev1.Pod, seen bool) {
+	want := lifecycle.Keep
+	if seen || pod.DeletionTimestamp != nil {
+		want = wantOf(pod, true)
+	}
+	p.handing.Lock()
+	defer p.handing.Unlock()
+	p.machines.Set(p.translator.intent(pod, want))
+}
+
+// noteEdits tells the owner of edits that have no effect.
+func (p *Provider) noteEdits(old, pod *corev1.Pod) {
+	before := ignoredIn(old)
+	names := slices.DeleteFunc(ignoredIn(pod), func(name string) bool { return slices.Contains(before, name) })
+	if status, _ := p.machines.Status(string(pod.UID)); status.Used {
+		was, now := p.translator.intent(old, lifecycle.Run).Spec, p.translator.intent(pod, lifecycle.Run).Spec
+		if was.Image != now.Image || was.Size != now.Size || was.Name != now.Name {
+			names = append(names, "a new image, size or name for a VM that has state")
+		}
+	}
+	p.noteIgnored(pod, names)
+}
+
+func (p *Provider) noteIgnored(pod *corev1.Pod, names []string) {
+	if len(names) > 0 {
+		message := lifecycle.Clean(fmt.Sprintf("this node ignores %s", strings.Join(names, ", ")))
+		p.observer.Event(identify(pod), machine.Event{Warning: true, Reason: "Ignored", Message: message})
+	}
+}

@@ -1,0 +1,151 @@
+// Package provider is the Kubernetes edge of a node: it turns pods into intent,
+// and what is known of machines into pod status.
+//
+// Pods are told apart by UID. The node changes only the fields that it owns,
+// only when they differ, and removes a pod only when its VM has been dealt with.
+package provider
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	vklog "github.com/virtual-kubelet/virtual-kubelet/log"
+	vkslog "github.com/virtual-kubelet/virtual-kubelet/log/slog"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/informers"
+	coreinformers "k8s.io/client-go/informers/core/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/kubernetes/scheme"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/tools/record"
+	"k8s.io/client-go/util/workqueue"
+
+	"github.com/torpor/torpor/internal/machine"
+)
+
+// resync hands every pod over again, which covers a lost event.
+const resync = time.Minute
+
+// Config is what a provider works with.
+type Config struct {
+	Client   kubernetes.Interface
+	Node     Node
+	Machines *machine.Manager
+	// Defaults sizes a VM whose pod does not.
+	Defaults machine.Size
+	Log      *slog.Logger
+}
+
+// Provider runs one virtual node.
+type Provider struct {
+	client     kubernetes.Interface
+	node       Node
+	machines   *machine.Manager
+	log        *slog.Logger
+	translator translator
+	factory    informers.SharedInformerFactory
+	pods       coreinformers.PodInformer
+	// stale holds the pods whose status may need writing.
+	stale    workqueue.TypedRateLimitingInterface[cache.ObjectName]
+	observer observer
+
+	// handing keeps an older version of a pod from being handed over after a newer one.
+	handing sync.Mutex
+	synced  atomic.Bool
+	contact atomic.Pointer[error]
+}
+
+// New makes no call.
+func New(c Config) *Provider {
+	factory := informers.NewSharedInformerFactoryWithOptions(c.Client, resync, informers.WithTweakListOptions(func(options *metav1.ListOptions) {
+		options.FieldSelector = fields.OneTermEqualSelector("spec.nodeName", c.Node.Name).String()
+	}))
+	p := &Provider{
+		client:     c.Client,
+		node:       c.Node,
+		machines:   c.Machines,
+		log:        c.Log,
+		translator: translator{defaults: c.Defaults, hypervisor: c.Machines.Driver.Platform().Hypervisor},
+		factory:    factory,
+		pods:       factory.Core().V1().Pods(),
+	}
+	p.contact.Store(new(errors.New("the node has not registered yet")))
+	return p
+}
+
+// Ready says why the node cannot take pods.
+func (p *Provider) Ready() error {
+	if err := *p.contact.Load(); err != nil {
+		return err
+	}
+	if !p.synced.Load() {
+		return errors.New("the node has not listed its pods yet")
+	}
+	return nil
+}
+
+// Run works until ctx ends, and may be called once. It outlasts any outage of
+// the API server, also at start-up.
+func (p *Provider) Run(ctx context.Context) error {
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	ctx, cancel := context.WithCancel(vklog.WithLogger(ctx, vkslog.FromSlog(slog.New(quiet{p.log.Handler()}))))
+	defer cancel()
+
+	p.stale = workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](50*time.Millisecond, 3*time.Second))
+	defer p.stale.ShutDown()
+	// By default, a pod that hibernates a few times would get one event in five minutes.
+	events := record.NewBroadcaster(record.WithCorrelatorOptions(record.CorrelatorOptions{BurstSize: 200, QPS: 0.2}))
+	events.StartRecordingToSink(&coreclient.EventSinkImpl{Interface: p.client.CoreV1().Events("")})
+	p.observer = observer{p.stale, events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "torpor", Host: p.node.Name})}
+
+	tasks.Go(func() {
+		defer events.Shutdown()
+		p.machines.Run(ctx, p.observer)
+	})
+	tasks.Go(func() { p.keepRegistered(ctx) })
+	tasks.Go(func() { p.checkContact(ctx) })
+	for range publishers {
+		tasks.Go(func() { p.publishAll(ctx) })
+	}
+
+	informer := p.pods.Informer()
+	tasks.Go(func() { informer.RunWithContext(ctx) })
+	if !cache.WaitForCacheSync(ctx.Done(), informer.HasSynced) {
+		return nil
+	}
+	if err := p.follow(); err != nil {
+		return fmt.Errorf("follow pods: %w", err)
+	}
+	p.synced.Store(true)
+	if err := p.runPodController(ctx); ctx.Err() == nil {
+		return fmt.Errorf("run the pod controller: %w", err)
+	}
+	return nil
+}
+
+// observer passes on what machines have to say.
+type observer struct {
+	stale    workqueue.TypedInterface[cache.ObjectName]
+	recorder record.EventRecorder
+}
+
+func (o observer) Changed(pod machine.Pod) { o.stale.Add(cache.NewObjectName(pod.Namespace, pod.Name)) }
+
+func (o observer) Event(pod machine.Pod, event machine.Event) {
+	kind := corev1.EventTypeNormal
+	if event.Warning {
+		kind = corev1.EventTypeWarning
+	}
+	about := &corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: types.UID(pod.UID)}
+	o.recorder.Event(about, kind, event.Reason, event.Message)
+}

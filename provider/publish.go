@@ -1,0 +1,110 @@
+package provider
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/strategicpatch"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine"
+)
+
+const (
+	publishers     = 8
+	requestTimeout = 15 * time.Second
+)
+
+// publishAll is the only writer of pods. It retries without end.
+func (p *Provider) publishAll(ctx context.Context) {
+	for {
+		name, closed := p.stale.Get()
+		if closed {
+			return
+		}
+		if err := p.publishNamed(ctx, name); err == nil || apierrors.IsNotFound(err) {
+			p.stale.Forget(name)
+		} else if ctx.Err() == nil {
+			// A conflict is routine. Otherwise the first failure and every tenth say enough.
+			if !apierrors.IsConflict(err) && p.stale.NumRequeues(name)%10 == 0 {
+				p.log.Warn("cannot update a pod; retrying", "pod", name.String(), "error", err)
+			}
+			p.stale.AddRateLimited(name)
+		}
+		p.stale.Done(name)
+	}
+}
+
+func (p *Provider) publishNamed(ctx context.Context, name cache.ObjectName) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	pod, err := p.pods.Lister().Pods(name.Namespace).Get(name.Name)
+	if err != nil {
+		return err
+	}
+	if err := p.publish(ctx, pod); !apierrors.IsConflict(err) {
+		return err
+	}
+	// The cache is behind, most often behind this node's own last write.
+	fresh, err := p.client.CoreV1().Pods(name.Namespace).Get(ctx, name.Name, metav1.GetOptions{})
+	if err != nil || fresh.UID != pod.UID {
+		return err
+	}
+	return p.publish(ctx, fresh)
+}
+
+func (p *Provider) publish(ctx context.Context, pod *corev1.Pod) error {
+	pods := p.client.CoreV1().Pods(pod.Namespace)
+	status, known := p.machines.Status(string(pod.UID))
+	if pod.DeletionTimestamp != nil && (!known || status.Gone) {
+		if grace := pod.DeletionGracePeriodSeconds; grace != nil && *grace == 0 {
+			return nil // Only a finalizer holds it.
+		}
+		return pods.Delete(ctx, pod.Name, metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: metav1.NewUIDPreconditions(string(pod.UID))})
+	}
+	if !known || status.Withheld {
+		return nil
+	}
+
+	patch, err := patchBetween(pod, withStatus(pod, status, p.node.Address.String(), time.Now()))
+	if patch == nil {
+		return err
+	}
+	// Annotations go through the status subresource too, so that both change at once.
+	if _, err := pods.Patch(ctx, pod.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status"); err != nil {
+		return err
+	}
+	if pod.Annotations[stateAnnotation] == string(lifecycle.Failed) && status.State == lifecycle.Ready {
+		p.observer.Event(identify(pod), machine.Event{
+			Reason: "Recovered", Message: "the failed mark is cleared, because the guest has confirmed its address " + status.Address.String(),
+		})
+	}
+	return nil
+}
+
+// patchBetween returns nil if nothing differs. The patch applies only to that
+// very version of that very pod.
+func patchBetween(have, want *corev1.Pod) ([]byte, error) {
+	owned := func(pod *corev1.Pod, meta metav1.ObjectMeta) ([]byte, error) {
+		meta.Annotations = pod.Annotations
+		return json.Marshal(corev1.Pod{ObjectMeta: meta, Status: pod.Status})
+	}
+	before, beforeErr := owned(have, metav1.ObjectMeta{})
+	after, afterErr := owned(want, metav1.ObjectMeta{})
+	if err := errors.Join(beforeErr, afterErr); err != nil || bytes.Equal(before, after) {
+		return nil, err
+	}
+	after, err := owned(want, metav1.ObjectMeta{UID: have.UID, ResourceVersion: have.ResourceVersion})
+	if err != nil {
+		return nil, err
+	}
+	return strategicpatch.CreateTwoWayMergePatch(before, after, corev1.Pod{})
+}
