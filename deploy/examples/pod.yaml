@@ -1,0 +1,19 @@
+# A pod that runs as a VM. The image is the lab's; any linux/amd64 image does.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: desk
+spec:
+  nodeSelector:
+    type: virtual-kubelet
+  tolerations:
+    - {key: virtual-kubelet.io/provider, operator: Exists}
+    # Without these, Kubernetes evicts the pod five minutes into an outage.
+    - {key: node.kubernetes.io/not-ready, operator: Exists}
+    - {key: node.kubernetes.io/unreachable, operator: Exists}
+  containers:
+    - name: main
+      image: 10.200.0.1:5000/lab/token:1
+      resources:
+        requests: {cpu: 100m}
+        limits: {memory: 256Mi}

@@ -1,0 +1,130 @@
+package lab
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strings"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/clientcmd"
+	kubeconfig "k8s.io/client-go/tools/clientcmd/api"
+	"k8s.io/client-go/util/cert"
+	"k8s.io/client-go/util/keyutil"
+
+	"github.com/torpor/torpor/deploy"
+)
+
+const etcdURL = "http://127.0.0.1:2379"
+
+// Start fills a new sandbox, and returns when its nodes take pods.
+func (in *Inside) Start(ctx context.Context, out io.Writer) error {
+	if err := errors.Join(createHub(), in.writeCredentials()); err != nil {
+		return fmt.Errorf("prepare the lab: %w", err)
+	}
+	client, err := Client()
+	if err != nil {
+		return err
+	}
+	fmt.Fprintln(out, "Starting etcd, the API server and the registry...")
+	api, err := in.startAPIServer(ctx)
+	if err != nil {
+		return err
+	}
+	if err := in.startRegistry(ctx); err != nil {
+		return err
+	}
+	if err := api.await(ctx, func(ctx context.Context) error {
+		return client.CoreV1().RESTClient().Get().AbsPath("/readyz").Do(ctx).Error()
+	}); err != nil {
+		return err
+	}
+	apply := exec.CommandContext(ctx, "kubectl", "create", "--validate=false", "--filename", "-")
+	apply.Stdin = strings.NewReader(deploy.RBAC)
+	if err := quietly(apply); err != nil {
+		return err
+	}
+
+	fmt.Fprintln(out, "Starting the scheduler, the controller manager and the nodes...")
+	if err := in.startControllers(ctx, client); err != nil {
+		return err
+	}
+	return in.startNodes(ctx, client, out)
+}
+
+// Client is the administrator of the lab that the caller is in.
+func Client() (kubernetes.Interface, error) {
+	config, err := clientcmd.BuildConfigFromFlags("", os.Getenv("KUBECONFIG"))
+	if err != nil {
+		return nil, err
+	}
+	config.QPS = -1
+	return kubernetes.NewForConfig(config)
+}
+
+// writeCredentials makes an administrator, and a user with only the rights of a node.
+func (in *Inside) writeCredentials() error {
+	serving, servingKey, servingErr := cert.GenerateSelfSignedCertKey(hubAddress, nil, nil)
+	accountKey, accountErr := keyutil.MakeEllipticPrivateKeyPEM()
+	err := errors.Join(servingErr, accountErr)
+	var tokens []byte
+	for user, group := range map[string]string{"admin": "system:masters", "node": "torpor:nodes"} {
+		token := rand.Text()
+		tokens = fmt.Appendf(tokens, "%s,%s,%s,%s\n", token, user, user, group)
+		err = errors.Join(err, clientcmd.WriteToFile(kubeconfig.Config{
+			Clusters:       map[string]*kubeconfig.Cluster{"lab": {Server: "https://" + hubAddress + ":" + apiPort, CertificateAuthorityData: serving}},
+			AuthInfos:      map[string]*kubeconfig.AuthInfo{user: {Token: token}},
+			Contexts:       map[string]*kubeconfig.Context{"lab": {Cluster: "lab", AuthInfo: user}},
+			CurrentContext: "lab",
+		}, in.path(user+".kubeconfig")))
+	}
+	for name, content := range map[string][]byte{"serving.crt": serving, "serving.key": servingKey, "accounts.key": accountKey, "tokens.csv": tokens} {
+		err = errors.Join(err, os.WriteFile(in.path(name), content, 0o600))
+	}
+	return err
+}
+
+func (in *Inside) startAPIServer(ctx context.Context) (service, error) {
+	// Nothing in a lab outlasts the machine, and guests keep its disk busy.
+	etcd, err := in.start("etcd", nil, "etcd", "--data-dir=data", "--unsafe-no-fsync",
+		"--listen-client-urls="+etcdURL, "--advertise-client-urls="+etcdURL, "--listen-peer-urls=http://127.0.0.1:2380")
+	if err == nil {
+		err = etcd.await(ctx, answers(etcdURL+"/health"))
+	}
+	if err != nil {
+		return service{}, err
+	}
+	return in.start("kube-apiserver", nil, "kube-apiserver", "--etcd-servers="+etcdURL,
+		"--bind-address="+hubAddress, "--advertise-address="+hubAddress, "--secure-port="+apiPort,
+		"--tls-cert-file=../serving.crt", "--tls-private-key-file=../serving.key",
+		"--token-auth-file=../tokens.csv", "--authorization-mode=RBAC",
+		"--service-account-key-file=../accounts.key", "--service-account-signing-key-file=../accounts.key",
+		"--service-account-issuer=https://kubernetes.default.svc", "--service-cluster-ip-range=10.202.0.0/24")
+}
+
+func (in *Inside) startControllers(ctx context.Context, client kubernetes.Interface) error {
+	common := []string{"--kubeconfig=../admin.kubeconfig", "--leader-elect=false"}
+	scheduler, err := in.start("kube-scheduler", nil, append([]string{"kube-scheduler", "--secure-port=0"}, common...)...)
+	if err != nil {
+		return err
+	}
+	manager, err := in.start("kube-controller-manager", nil, append([]string{"kube-controller-manager", "--secure-port=0",
+		"--service-account-private-key-file=../accounts.key", "--root-ca-file=../serving.crt", "--flex-volume-plugin-dir=plugins"}, common...)...)
+	if err != nil {
+		return err
+	}
+	// No pod is admitted before its namespace has this account.
+	hasAccount := func(ctx context.Context) error {
+		_, err := client.CoreV1().ServiceAccounts(metav1.NamespaceDefault).Get(ctx, "default", metav1.GetOptions{})
+		return err
+	}
+	if err := manager.await(ctx, hasAccount); err != nil {
+		return err
+	}
+	return scheduler.await(ctx, hasAccount) // Only to notice that it has exited.
+}

@@ -1,0 +1,132 @@
+package lab
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"os/signal"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/process"
+	"github.com/torpor/torpor/internal/sandbox"
+)
+
+// workDirVariable carries the working directory across a change of mount namespace.
+const workDirVariable = "TORPOR_LAB_WORKDIR"
+
+// Init is the first process of the sandbox. It closes its output once that is
+// ready, and then reaps orphans until it is killed.
+func Init() error {
+	if err := sandbox.Prepare(); err != nil {
+		fmt.Print(err)
+		return err
+	}
+	syscall.CloseOnExec(process.LockFD)
+	exits := make(chan os.Signal, 1)
+	signal.Notify(exits, syscall.SIGCHLD, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
+	if err := os.Stdout.Close(); err != nil {
+		return err
+	}
+	for range exits {
+		for reaped := 1; reaped > 0; {
+			reaped, _ = unix.Wait4(-1, nil, unix.WNOHANG, nil)
+		}
+	}
+	return nil
+}
+
+// Line returns the command line that runs this program in the lab with the
+// given arguments, or nil if it is there already.
+func (l Lab) Line(args ...string) ([]string, error) {
+	first, err := l.first()
+	if err != nil {
+		return nil, err
+	}
+	defer first.Release()
+	pid := strconv.Itoa(first.PID())
+	shares := func(kind string) bool {
+		theirs, _ := os.Readlink("/proc/" + pid + "/ns/" + kind)
+		ours, _ := os.Readlink("/proc/self/ns/" + kind)
+		return theirs == ours
+	}
+	if shares("net") {
+		return nil, nil
+	}
+	nsenter, nsenterErr := exec.LookPath("nsenter")
+	self, selfErr := os.Executable()
+	dir, _ := os.Getwd() // Without one, the command starts at the root.
+	if err := errors.Join(nsenterErr, selfErr, os.Setenv(workDirVariable, dir)); err != nil {
+		return nil, err
+	}
+	line := []string{nsenter, "--target", pid, "--net", "--mount", "--pid"}
+	if !shares("user") {
+		line = append(line, "--user", "--preserve-credentials")
+	}
+	return append(append(line, "--", self), args...), nil
+}
+
+// Enter returns in the lab, with its variables set. From outside, it does so by
+// starting this program again.
+func (l Lab) Enter() (*Inside, error) {
+	line, err := l.Line(os.Args[1:]...)
+	if err != nil {
+		return nil, err
+	}
+	if line != nil {
+		return nil, syscall.Exec(line[0], line, os.Environ())
+	}
+	if dir, entered := os.LookupEnv(workDirVariable); entered {
+		_ = os.Chdir(dir)
+		// Whoever started the command knows only nsenter, so ending that must end this.
+		runtime.LockOSThread()
+		if err := errors.Join(os.Unsetenv(workDirVariable), unix.Prctl(unix.PR_SET_PDEATHSIG, uintptr(unix.SIGTERM), 0, 0, 0)); err != nil {
+			return nil, err
+		}
+	}
+
+	in := &Inside{Lab: l}
+	self, selfErr := os.Executable()
+	in.programs = filepath.Dir(self)
+	if in.plan, err = l.plan(); err != nil || selfErr != nil {
+		return nil, errors.Join(err, selfErr)
+	}
+	for name, value := range map[string]string{
+		"PATH":            in.programs + ":" + os.Getenv("PATH"),
+		"KUBECONFIG":      l.path("admin.kubeconfig"),
+		"KUBECACHEDIR":    l.path("kubectl-cache"),
+		"OCI_REGISTRY":    snapshotPrefix,
+		"LAB_IMAGE":       imageReference,
+		"LAB_METRICS_URL": node(1).url("/metrics"),
+	} {
+		err = errors.Join(err, os.Setenv(name, value))
+	}
+	// No proxy can be reached from here.
+	for _, name := range []string{"http_proxy", "https_proxy", "all_proxy"} {
+		err = errors.Join(err, os.Unsetenv(name), os.Unsetenv(strings.ToUpper(name)))
+	}
+	return in, errors.Join(err, in.plan.Tools.Activate())
+}
+
+// Inside is a lab as seen from within.
+type Inside struct {
+	Lab
+	plan plan
+	// programs is the directory of torpor and torpor-guest.
+	programs string
+}
+
+// Run becomes the given command.
+func (in *Inside) Run(command []string) error {
+	path, err := exec.LookPath(command[0])
+	if err != nil {
+		return err
+	}
+	return syscall.Exec(path, command, os.Environ())
+}

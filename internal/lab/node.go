@@ -1,0 +1,165 @@
+package lab
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"iter"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/process"
+	"github.com/torpor/torpor/vm"
+)
+
+// node is a node's number, from 1.
+type node int
+
+func (n node) name() string           { return fmt.Sprintf("node-%d", n) }
+func (n node) address() string        { return fmt.Sprintf("10.200.0.%d", 10+n) }
+func (n node) subnet() string         { return fmt.Sprintf("10.201.%d.0/24", n) }
+func (n node) url(path string) string { return "http://" + n.address() + ":9091" + path }
+
+func (in *Inside) nodes() iter.Seq[node] {
+	return func(yield func(node) bool) {
+		for n := node(1); int(n) <= in.plan.Nodes && yield(n); {
+			n++
+		}
+	}
+}
+
+func (in *Inside) node(name string) (node, error) {
+	for n := range in.nodes() {
+		if n.name() == name {
+			return n, nil
+		}
+	}
+	return 0, fmt.Errorf("the lab has no node %q; its last is %s", name, node(in.plan.Nodes).name())
+}
+
+// StateDir is the named node's state directory.
+func (l Lab) StateDir(node string) string { return l.path(node, "state") }
+
+// Log is the log of the named node or service.
+func (l Lab) Log(name string) string { return l.path(name + ".log") }
+
+func (in *Inside) startNodes(ctx context.Context, client kubernetes.Interface, out io.Writer) error {
+	var daemons []service
+	for n := range in.nodes() {
+		if err := in.connect(ctx, n); err != nil {
+			return fmt.Errorf("connect %s: %w", n.name(), err)
+		}
+		daemon, err := in.startDaemon(n, nil)
+		if err != nil {
+			return err
+		}
+		daemons = append(daemons, daemon)
+	}
+	for i, daemon := range daemons {
+		var found *corev1.Node
+		err := daemon.await(ctx, func(ctx context.Context) (err error) {
+			if found, err = client.CoreV1().Nodes().Get(ctx, daemon.name, metav1.GetOptions{}); err != nil {
+				return err
+			}
+			// The cluster taints a new node until it has seen it Ready.
+			if slices.ContainsFunc(found.Spec.Taints, func(t corev1.Taint) bool { return t.Key == corev1.TaintNodeNotReady }) {
+				return errors.New("it is tainted as not ready")
+			}
+			return answers(node(i + 1).url("/readyz"))(ctx)
+		})
+		if err != nil {
+			return err
+		}
+		fmt.Fprintf(out, "%s is Ready, with accelerator %s: %s\n", daemon.name, found.Labels["torpor.vm/accelerator"], found.Annotations["torpor.vm/accelerator-reason"])
+	}
+	return nil
+}
+
+func (in *Inside) startDaemon(n node, flags []string) (service, error) {
+	kernel, err := in.plan.Tools.Kernel()
+	if err != nil {
+		return service{}, err
+	}
+	env := slices.Concat([]string{"TORPOR_GUEST_KERNEL=" + kernel}, in.plan.Settings, nodeSettings())
+	return in.start(n.name(), env, append([]string{
+		"nsenter", "--net=" + in.path(n.name(), "net"), filepath.Join(in.programs, "torpor"), "node",
+		"--node-name=" + n.name(), "--state-dir=" + in.StateDir(n.name()), "--subnet=" + n.subnet(), "--metrics-addr=:9091",
+		"--kubeconfig=" + in.path("node.kubeconfig"), "--oci-registry=" + snapshotPrefix,
+	}, flags...)...)
+}
+
+// nodeSettings are the caller's variables that configure a node.
+func nodeSettings() []string {
+	return slices.DeleteFunc(os.Environ(), func(entry string) bool {
+		return !strings.HasPrefix(entry, "TORPOR_") && !strings.HasPrefix(entry, "VK_")
+	})
+}
+
+// StartNode starts a daemon that was stopped, with further flags, and returns
+// when it is as ready as the faults allow.
+func (in *Inside) StartNode(ctx context.Context, name string, flags []string) error {
+	n, err := in.node(name)
+	if err != nil {
+		return err
+	}
+	daemon, err := in.startDaemon(n, flags)
+	if errors.Is(err, process.ErrRunning) && len(flags) == 0 {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	if in.faulted(ctx, n, "apiserver") {
+		return daemon.await(ctx, answers(n.url("/healthz")))
+	}
+	return daemon.await(ctx, answers(n.url("/readyz")))
+}
+
+// StopNode ends a daemon with the given signal, and leaves its guests. It may be repeated.
+func (in *Inside) StopNode(ctx context.Context, name string, signal syscall.Signal) error {
+	if _, err := in.node(name); err != nil {
+		return err
+	}
+	if err := stop(ctx, in.path(name), signal); !errors.Is(err, process.ErrAbsent) {
+		return err
+	}
+	return nil
+}
+
+// KillVM kills the hypervisor of the pod namespace/name.
+func (in *Inside) KillVM(ctx context.Context, pod string) error {
+	namespace, name, ok := strings.Cut(pod, "/")
+	if !ok {
+		return fmt.Errorf("%q is not NAMESPACE/POD", pod)
+	}
+	for n := range in.nodes() {
+		dir, err := machine.RunDir(filepath.Join(in.StateDir(n.name()), "vms"), namespace, name)
+		if err == nil {
+			err = stop(ctx, dir, syscall.SIGKILL)
+		}
+		if !errors.Is(err, vm.ErrAbsent) && !errors.Is(err, process.ErrAbsent) {
+			return err
+		}
+	}
+	return fmt.Errorf("no node runs a VM for the pod %q", pod)
+}
+
+func stop(ctx context.Context, dir string, signal syscall.Signal) error {
+	running, err := process.Find(dir)
+	if err != nil {
+		return err
+	}
+	defer running.Release()
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
+	defer cancel()
+	return running.Stop(ctx, signal)
+}

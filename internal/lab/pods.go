@@ -1,0 +1,53 @@
+package lab
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
+	"sigs.k8s.io/yaml"
+
+	"github.com/torpor/torpor/deploy"
+)
+
+// The annotations that the lab's users write and read, spelled as they would.
+const (
+	HibernateAnnotation = "vm.cocoonstack.io/hibernate"
+	StateAnnotation     = "vm.cocoonstack.io/lifecycle-state"
+	MessageAnnotation   = "vm.cocoonstack.io/lifecycle-state-message"
+)
+
+// Pod is the example pod under another name.
+func Pod(name string) (*corev1.Pod, error) {
+	pod := &corev1.Pod{}
+	err := yaml.UnmarshalStrict([]byte(deploy.ExamplePod), pod)
+	pod.Namespace, pod.Name = metav1.NamespaceDefault, name
+	return pod, err
+}
+
+// Annotate sets one annotation, or removes it if value is empty.
+func Annotate(ctx context.Context, client kubernetes.Interface, pod *corev1.Pod, key, value string) error {
+	change := map[string]*string{key: nil}
+	if value != "" {
+		change[key] = &value
+	}
+	annotations, err := json.Marshal(change)
+	if err == nil {
+		patch := fmt.Appendf(nil, `{"metadata":{"annotations":%s}}`, annotations)
+		_, err = client.CoreV1().Pods(pod.Namespace).Patch(ctx, pod.Name, types.MergePatchType, patch, metav1.PatchOptions{})
+	}
+	return err
+}
+
+// Events lists those of one pod, and none of a namesake's.
+func Events(ctx context.Context, client kubernetes.Interface, pod *corev1.Pod) ([]corev1.Event, error) {
+	list, err := client.CoreV1().Events(pod.Namespace).List(ctx, metav1.ListOptions{FieldSelector: "involvedObject.uid=" + string(pod.UID)})
+	if err != nil {
+		return nil, err
+	}
+	return list.Items, nil
+}
