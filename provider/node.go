@@ -25,7 +25,7 @@ const (
 	contactInterval = 5 * time.Second
 )
 
-var register = backoff.Policy{First: 100 * time.Millisecond, Max: contactInterval}
+var reconnect = backoff.Policy{First: 100 * time.Millisecond, Max: contactInterval}
 
 // Node is what the node says of itself.
 type Node struct {
@@ -101,7 +101,7 @@ func (p *Provider) keepRegistered(ctx context.Context) {
 		if attempt%10 == 0 {
 			p.log.Warn("cannot register the node; retrying", "error", err)
 		}
-		if register.Sleep(ctx, attempt) != nil {
+		if reconnect.Sleep(ctx, attempt) != nil {
 			return
 		}
 	}
@@ -136,7 +136,7 @@ func (p *Provider) checkContact(ctx context.Context) {
 		cancel()
 		pause := contactInterval
 		if err != nil {
-			err, pause = fmt.Errorf("the node cannot find itself in the cluster: %w", err), register.Delay(failures)
+			err, pause = fmt.Errorf("the node cannot find itself in the cluster: %w", err), reconnect.Delay(failures)
 			failures++
 		}
 		p.contact.Store(&err)

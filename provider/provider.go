@@ -17,8 +17,6 @@ import (
 	vklog "github.com/virtual-kubelet/virtual-kubelet/log"
 	vkslog "github.com/virtual-kubelet/virtual-kubelet/log/slog"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/informers"
 	coreinformers "k8s.io/client-go/informers/core/v1"
@@ -66,9 +64,8 @@ type Provider struct {
 
 // New makes no call.
 func New(c Config) *Provider {
-	factory := informers.NewSharedInformerFactoryWithOptions(c.Client, resync, informers.WithTweakListOptions(func(options *metav1.ListOptions) {
-		options.FieldSelector = fields.OneTermEqualSelector("spec.nodeName", c.Node.Name).String()
-	}))
+	factory := informers.NewSharedInformerFactory(c.Client, resync)
+	factory.InformerFor(&corev1.Pod{}, podInformer(c.Node.Name))
 	p := &Provider{
 		client:     c.Client,
 		node:       c.Node,

@@ -82,10 +82,12 @@ func (p *Provider) publish(ctx context.Context, pod *corev1.Pod) error {
 	if _, err := pods.Patch(ctx, pod.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status"); err != nil {
 		return err
 	}
-	if pod.Annotations[stateAnnotation] == string(lifecycle.Failed) && status.State == lifecycle.Ready {
-		p.observer.Event(identify(pod), machine.Event{
-			Reason: "Recovered", Message: "the failed mark is cleared, because the guest has confirmed its address " + status.Address.String(),
-		})
+	if pod.Annotations[stateAnnotation] == string(lifecycle.Failed) && (status.State == lifecycle.Ready || status.State == lifecycle.Creating) {
+		message := "the failed mark is cleared, because nothing that the node observes supports it"
+		if status.Address.IsValid() {
+			message += "; the guest has confirmed its address " + status.Address.String()
+		}
+		p.observer.Event(identify(pod), machine.Event{Reason: "Recovered", Message: message})
 	}
 	return nil
 }

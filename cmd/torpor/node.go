@@ -184,8 +184,7 @@ func (s *settings) driver(ctx context.Context, files bootfiles.Files, log *slog.
 		verdict.Reason = "KVM is not available: " + err.Error()
 	} else {
 		_ = device.Close()
-		log.Info("checking that a guest runs under KVM")
-		probe := accel.Probe{KVM: kvm, Emulated: emulated, Files: files, Dir: filepath.Join(s.stateDir, "probe")}
+		probe := accel.Probe{KVM: kvm, Emulated: emulated, Files: files, Dir: filepath.Join(s.stateDir, "probe"), Log: log}
 		if verdict, err = probe.Run(ctx); err != nil {
 			return nil, "", err
 		}

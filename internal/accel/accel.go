@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"strings"
@@ -43,6 +44,7 @@ type Probe struct {
 	Files         bootfiles.Files
 	// Dir belongs to the probe.
 	Dir string
+	Log *slog.Logger
 }
 
 // Run returns the verdict. It keeps it until the host reboots, so a restart of
@@ -59,6 +61,7 @@ func (p Probe) Run(ctx context.Context) (Verdict, error) {
 		return kept, nil
 	}
 
+	p.Log.Info("checking that a guest runs under KVM")
 	verdict := Verdict{Version: verdictVersion, Host: host, KVM: true, Reason: "a test guest ran under KVM"}
 	if failure := p.race(ctx); ctx.Err() != nil {
 		return Verdict{}, ctx.Err()
