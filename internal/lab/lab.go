@@ -14,6 +14,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"syscall"
+	"time"
 
 	"github.com/torpor/torpor/internal/durable"
 	"github.com/torpor/torpor/internal/lab/tools"
@@ -160,8 +161,13 @@ func (l Lab) Down(ctx context.Context) error {
 		if first.PID() == 1 {
 			return errors.New("`torpor-lab down` cannot run inside the lab that it ends")
 		}
-		// The kernel reports this exit only after all the others.
-		err = first.Stop(ctx, syscall.SIGKILL)
+		// The kernel reports this exit only after all the others have been reaped,
+		// which on a host without a proper init may be never. They are dead regardless.
+		ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
+		defer cancel()
+		if err = first.Stop(ctx, syscall.SIGKILL); errors.Is(err, context.DeadlineExceeded) {
+			err = nil
+		}
 	}
 	if err != nil && !errors.Is(err, ErrDown) {
 		return err

@@ -19,21 +19,6 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 )
 
-// RegistryConfig configures a Distribution registry that serves on address and
-// stores below its working directory.
-func RegistryConfig(address string) []byte {
-	return fmt.Appendf(nil, `version: 0.1
-log: {level: warn}
-storage:
-  filesystem: {rootdirectory: data}
-  delete: {enabled: true}
-http: {addr: %q, secret: lab}
-`, address)
-}
-
-// RegistryEnv keeps that registry from looking for a trace collector.
-const RegistryEnv = "OTEL_TRACES_EXPORTER=none"
-
 // tokenScript keeps its token in a tmpfs, so only the guest's memory holds it.
 const tokenScript = `#!/bin/sh
 set -e
@@ -43,10 +28,11 @@ exec httpd -f -p 80 -h /dev/shm/www
 `
 
 func (in *Inside) startRegistry(ctx context.Context) error {
-	if err := os.WriteFile(in.path("registry.yaml"), RegistryConfig(registryAddress), 0o600); err != nil {
+	line, env, err := in.plan.Tools.Registry(in.path("registry"), registryAddress)
+	if err != nil {
 		return err
 	}
-	registry, err := in.start("registry", []string{RegistryEnv}, in.plan.Tools.Registry(), "serve", "../registry.yaml")
+	registry, err := in.start("registry", env, line...)
 	if err != nil {
 		return err
 	}

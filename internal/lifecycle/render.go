@@ -50,7 +50,7 @@ type Report struct {
 // Render derives the report.
 func Render(want Want, f Facts) Report {
 	step := Decide(want, f)
-	failing := f.Problem.Reason != "" && f.Problem.Step == step
+	failing := step != Idle && f.Problem.Step == step
 	r := Report{
 		Live: f.Owned && f.Stage == Live && (f.VM == Running || f.VM == Silent) && f.Doing != Save,
 		// A failed push or clean-up goes on without the pod.

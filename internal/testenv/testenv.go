@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -32,8 +33,8 @@ const (
 const Patience = 3 * time.Minute
 
 var (
-	cache     tools.Cache
-	noSandbox = errors.New("TestMain does not call testenv.Main")
+	cache        tools.Cache
+	errNoSandbox = errors.New("TestMain does not call testenv.Main")
 )
 
 // Main builds the named programs of this module and calls run inside a sandbox,
@@ -53,7 +54,7 @@ func Main(run func() int, programs ...string) int {
 				return sandbox.ExitCode(err)
 			}
 		}
-		noSandbox = nil
+		errNoSandbox = nil
 		return run()
 	}
 
@@ -66,7 +67,7 @@ func Main(run func() int, programs ...string) int {
 		}
 	}
 	cmd := exec.CommandContext(ctx, "/proc/self/exe", os.Args[1:]...)
-	if noSandbox = sandbox.Check(ctx); noSandbox == nil {
+	if errNoSandbox = sandbox.Check(ctx); errNoSandbox == nil {
 		sandbox.Isolate(cmd)
 		cmd.Env = append(os.Environ(), insideVariable+"=1")
 		runtime.LockOSThread() // The signal follows the thread that started the child.
@@ -96,7 +97,7 @@ func build(ctx context.Context, dir string, programs []string) error {
 func Program(name string) string { return filepath.Join(os.Getenv(programsVariable), name) }
 
 // Missing says what keeps guests from running here.
-func Missing() error { return errors.Join(noSandbox, cache.Check()) }
+func Missing() error { return errors.Join(errNoSandbox, cache.Check()) }
 
 // Require skips the test if something is missing.
 func Require(t testing.TB, missing error) {
@@ -111,7 +112,7 @@ func Require(t testing.TB, missing error) {
 // Isolated must be called before a test creates a link.
 func Isolated(t testing.TB) {
 	t.Helper()
-	Require(t, noSandbox)
+	Require(t, errNoSandbox)
 }
 
 // Tools must be called before a test runs a guest or another outside program.
@@ -148,5 +149,27 @@ func Eventually(t testing.TB, check func() error) {
 	poll := backoff.Policy{First: 5 * time.Millisecond, Max: 200 * time.Millisecond}
 	if poll.Until(ctx, func() (bool, error) { last = check(); return last == nil, nil }) != nil {
 		t.Fatalf("after %s: %v", Patience, last)
+	}
+}
+
+// Value returns what a call that must not fail returned: Value(os.ReadFile(path))(t).
+func Value[T any](value T, err error) func(testing.TB) T {
+	return func(t testing.TB) T {
+		t.Helper()
+		Must(t, err)
+		return value
+	}
+}
+
+// Refused checks that err is an error whose text has every one of the given parts.
+func Refused(t testing.TB, err error, parts ...string) {
+	t.Helper()
+	if err == nil {
+		t.Fatalf("no error, want one that says %q", parts)
+	}
+	for _, part := range parts {
+		if !strings.Contains(err.Error(), part) {
+			t.Fatalf("the error %q does not say %q", err, part)
+		}
 	}
 }

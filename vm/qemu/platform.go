@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/torpor/torpor/vm"
 )
@@ -70,11 +71,11 @@ func inspect(ctx context.Context, binary, accelerator string) (vm.Platform, []st
 
 // hostCPU names the processor model that "-cpu host" passes to a guest.
 func hostCPU(cpuinfo []byte) string {
-	name := "host"
+	parts := []string{"host"}
 	for _, field := range cpuLine.FindAllSubmatch(cpuinfo, 3) {
-		name += "-" + string(field[2])
+		parts = append(parts, string(field[2]))
 	}
-	return name
+	return strings.Join(parts, "-")
 }
 
 func (d *driver) CanRestore(saved vm.Platform) error {

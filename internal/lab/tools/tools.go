@@ -22,8 +22,6 @@ import (
 // DirVariable overrides where the cache is.
 const DirVariable = "TORPOR_TOOLS_DIR"
 
-const registryModule = "github.com/distribution/distribution/v3/cmd/registry@v3.1.3"
-
 // Cache is the directory that holds installed tools.
 type Cache string
 
@@ -61,10 +59,6 @@ func (c Cache) Kernel() (string, error) { return bootfiles.NewestKernel(c.path("
 // Busybox is a statically linked busybox.
 func (c Cache) Busybox() string { return c.path("bin", "busybox-static") }
 
-// Registry is a Distribution registry. Debian's is too old to delete tags, so
-// the one on PATH is never used.
-func (c Cache) Registry() string { return c.path("bin", "registry") }
-
 // tool is one thing that may need installing.
 type tool struct {
 	name, source string
@@ -88,7 +82,7 @@ func (c Cache) missing() []tool {
 		{"busybox", "the package busybox-static", exists(c.Busybox()), apt.installBusybox},
 		{"a guest kernel", "the distribution's kernel package", noKernel == nil, apt.installKernel},
 		{"Kubernetes " + kubernetesSeries, kubernetesSource(), onPath(kubernetesPrograms...), c.installKubernetes},
-		{"registry", registryModule + " (compiled here)", exists(c.Registry()), c.installRegistry},
+		{"registry", registryModule + " (compiled here)", exists(c.registry()), c.installRegistry},
 	}
 	return slices.DeleteFunc(all, func(t tool) bool { return t.present })
 }
@@ -127,13 +121,6 @@ func (c Cache) Install(ctx context.Context, out io.Writer) error {
 		}
 	}
 	return c.Check()
-}
-
-func (c Cache) installRegistry(ctx context.Context) error {
-	cmd := exec.CommandContext(ctx, "go", "install", registryModule)
-	cmd.Env = append(os.Environ(), "GOBIN="+c.path("bin"), "CGO_ENABLED=0")
-	_, err := output(cmd)
-	return err
 }
 
 func onPath(programs ...string) bool {

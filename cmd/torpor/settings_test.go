@@ -1,0 +1,71 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/torpor/torpor/internal/testenv"
+)
+
+func parse(t *testing.T, env map[string]string, args ...string) (parsed *settings, err error) {
+	for _, one := range new(settings).table() {
+		t.Setenv(one.variable, env[one.variable])
+	}
+	cmd := nodeCommand(func(_ context.Context, s *settings) error {
+		parsed = s
+		return nil
+	})
+	cmd.SilenceUsage, cmd.SilenceErrors = true, true
+	cmd.SetArgs(append([]string{}, args...))
+	return parsed, cmd.Execute()
+}
+
+func TestAFlagBeatsAVariableBeatsADefault(t *testing.T) {
+	s := testenv.Value(parse(t, map[string]string{"VK_NODE_NAME": "from-env", "VK_NODE_POOL": " gpu\r", "OCI_REGISTRY": "r.example/vms"},
+		"--node-name=from-flag", "--oci-registry="))(t)
+	if s.node.Name != "from-flag" || s.node.Pool != "gpu" || s.remote != nil || s.addressWarning != 45*time.Second || s.addressDeadline != 0 {
+		t.Errorf("%+v", s)
+	}
+}
+
+func TestABadValueIsNamed(t *testing.T) {
+	bad := map[string]string{
+		"node-name": "Upper", "node-pool": "a b", "snapshot-cpu-class": "/", "node-ip": "0.0.0.0", "node-cpu": "-1", "node-mem": "1e999999999",
+		"node-storage": "lots", "node-hugepages": "-2Mi", "node-pods": "0", "reserve-percent": "100", "metrics-addr": "9091", "log-level": "loud",
+		"insecure-registries": "http://r.example", "oci-registry": "vms", "bridge": "a-very-long-bridge", "subnet": "10.0.0.0/8", "guest-dns": "1.1.1.1,::1",
+		"address-warning": "45", "address-deadline": "-1s", "accelerator": "xen", "guest-kernel": "absent", "guest-modules": "absent", "guest-init": "absent",
+		"default-cpus": "1.5", "default-memory": "512", "default-disk": "9Ti",
+	}
+	// Any text may be one of these, until it is used.
+	for _, flag := range []string{"provider-id", "kubeconfig", "state-dir", "qemu"} {
+		bad[flag] = ""
+	}
+	for _, one := range new(settings).table() {
+		value, listed := bad[one.flag]
+		if !listed {
+			t.Errorf("no bad value is tried for --%s", one.flag)
+		} else if value != "" {
+			_, err := parse(t, map[string]string{one.variable: value})
+			testenv.Refused(t, err, "--"+one.flag, one.variable, value)
+			_, err = parse(t, nil, "--"+one.flag+"="+value)
+			testenv.Refused(t, err, "--"+one.flag, value)
+		}
+	}
+}
+
+func TestTheManualListsEverySetting(t *testing.T) {
+	manual := string(testenv.Value(os.ReadFile("../../docs/settings.md"))(t))
+	for _, one := range new(settings).table() {
+		fallback := ""
+		if one.fallback != "" {
+			fallback = "`" + one.fallback + "` "
+		}
+		if row := fmt.Sprintf("| `--%s` | `%s` | %s| %s |", one.flag, one.variable, fallback, one.help); !strings.Contains(manual, row) {
+			t.Errorf("the manual lacks the row\n%s", row)
+		}
+	}
+}

@@ -1,0 +1,40 @@
+package tools
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+)
+
+const registryModule = "github.com/distribution/distribution/v3/cmd/registry@v3.1.3"
+
+const registryConfig = `version: 0.1
+log: {level: warn}
+storage:
+  filesystem: {rootdirectory: %q}
+  delete: {enabled: true}
+http: {addr: %q, secret: lab}
+`
+
+// Debian's registry is too old to delete tags, so one on PATH is never used.
+func (c Cache) registry() string { return c.path("bin", "registry") }
+
+// Registry prepares dir for a Distribution registry on address, and returns the
+// command line and the environment that run it.
+func (c Cache) Registry(dir, address string) (line, env []string, err error) {
+	config := filepath.Join(dir, "config.yaml")
+	if err = os.MkdirAll(dir, 0o700); err == nil {
+		err = os.WriteFile(config, fmt.Appendf(nil, registryConfig, filepath.Join(dir, "data"), address), 0o600)
+	}
+	// Otherwise it looks for a trace collector.
+	return []string{c.registry(), "serve", config}, []string{"OTEL_TRACES_EXPORTER=none"}, err
+}
+
+func (c Cache) installRegistry(ctx context.Context) error {
+	cmd := exec.CommandContext(ctx, "go", "install", registryModule)
+	cmd.Env = append(os.Environ(), "GOBIN="+c.path("bin"), "CGO_ENABLED=0")
+	_, err := output(cmd)
+	return err
+}

@@ -1,0 +1,156 @@
+package lifecycle
+
+import (
+	"iter"
+	"net/netip"
+	"strings"
+	"testing"
+	"time"
+	"unicode/utf8"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/netwatch"
+)
+
+var (
+	address = netip.MustParseAddr("10.0.0.7")
+	noon    = time.Date(2030, 1, 2, 12, 0, 0, 0, time.UTC)
+
+	healthy = Facts{
+		Stage: Live, VM: Running, Owned: true, Used: true, Registry: true, Since: noon,
+		Address: netwatch.Evidence{Address: address, Confirmed: true}, Agent: guest.Status{Command: guest.Running},
+	}
+	late = with(healthy, func(f *Facts) {
+		f.Address.Confirmed, f.Agent.Command, f.Wait = false, guest.Starting, Wait{Since: noon, Warned: true}
+	})
+	expired  = with(late, func(f *Facts) { f.Expired = true })
+	unpushed = Facts{Stage: Saved, VM: Absent, Owned: true, Used: true, Registry: true, Local: true}
+	asleep   = with(unpushed, func(f *Facts) { f.Pushed = true })
+	remote   = with(asleep, func(f *Facts) { f.Local = false })
+	localAll = with(unpushed, func(f *Facts) { f.Registry = false })
+)
+
+func with(f Facts, change func(*Facts)) Facts {
+	change(&f)
+	return f
+}
+
+func failing(f Facts, step Step, reason Reason) Facts {
+	f.Problem = Problem{Step: step, Reason: reason, Message: "it broke"}
+	return f
+}
+
+func TestDecideAndRender(t *testing.T) {
+	for name, c := range map[string]struct {
+		want  Want
+		facts Facts
+		step  Step
+		state State
+		says  string
+	}{
+		"a new pod first looks for state":           {Run, Facts{VM: Absent}, Claim, Creating, "saved state"},
+		"a healthy guest":                           {Run, healthy, Idle, Ready, ""},
+		"a late lease is a wait":                    {Run, late, Idle, Creating, "address 10.0.0.7, since 2030-01-02T12:00:00Z"},
+		"a deadline changes only the report":        {Run, expired, Idle, Failed, "clears by itself"},
+		"confirmation lifts a deadline":             {Run, with(healthy, func(f *Facts) { f.Expired = true }), Idle, Ready, ""},
+		"a late lease never blocks hibernation":     {Sleep, late, Save, Hibernating, "saving"},
+		"nor does failed":                           {Sleep, expired, Save, Hibernating, "saving"},
+		"failed never blocks deletion":              {Delete, expired, Discard, "", ""},
+		"silence is not death":                      {Run, with(healthy, func(f *Facts) { f.VM = Silent }), Idle, Ready, ""},
+		"a dead hypervisor is not ready":            {Run, with(healthy, func(f *Facts) { f.VM = Absent }), Recover, Creating, "restarting"},
+		"a guest left paused runs again":            {Run, with(healthy, func(f *Facts) { f.VM = Paused }), Resume, Creating, "letting"},
+		"a saved guest is stopped, even to wake":    {Run, with(unpushed, func(f *Facts) { f.VM = Paused }), Stop, Creating, "stopping"},
+		"saved is not hibernated until pushed":      {Sleep, unpushed, Push, Hibernating, "safe on the node"},
+		"a registry error is a retry":               {Sleep, failing(unpushed, Push, Registry), Push, Hibernating, "retrying after: it broke"},
+		"a wake does not wait for the push":         {Run, failing(unpushed, Push, Registry), Restore, Creating, "waking"},
+		"pushed":                                    {Sleep, asleep, Idle, Hibernated, ""},
+		"no registry":                               {Sleep, localAll, Idle, Hibernated, ""},
+		"a wake under way is not hibernated":        {Sleep, with(asleep, func(f *Facts) { f.Doing = Restore }), Idle, Hibernating, "earlier request"},
+		"a save under way is not ready":             {Run, with(healthy, func(f *Facts) { f.Doing = Save }), Idle, Creating, "earlier request"},
+		"born asleep with a snapshot":               {Sleep, remote, Idle, Hibernated, ""},
+		"born asleep without one":                   {Sleep, Facts{Stage: Cold, VM: Absent, Owned: true}, Boot, Hibernating, "booting"},
+		"no local copy":                             {Run, remote, Pull, Creating, "pulling"},
+		"lost state is failed, and looked for":      {Run, failing(remote, Pull, StateLost), Pull, Failed, "it broke"},
+		"an eviction hibernates":                    {Keep, healthy, Save, Hibernating, "saving"},
+		"a pod deleted mid-hibernate finishes it":   {Release, healthy, Save, Hibernating, "saving"},
+		"and pushes":                                {Delete, unpushed, Push, Hibernating, "pushing"},
+		"and only then leaves the node":             {Release, asleep, Discard, "", ""},
+		"a crashing command":                        {Run, with(healthy, func(f *Facts) { f.Agent = guest.Status{Command: guest.BackingOff, ExitCode: 9} }), Idle, Creating, "exit code 9"},
+		"a command that ended well is not failed":   {Run, Facts{Stage: Finished, VM: Absent, Owned: true}, Idle, "", ""},
+		"a command that ended badly stays that way": {Sleep, Facts{Stage: Finished, VM: Absent, Owned: true, ExitCode: 2}, Idle, Failed, "exit code 2"},
+	} {
+		step, report := Decide(c.want, c.facts), Render(c.want, c.facts)
+		if step != c.step || report.State != c.state || !strings.Contains(report.Message, c.says) || (c.says == "") != (report.Message == "") {
+			t.Errorf("%s: step %q, state %q, message %q", name, step, report.State, report.Message)
+		}
+	}
+}
+
+// everything yields every combination of want and facts, possible or not.
+func everything() iter.Seq2[Want, Facts] {
+	return func(yield func(Want, Facts) bool) {
+		for want := Unknown; want <= Delete; want++ {
+			for _, stage := range []Stage{None, Blank, Cold, Live, Saved, Finished, Discarded} {
+				for vm := Unseen; vm <= Broken; vm++ {
+					for bits := range 1 << 9 {
+						bit := func(n int) bool { return bits>>n&1 == 1 }
+						f := Facts{Stage: stage, VM: vm, Owned: bit(0) && stage != None, Used: bit(1), Registry: bit(2), Local: bit(3), Pushed: bit(4) && bit(2), Expired: bit(5)}
+						f.Address = netwatch.Evidence{Address: address, Confirmed: bit(6)}
+						if bit(7) {
+							f.Agent.Command = guest.Running
+						}
+						if bit(8) {
+							f = failing(f, Decide(want, f), Registry)
+						}
+						if !yield(want, f) {
+							return
+						}
+					}
+				}
+			}
+		}
+	}
+}
+
+func TestPromisesHoldInEveryState(t *testing.T) {
+	for want, f := range everything() {
+		step, report := Decide(want, f), Render(want, f)
+		bare := with(f, func(f *Facts) { f.Expired, f.Problem, f.Address = false, Problem{}, netwatch.Evidence{} })
+		for promise, broken := range map[string]bool{
+			"nothing that is reported decides":          step != Decide(want, bare),
+			"unknown is not absent":                     f.VM == Unseen && step != Adopt,
+			"one hypervisor at a time":                  f.VM != Absent && (step == Boot || step == Restore || step == Erase || step == Pull || step == Push),
+			"only a leaving pod's own VM is discarded":  step == Discard && (!want.Leaving() || !f.Owned),
+			"an eviction discards no only copy":         step == Discard && want == Keep && f.Used && f.Stage != Finished && (f.Stage != Saved || !f.Pushed),
+			"nothing boots blank over a snapshot":       f.Stage == Saved && (step == Boot || step == Build),
+			"old memory never meets a newer disk":       f.Stage != Saved && (step == Restore || step == Pull),
+			"a guest runs only once that is recorded":   step == Resume && f.Stage != Live,
+			"ready needs evidence":                      report.State == Ready && (want != Run || !f.Address.Confirmed || !report.Live || report.Message != ""),
+			"an address is shown only when confirmed":   report.Address.IsValid() && !f.Address.Confirmed,
+			"hibernated is saved everywhere":            report.State == Hibernated && f.Stage != Saved && f.Stage != None && f.Owned,
+			"hibernated is not live":                    report.State == Hibernated && (report.Live || f.VM != Absent || f.Registry && !f.Pushed && f.Local),
+			"only a deadline fails a VM that can retry": report.State == Failed && !f.Expired,
+			"a pod waits for its hypervisor to end":     report.Gone && f.Owned && f.VM != Absent,
+			"no running guest is handed over":           Inheritable(want, f) && f.VM != Absent,
+		} {
+			if broken {
+				t.Fatalf("%s: want %d, facts %+v, step %q, report %+v", promise, want, f, step, report)
+			}
+		}
+	}
+}
+
+func TestAGuestTakenBackIsNotDoubtedAtOnce(t *testing.T) {
+	unheard := with(healthy, func(f *Facts) { f.Settling, f.Address, f.Agent = true, netwatch.Evidence{}, guest.Status{} })
+	if !Render(Run, unheard).Withheld || Render(Sleep, unheard).Withheld {
+		t.Error("only a guest that should run gets time to answer")
+	}
+}
+
+func TestAGuestsTextStaysOneShortLine(t *testing.T) {
+	f := with(late, func(f *Facts) { f.Agent.Problem = "a\nlevel=ERROR \x1b[2J\xff" + strings.Repeat("é", 9000) })
+	message := Render(Run, f).Message
+	if strings.ContainsAny(message, "\n\x1b") || !utf8.ValidString(message) || utf8.RuneCountInString(message) != MaxMessage {
+		t.Errorf("%.300q", message)
+	}
+}

@@ -1,0 +1,156 @@
+package machine_test
+
+import (
+	"net/http"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/testenv"
+)
+
+func inOtherNamespace(in *machine.Intent) { in.Pod.Namespace = "others" }
+func withOtherImage(in *machine.Intent)   { in.Spec.Image = "desktop:2" }
+
+func TestOnlyADeliberateDeleteDiscards(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		id := n.run("evicted")
+		n.Set(pod("evicted", lifecycle.Keep))
+		n.resume("vanished", id)
+
+		n.restart()
+		n.Sweep(nil)
+		time.Sleep(24 * time.Hour)
+		n.wantMetric("torpor_vms", "unclaimed", 1)
+		if len(n.host.Dirs()) != 0 {
+			n.Error("a VM without a pod still runs")
+		}
+		for says, edit := range map[string]func(*machine.Intent){"another namespace": inOtherNamespace, `"desktop:1"`: withOtherImage} {
+			n.Set(pod("stranger", lifecycle.Run, edit))
+			n.await("stranger", lifecycle.Failed, says)
+			n.Set(pod("stranger", lifecycle.Delete, edit))
+			n.until("stranger", "forgotten", func(_ machine.Status, known bool) bool { return !known })
+		}
+		n.resume("deleted", id)
+
+		n.Set(pod("deleted", lifecycle.Delete))
+		if n.run("new") == id {
+			n.Error("a deleted VM came back")
+		}
+		n.leave("new", lifecycle.Delete)
+		n.awaitEmpty()
+	})
+}
+
+func TestTwoPodsCannotShareAName(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		id := n.run("first")
+		n.Set(pod("second", lifecycle.Run, inOtherNamespace))
+		n.await("second", lifecycle.Failed, "another pod")
+		n.Set(pod("namesake", lifecycle.Run))
+		n.await("namesake", lifecycle.Creating, "earlier pod")
+		n.leave("namesake", lifecycle.Delete)
+		n.resume("first", id)
+
+		n.leave("first", lifecycle.Delete)
+		n.await("second", lifecycle.Ready, "")
+	})
+}
+
+func twoNodes(t *testing.T) (registry *testenv.Registry, one, two *node) {
+	t.Parallel()
+	registry = testenv.NewRegistry(t)
+	return registry, newNode(t, withRegistry(t, registry)), newNode(t, withRegistry(t, registry))
+}
+
+func TestAReturningNodeTakesTheNewerState(t *testing.T) {
+	_, one, two := twoNodes(t)
+	id := one.run("a")
+	one.leave("a", lifecycle.Keep)
+	two.resume("b", id)
+	status, _ := two.Status("b")
+	testenv.Must(t, os.WriteFile(two.data(status, "disk"), []byte("newer"), 0o600))
+	two.leave("b", lifecycle.Release)
+	two.awaitEmpty()
+
+	one.resume("c", id)
+	status, _ = one.Status("c")
+	if disk, _ := os.ReadFile(one.data(status, "disk")); string(disk) != "newer" {
+		t.Errorf("the guest was rolled back to the disk %q", disk)
+	}
+}
+
+func TestADeletedVMDoesNotComeBackFromItsOldSnapshot(t *testing.T) {
+	registry, one, two := twoNodes(t)
+	id := one.run("a")
+	one.hibernate("a")
+	one.resume("a", id)
+	registry.Break(testenv.Status(http.StatusBadGateway))
+	one.leave("a", lifecycle.Delete)
+	one.restart()
+	registry.Break(nil)
+	one.awaitEmpty()
+	if two.run("b") == id {
+		t.Error("the guest was rolled back")
+	}
+}
+
+func TestARegistryErrorIsNotAnAbsentSnapshot(t *testing.T) {
+	registry, one, two := twoNodes(t)
+	id := one.run("a")
+	one.leave("a", lifecycle.Release)
+	registry.Break(func(w http.ResponseWriter, r *http.Request) bool {
+		return r.URL.Path != "/v2/" && testenv.Status(http.StatusNotFound)(w, r)
+	})
+	two.Set(pod("b", lifecycle.Run))
+	two.await("b", lifecycle.Creating, "404")
+	two.awaitEmpty()
+	registry.Break(nil)
+
+	// Neither a stranger nor a pod that never woke the VM harms its snapshot.
+	one.Set(pod("stranger", lifecycle.Run, inOtherNamespace))
+	one.await("stranger", lifecycle.Failed, "another namespace")
+	one.Set(pod("stranger", lifecycle.Delete, inOtherNamespace))
+	one.hibernate("sleeper")
+	one.leave("sleeper", lifecycle.Delete)
+	two.resume("b", id)
+}
+
+func TestAPushOutlivesItsPodAndGivesWayToAWake(t *testing.T) {
+	registry, one, two := twoNodes(t)
+	id := one.run("a")
+	stalled := make(chan struct{}, 16)
+	registry.Break(func(_ http.ResponseWriter, r *http.Request) bool {
+		if !strings.Contains(r.URL.Path, "/blobs/") {
+			return false
+		}
+		stalled <- struct{}{}
+		<-r.Context().Done()
+		return true
+	})
+	one.Set(pod("a", lifecycle.Sleep))
+	<-stalled
+	one.resume("a", id)
+
+	registry.Break(testenv.Status(http.StatusTooManyRequests))
+	one.leave("a", lifecycle.Release)
+	registry.Break(nil)
+	one.awaitEmpty()
+	two.resume("b", id)
+}
+
+func TestAnotherVMsSnapshotIsNeverOverwritten(t *testing.T) {
+	_, one, two := twoNodes(t)
+	first, second := one.run("a"), two.run("b")
+	status := one.hibernate("a")
+	two.Set(pod("b", lifecycle.Sleep))
+	two.await("b", lifecycle.Hibernating, "not overwritten")
+	two.resume("b", second)
+	two.leave("b", lifecycle.Delete)
+
+	testenv.Must(t, os.RemoveAll(one.data(status, "")))
+	one.resume("a", first)
+}

@@ -1,0 +1,56 @@
+package machine_test
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/testenv"
+)
+
+func withFixture(t *testing.T) func(*machine.Config) {
+	return func(c *machine.Config) { testenv.Must(t, os.CopyFS(c.Dir, os.DirFS("testdata/v1"))) }
+}
+
+func TestVersion1RecordsOpen(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.resume("uid-of-desk", "BOOT")
+		if status, _ := n.Status("uid-of-desk"); status.Address.String() != "10.9.0.4" || status.Restarts != 3 || status.ImageDigest != "sha256:0123" {
+			n.Errorf("%+v", status)
+		}
+		// This one's host lost power under it.
+		n.Set(pod("uid-of-runner", lifecycle.Run))
+		if status := n.await("uid-of-runner", lifecycle.Ready, ""); status.ID != "runner" || status.Restarts != 1 {
+			n.Errorf("%+v", status)
+		}
+	}, withFixture(t))
+}
+
+func TestAnUnreadableRecordStopsTheNodeAndLosesNothing(t *testing.T) {
+	good := string(testenv.Value(os.ReadFile("testdata/v1/sleeper/record.json"))(t))
+	for says, text := range map[string]string{
+		"newer release":  strings.Replace(good, `"version": 1`, `"version": 2`, 1),
+		"not valid JSON": good[:len(good)/2],
+		"known stage":    strings.Replace(good, `"saved"`, `"dozing"`, 1),
+		"MAC":            strings.Replace(good, "02:00:00:00:00:01", "ff:ff:ff:ff:ff:ff", 1),
+		"repeats":        strings.Replace(good, `"name": "desk"`, `"name": "runner"`, 1),
+		"no such file":   "",
+	} {
+		onFakeClock(t, func(n *node) {
+			n.stop()
+			path := filepath.Join(n.config.Dir, "sleeper", "record.json")
+			testenv.Must(n, os.Remove(path))
+			if text != "" {
+				testenv.Must(n, os.WriteFile(path, []byte(text), 0o600))
+			}
+			testenv.Refused(n, n.start(), says, "sleeper")
+
+			testenv.Must(n, os.WriteFile(path, []byte("\ufeff"+strings.ReplaceAll(good, "\n", "\r\n")), 0o600))
+			testenv.Must(n, n.start())
+			n.resume("uid-of-desk", "BOOT")
+		}, withFixture(t))
+	}
+}

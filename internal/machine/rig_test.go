@@ -1,0 +1,274 @@
+package machine_test
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/torpor/torpor/internal/bootfiles"
+	"github.com/torpor/torpor/internal/image"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/metrics"
+	"github.com/torpor/torpor/netwatch"
+	"github.com/torpor/torpor/netwatch/dhcp"
+	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/vm/vmtest"
+)
+
+func TestMain(m *testing.M) { os.Exit(testenv.Main(m.Run)) }
+
+type manager interface {
+	Set(machine.Intent)
+	Sweep(present []string)
+	Status(uid string) (machine.Status, bool)
+}
+
+// node is the real manager, lease pool and watcher around fake guests.
+type node struct {
+	*testing.T
+	manager
+	*dhcp.Pool
+	config   machine.Config
+	host     *vmtest.Fake
+	gathered *prometheus.Registry
+	stop     func()
+
+	mu sync.Mutex
+	// mute keeps guests from answering for their address.
+	mute     bool
+	imageErr error
+	macs     map[string]net.HardwareAddr
+	taps     map[string]bool
+	events   []string
+}
+
+// onFakeClock runs a test in which waiting takes no time.
+func onFakeClock(t *testing.T, test func(*node), options ...func(*machine.Config)) {
+	synctest.Test(t, func(t *testing.T) { test(newNode(t, options...)) })
+}
+
+func withRegistry(t *testing.T, registry *testenv.Registry) func(*machine.Config) {
+	remote := testenv.Value(snapshot.NewRemote(registry.Address+"/snapshots", nil))(t)
+	return func(c *machine.Config) { c.Remote = remote }
+}
+
+func newNode(t *testing.T, options ...func(*machine.Config)) *node {
+	dir := t.TempDir()
+	n := &node{T: t, host: vmtest.NewFake(), macs: map[string]net.HardwareAddr{}, taps: map[string]bool{}}
+	n.Pool = testenv.Value(dhcp.OpenPool(filepath.Join(dir, "leases.json"), netip.MustParsePrefix("10.9.0.0/29")))(t)
+	kernel := filepath.Join(dir, "kernel")
+	testenv.Must(t, os.WriteFile(kernel, []byte("kernel"), 0o600))
+	n.config = machine.Config{
+		Dir: filepath.Join(dir, "vms"), Driver: n.host, Boot: bootfiles.Files{Kernel: kernel, Initramfs: kernel}, Network: n, Images: n,
+		Log: slog.New(slog.DiscardHandler), AddressWarning: 45 * time.Second,
+	}
+	for _, option := range options {
+		option(&n.config)
+	}
+	testenv.Must(t, n.start())
+	t.Cleanup(func() { n.stop() })
+	return n
+}
+
+func (n *node) start() error {
+	n.gathered = prometheus.NewRegistry()
+	n.config.Metrics = metrics.New(n.gathered, "fake", lifecycle.Reasons())
+	manager, err := machine.Open(n.config)
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() { manager.Run(ctx, n) })
+	n.manager, n.stop = manager, func() { cancel(); running.Wait() }
+	return nil
+}
+
+func (n *node) restart() {
+	n.stop()
+	testenv.Must(n, n.start())
+}
+
+func (n *node) change(do func()) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	do()
+}
+
+func (n *node) Changed(machine.Pod) {}
+
+func (n *node) Event(_ machine.Pod, e machine.Event) {
+	n.change(func() { n.events = append(n.events, e.Reason) })
+}
+
+func (n *node) wantEvents(want ...string) {
+	n.Helper()
+	n.change(func() {
+		if !slices.Equal(n.events, want) {
+			n.Errorf("events %q, want %q", n.events, want)
+		}
+	})
+}
+
+func (n *node) Disk(_ context.Context, reference string, _ int64, path string) (config image.Config, err error) {
+	if n.change(func() { err = n.imageErr }); err != nil {
+		return config, err
+	}
+	return image.Config{Cmd: []string{"serve"}}, os.WriteFile(path, []byte(reference), 0o600)
+}
+
+func (n *node) Reserve(id string, mac net.HardwareAddr, prefer netip.Addr) (netip.Addr, error) {
+	n.change(func() { n.macs[id] = mac })
+	return n.Pool.Reserve(id, mac, prefer)
+}
+
+func (n *node) Plug(id string) (string, error) {
+	n.change(func() { n.taps[id] = true })
+	return id, nil
+}
+
+func (n *node) Unplug(id string) error {
+	n.change(func() { delete(n.taps, id) })
+	return nil
+}
+
+func (n *node) Watch(ctx context.Context, _ string, mac net.HardwareAddr, report func(netwatch.Evidence)) {
+	netwatch.Watch(ctx, mac, n.Pool, port{n, mac, make(chan netip.Addr, 1)}, report)
+}
+
+type port struct {
+	node    *node
+	mac     net.HardwareAddr
+	answers chan netip.Addr
+}
+
+func (p port) Answers() <-chan netip.Addr { return p.answers }
+
+func (p port) Ask(address netip.Addr) error {
+	_, running := p.node.host.Guest(p.mac)
+	p.node.change(func() {
+		if running && !p.node.mute && len(p.answers) == 0 {
+			p.answers <- address
+		}
+	})
+	return nil
+}
+
+// pod is one of the namesakes called desk.
+func pod(uid string, want lifecycle.Want, edits ...func(*machine.Intent)) machine.Intent {
+	in := machine.Intent{
+		Pod: machine.Pod{UID: uid, Namespace: "team", Name: "desk"}, Want: want,
+		Spec: machine.Spec{Name: "desk", Image: "desktop:1", Size: machine.Size{CPUs: 1, MemoryBytes: machine.MinMemory, DiskBytes: machine.MinDisk}},
+	}
+	for _, edit := range edits {
+		edit(&in)
+	}
+	return in
+}
+
+func (n *node) until(uid, what string, holds func(status machine.Status, known bool) bool) (status machine.Status) {
+	n.Helper()
+	testenv.Eventually(n, func() error {
+		var known bool
+		if status, known = n.Status(uid); !holds(status, known) {
+			return fmt.Errorf("pod %s is not %s: %+v", uid, what, status)
+		}
+		return nil
+	})
+	return status
+}
+
+func (n *node) await(uid string, state lifecycle.State, says string) machine.Status {
+	n.Helper()
+	return n.until(uid, fmt.Sprintf("%s with %q", state, says), func(s machine.Status, _ bool) bool {
+		return s.State == state && !s.Withheld && strings.Contains(s.Message, says)
+	})
+}
+
+// run asks for a guest, and returns the boot id that only its memory holds.
+func (n *node) run(uid string, edits ...func(*machine.Intent)) (bootID string) {
+	n.Helper()
+	n.Set(pod(uid, lifecycle.Run, edits...))
+	status := n.await(uid, lifecycle.Ready, "")
+	n.change(func() { bootID, _ = n.host.Guest(n.macs[status.ID]) })
+	if bootID == "" {
+		n.Fatal("a pod is ready without a running guest")
+	}
+	return bootID
+}
+
+func (n *node) resume(uid, bootID string) {
+	n.Helper()
+	if n.run(uid) != bootID {
+		n.Fatal("the guest lost its memory")
+	}
+}
+
+func (n *node) hibernate(uid string) machine.Status {
+	n.Helper()
+	n.Set(pod(uid, lifecycle.Sleep))
+	return n.await(uid, lifecycle.Hibernated, "")
+}
+
+// leave waits until the pod could be removed.
+func (n *node) leave(uid string, want lifecycle.Want) {
+	n.Helper()
+	n.Set(pod(uid, want))
+	n.until(uid, "gone", func(s machine.Status, known bool) bool { return !known || s.Gone })
+}
+
+func (n *node) awaitEmpty() {
+	n.Helper()
+	testenv.Eventually(n, func() (err error) {
+		left, _ := os.ReadDir(n.config.Dir)
+		n.change(func() {
+			leased := false
+			for _, mac := range n.macs {
+				_, has := n.Lookup(mac)
+				leased = leased || has
+			}
+			if len(left)+len(n.taps)+len(n.host.Dirs()) > 0 || leased {
+				err = fmt.Errorf("left behind: files %v, taps %v, VMs %v, a lease: %t", left, n.taps, n.host.Dirs(), leased)
+			}
+		})
+		return err
+	})
+}
+
+func (n *node) killVM() {
+	testenv.Must(n, testenv.Value(n.host.Adopt(n.Context(), n.host.Dirs()[0]))(n).Stop(n.Context()))
+}
+
+func (n *node) data(status machine.Status, name string) string {
+	return filepath.Join(n.config.Dir, status.ID, "data", name)
+}
+
+// wantMetric compares the series of the given name whose first label, if any, has the given value.
+func (n *node) wantMetric(name, label string, want float64) {
+	n.Helper()
+	for _, family := range testenv.Value(n.gathered.Gather())(n) {
+		for _, m := range family.GetMetric() {
+			if family.GetName() == name && (label == "" || m.GetLabel()[0].GetValue() == label) {
+				if got := m.GetGauge().GetValue() + m.GetCounter().GetValue() + float64(m.GetHistogram().GetSampleCount()); got != want {
+					n.Errorf("%s{%s} is %v, want %v", name, label, got, want)
+				}
+				return
+			}
+		}
+	}
+	n.Errorf("there is no %s{%s}", name, label)
+}

@@ -1,0 +1,71 @@
+package testenv
+
+import (
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
+	"os/exec"
+	"sync/atomic"
+	"testing"
+)
+
+// The sandbox has no other users, so counting gives free ports.
+var registries atomic.Int32
+
+// Registry is a real registry behind a proxy that can misbehave.
+type Registry struct {
+	// Address is its host:port.
+	Address string
+	fault   atomic.Pointer[Fault]
+}
+
+// Fault returns true if it has answered a request in the registry's place.
+type Fault func(http.ResponseWriter, *http.Request) bool
+
+// Status answers every request with the given status and no body.
+func Status(code int) Fault {
+	return func(w http.ResponseWriter, _ *http.Request) bool {
+		w.WriteHeader(code)
+		return true
+	}
+}
+
+// NewRegistry starts an empty one, which ends with the test.
+func NewRegistry(t testing.TB) *Registry {
+	t.Helper()
+	behind := fmt.Sprintf("127.0.0.1:%d", 5000+registries.Add(1))
+	line, env, err := Tools(t).Registry(t.TempDir(), behind)
+	Must(t, err)
+	cmd := exec.CommandContext(t.Context(), line[0], line[1:]...)
+	cmd.Env = env
+	Must(t, cmd.Start())
+	t.Cleanup(func() { _ = cmd.Wait() })
+	Eventually(t, func() error {
+		conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", behind)
+		if err != nil {
+			return err
+		}
+		return conn.Close()
+	})
+
+	r := &Registry{}
+	r.Break(nil)
+	proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: behind})
+	proxy.ErrorLog = log.New(io.Discard, "", 0)
+	front := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+		if fault := *r.fault.Load(); fault == nil || !fault(w, request) {
+			proxy.ServeHTTP(w, request)
+		}
+	}))
+	t.Cleanup(front.Close)
+	r.Address = front.Listener.Addr().String()
+	return r
+}
+
+// Break puts fault in front of the registry, until it is called with nil.
+func (r *Registry) Break(fault Fault) { r.fault.Store(&fault) }

@@ -1,0 +1,46 @@
+package metrics
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/testutil"
+)
+
+// These names are a promise, and an alert needs each from start-up.
+func TestEverySeriesExistsBeforeAnythingHappens(t *testing.T) {
+	registry := prometheus.NewPedanticRegistry()
+	New(registry, "qemu", []string{"RegistryError"}).Count(func() Census { return Census{ByState: map[string]int{"ready": 0}} })
+	families, err := registry.Gather()
+	if err != nil {
+		t.Fatal(err)
+	}
+	var got []string
+	for _, family := range families {
+		series, name := family.GetMetric()[0], family.GetName()
+		for _, label := range series.GetLabel() {
+			name += " " + label.GetName()
+		}
+		got = append(got, name)
+		if b := series.GetHistogram().GetBucket(); len(b) > 0 && (b[0].GetUpperBound() > 0.01 || b[len(b)-1].GetUpperBound() < 1800) {
+			t.Errorf("the buckets of %s do not span milliseconds to half an hour", name)
+		}
+	}
+	const want = `cocoon_vk_snapshot_pull_duration_seconds
+cocoon_vk_snapshot_push_duration_seconds namespace
+cocoon_vk_snapshot_save_duration_seconds namespace
+cocoon_vk_vm_boot_duration_seconds backend mode namespace
+torpor_address_wait_duration_seconds
+torpor_failures_total reason
+torpor_snapshot_bytes_total direction
+torpor_vms state
+torpor_vms_address_overdue
+torpor_wake_duration_seconds source`
+	if strings.Join(got, "\n") != want {
+		t.Errorf("got:\n%s", strings.Join(got, "\n"))
+	}
+	if problems, err := testutil.GatherAndLint(registry); err != nil || len(problems) > 0 {
+		t.Error(problems, err)
+	}
+}
