@@ -65,8 +65,7 @@ func (p *Provider) handOver(name cache.ObjectName) {
 		return // It is gone, and departed hears of that.
 	}
 	_, known := p.machines.Status(string(pod.UID))
-	ended := pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
-	if known || !ended {
+	if known || !hasEnded(pod) {
 		in := p.translator.intent(pod, wantOf(pod, pod.DeletionTimestamp != nil))
 		if !known && !in.Want.Leaving() {
 			p.noteIgnored(pod, ignoredIn(pod))

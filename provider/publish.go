@@ -62,24 +62,44 @@ func (p *Provider) publishNamed(ctx context.Context, name cache.ObjectName) erro
 }
 
 func (p *Provider) publish(ctx context.Context, pod *corev1.Pod) error {
-	pods := p.client.CoreV1().Pods(pod.Namespace)
 	status, known := p.machines.Status(string(pod.UID))
 	if pod.DeletionTimestamp != nil && (!known || status.Gone) {
-		if grace := pod.DeletionGracePeriodSeconds; grace != nil && *grace == 0 {
-			return nil // Only a finalizer holds it.
-		}
-		return pods.Delete(ctx, pod.Name, metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: metav1.NewUIDPreconditions(string(pod.UID))})
+		return p.remove(ctx, pod)
 	}
 	if !known || status.Withheld {
 		return nil
 	}
+	return p.write(ctx, pod, status)
+}
 
+// remove ends a terminating pod whose VM has been dealt with.
+func (p *Provider) remove(ctx context.Context, pod *corev1.Pod) error {
+	// A finalizer keeps the pod, and a Job's waits for a terminal phase.
+	if len(pod.Finalizers) > 0 && !hasEnded(pod) {
+		final := machine.Status{Generation: generationOf(pod), Ended: time.Now()}
+		final.Report = lifecycle.Report{Finished: true, ExitCode: machine.Killed, Reason: "Deleted"}
+		if err := p.write(ctx, pod, final); err != nil {
+			return err
+		}
+	}
+	if grace := pod.DeletionGracePeriodSeconds; grace != nil && *grace == 0 {
+		return nil
+	}
+	return p.client.CoreV1().Pods(pod.Namespace).Delete(ctx, pod.Name,
+		metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: metav1.NewUIDPreconditions(string(pod.UID))})
+}
+
+func hasEnded(pod *corev1.Pod) bool {
+	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+}
+
+func (p *Provider) write(ctx context.Context, pod *corev1.Pod, status machine.Status) error {
 	patch, err := patchBetween(pod, withStatus(pod, status, p.node.Address.String(), time.Now()))
 	if patch == nil {
 		return err
 	}
 	// Annotations go through the status subresource too, so that both change at once.
-	if _, err := pods.Patch(ctx, pod.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status"); err != nil {
+	if _, err := p.client.CoreV1().Pods(pod.Namespace).Patch(ctx, pod.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status"); err != nil {
 		return err
 	}
 	if pod.Annotations[stateAnnotation] == string(lifecycle.Failed) && (status.State == lifecycle.Ready || status.State == lifecycle.Creating) {

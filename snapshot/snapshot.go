@@ -79,8 +79,13 @@ func Commit(dir, writer string, machine json.RawMessage, names []string) (Snapsh
 	return s, durable.Write(filepath.Join(dir, descriptionFile), s)
 }
 
-// Revoke ends the snapshot in dir and leaves its files.
-func Revoke(dir string) error { return os.RemoveAll(filepath.Join(dir, descriptionFile)) }
+// Revoke durably ends the snapshot in dir, if there is one, and leaves its files.
+func Revoke(dir string) error {
+	if err := os.RemoveAll(filepath.Join(dir, descriptionFile)); err != nil {
+		return err
+	}
+	return durable.Sync(dir)
+}
 
 // Open returns the snapshot in dir. One that lacks a file is absent.
 func Open(dir string) (Snapshot, error) {

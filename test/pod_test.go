@@ -71,6 +71,19 @@ func TestWhatCannotBeHonouredIsRefusedByName(t *testing.T) {
 	}
 }
 
+func TestAPodThatAFinalizerKeepsEnds(t *testing.T) {
+	r := newRig(t)
+	g := r.create("held", "node-1", func(pod *corev1.Pod) { pod.Finalizers = []string{"example.com/hold"} })
+	g.await("creating", "DHCP lease")
+	r.run("kubectl", "delete", "pod", "held", "--wait=false")
+	g.until("ended", func() bool { return g.pod.Status.Phase == corev1.PodFailed })
+	if r.hypervisors() != 0 || g.state() != "" || g.pod.Annotations[idAnnotation] != "" {
+		t.Errorf("the VM or its marks are left: %v", g.pod.Annotations)
+	}
+	r.run("kubectl", "patch", "pod", "held", "--type=merge", "--patch", `{"metadata":{"finalizers":null}}`)
+	g.awaitGone()
+}
+
 func same[T comparable](what string, got, want T) error {
 	if got != want {
 		return fmt.Errorf("%s: got %v, want %v", what, got, want)

@@ -250,6 +250,9 @@ func (g *guest) files() string {
 
 func (g *guest) tagged() bool {
 	host, prefix, _ := strings.Cut(os.Getenv("OCI_REGISTRY"), "/")
-	tags, _ := lab.Get(g.ctx, fmt.Sprintf("http://%s/v2/%s/vk-default-%s/tags/list", host, prefix, g.pod.Name))
+	tags, err := lab.Get(g.ctx, fmt.Sprintf("http://%s/v2/%s/vk-default-%s/tags/list", host, prefix, g.pod.Name))
+	if !strings.Contains(tags, "NAME_UNKNOWN") {
+		testenv.Must(g, err)
+	}
 	return strings.Contains(tags, `"hibernate"`)
 }

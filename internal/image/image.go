@@ -55,6 +55,8 @@ type Store struct {
 
 	mu   sync.Mutex
 	busy map[string]chan struct{}
+	// unusable spares a download that would end as the last did.
+	unusable sync.Map
 }
 
 // Open clears dir of unfinished work. Only one store may use it at a time.
@@ -100,10 +102,15 @@ func (s *Store) disk(ctx context.Context, reference string, size int64, path str
 		return Config{}, err
 	}
 	defer release()
+	if known, ok := s.unusable.Load(name); ok {
+		return Config{}, known.(error)
+	}
 	cached := filepath.Join(s.dir, name)
 	if err = os.Chtimes(cached, time.Time{}, time.Now()); errors.Is(err, os.ErrNotExist) {
 		s.prune(func(string) bool { return false })
-		err = s.convert(ctx, img, size, cached)
+		if err = s.convert(ctx, img, size, cached); errors.Is(err, ErrUnusable) {
+			s.unusable.Store(name, err)
+		}
 	}
 	if err != nil {
 		return Config{}, err
@@ -190,12 +197,15 @@ func (s *Store) convert(ctx context.Context, img v1.Image, size int64, path stri
 	// The file is one hole, so nothing in it needs to be cleared.
 	cmd := exec.CommandContext(ctx, s.mke2fs, "-q", "-t", "ext4", "-b", "4096", "-I", "256", "-m", "0",
 		"-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard", "-d", root, disk)
+	cmd.Env = append(os.Environ(), "LC_ALL=C")
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	runtime.LockOSThread() // The signal follows the thread that started the child.
 	said, err := cmd.CombinedOutput()
 	runtime.UnlockOSThread()
-	if err != nil {
-		return fmt.Errorf("make a disk of %d MiB (is it large enough?): %w: %.400s", size>>20, err, said)
+	if err != nil && strings.Contains(string(said), "Could not allocate") {
+		return fmt.Errorf("%w: it is too large for a disk of %d MiB; raise ephemeral-storage", ErrUnusable, size>>20)
+	} else if err != nil {
+		return fmt.Errorf("make a disk of %d MiB: %w: %.400s", size>>20, err, said)
 	}
 	return durable.Rename(disk, path)
 }

@@ -154,6 +154,16 @@ func TestAnImageIsConvertedOnceAndCopiedPrivately(t *testing.T) {
 		t.Errorf("the layer was fetched %d times, or work was left behind", fetched.Load())
 	}
 
+	img = imageOf(t, "big="+strings.Repeat("x", 3<<20))
+	large, largeLayer := push("larger", img), testenv.Value(img.Manifest())(t).Layers[0].Digest.String()
+	for range 2 {
+		_, err := store.Disk(t.Context(), large, 2<<20, filepath.Join(dir, "refused"))
+		testenv.Refused(t, err, "too large for a disk of 2 MiB", ErrUnusable.Error())
+		server.Break(func(w http.ResponseWriter, r *http.Request) bool {
+			return strings.HasSuffix(r.URL.Path, largeLayer) && testenv.Status(http.StatusTooManyRequests)(w, r)
+		})
+	}
+	server.Break(nil)
 	for says, reference := range map[string]string{
 		"could not parse": "UPPER case",
 		`"arm64"`:         push("arm", testenv.Value(mutate.ConfigFile(img, &v1.ConfigFile{Architecture: "arm64"}))(t)),

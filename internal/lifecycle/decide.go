@@ -18,6 +18,7 @@ const (
 	Finish  Step = "recording the command's exit"
 	Save    Step = "saving memory and disk"
 	Stop    Step = "stopping the hypervisor"
+	Inspect Step = "reading the local snapshot"
 	Push    Step = "pushing the snapshot, which is safe on the node, to the registry"
 	Pull    Step = "pulling the snapshot from the registry"
 	Restore Step = "waking the VM"
@@ -75,6 +76,8 @@ func decideLive(want Want, f Facts) Step {
 
 func decideSaved(want Want, f Facts) Step {
 	switch {
+	case f.Unsure && !f.Pushed:
+		return Inspect
 	case f.Local && want == Run:
 		return Restore
 	case f.Local && f.Registry && !f.Pushed:
@@ -92,12 +95,12 @@ func disposable(want Want, f Facts) bool {
 	case !f.Used || f.Stage == Finished:
 		return true
 	case want == Keep:
-		return f.Stage == Saved && f.Pushed && !f.Local
+		return f.Stage == Saved && f.Pushed && !f.Local && !f.Unsure
 	case !f.Registry:
 		return true
 	case f.Stage == Saved:
 		// Whoever deletes a sleeping pod counts on its snapshot being in the registry.
-		return f.Pushed || !f.Local
+		return f.Pushed || !f.Local && !f.Unsure
 	default:
 		return want == Delete
 	}

@@ -87,6 +87,8 @@ type Facts struct {
 	Registry bool
 	// Local and Pushed say where a Saved machine's snapshot is.
 	Local, Pushed bool
+	// Unsure means that the local snapshot could not be read, and may be whole.
+	Unsure bool
 
 	Address netwatch.Evidence
 	Agent   guest.Status

@@ -92,9 +92,10 @@ func everything() iter.Seq2[Want, Facts] {
 		for want := Unknown; want <= Delete; want++ {
 			for _, stage := range []Stage{None, Blank, Cold, Live, Saved, Finished, Discarded} {
 				for vm := Unseen; vm <= Broken; vm++ {
-					for bits := range 1 << 9 {
+					for bits := range 1 << 10 {
 						bit := func(n int) bool { return bits>>n&1 == 1 }
 						f := Facts{Stage: stage, VM: vm, Owned: bit(0) && stage != None, Used: bit(1), Registry: bit(2), Local: bit(3), Pushed: bit(4) && bit(2), Expired: bit(5)}
+						f.Unsure = bit(9) && !f.Local
 						f.Address = netwatch.Evidence{Address: address, Confirmed: bit(6)}
 						if bit(7) {
 							f.Agent.Command = guest.Running
@@ -131,6 +132,8 @@ func TestPromisesHoldInEveryState(t *testing.T) {
 			"hibernated is not live":                    report.State == Hibernated && (report.Live || f.VM != Absent || f.Registry && !f.Pushed && f.Local),
 			"only a deadline fails a VM that can retry": report.State == Failed && !f.Expired,
 			"a pod waits for its hypervisor to end":     report.Gone && f.Owned && f.VM != Absent,
+			"a pod waits for the registry to be right":  report.Gone && f.Owned && step != Idle && step != Discard,
+			"an unread snapshot is not an absent one":   f.Stage == Saved && f.Unsure && f.Used && f.Registry && !f.Pushed && (step == Discard || step == Pull),
 			"no running guest is handed over":           Inheritable(want, f) && f.VM != Absent,
 		} {
 			if broken {

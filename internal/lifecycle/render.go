@@ -53,9 +53,11 @@ func Render(want Want, f Facts) Report {
 	failing := step != Idle && f.Problem.Step == step
 	r := Report{
 		Live: f.Owned && f.Stage == Live && (f.VM == Running || f.VM == Silent) && f.Doing != Save,
-		// A failed push or clean-up goes on without the pod.
-		Gone: want.Leaving() && (!f.Owned || f.VM == Absent && (failing || step == Idle && f.Doing == Idle)),
 	}
+	// While a pod exists, no successor starts from what the registry holds. So it
+	// stays until that is right, unless no retry can make it so.
+	pointless := failing && (step == Discard || f.Problem.Reason == SnapshotConflict || f.Problem.Reason.Permanent())
+	r.Gone = want.Leaving() && (!f.Owned || f.VM == Absent && (pointless || step == Idle && f.Doing == Idle))
 	switch {
 	case want == Unknown, f.VM == Unseen && !failing:
 		return Report{Withheld: true}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/testenv"
 )
 
 // stays checks the state at every step of the fake clock.
@@ -96,4 +97,20 @@ func TestAFullSubnetIsAWait(t *testing.T) {
 		n.leave("0", lifecycle.Delete)
 		n.run("sixth")
 	})
+}
+
+func TestAGuestThatConfirmedWhileTheDaemonWasDownIsNotLate(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.mute = true
+		n.Set(pod("a", lifecycle.Run))
+		status := n.await("a", lifecycle.Creating, "DHCP lease")
+		n.stop()
+		n.mute = false
+		testenv.Must(n, n.Release(status.ID)) // The lease table was lost, too.
+		time.Sleep(time.Hour)
+		n.restart()
+		n.run("a")
+		synctest.Wait()
+		n.wantEvents("AddressConfirmed")
+	}, func(c *machine.Config) { c.AddressDeadline = time.Minute })
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/snapshot"
 )
 
 // stop ends a hypervisor whose guest is saved, finished, discarded or broken.
@@ -38,9 +39,18 @@ func (w *worker) finish(context.Context, Intent) error {
 
 // discard goes on even if it cannot be recorded, because deleting is what
 // frees a full disk.
-func (w *worker) discard(context.Context, Intent) error {
+func (w *worker) discard(ctx context.Context, _ Intent) error {
 	r := w.record
-	r.Stage, r.Retire = lifecycle.Discarded, r.Stage != lifecycle.Saved && r.Snapshot.ID != ""
+	// That it was pushed once does not prove that the local copy is a spare.
+	if r.Stage == lifecycle.Saved && w.pushed() && (w.localErr == nil || unsure(w.localErr)) {
+		if _, err := w.Remote.Lookup(ctx, w.name, ""); errors.Is(err, snapshot.ErrAbsent) {
+			r.Snapshot = savedAs{ID: r.Snapshot.ID}
+			return w.store(r)
+		} else if err != nil && !errors.Is(err, snapshot.ErrUnreadable) {
+			return because(lifecycle.Registry, err)
+		}
+	}
+	r.Stage, r.Retire = lifecycle.Discarded, r.Snapshot.ID != "" && r.Stage != lifecycle.Saved && w.checkLocal() != nil
 	w.note(r)
 	return nil
 }

@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -127,6 +128,35 @@ func TestACrashIsFinalUnderRestartPolicyNever(t *testing.T) {
 		n.stays("a", lifecycle.Failed, time.Minute)
 		n.leave("a", lifecycle.Delete)
 		n.awaitEmpty()
+	})
+}
+
+func TestAnEvictionAfterACrashKeepsTheDisk(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		never := func(in *machine.Intent) { in.Spec.Restart = guest.Never }
+		n.run("a", never)
+		status, _ := n.Status("a")
+		n.stop()
+		n.killVM()
+		n.restart()
+		n.Set(pod("a", lifecycle.Keep, never))
+		n.until("a", "saved and gone", func(s machine.Status, _ bool) bool { return s.Gone })
+		if _, err := os.Stat(n.data(status, "snapshot.json")); err != nil {
+			n.Error(err)
+		}
+	})
+}
+
+func TestAHypervisorThatDiesBeforeItsGuestRanCostsNoMemory(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		id := n.run("a")
+		path := filepath.Join(n.config.Dir, n.hibernate("a").ID, "record.json")
+		n.stop()
+		// As it is on disk between a restore and its resume.
+		text := strings.Replace(string(testenv.Value(os.ReadFile(path))(n)), `"saved"`, `"live"`, 1)
+		testenv.Must(n, os.WriteFile(path, []byte(text), 0o600))
+		n.restart()
+		n.resume("a", id)
 	})
 }
 

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"slices"
 	"time"
 
@@ -34,6 +35,9 @@ func (w *worker) save(ctx context.Context, in Intent) error {
 
 func (w *worker) capture(ctx context.Context) error {
 	r := w.record
+	if err := snapshot.Revoke(w.path(dataDir)); err != nil {
+		return err
+	}
 	own, err := w.instance.Save(ctx, w.path(dataDir))
 	if err != nil {
 		return because(lifecycle.Hypervisor, err)
@@ -50,13 +54,24 @@ func (w *worker) capture(ctx context.Context) error {
 	return w.store(r)
 }
 
+// inspect only shows why the local snapshot cannot be read. Every pass reads it again.
+func (w *worker) inspect(context.Context, Intent) error { return w.localErr }
+
+// transferFailed tells the node's disk from the registry.
+func transferFailed(err error) error {
+	if _, local := errors.AsType[*fs.PathError](err); local {
+		return because(lifecycle.Storage, err)
+	}
+	return because(lifecycle.Registry, err)
+}
+
 func (w *worker) push(ctx context.Context, in Intent) error {
 	began := time.Now()
 	stored, err := w.Remote.Push(ctx, w.name, w.path(dataDir), w.record.lineage())
 	if errors.Is(err, snapshot.ErrConflict) {
 		return because(lifecycle.SnapshotConflict, fmt.Errorf("%w; delete the tag if this VM is the one to keep", err))
 	} else if err != nil {
-		return because(lifecycle.Registry, err)
+		return transferFailed(err)
 	}
 	r := w.record
 	r.Snapshot = w.savedAs(stored)
@@ -71,6 +86,9 @@ func (w *worker) push(ctx context.Context, in Intent) error {
 // pull fetches exactly the snapshot that the record names, and never an older one.
 func (w *worker) pull(ctx context.Context, _ Intent) error {
 	lost := func(why string) error {
+		if unsure(w.localErr) {
+			return w.localErr
+		}
 		return because(lifecycle.StateLost, fmt.Errorf(
 			"the VM's snapshot is not on this node (%w) and %s; put either copy back, or replace the pod", w.localErr, why))
 	}
@@ -91,7 +109,7 @@ func (w *worker) pull(ctx context.Context, _ Intent) error {
 	if errors.Is(err, snapshot.ErrUnreadable) {
 		return unusable(err)
 	} else if err != nil {
-		return because(lifecycle.Registry, err)
+		return transferFailed(err)
 	}
 	w.launch = launch{began: began, restored: true, pulled: true}
 	w.Metrics.Pulled(time.Since(began), stored.Bytes)

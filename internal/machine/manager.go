@@ -104,11 +104,9 @@ func Open(config Config) (*Manager, error) {
 		if m.byName[r.Name] != nil || m.byPod[r.Pod.UID] != nil {
 			return nil, fmt.Errorf("read the VM records: %s repeats the VM name or the pod of another in %s", r.ID, config.Dir)
 		}
-		w := m.worker(r.Name)
+		w := m.assign(&claimant{Intent: Intent{Pod: r.Pod}, since: time.Now()}, r.Name)
 		w.record, w.presence = r, lifecycle.Unseen
-		w.settling = r.Stage == lifecycle.Live && r.Wait.Since.IsZero()
-		w.pods = []*claimant{{Intent: Intent{Pod: r.Pod}, since: time.Now()}}
-		m.byPod[r.Pod.UID] = w
+		w.settling = r.Stage == lifecycle.Live
 	}
 	config.Metrics.Count(m.census)
 	return m, nil
@@ -157,21 +155,20 @@ func (m *Manager) Set(in Intent) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	w := m.byPod[in.Pod.UID]
-	// A pod may correct its VM's name until a machine bears it.
-	if w != nil && w.name != in.Spec.Name && w.record.Pod.UID != in.Pod.UID && w.doing.step != lifecycle.Claim {
-		w.drop(in.Pod.UID)
-		signal(w.wake)
-		w = nil
-	}
 	if w == nil {
 		if in.Want.Leaving() {
 			return
 		}
-		w = m.worker(in.Spec.Name)
-		w.pods = append(w.pods, &claimant{Intent: Intent{Pod: in.Pod}})
-		m.byPod[in.Pod.UID] = w
+		w = m.assign(&claimant{Intent: Intent{Pod: in.Pod}}, in.Spec.Name)
 	}
 	w.hear(in)
+}
+
+func (m *Manager) assign(pod *claimant, name string) *worker {
+	w := m.worker(name)
+	w.pods, m.byPod[pod.Pod.UID] = append(w.pods, pod), w
+	signal(w.wake)
+	return w
 }
 
 // Sweep tells the manager which pods the cluster has for this node. No one asked
@@ -196,7 +193,8 @@ func (w *worker) hear(in Intent) {
 		signal(w.wake)
 	}
 	pod.Intent = in
-	if w.doing.step.Interruptible() && !w.doing.same(w.plan()) {
+	// Nothing is worth finishing for a machine that is given up.
+	if next := w.plan(); w.doing.step != lifecycle.Idle && !w.doing.same(next) && (w.doing.step.Interruptible() || next.step == lifecycle.Discard) {
 		w.interrupt()
 	}
 }

@@ -1,6 +1,7 @@
 package machine_test
 
 import (
+	"errors"
 	"net/http"
 	"os"
 	"strings"
@@ -10,6 +11,7 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/snapshot"
 )
 
 func inOtherNamespace(in *machine.Intent) { in.Pod.Namespace = "others" }
@@ -60,6 +62,84 @@ func TestTwoPodsCannotShareAName(t *testing.T) {
 	})
 }
 
+// held checks that a leaving pod stays for an error.
+func (n *node) held(uid string, want lifecycle.Want, says string) {
+	n.Helper()
+	n.Set(pod(uid, want))
+	if status := n.until(uid, "failing", func(s machine.Status, _ bool) bool { return strings.Contains(s.Message, says) }); status.Gone {
+		n.Fatalf("the pod may go: %+v", status)
+	}
+}
+
+func TestAPodStartsOverIfEditedBeforeItHasState(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		id := n.run("evicted")
+		n.leave("evicted", lifecycle.Keep)
+		n.change(func() { n.imageErr = errBroken })
+		typo := func(in *machine.Intent) { in.Spec.Name = "dsek" }
+		n.Set(pod("a", lifecycle.Run, typo))
+		n.await("a", lifecycle.Creating, errBroken.Error())
+		n.Set(pod("a", lifecycle.Run, typo, func(in *machine.Intent) { in.Spec.MustRestore = true }))
+		n.await("a", lifecycle.Failed, "must start from a snapshot")
+		n.Set(pod("a", lifecycle.Run, typo))
+		n.await("a", lifecycle.Creating, errBroken.Error())
+		n.resume("a", id)
+		n.restart()
+		n.leave("a", lifecycle.Delete)
+		n.awaitEmpty()
+	})
+}
+
+func TestANameCorrectedDuringTheLookupIsTheOneUsed(t *testing.T) {
+	registry, one, two := twoNodes(t)
+	id := one.run("a")
+	one.leave("a", lifecycle.Release)
+	stalled := make(chan struct{}, 16)
+	registry.Break(stall("/dsek/", stalled))
+	two.Set(pod("b", lifecycle.Run, func(in *machine.Intent) { in.Spec.Name = "dsek" }))
+	<-stalled
+	two.resume("b", id)
+}
+
+// stall answers no request whose path has the given part.
+func stall(part string, stalled chan<- struct{}) testenv.Fault {
+	return func(_ http.ResponseWriter, r *http.Request) bool {
+		if !strings.Contains(r.URL.Path, part) {
+			return false
+		}
+		stalled <- struct{}{}
+		<-r.Context().Done()
+		return true
+	}
+}
+
+func TestTheLocalCopyStaysUntilTheRegistryIsSeenToHaveIt(t *testing.T) {
+	_, one, two := twoNodes(t)
+	id := one.run("a")
+	status := one.hibernate("a")
+	testenv.Must(t, one.config.Remote.Retire(t.Context(), "desk", snapshot.Lineage{Writer: status.ID}))
+	one.leave("a", lifecycle.Release)
+	two.resume("b", id)
+}
+
+func TestAnUnreadSnapshotIsNotALostOne(t *testing.T) {
+	registry, one, two := twoNodes(t)
+	id := one.run("a")
+	registry.Break(testenv.Status(http.StatusBadGateway))
+	one.Set(pod("a", lifecycle.Sleep))
+	path := one.data(one.await("a", lifecycle.Hibernating, "502"), "memory")
+	// A link to itself gives an error that proves nothing.
+	testenv.Must(t, errors.Join(os.Rename(path, path+".away"), os.Symlink(path, path)))
+	one.await("a", lifecycle.Hibernating, "symbolic links")
+	one.Set(pod("a", lifecycle.Run))
+	one.await("a", lifecycle.Creating, "symbolic links")
+	one.held("a", lifecycle.Release, "symbolic links")
+	testenv.Must(t, os.Rename(path+".away", path))
+	registry.Break(nil)
+	one.leave("a", lifecycle.Release)
+	two.resume("b", id)
+}
+
 func twoNodes(t *testing.T) (registry *testenv.Registry, one, two *node) {
 	t.Parallel()
 	registry = testenv.NewRegistry(t)
@@ -89,10 +169,10 @@ func TestADeletedVMDoesNotComeBackFromItsOldSnapshot(t *testing.T) {
 	one.hibernate("a")
 	one.resume("a", id)
 	registry.Break(testenv.Status(http.StatusBadGateway))
-	one.leave("a", lifecycle.Delete)
+	one.held("a", lifecycle.Delete, "502")
 	one.restart()
 	registry.Break(nil)
-	one.awaitEmpty()
+	one.leave("a", lifecycle.Delete)
 	if two.run("b") == id {
 		t.Error("the guest was rolled back")
 	}
@@ -119,26 +199,19 @@ func TestARegistryErrorIsNotAnAbsentSnapshot(t *testing.T) {
 	two.resume("b", id)
 }
 
-func TestAPushOutlivesItsPodAndGivesWayToAWake(t *testing.T) {
+func TestAPushHoldsItsPodAndGivesWayToAWake(t *testing.T) {
 	registry, one, two := twoNodes(t)
 	id := one.run("a")
 	stalled := make(chan struct{}, 16)
-	registry.Break(func(_ http.ResponseWriter, r *http.Request) bool {
-		if !strings.Contains(r.URL.Path, "/blobs/") {
-			return false
-		}
-		stalled <- struct{}{}
-		<-r.Context().Done()
-		return true
-	})
+	registry.Break(stall("/blobs/", stalled))
 	one.Set(pod("a", lifecycle.Sleep))
 	<-stalled
 	one.resume("a", id)
 
 	registry.Break(testenv.Status(http.StatusTooManyRequests))
-	one.leave("a", lifecycle.Release)
+	one.held("a", lifecycle.Release, "429")
 	registry.Break(nil)
-	one.awaitEmpty()
+	one.leave("a", lifecycle.Release)
 	two.resume("b", id)
 }
 

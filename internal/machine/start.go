@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"time"
 
@@ -17,8 +18,8 @@ import (
 )
 
 const (
-	// killed is the exit code of a command whose VM ended under it.
-	killed = 137
+	// Killed is the exit code of a command whose VM ended under it.
+	Killed = 137
 	// A run this long resets the delay between restarts, as on a kubelet.
 	healthyRun = 10 * time.Minute
 )
@@ -37,11 +38,7 @@ func (w *worker) adopt(ctx context.Context, _ Intent) error {
 	return nil
 }
 
-// build takes image and size from the pod as it is now, so that a mistake can be corrected.
 func (w *worker) build(ctx context.Context, in Intent) error {
-	if in.Spec.Refusal != "" {
-		return because(lifecycle.InvalidPod, errors.New(in.Spec.Refusal))
-	}
 	if err := os.MkdirAll(w.path(dataDir), 0o700); err != nil {
 		return err
 	}
@@ -58,7 +55,7 @@ func (w *worker) build(ctx context.Context, in Intent) error {
 		return err
 	}
 	r := w.record
-	r.Stage, r.Machine.Image, r.Machine.Size, r.Machine.Config = lifecycle.Cold, in.Spec.Image, in.Spec.Size, config
+	r.Stage, r.Machine.Config = lifecycle.Cold, config
 	return w.store(r)
 }
 
@@ -94,15 +91,20 @@ func (w *worker) restore(ctx context.Context, in Intent) error {
 	return err
 }
 
+// connect gives the machine its address and its tap, or finds them in place.
+func (w *worker) connect() (address netip.Addr, tap string, err error) {
+	r := w.record
+	if address, err = w.Network.Reserve(r.ID, r.Machine.mac(), r.Machine.Address); err == nil {
+		tap, err = w.Network.Plug(r.ID)
+	}
+	return address, tap, because(lifecycle.Network, err)
+}
+
 // start creates a paused VM, and then stores the stage that lets it run.
 func (w *worker) start(r record, create func(vm.Spec) (vm.Instance, error)) error {
-	address, err := w.Network.Reserve(r.ID, r.Machine.mac(), r.Machine.Address)
+	address, tap, err := w.connect()
 	if err != nil {
-		return because(lifecycle.Network, err)
-	}
-	tap, err := w.Network.Plug(r.ID)
-	if err != nil {
-		return because(lifecycle.Network, err)
+		return err
 	}
 	if err := os.MkdirAll(w.path(runDir), 0o700); err != nil {
 		return err
@@ -123,6 +125,7 @@ func (w *worker) start(r record, create func(vm.Spec) (vm.Instance, error)) erro
 		return errors.Join(err, w.instance.Stop(context.Background()))
 	}
 	w.locked(func() { w.settling = false })
+	w.expired = false
 	return nil
 }
 
@@ -133,14 +136,20 @@ func (w *worker) resume(ctx context.Context, _ Intent) error {
 	return because(lifecycle.Hypervisor, w.instance.Resume(ctx))
 }
 
-// recover deals with a guest that ended by itself. Its memory is gone, and its disk is kept.
+// recover deals with a hypervisor that ended by itself. The disk is always kept.
 func (w *worker) recover(_ context.Context, in Intent) error {
 	r := w.record
 	problem := lifecycle.Problem{Step: lifecycle.Boot, Reason: lifecycle.VMExited, Message: "the VM ended unexpectedly; its memory is lost and its disk is kept"}
-	r.Stage, r.Restarts, r.Reruns = lifecycle.Cold, r.Restarts+r.Reruns+1, 0
-	if !in.Spec.Restart.Restarts(killed) {
-		r = w.record
-		r.Stage, r.ExitCode, r.Ended = lifecycle.Finished, killed, time.Now()
+	switch unused := w.checkLocal(); {
+	case unused == nil:
+		r.Stage, problem.Step, problem.Message = lifecycle.Saved, lifecycle.Restore, "the hypervisor ended before its guest ran; the snapshot is whole"
+	case unsure(unused):
+		return unused
+	case in.Spec.Restart.Restarts(Killed) || in.Want.Leaving():
+		// A leaving pod's policy does not speak for its successor.
+		r.Stage, r.Restarts, r.Reruns = lifecycle.Cold, r.Restarts+r.Reruns+1, 0
+	default:
+		r.Stage, r.ExitCode, r.Ended = lifecycle.Finished, Killed, time.Now()
 	}
 	if err := errors.Join(w.Network.Unplug(r.ID), w.store(r)); err != nil {
 		return err

@@ -58,12 +58,13 @@ func (w *worker) facts(pod *claimant) lifecycle.Facts {
 	r := w.record
 	f := lifecycle.Facts{
 		Stage: r.Stage, VM: w.presence, Owned: r.Pod.UID == pod.Pod.UID, Used: r.used(),
-		Registry: w.Remote != nil, Local: w.local, Pushed: w.pushed(),
+		Registry: w.Remote != nil, Local: w.localErr == nil, Pushed: w.pushed(),
+		Unsure:  unsure(w.localErr),
 		Address: w.heard.address, Agent: w.heard.agent, Settling: w.settling, Wait: r.Wait, ExitCode: r.ExitCode,
 		Doing: w.doing.step, Problem: w.problem, Since: pod.since,
 	}
 	if deadline, ok := w.deadline(pod.Spec); ok {
-		f.Expired = !time.Now().Before(deadline)
+		f.Expired = !w.settling && !time.Now().Before(deadline)
 	}
 	return f
 }

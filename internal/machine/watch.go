@@ -14,8 +14,10 @@ import (
 
 const (
 	// settleTime is how long a guest that was taken back may take to answer
-	// before its pod stops being Ready.
-	settleTime = 15 * time.Second
+	// before its pod stops being Ready. One that was still waiting gets
+	// waitingSettleTime before it counts as late.
+	settleTime        = 15 * time.Second
+	waitingSettleTime = 2 * time.Second
 	// A console log is cut back to its end when it passes maxConsole.
 	maxConsole  = 4 << 20
 	keptConsole = 1 << 20
@@ -32,7 +34,6 @@ type watch struct {
 	began     time.Time
 	cancel    context.CancelFunc
 	listeners sync.WaitGroup
-	expired   bool
 }
 
 // launch is a start whose duration is still to be measured.
@@ -52,17 +53,32 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 		return lookAgain
 	}
 	if w.watch == nil {
+		// A guest that was taken back may have lost its lease, or the node its subnet.
+		address, _, err := w.connect()
+		if err != nil {
+			w.locked(func() { w.heard.address, w.settling = netwatch.Evidence{Problem: err.Error()}, false })
+			defer w.locked(w.announce)
+			return min(w.await(in), retryDelay.Max/4)
+		}
+		if r := w.record; address != r.Machine.Address {
+			r.Machine.Address = address
+			w.note(r)
+		}
 		w.startWatch(ctx, in)
 	}
 	var now heard
+	settle := settleTime
+	if !w.record.Wait.Since.IsZero() {
+		settle = waitingSettleTime
+	}
 	w.locked(func() {
 		now = w.heard
 		answered := now.address.Confirmed && now.agent.Command != ""
-		w.settling = w.settling && !answered && time.Since(w.watch.began) < settleTime
+		w.settling = w.settling && !answered && time.Since(w.watch.began) < settle
 	})
 	defer w.locked(w.announce)
 	if w.settling {
-		return settleTime - time.Since(w.watch.began)
+		return settle - time.Since(w.watch.began)
 	}
 	if now.agent.Command != "" && int(now.agent.Restarts) != w.record.Reruns {
 		// Stored with the next change, since a guest must not drive the node's disk.
@@ -74,7 +90,7 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 
 	if r := w.record; !r.Wait.Since.IsZero() {
 		waited := time.Since(r.Wait.Since)
-		r.Wait, w.watch.expired = lifecycle.Wait{}, false
+		r.Wait, w.expired = lifecycle.Wait{}, false
 		w.note(r)
 		w.Metrics.Confirmed(waited)
 		w.tell(in.Pod, false, "AddressConfirmed", "the guest confirmed its address %s after %s", now.address.Address, waited.Round(time.Millisecond))
@@ -108,8 +124,8 @@ func (w *worker) await(in Intent) time.Duration {
 	}
 	if deadline, ok := w.deadline(in.Spec); ok && time.Now().Before(deadline) {
 		rest = min(rest, time.Until(deadline))
-	} else if ok && !w.watch.expired {
-		w.watch.expired = true
+	} else if ok && !w.expired {
+		w.expired = true
 		w.Metrics.Failed(string(lifecycle.AddressDeadline))
 		w.tell(in.Pod, true, string(lifecycle.AddressDeadline), "no confirmed address within %s; the pod is marked failed until there is one", w.AddressDeadline)
 	}

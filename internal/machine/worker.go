@@ -57,9 +57,10 @@ type worker struct {
 	heard   heard
 
 	// Written under the lock by the worker alone, which may read them without it.
-	record    record
-	presence  lifecycle.Presence
-	local     bool
+	record   record
+	presence lifecycle.Presence
+	// localErr is why there is no local snapshot.
+	localErr  error
 	settling  bool
 	doing     task
 	interrupt context.CancelFunc
@@ -68,12 +69,12 @@ type worker struct {
 	// The worker's alone.
 	instance vm.Instance
 	watch    *watch
-	// localErr is why there is no local snapshot.
-	localErr error
 	// succeeded is the last task, if it did and nothing else has been planned since.
 	succeeded         task
 	attempts, crashes int
 	launch            launch
+	// expired means that the current wait's deadline has been announced.
+	expired bool
 }
 
 func (w *worker) path(parts ...string) string {
@@ -135,7 +136,20 @@ func (w *worker) plan() task {
 	if pod == nil {
 		return task{}
 	}
+	if w.outdated(pod) {
+		return task{lifecycle.Decide(lifecycle.Delete, w.facts(pod)), pod.Intent}
+	}
 	return task{lifecycle.Decide(pod.Want, w.facts(pod)), pod.Intent}
+}
+
+// outdated reports whether a machine that has no state yet was made for an
+// earlier version of its pod, which then starts over.
+func (w *worker) outdated(pod *claimant) bool {
+	r, spec := w.record, pod.Spec
+	if r.Pod.UID != pod.Pod.UID || r.used() || pod.Want == lifecycle.Unknown {
+		return false
+	}
+	return spec.Name != w.name || spec.MustRestore || spec.Refusal != "" || spec.Image != r.Machine.Image || spec.Size != r.Machine.Size
 }
 
 func (w *worker) run(ctx context.Context) {
@@ -169,14 +183,25 @@ func (w *worker) observe(ctx context.Context) {
 	if presence == lifecycle.Absent {
 		w.letGo()
 	}
-	w.localErr = snapshot.ErrAbsent
+	localErr := snapshot.ErrAbsent
 	if w.record.Stage == lifecycle.Saved {
-		var s snapshot.Snapshot
-		if s, w.localErr = snapshot.Open(w.path(dataDir)); w.localErr == nil && s.ID != w.record.Snapshot.ID {
-			w.localErr = errors.New("the local snapshot is an older one")
-		}
+		localErr = w.checkLocal()
 	}
-	w.locked(func() { w.presence, w.local = presence, w.localErr == nil })
+	w.locked(func() { w.presence, w.localErr = presence, localErr })
+}
+
+// checkLocal says why the machine's files are not the snapshot that its record names.
+func (w *worker) checkLocal() error {
+	s, err := snapshot.Open(w.path(dataDir))
+	if err == nil && s.ID != w.record.Snapshot.ID {
+		return fmt.Errorf("%w but another", snapshot.ErrAbsent)
+	}
+	return err
+}
+
+// unsure reports whether an error of checkLocal leaves the question open.
+func unsure(err error) bool {
+	return err != nil && !errors.Is(err, snapshot.ErrAbsent) && !errors.Is(err, snapshot.ErrUnreadable)
 }
 
 func ask(ctx context.Context, instance vm.Instance) lifecycle.Presence {
@@ -214,9 +239,15 @@ func (w *worker) begin(interrupt context.CancelFunc) (next task, rest time.Durat
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, pod := range slices.Clone(w.pods) {
-		if pod.Want.Leaving() && pod.Pod.UID != w.record.Pod.UID {
+		if pod.Pod.UID == w.record.Pod.UID || pod.Want == lifecycle.Unknown {
+			continue
+		}
+		if pod.Want.Leaving() {
 			w.drop(pod.Pod.UID)
 			w.observer.Changed(pod.Pod)
+		} else if pod.Spec.Name != w.name {
+			w.drop(pod.Pod.UID)
+			w.assign(pod, pod.Spec.Name)
 		}
 	}
 	if len(w.pods) == 0 {
@@ -301,6 +332,7 @@ var steps = map[lifecycle.Step]func(*worker, context.Context, Intent) error{
 	lifecycle.Finish:  (*worker).finish,
 	lifecycle.Save:    (*worker).save,
 	lifecycle.Stop:    (*worker).stop,
+	lifecycle.Inspect: (*worker).inspect,
 	lifecycle.Push:    (*worker).push,
 	lifecycle.Pull:    (*worker).pull,
 	lifecycle.Restore: (*worker).restore,
