@@ -30,7 +30,8 @@ type Driver interface {
 	// created on the given platform cannot continue here.
 	CanRestore(Platform) error
 	// Boot creates a paused VM with fresh memory. It fails if a VM already runs
-	// in spec.Dir, and on any failure leaves no process of its own.
+	// in spec.Dir, and on any failure leaves no process of its own. A spec that
+	// the driver cannot honour is errors.ErrUnsupported.
 	Boot(ctx context.Context, spec Spec) (Instance, error)
 	// Restore is Boot for a saved VM. Spec's sizes, files and MACs must be those
 	// that were saved; its paths and taps may differ. The saved VM stays valid
@@ -60,10 +61,20 @@ type Instance interface {
 	// DialAgent opens a byte stream to the agent in the guest, one at a time.
 	// Bytes sent before the agent listens may be lost.
 	DialAgent(ctx context.Context) (net.Conn, error)
-	// Done is closed when the process has exited.
+	// Done is closed when the process has exited, as it does when its guest
+	// powers off or reboots.
 	Done() <-chan struct{}
 	// Release frees this handle and leaves the VM as it is.
 	Release()
+}
+
+// Hotplugger is an Instance whose cards can change. Both calls may be repeated.
+// A later Restore must list the cards that the VM then had.
+type Hotplugger interface {
+	AddNIC(ctx context.Context, nic NIC) error
+	// RemoveNIC returns once the guest has given up the card and its tap is free,
+	// which only a running guest can do.
+	RemoveNIC(ctx context.Context, mac net.HardwareAddr) error
 }
 
 // State is what a hypervisor says of its guest.
@@ -86,13 +97,22 @@ type Spec struct {
 	Dir         string
 	CPUs        int
 	MemoryBytes int64
-	// MemoryFile is the guest's RAM, mapped shared.
+	// MemoryFile is the guest's RAM, mapped shared. It is on the file system of Dir.
 	MemoryFile string
-	Kernel     string
-	Initramfs  string
-	Cmdline    string
-	Disks      []Disk
-	NICs       []NIC
+	// HugePages puts the RAM in 2 MiB pages instead. Save then copies all of it
+	// to MemoryFile, and Restore copies it back.
+	HugePages bool
+	// A guest boots either Firmware, or Kernel with Initramfs and Cmdline.
+	Firmware  string
+	Kernel    string
+	Initramfs string
+	Cmdline   string
+	// Windows gives the guest the processor that Windows expects.
+	Windows bool
+	// Cgroup, unless empty, is the version 2 cgroup in which the process starts.
+	Cgroup string
+	Disks  []Disk
+	NICs   []NIC
 	// ConsoleLog receives the serial console, in append mode.
 	ConsoleLog string
 }
@@ -126,4 +146,7 @@ type Platform struct {
 	Machine string `json:"machine,omitempty"`
 	// CPU names the processor that the guest sees.
 	CPU string `json:"cpu"`
+	// Features lists, with spaces between, the instruction sets that the guest
+	// may use because the host has them.
+	Features string `json:"features,omitempty"`
 }

@@ -14,6 +14,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/cavaliergopher/cpio"
@@ -31,6 +32,8 @@ type Sources struct {
 	Modules string
 	// Init is the torpor-guest program.
 	Init string
+	// Drivers are loaded after a guest's own.
+	Drivers []Driver
 }
 
 // Files are the paths of a built pair.
@@ -57,7 +60,7 @@ func Build(from Sources, dir string) (files Files, err error) {
 	if from.Modules == "" {
 		from.Modules = moduleDir(from.Kernel, release)
 	}
-	modules, err := loadModules(from.Modules, release)
+	modules, err := loadModules(from.Modules, release, slices.Concat(guestDrivers, from.Drivers))
 	if err != nil {
 		return files, fmt.Errorf("modules of guest kernel %s: %w", release, err)
 	}

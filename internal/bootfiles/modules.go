@@ -15,15 +15,19 @@ import (
 	"github.com/ulikunitz/xz"
 )
 
-// needed lists the drivers that a guest uses. ext4 asks for its checksum by
-// name at mount time, so that dependency is not recorded in the module.
-var needed = []struct {
-	name     string
-	optional bool
-}{
+// Driver is a kernel module to load, unless it is built in.
+type Driver struct {
+	Name     string
+	Optional bool
+}
+
+// guestDrivers are those that a guest uses. ext4 asks for its checksum by name
+// at mount time, so that dependency is not recorded in the module.
+var guestDrivers = []Driver{
 	{"virtio_pci", false},
 	{"virtio_rng", true},
 	{"virtio_console", false},
+	{"vmw_vsock_virtio_transport", true},
 	{"virtio_blk", false},
 	{"virtio_net", false},
 	{"af_packet", true},
@@ -45,7 +49,7 @@ type moduleSet struct {
 	ordered []module
 }
 
-func loadModules(dir, release string) ([]module, error) {
+func loadModules(dir, release string, drivers []Driver) ([]module, error) {
 	builtin, err := os.ReadFile(filepath.Join(dir, "modules.builtin"))
 	if err != nil {
 		return nil, err
@@ -63,11 +67,11 @@ func loadModules(dir, release string) ([]module, error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, want := range needed {
-		if want.optional && set.paths[want.name] == "" {
+	for _, want := range drivers {
+		if want.Optional && set.paths[want.Name] == "" {
 			continue
 		}
-		if err := set.add(want.name); err != nil {
+		if err := set.add(want.Name); err != nil {
 			return nil, fmt.Errorf("%s: %w", dir, err)
 		}
 	}

@@ -18,8 +18,13 @@ import (
 	"time"
 )
 
-// PortName is the virtio-serial port on which the agent listens.
-const PortName = "torpor.agent"
+// The agent listens on whichever of these its VM has.
+const (
+	// PortName is that of a virtio-serial port.
+	PortName = "torpor.agent"
+	// VsockPort is below 1024, so no unprivileged process of the guest can take it.
+	VsockPort = 747
+)
 
 // Version is the protocol version.
 const Version = 1

@@ -26,6 +26,10 @@ const (
 	insideVariable   = "TORPOR_TEST_SANDBOX"
 	// RequireVariable turns every skip into a failure.
 	RequireVariable = "TORPOR_TEST_NO_SKIP"
+	// KVMVariable says that KVM works, and that CloudHypervisorVariable names the binary.
+	KVMVariable = "TORPOR_TEST_KVM"
+	// CloudHypervisorVariable is the path of the real binary.
+	CloudHypervisorVariable = "TORPOR_TEST_CLOUD_HYPERVISOR"
 )
 
 // Patience bounds a wait for something that should happen. It is no speed
@@ -120,6 +124,17 @@ func Tools(t testing.TB) tools.Cache {
 	t.Helper()
 	Require(t, Missing())
 	return cache
+}
+
+// CloudHypervisor returns the real binary. It is given only where KVM works, so
+// no other run fails for the lack of it.
+func CloudHypervisor(t testing.TB) string {
+	t.Helper()
+	if os.Getenv(KVMVariable) == "" {
+		t.Skip("missing: Cloud Hypervisor and a host with KVM; `make test-cloud-hypervisor` runs this")
+	}
+	Tools(t)
+	return Value(exec.LookPath(os.Getenv(CloudHypervisorVariable)))(t)
 }
 
 // BootFiles packs torpor-guest, which Main must have built, for the real kernel.

@@ -13,10 +13,10 @@ import (
 //
 // The devices and their order are part of the snapshot format: saved state
 // loads only into the same set.
-func arguments(spec vm.Spec, p vm.Platform) []string {
-	cpu := emulatedCPU
+func (d *driver) arguments(spec vm.Spec, p vm.Platform) []string {
+	cpu, accelerator := emulatedCPU, d.emulator()
 	if p.Accelerator == KVM {
-		cpu = "host"
+		cpu, accelerator = "host", KVM
 	}
 	args := []string{
 		"-S", "-nodefaults", "-no-user-config", "-display", "none",
@@ -24,7 +24,7 @@ func arguments(spec vm.Spec, p vm.Platform) []string {
 		"-no-reboot",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
 		"-machine", p.Machine + ",memory-backend=ram,sata=off,smbus=off,vmport=off",
-		"-accel", p.Accelerator,
+		"-accel", accelerator,
 		"-cpu", cpu,
 		"-smp", strconv.Itoa(spec.CPUs),
 		"-m", fmt.Sprintf("%dB", spec.MemoryBytes),
@@ -53,6 +53,18 @@ func arguments(spec vm.Spec, p vm.Platform) []string {
 			"-device", fmt.Sprintf("virtio-net-pci,netdev=net%d,mac=%s,romfile=", n, nic.MAC))
 	}
 	return args
+}
+
+// emulator bounds translated code, which otherwise takes up to a gigabyte beside the guest.
+func (d *driver) emulator() string {
+	const options = TCG + ",tb-size=128"
+	var major, minor int
+	// Before 8.1, a thread for each processor can run stale code while a kernel
+	// patches itself, and the guest panics.
+	if _, err := fmt.Sscanf(d.platform.Version, "%d.%d", &major, &minor); err != nil || major*100+minor < 801 {
+		return options + ",thread=single"
+	}
+	return options
 }
 
 // escape keeps a value from ending its option.

@@ -32,6 +32,7 @@ func TestRefusalNamesTheDifference(t *testing.T) {
 		"hypervisor":   func(p *vm.Platform) { p.Hypervisor = "cloud-hypervisor" },
 		"accelerator":  func(p *vm.Platform) { p.Accelerator = qemu.KVM },
 		"processor":    func(p *vm.Platform) { p.CPU = "host-AuthenticAMD-25-1" },
+		"features":     func(p *vm.Platform) { p.Features = "avx512f" },
 		"machine type": func(p *vm.Platform) { p.Machine += ",dumpdtb=/tmp/x" },
 	} {
 		saved := driver.Platform()

@@ -2,31 +2,26 @@ package qemu
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"path/filepath"
-	"syscall"
 	"time"
 
 	"github.com/torpor/torpor/internal/backoff"
-	"github.com/torpor/torpor/internal/process"
 	"github.com/torpor/torpor/internal/unixsock"
+	"github.com/torpor/torpor/internal/vmproc"
 	"github.com/torpor/torpor/vm"
 )
 
 // poll paces the waits for what takes QEMU a few milliseconds.
 var poll = backoff.Policy{First: 2 * time.Millisecond, Max: 20 * time.Millisecond}
 
-type instance struct {
-	dir  string
-	proc *process.Process
-}
+type instance struct{ *vmproc.Process }
 
 // talk runs fn on a fresh monitor connection. QEMU serves one at a time and
 // queues the next, so concurrent calls need no lock.
 func (i *instance) talk(ctx context.Context, fn func(*monitor) error) error {
-	m, err := dialMonitor(ctx, filepath.Join(i.dir, qmpSocket))
+	m, err := dialMonitor(ctx, filepath.Join(i.Dir, qmpSocket))
 	if err == nil {
 		defer m.close()
 		err = fn(m)
@@ -37,19 +32,8 @@ func (i *instance) talk(ctx context.Context, fn func(*monitor) error) error {
 	return err
 }
 
-func (i *instance) awaitMonitor(ctx context.Context) error {
-	return poll.Until(ctx, func() (bool, error) {
-		select {
-		case <-i.Done():
-			return false, errors.New("the process exited")
-		default:
-			_, err := i.State(ctx)
-			return err == nil, nil
-		}
-	})
-}
-
 func (i *instance) State(ctx context.Context) (vm.State, error) {
+	i.Trim(vmproc.LogFile)
 	var now result
 	err := i.talk(ctx, func(m *monitor) (err error) {
 		now, err = m.call("query-status", nil)
@@ -81,12 +65,6 @@ func (i *instance) Resume(ctx context.Context) error {
 	})
 }
 
-func (i *instance) Stop(ctx context.Context) error { return i.proc.Stop(ctx, syscall.SIGKILL) }
-
 func (i *instance) DialAgent(ctx context.Context) (net.Conn, error) {
-	return unixsock.Dial(ctx, filepath.Join(i.dir, agentSocket))
+	return unixsock.Dial(ctx, filepath.Join(i.Dir, agentSocket))
 }
-
-func (i *instance) Done() <-chan struct{} { return i.proc.Done() }
-
-func (i *instance) Release() { i.proc.Release() }

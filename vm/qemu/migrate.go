@@ -23,7 +23,7 @@ var skipRAM = &parameters{Capabilities: []capability{{Name: "x-ignore-shared", S
 var viaSocket = &parameters{URI: "unix:" + migrateSocket}
 
 func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
-	listener, err := unixsock.Listen(filepath.Join(i.dir, migrateSocket))
+	listener, err := unixsock.Listen(filepath.Join(i.Dir, migrateSocket))
 	if err != nil {
 		return nil, err
 	}
@@ -74,7 +74,7 @@ func (i *instance) load(ctx context.Context, dir string) error {
 		if err := startMigration(m, "migrate-incoming"); err != nil {
 			return err
 		}
-		conn, err := unixsock.Dial(ctx, filepath.Join(i.dir, migrateSocket))
+		conn, err := unixsock.Dial(ctx, filepath.Join(i.Dir, migrateSocket))
 		if err != nil {
 			return err
 		}

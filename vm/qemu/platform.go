@@ -3,18 +3,16 @@ package qemu
 import (
 	"context"
 	"fmt"
-	"os"
 	"os/exec"
 	"regexp"
 	"slices"
 	"strconv"
-	"strings"
 
+	"github.com/torpor/torpor/internal/vmproc"
 	"github.com/torpor/torpor/vm"
 )
 
 const (
-	hypervisor = "qemu"
 	// oldestMajor is the first series with every option that arguments uses.
 	oldestMajor = 6
 	// emulatedCPU is a named model, so it means the same in every QEMU release.
@@ -27,20 +25,18 @@ var (
 	// Only versioned boards keep their saved state loadable across releases.
 	// QEMU lists the newest first.
 	boardLine = regexp.MustCompile(`(?m)^pc-q35-\d+\.\d+\b`)
-	cpuLine   = regexp.MustCompile(`(?m)^(vendor_id|cpu family|model)\s*: (.*)$`)
 )
 
 // inspect returns the platform of new VMs and every board the binary offers.
 func inspect(ctx context.Context, binary, accelerator string) (vm.Platform, []string, error) {
-	p := vm.Platform{Hypervisor: hypervisor, Accelerator: accelerator, CPU: emulatedCPU}
+	p := vm.Platform{Hypervisor: Name, Accelerator: accelerator, CPU: emulatedCPU}
 	switch accelerator {
 	case TCG:
 	case KVM:
-		info, err := os.ReadFile("/proc/cpuinfo")
-		if err != nil {
+		var err error
+		if p.CPU, p.Features, err = vmproc.HostCPU(); err != nil {
 			return p, nil, err
 		}
-		p.CPU = hostCPU(info)
 	default:
 		return p, nil, fmt.Errorf("accelerator %q is neither %s nor %s", accelerator, KVM, TCG)
 	}
@@ -69,29 +65,18 @@ func inspect(ctx context.Context, binary, accelerator string) (vm.Platform, []st
 	return p, boards, nil
 }
 
-// hostCPU names the processor model that "-cpu host" passes to a guest.
-func hostCPU(cpuinfo []byte) string {
-	parts := []string{"host"}
-	for _, field := range cpuLine.FindAllSubmatch(cpuinfo, 3) {
-		parts = append(parts, string(field[2]))
-	}
-	return strings.Join(parts, "-")
-}
-
 func (d *driver) CanRestore(saved vm.Platform) error {
-	differs := func(what, there, here string) error {
-		return fmt.Errorf("%w: saved with %s %q, and this node has %q", vm.ErrIncompatible, what, there, here)
-	}
-	switch here := d.platform; {
-	case saved.Hypervisor != here.Hypervisor:
-		return differs("hypervisor", saved.Hypervisor, here.Hypervisor)
-	case saved.Accelerator != here.Accelerator:
-		return differs("accelerator", saved.Accelerator, here.Accelerator)
+	here := d.platform
+	switch err := vmproc.Compatible(saved, here); {
+	case err != nil:
+		return err
 	case saved.CPU != here.CPU:
-		return differs("processor", saved.CPU, here.CPU)
+		// QEMU does not check that the guest can bear another model.
+		return vmproc.Differs("processor", saved.CPU, here.CPU)
 	case !slices.Contains(d.machines, saved.Machine):
 		// This also keeps a snapshot's text off the command line.
-		return differs("machine type", saved.Machine, here.Machine)
+		return vmproc.Differs("machine type", saved.Machine, here.Machine)
+	default:
+		return nil
 	}
-	return nil
 }

@@ -36,6 +36,7 @@ func Conformance(t *testing.T, subject Subject) {
 		{"a saved guest continues in another directory", saveAndMove},
 		{"saving again, also after running on, gives the later state", saveRepeatedly},
 		{"a guest that never ran can be saved", saveUnstarted},
+		{"a guest that reboots ends its process", endOnReboot},
 		{"a refused restore leaves no process and harms nothing", refuseRestore},
 	} {
 		t.Run(c.name, func(t *testing.T) {
@@ -247,4 +248,19 @@ func refuseRestore(r *rig) {
 	}
 	r.wantAbsent()
 	r.wantGuest(r.restore(), id)
+}
+
+// withoutInit makes the kernel panic, and so reboot.
+const withoutInit = " rdinit=/absent"
+
+func endOnReboot(r *rig) {
+	r.spec.Cmdline += withoutInit
+	instance := r.boot()
+	r.must(instance.Resume(r.ctx))
+	select {
+	case <-instance.Done():
+	case <-r.ctx.Done():
+		r.Fatal("the process lives on")
+	}
+	r.wantAbsent()
 }

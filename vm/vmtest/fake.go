@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 
 	"github.com/torpor/torpor/internal/guest"
@@ -174,7 +175,10 @@ func (g *fakeGuest) Pause(context.Context) error {
 	return g.do("Pause", func() error { g.state = vm.Paused; return nil })
 }
 
-func (g *fakeGuest) Resume(context.Context) error {
+func (g *fakeGuest) Resume(ctx context.Context) error {
+	if strings.Contains(g.spec.Cmdline, withoutInit) {
+		return g.Stop(ctx)
+	}
 	return g.do("Resume", func() error {
 		g.state = vm.Running
 		g.resumed++

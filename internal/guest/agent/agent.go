@@ -8,10 +8,11 @@ import (
 	"bufio"
 	"crypto/rand"
 	"fmt"
-	"io"
 	"log/slog"
 	"net/netip"
+	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/torpor/torpor/internal/guest"
@@ -21,6 +22,7 @@ type agent struct {
 	mu      sync.Mutex
 	status  guest.Status
 	changed chan struct{}
+	stream  atomic.Pointer[os.File]
 
 	workload chan guest.Workload // Receives the first one only.
 	reserved chan netip.Addr     // Holds the latest.
@@ -30,10 +32,10 @@ type agent struct {
 // Run boots the guest on rootDevice and returns only if it cannot reach the
 // node. With no device it does nothing but answer.
 func Run(rootDevice string) error {
-	if err := prepareKernel(); err != nil {
+	if err := PrepareKernel(); err != nil {
 		return err
 	}
-	port, err := openPort()
+	connect, err := findTransport()
 	if err != nil {
 		return err
 	}
@@ -43,8 +45,7 @@ func Run(rootDevice string) error {
 		workload: make(chan guest.Workload, 1),
 		reserved: make(chan netip.Addr, 1),
 	}
-	go a.sendStatuses(port)
-	a.update(func(*guest.Status) {})
+	go a.sendStatuses()
 	if rootDevice != "" {
 		go func() {
 			if err := a.boot(rootDevice); err != nil {
@@ -53,12 +54,26 @@ func Run(rootDevice string) error {
 			}
 		}()
 	}
-	a.serve(port)
-	return nil
+	for {
+		stream, err := connect()
+		if err != nil {
+			return err
+		}
+		// A node has one stream at a time, so an earlier one is dead.
+		if earlier := a.stream.Swap(stream); earlier != nil {
+			_ = earlier.Close()
+		}
+		a.update(func(*guest.Status) {})
+		go a.serve(stream)
+	}
 }
 
 func (a *agent) boot(rootDevice string) error {
-	if err := switchRoot(rootDevice); err != nil {
+	if err := awaitDevice(rootDevice, func() bool { _, err := os.Stat(rootDevice); return err == nil }); err != nil {
+		return err
+	}
+	// The inode tables are holes, which already read as zeros.
+	if err := SwitchRoot(rootDevice, "ext4", 0, "noinit_itable"); err != nil {
 		return err
 	}
 	workload := <-a.workload
@@ -76,12 +91,11 @@ func (a *agent) boot(rootDevice string) error {
 	return nil
 }
 
-func (a *agent) serve(port io.Reader) {
-	lines := bufio.NewReader(port)
-	for {
+func (a *agent) serve(stream *os.File) {
+	for lines := bufio.NewReader(stream); a.stream.Load() == stream; {
 		request, err := guest.Receive[guest.Request](lines, guest.MaxRequest)
 		if err != nil {
-			// The port reads as ended for as long as no node is connected.
+			// A serial port reads as ended for as long as no node is connected.
 			time.Sleep(25 * time.Millisecond)
 			continue
 		}
@@ -117,13 +131,14 @@ func (a *agent) update(change func(*guest.Status)) {
 	}
 }
 
-func (a *agent) sendStatuses(port io.Writer) {
+func (a *agent) sendStatuses() {
 	for range a.changed {
 		a.mu.Lock()
 		status := a.status
 		a.mu.Unlock()
-		// A node that missed this one asks again.
-		_ = guest.Send(port, status)
+		if stream := a.stream.Load(); stream != nil {
+			_ = guest.Send(stream, status) // A node that missed this one asks again.
+		}
 	}
 }
 

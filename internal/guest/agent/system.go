@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -36,8 +35,8 @@ func mountAll(mounts []mount) error {
 	return nil
 }
 
-// prepareKernel mounts the kernel's file systems and loads its drivers.
-func prepareKernel() error {
+// PrepareKernel mounts the kernel's file systems and loads the initramfs's drivers.
+func PrepareKernel() error {
 	if err := mountAll(kernelMounts); err != nil {
 		return err
 	}
@@ -70,35 +69,13 @@ func awaitDevice(what string, find func() bool) error {
 	return nil
 }
 
-func openPort() (port *os.File, err error) {
-	err = awaitDevice("the agent's port", func() bool {
-		names, _ := filepath.Glob("/sys/class/virtio-ports/*/name")
-		for _, path := range names {
-			if name, _ := os.ReadFile(path); strings.TrimSpace(string(name)) != guest.PortName {
-				continue
-			}
-			// Opened in blocking mode: to a poller, a port without a node looks closed.
-			device := "/dev/" + filepath.Base(filepath.Dir(path))
-			if fd, err := unix.Open(device, unix.O_RDWR|unix.O_CLOEXEC, 0); err == nil {
-				port = os.NewFile(uintptr(fd), device)
-			}
-		}
-		return port != nil
-	})
-	return port, err
-}
-
-// switchRoot makes the disk the root of every process.
-func switchRoot(device string) error {
-	if err := awaitDevice(device, func() bool { return unix.Access(device, unix.F_OK) == nil }); err != nil {
-		return err
-	}
+// SwitchRoot makes a file system the root of every process.
+func SwitchRoot(source, kind string, flags uintptr, options string) error {
 	const target = "/disk"
 	if err := os.Mkdir(target, 0o755); err != nil {
 		return err
 	}
-	// The inode tables are holes, which already read as zeros.
-	if err := unix.Mount(device, target, "ext4", 0, "noinit_itable"); err != nil {
+	if err := unix.Mount(source, target, kind, flags, options); err != nil {
 		return fmt.Errorf("mount the root disk: %w", err)
 	}
 	if err := unix.Chdir(target); err != nil {

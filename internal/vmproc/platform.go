@@ -1,0 +1,67 @@
+package vmproc
+
+import (
+	"fmt"
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/torpor/torpor/vm"
+)
+
+var (
+	cpuLine = regexp.MustCompile(`(?m)^(vendor_id|cpu family|model|flags)\s*: (.*)$`)
+	// instructionSet picks what a guest's programs choose at their start and then
+	// rely on. The other flags come and go with the host's kernel and microcode.
+	instructionSet = regexp.MustCompile(`^(sse\w*|ssse3|pni|avx\w*|amx_\w+|fma4?|f16c|bmi[12]|abm|adx|popcnt|movbe|cx16|` +
+		`v?aes|v?pclmulqdq|sha_ni|gfni|rdrand|rdseed|rdtscp|rdpid|fsgsbase|xsave\w*|clflushopt|clwb|movdir\w+|serialize|pku|pdpe1gb)$`)
+)
+
+// HostCPU describes the processor that KVM passes to a guest.
+func HostCPU() (name, features string, err error) {
+	info, err := os.ReadFile("/proc/cpuinfo")
+	name, features = describeCPU(string(info))
+	return name, features, err
+}
+
+func describeCPU(cpuinfo string) (name, features string) {
+	parts := []string{"host"}
+	for _, field := range cpuLine.FindAllStringSubmatch(cpuinfo, 4) {
+		if field[1] != "flags" {
+			parts = append(parts, field[2])
+			continue
+		}
+		flags := slices.DeleteFunc(strings.Fields(field[2]), func(flag string) bool { return !instructionSet.MatchString(flag) })
+		slices.Sort(flags)
+		features = strings.Join(flags, " ")
+	}
+	return strings.Join(parts, "-"), features
+}
+
+// Compatible makes the checks that every hypervisor needs.
+func Compatible(saved, here vm.Platform) error {
+	vendor := func(p vm.Platform) string {
+		name, _, _ := strings.Cut(strings.TrimPrefix(p.CPU, "host-"), "-")
+		return name
+	}
+	offered := strings.Fields(here.Features)
+	lacking := slices.DeleteFunc(strings.Fields(saved.Features), func(feature string) bool { return slices.Contains(offered, feature) })
+	switch {
+	case saved.Hypervisor != here.Hypervisor:
+		return Differs("hypervisor", saved.Hypervisor, here.Hypervisor)
+	case saved.Accelerator != here.Accelerator:
+		return Differs("accelerator", saved.Accelerator, here.Accelerator)
+	case vendor(saved) != vendor(here):
+		return Differs("processor", saved.CPU, here.CPU)
+	case len(lacking) > 0:
+		return fmt.Errorf("%w: saved with the processor features %.200q, which this node lacks", vm.ErrIncompatible, strings.Join(lacking, " "))
+	default:
+		return nil
+	}
+}
+
+// Differs is the refusal of a snapshot for one difference.
+func Differs(what, there, here string) error {
+	return fmt.Errorf("%w: saved with %s %.80q, and this node has %q", vm.ErrIncompatible, what, there, here)
+}

@@ -1,0 +1,149 @@
+// Package vmproc is what every driver does alike: keep a hypervisor's process
+// and memory file, and compare hosts.
+package vmproc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/process"
+	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/vm"
+)
+
+const (
+	// LogFile receives what a hypervisor says.
+	LogFile = "hypervisor.log"
+	// maxLog bounds a log that a guest can make its hypervisor write.
+	maxLog = 1 << 20
+)
+
+var poll = backoff.Policy{First: 2 * time.Millisecond, Max: 20 * time.Millisecond}
+
+// Process is a hypervisor and its directory.
+type Process struct {
+	Dir  string
+	proc *process.Process
+}
+
+// Adopt returns vm.ErrAbsent if no hypervisor runs in dir.
+func Adopt(dir string) (*Process, error) {
+	proc, err := process.Find(dir)
+	if errors.Is(err, process.ErrAbsent) {
+		return nil, vm.ErrAbsent
+	} else if err != nil {
+		return nil, err
+	}
+	return &Process{dir, proc}, nil
+}
+
+func vacant(dir string) error {
+	running, err := Adopt(dir)
+	if errors.Is(err, vm.ErrAbsent) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	running.Release()
+	return fmt.Errorf("start a VM in %s: %w", dir, process.ErrRunning)
+}
+
+// FreshMemory readies an empty memory file, and fails if a VM already runs.
+func FreshMemory(spec vm.Spec) error {
+	if err := vacant(spec.Dir); err != nil {
+		return err
+	}
+	if err := os.RemoveAll(spec.MemoryFile); err != nil || spec.HugePages {
+		return err
+	}
+	return sparse.Reserve(spec.MemoryFile, spec.MemoryBytes)
+}
+
+// SavedMemory readies the memory file of a saved VM, and fails if a VM already runs.
+func SavedMemory(spec vm.Spec) error {
+	if err := vacant(spec.Dir); err != nil {
+		return err
+	}
+	// A hypervisor would make up missing memory with zeros, or die on touching it.
+	if info, err := os.Stat(spec.MemoryFile); err != nil {
+		return err
+	} else if info.Size() != spec.MemoryBytes {
+		return fmt.Errorf("%s holds %d bytes, but the guest has %d", spec.MemoryFile, info.Size(), spec.MemoryBytes)
+	}
+	if spec.HugePages {
+		return nil
+	}
+	return sparse.Reserve(spec.MemoryFile, spec.MemoryBytes)
+}
+
+// Start runs cmd and then prepare. If either fails, no process is left, and the
+// error has the hypervisor's last words.
+func Start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, prepare func(*Process) error) (*Process, error) {
+	log, err := os.OpenFile(filepath.Join(spec.Dir, LogFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC|os.O_APPEND, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	defer log.Close()
+	cmd.Stderr = log
+	cmd.Env = []string{} // The daemon's environment may hold credentials.
+	if spec.Cgroup != "" {
+		cgroup, err := os.Open(spec.Cgroup)
+		if err != nil {
+			return nil, err
+		}
+		defer cgroup.Close()
+		cmd.SysProcAttr = &syscall.SysProcAttr{UseCgroupFD: true, CgroupFD: int(cgroup.Fd())}
+	}
+	proc, err := process.Start(spec.Dir, cmd)
+	if err != nil {
+		return nil, err
+	}
+
+	p := &Process{spec.Dir, proc}
+	if err := prepare(p); err != nil {
+		err = errors.Join(err, p.Stop(context.WithoutCancel(ctx)))
+		p.Release()
+		if said, _ := os.ReadFile(log.Name()); len(said) > 0 {
+			err = fmt.Errorf("%w; it said %q", err, strings.TrimSpace(string(said[max(0, len(said)-600):])))
+		}
+		return nil, err
+	}
+	return p, nil
+}
+
+// Await polls until something holds, or the process has exited.
+func (p *Process) Await(ctx context.Context, holds func() bool) error {
+	return poll.Until(ctx, func() (bool, error) {
+		select {
+		case <-p.Done():
+			return false, errors.New("the process exited")
+		default:
+			return holds(), nil
+		}
+	})
+}
+
+// Trim empties the named log if it is long. A failure leaves it for the next call.
+func (p *Process) Trim(name string) {
+	path := filepath.Join(p.Dir, name)
+	if info, err := os.Stat(path); err == nil && info.Size() > maxLog {
+		_ = os.Truncate(path, 0)
+	}
+}
+
+// Stop implements vm.Instance.
+func (p *Process) Stop(ctx context.Context) error { return p.proc.Stop(ctx, syscall.SIGKILL) }
+
+// Done implements vm.Instance.
+func (p *Process) Done() <-chan struct{} { return p.proc.Done() }
+
+// Release implements vm.Instance.
+func (p *Process) Release() { p.proc.Release() }

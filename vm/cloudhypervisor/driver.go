@@ -1,0 +1,187 @@
+// Package cloudhypervisor runs VMs under stock Cloud Hypervisor, over its REST API.
+package cloudhypervisor
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+
+	"github.com/torpor/torpor/internal/process"
+	"github.com/torpor/torpor/internal/vmproc"
+	"github.com/torpor/torpor/vm"
+)
+
+// Name is the hypervisor of this driver's platform.
+const Name = "cloud-hypervisor"
+
+// Files in a VM's directory. The hypervisor may write only below workDir, so it
+// cannot redirect the others.
+const (
+	workDir    = "work"
+	eventsFile = "events.json"
+	memoryLink = "memory.link"
+)
+
+// Files in workDir.
+const (
+	apiSocket   = "api.sock"
+	vsockSocket = "vsock.sock"
+	// payloadLink leads to the kernel or firmware while the VM boots, and is then
+	// removed. The hypervisor has no option to exit when its guest reboots, but
+	// does so when it cannot read that file again.
+	payloadLink = "payload"
+	exchangeDir = "snapshot"
+)
+
+// Files in a hypervisor's snapshot, and the one of them that is kept.
+const (
+	theirConfig = "config.json"
+	theirState  = "state.json"
+	theirMemory = "memory-ranges"
+	stateFile   = "cloud-hypervisor.state"
+)
+
+type driver struct {
+	binary   string
+	platform vm.Platform
+	landlock bool
+	// connect reaches the API socket at a path.
+	connect func(path string) http.RoundTripper
+}
+
+// New returns a driver for the given binary, if its version is supported. It does
+// not check that KVM works: only a guest that runs proves that.
+func New(ctx context.Context, binary string) (vm.Driver, error) {
+	path, err := exec.LookPath(binary)
+	if err == nil {
+		path, err = filepath.Abs(path)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("find Cloud Hypervisor: %w", err)
+	}
+	d := &driver{binary: path, landlock: hasLandlock(), connect: socketTransport}
+	if d.platform, err = inspect(ctx, path); err != nil {
+		return nil, err
+	}
+	return d, nil
+}
+
+func (d *driver) Platform() vm.Platform { return d.platform }
+
+func (d *driver) Boot(ctx context.Context, spec vm.Spec) (vm.Instance, error) {
+	if err := vmproc.FreshMemory(spec); err != nil {
+		return nil, err
+	}
+	return d.launch(ctx, spec, func(i *instance) error { return i.boot(ctx, spec, configure(spec, d.landlock)) })
+}
+
+// boot lets the guest run for the moment between two requests, since the API
+// cannot start one paused.
+func (i *instance) boot(ctx context.Context, spec vm.Spec, config vmConfig) error {
+	if err := os.Symlink(cmp.Or(spec.Firmware, spec.Kernel), i.work(payloadLink)); err != nil {
+		return err
+	}
+	if err := put(ctx, i.api, "vm.create", config); err != nil {
+		return err
+	}
+	if err := i.api.act(ctx, "vm.boot"); err != nil {
+		return err
+	}
+	return errors.Join(i.api.act(ctx, "vm.pause"), os.Remove(i.work(payloadLink)))
+}
+
+func (d *driver) Restore(ctx context.Context, spec vm.Spec, from vm.Saved) (vm.Instance, error) {
+	if err := d.CanRestore(from.Platform); err != nil {
+		return nil, err
+	}
+	if err := vmproc.SavedMemory(spec); err != nil {
+		return nil, err
+	}
+	return d.launch(ctx, spec, func(i *instance) error { return i.restore(ctx, spec, configure(spec, d.landlock), from.Dir, "") })
+}
+
+func (i *instance) restore(ctx context.Context, spec vm.Spec, config vmConfig, from, mode string) error {
+	encoded, err := json.Marshal(config)
+	if err != nil {
+		return err
+	}
+	dir := i.work(exchangeDir)
+	defer os.RemoveAll(dir)
+	err = errors.Join(
+		os.Mkdir(dir, 0o700),
+		os.WriteFile(filepath.Join(dir, theirConfig), encoded, 0o600),
+		os.Symlink(filepath.Join(from, stateFile), filepath.Join(dir, theirState)),
+		os.Symlink(spec.MemoryFile, filepath.Join(dir, theirMemory)))
+	if err != nil {
+		return err
+	}
+	err = put(ctx, i.api, "vm.restore", restoreConfig{SourceURL: "file://" + dir, Mode: mode})
+	// Its own comparison of processors is finer than CanRestore's, and also comes first.
+	if refused, ok := errors.AsType[*refusal](err); ok && strings.Contains(refused.causes, "cpu feature compatibility") {
+		return fmt.Errorf("%w: %w", vm.ErrIncompatible, err)
+	}
+	return err
+}
+
+func (d *driver) Adopt(_ context.Context, dir string) (vm.Instance, error) {
+	proc, err := vmproc.Adopt(dir)
+	if err != nil {
+		return nil, err
+	}
+	return d.instance(proc), nil
+}
+
+// Adopt is that of a driver, and needs no Cloud Hypervisor to be installed.
+func Adopt(ctx context.Context, dir string) (vm.Instance, error) {
+	return (&driver{connect: socketTransport}).Adopt(ctx, dir)
+}
+
+func (d *driver) instance(proc *vmproc.Process) *instance {
+	return &instance{proc, client{d.connect(filepath.Join(proc.Dir, workDir, apiSocket))}}
+}
+
+// launch starts a hypervisor without a VM, waits for its API, and runs create.
+func (d *driver) launch(ctx context.Context, spec vm.Spec, create func(*instance) error) (vm.Instance, error) {
+	// The hypervisor fails on a socket that an earlier one left.
+	work, link := filepath.Join(spec.Dir, workDir), filepath.Join(spec.Dir, memoryLink)
+	if err := errors.Join(os.RemoveAll(work), os.Mkdir(work, 0o700), os.RemoveAll(link), os.Symlink(spec.MemoryFile, link)); err != nil {
+		return nil, err
+	}
+	console, err := os.OpenFile(spec.ConsoleLog, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	defer console.Close()
+	events, err := os.OpenFile(filepath.Join(spec.Dir, eventsFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC|os.O_APPEND, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	defer events.Close()
+
+	//nolint:noctx // The VM outlives every context.
+	cmd := exec.Command(d.binary, "--api-socket", "path="+apiSocket, "--event-monitor", fmt.Sprint("fd=", process.LockFD+1), "--seccomp", "true")
+	cmd.Dir, cmd.Stdout, cmd.ExtraFiles = work, console, []*os.File{events}
+	proc, err := vmproc.Start(ctx, spec, cmd, func(proc *vmproc.Process) error {
+		i := d.instance(proc)
+		var ping vmmPing
+		if err := proc.Await(ctx, func() bool { ping, err = get[vmmPing](ctx, i.api, "vmm.ping"); return err == nil }); err != nil {
+			return err
+		}
+		// The binary may have been upgraded under a running daemon.
+		if err := checkVersion(ping.Version); err != nil {
+			return err
+		}
+		return create(i)
+	})
+	if err != nil {
+		return nil, fmt.Errorf("start Cloud Hypervisor: %w", err)
+	}
+	return d.instance(proc), nil
+}

@@ -1,0 +1,122 @@
+package cloudhypervisor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/unixsock"
+	"github.com/torpor/torpor/internal/vmproc"
+	"github.com/torpor/torpor/vm"
+)
+
+// connectTimeout ends a connection attempt that a restore has made the guest forget.
+const connectTimeout = 5 * time.Second
+
+type instance struct {
+	*vmproc.Process
+	api client
+}
+
+func (i *instance) work(name string) string { return filepath.Join(i.Dir, workDir, name) }
+
+func (i *instance) State(ctx context.Context) (vm.State, error) {
+	i.Trim(vmproc.LogFile)
+	i.Trim(eventsFile)
+	info, err := get[vmInfo](ctx, i.api, "vm.info")
+	refused, answered := errors.AsType[*refusal](err)
+	switch {
+	case answered && refused.status == http.StatusNotFound:
+		return vm.Broken, nil // Whoever started the process died before it had a VM.
+	case err != nil:
+		return vm.Unknown, err
+	case info.State == "Running":
+		return vm.Running, nil
+	case info.State == "Paused":
+		return vm.Paused, nil
+	default:
+		return vm.Broken, nil
+	}
+}
+
+func (i *instance) Pause(ctx context.Context) error  { return i.become(ctx, vm.Paused, "vm.pause") }
+func (i *instance) Resume(ctx context.Context) error { return i.become(ctx, vm.Running, "vm.resume") }
+
+// become asks first and looks afterwards, because a request for the state that
+// the VM is in fails like any other.
+func (i *instance) become(ctx context.Context, want vm.State, action string) error {
+	err := i.api.act(ctx, action)
+	if _, refused := errors.AsType[*refusal](err); refused {
+		if state, _ := i.State(ctx); state == want {
+			return nil
+		}
+	}
+	return err
+}
+
+func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
+	if err := i.Pause(ctx); err != nil {
+		return nil, err
+	}
+	// The directory must exist and be empty. The files are whole only once the
+	// request is answered; the event "snapshotted" comes earlier.
+	theirs := i.work(exchangeDir)
+	defer os.RemoveAll(theirs)
+	if err := errors.Join(os.RemoveAll(theirs), os.Mkdir(theirs, 0o700)); err != nil {
+		return nil, err
+	}
+	if err := put(ctx, i.api, "vm.snapshot", snapshotConfig{DestinationURL: "file://" + theirs}); err != nil {
+		return nil, err
+	}
+
+	// Memory is written only if it is not in the memory file already.
+	if info, err := os.Lstat(filepath.Join(theirs, theirMemory)); err == nil && info.Size() > 0 {
+		memoryFile, err := os.Readlink(filepath.Join(i.Dir, memoryLink))
+		if err == nil {
+			err = take(filepath.Join(theirs, theirMemory), memoryFile)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return []string{stateFile}, take(filepath.Join(theirs, theirState), filepath.Join(dir, stateFile))
+}
+
+// take moves a file out of the hypervisor's reach, and refuses a link in its place.
+func take(from, to string) error {
+	if err := os.Rename(from, to); err != nil {
+		return err
+	}
+	if info, err := os.Lstat(to); err != nil || !info.Mode().IsRegular() {
+		return errors.Join(fmt.Errorf("the hypervisor left no plain file as %s", filepath.Base(from)), os.RemoveAll(to))
+	}
+	return nil
+}
+
+func (i *instance) DialAgent(ctx context.Context) (net.Conn, error) {
+	conn, err := unixsock.Dial(ctx, i.work(vsockSocket))
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
+	defer cancel()
+	unwatch := context.AfterFunc(ctx, func() { _ = conn.Close() })
+
+	_, err = fmt.Fprintf(conn, "CONNECT %d\n", guest.VsockPort)
+	// One byte at a time, since the agent's own words follow.
+	var answer strings.Builder
+	for b := []byte{0}; err == nil && b[0] != '\n' && answer.Len() < 32; answer.Write(b) {
+		_, err = conn.Read(b)
+	}
+	if !unwatch() || err != nil || !strings.HasPrefix(answer.String(), "OK ") {
+		return nil, errors.Join(errors.New("the guest's agent does not listen"), err, conn.Close())
+	}
+	return conn, nil
+}

@@ -1,0 +1,198 @@
+package cloudhypervisor
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/netwatch/dhcp"
+)
+
+// The guest fills 40% of its memory and idles. Once its disk's first bytes say
+// so, it rewrites 32 MiB of memory as fast as it can.
+const workload = `dd if=/dev/zero of=/dev/shm/fill bs=1M count=%d 2>/dev/null; echo filled
+until dd if=/dev/vda bs=512 count=1 iflag=direct 2>/dev/null | grep -q busy; do sleep 5; done
+while :; do dd if=/dev/zero of=/dev/shm/fill bs=1M count=32 conv=notrunc 2>/dev/null; echo round; done`
+
+// window spans two of the kernel's write-back periods.
+const window = time.Minute
+
+// arrangement is one place for a guest's RAM.
+type arrangement struct {
+	name string
+	// inTmpfs and anonymous both keep it off the disk while the guest runs.
+	inTmpfs, anonymous bool
+	modes              []string
+}
+
+// BenchmarkMemory compares the driver's arrangement with the others that stock
+// Cloud Hypervisor offers.
+func BenchmarkMemory(b *testing.B) {
+	for _, mebibytes := range []int64{256, 1024} {
+		for _, a := range []arrangement{
+			{name: "disk-file", modes: []string{"Copy"}},
+			{name: "tmpfs-file", inTmpfs: true, modes: []string{"Copy"}},
+			{name: "memfd", anonymous: true, modes: []string{"Copy", "OnDemand"}},
+		} {
+			b.Run(fmt.Sprintf("%dMiB/%s", mebibytes, a.name), func(b *testing.B) {
+				m := startMeasured(b, a, mebibytes)
+				for _, mode := range a.modes {
+					b.Run(mode, func(b *testing.B) { m.cycles(b, mode) })
+				}
+				if mebibytes == 256 && !a.inTmpfs {
+					b.Run("running", m.running)
+				}
+			})
+		}
+	}
+}
+
+type measured struct {
+	*rig
+	arrangement
+	// onDisk is where the memory of a hibernated guest is.
+	onDisk string
+}
+
+func (m *measured) config() vmConfig {
+	c := configure(m.spec, m.driver.landlock)
+	if m.anonymous {
+		c.Memory = memoryConfig{Size: m.spec.MemoryBytes, Shared: true}
+		c.LandlockRules = append(c.LandlockRules, landlockRule{"/dev/userfaultfd", "rw"})
+	}
+	return c
+}
+
+func startMeasured(b *testing.B, a arrangement, mebibytes int64) *measured {
+	r := realRig(b)
+	m := &measured{r, a, r.spec.MemoryFile}
+	r.spec.MemoryBytes, r.spec.Cmdline = mebibytes<<20, guest.Cmdline
+	r.spec.NICs = append(r.spec.NICs, nic(1))
+	r.plug(nic(1))
+	if a.inTmpfs {
+		dir := testenv.Value(os.MkdirTemp("/dev/shm", "torpor-"))(b)
+		b.Cleanup(func() { _ = os.RemoveAll(dir) })
+		r.spec.MemoryFile = filepath.Join(dir, "memory")
+	}
+
+	pool := testenv.Value(dhcp.OpenPool(filepath.Join(r.spec.Dir, "leases"), gateway))(b)
+	testenv.Value(pool.Reserve("guest", nic(1).MAC, netip.Addr{}))(b)
+	server := testenv.Value(dhcp.Listen("guests", pool, nil))(b)
+	go func() { _ = server.Run(b.Context(), slog.New(slog.DiscardHandler)) }()
+	root := b.TempDir()
+	r.must(errors.Join(sparse.Copy(b.Context(), filepath.Join(root, "busybox"), testenv.Tools(b).Busybox()), os.Chmod(filepath.Join(root, "busybox"), 0o755)))
+	r.must(exec.CommandContext(b.Context(), "mke2fs", "-q", "-t", "ext4", "-b", "4096", "-d", root, r.spec.Disks[0].Path).Run())
+	r.setup.Workload = guest.Workload{Hostname: "guest", Args: []string{"/busybox", "sh", "-c", fmt.Sprintf(workload, mebibytes*4/10)}}
+
+	r.must(sparse.Reserve(r.spec.MemoryFile, r.spec.MemoryBytes))
+	r.keep(r.driver.launch(b.Context(), r.spec, func(i *instance) error { return i.boot(b.Context(), r.spec, m.config()) }))
+	r.run()
+	r.awaitConsole("filled")
+	return m
+}
+
+func (m *measured) process() procfs.Proc { return testenv.Value(procfs.NewProc(m.pid()))(m) }
+
+func (m *measured) restore(config vmConfig, mode string) {
+	if m.inTmpfs {
+		m.must(sparse.Copy(m.Context(), m.spec.MemoryFile, m.onDisk))
+	}
+	m.keep(m.driver.launch(m.Context(), m.spec, func(i *instance) error { return i.restore(m.Context(), m.spec, config, m.spec.Dir, mode) }))
+	m.run()
+}
+
+// save returns how long the hypervisor took, and how long until all was on the disk.
+func (m *measured) save() (pause, safe time.Duration) {
+	var began time.Time
+	// A restore on demand refuses snapshots until it has copied everything.
+	testenv.Eventually(m, func() error {
+		began = time.Now()
+		_, err := m.vm.Save(m.Context(), m.spec.Dir)
+		return err
+	})
+	if m.inTmpfs {
+		m.must(sparse.Copy(m.Context(), m.onDisk, m.spec.MemoryFile))
+	}
+	pause = time.Since(began)
+	m.must(durable.Sync(m.onDisk))
+	safe = time.Since(began)
+	m.must(m.vm.Stop(m.Context()))
+	return pause, safe
+}
+
+// cycles wakes the guest from a cold page cache.
+func (m *measured) cycles(b *testing.B, mode string) {
+	totals := map[string]float64{}
+	m.save() // The first also writes what the boot has left.
+	m.restore(m.config(), mode)
+	for b.Loop() {
+		pause, safe := m.save()
+		f := testenv.Value(os.Open(m.onDisk))(b)
+		m.must(errors.Join(unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED), f.Close()))
+
+		own := func() uint64 { return testenv.Value(testenv.Value(procfs.Self())(b).IO())(b).ReadBytes }
+		began, before := time.Now(), own()
+		m.restore(m.config(), mode)
+		totals["wake-ms"] += float64(time.Since(began).Milliseconds())
+		totals["wake-read-MiB"] += float64(testenv.Value(m.process().IO())(b).ReadBytes+own()-before) / (1 << 20)
+		totals["pause-ms"] += float64(pause.Milliseconds())
+		totals["safe-ms"] += float64(safe.Milliseconds())
+	}
+	for unit, total := range totals {
+		b.ReportMetric(total/float64(b.N), unit)
+	}
+	b.ReportMetric(0, "ns/op")
+
+	// A fork maps a file privately. Without a file it has its own copy.
+	m.save()
+	fork := m.config()
+	if !m.anonymous {
+		fork.Memory.Zones[0].Shared = false
+	}
+	disk := m.spec.Disks[0].Path
+	m.must(sparse.Copy(b.Context(), disk+".parent", disk))
+	m.restore(fork, mode)
+	time.Sleep(window / 3)
+	status := testenv.Value(m.process().NewStatus())(b)
+	private := status.RssAnon
+	if m.anonymous {
+		private += status.RssShmem
+	}
+	b.ReportMetric(float64(private)/(1<<20), "fork-private-MiB")
+	m.must(errors.Join(m.vm.Stop(b.Context()), os.Rename(disk+".parent", disk)))
+	m.restore(m.config(), "Copy")
+}
+
+// running measures what the guest costs the disk, idle and busy, and how fast it is.
+func (m *measured) running(b *testing.B) {
+	written := func() float64 {
+		total := func() float64 { return float64(testenv.Value(m.process().IO())(b).WriteBytes) / (1 << 20) }
+		before := total()
+		time.Sleep(window)
+		return total() - before
+	}
+	time.Sleep(window / 2)
+	b.ReportMetric(written(), "idle-written-MiB/min")
+	f := testenv.Value(os.OpenFile(m.spec.Disks[0].Path, os.O_WRONLY, 0))(b)
+	testenv.Value(f.WriteString("busy\n"))(b)
+	m.must(f.Close())
+	m.awaitConsole("round")
+	rounds := strings.Count(m.console(), "round")
+	b.ReportMetric(written(), "busy-written-MiB/min")
+	b.ReportMetric(float64(strings.Count(m.console(), "round")-rounds), "rounds/min")
+	b.ReportMetric(0, "ns/op")
+}

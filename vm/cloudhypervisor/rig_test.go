@@ -1,0 +1,132 @@
+package cloudhypervisor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/netwatch/bridge"
+	"github.com/torpor/torpor/vm"
+)
+
+func TestMain(m *testing.M) { os.Exit(testenv.Main(m.Run, "torpor-guest")) }
+
+var gateway = netip.MustParsePrefix("10.9.0.1/24")
+
+func nic(n byte) vm.NIC {
+	return vm.NIC{Tap: fmt.Sprint("tap", n), MAC: net.HardwareAddr{2, 0, 0, 0, 0, n}}
+}
+
+// rig is one VM whose files all have fixed names in one directory.
+type rig struct {
+	testing.TB
+	driver *driver
+	spec   vm.Spec
+	vm     *instance
+	// setup is what the guest's agent is told.
+	setup guest.Setup
+}
+
+func newRig(t testing.TB, binary string) *rig {
+	dir := t.TempDir()
+	in := func(name string) string { return filepath.Join(dir, name) }
+	r := &rig{TB: t, driver: testenv.Value(New(t.Context(), binary))(t).(*driver), spec: vm.Spec{
+		Dir: dir, CPUs: 1, MemoryBytes: 160 << 20, MemoryFile: in("memory"), ConsoleLog: in("console"),
+		Kernel: in("kernel"), Initramfs: in("initramfs"), Cmdline: guest.DisklessCmdline, Disks: []vm.Disk{{Path: in("disk")}},
+	}}
+	testenv.Must(t, sparse.Create(in("disk"), 64<<20, func(*os.File) error { return nil }))
+	t.Cleanup(func() {
+		if left, err := Adopt(context.Background(), dir); err == nil {
+			testenv.Must(t, left.Stop(context.Background()))
+		}
+		if t.Failed() {
+			said, _ := os.ReadFile(in("hypervisor.log"))
+			t.Logf("the hypervisor said:\n%s\nthe console:\n%s", said, r.console())
+		}
+	})
+	return r
+}
+
+func realRig(t testing.TB) *rig {
+	r, files := newRig(t, testenv.CloudHypervisor(t)), testenv.BootFiles(t)
+	r.must(errors.Join(os.Link(files.Kernel, r.spec.Kernel), os.Link(files.Initramfs, r.spec.Initramfs)))
+	return r
+}
+
+func (r *rig) must(err error) {
+	r.Helper()
+	testenv.Must(r, err)
+}
+
+func (r *rig) plug(nics ...vm.NIC) {
+	b := testenv.Value(bridge.Open("guests", gateway))(r)
+	for _, one := range nics {
+		r.must(b.Plug(one.Tap))
+	}
+}
+
+func (r *rig) keep(started vm.Instance, err error) {
+	r.Helper()
+	r.must(err)
+	r.vm = started.(*instance)
+}
+
+func (r *rig) boot() { r.keep(r.driver.Boot(r.Context(), r.spec)) }
+
+// cycle hibernates the VM and restores it, paused.
+func (r *rig) cycle() {
+	r.Helper()
+	testenv.Value(r.vm.Save(r.Context(), r.spec.Dir))(r)
+	r.must(r.vm.Stop(r.Context()))
+	r.keep(r.driver.Restore(r.Context(), r.spec, vm.Saved{Dir: r.spec.Dir, Platform: r.driver.Platform()}))
+}
+
+// bootID waits for the agent of a running guest.
+func (r *rig) bootID() (id string) {
+	r.Helper()
+	ctx, answered := context.WithTimeout(r.Context(), testenv.Patience)
+	defer answered()
+	guest.Follow(ctx, r.vm.DialAgent, r.setup, func(status guest.Status) {
+		id = status.BootID
+		answered()
+	})
+	if id == "" {
+		r.Fatal("the agent did not answer")
+	}
+	return id
+}
+
+func (r *rig) run() string {
+	r.Helper()
+	r.must(r.vm.Resume(r.Context()))
+	return r.bootID()
+}
+
+func (r *rig) console() string {
+	said, _ := os.ReadFile(r.spec.ConsoleLog)
+	return string(said)
+}
+
+func (r *rig) awaitConsole(text string) {
+	r.Helper()
+	testenv.Eventually(r, func() error {
+		if !strings.Contains(r.console(), text) {
+			return fmt.Errorf("the console does not say %q", text)
+		}
+		return nil
+	})
+}
+
+func (r *rig) pid() int {
+	return testenv.Value(strconv.Atoi(string(testenv.Value(os.ReadFile(filepath.Join(r.spec.Dir, "pid")))(r))))(r)
+}
