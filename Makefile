@@ -1,7 +1,7 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build demo test lint clean
+.PHONY: build demo test test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -13,6 +13,25 @@ demo: build
 test: build
 	bin/torpor-lab install
 	TORPOR_TEST_NO_SKIP=1 go test -count=1 -timeout=30m $(TESTFLAGS) ./...
+
+# The same tests against real Cloud Hypervisor, in an emulated host if KVM does not work here.
+CLOUD_HYPERVISOR = $(abspath $(shell command -v "$${TORPOR_TEST_CLOUD_HYPERVISOR:-cloud-hypervisor}"))
+WITH_KVM = TORPOR_TEST_NO_SKIP=1 TORPOR_TEST_KVM=1 TORPOR_TEST_PROGRAMS="$(CURDIR)/bin" TORPOR_TEST_CLOUD_HYPERVISOR="$(CLOUD_HYPERVISOR)" \
+	go test -count=1 -p=1 -timeout=90m -exec="'$(CURDIR)/bin/torpor-lab' with-kvm --"
+
+test-cloud-hypervisor: need-cloud-hypervisor build
+	$(WITH_KVM) -v $(TESTFLAGS) ./vm/cloudhypervisor ./test
+
+# Measures the memory arrangements of docs/hypervisors.md.
+bench-cloud-hypervisor: need-cloud-hypervisor build
+	$(WITH_KVM) -v -run='^$$' -bench=. -benchtime=3x $(TESTFLAGS) ./vm/cloudhypervisor
+
+# Rewrites the exchanges that `make test` replays.
+record-cloud-hypervisor: need-cloud-hypervisor build
+	TORPOR_EMULATED_OUT="$(CURDIR)/vm/cloudhypervisor/testdata" $(WITH_KVM) ./vm/cloudhypervisor -run=TestExchanges -record
+
+need-cloud-hypervisor:
+	@test -x "$(CLOUD_HYPERVISOR)" || { echo "No Cloud Hypervisor: put cloud-hypervisor v53 on PATH, or name it in TORPOR_TEST_CLOUD_HYPERVISOR." >&2; exit 1; }
 
 lint:
 	golangci-lint run ./...

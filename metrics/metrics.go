@@ -17,15 +17,14 @@ var seconds = []float64{.005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 20, 30
 
 // Metrics records what happens to a node's VMs.
 type Metrics struct {
-	backend                string
 	save, push, boot, wake *prometheus.HistogramVec
 	pull, addressWait      prometheus.Histogram
 	failures, transferred  *prometheus.CounterVec
 	registerer             prometheus.Registerer
 }
 
-// New registers the metrics of a node whose VMs run on the named hypervisor and
-// can fail for the given reasons.
+// New registers the metrics of a node whose default is the named hypervisor, and
+// whose VMs can fail for the given reasons.
 func New(registerer prometheus.Registerer, backend string, reasons []string) *Metrics {
 	with := promauto.With(registerer)
 	histogram := func(name, help string, labels ...string) *prometheus.HistogramVec {
@@ -39,7 +38,6 @@ func New(registerer prometheus.Registerer, backend string, reasons []string) *Me
 		return vec
 	}
 	m := &Metrics{
-		backend:    backend,
 		registerer: registerer,
 		save:       histogram("cocoon_vk_snapshot_save_duration_seconds", "Time from pausing a guest until its snapshot is safe on the local disk.", "namespace"),
 		push:       histogram("cocoon_vk_snapshot_push_duration_seconds", "Time to compress a snapshot and store it in the registry.", "namespace"),
@@ -78,8 +76,8 @@ func (m *Metrics) Pulled(took time.Duration, bytes int64) {
 }
 
 // Booted records a new guest that became ready.
-func (m *Metrics) Booted(namespace string, took time.Duration) {
-	m.boot.WithLabelValues(namespace, "run", m.backend).Observe(took.Seconds())
+func (m *Metrics) Booted(namespace, backend string, took time.Duration) {
+	m.boot.WithLabelValues(namespace, "run", backend).Observe(took.Seconds())
 }
 
 // Woke records a restored guest that became ready.

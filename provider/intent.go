@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"maps"
 	"math"
 	"regexp"
 	"slices"
@@ -14,6 +15,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 
+	"github.com/torpor/torpor/internal/backend"
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
@@ -61,8 +63,8 @@ func identify(pod *corev1.Pod) machine.Pod {
 
 // translator holds what the node contributes to a pod's meaning.
 type translator struct {
-	defaults   machine.Size
-	hypervisor string
+	defaults machine.Size
+	backends backend.Set
 }
 
 func (t translator) intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent {
@@ -80,7 +82,18 @@ func (t translator) intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent 
 	}
 	spec.User, spec.Group = userOf(pod)
 
-	refusals := unsupportedIn(pod, t.hypervisor)
+	limits, requests := resourcesOf(pod)
+	// No VM has more processors than this, and a larger number could overflow.
+	milli := func(list corev1.ResourceList) int64 {
+		return int64(math.Round(1000 * min(list.Cpu().AsApproximateFloat64(), machine.MaxCPUs)))
+	}
+	spec.MilliCPURequest, spec.MilliCPULimit = milli(requests), milli(limits)
+
+	refusals := unsupportedIn(pod)
+	var err error
+	if spec.Backends, err = t.backends.For(pod.Annotations[backendAnnotation]); err != nil {
+		refusals = append(refusals, fmt.Sprintf("%s: %v", backendAnnotation, err))
+	}
 	if err := snapshot.CheckName(spec.Name); err != nil {
 		refusals = append(refusals, fmt.Sprintf("%s: %v", nameAnnotation, err))
 	}
@@ -136,11 +149,23 @@ func userOf(pod *corev1.Pod) (user, group string) {
 	return text(uid), text(gid)
 }
 
+// resourcesOf prefers the container's to those of the whole pod.
+func resourcesOf(pod *corev1.Pod) (limits, requests corev1.ResourceList) {
+	limits, requests = corev1.ResourceList{}, corev1.ResourceList{}
+	for _, from := range []*corev1.ResourceRequirements{pod.Spec.Resources, &pod.Spec.Containers[0].Resources} {
+		if from != nil {
+			maps.Copy(limits, from.Limits)
+			maps.Copy(requests, from.Requests)
+		}
+	}
+	return limits, requests
+}
+
 // size takes each resource from its limit, else its request, else the node's default.
 func (t translator) size(pod *corev1.Pod) (machine.Size, error) {
-	own, whole := pod.Spec.Containers[0].Resources, cmp.Or(pod.Spec.Resources, &corev1.ResourceRequirements{})
+	limits, requests := resourcesOf(pod)
 	asked := func(name corev1.ResourceName, fallback int64) float64 {
-		for _, list := range []corev1.ResourceList{own.Limits, whole.Limits, own.Requests, whole.Requests} {
+		for _, list := range []corev1.ResourceList{limits, requests} {
 			if q := list[name]; q.Sign() > 0 {
 				return q.AsApproximateFloat64() // An integer could overflow.
 			}
@@ -149,6 +174,11 @@ func (t translator) size(pod *corev1.Pod) (machine.Size, error) {
 	}
 	cpus := math.Ceil(asked(corev1.ResourceCPU, int64(t.defaults.CPUs)) - 1e-6)
 	memory := asked(corev1.ResourceMemory, t.defaults.MemoryBytes)
+	huge := asked(corev1.ResourceHugePagesPrefix+"2Mi", 0)
+	if asked(corev1.ResourceHugePagesPrefix+"1Gi", 0) > 0 || huge > 0 && huge < machine.MinMemory {
+		return t.defaults, fmt.Errorf("resources: huge pages must be hugepages-2Mi, and hold the guest's whole memory of at least %d MiB", machine.MinMemory>>20)
+	}
+	memory = cmp.Or(huge, memory)
 	disk := asked(corev1.ResourceEphemeralStorage, t.defaults.DiskBytes)
 	if text := strings.TrimSpace(pod.Annotations[storageAnnotation]); text != "" {
 		q, err := resource.ParseQuantity(fmt.Sprintf("%.32s", text))
@@ -162,7 +192,7 @@ func (t translator) size(pod *corev1.Pod) (machine.Size, error) {
 			machine.MaxCPUs, machine.MaxMemory>>40, machine.MaxDisk>>40)
 	}
 	round := func(bytes, least float64) int64 { return int64(math.Ceil(max(bytes, least)/sizeStep)) * sizeStep }
-	return machine.Size{CPUs: max(int(cpus), 1), MemoryBytes: round(memory, machine.MinMemory), DiskBytes: round(disk, machine.MinDisk)}, nil
+	return machine.Size{CPUs: max(int(cpus), 1), MemoryBytes: round(memory, machine.MinMemory), DiskBytes: round(disk, machine.MinDisk), HugePages: huge > 0}, nil
 }
 
 var reference = regexp.MustCompile(`\$\$|\$\([^)]*\)`)

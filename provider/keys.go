@@ -21,21 +21,24 @@ const (
 
 // What the node says on pods. It reads none of these to decide anything.
 const (
-	idAnnotation            = "vm.cocoonstack.io/id"
-	ipAnnotation            = "vm.cocoonstack.io/ip"
-	stateAnnotation         = "vm.cocoonstack.io/lifecycle-state"
-	messageAnnotation       = "vm.cocoonstack.io/lifecycle-state-message"
-	observedAnnotation      = "vm.cocoonstack.io/lifecycle-observed-generation"
+	idAnnotation       = "vm.cocoonstack.io/id"
+	ipAnnotation       = "vm.cocoonstack.io/ip"
+	stateAnnotation    = "vm.cocoonstack.io/lifecycle-state"
+	messageAnnotation  = "vm.cocoonstack.io/lifecycle-state-message"
+	observedAnnotation = "vm.cocoonstack.io/lifecycle-observed-generation"
+	// backendKey is also the Node's label for its default.
+	backendKey              = "torpor.vm/backend"
 	snapshotAnnotation      = "torpor.vm/snapshot"
 	snapshotBytesAnnotation = "torpor.vm/snapshot-bytes"
 )
 
 // What the node says of itself.
 const (
-	poolLabel             = "cocoonstack.io/pool"
-	cpuClassLabel         = "cocoonstack.io/snapshot-cpu-class"
-	nodeRoleLabel         = "node-role.kubernetes.io/cocoon-vm"
-	acceleratorLabel      = "torpor.vm/accelerator"
-	acceleratorAnnotation = "torpor.vm/accelerator-reason"
-	taintKey              = "virtual-kubelet.io/provider"
+	poolLabel               = "cocoonstack.io/pool"
+	cpuClassLabel           = "cocoonstack.io/snapshot-cpu-class"
+	nodeRoleLabel           = "node-role.kubernetes.io/cocoon-vm"
+	acceleratorLabel        = "torpor.vm/accelerator"
+	acceleratorAnnotation   = "torpor.vm/accelerator-reason"
+	backendReasonAnnotation = "torpor.vm/backend-reason"
+	taintKey                = "virtual-kubelet.io/provider"
 )

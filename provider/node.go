@@ -15,6 +15,7 @@ import (
 
 	"github.com/torpor/torpor/internal/backoff"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/vm/cloudhypervisor"
 )
 
 const (
@@ -36,12 +37,15 @@ type Node struct {
 	Capacity             corev1.ResourceList
 	// ReservePercent of CPU, memory and storage is not offered to pods.
 	ReservePercent int
-	// AcceleratorReason says why guests run under KVM, or why they do not.
-	AcceleratorReason string
 }
 
 func (p *Provider) nodeObject() *corev1.Node {
-	n, platform, now := p.node, p.machines.Driver.Platform(), metav1.Now()
+	n, backends, now := p.node, p.translator.backends, metav1.Now()
+	platform := backends.Driver(backends.Default).Platform()
+	annotations := map[string]string{acceleratorAnnotation: lifecycle.Clean(backends.Reason)}
+	if problem := backends.Problem(cloudhypervisor.Name); problem != nil {
+		annotations[backendReasonAnnotation] = lifecycle.Clean(problem.Error())
+	}
 	labels := map[string]string{
 		corev1.LabelHostname:   n.Name,
 		corev1.LabelOSStable:   "linux",
@@ -50,14 +54,13 @@ func (p *Provider) nodeObject() *corev1.Node {
 		nodeRoleLabel:          "",
 		poolLabel:              n.Pool,
 		acceleratorLabel:       platform.Accelerator,
+		backendKey:             platform.Hypervisor,
 	}
 	if n.CPUClass != "" {
 		labels[cpuClassLabel] = n.CPUClass
 	}
 	return &corev1.Node{
-		ObjectMeta: metav1.ObjectMeta{
-			Name: n.Name, Labels: labels, Annotations: map[string]string{acceleratorAnnotation: lifecycle.Clean(n.AcceleratorReason)},
-		},
+		ObjectMeta: metav1.ObjectMeta{Name: n.Name, Labels: labels, Annotations: annotations},
 		Spec: corev1.NodeSpec{
 			ProviderID: n.ProviderID,
 			Taints:     []corev1.Taint{{Key: taintKey, Value: "cocoon", Effect: corev1.TaintEffectNoSchedule}},
@@ -65,7 +68,7 @@ func (p *Provider) nodeObject() *corev1.Node {
 		Status: corev1.NodeStatus{
 			Capacity:    n.Capacity.DeepCopy(),
 			Allocatable: n.allocatable(),
-			Addresses:   []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: n.Address.String()}, {Type: corev1.NodeHostName, Address: n.Name}},
+			Addresses:   []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: n.Address.String()}},
 			NodeInfo: corev1.NodeSystemInfo{
 				OperatingSystem: "linux", Architecture: runtime.GOARCH, KubeletVersion: kubeletVersion,
 				ContainerRuntimeVersion: fmt.Sprintf("%s://%s-%s", platform.Hypervisor, platform.Version, platform.Accelerator),

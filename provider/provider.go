@@ -27,6 +27,7 @@ import (
 	"k8s.io/client-go/tools/record"
 	"k8s.io/client-go/util/workqueue"
 
+	"github.com/torpor/torpor/internal/backend"
 	"github.com/torpor/torpor/internal/machine"
 )
 
@@ -38,6 +39,7 @@ type Config struct {
 	Client   kubernetes.Interface
 	Node     Node
 	Machines *machine.Manager
+	Backends backend.Set
 	// Defaults sizes a VM whose pod does not.
 	Defaults machine.Size
 	Log      *slog.Logger
@@ -71,7 +73,7 @@ func New(c Config) *Provider {
 		node:       c.Node,
 		machines:   c.Machines,
 		log:        c.Log,
-		translator: translator{defaults: c.Defaults, hypervisor: c.Machines.Driver.Platform().Hypervisor},
+		translator: translator{defaults: c.Defaults, backends: c.Backends},
 		factory:    factory,
 		pods:       factory.Core().V1().Pods(),
 	}

@@ -12,16 +12,22 @@ import (
 	"k8s.io/apimachinery/pkg/util/strategicpatch"
 	"sigs.k8s.io/yaml"
 
+	"github.com/torpor/torpor/internal/backend"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/vmtest"
 )
 
 const plainPod = `{"metadata": {"namespace": "team", "name": "desk", "uid": "u1", "resourceVersion": "7"},
 	"spec": {"containers": [{"name": "c", "image": "app"}], "volumes": [{"name": "kube-api-access-x", "projected": {}}]}}`
 
-var standard = translator{defaults: machine.Size{CPUs: 1, MemoryBytes: 512 << 20, DiskBytes: 10 << 30}, hypervisor: "qemu"}
+var standard = translator{
+	defaults: machine.Size{CPUs: 1, MemoryBytes: 512 << 20, DiskBytes: 10 << 30},
+	backends: backend.Set{Default: "fake", Drivers: map[string]vm.Driver{"fake": vmtest.NewFake()}},
+}
 
 // podWith patches a plain pod with YAML.
 func podWith(t *testing.T, patch string) *corev1.Pod {
@@ -63,6 +69,7 @@ func TestAVMIsSizedFromResources(t *testing.T) {
 		container("resources: {requests: {cpu: 2100m, memory: 1G}}"):                                 "3 954 10240",
 		container("resources: {requests: {cpu: 1, memory: 1Gi}, limits: {cpu: 3000m, memory: 8Gi}}"): "3 8192 10240",
 		container("resources: {limits: {cpu: 1m, memory: 1, ephemeral-storage: 1}}"):                 "1 128 64",
+		container("resources: {limits: {memory: 64Mi, hugepages-2Mi: 1Gi}}"):                         "1 1024 10240",
 		"spec: {resources: {limits: {memory: 2Gi}}}":                                                 "1 2048 10240",
 		annotation(storageAnnotation, "20Gi"):                                                        "1 512 20480",
 	} {
@@ -88,7 +95,8 @@ func TestARefusalNamesItsCause(t *testing.T) {
 		annotation(storageAnnotation, "big"):                    `"big" is not a size`,
 		annotation(nameAnnotation, "a/../b"):                    nameAnnotation,
 		annotation(modeAnnotation, "clone"):                     `"clone"`,
-		annotation(backendAnnotation, "firecracker"):            `only "qemu"`,
+		annotation(backendAnnotation, "firecracker"):            "no driver for firecracker",
+		container("resources: {limits: {hugepages-1Gi: 2Gi}}"):  "hugepages-2Mi",
 	} {
 		if got := specOf(t, patch).Refusal; !strings.Contains(got, says) {
 			t.Errorf("%.80s: %q, want %q", patch, got, says)

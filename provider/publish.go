@@ -103,7 +103,7 @@ func (p *Provider) write(ctx context.Context, pod *corev1.Pod, status machine.St
 		return err
 	}
 	if pod.Annotations[stateAnnotation] == string(lifecycle.Failed) && (status.State == lifecycle.Ready || status.State == lifecycle.Creating) {
-		message := "the failed mark is cleared, because nothing that the node observes supports it"
+		message := "the failed mark is cleared, because its cause is gone"
 		if status.Address.IsValid() {
 			message += "; the guest has confirmed its address " + status.Address.String()
 		}

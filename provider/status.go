@@ -29,7 +29,7 @@ func withStatus(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time)
 	}
 	for key, value := range map[string]string{
 		stateAnnotation: string(s.State), messageAnnotation: s.Message, observedAnnotation: s.Generation,
-		idAnnotation: id, ipAnnotation: ip, snapshotAnnotation: s.Snapshot, snapshotBytesAnnotation: bytes,
+		backendKey: s.Hypervisor, idAnnotation: id, ipAnnotation: ip, snapshotAnnotation: s.Snapshot, snapshotBytesAnnotation: bytes,
 	} {
 		if value == "" {
 			delete(pod.Annotations, key)
@@ -82,7 +82,8 @@ func containerStatuses(pod *corev1.Pod, s machine.Status) (statuses []corev1.Con
 	switch {
 	case s.Finished:
 		state.Terminated = &corev1.ContainerStateTerminated{
-			ExitCode: int32(s.ExitCode), Reason: string(s.Reason), StartedAt: metav1.NewTime(s.Launched), FinishedAt: metav1.NewTime(s.Ended),
+			ExitCode: int32(s.ExitCode), Reason: string(s.Reason), Message: s.Message,
+			StartedAt: metav1.NewTime(s.Launched), FinishedAt: metav1.NewTime(s.Ended),
 		}
 	case s.Running:
 		state.Running = &corev1.ContainerStateRunning{StartedAt: metav1.NewTime(s.Launched)}

@@ -23,7 +23,7 @@ func usedOf(features []feature) (names []string) {
 }
 
 // unsupportedIn names what a pod would be wrong without.
-func unsupportedIn(pod *corev1.Pod, hypervisor string) (refusals []string) {
+func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 	spec, container := pod.Spec, pod.Spec.Containers[0]
 	names := usedOf([]feature{
 		{"more than one container", len(spec.Containers) > 1},
@@ -46,7 +46,7 @@ func unsupportedIn(pod *corev1.Pod, hypervisor string) (refusals []string) {
 	if len(names) > 0 {
 		refusals = append(refusals, "remove "+strings.Join(names, ", "))
 	}
-	for _, only := range []struct{ key, value string }{{modeAnnotation, "run"}, {osAnnotation, "linux"}, {backendAnnotation, hypervisor}} {
+	for _, only := range []struct{ key, value string }{{modeAnnotation, "run"}, {osAnnotation, "linux"}} {
 		if value := pod.Annotations[only.key]; value != "" && value != only.value {
 			refusals = append(refusals, fmt.Sprintf("%s is %.40q, and only %q is supported", only.key, value, only.value))
 		}

@@ -4,6 +4,7 @@
 package test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,6 +20,9 @@ import (
 
 const inLabVariable = "TORPOR_TEST_LAB"
 
+// onCloudHypervisor says which of the two hypervisors the nodes have.
+func onCloudHypervisor() bool { return os.Getenv(testenv.KVMVariable) != "" }
+
 func TestMain(m *testing.M) {
 	os.Exit(testenv.Main(func() int {
 		if os.Getenv(inLabVariable) != "" || testenv.Missing() != nil {
@@ -30,15 +34,19 @@ func TestMain(m *testing.M) {
 
 func runInLab(ctx context.Context) error {
 	self, selfErr := os.Executable()
-	parent, parentErr := os.MkdirTemp("/var/tmp", "torpor-test-")
+	parent, parentErr := os.MkdirTemp(cmp.Or(os.Getenv("TMPDIR"), "/var/tmp"), "torpor-test-")
 	defer os.RemoveAll(parent)
 	if err := errors.Join(selfErr, parentErr); err != nil {
 		return err
 	}
 	dir := filepath.Join(parent, "lab")
+	env := append(os.Environ(), lab.DirVariable+"="+dir, inLabVariable+"=1", "TORPOR_CLOUD_HYPERVISOR=off")
+	if onCloudHypervisor() {
+		env = append(env, "TORPOR_CLOUD_HYPERVISOR="+os.Getenv(testenv.CloudHypervisorVariable), "TORPOR_QEMU=off")
+	}
 	command := func(args ...string) error {
 		cmd := exec.CommandContext(ctx, testenv.Program("torpor-lab"), args...)
-		cmd.Env = append(os.Environ(), lab.DirVariable+"="+dir, inLabVariable+"=1")
+		cmd.Env = env
 		cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 		return cmd.Run()
 	}

@@ -59,6 +59,13 @@ func TestAWrongImageCanBeCorrectedAndAnExitIsReported(t *testing.T) {
 	testenv.Eventually(t, func() error { return same("hypervisors", r.hypervisors(), 0) })
 }
 
+func TestACommandThatCannotStartSaysWhy(t *testing.T) {
+	r := newRig(t)
+	g := r.create("typo", "node-1", func(pod *corev1.Pod) { pod.Spec.Containers[0].Command = []string{"/nope"} })
+	g.await("creating", "/nope: no such file")
+	g.awaitEvent(corev1.EventTypeWarning, "BackOff")
+}
+
 func TestWhatCannotBeHonouredIsRefusedByName(t *testing.T) {
 	r := newRig(t)
 	r.create("host", "node-1", func(pod *corev1.Pod) { pod.Spec.HostNetwork = true }).until("refused", func() bool {

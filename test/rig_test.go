@@ -94,10 +94,10 @@ func (r *rig) wantMetric(series string, want float64) {
 	}
 }
 
-// hypervisors counts the QEMU processes of the whole lab.
+// hypervisors counts those of the whole lab.
 func (r *rig) hypervisors() (count int) {
 	for _, path := range testenv.Value(filepath.Glob("/proc/[0-9]*/cmdline"))(r) {
-		if line, _ := os.ReadFile(path); strings.Contains(string(line), "memory-backend-file") {
+		if line, _ := os.ReadFile(path); strings.Contains(string(line), "memory-backend-file") || strings.Contains(string(line), "--api-socket") {
 			count++
 		}
 	}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/internal/lab/demo"
+	"github.com/torpor/torpor/internal/lab/nested"
 	"github.com/torpor/torpor/internal/sandbox"
 )
 
@@ -25,6 +26,9 @@ const (
 )
 
 func main() {
+	if nested.IsInit() {
+		nested.Init()
+	}
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // A second signal ends the program at once.
 	root := &cobra.Command{
@@ -36,6 +40,7 @@ func main() {
 	}
 	root.AddCommand(lifeCommands()...)
 	root.AddCommand(insideCommands()...)
+	root.AddCommand(withKVMCommand())
 	err := root.ExecuteContext(ctx)
 	if _, passedOn := err.(*exec.ExitError); passedOn { //nolint:errorlint // Only a bare one has been reported already.
 		os.Exit(sandbox.ExitCode(err))
@@ -47,7 +52,10 @@ func main() {
 
 // inside makes a command that enters the lab first.
 func inside(use, short string, check cobra.PositionalArgs, do func(context.Context, *lab.Inside, []string) error) *cobra.Command {
-	return &cobra.Command{Use: use, Short: short, Hidden: short == "", Args: check, RunE: func(cmd *cobra.Command, args []string) error {
+	return &cobra.Command{Use: use, Short: short, Hidden: short == "", RunE: func(cmd *cobra.Command, args []string) error {
+		if check(cmd, args) != nil {
+			return fmt.Errorf("usage: torpor-lab %s", use)
+		}
 		l, err := lab.Open()
 		if err != nil {
 			return err

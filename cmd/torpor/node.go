@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,8 +16,9 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
 
-	"github.com/torpor/torpor/internal/accel"
+	"github.com/torpor/torpor/internal/backend"
 	"github.com/torpor/torpor/internal/bootfiles"
+	"github.com/torpor/torpor/internal/cgroup"
 	"github.com/torpor/torpor/internal/hostnet"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
@@ -27,9 +29,11 @@ import (
 	"github.com/torpor/torpor/netwatch/bridge"
 	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/provider"
-	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/cloudhypervisor"
 	"github.com/torpor/torpor/vm/qemu"
 )
+
+const defaultCgroup = "/sys/fs/cgroup/torpor"
 
 // Enough for every pod of a full node to change at once.
 const (
@@ -100,24 +104,32 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, client kube
 	}
 	tasks.Go(func() error { return server.Run(ctx, log) })
 	config.Network = network
-	if config.Driver, s.node.AcceleratorReason, err = s.driver(ctx, config.Boot, log); err != nil {
+	if config.Cgroups, err = s.cgroups(log); err != nil {
 		return err
 	}
+	backends, err := backend.Detect(ctx, s.backends, backend.Host{Files: config.Boot, Dir: filepath.Join(s.stateDir, "probe"), Log: log})
+	if err != nil {
+		return err
+	}
+	config.Driver = backends.Driver
 
-	platform := config.Driver.Platform()
+	platform := backends.Driver(backends.Default).Platform()
 	config.Metrics = metrics.New(gathered, platform.Hypervisor, lifecycle.Reasons())
 	machines, err := machine.Open(config)
 	if err != nil {
 		return err
 	}
+	if problem := backends.Problem(cloudhypervisor.Name); problem != nil {
+		log.Warn(problem.Error(), "qemu-stands-in", backends.StandIn)
+	}
 	if platform.Accelerator != qemu.KVM {
-		log.Warn("guests are emulated, which is slow", "reason", s.node.AcceleratorReason)
+		log.Warn("guests are emulated, which is slow", "reason", backends.Reason)
 	}
 	if s.remote == nil {
 		log.Info("no registry is set, so hibernation is local")
 	}
 	log.Info("starting", "node", s.node.Name, "hypervisor", platform.Hypervisor+" "+platform.Version, "accelerator", platform.Accelerator, "subnet", s.subnet.String())
-	node := provider.New(provider.Config{Client: client, Node: s.node, Machines: machines, Defaults: s.defaults, Log: log})
+	node := provider.New(provider.Config{Client: client, Node: s.node, Machines: machines, Backends: backends, Defaults: s.defaults, Log: log})
 	web.ready.Store(new(node.Ready))
 	return node.Run(ctx)
 }
@@ -165,36 +177,16 @@ func (s *settings) network() (network hostnet.Network, server *dhcp.Server, err 
 	return network, server, err
 }
 
-// driver returns QEMU with the best accelerator that is allowed and proven, and why that one.
-func (s *settings) driver(ctx context.Context, files bootfiles.Files, log *slog.Logger) (vm.Driver, string, error) {
-	emulated, err := qemu.New(ctx, s.qemu, qemu.TCG)
-	if err != nil {
-		return nil, "", fmt.Errorf("--qemu (TORPOR_QEMU): %w", err)
+// cgroups insists only on a cgroup that was asked for.
+func (s *settings) cgroups(log *slog.Logger) (cgroup.Tree, error) {
+	if s.cgroup == backend.Off {
+		return "", nil
 	}
-	if s.accelerator == qemu.TCG {
-		return emulated, "emulation was asked for with --accelerator", nil
+	tree, err := cgroup.Open(cmp.Or(s.cgroup, defaultCgroup))
+	if err != nil && s.cgroup != "" {
+		return "", fmt.Errorf("--cgroup (TORPOR_CGROUP): %w", err)
+	} else if err != nil {
+		log.Warn("hypervisors get no cgroups, so CPU and memory limits are not enforced", "reason", err)
 	}
-	kvm, err := qemu.New(ctx, s.qemu, qemu.KVM)
-	if err != nil {
-		return nil, "", err
-	}
-
-	var verdict accel.Verdict
-	if device, err := os.OpenFile("/dev/kvm", os.O_RDWR, 0); err != nil {
-		verdict.Reason = "KVM is not available: " + err.Error()
-	} else {
-		_ = device.Close()
-		probe := accel.Probe{KVM: kvm, Emulated: emulated, Files: files, Dir: filepath.Join(s.stateDir, "probe"), Log: log}
-		if verdict, err = probe.Run(ctx); err != nil {
-			return nil, "", err
-		}
-	}
-	switch {
-	case verdict.KVM:
-		return kvm, verdict.Reason, nil
-	case s.accelerator == qemu.KVM:
-		return nil, "", fmt.Errorf("--accelerator (TORPOR_ACCELERATOR) is kvm, but %s", verdict.Reason)
-	default:
-		return emulated, verdict.Reason, nil
-	}
+	return tree, nil
 }

@@ -13,14 +13,14 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/apimachinery/pkg/api/resource"
 
+	"github.com/torpor/torpor/internal/backend"
 	"github.com/torpor/torpor/internal/bootfiles"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/provider"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/vm/cloudhypervisor"
 	"github.com/torpor/torpor/vm/qemu"
 )
-
-const auto = "auto"
 
 // settings is the parsed configuration of a node. A zero value that has no
 // default is detected or unused.
@@ -39,9 +39,10 @@ type settings struct {
 	dns                             []netip.Addr
 	addressWarning, addressDeadline time.Duration
 
-	qemu, accelerator string
-	guest             bootfiles.Sources
-	defaults          machine.Size
+	backends backend.Options
+	cgroup   string
+	guest    bootfiles.Sources
+	defaults machine.Size
 }
 
 // setting is one flag and its environment variable. The flag wins.
@@ -88,8 +89,14 @@ func (s *settings) table() []setting {
 		{"address-warning", "TORPOR_ADDRESS_WARNING", "45s", "how long a guest may take to confirm its address before a warning", into(&s.addressWarning, duration(time.Millisecond))},
 		{"address-deadline", "TORPOR_ADDRESS_DEADLINE", "0", "how long before its pod is marked failed, until it does confirm; 0 is never", into(&s.addressDeadline, duration(0))},
 
-		{"qemu", "TORPOR_QEMU", "qemu-system-x86_64", "the QEMU program", into(&s.qemu, plain)},
-		{"accelerator", "TORPOR_ACCELERATOR", auto, "kvm, tcg for emulation, or auto for KVM if a test guest runs under it", into(&s.accelerator, oneOf(auto, qemu.KVM, qemu.TCG))},
+		{"backend", "TORPOR_BACKEND", backend.Auto, "for pods that name none: cloud-hypervisor, qemu, or auto for the first of them that runs here",
+			into(&s.backends.Default, oneOf(backend.Auto, cloudhypervisor.Name, qemu.Name))},
+		{"qemu-stands-in", "TORPOR_QEMU_STANDS_IN", "false", "give QEMU to pods that ask for Cloud Hypervisor, if that cannot run here", into(&s.backends.StandIn, boolean)},
+		{"cloud-hypervisor", "TORPOR_CLOUD_HYPERVISOR", "", "that program, or off; looked for on PATH if unset", into(&s.backends.CloudHypervisor, plain)},
+		{"qemu", "TORPOR_QEMU", "", "the program qemu-system-x86_64, or off; looked for on PATH if unset", into(&s.backends.QEMU, plain)},
+		{"accelerator", "TORPOR_ACCELERATOR", backend.Auto, "kvm, tcg for emulation, or auto for KVM if a test guest runs under it",
+			into(&s.backends.Accelerator, oneOf(backend.Auto, qemu.KVM, qemu.TCG))},
+		{"cgroup", "TORPOR_CGROUP", "", "the version 2 cgroup for hypervisors, or off; " + defaultCgroup + " if unset and the host allows it", into(&s.cgroup, plain)},
 		{"guest-kernel", "TORPOR_GUEST_KERNEL", "", "the guests' kernel; the newest /boot/vmlinuz-* if unset", into(&s.guest.Kernel, existing)},
 		{"guest-modules", "TORPOR_GUEST_MODULES", "", "that kernel's modules; ../lib/modules/RELEASE from it if unset", into(&s.guest.Modules, existing)},
 		{"guest-init", "TORPOR_GUEST_INIT", "", "the torpor-guest program; the one beside torpor if unset", into(&s.guest.Init, existing)},
@@ -111,6 +118,7 @@ func nodeCommand(run func(context.Context, *settings) error) *cobra.Command {
 	for _, one := range s.table() {
 		cmd.Flags().String(one.flag, one.fallback, fmt.Sprintf("%s [%s]", one.help, one.variable))
 	}
+	cmd.Flags().Lookup("qemu-stands-in").NoOptDefVal = "true"
 	cmd.Flags().SortFlags = false
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		var problems []error

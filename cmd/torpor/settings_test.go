@@ -38,10 +38,10 @@ func TestABadValueIsNamed(t *testing.T) {
 		"node-storage": "lots", "node-hugepages": "-2Mi", "node-pods": "0", "reserve-percent": "100", "metrics-addr": "9091", "log-level": "loud",
 		"insecure-registries": "http://r.example", "oci-registry": "vms", "bridge": "a-very-long-bridge", "subnet": "10.0.0.0/8", "guest-dns": "1.1.1.1,::1",
 		"address-warning": "45", "address-deadline": "-1s", "accelerator": "xen", "guest-kernel": "absent", "guest-modules": "absent", "guest-init": "absent",
-		"default-cpus": "1.5", "default-memory": "512", "default-disk": "9Ti",
+		"backend": "firecracker", "qemu-stands-in": "maybe", "default-cpus": "1.5", "default-memory": "512", "default-disk": "9Ti",
 	}
 	// Any text may be one of these, until it is used.
-	for _, flag := range []string{"provider-id", "kubeconfig", "state-dir", "qemu"} {
+	for _, flag := range []string{"provider-id", "kubeconfig", "state-dir", "qemu", "cloud-hypervisor", "cgroup"} {
 		bad[flag] = ""
 	}
 	for _, one := range new(settings).table() {

@@ -74,6 +74,14 @@ func logLevel(text string) (level slog.Level, err error) {
 	return level, level.UnmarshalText([]byte(strings.TrimSuffix(text, "ing")))
 }
 
+func boolean(text string) (bool, error) {
+	value, err := strconv.ParseBool(text)
+	if err != nil {
+		return false, errors.New("want true or false")
+	}
+	return value, nil
+}
+
 func integer(least, most int) func(string) (int, error) {
 	return func(text string) (int, error) {
 		n, err := strconv.Atoi(text)

@@ -40,6 +40,7 @@ type Verdict struct {
 
 // Probe boots a guest without a disk under each driver.
 type Probe struct {
+	// Emulated may be nil.
 	KVM, Emulated vm.Driver
 	Files         bootfiles.Files
 	// Dir belongs to the probe.
@@ -86,6 +87,12 @@ func (p Probe) race(ctx context.Context) error {
 		result := make(chan error, 1)
 		guests.Go(func() { result <- p.boot(ctx, driver, filepath.Join(p.Dir, name)) })
 		return result
+	}
+	if p.Emulated == nil {
+		if err := <-start("kvm", p.KVM); err != nil {
+			return fmt.Errorf("%w: %w", errNoGuest, err)
+		}
+		return nil
 	}
 	began := time.Now()
 	kvm, emulated := start("kvm", p.KVM), start("emulated", p.Emulated)

@@ -80,7 +80,8 @@ func (in *Inside) startNodes(ctx context.Context, client kubernetes.Interface, o
 		if err != nil {
 			return err
 		}
-		fmt.Fprintf(out, "%s is Ready, with accelerator %s: %s\n", daemon.name, found.Labels["torpor.vm/accelerator"], found.Annotations["torpor.vm/accelerator-reason"])
+		fmt.Fprintf(out, "%s is Ready, with %s and %s: %s\n", daemon.name,
+			found.Labels["torpor.vm/backend"], found.Labels["torpor.vm/accelerator"], found.Annotations["torpor.vm/accelerator-reason"])
 	}
 	return nil
 }
@@ -90,7 +91,8 @@ func (in *Inside) startDaemon(n node, flags []string) (service, error) {
 	if err != nil {
 		return service{}, err
 	}
-	env := slices.Concat([]string{"TORPOR_GUEST_KERNEL=" + kernel}, in.plan.Settings, nodeSettings())
+	// Cgroups would be the host's, and outlast the lab.
+	env := slices.Concat([]string{"TORPOR_GUEST_KERNEL=" + kernel, "TORPOR_CGROUP=off"}, in.plan.Settings, nodeSettings())
 	return in.start(n.name(), env, append([]string{
 		"nsenter", "--net=" + in.path(n.name(), "net"), filepath.Join(in.programs, "torpor"), "node",
 		"--node-name=" + n.name(), "--state-dir=" + in.StateDir(n.name()), "--subnet=" + n.subnet(), "--metrics-addr=:9091",
@@ -115,6 +117,8 @@ func (in *Inside) StartNode(ctx context.Context, name string, flags []string) er
 	daemon, err := in.startDaemon(n, flags)
 	if errors.Is(err, process.ErrRunning) && len(flags) == 0 {
 		return nil
+	} else if errors.Is(err, process.ErrRunning) {
+		return fmt.Errorf("%s is running; stop it first to change its flags", name)
 	} else if err != nil {
 		return err
 	}

@@ -22,6 +22,8 @@ var poll = backoff.Policy{First: 20 * time.Millisecond, Max: 200 * time.Millisec
 // service is a program of the lab, with a directory and a log of its name.
 type service struct {
 	name, log string
+	// logged is the length of the log before this start.
+	logged int64
 	*process.Process
 }
 
@@ -35,6 +37,7 @@ func (in *Inside) start(name string, env []string, line ...string) (service, err
 		return s, err
 	}
 	defer log.Close()
+	s.logged, _ = log.Seek(0, io.SeekEnd)     // At worst, an error shows older lines too.
 	cmd := exec.Command(line[0], line[1:]...) //nolint:noctx // It outlives this command.
 	cmd.Dir, cmd.Stdout, cmd.Stderr = in.path(name), log, log
 	cmd.Env = append([]string{"PATH=" + os.Getenv("PATH"), "HOME=" + cmd.Dir}, env...)
@@ -52,6 +55,7 @@ func (s service) await(ctx context.Context, check func(context.Context) error) e
 	err := poll.Until(ctx, func() (bool, error) {
 		select {
 		case <-s.Done():
+			last = nil
 			return false, errors.New("it exited")
 		default:
 			last = check(ctx)
@@ -60,7 +64,7 @@ func (s service) await(ctx context.Context, check func(context.Context) error) e
 	})
 	if err != nil {
 		said, _ := os.ReadFile(s.log)
-		return fmt.Errorf("wait for %s: %w\nits log ends with:\n%s", s.name, errors.Join(err, last), said[max(0, len(said)-1500):])
+		return fmt.Errorf("wait for %s: %w\nits log ends with:\n%s", s.name, errors.Join(err, last), said[max(min(int(s.logged), len(said)), len(said)-1500):])
 	}
 	return nil
 }

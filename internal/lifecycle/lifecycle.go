@@ -97,8 +97,10 @@ type Facts struct {
 	Settling bool
 	Wait     Wait
 	// Expired means that the wait has outlasted a deadline that applies.
-	Expired  bool
+	Expired bool
+	// ExitCode and Cause say how a Finished machine ended.
 	ExitCode uint8
+	Cause    string
 
 	// Doing is the step under way. Its effects are not in these facts yet.
 	Doing   Step

@@ -77,7 +77,7 @@ func TestDecideAndRender(t *testing.T) {
 		"and only then leaves the node":             {Release, asleep, Discard, "", ""},
 		"a crashing command":                        {Run, with(healthy, func(f *Facts) { f.Agent = guest.Status{Command: guest.BackingOff, ExitCode: 9} }), Idle, Creating, "exit code 9"},
 		"a command that ended well is not failed":   {Run, Facts{Stage: Finished, VM: Absent, Owned: true}, Idle, "", ""},
-		"a command that ended badly stays that way": {Sleep, Facts{Stage: Finished, VM: Absent, Owned: true, ExitCode: 2}, Idle, Failed, "exit code 2"},
+		"a command that ended badly stays that way": {Sleep, Facts{Stage: Finished, VM: Absent, Owned: true, ExitCode: 2, Cause: "no such file"}, Idle, Failed, "no such file"},
 	} {
 		step, report := Decide(c.want, c.facts), Render(c.want, c.facts)
 		if step != c.step || report.State != c.state || !strings.Contains(report.Message, c.says) || (c.says == "") != (report.Message == "") {

@@ -64,7 +64,7 @@ func Render(want Want, f Facts) Report {
 	case failing && f.Problem.Reason.Permanent():
 		r.State, r.Reason, r.Message = Failed, f.Problem.Reason, f.Problem.Message
 	case f.Stage == Finished && f.Owned:
-		r.finished(f.ExitCode)
+		r.finished(f.ExitCode, f.Cause)
 	case want.Leaving() && (step == Discard || f.Stage == Discarded || !f.Owned):
 		r.Reason = "Deleting"
 	case want == Run && step == Idle && r.Live:
@@ -96,11 +96,14 @@ func underway(step Step, since time.Time) string {
 
 func stamp(t time.Time) string { return t.UTC().Format(time.RFC3339) }
 
-func (r *Report) finished(code uint8) {
+func (r *Report) finished(code uint8, cause string) {
 	r.Finished, r.ExitCode, r.Reason = true, code, "Completed"
 	if code != 0 {
 		r.State, r.Reason = Failed, "Error"
 		r.Message = fmt.Sprintf("the VM ended with exit code %d and restartPolicy does not restart it; replace the pod", code)
+		if cause != "" {
+			r.Message += "; the guest said: " + cause
+		}
 	}
 }
 

@@ -62,7 +62,9 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 		return err
 	}
 	if r.used() {
-		w.tell(in.Pod, false, "Inherited", "the pod continues the saved VM %s, with its %d CPUs and %d MiB", w.name, r.Machine.Size.CPUs, r.Machine.Size.MemoryBytes>>20)
+		w.tell(in.Pod, false, "Inherited",
+			"the pod continues the saved VM %s, with its %d CPUs, %d MiB and running processes; the pod's own command applies from the next boot",
+			w.name, r.Machine.Size.CPUs, r.Machine.Size.MemoryBytes>>20)
 	}
 	return nil
 }

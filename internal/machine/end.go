@@ -32,7 +32,9 @@ func (w *worker) shed() error {
 
 func (w *worker) finish(context.Context, Intent) error {
 	r := w.record
-	w.locked(func() { r.ExitCode, r.Reruns = w.heard.agent.ExitCode, int(w.heard.agent.Restarts) })
+	w.locked(func() {
+		r.ExitCode, r.Reruns, r.Cause = w.heard.agent.ExitCode, int(w.heard.agent.Restarts), lifecycle.Clean(w.heard.agent.Problem)
+	})
 	r.Stage, r.Ended = lifecycle.Finished, time.Now()
 	return w.store(r)
 }
@@ -71,6 +73,9 @@ func (w *worker) erase(ctx context.Context, _ Intent) error {
 	}
 	if err := errors.Join(w.Network.Unplug(r.ID), w.Network.Release(r.ID)); err != nil {
 		return because(lifecycle.Network, err)
+	}
+	if err := w.Cgroups.Remove(r.ID); err != nil {
+		return because(lifecycle.Hypervisor, err)
 	}
 	if r.Retire && w.Remote != nil {
 		if err := w.Remote.Retire(ctx, w.name, r.lineage()); err != nil {

@@ -69,7 +69,7 @@ func (w *worker) push(ctx context.Context, in Intent) error {
 	began := time.Now()
 	stored, err := w.Remote.Push(ctx, w.name, w.path(dataDir), w.record.lineage())
 	if errors.Is(err, snapshot.ErrConflict) {
-		return because(lifecycle.SnapshotConflict, fmt.Errorf("%w; delete the tag if this VM is the one to keep", err))
+		return because(lifecycle.SnapshotConflict, fmt.Errorf("%w; two VMs have this name, and deleting the tag gives up the other", err))
 	} else if err != nil {
 		return transferFailed(err)
 	}
@@ -95,7 +95,7 @@ func (w *worker) pull(ctx context.Context, _ Intent) error {
 	if w.Remote == nil {
 		return lost("no registry is set")
 	}
-	if err := w.Driver.CanRestore(w.record.Machine.Platform); err != nil {
+	if err := w.driver().CanRestore(w.record.Machine.Platform); err != nil {
 		return unusable(err)
 	}
 	began, r := time.Now(), w.record

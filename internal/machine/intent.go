@@ -49,6 +49,10 @@ type Spec struct {
 
 	Image string
 	Size  Size
+	// Backends are the hypervisors that may run it. A boot takes the first.
+	Backends []string
+	// A zero limit is none.
+	MilliCPURequest, MilliCPULimit int64
 
 	Hostname string
 	// Command and Args replace the image's entrypoint and command.
@@ -64,6 +68,7 @@ type Size struct {
 	CPUs        int   `json:"cpus"`
 	MemoryBytes int64 `json:"memoryBytes"`
 	DiskBytes   int64 `json:"diskBytes"`
+	HugePages   bool  `json:"hugePages,omitempty"`
 }
 
 // workload combines pod and image as Kubernetes does.

@@ -19,6 +19,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/bootfiles"
+	"github.com/torpor/torpor/internal/cgroup"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/metrics"
@@ -60,8 +61,10 @@ type Event struct {
 // Config is what a manager works with.
 type Config struct {
 	// Dir holds the machines, and belongs to one manager at a time.
-	Dir     string
-	Driver  vm.Driver
+	Dir string
+	// Driver returns that of a hypervisor, and some driver for any other name.
+	Driver  func(hypervisor string) vm.Driver
+	Cgroups cgroup.Tree
 	Boot    bootfiles.Files
 	Network Network
 	Images  Images

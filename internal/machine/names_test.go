@@ -15,6 +15,7 @@ import (
 )
 
 func inOtherNamespace(in *machine.Intent) { in.Pod.Namespace = "others" }
+func withOtherBackend(in *machine.Intent) { in.Spec.Backends = []string{"real"} }
 func withOtherImage(in *machine.Intent)   { in.Spec.Image = "desktop:2" }
 
 func TestOnlyADeliberateDeleteDiscards(t *testing.T) {
@@ -30,7 +31,7 @@ func TestOnlyADeliberateDeleteDiscards(t *testing.T) {
 		if len(n.host.Dirs()) != 0 {
 			n.Error("a VM without a pod still runs")
 		}
-		for says, edit := range map[string]func(*machine.Intent){"another namespace": inOtherNamespace, `"desktop:1"`: withOtherImage} {
+		for says, edit := range map[string]func(*machine.Intent){"another namespace": inOtherNamespace, `"desktop:1"`: withOtherImage, `saved by "fake"`: withOtherBackend} {
 			n.Set(pod("stranger", lifecycle.Run, edit))
 			n.await("stranger", lifecycle.Failed, says)
 			n.Set(pod("stranger", lifecycle.Delete, edit))

@@ -63,6 +63,8 @@ type record struct {
 	Restarts int   `json:"restarts,omitempty"`
 	Reruns   int   `json:"reruns,omitempty"`
 	ExitCode uint8 `json:"exitCode,omitempty"`
+	// Cause is why a finished command could not start, if it could not.
+	Cause string `json:"cause,omitempty"`
 }
 
 type savedAs struct {
@@ -122,6 +124,8 @@ func (i identity) admits(in Intent) error {
 		return fmt.Errorf("the VM name %s has saved state that belongs to another namespace; choose another name", in.Spec.Name)
 	case i.Image != in.Spec.Image:
 		return fmt.Errorf("the VM name %s has saved state made from the image %.256q; use that image to resume it (deleting that pod while it runs then discards it), or choose another name", in.Spec.Name, i.Image)
+	case i.Platform.Hypervisor != "" && !slices.Contains(in.Spec.Backends, i.Platform.Hypervisor):
+		return unusable(fmt.Errorf("the VM %s was saved by %.40q, and the pod's back end is %s", in.Spec.Name, i.Platform.Hypervisor, strings.Join(in.Spec.Backends, " or ")))
 	default:
 		return nil
 	}

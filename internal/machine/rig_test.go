@@ -26,6 +26,7 @@ import (
 	"github.com/torpor/torpor/netwatch"
 	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/vm"
 	"github.com/torpor/torpor/vm/vmtest"
 )
 
@@ -73,7 +74,7 @@ func newNode(t *testing.T, options ...func(*machine.Config)) *node {
 	kernel := filepath.Join(dir, "kernel")
 	testenv.Must(t, os.WriteFile(kernel, []byte("kernel"), 0o600))
 	n.config = machine.Config{
-		Dir: filepath.Join(dir, "vms"), Driver: n.host, Boot: bootfiles.Files{Kernel: kernel, Initramfs: kernel}, Network: n, Images: n,
+		Dir: filepath.Join(dir, "vms"), Driver: func(string) vm.Driver { return n.host }, Boot: bootfiles.Files{Kernel: kernel, Initramfs: kernel}, Network: n, Images: n,
 		Log: slog.New(slog.DiscardHandler), AddressWarning: 45 * time.Second,
 	}
 	for _, option := range options {
@@ -172,7 +173,7 @@ func (p port) Ask(address netip.Addr) error {
 func pod(uid string, want lifecycle.Want, edits ...func(*machine.Intent)) machine.Intent {
 	in := machine.Intent{
 		Pod: machine.Pod{UID: uid, Namespace: "team", Name: "desk"}, Want: want,
-		Spec: machine.Spec{Name: "desk", Image: "desktop:1", Size: machine.Size{CPUs: 1, MemoryBytes: machine.MinMemory, DiskBytes: machine.MinDisk}},
+		Spec: machine.Spec{Name: "desk", Image: "desktop:1", Backends: []string{"fake"}, Size: machine.Size{CPUs: 1, MemoryBytes: machine.MinMemory, DiskBytes: machine.MinDisk}},
 	}
 	for _, edit := range edits {
 		edit(&in)

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/cgroup"
 	"github.com/torpor/torpor/internal/durable"
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/image"
@@ -26,8 +27,21 @@ const (
 
 var rebootDelay = backoff.Policy{First: time.Second, Max: 5 * time.Minute}
 
+// driver is that of the hypervisor which last ran the machine.
+func (w *worker) driver() vm.Driver { return w.Driver(w.record.Machine.Platform.Hypervisor) }
+
+// memoryLimit leaves a hypervisor room beside its guest, since a pod's memory is
+// all the guest's. An emulator also keeps translated code.
+func memoryLimit(machine identity) int64 {
+	overhead := int64(128 << 20)
+	if machine.Platform.Accelerator != "kvm" {
+		overhead = 384 << 20
+	}
+	return machine.Size.MemoryBytes + machine.Size.MemoryBytes/64 + overhead
+}
+
 func (w *worker) adopt(ctx context.Context, _ Intent) error {
-	instance, err := w.Driver.Adopt(ctx, w.path(runDir))
+	instance, err := w.driver().Adopt(ctx, w.path(runDir))
 	if errors.Is(err, vm.ErrAbsent) {
 		w.locked(func() { w.presence = lifecycle.Absent })
 		return nil
@@ -59,7 +73,7 @@ func (w *worker) build(ctx context.Context, in Intent) error {
 	return w.store(r)
 }
 
-func (w *worker) boot(ctx context.Context, _ Intent) error {
+func (w *worker) boot(ctx context.Context, in Intent) error {
 	if _, err := os.Stat(w.path(dataDir, diskFile)); errors.Is(err, os.ErrNotExist) {
 		return because(lifecycle.StateLost, fmt.Errorf("the VM's disk is gone (%w); put it back, or replace the pod to start blank", err))
 	}
@@ -70,20 +84,23 @@ func (w *worker) boot(ctx context.Context, _ Intent) error {
 		}
 	}
 	w.launch = launch{began: time.Now()}
-	r := w.record
-	r.Machine.Platform = w.Driver.Platform()
-	return w.start(r, func(spec vm.Spec) (vm.Instance, error) { return w.Driver.Boot(ctx, spec) })
+	r, driver := w.record, w.driver()
+	if len(in.Spec.Backends) > 0 {
+		driver = w.Driver(in.Spec.Backends[0])
+	}
+	r.Machine.Platform = driver.Platform()
+	return w.start(r, in.Spec, func(spec vm.Spec) (vm.Instance, error) { return driver.Boot(ctx, spec) })
 }
 
 func (w *worker) restore(ctx context.Context, in Intent) error {
-	if err := w.Driver.CanRestore(w.record.Machine.Platform); err != nil {
+	if err := w.driver().CanRestore(w.record.Machine.Platform); err != nil {
 		return unusable(err)
 	}
 	if !w.launch.pulled {
 		w.launch = launch{began: time.Now(), restored: true}
 	}
-	err := w.start(w.record, func(spec vm.Spec) (vm.Instance, error) {
-		return w.Driver.Restore(ctx, spec, vm.Saved{Dir: w.path(dataDir), Platform: w.record.Machine.Platform})
+	err := w.start(w.record, in.Spec, func(spec vm.Spec) (vm.Instance, error) {
+		return w.driver().Restore(ctx, spec, vm.Saved{Dir: w.path(dataDir), Platform: w.record.Machine.Platform})
 	})
 	if err == nil {
 		w.tell(in.Pod, false, "Woken", "the guest continues where it was saved")
@@ -101,7 +118,7 @@ func (w *worker) connect() (address netip.Addr, tap string, err error) {
 }
 
 // start creates a paused VM, and then stores the stage that lets it run.
-func (w *worker) start(r record, create func(vm.Spec) (vm.Instance, error)) error {
+func (w *worker) start(r record, wanted Spec, create func(vm.Spec) (vm.Instance, error)) error {
 	address, tap, err := w.connect()
 	if err != nil {
 		return err
@@ -109,14 +126,23 @@ func (w *worker) start(r record, create func(vm.Spec) (vm.Instance, error)) erro
 	if err := os.MkdirAll(w.path(runDir), 0o700); err != nil {
 		return err
 	}
+	group, err := w.Cgroups.Ensure(r.ID, cgroup.Limits{MilliCPURequest: wanted.MilliCPURequest, MilliCPULimit: wanted.MilliCPULimit, MemoryBytes: memoryLimit(r.Machine)})
+	if err != nil {
+		return because(lifecycle.Hypervisor, err)
+	}
 	w.instance, err = create(vm.Spec{
-		Dir: w.path(runDir), ConsoleLog: w.path(runDir, consoleFile),
+		Dir: w.path(runDir), ConsoleLog: w.path(runDir, consoleFile), Cgroup: group, HugePages: r.Machine.Size.HugePages,
 		CPUs: r.Machine.Size.CPUs, MemoryBytes: r.Machine.Size.MemoryBytes, MemoryFile: w.path(dataDir, memoryFile),
 		Kernel: w.path(dataDir, kernelFile), Initramfs: w.path(dataDir, initramfsFile), Cmdline: guest.Cmdline,
 		Disks: []vm.Disk{{Path: w.path(dataDir, diskFile)}},
 		NICs:  []vm.NIC{{Tap: tap, MAC: r.Machine.mac()}},
 	})
-	if err != nil {
+	switch {
+	case errors.Is(err, vm.ErrIncompatible):
+		return unusable(err)
+	case errors.Is(err, errors.ErrUnsupported):
+		return because(lifecycle.InvalidPod, err)
+	case err != nil:
 		return because(lifecycle.Hypervisor, err)
 	}
 	r.Stage, r.Machine.Address, r.Launched, r.Wait.Since = lifecycle.Live, address, time.Now(), time.Now()

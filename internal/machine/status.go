@@ -60,7 +60,7 @@ func (w *worker) facts(pod *claimant) lifecycle.Facts {
 		Stage: r.Stage, VM: w.presence, Owned: r.Pod.UID == pod.Pod.UID, Used: r.used(),
 		Registry: w.Remote != nil, Local: w.localErr == nil, Pushed: w.pushed(),
 		Unsure:  unsure(w.localErr),
-		Address: w.heard.address, Agent: w.heard.agent, Settling: w.settling, Wait: r.Wait, ExitCode: r.ExitCode,
+		Address: w.heard.address, Agent: w.heard.agent, Settling: w.settling, Wait: r.Wait, ExitCode: r.ExitCode, Cause: r.Cause,
 		Doing: w.doing.step, Problem: w.problem, Since: pod.since,
 	}
 	if deadline, ok := w.deadline(pod.Spec); ok {
@@ -85,7 +85,7 @@ func (w *worker) report(pod *claimant) lifecycle.Report {
 	case (holder.Want == lifecycle.Run || holder.Want == lifecycle.Sleep) && !namesake:
 		return refuse(lifecycle.NameInUse, fmt.Sprintf("another pod on this node has the VM name %s; choose another name", w.name))
 	case holder.Want == lifecycle.Keep && lifecycle.Inheritable(holder.Want, w.facts(holder)) && refused != nil:
-		return refuse(lifecycle.NameInUse, refused.Error())
+		return refuse(reasonOf(because(lifecycle.NameInUse, refused)), refused.Error())
 	}
 	message := fmt.Sprintf("waiting for an earlier pod to give up the VM name %s, since %s", w.name, pod.since.UTC().Format(time.RFC3339))
 	if w.problem.Message != "" && holder.Pod.Namespace == pod.Pod.Namespace {

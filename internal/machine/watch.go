@@ -34,6 +34,8 @@ type watch struct {
 	began     time.Time
 	cancel    context.CancelFunc
 	listeners sync.WaitGroup
+	// backedOff keeps a guest from raising events at will.
+	backedOff bool
 }
 
 // launch is a start whose duration is still to be measured.
@@ -84,6 +86,10 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 		// Stored with the next change, since a guest must not drive the node's disk.
 		w.locked(func() { w.record.Reruns = int(now.agent.Restarts) })
 	}
+	if now.agent.Command == guest.BackingOff && !w.watch.backedOff {
+		w.watch.backedOff = true
+		w.tell(in.Pod, true, "BackOff", "the command ended with exit code %d, and will be restarted %s", now.agent.ExitCode, now.agent.Problem)
+	}
 	if !now.address.Confirmed {
 		return w.await(in)
 	}
@@ -99,7 +105,7 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 		if took := time.Since(w.launch.began); w.launch.restored {
 			w.Metrics.Woke(w.launch.pulled, took)
 		} else {
-			w.Metrics.Booted(in.Pod.Namespace, took)
+			w.Metrics.Booted(in.Pod.Namespace, w.record.Machine.Platform.Hypervisor, took)
 		}
 		w.launch = launch{}
 	}

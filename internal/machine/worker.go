@@ -305,6 +305,12 @@ func because(reason lifecycle.Reason, err error) error {
 	return failure{reason, err}
 }
 
+// reasonOf blames the node's disk for an error that names no reason.
+func reasonOf(err error) lifecycle.Reason {
+	f, _ := errors.AsType[failure](because(lifecycle.Storage, err))
+	return f.reason
+}
+
 func (w *worker) perform(ctx context.Context, t task) error {
 	w.Log.Debug(string(t.step), "vm", w.name)
 	if !t.step.Interruptible() {
@@ -354,13 +360,12 @@ func (w *worker) conclude(t task, err error) {
 		}
 		return
 	}
-	f, _ := errors.AsType[failure](because(lifecycle.Storage, err))
-	delay := retryDelay.Delay(w.attempts)
-	if f.reason.Permanent() {
+	reason, delay := reasonOf(err), retryDelay.Delay(w.attempts)
+	if reason.Permanent() {
 		delay = lookAgain
 	}
 	w.attempts++
-	w.fail(t.Pod, lifecycle.Problem{Step: t.step, Reason: f.reason, Message: err.Error()}, delay)
+	w.fail(t.Pod, lifecycle.Problem{Step: t.step, Reason: reason, Message: err.Error()}, delay)
 }
 
 // fail shows a problem, and holds its step back for a while.

@@ -128,17 +128,17 @@ func (a *apt) installBusybox(ctx context.Context) error {
 	return a.cache.link(filepath.Base(a.cache.Busybox()), filepath.Join(root, path))
 }
 
-var kernelPart = regexp.MustCompile(`(?m)^\s*Depends: (linux-(?:image|modules|binary)-\d\S+)$`)
+var kernelPart = regexp.MustCompile(`(?m)^\s*Depends: (linux-(?:image|modules|modules-extra|binary)-\d\S+)$`)
 
-// installKernel unpacks the kernel that Debian or Ubuntu builds for VMs.
-func (a *apt) installKernel(ctx context.Context) error {
+// installKernel unpacks the first of the named kernels that apt offers.
+func (a *apt) installKernel(ctx context.Context, dir string, choices ...string) error {
 	if err := a.update(ctx); err != nil {
 		return err
 	}
-	for _, meta := range []string{"linux-image-cloud-amd64", "linux-image-virtual"} {
+	for _, meta := range choices {
 		packages := []string{meta}
 		for n := 0; n < len(packages); n++ {
-			// Fails for the other distribution's name, which then has no parts.
+			// Fails for another distribution's name, which then has no parts.
 			depends, _ := a.run(ctx, "apt-cache", "depends", packages[n])
 			for _, match := range kernelPart.FindAllStringSubmatch(depends, -1) {
 				if !slices.Contains(packages, match[1]) {
@@ -147,9 +147,9 @@ func (a *apt) installKernel(ctx context.Context) error {
 			}
 		}
 		if len(packages) > 1 {
-			_, err := a.unpack(ctx, "kernel", append([]string{"download"}, packages[1:]...)...)
+			_, err := a.unpack(ctx, dir, append([]string{"download"}, packages[1:]...)...)
 			return err
 		}
 	}
-	return errors.New("apt offers neither linux-image-cloud-amd64 nor linux-image-virtual")
+	return fmt.Errorf("apt offers none of %s", strings.Join(choices, ", "))
 }

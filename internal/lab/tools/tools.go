@@ -80,7 +80,9 @@ func (c Cache) missing() []tool {
 		packaged("nft", "nftables", onPath("nft")),
 		packaged("etcd", "etcd-server", onPath("etcd")),
 		{"busybox", "the package busybox-static", exists(c.Busybox()), apt.installBusybox},
-		{"a guest kernel", "the distribution's kernel package", noKernel == nil, apt.installKernel},
+		{"a guest kernel", "the distribution's kernel package", noKernel == nil, func(ctx context.Context) error {
+			return apt.installKernel(ctx, "kernel", "linux-image-cloud-amd64", "linux-image-virtual")
+		}},
 		{"Kubernetes " + kubernetesSeries, kubernetesSource(), onPath(kubernetesPrograms...), c.installKubernetes},
 		{"registry", registryModule + " (compiled here)", exists(c.registry()), c.installRegistry},
 	}
@@ -102,7 +104,30 @@ func (c Cache) Check() error {
 // Install says what is missing and where it comes from, and then installs it.
 // The cache must be active.
 func (c Cache) Install(ctx context.Context, out io.Writer) error {
-	missing := c.missing()
+	if err := c.install(ctx, out, c.missing()); err != nil {
+		return err
+	}
+	return c.Check()
+}
+
+// HostKernel returns a kernel with the drivers of a whole host, and installs it
+// if it is missing.
+func (c Cache) HostKernel(ctx context.Context, out io.Writer) (string, error) {
+	const dir = "host-kernel"
+	if kernel, err := bootfiles.NewestKernel(c.path(dir)); err == nil {
+		return kernel, nil
+	}
+	err := c.install(ctx, out, []tool{{"a host kernel", "the distribution's kernel package", false, func(ctx context.Context) error {
+		// Debian 12's standard kernel is too old for the Landlock that Cloud Hypervisor asks for.
+		return (&apt{cache: c}).installKernel(ctx, dir, "linux-image-6.12-amd64", "linux-image-amd64", "linux-image-generic")
+	}}})
+	if err != nil {
+		return "", err
+	}
+	return bootfiles.NewestKernel(c.path(dir))
+}
+
+func (c Cache) install(ctx context.Context, out io.Writer, missing []tool) error {
 	if len(missing) == 0 {
 		return nil
 	}
@@ -120,7 +145,7 @@ func (c Cache) Install(ctx context.Context, out io.Writer) error {
 			return fmt.Errorf("install %s: %w", t.name, err)
 		}
 	}
-	return c.Check()
+	return nil
 }
 
 func onPath(programs ...string) bool {

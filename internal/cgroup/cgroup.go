@@ -1,0 +1,81 @@
+// Package cgroup gives each hypervisor a version 2 cgroup with its pod's limits.
+package cgroup
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+)
+
+// A quota is given in microseconds of each period, and the kernel takes none below the least.
+const (
+	period     = 100_000
+	leastQuota = 1000
+)
+
+// Tree is the cgroup that holds those of the hypervisors. The empty one makes none.
+type Tree string
+
+// Limits are those of one hypervisor. A zero CPU limit is none.
+type Limits struct {
+	MilliCPURequest, MilliCPULimit int64
+	MemoryBytes                    int64
+}
+
+// Open creates the cgroup at path, and says why if the host does not allow it.
+func Open(path string) (Tree, error) {
+	var parent unix.Statfs_t
+	if err := unix.Statfs(filepath.Dir(path), &parent); err != nil || parent.Type != unix.CGROUP2_SUPER_MAGIC {
+		return "", fmt.Errorf("%s is not in a version 2 cgroup file system", path)
+	}
+	if err := os.MkdirAll(path, 0o755); err != nil {
+		return "", err
+	}
+	delegate := func(dir string) error { return set(dir, "cgroup.subtree_control", "+cpu +memory") }
+	if delegate(path) != nil {
+		if err := errors.Join(delegate(filepath.Dir(path)), delegate(path)); err != nil {
+			return "", errors.Join(fmt.Errorf("turn on the cpu and memory controllers: %w", err), os.Remove(path))
+		}
+	}
+	return Tree(path), nil
+}
+
+func set(dir, name, value string) error {
+	return os.WriteFile(filepath.Join(dir, name), []byte(value), 0o644)
+}
+
+// Ensure returns the cgroup of the given name, with the given limits.
+func (t Tree) Ensure(name string, l Limits) (string, error) {
+	if t == "" {
+		return "", nil
+	}
+	dir := filepath.Join(string(t), name)
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return "", err
+	}
+	// A kubelet's shares, mapped linearly onto the weights 1 to 10000.
+	shares := min(max(l.MilliCPURequest*1024/1000, 2), 262144)
+	quota := "max"
+	if l.MilliCPULimit > 0 {
+		quota = strconv.FormatInt(max(l.MilliCPULimit*period/1000, leastQuota), 10)
+	}
+	return dir, errors.Join(
+		set(dir, "cpu.weight", strconv.FormatInt(1+(shares-2)*9999/262142, 10)),
+		set(dir, "cpu.max", fmt.Sprint(quota, " ", period)),
+		set(dir, "memory.max", strconv.FormatInt(l.MemoryBytes, 10)))
+}
+
+// Remove may be repeated.
+func (t Tree) Remove(name string) error {
+	if t == "" {
+		return nil
+	}
+	if err := os.Remove(filepath.Join(string(t), name)); !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	return nil
+}

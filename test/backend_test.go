@@ -1,0 +1,72 @@
+package test
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+
+	"github.com/torpor/torpor/internal/lab/nested"
+	"github.com/torpor/torpor/internal/testenv"
+)
+
+const askedBackend, usedBackend = "vm.cocoonstack.io/backend", "torpor.vm/backend"
+
+func TestNoBackendIsSubstitutedSilently(t *testing.T) {
+	r := newRig(t)
+	present, absent := "qemu", "cloud-hypervisor"
+	if onCloudHypervisor() {
+		present, absent = absent, present
+	}
+	r.create("fire", "node-2", annotated(askedBackend, "firecracker")).await("failed", "no driver for firecracker")
+	g := r.create("asks", "node-2", annotated(askedBackend, absent))
+	g.await("failed", absent+" cannot run on this node")
+
+	if onCloudHypervisor() {
+		g.annotate(askedBackend, present)
+	} else {
+		r.reconfigure("node-2", "--qemu-stands-in")
+		g.awaitEvent(corev1.EventTypeNormal, "StandIn")
+	}
+	g.page()
+	if got := g.pod.Annotations[usedBackend]; got != present || !strings.HasPrefix(g.pod.Status.ContainerStatuses[0].ContainerID, present+"://") {
+		t.Errorf("the pod shows the back end %q, want %s", got, present)
+	}
+}
+
+func TestAHypervisorHasItsPodsLimitsAndASandbox(t *testing.T) {
+	r := newRig(t)
+	if os.Getenv(nested.Variable) == "" {
+		t.Skip("missing: a host whose cgroups the test may change, as the emulated one of `make test-cloud-hypervisor`")
+	}
+	r.reconfigure("node-2", "--cgroup=/sys/fs/cgroup/torpor-test")
+	g := r.create("limited", "node-2", func(pod *corev1.Pod) {
+		pod.Spec.Containers[0].Resources.Requests["cpu"] = resource.MustParse("500m")
+		pod.Spec.Containers[0].Resources.Limits["cpu"] = resource.MustParse("900m")
+	})
+	token := g.page()
+	g.hibernate()
+	g.wake()
+	g.wantPage(token)
+
+	dir := filepath.Join("/sys/fs/cgroup/torpor-test", g.pod.Annotations[idAnnotation])
+	read := func(path string) string { return strings.TrimSpace(string(testenv.Value(os.ReadFile(path))(t))) }
+	pid := read(filepath.Join(g.files(), "run", "pid"))
+	for name, want := range map[string]string{"cpu.weight": "20", "cpu.max": "90000 100000", "memory.max": fmt.Sprint(388 << 20), "cgroup.procs": pid} {
+		testenv.Must(t, same(name, read(filepath.Join(dir, name)), want))
+	}
+	for _, thread := range testenv.Value(filepath.Glob("/proc/" + pid + "/task/*/status"))(t) {
+		if status := read(thread); strings.Contains(status, "vcpu") && !strings.Contains(status, "Seccomp:\t2") {
+			t.Errorf("a processor's thread has no seccomp filter:\n%s", status)
+		}
+	}
+	g.remove()
+	if _, err := os.Stat(dir); !errors.Is(err, os.ErrNotExist) {
+		t.Errorf("the cgroup outlasts its pod: %v", err)
+	}
+}
