@@ -34,7 +34,14 @@ const (
 
 // Patience bounds a wait for something that should happen. It is no speed
 // target: it only ends a test that would otherwise hang.
-const Patience = 3 * time.Minute
+var Patience = patience()
+
+func patience() time.Duration {
+	if os.Getenv(KVMVariable) != "" {
+		return 10 * time.Minute // The whole host may be emulated.
+	}
+	return 3 * time.Minute
+}
 
 var (
 	cache        tools.Cache

@@ -41,12 +41,14 @@ type cpusConfig struct {
 }
 
 type memoryConfig struct {
-	Size         int64        `json:"size"`
-	Shared       bool         `json:"shared,omitempty"`
-	HugePages    bool         `json:"hugepages,omitempty"`
-	HugePageSize int64        `json:"hugepage_size,omitempty"`
-	Reserve      bool         `json:"reserve,omitempty"`
-	Zones        []zoneConfig `json:"zones,omitempty"`
+	Size         int64 `json:"size"`
+	Shared       bool  `json:"shared,omitempty"`
+	HugePages    bool  `json:"hugepages,omitempty"`
+	HugePageSize int64 `json:"hugepage_size,omitempty"`
+	// THP is off for a file, where it makes each first touch read megabytes.
+	THP     bool         `json:"thp"`
+	Reserve bool         `json:"reserve,omitempty"`
+	Zones   []zoneConfig `json:"zones,omitempty"`
 }
 
 type zoneConfig struct {

@@ -28,8 +28,8 @@ const workload = `dd if=/dev/zero of=/dev/shm/fill bs=1M count=%d 2>/dev/null; e
 until dd if=/dev/vda bs=512 count=1 iflag=direct 2>/dev/null | grep -q busy; do sleep 5; done
 while :; do dd if=/dev/zero of=/dev/shm/fill bs=1M count=32 conv=notrunc 2>/dev/null; echo round; done`
 
-// window spans two of the kernel's write-back periods.
-const window = time.Minute
+// window is how long the kernel lets a page stay dirty.
+const window = 30 * time.Second
 
 // arrangement is one place for a guest's RAM.
 type arrangement struct {
@@ -54,7 +54,9 @@ func BenchmarkMemory(b *testing.B) {
 					b.Run(mode, func(b *testing.B) { m.cycles(b, mode) })
 				}
 				if mebibytes == 256 && !a.inTmpfs {
-					b.Run("running", m.running)
+					b.Run("idle", m.running)
+					m.makeBusy()
+					b.Run("busy", m.running)
 				}
 			})
 		}
@@ -71,7 +73,7 @@ type measured struct {
 func (m *measured) config() vmConfig {
 	c := configure(m.spec, m.driver.landlock)
 	if m.anonymous {
-		c.Memory = memoryConfig{Size: m.spec.MemoryBytes, Shared: true}
+		c.Memory = memoryConfig{Size: m.spec.MemoryBytes, Shared: true, THP: true}
 		c.LandlockRules = append(c.LandlockRules, landlockRule{"/dev/userfaultfd", "rw"})
 	}
 	return c
@@ -166,7 +168,7 @@ func (m *measured) cycles(b *testing.B, mode string) {
 	disk := m.spec.Disks[0].Path
 	m.must(sparse.Copy(b.Context(), disk+".parent", disk))
 	m.restore(fork, mode)
-	time.Sleep(window / 3)
+	time.Sleep(window / 2)
 	status := testenv.Value(m.process().NewStatus())(b)
 	private := status.RssAnon
 	if m.anonymous {
@@ -177,22 +179,21 @@ func (m *measured) cycles(b *testing.B, mode string) {
 	m.restore(m.config(), "Copy")
 }
 
-// running measures what the guest costs the disk, idle and busy, and how fast it is.
+// running measures what the guest costs the disk, and how fast it is.
 func (m *measured) running(b *testing.B) {
-	written := func() float64 {
-		total := func() float64 { return float64(testenv.Value(m.process().IO())(b).WriteBytes) / (1 << 20) }
-		before := total()
+	written := func() float64 { return float64(testenv.Value(m.process().IO())(b).WriteBytes) / (1 << 20) }
+	before, rounds := written(), strings.Count(m.console(), "round")
+	for b.Loop() {
 		time.Sleep(window)
-		return total() - before
 	}
-	time.Sleep(window / 2)
-	b.ReportMetric(written(), "idle-written-MiB/min")
-	f := testenv.Value(os.OpenFile(m.spec.Disks[0].Path, os.O_WRONLY, 0))(b)
-	testenv.Value(f.WriteString("busy\n"))(b)
+	b.ReportMetric((written()-before)/b.Elapsed().Minutes(), "written-MiB/min")
+	b.ReportMetric(float64(strings.Count(m.console(), "round")-rounds)/b.Elapsed().Minutes(), "rounds/min")
+	b.ReportMetric(0, "ns/op")
+}
+
+func (m *measured) makeBusy() {
+	f := testenv.Value(os.OpenFile(m.spec.Disks[0].Path, os.O_WRONLY, 0))(m)
+	testenv.Value(f.WriteString("busy\n"))(m)
 	m.must(f.Close())
 	m.awaitConsole("round")
-	rounds := strings.Count(m.console(), "round")
-	b.ReportMetric(written(), "busy-written-MiB/min")
-	b.ReportMetric(float64(strings.Count(m.console(), "round")-rounds), "rounds/min")
-	b.ReportMetric(0, "ns/op")
 }
