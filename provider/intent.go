@@ -74,11 +74,12 @@ func (t translator) intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent 
 		Name:        vmName(pod),
 		MustRestore: flag(pod, restoreAnnotation),
 		// The operator answers their failure by deleting them.
-		NoDeadline: role == "sub-agent" || role == "toolbox",
-		Image:      imageOf(pod),
-		Hostname:   cmp.Or(pod.Spec.Hostname, strings.TrimRight(fmt.Sprintf("%.63s", pod.Name), "-.")),
-		Dir:        container.WorkingDir,
-		Restart:    guest.RestartPolicy(pod.Spec.RestartPolicy),
+		NoDeadline:   role == "sub-agent" || role == "toolbox",
+		Image:        imageOf(pod),
+		Hostname:     cmp.Or(pod.Spec.Hostname, strings.TrimRight(fmt.Sprintf("%.63s", pod.Name), "-.")),
+		AskedBackend: pod.Annotations[backendAnnotation],
+		Dir:          container.WorkingDir,
+		Restart:      guest.RestartPolicy(pod.Spec.RestartPolicy),
 	}
 	spec.User, spec.Group = userOf(pod)
 
@@ -91,7 +92,7 @@ func (t translator) intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent 
 
 	refusals := unsupportedIn(pod)
 	var err error
-	if spec.Backends, err = t.backends.For(pod.Annotations[backendAnnotation]); err != nil {
+	if spec.Backends, err = t.backends.For(spec.AskedBackend); err != nil {
 		refusals = append(refusals, fmt.Sprintf("%s: %v", backendAnnotation, err))
 	}
 	if err := snapshot.CheckName(spec.Name); err != nil {

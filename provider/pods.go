@@ -69,10 +69,6 @@ func (p *Provider) handOver(name cache.ObjectName) {
 		in := p.translator.intent(pod, wantOf(pod, pod.DeletionTimestamp != nil))
 		if !known && !in.Want.Leaving() {
 			p.noteIgnored(pod, ignoredIn(pod))
-			if asked := pod.Annotations[backendAnnotation]; asked != "" && len(in.Spec.Backends) > 0 && in.Spec.Backends[0] != asked {
-				message := fmt.Sprintf("%s stands in, because %v", in.Spec.Backends[0], p.translator.backends.Problem(asked))
-				p.observer.Event(in.Pod, machine.Event{Reason: "StandIn", Message: lifecycle.Clean(message)})
-			}
 		}
 		p.machines.Set(in)
 	}
@@ -97,8 +93,11 @@ func (p *Provider) noteEdits(old, pod *corev1.Pod) {
 	names := slices.DeleteFunc(ignoredIn(pod), func(name string) bool { return slices.Contains(before, name) })
 	if status, _ := p.machines.Status(string(pod.UID)); status.Used {
 		was, now := p.translator.intent(old, lifecycle.Run).Spec, p.translator.intent(pod, lifecycle.Run).Spec
-		if was.Image != now.Image || was.Size != now.Size || was.Name != now.Name || !slices.Equal(was.Backends, now.Backends) {
-			names = append(names, "a new image, size, name or back end for a VM that has state")
+		if was.Image != now.Image || was.Size != now.Size || was.Name != now.Name {
+			names = append(names, "a new image, size or name for a VM that has state")
+		}
+		if was.AskedBackend != now.AskedBackend {
+			names = append(names, "a new back end until the VM next boots")
 		}
 	}
 	p.noteIgnored(pod, names)

@@ -65,7 +65,7 @@ func TestALateLeaseHealsThroughAHibernation(t *testing.T) {
 
 func TestADeadlineFailsOnlyMainPodsAndLifts(t *testing.T) {
 	r := newRig(t)
-	r.reconfigure("node-2", "--address-deadline=1s", "--address-warning=2s")
+	r.reconfigure("--address-deadline=1s", "--address-warning=2s")
 	restoreDHCP := r.fault("dhcp")
 	role := func(role string) func(*corev1.Pod) {
 		return func(pod *corev1.Pod) { pod.Labels = map[string]string{"cocoonset.cocoonstack.io/role": role} }

@@ -147,7 +147,7 @@ func TestAGuestMovesBetweenNodes(t *testing.T) {
 
 func TestHibernationIsLocalWithoutARegistry(t *testing.T) {
 	r := newRig(t)
-	r.reconfigure("node-2", "--oci-registry=")
+	r.reconfigure("--oci-registry=")
 	g := r.create("local", "node-2")
 	token := g.page()
 	g.hibernate()

@@ -18,7 +18,7 @@ import (
 
 func TestANodeDescribesItself(t *testing.T) {
 	r := newRig(t)
-	r.reconfigure("node-2", "--node-pool=gpu", "--snapshot-cpu-class=zen4", "--node-mem=10Gi", "--reserve-percent=10")
+	r.reconfigure("--node-pool=gpu", "--snapshot-cpu-class=zen4", "--node-mem=10Gi", "--reserve-percent=10")
 	var node *corev1.Node
 	testenv.Eventually(t, func() error {
 		node = testenv.Value(r.client.CoreV1().Nodes().Get(r.ctx, "node-2", metav1.GetOptions{}))(t)

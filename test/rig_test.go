@@ -64,8 +64,9 @@ func (r *rig) fault(name string) (off func()) {
 	return off
 }
 
-// reconfigure restarts a node with further flags, for this test.
-func (r *rig) reconfigure(node string, flags ...string) {
+// reconfigure restarts node-2 with further flags, for this test.
+func (r *rig) reconfigure(flags ...string) {
+	const node = "node-2"
 	restart := func(flags ...string) {
 		r.run("torpor-lab", "node", "stop", node)
 		r.run("torpor-lab", append([]string{"node", "start", node, "--"}, flags...)...)

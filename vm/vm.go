@@ -117,7 +117,8 @@ type Spec struct {
 	ConsoleLog string
 }
 
-// Disk is a writable raw image. Its format is never guessed from its content.
+// Disk is a writable raw image. It is declared as such, so content that looks
+// like another format is at worst refused, and never followed.
 type Disk struct {
 	Path string
 }

@@ -5,6 +5,7 @@
 package accel
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,8 +32,9 @@ const (
 // Verdict is the outcome of a probe.
 type Verdict struct {
 	Version int `json:"version"`
-	// Host identifies the boot of the host, the hypervisor and the guest kernel.
-	Host string `json:"host"`
+	// Boot identifies the boot of the host, and Programs the hypervisor and the guest kernel.
+	Boot     string `json:"boot"`
+	Programs string `json:"programs"`
 	// KVM means that a guest ran under it.
 	KVM    bool   `json:"kvm"`
 	Reason string `json:"reason"`
@@ -48,33 +50,45 @@ type Probe struct {
 	Log *slog.Logger
 }
 
-// Run returns the verdict. It keeps it until the host reboots, so a restart of
-// the daemon is quick and cannot strand snapshots by deciding otherwise.
+// Run returns the verdict.
+//
+// That KVM works is kept until the host reboots, so no later hiccup strands
+// snapshots. That it hangs is kept too, because finding out is slow. Any other
+// failure is tried once more, and again at the next start.
 func (p Probe) Run(ctx context.Context) (Verdict, error) {
 	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err != nil {
 		return Verdict{}, err
 	}
-	host := strings.Join([]string{strings.TrimSpace(string(boot)), p.KVM.Platform().Version, filepath.Base(p.Files.Kernel)}, " ")
+	verdict := Verdict{Version: verdictVersion, Boot: strings.TrimSpace(string(boot)), Programs: p.KVM.Platform().Version + " " + filepath.Base(p.Files.Kernel)}
 	path := filepath.Join(p.Dir, "verdict.json")
 	// One that cannot be read is only a probe to repeat.
-	if kept, err := durable.Read[Verdict](path, verdictVersion); err == nil && kept.Host == host {
+	if kept, err := durable.Read[Verdict](path, verdictVersion); err == nil && kept.Boot == verdict.Boot && (kept.KVM || kept.Programs == verdict.Programs) {
 		return kept, nil
 	}
 
 	p.Log.Info("checking that a guest runs under KVM")
-	verdict := Verdict{Version: verdictVersion, Host: host, KVM: true, Reason: "a test guest ran under KVM"}
-	if failure := p.race(ctx); ctx.Err() != nil {
-		return Verdict{}, ctx.Err()
-	} else if errors.Is(failure, errNoGuest) {
-		return Verdict{}, failure
-	} else if failure != nil {
-		verdict.KVM, verdict.Reason = false, failure.Error()
+	failure := p.race(ctx)
+	if errors.Is(failure, errFailed) {
+		failure = p.race(ctx)
+	}
+	switch {
+	case ctx.Err() != nil || errors.Is(failure, errNoGuest):
+		return Verdict{}, cmp.Or(ctx.Err(), failure)
+	case failure == nil:
+		verdict.KVM, verdict.Reason = true, "a test guest ran under KVM"
+	default:
+		if verdict.Reason = failure.Error(); errors.Is(failure, errFailed) {
+			return verdict, nil
+		}
 	}
 	return verdict, durable.Write(path, verdict)
 }
 
-var errNoGuest = errors.New("no test guest runs here")
+var (
+	errNoGuest = errors.New("no test guest runs here")
+	errFailed  = errors.New("a test guest failed under KVM")
+)
 
 // race returns why KVM does not work. Emulation sets the time limit, so the
 // limit suits the host and its load.
@@ -120,7 +134,7 @@ func (p Probe) race(ctx context.Context) error {
 	case emulatedErr != nil:
 		return fmt.Errorf("%w: under KVM: %w; emulated: %w", errNoGuest, kvmErr, emulatedErr)
 	default:
-		return fmt.Errorf("a test guest failed under KVM: %w", kvmErr)
+		return fmt.Errorf("%w: %w", errFailed, kvmErr)
 	}
 }
 

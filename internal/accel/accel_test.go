@@ -26,9 +26,13 @@ func TestKVMIsUsedOnlyWhenAGuestAnswers(t *testing.T) {
 			if verdict.KVM != (fails == "") || !strings.Contains(verdict.Reason, says) || len(kvm.Dirs())+len(emulated.Dirs()) != 0 {
 				t.Errorf("%+v, leaving %v and %v", verdict, kvm.Dirs(), emulated.Dirs())
 			}
-			kvm.Fail(fails, nil)
-			if again := testenv.Value(probe.Run(t.Context()))(t); again != verdict {
-				t.Errorf("a restart changed the verdict to %+v", again)
+			// Only a failure to start is not kept.
+			if kvm.Fail(fails, nil); fails == "" {
+				kvm.Fail("Boot", errors.New("a hiccup"))
+				probe.Files.Kernel = "upgraded"
+			}
+			if again := testenv.Value(probe.Run(t.Context()))(t); again.KVM != (fails != "DialAgent") {
+				t.Errorf("after %+v, a restart finds %+v", verdict, again)
 			}
 		})
 	}

@@ -19,7 +19,7 @@ import (
 const (
 	// Auto lets the host decide a back end or an accelerator.
 	Auto = "auto"
-	// Off, in place of a program, rules its hypervisor out.
+	// Off rules a hypervisor out, in place of its program.
 	Off = "off"
 )
 

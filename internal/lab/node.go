@@ -115,11 +115,12 @@ func (in *Inside) StartNode(ctx context.Context, name string, flags []string) er
 		return err
 	}
 	daemon, err := in.startDaemon(n, flags)
-	if errors.Is(err, process.ErrRunning) && len(flags) == 0 {
+	switch running := errors.Is(err, process.ErrRunning); {
+	case running && len(flags) == 0:
 		return nil
-	} else if errors.Is(err, process.ErrRunning) {
+	case running:
 		return fmt.Errorf("%s is running; stop it first to change its flags", name)
-	} else if err != nil {
+	case err != nil:
 		return err
 	}
 	if in.faulted(ctx, n, "apiserver") {

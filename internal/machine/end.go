@@ -43,16 +43,28 @@ func (w *worker) finish(context.Context, Intent) error {
 // frees a full disk.
 func (w *worker) discard(ctx context.Context, _ Intent) error {
 	r := w.record
+	if r.Stage == lifecycle.Live {
+		// A guest that has not resumed yet is still its snapshot, and is dealt with as one.
+		if unused := w.checkLocal(); unused == nil {
+			r.Stage = lifecycle.Saved
+			w.note(r)
+			return nil
+		} else if unsure(unused) {
+			return unused
+		}
+	}
 	// That it was pushed once does not prove that the local copy is a spare.
 	if r.Stage == lifecycle.Saved && w.pushed() && (w.localErr == nil || unsure(w.localErr)) {
-		if _, err := w.Remote.Lookup(ctx, w.name, ""); errors.Is(err, snapshot.ErrAbsent) {
+		held, err := w.Remote.Lookup(ctx, w.name, "")
+		older := err == nil && held.ID != r.Snapshot.ID && (held.Writer == r.ID || held.ID == r.Parent)
+		if older || errors.Is(err, snapshot.ErrAbsent) || errors.Is(err, snapshot.ErrUnreadable) {
 			r.Snapshot = savedAs{ID: r.Snapshot.ID}
 			return w.store(r)
-		} else if err != nil && !errors.Is(err, snapshot.ErrUnreadable) {
+		} else if err != nil {
 			return because(lifecycle.Registry, err)
 		}
 	}
-	r.Stage, r.Retire = lifecycle.Discarded, r.Snapshot.ID != "" && r.Stage != lifecycle.Saved && w.checkLocal() != nil
+	r.Stage, r.Retire = lifecycle.Discarded, r.Snapshot.ID != "" && r.Stage != lifecycle.Saved
 	w.note(r)
 	return nil
 }

@@ -65,6 +65,17 @@ func TestAFailedSaveResumesTheGuest(t *testing.T) {
 	})
 }
 
+func TestAGuestThatKeepsPausingIsShownAndNotSpunOn(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.host.Fail("Run", errBroken)
+		n.Set(pod("a", lifecycle.Run))
+		n.await("a", lifecycle.Creating, "keeps pausing")
+		n.stays("a", lifecycle.Creating, time.Minute) // The clock would stand still under a busy loop.
+		n.host.Fail("Run", nil)
+		n.run("a")
+	})
+}
+
 func TestASilentHypervisorIsLeftAlone(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		id := n.run("a")
@@ -147,15 +158,19 @@ func TestAnEvictionAfterACrashKeepsTheDisk(t *testing.T) {
 	})
 }
 
+// restartMidWake leaves a saved machine's record as it is between a restore and its resume.
+func (n *node) restartMidWake(status machine.Status) {
+	n.stop()
+	path := filepath.Join(n.config.Dir, status.ID, "record.json")
+	text := strings.Replace(string(testenv.Value(os.ReadFile(path))(n)), `"saved"`, `"live"`, 1)
+	testenv.Must(n, os.WriteFile(path, []byte(text), 0o600))
+	n.restart()
+}
+
 func TestAHypervisorThatDiesBeforeItsGuestRanCostsNoMemory(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		id := n.run("a")
-		path := filepath.Join(n.config.Dir, n.hibernate("a").ID, "record.json")
-		n.stop()
-		// As it is on disk between a restore and its resume.
-		text := strings.Replace(string(testenv.Value(os.ReadFile(path))(n)), `"saved"`, `"live"`, 1)
-		testenv.Must(n, os.WriteFile(path, []byte(text), 0o600))
-		n.restart()
+		n.restartMidWake(n.hibernate("a"))
 		n.resume("a", id)
 	})
 }

@@ -51,6 +51,8 @@ type Spec struct {
 	Size  Size
 	// Backends are the hypervisors that may run it. A boot takes the first.
 	Backends []string
+	// AskedBackend is the one that the pod names, if any.
+	AskedBackend string
 	// A zero limit is none.
 	MilliCPURequest, MilliCPULimit int64
 

@@ -123,6 +123,25 @@ func TestTheLocalCopyStaysUntilTheRegistryIsSeenToHaveIt(t *testing.T) {
 	two.resume("b", id)
 }
 
+func TestAPodDeletedMidWakePushesItsNewestSnapshot(t *testing.T) {
+	registry, one, two := twoNodes(t)
+	id := one.run("a")
+	status := one.hibernate("a")
+	one.resume("a", id)
+	testenv.Must(t, os.WriteFile(one.data(status, "disk"), []byte("newer"), 0o600))
+	registry.Break(testenv.Status(http.StatusBadGateway))
+	one.Set(pod("a", lifecycle.Sleep))
+	one.restartMidWake(one.await("a", lifecycle.Hibernating, "502"))
+	registry.Break(nil)
+	one.leave("a", lifecycle.Delete)
+
+	two.resume("b", id)
+	status, _ = two.Status("b")
+	if disk, _ := os.ReadFile(two.data(status, "disk")); string(disk) != "newer" {
+		t.Errorf("the guest was rolled back to the disk %q", disk)
+	}
+}
+
 func TestAnUnreadSnapshotIsNotALostOne(t *testing.T) {
 	registry, one, two := twoNodes(t)
 	id := one.run("a")

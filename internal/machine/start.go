@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -89,7 +90,12 @@ func (w *worker) boot(ctx context.Context, in Intent) error {
 		driver = w.Driver(in.Spec.Backends[0])
 	}
 	r.Machine.Platform = driver.Platform()
-	return w.start(r, in.Spec, func(spec vm.Spec) (vm.Instance, error) { return driver.Boot(ctx, spec) })
+	expected, got := cmp.Or(in.Spec.AskedBackend, w.record.Machine.Platform.Hypervisor), r.Machine.Platform.Hypervisor
+	err := w.start(r, in.Spec, func(spec vm.Spec) (vm.Instance, error) { return driver.Boot(ctx, spec) })
+	if err == nil && expected != "" && expected != got {
+		w.tell(in.Pod, false, "StandIn", "the VM boots under %s in place of %s, as the node's settings have it", got, expected)
+	}
+	return err
 }
 
 func (w *worker) restore(ctx context.Context, in Intent) error {
@@ -99,7 +105,11 @@ func (w *worker) restore(ctx context.Context, in Intent) error {
 	if !w.launch.pulled {
 		w.launch = launch{began: time.Now(), restored: true}
 	}
-	err := w.start(w.record, in.Spec, func(spec vm.Spec) (vm.Instance, error) {
+	// From here on the guest may come to rely on this host's processor.
+	r := w.record
+	r.Machine.Platform = w.driver().Platform()
+	r.Machine.Platform.Machine = w.record.Machine.Platform.Machine
+	err := w.start(r, in.Spec, func(spec vm.Spec) (vm.Instance, error) {
 		return w.driver().Restore(ctx, spec, vm.Saved{Dir: w.path(dataDir), Platform: w.record.Machine.Platform})
 	})
 	if err == nil {

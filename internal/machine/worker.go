@@ -69,8 +69,8 @@ type worker struct {
 	// The worker's alone.
 	instance vm.Instance
 	watch    *watch
-	// succeeded is the last task, if it did and nothing else has been planned since.
-	succeeded         task
+	// resumed means that the guest was let run, and has not been seen running since.
+	resumed           bool
 	attempts, crashes int
 	launch            launch
 	// expired means that the current wait's deadline has been announced.
@@ -256,9 +256,7 @@ func (w *worker) begin(interrupt context.CancelFunc) (next task, rest time.Durat
 	}
 
 	next, rest = w.plan(), lookAgain
-	if !next.same(w.succeeded) {
-		w.succeeded = task{}
-	}
+	w.resumed = w.resumed && next.step == lifecycle.Resume
 	if next.step != w.problem.Step {
 		w.problem, w.attempts = lifecycle.Problem{}, 0
 	} else if wait := time.Until(w.retryAt); next.step != lifecycle.Idle && wait > 0 {
@@ -349,12 +347,11 @@ var steps = map[lifecycle.Step]func(*worker, context.Context, Intent) error{
 // conclude records how a task ended. Nothing is ever given up: a permanent
 // failure is only tried less often.
 func (w *worker) conclude(t task, err error) {
-	if err == nil && t.same(w.succeeded) {
-		// A hypervisor pauses its guest again and again on a full disk, for one.
-		err = because(lifecycle.Hypervisor, errors.New("it had no lasting effect; is the node's disk full?"))
+	if err == nil && w.resumed {
+		err = because(lifecycle.Hypervisor, errors.New("the hypervisor keeps pausing the guest; is the node's disk full?"))
 	}
 	if err == nil {
-		w.succeeded = t
+		w.resumed = t.step == lifecycle.Resume
 		if w.problem.Step == t.step {
 			w.locked(func() { w.problem = lifecycle.Problem{} })
 		}

@@ -24,7 +24,7 @@ import (
 const (
 	programsVariable = "TORPOR_TEST_PROGRAMS"
 	insideVariable   = "TORPOR_TEST_SANDBOX"
-	// RequireVariable turns every skip into a failure.
+	// RequireVariable turns a skip for a missing tool or sandbox into a failure.
 	RequireVariable = "TORPOR_TEST_NO_SKIP"
 	// KVMVariable says that KVM works, and that CloudHypervisorVariable names the binary.
 	KVMVariable = "TORPOR_TEST_KVM"

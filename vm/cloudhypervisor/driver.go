@@ -27,6 +27,8 @@ const (
 	workDir    = "work"
 	eventsFile = "events.json"
 	memoryLink = "memory.link"
+	// pausingFile exists from the request for a pause until it is known to have worked.
+	pausingFile = "pausing"
 )
 
 // Files in workDir.
@@ -94,7 +96,7 @@ func (i *instance) boot(ctx context.Context, spec vm.Spec, config vmConfig) erro
 	if err := i.api.act(ctx, "vm.boot"); err != nil {
 		return err
 	}
-	return errors.Join(i.api.act(ctx, "vm.pause"), os.Remove(i.work(payloadLink)))
+	return errors.Join(i.Pause(ctx), os.Remove(i.work(payloadLink)))
 }
 
 func (d *driver) Restore(ctx context.Context, spec vm.Spec, from vm.Saved) (vm.Instance, error) {
@@ -151,7 +153,9 @@ func (d *driver) instance(proc *vmproc.Process) *instance {
 func (d *driver) launch(ctx context.Context, spec vm.Spec, create func(*instance) error) (vm.Instance, error) {
 	// The hypervisor fails on a socket that an earlier one left.
 	work, link := filepath.Join(spec.Dir, workDir), filepath.Join(spec.Dir, memoryLink)
-	if err := errors.Join(os.RemoveAll(work), os.Mkdir(work, 0o700), os.RemoveAll(link), os.Symlink(spec.MemoryFile, link)); err != nil {
+	err := errors.Join(os.RemoveAll(work), os.RemoveAll(link), os.RemoveAll(filepath.Join(spec.Dir, pausingFile)),
+		os.Mkdir(work, 0o700), os.Symlink(spec.MemoryFile, link))
+	if err != nil {
 		return nil, err
 	}
 	console, err := os.OpenFile(spec.ConsoleLog, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)

@@ -30,6 +30,19 @@ func (i *instance) work(name string) string { return filepath.Join(i.Dir, workDi
 func (i *instance) State(ctx context.Context) (vm.State, error) {
 	i.Trim(vmproc.LogFile)
 	i.Trim(eventsFile)
+	state, err := i.reported(ctx)
+	if state == vm.Running && i.halfPaused() {
+		return vm.Paused, nil
+	}
+	return state, err
+}
+
+func (i *instance) halfPaused() bool {
+	_, err := os.Stat(filepath.Join(i.Dir, pausingFile))
+	return err == nil
+}
+
+func (i *instance) reported(ctx context.Context) (vm.State, error) {
 	info, err := get[vmInfo](ctx, i.api, "vm.info")
 	refused, answered := errors.AsType[*refusal](err)
 	switch {
@@ -46,19 +59,45 @@ func (i *instance) State(ctx context.Context) (vm.State, error) {
 	}
 }
 
-func (i *instance) Pause(ctx context.Context) error  { return i.become(ctx, vm.Paused, "vm.pause") }
-func (i *instance) Resume(ctx context.Context) error { return i.become(ctx, vm.Running, "vm.resume") }
-
-// become asks first and looks afterwards, because a request for the state that
-// the VM is in fails like any other.
-func (i *instance) become(ctx context.Context, want vm.State, action string) error {
-	err := i.api.act(ctx, action)
-	if _, refused := errors.AsType[*refusal](err); refused {
-		if state, _ := i.State(ctx); state == want {
-			return nil
+// Pause asks until it has worked. The hypervisor gives up on a processor after
+// a second and on a disk after thirty, which a slow disk can exceed. It then
+// leaves the guest stopped, calls it running, and refuses to resume it.
+func (i *instance) Pause(ctx context.Context) error {
+	marker := filepath.Join(i.Dir, pausingFile)
+	if err := os.WriteFile(marker, nil, 0o600); err != nil {
+		return err
+	}
+	for attempt := 0; ; attempt++ {
+		state, err := i.ask(ctx, "vm.pause", vm.Paused)
+		if err == nil {
+			return os.Remove(marker)
+		}
+		if state != vm.Running || busy.Sleep(ctx, attempt) != nil {
+			return err
 		}
 	}
+}
+
+func (i *instance) Resume(ctx context.Context) error {
+	if i.halfPaused() {
+		if err := i.Pause(ctx); err != nil {
+			return err
+		}
+	}
+	_, err := i.ask(ctx, "vm.resume", vm.Running)
 	return err
+}
+
+// ask looks at the state after a refusal, because a request for the state that
+// the VM is in fails like any other.
+func (i *instance) ask(ctx context.Context, action string, want vm.State) (state vm.State, err error) {
+	err = i.api.act(ctx, action)
+	if _, refused := errors.AsType[*refusal](err); refused {
+		if state, _ = i.reported(ctx); state == want {
+			return state, nil
+		}
+	}
+	return state, err
 }
 
 func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {

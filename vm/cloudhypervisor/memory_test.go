@@ -3,10 +3,7 @@ package cloudhypervisor
 import (
 	"errors"
 	"fmt"
-	"log/slog"
-	"net/netip"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -16,10 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/torpor/torpor/internal/durable"
-	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/internal/testenv"
-	"github.com/torpor/torpor/netwatch/dhcp"
 )
 
 // The guest fills 40% of its memory and idles. Once its disk's first bytes say
@@ -82,23 +77,13 @@ func (m *measured) config() vmConfig {
 func startMeasured(b *testing.B, a arrangement, mebibytes int64) *measured {
 	r := realRig(b)
 	m := &measured{r, a, r.spec.MemoryFile}
-	r.spec.MemoryBytes, r.spec.Cmdline = mebibytes<<20, guest.Cmdline
-	r.spec.NICs = append(r.spec.NICs, nic(1))
-	r.plug(nic(1))
+	r.spec.MemoryBytes = mebibytes << 20
+	r.runs(fmt.Sprintf(workload, mebibytes*4/10))
 	if a.inTmpfs {
-		dir := testenv.Value(os.MkdirTemp("/dev/shm", "torpor-"))(b)
+		dir := testenv.Value(os.MkdirTemp("/dev/shm", "torpor-"))(b) //nolint:usetesting // It must be a tmpfs.
 		b.Cleanup(func() { _ = os.RemoveAll(dir) })
 		r.spec.MemoryFile = filepath.Join(dir, "memory")
 	}
-
-	pool := testenv.Value(dhcp.OpenPool(filepath.Join(r.spec.Dir, "leases"), gateway))(b)
-	testenv.Value(pool.Reserve("guest", nic(1).MAC, netip.Addr{}))(b)
-	server := testenv.Value(dhcp.Listen("guests", pool, nil))(b)
-	go func() { _ = server.Run(b.Context(), slog.New(slog.DiscardHandler)) }()
-	root := b.TempDir()
-	r.must(errors.Join(sparse.Copy(b.Context(), filepath.Join(root, "busybox"), testenv.Tools(b).Busybox()), os.Chmod(filepath.Join(root, "busybox"), 0o755)))
-	r.must(exec.CommandContext(b.Context(), "mke2fs", "-q", "-t", "ext4", "-b", "4096", "-d", root, r.spec.Disks[0].Path).Run())
-	r.setup.Workload = guest.Workload{Hostname: "guest", Args: []string{"/busybox", "sh", "-c", fmt.Sprintf(workload, mebibytes*4/10)}}
 
 	r.must(sparse.Reserve(r.spec.MemoryFile, r.spec.MemoryBytes))
 	r.keep(r.driver.launch(b.Context(), r.spec, func(i *instance) error { return i.boot(b.Context(), r.spec, m.config()) }))

@@ -5,9 +5,11 @@ import (
 	"debug/elf"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -24,6 +26,29 @@ func TestConformance(t *testing.T) {
 	binary, files := testenv.CloudHypervisor(t), testenv.BootFiles(t)
 	open := func(t *testing.T) vm.Driver { return testenv.Value(New(t.Context(), binary))(t) }
 	vmtest.Conformance(t, vmtest.Subject{Open: open, Kernel: files.Kernel, Initramfs: files.Initramfs})
+}
+
+// Above 3 GiB, a guest's memory has two parts in its file.
+func TestALargeGuestIsSavedWhileItWrites(t *testing.T) {
+	r := realRig(t)
+	r.spec.CPUs, r.spec.MemoryBytes = 2, 3584<<20
+	r.runs(`while :; do
+		dd if=/dev/urandom of=/dev/shm/want bs=64k count=4 2>/dev/null
+		dd if=/dev/shm/want of=/file bs=4k oflag=direct conv=notrunc 2>/dev/null
+		dd if=/file bs=4k iflag=direct 2>/dev/null | cmp -s - /dev/shm/want && echo "round $((n += 1))" || echo corrupt
+	done`)
+	r.boot()
+	id := r.run()
+	for range 3 {
+		r.awaitConsole(fmt.Sprint("round ", strings.Count(r.console(), "round")+2))
+		if r.cycle(); r.run() != id {
+			t.Fatal("the guest lost its memory")
+		}
+	}
+	r.awaitConsole(fmt.Sprint("round ", strings.Count(r.console(), "round")+2))
+	if strings.Contains(r.console(), "corrupt") {
+		t.Error("the disk does not hold what the guest wrote")
+	}
 }
 
 func TestABusyHypervisorIsNotADeadOne(t *testing.T) {

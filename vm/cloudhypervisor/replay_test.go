@@ -2,19 +2,24 @@ package cloudhypervisor
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"errors"
 	"flag"
 	"io"
 	"net/http"
 	"os"
+	"path"
 	"path/filepath"
 	"strings"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/internal/vmproc"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -177,6 +182,36 @@ func TestReplayOfTheRealBinary(t *testing.T) {
 	if len(left) > 0 {
 		t.Errorf("%s was never sent", left[0].Call)
 	}
+}
+
+func TestAPauseThatFailsHalfWayIsFinishedAndUndone(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		state, stopped, slowUntil := "Running", false, time.Now().Add(time.Minute)
+		i := &instance{&vmproc.Process{Dir: t.TempDir()}, client{roundTripper(func(request *http.Request) (*http.Response, error) {
+			status := http.StatusOK
+			switch action := path.Base(request.URL.Path); {
+			case action == "vm.pause" && time.Now().Before(slowUntil):
+				stopped, status = true, http.StatusInternalServerError
+			case action == "vm.pause":
+				state = "Paused"
+			case action == "vm.resume" && state == "Running":
+				status = http.StatusInternalServerError
+			case action == "vm.resume":
+				state, stopped = "Running", false
+			}
+			return &http.Response{StatusCode: status, Body: io.NopCloser(strings.NewReader(`{"state":"` + state + `"}`))}, nil
+		})}}
+		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+		defer cancel()
+		testenv.Refused(t, i.Pause(ctx), "vm.pause: 500")
+		if got, _ := i.State(t.Context()); got != vm.Paused {
+			t.Error("a stopped guest passes for a running one")
+		}
+		testenv.Must(t, i.Resume(t.Context()))
+		if got, _ := i.State(t.Context()); got != vm.Running || stopped {
+			t.Errorf("state %d, stopped: %t", got, stopped)
+		}
+	})
 }
 
 func TestOnlyTheSupportedVersionsAreUsed(t *testing.T) {

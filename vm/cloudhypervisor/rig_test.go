@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/netip"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -16,6 +18,7 @@ import (
 	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/netwatch/bridge"
+	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -73,6 +76,20 @@ func (r *rig) plug(nics ...vm.NIC) {
 	for _, one := range nics {
 		r.must(b.Plug(one.Tap))
 	}
+}
+
+// runs gives the guest a root disk, an address and a shell script to run.
+func (r *rig) runs(script string) {
+	r.spec.Cmdline, r.spec.NICs = guest.Cmdline, []vm.NIC{nic(1)}
+	r.plug(nic(1))
+	pool := testenv.Value(dhcp.OpenPool(filepath.Join(r.spec.Dir, "leases"), gateway))(r)
+	testenv.Value(pool.Reserve("guest", nic(1).MAC, netip.Addr{}))(r)
+	server := testenv.Value(dhcp.Listen("guests", pool, nil))(r)
+	go func() { _ = server.Run(r.Context(), slog.New(slog.DiscardHandler)) }()
+	root := r.TempDir()
+	r.must(errors.Join(sparse.Copy(r.Context(), filepath.Join(root, "busybox"), testenv.Tools(r).Busybox()), os.Chmod(filepath.Join(root, "busybox"), 0o755)))
+	r.must(exec.CommandContext(r.Context(), "mke2fs", "-q", "-t", "ext4", "-b", "4096", "-d", root, r.spec.Disks[0].Path).Run())
+	r.setup.Workload = guest.Workload{Hostname: "guest", Args: []string{"/busybox", "sh", "-c", script}}
 }
 
 func (r *rig) keep(started vm.Instance, err error) {

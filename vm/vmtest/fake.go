@@ -44,7 +44,8 @@ type fakeGuest struct {
 // NewFake returns a host with no VMs.
 func NewFake() *Fake { return &Fake{guests: map[string]*fakeGuest{}, faults: map[string]error{}} }
 
-// Fail makes the method of the given name return err, until err is nil.
+// Fail makes the method of the given name return err, until err is nil. The
+// name "Run" makes guests pause again as soon as they are resumed.
 func (f *Fake) Fail(method string, err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -180,7 +181,9 @@ func (g *fakeGuest) Resume(ctx context.Context) error {
 		return g.Stop(ctx)
 	}
 	return g.do("Resume", func() error {
-		g.state = vm.Running
+		if g.state = vm.Running; g.host.faults["Run"] != nil {
+			g.state = vm.Paused
+		}
 		g.resumed++
 		return g.write(g.spec.MemoryFile)
 	})
