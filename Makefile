@@ -22,7 +22,7 @@ WITH_KVM = TORPOR_TEST_NO_SKIP=1 TORPOR_TEST_KVM=1 TORPOR_TEST_PROGRAMS="$(CURDI
 	go test -count=1 -p=1 -timeout=90m -exec="'$(CURDIR)/bin/torpor-lab' with-kvm --"
 
 test-cloud-hypervisor: need-cloud-hypervisor build
-	$(WITH_KVM) -v ./vm/cloudhypervisor
+	$(WITH_KVM) -v ./vm/cloudhypervisor ./vm/qemu
 	$(WITH_KVM) -v -run='$(STORY)' ./test
 
 # Measures the memory arrangements of docs/hypervisors.md.

@@ -40,11 +40,34 @@ func TestNoBackendIsSubstitutedSilently(t *testing.T) {
 	}
 }
 
-func TestAHypervisorHasItsPodsLimitsAndASandbox(t *testing.T) {
-	r := newRig(t)
+func onDisposableHost(t *testing.T) *rig {
 	if os.Getenv(nested.Variable) == "" {
-		t.Skip("missing: a host whose cgroups the test may change, as the emulated one of `make test-cloud-hypervisor`")
+		t.Skip("missing: a host whose cgroups and huge pages the test may change, as the emulated one of `make test-cloud-hypervisor`")
 	}
+	return newRig(t)
+}
+
+func TestANodeWithBothBackendsRunsHugePagesAndQEMU(t *testing.T) {
+	r := onDisposableHost(t)
+	testenv.Must(t, os.WriteFile("/proc/sys/vm/nr_hugepages", []byte("64"), 0))
+	r.reconfigure("--qemu=", "--oci-registry=")
+	huge := r.create("huge", "node-2", func(pod *corev1.Pod) {
+		pod.Spec.Containers[0].Resources.Limits["hugepages-2Mi"] = resource.MustParse("128Mi")
+	})
+	token := huge.page()
+	if free := r.run("grep", "HugePages_Free", "/proc/meminfo"); strings.HasSuffix(free, " 64\n") {
+		t.Error("the guest uses no huge pages")
+	}
+	huge.hibernate()
+	other := r.create("other", "node-2", annotated(askedBackend, "qemu"))
+	other.page()
+	huge.wake()
+	huge.wantPage(token)
+	testenv.Must(t, same("the back ends", huge.pod.Annotations[usedBackend]+" "+other.pod.Annotations[usedBackend], "cloud-hypervisor qemu"))
+}
+
+func TestAHypervisorHasItsPodsLimitsAndASandbox(t *testing.T) {
+	r := onDisposableHost(t)
 	r.reconfigure("--cgroup=/sys/fs/cgroup/torpor-test")
 	g := r.create("limited", "node-2", func(pod *corev1.Pod) {
 		pod.Spec.Containers[0].Resources.Requests["cpu"] = resource.MustParse("500m")

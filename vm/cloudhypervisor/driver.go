@@ -24,7 +24,7 @@ const Name = "cloud-hypervisor"
 // Files in a VM's directory. The hypervisor may write only below workDir, so it
 // cannot redirect the others.
 const (
-	workDir    = "work"
+	workDir    = "vmm"
 	eventsFile = "events.json"
 	memoryLink = "memory.link"
 	// pausingFile exists from the request for a pause until it is known to have worked.

@@ -23,6 +23,12 @@ func open(t *testing.T) vm.Driver {
 
 func TestConformance(t *testing.T) {
 	files := testenv.BootFiles(t)
+	open := open
+	if os.Getenv(testenv.KVMVariable) != "" {
+		open = func(t *testing.T) vm.Driver {
+			return testenv.Value(qemu.New(t.Context(), "qemu-system-x86_64", qemu.KVM))(t)
+		}
+	}
 	vmtest.Conformance(t, vmtest.Subject{Open: open, Kernel: files.Kernel, Initramfs: files.Initramfs})
 }
 
