@@ -120,7 +120,7 @@ func (p Probe) race(ctx context.Context) error {
 	case emulatedErr = <-emulated:
 		var late <-chan time.Time
 		if emulatedErr == nil {
-			late = time.After(time.Since(began))
+			late = time.After(max(time.Since(began), time.Second)) // A near tie proves no hang.
 		}
 		select {
 		case kvmErr = <-kvm:
