@@ -11,16 +11,15 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"strings"
 	"sync"
-	"syscall"
 	"time"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 
 	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/process"
 	"github.com/torpor/torpor/internal/registry"
 	"github.com/torpor/torpor/internal/sparse"
 )
@@ -198,14 +197,13 @@ func (s *Store) convert(ctx context.Context, img v1.Image, size int64, path stri
 	cmd := exec.CommandContext(ctx, s.mke2fs, "-q", "-t", "ext4", "-b", "4096", "-I", "256", "-m", "0",
 		"-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard", "-d", root, disk)
 	cmd.Env = append(os.Environ(), "LC_ALL=C")
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	runtime.LockOSThread() // The signal follows the thread that started the child.
-	said, err := cmd.CombinedOutput()
-	runtime.UnlockOSThread()
-	if err != nil && strings.Contains(string(said), "Could not allocate") {
+	var said strings.Builder
+	cmd.Stdout, cmd.Stderr = &said, &said
+	err = process.RunTied(cmd)
+	if err != nil && strings.Contains(said.String(), "Could not allocate") {
 		return fmt.Errorf("%w: it is too large for a disk of %d MiB; raise ephemeral-storage", ErrUnusable, size>>20)
 	} else if err != nil {
-		return fmt.Errorf("make a disk of %d MiB: %w: %.400s", size>>20, err, said)
+		return fmt.Errorf("make a disk of %d MiB: %w: %.400s", size>>20, err, said.String())
 	}
 	return durable.Rename(disk, path)
 }

@@ -12,6 +12,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"strconv"
 	"syscall"
 
@@ -73,6 +74,17 @@ func Start(dir string, cmd *exec.Cmd) (*Process, error) {
 		}
 	}()
 	return p, nil
+}
+
+// RunTied runs a program that must not outlive the caller, even a killed one.
+func RunTied(cmd *exec.Cmd) error {
+	if cmd.SysProcAttr == nil {
+		cmd.SysProcAttr = &syscall.SysProcAttr{}
+	}
+	cmd.SysProcAttr.Pdeathsig = syscall.SIGKILL
+	runtime.LockOSThread() // The signal follows the thread that started the child.
+	defer runtime.UnlockOSThread()
+	return cmd.Run()
 }
 
 // Lock makes the caller the owner of dir until it closes the returned file.

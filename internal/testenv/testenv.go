@@ -9,15 +9,14 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
 	"github.com/torpor/torpor/internal/backoff"
 	"github.com/torpor/torpor/internal/bootfiles"
 	"github.com/torpor/torpor/internal/lab/tools"
+	"github.com/torpor/torpor/internal/process"
 	"github.com/torpor/torpor/internal/sandbox"
 )
 
@@ -81,15 +80,13 @@ func Main(run func() int, programs ...string) int {
 	if errNoSandbox = sandbox.Check(ctx); errNoSandbox == nil {
 		sandbox.Isolate(cmd)
 		cmd.Env = append(os.Environ(), insideVariable+"=1")
-		runtime.LockOSThread() // The signal follows the thread that started the child.
-		cmd.SysProcAttr.Pdeathsig = syscall.SIGKILL
 	} else if line, err := sandbox.Sudo("-n"); err == nil && os.Geteuid() != 0 && exec.CommandContext(ctx, line[0], "-n", "true").Run() == nil {
 		cmd = exec.CommandContext(ctx, line[0], line[1:]...)
 	} else {
 		return run()
 	}
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
-	return sandbox.ExitCode(cmd.Run())
+	return sandbox.ExitCode(process.RunTied(cmd))
 }
 
 func build(ctx context.Context, dir string, programs []string) error {

@@ -13,14 +13,13 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"strconv"
 	"strings"
-	"syscall"
 
 	"github.com/torpor/torpor/internal/bootfiles"
 	"github.com/torpor/torpor/internal/durable"
 	"github.com/torpor/torpor/internal/lab/tools"
+	"github.com/torpor/torpor/internal/process"
 	"github.com/torpor/torpor/internal/sparse"
 )
 
@@ -97,10 +96,8 @@ func Run(ctx context.Context, cache tools.Cache, command []string, out io.Writer
 		cmd.Args = append(cmd.Args, "-virtfs", "local,mount_tag=out,security_model=none,path="+strings.ReplaceAll(j.Out, ",", ",,"))
 	}
 	var said strings.Builder // It always warns of processor features that it does not emulate.
-	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = out, &said, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	runtime.LockOSThread() // The signal follows the thread that started the child.
-	defer runtime.UnlockOSThread()
-	if err := cmd.Run(); err != nil {
+	cmd.Stdout, cmd.Stderr = out, &said
+	if err := process.RunTied(cmd); err != nil {
 		return 0, fmt.Errorf("run the emulated host: %w: %s", err, said.String())
 	}
 	code, err := os.ReadFile(filepath.Join(shared, codeFile))
