@@ -43,3 +43,22 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: torpor-node}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}
+---
+# For pods' imagePullSecrets. This lets a node read any Secret whose name it knows.
+# To narrow that, replace the binding with a RoleBinding in each namespace that has VMs.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: torpor-pull-secrets
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: torpor-pull-secrets
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: torpor-pull-secrets}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}

@@ -17,10 +17,13 @@ var seconds = []float64{.005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 20, 30
 
 // Metrics records what happens to a node's VMs.
 type Metrics struct {
-	save, push, boot, wake *prometheus.HistogramVec
-	pull, addressWait      prometheus.Histogram
-	failures, transferred  *prometheus.CounterVec
-	registerer             prometheus.Registerer
+	save, push, boot, wake         *prometheus.HistogramVec
+	pull, hibernate, addressWait   prometheus.Histogram
+	failures, logical, transferred *prometheus.CounterVec
+	changed                        prometheus.Counter
+	stored                         *prometheus.GaugeVec
+	budget                         prometheus.Gauge
+	registerer                     prometheus.Registerer
 }
 
 // New registers the metrics of a node whose default is the named hypervisor, and
@@ -40,7 +43,7 @@ func New(registerer prometheus.Registerer, backend string, reasons []string) *Me
 	m := &Metrics{
 		registerer: registerer,
 		save:       histogram("cocoon_vk_snapshot_save_duration_seconds", "Time from pausing a guest until its snapshot is safe on the local disk.", "namespace"),
-		push:       histogram("cocoon_vk_snapshot_push_duration_seconds", "Time to compress a snapshot and store it in the registry.", "namespace"),
+		push:       histogram("cocoon_vk_snapshot_push_duration_seconds", "Time to find what changed in a snapshot and store it in the registry.", "namespace"),
 		boot:       histogram("cocoon_vk_vm_boot_duration_seconds", "Time from starting a hypervisor until its new guest is ready.", "namespace", "mode", "backend"),
 		wake:       histogram("torpor_wake_duration_seconds", "Time from starting to pull or restore a snapshot until its guest is ready.", "source"),
 		pull: with.NewHistogram(prometheus.HistogramOpts{
@@ -48,8 +51,18 @@ func New(registerer prometheus.Registerer, backend string, reasons []string) *Me
 		addressWait: with.NewHistogram(prometheus.HistogramOpts{
 			Name: "torpor_address_wait_duration_seconds", Help: "Time that a running guest took to confirm its address.", Buckets: seconds}),
 		failures:    counter("torpor_failures_total", "Failed attempts, including those that a retry later made good.", "reason", reasons...),
-		transferred: counter("torpor_snapshot_bytes_total", "Compressed size of the snapshots pushed and pulled.", "direction", "push", "pull"),
+		transferred: counter("torpor_snapshot_bytes_total", "Bytes of snapshots sent to and received from the registry.", "direction", "push", "pull"),
+		logical:     counter("torpor_snapshot_logical_bytes_total", "Size of the snapshots pushed and pulled, without their zero pages.", "direction", "push", "pull"),
+		changed: with.NewCounter(prometheus.CounterOpts{
+			Name: "torpor_snapshot_changed_bytes_total", Help: "Size of the pages that were pushed because the registry lacked them."}),
+		hibernate: with.NewHistogram(prometheus.HistogramOpts{
+			Name: "torpor_hibernate_duration_seconds", Help: "Time from pausing a guest until the registry has its manifest.", Buckets: seconds}),
+		stored: with.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "torpor_snapshot_store_bytes", Help: "Disk space that saved VMs take, by whether they have been pushed."}, []string{"copy"}),
+		budget: with.NewGauge(prometheus.GaugeOpts{
+			Name: "torpor_snapshot_store_budget_bytes", Help: "Disk space above which spare copies are dropped."}),
 	}
+	m.Stored(Store{})
 	m.save.WithLabelValues("default")
 	m.push.WithLabelValues("default")
 	m.boot.WithLabelValues("default", "run", backend)
@@ -63,7 +76,7 @@ func (m *Metrics) Saved(namespace string, took time.Duration) {
 	m.save.WithLabelValues(namespace).Observe(took.Seconds())
 }
 
-// Pushed records a snapshot stored in the registry.
+// Pushed records a snapshot stored in the registry, and the bytes that it took.
 func (m *Metrics) Pushed(namespace string, took time.Duration, bytes int64) {
 	m.push.WithLabelValues(namespace).Observe(took.Seconds())
 	m.transferred.WithLabelValues("push").Add(float64(bytes))
@@ -73,6 +86,35 @@ func (m *Metrics) Pushed(namespace string, took time.Duration, bytes int64) {
 func (m *Metrics) Pulled(took time.Duration, bytes int64) {
 	m.pull.Observe(took.Seconds())
 	m.transferred.WithLabelValues("pull").Add(float64(bytes))
+}
+
+// Interrupted records the bytes of a "push" or "pull" that did not finish.
+func (m *Metrics) Interrupted(direction string, bytes int64) {
+	m.transferred.WithLabelValues(direction).Add(float64(bytes))
+}
+
+// Logical records the size of the snapshot of a finished "push" or "pull".
+func (m *Metrics) Logical(direction string, bytes int64) {
+	m.logical.WithLabelValues(direction).Add(float64(bytes))
+}
+
+// Changed records new pages that the registry took.
+func (m *Metrics) Changed(bytes int64) { m.changed.Add(float64(bytes)) }
+
+// Hibernated records a guest's way from its pause to the registry.
+func (m *Metrics) Hibernated(took time.Duration) { m.hibernate.Observe(took.Seconds()) }
+
+// Store is what saved VMs take on a node, in bytes.
+type Store struct {
+	// Spare copies have been pushed, and Only copies have not.
+	Spare, Only, Budget int64
+}
+
+// Stored replaces the figures of the local store.
+func (m *Metrics) Stored(s Store) {
+	m.stored.WithLabelValues("spare").Set(float64(s.Spare))
+	m.stored.WithLabelValues("only").Set(float64(s.Only))
+	m.budget.Set(float64(s.Budget))
 }
 
 // Booted records a new guest that became ready.

@@ -26,7 +26,8 @@ const (
 	// maxCommand bounds a command and its environment once references are expanded.
 	maxCommand = 1 << 20
 	// sizeStep is a huge page, to which every hypervisor can align memory.
-	sizeStep = 2 << 20
+	sizeStep       = 2 << 20
+	maxPullSecrets = 64
 )
 
 // flag reads an annotation such as hibernate. A value that is neither true nor
@@ -82,6 +83,9 @@ func (t translator) intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent 
 		Restart:      guest.RestartPolicy(pod.Spec.RestartPolicy),
 	}
 	spec.User, spec.Group = userOf(pod)
+	for _, secret := range pod.Spec.ImagePullSecrets[:min(len(pod.Spec.ImagePullSecrets), maxPullSecrets)] {
+		spec.PullSecrets = append(spec.PullSecrets, secret.Name)
+	}
 
 	limits, requests := resourcesOf(pod)
 	// No VM has more processors than this, and a larger number could overflow.

@@ -36,6 +36,7 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 		{"volumes", slices.ContainsFunc(spec.Volumes, func(v corev1.Volume) bool {
 			return v.Projected == nil || !strings.HasPrefix(v.Name, "kube-api-access-")
 		})},
+		{fmt.Sprintf("all but %d imagePullSecrets", maxPullSecrets), len(spec.ImagePullSecrets) > maxPullSecrets},
 		{"resourceClaims", len(spec.ResourceClaims) > 0},
 		{"envFrom", len(container.EnvFrom) > 0},
 		{"env with valueFrom", slices.ContainsFunc(container.Env, func(e corev1.EnvVar) bool { return e.ValueFrom != nil })},
@@ -71,7 +72,6 @@ func ignoredIn(pod *corev1.Pod) []string {
 		{"tty", container.TTY},
 		{"runAsNonRoot", nonRoot},
 		{"readOnlyRootFilesystem", own != nil && own.ReadOnlyRootFilesystem != nil && *own.ReadOnlyRootFilesystem},
-		{"imagePullSecrets", len(spec.ImagePullSecrets) > 0},
 		{"hostAliases", len(spec.HostAliases) > 0},
 		{"dnsConfig", spec.DNSConfig != nil},
 		{"activeDeadlineSeconds", spec.ActiveDeadlineSeconds != nil},

@@ -1,175 +1,294 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"path/filepath"
-	"time"
+	"os"
+	"slices"
 
 	"github.com/google/go-containerregistry/pkg/name"
-	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/partial"
-	"github.com/google/go-containerregistry/pkg/v1/remote"
-	"github.com/google/go-containerregistry/pkg/v1/static"
-	"github.com/google/go-containerregistry/pkg/v1/types"
+	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/torpor/torpor/internal/registry"
+	"github.com/torpor/torpor/snapshot/internal/keyring"
+	"github.com/torpor/torpor/snapshot/internal/layout"
+	"github.com/torpor/torpor/snapshot/internal/ledger"
+	"github.com/torpor/torpor/snapshot/internal/repack"
 )
 
-// ErrConflict means that a tag holds state that this VM does not descend from.
-var ErrConflict = errors.New("the tag holds other state, which is not overwritten")
+// maxRounds ends a push to a registry that keeps losing blobs.
+const maxRounds = 6
 
-// Lineage says which snapshots a machine has run past, and so may replace.
-type Lineage struct {
-	// Writer is the machine itself.
-	Writer string
-	// Parent is the ID of the snapshot from which it was started, if any.
-	Parent string
+// push is one attempt. What it finishes is in the ledger for the next.
+type push struct {
+	local
+	lineage Lineage
+	limits  repack.Limits
+	book    *ledger.Ledger
+	key     keyring.Key
+	meter   *meter
+	files   files
+	pages   []ledger.Page
+	// origin is another repository that has the ledger's blobs, if there is one.
+	origin *name.Repository
+
+	session *registry.Session
+	layout  *layout.Layout
+	// taken are all the ledger's packs, and used those that the snapshot needs.
+	taken []ledger.Pack
+	used  []usedPack
 }
 
-// superseded returns the tag's snapshot, if there is one and the lineage has run past it.
-func (r *Remote) superseded(ctx context.Context, ref name.Reference, by Lineage) (Stored, error) {
-	held, err := r.lookup(ctx, ref)
-	if errors.Is(err, ErrUnreadable) {
-		return Stored{}, fmt.Errorf("%w: %w", ErrConflict, err)
-	}
-	if err == nil && held.Writer != by.Writer && held.ID != by.Parent {
-		return Stored{}, fmt.Errorf("%w: it was saved by machine %q at %s", ErrConflict, held.Writer, held.Created.Format(time.RFC3339))
-	}
-	return held, err
+type usedPack struct {
+	ledger.Pack
+	usage repack.Usage
 }
 
-// Push uploads the snapshot in dir, and then moves the VM's tag to it.
+// Push uploads what the registry lacks of the snapshot in dir, and then moves the
+// VM's tag to it. It seals the snapshot even if the registry is down.
 func (r *Remote) Push(ctx context.Context, vm, dir string, lineage Lineage) (Stored, error) {
-	ref, err := r.tag(vm)
+	stored, err := r.push(ctx, vm, dir, lineage)
 	if err != nil {
-		return Stored{}, err
-	}
-	stored, err := r.push(ctx, ref, dir, lineage)
-	if err != nil {
-		return Stored{}, fmt.Errorf("push %s: %w", ref.Name(), err)
+		return Stored{}, fmt.Errorf("push %s: %w", r.Reference(vm), err)
 	}
 	return stored, nil
 }
 
-func (r *Remote) push(ctx context.Context, ref name.Reference, dir string, lineage Lineage) (Stored, error) {
-	s, err := Open(dir)
+func (r *Remote) push(ctx context.Context, vm, dir string, lineage Lineage) (stored Stored, err error) {
+	ref, err := r.tag(vm)
 	if err != nil {
-		return Stored{}, err
+		return stored, err
 	}
-	// Asked before the upload to save its cost, and after because it takes long.
-	mayReplace := func() error {
-		if _, err := r.superseded(ctx, ref, lineage); !errors.Is(err, ErrAbsent) {
-			return err
-		}
-		return nil
+	p := &push{lineage: lineage, limits: r.limits, meter: &meter{report: r.caller.Progress}}
+	if p.local, err = openLocal(dir); err != nil {
+		return stored, err
 	}
-	if err := mayReplace(); err != nil {
-		return Stored{}, err
+	if p.book, err = ledger.Open(dir); err != nil {
+		return stored, err
 	}
+	free, err := p.readIndex(ctx)
+	if err != nil {
+		return stored, err
+	}
+	defer free()
+	if len(p.pages) > maxPages {
+		return stored, fmt.Errorf("it has %d GiB of pages that are not zero, and may have %d", len(p.pages)*pageSize>>30, maxPages*pageSize>>30)
+	}
+	ring, err := keyring.Read(r.keyFile)
+	if err != nil {
+		return stored, err
+	}
+	p.key = ring[0]
+	if p.files, err = openFiles(dir, p.Files, os.O_RDONLY); err != nil {
+		return stored, err
+	}
+	defer p.files.close()
 
-	stored := Stored{Snapshot: s}
-	for _, file := range s.Files {
-		layer, err := r.pushFile(ctx, ref.Context(), dir, file)
-		if err != nil {
-			return Stored{}, fmt.Errorf("%s: %w", file.Name, err)
-		}
-		stored.layers, stored.Bytes = append(stored.layers, layer), stored.Bytes+layer.Size
+	var scopes []string
+	if from, err := name.NewRepository(p.book.Origin()); err == nil && from.RegistryStr() == ref.Context().RegistryStr() && from.Name() != ref.Context().Name() {
+		p.origin, scopes = &from, []string{from.Scope(transport.PullScope)}
 	}
-	description, err := json.Marshal(s)
-	if err != nil {
-		return Stored{}, err
-	}
-	config, err := r.pushBlob(ctx, ref.Context(), static.NewLayer(description, configType))
-	if err != nil {
-		return Stored{}, err
-	}
-	if err := mayReplace(); err != nil {
-		return Stored{}, err
-	}
-	stored.Digest, err = r.putManifest(ctx, ref, v1.Manifest{
-		ArtifactType: artifactType,
-		Config:       config,
-		Layers:       stored.layers,
-		Annotations:  map[string]string{"org.opencontainers.image.created": s.Created.Format(time.RFC3339)},
-	})
+	err = r.use(ctx, vm, transport.PushScope, func(s *registry.Session) (err error) {
+		p.session = s
+		stored, err = p.run(ctx)
+		return err
+	}, scopes...)
 	return stored, err
 }
 
-func (r *Remote) pushFile(ctx context.Context, repo name.Repository, dir string, file File) (v1.Descriptor, error) {
-	staged, err := stageLayer(ctx, filepath.Join(dir, file.Name), file.Size)
-	if err != nil {
-		return v1.Descriptor{}, err
+// readIndex makes the index unless it is there and whole.
+func (p *push) readIndex(ctx context.Context) (free func(), err error) {
+	if p.seal == Sealed {
+		if p.pages, free, err = p.book.Index(p.ID); !errors.Is(err, ledger.ErrAbsent) {
+			return free, err
+		}
 	}
-	defer staged.file.Close()
-	layer, err := partial.CompressedToLayer(staged)
-	if err != nil {
-		return v1.Descriptor{}, err
+	if err := p.index(ctx, p.book, p.meter); err != nil {
+		return nil, err
 	}
-	descriptor, err := r.pushBlob(ctx, repo, layer)
-	descriptor.Annotations = map[string]string{"org.opencontainers.image.title": file.Name}
-	return descriptor, err
+	p.pages, free, err = p.book.Index(p.ID)
+	return free, err
 }
 
-// pushBlob sends nothing that the repository already has.
-func (r *Remote) pushBlob(ctx context.Context, repo name.Repository, blob v1.Layer) (v1.Descriptor, error) {
-	descriptor, err := partial.Descriptor(blob)
-	if err != nil {
-		return v1.Descriptor{}, err
+func (p *push) run(ctx context.Context) (Stored, error) {
+	// The tag is asked about now to save the upload's cost, and later because that takes long.
+	var held []ledger.Pack
+	var preparing errgroup.Group
+	preparing.Go(func() (err error) {
+		if err = p.lineage.mayReplace(ctx, p.session); err == nil {
+			held, err = p.findPacks(ctx)
+		}
+		return err
+	})
+	var err error
+	if p.layout, err = layout.New(p.book.Scratch(), p.pages); err == nil {
+		defer p.layout.Close()
 	}
-	return *descriptor, remote.WriteLayer(repo, blob, r.client.Options(ctx)...)
+	if err := cmp.Or(preparing.Wait(), err); err != nil {
+		return Stored{}, err
+	}
+	if err := p.reuse(held); err != nil {
+		return Stored{}, err
+	}
+
+	phase, changed := Sending, p.layout.Unplaced
+	if changed > 0 {
+		p.giveUp(repack.Fold(p.usage()))
+	}
+	streams := p.limits.Streams(p.layout.Unplaced)
+	for range maxRounds {
+		if err := p.sendPacks(ctx, phase, streams, changed); err != nil {
+			return Stored{}, err
+		}
+		var given []int
+		if given, streams, err = p.limits.Plan(p.usage()); err != nil {
+			return Stored{}, err
+		}
+		if phase, changed = Repacking, 0; len(given) > 0 {
+			p.giveUp(given)
+			continue
+		}
+		if stored, err := p.publish(ctx); !errors.Is(err, errLost) {
+			return stored, err
+		}
+		phase = Sending
+	}
+	if phase == Repacking {
+		return Stored{}, fmt.Errorf("it does not fit %d packs yet", p.limits.Packs)
+	}
+	return Stored{}, fmt.Errorf("%w, %d times over", errLost, maxRounds)
 }
 
-type rawManifest []byte
-
-func (m rawManifest) RawManifest() ([]byte, error)        { return m, nil }
-func (m rawManifest) MediaType() (types.MediaType, error) { return types.OCIManifestSchema1, nil }
-
-func (r *Remote) putManifest(ctx context.Context, ref name.Reference, manifest v1.Manifest) (string, error) {
-	manifest.SchemaVersion, manifest.MediaType = 2, types.OCIManifestSchema1
-	raw, err := json.Marshal(manifest)
-	if err != nil {
-		return "", err
+// holds reports whether a blob from the ledger can be part of the snapshot.
+func (p *push) holds(ctx context.Context, b ledger.Blob) (bool, error) {
+	if b.Key != p.key.ID {
+		return false, nil
 	}
-	digest, err := partial.Digest(rawManifest(raw))
-	if err != nil {
-		return "", err
+	if p.origin != nil {
+		if mounted, err := p.session.Mount(ctx, *p.origin, b.Digest, b.Size); !mounted {
+			return false, err
+		}
 	}
-	return digest.String(), remote.Put(ref, rawManifest(raw), r.client.Options(ctx)...)
+	return p.session.Has(ctx, b.Digest, b.Size)
 }
 
-// Retire removes the VM's tag if the lineage has run past it, so that no later
-// pod mistakes it for the newest state. Any other snapshot stays.
-func (r *Remote) Retire(ctx context.Context, vm string, lineage Lineage) error {
-	ref, err := r.tag(vm)
-	if err == nil {
-		err = r.retire(ctx, ref, lineage)
+func blobsOf(packs []ledger.Pack) (blobs []ledger.Blob) {
+	for _, pack := range packs {
+		blobs = append(blobs, pack.Blob)
 	}
-	if err != nil && !errors.Is(err, ErrAbsent) && !errors.Is(err, ErrConflict) {
-		return fmt.Errorf("remove the outdated snapshot %s: %w", r.Reference(vm), err)
+	return blobs
+}
+
+// findPacks returns those that the ledger knows and the repository has.
+func (p *push) findPacks(ctx context.Context) (held []ledger.Pack, err error) {
+	if p.taken, err = p.book.Packs(); err != nil {
+		return nil, err
+	}
+	lost, err := lacking(ctx, blobsOf(p.taken), func(b ledger.Blob) (bool, error) { return p.holds(ctx, b) })
+	if err != nil {
+		return nil, err
+	}
+	p.taken = slices.DeleteFunc(p.taken, func(pack ledger.Pack) bool { return slices.Contains(lost, pack.Blob) })
+	return p.taken, p.book.Retain(p.taken)
+}
+
+// reuse prefers newer packs, which an interrupted repack made to replace older ones.
+func (p *push) reuse(held []ledger.Pack) error {
+	p.used = nil
+	for _, pack := range held {
+		err := p.book.Pieces(pack, func(pieces []ledger.Piece) {
+			if usage := p.layout.Offer(pack, pieces); usage.LivePieces > 0 {
+				p.used = append(p.used, usedPack{pack, usage})
+			}
+		})
+		if err != nil && !errors.Is(err, ledger.ErrAbsent) {
+			return err
+		}
+	}
+	repeats := p.layout.Repeats(p.packs())
+	for n, pack := range p.used {
+		p.used[n].usage.Repeats = repeats[pack.First]
 	}
 	return nil
 }
 
-func (r *Remote) retire(ctx context.Context, ref name.Reference, lineage Lineage) error {
-	held, err := r.superseded(ctx, ref, lineage)
+func (p *push) usage() (all []repack.Usage) {
+	for _, pack := range p.used {
+		all = append(all, pack.usage)
+	}
+	return all
+}
+
+func (p *push) packs() (all []ledger.Pack) {
+	for _, pack := range p.used {
+		all = append(all, pack.Pack)
+	}
+	return all
+}
+
+// giveUp leaves the pieces of the used packs at the given positions to be sent again.
+func (p *push) giveUp(positions []int) {
+	var given []ledger.Pack
+	for _, n := range slices.Backward(slices.Sorted(slices.Values(positions))) {
+		given, p.used = append(given, p.used[n].Pack), slices.Delete(p.used, n, n+1)
+	}
+	p.layout.Withdraw(given)
+}
+
+var errLost = errors.New("the registry lost a blob that it had taken")
+
+// publish moves the tag, or gives up the packs that the registry has lost and returns errLost.
+func (p *push) publish(ctx context.Context) (Stored, error) {
+	maps, err := p.sendMaps(ctx)
 	if err != nil {
+		return Stored{}, err
+	}
+	h := head{config: describe(p.Snapshot, int64(len(p.pages)), maps, p.packs())}
+	described, err := p.sendConfig(ctx, h.config)
+	if err != nil {
+		return Stored{}, err
+	}
+	h.manifest = h.config.manifest(described)
+	// What this release could not pull must not take the tag.
+	stored, err := h.check(p.key)
+	if err != nil {
+		return Stored{}, err
+	}
+
+	var lost []ledger.Blob
+	var asking errgroup.Group
+	asking.Go(func() error { return p.lineage.mayReplace(ctx, p.session) })
+	asking.Go(func() (err error) {
+		has := func(b ledger.Blob) (bool, error) { return p.session.Has(ctx, b.Digest, b.Size) }
+		lost, err = lacking(ctx, slices.Concat(blobsOf(p.packs()), maps, []ledger.Blob{described}), has)
 		return err
+	})
+	if err := asking.Wait(); err != nil {
+		return Stored{}, err
 	}
-	// Some registries delete only by digest, some only by tag, and some not at all.
-	for _, target := range []name.Reference{ref.Context().Digest(held.Digest), ref} {
-		if err := remote.Delete(target, r.client.Options(ctx)...); err != nil && !registry.IsRefused(err) {
-			return err
+	if len(lost) > 0 {
+		var positions []int
+		for n, pack := range p.used {
+			if slices.Contains(lost, pack.Blob) {
+				positions = append(positions, n)
+			}
 		}
-		if _, err := r.superseded(ctx, ref, lineage); err != nil {
-			return err
-		}
+		p.giveUp(positions)
+		return Stored{}, errLost
 	}
-	empty, err := r.pushBlob(ctx, ref.Context(), static.NewLayer([]byte("{}"), "application/vnd.oci.empty.v1+json"))
-	if err == nil {
-		_, err = r.putManifest(ctx, ref, v1.Manifest{ArtifactType: retiredType, Config: empty, Layers: []v1.Descriptor{empty}})
+
+	raw, err := moveTag(ctx, p.session, h.manifest)
+	if registry.LacksBlob(err) {
+		return Stored{}, errLost
+	} else if err != nil {
+		return Stored{}, err
 	}
-	return err
+	p.meter.add(Progress{Moved: int64(len(raw))})
+	digest, err := partial.Digest(raw)
+	stored.Digest = digest.String()
+	return stored, errors.Join(err, p.book.Retain(p.packs()), p.book.SetOrigin(p.session.Repository.Name()))
 }

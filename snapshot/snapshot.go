@@ -4,6 +4,9 @@
 // description is written last, on disk as in a registry, so an interrupted
 // write leaves garbage but no broken snapshot. What comes from a registry is
 // untrusted: it chooses no path, and is verified before it replaces anything.
+//
+// A push sends only the pages that the registry lacks. It learns which those are
+// from a ledger in the directory, which outlasts Revoke and which Pull fills.
 package snapshot
 
 import (
@@ -89,27 +92,8 @@ func Revoke(dir string) error {
 
 // Open returns the snapshot in dir. One that lacks a file is absent.
 func Open(dir string) (Snapshot, error) {
-	data, err := os.ReadFile(filepath.Join(dir, descriptionFile))
-	if errors.Is(err, os.ErrNotExist) {
-		return Snapshot{}, fmt.Errorf("%w in %s", ErrAbsent, dir)
-	} else if err != nil {
-		return Snapshot{}, err
-	}
-	s, err := decode(data)
-	if err != nil {
-		return Snapshot{}, fmt.Errorf("%s: %w", dir, err)
-	}
-	for _, file := range s.Files {
-		switch info, err := os.Stat(filepath.Join(dir, file.Name)); {
-		case errors.Is(err, os.ErrNotExist):
-			return Snapshot{}, fmt.Errorf("%w in %s: %s is missing", ErrAbsent, dir, file.Name)
-		case err != nil:
-			return Snapshot{}, err
-		case info.Size() != file.Size:
-			return Snapshot{}, fmt.Errorf("%s: %w: %s has %d bytes instead of %d", dir, ErrUnreadable, file.Name, info.Size(), file.Size)
-		}
-	}
-	return s, nil
+	l, err := openLocal(dir)
+	return l.Snapshot, err
 }
 
 func decode(data []byte) (Snapshot, error) {

@@ -3,16 +3,16 @@ package main
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"net"
 	"net/netip"
 	"runtime"
 
 	"github.com/prometheus/procfs"
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+
+	"github.com/torpor/torpor/internal/sparse"
 )
 
 // capacity is what the settings say, and for the rest what the host has.
@@ -25,9 +25,9 @@ func (s *settings) capacity() (corev1.ResourceList, error) {
 	if err != nil {
 		return nil, err
 	}
-	var disk unix.Statfs_t
-	if err := unix.Statfs(s.stateDir, &disk); err != nil {
-		return nil, fmt.Errorf("measure %s: %w", s.stateDir, err)
+	disk, _, err := sparse.Space(s.stateDir)
+	if err != nil {
+		return nil, err
 	}
 	bytes := func(n uint64) *resource.Quantity { return resource.NewQuantity(int64(n), resource.BinarySI) }
 	// A kernel without huge pages lists neither figure.
@@ -36,10 +36,18 @@ func (s *settings) capacity() (corev1.ResourceList, error) {
 	return corev1.ResourceList{
 		corev1.ResourceCPU:              *cmp.Or(s.cpu, resource.NewQuantity(int64(runtime.NumCPU()), resource.DecimalSI)),
 		corev1.ResourceMemory:           *cmp.Or(s.memory, bytes(*memory.MemTotalBytes)),
-		corev1.ResourceEphemeralStorage: *cmp.Or(s.storage, bytes(disk.Blocks*uint64(disk.Frsize))),
+		corev1.ResourceEphemeralStorage: *cmp.Or(s.storage, bytes(uint64(disk))),
 		corev1.ResourcePods:             *resource.NewQuantity(int64(s.pods), resource.DecimalSI),
 		hugepages:                       *cmp.Or(s.hugepages, bytes(pages*pageSize)),
 	}, nil
+}
+
+func (s *settings) budgetBytes() (int64, error) {
+	if s.budget != nil {
+		return s.budget.Value(), nil
+	}
+	disk, _, err := sparse.Space(s.stateDir)
+	return disk / 2, err
 }
 
 // hostAddress is the one from which the host would reach the world, or else its

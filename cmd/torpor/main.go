@@ -7,9 +7,12 @@ import (
 	"os"
 	"os/signal"
 	"runtime/debug"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
+
+	"github.com/torpor/torpor/internal/lifecycle"
 )
 
 func main() {
@@ -24,9 +27,18 @@ func main() {
 	if info, ok := debug.ReadBuildInfo(); ok {
 		root.Version = info.Main.Version
 	}
-	root.AddCommand(nodeCommand(runNode))
+	root.AddCommand(nodeCommand(runNode), snapshotCommand())
 	if err := root.ExecuteContext(ctx); err != nil {
-		fmt.Fprintln(os.Stderr, "torpor:", err)
+		fmt.Fprintln(os.Stderr, "torpor:", printable(err))
 		os.Exit(1)
 	}
+}
+
+// printable keeps an error's lines, and nothing else that a registry's text could do to a terminal.
+func printable(err error) string {
+	lines := strings.Split(err.Error(), "\n")
+	for n, line := range lines {
+		lines[n] = lifecycle.Clean(line)
+	}
+	return strings.Join(lines, "\n")
 }

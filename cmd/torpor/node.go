@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"golang.org/x/sync/errgroup"
@@ -81,8 +82,12 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, client kube
 	tasks.Go(func() error { return web.run(ctx) })
 
 	config := machine.Config{
-		Dir: filepath.Join(s.stateDir, "vms"), Remote: s.remote, Log: log,
+		Dir: s.machines(), Remote: s.remote, Log: log,
 		AddressWarning: s.addressWarning, AddressDeadline: s.addressDeadline,
+		PullSecret: func(namespace, name string) authn.Keychain { return provider.PullSecret(client, namespace, name) },
+	}
+	if config.Budget, err = s.budgetBytes(); err != nil {
+		return err
 	}
 	if s.node.Capacity, err = s.capacity(); err != nil {
 		return err
@@ -95,7 +100,7 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, client kube
 	if config.Boot, err = s.bootFiles(); err != nil {
 		return fmt.Errorf("--guest-kernel, --guest-modules or --guest-init (TORPOR_GUEST_*): %w", err)
 	}
-	if config.Images, err = image.Open(filepath.Join(s.stateDir, "images"), registry.New(s.insecure)); err != nil {
+	if config.Images, err = image.Open(filepath.Join(s.stateDir, "images"), registry.New(registry.Options{Insecure: s.registry.Insecure, RootCAs: s.registry.RootCAs})); err != nil {
 		return err
 	}
 	network, server, err := s.network()
@@ -127,12 +132,16 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, client kube
 	}
 	if s.remote == nil {
 		log.Info("no registry is set, so hibernation is local")
+	} else if s.registry.KeyFile == "" {
+		log.Warn("snapshots are not encrypted, so whoever can read the registry can read guests' memory; see --snapshot-key-file")
 	}
 	log.Info("starting", "node", s.node.Name, "hypervisor", platform.Hypervisor+" "+platform.Version, "accelerator", platform.Accelerator, "subnet", s.subnet.String())
 	node := provider.New(provider.Config{Client: client, Node: s.node, Machines: machines, Backends: backends, Defaults: s.defaults, Log: log})
 	web.ready.Store(new(node.Ready))
 	return node.Run(ctx)
 }
+
+func (s *settings) machines() string { return filepath.Join(s.stateDir, "vms") }
 
 // client fails on a file that is named and missing, where client-go would look elsewhere.
 func (s *settings) client() (kubernetes.Interface, error) {

@@ -7,10 +7,12 @@ import (
 	"log/slog"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/torpor/torpor/internal/backend"
@@ -31,8 +33,9 @@ type settings struct {
 
 	kubeconfig, metricsAddress, stateDir string
 	logLevel                             slog.Level
-	insecure                             []string
+	registry                             snapshot.Options
 	remote                               *snapshot.Remote
+	budget                               *resource.Quantity
 
 	bridge                          string
 	subnet                          netip.Prefix
@@ -60,7 +63,7 @@ func into[T any](field *T, parse func(string) (T, error)) func(string) error {
 
 // table lists the settings in the order in which they are applied.
 func (s *settings) table() []setting {
-	return []setting{
+	return slices.Concat([]setting{
 		{"node-name", "VK_NODE_NAME", "cocoon-pool", "the Node's name, which no other host may use", into(&s.node.Name, nodeName)},
 		{"node-pool", "VK_NODE_POOL", "default", "the label cocoonstack.io/pool", into(&s.node.Pool, labelValue)},
 		{"snapshot-cpu-class", "VK_SNAPSHOT_CPU_CLASS", "", "the label cocoonstack.io/snapshot-cpu-class", into(&s.node.CPUClass, labelValue)},
@@ -76,13 +79,7 @@ func (s *settings) table() []setting {
 		{"kubeconfig", "KUBECONFIG", "", "kubeconfig files, separated by colons; if unset, ~/.kube/config or the pod's own account", into(&s.kubeconfig, plain)},
 		{"metrics-addr", "VK_METRICS_ADDR", ":9091", "where /metrics, /healthz and /readyz are served", into(&s.metricsAddress, listenAddress)},
 		{"log-level", "VK_LOG_LEVEL", "info", "debug, info, warn or error", into(&s.logLevel, logLevel)},
-		{"state-dir", "TORPOR_STATE_DIR", "/var/lib/torpor", "holds records, disks, memory, snapshots and leases", into(&s.stateDir, absolute)},
-		{"insecure-registries", "TORPOR_INSECURE_REGISTRIES", "", "registries that may use plain HTTP, as host[:port] with commas between", into(&s.insecure, list(registryHost))},
-		{"oci-registry", "OCI_REGISTRY", "", "host[:port][/path] for snapshots; if unset, hibernation is local", func(text string) (err error) {
-			s.remote, err = snapshot.NewRemote(text, s.insecure)
-			return err
-		}},
-
+	}, s.storeTable(), []setting{
 		{"bridge", "TORPOR_BRIDGE", "torpor0", "the bridge that the node creates for its guests", into(&s.bridge, linkName)},
 		{"subnet", "TORPOR_SUBNET", "10.213.0.0/20", "the guests' IPv4 subnet, from /16 to /30", into(&s.subnet, subnet)},
 		{"guest-dns", "TORPOR_GUEST_DNS", "", "the guests' name servers, with commas between", into(&s.dns, list(address4))},
@@ -103,6 +100,21 @@ func (s *settings) table() []setting {
 		{"default-cpus", "TORPOR_DEFAULT_CPUS", "1", "CPUs of a VM whose pod names none", into(&s.defaults.CPUs, integer(1, machine.MaxCPUs))},
 		{"default-memory", "TORPOR_DEFAULT_MEMORY", "512Mi", "memory of a VM whose pod names none", into(&s.defaults.MemoryBytes, size(machine.MinMemory, machine.MaxMemory))},
 		{"default-disk", "TORPOR_DEFAULT_DISK", "10Gi", "disk of a VM whose pod names none; only what is written takes space", into(&s.defaults.DiskBytes, size(machine.MinDisk, machine.MaxDisk))},
+	})
+}
+
+// storeTable lists those that say where snapshots are.
+func (s *settings) storeTable() []setting {
+	return []setting{
+		{"state-dir", "TORPOR_STATE_DIR", "/var/lib/torpor", "holds records, disks, memory, snapshots and leases", into(&s.stateDir, absolute)},
+		{"snapshot-budget", "TORPOR_SNAPSHOT_BUDGET", "", "what saved VMs may take there before spare copies are dropped; half the file system if unset", into(&s.budget, quantity("0", "1Ei"))},
+		{"snapshot-key-file", "TORPOR_SNAPSHOT_KEY_FILE", "", "keys that encrypt snapshots in the registry, one a line; the first is for new ones", into(&s.registry.KeyFile, keyFile)},
+		{"registry-ca", "TORPOR_REGISTRY_CA", "", "a PEM file of authorities to trust for registries, beside the host's", into(&s.registry.RootCAs, authorities)},
+		{"insecure-registries", "TORPOR_INSECURE_REGISTRIES", "", "registries that may use plain HTTP, as host[:port] with commas between", into(&s.registry.Insecure, list(registryHost))},
+		{"oci-registry", "OCI_REGISTRY", "", "host[:port][/path] for snapshots; if unset, hibernation is local", func(text string) (err error) {
+			s.remote, err = snapshot.OpenRemote(text, s.registry)
+			return err
+		}},
 	}
 }
 
@@ -114,16 +126,22 @@ func nodeCommand(run func(context.Context, *settings) error) *cobra.Command {
 		Long: "Register this host as a node, and run its pods as VMs.\n\n" +
 			"Every flag has an environment variable, shown in brackets. Guests keep running when this command ends.",
 		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return run(cmd.Context(), s) },
 	}
-	for _, one := range s.table() {
-		cmd.Flags().String(one.flag, one.fallback, fmt.Sprintf("%s [%s]", one.help, one.variable))
-	}
+	cmd.PreRunE = declare(cmd.Flags(), s.table())
 	cmd.Flags().Lookup("qemu-stands-in").NoOptDefVal = "true"
-	cmd.Flags().SortFlags = false
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		var problems []error
-		for _, one := range s.table() {
-			flag := cmd.Flags().Lookup(one.flag)
+	return cmd
+}
+
+// declare adds a flag for each setting, and returns what applies them all.
+func declare(flags *pflag.FlagSet, table []setting) func(*cobra.Command, []string) error {
+	for _, one := range table {
+		flags.String(one.flag, one.fallback, fmt.Sprintf("%s [%s]", one.help, one.variable))
+	}
+	flags.SortFlags = false
+	return func(*cobra.Command, []string) (problems error) {
+		for _, one := range table {
+			flag := flags.Lookup(one.flag)
 			text := os.Getenv(one.variable)
 			if flag.Changed {
 				text = flag.Value.String()
@@ -136,13 +154,9 @@ func nodeCommand(run func(context.Context, *settings) error) *cobra.Command {
 				continue
 			}
 			if err := one.set(text); err != nil {
-				problems = append(problems, fmt.Errorf("bad value %.200q for --%s (%s): %w", text, one.flag, one.variable, err))
+				problems = errors.Join(problems, fmt.Errorf("bad value %.200q for --%s (%s): %w", text, one.flag, one.variable, err))
 			}
 		}
-		if len(problems) > 0 {
-			return errors.Join(problems...)
-		}
-		return run(cmd.Context(), s)
+		return problems
 	}
-	return cmd
 }

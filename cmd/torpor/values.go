@@ -1,6 +1,7 @@
 package main
 
 import (
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -18,11 +19,16 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/util/validation"
 
+	"github.com/torpor/torpor/internal/textfile"
 	"github.com/torpor/torpor/netwatch/dhcp"
+	"github.com/torpor/torpor/snapshot"
 )
 
 // maxList keeps a list of name servers within one DHCP option.
 const maxList = 63
+
+// maxAuthorities is many times a bundle of all the public ones.
+const maxAuthorities = 4 << 20
 
 func plain(text string) (string, error) { return text, nil }
 
@@ -31,6 +37,25 @@ func absolute(text string) (string, error) { return filepath.Abs(text) }
 func existing(text string) (string, error) {
 	_, err := os.Stat(text)
 	return text, err
+}
+
+func keyFile(text string) (string, error) {
+	if err := snapshot.CheckKeyFile(text); err != nil {
+		return "", err
+	}
+	return absolute(text)
+}
+
+func authorities(path string) (*x509.CertPool, error) {
+	text, err := textfile.Read(path, maxAuthorities)
+	if err != nil {
+		return nil, err
+	}
+	pool, err := x509.SystemCertPool()
+	if err == nil && !pool.AppendCertsFromPEM([]byte(text)) {
+		err = errors.New("it has no certificate in PEM form")
+	}
+	return pool, err
 }
 
 func firstOf(problems []string) error {

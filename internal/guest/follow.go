@@ -17,7 +17,7 @@ import (
 
 var (
 	redial = backoff.Policy{First: 20 * time.Millisecond, Max: 5 * time.Second}
-	resend = backoff.Policy{First: 100 * time.Millisecond, Max: 2 * time.Second}
+	resend = backoff.Policy{First: 400 * time.Millisecond, Max: 2 * time.Second}
 )
 
 // A guest is not trusted, so it gets only so much of the node's attention.
@@ -25,6 +25,9 @@ const (
 	bytesPerSecond    = 64 << 10
 	statusesPerSecond = 10
 )
+
+// staleAfter is the error that an agent leaves in its clock anyway.
+const staleAfter = time.Second
 
 // Dialer opens the stream to one guest's agent.
 type Dialer func(context.Context) (net.Conn, error)
@@ -57,16 +60,21 @@ func converse(ctx context.Context, conn net.Conn, setup Setup, report func(Statu
 		readStatuses(ctx, conn, statuses)
 	})
 
-	// A bare request comes first, so that the time in Setup does not go stale
-	// in a buffer while the guest boots.
+	// The time in a Setup goes stale in a buffer while a guest boots or is slow. So a
+	// booting guest first gets a bare request, and a late answer earns another Setup.
 	seq := mathrand.Uint64N(1<<52) + 1
-	if _, ok := ask(ctx, conn, statuses, Request{Version: Version, Seq: seq}); !ok {
-		return
+	status, ok := Status{}, true
+	if !setup.Booted {
+		_, ok = ask(ctx, conn, statuses, Request{Version: Version, Seq: seq})
 	}
-	seq++
 	setup.Entropy = make([]byte, 64)
 	_, _ = rand.Read(setup.Entropy) // Never fails.
-	status, ok := ask(ctx, conn, statuses, Request{Version: Version, Seq: seq, Setup: &setup})
+	for again := true; ok && again; {
+		seq++
+		began := time.Now()
+		status, ok = ask(ctx, conn, statuses, Request{Version: Version, Seq: seq, Setup: &setup})
+		again, setup.Booted = setup.Booted && time.Since(began) > staleAfter, false
+	}
 	for ok {
 		if status.Seq == seq {
 			report(status)

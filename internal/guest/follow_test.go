@@ -2,7 +2,9 @@ package guest
 
 import (
 	"bufio"
+	"cmp"
 	"context"
+	"fmt"
 	"io"
 	"net"
 	"strings"
@@ -13,7 +15,7 @@ import (
 )
 
 // follow runs an agent against Follow for an hour of the fake clock.
-func follow(t *testing.T, agent func(net.Conn), report func(Status)) {
+func follow(t *testing.T, setup Setup, agent func(net.Conn), report func(Status)) {
 	synctest.Test(t, func(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Hour)
 		defer cancel()
@@ -21,13 +23,13 @@ func follow(t *testing.T, agent func(net.Conn), report func(Status)) {
 			ours, theirs := net.Pipe()
 			go agent(theirs)
 			return ours, nil
-		}, Setup{}, report)
+		}, setup, report)
 	})
 }
 
 func TestOnlyAnswersToTheCurrentSetupAreBelieved(t *testing.T) {
 	var heard []string
-	follow(t, func(conn net.Conn) {
+	follow(t, Setup{}, func(conn net.Conn) {
 		for lines := bufio.NewReader(conn); ; {
 			request, err := Receive[Request](lines, MaxRequest)
 			if err != nil {
@@ -47,9 +49,32 @@ func TestOnlyAnswersToTheCurrentSetupAreBelieved(t *testing.T) {
 	}
 }
 
+func TestAWokenGuestIsSetUpAtOnceAndAgainIfItWasSlow(t *testing.T) {
+	for slow, want := range map[time.Duration]string{0: "1 setups, 0s off", time.Minute: "2 setups, 0s off"} {
+		var first string
+		follow(t, Setup{Booted: true}, func(conn net.Conn) {
+			setups := map[uint64]bool{}
+			for lines := bufio.NewReader(conn); ; {
+				request, err := Receive[Request](lines, MaxRequest)
+				if err != nil {
+					return
+				}
+				if len(setups) == 0 {
+					time.Sleep(slow)
+				}
+				setups[request.Seq] = true
+				_ = Send(conn, Status{Seq: request.Seq, BootID: fmt.Sprintf("%d setups, %s off", len(setups), time.Since(request.Setup.Time))})
+			}
+		}, func(s Status) { first = cmp.Or(first, s.BootID) })
+		if first != want {
+			t.Errorf("first believed %q, want %q", first, want)
+		}
+	}
+}
+
 func TestAFloodingGuestIsThrottled(t *testing.T) {
 	var sent atomic.Int64
-	follow(t, func(conn net.Conn) {
+	follow(t, Setup{}, func(conn net.Conn) {
 		for junk := make([]byte, 4096); ; sent.Add(4096) {
 			if _, err := conn.Write(junk); err != nil {
 				return

@@ -45,6 +45,9 @@ type Request struct {
 
 // Setup is sent after every boot, wake and restart of the daemon.
 type Setup struct {
+	// Booted stays on the node. It says that the agent is likely to listen already.
+	Booted bool `json:"-"`
+
 	Time    time.Time `json:"time"`
 	Entropy []byte    `json:"entropy"`
 	// Address is the one reserved for the guest. A guest that holds another

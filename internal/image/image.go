@@ -15,6 +15,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/google/go-containerregistry/pkg/authn"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 
@@ -73,23 +74,27 @@ func Open(dir string, client *registry.Client) (*Store, error) {
 }
 
 // Disk writes the referenced image to path as an ext4 disk of the given size.
-func (s *Store) Disk(ctx context.Context, reference string, size int64, path string) (Config, error) {
-	config, err := s.disk(ctx, reference, size, path)
+// Even a converted image needs its registry's permission.
+func (s *Store) Disk(ctx context.Context, reference string, size int64, path string, keychains ...authn.Keychain) (config Config, err error) {
+	ref, err := s.client.Parse(reference)
+	if err != nil {
+		err = fmt.Errorf("%w: %w", ErrUnusable, err)
+	} else {
+		err = s.client.Use(ctx, registry.Access{Repository: ref.Context(), Keychains: keychains}, func(session *registry.Session) error {
+			img, err := remote.Image(ref, session.Options(ctx)...)
+			if err == nil {
+				config, err = s.disk(ctx, img, size, path)
+			}
+			return err
+		})
+	}
 	if err != nil {
 		return Config{}, fmt.Errorf("image %.256q: %w", reference, err)
 	}
 	return config, nil
 }
 
-func (s *Store) disk(ctx context.Context, reference string, size int64, path string) (Config, error) {
-	ref, err := s.client.Parse(reference)
-	if err != nil {
-		return Config{}, fmt.Errorf("%w: %w", ErrUnusable, err)
-	}
-	img, err := remote.Image(ref, s.client.Options(ctx)...)
-	if err != nil {
-		return Config{}, err
-	}
+func (s *Store) disk(ctx context.Context, img v1.Image, size int64, path string) (Config, error) {
 	config, err := describe(img)
 	if err != nil {
 		return Config{}, err

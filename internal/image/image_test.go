@@ -117,7 +117,7 @@ func TestAnImageIsConvertedOnceAndCopiedPrivately(t *testing.T) {
 	}
 	img := testenv.Value(mutate.Config(imageOf(t, "hello=needle"), v1.Config{Cmd: []string{"run"}}))(t)
 	reference, layer := push("1", img), testenv.Value(img.Manifest())(t).Layers[0].Digest.String()
-	store := testenv.Value(Open(t.TempDir(), registry.New(nil)))(t)
+	store := testenv.Value(Open(t.TempDir(), registry.New(registry.Options{})))(t)
 
 	// Whole and well formed, but not what the digest names.
 	forged := testenv.Value(imageOf(t, "hello=noodle").Layers())(t)[0]

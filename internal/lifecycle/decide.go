@@ -19,6 +19,7 @@ const (
 	Save    Step = "saving memory and disk"
 	Stop    Step = "stopping the hypervisor"
 	Inspect Step = "reading the local snapshot"
+	Index   Step = "checking the snapshot, which is on the node"
 	Push    Step = "pushing the snapshot, which is safe on the node, to the registry"
 	Pull    Step = "pulling the snapshot from the registry"
 	Restore Step = "waking the VM"
@@ -27,7 +28,9 @@ const (
 )
 
 // Interruptible reports whether the step may take long, and so gives way to a new want.
-func (s Step) Interruptible() bool { return s == Claim || s == Build || s == Push || s == Pull }
+func (s Step) Interruptible() bool {
+	return s == Claim || s == Build || s == Index || s == Push || s == Pull
+}
 
 // Decide returns the next step.
 func Decide(want Want, f Facts) Step {
@@ -78,8 +81,12 @@ func decideSaved(want Want, f Facts) Step {
 	switch {
 	case f.Unsure && !f.Pushed:
 		return Inspect
+	case f.Local && f.Touched && want == Run:
+		return Index
 	case f.Local && want == Run:
 		return Restore
+	case f.Local && !f.Registry && !f.Sealed && want == Sleep:
+		return Index // As a push would.
 	case f.Local && f.Registry && !f.Pushed:
 		return Push
 	case !f.Local && (want == Run || want == Sleep && !f.Pushed):
@@ -95,7 +102,7 @@ func disposable(want Want, f Facts) bool {
 	case !f.Used || f.Stage == Finished:
 		return true
 	case want == Keep:
-		return f.Stage == Saved && f.Pushed && !f.Local && !f.Unsure
+		return f.Stage == Saved && (f.Pushed || f.Disowned) && !f.Local && !f.Unsure
 	case !f.Registry:
 		return true
 	case f.Stage == Saved:

@@ -89,6 +89,11 @@ type Facts struct {
 	Local, Pushed bool
 	// Unsure means that the local snapshot could not be read, and may be whole.
 	Unsure bool
+	// Sealed means that the local snapshot is as it was indexed, and Touched that
+	// it has been written to since.
+	Sealed, Touched bool
+	// Disowned means that someone has said not to count on the registry's copy.
+	Disowned bool
 
 	Address netwatch.Evidence
 	Agent   guest.Status
@@ -103,8 +108,10 @@ type Facts struct {
 	Cause    string
 
 	// Doing is the step under way. Its effects are not in these facts yet.
-	Doing   Step
-	Problem Problem
+	Doing Step
+	// Progress says how far a long step has come.
+	Progress string
+	Problem  Problem
 	// Since is when the machine last stopped being as wanted.
 	Since time.Time
 }

@@ -27,7 +27,7 @@ var (
 	unpushed = Facts{Stage: Saved, VM: Absent, Owned: true, Used: true, Registry: true, Local: true}
 	asleep   = with(unpushed, func(f *Facts) { f.Pushed = true })
 	remote   = with(asleep, func(f *Facts) { f.Local = false })
-	localAll = with(unpushed, func(f *Facts) { f.Registry = false })
+	localAll = with(unpushed, func(f *Facts) { f.Registry, f.Sealed = false, true })
 )
 
 func with(f Facts, change func(*Facts)) Facts {
@@ -65,6 +65,11 @@ func TestDecideAndRender(t *testing.T) {
 		"a wake does not wait for the push":         {Run, failing(unpushed, Push, Registry), Restore, Creating, "waking"},
 		"pushed":                                    {Sleep, asleep, Idle, Hibernated, ""},
 		"no registry":                               {Sleep, localAll, Idle, Hibernated, ""},
+		"a local snapshot is indexed":               {Sleep, with(localAll, func(f *Facts) { f.Sealed = false }), Index, Hibernating, "checking"},
+		"but no wake waits for that":                {Run, with(localAll, func(f *Facts) { f.Sealed = false }), Restore, Creating, "waking"},
+		"files that were written to are checked":    {Run, with(asleep, func(f *Facts) { f.Touched = true }), Index, Creating, "checking"},
+		"progress comes before the last error":      {Sleep, with(failing(unpushed, Push, Registry), func(f *Facts) { f.Doing, f.Progress = Push, "half" }), Push, Hibernating, "; half; retrying"},
+		"a removed snapshot with no pod is let go":  {Keep, with(remote, func(f *Facts) { f.Pushed, f.Disowned = false, true }), Discard, "", ""},
 		"a wake under way is not hibernated":        {Sleep, with(asleep, func(f *Facts) { f.Doing = Restore }), Idle, Hibernating, "earlier request"},
 		"a save under way is not ready":             {Run, with(healthy, func(f *Facts) { f.Doing = Save }), Idle, Creating, "earlier request"},
 		"born asleep with a snapshot":               {Sleep, remote, Idle, Hibernated, ""},

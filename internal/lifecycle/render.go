@@ -80,8 +80,13 @@ func Render(want Want, f Facts) Report {
 		r.State, r.Reason, r.Message = Hibernating, "Hibernating", underway(step, f.Since)
 	}
 	if failing && r.State != Failed {
-		r.Reason = f.Problem.Reason
-		r.Message = underway(step, f.Since) + "; retrying after: " + f.Problem.Message
+		r.Reason, r.Message = f.Problem.Reason, underway(step, f.Since)
+	}
+	if f.Progress != "" && f.Doing == step && r.State != Failed {
+		r.Message += "; " + f.Progress
+	}
+	if failing && r.State != Failed {
+		r.Message += "; retrying after: " + f.Problem.Message
 	}
 	r.Message = Clean(r.Message)
 	return r

@@ -54,7 +54,7 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 	if err := durable.Sync(w.Dir); err != nil {
 		return err
 	}
-	r.Pod, r.Wait, r.Restarts = in.Pod, lifecycle.Wait{}, 0
+	r.Pod, r.PullSecrets, r.Wait, r.Restarts = in.Pod, in.Spec.PullSecrets, lifecycle.Wait{}, 0
 	if err := w.store(r); err != nil {
 		if w.record.Stage == lifecycle.None {
 			_ = os.RemoveAll(filepath.Join(w.Dir, r.ID)) // The next attempt has another id.
@@ -70,7 +70,7 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 }
 
 func (w *worker) consultRegistry(ctx context.Context, r record, in Intent) (record, error) {
-	stored, err := w.Remote.Lookup(ctx, w.name, "")
+	stored, err := w.remote(in, nil).Lookup(ctx, w.name, "")
 	switch {
 	case errors.Is(err, snapshot.ErrAbsent):
 		r.Snapshot = savedAs{ID: r.Snapshot.ID}

@@ -27,7 +27,7 @@ func (w *worker) shed() error {
 	if w.record.Stage != lifecycle.Finished {
 		return nil
 	}
-	return errors.Join(os.RemoveAll(w.path(dataDir, memoryFile)), w.Network.Release(w.record.ID))
+	return errors.Join(os.RemoveAll(w.path(dataDir, memoryFile)), os.RemoveAll(w.path(headroomFile)), w.Network.Release(w.record.ID))
 }
 
 func (w *worker) finish(context.Context, Intent) error {
@@ -41,7 +41,7 @@ func (w *worker) finish(context.Context, Intent) error {
 
 // discard goes on even if it cannot be recorded, because deleting is what
 // frees a full disk.
-func (w *worker) discard(ctx context.Context, _ Intent) error {
+func (w *worker) discard(ctx context.Context, in Intent) error {
 	r := w.record
 	if r.Stage == lifecycle.Live {
 		// A guest that has not resumed yet is still its snapshot, and is dealt with as one.
@@ -55,9 +55,12 @@ func (w *worker) discard(ctx context.Context, _ Intent) error {
 	}
 	// That it was pushed once does not prove that the local copy is a spare.
 	if r.Stage == lifecycle.Saved && w.pushed() && (w.localErr == nil || unsure(w.localErr)) {
-		held, err := w.Remote.Lookup(ctx, w.name, "")
+		held, err := w.remote(in, nil).Lookup(ctx, w.name, "")
+		if err == nil && held.ID == r.Snapshot.ID {
+			err = w.remote(in, nil).Confirm(ctx, w.name, held)
+		}
 		older := err == nil && held.ID != r.Snapshot.ID && (held.Writer == r.ID || held.ID == r.Parent)
-		if older || errors.Is(err, snapshot.ErrAbsent) || errors.Is(err, snapshot.ErrUnreadable) {
+		if older || errors.Is(err, snapshot.ErrAbsent) || errors.Is(err, snapshot.ErrUnreadable) || errors.Is(err, snapshot.ErrDamaged) {
 			r.Snapshot = savedAs{ID: r.Snapshot.ID}
 			return w.store(r)
 		} else if err != nil {
@@ -70,7 +73,7 @@ func (w *worker) discard(ctx context.Context, _ Intent) error {
 }
 
 // erase removes the record last, so that whatever is left always has an owner.
-func (w *worker) erase(ctx context.Context, _ Intent) error {
+func (w *worker) erase(ctx context.Context, in Intent) error {
 	r := w.record
 	entries, err := os.ReadDir(w.path())
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
@@ -90,7 +93,7 @@ func (w *worker) erase(ctx context.Context, _ Intent) error {
 		return because(lifecycle.Hypervisor, err)
 	}
 	if r.Retire && w.Remote != nil {
-		if err := w.Remote.Retire(ctx, w.name, r.lineage()); err != nil {
+		if err := w.remote(in, nil).Retire(ctx, w.name, r.lineage()); err != nil {
 			w.note(r) // There is room for it now, if there was none before.
 			return because(lifecycle.Registry, err)
 		}
@@ -100,6 +103,6 @@ func (w *worker) erase(ctx context.Context, _ Intent) error {
 	}
 	w.Log.Info("removed a VM", "vm", w.name, "id", r.ID)
 	w.locked(func() { w.record, w.settling = record{}, false })
-	w.crashes, w.launch = 0, launch{}
+	w.crashes, w.launch, w.paused = 0, launch{}, time.Time{}
 	return nil
 }

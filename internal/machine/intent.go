@@ -48,7 +48,9 @@ type Spec struct {
 	NoDeadline bool
 
 	Image string
-	Size  Size
+	// PullSecrets name Secrets in the pod's namespace, for images and snapshots.
+	PullSecrets []string
+	Size        Size
 	// Backends are the hypervisors that may run it. A boot takes the first.
 	Backends []string
 	// AskedBackend is the one that the pod names, if any.

@@ -18,6 +18,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/google/go-containerregistry/pkg/authn"
+
 	"github.com/torpor/torpor/internal/bootfiles"
 	"github.com/torpor/torpor/internal/cgroup"
 	"github.com/torpor/torpor/internal/image"
@@ -42,7 +44,7 @@ type Network interface {
 
 // Images makes root disks.
 type Images interface {
-	Disk(ctx context.Context, reference string, size int64, path string) (image.Config, error)
+	Disk(ctx context.Context, reference string, size int64, path string, keychains ...authn.Keychain) (image.Config, error)
 }
 
 // Observer hears of changes. Its methods must not block or call the manager.
@@ -69,9 +71,13 @@ type Config struct {
 	Network Network
 	Images  Images
 	// Remote is nil when hibernation is local.
-	Remote  *snapshot.Remote
-	Metrics *metrics.Metrics
-	Log     *slog.Logger
+	Remote *snapshot.Remote
+	// Budget is how many bytes saved VMs may take before spare copies are dropped.
+	Budget int64
+	// PullSecret makes no call itself.
+	PullSecret func(namespace, name string) authn.Keychain
+	Metrics    *metrics.Metrics
+	Log        *slog.Logger
 	// AddressWarning is when a wait for an address is worth a warning.
 	// AddressDeadline, unless zero, is when it is reported as a failure.
 	AddressWarning, AddressDeadline time.Duration
@@ -82,6 +88,8 @@ type Manager struct {
 	Config
 	transfers chan struct{}
 	added     chan struct{}
+	// grown and diskFull prompt a look at the budget.
+	grown, diskFull chan struct{}
 
 	// mu guards the fields below and those of every worker. No I/O happens under it.
 	mu       sync.Mutex
@@ -101,6 +109,7 @@ func Open(config Config) (*Manager, error) {
 	}
 	m := &Manager{
 		Config: config, transfers: make(chan struct{}, maxTransfers), added: make(chan struct{}, 1),
+		grown: make(chan struct{}, 1), diskFull: make(chan struct{}, 1),
 		byName: map[string]*worker{}, byPod: map[string]*worker{},
 	}
 	for _, r := range records {
@@ -119,9 +128,12 @@ func Open(config Config) (*Manager, error) {
 func (m *Manager) Run(ctx context.Context, observer Observer) {
 	var workers sync.WaitGroup
 	defer workers.Wait()
+	m.mu.Lock()
+	m.observer = observer
+	m.mu.Unlock()
+	workers.Go(func() { m.keepBudget(ctx) })
 	for {
 		m.mu.Lock()
-		m.observer = observer
 		for _, w := range m.byName {
 			if !w.started {
 				w.started = true

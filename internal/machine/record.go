@@ -30,6 +30,8 @@ const (
 	recordFile = "record.json"
 	dataDir    = "data"
 	runDir     = "run"
+	// headroomFile only takes up space.
+	headroomFile = "headroom"
 
 	memoryFile    = "memory"
 	diskFile      = "disk"
@@ -47,6 +49,8 @@ type record struct {
 	Pod     Pod             `json:"pod"`
 	Stage   lifecycle.Stage `json:"stage"`
 	Machine identity        `json:"machine"`
+	// PullSecrets are the pod's, by name, for the push that may follow its end.
+	PullSecrets []string `json:"pullSecrets,omitempty"`
 
 	// Snapshot is the newest one. Only in the stage Saved has no guest run past it.
 	Snapshot savedAs `json:"snapshot,omitzero"`
@@ -99,6 +103,15 @@ func newRecord(in Intent) record {
 
 // used reports whether there is state to lose.
 func (r record) used() bool { return !r.Launched.IsZero() || r.Snapshot.ID != "" }
+
+// openSnapshot fails unless the files in dir are the snapshot that the record names.
+func (r record) openSnapshot(dir string) (snapshot.Snapshot, snapshot.Seal, error) {
+	s, seal, err := snapshot.Inspect(dir)
+	if err == nil && s.ID != r.Snapshot.ID {
+		return snapshot.Snapshot{}, snapshot.Unsealed, fmt.Errorf("%w but another", snapshot.ErrAbsent)
+	}
+	return s, seal, err
+}
 
 func (r record) lineage() snapshot.Lineage { return snapshot.Lineage{Writer: r.ID, Parent: r.Parent} }
 

@@ -15,6 +15,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/torpor/torpor/internal/bootfiles"
@@ -75,7 +76,7 @@ func newNode(t *testing.T, options ...func(*machine.Config)) *node {
 	testenv.Must(t, os.WriteFile(kernel, []byte("kernel"), 0o600))
 	n.config = machine.Config{
 		Dir: filepath.Join(dir, "vms"), Driver: func(string) vm.Driver { return n.host }, Boot: bootfiles.Files{Kernel: kernel, Initramfs: kernel}, Network: n, Images: n,
-		Log: slog.New(slog.DiscardHandler), AddressWarning: 45 * time.Second,
+		Log: slog.New(slog.DiscardHandler), AddressWarning: 45 * time.Second, Budget: 1 << 40,
 	}
 	for _, option := range options {
 		option(&n.config)
@@ -125,7 +126,7 @@ func (n *node) wantEvents(want ...string) {
 	})
 }
 
-func (n *node) Disk(_ context.Context, reference string, _ int64, path string) (config image.Config, err error) {
+func (n *node) Disk(_ context.Context, reference string, _ int64, path string, _ ...authn.Keychain) (config image.Config, err error) {
 	if n.change(func() { err = n.imageErr }); err != nil {
 		return config, err
 	}
@@ -258,18 +259,23 @@ func (n *node) data(status machine.Status, name string) string {
 	return filepath.Join(n.config.Dir, status.ID, "data", name)
 }
 
-// wantMetric compares the series of the given name whose first label, if any, has the given value.
 func (n *node) wantMetric(name, label string, want float64) {
+	n.Helper()
+	if got := n.metric(name, label); got != want {
+		n.Errorf("%s{%s} is %v, want %v", name, label, got, want)
+	}
+}
+
+// metric returns the series of the given name whose first label, if any, has the given value.
+func (n *node) metric(name, label string) float64 {
 	n.Helper()
 	for _, family := range testenv.Value(n.gathered.Gather())(n) {
 		for _, m := range family.GetMetric() {
 			if family.GetName() == name && (label == "" || m.GetLabel()[0].GetValue() == label) {
-				if got := m.GetGauge().GetValue() + m.GetCounter().GetValue() + float64(m.GetHistogram().GetSampleCount()); got != want {
-					n.Errorf("%s{%s} is %v, want %v", name, label, got, want)
-				}
-				return
+				return m.GetGauge().GetValue() + m.GetCounter().GetValue() + float64(m.GetHistogram().GetSampleCount())
 			}
 		}
 	}
-	n.Errorf("there is no %s{%s}", name, label)
+	n.Fatalf("there is no %s{%s}", name, label)
+	return 0
 }

@@ -9,12 +9,15 @@ import (
 	"os"
 	"time"
 
+	"github.com/google/go-containerregistry/pkg/authn"
+
 	"github.com/torpor/torpor/internal/backoff"
 	"github.com/torpor/torpor/internal/cgroup"
 	"github.com/torpor/torpor/internal/durable"
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm"
 )
@@ -57,7 +60,9 @@ func (w *worker) build(ctx context.Context, in Intent) error {
 	if err := os.MkdirAll(w.path(dataDir), 0o700); err != nil {
 		return err
 	}
-	config, err := w.Images.Disk(ctx, in.Spec.Image, in.Spec.Size.DiskBytes, w.path(dataDir, diskFile))
+	var keychains []authn.Keychain
+	w.locked(func() { keychains = w.keychains(in) })
+	config, err := w.Images.Disk(ctx, in.Spec.Image, in.Spec.Size.DiskBytes, w.path(dataDir, diskFile), keychains...)
 	if errors.Is(err, image.ErrUnusable) {
 		return because(lifecycle.InvalidPod, err)
 	} else if err != nil {
@@ -105,6 +110,9 @@ func (w *worker) restore(ctx context.Context, in Intent) error {
 	if !w.launch.pulled {
 		w.launch = launch{began: time.Now(), restored: true}
 	}
+	if err := snapshot.Unseal(w.path(dataDir)); err != nil {
+		return err
+	}
 	// From here on the guest may come to rely on this host's processor.
 	r := w.record
 	r.Machine.Platform = w.driver().Platform()
@@ -134,6 +142,9 @@ func (w *worker) start(r record, wanted Spec, create func(vm.Spec) (vm.Instance,
 		return err
 	}
 	if err := os.MkdirAll(w.path(runDir), 0o700); err != nil {
+		return err
+	}
+	if err := sparse.Reserve(w.path(headroomFile), r.Machine.headroom()); err != nil {
 		return err
 	}
 	group, err := w.Cgroups.Ensure(r.ID, cgroup.Limits{MilliCPURequest: wanted.MilliCPURequest, MilliCPULimit: wanted.MilliCPULimit, MemoryBytes: memoryLimit(r.Machine)})

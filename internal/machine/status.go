@@ -6,6 +6,7 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/metrics"
+	"github.com/torpor/torpor/snapshot"
 )
 
 // unclaimed is how the census counts a machine that waits for a successor.
@@ -15,6 +16,8 @@ const unclaimed = "unclaimed"
 type Status struct {
 	lifecycle.Report
 	Generation string
+	// Since is when the machine last stopped being as wanted.
+	Since time.Time
 
 	// The rest is set once the pod owns a machine.
 	ID                 string
@@ -38,7 +41,7 @@ func (m *Manager) Status(uid string) (Status, bool) {
 		return Status{}, false
 	}
 	pod := w.find(uid)
-	status := Status{Report: w.report(pod), Generation: pod.Generation}
+	status := Status{Report: w.report(pod), Generation: pod.Generation, Since: pod.since}
 	if r := w.record; r.Pod.UID == uid {
 		status.ID, status.Image, status.ImageDigest, status.Hypervisor = r.ID, r.Machine.Image, r.Machine.Config.Digest, r.Machine.Platform.Hypervisor
 		status.Used, status.Launched, status.Ended, status.Restarts = r.used(), r.Launched, r.Ended, r.Restarts+r.Reruns
@@ -51,7 +54,7 @@ func (m *Manager) Status(uid string) (Status, bool) {
 
 // pushed is false for a snapshot that went to a registry which the node no longer uses.
 func (w *worker) pushed() bool {
-	return w.Remote != nil && w.record.Snapshot.Reference == w.Remote.Reference(w.name)
+	return w.Remote != nil && !w.disowned && w.record.Snapshot.Reference == w.Remote.Reference(w.name)
 }
 
 func (w *worker) facts(pod *claimant) lifecycle.Facts {
@@ -59,9 +62,9 @@ func (w *worker) facts(pod *claimant) lifecycle.Facts {
 	f := lifecycle.Facts{
 		Stage: r.Stage, VM: w.presence, Owned: r.Pod.UID == pod.Pod.UID, Used: r.used(),
 		Registry: w.Remote != nil, Local: w.localErr == nil, Pushed: w.pushed(),
-		Unsure:  unsure(w.localErr),
+		Unsure: unsure(w.localErr), Sealed: w.seal == snapshot.Sealed, Touched: w.seal == snapshot.Touched, Disowned: w.disowned,
 		Address: w.heard.address, Agent: w.heard.agent, Settling: w.settling, Wait: r.Wait, ExitCode: r.ExitCode, Cause: r.Cause,
-		Doing: w.doing.step, Problem: w.problem, Since: pod.since,
+		Doing: w.doing.step, Progress: w.progress, Problem: w.problem, Since: pod.since,
 	}
 	if deadline, ok := w.deadline(pod.Spec); ok {
 		f.Expired = !w.settling && !time.Now().Before(deadline)

@@ -151,12 +151,12 @@ func (w *worker) startWatch(ctx context.Context, in Intent) {
 		w.locked(update)
 		signal(w.wake)
 	}
-	r, instance := w.record, w.instance
+	r, instance, booted := w.record, w.instance, w.launch.restored
 	w.watch.listeners.Go(func() {
 		w.Network.Watch(ctx, r.ID, r.Machine.mac(), func(e netwatch.Evidence) { hear(func() { w.heard.address = e }) })
 	})
 	w.watch.listeners.Go(func() {
-		setup := guest.Setup{Address: r.Machine.Address, Workload: in.Spec.workload(r.Machine.Config)}
+		setup := guest.Setup{Booted: booted, Address: r.Machine.Address, Workload: in.Spec.workload(r.Machine.Config)}
 		guest.Follow(ctx, instance.DialAgent, setup, func(s guest.Status) { hear(func() { w.heard.agent = s }) })
 	})
 }

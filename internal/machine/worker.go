@@ -7,7 +7,10 @@ import (
 	"path/filepath"
 	"reflect"
 	"slices"
+	"syscall"
 	"time"
+
+	"github.com/google/go-containerregistry/pkg/authn"
 
 	"github.com/torpor/torpor/internal/backoff"
 	"github.com/torpor/torpor/internal/durable"
@@ -52,15 +55,19 @@ type worker struct {
 	wake    chan struct{}
 
 	// Written under the manager's lock, from any goroutine.
-	pods    []*claimant
-	retryAt time.Time
-	heard   heard
+	pods     []*claimant
+	retryAt  time.Time
+	heard    heard
+	progress string
+	secrets  map[secret]authn.Keychain
 
 	// Written under the lock by the worker alone, which may read them without it.
 	record   record
 	presence lifecycle.Presence
 	// localErr is why there is no local snapshot.
 	localErr  error
+	seal      snapshot.Seal
+	disowned  bool
 	settling  bool
 	doing     task
 	interrupt context.CancelFunc
@@ -73,6 +80,8 @@ type worker struct {
 	resumed           bool
 	attempts, crashes int
 	launch            launch
+	// paused is when the guest stopped for a hibernation that is still to be measured.
+	paused time.Time
 	// expired means that the current wait's deadline has been announced.
 	expired bool
 }
@@ -155,23 +164,34 @@ func (w *worker) outdated(pod *claimant) bool {
 func (w *worker) run(ctx context.Context) {
 	defer w.letGo()
 	for ctx.Err() == nil {
-		w.observe(ctx)
-		stepCtx, cancel := context.WithCancel(ctx)
-		next, rest, needed := w.begin(cancel)
-		switch {
-		case !needed:
-			cancel()
+		next, rest, needed := w.pass(ctx)
+		if !needed {
 			return
-		case next.step != lifecycle.Idle:
-			err := w.perform(stepCtx, next)
-			if err == nil || stepCtx.Err() == nil {
-				w.conclude(next, err)
-			}
-		default:
+		} else if next.step == lifecycle.Idle {
 			w.sleep(ctx, min(rest, w.follow(ctx, next.Intent)))
 		}
-		cancel()
 	}
+}
+
+// pass looks, and takes the next step if there is one. No one removes a snapshot in between.
+func (w *worker) pass(ctx context.Context) (next task, rest time.Duration, needed bool) {
+	if w.record.Stage == lifecycle.Saved {
+		// Whatever else keeps the directory from being locked shows in the step.
+		if release, err := hold(ctx, w.path()); err == nil {
+			defer release()
+		} else if ctx.Err() != nil {
+			return next, 0, false
+		}
+	}
+	w.observe(ctx)
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	if next, rest, needed = w.begin(cancel); next.step != lifecycle.Idle {
+		if err := w.perform(ctx, next); err == nil || ctx.Err() == nil {
+			w.conclude(next, err)
+		}
+	}
+	return next, rest, needed
 }
 
 // observe asks the host what the record cannot know.
@@ -183,19 +203,17 @@ func (w *worker) observe(ctx context.Context) {
 	if presence == lifecycle.Absent {
 		w.letGo()
 	}
-	localErr := snapshot.ErrAbsent
+	localErr, seal, notPushed := snapshot.ErrAbsent, snapshot.Unsealed, false
 	if w.record.Stage == lifecycle.Saved {
-		localErr = w.checkLocal()
+		_, seal, localErr = w.record.openSnapshot(w.path(dataDir))
+		notPushed = disowned(w.path(dataDir))
 	}
-	w.locked(func() { w.presence, w.localErr = presence, localErr })
+	w.locked(func() { w.presence, w.localErr, w.seal, w.disowned = presence, localErr, seal, notPushed })
 }
 
 // checkLocal says why the machine's files are not the snapshot that its record names.
 func (w *worker) checkLocal() error {
-	s, err := snapshot.Open(w.path(dataDir))
-	if err == nil && s.ID != w.record.Snapshot.ID {
-		return fmt.Errorf("%w but another", snapshot.ErrAbsent)
-	}
+	_, _, err := w.record.openSnapshot(w.path(dataDir))
 	return err
 }
 
@@ -337,6 +355,7 @@ var steps = map[lifecycle.Step]func(*worker, context.Context, Intent) error{
 	lifecycle.Save:    (*worker).save,
 	lifecycle.Stop:    (*worker).stop,
 	lifecycle.Inspect: (*worker).inspect,
+	lifecycle.Index:   (*worker).index,
 	lifecycle.Push:    (*worker).push,
 	lifecycle.Pull:    (*worker).pull,
 	lifecycle.Restore: (*worker).restore,
@@ -356,6 +375,9 @@ func (w *worker) conclude(t task, err error) {
 			w.locked(func() { w.problem = lifecycle.Problem{} })
 		}
 		return
+	}
+	if errors.Is(err, syscall.ENOSPC) {
+		signal(w.diskFull)
 	}
 	reason, delay := reasonOf(err), retryDelay.Delay(w.attempts)
 	if reason.Permanent() {

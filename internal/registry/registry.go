@@ -1,14 +1,17 @@
 // Package registry is how the node talks to OCI registries, for images and for
 // snapshots alike.
 //
-// A call is tried once, because its caller retries without end and shows each
-// error meanwhile. A transfer has no time limit, but one that stalls is ended.
+// A call waits out throttling for a while, and is otherwise tried once, because
+// its caller retries without end and shows each error meanwhile. A transfer has
+// no time limit, but one that stalls is ended.
 package registry
 
 import (
+	"cmp"
 	"context"
+	"crypto/x509"
 	"errors"
-	"net"
+	"fmt"
 	"net/http"
 	"slices"
 	"time"
@@ -19,48 +22,27 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 )
 
-const (
-	dialTimeout = 15 * time.Second
-	// stallTimeout leaves a registry time to store a large blob before it answers.
-	stallTimeout = 5 * time.Minute
-)
+// Options may all be left out.
+type Options struct {
+	// Insecure lists the host:port pairs that may use plain HTTP, as loopback and
+	// private IPv4 addresses may.
+	Insecure []string
+	// RootCAs replaces the host's.
+	RootCAs *x509.CertPool
+	// Stall is how long nothing may move. The default leaves a registry time to
+	// store a large blob before it answers.
+	Stall time.Duration
+}
 
-// Client reaches registries with the credentials in Docker's configuration.
+// Client reaches registries.
 type Client struct {
 	insecure  []string
 	transport http.RoundTripper
 }
 
-// New returns a client that may fall back to plain HTTP for the listed
-// host:port pairs, as it does for loopback and private IPv4 addresses.
-func New(insecure []string) *Client {
-	dialer := &net.Dialer{Timeout: dialTimeout}
-	return &Client{insecure: insecure, transport: &http.Transport{
-		Proxy: http.ProxyFromEnvironment,
-		DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
-			conn, err := dialer.DialContext(ctx, network, address)
-			if err != nil {
-				return nil, err
-			}
-			return movingConn{conn}, nil
-		},
-		TLSHandshakeTimeout: dialTimeout,
-		IdleConnTimeout:     time.Minute,
-		MaxIdleConnsPerHost: 8,
-	}}
-}
-
-// movingConn fails once nothing has moved in either direction for too long.
-type movingConn struct{ net.Conn }
-
-func (c movingConn) Read(p []byte) (int, error) {
-	_ = c.SetDeadline(time.Now().Add(stallTimeout)) // Fails only once closed, as the read then does.
-	return c.Conn.Read(p)
-}
-
-func (c movingConn) Write(p []byte) (int, error) {
-	_ = c.SetDeadline(time.Now().Add(stallTimeout))
-	return c.Conn.Write(p)
+// New makes no call.
+func New(o Options) *Client {
+	return &Client{o.Insecure, transport.NewUserAgent(newTransport(o.RootCAs, cmp.Or(o.Stall, 5*time.Minute)), "torpor")}
 }
 
 // Parse reads a reference as Docker does.
@@ -72,25 +54,80 @@ func (c *Client) Parse(text string) (name.Reference, error) {
 	return ref, err
 }
 
-// Options configures a call of package remote.
-func (c *Client) Options(ctx context.Context) []remote.Option {
-	return []remote.Option{
-		remote.WithContext(ctx),
-		remote.WithTransport(c.transport),
-		remote.WithAuthFromKeychain(authn.DefaultKeychain),
-		remote.WithUserAgent("torpor"),
-		remote.WithRetryBackoff(remote.Backoff{Steps: 1}),
-	}
+// Access is what a caller is about to do.
+type Access struct {
+	Repository name.Repository
+	// Scopes are asked of a token server. The default is to pull the repository.
+	Scopes []string
+	// Keychains are tried in order after Docker's configuration.
+	Keychains []authn.Keychain
 }
+
+// Session is a repository that has been logged in to.
+type Session struct {
+	Repository name.Repository
+	transport  http.RoundTripper
+}
+
+// Use calls use with one credential after another, until the registry does not
+// deny it. Having none comes last.
+func (c *Client) Use(ctx context.Context, a Access, use func(*Session) error) error {
+	if len(a.Scopes) == 0 {
+		a.Scopes = []string{a.Repository.Scope(transport.PullScope)}
+	}
+	try := func(auth authn.Authenticator) error {
+		loggedIn, err := transport.NewWithContext(ctx, a.Repository.Registry, auth, c.transport, a.Scopes)
+		if err != nil {
+			return err
+		}
+		return use(&Session{a.Repository, loggedIn})
+	}
+	var denied, unread error
+	for _, keychain := range slices.Concat([]authn.Keychain{authn.DefaultKeychain}, a.Keychains) {
+		auth, err := authn.Resolve(ctx, keychain, a.Repository)
+		if err != nil {
+			unread = errors.Join(unread, fmt.Errorf("credentials were left out: %w", err))
+		} else if auth != authn.Anonymous {
+			if denied = try(auth); !isDenied(denied) {
+				return denied
+			}
+		}
+	}
+	err := try(authn.Anonymous)
+	// Some registries tell a stranger that a private repository does not exist.
+	if isDenied(err) || denied != nil && IsAbsent(err) {
+		return errors.Join(cmp.Or(denied, err), unread)
+	}
+	return err
+}
+
+// Options configures a call of package remote.
+func (s *Session) Options(ctx context.Context) []remote.Option {
+	return []remote.Option{remote.WithContext(ctx), remote.WithTransport(s.transport), remote.WithRetryBackoff(remote.Backoff{Steps: 1})}
+}
+
+func answered(err error, statuses ...int) bool {
+	answer, ok := errors.AsType[*transport.Error](err)
+	return ok && slices.Contains(statuses, answer.StatusCode)
+}
+
+func coded(err error, codes ...transport.ErrorCode) bool {
+	answer, ok := errors.AsType[*transport.Error](err)
+	return ok && slices.ContainsFunc(answer.Errors, func(d transport.Diagnostic) bool { return slices.Contains(codes, d.Code) })
+}
+
+func isDenied(err error) bool { return answered(err, http.StatusUnauthorized, http.StatusForbidden) }
 
 // IsAbsent reports whether a registry itself said that a manifest does not
 // exist. A bare 404 may come from a proxy that has lost its way, and is not that.
 func IsAbsent(err error) bool {
-	answer, ok := errors.AsType[*transport.Error](err)
-	return ok && answer.StatusCode == http.StatusNotFound && slices.ContainsFunc(answer.Errors, func(d transport.Diagnostic) bool {
-		// The last is Harbor's.
-		return d.Code == transport.ManifestUnknownErrorCode || d.Code == transport.NameUnknownErrorCode || d.Code == "NOT_FOUND"
-	})
+	// The last is Harbor's.
+	return answered(err, http.StatusNotFound) && coded(err, transport.ManifestUnknownErrorCode, transport.NameUnknownErrorCode, "NOT_FOUND")
+}
+
+// LacksBlob reports whether a registry said that it does not have a blob.
+func LacksBlob(err error) bool {
+	return coded(err, transport.BlobUnknownErrorCode, transport.ManifestBlobUnknownErrorCode)
 }
 
 // IsRefused reports whether a registry understood a request and will not do it.

@@ -7,7 +7,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"os"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
@@ -19,40 +21,52 @@ const pageSize = 4096
 
 var zeroPage [pageSize]byte
 
-// Walk calls visit, in file order, with every run of pages that are not all
-// zero. The slice is reused after visit returns.
-func Walk(ctx context.Context, f *os.File, visit func(offset int64, data []byte) error) error {
-	buf := make([]byte, MaxRun)
-	for offset := int64(0); ; {
-		start, err := f.Seek(offset, unix.SEEK_DATA)
-		if errors.Is(err, unix.ENXIO) {
-			return nil
-		} else if err != nil {
-			return err
-		}
-		end, err := f.Seek(start, unix.SEEK_HOLE)
-		if err != nil {
-			return err
-		}
-		for offset = start; offset < end; {
-			if err := ctx.Err(); err != nil {
-				return err
+// Extent is a part of a file that is not a hole.
+type Extent struct{ Start, End int64 }
+
+// Extents yields them in order, or an error and no more.
+func Extents(f *os.File) iter.Seq2[Extent, error] {
+	return func(yield func(Extent, error) bool) {
+		for e := (Extent{}); ; {
+			var err error
+			if e.Start, err = f.Seek(e.End, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
+				return
+			} else if err == nil {
+				e.End, err = f.Seek(e.Start, unix.SEEK_HOLE)
 			}
-			// Reads end on fixed boundaries, so the runs depend on the content
-			// alone and not on which zero pages the file system calls holes.
-			chunk := buf[:min(end-offset, MaxRun-offset%MaxRun)]
-			if _, err := f.ReadAt(chunk, offset); err != nil {
-				return fmt.Errorf("read %s: %w", f.Name(), err)
+			if !yield(e, err) || err != nil {
+				return
 			}
-			if err := visitRuns(offset, chunk, visit); err != nil {
-				return err
-			}
-			offset += int64(len(chunk))
 		}
 	}
 }
 
-func visitRuns(offset int64, chunk []byte, visit func(int64, []byte) error) error {
+// Walk calls visit, in file order, with every run of pages that are not all
+// zero. The slice is reused after visit returns.
+func Walk(ctx context.Context, f *os.File, visit func(offset int64, data []byte) error) error {
+	buf := make([]byte, MaxRun)
+	for extent, err := range Extents(f) {
+		if err != nil {
+			return err
+		}
+		for offset := extent.Start; offset < extent.End; offset += MaxRun {
+			if err := ctx.Err(); err != nil {
+				return err
+			}
+			chunk := buf[:min(extent.End-offset, MaxRun)]
+			if _, err := f.ReadAt(chunk, offset); err != nil {
+				return fmt.Errorf("read %s: %w", f.Name(), err)
+			}
+			if err := Runs(offset, chunk, visit); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// Runs is Walk for a chunk in memory that belongs at the given offset.
+func Runs(offset int64, chunk []byte, visit func(int64, []byte) error) error {
 	isZero := func(at int) bool {
 		page := chunk[at:min(at+pageSize, len(chunk))]
 		return bytes.Equal(page, zeroPage[:len(page)])
@@ -125,7 +139,24 @@ func Reserve(path string, size int64) error {
 		err = f.Truncate(size)
 	}
 	if err != nil {
-		return fmt.Errorf("reserve %d MiB for %s: %w", size>>20, path, err)
+		return &os.PathError{Op: fmt.Sprintf("reserve %d MiB for", size>>20), Path: path, Err: err}
 	}
 	return nil
+}
+
+// Allocated is the space that a file takes.
+func Allocated(info os.FileInfo) int64 {
+	if stat, ok := info.Sys().(*syscall.Stat_t); ok {
+		return stat.Blocks * 512
+	}
+	return info.Size()
+}
+
+// Space returns the size of the file system that holds path, and how much of it is free.
+func Space(path string) (size, free int64, err error) {
+	var stat unix.Statfs_t
+	if err := unix.Statfs(path, &stat); err != nil {
+		return 0, 0, &os.PathError{Op: "statfs", Path: path, Err: err}
+	}
+	return int64(stat.Blocks) * stat.Frsize, int64(stat.Bavail) * stat.Frsize, nil
 }

@@ -9,7 +9,11 @@ import (
 	"net/http/httptest"
 	"net/http/httputil"
 	"net/url"
+	"os"
 	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 )
@@ -21,6 +25,8 @@ var registries atomic.Int32
 type Registry struct {
 	// Address is its host:port.
 	Address string
+	t       testing.TB
+	dir     string
 	fault   atomic.Pointer[Fault]
 }
 
@@ -35,25 +41,32 @@ func Status(code int) Fault {
 	}
 }
 
-// NewRegistry starts an empty one, which ends with the test.
-func NewRegistry(t testing.TB) *Registry {
+// Serve starts the real registry on an address, with further settings of its own,
+// until the test ends. It returns its directory.
+func Serve(t testing.TB, address string, settings ...string) (dir string) {
 	t.Helper()
-	behind := fmt.Sprintf("127.0.0.1:%d", 5000+registries.Add(1))
-	line, env, err := Tools(t).Registry(t.TempDir(), behind)
+	dir = t.TempDir()
+	line, env, err := Tools(t).Registry(dir, address)
 	Must(t, err)
 	cmd := exec.CommandContext(t.Context(), line[0], line[1:]...)
-	cmd.Env = env
+	cmd.Env = slices.Concat(env, settings)
 	Must(t, cmd.Start())
 	t.Cleanup(func() { _ = cmd.Wait() })
 	Eventually(t, func() error {
-		conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", behind)
+		conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", address)
 		if err != nil {
 			return err
 		}
 		return conn.Close()
 	})
+	return dir
+}
 
-	r := &Registry{}
+// NewRegistry starts an empty one, which ends with the test.
+func NewRegistry(t testing.TB) *Registry {
+	t.Helper()
+	behind := fmt.Sprintf("127.0.0.1:%d", 5000+registries.Add(1))
+	r := &Registry{t: t, dir: Serve(t, behind)}
 	r.Break(nil)
 	proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: behind})
 	proxy.ErrorLog = log.New(io.Discard, "", 0)
@@ -69,3 +82,23 @@ func NewRegistry(t testing.TB) *Registry {
 
 // Break puts fault in front of the registry, until it is called with nil.
 func (r *Registry) Break(fault Fault) { r.fault.Store(&fault) }
+
+// Blob is the file in which the registry keeps one.
+func (r *Registry) Blob(digest string) string {
+	hex := strings.TrimPrefix(digest, "sha256:")
+	return filepath.Join(r.dir, "data/docker/registry/v2/blobs/sha256", hex[:2], hex, "data")
+}
+
+// Largest returns the file of the largest blob.
+func (r *Registry) Largest() (path string) {
+	largest := int64(-1)
+	for _, blob := range Value(filepath.Glob(filepath.Join(r.dir, "data/docker/registry/v2/blobs/sha256/*/*/data")))(r.t) {
+		if size := Value(os.Stat(blob))(r.t).Size(); size > largest {
+			path, largest = blob, size
+		}
+	}
+	return path
+}
+
+// CollectGarbage runs the registry's own collector.
+func (r *Registry) CollectGarbage() { Must(r.t, Tools(r.t).CollectGarbage(r.t.Context(), r.dir)) }

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -191,4 +192,25 @@ func Refused(t testing.TB, err error, parts ...string) {
 			t.Fatalf("the error %q does not say %q", err, part)
 		}
 	}
+}
+
+// Flip changes one byte of a file, and moves its time on as a later write would.
+func Flip(t testing.TB, path string, offset int64) {
+	t.Helper()
+	f, b := Value(os.OpenFile(path, os.O_RDWR, 0))(t), []byte{0}
+	defer f.Close()
+	before := Value(f.Stat())(t).ModTime()
+	Value(f.ReadAt(b, offset))(t)
+	Value(f.WriteAt([]byte{^b[0]}, offset))(t)
+	Must(t, os.Chtimes(path, time.Time{}, before.Add(time.Second)))
+}
+
+// SmallDisk returns a directory on a file system of its own, of the given size.
+func SmallDisk(t testing.TB, bytes int64) string {
+	t.Helper()
+	Isolated(t)
+	dir := t.TempDir()
+	Must(t, syscall.Mount("tmpfs", dir, "tmpfs", 0, fmt.Sprint("size=", bytes)))
+	t.Cleanup(func() { _ = syscall.Unmount(dir, syscall.MNT_DETACH) })
+	return dir
 }

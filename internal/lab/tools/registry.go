@@ -32,6 +32,12 @@ func (c Cache) Registry(dir, address string) (line, env []string, err error) {
 	return []string{c.registry(), "serve", config}, []string{"OTEL_TRACES_EXPORTER=none"}, err
 }
 
+// CollectGarbage removes what no tag needs from the registry in dir.
+func (c Cache) CollectGarbage(ctx context.Context, dir string) error {
+	_, err := output(exec.CommandContext(ctx, c.registry(), "garbage-collect", "--quiet", "--delete-untagged", filepath.Join(dir, "config.yaml")))
+	return err
+}
+
 func (c Cache) installRegistry(ctx context.Context) error {
 	cmd := exec.CommandContext(ctx, "go", "install", registryModule)
 	cmd.Env = append(os.Environ(), "GOBIN="+c.path("bin"), "CGO_ENABLED=0")

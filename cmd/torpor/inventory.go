@@ -1,0 +1,107 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/snapshot"
+)
+
+// holding is what the node and the registry have under one VM name.
+type holding struct {
+	name string
+	// local is nil if the node does not know the name.
+	local *machine.Copy
+	// stored is valid if lookup is nil.
+	stored snapshot.Stored
+	lookup error
+}
+
+func (h holding) onNode() bool {
+	return h.local != nil && h.local.Saved && (h.local.Absence == nil || h.local.Bytes > 0)
+}
+
+func (h holding) inRegistry() bool { return !errors.Is(h.lookup, snapshot.ErrAbsent) }
+
+// outdated means that the VM on this node has run past the registry's snapshot.
+func (h holding) outdated() bool {
+	return h.lookup == nil && h.local != nil && h.local.RanPast(h.stored.Snapshot)
+}
+
+// copies allows a machine that is no node, if there is a registry to look at.
+func (s *settings) copies() ([]machine.Copy, error) {
+	copies, err := machine.Copies(s.machines())
+	if !errors.Is(err, os.ErrNotExist) {
+		return copies, err
+	} else if s.remote == nil {
+		return nil, fmt.Errorf("%s is not a node's state directory, and no registry is set; see --state-dir and --oci-registry", s.stateDir)
+	}
+	return nil, nil
+}
+
+// survey looks up the given names, or else all that the node and the registry
+// know. What keeps that list from being whole goes to warn.
+func (s *settings) survey(ctx context.Context, names []string, warn func(error)) ([]holding, error) {
+	for _, name := range names {
+		if err := snapshot.CheckName(name); err != nil {
+			return nil, fmt.Errorf("the VM name %w", err)
+		}
+	}
+	copies, err := s.copies()
+	if err != nil && len(copies) == 0 && s.remote == nil {
+		return nil, err
+	} else if err != nil {
+		warn(err)
+	}
+	all := len(names) == 0
+	if all {
+		for _, c := range copies {
+			names = append(names, c.Name)
+		}
+	}
+	if all && s.remote != nil {
+		more, err := s.remote.Names(ctx)
+		if names = append(names, more...); err != nil {
+			warn(fmt.Errorf("only this node's VMs are listed: %w", err))
+		}
+	}
+
+	names = slices.Compact(slices.Sorted(slices.Values(names)))
+	found := make([]holding, len(names))
+	var looking errgroup.Group
+	looking.SetLimit(8)
+	for n, name := range names {
+		h := &found[n]
+		h.name, h.lookup = name, snapshot.ErrAbsent
+		if at := slices.IndexFunc(copies, func(c machine.Copy) bool { return c.Name == name }); at >= 0 {
+			h.local = &copies[at]
+		}
+		if s.remote != nil {
+			looking.Go(func() error {
+				h.stored, h.lookup = s.remote.Lookup(ctx, name, "")
+				return ctx.Err()
+			})
+		}
+	}
+	if err := looking.Wait(); err != nil {
+		return nil, err
+	}
+	var missing []string
+	found = slices.DeleteFunc(found, func(h holding) bool {
+		if !h.onNode() && !h.inRegistry() {
+			missing = append(missing, h.name)
+		}
+		return !h.onNode() && !h.inRegistry()
+	})
+	if !all && len(missing) > 0 {
+		return nil, fmt.Errorf("there is no snapshot of %s; `torpor snapshot ls` lists the VM names", strings.Join(missing, ", "))
+	}
+	return found, nil
+}

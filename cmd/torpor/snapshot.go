@@ -1,0 +1,97 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+)
+
+// snapshots is one run of a snapshot command.
+type snapshots struct {
+	settings
+	output
+	local, force, all, dryRun bool
+}
+
+func snapshotCommand() *cobra.Command {
+	s := &snapshots{}
+	cmd := &cobra.Command{
+		Use:   "snapshot",
+		Short: "List, check and remove hibernated VMs, on this node and in the registry",
+		Long: "List, check and remove hibernated VMs, on this node and in the registry.\n\n" +
+			"Give these commands the node's settings. They are safe while the node runs, and need no cluster.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	flags := cmd.PersistentFlags()
+	flags.StringVarP(&s.format, "output", "o", "table", "table or json")
+	flags.BoolVar(&s.bars, "progress", term.IsTerminal(int(os.Stderr.Fd())), "draw progress bars; on by default on a terminal")
+	apply := declare(flags, s.storeTable())
+
+	add := func(use, short string, args cobra.PositionalArgs, run func(context.Context, []string) error) *cobra.Command {
+		sub := &cobra.Command{Use: use, Short: short, Args: args, PreRunE: apply, RunE: func(cmd *cobra.Command, names []string) (err error) {
+			if s.format, err = oneOf("table", "json")(s.format); err != nil {
+				return fmt.Errorf("--output: %w", err)
+			}
+			s.results, s.aside = cmd.OutOrStdout(), cmd.ErrOrStderr()
+			return run(cmd.Context(), names)
+		}}
+		cmd.AddCommand(sub)
+		return sub
+	}
+	add("ls [VM...]", "List snapshots", cobra.ArbitraryArgs, s.list).Aliases = []string{"list"}
+	add("inspect VM", "Show what a snapshot holds, and where it is", cobra.ExactArgs(1), s.inspect)
+	add("verify [VM...]", "Read every byte of each copy, and have the node replace a damaged one from the other", cobra.ArbitraryArgs, s.verify).
+		Flags().BoolVar(&s.local, "local", false, "only the node's copy")
+	rm := add("rm VM...", "Remove a VM's snapshot from the node and the registry", cobra.MinimumNArgs(1), s.remove).Flags()
+	rm.BoolVar(&s.local, "local", false, "only the node's copy")
+	rm.BoolVar(&s.force, "force", false, "even if that gives up the VM's state for good")
+	gc := add("gc", "Drop spare copies from the node, the oldest first, until it is within its budget", cobra.NoArgs, s.collect).Flags()
+	gc.BoolVar(&s.all, "all", false, "drop every spare copy")
+	gc.BoolVar(&s.dryRun, "dry-run", false, "only say what would be dropped")
+	return cmd
+}
+
+// listings also returns an error if a copy could not be looked at.
+func (s *snapshots) listings(found []holding) (listed []listing, err error) {
+	listed = []listing{}
+	for _, h := range found {
+		l := s.listing(h)
+		listed = append(listed, l)
+		for _, c := range l.copies() {
+			if c.State == unknown && err == nil {
+				err = errors.New(c.Problem)
+			}
+		}
+	}
+	return listed, err
+}
+
+func (s *snapshots) list(ctx context.Context, names []string) error {
+	found, err := s.survey(ctx, names, s.warn)
+	if err != nil {
+		return err
+	}
+	listed, err := s.listings(found)
+	rows := [][]string{listingHeader}
+	for _, l := range listed {
+		rows = append(rows, l.row())
+	}
+	return errors.Join(show(s.output, listed, rows), err)
+}
+
+func (s *snapshots) inspect(ctx context.Context, names []string) error {
+	found, err := s.survey(ctx, names, s.warn)
+	if err != nil {
+		return err
+	}
+	listed, err := s.listings(found)
+	for _, c := range listed[0].copies() {
+		c.Machine, c.Files = c.snapshot.Machine, c.snapshot.Files
+	}
+	return errors.Join(show(s.output, listed[0], listed[0].details()), err)
+}

@@ -1,0 +1,200 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/snapshot"
+)
+
+const (
+	onNode     = "node"
+	inRegistry = "registry"
+	failed     = "failed"
+)
+
+// outcome is what became of one copy. Its JSON is a promise.
+type outcome struct {
+	Name   string `json:"name"`
+	Copy   string `json:"copy"`
+	Result string `json:"result"`
+	Bytes  int64  `json:"bytes"`
+	Detail string `json:"detail,omitempty"`
+}
+
+type outcomes []outcome
+
+// add records result, or the error in its place.
+func (o *outcomes) add(name, where, result string, bytes int64, err error) *outcome {
+	one := outcome{Name: name, Copy: where, Result: result, Bytes: bytes}
+	if err != nil {
+		one.Result, one.Detail = failed, err.Error()
+	}
+	*o = append(*o, one)
+	return &(*o)[len(*o)-1]
+}
+
+func (s *snapshots) report(all outcomes) error {
+	rows, failures := [][]string{{"NAME", "COPY", "SIZE", "RESULT", "DETAIL"}}, 0
+	for _, o := range all {
+		rows = append(rows, []string{o.Name, o.Copy, bytesText(o.Bytes), o.Result, o.Detail})
+		if o.Result == failed {
+			failures++
+		}
+	}
+	err := show(s.output, append(outcomes{}, all...), rows)
+	if failures > 0 {
+		err = errors.Join(err, fmt.Errorf("%d of %d failed", failures, len(all)))
+	}
+	return err
+}
+
+// following draws a bar while do runs.
+func (s *snapshots) following(label string, do func(func(snapshot.Progress)) error) error {
+	move, end := s.bar(label)
+	defer end()
+	return do(func(p snapshot.Progress) { move(p.Done, p.Total) })
+}
+
+func (s *snapshots) verify(ctx context.Context, names []string) error {
+	if s.local {
+		s.remote = nil
+	}
+	found, err := s.survey(ctx, names, s.warn)
+	if err != nil {
+		return err
+	}
+	var all outcomes
+	for _, h := range found {
+		whole := false
+		if h.onNode() {
+			compared := false
+			err := s.following(h.name+" on the node", func(progress func(snapshot.Progress)) (err error) {
+				compared, err = snapshot.Verify(ctx, h.local.Dir, progress)
+				return err
+			})
+			if o := all.add(h.name, onNode, "ok", h.local.Bytes, err); err == nil && !compared {
+				o.Result, o.Detail = "unchecked", "it has no index yet, so only the lengths of its files are known to be right"
+			}
+			whole = err == nil
+		}
+		if !h.inRegistry() {
+			continue
+		}
+		if err = h.lookup; err == nil {
+			err = s.following(h.name+" in the registry", func(progress func(snapshot.Progress)) error {
+				return s.remote.For(snapshot.Caller{Progress: progress}).Verify(ctx, h.name, h.stored)
+			})
+		}
+		o := all.add(h.name, inRegistry, "ok", h.stored.Bytes, err)
+		if whole && errors.Is(err, snapshot.ErrDamaged) && h.local.Pushed == s.remote.Reference(h.name) {
+			if err := h.local.Resend(ctx); err != nil {
+				o.Detail += "; " + err.Error()
+			} else {
+				o.Detail += "; the node will push its own copy again"
+			}
+		}
+	}
+	return s.report(all)
+}
+
+func (s *snapshots) remove(ctx context.Context, names []string) error {
+	found, err := s.survey(ctx, names, s.warn)
+	if err != nil {
+		return err
+	}
+	var all outcomes
+	for _, h := range found {
+		if s.local {
+			s.removeLocal(ctx, h, &all)
+		} else {
+			s.removeEvery(ctx, h, &all)
+		}
+	}
+	return s.report(all)
+}
+
+var errNeedsForce = errors.New("add --force to give up the VM's state for good")
+
+func (s *snapshots) removeLocal(ctx context.Context, h holding, all *outcomes) {
+	if !h.onNode() {
+		all.add(h.name, onNode, "absent", 0, nil)
+		return
+	}
+	err := h.local.CheckSpare(ctx, s.remote)
+	switch {
+	case err == nil:
+		err = h.local.Drop(ctx)
+	case s.force:
+		err = h.local.GiveUp(ctx, func() error { return nil })
+	default:
+		err = fmt.Errorf("it may be the only copy (%w); %w", err, errNeedsForce)
+	}
+	all.add(h.name, onNode, "removed", h.local.Bytes, err)
+}
+
+// removeEvery begins with the tag, so that a failure leaves no older state to pass for the newest.
+func (s *snapshots) removeEvery(ctx context.Context, h holding, all *outcomes) {
+	untag := func() error {
+		if !h.inRegistry() {
+			return nil
+		}
+		return s.remote.Remove(ctx, h.name)
+	}
+	var err error
+	switch saved := h.local != nil && h.local.Saved; {
+	case !s.force && (saved || !h.outdated()):
+		err = fmt.Errorf("that would leave no copy; %w", errNeedsForce)
+	case saved && s.remote == nil && h.local.Pushed != "":
+		err = fmt.Errorf("it is also in %s; set --oci-registry, or add --local", h.local.Pushed)
+	case saved:
+		err = h.local.GiveUp(ctx, untag)
+	default:
+		err = untag()
+	}
+	if h.onNode() {
+		all.add(h.name, onNode, "removed", h.local.Bytes, err)
+	}
+	if h.inRegistry() {
+		all.add(h.name, inRegistry, "removed", h.stored.Bytes, err)
+	}
+}
+
+func (s *snapshots) collect(ctx context.Context, _ []string) error {
+	copies, err := machine.Copies(s.machines())
+	if err != nil && len(copies) == 0 {
+		return fmt.Errorf("--state-dir (TORPOR_STATE_DIR): %w", err)
+	} else if err != nil {
+		s.warn(err)
+	}
+	budget, err := s.budgetBytes()
+	if err != nil {
+		return err
+	} else if s.all {
+		budget = 0
+	}
+	var all outcomes
+	move, end := s.bar("dropping spare copies")
+	excess, freed := machine.Taken(copies)-budget, int64(0)
+	move(0, excess)
+	taken := machine.Trim(copies, budget, func(c machine.Copy) bool {
+		if err := c.CheckSpare(ctx, s.remote); err != nil {
+			all.add(c.Name, onNode, "kept", c.Bytes, nil).Detail = "it may be the only copy: " + err.Error()
+			return false
+		}
+		if s.dryRun {
+			all.add(c.Name, onNode, "spare", c.Bytes, nil)
+		} else if all.add(c.Name, onNode, "removed", c.Bytes, c.Drop(ctx)).Result == failed {
+			return false
+		}
+		freed += c.Bytes
+		move(min(freed, excess), excess)
+		return true
+	})
+	end()
+	err = s.report(all)
+	fmt.Fprintf(s.aside, "That frees %s, and leaves %s of saved VMs on a budget of %s.\n", bytesText(freed), bytesText(taken), bytesText(budget))
+	return err
+}

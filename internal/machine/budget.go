@@ -1,0 +1,102 @@
+package machine
+
+import (
+	"context"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/metrics"
+	"github.com/torpor/torpor/snapshot"
+)
+
+// trimAgain covers a registry that was down, and copies that grew without a push.
+const trimAgain = time.Minute
+
+// Taken is the space that the copies take.
+func Taken(copies []Copy) (bytes int64) {
+	for _, c := range copies {
+		bytes += c.Bytes
+	}
+	return bytes
+}
+
+// Trim offers drop one copy after another while all together take more than the
+// budget, and returns what they take then. Drop reports whether the copy is gone.
+func Trim(copies []Copy, budget int64, drop func(Copy) bool) (taken int64) {
+	taken = Taken(copies)
+	for _, c := range copies {
+		if taken > budget && c.Bytes > 0 && drop(c) {
+			taken -= c.Bytes
+		}
+	}
+	return taken
+}
+
+// keepBudget drops the spare copies of sleeping VMs, and never an only one.
+func (m *Manager) keepBudget(ctx context.Context) {
+	for full, wasOver := false, false; ; {
+		copies, _ := Copies(m.Dir) // A record that cannot be read keeps its files.
+		budget := m.Budget
+		if full {
+			budget = min(budget, Taken(copies)-1)
+		}
+		var census metrics.Store
+		dropped := map[string]bool{}
+		taken := Trim(copies, budget, func(c Copy) bool {
+			dropped[c.Name] = m.dropSpare(ctx, c)
+			return dropped[c.Name]
+		})
+		for _, c := range copies {
+			if c.Pushed == "" {
+				census.Only += c.Bytes
+			} else if !dropped[c.Name] {
+				census.Spare += c.Bytes
+			}
+		}
+		census.Budget = m.Budget
+		m.Metrics.Stored(census)
+		over := taken > m.Budget
+		if over && !wasOver {
+			m.Log.Warn("saved VMs take more than their budget, and none of them is a spare copy", "bytes", taken, "budget", m.Budget)
+		}
+
+		select {
+		case <-ctx.Done():
+			return
+		case <-m.diskFull:
+			full = true
+		case <-m.grown:
+			full = false
+		case <-time.After(trimAgain):
+			full = false
+		}
+		wasOver = over
+	}
+}
+
+func (m *Manager) dropSpare(ctx context.Context, c Copy) bool {
+	var remote *snapshot.Remote
+	m.mu.Lock()
+	w := m.byName[c.Name]
+	if w != nil && m.Remote != nil {
+		if pod := w.serving(); pod != nil && (pod.Want == lifecycle.Sleep || pod.Want == lifecycle.Keep) {
+			remote = m.Remote.For(snapshot.Caller{Keychains: w.keychains(pod.Intent)})
+		}
+	}
+	m.mu.Unlock()
+	err := c.CheckSpare(ctx, remote)
+	if err == nil {
+		err = c.Drop(ctx)
+	}
+	if err != nil {
+		m.Log.Debug("a local copy stays", "vm", c.Name, "reason", err)
+		return false
+	}
+	w.tell(c.Pod, false, "LocalCopyDropped", "the node made room by dropping its copy of %s; a wake pulls %s", size(c.Bytes), c.Pushed)
+	signal(w.wake)
+	return true
+}
+
+func size(bytes int64) string { return humanize.IBytes(uint64(max(bytes, 0))) }

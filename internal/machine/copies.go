@@ -1,0 +1,194 @@
+package machine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/snapshot"
+)
+
+// disownedFile, in the data directory, says that the registry's copy does not
+// count, whatever the record says. Another process can leave it for the worker.
+const disownedFile = ".disowned"
+
+// busyTimeout outlasts a worker's look at its files, but not a transfer.
+const busyTimeout = 2 * time.Second
+
+var lockPoll = backoff.Policy{First: time.Millisecond, Max: 50 * time.Millisecond}
+
+// hold keeps other processes and goroutines from a saved machine's files.
+func hold(ctx context.Context, dir string) (release func(), err error) {
+	f, err := os.Open(dir)
+	if err != nil {
+		return nil, err
+	}
+	err = lockPoll.Until(ctx, func() (bool, error) {
+		if err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB); !errors.Is(err, unix.EWOULDBLOCK) {
+			return true, err
+		}
+		return false, nil
+	})
+	if err != nil {
+		return nil, errors.Join(err, f.Close())
+	}
+	return func() {
+		_ = unix.Flock(int(f.Fd()), unix.LOCK_UN) // A child that is just starting shares the descriptor.
+		_ = f.Close()
+	}, nil
+}
+
+// Copy is what a state directory holds under one VM name. Its methods are safe
+// whether or not a manager runs.
+type Copy struct {
+	Name string
+	Pod  Pod
+	// Saved means that the snapshot with the given ID is the VM's newest state.
+	Saved bool
+	ID    string
+	// Pushed is the reference under which the registry took that snapshot, if it did.
+	Pushed string
+	// Dir holds a saved VM's files, which take Bytes. Absence is why they are not its snapshot.
+	Dir     string
+	Bytes   int64
+	Absence error
+	// Snapshot is set if they are.
+	Snapshot snapshot.Snapshot
+
+	record record
+}
+
+// Copies lists those in a manager's directory, the longest asleep first. It
+// changes nothing, and returns all that it can read even with an error.
+func Copies(root string) (copies []Copy, problems error) {
+	entries, err := os.ReadDir(root)
+	if err != nil {
+		return nil, err
+	}
+	for _, entry := range entries {
+		if !entry.IsDir() {
+			continue
+		}
+		if c, err := readCopy(filepath.Join(root, entry.Name())); err == nil {
+			copies = append(copies, c)
+		} else if !errors.Is(err, os.ErrNotExist) {
+			problems = errors.Join(problems, err)
+		}
+	}
+	slices.SortStableFunc(copies, func(a, b Copy) int { return a.Snapshot.Created.Compare(b.Snapshot.Created) })
+	return copies, problems
+}
+
+func readCopy(dir string) (Copy, error) {
+	r, err := readRecord(dir)
+	if err != nil {
+		return Copy{}, err
+	}
+	c := Copy{Name: r.Name, Pod: r.Pod, Saved: r.Stage == lifecycle.Saved, Dir: filepath.Join(dir, dataDir), Absence: snapshot.ErrAbsent, record: r}
+	if !c.Saved {
+		return c, nil
+	}
+	if c.ID = r.Snapshot.ID; !disowned(c.Dir) {
+		c.Pushed = r.Snapshot.Reference
+	}
+	c.Snapshot, _, c.Absence = r.openSnapshot(c.Dir)
+	for _, part := range c.parts() {
+		_ = filepath.WalkDir(part, func(_ string, entry fs.DirEntry, err error) error {
+			if err == nil && !entry.IsDir() {
+				if info, err := entry.Info(); err == nil {
+					c.Bytes += sparse.Allocated(info)
+				}
+			}
+			return nil // What vanishes meanwhile takes no space.
+		})
+	}
+	return c, nil
+}
+
+func disowned(dir string) bool {
+	_, err := os.Stat(filepath.Join(dir, disownedFile))
+	return err == nil
+}
+
+func (c Copy) parts() []string { return []string{c.Dir, c.Dir + snapshot.PartialSuffix} }
+
+// RanPast reports whether the VM has newer state than the given snapshot, which it descends from.
+func (c Copy) RanPast(s snapshot.Snapshot) bool {
+	return (s.Writer == c.record.ID || s.ID == c.record.Parent) && s.ID != c.ID
+}
+
+// CheckSpare returns nil only if the registry is seen to hold the whole snapshot now.
+func (c Copy) CheckSpare(ctx context.Context, remote *snapshot.Remote) error {
+	if remote == nil || c.Pushed != remote.Reference(c.Name) {
+		return errors.New("it has not been pushed to this registry")
+	}
+	held, err := remote.Lookup(ctx, c.Name, "")
+	if err != nil {
+		return err
+	} else if held.ID != c.ID {
+		return fmt.Errorf("%s holds another snapshot", c.Pushed)
+	}
+	return remote.Confirm(ctx, c.Name, held)
+}
+
+// change calls do while the VM is still as it was listed, and no one else has its files.
+func (c Copy) change(ctx context.Context, do func() error) error {
+	waiting, cancel := context.WithTimeout(ctx, busyTimeout)
+	defer cancel()
+	release, err := hold(waiting, filepath.Dir(c.Dir))
+	if errors.Is(err, context.DeadlineExceeded) {
+		return fmt.Errorf("the node is working on %s; try again", c.Name)
+	} else if err != nil {
+		return err
+	}
+	defer release()
+	now, err := readCopy(filepath.Dir(c.Dir))
+	if err != nil {
+		return err
+	} else if !now.Saved || now.ID != c.ID || now.Pushed != c.Pushed {
+		return fmt.Errorf("%s has woken or changed meanwhile", c.Name)
+	}
+	return do()
+}
+
+// Drop removes the files, which takes no room on the disk. A wake then pulls them.
+func (c Copy) Drop(ctx context.Context) error { return c.change(ctx, c.remove) }
+
+func (c Copy) remove() error {
+	if err := snapshot.Revoke(c.Dir); err != nil && !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	return errors.Join(os.RemoveAll(c.parts()[0]), os.RemoveAll(c.parts()[1]))
+}
+
+// GiveUp removes the files for good, once first has succeeded. The node then
+// forgets a VM that has no pod.
+func (c Copy) GiveUp(ctx context.Context, first func() error) error {
+	return c.change(ctx, func() error {
+		if err := first(); err != nil {
+			return err
+		}
+		if err := c.remove(); err != nil {
+			return err
+		}
+		return errors.Join(os.Mkdir(c.Dir, 0o700), c.disown())
+	})
+}
+
+// Resend has the node push the whole snapshot again, and keep it until then.
+func (c Copy) Resend(ctx context.Context) error {
+	return c.change(ctx, func() error { return errors.Join(snapshot.Forget(c.Dir), c.disown()) })
+}
+
+func (c Copy) disown() error { return durable.WriteFile(filepath.Join(c.Dir, disownedFile), nil) }

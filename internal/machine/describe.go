@@ -1,0 +1,25 @@
+package machine
+
+import (
+	"fmt"
+
+	"github.com/torpor/torpor/snapshot"
+)
+
+// Fact is one line about a saved machine. Its text is the snapshot's, and not yet cleaned.
+type Fact struct{ Label, Text string }
+
+// Describe says what kind of machine a snapshot holds.
+func Describe(s snapshot.Snapshot) []Fact {
+	m, err := identityOf(s)
+	if err != nil {
+		return []Fact{{"Problem", err.Error()}}
+	}
+	return []Fact{
+		{"Namespace", m.Namespace},
+		{"Image", m.Image},
+		{"Image digest", m.Config.Digest},
+		{"Size", fmt.Sprintf("%d CPUs, %s of memory, %s of disk", m.Size.CPUs, size(m.Size.MemoryBytes), size(m.Size.DiskBytes))},
+		{"Hypervisor", fmt.Sprintf("%s %s with %s, on %s", m.Platform.Hypervisor, m.Platform.Version, m.Platform.Accelerator, m.Platform.CPU)},
+	}
+}

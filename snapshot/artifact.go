@@ -1,0 +1,234 @@
+package snapshot
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"time"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/types"
+
+	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/snapshot/internal/frame"
+	"github.com/torpor/torpor/snapshot/internal/keyring"
+	"github.com/torpor/torpor/snapshot/internal/layout"
+	"github.com/torpor/torpor/snapshot/internal/ledger"
+	"github.com/torpor/torpor/snapshot/internal/pagemap"
+	"github.com/torpor/torpor/snapshot/internal/repack"
+)
+
+const (
+	artifactVersion = 2
+	artifactType    = "application/vnd.torpor.snapshot.v2+json"
+	configType      = "application/vnd.torpor.snapshot.config.v2+json"
+	mapType         = "application/vnd.torpor.map.v2"
+	packType        = "application/vnd.torpor.pack.v2"
+
+	pageSize    = pagemap.PageSize
+	framePieces = frame.MaxData / pageSize
+
+	maxLayers = 100
+	maxMaps   = 2
+	maxBlob   = 2 << 30
+	// maxPages is a tebibyte that is not zero.
+	maxPages = 1 << 28
+	// maxAmendment keeps the index of a small change small.
+	maxAmendment = 384 << 10
+)
+
+// formatLimits leaves room for the frame that ends a pack.
+var formatLimits = repack.Limits{Packs: maxLayers - maxMaps, MinBytes: 32 << 20, MaxBytes: maxBlob - frame.MaxStored, StreamPieces: 48 << 20 / pageSize}
+
+// maxRuns is how many a snapshot's maps may have together.
+func maxRuns(pages int64) int64 { return 2*pages + 1<<16 }
+
+// config is an artifact's. An encrypted one shows only which snapshot it is, so
+// that lineage needs no key, and has a whole config in Sealed.
+type config struct {
+	Snapshot
+	Key    string `json:"key,omitempty"`
+	Sealed []byte `json:"sealed,omitempty"`
+
+	// Pages counts those that are not zero.
+	Pages int64 `json:"pages,omitempty"`
+	// Layers repeats the manifest's, which a key does not protect. Maps come first.
+	Layers []layer `json:"layers,omitempty"`
+}
+
+// layer is a pack if it has pieces, and otherwise a map.
+type layer struct {
+	Digest v1.Hash `json:"digest"`
+	Size   int64   `json:"size"`
+	First  uint64  `json:"first,omitempty"`
+	Pieces int64   `json:"pieces,omitempty"`
+}
+
+func (l layer) descriptor() v1.Descriptor {
+	if l.Pieces == 0 {
+		return v1.Descriptor{MediaType: mapType, Digest: l.Digest, Size: l.Size}
+	}
+	return v1.Descriptor{MediaType: packType, Digest: l.Digest, Size: l.Size}
+}
+
+func describe(s Snapshot, pages int64, maps []ledger.Blob, packs []ledger.Pack) config {
+	c := config{Snapshot: s, Pages: pages}
+	c.Version = artifactVersion
+	for _, m := range maps {
+		c.Layers = append(c.Layers, layer{Digest: m.Digest, Size: m.Size})
+	}
+	for _, p := range layout.NewPacks(packs) {
+		c.Layers = append(c.Layers, layer{p.Digest, p.Size, p.First, p.Pieces})
+	}
+	return c
+}
+
+func (c config) manifest(blob ledger.Blob) v1.Manifest {
+	m := v1.Manifest{
+		SchemaVersion: 2, MediaType: types.OCIManifestSchema1, ArtifactType: artifactType,
+		Config:      v1.Descriptor{MediaType: configType, Digest: blob.Digest, Size: blob.Size},
+		Annotations: map[string]string{"org.opencontainers.image.created": c.Created.Format(time.RFC3339)},
+	}
+	for _, l := range c.Layers {
+		m.Layers = append(m.Layers, l.descriptor())
+	}
+	return m
+}
+
+// seal returns what to store of a config whose JSON is plain.
+func (c config) seal(plain []byte, key keyring.Key) (stored []byte, err error) {
+	if stored = plain; key.ID != "" {
+		var sealed bytes.Buffer
+		if err := frame.Write(&sealed, key, bytes.NewReader(plain)); err != nil {
+			return nil, err
+		}
+		stored, err = json.Marshal(config{Snapshot: Snapshot{Version: c.Version, ID: c.ID, Writer: c.Writer, Created: c.Created}, Key: key.ID, Sealed: sealed.Bytes()})
+	}
+	if max(len(plain), len(stored)) > maxDescription {
+		return nil, fmt.Errorf("the snapshot's description is larger than %d MiB", maxDescription>>20)
+	}
+	return stored, err
+}
+
+func (c config) unseal(key keyring.Key) (config, error) {
+	if key.ID == "" {
+		return c, nil
+	}
+	frames, err := frame.NewReader(bytes.NewReader(c.Sealed), key)
+	if err != nil {
+		return c, err
+	}
+	plain, err := io.ReadAll(io.LimitReader(frames, maxDescription))
+	if err != nil {
+		return c, err
+	}
+	inner, err := durable.Decode[config](plain, artifactVersion)
+	if err == nil && (inner.ID != c.ID || inner.Writer != c.Writer) {
+		err = errors.New("its id or writer was changed")
+	}
+	return inner, err
+}
+
+// Stored is a snapshot in a registry.
+type Stored struct {
+	Snapshot
+	// Digest names its manifest.
+	Digest string
+	// Bytes is the size of its layers, and Layers their number.
+	Bytes  int64
+	Layers int
+	// Format is the artifact's version.
+	Format int
+	// DataBytes is the size of the pages that are not zero. Format 1 does not say.
+	DataBytes int64
+	// Key is the ID of the key that encrypts it, if any.
+	Key string
+
+	key    keyring.Key
+	layers []ledger.Blob
+	// packs are the last of the layers.
+	packs layout.Packs
+}
+
+func (h head) open(ring keyring.Ring) (Stored, error) {
+	key, err := ring.Find(h.config.Key)
+	if err != nil {
+		return Stored{}, err
+	}
+	if h.config, err = h.config.unseal(key); err != nil {
+		return Stored{}, fmt.Errorf("its description: %w", err)
+	}
+	return h.check(key)
+}
+
+// check does all that can be done with an unsealed config, and so bounds the
+// work that the layers can cause.
+func (h head) check(key keyring.Key) (Stored, error) {
+	c := h.config
+	s := Stored{
+		Snapshot: c.Snapshot, Digest: h.digest, Layers: len(h.manifest.Layers), Format: c.Version, Key: key.ID, key: key,
+	}
+	s.Version = version
+	err := s.check()
+	switch {
+	case err != nil:
+	case h.manifest.ArtifactType == artifactTypeV1 && s.Format == 1 && key.ID == "":
+		err = s.takeLayersV1(h.manifest.Layers)
+	case h.manifest.ArtifactType == artifactType && s.Format == artifactVersion:
+		err = s.takeLayers(c, h.manifest.Layers)
+	default:
+		err = errors.New("its description is not of its manifest's version")
+	}
+	for _, l := range s.layers {
+		s.Bytes += l.Size
+	}
+	return s, err
+}
+
+func (s *Stored) takeLayers(c config, listed []v1.Descriptor) error {
+	if len(listed) > maxLayers {
+		return fmt.Errorf("it has %d layers, and may have %d", len(listed), maxLayers)
+	}
+	if !slices.EqualFunc(c.Layers, listed, func(l layer, d v1.Descriptor) bool {
+		return l.Digest == d.Digest && l.Size == d.Size && l.descriptor().MediaType == d.MediaType
+	}) {
+		return errors.New("its manifest lists layers of the wrong type, size or digest for its description")
+	}
+	room := int64(0)
+	for _, file := range s.Files {
+		room += (file.Size + pageSize - 1) / pageSize
+	}
+	if c.Pages < 0 || c.Pages > min(room, maxPages) {
+		return fmt.Errorf("it claims %d pages, and may have %d", c.Pages, min(room, maxPages))
+	}
+	s.DataBytes = c.Pages * pageSize
+
+	next, pieces := uint64(pagemap.Zero+1), int64(0)
+	for n, l := range c.Layers {
+		blob := ledger.Blob{Digest: l.Digest, Size: l.Size, Key: s.Key}
+		switch {
+		case l.Digest.Algorithm != "sha256" || slices.Contains(s.layers, blob):
+			return fmt.Errorf("layer %d has no SHA-256 digest of its own", n)
+		case l.Size < frame.SaltSize || l.Size > maxBlob:
+			return fmt.Errorf("layer %d has %d bytes, and may have up to %d GiB", n, l.Size, maxBlob>>30)
+		case l.Pieces == 0 && (n >= maxMaps || len(s.packs) > 0), l.Pieces != 0 && n == 0:
+			return errors.New("its layers are not one or two maps and then packs")
+		case l.Pieces == 0:
+		case l.Pieces < 0 || l.Pieces > repack.MaxPieces(c.Pages)-pieces:
+			return fmt.Errorf("its packs hold far more pieces than its %d pages need", c.Pages)
+		case l.First < next || l.First >= pagemap.Limit:
+			return fmt.Errorf("the pieces of layer %d are out of order or out of range", n)
+		default:
+			s.packs = append(s.packs, ledger.Pack{Blob: blob, First: l.First, Pieces: l.Pieces})
+			next, pieces = l.First+uint64(l.Pieces), pieces+l.Pieces
+		}
+		s.layers = append(s.layers, blob)
+	}
+	if len(s.layers) == 0 {
+		return errors.New("it has no map")
+	}
+	return nil
+}

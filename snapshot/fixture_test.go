@@ -1,0 +1,67 @@
+package snapshot
+
+import (
+	"bytes"
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"testing"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+
+	"github.com/torpor/torpor/internal/registry"
+	"github.com/torpor/torpor/internal/testenv"
+)
+
+// publishFixture uploads every file in dir, and tags its manifest.
+func (r *rig) publishFixture(dir string) {
+	r.publish(func(s *registry.Session) (manifest v1.Manifest) {
+		for _, path := range testenv.Value(filepath.Glob(filepath.Join(dir, "*")))(r) {
+			r.upload(s, testenv.Value(os.ReadFile(path))(r))
+		}
+		testenv.Must(r, json.Unmarshal(testenv.Value(os.ReadFile(filepath.Join(dir, "manifest.json")))(r), &manifest))
+		return manifest
+	})
+}
+
+func (r *rig) wantMemory(want []byte) (dir string) {
+	r.Helper()
+	dir = filepath.Join(r.TempDir(), "pulled")
+	testenv.Must(r, r.pull("desk", dir))
+	if !bytes.Equal(testenv.Value(os.ReadFile(filepath.Join(dir, "memory")))(r), want) {
+		r.Fatal("the memory differs")
+	}
+	return dir
+}
+
+func TestAVersion1ArtifactOpensAndIsReplaced(t *testing.T) {
+	r := newRig(t)
+	r.publishFixture("testdata/v1")
+	want := make([]byte, 20000)
+	copy(want[4096:], "first")
+	copy(want[19996:], "last")
+	dir := r.wantMemory(want)
+	if stored := testenv.Value(r.Push(t.Context(), "desk", dir, Lineage{Parent: "SNAPSHOT"}))(t); stored.Format != 2 {
+		t.Errorf("it was pushed in format %d", stored.Format)
+	}
+	r.wantMemory(want)
+}
+
+// The artifacts have two maps and a repeated piece, and their file a hole and a ragged end.
+func TestVersion2ArtifactsAndTheirLedgerOpen(t *testing.T) {
+	r := newRig(t)
+	want := testenv.Value(os.ReadFile("testdata/v2/node/memory"))(t)
+	r.useKeys(key(1))
+	r.publishFixture("testdata/v2/encrypted")
+	r.wantMemory(want)
+	r.keyFile = ""
+	r.publishFixture("testdata/v2/plain")
+	r.wantMemory(want)
+
+	g := &guest{T: t, dir: t.TempDir()}
+	testenv.Must(t, os.CopyFS(g.dir, os.DirFS("testdata/v2/node")))
+	compared := testenv.Value(Verify(t.Context(), g.dir, nil))(t)
+	if stored, done, err := r.try(g); err != nil || !compared || done.Changed > 0 || stored.Layers != 3 {
+		t.Errorf("%v; compared: %t; %+v; %d layers", err, compared, done, stored.Layers)
+	}
+}

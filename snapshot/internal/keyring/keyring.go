@@ -1,0 +1,108 @@
+// Package keyring reads the file of keys that encrypt snapshots. No error
+// repeats anything that the file holds.
+package keyring
+
+import (
+	"crypto/aes"
+	"crypto/cipher"
+	"crypto/hkdf"
+	"crypto/sha256"
+	"encoding/base64"
+	"encoding/hex"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/torpor/torpor/internal/textfile"
+)
+
+const (
+	// Unencrypted is the line that stands for the absence of a key.
+	Unencrypted = "unencrypted"
+
+	keySize = 32
+	maxFile = 64 << 10
+)
+
+// Key is a secret. The zero Key has the empty ID, and encrypts nothing.
+type Key struct {
+	// ID names the key without revealing it.
+	ID     string
+	secret []byte
+}
+
+// Ring lists the keys that open snapshots. New ones get the first.
+type Ring []Key
+
+// Read returns a ring that is never empty. Without a path, it holds the zero Key.
+func Read(path string) (Ring, error) {
+	if path == "" {
+		return Ring{{}}, nil
+	}
+	text, err := textfile.Read(path, maxFile)
+	if err != nil {
+		return nil, fmt.Errorf("the key file: %w", err)
+	}
+	ring, err := parse(text)
+	if err != nil {
+		return nil, &os.PathError{Op: "read the key file", Path: path, Err: err}
+	}
+	return ring, nil
+}
+
+func parse(text string) (ring Ring, err error) {
+	const advice = "`openssl rand -base64 32` makes one"
+	for n, line := range strings.Split(text, "\n") {
+		line, _, _ = strings.Cut(line, "#")
+		switch line = strings.TrimSpace(line); line {
+		case "":
+		case Unencrypted:
+			ring = append(ring, Key{})
+		default:
+			secret, err := hex.DecodeString(line)
+			if err != nil {
+				secret, err = base64.StdEncoding.DecodeString(line)
+			}
+			if err != nil || len(secret) != keySize {
+				return nil, fmt.Errorf("line %d is not a key of %d bytes in base64 or hexadecimal; %s", n+1, keySize, advice)
+			}
+			key := Key{secret: secret}
+			key.ID = hex.EncodeToString(key.derive(nil, "torpor key id")[:8])
+			ring = append(ring, key)
+		}
+	}
+	if len(ring) == 0 {
+		return nil, fmt.Errorf("it has no key; %s", advice)
+	}
+	return ring, nil
+}
+
+// Find returns the key with the given ID, or says how to supply it.
+func (r Ring) Find(id string) (Key, error) {
+	for _, key := range r {
+		if key.ID == id {
+			return key, nil
+		}
+	}
+	if id == "" {
+		return Key{}, fmt.Errorf("it is not encrypted, so anyone may have written it; to accept it, add the line %q to the key file", Unencrypted)
+	}
+	return Key{}, fmt.Errorf("it is encrypted with the key %.32q, which must be added to the key file", id)
+}
+
+// Cipher returns AES-256-GCM under a key of the salt's own, or nil for the zero Key.
+func (k Key) Cipher(salt []byte) (cipher.AEAD, error) {
+	if k.ID == "" {
+		return nil, nil
+	}
+	block, err := aes.NewCipher(k.derive(salt, "torpor snapshot blob"))
+	if err != nil {
+		return nil, err
+	}
+	return cipher.NewGCM(block)
+}
+
+func (k Key) derive(salt []byte, purpose string) []byte {
+	key, _ := hkdf.Key(sha256.New, k.secret, salt, purpose, keySize) // Fails only for other sizes.
+	return key
+}

@@ -1,0 +1,156 @@
+package ledger
+
+import (
+	"bytes"
+	"errors"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+
+	"github.com/torpor/torpor/snapshot/internal/scratch"
+)
+
+const (
+	packPrefix = "pack-"
+	baseFile   = "base"
+)
+
+// Blob is one that a registry has taken.
+type Blob struct {
+	Digest v1.Hash `json:"digest"`
+	Size   int64   `json:"size"`
+	// Key is the ID of the key that encrypts it, if any.
+	Key string `json:"key,omitempty"`
+}
+
+// Pack is a blob of consecutively numbered pieces.
+type Pack struct {
+	Blob
+	First  uint64    `json:"first"`
+	Pieces int64     `json:"pieces"`
+	Noted  time.Time `json:"noted"`
+}
+
+// End is the number after the pack's last.
+func (p Pack) End() uint64 { return p.First + uint64(p.Pieces) }
+
+func (p Pack) file() string { return packPrefix + p.Digest.Hex }
+
+// Add appends to the draft of a pack's table.
+func (d *Draft) Add(pieces []Piece) error {
+	_, err := d.Write(scratch.Bytes(pieces))
+	return err
+}
+
+// KeepAsPack makes the draft the list of a pack's pieces.
+func (d *Draft) KeepAsPack(p Pack) error {
+	p.Noted = time.Now()
+	return keep(d, p.file(), p)
+}
+
+// Packs lists them, newest first.
+func (l *Ledger) Packs() (packs []Pack, err error) {
+	entries, err := os.ReadDir(l.dir)
+	if err != nil {
+		return nil, err
+	}
+	for _, entry := range entries {
+		if !strings.HasPrefix(entry.Name(), packPrefix) {
+			continue
+		}
+		t, err := openTable[Pack](l, entry.Name())
+		if errors.Is(err, ErrAbsent) {
+			continue
+		} else if err != nil {
+			return nil, err
+		}
+		packs = append(packs, t.about)
+		t.free()
+	}
+	slices.SortFunc(packs, func(a, b Pack) int { return b.Noted.Compare(a.Noted) })
+	return packs, nil
+}
+
+// Pieces shows use the pieces of a pack, or returns ErrAbsent.
+func (l *Ledger) Pieces(p Pack, use func([]Piece)) error {
+	t, err := readTable[Pack](l, p.file())
+	if err != nil {
+		return err
+	}
+	defer t.free()
+	use(scratch.As[Piece](t.rows))
+	return nil
+}
+
+// Retain forgets every pack but the given ones, and clears away what a crash
+// left. No draft may be open.
+func (l *Ledger) Retain(packs []Pack) error {
+	entries, err := os.ReadDir(l.dir)
+	for _, entry := range entries {
+		name := entry.Name()
+		wanted := slices.ContainsFunc(packs, func(p Pack) bool { return p.file() == name })
+		if !wanted && (strings.HasPrefix(name, packPrefix) || strings.HasPrefix(name, draftPrefix)) {
+			err = errors.Join(err, os.Remove(l.path(name)))
+		}
+	}
+	return err
+}
+
+// Base is a whole map that later snapshots can amend.
+type Base struct {
+	Blob
+	Runs int64 `json:"runs"`
+}
+
+// KeepAsBase makes the draft, which holds a map, the base.
+func (d *Draft) KeepAsBase(b Base) error { return keep(d, baseFile, b) }
+
+// Base shows use the base and its map, or returns ErrAbsent.
+func (l *Ledger) Base(use func(Base, []byte) error) error {
+	t, err := readTable[Base](l, baseFile)
+	if err != nil {
+		return err
+	}
+	defer t.free()
+	return use(t.about, t.rows)
+}
+
+// Note is a kind of small blob, of which the ledger remembers the latest.
+type Note string
+
+// The kinds.
+const (
+	Amendment Note = "amendment"
+	Config    Note = "config"
+)
+
+// Remember records that content was sent as b.
+func (l *Ledger) Remember(kind Note, content []byte, b Blob) error {
+	d, err := l.Draft()
+	if err != nil {
+		return err
+	}
+	defer d.Close()
+	address := l.Address(content)
+	_, _ = d.Write(address[:]) // keep reports any error.
+	return keep(d, string(kind), b)
+}
+
+// Recall returns the blob that content was last sent as, if it was.
+func (l *Ledger) Recall(kind Note, content []byte) (Blob, bool) {
+	t, err := readTable[Blob](l, string(kind))
+	if err != nil {
+		return Blob{}, false
+	}
+	defer t.free()
+	address := l.Address(content)
+	return t.about, bytes.Equal(t.rows, address[:])
+}
+
+// Forget drops all that is known of registries, so the next push is a whole one.
+func (l *Ledger) Forget() error {
+	return errors.Join(l.Retain(nil), os.RemoveAll(l.path(baseFile)), os.RemoveAll(l.path(string(Amendment))), os.RemoveAll(l.path(string(Config))))
+}

@@ -1,0 +1,143 @@
+package ledger
+
+import (
+	"bufio"
+	"encoding/binary"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"hash"
+	"hash/crc32"
+	"io"
+	"math"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/snapshot/internal/scratch"
+)
+
+// A table is a file of rows as a little-endian processor has them, a label in
+// JSON, the label's length, and a CRC-32C of all that.
+const (
+	tableVersion = 1
+	tailSize     = 8
+	maxLabel     = 1 << 16
+	draftPrefix  = "draft-"
+)
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+type label[T any] struct {
+	Version int `json:"version"`
+	// Ledger tells a table that was made under another key.
+	Ledger string `json:"ledger"`
+	About  T      `json:"about"`
+}
+
+func (l *Ledger) id() string {
+	address := l.Address(nil)
+	return hex.EncodeToString(address[:8])
+}
+
+// Draft is a table being written.
+type Draft struct {
+	*bufio.Writer
+	ledger *Ledger
+	file   *os.File
+	sum    hash.Hash32
+}
+
+// Draft starts a table. The caller must Close it.
+func (l *Ledger) Draft() (*Draft, error) {
+	f, err := os.CreateTemp(l.dir, draftPrefix)
+	if err != nil {
+		return nil, err
+	}
+	sum := crc32.New(castagnoli)
+	return &Draft{bufio.NewWriterSize(io.MultiWriter(f, sum), 64<<10), l, f, sum}, nil
+}
+
+// Close removes a draft that was not kept. It may be called on nil.
+func (d *Draft) Close() {
+	if d != nil {
+		_ = d.file.Close()
+		_ = os.Remove(d.file.Name())
+	}
+}
+
+// Written returns what the draft holds so far.
+func (d *Draft) Written() (io.Reader, error) {
+	return io.NewSectionReader(d.file, 0, math.MaxInt64), d.Flush()
+}
+
+func keep[T any](d *Draft, name string, about T) error {
+	text, err := json.Marshal(label[T]{tableVersion, d.ledger.id(), about})
+	if err != nil {
+		return err
+	}
+	_, _ = d.Write(binary.LittleEndian.AppendUint32(text, uint32(len(text)))) // Flush reports any error.
+	if err := d.Flush(); err != nil {
+		return err
+	}
+	if _, err := d.file.Write(binary.LittleEndian.AppendUint32(nil, d.sum.Sum32())); err != nil {
+		return err
+	}
+	// Renaming over a file would make ext4 write this one out first.
+	if err := os.RemoveAll(d.ledger.path(name)); err != nil {
+		return err
+	}
+	return os.Rename(d.file.Name(), d.ledger.path(name))
+}
+
+// table is an open one.
+type table[T any] struct {
+	about T
+	rows  []byte
+	whole []byte
+	free  func()
+}
+
+// openTable reads only the label, so its cost does not depend on the rows.
+func openTable[T any](l *Ledger, name string) (*table[T], error) {
+	f, err := os.Open(l.path(name))
+	if errors.Is(err, os.ErrNotExist) {
+		return nil, ErrAbsent
+	} else if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	size, err := f.Seek(0, io.SeekEnd)
+	if err != nil {
+		return nil, err
+	} else if size < tailSize {
+		return nil, ErrAbsent
+	}
+	t := &table[T]{}
+	if t.whole, t.free, err = scratch.Map(f, size, unix.PROT_READ); err != nil {
+		return nil, err
+	}
+	end := size - tailSize
+	if length := int64(binary.LittleEndian.Uint32(t.whole[end:])); length <= min(end, maxLabel) {
+		if found, err := durable.Decode[label[T]](t.whole[end-length:end], tableVersion); err == nil && found.Ledger == l.id() {
+			t.about, t.rows = found.About, t.whole[:end-length]
+			return t, nil
+		}
+	}
+	t.free()
+	return nil, ErrAbsent
+}
+
+// readTable is openTable for a caller that uses the rows.
+func readTable[T any](l *Ledger, name string) (*table[T], error) {
+	t, err := openTable[T](l, name)
+	if err != nil {
+		return nil, err
+	}
+	if end := len(t.whole) - crc32.Size; crc32.Checksum(t.whole[:end], castagnoli) != binary.LittleEndian.Uint32(t.whole[end:]) {
+		t.free()
+		return nil, ErrAbsent
+	}
+	return t, nil
+}

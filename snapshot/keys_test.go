@@ -1,0 +1,93 @@
+package snapshot
+
+import (
+	"bytes"
+	"errors"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/snapshot/internal/keyring"
+)
+
+func TestAKeyHidesEverythingAndKeepsReuse(t *testing.T) {
+	r := newRig(t)
+	g := newGuest(t, 1, 2*mib)
+	shown := func() (parts int) {
+		seen := r.watch(nil)
+		r.hibernate(g)
+		for _, secret := range [][]byte{g.page(9)[:32], []byte("of the machine"), []byte("memory")} {
+			if bytes.Contains(seen.received.Bytes(), secret) {
+				parts++
+			}
+		}
+		return parts
+	}
+	if parts := shown(); parts != 3 {
+		t.Fatalf("without a key, only %d secrets are found", parts)
+	}
+	plain := testenv.Value(r.Lookup(t.Context(), "desk", ""))(t)
+	r.useKeys(key(1))
+	if parts := shown(); parts != 0 {
+		t.Fatalf("with a key, %d secrets are found", parts)
+	}
+	for _, layer := range plain.layers {
+		testenv.Must(t, os.Remove(r.server.Blob(layer.Digest.String())))
+	}
+
+	g.dir = r.wantStored("desk", g)
+	g.scramble(g.page(9))
+	if stored, done := r.hibernate(g); done.Moved > pageSize+overhead || stored.Key == "" {
+		t.Errorf("%d bytes were sent under the key %q", done.Moved, stored.Key)
+	}
+	r.wantStored("desk", g)
+}
+
+func TestKeysRotate(t *testing.T) {
+	r := newRig(t)
+	g := newGuest(t, 1, mib)
+	refused := func(says string) {
+		t.Helper()
+		err := r.pull("desk", t.TempDir())
+		if testenv.Refused(t, err, says); !errors.Is(err, ErrUnreadable) || strings.Contains(err.Error(), key(1)) {
+			t.Error(err)
+		}
+	}
+	r.hibernate(g)
+	r.useKeys(key(1))
+	refused(`add the line "unencrypted"`)
+	r.useKeys(key(1), keyring.Unencrypted)
+	g.dir = r.wantStored("desk", g)
+	old, _ := r.hibernate(g)
+
+	r.keyFile = ""
+	refused(old.Key)
+	r.useKeys(key(2))
+	refused(old.Key)
+	r.useKeys(key(2), key(1))
+	g.dir = r.wantStored("desk", g)
+
+	// A VM that is on the node needs no old key to replace its snapshot.
+	r.useKeys(key(2))
+	r.hibernate(g)
+	r.wantStored("desk", g)
+	r.useKeys(keyring.Unencrypted, key(2))
+	r.hibernate(g)
+	r.keyFile = ""
+	r.wantStored("desk", g)
+}
+
+func TestAKeyFileThatCannotBeReadSendsNothing(t *testing.T) {
+	r := newRig(t)
+	g := newGuest(t, 1, mib)
+	r.useKeys(key(1))
+	r.hibernate(g)
+	testenv.Must(t, os.Truncate(r.keyFile, 0))
+	seen := r.watch(nil)
+	_, _, err := r.try(g.save("me"))
+	testenv.Refused(t, err, "it has no key")
+	if err := r.pull("desk", t.TempDir()); seen.bytes() > 0 || err == nil || errors.Is(err, ErrUnreadable) {
+		t.Error(err, seen.bytes())
+	}
+}

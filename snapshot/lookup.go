@@ -1,0 +1,145 @@
+package snapshot
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	"github.com/google/go-containerregistry/pkg/name"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/remote"
+	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/registry"
+	"github.com/torpor/torpor/snapshot/internal/keyring"
+	"github.com/torpor/torpor/snapshot/internal/ledger"
+)
+
+// ErrDamaged marks a snapshot of which the registry lacks a blob, or gave one
+// that did not match its digest. A later attempt may fare better.
+var ErrDamaged = registry.ErrDamaged
+
+// Lookup returns the VM's snapshot with the given digest or, if that is empty,
+// the one that its tag names.
+func (r *Remote) Lookup(ctx context.Context, vm, digest string) (stored Stored, err error) {
+	err = r.use(ctx, vm, transport.PullScope, func(s *registry.Session) error {
+		var ref name.Reference = s.Repository.Tag(tag)
+		if digest != "" {
+			ref = s.Repository.Digest(digest)
+		}
+		h, err := readHead(ctx, s, ref)
+		if err != nil {
+			return err
+		}
+		ring, err := keyring.Read(r.keyFile)
+		if err != nil {
+			return err
+		}
+		stored, err = h.open(ring)
+		return unreadable(err)
+	})
+	if err != nil {
+		return Stored{}, fmt.Errorf("look up %s: %w", r.Reference(vm), err)
+	}
+	return stored, nil
+}
+
+func unreadable(err error) error {
+	if err == nil || errors.Is(err, ErrUnreadable) {
+		return err
+	}
+	return fmt.Errorf("%w: %w", ErrUnreadable, err)
+}
+
+// head is what can be read of an artifact without a key.
+type head struct {
+	digest   string
+	manifest v1.Manifest
+	config   config
+}
+
+func readHead(ctx context.Context, s *registry.Session, ref name.Reference) (head, error) {
+	found, err := remote.Get(ref, s.Options(ctx)...)
+	switch {
+	case registry.IsAbsent(err):
+		return head{}, absence{err}
+	case errors.Is(err, registry.ErrHugeManifest):
+		return head{}, unreadable(err)
+	case err != nil:
+		return head{}, err
+	}
+	h := head{digest: found.Digest.String()}
+	if err := json.Unmarshal(found.Manifest, &h.manifest); err != nil {
+		return h, fmt.Errorf("the answer is not a manifest: %w", err)
+	}
+	switch kind, size := h.manifest.ArtifactType, h.manifest.Config.Size; {
+	case kind == retiredType:
+		return h, ErrAbsent
+	case !strings.HasPrefix(kind, "application/vnd.torpor."):
+		return h, unreadable(fmt.Errorf("its artifact type is %.80q, which is not Torpor's", kind))
+	case kind != artifactType && kind != artifactTypeV1:
+		return h, unreadable(fmt.Errorf("its type %.80q was %w", kind, durable.ErrNewer))
+	case size < 0 || size > maxDescription:
+		return h, unreadable(fmt.Errorf("its description is larger than %d MiB", maxDescription>>20))
+	}
+	var data []byte
+	err = s.Read(ctx, h.manifest.Config.Digest, h.manifest.Config.Size, func(blob io.Reader) (err error) {
+		data, err = io.ReadAll(blob)
+		return err
+	}, isMalformed)
+	if err != nil {
+		return h, err
+	}
+	h.config, err = durable.Decode[config](data, artifactVersion)
+	return h, unreadable(err)
+}
+
+// absence is ErrAbsent with the answer that proves it, which counts for nothing
+// if the registry gave it to a stranger.
+type absence struct{ answer error }
+
+func (absence) Error() string     { return ErrAbsent.Error() }
+func (a absence) Unwrap() []error { return []error{ErrAbsent, a.answer} }
+
+// Confirm returns ErrDamaged unless the registry has every blob of a snapshot
+// that Lookup returned. Unlike Verify, it fetches none of them.
+func (r *Remote) Confirm(ctx context.Context, vm string, stored Stored) error {
+	err := r.use(ctx, vm, transport.PullScope, func(s *registry.Session) error {
+		lost, err := lacking(ctx, stored.layers, func(b ledger.Blob) (bool, error) { return s.Has(ctx, b.Digest, b.Size) })
+		if err == nil && len(lost) > 0 {
+			err = fmt.Errorf("%w: blob %s is missing", ErrDamaged, lost[0].Digest)
+		}
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("confirm %s: %w", r.Reference(vm), err)
+	}
+	return nil
+}
+
+// lacking returns the blobs of which has is false.
+func lacking(ctx context.Context, blobs []ledger.Blob, has func(ledger.Blob) (bool, error)) ([]ledger.Blob, error) {
+	asking, ctx := errgroup.WithContext(ctx)
+	asking.SetLimit(maxRequests)
+	lost := slices.Clone(blobs)
+	for n, blob := range blobs {
+		asking.Go(func() error {
+			if err := ctx.Err(); err != nil {
+				return err
+			}
+			held, err := has(blob)
+			if held {
+				lost[n] = ledger.Blob{}
+			}
+			return err
+		})
+	}
+	err := asking.Wait()
+	return slices.DeleteFunc(lost, func(b ledger.Blob) bool { return b == ledger.Blob{} }), err
+}

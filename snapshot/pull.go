@@ -1,0 +1,110 @@
+package snapshot
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
+
+	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/registry"
+	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/snapshot/internal/ledger"
+)
+
+const (
+	// PartialSuffix names the directory of an unfinished pull, after that of its
+	// snapshot. It may be removed while no pull runs.
+	PartialSuffix = ".partial"
+	// pullingFile says what such a directory holds.
+	pullingFile = ".pulling"
+)
+
+// Pull replaces dir with a snapshot that Lookup returned. On failure, whatever
+// dir held is left as it was, and the next attempt keeps the packs that arrived.
+func (r *Remote) Pull(ctx context.Context, vm string, stored Stored, dir string) error {
+	partial := dir + PartialSuffix
+	err := r.use(ctx, vm, transport.PullScope, func(s *registry.Session) error { return r.newPull(s, stored).fill(ctx, partial) })
+	if errors.Is(err, ErrUnreadable) {
+		err = errors.Join(err, os.RemoveAll(partial))
+	}
+	if err != nil {
+		return fmt.Errorf("pull %s: %w", r.Reference(vm), err)
+	}
+	if err := os.RemoveAll(dir); err != nil {
+		return err
+	}
+	return durable.Rename(partial, dir)
+}
+
+// Verify checks all that Pull would, and writes nothing.
+func (r *Remote) Verify(ctx context.Context, vm string, stored Stored) error {
+	if err := r.use(ctx, vm, transport.PullScope, func(s *registry.Session) error { return r.newPull(s, stored).fetch(ctx) }); err != nil {
+		return fmt.Errorf("verify %s: %w", r.Reference(vm), err)
+	}
+	return nil
+}
+
+func (r *Remote) newPull(s *registry.Session, stored Stored) *pull {
+	return &pull{blobs: s, origin: s.Repository.Name(), stored: stored, meter: &meter{report: r.caller.Progress}}
+}
+
+// fill makes dir the snapshot.
+func (p *pull) fill(ctx context.Context, dir string) (err error) {
+	if p.stored.Format == 0 {
+		return errors.New("the snapshot is not one that Lookup returned")
+	}
+	if err := claim(dir, p.stored.Digest); err != nil {
+		return err
+	}
+	if p.files, err = openFiles(dir, p.stored.Files, os.O_RDWR|os.O_CREATE); err != nil {
+		return err
+	}
+	defer p.files.close()
+	_, free, err := sparse.Space(dir)
+	if err != nil {
+		return err
+	}
+	if need := p.stored.DataBytes - p.files.allocated(); need > free {
+		return &os.PathError{Op: fmt.Sprintf("find %d MiB, with %d free, for", need>>20, free>>20), Path: dir, Err: syscall.ENOSPC}
+	}
+	for n, f := range p.files {
+		if err := f.Truncate(p.stored.Files[n].Size); err != nil {
+			return err
+		}
+	}
+	if p.book, err = ledger.Open(dir); err != nil {
+		return err
+	}
+	if err := p.fetch(ctx); err != nil {
+		return err
+	}
+	// A sync that has failed once reports nothing the second time, so from here on a failure starts over.
+	if err := errors.Join(p.book.SetOrigin(p.origin), os.Remove(filepath.Join(dir, pullingFile))); err != nil {
+		return err
+	}
+	for _, f := range p.files {
+		if err := f.Sync(); err != nil {
+			return err
+		}
+	}
+	return durable.Write(filepath.Join(dir, descriptionFile), p.stored.Snapshot)
+}
+
+// claim empties dir unless it holds part of the same snapshot. Nothing in it was
+// synced, so it is trusted only until the host restarts.
+func claim(dir, digest string) error {
+	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	want := fmt.Sprintln(digest, string(boot))
+	if held, _ := os.ReadFile(filepath.Join(dir, pullingFile)); err == nil && string(held) == want {
+		return nil
+	}
+	if err := errors.Join(os.RemoveAll(dir), os.Mkdir(dir, 0o700)); err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(dir, pullingFile), []byte(want), 0o600)
+}

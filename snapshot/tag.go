@@ -1,0 +1,124 @@
+package snapshot
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/google/go-containerregistry/pkg/name"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/remote"
+	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
+	"github.com/google/go-containerregistry/pkg/v1/types"
+
+	"github.com/torpor/torpor/internal/registry"
+)
+
+// retiredType stands in for a deleted snapshot where a registry deletes nothing.
+const retiredType = "application/vnd.torpor.retired.v1+json"
+
+// ErrConflict means that a tag holds state that this VM does not descend from.
+var ErrConflict = errors.New("the tag holds other state, which is not overwritten")
+
+// Lineage says which snapshots a machine has run past, and so may replace.
+type Lineage struct {
+	// Writer is the machine itself.
+	Writer string
+	// Parent is the ID of the snapshot from which it was started, if any.
+	Parent string
+}
+
+// superseded returns the tag's snapshot, if there is one and the lineage has run past it.
+func (by Lineage) superseded(ctx context.Context, s *registry.Session) (head, error) {
+	held, err := readHead(ctx, s, s.Repository.Tag(tag))
+	if errors.Is(err, ErrUnreadable) {
+		return held, fmt.Errorf("%w: %w", ErrConflict, err)
+	}
+	if c := held.config; err == nil && (c.ID == "" || c.Writer != by.Writer && c.ID != by.Parent) {
+		return held, fmt.Errorf("%w: it was saved by machine %.64q at %s", ErrConflict, c.Writer, c.Created.Format(time.RFC3339))
+	}
+	return held, err
+}
+
+func (by Lineage) mayReplace(ctx context.Context, s *registry.Session) error {
+	if _, err := by.superseded(ctx, s); !errors.Is(err, ErrAbsent) {
+		return err
+	}
+	return nil
+}
+
+type rawManifest []byte
+
+func (m rawManifest) RawManifest() ([]byte, error)        { return m, nil }
+func (m rawManifest) MediaType() (types.MediaType, error) { return types.OCIManifestSchema1, nil }
+
+func moveTag(ctx context.Context, s *registry.Session, manifest v1.Manifest) (rawManifest, error) {
+	raw, err := json.Marshal(manifest)
+	if err != nil {
+		return nil, err
+	}
+	return raw, remote.Put(s.Repository.Tag(tag), rawManifest(raw), s.Options(ctx)...)
+}
+
+// Retire removes the VM's tag if the lineage has run past it, so that no later
+// pod mistakes it for the newest state. Any other snapshot stays.
+func (r *Remote) Retire(ctx context.Context, vm string, lineage Lineage) error {
+	retire := func(s *registry.Session) error {
+		return untag(ctx, s, func() (head, error) { return lineage.superseded(ctx, s) })
+	}
+	if err := r.use(ctx, vm, transport.DeleteScope, retire); err != nil && !errors.Is(err, ErrAbsent) && !errors.Is(err, ErrConflict) {
+		return fmt.Errorf("remove the outdated snapshot %s: %w", r.Reference(vm), err)
+	}
+	return nil
+}
+
+// Remove removes the VM's tag whatever it holds, or returns ErrAbsent.
+func (r *Remote) Remove(ctx context.Context, vm string) error {
+	found := ""
+	err := r.use(ctx, vm, transport.DeleteScope, func(s *registry.Session) error {
+		return untag(ctx, s, func() (head, error) {
+			held, err := readHead(ctx, s, s.Repository.Tag(tag))
+			if held.digest == "" || errors.Is(err, ErrAbsent) {
+				return held, err
+			}
+			found = held.digest
+			return held, nil
+		})
+	})
+	if err != nil && (found == "" || !errors.Is(err, ErrAbsent)) {
+		return fmt.Errorf("remove %s: %w", r.Reference(vm), err)
+	}
+	return nil
+}
+
+// untag tries one way after another, until look fails.
+func untag(ctx context.Context, s *registry.Session, look func() (head, error)) error {
+	held, err := look()
+	if err != nil {
+		return err
+	}
+	// Some registries delete only by tag, some only by digest, and some not at all.
+	// The digest comes second, because it takes the manifest's other tags along.
+	for _, target := range []name.Reference{s.Repository.Tag(tag), s.Repository.Digest(held.digest)} {
+		if err := remote.Delete(target, s.Options(ctx)...); err != nil && !registry.IsRefused(err) {
+			return err
+		}
+		if _, err := look(); err != nil {
+			return err
+		}
+	}
+	empty := v1.Descriptor{MediaType: "application/vnd.oci.empty.v1+json"}
+	empty.Digest, empty.Size, err = s.Upload(ctx, func(w io.Writer) error {
+		_, err := io.WriteString(w, "{}")
+		return err
+	})
+	if err == nil {
+		_, err = moveTag(ctx, s, v1.Manifest{
+			SchemaVersion: 2, MediaType: types.OCIManifestSchema1, ArtifactType: retiredType, Config: empty, Layers: []v1.Descriptor{empty},
+		})
+	}
+	return err
+}

@@ -1,0 +1,285 @@
+package snapshot
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
+	"github.com/klauspost/compress/zstd"
+	"github.com/minio/minlz"
+
+	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/registry"
+	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/snapshot/internal/frame"
+	"github.com/torpor/torpor/snapshot/internal/keyring"
+	"github.com/torpor/torpor/snapshot/internal/ledger"
+	"github.com/torpor/torpor/snapshot/internal/pagemap"
+)
+
+// forgery is an artifact whose digests are right, whatever else is wrong with it.
+type forgery struct {
+	config
+	// blobs has the content of each layer.
+	blobs [][]byte
+	// edit has the last word on the manifest.
+	edit func(*v1.Manifest)
+}
+
+func framed(data []byte) []byte {
+	var blob bytes.Buffer
+	_ = frame.Write(&blob, keyring.Key{}, bytes.NewReader(data))
+	return blob.Bytes()
+}
+
+func encoded(runs ...pagemap.Run) []byte {
+	var data bytes.Buffer
+	_, _ = pagemap.Write(&data, slices.Values(runs))
+	return data.Bytes()
+}
+
+func mapOf(runs ...pagemap.Run) []byte { return framed(encoded(runs...)) }
+
+func run(at pagemap.Place, count, piece uint64) pagemap.Run {
+	return pagemap.Run{At: at, Count: count, Piece: piece}
+}
+
+// honest has two pages of ones in a file of four.
+func honest() *forgery {
+	return &forgery{
+		config: config{
+			Snapshot: Snapshot{Version: artifactVersion, ID: "forged", Machine: []byte("{}"), Files: []File{{"memory", 4 * pageSize}}},
+			Pages:    2, Layers: []layer{{}, {First: 1, Pieces: 2}},
+		},
+		blobs: [][]byte{mapOf(run(1, 2, 1)), framed(bytes.Repeat([]byte{1}, 2*pageSize))},
+		edit:  func(*v1.Manifest) {},
+	}
+}
+
+func (r *rig) upload(s *registry.Session, content []byte) (b ledger.Blob) {
+	var err error
+	b.Digest, b.Size, err = s.Upload(r.Context(), func(w io.Writer) error {
+		_, err := w.Write(content)
+		return err
+	})
+	testenv.Must(r, err)
+	return b
+}
+
+// publish also uploads the further blobs that a manifest names.
+func (r *rig) publish(manifest func(*registry.Session) v1.Manifest) {
+	testenv.Must(r, r.use(r.Context(), "desk", transport.PushScope, func(s *registry.Session) error {
+		_, err := moveTag(r.Context(), s, manifest(s))
+		return err
+	}))
+}
+
+func (r *rig) forge(f *forgery) {
+	r.publish(func(s *registry.Session) v1.Manifest {
+		for n, content := range f.blobs {
+			b := r.upload(s, content)
+			if f.Layers[n].Digest = b.Digest; f.Layers[n].Size == 0 {
+				f.Layers[n].Size = b.Size
+			}
+		}
+		manifest := f.manifest(r.upload(s, testenv.Value(json.Marshal(f.config))(r)))
+		f.edit(&manifest)
+		return manifest
+	})
+}
+
+func TestAnUntrustedArtifactIsRefusedByCause(t *testing.T) {
+	r := newRig(t)
+	r.forge(honest())
+	testenv.Must(t, r.pull("desk", filepath.Join(t.TempDir(), "pulled")))
+
+	encoder := testenv.Value(zstd.NewWriter(nil))(t)
+	bomb := encoder.EncodeAll(make([]byte, 64*mib), nil)
+	var unsized bytes.Buffer // A stream does not declare how large it is.
+	stream := testenv.Value(zstd.NewWriter(&unsized, zstd.WithWindowSize(64<<10)))(t)
+	testenv.Value(stream.Write(make([]byte, 64*mib)))(t)
+	testenv.Must(t, stream.Close())
+	oneFrame := func(stored []byte) []byte {
+		return append(binary.BigEndian.AppendUint32(make([]byte, frame.SaltSize), uint32(len(stored))), stored...)
+	}
+	manyRuns := func(count int, piece uint64) (runs []pagemap.Run) {
+		for n := range count {
+			runs = append(runs, run(pagemap.Place(2*n), 1, piece))
+		}
+		return runs
+	}
+	for _, c := range []struct {
+		says  string
+		spoil func(*forgery)
+	}{
+		{"newer release", func(f *forgery) { f.Version = 3 }},
+		{"newer release", func(f *forgery) {
+			f.edit = func(m *v1.Manifest) { m.ArtifactType = strings.Replace(artifactType, "v2", "v3", 1) }
+		}},
+		{"not Torpor's", func(f *forgery) {
+			f.edit = func(m *v1.Manifest) { m.ArtifactType = "application/vnd.cocoonstack.snapshot.v1+json" }
+		}},
+		{"manifest's version", func(f *forgery) { f.Version = 1 }},
+		{"description is larger", func(f *forgery) { f.edit = func(m *v1.Manifest) { m.Config.Size = 1 << 40 } }},
+		{"wrong type, size or digest", func(f *forgery) { f.edit = func(m *v1.Manifest) { m.Layers = m.Layers[:1] } }},
+
+		{"not allowed", func(f *forgery) { f.Files[0].Name = "../memory" }},
+		{"not allowed", func(f *forgery) { f.Files[0].Name = "/etc/passwd" }},
+		{"not allowed", func(f *forgery) { f.Files[0].Name = descriptionFile }},
+		{"not allowed", func(f *forgery) { f.Files[0].Name = ledger.Dir }},
+		{"repeated", func(f *forgery) { f.Files = append(f.Files, f.Files[0]) }},
+		{"up to 16 TiB", func(f *forgery) { f.Files[0].Size = math.MaxInt64 }},
+		{"may have 4", func(f *forgery) { f.Pages = 5 }},
+		{"may have 268435456", func(f *forgery) { f.Files[0].Size, f.Pages = 16<<40, 1<<32 }},
+		{"up to 2 GiB", func(f *forgery) { f.Layers[1].Size = 3 << 30 }},
+		{"far more pieces", func(f *forgery) { f.Layers[1].Pieces = math.MaxInt64 }},
+		{"out of range", func(f *forgery) { f.Layers[1].First = math.MaxUint64 }},
+		{"of its own", func(f *forgery) {
+			f.Layers, f.blobs = append(f.Layers, layer{First: 9, Pieces: 2}), append(f.blobs, f.blobs[1])
+		}},
+		{"and then packs", func(f *forgery) { f.Layers, f.blobs = f.Layers[1:], f.blobs[1:] }},
+		{"may have 100", func(f *forgery) {
+			f.edit = func(m *v1.Manifest) { m.Layers = slices.Repeat(m.Layers, 51) }
+		}},
+
+		{"out of bounds", func(f *forgery) { f.blobs[0] = mapOf(run(3, 2, 1)) }},
+		{"out of bounds", func(f *forgery) { f.blobs[0] = mapOf(run(pagemap.At(1, 0), 2, 1)) }},
+		{"out of range", func(f *forgery) { f.blobs[0] = mapOf(run(1, math.MaxUint64, 1)) }},
+		{"out of range", func(f *forgery) { f.blobs[0] = mapOf(run(2, 1, 1), run(1, 1, 2)) }},
+		{"in no pack", func(f *forgery) { f.blobs[0] = mapOf(run(1, 2, 2)) }},
+		{"fewer pages", func(f *forgery) { f.blobs[0] = mapOf(run(1, 1, 1)) }},
+		{"more pages", func(f *forgery) { f.Files[0].Size, f.blobs[0] = 1<<40, mapOf(manyRuns(1000, 1)...) }},
+		{"too many for its pages", func(f *forgery) { f.blobs[0] = mapOf(manyRuns(100_000, pagemap.Zero)...) }},
+		{"an amendment may have", func(f *forgery) {
+			f.Layers, f.blobs = slices.Insert(f.Layers, 1, layer{}), slices.Insert(f.blobs, 1, framed(make([]byte, 8*mib)))
+		}},
+
+		{"at most 512 KiB", func(f *forgery) { f.blobs[1] = oneFrame(bomb) }},
+		{"at most 512 KiB", func(f *forgery) { f.blobs[1] = oneFrame(unsized.Bytes()) }},
+		{"at most 512 KiB", func(f *forgery) {
+			f.blobs[1] = oneFrame(encoder.EncodeAll(testenv.Value(minlz.Encode(nil, make([]byte, 8*mib), minlz.LevelFastest))(t), nil))
+		}},
+		{"larger than any may be", func(f *forgery) { f.blobs[1] = oneFrame(make([]byte, mib)) }},
+		{"for 2 pieces", func(f *forgery) { f.blobs[1] = framed(make([]byte, 3*pageSize)) }},
+		{"does not hold 2 pieces", func(f *forgery) { f.blobs[1] = append(f.blobs[1], f.blobs[1][frame.SaltSize:]...) }},
+		{"cut short", func(f *forgery) { f.blobs[1] = f.blobs[1][:len(f.blobs[1])-1] }},
+	} {
+		f, parent := honest(), t.TempDir()
+		c.spoil(f)
+		r.forge(f)
+		err := r.pull("desk", filepath.Join(parent, "pulled"))
+		if left, _ := os.ReadDir(parent); !errors.Is(err, ErrUnreadable) || !strings.Contains(err.Error(), c.says) || len(left) > 0 {
+			t.Errorf("want %q, got %v, and %v is left", c.says, err, left)
+		}
+	}
+}
+
+func TestWithoutTheKeyNothingCanBeChanged(t *testing.T) {
+	r := newRig(t)
+	r.useKeys(key(1))
+	older, _ := r.hibernate(newGuest(t, 1, mib))
+	r.hibernate(newGuest(t, 2, mib))
+	var genuine head
+	testenv.Must(t, r.use(t.Context(), "desk", transport.PullScope, func(s *registry.Session) (err error) {
+		genuine, err = readHead(t.Context(), s, s.Repository.Tag(tag))
+		return err
+	}))
+	for says, spoil := range map[string]func(*config, *v1.Manifest){
+		"was changed":          func(c *config, _ *v1.Manifest) { c.Sealed[len(c.Sealed)/2]++ },
+		"id or writer":         func(c *config, _ *v1.Manifest) { c.ID = older.ID },
+		"anyone may have":      func(c *config, _ *v1.Manifest) { c.Key = "" },
+		"type, size or digest": func(_ *config, m *v1.Manifest) { m.Layers[1].Digest = older.layers[1].Digest },
+	} {
+		r.publish(func(s *registry.Session) v1.Manifest {
+			c, m := genuine.config, *genuine.manifest.DeepCopy()
+			c.Sealed = slices.Clone(c.Sealed)
+			spoil(&c, &m)
+			b := r.upload(s, testenv.Value(json.Marshal(c))(t))
+			m.Config.Digest, m.Config.Size = b.Digest, b.Size
+			return m
+		})
+		testenv.Refused(t, r.pull("desk", t.TempDir()), ErrUnreadable.Error(), says)
+	}
+}
+
+// shelf gives the decoder whatever it is told to, as a registry would whose author is hostile.
+type shelf map[v1.Hash][]byte
+
+func (s shelf) Read(_ context.Context, digest v1.Hash, _ int64, read func(io.Reader) error, _ func(error) bool) error {
+	return read(bytes.NewReader(s[digest]))
+}
+
+func FuzzAPullStaysWithinWhatItsDescriptionSays(f *testing.F) {
+	hash := func(n int) v1.Hash { return v1.Hash{Algorithm: "sha256", Hex: fmt.Sprintf("%064d", n)} }
+	seed := honest()
+	seed.Files = append(seed.Files, File{"disk", 5000})
+	seed.Layers = []layer{{Digest: hash(0), Size: 99}, {Digest: hash(1), Size: 99}, {hash(2), 99, 1, 2}}
+	description := testenv.Value(json.Marshal(seed.config))(f)
+	f.Add(description, encoded(run(1, 2, 1)), []byte{}, seed.blobs[1])
+	f.Add(description, encoded(run(0, 2, 1), run(3, 1, 1)), encoded(run(0, 2, pagemap.Zero), run(pagemap.At(1, pageSize), 1, 1)), seed.blobs[1])
+	f.Fuzz(func(t *testing.T, description, base, amendment, pack []byte) {
+		c, err := durable.Decode[config](description, artifactVersion)
+		if err != nil {
+			return
+		}
+		stored, err := head{digest: "any", config: c, manifest: c.manifest(ledger.Blob{})}.open(keyring.Ring{{}})
+		if err != nil || stored.DataBytes > 16*mib {
+			return
+		}
+		blobs := shelf{hash(0): framed(base), hash(1): framed(amendment), hash(2): pack}
+		verified := (&pull{blobs: blobs, stored: stored, meter: &meter{}}).fetch(t.Context())
+		if verified != nil && !errors.Is(verified, ErrUnreadable) {
+			t.Fatal(verified)
+		} else if verified != nil || slices.ContainsFunc(stored.Files, func(f File) bool { return f.Size > 1<<40 }) {
+			return
+		}
+		parent := t.TempDir()
+		dir := filepath.Join(parent, "pulled")
+		testenv.Must(t, (&pull{blobs: blobs, stored: stored, meter: &meter{}}).fill(t.Context(), dir))
+		testenv.Value(Open(dir))(t)
+		written := testenv.Value(openFiles(dir, stored.Files, os.O_RDONLY))(t)
+		defer written.close()
+		if beside := testenv.Value(os.ReadDir(parent))(t); len(beside) != 1 || written.allocated() > 2*stored.DataBytes+mib {
+			t.Fatalf("%d bytes were written for %d, in %v", written.allocated(), stored.DataBytes, beside)
+		}
+	})
+}
+
+type bounded struct {
+	t         *testing.T
+	size, end int64
+}
+
+func (b *bounded) WriteAt(data []byte, offset int64) (int, error) {
+	if offset < b.end || offset+int64(len(data)) > b.size {
+		b.t.Fatalf("%d bytes were written at %d", len(data), offset)
+	}
+	b.end = offset + int64(len(data))
+	return len(data), nil
+}
+
+func FuzzAVersion1LayerWritesEachByteOfItsFileAtMostOnce(f *testing.F) {
+	for _, extents := range [][]extent{{{0, 4}, {100, 0}}, {{8, 4}, {8, 4}}, {{98, 4}}, {{math.MaxUint64 - 1, 4}}, {{0, math.MaxUint32}}} {
+		var stream []byte
+		for _, e := range extents {
+			stream = append(testenv.Value(binary.Append(stream, binary.BigEndian, e))(f), make([]byte, min(e.Length, 4))...)
+		}
+		f.Add(stream)
+	}
+	encoder := testenv.Value(zstd.NewWriter(nil))(f)
+	f.Fuzz(func(t *testing.T, stream []byte) {
+		_ = readLayer(bytes.NewReader(encoder.EncodeAll(stream, nil)), &bounded{t: t, size: 100}, 100)
+	})
+}
