@@ -21,6 +21,8 @@ import (
 const (
 	publishers     = 8
 	requestTimeout = 15 * time.Second
+	// brief is how long after a request its pod shows only changes of state.
+	brief = time.Second
 )
 
 // publishAll is the only writer of pods. It retries without end.
@@ -67,6 +69,13 @@ func (p *Provider) publish(ctx context.Context, pod *corev1.Pod) error {
 		return p.remove(ctx, pod)
 	}
 	if !known || status.Withheld {
+		return nil
+	}
+	// A wake passes through several steps within moments, and a write for each would slow it.
+	passing := status.State == lifecycle.Creating || status.State == lifecycle.Hibernating
+	same := pod.Annotations[stateAnnotation] == string(status.State) && pod.Annotations[observedAnnotation] == status.Generation
+	if wait := brief - time.Since(status.Since); passing && same && wait > 0 {
+		p.stale.AddAfter(cache.MetaObjectToName(pod), wait)
 		return nil
 	}
 	return p.write(ctx, pod, status)
