@@ -1,7 +1,7 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build demo test test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
+.PHONY: build demo test bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -13,6 +13,12 @@ demo: build
 test: build
 	bin/torpor-lab install
 	TORPOR_TEST_NO_SKIP=1 go test -count=1 -timeout=30m $(TESTFLAGS) ./...
+
+# Measures the targets of docs/performance.md, and fails if one is missed. BENCH picks among them.
+BENCH = .
+bench: build
+	bin/torpor-lab install
+	TORPOR_TEST_NO_SKIP=1 go test -count=1 -timeout=90m -v -run='^$$' -bench='$(BENCH)' -benchtime=1x ./test
 
 # Tests against real Cloud Hypervisor, in an emulated host if KVM does not work here.
 # STORY picks the end-to-end tests, which are slow there; STORY=. runs them all.

@@ -27,19 +27,21 @@ const (
 )
 
 type rig struct {
-	*testing.T
+	testing.TB
 	// ctx lasts through the clean-ups.
 	ctx    context.Context
 	client kubernetes.Interface
 	dir    lab.Lab
+	// missed means that a benchmark failed by its figures, which no log explains.
+	missed bool
 }
 
-func newRig(t *testing.T) *rig {
+func newRig(t testing.TB) *rig {
 	testenv.Tools(t)
-	r := &rig{T: t, ctx: context.Background(), client: testenv.Value(lab.Client())(t), dir: testenv.Value(lab.Open())(t)}
+	r := &rig{TB: t, ctx: context.Background(), client: testenv.Value(lab.Client())(t), dir: testenv.Value(lab.Open())(t)}
 	t.Cleanup(func() {
 		for _, node := range []string{"node-1", "node-2"} {
-			if said, _ := os.ReadFile(r.dir.Log(node)); t.Failed() {
+			if said, _ := os.ReadFile(r.dir.Log(node)); t.Failed() && !r.missed {
 				t.Logf("the log of %s ends with:\n%s", node, said[max(0, len(said)-5000):])
 			}
 		}
