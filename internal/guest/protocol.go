@@ -136,7 +136,7 @@ func Receive[T Request | Status](r *bufio.Reader, limit int) (T, error) {
 		if err != nil {
 			return message, err
 		}
-		if len(line) <= limit && json.Unmarshal(line, &message) == nil {
+		if len(line) > 1 && len(line) <= limit && json.Unmarshal(line, &message) == nil {
 			return message, nil
 		}
 		line = line[:0]

@@ -43,7 +43,8 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform) []string {
 	}
 	for n, disk := range spec.Disks {
 		args = append(args,
-			"-drive", fmt.Sprintf("if=none,id=disk%d,format=raw,discard=unmap,file.driver=file,file.filename=%s", n, escape(disk.Path)),
+			// A restore would empty the host's cache of the disk, as if another host had written to it.
+			"-drive", fmt.Sprintf("if=none,id=disk%d,format=raw,discard=unmap,file.driver=file,file.drop-cache=off,file.filename=%s", n, escape(disk.Path)),
 			"-device", fmt.Sprintf("virtio-blk-pci,drive=disk%d", n))
 	}
 	for n, nic := range spec.NICs {

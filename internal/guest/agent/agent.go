@@ -15,10 +15,21 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/backoff"
 	"github.com/torpor/torpor/internal/guest"
 )
 
+// reread starts short, because a hibernation follows closely on the node's hanging up.
+var reread = backoff.Policy{First: 2 * time.Millisecond, Max: 50 * time.Millisecond}
+
 type agent struct {
+	// sending keeps statuses in order.
+	sending sync.Mutex
+	// random stays open, through the switch of the root and for every wake.
+	random int
+
 	mu      sync.Mutex
 	status  guest.Status
 	changed chan struct{}
@@ -39,7 +50,12 @@ func Run(rootDevice string) error {
 	if err != nil {
 		return err
 	}
+	random, err := unix.Open("/dev/urandom", unix.O_WRONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("open /dev/urandom: %w", err)
+	}
 	a := &agent{
+		random:   random,
 		status:   guest.Status{Version: guest.Version, BootID: rand.Text(), Command: guest.Starting},
 		changed:  make(chan struct{}, 1),
 		workload: make(chan guest.Workload, 1),
@@ -92,17 +108,21 @@ func (a *agent) boot(rootDevice string) error {
 }
 
 func (a *agent) serve(stream *os.File) {
-	for lines := bufio.NewReader(stream); a.stream.Load() == stream; {
+	for lines, ended := bufio.NewReader(stream), 0; a.stream.Load() == stream; {
 		request, err := guest.Receive[guest.Request](lines, guest.MaxRequest)
 		if err != nil {
 			// A serial port reads as ended for as long as no node is connected.
-			time.Sleep(25 * time.Millisecond)
+			time.Sleep(reread.Delay(ended))
+			ended++
 			continue
 		}
-		if request.Setup != nil {
+		if ended = 0; request.Setup != nil {
 			a.apply(*request.Setup)
 		}
-		a.update(func(s *guest.Status) { s.Seq = request.Seq })
+		a.mu.Lock()
+		a.status.Seq = request.Seq
+		a.mu.Unlock()
+		a.send() // A wake waits for this, so it is not left to another goroutine.
 	}
 }
 
@@ -110,7 +130,7 @@ func (a *agent) apply(setup guest.Setup) {
 	if err := setClock(setup.Time); err != nil {
 		slog.Error("cannot set the clock", "error", err)
 	}
-	if err := reseed(setup.Entropy); err != nil {
+	if err := reseed(a.random, setup.Entropy); err != nil {
 		slog.Error("cannot reseed the random generator", "error", err)
 	}
 	select {
@@ -133,12 +153,18 @@ func (a *agent) update(change func(*guest.Status)) {
 
 func (a *agent) sendStatuses() {
 	for range a.changed {
-		a.mu.Lock()
-		status := a.status
-		a.mu.Unlock()
-		if stream := a.stream.Load(); stream != nil {
-			_ = guest.Send(stream, status) // A node that missed this one asks again.
-		}
+		a.send()
+	}
+}
+
+func (a *agent) send() {
+	a.sending.Lock()
+	defer a.sending.Unlock()
+	a.mu.Lock()
+	status := a.status
+	a.mu.Unlock()
+	if stream := a.stream.Load(); stream != nil {
+		_ = guest.Send(stream, status) // A node that missed this one asks again.
 	}
 }
 

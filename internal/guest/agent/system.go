@@ -132,18 +132,9 @@ func setClock(now time.Time) error {
 	return unix.ClockSettime(unix.CLOCK_REALTIME, &spec)
 }
 
-func reseed(entropy []byte) error {
-	// The device is absent for an instant while the root is switched, at a
-	// time when the generator has just been seeded anyway.
-	f, err := os.OpenFile("/dev/urandom", os.O_WRONLY, 0)
-	if errors.Is(err, os.ErrNotExist) {
-		return nil
-	} else if err != nil {
+func reseed(random int, entropy []byte) error {
+	if _, err := unix.Write(random, entropy); err != nil {
 		return err
 	}
-	defer f.Close()
-	if _, err := f.Write(entropy); err != nil {
-		return err
-	}
-	return unix.IoctlSetInt(int(f.Fd()), unix.RNDRESEEDCRNG, 0)
+	return unix.IoctlSetInt(random, unix.RNDRESEEDCRNG, 0)
 }
