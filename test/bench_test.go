@@ -51,9 +51,11 @@ func BenchmarkSnapshot(b *testing.B) {
 		syscall.Sync()
 		ours := r.rise(g.quietly, pushSeconds, logicalBytes, changedBytes, pushedBytes)
 		base = r.baseline(fmt.Sprint("baseline-", n))
+		before := r.registryBytes()
 		push, basePush = append(push, ours[0]), append(basePush, timed(func() { base.push(data) }))
 		if n == 0 {
-			fmt.Printf("The snapshot has %.0f MiB of pages, of which %.0f MiB differ from each other, in %.0f MiB of blobs.\n", ours[1]/mib, ours[2]/mib, ours[3]/mib)
+			fmt.Printf("The snapshot has %.0f MiB of pages, of which %.0f MiB differ from each other, in %.0f MiB of blobs; the baseline's take %.0f MiB.\n",
+				ours[1]/mib, ours[2]/mib, ours[3]/mib, (r.registryBytes()-before)/mib)
 		}
 
 		testenv.Must(b, os.RemoveAll(data))
@@ -84,7 +86,7 @@ func BenchmarkSnapshot(b *testing.B) {
 		}
 		r.target(took.median()*faster <= baseTook.median(), "hibernate %s: %v s with %v s to save, baseline %v s: %.1f times faster, of %.0f",
 			what, took, saving, baseTook, baseTook.median()/took.median(), faster)
-		r.target(share.median() <= 1, "sent %s: %v MiB for %v MiB of changed pages, of %v MiB allowed", what, sent, raw, allowed)
+		r.target(share.median() <= 1, "sent %s: %v MiB for %v MiB of changed pages, of %v MiB allowed; at worst %.0f%% of it", what, sent, raw, allowed, 100*slices.Max(share))
 	}
 	again("after idling", 6, func() { time.Sleep(idling) })
 	again("after work", 4, func() { g.fill("work", files, 100*mib) })
@@ -99,49 +101,62 @@ func BenchmarkSnapshot(b *testing.B) {
 	g.wantPage(token)
 }
 
-// The data is written into the guest's disk from outside, where its file system
+// cost is what cycles of a first push, another hibernation and a cold pull took.
+type cost struct {
+	first, again, pull, heap, anonymous samples
+	gibibytes                           float64
+}
+
+// cycle writes the data into a guest's disk from outside, where its file system
 // keeps nothing, because an emulated guest would take an hour over it.
+func (r *rig) cycle(size int64, times int) (c cost) {
+	g := r.create("large", "node-1", annotated("cocoonset.cocoonstack.io/storage", "64Gi"))
+	token, data := g.page(), filepath.Join(g.files(), "data")
+	r.corpus().scribble(filepath.Join(data, "disk"), 40*gib, size)
+	transfer := func(took *samples, series string, do func()) {
+		syscall.Sync()
+		heap, anonymous := r.peaks(func() {
+			rose := r.rise(do, series, logicalBytes)
+			*took, c.gibibytes = append(*took, rose[0]), max(c.gibibytes, rose[1]/gib)
+		})
+		c.heap, c.anonymous = append(c.heap, heap), append(c.anonymous, anonymous)
+	}
+	for range times {
+		forget(r, data)
+		transfer(&c.first, pushSeconds, g.quietly)
+		g.timeWake()
+		transfer(&c.again, hibernateSeconds, g.quietly)
+		r.collectGarbage()
+		testenv.Must(r, os.RemoveAll(data))
+		transfer(&c.pull, pullSeconds, func() { g.timeWake() })
+	}
+	g.wantPage(token)
+	g.remove()
+	r.collectGarbage()
+	return c
+}
+
+// Both sizes must fit the host's page cache, or it is memory that is compared with a disk.
 func BenchmarkTenTimesTheData(b *testing.B) {
 	r := newRig(b)
-	files := r.corpus()
-	type cost struct {
-		first, again, pull, heap, anonymous samples
-		size                                float64
+	small, large := r.cycle(400*mib, rounds), r.cycle(5*gib, rounds)
+	grown := large.gibibytes / small.gibibytes
+	compare := func(what string, small, large samples) {
+		slower := large.median() / small.median()
+		r.target(slower <= grown, "%s: %v s and %v s: %.1f times as long for %.1f times the data", what, small, large, slower, grown)
 	}
-	measure := func(name string, size int64) (c cost) {
-		g := r.create(name, "node-1", annotated("cocoonset.cocoonstack.io/storage", "64Gi"))
-		token, data := g.page(), filepath.Join(g.files(), "data")
-		files.scribble(filepath.Join(data, "disk"), 40*gib, size)
-		transfer := func(times *samples, series string, do func()) {
-			syscall.Sync()
-			heap, anonymous := r.peaks(func() {
-				rose := r.rise(do, series, logicalBytes)
-				*times, c.size = append(*times, rose[0]), max(c.size, rose[1]/gib)
-			})
-			c.heap, c.anonymous = append(c.heap, heap), append(c.anonymous, anonymous)
-		}
-		for range 3 {
-			forget(b, data)
-			transfer(&c.first, pushSeconds, g.quietly)
-			g.timeWake()
-			transfer(&c.again, hibernateSeconds, g.quietly)
-			r.collectGarbage()
-			testenv.Must(b, os.RemoveAll(data))
-			transfer(&c.pull, pullSeconds, func() { g.timeWake() })
-		}
-		g.wantPage(token)
-		g.remove()
-		r.collectGarbage()
-		return c
-	}
-	small, large := measure("small", 1500*mib), measure("large", 16*gib)
-	grown := large.size / small.size
-	for what, times := range map[string][2]samples{"first push": {small.first, large.first}, "hibernate again": {small.again, large.again}, "cold pull": {small.pull, large.pull}} {
-		slower := times[1].median() / times[0].median()
-		r.target(slower <= grown, "%s: %v s for %.1f GiB and %v s for %.1f GiB: %.1f times as long for %.1f times the data", what, times[0], small.size, times[1], large.size, slower, grown)
-	}
-	r.target(slices.Max(large.heap) <= maxHeap, "extra heap for %.1f GiB: at most %.0f MiB in %d transfers, of %d; anonymous memory: %.0f MiB",
-		large.size, slices.Max(large.heap), len(large.heap), maxHeap, slices.Max(large.anonymous))
+	fmt.Printf("The snapshots have %.2f and %.2f GiB of pages.\n", small.gibibytes, large.gibibytes)
+	compare("first push", small.first, large.first)
+	compare("hibernate again", small.again, large.again)
+	compare("cold pull", small.pull, large.pull)
+}
+
+func BenchmarkHeapAt16GiB(b *testing.B) {
+	r := newRig(b)
+	c := r.cycle(16*gib, 2)
+	fmt.Printf("%.1f GiB: first push %v s, hibernate again %v s, cold pull %v s.\n", c.gibibytes, c.first, c.again, c.pull)
+	r.target(slices.Max(c.heap) <= maxHeap, "extra heap: at most %.0f MiB in %d transfers, of %d; anonymous memory: %.0f MiB",
+		slices.Max(c.heap), len(c.heap), maxHeap, slices.Max(c.anonymous))
 }
 
 func BenchmarkWake(b *testing.B) {
