@@ -28,6 +28,10 @@ const (
 	mapType         = "application/vnd.torpor.map.v2"
 	packType        = "application/vnd.torpor.pack.v2"
 
+	// The manifest repeats these, so that a tag whose config is lost still has an owner.
+	idAnnotation     = "torpor.vm/snapshot-id"
+	writerAnnotation = "torpor.vm/snapshot-writer"
+
 	pageSize    = pagemap.PageSize
 	framePieces = frame.MaxData / pageSize
 
@@ -90,7 +94,7 @@ func (c config) manifest(blob ledger.Blob) v1.Manifest {
 	m := v1.Manifest{
 		SchemaVersion: 2, MediaType: types.OCIManifestSchema1, ArtifactType: artifactType,
 		Config:      v1.Descriptor{MediaType: configType, Digest: blob.Digest, Size: blob.Size},
-		Annotations: map[string]string{"org.opencontainers.image.created": c.Created.Format(time.RFC3339)},
+		Annotations: map[string]string{"org.opencontainers.image.created": c.Created.Format(time.RFC3339), idAnnotation: c.ID, writerAnnotation: c.Writer},
 	}
 	for _, l := range c.Layers {
 		m.Layers = append(m.Layers, l.descriptor())
@@ -102,7 +106,7 @@ func (c config) manifest(blob ledger.Blob) v1.Manifest {
 func (c config) seal(plain []byte, key keyring.Key) (stored []byte, err error) {
 	if stored = plain; key.ID != "" {
 		var sealed bytes.Buffer
-		if err := frame.Write(&sealed, key, bytes.NewReader(plain)); err != nil {
+		if err := frame.Write(&sealed, key.ForConfig(), bytes.NewReader(plain)); err != nil {
 			return nil, err
 		}
 		stored, err = json.Marshal(config{Snapshot: Snapshot{Version: c.Version, ID: c.ID, Writer: c.Writer, Created: c.Created}, Key: key.ID, Sealed: sealed.Bytes()})
@@ -117,7 +121,7 @@ func (c config) unseal(key keyring.Key) (config, error) {
 	if key.ID == "" {
 		return c, nil
 	}
-	frames, err := frame.NewReader(bytes.NewReader(c.Sealed), key)
+	frames, err := frame.NewReader(bytes.NewReader(c.Sealed), key.ForConfig())
 	if err != nil {
 		return c, err
 	}

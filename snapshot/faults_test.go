@@ -209,15 +209,52 @@ func TestCredentialsAreTriedInTurnAndRenewed(t *testing.T) {
 	}
 }
 
+type unreadKeychain struct{}
+
+func (unreadKeychain) Resolve(authn.Resource) (authn.Authenticator, error) {
+	return nil, os.ErrDeadlineExceeded
+}
+
 func TestWhatARegistryTellsAStrangerProvesNoAbsence(t *testing.T) {
 	r := newRig(t)
-	r.caller.Keychains = []authn.Keychain{registry.Logins{r.server.Address: {Username: "node", Password: "expired"}}}
-	r.server.Break(func(w http.ResponseWriter, request *http.Request) bool {
-		w.Header().Set("WWW-Authenticate", `Basic realm="test"`)
-		_, _, known := request.BasicAuth()
-		return (known || request.URL.Path == "/v2/") && testenv.Status(http.StatusUnauthorized)(w, request)
-	})
-	if _, err := r.Lookup(t.Context(), "desk", ""); err == nil || errors.Is(err, ErrAbsent) {
+	for _, keychain := range []authn.Keychain{registry.Logins{r.server.Address: {Username: "node", Password: "expired"}}, unreadKeychain{}} {
+		r.caller.Keychains = []authn.Keychain{keychain}
+		r.server.Break(nil)
+		if _, err := r.Lookup(t.Context(), "desk", ""); !errors.Is(err, ErrAbsent) {
+			t.Errorf("where everyone is a stranger: %v", err)
+		}
+		r.server.Break(func(w http.ResponseWriter, request *http.Request) bool {
+			w.Header().Set("WWW-Authenticate", `Basic realm="test"`)
+			_, _, known := request.BasicAuth()
+			return (known || request.URL.Path == "/v2/") && testenv.Status(http.StatusUnauthorized)(w, request)
+		})
+		if _, err := r.Lookup(t.Context(), "desk", ""); err == nil || errors.Is(err, ErrAbsent) || r.Retire(t.Context(), "desk", mine) == nil {
+			t.Error(err)
+		}
+	}
+}
+
+func TestATagWhoseConfigIsLostCanStillBeReplacedByItsOwner(t *testing.T) {
+	r := newRig(t)
+	g := newGuest(t, 1, mib)
+	lose := func() {
+		stored, _ := r.hibernate(g)
+		var manifest struct{ Config struct{ Digest string } }
+		testenv.Must(t, json.Unmarshal(testenv.Value(os.ReadFile(r.server.Blob(stored.Digest)))(t), &manifest))
+		testenv.Must(t, os.Remove(r.server.Blob(manifest.Config.Digest)))
+		if found, err := r.Lookup(t.Context(), "desk", ""); !errors.Is(err, ErrDamaged) || found.ID != stored.ID {
+			t.Fatal(found.ID, err)
+		}
+	}
+	lose()
+	if _, err := r.Push(t.Context(), "desk", g.dir, Lineage{Writer: "them"}); !errors.Is(err, ErrConflict) {
+		t.Error(err)
+	}
+	testenv.Value(r.Push(t.Context(), "desk", g.dir, mine))(t)
+	r.wantStored("desk", g)
+	lose()
+	testenv.Must(t, r.Retire(t.Context(), "desk", mine))
+	if _, err := r.Lookup(t.Context(), "desk", ""); !errors.Is(err, ErrAbsent) {
 		t.Error(err)
 	}
 }

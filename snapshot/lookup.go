@@ -26,7 +26,7 @@ import (
 var ErrDamaged = registry.ErrDamaged
 
 // Lookup returns the VM's snapshot with the given digest or, if that is empty,
-// the one that its tag names.
+// the one that its tag names. With ErrDamaged, only its ID and Writer are set.
 func (r *Remote) Lookup(ctx context.Context, vm, digest string) (stored Stored, err error) {
 	err = r.use(ctx, vm, transport.PullScope, func(s *registry.Session) error {
 		var ref name.Reference = s.Repository.Tag(tag)
@@ -34,6 +34,9 @@ func (r *Remote) Lookup(ctx context.Context, vm, digest string) (stored Stored, 
 			ref = s.Repository.Digest(digest)
 		}
 		h, err := readHead(ctx, s, ref)
+		if stored = (Stored{}); errors.Is(err, ErrDamaged) {
+			stored.ID, stored.Writer = h.config.ID, h.config.Writer
+		}
 		if err != nil {
 			return err
 		}
@@ -41,11 +44,13 @@ func (r *Remote) Lookup(ctx context.Context, vm, digest string) (stored Stored, 
 		if err != nil {
 			return err
 		}
-		stored, err = h.open(ring)
+		if stored, err = h.open(ring); err != nil {
+			stored = Stored{}
+		}
 		return unreadable(err)
 	})
 	if err != nil {
-		return Stored{}, fmt.Errorf("look up %s: %w", r.Reference(vm), err)
+		return stored, fmt.Errorf("look up %s: %w", r.Reference(vm), err)
 	}
 	return stored, nil
 }
@@ -88,6 +93,7 @@ func readHead(ctx context.Context, s *registry.Session, ref name.Reference) (hea
 	case size < 0 || size > maxDescription:
 		return h, unreadable(fmt.Errorf("its description is larger than %d MiB", maxDescription>>20))
 	}
+	h.config.ID, h.config.Writer = h.manifest.Annotations[idAnnotation], h.manifest.Annotations[writerAnnotation]
 	var data []byte
 	err = s.Read(ctx, h.manifest.Config.Digest, h.manifest.Config.Size, func(blob io.Reader) (err error) {
 		data, err = io.ReadAll(blob)

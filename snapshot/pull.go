@@ -29,7 +29,7 @@ const (
 func (r *Remote) Pull(ctx context.Context, vm string, stored Stored, dir string) error {
 	partial := dir + PartialSuffix
 	err := r.use(ctx, vm, transport.PullScope, func(s *registry.Session) error { return r.newPull(s, stored).fill(ctx, partial) })
-	if errors.Is(err, ErrUnreadable) {
+	if errors.Is(err, ErrUnreadable) || errors.Is(err, syscall.ENOSPC) {
 		err = errors.Join(err, os.RemoveAll(partial))
 	}
 	if err != nil {
@@ -69,8 +69,9 @@ func (p *pull) fill(ctx context.Context, dir string) (err error) {
 	if err != nil {
 		return err
 	}
-	if need := p.stored.DataBytes - p.files.allocated(); need > free {
-		return &os.PathError{Op: fmt.Sprintf("find %d MiB, with %d free, for", need>>20, free>>20), Path: dir, Err: syscall.ENOSPC}
+	// Running guests share the disk, so some of it stays theirs.
+	if p.room = free - free/16; p.stored.DataBytes-p.files.allocated() > p.room {
+		return p.noRoom(dir)
 	}
 	for n, f := range p.files {
 		if err := f.Truncate(p.stored.Files[n].Size); err != nil {
@@ -93,6 +94,10 @@ func (p *pull) fill(ctx context.Context, dir string) (err error) {
 		}
 	}
 	return durable.Write(filepath.Join(dir, descriptionFile), p.stored.Snapshot)
+}
+
+func (p *pull) noRoom(path string) error {
+	return &os.PathError{Op: fmt.Sprintf("write more than the %d MiB that there is room for in", p.room>>20), Path: path, Err: syscall.ENOSPC}
 }
 
 // claim empties dir unless it holds part of the same snapshot. Nothing in it was

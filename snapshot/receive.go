@@ -37,6 +37,8 @@ type pull struct {
 	meter  *meter
 	files  files
 	book   *ledger.Ledger
+	// room is how much may be written.
+	room int64
 
 	amendment []byte
 	// starts has the position of each pack's first piece in home, and then its length.
@@ -321,15 +323,3 @@ func (p *pull) copyRepeats(ctx context.Context, base io.Reader) error {
 	}
 	return errors.Join(w.err, flush())
 }
-
-// into is where the numbered file is written.
-func (p *pull) into(file int) io.WriterAt {
-	if p.files == nil {
-		return nowhere{}
-	}
-	return p.files[file]
-}
-
-type nowhere struct{}
-
-func (nowhere) WriteAt(data []byte, _ int64) (int, error) { return len(data), nil }

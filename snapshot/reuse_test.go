@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"encoding/binary"
+	"encoding/hex"
 	"fmt"
 	"net/http"
 	"os"
@@ -111,6 +112,23 @@ func TestLimitsHoldAfterAnyNumberOfCycles(t *testing.T) {
 		"shrinking": func(g *guest, _ int) {
 			for range 200 {
 				clear(g.anyPage())
+			}
+		},
+		"noise among logs is freed": func(g *guest, cycle int) {
+			for n := range len(g.memory) / pageSize {
+				switch page := g.page(n); {
+				case n%10 == 0 && cycle%4 == 0:
+					g.scramble(page)
+				case n%10 == 0 && cycle%4 == 2:
+					g.scramble(page)
+					copy(page, hex.EncodeToString(page))
+				case n%10 == 0:
+					clear(page)
+				case cycle%2 == 0:
+					for line := page; len(line) > 0; {
+						line = line[copy(line, fmt.Sprintf("12:%02d INFO request served path=/api/v1/items/%d-%d status=200 agent=curl\n", n%60, cycle, n)):]
+					}
+				}
 			}
 		},
 		"the costly pages die": func(g *guest, cycle int) {

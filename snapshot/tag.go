@@ -36,6 +36,8 @@ func (by Lineage) superseded(ctx context.Context, s *registry.Session) (head, er
 	held, err := readHead(ctx, s, s.Repository.Tag(tag))
 	if errors.Is(err, ErrUnreadable) {
 		return held, fmt.Errorf("%w: %w", ErrConflict, err)
+	} else if errors.Is(err, ErrDamaged) && held.config.ID != "" {
+		err = nil
 	}
 	if c := held.config; err == nil && (c.ID == "" || c.Writer != by.Writer && c.ID != by.Parent) {
 		return held, fmt.Errorf("%w: it was saved by machine %.64q at %s", ErrConflict, c.Writer, c.Created.Format(time.RFC3339))

@@ -197,7 +197,10 @@ func TestWithoutTheKeyNothingCanBeChanged(t *testing.T) {
 		return err
 	}))
 	for says, spoil := range map[string]func(*config, *v1.Manifest){
-		"was changed":          func(c *config, _ *v1.Manifest) { c.Sealed[len(c.Sealed)/2]++ },
+		"was changed": func(c *config, _ *v1.Manifest) { c.Sealed[len(c.Sealed)/2]++ },
+		"not encrypted with": func(c *config, m *v1.Manifest) {
+			c.Sealed = testenv.Value(os.ReadFile(r.server.Blob(m.Layers[0].Digest.String())))(t)
+		},
 		"id or writer":         func(c *config, _ *v1.Manifest) { c.ID = older.ID },
 		"anyone may have":      func(c *config, _ *v1.Manifest) { c.Key = "" },
 		"type, size or digest": func(_ *config, m *v1.Manifest) { m.Layers[1].Digest = older.layers[1].Digest },

@@ -45,9 +45,23 @@ func (s *Stored) takeLayersV1(layers []v1.Descriptor) error {
 	return nil
 }
 
+type writerAt func([]byte, int64) (int, error)
+
+func (w writerAt) WriteAt(data []byte, offset int64) (int, error) { return w(data, offset) }
+
 func (p *pull) fetchV1(ctx context.Context) error {
+	// This format does not say how much it holds.
+	written := int64(0)
 	for n, file := range p.stored.Files {
-		if err := p.read(ctx, p.stored.layers[n], func(blob io.Reader) error { return readLayer(blob, p.into(n), file.Size) }); err != nil {
+		into := writerAt(func(data []byte, offset int64) (int, error) {
+			if written += int64(len(data)); p.files == nil {
+				return len(data), nil
+			} else if written > p.room {
+				return 0, p.noRoom(p.files[n].Name())
+			}
+			return p.files[n].WriteAt(data, offset)
+		})
+		if err := p.read(ctx, p.stored.layers[n], func(blob io.Reader) error { return readLayer(blob, into, file.Size) }); err != nil {
 			return fmt.Errorf("%s: %w", file.Name, err)
 		}
 	}

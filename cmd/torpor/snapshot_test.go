@@ -119,6 +119,14 @@ func TestVerifyFindsDamageInEitherCopy(t *testing.T) {
 	testenv.Flip(t, s.server.Blob(manifest.Layers[1].Digest), 40)
 	s.want("verify", false, "does not match its digest", "will push its own copy again")
 	s.want("gc --all", true, "kept")
+
+	// A guest that has run since must not build on the damage either.
+	s.editRecord("stage", `"live"`)
+	s.want("verify", false, "will push its own copy again")
+
+	s.editRecord("stage", `"saved"`)
+	s.editRecord("snapshot", `{"id": "another"}`)
+	s.want("rm --local --force desk", false, "could then pass for the newest")
 }
 
 func TestOnlyForceRemovesTheLastCopy(t *testing.T) {

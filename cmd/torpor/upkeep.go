@@ -89,7 +89,8 @@ func (s *snapshots) verify(ctx context.Context, names []string) error {
 			})
 		}
 		o := all.add(h.name, inRegistry, "ok", h.stored.Bytes, err)
-		if whole && errors.Is(err, snapshot.ErrDamaged) && h.local.Pushed == s.remote.Reference(h.name) {
+		// Later snapshots would reuse the damaged blob. Another node's snapshot is not this one's to mend.
+		if errors.Is(err, snapshot.ErrDamaged) && h.local != nil && (h.local.RanPast(h.stored.Snapshot) || whole && h.stored.ID == h.local.ID) {
 			if err := h.local.Resend(ctx); err != nil {
 				o.Detail += "; " + err.Error()
 			} else {
@@ -127,6 +128,8 @@ func (s *snapshots) removeLocal(ctx context.Context, h holding, all *outcomes) {
 	switch {
 	case err == nil:
 		err = h.local.Drop(ctx)
+	case h.outdated(), s.force && h.local.Pushed == "" && h.inRegistry() && h.lookup != nil:
+		err = errors.New("an older snapshot in the registry could then pass for the newest; leave out --local to remove both")
 	case s.force:
 		err = h.local.GiveUp(ctx, func() error { return nil })
 	default:

@@ -101,6 +101,8 @@ func disposable(want Want, f Facts) bool {
 	switch {
 	case !f.Used || f.Stage == Finished:
 		return true
+	case f.Stage == Saved && f.Damaged && !f.Pushed && f.Registry && want != Delete:
+		return false
 	case want == Keep:
 		return f.Stage == Saved && (f.Pushed || f.Disowned) && !f.Local && !f.Unsure
 	case !f.Registry:

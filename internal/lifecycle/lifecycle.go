@@ -89,6 +89,8 @@ type Facts struct {
 	Local, Pushed bool
 	// Unsure means that the local snapshot could not be read, and may be whole.
 	Unsure bool
+	// Damaged means that it is there and not as it was saved, which someone may put right.
+	Damaged bool
 	// Sealed means that the local snapshot is as it was indexed, and Touched that
 	// it has been written to since.
 	Sealed, Touched bool

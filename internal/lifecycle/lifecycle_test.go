@@ -70,6 +70,7 @@ func TestDecideAndRender(t *testing.T) {
 		"files that were written to are checked":    {Run, with(asleep, func(f *Facts) { f.Touched = true }), Index, Creating, "checking"},
 		"progress comes before the last error":      {Sleep, with(failing(unpushed, Push, Registry), func(f *Facts) { f.Doing, f.Progress = Push, "half" }), Push, Hibernating, "; half; retrying"},
 		"a removed snapshot with no pod is let go":  {Keep, with(remote, func(f *Facts) { f.Pushed, f.Disowned = false, true }), Discard, "", ""},
+		"a damaged only copy outlasts its pod":      {Release, with(unpushed, func(f *Facts) { f.Local, f.Damaged = false, true }), Idle, Hibernated, ""},
 		"a wake under way is not hibernated":        {Sleep, with(asleep, func(f *Facts) { f.Doing = Restore }), Idle, Hibernating, "earlier request"},
 		"a save under way is not ready":             {Run, with(healthy, func(f *Facts) { f.Doing = Save }), Idle, Creating, "earlier request"},
 		"born asleep with a snapshot":               {Sleep, remote, Idle, Hibernated, ""},

@@ -2,11 +2,13 @@ package machine
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/dustin/go-humanize"
 
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/snapshot"
 )
@@ -74,6 +76,13 @@ func (m *Manager) keepBudget(ctx context.Context) {
 		}
 		wasOver = over
 	}
+}
+
+// couldFit reports whether dropping spare copies might make room for so many bytes.
+func (m *Manager) couldFit(bytes int64) bool {
+	copies, _ := Copies(m.Dir)
+	_, free, err := sparse.Space(m.Dir)
+	return err != nil || bytes <= free+Taken(slices.DeleteFunc(copies, func(c Copy) bool { return c.Pushed == "" }))
 }
 
 func (m *Manager) dropSpare(ctx context.Context, c Copy) bool {

@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,9 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/snapshot"
 )
+
+// maxOtherFile bounds a kernel, an initramfs or device state.
+const maxOtherFile = 1 << 30
 
 // snapshotFiles are in every snapshot, beside the driver's own.
 var snapshotFiles = []string{memoryFile, diskFile, kernelFile, initramfsFile}
@@ -72,7 +76,7 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 func (w *worker) consultRegistry(ctx context.Context, r record, in Intent) (record, error) {
 	stored, err := w.remote(in, nil).Lookup(ctx, w.name, "")
 	switch {
-	case errors.Is(err, snapshot.ErrAbsent):
+	case errors.Is(err, snapshot.ErrAbsent), errors.Is(err, snapshot.ErrDamaged) && stored.ID != "" && stored.ID == r.Snapshot.ID:
 		r.Snapshot = savedAs{ID: r.Snapshot.ID}
 		return r, nil
 	case errors.Is(err, snapshot.ErrUnreadable):
@@ -112,6 +116,12 @@ func identityOf(s snapshot.Snapshot) (identity, error) {
 	for _, name := range snapshotFiles {
 		if !slices.ContainsFunc(s.Files, func(f snapshot.File) bool { return f.Name == name }) {
 			return machine, fmt.Errorf("it has no %s", name)
+		}
+	}
+	for _, file := range s.Files {
+		most := map[string]int64{memoryFile: machine.Size.MemoryBytes, diskFile: min(machine.Size.DiskBytes, MaxDisk)}[file.Name]
+		if most = cmp.Or(most, maxOtherFile); file.Size > most {
+			return machine, fmt.Errorf("its %s has %d bytes, and that of such a machine at most %d", file.Name, file.Size, most)
 		}
 	}
 	return machine, machine.check()

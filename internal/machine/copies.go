@@ -124,9 +124,7 @@ func disowned(dir string) bool {
 func (c Copy) parts() []string { return []string{c.Dir, c.Dir + snapshot.PartialSuffix} }
 
 // RanPast reports whether the VM has newer state than the given snapshot, which it descends from.
-func (c Copy) RanPast(s snapshot.Snapshot) bool {
-	return (s.Writer == c.record.ID || s.ID == c.record.Parent) && s.ID != c.ID
-}
+func (c Copy) RanPast(s snapshot.Snapshot) bool { return c.record.ranPast(s) }
 
 // CheckSpare returns nil only if the registry is seen to hold the whole snapshot now.
 func (c Copy) CheckSpare(ctx context.Context, remote *snapshot.Remote) error {
@@ -156,7 +154,7 @@ func (c Copy) change(ctx context.Context, do func() error) error {
 	now, err := readCopy(filepath.Dir(c.Dir))
 	if err != nil {
 		return err
-	} else if !now.Saved || now.ID != c.ID || now.Pushed != c.Pushed {
+	} else if now.Saved != c.Saved || now.ID != c.ID || now.Pushed != c.Pushed {
 		return fmt.Errorf("%s has woken or changed meanwhile", c.Name)
 	}
 	return do()
@@ -166,6 +164,9 @@ func (c Copy) change(ctx context.Context, do func() error) error {
 func (c Copy) Drop(ctx context.Context) error { return c.change(ctx, c.remove) }
 
 func (c Copy) remove() error {
+	if !c.Saved {
+		return fmt.Errorf("%s is awake", c.Name)
+	}
 	if err := snapshot.Revoke(c.Dir); err != nil && !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
@@ -186,7 +187,8 @@ func (c Copy) GiveUp(ctx context.Context, first func() error) error {
 	})
 }
 
-// Resend has the node push the whole snapshot again, and keep it until then.
+// Resend has the node push the whole VM, now if it is saved and otherwise when it
+// is, and keep its copy until then.
 func (c Copy) Resend(ctx context.Context) error {
 	return c.change(ctx, func() error { return errors.Join(snapshot.Forget(c.Dir), c.disown()) })
 }

@@ -59,8 +59,11 @@ func (w *worker) discard(ctx context.Context, in Intent) error {
 		if err == nil && held.ID == r.Snapshot.ID {
 			err = w.remote(in, nil).Confirm(ctx, w.name, held)
 		}
-		older := err == nil && held.ID != r.Snapshot.ID && (held.Writer == r.ID || held.ID == r.Parent)
-		if older || errors.Is(err, snapshot.ErrAbsent) || errors.Is(err, snapshot.ErrUnreadable) || errors.Is(err, snapshot.ErrDamaged) {
+		resend := r.ranPast(held.Snapshot)
+		if errors.Is(err, snapshot.ErrDamaged) && held.ID != "" {
+			resend, err = resend || held.ID == r.Snapshot.ID, nil
+		}
+		if resend || errors.Is(err, snapshot.ErrAbsent) || errors.Is(err, snapshot.ErrUnreadable) {
 			r.Snapshot = savedAs{ID: r.Snapshot.ID}
 			return w.store(r)
 		} else if err != nil {

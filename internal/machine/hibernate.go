@@ -17,6 +17,21 @@ import (
 // an index. It is set aside while the guest runs, in case the disk fills.
 func (i identity) headroom() int64 { return 32<<20 + i.Size.MemoryBytes/64 }
 
+// setAside follows what the disk holds, since the index covers that too. It never
+// takes the last of the room, and a guest runs whether or not it works.
+func (w *worker) setAside() {
+	need, held := w.record.Machine.headroom(), int64(0)
+	if disk, err := os.Stat(w.path(dataDir, diskFile)); err == nil {
+		need += sparse.Allocated(disk) / 64
+	}
+	if info, err := os.Stat(w.path(headroomFile)); err == nil {
+		held = info.Size()
+	}
+	if _, free, _ := sparse.Space(w.path()); need > held && free > need-held+1<<20 {
+		_ = sparse.Reserve(w.path(headroomFile), need)
+	}
+}
+
 // save makes the machine's own files a snapshot. If it cannot, the guest runs on.
 func (w *worker) save(ctx context.Context, in Intent) error {
 	// Without room, the guest is not even paused.

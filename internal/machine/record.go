@@ -113,6 +113,11 @@ func (r record) openSnapshot(dir string) (snapshot.Snapshot, snapshot.Seal, erro
 	return s, seal, err
 }
 
+// ranPast reports whether the machine has newer state than a snapshot that it descends from.
+func (r record) ranPast(s snapshot.Snapshot) bool {
+	return s.ID != "" && (s.Writer == r.ID || s.ID == r.Parent) && (r.Stage != lifecycle.Saved || s.ID != r.Snapshot.ID)
+}
+
 func (r record) lineage() snapshot.Lineage { return snapshot.Lineage{Writer: r.ID, Parent: r.Parent} }
 
 func (i identity) mac() net.HardwareAddr {

@@ -17,7 +17,6 @@ import (
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm"
 )
@@ -142,9 +141,6 @@ func (w *worker) start(r record, wanted Spec, create func(vm.Spec) (vm.Instance,
 		return err
 	}
 	if err := os.MkdirAll(w.path(runDir), 0o700); err != nil {
-		return err
-	}
-	if err := sparse.Reserve(w.path(headroomFile), r.Machine.headroom()); err != nil {
 		return err
 	}
 	group, err := w.Cgroups.Ensure(r.ID, cgroup.Limits{MilliCPURequest: wanted.MilliCPURequest, MilliCPULimit: wanted.MilliCPULimit, MemoryBytes: memoryLimit(r.Machine)})

@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"errors"
 	"fmt"
 	"time"
 
@@ -62,7 +63,8 @@ func (w *worker) facts(pod *claimant) lifecycle.Facts {
 	f := lifecycle.Facts{
 		Stage: r.Stage, VM: w.presence, Owned: r.Pod.UID == pod.Pod.UID, Used: r.used(),
 		Registry: w.Remote != nil, Local: w.localErr == nil, Pushed: w.pushed(),
-		Unsure: unsure(w.localErr), Sealed: w.seal == snapshot.Sealed, Touched: w.seal == snapshot.Touched, Disowned: w.disowned,
+		Unsure: unsure(w.localErr), Damaged: errors.Is(w.localErr, snapshot.ErrUnreadable),
+		Sealed: w.seal == snapshot.Sealed, Touched: w.seal == snapshot.Touched, Disowned: w.disowned,
 		Address: w.heard.address, Agent: w.heard.agent, Settling: w.settling, Wait: r.Wait, ExitCode: r.ExitCode, Cause: r.Cause,
 		Doing: w.doing.step, Progress: w.progress, Problem: w.problem, Since: pod.since,
 	}

@@ -280,6 +280,15 @@ func TestTheBudgetDropsTheOldestSpareAndNeverAnOnlyCopy(t *testing.T) {
 	}
 }
 
+func onSmallDisk(t *testing.T, size int64) func(*machine.Config) {
+	disk := testenv.SmallDisk(t, size)
+	return func(c *machine.Config) {
+		c.Dir, c.Boot.Kernel = filepath.Join(disk, "vms"), filepath.Join(disk, "kernel")
+		c.Boot.Initramfs = c.Boot.Kernel
+		testenv.Must(t, os.WriteFile(c.Boot.Kernel, []byte("kernel"), 0o600))
+	}
+}
+
 // fillDisk takes all the room that is left.
 func fillDisk(t *testing.T, dir string) (empty func()) {
 	f := testenv.Value(os.CreateTemp(dir, "filler"))(t)
@@ -294,12 +303,8 @@ func fillDisk(t *testing.T, dir string) (empty func()) {
 
 func TestAFullDiskStopsNeitherAHibernationNorADeletion(t *testing.T) {
 	t.Parallel()
-	disk := testenv.SmallDisk(t, 128*mib)
-	n := newNode(t, withRegistry(t, testenv.NewRegistry(t)), func(c *machine.Config) {
-		c.Dir, c.Boot.Kernel = filepath.Join(disk, "vms"), filepath.Join(disk, "kernel")
-		c.Boot.Initramfs = c.Boot.Kernel
-		testenv.Must(t, os.WriteFile(c.Boot.Kernel, []byte("kernel"), 0o600))
-	})
+	n := newNode(t, withRegistry(t, testenv.NewRegistry(t)), onSmallDisk(t, 128*mib))
+	disk := filepath.Dir(n.config.Dir)
 	id := n.run("a")
 	n.run("b", named("b"))
 	work := n.work("a", mib)
@@ -314,7 +319,7 @@ func TestAFullDiskStopsNeitherAHibernationNorADeletion(t *testing.T) {
 
 	// Without that room the guest is not paused, and the save follows once there is some.
 	status, _ := n.Status("a")
-	testenv.Must(t, os.Remove(n.data(status, "../headroom")))
+	testenv.Must(t, os.RemoveAll(n.data(status, "../headroom")))
 	empty := fillDisk(t, disk)
 	n.Set(pod("a", lifecycle.Sleep))
 	n.await("a", lifecycle.Hibernating, "no space left")
@@ -361,4 +366,28 @@ func TestAnotherProcessCanRemoveOrResendASnapshot(t *testing.T) {
 	if _, err := one.config.Remote.Lookup(t.Context(), "desk", ""); !errors.Is(err, snapshot.ErrAbsent) {
 		t.Error(err)
 	}
+}
+
+func TestASnapshotThatCouldNeverFitIsRefusedAndCostsNoSpareCopy(t *testing.T) {
+	server, one, _ := twoNodes(t)
+	small := newNode(t, withRegistry(t, server), onSmallDisk(t, 48*mib))
+	small.run("spare", named("spare"))
+	small.Set(pod("spare", lifecycle.Sleep, named("spare")))
+	small.await("spare", lifecycle.Hibernated, "")
+
+	one.run("a")
+	status, _ := one.Status("a")
+	testenv.Must(t, os.WriteFile(one.data(status, "disk"), bytes.Repeat([]byte{1}, machine.MinDisk), 0o600))
+	one.leave("a", lifecycle.Release)
+	small.Set(pod("b", lifecycle.Run))
+	small.await("b", lifecycle.Creating, "would not fit even without")
+	small.leave("b", lifecycle.Delete)
+	small.awaitKept("spare")
+
+	one.run("c")
+	status, _ = one.Status("c")
+	testenv.Must(t, os.Truncate(one.data(status, "disk"), machine.MinDisk+1))
+	one.leave("c", lifecycle.Release)
+	small.Set(pod("d", lifecycle.Run))
+	small.await("d", lifecycle.Failed, "that of such a machine at most")
 }

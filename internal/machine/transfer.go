@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/google/go-containerregistry/pkg/authn"
@@ -160,6 +161,8 @@ func (w *worker) pull(ctx context.Context, in Intent) error {
 	}
 	if errors.Is(err, snapshot.ErrUnreadable) {
 		return unusable(err)
+	} else if errors.Is(err, syscall.ENOSPC) && !w.couldFit(stored.DataBytes) {
+		return because(lifecycle.Storage, fmt.Errorf("the snapshot's %s would not fit even without the node's spare copies", size(stored.DataBytes)))
 	} else if err != nil {
 		return transferFailed(err)
 	}

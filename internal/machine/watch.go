@@ -54,6 +54,7 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 	if in.Want != lifecycle.Run || w.record.Stage != lifecycle.Live || w.presence == lifecycle.Paused {
 		return lookAgain
 	}
+	w.setAside()
 	if w.watch == nil {
 		// A guest that was taken back may have lost its lease, or the node its subnet.
 		address, _, err := w.connect()

@@ -86,7 +86,7 @@ func (c *Client) Use(ctx context.Context, a Access, use func(*Session) error) er
 	for _, keychain := range slices.Concat([]authn.Keychain{authn.DefaultKeychain}, a.Keychains) {
 		auth, err := authn.Resolve(ctx, keychain, a.Repository)
 		if err != nil {
-			unread = errors.Join(unread, fmt.Errorf("credentials were left out: %w", err))
+			unread = errors.Join(unread, fmt.Errorf("credentials were left out: %s", err.Error()))
 		} else if auth != authn.Anonymous {
 			if denied = try(auth); !isDenied(denied) {
 				return denied
@@ -94,9 +94,14 @@ func (c *Client) Use(ctx context.Context, a Access, use func(*Session) error) er
 		}
 	}
 	err := try(authn.Anonymous)
-	// Some registries tell a stranger that a private repository does not exist.
-	if isDenied(err) || denied != nil && IsAbsent(err) {
+	if isDenied(err) {
 		return errors.Join(cmp.Or(denied, err), unread)
+	}
+	// Some registries tell a stranger that a private repository does not exist.
+	if doubt := errors.Join(denied, unread); doubt != nil && IsAbsent(err) {
+		if challenge, err := transport.Ping(ctx, a.Repository.Registry, c.transport); err != nil || challenge.Scheme != "" {
+			return doubt
+		}
 	}
 	return err
 }

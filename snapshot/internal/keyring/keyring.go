@@ -29,6 +29,14 @@ type Key struct {
 	// ID names the key without revealing it.
 	ID     string
 	secret []byte
+	config bool
+}
+
+// ForConfig returns the key as it seals a config. A guest chooses what its packs
+// hold, so a pack must never pass for one.
+func (k Key) ForConfig() Key {
+	k.config = true
+	return k
 }
 
 // Ring lists the keys that open snapshots. New ones get the first.
@@ -95,7 +103,11 @@ func (k Key) Cipher(salt []byte) (cipher.AEAD, error) {
 	if k.ID == "" {
 		return nil, nil
 	}
-	block, err := aes.NewCipher(k.derive(salt, "torpor snapshot blob"))
+	purpose := "torpor snapshot layer"
+	if k.config {
+		purpose = "torpor snapshot config"
+	}
+	block, err := aes.NewCipher(k.derive(salt, purpose))
 	if err != nil {
 		return nil, err
 	}

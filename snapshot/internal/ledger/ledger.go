@@ -10,11 +10,11 @@ package ledger
 import (
 	"crypto/rand"
 	"errors"
-	"math/bits"
 	"os"
 	"path/filepath"
 
 	"github.com/minio/highwayhash"
+	"github.com/minio/minlz"
 
 	"github.com/torpor/torpor/snapshot/internal/pagemap"
 )
@@ -93,12 +93,13 @@ type Piece struct {
 }
 
 // Describe lists the pieces in a frame that takes stored bytes. Pieces are
-// compressed together, so those bytes are shared out by how varied each looks.
+// compressed together, so those bytes are shared out by how a sample of each compresses.
 func (l *Ledger) Describe(frame []byte, stored int) []Piece {
 	pieces, total := make([]Piece, len(frame)/pagemap.PageSize), 0
+	room := make([]byte, 0, 4*sampleSize)
 	for n := range pieces {
 		page := frame[n*pagemap.PageSize:][:pagemap.PageSize]
-		pieces[n] = Piece{l.Address(page), variety(page)}
+		pieces[n] = Piece{l.Address(page), weight(page, room)}
 		total += int(pieces[n].Cost)
 	}
 	shared, seen := 0, 0
@@ -110,15 +111,12 @@ func (l *Ledger) Describe(frame []byte, stored int) []Piece {
 	return pieces
 }
 
-// variety counts the different bytes in a sample. The stride is prime, so that
-// it does not fall on the same field of every record.
-func variety(page []byte) (count uint16) {
-	var seen [4]uint64
-	for n := 0; n < len(page); n += 37 {
-		seen[page[n]>>6] |= 1 << (page[n] & 63)
-	}
-	for _, word := range seen {
-		count += uint16(bits.OnesCount64(word))
-	}
-	return count
+const sampleSize = 512
+
+// weight is the cube of the sample's ratio, because what repeats within a small
+// sample repeats far more within a frame.
+func weight(page, room []byte) uint16 {
+	sample := append(append(room, page[1024:][:sampleSize/2]...), page[2560:][:sampleSize/2]...)
+	packed, _ := minlz.Encode(sample[sampleSize:], sample, minlz.LevelFastest) // Fails only for megabytes.
+	return uint16(1 + len(packed)*len(packed)*len(packed)>>15)
 }
