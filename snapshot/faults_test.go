@@ -30,12 +30,12 @@ func TestAnInterruptedPushKeepsTheOldSnapshotAndResendsNothing(t *testing.T) {
 	old, g := newGuest(t, 1, mib), newGuest(t, 2, 8*mib)
 	r.hibernate(old)
 
-	seen := r.watch(when(http.MethodPost, "/uploads/", after(5, unavailable)))
+	seen := r.watch(when(http.MethodPost, "/uploads/", after(2, unavailable)))
 	_, done, err := r.try(g.save("me"))
 	testenv.Refused(t, err, "503", "/vms/desk:hibernate")
 	first := seen.bytes()
-	if done.Changed < 4*mib {
-		t.Fatalf("only %d bytes were finished", done.Changed)
+	if done.Changed != 4*mib {
+		t.Fatalf("%d bytes were finished", done.Changed)
 	}
 	g.wantIn(g.dir)
 	r.wantStored("desk", old)

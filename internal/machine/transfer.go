@@ -159,11 +159,12 @@ func (w *worker) pull(ctx context.Context, in Intent) error {
 	if err != nil {
 		w.Metrics.Interrupted("pull", done.Moved)
 	}
-	if errors.Is(err, snapshot.ErrUnreadable) {
+	switch {
+	case errors.Is(err, snapshot.ErrUnreadable):
 		return unusable(err)
-	} else if errors.Is(err, syscall.ENOSPC) && !w.couldFit(stored.DataBytes) {
+	case errors.Is(err, syscall.ENOSPC) && !w.couldFit(stored.DataBytes):
 		return because(lifecycle.Storage, fmt.Errorf("the snapshot's %s would not fit even without the node's spare copies", size(stored.DataBytes)))
-	} else if err != nil {
+	case err != nil:
 		return transferFailed(err)
 	}
 	if errors.Is(w.localErr, snapshot.ErrUnreadable) {
