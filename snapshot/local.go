@@ -76,7 +76,7 @@ func openLocal(dir string) (local, error) {
 }
 
 func (l local) damaged(cause string) error {
-	return fmt.Errorf("%s: %w: %s (removing %s there accepts it as it is)", l.dir, ErrUnreadable, cause, ledger.Dir)
+	return fmt.Errorf("%s: %w: %s", l.dir, ErrUnreadable, cause)
 }
 
 // Inspect is Open, and also returns the seal. Its cost does not depend on the snapshot's size.

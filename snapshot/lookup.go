@@ -26,7 +26,8 @@ import (
 var ErrDamaged = registry.ErrDamaged
 
 // Lookup returns the VM's snapshot with the given digest or, if that is empty,
-// the one that its tag names. With ErrDamaged, only its ID and Writer are set.
+// the one that its tag names. With ErrDamaged, only its ID and Writer are set,
+// and with ErrUnreadable only its Key.
 func (r *Remote) Lookup(ctx context.Context, vm, digest string) (stored Stored, err error) {
 	err = r.use(ctx, vm, transport.PullScope, func(s *registry.Session) error {
 		var ref name.Reference = s.Repository.Tag(tag)
@@ -45,7 +46,7 @@ func (r *Remote) Lookup(ctx context.Context, vm, digest string) (stored Stored, 
 			return err
 		}
 		if stored, err = h.open(ring); err != nil {
-			stored = Stored{}
+			stored = Stored{Key: h.config.Key}
 		}
 		return unreadable(err)
 	})

@@ -40,10 +40,14 @@ func CheckName(vm string) error {
 	return nil
 }
 
-// CheckKeyFile says why Options.KeyFile could not be path.
-func CheckKeyFile(path string) error {
-	_, err := keyring.Read(path)
-	return err
+// KeyIDs reads a key file, and returns the ID of each key in order. That of the
+// line "unencrypted" is empty.
+func KeyIDs(path string) (ids []string, err error) {
+	ring, err := keyring.Read(path)
+	for _, key := range ring {
+		ids = append(ids, key.ID)
+	}
+	return ids, err
 }
 
 // Remote keeps the newest snapshot of each VM as <prefix>/<VM name>:hibernate.

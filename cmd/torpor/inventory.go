@@ -35,26 +35,19 @@ func (h holding) outdated() bool {
 	return h.lookup == nil && h.local != nil && h.local.RanPast(h.stored.Snapshot)
 }
 
-// copies allows a machine that is no node, if there is a registry to look at.
-func (s *settings) copies() ([]machine.Copy, error) {
-	copies, err := machine.Copies(s.machines())
-	if !errors.Is(err, os.ErrNotExist) {
-		return copies, err
-	} else if s.remote == nil {
-		return nil, fmt.Errorf("%s is not a node's state directory, and no registry is set; see --state-dir and --oci-registry", s.stateDir)
-	}
-	return nil, nil
-}
-
 // survey looks up the given names, or else all that the node and the registry
 // know. What keeps that list from being whole goes to warn.
 func (s *settings) survey(ctx context.Context, names []string, warn func(error)) ([]holding, error) {
 	for _, name := range names {
 		if err := snapshot.CheckName(name); err != nil {
-			return nil, fmt.Errorf("the VM name %w", err)
+			return nil, fmt.Errorf("give a VM name, as in the first column of `torpor snapshot ls`: %w", err)
 		}
 	}
-	copies, err := s.copies()
+	// A machine that is no node can still look at a registry.
+	copies, err := machine.Copies(s.machines())
+	if errors.Is(err, os.ErrNotExist) {
+		err = fmt.Errorf("%s is not a node's state directory (--state-dir), so no node's copies are seen", s.stateDir)
+	}
 	if err != nil && len(copies) == 0 && s.remote == nil {
 		return nil, err
 	} else if err != nil {

@@ -81,6 +81,9 @@ func (s *settings) listing(h holding) listing {
 		}
 		c := newListedCopy(state, s.remote.Reference(h.name), h.stored.Bytes, h.stored.Snapshot, h.lookup)
 		c.Digest, c.Format, c.Layers, c.DataBytes, c.Key = h.stored.Digest, h.stored.Format, h.stored.Layers, h.stored.DataBytes, h.stored.Key
+		if h.lookup != nil && c.Key != "" {
+			c.State = unknown // Most likely the command was not given the key.
+		}
 		l.Registry = c
 	}
 	return l
@@ -114,7 +117,7 @@ func (c *listedCopy) summary() string {
 }
 
 func (c *listedCopy) keyText() string {
-	if c == nil || c.Digest == "" {
+	if c == nil || c.Digest == "" && c.Key == "" {
 		return "-"
 	}
 	return cmp.Or(c.Key, "none")

@@ -107,7 +107,7 @@ func (s *settings) table() []setting {
 func (s *settings) storeTable() []setting {
 	return []setting{
 		{"state-dir", "TORPOR_STATE_DIR", "/var/lib/torpor", "holds records, disks, memory, snapshots and leases", into(&s.stateDir, absolute)},
-		{"snapshot-budget", "TORPOR_SNAPSHOT_BUDGET", "", "what saved VMs may take there before spare copies are dropped; half the file system if unset", into(&s.budget, quantity("0", "1Ei"))},
+		{"snapshot-budget", "TORPOR_SNAPSHOT_BUDGET", "", "what saved VMs may take there before spare copies are dropped; half the file system if unset", into(&s.budget, wholeBytes)},
 		{"snapshot-key-file", "TORPOR_SNAPSHOT_KEY_FILE", "", "keys that encrypt snapshots in the registry, one a line; the first is for new ones", into(&s.registry.KeyFile, keyFile)},
 		{"registry-ca", "TORPOR_REGISTRY_CA", "", "a PEM file of authorities to trust for registries, beside the host's", into(&s.registry.RootCAs, authorities)},
 		{"insecure-registries", "TORPOR_INSECURE_REGISTRIES", "", "registries that may use plain HTTP, as host[:port] with commas between", into(&s.registry.Insecure, list(registryHost))},

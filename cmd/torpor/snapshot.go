@@ -1,13 +1,18 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"os"
+	"strconv"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
+
+	"github.com/torpor/torpor/snapshot"
 )
 
 // snapshots is one run of a snapshot command.
@@ -44,16 +49,42 @@ func snapshotCommand() *cobra.Command {
 		return sub
 	}
 	add("ls [VM...]", "List snapshots", cobra.ArbitraryArgs, s.list).Aliases = []string{"list"}
-	add("inspect VM", "Show what a snapshot holds, and where it is", cobra.ExactArgs(1), s.inspect)
+	add("inspect VM", "Show what a snapshot holds, and where it is", counted(1, 1), s.inspect)
 	add("verify [VM...]", "Read every byte of each copy, and have the node replace a damaged one from the other", cobra.ArbitraryArgs, s.verify).
 		Flags().BoolVar(&s.local, "local", false, "only the node's copy")
-	rm := add("rm VM...", "Remove a VM's snapshot from the node and the registry", cobra.MinimumNArgs(1), s.remove).Flags()
+	rm := add("rm VM...", "Remove a VM's snapshot from the node and the registry", counted(1, math.MaxInt), s.remove).Flags()
 	rm.BoolVar(&s.local, "local", false, "only the node's copy")
 	rm.BoolVar(&s.force, "force", false, "even if that gives up the VM's state for good")
-	gc := add("gc", "Drop spare copies from the node, the oldest first, until it is within its budget", cobra.NoArgs, s.collect).Flags()
+	gc := add("gc", "Drop spare copies from the node, the oldest first, until it is within its budget", counted(0, 0), s.collect).Flags()
 	gc.BoolVar(&s.all, "all", false, "drop every spare copy")
 	gc.BoolVar(&s.dryRun, "dry-run", false, "only say what would be dropped")
+	add("keys", "Show the ID of each key in the key file", counted(0, 0), s.keys)
 	return cmd
+}
+
+func counted(least, most int) cobra.PositionalArgs {
+	return func(cmd *cobra.Command, args []string) error {
+		if len(args) < least || len(args) > most {
+			return fmt.Errorf("usage: %s", cmd.UseLine())
+		}
+		return nil
+	}
+}
+
+func (s *snapshots) keys(context.Context, []string) error {
+	if s.registry.KeyFile == "" {
+		return errors.New("no key file is set; see --snapshot-key-file")
+	}
+	ids, err := snapshot.KeyIDs(s.registry.KeyFile)
+	if err != nil {
+		return err
+	}
+	rows := [][]string{{"POSITION", "KEY"}}
+	for n := range ids {
+		ids[n] = cmp.Or(ids[n], "none")
+		rows = append(rows, []string{strconv.Itoa(n + 1), ids[n]})
+	}
+	return show(s.output, ids, rows)
 }
 
 // listings also returns an error if a copy could not be looked at.

@@ -38,7 +38,7 @@ func (s *store) path(name string) string { return filepath.Join(s.dir, "vms/slee
 
 // push does what the node would.
 func (s *store) push() {
-	remote := testenv.Value(snapshot.NewRemote(s.server.Address+"/vms", nil))(s)
+	remote := testenv.Value(snapshot.OpenRemote(s.server.Address+"/vms", snapshot.Options{KeyFile: os.Getenv("TORPOR_SNAPSHOT_KEY_FILE")}))(s)
 	saved := testenv.Value(snapshot.Open(s.path("data")))(s)
 	stored := testenv.Value(remote.Push(s.Context(), "desk", s.path("data"), snapshot.Lineage{Writer: saved.Writer}))(s)
 	s.editRecord("snapshot", fmt.Sprintf(`{"id": %q, "reference": %q, "digest": %q}`, stored.ID, remote.Reference("desk"), stored.Digest))
@@ -82,6 +82,7 @@ func TestListAndInspect(t *testing.T) {
 	s.want("inspect desk", true, "Namespace: team", "File: memory", "Digest: sha256:", "format 2, 2 layers")
 	s.want("inspect dsek", false, "no snapshot of dsek")
 	s.want("inspect ../desk", false, "lower-case letters")
+	s.want("inspect", false, "usage: snapshot inspect VM")
 	s.want("ls -o yaml", false, "--output", "table, json")
 
 	results, _, err := s.run("inspect desk -o json")
@@ -92,7 +93,7 @@ func TestListAndInspect(t *testing.T) {
 		t.Error(results)
 	}
 
-	s.want("ls --state-dir=/absent", true, "desk - ", "(stored)")
+	s.want("ls --state-dir=/absent", true, "desk - ", "(stored)", "warning: /absent is not")
 	s.want("ls --state-dir=/absent --oci-registry=", false, "/absent is not a node's state directory")
 	s.want("ls -o json --state-dir=/absent --oci-registry="+s.server.Address+"/empty", true, "[]")
 	s.server.Break(testenv.Status(http.StatusBadGateway))
@@ -117,6 +118,11 @@ func TestVerifyFindsDamageInEitherCopy(t *testing.T) {
 	var manifest struct{ Layers []struct{ Digest string } }
 	testenv.Must(t, json.Unmarshal(testenv.Value(os.ReadFile(s.server.Blob(stored.Digest)))(t), &manifest))
 	testenv.Flip(t, s.server.Blob(manifest.Layers[1].Digest), 40)
+	// With both copies damaged, neither is dropped.
+	testenv.Flip(t, s.path("data/disk"), 0)
+	s.want("verify", false, "2 of 2 failed")
+	s.want("gc --all", true, "kept", "does not match its digest")
+	testenv.Flip(t, s.path("data/disk"), 0)
 	s.want("verify", false, "does not match its digest", "will push its own copy again")
 	s.want("gc --all", true, "kept")
 
@@ -133,11 +139,11 @@ func TestOnlyForceRemovesTheLastCopy(t *testing.T) {
 	s := newStore(t)
 	s.want("rm desk", false, "--force")
 	s.want("rm --local desk", false, "may be the only copy", "--force")
-	s.want("gc --all", true, "kept", "frees 0 B")
+	s.want("gc --all", true, "kept", "Freed 0 B")
 	s.push()
 	s.want("rm desk", false, "--force")
 	s.want("rm desk --force --oci-registry=", false, "it is also in")
-	s.want("gc", true, "frees 0 B")
+	s.want("gc", true, "Freed 0 B")
 	s.want("gc --snapshot-budget=1 --dry-run", true, "spare")
 
 	s.server.Break(testenv.Status(http.StatusBadGateway))
@@ -160,4 +166,16 @@ func TestAnOutdatedTagNeedsNoForce(t *testing.T) {
 	s.want("ls", true, "(outdated)")
 	s.want("rm desk", true, "removed")
 	testenv.Value(os.Stat(s.path("data/memory")))(t)
+}
+
+func TestAMissingKeyIsNamedAndIsNotDamage(t *testing.T) {
+	s := newStore(t)
+	keys := filepath.Join(s.dir, "keys")
+	testenv.Must(t, os.WriteFile(keys, []byte(strings.Repeat("ab", 32)+"\nunencrypted\n"), 0o600))
+	t.Setenv("TORPOR_SNAPSHOT_KEY_FILE", keys)
+	s.push()
+	id := testenv.Value(snapshot.KeyIDs(keys))(t)[0]
+	s.want("keys", true, "1 "+id+" 2 none")
+	s.want("ls", true, "(stored) "+id)
+	s.want("ls --snapshot-key-file=", false, "unknown "+id, "--snapshot-key-file")
 }

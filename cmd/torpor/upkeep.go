@@ -58,6 +58,16 @@ func (s *snapshots) following(label string, do func(func(snapshot.Progress)) err
 	return do(func(p snapshot.Progress) { move(p.Done, p.Total) })
 }
 
+// checkSpare reads the registry's whole copy.
+func (s *snapshots) checkSpare(ctx context.Context, c machine.Copy) error {
+	if s.remote == nil {
+		return c.CheckSpare(ctx, nil)
+	}
+	return s.following(c.Name+" in the registry", func(progress func(snapshot.Progress)) error {
+		return c.CheckSpare(ctx, s.remote.For(snapshot.Caller{Progress: progress}))
+	})
+}
+
 func (s *snapshots) verify(ctx context.Context, names []string) error {
 	if s.local {
 		s.remote = nil
@@ -77,6 +87,8 @@ func (s *snapshots) verify(ctx context.Context, names []string) error {
 			})
 			if o := all.add(h.name, onNode, "ok", h.local.Bytes, err); err == nil && !compared {
 				o.Result, o.Detail = "unchecked", "it has no index yet, so only the lengths of its files are known to be right"
+			} else if err != nil && h.local.Pushed != "" {
+				o.Detail += "; the next wake pulls the registry's copy"
 			}
 			whole = err == nil
 		}
@@ -124,7 +136,7 @@ func (s *snapshots) removeLocal(ctx context.Context, h holding, all *outcomes) {
 		all.add(h.name, onNode, "absent", 0, nil)
 		return
 	}
-	err := h.local.CheckSpare(ctx, s.remote)
+	err := s.checkSpare(ctx, *h.local)
 	switch {
 	case err == nil:
 		err = h.local.Drop(ctx)
@@ -179,11 +191,8 @@ func (s *snapshots) collect(ctx context.Context, _ []string) error {
 		budget = 0
 	}
 	var all outcomes
-	move, end := s.bar("dropping spare copies")
-	excess, freed := machine.Taken(copies)-budget, int64(0)
-	move(0, excess)
 	taken := machine.Trim(copies, budget, func(c machine.Copy) bool {
-		if err := c.CheckSpare(ctx, s.remote); err != nil {
+		if err := s.checkSpare(ctx, c); err != nil {
 			all.add(c.Name, onNode, "kept", c.Bytes, nil).Detail = "it may be the only copy: " + err.Error()
 			return false
 		}
@@ -192,12 +201,13 @@ func (s *snapshots) collect(ctx context.Context, _ []string) error {
 		} else if all.add(c.Name, onNode, "removed", c.Bytes, c.Drop(ctx)).Result == failed {
 			return false
 		}
-		freed += c.Bytes
-		move(min(freed, excess), excess)
 		return true
 	})
-	end()
 	err = s.report(all)
-	fmt.Fprintf(s.aside, "That frees %s, and leaves %s of saved VMs on a budget of %s.\n", bytesText(freed), bytesText(taken), bytesText(budget))
+	summary := "Freed %s; saved VMs take %s.\n"
+	if s.dryRun {
+		summary = "This would free %s, and leave %s of saved VMs.\n"
+	}
+	fmt.Fprintf(s.aside, summary, bytesText(machine.Taken(copies)-taken), bytesText(taken))
 	return err
 }

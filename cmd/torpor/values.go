@@ -40,7 +40,7 @@ func existing(text string) (string, error) {
 }
 
 func keyFile(text string) (string, error) {
-	if err := snapshot.CheckKeyFile(text); err != nil {
+	if _, err := snapshot.KeyIDs(text); err != nil {
 		return "", err
 	}
 	return absolute(text)
@@ -137,6 +137,15 @@ func quantity(least, most string) func(string) (*resource.Quantity, error) {
 		}
 		return &q, nil
 	}
+}
+
+// wholeBytes refuses 100m, which is a tenth of a byte.
+func wholeBytes(text string) (*resource.Quantity, error) {
+	q, err := quantity("0", "1Ei")(text)
+	if err != nil || strings.HasSuffix(text, "m") {
+		return nil, errors.New("want a size from 0 to 1Ei, such as 200Gi")
+	}
+	return q, nil
 }
 
 func size(least, most int64) func(string) (int64, error) {

@@ -2,6 +2,7 @@ package machine
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -98,6 +99,10 @@ func (m *Manager) dropSpare(ctx context.Context, c Copy) bool {
 	err := c.CheckSpare(ctx, remote)
 	if err == nil {
 		err = c.Drop(ctx)
+	}
+	if errors.Is(err, snapshot.ErrDamaged) && c.Absence == nil {
+		w.tell(c.Pod, true, "RegistryCopyDamaged", "the node keeps its copy: %v", err)
+		signal(w.wake)
 	}
 	if err != nil {
 		m.Log.Debug("a local copy stays", "vm", c.Name, "reason", err)

@@ -126,18 +126,22 @@ func (c Copy) parts() []string { return []string{c.Dir, c.Dir + snapshot.Partial
 // RanPast reports whether the VM has newer state than the given snapshot, which it descends from.
 func (c Copy) RanPast(s snapshot.Snapshot) bool { return c.record.ranPast(s) }
 
-// CheckSpare returns nil only if the registry is seen to hold the whole snapshot now.
+// CheckSpare returns nil only if the registry's copy has just been read and found
+// whole. One that is damaged is marked to be sent again.
 func (c Copy) CheckSpare(ctx context.Context, remote *snapshot.Remote) error {
 	if remote == nil || c.Pushed != remote.Reference(c.Name) {
-		return errors.New("it has not been pushed to this registry")
+		return errors.New("it is still to be pushed to this registry")
 	}
 	held, err := remote.Lookup(ctx, c.Name, "")
-	if err != nil {
-		return err
-	} else if held.ID != c.ID {
+	if err == nil && held.ID != c.ID {
 		return fmt.Errorf("%s holds another snapshot", c.Pushed)
+	} else if err == nil {
+		err = remote.Verify(ctx, c.Name, held)
 	}
-	return remote.Confirm(ctx, c.Name, held)
+	if errors.Is(err, snapshot.ErrDamaged) && held.ID == c.ID && c.Absence == nil {
+		return errors.Join(err, c.Resend(ctx))
+	}
+	return err
 }
 
 // change calls do while the VM is still as it was listed, and no one else has its files.

@@ -254,7 +254,7 @@ func TestTheBudgetDropsTheOldestSpareAndNeverAnOnlyCopy(t *testing.T) {
 		one.await(name, state, says)
 	}
 	sleep("a", lifecycle.Hibernated, "")
-	testenv.Must(t, os.Remove(server.Largest())) // That makes the oldest an only copy.
+	testenv.Must(t, one.config.Remote.Remove(t.Context(), "a")) // That makes the oldest an only copy.
 	sleep("b", lifecycle.Hibernated, "")
 	sleep("c", lifecycle.Hibernated, "")
 	one.awaitKept("ac")
@@ -278,6 +278,22 @@ func TestTheBudgetDropsTheOldestSpareAndNeverAnOnlyCopy(t *testing.T) {
 		}
 		one.wantDisk(name, disks[name])
 	}
+}
+
+func TestASpareIsDroppedOnlyForACopyThatReadsWhole(t *testing.T) {
+	server, one, _ := twoNodes(t)
+	id := one.run("a")
+	disk := one.work("a", mib)
+	one.hibernate("a")
+	one.resume("a", id)
+	testenv.Flip(t, server.Largest(), 5000) // The next push reuses this blob unread.
+	one.config.Budget = 0
+	one.restart()
+	one.hibernate("a")
+	one.awaitEvent("RegistryCopyDamaged")
+	one.awaitEvent("LocalCopyDropped")
+	one.resume("a", id)
+	one.wantDisk("a", disk)
 }
 
 func onSmallDisk(t *testing.T, size int64) func(*machine.Config) {

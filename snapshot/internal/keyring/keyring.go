@@ -9,6 +9,7 @@ import (
 	"crypto/sha256"
 	"encoding/base64"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -59,20 +60,19 @@ func Read(path string) (Ring, error) {
 }
 
 func parse(text string) (ring Ring, err error) {
-	const advice = "`openssl rand -base64 32` makes one"
 	for n, line := range strings.Split(text, "\n") {
 		line, _, _ = strings.Cut(line, "#")
-		switch line = strings.TrimSpace(line); line {
-		case "":
-		case Unencrypted:
+		switch line = strings.TrimSpace(line); {
+		case line == "":
+		case strings.EqualFold(line, Unencrypted):
 			ring = append(ring, Key{})
 		default:
 			secret, err := hex.DecodeString(line)
 			if err != nil {
-				secret, err = base64.StdEncoding.DecodeString(line)
+				secret, err = base64.RawStdEncoding.DecodeString(strings.TrimRight(line, "="))
 			}
 			if err != nil || len(secret) != keySize {
-				return nil, fmt.Errorf("line %d is not a key of %d bytes in base64 or hexadecimal; %s", n+1, keySize, advice)
+				return nil, fmt.Errorf("line %d must be %d bytes in base64 or hexadecimal, with no quotes or name, or the word %s", n+1, keySize, Unencrypted)
 			}
 			key := Key{secret: secret}
 			key.ID = hex.EncodeToString(key.derive(nil, "torpor key id")[:8])
@@ -80,7 +80,7 @@ func parse(text string) (ring Ring, err error) {
 		}
 	}
 	if len(ring) == 0 {
-		return nil, fmt.Errorf("it has no key; %s", advice)
+		return nil, errors.New("it has no key; `openssl rand -base64 32` makes one")
 	}
 	return ring, nil
 }
@@ -95,7 +95,7 @@ func (r Ring) Find(id string) (Key, error) {
 	if id == "" {
 		return Key{}, fmt.Errorf("it is not encrypted, so anyone may have written it; to accept it, add the line %q to the key file", Unencrypted)
 	}
-	return Key{}, fmt.Errorf("it is encrypted with the key %.32q, which must be added to the key file", id)
+	return Key{}, fmt.Errorf("it is encrypted with the key %.32q, and opens once the file in --snapshot-key-file has that key", id)
 }
 
 // Cipher returns AES-256-GCM under a key of the salt's own, or nil for the zero Key.

@@ -23,7 +23,7 @@ func TestAKeyFileReadsTheSameHoweverItWasSaved(t *testing.T) {
 	const clean = inBase64 + "\nunencrypted\n"
 	want := testenv.Value(read(t, clean))(t)[0].ID
 	for _, text := range []string{
-		inHex + "\nunencrypted", "\ufeff" + clean, strings.ReplaceAll(clean, "\n", "\r\n"), strings.ReplaceAll(clean, "\n", "\r"),
+		inHex + "\nUnencrypted", strings.Replace(clean, "=", "", 1), "\ufeff" + clean, strings.ReplaceAll(clean, "\n", "\r\n"), strings.ReplaceAll(clean, "\n", "\r"),
 		"# new\n\n\t" + inBase64 + "  # since May\n unencrypted ",
 		testenv.Value(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(clean))(t),
 	} {
@@ -35,7 +35,7 @@ func TestAKeyFileReadsTheSameHoweverItWasSaved(t *testing.T) {
 
 func TestABadKeyFileIsRefusedWithoutShowingIt(t *testing.T) {
 	for text, says := range map[string]string{
-		"": "no key", "# none\n": "no key", "\n" + inBase64[4:]: "line 2", inHex + "01": "line 1", "hunter2": "openssl rand", strings.Repeat("#", 1<<17): "larger than 64 KiB",
+		"": "no key", "# none\n": "no key", "\n" + inBase64[4:]: "line 2", inHex + "01": "line 1", "hunter2": "word unencrypted", strings.Repeat("#", 1<<17): "larger than 64 KiB",
 	} {
 		_, err := read(t, text)
 		if testenv.Refused(t, err, says, "keys"); strings.Contains(err.Error(), "AQEB") || strings.Contains(err.Error(), "hunter2") {
