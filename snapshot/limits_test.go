@@ -24,9 +24,10 @@ type ledgerOnly struct {
 
 func (l *ledgerOnly) send(bytes int64, streams int) {
 	size := formatLimits.PackBytes(repack.Sum(l.packs).LiveBytes + bytes)
-	for range streams {
-		for left := bytes / int64(streams); left > 0; {
-			n := min(left, size+frame.MaxStored-1)
+	for stream := range streams {
+		left := bytes / int64(streams)
+		for limit := repack.FirstPack(size, left, stream, streams); left > 0; limit = size {
+			n := min(left, limit+frame.MaxStored-1)
 			l.packs, left, l.sent = append(l.packs, repack.Usage{Bytes: n, LiveBytes: n, Pieces: n / pageSize, LivePieces: n / pageSize}), left-n, l.sent+n
 		}
 	}

@@ -39,10 +39,11 @@ func (p *push) sendPacks(ctx context.Context, phase Phase, streams int, changed 
 	// One stream's failure does not end the others, whose packs the next attempt can use.
 	var sending errgroup.Group
 	var mu sync.Mutex
-	for _, stream := range p.layout.Place(p.taken, streams) {
+	for n, stream := range p.layout.Place(p.taken, streams) {
 		sending.Go(func() error {
-			for stream.Next < stream.End {
-				pack, rest, err := p.sendPack(ctx, stream, size, depth(streams))
+			first := repack.FirstPack(size, int64(stream.End-stream.Next)*pageSize, n, streams)
+			for limit := first; stream.Next < stream.End; limit = size {
+				pack, rest, err := p.sendPack(ctx, stream, limit, depth(streams))
 				if err != nil {
 					return err
 				}

@@ -50,6 +50,15 @@ func (l Limits) PackBytes(total int64) int64 {
 // Streams is how many uploads share the given pieces. Each ends with a pack that is not full.
 func (l Limits) Streams(pieces int64) int { return int(min(max(pieces/l.StreamPieces, 1), maxStreams)) }
 
+// FirstPack is the size of that of stream n, which has so many bytes to send. Long
+// streams would otherwise all wait for the registry to store their packs at once.
+func FirstPack(size, bytes int64, n, streams int) int64 {
+	if bytes < 2*size {
+		return size
+	}
+	return size * int64(n+1) / int64(streams)
+}
+
 // Sum adds up packs.
 func Sum(packs []Usage) (sum Usage) {
 	for _, p := range packs {
