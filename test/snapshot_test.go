@@ -127,7 +127,7 @@ func TestAPrivateRegistryAndEncryption(t *testing.T) {
 
 	// The command has Docker's configuration in place of the pod's secret.
 	testenv.Must(t, os.WriteFile(filepath.Join(dir, "config.json"), login, 0o600))
-	list := exec.CommandContext(r.ctx, "torpor", append([]string{"snapshot", "ls", "-o", "json", "--state-dir=" + r.dir.StateDir("node-2")}, settings...)...)
+	list := exec.CommandContext(r.ctx, "torpor", append([]string{"snapshot", "ls", "vk-default-private", "-o", "json", "--state-dir=" + r.dir.StateDir("node-2")}, settings...)...)
 	list.Env = append(os.Environ(), "DOCKER_CONFIG="+dir)
 	var listed []struct {
 		Name, Pod string
