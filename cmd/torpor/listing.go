@@ -7,8 +7,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/dustin/go-humanize"
-
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/snapshot"
 )
@@ -98,8 +96,6 @@ func (l listing) copies() (copies []*listedCopy) {
 	return copies
 }
 
-func bytesText(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
-
 func timeText(t time.Time) string {
 	if t.IsZero() {
 		return "-"
@@ -113,7 +109,7 @@ func (c *listedCopy) summary() string {
 	} else if c.Bytes == 0 {
 		return c.State
 	}
-	return fmt.Sprintf("%s (%s)", bytesText(c.Bytes), c.State)
+	return fmt.Sprintf("%s (%s)", machine.Bytes(c.Bytes), c.State)
 }
 
 func (c *listedCopy) keyText() string {
@@ -148,7 +144,7 @@ func (l listing) details() [][]string {
 				add("  "+fact.Label+":", "%s", fact.Text)
 			}
 			for _, file := range c.snapshot.Files {
-				add("  File:", "%s, %s", file.Name, bytesText(file.Size))
+				add("  File:", "%s, %s", file.Name, machine.Bytes(file.Size))
 			}
 		}
 		if c == l.Node {
@@ -158,7 +154,7 @@ func (l listing) details() [][]string {
 		}
 		if c.Digest != "" {
 			add("  Digest:", "%s", c.Digest)
-			add("  Content:", "format %d, %d layers, %s of pages that are not zero", c.Format, c.Layers, bytesText(c.DataBytes))
+			add("  Content:", "format %d, %d layers, %s of pages that are not zero", c.Format, c.Layers, machine.Bytes(c.DataBytes))
 			add("  Key:", "%s", c.keyText())
 		}
 		if c.Problem != "" {

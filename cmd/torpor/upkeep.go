@@ -39,7 +39,7 @@ func (o *outcomes) add(name, where, result string, bytes int64, err error) *outc
 func (s *snapshots) report(all outcomes) error {
 	rows, failures := [][]string{{"NAME", "COPY", "SIZE", "RESULT", "DETAIL"}}, 0
 	for _, o := range all {
-		rows = append(rows, []string{o.Name, o.Copy, bytesText(o.Bytes), o.Result, o.Detail})
+		rows = append(rows, []string{o.Name, o.Copy, machine.Bytes(o.Bytes), o.Result, o.Detail})
 		if o.Result == failed {
 			failures++
 		}
@@ -208,6 +208,6 @@ func (s *snapshots) collect(ctx context.Context, _ []string) error {
 	if s.dryRun {
 		summary = "This would free %s, and leave %s of saved VMs.\n"
 	}
-	fmt.Fprintf(s.aside, summary, bytesText(machine.Taken(copies)-taken), bytesText(taken))
+	fmt.Fprintf(s.aside, summary, machine.Bytes(machine.Taken(copies)-taken), machine.Bytes(taken))
 	return err
 }

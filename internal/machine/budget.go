@@ -108,9 +108,10 @@ func (m *Manager) dropSpare(ctx context.Context, c Copy) bool {
 		m.Log.Debug("a local copy stays", "vm", c.Name, "reason", err)
 		return false
 	}
-	w.tell(c.Pod, false, "LocalCopyDropped", "the node made room by dropping its copy of %s; a wake pulls %s", size(c.Bytes), c.Pushed)
+	w.tell(c.Pod, false, "LocalCopyDropped", "the node made room by dropping its copy of %s; a wake pulls %s", Bytes(c.Bytes), c.Pushed)
 	signal(w.wake)
 	return true
 }
 
-func size(bytes int64) string { return humanize.IBytes(uint64(max(bytes, 0))) }
+// Bytes is a size as people read it.
+func Bytes(bytes int64) string { return humanize.IBytes(uint64(max(bytes, 0))) }

@@ -19,7 +19,7 @@ func Describe(s snapshot.Snapshot) []Fact {
 		{"Namespace", m.Namespace},
 		{"Image", m.Image},
 		{"Image digest", m.Config.Digest},
-		{"Size", fmt.Sprintf("%d CPUs, %s of memory, %s of disk", m.Size.CPUs, size(m.Size.MemoryBytes), size(m.Size.DiskBytes))},
+		{"Size", fmt.Sprintf("%d CPUs, %s of memory, %s of disk", m.Size.CPUs, Bytes(m.Size.MemoryBytes), Bytes(m.Size.DiskBytes))},
 		{"Hypervisor", fmt.Sprintf("%s %s with %s, on %s", m.Platform.Hypervisor, m.Platform.Version, m.Platform.Accelerator, m.Platform.CPU)},
 	}
 }

@@ -64,7 +64,7 @@ func (w *worker) showing(work func(progress func(snapshot.Progress)) error) (sna
 			}
 			if p := latest.Load(); p.Total > 0 {
 				w.locked(func() {
-					w.progress = fmt.Sprintf("%s, %d%% of %s", p.Phase, 100*p.Done/p.Total, size(p.Total))
+					w.progress = fmt.Sprintf("%s, %d%% of %s", p.Phase, 100*p.Done/p.Total, Bytes(p.Total))
 					w.announce()
 				})
 			}
@@ -120,7 +120,7 @@ func (w *worker) push(ctx context.Context, in Intent) error {
 	}
 	signal(w.grown)
 	w.tell(in.Pod, false, "Pushed", "%s holds the snapshot after %s: of %s, %s had changed, and %s was sent",
-		r.Snapshot.Reference, took.Round(time.Millisecond), size(stored.DataBytes), size(done.Changed), size(done.Moved))
+		r.Snapshot.Reference, took.Round(time.Millisecond), Bytes(stored.DataBytes), Bytes(done.Changed), Bytes(done.Moved))
 	return nil
 }
 
@@ -163,7 +163,7 @@ func (w *worker) pull(ctx context.Context, in Intent) error {
 	case errors.Is(err, snapshot.ErrUnreadable):
 		return unusable(err)
 	case errors.Is(err, syscall.ENOSPC) && !w.couldFit(stored.DataBytes):
-		return because(lifecycle.Storage, fmt.Errorf("the snapshot's %s would not fit even without the node's spare copies", size(stored.DataBytes)))
+		return because(lifecycle.Storage, fmt.Errorf("the snapshot's %s would not fit even without the node's spare copies", Bytes(stored.DataBytes)))
 	case err != nil:
 		return transferFailed(err)
 	}
