@@ -20,18 +20,19 @@ import (
 // a port and changes it as taps come and go.
 var gatewayMAC = net.HardwareAddr{0x02, 0x74, 0x70, 0x00, 0x00, 0x01}
 
-const forwarding = "/proc/sys/net/ipv4/ip_forward"
+const settings = "/proc/sys/net/ipv4/"
 
 // Bridge is the link that a node's guests share.
 type Bridge struct {
 	link    netlink.Link
 	gateway netip.Addr
+	subnet  netip.Prefix
 }
 
-// Open creates the bridge if needed, gives it the gateway's address, and lets
-// the host route for it.
+// Open creates the bridge if needed, gives it the gateway's address and no
+// other, and lets the host route for it.
 func Open(name string, gateway netip.Prefix) (*Bridge, error) {
-	if err := checkUnused(name, gateway.Masked()); err != nil {
+	if err := CheckUnused(name, gateway.Masked()); err != nil {
 		return nil, err
 	}
 	link, err := ensure(&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: name, HardwareAddr: gatewayMAC, TxQLen: -1}})
@@ -42,16 +43,45 @@ func Open(name string, gateway netip.Prefix) (*Bridge, error) {
 	if err := errors.Join(netlink.AddrReplace(link, address), netlink.LinkSetUp(link)); err != nil {
 		return nil, fmt.Errorf("set up bridge %s: %w", name, err)
 	}
-	if now, _ := os.ReadFile(forwarding); strings.TrimSpace(string(now)) != "1" {
-		if err := os.WriteFile(forwarding, []byte("1"), 0); err != nil {
-			return nil, fmt.Errorf("route for guests: %w", err)
+	held, _ := netlink.AddrList(link, netlink.FAMILY_V4) // One that is missed goes at the next start.
+	for _, earlier := range held {
+		if !earlier.Equal(*address) {
+			// Removing an address can take later ones of its subnet with it.
+			err = errors.Join(err, netlink.AddrDel(link, &earlier), netlink.AddrReplace(link, address))
 		}
 	}
-	return &Bridge{link: link, gateway: gateway.Addr()}, nil
+	if err := errors.Join(err, tune("ip_forward", "1"), hearStrays(name)); err != nil {
+		return nil, fmt.Errorf("route for guests: %w", err)
+	}
+	return &Bridge{link: link, gateway: gateway.Addr(), subnet: gateway.Masked()}, nil
 }
 
-// checkUnused refuses a subnet that would cut the host off from another network.
-func checkUnused(name string, subnet netip.Prefix) error {
+func setting(name string) string {
+	now, _ := os.ReadFile(settings + name)
+	return strings.TrimSpace(string(now))
+}
+
+// tune writes only what differs, since a container may not write at all.
+func tune(name, value string) error {
+	if setting(name) == value {
+		return nil
+	}
+	return os.WriteFile(settings+name, []byte(value), 0)
+}
+
+// hearStrays lets in the DHCP request of a guest that still has the address of
+// another subnet. Of the host's and the link's check of sources the higher
+// number applies, and 2 is the loose one.
+func hearStrays(link string) error {
+	if setting("conf/all/rp_filter") == "0" {
+		return tune("conf/"+link+"/rp_filter", "0")
+	}
+	return tune("conf/"+link+"/rp_filter", "2")
+}
+
+// CheckUnused refuses a subnet that would cut the host off from a network that
+// is not on the named bridge.
+func CheckUnused(name string, subnet netip.Prefix) error {
 	addresses, err := netlink.AddrList(nil, netlink.FAMILY_V4)
 	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
 		return fmt.Errorf("list the host's addresses: %w", err)

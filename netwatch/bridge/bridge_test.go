@@ -10,23 +10,11 @@ import (
 	"github.com/mdlayher/arp"
 	"github.com/mdlayher/ethernet"
 	"github.com/mdlayher/packet"
-	"golang.org/x/sys/unix"
 
 	"github.com/torpor/torpor/internal/testenv"
 )
 
 func TestMain(m *testing.M) { os.Exit(testenv.Main(m.Run)) }
-
-// attach opens a tap as a hypervisor would.
-func attach(t *testing.T, tap string) *os.File {
-	fd := testenv.Value(unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0))(t)
-	request := testenv.Value(unix.NewIfreq(tap))(t)
-	request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI)
-	testenv.Must(t, unix.IoctlIfreq(fd, unix.TUNSETIFF, request))
-	f := os.NewFile(uintptr(fd), tap)
-	t.Cleanup(func() { _ = f.Close() })
-	return f
-}
 
 func claim(t *testing.T, mac net.HardwareAddr, address string) []byte {
 	reply := testenv.Value(arp.NewPacket(arp.OperationReply, mac, netip.MustParseAddr(address), gatewayMAC, netip.MustParseAddr("10.9.0.1")))(t)
@@ -42,7 +30,7 @@ func TestOnlyTheGuestItselfIsHeard(t *testing.T) {
 		b = testenv.Value(Open("guests", netip.MustParsePrefix("10.9.0.1/24")))(t)
 		testenv.Must(t, b.Plug("desk"))
 	}
-	guest, port := attach(t, "desk"), testenv.Value(b.Listen("desk", mac))(t)
+	guest, port := testenv.Tap(t, "desk"), testenv.Value(b.Listen("desk", mac))(t)
 
 	// A neighbour's forgery reaches the guest from the host's side of the tap.
 	towards := testenv.Value(packet.Listen(testenv.Value(net.InterfaceByName("desk"))(t), packet.Raw, 0, nil))(t)

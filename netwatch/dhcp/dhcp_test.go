@@ -11,9 +11,9 @@ import (
 	"sync"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/insomniacslk/dhcp/dhcpv4"
-	"golang.org/x/time/rate"
 
 	"github.com/torpor/torpor/internal/testenv"
 )
@@ -81,7 +81,7 @@ func TestVersion1LeasesOpen(t *testing.T) {
 
 func TestTheServerTellsOnlyWhatIsReserved(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := &Server{pool: testenv.Value(OpenPool(fixture(t), subnet))(t), limits: map[netip.Addr]*rate.Limiter{}}
+		s := &Server{pool: testenv.Value(OpenPool(fixture(t), subnet))(t), limits: map[string]limits{}}
 		ask := func(n int, kind dhcpv4.MessageType, more ...dhcpv4.Modifier) string {
 			reply := s.answer(testenv.Value(dhcpv4.New(append(more, dhcpv4.WithHwAddr(card(n)), dhcpv4.WithMessageType(kind))...))(t))
 			if reply == nil {
@@ -97,6 +97,7 @@ func TestTheServerTellsOnlyWhatIsReserved(t *testing.T) {
 			"request":         {ask(1, dhcpv4.MessageTypeRequest, wants("10.9.0.4")), "ACK 10.9.0.4 [10.9.0.1]"},
 			"renewal":         {ask(1, dhcpv4.MessageTypeRequest, dhcpv4.WithClientIP(net.ParseIP("10.9.0.4"))), "ACK 10.9.0.4 [10.9.0.1]"},
 			"a neighbour's":   {ask(1, dhcpv4.MessageTypeRequest, wants("10.9.0.5")), "NAK 0.0.0.0 []"},
+			"inform":          {ask(1, dhcpv4.MessageTypeInform, dhcpv4.WithClientIP(net.ParseIP("10.9.0.4"))), "ACK 0.0.0.0 [10.9.0.1]"},
 			"release":         {ask(1, dhcpv4.MessageTypeRelease), "nothing"},
 			"an unknown card": {ask(3, dhcpv4.MessageTypeDiscover), "nothing"},
 		} {
@@ -109,6 +110,39 @@ func TestTheServerTellsOnlyWhatIsReserved(t *testing.T) {
 		}
 		if ask(1, dhcpv4.MessageTypeDiscover) != "nothing" || ask(2, dhcpv4.MessageTypeDiscover) == "nothing" {
 			t.Error("a flood is answered, or costs a neighbour its answer")
+		}
+	})
+}
+
+func TestDeclinesCannotUseUpThePool(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		pool := testenv.Value(OpenPool(filepath.Join(t.TempDir(), "leases.json"), subnet))(t)
+		s := &Server{pool: pool, limits: map[string]limits{}, declines: make(chan lease, 2)}
+		address, had := testenv.Value(pool.Reserve("picky", card(1), netip.Addr{}))(t), map[netip.Addr]bool{}
+		for range 13 {
+			had[address] = true
+			for range 2 {
+				s.answer(testenv.Value(dhcpv4.New(dhcpv4.WithHwAddr(card(1)), dhcpv4.WithMessageType(dhcpv4.MessageTypeDecline),
+					dhcpv4.WithOption(dhcpv4.OptRequestedIPAddress(address.AsSlice()))))(t))
+			}
+			if len(s.declines) != 1 {
+				t.Fatalf("%d of two declines at once are heard", len(s.declines))
+			}
+			declined := <-s.declines
+			testenv.Must(t, pool.decline(declined.MAC, declined.Address))
+			address, _ = pool.Lookup(card(1))
+			time.Sleep(declineEvery)
+		}
+		if len(had) != 13 {
+			t.Errorf("a declined address came back while others were free: %v", had)
+		}
+		for n := range 12 {
+			testenv.Value(pool.Reserve(fmt.Sprint(n), card(2+n), netip.Addr{}))(t)
+		}
+		if err := pool.decline(card(1).String(), address); !errors.Is(err, ErrExhausted) {
+			t.Errorf("with none free: %v", err)
+		} else if kept, _ := pool.Lookup(card(1)); kept != address {
+			t.Errorf("the guest is left with %s", kept)
 		}
 	})
 }

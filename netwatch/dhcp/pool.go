@@ -3,7 +3,8 @@
 // The node reserves an address for a card before its guest starts, and the
 // reservation is on disk before anyone hears of it. It lasts until it is
 // released, however long the guest sleeps. The server only tells guests what
-// was reserved, so no request can use up or take over an address.
+// was reserved, so no request can use up or take over an address. A guest that
+// declines its address gets a free one in its place.
 package dhcp
 
 import (
@@ -12,12 +13,15 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"iter"
 	"maps"
 	"net"
 	"net/netip"
 	"os"
+	"reflect"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/torpor/torpor/internal/durable"
 )
@@ -28,7 +32,11 @@ const (
 	narrowestSubnet = 30
 )
 
-const tableVersion = 1
+const (
+	tableVersion = 1
+	// shunned is how long a declined address is given out only if there is no other.
+	shunned = 10 * time.Minute
+)
 
 // ErrExhausted means that every address is reserved.
 var ErrExhausted = errors.New("no free address")
@@ -43,6 +51,18 @@ type lease struct {
 	Owner   string     `json:"owner"`
 	MAC     string     `json:"mac"`
 	Address netip.Addr `json:"address"`
+	Advice  Advice     `json:"advice,omitzero"`
+}
+
+// Advice is what one guest is told beside its address.
+type Advice struct {
+	Hostname string `json:"hostname,omitempty"`
+	// Servers, unless there are none, replace the server's own name servers.
+	Servers []netip.Addr `json:"servers,omitempty"`
+	Search  []string     `json:"search,omitempty"`
+	// Renew, unless zero, has the guest ask again that soon, and ask everyone after
+	// half as long again. A guest that nothing else reaches then learns that it has moved.
+	Renew time.Duration `json:"renew,omitempty"`
 }
 
 // Pool is the durable table of reservations in one subnet.
@@ -53,6 +73,8 @@ type Pool struct {
 	// writing orders changes. It is apart from mu so that a slow disk delays no
 	// answer to a guest.
 	writing sync.Mutex
+	// declined holds when a guest last found each address in use.
+	declined map[netip.Addr]time.Time
 
 	mu          sync.Mutex
 	byMAC       map[string]lease // Replaced, never changed.
@@ -77,7 +99,7 @@ func OpenPool(path string, subnet netip.Prefix) (*Pool, error) {
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return nil, fmt.Errorf("read DHCP leases: %w", err)
 	}
-	p := &Pool{path: path, subnet: subnet.Masked(), byMAC: map[string]lease{}, subscribers: map[*func()]string{}}
+	p := &Pool{path: path, subnet: subnet.Masked(), byMAC: map[string]lease{}, subscribers: map[*func()]string{}, declined: map[netip.Addr]time.Time{}}
 	taken := map[netip.Addr]bool{}
 	for _, l := range stored.Leases {
 		mac, err := net.ParseMAC(l.MAC)
@@ -105,57 +127,109 @@ func (p *Pool) usable(a netip.Addr) bool {
 func (p *Pool) Reserve(owner string, mac net.HardwareAddr, prefer netip.Addr) (netip.Addr, error) {
 	p.writing.Lock()
 	defer p.writing.Unlock()
-	leases := p.leases()
-	if held, ok := leases[mac.String()]; ok && held.Owner != owner {
+	held, ok := p.leases()[mac.String()]
+	if ok && held.Owner != owner {
 		return netip.Addr{}, fmt.Errorf("VM %s already has a card with the MAC %s", held.Owner, mac)
 	} else if ok && p.usable(held.Address) {
 		return held.Address, nil
 	}
+	return p.assign(lease{Owner: owner, MAC: mac.String(), Advice: held.Advice}, prefer)
+}
 
+// assign gives l an address that no card has.
+func (p *Pool) assign(l lease, prefer netip.Addr) (netip.Addr, error) {
 	taken := map[netip.Addr]bool{}
-	for _, l := range leases {
-		taken[l.Address] = true
+	for _, other := range p.leases() {
+		taken[other.Address] = true
 	}
-	// Starting from the card's hash makes it unlikely that a new guest gets the
-	// address of one that has just left and may return.
-	size := uint32(1) << (32 - p.subnet.Bits())
-	base, start := binary.BigEndian.Uint32(p.subnet.Addr().AsSlice()), crc32.ChecksumIEEE(mac)
-	address := prefer
-	for n := uint32(0); !p.usable(address) || taken[address]; n++ {
-		if n == size {
-			return netip.Addr{}, fmt.Errorf("%w in %s", ErrExhausted, p.subnet)
+	maps.DeleteFunc(p.declined, func(_ netip.Addr, when time.Time) bool { return time.Since(when) > shunned })
+	l.Address = netip.Addr{}
+	for address := range p.candidates(l.MAC, prefer) {
+		if p.usable(address) && !taken[address] {
+			if l.Address = address; p.declined[address].IsZero() {
+				break
+			}
 		}
-		address, _ = netip.AddrFromSlice(binary.BigEndian.AppendUint32(nil, base+(start+n)%size))
 	}
-
-	leases = maps.Clone(leases)
-	leases[mac.String()] = lease{Owner: owner, MAC: mac.String(), Address: address}
-	if err := p.commit(leases); err != nil {
+	if !l.Address.IsValid() {
+		return netip.Addr{}, fmt.Errorf("%w in %s", ErrExhausted, p.subnet)
+	}
+	if err := p.put(l); err != nil {
 		return netip.Addr{}, err
 	}
-	p.notify(mac.String())
-	return address, nil
+	p.notify(l.MAC)
+	return l.Address, nil
+}
+
+// candidates go round the subnet from the card's hash. That makes it unlikely that
+// a new guest gets the address of one that has just left and may return.
+func (p *Pool) candidates(mac string, first netip.Addr) iter.Seq[netip.Addr] {
+	size := uint32(1) << (32 - p.subnet.Bits())
+	base, start := binary.BigEndian.Uint32(p.subnet.Addr().AsSlice()), crc32.ChecksumIEEE([]byte(mac))
+	return func(yield func(netip.Addr) bool) {
+		for n, address := uint32(0), first; yield(address) && n < size; n++ {
+			address, _ = netip.AddrFromSlice(binary.BigEndian.AppendUint32(nil, base+(start+n)%size))
+		}
+	}
+}
+
+// decline moves a card off its address. If no other is free, it keeps that one.
+func (p *Pool) decline(mac string, address netip.Addr) error {
+	p.writing.Lock()
+	defer p.writing.Unlock()
+	held := p.leases()[mac]
+	if held.Address != address {
+		return nil
+	}
+	p.declined[address] = time.Now()
+	_, err := p.assign(held, netip.Addr{})
+	return err
+}
+
+// Advise sets what the guest behind a reserved card is told from now on.
+func (p *Pool) Advise(mac net.HardwareAddr, advice Advice) error {
+	p.writing.Lock()
+	defer p.writing.Unlock()
+	held, ok := p.leases()[mac.String()]
+	if !ok {
+		return fmt.Errorf("the card %s has no reservation", mac)
+	} else if reflect.DeepEqual(held.Advice, advice) {
+		return nil
+	}
+	held.Advice = advice
+	return p.put(held)
 }
 
 // Release frees whatever owner holds.
 func (p *Pool) Release(owner string) error {
+	return p.Retain(func(other string) bool { return other != owner })
+}
+
+// Retain frees whatever is held by an owner that does not exist.
+func (p *Pool) Retain(exists func(owner string) bool) error {
 	p.writing.Lock()
 	defer p.writing.Unlock()
 	before := p.leases()
 	after := maps.Clone(before)
-	maps.DeleteFunc(after, func(_ string, l lease) bool { return l.Owner == owner })
+	maps.DeleteFunc(after, func(_ string, l lease) bool { return !exists(l.Owner) })
 	if len(after) == len(before) {
 		return nil
 	}
 	if err := p.commit(after); err != nil {
 		return err
 	}
-	for mac, l := range before {
-		if l.Owner == owner {
+	for mac := range before {
+		if _, kept := after[mac]; !kept {
 			p.notify(mac)
 		}
 	}
 	return nil
+}
+
+func (p *Pool) put(l lease) error {
+	leases := maps.Clone(p.leases())
+	leases[l.MAC] = l
+	return p.commit(leases)
 }
 
 func (p *Pool) commit(leases map[string]lease) error {

@@ -2,14 +2,19 @@ package dhcp
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"net"
 	"net/netip"
+	"sync"
 	"time"
 
 	"github.com/insomniacslk/dhcp/dhcpv4"
 	"github.com/insomniacslk/dhcp/dhcpv4/server4"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 	"golang.org/x/time/rate"
 )
 
@@ -20,40 +25,64 @@ const (
 	// requestsPerSecond is what one guest is answered. An exchange takes two.
 	requestsPerSecond = 20
 	maxRequest        = 4096
+	// declineEvery is how often a guest may have its address changed, as RFC 2131 has clients wait.
+	declineEvery = 10 * time.Second
 )
 
 // Server answers the guests on one link from a pool.
 type Server struct {
 	pool   *Pool
-	dns    []net.IP
+	dns    []netip.Addr
 	conn   net.PacketConn
-	limits map[netip.Addr]*rate.Limiter
+	strays strays
+	// declines are apart from requests, because they wait for the disk.
+	declines chan lease
+
+	mu     sync.Mutex
+	limits map[string]limits
 }
+
+// limits are those of one card.
+type limits struct{ requests, declines *rate.Limiter }
 
 // Listen opens the DHCP port on the named link. Guests are told to use the
 // given name servers.
 func Listen(link string, pool *Pool, dns []netip.Addr) (*Server, error) {
-	conn, err := server4.NewIPv4UDPConn(link, &net.UDPAddr{Port: dhcpv4.ServerPort})
+	s := &Server{pool: pool, dns: dns, limits: map[string]limits{}, declines: make(chan lease, 16)}
+	var err error
+	if s.conn, err = server4.NewIPv4UDPConn(link, &net.UDPAddr{Port: dhcpv4.ServerPort}); err == nil {
+		if s.strays, err = listenForStrays(link, pool.Gateway().Addr()); err != nil {
+			_ = s.conn.Close()
+		}
+	}
 	if err != nil {
 		return nil, fmt.Errorf("serve DHCP on %s: %w", link, err)
-	}
-	s := &Server{pool: pool, conn: conn, limits: map[netip.Addr]*rate.Limiter{}}
-	for _, server := range dns {
-		s.dns = append(s.dns, server.AsSlice())
 	}
 	return s, nil
 }
 
 // Run serves until ctx ends, and then closes the port.
 func (s *Server) Run(ctx context.Context, log *slog.Logger) error {
-	defer s.conn.Close()
-	defer context.AfterFunc(ctx, func() { _ = s.conn.Close() })()
-	buf := make([]byte, maxRequest)
+	tasks, ctx := errgroup.WithContext(ctx)
+	tasks.Go(func() error { return s.serve(ctx, s.conn, log) })
+	tasks.Go(func() error { return s.serve(ctx, s.strays, log) })
 	for {
-		n, _, err := s.conn.ReadFrom(buf)
+		select {
+		case l := <-s.declines:
+			log.Warn("a guest declined its address, as if another host had it", "mac", l.MAC, "address", l.Address, "error", s.pool.decline(l.MAC, l.Address))
+		case <-ctx.Done():
+			_ = errors.Join(s.conn.Close(), s.strays.Close())
+			return tasks.Wait()
+		}
+	}
+}
+
+func (s *Server) serve(ctx context.Context, from net.PacketConn, log *slog.Logger) error {
+	for buf := make([]byte, maxRequest); ; {
+		n, _, err := from.ReadFrom(buf)
 		if ctx.Err() != nil {
-			return nil
-		} else if err != nil {
+			return nil //nolint:nilerr // The port was closed for that.
+		} else if err != nil && !errors.Is(err, unix.ENETDOWN) {
 			return fmt.Errorf("read a DHCP request: %w", err)
 		}
 		request, err := dhcpv4.FromBytes(buf[:n])
@@ -66,8 +95,8 @@ func (s *Server) Run(ctx context.Context, log *slog.Logger) error {
 		}
 		// A guest that has no address yet, or the wrong one, hears only broadcasts.
 		to := &net.UDPAddr{IP: net.IPv4bcast, Port: dhcpv4.ClientPort}
-		if request.ClientIPAddr.Equal(reply.YourIPAddr) && reply.MessageType() == dhcpv4.MessageTypeAck {
-			to.IP = request.ClientIPAddr
+		if !reply.ClientIPAddr.IsUnspecified() {
+			to.IP = reply.ClientIPAddr
 		}
 		_, err = s.conn.WriteTo(reply.ToBytes(), to)
 		log.Debug("answered a DHCP request", "mac", request.ClientHWAddr.String(), "type", reply.MessageType().String(), "error", err)
@@ -77,50 +106,87 @@ func (s *Server) Run(ctx context.Context, log *slog.Logger) error {
 	}
 }
 
-// answer returns nil for a request that is not this server's to answer.
+// answer returns nil for a request that has no answer, or is not this server's to answer.
 func (s *Server) answer(request *dhcpv4.DHCPv4) *dhcpv4.DHCPv4 {
-	address, known := s.pool.Lookup(request.ClientHWAddr)
-	if !known || request.OpCode != dhcpv4.OpcodeBootRequest {
+	held := s.pool.leases()[request.ClientHWAddr.String()]
+	if !s.pool.usable(held.Address) || request.OpCode != dhcpv4.OpcodeBootRequest || !s.limitsOf(held.MAC).requests.Allow() {
 		return nil
 	}
-	if s.limits[address] == nil {
-		s.limits[address] = rate.NewLimiter(requestsPerSecond, requestsPerSecond)
-	}
-	if !s.limits[address].Allow() {
-		return nil
-	}
-
-	gateway := net.IP(s.pool.Gateway().Addr().AsSlice())
-	grant := []dhcpv4.Modifier{
-		dhcpv4.WithYourIP(address.AsSlice()),
-		dhcpv4.WithNetmask(net.CIDRMask(s.pool.subnet.Bits(), 32)),
-		dhcpv4.WithRouter(gateway),
-		dhcpv4.WithOption(dhcpv4.OptIPAddressLeaseTime(leaseTime)),
-	}
-	if len(s.dns) > 0 {
-		grant = append(grant, dhcpv4.WithDNS(s.dns...))
-	}
+	address, gateway := net.IP(held.Address.AsSlice()), net.IP(s.pool.Gateway().Addr().AsSlice())
 	wanted := request.RequestedIPAddress()
 	if wanted == nil {
 		wanted = request.ClientIPAddr
 	}
 
-	var kind dhcpv4.MessageType
-	switch {
-	case request.MessageType() == dhcpv4.MessageTypeDiscover:
-		kind = dhcpv4.MessageTypeOffer
-	case request.MessageType() != dhcpv4.MessageTypeRequest:
-		return nil // A release or a decline changes no reservation.
-	case wanted.Equal(address.AsSlice()):
-		kind = dhcpv4.MessageTypeAck
-	default:
+	kind, content := dhcpv4.MessageTypeAck, s.network(held.Advice)
+	if request.ClientIPAddr.Equal(address) {
+		content = append(content, dhcpv4.WithClientIP(address))
+	}
+	switch asked := request.MessageType(); {
+	case asked == dhcpv4.MessageTypeDiscover:
+		kind, content = dhcpv4.MessageTypeOffer, append(content, grant(held)...)
+	case asked == dhcpv4.MessageTypeRequest && wanted.Equal(address):
+		content = append(content, grant(held)...)
+	case asked == dhcpv4.MessageTypeRequest:
 		// A guest that woke on another network must hear that its address is gone.
-		kind, grant = dhcpv4.MessageTypeNak, nil
+		kind, content = dhcpv4.MessageTypeNak, nil
+	case asked == dhcpv4.MessageTypeInform && wanted.Equal(address):
+	case asked == dhcpv4.MessageTypeDecline && wanted.Equal(address) && s.limitsOf(held.MAC).declines.Allow():
+		select {
+		case s.declines <- held:
+		default: // The guest is offered the same address, and declines again.
+		}
+		return nil
+	default:
+		return nil // A release frees nothing, since the address is the VM's for as long as that exists.
 	}
 	reply, err := dhcpv4.NewReplyFromRequest(request,
-		append(grant, dhcpv4.WithMessageType(kind), dhcpv4.WithOption(dhcpv4.OptServerIdentifier(gateway)))...)
+		append(content, dhcpv4.WithMessageType(kind), dhcpv4.WithOption(dhcpv4.OptServerIdentifier(gateway)))...)
 	if err != nil {
 		return nil
 	}
 	return reply
+}
+
+func (s *Server) limitsOf(mac string) limits {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if _, known := s.limits[mac]; !known {
+		leases := s.pool.leases()
+		maps.DeleteFunc(s.limits, func(other string, _ limits) bool { return leases[other].MAC == "" })
+		s.limits[mac] = limits{rate.NewLimiter(requestsPerSecond, requestsPerSecond), rate.NewLimiter(rate.Every(declineEvery), 1)}
+	}
+	return s.limits[mac]
+}
+
+// network is what a guest needs to know beside its address.
+func (s *Server) network(advice Advice) []dhcpv4.Modifier {
+	content := []dhcpv4.Modifier{dhcpv4.WithNetmask(net.CIDRMask(s.pool.subnet.Bits(), 32)), dhcpv4.WithRouter(s.pool.Gateway().Addr().AsSlice())}
+	if len(advice.Servers) == 0 {
+		advice.Servers = s.dns
+	}
+	var servers []net.IP
+	for _, server := range advice.Servers {
+		if server.Is4() {
+			servers = append(servers, server.AsSlice())
+		}
+	}
+	if len(servers) > 0 {
+		content = append(content, dhcpv4.WithDNS(servers...))
+	}
+	if len(advice.Search) > 0 {
+		content = append(content, dhcpv4.WithDomainSearchList(advice.Search...))
+	}
+	if advice.Hostname != "" {
+		content = append(content, dhcpv4.WithOption(dhcpv4.OptHostName(advice.Hostname)))
+	}
+	return content
+}
+
+func grant(l lease) []dhcpv4.Modifier {
+	content := []dhcpv4.Modifier{dhcpv4.WithYourIP(l.Address.AsSlice()), dhcpv4.WithOption(dhcpv4.OptIPAddressLeaseTime(leaseTime))}
+	if renew := l.Advice.Renew; renew > 0 {
+		content = append(content, dhcpv4.WithOption(dhcpv4.OptRenewTimeValue(renew)), dhcpv4.WithOption(dhcpv4.OptRebindingTimeValue(renew*3/2)))
+	}
+	return content
 }

@@ -1,0 +1,58 @@
+package bridge
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+)
+
+// Where an IPv4 header has its addresses.
+const sourceAt, destinationAt = 12, 16
+
+// Masquerade lets guests reach other networks under the host's address. The
+// given networks see a guest's own.
+func (b *Bridge) Masquerade(except []netip.Prefix) error {
+	err := b.replaceTable(func(conn *nftables.Conn, table *nftables.Table) {
+		conn.AddTable(table)
+		chain := conn.AddChain(&nftables.Chain{
+			Table: table, Name: "leaving", Type: nftables.ChainTypeNAT, Hooknum: nftables.ChainHookPostrouting, Priority: nftables.ChainPriorityNATSource,
+		})
+		// Broadcasts and multicasts between guests pass here too, where bridged traffic is filtered.
+		for _, network := range append([]netip.Prefix{b.subnet, netip.MustParsePrefix("224.0.0.0/3")}, except...) {
+			conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: append(within(destinationAt, network), &expr.Verdict{Kind: expr.VerdictReturn})})
+		}
+		conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: append(within(sourceAt, b.subnet), &expr.Masq{})})
+	})
+	if err != nil {
+		return fmt.Errorf("set up NAT (this needs the kernel's nf_tables and nft_masq): %w", err)
+	}
+	return nil
+}
+
+// Unmasquerade undoes Masquerade.
+func (b *Bridge) Unmasquerade() error {
+	return b.replaceTable(func(*nftables.Conn, *nftables.Table) {})
+}
+
+// replaceTable does so in one transaction.
+func (b *Bridge) replaceTable(fill func(*nftables.Conn, *nftables.Table)) error {
+	conn, err := nftables.New()
+	if err != nil {
+		return err
+	}
+	table := &nftables.Table{Family: nftables.TableFamilyIPv4, Name: "torpor-" + b.link.Attrs().Name}
+	conn.DelTable(conn.AddTable(table))
+	fill(conn, table)
+	return conn.Flush()
+}
+
+func within(at uint32, network netip.Prefix) []expr.Any {
+	return []expr.Any{
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: at, Len: 4},
+		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: net.CIDRMask(network.Bits(), 32), Xor: make([]byte, 4)},
+		&expr.Cmp{Register: 1, Op: expr.CmpOpEq, Data: network.Masked().Addr().AsSlice()},
+	}
+}
