@@ -12,7 +12,9 @@ package vm
 import (
 	"context"
 	"errors"
+	"io"
 	"net"
+	"time"
 )
 
 var (
@@ -77,6 +79,35 @@ type Hotplugger interface {
 	RemoveNIC(ctx context.Context, mac net.HardwareAddr) error
 }
 
+// Linker is an Instance whose cables can be pulled.
+type Linker interface {
+	// SetLink tells the guest whether its first card is plugged in.
+	SetLink(ctx context.Context, up bool) error
+}
+
+// Console is an Instance whose serial port takes input. Its output is in Spec.ConsoleLog.
+type Console interface {
+	Keyboard() (io.WriteCloser, error)
+}
+
+// PowerButton is an Instance whose guest can be asked to shut down. It may not listen.
+type PowerButton interface {
+	PressPower(ctx context.Context) error
+}
+
+// Meter is an Instance that knows what it costs the host.
+type Meter interface {
+	Usage() (Usage, error)
+}
+
+// Usage is that of one hypervisor process, with its guest.
+type Usage struct {
+	// CPU is the time used since the process started.
+	CPU time.Duration
+	// MemoryBytes is what is resident, apart from huge pages.
+	MemoryBytes int64
+}
+
 // State is what a hypervisor says of its guest.
 type State int
 
@@ -107,6 +138,9 @@ type Spec struct {
 	Kernel    string
 	Initramfs string
 	Cmdline   string
+	// Generation adds a device, where the hypervisor has one, that tells the guest
+	// of each restore. Linux then reseeds its random generator.
+	Generation bool
 	// Windows gives the guest the processor that Windows expects.
 	Windows bool
 	// Cgroup, unless empty, is the version 2 cgroup in which the process starts.

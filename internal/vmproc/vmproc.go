@@ -93,6 +93,11 @@ func Start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, prepare func(*Proce
 	}
 	defer log.Close()
 	cmd.Stderr = log
+	release, err := wireConsole(cmd, spec.ConsoleLog)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
 	cmd.Env = []string{} // The daemon's environment may hold credentials.
 	if spec.Cgroup != "" {
 		cgroup, err := os.Open(spec.Cgroup)
@@ -122,13 +127,22 @@ func Start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, prepare func(*Proce
 // Await polls until something holds, or the process has exited.
 func (p *Process) Await(ctx context.Context, holds func() bool) error {
 	return poll.Until(ctx, func() (bool, error) {
-		select {
-		case <-p.Done():
-			return false, errors.New("the process exited")
-		default:
-			return holds(), nil
+		if p.exited() {
+			return false, errExited
 		}
+		return holds(), nil
 	})
+}
+
+var errExited = errors.New("the process exited")
+
+func (p *Process) exited() bool {
+	select {
+	case <-p.Done():
+		return true
+	default:
+		return false
+	}
 }
 
 // Trim empties the named log if it is long. A failure leaves it for the next call.

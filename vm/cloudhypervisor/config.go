@@ -104,7 +104,7 @@ func configure(spec vm.Spec, landlock bool) vmConfig {
 		// A shared file is left out of snapshots, and mapped again by a restore.
 		Memory:  memoryConfig{Zones: []zoneConfig{{ID: "ram", Size: spec.MemoryBytes, File: spec.MemoryFile, Shared: true}}},
 		Payload: payloadConfig{Kernel: payloadLink, Initramfs: spec.Initramfs, Cmdline: spec.Cmdline},
-		// Tty is the process's output, opened to append. The mode File would truncate.
+		// Tty is the process's input and output. The mode File would truncate.
 		Serial:  consoleConfig{Mode: "Tty"},
 		Console: consoleConfig{Mode: "Off"},
 		// Relative to the working directory, to keep the socket's name short.

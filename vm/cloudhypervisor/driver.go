@@ -13,7 +13,6 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/torpor/torpor/internal/process"
 	"github.com/torpor/torpor/internal/vmproc"
 	"github.com/torpor/torpor/vm"
 )
@@ -158,11 +157,6 @@ func (d *driver) launch(ctx context.Context, spec vm.Spec, create func(*instance
 	if err != nil {
 		return nil, err
 	}
-	console, err := os.OpenFile(spec.ConsoleLog, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
-	if err != nil {
-		return nil, err
-	}
-	defer console.Close()
 	events, err := os.OpenFile(filepath.Join(spec.Dir, eventsFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC|os.O_APPEND, 0o600)
 	if err != nil {
 		return nil, err
@@ -170,8 +164,8 @@ func (d *driver) launch(ctx context.Context, spec vm.Spec, create func(*instance
 	defer events.Close()
 
 	//nolint:noctx // The VM outlives every context.
-	cmd := exec.Command(d.binary, "--api-socket", "path="+apiSocket, "--event-monitor", fmt.Sprint("fd=", process.LockFD+1), "--seccomp", "true")
-	cmd.Dir, cmd.Stdout, cmd.ExtraFiles = work, console, []*os.File{events}
+	cmd := exec.Command(d.binary, "--api-socket", "path="+apiSocket, "--event-monitor", fmt.Sprint("fd=", vmproc.FirstExtraFD), "--seccomp", "true")
+	cmd.Dir, cmd.ExtraFiles = work, []*os.File{events}
 	proc, err := vmproc.Start(ctx, spec, cmd, func(proc *vmproc.Process) error {
 		i := d.instance(proc)
 		var ping vmmPing

@@ -88,6 +88,8 @@ func (i *instance) Resume(ctx context.Context) error {
 	return err
 }
 
+func (i *instance) PressPower(ctx context.Context) error { return i.api.act(ctx, "vm.power-button") }
+
 // ask looks at the state after a refusal, because a request for the state that
 // the VM is in fails like any other.
 func (i *instance) ask(ctx context.Context, action string, want vm.State) (state vm.State, err error) {

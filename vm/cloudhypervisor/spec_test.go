@@ -98,7 +98,7 @@ func TestRequestsFollowTheSpecification(t *testing.T) {
 	}
 
 	unrecorded := testenv.Value(json.Marshal(configure(vm.Spec{HugePages: true, Windows: true, Firmware: "firmware"}, false)))(t)
-	for _, e := range append(recorded(t), exchange{Call: "PUT vm.create", Request: unrecorded}) {
+	for _, e := range append(recorded(t), exchange{Call: "PUT vm.create", Request: unrecorded}, exchange{Call: "PUT vm.power-button"}) {
 		for _, problem := range check(e) {
 			t.Error(problem)
 		}

@@ -29,17 +29,20 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform) []string {
 		"-smp", strconv.Itoa(spec.CPUs),
 		"-m", fmt.Sprintf("%dB", spec.MemoryBytes),
 		"-object", fmt.Sprintf("memory-backend-file,id=ram,share=on,size=%d,mem-path=%s", spec.MemoryBytes, escape(spec.MemoryFile)),
-		"-kernel", spec.Kernel,
-		"-initrd", spec.Initramfs,
-		"-append", spec.Cmdline,
 		// Sockets are relative to the working directory, to keep their names short.
 		"-qmp", "unix:" + qmpSocket + ",server=on,wait=off",
-		"-chardev", "file,id=console,append=on,path=" + escape(spec.ConsoleLog),
+		"-chardev", "stdio,id=console,signal=off",
 		"-serial", "chardev:console",
 		"-chardev", "socket,id=agent,server=on,wait=off,path=" + agentSocket,
 		"-device", "virtio-serial-pci,max_ports=4",
 		"-device", "virtserialport,chardev=agent,name=" + guest.PortName,
 		"-device", "virtio-rng-pci",
+	}
+	if spec.Firmware != "" {
+		// As a ROM, it keeps no variables, and so starts the first disk's default loader.
+		args = append(args, "-bios", spec.Firmware)
+	} else {
+		args = append(args, "-kernel", spec.Kernel, "-initrd", spec.Initramfs, "-append", spec.Cmdline)
 	}
 	for n, disk := range spec.Disks {
 		args = append(args,
@@ -52,6 +55,9 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform) []string {
 			"-netdev", fmt.Sprintf("tap,id=net%d,script=no,downscript=no,ifname=%s", n, escape(nic.Tap)),
 			// No boot ROM: its size differs between builds and is part of saved state.
 			"-device", fmt.Sprintf("virtio-net-pci,netdev=net%d,mac=%s,romfile=", n, nic.MAC))
+	}
+	if spec.Generation {
+		args = append(args, "-device", "vmgenid,guid=auto")
 	}
 	return args
 }

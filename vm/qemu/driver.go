@@ -75,8 +75,8 @@ func (d *driver) Restore(ctx context.Context, spec vm.Spec, from vm.Saved) (vm.I
 }
 
 func supported(spec vm.Spec) error {
-	if spec.HugePages || spec.Windows || spec.Firmware != "" {
-		return fmt.Errorf("%w: huge pages, firmware and Windows need Cloud Hypervisor, and this VM has QEMU", errors.ErrUnsupported)
+	if spec.HugePages || spec.Windows {
+		return fmt.Errorf("%w: huge pages and Windows need Cloud Hypervisor, and this VM has QEMU", errors.ErrUnsupported)
 	}
 	return nil
 }

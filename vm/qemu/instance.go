@@ -65,6 +65,14 @@ func (i *instance) Resume(ctx context.Context) error {
 	})
 }
 
+func (i *instance) PressPower(ctx context.Context) error {
+	return i.talk(ctx, func(m *monitor) error { return m.run("system_powerdown", nil) })
+}
+
+func (i *instance) SetLink(ctx context.Context, up bool) error {
+	return i.talk(ctx, func(m *monitor) error { return m.run("set_link", &parameters{Name: "net0", Up: &up}) })
+}
+
 func (i *instance) DialAgent(ctx context.Context) (net.Conn, error) {
 	return unixsock.Dial(ctx, filepath.Join(i.Dir, agentSocket))
 }

@@ -27,6 +27,8 @@ type command struct {
 type parameters struct {
 	URI          string       `json:"uri,omitempty"`
 	Capabilities []capability `json:"capabilities,omitempty"`
+	Name         string       `json:"name,omitempty"`
+	Up           *bool        `json:"up,omitempty"`
 }
 
 type capability struct {
