@@ -16,6 +16,21 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create, patch]
+  # For service variables.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list]
+  # For the callers of the kubelet port, and the authority of their certificates.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [extension-apiserver-authentication]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -44,21 +59,25 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: torpor-node}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}
 ---
-# For pods' imagePullSecrets. This lets a node read any Secret whose name it knows.
+# For what pods name. A node asks for nothing else, but its credentials reach every
+# Secret and can act as every service account, so guard them as an administrator's.
 # To narrow that, replace the binding with a RoleBinding in each namespace that has VMs.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: torpor-pull-secrets
+  name: torpor-pod-contents
 rules:
   - apiGroups: [""]
-    resources: [secrets]
-    verbs: [get]
+    resources: [secrets, configmaps]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: torpor-pull-secrets
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: torpor-pull-secrets}
+  name: torpor-pod-contents
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: torpor-pod-contents}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}

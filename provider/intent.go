@@ -7,27 +7,31 @@ import (
 	"fmt"
 	"maps"
 	"math"
-	"regexp"
+	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/torpor/torpor/internal/backend"
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/probe"
+	"github.com/torpor/torpor/netwatch/dhcp"
+	"github.com/torpor/torpor/provider/internal/supply"
 	"github.com/torpor/torpor/snapshot"
 )
 
 const (
-	// maxCommand bounds a command and its environment once references are expanded.
-	maxCommand = 1 << 20
 	// sizeStep is a huge page, to which every hypervisor can align memory.
-	sizeStep       = 2 << 20
-	maxPullSecrets = 64
+	sizeStep = 2 << 20
+	// portPeriod is that of the probe for an annotation's port.
+	portPeriod = 2 * time.Second
 )
 
 // flag reads an annotation such as hibernate. A value that is neither true nor
@@ -66,6 +70,7 @@ func identify(pod *corev1.Pod) machine.Pod {
 type translator struct {
 	defaults machine.Size
 	backends backend.Set
+	dns      supply.DNS
 }
 
 func (t translator) intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent {
@@ -77,12 +82,17 @@ func (t translator) intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent 
 		// The operator answers their failure by deleting them.
 		NoDeadline:   role == "sub-agent" || role == "toolbox",
 		Image:        imageOf(pod),
-		Hostname:     cmp.Or(pod.Spec.Hostname, strings.TrimRight(fmt.Sprintf("%.63s", pod.Name), "-.")),
 		AskedBackend: pod.Annotations[backendAnnotation],
-		Dir:          container.WorkingDir,
+		Pull:         image.Pull(container.ImagePullPolicy),
+		Boot:         image.Boot(strings.ToLower(strings.TrimSpace(pod.Annotations[bootAnnotation]))),
+		HasCommand:   len(container.Command)+len(container.Args) > 0,
+		NeedsAgent:   agentNeededFor(pod),
 		Restart:      guest.RestartPolicy(pod.Spec.RestartPolicy),
+		Grace:        supply.Grace(pod),
 	}
-	spec.User, spec.Group = userOf(pod)
+	if flag(pod, forcePullAnnotation) {
+		spec.Pull = image.Always
+	}
 	for _, secret := range pod.Spec.ImagePullSecrets[:min(len(pod.Spec.ImagePullSecrets), maxPullSecrets)] {
 		spec.PullSecrets = append(spec.PullSecrets, secret.Name)
 	}
@@ -102,12 +112,17 @@ func (t translator) intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent 
 	if err := snapshot.CheckName(spec.Name); err != nil {
 		refusals = append(refusals, fmt.Sprintf("%s: %v", nameAnnotation, err))
 	}
-	var sizeErr error
+	if !slices.Contains([]image.Boot{"", image.Container, image.Kernel, image.Firmware}, spec.Boot) {
+		refusals = append(refusals, fmt.Sprintf("%s is %.40q, and not %s, %s or %s", bootAnnotation, spec.Boot, image.Container, image.Kernel, image.Firmware))
+	}
+	var sizeErr, probeErr error
 	spec.Size, sizeErr = t.size(pod)
-	for _, err := range []error{sizeErr, setCommand(&spec, container)} {
-		if err != nil {
-			refusals = append(refusals, err.Error())
-		}
+	spec.Probes, probeErr = probesOf(pod)
+	workload, workloadErr := supply.Workload(pod, t.dns, netip.IPv4Unspecified())
+	names := t.dns.For(pod)
+	spec.Advice = dhcp.Advice{Hostname: workload.Hostname, Servers: names.Servers, Search: names.Search}
+	if err := errors.Join(sizeErr, probeErr, workloadErr, supply.CheckCommand(&container)); err != nil {
+		refusals = append(refusals, strings.Split(err.Error(), "\n")...)
 	}
 	if len(refusals) > 0 {
 		spec.Refusal = "this node cannot run the pod as it is: " + strings.Join(refusals, "; ")
@@ -137,21 +152,17 @@ func vmName(pod *corev1.Pod) string {
 	return fmt.Sprintf("%s-%x", strings.TrimRight(name[:snapshot.MaxName-17], "-."), sum[:8])
 }
 
-func userOf(pod *corev1.Pod) (user, group string) {
-	var uid, gid *int64
-	if s := pod.Spec.SecurityContext; s != nil {
-		uid, gid = s.RunAsUser, s.RunAsGroup
-	}
-	if s := pod.Spec.Containers[0].SecurityContext; s != nil {
-		uid, gid = cmp.Or(s.RunAsUser, uid), cmp.Or(s.RunAsGroup, gid)
-	}
-	text := func(id *int64) string {
-		if id == nil {
-			return ""
+// probesOf adds one for the operator's port, if the pod has no readiness probe of its own.
+func probesOf(pod *corev1.Pod) (probe.Set, error) {
+	set, err := supply.Probes(pod)
+	if text := strings.TrimSpace(pod.Annotations[probePortAnnotation]); text != "" && set.Readiness == nil {
+		port, bad := strconv.ParseUint(text, 10, 16)
+		if bad != nil || port == 0 {
+			return set, errors.Join(err, fmt.Errorf("%s: %.20q is not a port", probePortAnnotation, text))
 		}
-		return strconv.FormatInt(*id, 10)
+		set.Readiness = &probe.Probe{Check: probe.Check{Protocol: probe.TCP, Port: uint16(port)}, Period: portPeriod, Timeout: portPeriod, Successes: 1, Failures: 3}
 	}
-	return text(uid), text(gid)
+	return set, err
 }
 
 // resourcesOf prefers the container's to those of the whole pod.
@@ -198,38 +209,4 @@ func (t translator) size(pod *corev1.Pod) (machine.Size, error) {
 	}
 	round := func(bytes, least float64) int64 { return int64(math.Ceil(max(bytes, least)/sizeStep)) * sizeStep }
 	return machine.Size{CPUs: max(int(cpus), 1), MemoryBytes: round(memory, machine.MinMemory), DiskBytes: round(disk, machine.MinDisk), HugePages: huge > 0}, nil
-}
-
-var reference = regexp.MustCompile(`\$\$|\$\([^)]*\)`)
-
-// setCommand expands $(NAME) and $$ as Kubernetes does.
-func setCommand(spec *machine.Spec, container corev1.Container) error {
-	values, room := map[string]string{}, maxCommand
-	expand := func(text string) string {
-		room -= len(text)
-		return reference.ReplaceAllStringFunc(text, func(match string) string {
-			if match == "$$" {
-				return "$"
-			}
-			value, known := values[match[2:len(match)-1]]
-			if room -= len(value); !known || room < 0 {
-				return match
-			}
-			return value
-		})
-	}
-	for _, variable := range container.Env {
-		values[variable.Name] = expand(variable.Value)
-		spec.Env = append(spec.Env, variable.Name+"="+values[variable.Name])
-	}
-	for _, word := range container.Command {
-		spec.Command = append(spec.Command, expand(word))
-	}
-	for _, word := range container.Args {
-		spec.Args = append(spec.Args, expand(word))
-	}
-	if room < 0 {
-		return errors.New("command, args and env together are larger than 1 MiB")
-	}
-	return nil
 }

@@ -15,6 +15,8 @@ const (
 	osAnnotation         = "cocoonset.cocoonstack.io/os"
 	storageAnnotation    = "cocoonset.cocoonstack.io/storage"
 	networkAnnotation    = "cocoonset.cocoonstack.io/network"
+	forcePullAnnotation  = "cocoonset.cocoonstack.io/force-pull"
+	bootAnnotation       = "torpor.vm/boot"
 	generationAnnotation = "cocoonset.cocoonstack.io/generation"
 	roleLabel            = "cocoonset.cocoonstack.io/role"
 )
@@ -30,6 +32,8 @@ const (
 	backendKey              = "torpor.vm/backend"
 	snapshotAnnotation      = "torpor.vm/snapshot"
 	snapshotBytesAnnotation = "torpor.vm/snapshot-bytes"
+	// syncedCondition is there only while it is false.
+	syncedCondition = "torpor.vm/ClockAndEntropySet"
 )
 
 // What the node says of itself.

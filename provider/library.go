@@ -3,6 +3,7 @@ package provider
 import (
 	"context"
 	"log/slog"
+	"regexp"
 
 	"github.com/virtual-kubelet/virtual-kubelet/errdefs"
 	"github.com/virtual-kubelet/virtual-kubelet/node"
@@ -10,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
+	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/cache"
 )
@@ -123,3 +125,18 @@ func (q quiet) Enabled(ctx context.Context, level slog.Level) bool {
 
 func (q quiet) WithAttrs(attrs []slog.Attr) slog.Handler { return quiet{q.Handler.WithAttrs(attrs)} }
 func (q quiet) WithGroup(name string) slog.Handler       { return quiet{q.Handler.WithGroup(name)} }
+
+// The library reports what goes wrong in a caller's session, who has been told, as if it were the node's fault.
+func init() {
+	standard := utilruntime.ErrorHandlers
+	utilruntime.ErrorHandlers = []utilruntime.ErrorHandler{func(ctx context.Context, err error, message string, pairs ...any) {
+		if err != nil && sessionError.MatchString(err.Error()) {
+			return
+		}
+		for _, handle := range standard {
+			handle(ctx, err, message, pairs...)
+		}
+	}}
+}
+
+var sessionError = regexp.MustCompile(`^error (executing command in container|attaching to container|forwarding port)`)

@@ -3,6 +3,7 @@ package provider
 import (
 	"context"
 	"fmt"
+	"net"
 	"net/netip"
 	"runtime"
 	"time"
@@ -59,6 +60,12 @@ func (p *Provider) nodeObject() *corev1.Node {
 	if n.CPUClass != "" {
 		labels[cpuClassLabel] = n.CPUClass
 	}
+	var endpoints corev1.NodeDaemonEndpoints
+	if p.kubelet.Listener != nil {
+		if address, is := p.kubelet.Listener.Addr().(*net.TCPAddr); is {
+			endpoints.KubeletEndpoint.Port = int32(address.Port)
+		}
+	}
 	return &corev1.Node{
 		ObjectMeta: metav1.ObjectMeta{Name: n.Name, Labels: labels, Annotations: annotations},
 		Spec: corev1.NodeSpec{
@@ -66,9 +73,10 @@ func (p *Provider) nodeObject() *corev1.Node {
 			Taints:     []corev1.Taint{{Key: taintKey, Value: "cocoon", Effect: corev1.TaintEffectNoSchedule}},
 		},
 		Status: corev1.NodeStatus{
-			Capacity:    n.Capacity.DeepCopy(),
-			Allocatable: n.allocatable(),
-			Addresses:   []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: n.Address.String()}},
+			DaemonEndpoints: endpoints,
+			Capacity:        n.Capacity.DeepCopy(),
+			Allocatable:     n.allocatable(),
+			Addresses:       []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: n.Address.String()}},
 			NodeInfo: corev1.NodeSystemInfo{
 				OperatingSystem: "linux", Architecture: runtime.GOARCH, KubeletVersion: kubeletVersion,
 				ContainerRuntimeVersion: fmt.Sprintf("%s://%s-%s", platform.Hypervisor, platform.Version, platform.Accelerator),
@@ -135,12 +143,17 @@ func (p *Provider) runNodeController(ctx context.Context) error {
 func (p *Provider) checkContact(ctx context.Context) {
 	for failures := 0; ; {
 		attempt, cancel := context.WithTimeout(ctx, contactInterval)
-		_, err := p.client.CoreV1().Nodes().Get(attempt, p.node.Name, metav1.GetOptions{ResourceVersion: "0"})
+		found, err := p.client.CoreV1().Nodes().Get(attempt, p.node.Name, metav1.GetOptions{ResourceVersion: "0"})
 		cancel()
 		pause := contactInterval
 		if err != nil {
 			err, pause = fmt.Errorf("the node cannot find itself in the cluster: %w", err), reconnect.Delay(failures)
 			failures++
+		} else if !p.tellPodCIDR(found) && time.Since(found.CreationTimestamp.Time).Abs() < contactInterval {
+			pause = reconnect.First // A new Node gets its podCIDR within moments, if at all.
+		}
+		if ctx.Err() != nil {
+			return
 		}
 		p.contact.Store(&err)
 		select {
@@ -149,4 +162,14 @@ func (p *Provider) checkContact(ctx context.Context) {
 		case <-time.After(pause):
 		}
 	}
+}
+
+func (p *Provider) tellPodCIDR(node *corev1.Node) (has bool) {
+	for _, text := range node.Spec.PodCIDRs {
+		if subnet, err := netip.ParsePrefix(text); err == nil && subnet.Addr().Is4() && p.podCIDR != nil {
+			p.podCIDR(subnet.Masked())
+			return true
+		}
+	}
+	return false
 }

@@ -72,7 +72,20 @@ func (p *Provider) handOver(name cache.ObjectName) {
 		}
 		p.machines.Set(in)
 	}
+	if hasEnded(pod) {
+		p.supplies.Forget(string(pod.UID))
+	}
+	p.supplies.Edited(string(pod.UID))
 	p.stale.Add(name)
+}
+
+// current returns nil for a pod that is gone or has ended.
+func (p *Provider) current(id machine.Pod) *corev1.Pod {
+	pod, err := p.pods.Lister().Pods(id.Namespace).Get(id.Name)
+	if err != nil || string(pod.UID) != id.UID || hasEnded(pod) {
+		return nil
+	}
+	return pod
 }
 
 // departed deals with a pod that no longer exists. Unless its deletion was seen,
@@ -85,6 +98,7 @@ func (p *Provider) departed(pod *corev1.Pod, seen bool) {
 	p.handing.Lock()
 	defer p.handing.Unlock()
 	p.machines.Set(p.translator.intent(pod, want))
+	p.supplies.Forget(string(pod.UID))
 }
 
 // noteEdits tells the owner of edits that have no effect.
@@ -95,6 +109,9 @@ func (p *Provider) noteEdits(old, pod *corev1.Pod) {
 		was, now := p.translator.intent(old, lifecycle.Run).Spec, p.translator.intent(pod, lifecycle.Run).Spec
 		if was.Image != now.Image || was.Size != now.Size || was.Name != now.Name {
 			names = append(names, "a new image, size or name for a VM that has state")
+		}
+		if was.Refusal != now.Refusal && now.Refusal != "" {
+			names = append(names, "an edit to a VM that has state, although "+now.Refusal)
 		}
 		if was.AskedBackend != now.AskedBackend {
 			names = append(names, "a new back end until the VM next boots")

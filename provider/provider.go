@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -29,6 +30,8 @@ import (
 
 	"github.com/torpor/torpor/internal/backend"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/provider/internal/kubelet"
+	"github.com/torpor/torpor/provider/internal/supply"
 )
 
 // resync hands every pod over again, which covers a lost event.
@@ -42,8 +45,25 @@ type Config struct {
 	Backends backend.Set
 	// Defaults sizes a VM whose pod does not.
 	Defaults machine.Size
-	Log      *slog.Logger
+	DNS      DNS
+	// Kubelet is not served without a listener.
+	Kubelet KubeletPort
+	// PodCIDR, unless nil, hears the Node's every few seconds, if it has one for IPv4.
+	PodCIDR func(netip.Prefix)
+	Log     *slog.Logger
 }
+
+type (
+	// DNS is how pods find names.
+	DNS = supply.DNS
+	// Resolver is what a resolv.conf says.
+	Resolver = supply.Resolver
+	// KubeletPort is where and for whom the kubelet API is served.
+	KubeletPort = kubelet.Port
+)
+
+// ParseResolver reads the text of a resolv.conf.
+func ParseResolver(text string) Resolver { return supply.ParseResolver(text) }
 
 // Provider runs one virtual node.
 type Provider struct {
@@ -57,6 +77,9 @@ type Provider struct {
 	// stale holds the pods whose status may need writing.
 	stale    workqueue.TypedRateLimitingInterface[cache.ObjectName]
 	observer observer
+	supplies *supply.Source
+	kubelet  KubeletPort
+	podCIDR  func(netip.Prefix)
 
 	// handing keeps an older version of a pod from being handed over after a newer one.
 	handing sync.Mutex
@@ -73,7 +96,9 @@ func New(c Config) *Provider {
 		node:       c.Node,
 		machines:   c.Machines,
 		log:        c.Log,
-		translator: translator{defaults: c.Defaults, backends: c.Backends},
+		translator: translator{defaults: c.Defaults, backends: c.Backends, dns: c.DNS},
+		kubelet:    c.Kubelet,
+		podCIDR:    c.PodCIDR,
 		factory:    factory,
 		pods:       factory.Core().V1().Pods(),
 	}
@@ -107,10 +132,24 @@ func (p *Provider) Run(ctx context.Context) error {
 	events.StartRecordingToSink(&coreclient.EventSinkImpl{Interface: p.client.CoreV1().Events("")})
 	p.observer = observer{p.stale, events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "torpor", Host: p.node.Name})}
 
+	p.supplies = supply.New(ctx, supply.Config{Client: p.client, Host: p.node.Address, DNS: p.translator.dns, Pod: p.current, Size: func(pod *corev1.Pod) machine.Size {
+		size, _ := p.translator.size(pod) // A pod without one has no VM.
+		return size
+	}})
+
 	tasks.Go(func() {
 		defer events.Shutdown()
-		p.machines.Run(ctx, p.observer)
+		defer p.supplies.Wait()
+		p.machines.Run(ctx, p.observer, p.supplies)
 	})
+	if p.kubelet.Listener != nil {
+		server := &kubelet.Server{Port: p.kubelet, Node: p.node.Name, Client: p.client, Pods: p.pods.Lister(), Machines: p.machines, Log: p.log}
+		tasks.Go(func() {
+			if err := server.Run(ctx); err != nil {
+				p.log.Error("kubectl logs and exec do not work until the node restarts", "error", err)
+			}
+		})
+	}
 	tasks.Go(func() { p.keepRegistered(ctx) })
 	tasks.Go(func() { p.checkContact(ctx) })
 	for range publishers {

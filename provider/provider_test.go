@@ -4,6 +4,8 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/netip"
+	"os"
+	"reflect"
 	"strings"
 	"testing"
 	"time"
@@ -38,6 +40,7 @@ func podWith(t *testing.T, patch string) *corev1.Pod {
 }
 
 func container(fields string) string { return "spec: {containers: [{name: c, " + fields + "}]}" }
+func volume(fields string) string    { return "spec: {volumes: [{name: v, " + fields + "}]}" }
 func annotation(key, value string) string {
 	return fmt.Sprintf("metadata: {annotations: {%s: %q}}", key, value)
 }
@@ -86,38 +89,67 @@ func TestARefusalNamesItsCause(t *testing.T) {
 		doubling += fmt.Sprintf(`, {name: A%d, value: "$(A%d)$(A%d)"}`, n+1, n, n)
 	}
 	for patch, says := range map[string]string{
-		"spec: {hostNetwork: true, hostPID: true}":              "hostNetwork, hostPID",
-		"spec: {containers: [{name: d}]}":                       "more than one container",
-		"spec: {volumes: [{name: v, hostPath: {path: /}}]}":     "volumes",
-		container("env: [{name: A, valueFrom: {}}]"):            "valueFrom",
-		container("resources: {limits: {memory: 1e999999999}}"): "at most",
-		container(doubling + "]"):                               "larger than 1 MiB",
-		annotation(storageAnnotation, "big"):                    `"big" is not a size`,
-		annotation(nameAnnotation, "a/../b"):                    nameAnnotation,
-		annotation(modeAnnotation, "clone"):                     `"clone"`,
-		annotation(backendAnnotation, "firecracker"):            "no driver for firecracker",
-		container("resources: {limits: {hugepages-1Gi: 2Gi}}"):  "hugepages-2Mi",
+		"spec: {hostNetwork: true, hostPID: true}":                                                                              "hostNetwork, hostPID",
+		"spec: {containers: [{name: d}]}":                                                                                       "more than one container",
+		volume("hostPath: {path: /}"):                                                                                           "hostPath in the volume v",
+		volume("persistentVolumeClaim: {claimName: c}"):                                                                         "persistentVolumeClaim in the volume v",
+		volume("projected: {sources: [{clusterTrustBundle: {}}]}"):                                                              "clusterTrustBundle in the volume v",
+		volume("emptyDir: {sizeLimit: 1Gi}"):                                                                                    "sizeLimit",
+		volume("emptyDir: {medium: HugePages}"):                                                                                 "HugePages",
+		"spec: {initContainers: [{name: i}], runtimeClassName: r, activeDeadlineSeconds: 1}":                                    "initContainers, runtimeClassName, activeDeadlineSeconds",
+		"spec: {securityContext: {seccompProfile: {type: Localhost}, seLinuxOptions: {type: t}}}":                               "seLinuxOptions, a Localhost seccompProfile",
+		"spec: {setHostnameAsFQDN: true, subdomain: " + strings.Repeat("s", 60) + "}":                                           "setHostnameAsFQDN",
+		"metadata: {ownerReferences: [{kind: DaemonSet, controller: true, uid: d}]}\nspec: {tolerations: [{operator: Exists}]}": "DaemonSet",
+		container("env: [{name: A, valueFrom: {fileKeyRef: {}}}]"):                                                              "fileKeyRef",
+		container("resources: {limits: {example.com/gpu: 1}}"):                                                                  "the resource example.com/gpu",
+		container("securityContext: {capabilities: {drop: [FLY]}}"):                                                             `"FLY"`,
+		container("livenessProbe: {tcpSocket: {host: elsewhere, port: 80}}"):                                                    "livenessProbe: remove its host",
+		container("startupProbe: {httpGet: {port: web}}"):                                                                       `startupProbe: the container has no port "web"`,
+		container("lifecycle: {preStop: {tcpSocket: {port: 80}}}"):                                                              "preStop",
+		annotation(probePortAnnotation, "ssh"):                                                                                  `"ssh" is not a port`,
+		annotation(bootAnnotation, "bios"):                                                                                      `"bios"`,
+		container("resources: {limits: {memory: 1e999999999}}"):                                                                 "at most",
+		container(doubling + "]"):                                                                                               "larger than 1 MiB",
+		annotation(storageAnnotation, "big"):                                                                                    `"big" is not a size`,
+		annotation(nameAnnotation, "a/../b"):                                                                                    nameAnnotation,
+		annotation(modeAnnotation, "clone"):                                                                                     `"clone"`,
+		annotation(backendAnnotation, "firecracker"):                                                                            "no driver for firecracker",
+		container("resources: {limits: {hugepages-1Gi: 2Gi}}"):                                                                  "hugepages-2Mi",
 	} {
 		if got := specOf(t, patch).Refusal; !strings.Contains(got, says) {
 			t.Errorf("%.80s: %q, want %q", patch, got, says)
 		}
 	}
-	if got := fmt.Sprint(ignoredIn(podWith(t, annotation(hibernateAnnotation, "yes")+"\n"+container("readinessProbe: {}")))); !strings.Contains(got, "readinessProbe") || !strings.Contains(got, `"yes"`) {
+	if got := fmt.Sprint(ignoredIn(podWith(t, annotation(hibernateAnnotation, "yes")+"\n"+"spec: {ephemeralContainers: [{name: e}]}"))); !strings.Contains(got, "ephemeralContainers") || !strings.Contains(got, `"yes"`) {
 		t.Errorf("ignored: %s", got)
 	}
 }
 
-func TestReferencesExpandAsInKubernetes(t *testing.T) {
-	spec := specOf(t, container(`env: [{name: A, value: "$(B)"}, {name: B, value: b}], args: ["$(B) $$(B) $(date) $$$(B) $B $(", "$(A)"]`))
-	if got := strings.Join(spec.Args, "|"); got != "b $(B) $(date) $b $B $(|$(B)" {
-		t.Errorf("got %q", got)
+func TestADaemonSetThatAsksForTheNodeByNameRuns(t *testing.T) {
+	if got := specOf(t, "metadata: {ownerReferences: [{kind: DaemonSet, controller: true, uid: d}]}\nspec: {tolerations: [{key: "+taintKey+"}]}").Refusal; got != "" {
+		t.Error(got)
+	}
+}
+
+// A field that a newer API adds must get a row, and with it a decision.
+func TestTheManualSaysWhatBecomesOfEveryField(t *testing.T) {
+	manual := string(testenv.Value(os.ReadFile("../docs/support.md"))(t))
+	for _, kind := range []reflect.Type{
+		reflect.TypeFor[corev1.PodSpec](), reflect.TypeFor[corev1.Container](), reflect.TypeFor[corev1.PodSecurityContext](),
+		reflect.TypeFor[corev1.SecurityContext](), reflect.TypeFor[corev1.VolumeMount](), reflect.TypeFor[corev1.Lifecycle](),
+	} {
+		for field := range kind.Fields() {
+			if name, _, _ := strings.Cut(field.Tag.Get("json"), ","); !strings.Contains(manual, "`"+name+"`") {
+				t.Errorf("docs/support.md lacks %s of %s", name, kind.Name())
+			}
+		}
 	}
 }
 
 func TestEveryPodGetsItsOwnValidNames(t *testing.T) {
 	long := strings.Repeat("a-", 125)
 	one, two := specOf(t, "metadata: {name: "+long+"1}"), specOf(t, "metadata: {name: "+long+"2}")
-	if snapshot.CheckName(one.Name) != nil || one.Name == two.Name || len(one.Hostname) > 63 || specOf(t, "{}").Name != "vk-team-desk" {
+	if snapshot.CheckName(one.Name) != nil || one.Name == two.Name || len(one.Advice.Hostname) > 63 || specOf(t, "{}").Name != "vk-team-desk" {
 		t.Errorf("%+v and %s", one, two.Name)
 	}
 	for role, exempt := range map[string]bool{"main": false, "sub-agent": true, "toolbox": true} {

@@ -68,7 +68,8 @@ func (p *Provider) publish(ctx context.Context, pod *corev1.Pod) error {
 	if pod.DeletionTimestamp != nil && (!known || status.Gone) {
 		return p.remove(ctx, pod)
 	}
-	if !known || status.Withheld {
+	// The API server lets no pod that has ended seem to go on.
+	if !known || status.Withheld || hasEnded(pod) && !status.Finished {
 		return nil
 	}
 	// A wake passes through several steps within moments, and a write for each would slow it.

@@ -9,6 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 )
@@ -46,7 +47,12 @@ func withStatus(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time)
 		status.PodIPs = []corev1.PodIP{{IP: ip}}
 	}
 	status.StartTime = cmp.Or(status.StartTime, &metav1.Time{Time: now})
-	status.ContainerStatuses = containerStatuses(pod, s)
+	status.ContainerStatuses, status.EphemeralContainerStatuses = containerStatuses(pod, s), nil
+	for _, extra := range pod.Spec.EphemeralContainers {
+		refused := &corev1.ContainerStateWaiting{Reason: string(lifecycle.InvalidPod), Message: "this node runs no ephemeralContainers; use kubectl exec"}
+		status.EphemeralContainerStatuses = append(status.EphemeralContainerStatuses,
+			corev1.ContainerStatus{Name: extra.Name, Image: extra.Image, State: corev1.ContainerState{Waiting: refused}})
+	}
 
 	ready := corev1.PodCondition{Status: corev1.ConditionTrue}
 	setCondition(status, corev1.PodInitialized, ready, now)
@@ -59,6 +65,11 @@ func withStatus(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time)
 		ready = corev1.PodCondition{Status: corev1.ConditionFalse, Reason: "ReadinessGatesNotReady"}
 	}
 	setCondition(status, corev1.PodReady, ready, now)
+	if s.Unsynced != "" {
+		setCondition(status, syncedCondition, corev1.PodCondition{Status: corev1.ConditionFalse, Reason: "NotSet", Message: s.Unsynced}, now)
+	} else {
+		status.Conditions = slices.DeleteFunc(status.Conditions, func(c corev1.PodCondition) bool { return c.Type == syncedCondition })
+	}
 	return pod
 }
 
@@ -78,12 +89,15 @@ func phaseOf(s machine.Status) corev1.PodPhase {
 }
 
 func containerStatuses(pod *corev1.Pod, s machine.Status) (statuses []corev1.ContainerStatus) {
-	var state corev1.ContainerState
+	var state, last corev1.ContainerState
+	if !s.Last.Ended.IsZero() {
+		last.Terminated = terminated(s.Last, s.LastCode)
+	}
 	switch {
 	case s.Finished:
-		state.Terminated = &corev1.ContainerStateTerminated{
-			ExitCode: int32(s.ExitCode), Reason: string(s.Reason), Message: s.Message,
-			StartedAt: metav1.NewTime(s.Launched), FinishedAt: metav1.NewTime(s.Ended),
+		exit := guest.Exit{Started: cmp.Or(s.Last.Started, s.Launched), Ended: cmp.Or(s.Last.Ended, s.Ended), OutOfMemory: s.Last.OutOfMemory, Message: cmp.Or(s.Last.Message, s.Message)}
+		if state.Terminated, last = terminated(exit, s.ExitCode), (corev1.ContainerState{}); !exit.OutOfMemory {
+			state.Terminated.Reason = string(s.Reason)
 		}
 	case s.Running:
 		state.Running = &corev1.ContainerStateRunning{StartedAt: metav1.NewTime(s.Launched)}
@@ -93,8 +107,8 @@ func containerStatuses(pod *corev1.Pod, s machine.Status) (statuses []corev1.Con
 	// Only a refused pod has more than one.
 	for _, container := range pod.Spec.Containers {
 		status := corev1.ContainerStatus{
-			Name: container.Name, Image: container.Image, ImageID: s.ImageDigest, State: state,
-			Ready: s.State == lifecycle.Ready, Started: new(s.Running), RestartCount: int32(s.Restarts),
+			Name: container.Name, Image: container.Image, ImageID: s.ImageDigest, State: state, LastTerminationState: last,
+			Ready: s.State == lifecycle.Ready, Started: new(s.Started), RestartCount: int32(s.Restarts),
 		}
 		if s.Used {
 			status.Image, status.ContainerID = s.Image, s.Hypervisor+"://"+s.ID
@@ -102,6 +116,18 @@ func containerStatuses(pod *corev1.Pod, s machine.Status) (statuses []corev1.Con
 		statuses = append(statuses, status)
 	}
 	return statuses
+}
+
+func terminated(exit guest.Exit, code uint8) *corev1.ContainerStateTerminated {
+	reason := "Completed"
+	if exit.OutOfMemory {
+		reason = "OOMKilled"
+	} else if code != 0 {
+		reason = "Error"
+	}
+	return &corev1.ContainerStateTerminated{
+		ExitCode: int32(code), Reason: reason, Message: exit.Message, StartedAt: metav1.NewTime(exit.Started), FinishedAt: metav1.NewTime(exit.Ended),
+	}
 }
 
 func setCondition(status *corev1.PodStatus, kind corev1.PodConditionType, condition corev1.PodCondition, now time.Time) {

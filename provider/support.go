@@ -1,11 +1,28 @@
 package provider
 
 import (
+	"cmp"
+	"encoding/json"
 	"fmt"
+	"maps"
+	"path"
+	"reflect"
 	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/provider/internal/supply"
+)
+
+const (
+	maxPullSecrets = 64
+	// maxSources bounds a pod's mounts and its references to Secrets and ConfigMaps, each of which takes a watch.
+	maxSources = 1024
+	// tokenPrefix begins the name of the volume that the API server adds to nearly every pod.
+	tokenPrefix = "kube-api-access-"
 )
 
 type feature struct {
@@ -24,28 +41,43 @@ func usedOf(features []feature) (names []string) {
 
 // unsupportedIn names what a pod would be wrong without.
 func unsupportedIn(pod *corev1.Pod) (refusals []string) {
-	spec, container := pod.Spec, pod.Spec.Containers[0]
-	names := usedOf([]feature{
+	spec, c := pod.Spec, pod.Spec.Containers[0]
+	all, own := cmp.Or(spec.SecurityContext, &corev1.PodSecurityContext{}), cmp.Or(c.SecurityContext, &corev1.SecurityContext{})
+	seccomp, appArmor := cmp.Or(own.SeccompProfile, all.SeccompProfile), cmp.Or(own.AppArmorProfile, all.AppArmorProfile)
+	seLinux := cmp.Or(own.SELinuxOptions, all.SELinuxOptions)
+	names := slices.Concat(usedOf([]feature{
 		{"more than one container", len(spec.Containers) > 1},
 		{"initContainers", len(spec.InitContainers) > 0},
 		{"hostNetwork", spec.HostNetwork},
 		{"hostPID", spec.HostPID},
 		{"hostIPC", spec.HostIPC},
-		{"hostPort", slices.ContainsFunc(container.Ports, func(p corev1.ContainerPort) bool { return p.HostPort != 0 })},
-		// The API server adds a token's volume to nearly every pod.
-		{"volumes", slices.ContainsFunc(spec.Volumes, func(v corev1.Volume) bool {
-			return v.Projected == nil || !strings.HasPrefix(v.Name, "kube-api-access-")
-		})},
+		{"hostPort", slices.ContainsFunc(c.Ports, func(p corev1.ContainerPort) bool { return p.HostPort != 0 })},
 		{fmt.Sprintf("all but %d imagePullSecrets", maxPullSecrets), len(spec.ImagePullSecrets) > maxPullSecrets},
+		{fmt.Sprintf("all but %d mounts and references to Secrets and ConfigMaps", maxSources), sourcesIn(pod) > maxSources},
 		{"resourceClaims", len(spec.ResourceClaims) > 0},
-		{"envFrom", len(container.EnvFrom) > 0},
-		{"env with valueFrom", slices.ContainsFunc(container.Env, func(e corev1.EnvVar) bool { return e.ValueFrom != nil })},
+		{"runtimeClassName", spec.RuntimeClassName != nil},
+		{"activeDeadlineSeconds (a Job's own works)", spec.ActiveDeadlineSeconds != nil},
+		{"an os other than linux", spec.OS != nil && spec.OS.Name != corev1.Linux},
+		{"the container's own restartPolicy", c.RestartPolicy != nil},
+		{"volumeDevices", len(c.VolumeDevices) > 0},
+		{"mountPropagation", slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool {
+			return m.MountPropagation != nil && *m.MountPropagation != corev1.MountPropagationNone
+		})},
+		{"bindMountOptions", slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool { return len(m.BindMountOptions) > 0 })},
+		{"fileKeyRef", slices.ContainsFunc(c.Env, func(e corev1.EnvVar) bool { return e.ValueFrom != nil && e.ValueFrom.FileKeyRef != nil })},
+		{"seLinuxOptions", seLinux != nil && *seLinux != corev1.SELinuxOptions{}},
+		{"a Localhost seccompProfile", seccomp != nil && seccomp.Type == corev1.SeccompProfileTypeLocalhost},
+		{"a Localhost appArmorProfile", appArmor != nil && appArmor.Type == corev1.AppArmorProfileTypeLocalhost},
 		{forkAnnotation, pod.Annotations[forkAnnotation] != ""},
 		{cloneDirAnnotation, pod.Annotations[cloneDirAnnotation] != ""},
 		{networkAnnotation, pod.Annotations[networkAnnotation] != ""},
-	})
+	}), unsupportedVolumes(pod), unsupportedResources(pod))
 	if len(names) > 0 {
 		refusals = append(refusals, "remove "+strings.Join(names, ", "))
+	}
+	if owner := metav1.GetControllerOf(pod); owner != nil && owner.Kind == "DaemonSet" &&
+		!slices.ContainsFunc(spec.Tolerations, func(t corev1.Toleration) bool { return t.Key == taintKey }) {
+		refusals = append(refusals, "a DaemonSet gets a VM only if it tolerates "+taintKey+" by name")
 	}
 	for _, only := range []struct{ key, value string }{{modeAnnotation, "run"}, {osAnnotation, "linux"}} {
 		if value := pod.Annotations[only.key]; value != "" && value != only.value {
@@ -55,30 +87,92 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 	return refusals
 }
 
-// ignoredIn names what a pod runs without.
-func ignoredIn(pod *corev1.Pod) []string {
-	spec, container := pod.Spec, pod.Spec.Containers[0]
-	nonRoot := spec.SecurityContext != nil && spec.SecurityContext.RunAsNonRoot != nil && *spec.SecurityContext.RunAsNonRoot
-	own := container.SecurityContext
-	if own != nil && own.RunAsNonRoot != nil {
-		nonRoot = *own.RunAsNonRoot
+func sourcesIn(pod *corev1.Pod) int {
+	c := pod.Spec.Containers[0]
+	count := len(c.VolumeMounts) + len(c.EnvFrom)
+	for _, variable := range c.Env {
+		if variable.ValueFrom != nil {
+			count++
+		}
 	}
-	names := usedOf([]feature{
-		{"readinessProbe", container.ReadinessProbe != nil},
-		{"livenessProbe", container.LivenessProbe != nil},
-		{"startupProbe", container.StartupProbe != nil},
-		{"lifecycle hooks", container.Lifecycle != nil},
-		{"stdin", container.Stdin},
-		{"tty", container.TTY},
-		{"runAsNonRoot", nonRoot},
-		{"readOnlyRootFilesystem", own != nil && own.ReadOnlyRootFilesystem != nil && *own.ReadOnlyRootFilesystem},
+	for _, volume := range pod.Spec.Volumes {
+		if files := supply.Projection(volume); files != nil {
+			count += len(files.Sources)
+		}
+	}
+	return count
+}
+
+// unsupportedVolumes goes by what is known to work, so that a new kind is refused too.
+func unsupportedVolumes(pod *corev1.Pod) (names []string) {
+	for _, volume := range pod.Spec.Volumes {
+		var kinds []string
+		switch empty, files := volume.EmptyDir, supply.Projection(volume); {
+		case files != nil:
+			for _, source := range files.Sources {
+				if source.Secret == nil && source.ConfigMap == nil && source.DownwardAPI == nil && source.ServiceAccountToken == nil {
+					kinds = append(kinds, fieldIn(source))
+				}
+			}
+		case empty == nil:
+			kinds = append(kinds, fieldIn(volume.VolumeSource))
+		case empty.Medium == corev1.StorageMediumMemory:
+		case empty.Medium != corev1.StorageMediumDefault:
+			kinds = append(kinds, "the medium "+string(empty.Medium))
+		case empty.SizeLimit != nil && !empty.SizeLimit.IsZero():
+			kinds = append(kinds, "the sizeLimit, which only the medium Memory can have,")
+		}
+		for _, kind := range kinds {
+			names = append(names, fmt.Sprintf("%s in the volume %s", kind, volume.Name))
+		}
+	}
+	return names
+}
+
+// fieldIn names the one field of a source that is set.
+func fieldIn[T corev1.VolumeSource | corev1.VolumeProjection](source T) string {
+	var fields map[string]json.RawMessage
+	text, _ := json.Marshal(source) // It is plain values.
+	_ = json.Unmarshal(text, &fields)
+	return cmp.Or(strings.Join(slices.Sorted(maps.Keys(fields)), " and "), "the unknown source")
+}
+
+func unsupportedResources(pod *corev1.Pod) (names []string) {
+	limits, _ := resourcesOf(pod)
+	for _, name := range slices.Sorted(maps.Keys(limits)) {
+		if strings.Contains(string(name), "/") {
+			names = append(names, "the resource "+string(name))
+		}
+	}
+	return names
+}
+
+// agentNeededFor names what a system that boots by itself would be wrong without.
+func agentNeededFor(pod *corev1.Pod) []string {
+	spec, c := pod.Spec, pod.Spec.Containers[0]
+	runs := func(p *corev1.Probe) bool { return p != nil && p.Exec != nil }
+	return usedOf([]feature{
+		{"command", len(c.Command) > 0},
+		{"args", len(c.Args) > 0},
+		{"workingDir", c.WorkingDir != ""},
+		{"securityContext", !reflect.ValueOf(*cmp.Or(c.SecurityContext, &corev1.SecurityContext{})).IsZero() ||
+			!reflect.ValueOf(*cmp.Or(spec.SecurityContext, &corev1.PodSecurityContext{})).IsZero()},
+		{"lifecycle", c.Lifecycle != nil},
+		{"an exec probe", runs(c.StartupProbe) || runs(c.ReadinessProbe) || runs(c.LivenessProbe)},
 		{"hostAliases", len(spec.HostAliases) > 0},
-		{"dnsConfig", spec.DNSConfig != nil},
-		{"activeDeadlineSeconds", spec.ActiveDeadlineSeconds != nil},
-		{"ephemeralContainers", len(spec.EphemeralContainers) > 0},
-		{probePortAnnotation, pod.Annotations[probePortAnnotation] != ""},
+		{"dnsConfig.options", spec.DNSConfig != nil && len(spec.DNSConfig.Options) > 0},
+		{"volumeMounts, but for one of files at " + machine.SeedPath, slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool {
+			isSeed := path.Clean(m.MountPath) == machine.SeedPath && m.SubPath+m.SubPathExpr == "" &&
+				slices.ContainsFunc(spec.Volumes, func(v corev1.Volume) bool { return v.Name == m.Name && supply.Projection(v) != nil })
+			return !isSeed && !strings.HasPrefix(m.Name, tokenPrefix)
+		})},
 	})
-	for _, key := range []string{hibernateAnnotation, restoreAnnotation, keepAnnotation} {
+}
+
+// ignoredIn names what cannot be refused, because a pod gains it while it runs.
+func ignoredIn(pod *corev1.Pod) []string {
+	names := usedOf([]feature{{"ephemeralContainers", len(pod.Spec.EphemeralContainers) > 0}})
+	for _, key := range []string{hibernateAnnotation, restoreAnnotation, keepAnnotation, forcePullAnnotation} {
 		if value := strings.TrimSpace(pod.Annotations[key]); value != "" && !flag(pod, key) && !strings.EqualFold(value, "false") {
 			names = append(names, fmt.Sprintf(`%s: %.20q (only "true" counts)`, key, value))
 		}

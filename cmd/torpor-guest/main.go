@@ -1,8 +1,10 @@
 // Command torpor-guest is the init process and agent of a Torpor guest. The
-// node packs it into the initramfs; it is not meant to be run on a host.
+// node packs it into the initramfs. A system that boots by itself can run it as
+// a service. It is not meant to be run on a host.
 package main
 
 import (
+	"errors"
 	"fmt"
 	"os"
 
@@ -10,15 +12,16 @@ import (
 )
 
 func main() {
-	if os.Getpid() != 1 {
-		fmt.Fprintln(os.Stderr, "torpor-guest runs only as a guest's init; `torpor node` puts it there")
-		os.Exit(2)
-	}
-	rootDevice := ""
-	if len(os.Args) > 1 {
-		rootDevice = os.Args[len(os.Args)-1]
+	err := errors.New("`torpor node` makes this a guest's init; in a guest that has its own, run `torpor-guest serve`")
+	switch args := os.Args[1:]; {
+	case os.Getpid() == 1 && len(args) == 0:
+		err = agent.Init("")
+	case os.Getpid() == 1:
+		err = agent.Init(args[len(args)-1])
+	case len(args) == 1 && args[0] == "serve":
+		err = agent.Serve()
 	}
 	// When init exits, the kernel panics and the node sees the VM end.
-	fmt.Fprintln(os.Stderr, "torpor-guest:", agent.Run(rootDevice))
+	fmt.Fprintln(os.Stderr, "torpor-guest:", err)
 	os.Exit(1)
 }

@@ -57,7 +57,11 @@ func lifeCommands() []*cobra.Command {
 
 // install also gets sudo's leave where the tests will need it, since they cannot ask.
 func install(ctx context.Context) error {
-	if _, err := lab.Install(ctx, os.Stdout); err != nil {
+	cache, err := lab.Install(ctx, os.Stdout)
+	if err == nil {
+		err = cache.InstallDebian(ctx, os.Stdout)
+	}
+	if err != nil {
 		return err
 	}
 	line, err := sudoIfNeeded(ctx)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"path/filepath"
 	"runtime"
 
 	"github.com/prometheus/procfs"
@@ -13,6 +14,8 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/vm/cloudhypervisor"
+	"github.com/torpor/torpor/vm/qemu"
 )
 
 // capacity is what the settings say, and for the rest what the host has.
@@ -67,4 +70,14 @@ func hostAddress(guests netip.Prefix) (netip.Addr, error) {
 		}
 	}
 	return netip.Addr{}, errors.New("the host has no address to show; set --node-ip (VK_NODE_IP)")
+}
+
+// firmware is what the settings name, and for the rest what the distribution has.
+func (s *settings) firmware() map[string]string {
+	found := map[string]string{cloudhypervisor.Name: s.cloudFirmware, qemu.Name: s.qemuFirmware}
+	for hypervisor, name := range map[string]string{cloudhypervisor.Name: "CLOUDHV.fd", qemu.Name: "OVMF.fd"} {
+		installed, _ := filepath.Glob("/usr/share/*/" + name)
+		found[hypervisor] = cmp.Or(append([]string{found[hypervisor]}, installed...)...)
+	}
+	return found
 }

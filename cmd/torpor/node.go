@@ -20,15 +20,12 @@ import (
 	"github.com/torpor/torpor/internal/backend"
 	"github.com/torpor/torpor/internal/bootfiles"
 	"github.com/torpor/torpor/internal/cgroup"
-	"github.com/torpor/torpor/internal/hostnet"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/process"
 	"github.com/torpor/torpor/internal/registry"
 	"github.com/torpor/torpor/metrics"
-	"github.com/torpor/torpor/netwatch/bridge"
-	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/provider"
 	"github.com/torpor/torpor/vm/cloudhypervisor"
 	"github.com/torpor/torpor/vm/qemu"
@@ -62,17 +59,21 @@ func runNode(ctx context.Context, s *settings) error {
 	}
 	defer lock.Close()
 
-	tasks, taskCtx := errgroup.WithContext(ctx)
-	tasks.Go(func() error { return s.serve(taskCtx, tasks, client, log) })
-	if err := tasks.Wait(); ctx.Err() == nil {
-		return err
+	for ctx.Err() == nil {
+		round, restart := context.WithCancelCause(ctx)
+		tasks, taskCtx := errgroup.WithContext(round)
+		tasks.Go(func() error { return s.serve(taskCtx, tasks, restart, client, log) })
+		err := tasks.Wait()
+		if restart(nil); ctx.Err() == nil && !errors.Is(context.Cause(round), errNewSubnet) {
+			return err
+		}
 	}
 	log.Info("stopped; guests keep running")
 	return nil
 }
 
 // serve starts what guests and probes need first, and what may take long last.
-func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, client kubernetes.Interface, log *slog.Logger) error {
+func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart context.CancelCauseFunc, client kubernetes.Interface, log *slog.Logger) error {
 	gathered := prometheus.NewRegistry()
 	gathered.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	web, err := listen(ctx, s.metricsAddress, gathered)
@@ -82,7 +83,7 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, client kube
 	tasks.Go(func() error { return web.run(ctx) })
 
 	config := machine.Config{
-		Dir: s.machines(), Remote: s.remote, Log: log,
+		Dir: s.machines(), Remote: s.remote, Firmware: s.firmware(), Log: log,
 		AddressWarning: s.addressWarning, AddressDeadline: s.addressDeadline,
 		PullSecret: func(namespace, name string) authn.Keychain { return provider.PullSecret(client, namespace, name) },
 	}
@@ -92,18 +93,28 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, client kube
 	if s.node.Capacity, err = s.capacity(); err != nil {
 		return err
 	}
+	subnet, err := s.guestSubnet()
+	if err != nil {
+		return err
+	}
 	if !s.node.Address.IsValid() {
-		if s.node.Address, err = hostAddress(s.subnet); err != nil {
+		if s.node.Address, err = hostAddress(subnet); err != nil {
 			return err
 		}
 	}
+	port, err := s.kubeletPort(ctx, log)
+	if err != nil {
+		return err
+	}
+	defer port.Listener.Close()
 	if config.Boot, err = s.bootFiles(); err != nil {
 		return fmt.Errorf("--guest-kernel, --guest-modules or --guest-init (TORPOR_GUEST_*): %w", err)
 	}
 	if config.Images, err = image.Open(filepath.Join(s.stateDir, "images"), registry.New(registry.Options{Insecure: s.registry.Insecure, RootCAs: s.registry.RootCAs})); err != nil {
 		return err
 	}
-	network, server, err := s.network()
+	s.dns.Default = s.guestResolver(hostResolvers)
+	network, server, err := s.network(subnet, s.dns.Default)
 	if err != nil {
 		return err
 	}
@@ -135,8 +146,14 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, client kube
 	} else if s.registry.KeyFile == "" {
 		log.Warn("snapshots are not encrypted, so whoever can read the registry can read guests' memory; see --snapshot-key-file")
 	}
-	log.Info("starting", "node", s.node.Name, "hypervisor", platform.Hypervisor+" "+platform.Version, "accelerator", platform.Accelerator, "subnet", s.subnet.String())
-	node := provider.New(provider.Config{Client: client, Node: s.node, Machines: machines, Backends: backends, Defaults: s.defaults, Log: log})
+	if len(s.dns.Cluster) == 0 {
+		log.Info("no --cluster-dns is set, so pods cannot look up Services")
+	}
+	log.Info("starting", "node", s.node.Name, "hypervisor", platform.Hypervisor+" "+platform.Version, "accelerator", platform.Accelerator, "subnet", subnet.String())
+	node := provider.New(provider.Config{
+		Client: client, Node: s.node, Machines: machines, Backends: backends, Defaults: s.defaults, Log: log,
+		DNS: s.dns, Kubelet: port, PodCIDR: s.followPodCIDR(subnet, restart, log),
+	})
 	web.ready.Store(new(node.Ready))
 	return node.Run(ctx)
 }
@@ -173,17 +190,6 @@ func (s *settings) bootFiles() (bootfiles.Files, error) {
 		s.guest.Init = filepath.Join(filepath.Dir(self), "torpor-guest")
 	}
 	return bootfiles.Build(s.guest, filepath.Join(s.stateDir, "boot"))
-}
-
-func (s *settings) network() (network hostnet.Network, server *dhcp.Server, err error) {
-	if network.Pool, err = dhcp.OpenPool(filepath.Join(s.stateDir, "leases.json"), s.subnet); err != nil {
-		return network, nil, err
-	}
-	if network.Bridge, err = bridge.Open(s.bridge, network.Gateway()); err != nil {
-		return network, nil, fmt.Errorf("--bridge (TORPOR_BRIDGE) or --subnet (TORPOR_SUBNET): %w", err)
-	}
-	server, err = dhcp.Listen(s.bridge, network.Pool, s.dns)
-	return network, server, err
 }
 
 // cgroups insists only on a cgroup that was asked for.

@@ -36,16 +36,21 @@ type settings struct {
 	registry                             snapshot.Options
 	remote                               *snapshot.Remote
 	budget                               *resource.Quantity
+	kubelet                              kubeletSettings
 
 	bridge                          string
 	subnet                          netip.Prefix
-	dns                             []netip.Addr
+	nat                             bool
+	natExcept                       []netip.Prefix
+	guestDNS                        []netip.Addr
+	dns                             provider.DNS
 	addressWarning, addressDeadline time.Duration
 
-	backends backend.Options
-	cgroup   string
-	guest    bootfiles.Sources
-	defaults machine.Size
+	backends                    backend.Options
+	cgroup                      string
+	qemuFirmware, cloudFirmware string
+	guest                       bootfiles.Sources
+	defaults                    machine.Size
 }
 
 // setting is one flag and its environment variable. The flag wins.
@@ -78,11 +83,20 @@ func (s *settings) table() []setting {
 
 		{"kubeconfig", "KUBECONFIG", "", "kubeconfig files, separated by colons; if unset, ~/.kube/config or the pod's own account", into(&s.kubeconfig, plain)},
 		{"metrics-addr", "VK_METRICS_ADDR", ":9091", "where /metrics, /healthz and /readyz are served", into(&s.metricsAddress, listenAddress)},
+		{"kubelet-port", "VK_KUBELET_PORT", "10250", "where logs, exec and statistics are served, on every address", into(&s.kubelet.port, integer(1, 65535))},
+		{"tls-cert", "VK_TLS_CERT", "", "that port's certificate; if unset, " + defaultCertificate + " or else a self-signed one", into(&s.kubelet.certificate, existing)},
+		{"tls-key", "VK_TLS_KEY", "", "its key; " + defaultKey + " if unset", into(&s.kubelet.key, existing)},
+		{"client-ca", "TORPOR_CLIENT_CA", "", "a PEM file of the authorities for that port's callers; the API server's own if unset", into(&s.kubelet.clientCAs, onlyAuthorities)},
+		{"kubelet-auth", "TORPOR_KUBELET_AUTH", askCluster, "webhook to ask the cluster about each caller, or none to let anyone in", into(&s.kubelet.auth, oneOf(askCluster, letAnyone))},
 		{"log-level", "VK_LOG_LEVEL", "info", "debug, info, warn or error", into(&s.logLevel, logLevel)},
 	}, s.storeTable(), []setting{
 		{"bridge", "TORPOR_BRIDGE", "torpor0", "the bridge that the node creates for its guests", into(&s.bridge, linkName)},
-		{"subnet", "TORPOR_SUBNET", "10.213.0.0/20", "the guests' IPv4 subnet, from /16 to /30", into(&s.subnet, subnet)},
-		{"guest-dns", "TORPOR_GUEST_DNS", "", "the guests' name servers, with commas between", into(&s.dns, list(address4))},
+		{"subnet", "TORPOR_SUBNET", "", "the guests' IPv4 subnet, from /16 to /30; if unset, the Node's podCIDR or else " + fallbackSubnet, into(&s.subnet, subnet)},
+		{"nat", "TORPOR_NAT", "true", "let guests reach other networks under the host's address", into(&s.nat, boolean)},
+		{"nat-except", "TORPOR_NAT_EXCEPT", "", "networks that see a guest's own address all the same, with commas between", into(&s.natExcept, list(network4))},
+		{"cluster-dns", "TORPOR_CLUSTER_DNS", "", "the cluster's name servers, for dnsPolicy ClusterFirst, with commas between", into(&s.dns.Cluster, list(address4))},
+		{"cluster-domain", "TORPOR_CLUSTER_DOMAIN", "cluster.local", "the cluster's domain", into(&s.dns.Domain, domain)},
+		{"guest-dns", "TORPOR_GUEST_DNS", "", "the name servers of other pods, with commas between; the host's if unset", into(&s.guestDNS, list(address4))},
 		{"address-warning", "TORPOR_ADDRESS_WARNING", "45s", "how long a guest may take to confirm its address before a warning", into(&s.addressWarning, duration(time.Millisecond))},
 		{"address-deadline", "TORPOR_ADDRESS_DEADLINE", "0", "how long before its pod is marked failed, until it does confirm; 0 is never", into(&s.addressDeadline, duration(0))},
 
@@ -91,6 +105,8 @@ func (s *settings) table() []setting {
 		{"qemu-stands-in", "TORPOR_QEMU_STANDS_IN", "false", "give QEMU to pods that ask for Cloud Hypervisor, if that cannot run here", into(&s.backends.StandIn, boolean)},
 		{"cloud-hypervisor", "TORPOR_CLOUD_HYPERVISOR", "", "that program, or off; looked for on PATH if unset", into(&s.backends.CloudHypervisor, plain)},
 		{"qemu", "TORPOR_QEMU", "", "the program qemu-system-x86_64, or off; looked for on PATH if unset", into(&s.backends.QEMU, plain)},
+		{"cloud-hypervisor-firmware", "TORPOR_CLOUD_HYPERVISOR_FIRMWARE", "", "its UEFI firmware, for disk images; the distribution's CLOUDHV.fd if unset", into(&s.cloudFirmware, existing)},
+		{"qemu-firmware", "TORPOR_QEMU_FIRMWARE", "", "QEMU's, in one file; the distribution's OVMF.fd if unset", into(&s.qemuFirmware, existing)},
 		{"accelerator", "TORPOR_ACCELERATOR", backend.Auto, "kvm, tcg for emulation, or auto for KVM if a test guest runs under it",
 			into(&s.backends.Accelerator, oneOf(backend.Auto, qemu.KVM, qemu.TCG))},
 		{"cgroup", "TORPOR_CGROUP", "", "the version 2 cgroup for hypervisors, or off; " + defaultCgroup + " if unset and the host allows it", into(&s.cgroup, plain)},
@@ -129,7 +145,9 @@ func nodeCommand(run func(context.Context, *settings) error) *cobra.Command {
 		RunE: func(cmd *cobra.Command, _ []string) error { return run(cmd.Context(), s) },
 	}
 	cmd.PreRunE = declare(cmd.Flags(), s.table())
-	cmd.Flags().Lookup("qemu-stands-in").NoOptDefVal = "true"
+	for _, flag := range []string{"qemu-stands-in", "nat"} {
+		cmd.Flags().Lookup(flag).NoOptDefVal = "true"
+	}
 	return cmd
 }
 

@@ -38,6 +38,8 @@ func TestABadValueIsNamed(t *testing.T) {
 		"node-storage": "lots", "node-hugepages": "-2Mi", "node-pods": "0", "reserve-percent": "100", "metrics-addr": "9091", "log-level": "loud",
 		"insecure-registries": "http://r.example", "oci-registry": "vms", "bridge": "a-very-long-bridge", "subnet": "10.0.0.0/8", "guest-dns": "1.1.1.1,::1",
 		"address-warning": "45", "address-deadline": "-1s", "accelerator": "xen", "guest-kernel": "absent", "guest-modules": "absent", "guest-init": "absent",
+		"kubelet-port": "65536", "tls-cert": "absent", "tls-key": "absent", "client-ca": "main.go", "kubelet-auth": "off", "nat": "maybe",
+		"nat-except": "10.0.0.0", "cluster-dns": "kube-dns", "cluster-domain": "a_b", "cloud-hypervisor-firmware": "absent", "qemu-firmware": "absent",
 		"snapshot-budget": "100m", "snapshot-key-file": "main.go", "registry-ca": "main.go",
 		"backend": "firecracker", "qemu-stands-in": "maybe", "default-cpus": "1.5", "default-memory": "512", "default-disk": "9Ti",
 	}

@@ -46,12 +46,21 @@ func keyFile(text string) (string, error) {
 	return absolute(text)
 }
 
+// authorities adds to the host's.
 func authorities(path string) (*x509.CertPool, error) {
-	text, err := textfile.Read(path, maxAuthorities)
+	pool, err := x509.SystemCertPool()
 	if err != nil {
 		return nil, err
 	}
-	pool, err := x509.SystemCertPool()
+	return addAuthorities(pool, path)
+}
+
+func onlyAuthorities(path string) (*x509.CertPool, error) {
+	return addAuthorities(x509.NewCertPool(), path)
+}
+
+func addAuthorities(pool *x509.CertPool, path string) (*x509.CertPool, error) {
+	text, err := textfile.Read(path, maxAuthorities)
 	if err == nil && !pool.AppendCertsFromPEM([]byte(text)) {
 		err = errors.New("it has no certificate in PEM form")
 	}
@@ -72,6 +81,11 @@ func labelValue(text string) (string, error) {
 // nodeName is also the value of the hostname label.
 func nodeName(text string) (string, error) {
 	return text, firstOf(append(validation.IsDNS1123Subdomain(text), validation.IsValidLabelValue(text)...))
+}
+
+func domain(text string) (string, error) {
+	text = strings.TrimSuffix(text, ".")
+	return text, firstOf(validation.IsDNS1123Subdomain(text))
 }
 
 var linkPattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,14}$`)
@@ -181,6 +195,14 @@ func subnet(text string) (netip.Prefix, error) {
 		return prefix, errors.New("want a subnet such as 10.213.0.0/20")
 	}
 	return prefix, dhcp.CheckSubnet(prefix)
+}
+
+func network4(text string) (netip.Prefix, error) {
+	prefix, err := netip.ParsePrefix(text)
+	if err != nil || !prefix.Addr().Is4() {
+		return prefix, errors.New("want an IPv4 network such as 10.0.0.0/8")
+	}
+	return prefix, nil
 }
 
 func listenAddress(text string) (string, error) {

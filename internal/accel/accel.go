@@ -174,7 +174,7 @@ func (p Probe) boot(ctx context.Context, driver vm.Driver, dir string) error {
 		}
 	}()
 	answered := false
-	guest.Follow(ctx, instance.DialAgent, guest.Setup{}, func(guest.Status) {
+	new(guest.Link).Follow(ctx, instance.DialAgent, guest.Setup{}, func(guest.Status) {
 		answered = true
 		cancel()
 	})

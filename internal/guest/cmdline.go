@@ -1,5 +1,9 @@
 package guest
 
+import "regexp"
+
+var plainName = regexp.MustCompile(`^[a-z0-9.-]{1,64}$`)
+
 // ModuleDir is the initramfs directory whose kernel modules the agent loads, in
 // the order of their names.
 const ModuleDir = "modules"
@@ -13,3 +17,13 @@ const DisklessCmdline = "console=ttyS0 quiet panic=-1 no_timer_check"
 // Cmdline boots a guest whose first disk is its root. The kernel hands what
 // follows "--" to the agent.
 const Cmdline = DisklessCmdline + " -- /dev/vda"
+
+// SystemCmdline boots a system that has its own kernel and init. Its card has the
+// same name under every hypervisor.
+func SystemCmdline(hostname string) string {
+	line := "console=ttyS0 panic=-1 no_timer_check root=/dev/vda rw net.ifnames=0"
+	if plainName.MatchString(hostname) {
+		line += " hostname=" + hostname + " systemd.hostname=" + hostname
+	}
+	return line
+}

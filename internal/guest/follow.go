@@ -4,10 +4,10 @@ import (
 	"bufio"
 	"context"
 	"crypto/rand"
-	"io"
 	mathrand "math/rand/v2"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -20,10 +20,14 @@ var (
 	resend = backoff.Policy{First: 400 * time.Millisecond, Max: 2 * time.Second}
 )
 
-// A guest is not trusted, so it gets only so much of the node's attention.
+// A guest is not trusted, so it gets only so much of the node's attention, beyond
+// what the node's own calls ask for.
 const (
 	bytesPerSecond    = 64 << 10
-	statusesPerSecond = 10
+	statusesPerSecond = 2
+	statusBurst       = 50
+	// Patience is how long it may take to answer a call, or to read what it is sent.
+	Patience = 30 * time.Second
 )
 
 // staleAfter is the error that an agent leaves in its clock anyway.
@@ -32,13 +36,19 @@ const staleAfter = time.Second
 // Dialer opens the stream to one guest's agent.
 type Dialer func(context.Context) (net.Conn, error)
 
+// Link is the node's end of the protocol.
+type Link struct {
+	// calls is set while an agent that takes them has its setup.
+	calls atomic.Pointer[Mux]
+}
+
 // Follow sends setup to the agent, with the time and fresh entropy, and then
 // reports each status until ctx ends. It waits for the agent without limit and
-// reconnects as needed.
-func Follow(ctx context.Context, dial Dialer, setup Setup, report func(Status)) {
+// reconnects as needed. Report must not wait for a call.
+func (l *Link) Follow(ctx context.Context, dial Dialer, setup Setup, report func(Status)) {
 	for n := 0; ; n++ {
 		if conn, err := dial(ctx); err == nil {
-			converse(ctx, conn, setup, report)
+			l.converse(ctx, impatient{conn}, setup, report)
 		}
 		if redial.Sleep(ctx, n) != nil {
 			return
@@ -46,18 +56,30 @@ func Follow(ctx context.Context, dial Dialer, setup Setup, report func(Status)) 
 	}
 }
 
+// impatient hangs up on a guest that does not read.
+type impatient struct{ net.Conn }
+
+func (c impatient) Write(p []byte) (int, error) {
+	_ = c.SetWriteDeadline(time.Now().Add(Patience)) // Fails only once closed, as the write then does.
+	n, err := c.Conn.Write(p)
+	if err != nil {
+		_ = c.Close()
+	}
+	return n, err
+}
+
 // converse returns when the stream breaks or ctx ends.
-func converse(ctx context.Context, conn net.Conn, setup Setup, report func(Status)) {
+func (l *Link) converse(ctx context.Context, conn net.Conn, setup Setup, report func(Status)) {
 	var reader sync.WaitGroup
 	defer reader.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	context.AfterFunc(ctx, func() { _ = conn.Close() })
 
-	statuses := make(chan Status)
+	statuses, mux := make(chan Status), NewMux(ctx, conn, nil)
 	reader.Go(func() {
 		defer cancel()
-		readStatuses(ctx, conn, statuses)
+		readStatuses(ctx, conn, mux, statuses)
 	})
 
 	// The time in a Setup goes stale in a buffer while a guest boots or is slow. So a
@@ -75,7 +97,12 @@ func converse(ctx context.Context, conn net.Conn, setup Setup, report func(Statu
 		status, ok = ask(ctx, conn, statuses, Request{Version: Version, Seq: seq, Setup: &setup})
 		again, setup.Booted = setup.Booted && time.Since(began) > staleAfter, false
 	}
-	for ok {
+	if ok && status.Version > 1 {
+		l.calls.Store(mux)
+		defer l.calls.Store(nil)
+	}
+	// An agent that has been started anew has no number yet, and needs its setup.
+	for ok && status.Seq != 0 {
 		if status.Seq == seq {
 			report(status)
 		}
@@ -114,12 +141,10 @@ func ask(ctx context.Context, conn net.Conn, statuses <-chan Status, request Req
 	}
 }
 
-func readStatuses(ctx context.Context, conn net.Conn, statuses chan<- Status) {
-	limiter := rate.NewLimiter(bytesPerSecond, bytesPerSecond)
-	lines := bufio.NewReader(throttled{conn, func(n int) error { return limiter.WaitN(ctx, n) }})
-	pace := rate.NewLimiter(statusesPerSecond, 5*statusesPerSecond)
-	for {
-		status, err := Receive[Status](lines, MaxStatus)
+func readStatuses(ctx context.Context, conn net.Conn, mux *Mux, statuses chan<- Status) {
+	bytes, pace := rate.NewLimiter(bytesPerSecond, 2*maxFrame), rate.NewLimiter(statusesPerSecond, statusBurst)
+	for lines := bufio.NewReaderSize(conn, MaxPayload); ; {
+		status, err := Receive[Status](lines, MaxStatus, mux, func(n int) error { return bytes.WaitN(ctx, n) })
 		if err != nil || pace.Wait(ctx) != nil {
 			return
 		}
@@ -129,18 +154,4 @@ func readStatuses(ctx context.Context, conn net.Conn, statuses chan<- Status) {
 			return
 		}
 	}
-}
-
-// throttled pays for the bytes of each read before it returns them.
-type throttled struct {
-	from io.Reader
-	pay  func(n int) error
-}
-
-func (t throttled) Read(p []byte) (int, error) {
-	n, err := t.from.Read(p)
-	if err == nil {
-		err = t.pay(n)
-	}
-	return n, err
 }

@@ -14,12 +14,14 @@ import (
 	"time"
 )
 
-// follow runs an agent against Follow for an hour of the fake clock.
+const followed = 2 * time.Minute
+
+// follow runs an agent against Follow on the fake clock.
 func follow(t *testing.T, setup Setup, agent func(net.Conn), report func(Status)) {
 	synctest.Test(t, func(t *testing.T) {
-		ctx, cancel := context.WithTimeout(t.Context(), time.Hour)
+		ctx, cancel := context.WithTimeout(t.Context(), followed)
 		defer cancel()
-		Follow(ctx, func(context.Context) (net.Conn, error) {
+		new(Link).Follow(ctx, func(context.Context) (net.Conn, error) {
 			ours, theirs := net.Pipe()
 			go agent(theirs)
 			return ours, nil
@@ -31,7 +33,7 @@ func TestOnlyAnswersToTheCurrentSetupAreBelieved(t *testing.T) {
 	var heard []string
 	follow(t, Setup{}, func(conn net.Conn) {
 		for lines := bufio.NewReader(conn); ; {
-			request, err := Receive[Request](lines, MaxRequest)
+			request, err := Receive[Request](lines, MaxRequest, nil, nil)
 			if err != nil {
 				return
 			}
@@ -50,12 +52,12 @@ func TestOnlyAnswersToTheCurrentSetupAreBelieved(t *testing.T) {
 }
 
 func TestAWokenGuestIsSetUpAtOnceAndAgainIfItWasSlow(t *testing.T) {
-	for slow, want := range map[time.Duration]string{0: "1 setups, 0s off", time.Minute: "2 setups, 0s off"} {
+	for slow, want := range map[time.Duration]string{0: "1 setups, 0s off", Patience / 2: "2 setups, 0s off"} {
 		var first string
 		follow(t, Setup{Booted: true}, func(conn net.Conn) {
 			setups := map[uint64]bool{}
 			for lines := bufio.NewReader(conn); ; {
-				request, err := Receive[Request](lines, MaxRequest)
+				request, err := Receive[Request](lines, MaxRequest, nil, nil)
 				if err != nil {
 					return
 				}
@@ -73,23 +75,31 @@ func TestAWokenGuestIsSetUpAtOnceAndAgainIfItWasSlow(t *testing.T) {
 }
 
 func TestAFloodingGuestIsThrottled(t *testing.T) {
-	var sent atomic.Int64
-	follow(t, Setup{}, func(conn net.Conn) {
-		for junk := make([]byte, 4096); ; sent.Add(4096) {
-			if _, err := conn.Write(junk); err != nil {
-				return
+	for name, junk := range map[string]string{
+		"one endless line":    strings.Repeat("x", 4096),
+		"frames of no stream": "#d12345678" + strings.Repeat("x", 4000) + "\n",
+		"streams of its own":  strings.Repeat("#o12345678\n", 400),
+		"statuses":            `{"seq":1}` + "\n",
+	} {
+		var sent atomic.Int64
+		follow(t, Setup{}, func(conn net.Conn) {
+			go func() { _, _ = io.Copy(io.Discard, conn) }()
+			for ; ; sent.Add(int64(len(junk))) {
+				if _, err := io.WriteString(conn, junk); err != nil {
+					return
+				}
 			}
+		}, func(s Status) { t.Errorf("heard %+v", s) })
+		if perSecond := sent.Load() / int64(followed/time.Second); perSecond == 0 || perSecond > bytesPerSecond+2000 {
+			t.Errorf("%s: %d bytes a second were read", name, perSecond)
 		}
-	}, func(s Status) { t.Errorf("heard %+v", s) })
-	if perSecond := sent.Load() / 3600; perSecond == 0 || perSecond > bytesPerSecond+100 {
-		t.Errorf("%d bytes a second were read", perSecond)
 	}
 }
 
 func TestAVersion1AgentIsUnderstood(t *testing.T) {
 	line := `{"version":1,"seq":7,"bootId":"B","command":"backing-off","restarts":2,"exitCode":3,"problem":"p","added":true}` + "\n"
-	got, err := Receive[Status](bufio.NewReader(strings.NewReader(line)), MaxStatus)
-	if want := (Status{1, 7, "B", BackingOff, 2, 3, "p"}); got != want {
+	got, err := Receive[Status](bufio.NewReader(strings.NewReader(line)), MaxStatus, nil, nil)
+	if want := (Status{Version: 1, Seq: 7, BootID: "B", Command: BackingOff, Restarts: 2, ExitCode: 3, Problem: "p"}); got != want {
 		t.Errorf("%+v, %v", got, err)
 	}
 }

@@ -5,6 +5,9 @@
 // carries on across hibernation, so the agent echoes the number of the last
 // request and the node believes only statuses that postdate its own.
 //
+// Calls, such as running a program, have streams of their own, whose frames are
+// lines among the others. They end when the node connects anew.
+//
 // A hibernated guest keeps the agent it booted with. Fields may be added, but
 // never change meaning.
 package guest
@@ -26,14 +29,15 @@ const (
 	VsockPort = 747
 )
 
-// Version is the protocol version.
-const Version = 1
+// Version is the protocol version. An agent of version 1 takes no calls, and its
+// command writes to the console.
+const Version = 2
 
-// The longest lines that are read. A request carries a command and its
-// environment, which Linux itself limits to 2 MiB.
+// The longest lines that are read. A request, like a call, may carry a command
+// and its environment, which Linux itself limits to 2 MiB.
 const (
 	MaxRequest = 8 << 20
-	MaxStatus  = 16 << 10
+	MaxStatus  = 32 << 10
 )
 
 // Request goes from the node to the agent. Without Setup it only asks for a Status.
@@ -53,19 +57,8 @@ type Setup struct {
 	// Address is the one reserved for the guest. A guest that holds another
 	// gives it up and asks for a new lease.
 	Address netip.Addr `json:"address,omitzero"`
-	// Workload is used once per boot.
-	Workload Workload `json:"workload"`
-}
-
-// Workload is the command that a guest exists to run.
-type Workload struct {
-	Hostname string   `json:"hostname"`
-	Args     []string `json:"args"`
-	Env      []string `json:"env,omitempty"`
-	Dir      string   `json:"dir,omitempty"`
-	// User is "user" or "user:group", by name or number.
-	User    string        `json:"user,omitempty"`
-	Restart RestartPolicy `json:"restart,omitempty"`
+	// Workload is for an agent of version 1, which uses the first that it gets.
+	Workload *Workload `json:"workload,omitempty"`
 }
 
 // RestartPolicy says which exits are followed by another start.
@@ -90,11 +83,33 @@ type Status struct {
 	// BootID is random, and kept only in the guest's memory.
 	BootID  string       `json:"bootId"`
 	Command CommandState `json:"command"`
-	// Restarts counts the command's restarts since boot.
-	Restarts uint16 `json:"restarts,omitempty"`
+	// Restarts counts the command's restarts since boot, and so numbers its runs.
+	Restarts uint32 `json:"restarts,omitempty"`
 	ExitCode uint8  `json:"exitCode,omitempty"`
 	// Problem says why the guest or its command could not start.
 	Problem string `json:"problem,omitempty"`
+
+	// Started is when the current run began, and Last is the one that ended with ExitCode.
+	Started time.Time `json:"started,omitzero"`
+	Last    Exit      `json:"last,omitzero"`
+	// Logged is how many bytes the command has written since boot. A change is sent
+	// only while no one reads them.
+	Logged   uint64 `json:"logged,omitempty"`
+	Supplied Stamp  `json:"supplied,omitzero"`
+	// Unset says why the clock or the random generator is not as the last Setup asked.
+	Unset string `json:"unset,omitempty"`
+}
+
+// MaxMessage bounds what a command leaves as its last words.
+const MaxMessage = 4096
+
+// Exit describes a run that has ended.
+type Exit struct {
+	Started time.Time `json:"started,omitzero"`
+	Ended   time.Time `json:"ended,omitzero"`
+	// OutOfMemory means that the guest's kernel killed it for that.
+	OutOfMemory bool   `json:"outOfMemory,omitempty"`
+	Message     string `json:"message,omitempty"`
 }
 
 // CommandState is how far the workload has come.
@@ -120,24 +135,37 @@ func Send[T Request | Status](w io.Writer, message T) error {
 	return err
 }
 
-// Receive returns the next whole message, passing over lines that are torn,
-// malformed or longer than limit.
-func Receive[T Request | Status](r *bufio.Reader, limit int) (T, error) {
+// Receive returns the next whole message. It gives frames to mux, and passes over
+// lines that are torn, malformed or longer than limit. Pay is called for every byte
+// but those of frames that were asked for. Mux and pay may be nil.
+func Receive[T Request | Status](r *bufio.Reader, limit int, mux *Mux, pay func(bytes int) error) (message T, err error) {
 	var line []byte
 	for {
 		part, err := r.ReadSlice('\n')
-		if len(line) <= limit {
-			line = append(line, part...)
-		}
-		if errors.Is(err, bufio.ErrBufferFull) {
-			continue
-		}
-		var message T
-		if err != nil {
+		ended := err == nil
+		if !ended && !errors.Is(err, bufio.ErrBufferFull) {
 			return message, err
 		}
-		if len(line) > 1 && len(line) <= limit && json.Unmarshal(line, &message) == nil {
-			return message, nil
+		cost := len(part)
+		if len(line) <= max(limit, maxFrame) {
+			if line, cost = append(line, part...), 0; ended || len(line) > max(limit, maxFrame) {
+				cost = len(line)
+			}
+		}
+		if ended && mux != nil && len(line) <= maxFrame && mux.deliver(line[:len(line)-1]) {
+			cost = 0
+		}
+		if cost > 0 && pay != nil {
+			if err := pay(cost); err != nil {
+				return message, err
+			}
+		}
+		if !ended {
+			continue
+		}
+		var decoded T
+		if line[0] == '{' && len(line) <= limit && json.Unmarshal(line, &decoded) == nil {
+			return decoded, nil
 		}
 		line = line[:0]
 	}

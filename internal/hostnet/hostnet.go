@@ -7,6 +7,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"net"
+	"net/netip"
 	"time"
 
 	"github.com/torpor/torpor/internal/backoff"
@@ -29,8 +30,15 @@ func tapName(id string) string {
 	return fmt.Sprintf("tp%x", sum[:6])
 }
 
-// Plug returns the tap of the machine with the given id.
-func (n Network) Plug(id string) (string, error) { return tapName(id), n.Bridge.Plug(tapName(id)) }
+// Plug returns the tap of the machine with the given id, which carries only the
+// given MAC and address.
+func (n Network) Plug(id string, mac net.HardwareAddr, address netip.Addr) (string, error) {
+	tap := tapName(id)
+	if err := n.Bridge.Plug(tap); err != nil {
+		return "", err
+	}
+	return tap, n.Bridge.Confine(tap, mac, address)
+}
 
 // Unplug removes the machine's tap.
 func (n Network) Unplug(id string) error { return n.Bridge.Unplug(tapName(id)) }

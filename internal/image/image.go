@@ -1,7 +1,8 @@
-// Package image turns container images into root disks.
+// Package image turns container images and disk images into root disks.
 //
-// An image is converted once for each disk size, and every VM gets a private
-// copy. Layers are untrusted, and nothing in them reaches outside the disk.
+// An image is fetched and converted once for each digest, and every VM gets a
+// private copy. Images are untrusted: nothing in one reaches outside the disk,
+// and no file that one names is opened.
 package image
 
 import (
@@ -13,38 +14,71 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
-	"time"
 
 	"github.com/google/go-containerregistry/pkg/authn"
-	v1 "github.com/google/go-containerregistry/pkg/v1"
-	"github.com/google/go-containerregistry/pkg/v1/remote"
 
-	"github.com/torpor/torpor/internal/durable"
-	"github.com/torpor/torpor/internal/process"
 	"github.com/torpor/torpor/internal/registry"
 	"github.com/torpor/torpor/internal/sparse"
-)
-
-const (
-	// keepUnused is how long a converted image stays without a VM made from it.
-	keepUnused = 7 * 24 * time.Hour
-	maxConfig  = 1 << 20
-	maxLayers  = 512
-	// cachedSuffix carries the version of the conversion. Anything else is pruned.
-	cachedSuffix = ".v1.ext4"
 )
 
 // ErrUnusable marks an image that no retry turns into a disk.
 var ErrUnusable = errors.New("unusable image")
 
-// Config is what an image says about its command.
+// Boot is how a VM starts.
+type Boot string
+
+const (
+	// Container has the node's kernel, and torpor-guest as its first process.
+	Container Boot = "container"
+	// Kernel has the image's own kernel and init.
+	Kernel Boot = "kernel"
+	// Firmware has UEFI firmware start what is on a disk image.
+	Firmware Boot = "firmware"
+)
+
+// Pull says when the source of an image is asked for it.
+type Pull string
+
+// The policies. The empty one means Always.
+const (
+	Always       Pull = "Always"
+	IfNotPresent Pull = "IfNotPresent"
+	Never        Pull = "Never"
+)
+
+// Config is what an image says about itself.
 type Config struct {
-	Digest     string   `json:"digest"`
+	Digest string `json:"digest"`
+	// Boot is empty for a container.
+	Boot       Boot     `json:"boot,omitempty"`
 	Entrypoint []string `json:"entrypoint,omitempty"`
 	Cmd        []string `json:"cmd,omitempty"`
 	Env        []string `json:"env,omitempty"`
 	Dir        string   `json:"dir,omitempty"`
 	User       string   `json:"user,omitempty"`
+	StopSignal string   `json:"stopSignal,omitempty"`
+}
+
+// System reports whether the image starts as a whole operating system.
+func (c Config) System() bool { return c.Boot != "" }
+
+// Request asks for one VM's files.
+type Request struct {
+	// Reference is that of an OCI image, or the URL of a disk image.
+	Reference string
+	// An image is present only for an Owner who was allowed to fetch it.
+	Owner     string
+	Pull      Pull
+	Keychains []authn.Keychain
+	// Boot is found from the image if it is empty. HasCommand then means a container.
+	Boot       Boot
+	HasCommand bool
+	// Accept, unless nil, may refuse the image before any file is written.
+	Accept func(Config) error
+
+	Size int64
+	// Disk is always written. Kernel and Initramfs are for an image that boots its own.
+	Disk, Kernel, Initramfs string
 }
 
 // Store is a directory of converted images.
@@ -55,7 +89,7 @@ type Store struct {
 
 	mu   sync.Mutex
 	busy map[string]chan struct{}
-	// unusable spares a download that would end as the last did.
+	// unusable spares work that would end as the last did.
 	unusable sync.Map
 }
 
@@ -73,142 +107,99 @@ func Open(dir string, client *registry.Client) (*Store, error) {
 	return s, nil
 }
 
-// Disk writes the referenced image to path as an ext4 disk of the given size.
-// Even a converted image needs its registry's permission.
-func (s *Store) Disk(ctx context.Context, reference string, size int64, path string, keychains ...authn.Keychain) (config Config, err error) {
-	ref, err := s.client.Parse(reference)
+// Make writes the files that a request names.
+func (s *Store) Make(ctx context.Context, r Request) (Config, error) {
+	config, err := s.make(ctx, r)
 	if err != nil {
-		err = fmt.Errorf("%w: %w", ErrUnusable, err)
-	} else {
-		err = s.client.Use(ctx, registry.Access{Repository: ref.Context(), Keychains: keychains}, func(session *registry.Session) error {
-			img, err := remote.Image(ref, session.Options(ctx)...)
-			if err == nil {
-				config, err = s.disk(ctx, img, size, path)
-			}
-			return err
-		})
-	}
-	if err != nil {
-		return Config{}, fmt.Errorf("image %.256q: %w", reference, err)
+		return Config{}, fmt.Errorf("image %.256q: %w", Redact(r.Reference), err)
 	}
 	return config, nil
 }
 
-func (s *Store) disk(ctx context.Context, img v1.Image, size int64, path string) (Config, error) {
-	config, err := describe(img)
+func (s *Store) make(ctx context.Context, r Request) (Config, error) {
+	digest, err := s.obtain(ctx, r)
 	if err != nil {
 		return Config{}, err
 	}
-
-	name := fmt.Sprintf("%s-%d%s", strings.ReplaceAll(config.Digest, ":", "-"), size, cachedSuffix)
-	release, err := s.hold(ctx, name)
+	release, err := s.hold(ctx, entryName(digest))
 	if err != nil {
 		return Config{}, err
 	}
 	defer release()
-	if known, ok := s.unusable.Load(name); ok {
-		return Config{}, known.(error)
+	e, err := s.entry(digest)
+	if err != nil {
+		return Config{}, err
 	}
-	cached := filepath.Join(s.dir, name)
-	if err = os.Chtimes(cached, time.Time{}, time.Now()); errors.Is(err, os.ErrNotExist) {
-		s.prune(func(string) bool { return false })
-		if err = s.convert(ctx, img, size, cached); errors.Is(err, ErrUnusable) {
-			s.unusable.Store(name, err)
-		}
+	if e.Config.Boot, err = e.choose(r); err == nil && r.Accept != nil {
+		err = r.Accept(e.Config)
 	}
 	if err != nil {
 		return Config{}, err
 	}
-	return config, sparse.Copy(ctx, path, cached)
+
+	if e.Config.Boot == Firmware {
+		return e.Config, copyDisk(ctx, r.Disk, e.path(rawDisk), r.Size)
+	}
+	formatted := e.path(fmt.Sprint(r.Size, ".ext4"))
+	if _, err := os.Stat(formatted); err != nil {
+		if err := s.once(formatted, func() error { return s.format(ctx, e.path(rootDir), r.Size, formatted) }); err != nil {
+			return Config{}, err
+		}
+	}
+	if e.Config.Boot == Kernel {
+		for to, from := range map[string]string{r.Kernel: e.Kernel, r.Initramfs: e.Initramfs} {
+			if err := sparse.Copy(ctx, to, e.path(rootDir, from)); err != nil {
+				return Config{}, err
+			}
+		}
+	}
+	return e.Config, sparse.Copy(ctx, r.Disk, formatted)
 }
 
-func describe(img v1.Image) (Config, error) {
-	manifest, err := img.Manifest()
+// choose returns the empty way for a container.
+func (e entry) choose(r Request) (Boot, error) {
+	// An image that merely has a kernel among its files names a program of its own.
+	startsInit := len(e.Config.Entrypoint) == 0 || isInit(e.Config.Entrypoint[0])
+	switch {
+	case e.Disk && (r.Boot == "" || r.Boot == Firmware):
+		return Firmware, nil
+	case e.Disk:
+		return "", fmt.Errorf("%w: it is a disk image, which only firmware boots", ErrUnusable)
+	case r.Boot == Firmware:
+		return "", fmt.Errorf("%w: firmware boots a disk image, and this is neither a URL nor an image with one file in /%s and no command", ErrUnusable, diskDir)
+	case r.Boot == Kernel && e.Kernel == "":
+		return "", fmt.Errorf("%w: it lacks /sbin/init, or a vmlinuz with its initrd.img in /boot or /", ErrUnusable)
+	case r.Boot == Kernel, r.Boot == "" && e.Kernel != "" && startsInit && !r.HasCommand:
+		return Kernel, nil
+	default:
+		return "", nil
+	}
+}
+
+func isInit(program string) bool {
+	return filepath.Base(program) == "init" || filepath.Base(program) == "systemd"
+}
+
+// obtain returns the digest of an image that is now in the store.
+func (s *Store) obtain(ctx context.Context, r Request) (digest string, err error) {
+	// Those who want the same reference at once share one download.
+	release, err := s.hold(ctx, "reference "+r.Reference)
 	if err != nil {
-		return Config{}, err
+		return "", err
 	}
-	if !manifest.Config.MediaType.IsConfig() {
-		return Config{}, fmt.Errorf("%w: it is a %.80q, not a container image", ErrUnusable, manifest.Config.MediaType)
+	defer release()
+	known := s.recall(r.Owner, r.Reference)
+	switch {
+	case known.Digest != "" && (r.Pull == IfNotPresent || r.Pull == Never):
+	case r.Pull == Never:
+		return "", errors.New("it is not on this node, and imagePullPolicy is Never")
+	case IsURL(r.Reference):
+		known, err = s.download(ctx, r)
+	default:
+		known.Digest, err = s.pull(ctx, r)
 	}
-	if manifest.Config.Size < 0 || manifest.Config.Size > maxConfig || len(manifest.Layers) > maxLayers {
-		return Config{}, fmt.Errorf("%w: it has over %d layers or over %d MiB of configuration", ErrUnusable, maxLayers, maxConfig>>20)
-	}
-	file, err := img.ConfigFile()
 	if err != nil {
-		return Config{}, err
+		return "", err
 	}
-	if (file.OS != "" && file.OS != "linux") || (file.Architecture != "" && file.Architecture != "amd64") {
-		return Config{}, fmt.Errorf("%w: it is built for %.20q on %.20q, and guests are linux on amd64", ErrUnusable, file.OS, file.Architecture)
-	}
-	digest, err := img.Digest()
-	c := file.Config
-	return Config{Digest: digest.String(), Entrypoint: c.Entrypoint, Cmd: c.Cmd, Env: c.Env, Dir: c.WorkingDir, User: c.User}, err
-}
-
-// hold waits until no one else works on the named file.
-func (s *Store) hold(ctx context.Context, name string) (release func(), err error) {
-	for {
-		s.mu.Lock()
-		done, taken := s.busy[name]
-		if !taken {
-			done = make(chan struct{})
-			s.busy[name] = done
-		}
-		s.mu.Unlock()
-		if !taken {
-			return func() {
-				s.mu.Lock()
-				defer s.mu.Unlock()
-				delete(s.busy, name)
-				close(done)
-			}, nil
-		}
-		select {
-		case <-done:
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		}
-	}
-}
-
-// prune removes what has long gone unused, and whatever is junk. What it cannot
-// remove only takes space.
-func (s *Store) prune(junk func(name string) bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	entries, _ := os.ReadDir(s.dir)
-	for _, entry := range entries {
-		info, err := entry.Info()
-		if err == nil && s.busy[entry.Name()] == nil && (junk(entry.Name()) || time.Since(info.ModTime()) > keepUnused) {
-			_ = os.RemoveAll(filepath.Join(s.dir, entry.Name()))
-		}
-	}
-}
-
-func (s *Store) convert(ctx context.Context, img v1.Image, size int64, path string) error {
-	work, err := os.MkdirTemp(s.dir, "converting-")
-	if err != nil {
-		return err
-	}
-	defer os.RemoveAll(work)
-	root, disk := filepath.Join(work, "root"), filepath.Join(work, "disk")
-	if err := unpack(ctx, img, root, size); err != nil {
-		return err
-	}
-	if err := sparse.Create(disk, size, func(*os.File) error { return nil }); err != nil {
-		return err
-	}
-	// The file is one hole, so nothing in it needs to be cleared.
-	cmd := exec.CommandContext(ctx, s.mke2fs, "-q", "-t", "ext4", "-b", "4096", "-I", "256", "-m", "0",
-		"-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard", "-d", root, disk)
-	cmd.Env = append(os.Environ(), "LC_ALL=C")
-	var said strings.Builder
-	cmd.Stdout, cmd.Stderr = &said, &said
-	err = process.RunTied(cmd)
-	if err != nil && strings.Contains(said.String(), "Could not allocate") {
-		return fmt.Errorf("%w: it is too large for a disk of %d MiB; raise ephemeral-storage", ErrUnusable, size>>20)
-	} else if err != nil {
-		return fmt.Errorf("make a disk of %d MiB: %w: %.400s", size>>20, err, said.String())
-	}
-	return durable.Rename(disk, path)
+	return known.Digest, s.remember(r.Owner, r.Reference, known)
 }

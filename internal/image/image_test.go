@@ -9,7 +9,9 @@ import (
 	"io/fs"
 	"net/http"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -51,10 +53,39 @@ func imageOf(t *testing.T, layers ...string) v1.Image {
 			testenv.Value(w.Write([]byte(content)))(t)
 		}
 		testenv.Must(t, w.Close())
-		layer := testenv.Value(tarball.LayerFromOpener(func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(archive.Bytes())), nil }))(t)
-		img = testenv.Value(mutate.AppendLayers(img, layer))(t)
+		img = withLayer(t, img, archive.Bytes())
 	}
 	return img
+}
+
+func withLayer(t *testing.T, img v1.Image, archive []byte) v1.Image {
+	layer := testenv.Value(tarball.LayerFromOpener(func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(archive)), nil }))(t)
+	return testenv.Value(mutate.AppendLayers(img, layer))(t)
+}
+
+// rig is a store and a registry.
+type rig struct {
+	*testenv.Registry
+	t     *testing.T
+	store *Store
+}
+
+func newRig(t *testing.T) rig {
+	return rig{testenv.NewRegistry(t), t, testenv.Value(Open(t.TempDir(), registry.New(registry.Options{})))(t)}
+}
+
+func (r rig) push(tag string, img v1.Image) string {
+	reference := r.Address + "/app:" + tag
+	testenv.Must(r.t, remote.Write(testenv.Value(name.ParseReference(reference))(r.t), img))
+	return reference
+}
+
+// make returns the directory of the files that it asked for.
+func (r rig) make(request Request) (Config, string, error) {
+	dir := r.t.TempDir()
+	request.Size, request.Disk, request.Kernel, request.Initramfs = diskSize, dir+"/disk", dir+"/kernel", dir+"/initramfs"
+	config, err := r.store.Make(r.t.Context(), request)
+	return config, dir, err
 }
 
 // listing is the reverse of imageOf, without directories.
@@ -109,15 +140,10 @@ func TestNoLayerReachesOutsideItsDisk(t *testing.T) {
 }
 
 func TestAnImageIsConvertedOnceAndCopiedPrivately(t *testing.T) {
-	server, dir := testenv.NewRegistry(t), t.TempDir()
-	push := func(tag string, img v1.Image) string {
-		reference := server.Address + "/app:" + tag
-		testenv.Must(t, remote.Write(testenv.Value(name.ParseReference(reference))(t), img))
-		return reference
-	}
+	server, dir := newRig(t), t.TempDir()
+	push, store := server.push, server.store
 	img := testenv.Value(mutate.Config(imageOf(t, "hello=needle"), v1.Config{Cmd: []string{"run"}}))(t)
 	reference, layer := push("1", img), testenv.Value(img.Manifest())(t).Layers[0].Digest.String()
-	store := testenv.Value(Open(t.TempDir(), registry.New(registry.Options{})))(t)
 
 	// Whole and well formed, but not what the digest names.
 	forged := testenv.Value(imageOf(t, "hello=noodle").Layers())(t)[0]
@@ -127,7 +153,7 @@ func TestAnImageIsConvertedOnceAndCopiedPrivately(t *testing.T) {
 		}
 		return strings.HasSuffix(r.URL.Path, layer)
 	})
-	if _, err := store.Disk(t.Context(), reference, diskSize, filepath.Join(dir, "0")); err == nil || errors.Is(err, ErrUnusable) {
+	if _, err := store.Make(t.Context(), Request{Reference: reference, Size: diskSize, Disk: filepath.Join(dir, "0")}); err == nil || errors.Is(err, ErrUnusable) {
 		t.Fatalf("a forged layer: %v, want an error worth retrying", err)
 	}
 
@@ -141,23 +167,23 @@ func TestAnImageIsConvertedOnceAndCopiedPrivately(t *testing.T) {
 	var all sync.WaitGroup
 	for n := range 4 {
 		all.Go(func() {
-			path := filepath.Join(dir, fmt.Sprint(n))
-			config, err := store.Disk(t.Context(), reference, diskSize, path)
+			path, size := filepath.Join(dir, fmt.Sprint(n)), int64(diskSize<<(n%2))
+			config, err := store.Make(t.Context(), Request{Reference: reference, Owner: fmt.Sprint(n), Size: size, Disk: path})
 			disk, _ := os.ReadFile(path)
-			if err != nil || config.Cmd[0] != "run" || len(disk) != diskSize || !bytes.Contains(disk, []byte("needle")) {
+			if err != nil || config.Cmd[0] != "run" || int64(len(disk)) != size || !bytes.Contains(disk, []byte("needle")) {
 				t.Errorf("disk %d: %+v, %v", n, config, err)
 			}
 			_ = os.Truncate(path, 0) // No other disk may notice.
 		})
 	}
-	if all.Wait(); fetched.Load() != 1 || len(testenv.Value(os.ReadDir(store.dir))(t)) != 1 {
+	if all.Wait(); fetched.Load() != 1 || len(testenv.Value(filepath.Glob(store.dir+"/[^n]*"))(t)) != 1 {
 		t.Errorf("the layer was fetched %d times, or work was left behind", fetched.Load())
 	}
 
 	img = imageOf(t, "big="+strings.Repeat("x", 3<<20))
 	large, largeLayer := push("larger", img), testenv.Value(img.Manifest())(t).Layers[0].Digest.String()
 	for range 2 {
-		_, err := store.Disk(t.Context(), large, 2<<20, filepath.Join(dir, "refused"))
+		_, err := store.Make(t.Context(), Request{Reference: large, Size: 2 << 20, Disk: filepath.Join(dir, "refused")})
 		testenv.Refused(t, err, "too large for a disk of 2 MiB", ErrUnusable.Error())
 		server.Break(func(w http.ResponseWriter, r *http.Request) bool {
 			return strings.HasSuffix(r.URL.Path, largeLayer) && testenv.Status(http.StatusTooManyRequests)(w, r)
@@ -169,7 +195,120 @@ func TestAnImageIsConvertedOnceAndCopiedPrivately(t *testing.T) {
 		`"arm64"`:         push("arm", testenv.Value(mutate.ConfigFile(img, &v1.ConfigFile{Architecture: "arm64"}))(t)),
 		"too large":       push("large", imageOf(t, "big="+strings.Repeat("x", 5000))),
 	} {
-		_, err := store.Disk(t.Context(), reference, 1000, filepath.Join(dir, "refused"))
+		_, err := store.Make(t.Context(), Request{Reference: reference, Size: 1000, Disk: filepath.Join(dir, "refused")})
 		testenv.Refused(t, err, says, ErrUnusable.Error())
+	}
+}
+
+func TestThePullPolicyDecidesWhoIsAsked(t *testing.T) {
+	r := newRig(t)
+	reference := r.push("1", imageOf(t, "a=1"))
+	digestOf := func(owner string, pull Pull) (string, error) {
+		config, _, err := r.make(Request{Reference: reference, Owner: owner, Pull: pull})
+		return config.Digest, err
+	}
+	_, err := digestOf("team", Never)
+	testenv.Refused(t, err, "imagePullPolicy is Never")
+	first := testenv.Value(digestOf("team", IfNotPresent))(t)
+
+	r.push("1", imageOf(t, "a=2"))
+	r.Break(testenv.Status(http.StatusForbidden))
+	for _, pull := range []Pull{IfNotPresent, Never} {
+		if got := testenv.Value(digestOf("team", pull))(t); got != first {
+			t.Errorf("%s gives %s", pull, got)
+		}
+		if _, err := digestOf("strangers", pull); err == nil {
+			t.Errorf("with %s, an image that one namespace fetched is another's too", pull)
+		}
+	}
+	r.Break(nil)
+	if testenv.Value(digestOf("team", Always))(t) == first {
+		t.Error("Always does not follow the tag")
+	}
+}
+
+func TestAnImageBootsItsOwnKernelOnlyIfItIsASystem(t *testing.T) {
+	r := newRig(t)
+	const system = "usr/sbin/init=i sbin->usr/sbin boot/vmlinuz-6=k boot/initrd.img-6=r vmlinuz->/boot/vmlinuz-6"
+	for name, c := range map[string]struct {
+		files      string
+		entrypoint []string
+		request    Request
+		want       Boot
+		refusal    string
+	}{
+		"a system":                    {files: system, want: Kernel},
+		"one that starts init":        {files: system, entrypoint: []string{"/sbin/init"}, want: Kernel},
+		"one with a program":          {files: system, entrypoint: []string{"/app"}},
+		"a pod with a command":        {files: system, request: Request{HasCommand: true}},
+		"a container by annotation":   {files: system, request: Request{Boot: Container}},
+		"a system by annotation":      {files: system, entrypoint: []string{"/app"}, request: Request{Boot: Kernel}, want: Kernel},
+		"no initramfs":                {files: "sbin/init=i boot/vmlinuz-6=k"},
+		"a kernel of the host":        {files: "sbin/init=i boot/vmlinuz->/proc/self/exe boot/initrd.img=r", request: Request{Boot: Kernel}, refusal: "lacks"},
+		"firmware without a disk":     {files: system, request: Request{Boot: Firmware}, refusal: "firmware boots a disk image"},
+		"a disk that is no such file": {files: "disk/notes=text", refusal: "partition table"},
+	} {
+		c.request.Reference = r.push("1", testenv.Value(mutate.Config(imageOf(t, c.files), v1.Config{Entrypoint: c.entrypoint}))(t))
+		config, dir, err := r.make(c.request)
+		kernel, _ := os.ReadFile(dir + "/kernel")
+		initramfs, _ := os.ReadFile(dir + "/initramfs")
+		if c.refusal != "" {
+			testenv.Refused(t, err, c.refusal, ErrUnusable.Error())
+		} else if err != nil || config.Boot != c.want || (string(kernel)+string(initramfs) == "kr") != (c.want == Kernel) {
+			t.Errorf("%s: %+v, %v", name, config, err)
+		}
+	}
+}
+
+func TestWhatAFileIsSurvivesOnTheDisk(t *testing.T) {
+	testenv.Debian(t) // Only the host's real root has one, and can make such files.
+	attributes := func(pairs ...string) map[string]string {
+		records := map[string]string{}
+		for pair := range slices.Chunk(pairs, 2) {
+			records["SCHILY.xattr."+pair[0]] = pair[1]
+		}
+		return records
+	}
+	rawSockets := "\x01\x00\x00\x02\x00\x20" + strings.Repeat("\x00", 14)
+	img := empty.Image
+	for _, headers := range [][]tar.Header{{
+		{Name: "home/", Typeflag: tar.TypeDir, Mode: 0o755, PAXRecords: attributes("user.lower", "gone")},
+		{Name: "ping", Mode: 0o4750, Uid: 1000, Gid: 70000, PAXRecords: attributes("security.capability", rawSockets, "user.note", "kept", "com.apple.x", "y")},
+		{Name: "ping6", Typeflag: tar.TypeLink, Linkname: "ping"},
+		{Name: "tty", Typeflag: tar.TypeChar, Mode: 0o620, Devmajor: 4, Devminor: 9},
+		{Name: "sda", Typeflag: tar.TypeBlock, Mode: 0o660, Devmajor: 8},
+		{Name: "pipe", Typeflag: tar.TypeFifo, Mode: 0o600},
+		{Name: "link", Typeflag: tar.TypeSymlink, Linkname: "/ping", Uid: 7, PAXRecords: attributes("trusted.mark", "on")},
+		{Name: "deleted"},
+	}, {
+		{Name: "home/", Typeflag: tar.TypeDir, Mode: 0o2770, Uid: 5, PAXRecords: attributes("user.upper", "there")},
+		{Name: ".wh.deleted"},
+	}} {
+		var archive bytes.Buffer
+		w := tar.NewWriter(&archive)
+		for _, header := range headers {
+			testenv.Must(t, w.WriteHeader(&header))
+		}
+		testenv.Must(t, w.Close())
+		img = withLayer(t, img, archive.Bytes())
+	}
+	r := newRig(t)
+	_, dir, err := r.make(Request{Reference: r.push("1", img)})
+	testenv.Must(t, err)
+	for file, wants := range map[string][]string{
+		"ping6":   {"Type: regular Mode: 04750", "User: 1000 Group: 70000", "Links: 2", "security.capability (20) = 01 00 00 02 00 20", `user.note (4) = "kept"`},
+		"home":    {"Type: directory Mode: 02770", "User: 5", "user.upper"},
+		"tty":     {"Type: character special Mode: 0620", "number: 04:09"},
+		"sda":     {"Type: block special", "number: 08:00"},
+		"pipe":    {"Type: FIFO"},
+		"link":    {"Type: symlink", "User: 7", `dest: "/ping"`, "trusted.mark"},
+		"deleted": {"File not found"},
+	} {
+		said := testenv.Value(exec.CommandContext(t.Context(), "debugfs", "-R", "stat /"+file, dir+"/disk").CombinedOutput())(t)
+		for _, want := range wants {
+			if got := strings.Join(strings.Fields(string(said)), " "); !strings.Contains(got, want) || strings.Contains(got, "user.lower") {
+				t.Errorf("%s lacks %q: %s", file, want, got)
+			}
+		}
 	}
 }

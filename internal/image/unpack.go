@@ -9,6 +9,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	securejoin "github.com/cyphar/filepath-securejoin"
@@ -26,7 +27,11 @@ const (
 	layersPerDisk = 4
 	// maxPadding is what may follow the end of a layer's archive.
 	maxPadding = 16 << 20
+	// maxAttributeNames is what ext4 holds of one file's extended attributes.
+	maxAttributeNames = 4096
 )
+
+var linuxAttributes = []string{"user", "security", "system", "trusted"}
 
 // tree is a directory that layers are applied to. Only this code writes to it,
 // so a path that was resolved inside it stays inside it.
@@ -127,7 +132,10 @@ func (t *tree) applyEntry(header *tar.Header, content io.Reader) error {
 		if err != nil {
 			return err
 		}
-		return os.Link(source, target)
+		if err := os.Link(source, target); !errors.Is(err, os.ErrNotExist) {
+			return err
+		}
+		return fmt.Errorf("%w: it links to %.200q, which is not in the image", ErrUnusable, header.Linkname)
 	}
 	created, err := t.create(target, header, content)
 	if !created || err != nil {
@@ -193,8 +201,33 @@ func setAttributes(target string, header *tar.Header) error {
 			return err
 		}
 	}
+	if err := setExtended(target, header); err != nil {
+		return err
+	}
 	stamp := unix.Timespec{Sec: max(header.ModTime.Unix(), 0), Nsec: int64(header.ModTime.Nanosecond())}
 	return unix.UtimesNanoAt(unix.AT_FDCWD, target, []unix.Timespec{stamp, stamp}, unix.AT_SYMLINK_NOFOLLOW)
+}
+
+// setExtended comes after the change of owner, which clears a file's capabilities.
+func setExtended(target string, header *tar.Header) error {
+	// A directory may have a lower layer's, and a new file those that its directory hands down.
+	names := make([]byte, maxAttributeNames)
+	n, _ := unix.Llistxattr(target, names)
+	for name := range strings.FieldsFuncSeq(string(names[:max(n, 0)]), func(r rune) bool { return r == 0 }) {
+		_ = unix.Lremovexattr(target, name) // A host's security label stays.
+	}
+	for key, value := range header.PAXRecords {
+		name, is := strings.CutPrefix(key, "SCHILY.xattr.")
+		if !is {
+			continue
+		}
+		// Some are only for the host's real root, and some kinds exist only on other systems.
+		err := unix.Lsetxattr(target, name, []byte(value), 0)
+		if kind, _, _ := strings.Cut(name, "."); err != nil && !errors.Is(err, unix.EPERM) && slices.Contains(linuxAttributes, kind) {
+			return fmt.Errorf("keep its extended attribute %.100q in the state directory: %w", name, err)
+		}
+	}
+	return nil
 }
 
 // hide removes what lower layers put at target.

@@ -2,13 +2,19 @@ package lab
 
 import (
 	"context"
+	"crypto/ecdsa"
+	"crypto/elliptic"
 	"crypto/rand"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/pem"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"os/exec"
 	"strings"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
@@ -21,6 +27,13 @@ import (
 )
 
 const etcdURL = "http://127.0.0.1:2379"
+
+// auditPolicy records which Secrets and ConfigMaps the nodes ask for.
+const auditPolicy = `apiVersion: audit.k8s.io/v1
+kind: Policy
+rules:
+  - {level: Metadata, users: [node], resources: [{resources: [secrets, configmaps]}]}
+`
 
 // Start fills a new sandbox, and returns when its nodes take pods.
 func (in *Inside) Start(ctx context.Context, out io.Writer) error {
@@ -71,7 +84,8 @@ func Client() (kubernetes.Interface, error) {
 func (in *Inside) writeCredentials() error {
 	serving, servingKey, servingErr := cert.GenerateSelfSignedCertKey(hubAddress, nil, nil)
 	accountKey, accountErr := keyutil.MakeEllipticPrivateKeyPEM()
-	err := errors.Join(servingErr, accountErr)
+	authority, client, clientKey, clientErr := kubeletClient()
+	err := errors.Join(servingErr, accountErr, clientErr)
 	var tokens []byte
 	for user, group := range map[string]string{"admin": "system:masters", "node": "torpor:nodes"} {
 		token := rand.Text()
@@ -83,10 +97,34 @@ func (in *Inside) writeCredentials() error {
 			CurrentContext: "lab",
 		}, in.path(user+".kubeconfig")))
 	}
-	for name, content := range map[string][]byte{"serving.crt": serving, "serving.key": servingKey, "accounts.key": accountKey, "tokens.csv": tokens} {
+	for name, content := range map[string][]byte{
+		"serving.crt": serving, "serving.key": servingKey, "accounts.key": accountKey, "tokens.csv": tokens,
+		"clients.crt": authority, "kubelet-client.crt": client, "kubelet-client.key": clientKey, "audit.yaml": []byte(auditPolicy),
+	} {
 		err = errors.Join(err, os.WriteFile(in.path(name), content, 0o600))
 	}
 	return err
+}
+
+// kubeletClient makes the certificate that the API server shows to nodes, and its authority.
+func kubeletClient() (authority, client, clientKey []byte, err error) {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return nil, nil, nil, err
+	}
+	parent, err := cert.NewSelfSignedCACert(cert.Config{CommonName: "lab", NotBefore: time.Now().Add(-time.Hour)}, key)
+	if err != nil {
+		return nil, nil, nil, err
+	}
+	signed, signErr := x509.CreateCertificate(rand.Reader, &x509.Certificate{
+		Subject:   pkix.Name{CommonName: "kube-apiserver", Organization: []string{"system:masters"}},
+		NotBefore: parent.NotBefore, NotAfter: parent.NotAfter, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth},
+	}, parent, key.Public(), key)
+	clientKey, err = keyutil.MarshalPrivateKeyToPEM(key)
+	encode := func(der []byte) []byte {
+		return pem.EncodeToMemory(&pem.Block{Type: cert.CertificateBlockType, Bytes: der})
+	}
+	return encode(parent.Raw), encode(signed), clientKey, errors.Join(signErr, err)
 }
 
 func (in *Inside) startAPIServer(ctx context.Context) (service, error) {
@@ -102,6 +140,8 @@ func (in *Inside) startAPIServer(ctx context.Context) (service, error) {
 	return in.start("kube-apiserver", nil, "kube-apiserver", "--etcd-servers="+etcdURL,
 		"--bind-address="+hubAddress, "--advertise-address="+hubAddress, "--secure-port="+apiPort,
 		"--tls-cert-file=../serving.crt", "--tls-private-key-file=../serving.key",
+		"--client-ca-file=../clients.crt", "--kubelet-client-certificate=../kubelet-client.crt", "--kubelet-client-key=../kubelet-client.key",
+		"--audit-policy-file=../audit.yaml", "--audit-log-path="+in.Log("audit"), "--allow-privileged",
 		"--token-auth-file=../tokens.csv", "--authorization-mode=RBAC",
 		"--service-account-key-file=../accounts.key", "--service-account-signing-key-file=../accounts.key",
 		"--service-account-issuer=https://kubernetes.default.svc", "--service-cluster-ip-range=10.202.0.0/24")
@@ -114,7 +154,8 @@ func (in *Inside) startControllers(ctx context.Context, client kubernetes.Interf
 		return err
 	}
 	manager, err := in.start("kube-controller-manager", nil, append([]string{"kube-controller-manager", "--secure-port=0",
-		"--service-account-private-key-file=../accounts.key", "--root-ca-file=../serving.crt", "--flex-volume-plugin-dir=plugins"}, common...)...)
+		"--service-account-private-key-file=../accounts.key", "--root-ca-file=../serving.crt", "--flex-volume-plugin-dir=plugins",
+		"--allocate-node-cidrs", "--cluster-cidr=" + podCIDRs}, common...)...)
 	if err != nil {
 		return err
 	}

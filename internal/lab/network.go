@@ -20,6 +20,8 @@ const (
 	hubBridge    = "lab0"
 	apiPort      = "6443"
 	registryPort = "5000"
+	// podCIDRs are given to the Nodes, and used by one that is started with an empty --subnet.
+	podCIDRs = "10.203.0.0/16"
 
 	registryAddress = hubAddress + ":" + registryPort
 	snapshotPrefix  = registryAddress + "/torpor"

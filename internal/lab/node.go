@@ -91,8 +91,10 @@ func (in *Inside) startDaemon(n node, flags []string) (service, error) {
 	if err != nil {
 		return service{}, err
 	}
-	// Cgroups would be the host's, and outlast the lab.
-	env := slices.Concat([]string{"TORPOR_GUEST_KERNEL=" + kernel, "TORPOR_CGROUP=off"}, in.plan.Settings, nodeSettings())
+	// Cgroups and name servers would otherwise be the host's.
+	env := slices.Concat([]string{
+		"TORPOR_GUEST_KERNEL=" + kernel, "TORPOR_QEMU_FIRMWARE=" + in.plan.Tools.Firmware(), "TORPOR_GUEST_DNS=" + hubAddress, "TORPOR_CGROUP=off",
+	}, in.plan.Settings, nodeSettings())
 	return in.start(n.name(), env, append([]string{
 		"nsenter", "--net=" + in.path(n.name(), "net"), filepath.Join(in.programs, "torpor"), "node",
 		"--node-name=" + n.name(), "--state-dir=" + in.StateDir(n.name()), "--subnet=" + n.subnet(), "--metrics-addr=:9091",

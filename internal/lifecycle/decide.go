@@ -45,6 +45,8 @@ func Decide(want Want, f Facts) Step {
 		return Idle
 	case !f.Owned:
 		return Claim
+	case terminating(want, f):
+		return Idle
 	case want.Leaving() && disposable(want, f):
 		return Discard
 	}
@@ -62,9 +64,16 @@ func Decide(want Want, f Facts) Step {
 	}
 }
 
+func (f Facts) exited() bool { return f.Agent.Command == guest.Exited && !f.Draining }
+
+// terminating reports whether a guest that is given up is left to end by itself.
+func terminating(want Want, f Facts) bool {
+	return want == Delete && f.Owned && f.Stage == Live && f.VM == Running && f.Grace && !f.exited()
+}
+
 func decideLive(want Want, f Facts) Step {
 	switch {
-	case f.Agent.Command == guest.Exited:
+	case f.exited():
 		return Finish
 	case f.VM == Absent:
 		return Recover

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/probe"
 	"github.com/torpor/torpor/netwatch"
 )
 
@@ -99,6 +100,21 @@ type Facts struct {
 
 	Address netwatch.Evidence
 	Agent   guest.Status
+	// System means that the guest boots by itself, and need have no agent.
+	System bool
+	Health probe.Verdict
+	// AgentDue means that a system had an agent, which has not had time to answer again.
+	AgentDue bool
+	// Slept means that the guest has been woken since it booted.
+	Slept bool
+	// Unsupplied means that the guest's files are another pod's, or hold an expired
+	// token. Missing is what the node cannot get for it.
+	Unsupplied bool
+	Missing    string
+	// Draining means that the node is still to read the end of the command's output.
+	Draining bool
+	// Grace means that a guest that can be asked to end has time left to.
+	Grace bool
 	// Settling means that a guest that was well has just been taken back, and
 	// has not had time to say so again.
 	Settling bool
@@ -139,6 +155,7 @@ type Reason string
 // The reasons that a retry may make good.
 const (
 	ImagePull        Reason = "ErrImagePull"
+	MissingConfig    Reason = "CreateContainerConfigError"
 	Hypervisor       Reason = "HypervisorError"
 	Network          Reason = "NetworkError"
 	Storage          Reason = "StorageError"
@@ -164,7 +181,7 @@ func (r Reason) Permanent() bool {
 // Reasons lists them all.
 func Reasons() (all []string) {
 	for _, r := range []Reason{
-		ImagePull, Hypervisor, Network, Storage, Registry, SnapshotConflict, VMExited,
+		ImagePull, MissingConfig, Hypervisor, Network, Storage, Registry, SnapshotConflict, VMExited,
 		InvalidPod, NameInUse, Incompatible, StateLost, AddressDeadline,
 	} {
 		all = append(all, string(r))

@@ -9,6 +9,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/probe"
 	"github.com/torpor/torpor/netwatch"
 )
 
@@ -81,6 +82,14 @@ func TestDecideAndRender(t *testing.T) {
 		"a pod deleted mid-hibernate finishes it":   {Release, healthy, Save, Hibernating, "saving"},
 		"and pushes":                                {Delete, unpushed, Push, Hibernating, "pushing"},
 		"and only then leaves the node":             {Release, asleep, Discard, "", ""},
+		"a failing probe":                           {Run, with(healthy, func(f *Facts) { f.Health = probe.Verdict{Unready: true, Problem: "503"} }), Idle, Creating, "503"},
+		"a system needs no agent":                   {Run, with(healthy, func(f *Facts) { f.System, f.Agent = true, guest.Status{} }), Idle, Ready, ""},
+		"but waits for one it had":                  {Run, with(healthy, func(f *Facts) { f.System, f.Agent, f.AgentDue = true, guest.Status{}, true }), Idle, Creating, "agent"},
+		"stale files are not ready":                 {Run, with(healthy, func(f *Facts) { f.Unsupplied = true }), Idle, Creating, "volumes"},
+		"a lost Secret harms no one":                {Run, with(healthy, func(f *Facts) { f.Missing = "a Secret" }), Idle, Ready, ""},
+		"a deleted guest gets time":                 {Delete, with(healthy, func(f *Facts) { f.Grace = true }), Idle, "", ""},
+		"until it has ended":                        {Delete, with(healthy, func(f *Facts) { f.Grace, f.Agent.Command = true, guest.Exited }), Discard, "", ""},
+		"the last output comes first":               {Run, with(healthy, func(f *Facts) { f.Draining, f.Agent.Command = true, guest.Exited }), Idle, Creating, ""},
 		"a crashing command":                        {Run, with(healthy, func(f *Facts) { f.Agent = guest.Status{Command: guest.BackingOff, ExitCode: 9} }), Idle, Creating, "exit code 9"},
 		"a command that ended well is not failed":   {Run, Facts{Stage: Finished, VM: Absent, Owned: true}, Idle, "", ""},
 		"a command that ended badly stays that way": {Sleep, Facts{Stage: Finished, VM: Absent, Owned: true, ExitCode: 2, Cause: "no such file"}, Idle, Failed, "no such file"},

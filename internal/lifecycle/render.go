@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -36,6 +37,10 @@ type Report struct {
 	Withheld bool
 	// Live means that the guest has resumed. Running means that its command runs too.
 	Live, Running bool
+	// Started means that it has passed its startup probe.
+	Started bool
+	// Unsynced says why a woken guest's clock and random generator may not be right.
+	Unsynced string
 	// Address is valid only while it is confirmed.
 	Address netip.Addr
 	// Overdue means that the guest is late to confirm it.
@@ -65,6 +70,9 @@ func Render(want Want, f Facts) Report {
 		r.State, r.Reason, r.Message = Failed, f.Problem.Reason, f.Problem.Message
 	case f.Stage == Finished && f.Owned:
 		r.finished(f.ExitCode, f.Cause)
+	case terminating(want, f):
+		r.guest(f)
+		r.State, r.Reason, r.Message, r.Overdue = "", "Terminating", "", false
 	case want.Leaving() && (step == Discard || f.Stage == Discarded || !f.Owned):
 		r.Reason = "Deleting"
 	case want == Run && step == Idle && r.Live:
@@ -112,29 +120,45 @@ func (r *Report) finished(code uint8, cause string) {
 	}
 }
 
+// Answered reports whether a guest has said all that its readiness rests on.
+func (f Facts) Answered() bool {
+	return f.Address.Confirmed && (f.System || f.Agent.Command != "") && !f.AgentDue && !f.Unsupplied &&
+		(!f.Health.Pending || !f.System && f.Agent.Command != guest.Running)
+}
+
 // guest describes a guest that runs and is wanted.
 func (r *Report) guest(f Facts) {
-	r.State, r.Running = Creating, f.Agent.Command == guest.Running
+	r.State, r.Reason, r.Running = Creating, "Starting", f.System || f.Agent.Command == guest.Running
+	r.Started = r.Running && !f.Health.Starting
 	// The first start follows the address within a second. Holding the address
 	// back until then lets it appear together with readiness.
-	firstStart := f.Agent.Command == "" || f.Agent.Command == guest.Starting && f.Agent.Restarts == 0
+	firstStart := !f.System && (f.Agent.Command == "" || f.Agent.Command == guest.Starting && f.Agent.Restarts == 0)
 	if f.Address.Confirmed && !firstStart {
 		r.Address = f.Address.Address
 	}
+	if r.Unsynced = Clean(f.Agent.Unset); f.System && f.Slept && f.Agent.Command == "" && !f.AgentDue {
+		r.Unsynced = "the guest has slept, and runs no agent that would set its clock and reseed its random generator"
+	}
 	switch {
-	case f.Address.Confirmed && r.Running:
-		r.State = Ready
-	case f.Settling && (!f.Address.Confirmed || f.Agent.Command == ""):
+	case f.Settling && !f.Answered(), f.Agent.Command == guest.Exited:
 		r.Withheld = true
 	case !f.Address.Confirmed:
 		r.awaitAddress(f)
 	case f.Agent.Command == guest.BackingOff:
 		r.Reason = "CrashLoopBackOff"
 		r.Message = fmt.Sprintf("waiting to restart the command, which ended with exit code %d", f.Agent.ExitCode)
-	case f.Agent.Command == "":
-		r.Reason, r.Message = "Starting", underway("waiting for the guest's agent", f.Since)
+	case f.AgentDue, f.Agent.Command == "" && !f.System:
+		r.Message = underway("waiting for the guest's agent", f.Since)
+	case f.Missing != "" && (!r.Running || f.Unsupplied):
+		r.Reason, r.Message = MissingConfig, f.Missing
+	case !r.Running:
+		r.Message = underway("waiting for the command to start", f.Since)
+	case f.Unsupplied:
+		r.Message = underway("refreshing the guest's volumes", f.Since)
+	case f.Health.Starting || f.Health.Unready:
+		r.Reason, r.Message = "ContainersNotReady", cmp.Or(f.Health.Problem, "waiting for the pod's probes to pass")
 	default:
-		r.Reason, r.Message = "Starting", underway("waiting for the command to start", f.Since)
+		r.State, r.Reason = Ready, ""
 	}
 	if f.Agent.Problem != "" && r.State != Ready {
 		r.Message += "; the guest says: " + f.Agent.Problem

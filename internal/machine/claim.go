@@ -11,15 +11,13 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/snapshot"
 )
 
-// maxOtherFile bounds a kernel, an initramfs or device state.
-const maxOtherFile = 1 << 30
-
-// snapshotFiles are in every snapshot, beside the driver's own.
-var snapshotFiles = []string{memoryFile, diskFile, kernelFile, initramfsFile}
+// maxOtherFile bounds a kernel, an initramfs, firmware, a seed or device state.
+const maxOtherFile = image.MaxBootFile
 
 // claim gives a pod its machine: the newest state under its VM's name, and a
 // blank one only when it is proven that there is none.
@@ -55,7 +53,8 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 	if err := os.MkdirAll(filepath.Join(w.Dir, r.ID), 0o700); err != nil {
 		return err
 	}
-	if err := durable.Sync(w.Dir); err != nil {
+	// A guest tells a new pod what it remembers of its output.
+	if err := errors.Join(os.RemoveAll(filepath.Join(w.Dir, r.ID, logDir)), durable.Sync(w.Dir)); err != nil {
 		return err
 	}
 	r.Pod, r.PullSecrets, r.Wait, r.Restarts = in.Pod, in.Spec.PullSecrets, lifecycle.Wait{}, 0
@@ -67,7 +66,7 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 	}
 	if r.used() {
 		w.tell(in.Pod, false, "Inherited",
-			"the pod continues the saved VM %s, with its %d CPUs, %d MiB and running processes; the pod's own command applies from the next boot",
+			"the pod continues the saved VM %s, with its %d CPUs, %d MiB and running processes; the pod's own command applies from its next start",
 			w.name, r.Machine.Size.CPUs, r.Machine.Size.MemoryBytes>>20)
 	}
 	return nil
@@ -113,7 +112,7 @@ func identityOf(s snapshot.Snapshot) (identity, error) {
 	if err != nil {
 		return machine, fmt.Errorf("its machine description: %w", err)
 	}
-	for _, name := range snapshotFiles {
+	for _, name := range machine.files() {
 		if !slices.ContainsFunc(s.Files, func(f snapshot.File) bool { return f.Name == name }) {
 			return machine, fmt.Errorf("it has no %s", name)
 		}

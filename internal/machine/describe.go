@@ -3,6 +3,7 @@ package machine
 import (
 	"fmt"
 
+	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/snapshot"
 )
 
@@ -17,7 +18,7 @@ func Describe(s snapshot.Snapshot) []Fact {
 	}
 	return []Fact{
 		{"Namespace", m.Namespace},
-		{"Image", m.Image},
+		{"Image", image.Redact(m.Image)},
 		{"Image digest", m.Config.Digest},
 		{"Size", fmt.Sprintf("%d CPUs, %s of memory, %s of disk", m.Size.CPUs, Bytes(m.Size.MemoryBytes), Bytes(m.Size.DiskBytes))},
 		{"Hypervisor", fmt.Sprintf("%s %s with %s, on %s", m.Platform.Hypervisor, m.Platform.Version, m.Platform.Accelerator, m.Platform.CPU)},

@@ -31,9 +31,10 @@ func (w *worker) shed() error {
 }
 
 func (w *worker) finish(context.Context, Intent) error {
-	r := w.record
+	var r record
 	w.locked(func() {
-		r.ExitCode, r.Reruns, r.Cause = w.heard.agent.ExitCode, int(w.heard.agent.Restarts), lifecycle.Clean(w.heard.agent.Problem)
+		r = w.current()
+		r.Cause = lifecycle.Clean(w.heard.agent.Problem)
 	})
 	r.Stage, r.Ended = lifecycle.Finished, time.Now()
 	return w.store(r)

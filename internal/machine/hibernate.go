@@ -11,6 +11,7 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/vm"
 )
 
 // headroom is what a hibernation writes beside a guest's files: device state and
@@ -65,6 +66,12 @@ func (w *worker) capture(ctx context.Context) error {
 	if err := snapshot.Revoke(w.path(dataDir)); err != nil {
 		return err
 	}
+	if cards, ok := w.instance.(vm.Hotplugger); ok && r.Machine.Config.System() && w.instance.Pause(ctx) == nil {
+		// A prompt may have been cut short. A card that is still being given up is saved too.
+		if nic, _, err := w.connect(Spec{}); err == nil {
+			_ = cards.AddNIC(ctx, nic)
+		}
+	}
 	own, err := w.instance.Save(ctx, w.path(dataDir))
 	if err != nil {
 		return because(lifecycle.Hypervisor, err)
@@ -73,7 +80,7 @@ func (w *worker) capture(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	s, err := snapshot.Commit(w.path(dataDir), r.ID, machine, slices.Concat(snapshotFiles, own))
+	s, err := snapshot.Commit(w.path(dataDir), r.ID, machine, slices.Concat(r.Machine.files(), own))
 	if err != nil {
 		return err
 	}

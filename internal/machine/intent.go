@@ -1,13 +1,15 @@
 package machine
 
 import (
-	"cmp"
-	"slices"
+	"fmt"
 	"strings"
+	"time"
 
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/probe"
+	"github.com/torpor/torpor/netwatch/dhcp"
 )
 
 // The sizes that a VM may have.
@@ -58,13 +60,27 @@ type Spec struct {
 	// A zero limit is none.
 	MilliCPURequest, MilliCPULimit int64
 
-	Hostname string
-	// Command and Args replace the image's entrypoint and command.
-	Command, Args []string
-	Env           []string
-	Dir           string
-	User, Group   string
-	Restart       guest.RestartPolicy
+	Pull image.Pull
+	// Boot is found from the image if it is empty.
+	Boot       image.Boot
+	HasCommand bool
+	// NeedsAgent names what the pod asks for that a system of its own cannot be given.
+	NeedsAgent []string
+	// Advice is what such a system is told by DHCP.
+	Advice dhcp.Advice
+
+	Restart guest.RestartPolicy
+	Probes  probe.Set
+	// Grace is how long the guest of a deleted pod gets to end by itself.
+	Grace time.Duration
+}
+
+// suits says why the pod cannot run in a machine made from an image.
+func (s Spec) suits(from image.Config) error {
+	if from.System() && len(s.NeedsAgent) > 0 {
+		return fmt.Errorf("it boots as a whole system, to which the node cannot apply %s", strings.Join(s.NeedsAgent, ", "))
+	}
+	return nil
 }
 
 // Size is fixed when a machine is made.
@@ -73,27 +89,4 @@ type Size struct {
 	MemoryBytes int64 `json:"memoryBytes"`
 	DiskBytes   int64 `json:"diskBytes"`
 	HugePages   bool  `json:"hugePages,omitempty"`
-}
-
-// workload combines pod and image as Kubernetes does.
-func (s Spec) workload(from image.Config) guest.Workload {
-	args := slices.Concat(from.Entrypoint, from.Cmd)
-	if len(s.Command) > 0 {
-		args = slices.Concat(s.Command, s.Args)
-	} else if len(s.Args) > 0 {
-		args = slices.Concat(from.Entrypoint, s.Args)
-	}
-	user := cmp.Or(s.User, from.User)
-	if s.Group != "" {
-		user, _, _ = strings.Cut(user, ":")
-		user += ":" + s.Group
-	}
-	return guest.Workload{
-		Hostname: s.Hostname,
-		Args:     args,
-		Env:      slices.Concat(from.Env, s.Env),
-		Dir:      cmp.Or(s.Dir, from.Dir),
-		User:     user,
-		Restart:  s.Restart,
-	}
 }

@@ -26,6 +26,7 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/netwatch"
+	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm"
 )
@@ -36,15 +37,17 @@ const maxTransfers = 4
 // Network gives machines a port and an address. Every call may be repeated.
 type Network interface {
 	Reserve(id string, mac net.HardwareAddr, prefer netip.Addr) (netip.Addr, error)
+	Advise(mac net.HardwareAddr, advice dhcp.Advice) error
 	Release(id string) error
-	Plug(id string) (tap string, err error)
+	Retain(exists func(id string) bool) error
+	Plug(id string, mac net.HardwareAddr, address netip.Addr) (tap string, err error)
 	Unplug(id string) error
 	Watch(ctx context.Context, id string, mac net.HardwareAddr, report func(netwatch.Evidence))
 }
 
 // Images makes root disks.
 type Images interface {
-	Disk(ctx context.Context, reference string, size int64, path string, keychains ...authn.Keychain) (image.Config, error)
+	Make(context.Context, image.Request) (image.Config, error)
 }
 
 // Observer hears of changes. Its methods must not block or call the manager.
@@ -68,8 +71,10 @@ type Config struct {
 	Driver  func(hypervisor string) vm.Driver
 	Cgroups cgroup.Tree
 	Boot    bootfiles.Files
-	Network Network
-	Images  Images
+	// Firmware has the UEFI firmware of each hypervisor that has one.
+	Firmware map[string]string
+	Network  Network
+	Images   Images
 	// Remote is nil when hibernation is local.
 	Remote *snapshot.Remote
 	// Budget is how many bytes saved VMs may take before spare copies are dropped.
@@ -94,6 +99,7 @@ type Manager struct {
 	// mu guards the fields below and those of every worker. No I/O happens under it.
 	mu       sync.Mutex
 	observer Observer
+	supplier Supplier
 	byName   map[string]*worker
 	byPod    map[string]*worker
 }
@@ -120,16 +126,20 @@ func Open(config Config) (*Manager, error) {
 		w.record, w.presence = r, lifecycle.Unseen
 		w.settling = r.Stage == lifecycle.Live
 	}
+	// Such as that of a machine whose directory was moved away.
+	if err := config.Network.Retain(func(id string) bool { return slices.ContainsFunc(records, func(r record) bool { return r.ID == id }) }); err != nil {
+		config.Log.Warn("cannot free the addresses that belong to no VM", "error", err)
+	}
 	config.Metrics.Count(m.census)
 	return m, nil
 }
 
 // Run works until ctx ends, and leaves every guest as it is.
-func (m *Manager) Run(ctx context.Context, observer Observer) {
+func (m *Manager) Run(ctx context.Context, observer Observer, supplier Supplier) {
 	var workers sync.WaitGroup
 	defer workers.Wait()
 	m.mu.Lock()
-	m.observer = observer
+	m.observer, m.supplier = observer, supplier
 	m.mu.Unlock()
 	workers.Go(func() { m.keepBudget(ctx) })
 	for {

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/snapshot"
@@ -20,16 +21,18 @@ import (
 )
 
 const (
-	recordVersion   = 1
-	identityVersion = 1
+	recordVersion = 2
+	// A machine of version 1 has an agent that takes no calls, until it next boots.
+	identityVersion = 2
 )
 
-// A machine's directory holds its record and two directories: the files that
-// make up a snapshot, and those of a running hypervisor.
+// A machine's directory holds its record and three directories: the files that
+// make up a snapshot, those of a running hypervisor, and the pod's log.
 const (
 	recordFile = "record.json"
 	dataDir    = "data"
 	runDir     = "run"
+	logDir     = "logs"
 	// headroomFile only takes up space.
 	headroomFile = "headroom"
 
@@ -37,6 +40,8 @@ const (
 	diskFile      = "disk"
 	kernelFile    = "kernel"
 	initramfsFile = "initramfs"
+	firmwareFile  = "firmware"
+	seedFile      = "seed"
 	consoleFile   = "console.log"
 )
 
@@ -64,9 +69,11 @@ type record struct {
 	Ended    time.Time      `json:"ended,omitzero"`
 	Wait     lifecycle.Wait `json:"wait,omitzero"`
 	// Restarts counts those before the current boot, and Reruns those of the command since.
-	Restarts int   `json:"restarts,omitempty"`
-	Reruns   int   `json:"reruns,omitempty"`
-	ExitCode uint8 `json:"exitCode,omitempty"`
+	Restarts int `json:"restarts,omitempty"`
+	Reruns   int `json:"reruns,omitempty"`
+	// ExitCode and Exit are of the last run that ended.
+	ExitCode uint8      `json:"exitCode,omitempty"`
+	Exit     guest.Exit `json:"exit,omitzero"`
 	// Cause is why a finished command could not start, if it could not.
 	Cause string `json:"cause,omitempty"`
 }
@@ -89,6 +96,36 @@ type identity struct {
 	MAC       string       `json:"mac"`
 	Address   netip.Addr   `json:"address,omitzero"`
 	Platform  vm.Platform  `json:"platform,omitzero"`
+	Memory    memory       `json:"memory,omitzero"`
+}
+
+// memory is what holds of a guest until it next boots.
+type memory struct {
+	Slept bool `json:"slept,omitempty"`
+	// Moved means that it may cling to an address that is no longer its own.
+	Moved bool `json:"moved,omitempty"`
+	// Agent means that one has answered in a system that need not have any.
+	Agent bool `json:"agent,omitempty"`
+	// Started names the run that has passed its startup probe.
+	Started string `json:"started,omitempty"`
+}
+
+// files are in every snapshot of the machine, beside the driver's own.
+func (i identity) files() []string {
+	switch i.Config.Boot {
+	case image.Firmware:
+		return []string{memoryFile, diskFile, firmwareFile, seedFile}
+	case image.Kernel:
+		return []string{memoryFile, diskFile, kernelFile, initramfsFile, seedFile}
+	default:
+		return []string{memoryFile, diskFile, kernelFile, initramfsFile}
+	}
+}
+
+// moveTo is for a guest that has memory.
+func (i *identity) moveTo(address netip.Addr) {
+	i.Memory.Moved = i.Memory.Moved || i.Address.IsValid() && address != i.Address
+	i.Address = address
 }
 
 func newRecord(in Intent) record {
@@ -132,6 +169,9 @@ func (i identity) check() error {
 	if s := i.Size; s.CPUs < 1 || s.CPUs > MaxCPUs || s.MemoryBytes < MinMemory || s.MemoryBytes > MaxMemory {
 		return fmt.Errorf("no VM has %d CPUs and %d bytes of memory", s.CPUs, s.MemoryBytes)
 	}
+	if !slices.Contains([]image.Boot{"", image.Kernel, image.Firmware}, i.Config.Boot) {
+		return fmt.Errorf("no VM boots by %.40q", i.Config.Boot)
+	}
 	return nil
 }
 
@@ -141,9 +181,11 @@ func (i identity) admits(in Intent) error {
 	case i.Namespace != in.Pod.Namespace:
 		return fmt.Errorf("the VM name %s has saved state that belongs to another namespace; choose another name", in.Spec.Name)
 	case i.Image != in.Spec.Image:
-		return fmt.Errorf("the VM name %s has saved state made from the image %.256q; use that image to resume it (deleting that pod while it runs then discards it), or choose another name", in.Spec.Name, i.Image)
+		return fmt.Errorf("the VM name %s has saved state made from the image %.256q; use that image to resume it (deleting that pod while it runs then discards it), or choose another name", in.Spec.Name, image.Redact(i.Image))
 	case i.Platform.Hypervisor != "" && !slices.Contains(in.Spec.Backends, i.Platform.Hypervisor):
 		return unusable(fmt.Errorf("the VM %s was saved by %.40q, and the pod's back end is %s", in.Spec.Name, i.Platform.Hypervisor, strings.Join(in.Spec.Backends, " or ")))
+	case in.Spec.suits(i.Config) != nil:
+		return because(lifecycle.InvalidPod, fmt.Errorf("the VM %s: %w", in.Spec.Name, in.Spec.suits(i.Config)))
 	default:
 		return nil
 	}

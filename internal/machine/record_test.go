@@ -32,7 +32,7 @@ func TestVersion1RecordsOpen(t *testing.T) {
 func TestAnUnreadableRecordStopsTheNodeAndLosesNothing(t *testing.T) {
 	good := string(testenv.Value(os.ReadFile("testdata/v1/sleeper/record.json"))(t))
 	for says, text := range map[string]string{
-		"newer release":  strings.Replace(good, `"version": 1`, `"version": 2`, 1),
+		"newer release":  strings.Replace(good, `"version": 1`, `"version": 3`, 1),
 		"not valid JSON": good[:len(good)/2],
 		"known stage":    strings.Replace(good, `"saved"`, `"dozing"`, 1),
 		"MAC":            strings.Replace(good, "02:00:00:00:00:01", "ff:ff:ff:ff:ff:ff", 1),

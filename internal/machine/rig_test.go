@@ -15,10 +15,10 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/torpor/torpor/internal/bootfiles"
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
@@ -53,9 +53,13 @@ type node struct {
 	// mute keeps guests from answering for their address.
 	mute     bool
 	imageErr error
-	macs     map[string]net.HardwareAddr
-	taps     map[string]bool
-	events   []string
+	boot     image.Boot
+	// supplyErr is what the cluster lacks, and token when the pods' tokens expire.
+	supplyErr error
+	token     time.Time
+	macs      map[string]net.HardwareAddr
+	taps      map[string]bool
+	events    []string
 }
 
 // onFakeClock runs a test in which waiting takes no time.
@@ -95,7 +99,7 @@ func (n *node) start() error {
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
-	running.Go(func() { manager.Run(ctx, n) })
+	running.Go(func() { manager.Run(ctx, n, n) })
 	n.manager, n.stop = manager, func() { cancel(); running.Wait() }
 	return nil
 }
@@ -126,11 +130,24 @@ func (n *node) wantEvents(want ...string) {
 	})
 }
 
-func (n *node) Disk(_ context.Context, reference string, _ int64, path string, _ ...authn.Keychain) (config image.Config, err error) {
-	if n.change(func() { err = n.imageErr }); err != nil {
-		return config, err
+func (n *node) Make(_ context.Context, r image.Request) (config image.Config, err error) {
+	if n.change(func() { config, err = image.Config{Cmd: []string{"serve"}, Boot: n.boot}, n.imageErr }); err == nil {
+		err = r.Accept(config)
 	}
-	return image.Config{Cmd: []string{"serve"}}, os.WriteFile(path, []byte(reference), 0o600)
+	for _, path := range map[image.Boot][]string{"": {r.Disk}, image.Firmware: {r.Disk}, image.Kernel: {r.Disk, r.Kernel, r.Initramfs}}[config.Boot] {
+		if err == nil {
+			err = os.WriteFile(path, []byte(r.Reference), 0o600)
+		}
+	}
+	return config, err
+}
+
+func (n *node) Supply(_ context.Context, pod machine.Pod, _ netip.Addr) (s machine.Supplies, err error) {
+	if n.change(func() { s.Stamp, err = guest.Stamp{Pod: pod.UID, Expires: n.token}, n.supplyErr }); err != nil {
+		return machine.Supplies{}, err
+	}
+	s.Workload = &guest.Workload{Hostname: pod.Name}
+	return s, nil
 }
 
 func (n *node) Reserve(id string, mac net.HardwareAddr, prefer netip.Addr) (netip.Addr, error) {
@@ -138,7 +155,7 @@ func (n *node) Reserve(id string, mac net.HardwareAddr, prefer netip.Addr) (neti
 	return n.Pool.Reserve(id, mac, prefer)
 }
 
-func (n *node) Plug(id string) (string, error) {
+func (n *node) Plug(id string, _ net.HardwareAddr, _ netip.Addr) (string, error) {
 	n.change(func() { n.taps[id] = true })
 	return id, nil
 }

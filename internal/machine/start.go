@@ -9,14 +9,13 @@ import (
 	"os"
 	"time"
 
-	"github.com/google/go-containerregistry/pkg/authn"
-
 	"github.com/torpor/torpor/internal/backoff"
 	"github.com/torpor/torpor/internal/cgroup"
 	"github.com/torpor/torpor/internal/durable"
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm"
 )
@@ -59,16 +58,23 @@ func (w *worker) build(ctx context.Context, in Intent) error {
 	if err := os.MkdirAll(w.path(dataDir), 0o700); err != nil {
 		return err
 	}
-	var keychains []authn.Keychain
-	w.locked(func() { keychains = w.keychains(in) })
-	config, err := w.Images.Disk(ctx, in.Spec.Image, in.Spec.Size.DiskBytes, w.path(dataDir, diskFile), keychains...)
+	spec := in.Spec
+	request := image.Request{
+		Reference: spec.Image, Owner: in.Pod.Namespace, Pull: spec.Pull, Boot: spec.Boot, HasCommand: spec.HasCommand, Size: spec.Size.DiskBytes,
+		Disk: w.path(dataDir, diskFile), Kernel: w.path(dataDir, kernelFile), Initramfs: w.path(dataDir, initramfsFile),
+		Accept: func(config image.Config) error {
+			if !config.System() && !spec.HasCommand && len(config.Entrypoint)+len(config.Cmd) == 0 {
+				return because(lifecycle.InvalidPod, errors.New("neither it nor the pod gives a command; set the container's command"))
+			}
+			return because(lifecycle.InvalidPod, spec.suits(config))
+		},
+	}
+	w.locked(func() { request.Keychains = w.keychains(in) })
+	config, err := w.Images.Make(ctx, request)
 	if errors.Is(err, image.ErrUnusable) {
 		return because(lifecycle.InvalidPod, err)
 	} else if err != nil {
 		return because(lifecycle.ImagePull, err)
-	}
-	if len(in.Spec.workload(config).Args) == 0 {
-		return because(lifecycle.InvalidPod, errors.New("neither the image nor the pod gives a command; set the container's command"))
 	}
 	if err := durable.Sync(w.path(dataDir)); err != nil {
 		return err
@@ -82,22 +88,36 @@ func (w *worker) boot(ctx context.Context, in Intent) error {
 	if _, err := os.Stat(w.path(dataDir, diskFile)); errors.Is(err, os.ErrNotExist) {
 		return because(lifecycle.StateLost, fmt.Errorf("the VM's disk is gone (%w); put it back, or replace the pod to start blank", err))
 	}
-	// A VM keeps the kernel that it booted with, whatever happens to the node's.
-	for name, from := range map[string]string{kernelFile: w.Boot.Kernel, initramfsFile: w.Boot.Initramfs} {
-		if err := errors.Join(os.RemoveAll(w.path(dataDir, name)), os.Link(from, w.path(dataDir, name))); err != nil {
-			return err
-		}
-	}
-	w.launch = launch{began: time.Now()}
 	r, driver := w.record, w.driver()
 	if len(in.Spec.Backends) > 0 {
 		driver = w.Driver(in.Spec.Backends[0])
 	}
-	r.Machine.Platform = driver.Platform()
+	r.Machine.Version, r.Machine.Platform, r.Machine.Address, r.Machine.Memory = identityVersion, driver.Platform(), netip.Addr{}, memory{}
+	if err := errors.Join(w.placeBootFiles(ctx, r.Machine), w.prepare(ctx, in)); err != nil {
+		return err
+	}
+	w.launch = launch{began: time.Now()}
 	expected, got := cmp.Or(in.Spec.AskedBackend, w.record.Machine.Platform.Hypervisor), r.Machine.Platform.Hypervisor
 	err := w.start(r, in.Spec, func(spec vm.Spec) (vm.Instance, error) { return driver.Boot(ctx, spec) })
 	if err == nil && expected != "" && expected != got {
 		w.tell(in.Pod, false, "StandIn", "the VM boots under %s in place of %s, as the node's settings have it", got, expected)
+	}
+	return err
+}
+
+// placeBootFiles lets a VM keep what it booted with, whatever happens to the node's.
+func (w *worker) placeBootFiles(ctx context.Context, machine identity) (err error) {
+	switch hypervisor := machine.Platform.Hypervisor; machine.Config.Boot {
+	case image.Kernel:
+	case image.Firmware:
+		if w.Firmware[hypervisor] == "" {
+			return because(lifecycle.InvalidPod, fmt.Errorf("a disk image needs UEFI firmware, and this node has none for %s; see --%[1]s-firmware", hypervisor))
+		}
+		err = sparse.Copy(ctx, w.path(dataDir, firmwareFile), w.Firmware[hypervisor])
+	default:
+		for name, from := range map[string]string{kernelFile: w.Boot.Kernel, initramfsFile: w.Boot.Initramfs} {
+			err = errors.Join(err, os.RemoveAll(w.path(dataDir, name)), os.Link(from, w.path(dataDir, name)))
+		}
 	}
 	return err
 }
@@ -115,7 +135,7 @@ func (w *worker) restore(ctx context.Context, in Intent) error {
 	// From here on the guest may come to rely on this host's processor.
 	r := w.record
 	r.Machine.Platform = w.driver().Platform()
-	r.Machine.Platform.Machine = w.record.Machine.Platform.Machine
+	r.Machine.Platform.Machine, r.Machine.Memory.Slept = w.record.Machine.Platform.Machine, true
 	err := w.start(r, in.Spec, func(spec vm.Spec) (vm.Instance, error) {
 		return w.driver().Restore(ctx, spec, vm.Saved{Dir: w.path(dataDir), Platform: w.record.Machine.Platform})
 	})
@@ -125,18 +145,41 @@ func (w *worker) restore(ctx context.Context, in Intent) error {
 	return err
 }
 
-// connect gives the machine its address and its tap, or finds them in place.
-func (w *worker) connect() (address netip.Addr, tap string, err error) {
+// connect gives the machine its card and its address, or finds them in place.
+func (w *worker) connect(wanted Spec) (nic vm.NIC, address netip.Addr, err error) {
 	r := w.record
-	if address, err = w.Network.Reserve(r.ID, r.Machine.mac(), r.Machine.Address); err == nil {
-		tap, err = w.Network.Plug(r.ID)
+	nic.MAC = r.Machine.mac()
+	if address, err = w.Network.Reserve(r.ID, nic.MAC, r.Machine.Address); err == nil {
+		nic.Tap, err = w.Network.Plug(r.ID, nic.MAC, address)
 	}
-	return address, tap, because(lifecycle.Network, err)
+	// A pod that is gone has no spec, and the last advice stands.
+	if advice := wanted.Advice; err == nil && r.Machine.Config.System() && advice.Hostname != "" {
+		advice.Renew = systemRenewal
+		err = w.Network.Advise(nic.MAC, advice)
+	}
+	return nic, address, because(lifecycle.Network, err)
+}
+
+// describe leaves out the card and the cgroup.
+func (w *worker) describe(machine identity, wanted Spec) vm.Spec {
+	spec := vm.Spec{
+		Dir: w.path(runDir), ConsoleLog: w.path(runDir, consoleFile), HugePages: machine.Size.HugePages,
+		CPUs: machine.Size.CPUs, MemoryBytes: machine.Size.MemoryBytes, MemoryFile: w.path(dataDir, memoryFile),
+		Kernel: w.path(dataDir, kernelFile), Initramfs: w.path(dataDir, initramfsFile), Cmdline: guest.Cmdline,
+		Disks: []vm.Disk{{Path: w.path(dataDir, diskFile)}},
+	}
+	if machine.Config.System() {
+		spec.Cmdline, spec.Generation, spec.Disks = guest.SystemCmdline(wanted.Advice.Hostname), true, append(spec.Disks, vm.Disk{Path: w.path(dataDir, seedFile)})
+	}
+	if machine.Config.Boot == image.Firmware {
+		spec.Firmware, spec.Kernel, spec.Initramfs, spec.Cmdline = w.path(dataDir, firmwareFile), "", "", ""
+	}
+	return spec
 }
 
 // start creates a paused VM, and then stores the stage that lets it run.
 func (w *worker) start(r record, wanted Spec, create func(vm.Spec) (vm.Instance, error)) error {
-	address, tap, err := w.connect()
+	nic, address, err := w.connect(wanted)
 	if err != nil {
 		return err
 	}
@@ -147,13 +190,9 @@ func (w *worker) start(r record, wanted Spec, create func(vm.Spec) (vm.Instance,
 	if err != nil {
 		return because(lifecycle.Hypervisor, err)
 	}
-	w.instance, err = create(vm.Spec{
-		Dir: w.path(runDir), ConsoleLog: w.path(runDir, consoleFile), Cgroup: group, HugePages: r.Machine.Size.HugePages,
-		CPUs: r.Machine.Size.CPUs, MemoryBytes: r.Machine.Size.MemoryBytes, MemoryFile: w.path(dataDir, memoryFile),
-		Kernel: w.path(dataDir, kernelFile), Initramfs: w.path(dataDir, initramfsFile), Cmdline: guest.Cmdline,
-		Disks: []vm.Disk{{Path: w.path(dataDir, diskFile)}},
-		NICs:  []vm.NIC{{Tap: tap, MAC: r.Machine.mac()}},
-	})
+	spec := w.describe(r.Machine, wanted)
+	spec.Cgroup, spec.NICs = group, []vm.NIC{nic}
+	w.instance, err = create(spec)
 	switch {
 	case errors.Is(err, vm.ErrIncompatible):
 		return unusable(err)
@@ -162,7 +201,8 @@ func (w *worker) start(r record, wanted Spec, create func(vm.Spec) (vm.Instance,
 	case err != nil:
 		return because(lifecycle.Hypervisor, err)
 	}
-	r.Stage, r.Machine.Address, r.Launched, r.Wait.Since = lifecycle.Live, address, time.Now(), time.Now()
+	r.Machine.moveTo(address)
+	r.Stage, r.Launched, r.Wait.Since = lifecycle.Live, time.Now(), time.Now()
 	if err := w.store(r); err != nil {
 		// Stopped here, so that this step's failure is what is shown and backed off.
 		return errors.Join(err, w.instance.Stop(context.Background()))
@@ -182,17 +222,19 @@ func (w *worker) resume(ctx context.Context, _ Intent) error {
 // recover deals with a hypervisor that ended by itself. The disk is always kept.
 func (w *worker) recover(_ context.Context, in Intent) error {
 	r := w.record
-	problem := lifecycle.Problem{Step: lifecycle.Boot, Reason: lifecycle.VMExited, Message: "the VM ended unexpectedly; its memory is lost and its disk is kept"}
+	end := w.ending()
+	problem := lifecycle.Problem{Step: lifecycle.Boot, Reason: lifecycle.VMExited, Message: end.message}
+	exit := guest.Exit{Started: r.Launched, Ended: time.Now()}
 	switch unused := w.checkLocal(); {
 	case unused == nil:
 		r.Stage, problem.Step, problem.Message = lifecycle.Saved, lifecycle.Restore, "the hypervisor ended before its guest ran; the snapshot is whole"
 	case unsure(unused):
 		return unused
-	case in.Spec.Restart.Restarts(Killed) || in.Want.Leaving():
+	case end.reboot || in.Spec.Restart.Restarts(int(end.code)) || in.Want.Leaving():
 		// A leaving pod's policy does not speak for its successor.
-		r.Stage, r.Restarts, r.Reruns = lifecycle.Cold, r.Restarts+r.Reruns+1, 0
+		r.Stage, r.Restarts, r.Reruns, r.ExitCode, r.Exit = lifecycle.Cold, r.Restarts+r.Reruns+1, 0, end.code, exit
 	default:
-		r.Stage, r.ExitCode, r.Ended = lifecycle.Finished, Killed, time.Now()
+		r.Stage, r.Ended, r.ExitCode, r.Exit = lifecycle.Finished, exit.Ended, end.code, exit
 	}
 	if err := errors.Join(w.Network.Unplug(r.ID), w.store(r)); err != nil {
 		return err
@@ -200,8 +242,10 @@ func (w *worker) recover(_ context.Context, in Intent) error {
 	if time.Since(r.Launched) > healthyRun {
 		w.crashes = 0
 	}
-	w.locked(func() { w.find(in.Pod.UID).since = time.Now() })
-	w.fail(in.Pod, problem, rebootDelay.Delay(w.crashes))
+	w.locked(func() { w.find(in.Pod.UID).since, w.unhealthy = time.Now(), false })
+	if r.Stage != lifecycle.Finished || r.ExitCode != 0 {
+		w.fail(in.Pod, problem, rebootDelay.Delay(w.crashes))
+	}
 	w.crashes++
 	return w.shed()
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/snapshot"
@@ -25,9 +26,13 @@ type Status struct {
 	Image, ImageDigest string
 	Hypervisor         string
 	// Used means that a guest has run.
-	Used            bool
+	Used bool
+	// Launched is when the current run of the command began.
 	Launched, Ended time.Time
 	Restarts        int
+	// Last is the last run that ended, if one has.
+	Last     guest.Exit
+	LastCode uint8
 	// Snapshot is set while the registry holds the machine's newest state.
 	Snapshot      string
 	SnapshotBytes int64
@@ -43,9 +48,10 @@ func (m *Manager) Status(uid string) (Status, bool) {
 	}
 	pod := w.find(uid)
 	status := Status{Report: w.report(pod), Generation: pod.Generation, Since: pod.since}
-	if r := w.record; r.Pod.UID == uid {
+	if r := w.current(); r.Pod.UID == uid {
 		status.ID, status.Image, status.ImageDigest, status.Hypervisor = r.ID, r.Machine.Image, r.Machine.Config.Digest, r.Machine.Platform.Hypervisor
-		status.Used, status.Launched, status.Ended, status.Restarts = r.used(), r.Launched, r.Ended, r.Restarts+r.Reruns
+		status.Used, status.Launched, status.Ended, status.Restarts = r.used(), w.began(), r.Ended, r.Restarts+r.Reruns
+		status.Last, status.LastCode = r.Exit, r.ExitCode
 		if r.Stage == lifecycle.Saved && w.pushed() {
 			status.Snapshot, status.SnapshotBytes = r.Snapshot.Reference+"@"+r.Snapshot.Digest, r.Snapshot.Bytes
 		}
@@ -65,9 +71,10 @@ func (w *worker) facts(pod *claimant) lifecycle.Facts {
 		Registry: w.Remote != nil, Local: w.localErr == nil, Pushed: w.pushed(),
 		Unsure: unsure(w.localErr), Damaged: errors.Is(w.localErr, snapshot.ErrUnreadable),
 		Sealed: w.seal == snapshot.Sealed, Touched: w.seal == snapshot.Touched, Disowned: w.disowned,
-		Address: w.heard.address, Agent: w.heard.agent, Settling: w.settling, Wait: r.Wait, ExitCode: r.ExitCode, Cause: r.Cause,
+		Settling: w.settling, Wait: r.Wait, ExitCode: r.ExitCode, Cause: r.Cause,
 		Doing: w.doing.step, Progress: w.progress, Problem: w.problem, Since: pod.since,
 	}
+	w.addHeard(&f, pod)
 	if deadline, ok := w.deadline(pod.Spec); ok {
 		f.Expired = !w.settling && !time.Now().Before(deadline)
 	}

@@ -2,14 +2,15 @@ package machine
 
 import (
 	"context"
-	"io"
-	"os"
+	"fmt"
+	"net/netip"
 	"sync"
 	"time"
 
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/netwatch"
+	"github.com/torpor/torpor/vm"
 )
 
 const (
@@ -18,24 +19,58 @@ const (
 	// waitingSettleTime before it counts as late.
 	settleTime        = 15 * time.Second
 	waitingSettleTime = 2 * time.Second
-	// A console log is cut back to its end when it passes maxConsole.
-	maxConsole  = 4 << 20
-	keptConsole = 1 << 20
+	graceCheck        = 500 * time.Millisecond
 )
 
-// heard is what a guest has said since it last resumed.
-type heard struct {
-	address netwatch.Evidence
-	agent   guest.Status
-}
-
-// watch listens to one guest for as long as it runs.
+// watch attends to one guest for as long as it runs at one address. The fields
+// before chores do not change, and any goroutine may use them.
 type watch struct {
-	began     time.Time
-	cancel    context.CancelFunc
-	listeners sync.WaitGroup
+	ctx      context.Context
+	cancel   context.CancelFunc
+	began    time.Time
+	instance vm.Instance
+	link     guest.Link
+	nic      vm.NIC
+	address  netip.Addr
+	system   bool
+	console  string
+
+	chores  map[string]chore
+	workers sync.WaitGroup
 	// backedOff keeps a guest from raising events at will.
 	backedOff bool
+}
+
+// chore is a goroutine that works for as long as what it was started for holds.
+type chore struct {
+	key  string
+	stop func()
+}
+
+// keep has work done under the given name, anew for each key, and not at all for the empty one.
+func (t *watch) keep(name, key string, work func(context.Context)) {
+	if old := t.chores[name]; old.key == key {
+		return
+	} else if old.stop != nil {
+		old.stop()
+	}
+	if delete(t.chores, name); key == "" {
+		return
+	}
+	ctx, cancel := context.WithCancel(t.ctx)
+	done := make(chan struct{})
+	t.chores[name] = chore{key, func() { cancel(); <-done }}
+	t.workers.Go(func() {
+		defer close(done)
+		work(ctx)
+	})
+}
+
+func pause(ctx context.Context, d time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
 }
 
 // launch is a start whose duration is still to be measured.
@@ -44,65 +79,61 @@ type launch struct {
 	restored, pulled bool
 }
 
-// follow listens to a guest that is wanted, and keeps the books of its wait. It
-// returns how soon it has more to do.
+// follow attends to a guest that is left to run. It returns how soon it has more to do.
 func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
+	if in.Want == lifecycle.Keep && w.record.Stage == lifecycle.Saved {
+		// Its pod may never have a successor. One that comes gets the same address if that is free.
+		_ = w.Network.Release(w.record.ID) // The next pass tries again.
+	}
 	if w.instance == nil {
 		return lookAgain
 	}
-	w.trimConsole()
-	if in.Want != lifecycle.Run || w.record.Stage != lifecycle.Live || w.presence == lifecycle.Paused {
+	trimConsole(w.path(runDir, consoleFile))
+	if in.Want != lifecycle.Run && in.Want != lifecycle.Delete || w.record.Stage != lifecycle.Live || w.presence == lifecycle.Paused {
 		return lookAgain
 	}
+	defer w.locked(w.announce)
 	w.setAside()
-	if w.watch == nil {
-		// A guest that was taken back may have lost its lease, or the node its subnet.
-		address, _, err := w.connect()
-		if err != nil {
-			w.locked(func() { w.heard.address, w.settling = netwatch.Evidence{Problem: err.Error()}, false })
-			defer w.locked(w.announce)
-			return min(w.await(in), retryDelay.Max/4)
-		}
-		if r := w.record; address != r.Machine.Address {
-			r.Machine.Address = address
-			w.note(r)
-		}
-		w.startWatch(ctx, in)
+	if err := w.ensureWatch(ctx, in); err != nil {
+		w.locked(func() { w.heard.address, w.settling = netwatch.Evidence{Problem: err.Error()}, false })
+		return min(w.await(in), retryDelay.Max/4)
 	}
-	var now heard
+
+	now := w.remember()
+	rest := w.collect(now)
+	w.terminate(in)
+	w.supply(in, now)
+	w.probe(in, now)
+	if t, moved := w.watch, w.record.Machine.Memory.Moved; t.system {
+		t.keep("prompt", keyIf(!now.address.Confirmed), func(ctx context.Context) { prompt(ctx, t.instance, t.nic, moved) })
+	}
+
 	settle := settleTime
 	if !w.record.Wait.Since.IsZero() {
 		settle = waitingSettleTime
 	}
+	var facts lifecycle.Facts
 	w.locked(func() {
-		now = w.heard
-		answered := now.address.Confirmed && now.agent.Command != ""
-		w.settling = w.settling && !answered && time.Since(w.watch.began) < settle
+		facts = w.facts(&claimant{Intent: in})
+		w.settling = w.settling && !facts.Answered() && time.Since(w.watch.began) < settle
 	})
-	defer w.locked(w.announce)
-	if w.settling {
-		return settle - time.Since(w.watch.began)
+	if facts.AgentDue {
+		rest = min(rest, settleTime-time.Since(w.watch.began))
 	}
-	if now.agent.Command != "" && int(now.agent.Restarts) != w.record.Reruns {
-		// Stored with the next change, since a guest must not drive the node's disk.
-		w.locked(func() { w.record.Reruns = int(now.agent.Restarts) })
-	}
-	if now.agent.Command == guest.BackingOff && !w.watch.backedOff {
+	switch {
+	case w.settling:
+		return min(rest, settle-time.Since(w.watch.began))
+	case in.Want == lifecycle.Delete:
+		return min(rest, graceCheck) // Nothing announces the end of the grace period.
+	case now.agent.Command == guest.BackingOff && now.agent.Restarts > 0 && !w.watch.backedOff:
 		w.watch.backedOff = true
 		w.tell(in.Pod, true, "BackOff", "the command ended with exit code %d, and will be restarted %s", now.agent.ExitCode, now.agent.Problem)
 	}
 	if !now.address.Confirmed {
-		return w.await(in)
+		return min(rest, w.await(in))
 	}
-
-	if r := w.record; !r.Wait.Since.IsZero() {
-		waited := time.Since(r.Wait.Since)
-		r.Wait, w.expired = lifecycle.Wait{}, false
-		w.note(r)
-		w.Metrics.Confirmed(waited)
-		w.tell(in.Pod, false, "AddressConfirmed", "the guest confirmed its address %s after %s", now.address.Address, waited.Round(time.Millisecond))
-	}
-	if now.agent.Command == guest.Running && !w.launch.began.IsZero() {
+	w.confirmed(in)
+	if !w.launch.began.IsZero() && lifecycle.Render(in.Want, facts).State == lifecycle.Ready {
 		if took := time.Since(w.launch.began); w.launch.restored {
 			w.Metrics.Woke(w.launch.pulled, took)
 		} else {
@@ -110,80 +141,59 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 		}
 		w.launch = launch{}
 	}
-	return lookAgain
-}
-
-// await only changes what is said of a late guest. The watch goes on as before.
-func (w *worker) await(in Intent) time.Duration {
-	r := w.record
-	if r.Wait.Since.IsZero() {
-		r.Wait.Since = time.Now()
-		w.note(r)
-	}
-	rest := lookAgain
-	if due := w.AddressWarning - time.Since(r.Wait.Since); !r.Wait.Warned && due > 0 {
-		rest = due
-	} else if !r.Wait.Warned {
-		r.Wait.Warned = true
-		w.note(r)
-		w.tell(in.Pod, true, "AddressOverdue",
-			"the guest has not confirmed its address %s within %s; the node keeps waiting, and the pod recovers by itself", r.Machine.Address, w.AddressWarning)
-	}
-	if deadline, ok := w.deadline(in.Spec); ok && time.Now().Before(deadline) {
-		rest = min(rest, time.Until(deadline))
-	} else if ok && !w.expired {
-		w.expired = true
-		w.Metrics.Failed(string(lifecycle.AddressDeadline))
-		w.tell(in.Pod, true, string(lifecycle.AddressDeadline), "no confirmed address within %s; the pod is marked failed until there is one", w.AddressDeadline)
-	}
 	return rest
 }
 
-// deadline returns when the current wait is reported as a failure, if ever.
-func (w *worker) deadline(spec Spec) (time.Time, bool) {
-	since := w.record.Wait.Since
-	return since.Add(w.AddressDeadline), w.AddressDeadline > 0 && !spec.NoDeadline && !since.IsZero()
+func keyIf(holds bool, parts ...string) string {
+	if !holds {
+		return ""
+	}
+	return fmt.Sprint(parts)
 }
 
-func (w *worker) startWatch(ctx context.Context, in Intent) {
-	ctx, cancel := context.WithCancel(ctx)
-	w.watch = &watch{began: time.Now(), cancel: cancel}
-	hear := func(update func()) {
-		w.locked(update)
-		signal(w.wake)
+// ensureWatch starts over when the guest has been given another address.
+func (w *worker) ensureWatch(ctx context.Context, in Intent) error {
+	var leased netip.Addr
+	if w.locked(func() { leased = w.heard.address.Address }); w.watch != nil && (!leased.IsValid() || leased == w.watch.address) {
+		return nil
 	}
-	r, instance, booted := w.record, w.instance, w.launch.restored
-	w.watch.listeners.Go(func() {
-		w.Network.Watch(ctx, r.ID, r.Machine.mac(), func(e netwatch.Evidence) { hear(func() { w.heard.address = e }) })
+	w.unwatch()
+	// A guest that was taken back may have lost its lease, or the node its subnet.
+	nic, address, err := w.connect(in.Spec)
+	if err != nil {
+		return err
+	}
+	r := w.record
+	if address != r.Machine.Address {
+		r.Machine.moveTo(address)
+		r.Wait.Since = time.Now()
+		w.note(r)
+	}
+
+	t := &watch{
+		began: time.Now(), instance: w.instance, nic: nic, address: address, system: r.Machine.Config.System(),
+		console: w.path(runDir, consoleFile), chores: map[string]chore{},
+	}
+	t.ctx, t.cancel = context.WithCancel(ctx)
+	w.locked(func() { w.watch = t })
+	t.workers.Go(func() {
+		w.Network.Watch(t.ctx, r.ID, nic.MAC, func(e netwatch.Evidence) { w.hearOf(func(h *heard) { h.address = e }) })
 	})
-	w.watch.listeners.Go(func() {
-		setup := guest.Setup{Booted: booted, Address: r.Machine.Address, Workload: in.Spec.workload(r.Machine.Config)}
-		guest.Follow(ctx, instance.DialAgent, setup, func(s guest.Status) { hear(func() { w.heard.agent = s }) })
+	setup := guest.Setup{Booted: w.launch.restored && (!t.system || r.Machine.Memory.Agent), Address: address}
+	t.workers.Go(func() {
+		if r.Machine.Version == 1 {
+			setup.Workload = w.firstWorkload(t.ctx, in.Pod, r.Machine)
+		}
+		t.link.Follow(t.ctx, t.instance.DialAgent, setup, func(s guest.Status) { w.hearOf(func(h *heard) { h.take(s) }) })
 	})
+	return nil
 }
 
 // unwatch forgets what was heard, because it says nothing of the guest's next run.
 func (w *worker) unwatch() {
 	if w.watch != nil {
 		w.watch.cancel()
-		w.watch.listeners.Wait()
-		w.watch = nil
+		w.watch.workers.Wait()
 	}
-	w.locked(func() { w.heard = heard{} })
-}
-
-// trimConsole moves the end of a long log to a second file. A failure only
-// leaves the log long until the next pass.
-func (w *worker) trimConsole() {
-	path := w.path(runDir, consoleFile)
-	info, err := os.Stat(path)
-	if err != nil || info.Size() <= maxConsole {
-		return
-	}
-	if f, err := os.Open(path); err == nil {
-		end, _ := io.ReadAll(io.NewSectionReader(f, info.Size()-keptConsole, keptConsole))
-		_ = f.Close()
-		_ = os.WriteFile(path+".1", end, 0o600)
-	}
-	_ = os.Truncate(path, 0)
+	w.locked(func() { w.record, w.watch, w.heard = w.current(), nil, heard{} })
 }

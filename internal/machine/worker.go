@@ -60,6 +60,8 @@ type worker struct {
 	heard    heard
 	progress string
 	secrets  map[secret]authn.Keychain
+	// unhealthy means that the VM was ended for failing a probe.
+	unhealthy bool
 
 	// Written under the lock by the worker alone, which may read them without it.
 	record   record
@@ -69,13 +71,13 @@ type worker struct {
 	seal      snapshot.Seal
 	disowned  bool
 	settling  bool
+	watch     *watch
 	doing     task
 	interrupt context.CancelFunc
 	problem   lifecycle.Problem
 
 	// The worker's alone.
 	instance vm.Instance
-	watch    *watch
 	// resumed means that the guest was let run, and has not been seen running since.
 	resumed           bool
 	attempts, crashes int
@@ -98,6 +100,7 @@ func (w *worker) locked(do func()) {
 
 // store makes r the record, on disk first.
 func (w *worker) store(r record) error {
+	r.Version = recordVersion
 	if err := durable.Write(filepath.Join(w.Dir, r.ID, recordFile), r); err != nil {
 		return because(lifecycle.Storage, err)
 	}

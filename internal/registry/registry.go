@@ -45,6 +45,9 @@ func New(o Options) *Client {
 	return &Client{o.Insecure, transport.NewUserAgent(newTransport(o.RootCAs, cmp.Or(o.Stall, 5*time.Minute)), "torpor")}
 }
 
+// Transport is for other downloads, which then have the same authorities and limits.
+func (c *Client) Transport() http.RoundTripper { return c.transport }
+
 // Parse reads a reference as Docker does.
 func (c *Client) Parse(text string) (name.Reference, error) {
 	ref, err := name.ParseReference(text)

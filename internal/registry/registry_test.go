@@ -76,3 +76,13 @@ func TestAHugeManifestIsNotRead(t *testing.T) {
 		}
 	}
 }
+
+func TestNothingIsFetchedFromALinkLocalAddress(t *testing.T) {
+	for address, allowed := range map[string]bool{
+		"169.254.7.7:80": false, "[::ffff:169.254.7.7]:80": false, "[fe80::7%eth0]:443": false, "10.0.0.7:5000": true, "127.0.0.1:5000": true,
+	} {
+		if err := notLinkLocal("tcp", address, nil); (err == nil) != allowed {
+			t.Errorf("%s: %v", address, err)
+		}
+	}
+}

@@ -9,8 +9,10 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/netip"
 	"path"
 	"strconv"
+	"syscall"
 	"time"
 
 	"github.com/torpor/torpor/internal/backoff"
@@ -31,7 +33,7 @@ var throttleDelay = backoff.Policy{First: 50 * time.Millisecond, Max: 2 * time.S
 var ErrHugeManifest = fmt.Errorf("the manifest is larger than %d MiB", maxManifest>>20)
 
 func newTransport(roots *x509.CertPool, stall time.Duration) http.RoundTripper {
-	dialer := &net.Dialer{Timeout: dialTimeout}
+	dialer := &net.Dialer{Timeout: dialTimeout, Control: notLinkLocal}
 	return patient{&http.Transport{
 		Proxy: http.ProxyFromEnvironment,
 		DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
@@ -46,6 +48,14 @@ func newTransport(roots *x509.CertPool, stall time.Duration) http.RoundTripper {
 		IdleConnTimeout:     time.Minute,
 		MaxIdleConnsPerHost: 16,
 	}}
+}
+
+// notLinkLocal keeps a name in a pod from leading the node to a cloud's metadata service.
+func notLinkLocal(_, address string, _ syscall.RawConn) error {
+	if to, err := netip.ParseAddrPort(address); err != nil || to.Addr().Unmap().IsLinkLocalUnicast() {
+		return errors.New("the node fetches nothing from a link-local address")
+	}
+	return nil
 }
 
 // movingConn fails once nothing has moved in either direction for too long.

@@ -85,6 +85,14 @@ func Runs(offset int64, chunk []byte, visit func(int64, []byte) error) error {
 	return nil
 }
 
+// Write leaves the zero pages of a chunk as holes, in a file that has no data there yet.
+func Write(f *os.File, offset int64, chunk []byte) error {
+	return Runs(offset, chunk, func(at int64, data []byte) error {
+		_, err := f.WriteAt(data, at)
+		return err
+	})
+}
+
 // Copy makes dst an independent copy of src, sharing blocks where the file
 // system can.
 func Copy(ctx context.Context, dst, src string) error {

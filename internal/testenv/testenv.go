@@ -37,6 +37,9 @@ const (
 var Patience = patience()
 
 func patience() time.Duration {
+	if shorter, err := time.ParseDuration(os.Getenv("TORPOR_TEST_PATIENCE")); err == nil {
+		return shorter
+	}
 	if os.Getenv(KVMVariable) != "" {
 		return 10 * time.Minute // The whole host may be emulated.
 	}
@@ -129,6 +132,17 @@ func Tools(t testing.TB) tools.Cache {
 	t.Helper()
 	Require(t, Missing())
 	return cache
+}
+
+// Debian returns a whole system, which the test must not change.
+func Debian(t testing.TB) tools.System {
+	t.Helper()
+	system, err := Tools(t).Debian()
+	if errors.Is(err, tools.ErrNeedsRoot) {
+		t.Skip(err)
+	}
+	Require(t, err)
+	return system
 }
 
 // CloudHypervisor returns the real binary. It is given only where KVM works, so

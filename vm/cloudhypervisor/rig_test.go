@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/torpor/torpor/internal/guest"
@@ -36,8 +37,8 @@ type rig struct {
 	driver *driver
 	spec   vm.Spec
 	vm     *instance
-	// setup is what the guest's agent is told.
-	setup guest.Setup
+	// workload is what the guest's agent is to run, if anything.
+	workload *guest.Workload
 }
 
 func newRig(t testing.TB, binary string) *rig {
@@ -89,7 +90,7 @@ func (r *rig) runs(script string) {
 	root := r.TempDir()
 	r.must(errors.Join(sparse.Copy(r.Context(), filepath.Join(root, "busybox"), testenv.Tools(r).Busybox()), os.Chmod(filepath.Join(root, "busybox"), 0o755)))
 	r.must(exec.CommandContext(r.Context(), "mke2fs", "-q", "-t", "ext4", "-b", "4096", "-d", root, r.spec.Disks[0].Path).Run())
-	r.setup.Workload = guest.Workload{Hostname: "guest", Args: []string{"/busybox", "sh", "-c", script}}
+	r.workload = &guest.Workload{Hostname: "guest", Args: []string{"/busybox", "sh", "-c", "exec >/dev/console 2>&1; " + script}}
 }
 
 func (r *rig) keep(started vm.Instance, err error) {
@@ -111,14 +112,26 @@ func (r *rig) cycle() {
 // bootID waits for the agent of a running guest.
 func (r *rig) bootID() (id string) {
 	r.Helper()
-	ctx, answered := context.WithTimeout(r.Context(), testenv.Patience)
-	defer answered()
-	guest.Follow(ctx, r.vm.DialAgent, r.setup, func(status guest.Status) {
-		id = status.BootID
-		answered()
+	ctx, cancel := context.WithTimeout(r.Context(), testenv.Patience)
+	var link guest.Link
+	var follower sync.WaitGroup
+	defer follower.Wait()
+	defer cancel()
+	ids := make(chan string, 1)
+	follower.Go(func() {
+		link.Follow(ctx, r.vm.DialAgent, guest.Setup{}, func(status guest.Status) {
+			if len(ids) == 0 {
+				ids <- status.BootID
+			}
+		})
 	})
-	if id == "" {
+	select {
+	case id = <-ids:
+	case <-ctx.Done():
 		r.Fatal("the agent did not answer")
+	}
+	if r.workload != nil {
+		r.must(link.Tell(ctx, guest.Call{Supply: &guest.Supplies{Workload: r.workload}}))
 	}
 	return id
 }

@@ -128,7 +128,7 @@ func (r *rig) run(instance vm.Instance) (id string) {
 	r.must(instance.Resume(r.ctx))
 	ctx, answered := context.WithCancel(r.ctx)
 	defer answered()
-	guest.Follow(ctx, instance.DialAgent, guest.Setup{}, func(status guest.Status) {
+	new(guest.Link).Follow(ctx, instance.DialAgent, guest.Setup{}, func(status guest.Status) {
 		id = status.BootID
 		answered()
 	})

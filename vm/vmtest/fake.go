@@ -39,13 +39,15 @@ type fakeGuest struct {
 	state   vm.State
 	bootID  string
 	resumed int
+	agent   guest.Status
 }
 
 // NewFake returns a host with no VMs.
 func NewFake() *Fake { return &Fake{guests: map[string]*fakeGuest{}, faults: map[string]error{}} }
 
 // Fail makes the method of the given name return err, until err is nil. The
-// name "Run" makes guests pause again as soon as they are resumed.
+// name "Run" makes guests pause again as soon as they are resumed, "Agent" keeps
+// their agents silent, and "Terminate" has their commands ignore a signal.
 func (f *Fake) Fail(method string, err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -218,16 +220,40 @@ func (g *fakeGuest) DialAgent(context.Context) (net.Conn, error) {
 	return node, nil
 }
 
-// serve answers as an agent whose command runs, until the node hangs up.
+// serve answers as an agent whose command runs until it is stopped, and until the node hangs up.
 func (g *fakeGuest) serve(conn net.Conn) {
 	defer conn.Close()
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	say := func(change func(*guest.Status)) {
+		var status guest.Status
+		if g.do("Agent", func() error { change(&g.agent); status = g.agent; return nil }) != nil {
+			return
+		}
+		if status.Version, status.BootID = guest.Version, g.bootID; status.Command == "" {
+			status.Command = guest.Running
+		}
+		_ = guest.Send(conn, status)
+	}
+	calls := guest.NewMux(ctx, conn, func(s *guest.Stream) {
+		defer s.Close()
+		switch call, _ := guest.ReceiveValue[guest.Call](s, guest.MaxRequest, nil); {
+		case call.Supply != nil:
+			say(func(status *guest.Status) { status.Supplied = call.Supply.Stamp })
+		case call.Stop != nil && call.Stop.Final && g.do("Terminate", func() error { return nil }) == nil:
+			say(func(status *guest.Status) { status.Command = guest.Exited })
+		case call.Stop != nil && !call.Stop.Final:
+			say(func(status *guest.Status) { status.Restarts = call.Stop.Run + 1 })
+		}
+		_ = guest.SendValue(s, guest.Answer{})
+	})
 	for lines := bufio.NewReader(conn); ; {
-		request, err := guest.Receive[guest.Request](lines, guest.MaxRequest)
+		request, err := guest.Receive[guest.Request](lines, guest.MaxRequest, calls, nil)
 		if err != nil {
 			return
 		}
-		if state, _ := g.State(context.Background()); state == vm.Running {
-			_ = guest.Send(conn, guest.Status{Version: guest.Version, Seq: request.Seq, BootID: g.bootID, Command: guest.Running})
+		if state, _ := g.State(ctx); state == vm.Running {
+			say(func(status *guest.Status) { status.Seq = request.Seq })
 		}
 	}
 }

@@ -1,12 +1,15 @@
-// Package agent is the first process of a guest. It mounts the root disk, gets
-// an address, runs the workload and answers the node.
+// Package agent answers the node from inside a guest.
 //
-// It never gives up on the network, and reports a problem instead of dying of it.
+// As the guest's first process it also mounts the root disk, gets an address and
+// runs the workload. It never gives up on the network, and reports a problem
+// instead of dying of it.
 package agent
 
 import (
 	"bufio"
+	"context"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net/netip"
@@ -35,34 +38,24 @@ type agent struct {
 	changed chan struct{}
 	stream  atomic.Pointer[os.File]
 
-	workload chan guest.Workload // Receives the first one only.
-	reserved chan netip.Addr     // Holds the latest.
-	once     sync.Once
+	reserved chan netip.Addr // Holds the latest.
+	children *children
+	// command is nil in a system that has its own init.
+	command *supervisor
 }
 
-// Run boots the guest on rootDevice and returns only if it cannot reach the
+// Init boots the guest on rootDevice and returns only if it cannot reach the
 // node. With no device it does nothing but answer.
-func Run(rootDevice string) error {
+func Init(rootDevice string) error {
 	if err := PrepareKernel(); err != nil {
 		return err
 	}
-	connect, err := findTransport()
+	a, connect, err := open(guest.Starting)
 	if err != nil {
 		return err
 	}
-	random, err := unix.Open("/dev/urandom", unix.O_WRONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return fmt.Errorf("open /dev/urandom: %w", err)
-	}
-	a := &agent{
-		random:   random,
-		status:   guest.Status{Version: guest.Version, BootID: rand.Text(), Command: guest.Starting},
-		changed:  make(chan struct{}, 1),
-		workload: make(chan guest.Workload, 1),
-		reserved: make(chan netip.Addr, 1),
-	}
-	go a.sendStatuses()
 	if rootDevice != "" {
+		a.command = newSupervisor(a)
 		go func() {
 			if err := a.boot(rootDevice); err != nil {
 				slog.Error("boot failed", "error", err)
@@ -70,6 +63,59 @@ func Run(rootDevice string) error {
 			}
 		}()
 	}
+	return a.listen(connect)
+}
+
+// Serve answers as a service of a system that boots by itself.
+func Serve() error {
+	a, connect, err := open(guest.Running)
+	if err != nil {
+		return err
+	}
+	return a.listen(connect)
+}
+
+func open(state guest.CommandState) (*agent, connector, error) {
+	connect, err := findTransport()
+	if err != nil {
+		return nil, nil, err
+	}
+	random, err := unix.Open("/dev/urandom", unix.O_WRONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, nil, fmt.Errorf("open /dev/urandom: %w", err)
+	}
+	return &agent{
+		random:   random,
+		status:   guest.Status{Version: guest.Version, BootID: rand.Text(), Command: state},
+		changed:  make(chan struct{}, 1),
+		reserved: make(chan netip.Addr, 1),
+		children: reap(),
+	}, connect, nil
+}
+
+func (a *agent) boot(rootDevice string) error {
+	if err := awaitDevice(rootDevice, func() bool { _, err := os.Stat(rootDevice); return err == nil }); err != nil {
+		return err
+	}
+	// The inode tables are holes, which already read as zeros.
+	if err := SwitchRoot(rootDevice, "ext4", 0, "noinit_itable"); err != nil {
+		return err
+	}
+	if err := a.command.files.open(); err != nil {
+		return err
+	}
+	client, err := newLeaseClient(a.reserved)
+	if err != nil {
+		return err
+	}
+	go client.run()
+	// A container's command expects its network from the first instruction.
+	a.command.supervise(client.online)
+	return nil
+}
+
+func (a *agent) listen(connect connector) error {
+	go a.sendStatuses()
 	for {
 		stream, err := connect()
 		if err != nil {
@@ -84,69 +130,53 @@ func Run(rootDevice string) error {
 	}
 }
 
-func (a *agent) boot(rootDevice string) error {
-	if err := awaitDevice(rootDevice, func() bool { _, err := os.Stat(rootDevice); return err == nil }); err != nil {
-		return err
-	}
-	// The inode tables are holes, which already read as zeros.
-	if err := SwitchRoot(rootDevice, "ext4", 0, "noinit_itable"); err != nil {
-		return err
-	}
-	workload := <-a.workload
-	if err := setHostname(workload.Hostname); err != nil {
-		return err
-	}
-	client, err := newLeaseClient(workload.Hostname, a.reserved)
-	if err != nil {
-		return err
-	}
-	go client.run()
-	// A container's command expects its network from the first instruction.
-	<-client.online
-	a.supervise(workload)
-	return nil
-}
-
 func (a *agent) serve(stream *os.File) {
-	for lines, ended := bufio.NewReader(stream), 0; a.stream.Load() == stream; {
-		request, err := guest.Receive[guest.Request](lines, guest.MaxRequest)
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	calls := guest.NewMux(ctx, stream, a.answer)
+	for lines, ended := bufio.NewReaderSize(stream, guest.MaxPayload), 0; a.stream.Load() == stream; {
+		request, err := guest.Receive[guest.Request](lines, guest.MaxRequest, calls, nil)
+		// Either means that whoever made the calls so far is gone.
+		calls.Reset()
 		if err != nil {
 			// A serial port reads as ended for as long as no node is connected.
 			time.Sleep(reread.Delay(ended))
 			ended++
 			continue
 		}
+		unset := ""
 		if ended = 0; request.Setup != nil {
-			a.apply(*request.Setup)
+			unset = a.apply(*request.Setup)
 		}
 		a.mu.Lock()
-		a.status.Seq = request.Seq
+		a.status.Seq, a.status.Unset = request.Seq, unset
 		a.mu.Unlock()
 		a.send() // A wake waits for this, so it is not left to another goroutine.
 	}
 }
 
-func (a *agent) apply(setup guest.Setup) {
-	if err := setClock(setup.Time); err != nil {
-		slog.Error("cannot set the clock", "error", err)
-	}
-	if err := reseed(a.random, setup.Entropy); err != nil {
-		slog.Error("cannot reseed the random generator", "error", err)
-	}
+func (a *agent) apply(setup guest.Setup) (unset string) {
 	select {
 	case <-a.reserved:
 	default:
 	}
 	a.reserved <- setup.Address
-	a.once.Do(func() { a.workload <- setup.Workload })
+	if err := errors.Join(setClock(setup.Time), reseed(a.random, setup.Entropy)); err != nil {
+		return summary(err)
+	}
+	return ""
 }
 
 func (a *agent) update(change func(*guest.Status)) {
 	a.mu.Lock()
 	change(&a.status)
 	a.mu.Unlock()
+	signal(a.changed)
+}
+
+func signal(slot chan<- struct{}) {
 	select {
-	case a.changed <- struct{}{}:
+	case slot <- struct{}{}:
 	default:
 	}
 }
@@ -163,6 +193,9 @@ func (a *agent) send() {
 	a.mu.Lock()
 	status := a.status
 	a.mu.Unlock()
+	if a.command != nil {
+		status.Logged = a.command.journal.length()
+	}
 	if stream := a.stream.Load(); stream != nil {
 		_ = guest.Send(stream, status) // A node that missed this one asks again.
 	}

@@ -7,7 +7,6 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
-	"strings"
 	"sync"
 	"time"
 
@@ -30,13 +29,12 @@ var askAgain = backoff.Policy{First: 50 * time.Millisecond, Max: time.Second}
 // leaseClient keeps the guest's address.
 type leaseClient struct {
 	link     netlink.Link
-	hostname string
 	reserved <-chan netip.Addr
 	online   chan struct{} // Closed at the first address.
 }
 
-func newLeaseClient(hostname string, reserved <-chan netip.Addr) (*leaseClient, error) {
-	c := &leaseClient{hostname: hostname, reserved: reserved, online: make(chan struct{})}
+func newLeaseClient(reserved <-chan netip.Addr) (*leaseClient, error) {
+	c := &leaseClient{reserved: reserved, online: make(chan struct{})}
 	for _, name := range []string{"lo", interfaceName} {
 		err := awaitDevice(name, func() bool {
 			link, err := netlink.LinkByName(name)
@@ -116,11 +114,10 @@ func (c *leaseClient) exchange(held *nclient4.Lease) (*nclient4.Lease, error) {
 		return nil, err
 	}
 	defer client.Close()
-	name := dhcpv4.WithOption(dhcpv4.OptHostName(c.hostname))
 	if held != nil {
-		return client.Renew(context.Background(), held, name)
+		return client.Renew(context.Background(), held)
 	}
-	return client.Request(context.Background(), name)
+	return client.Request(context.Background())
 }
 
 func (c *leaseClient) configure(ack *dhcpv4.DHCPv4) (*netlink.Addr, error) {
@@ -133,10 +130,5 @@ func (c *leaseClient) configure(ack *dhcpv4.DHCPv4) (*netlink.Addr, error) {
 			return nil, fmt.Errorf("route via %s: %w", routers[0], err)
 		}
 	}
-	var resolvers strings.Builder
-	for _, server := range ack.DNS() {
-		fmt.Fprintf(&resolvers, "nameserver %s\n", server)
-	}
-	writeEtc("resolv.conf", resolvers.String())
 	return address, nil
 }

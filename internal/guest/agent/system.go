@@ -95,46 +95,26 @@ func SwitchRoot(source, kind string, flags uintptr, options string) error {
 			return err
 		}
 	}
-	// Container images expect to bind any port as any user, and to reopen their output.
+	// Container images expect to bind any port, and to ping, as any user.
 	return errors.Join(
 		os.WriteFile("/proc/sys/net/ipv4/ip_unprivileged_port_start", []byte("0"), 0),
-		os.Chmod("/dev/console", 0o622))
+		os.WriteFile("/proc/sys/net/ipv4/ping_group_range", []byte("0 2147483647"), 0))
 }
 
-func setHostname(name string) error {
-	if err := unix.Sethostname([]byte(name)); err != nil {
-		return fmt.Errorf("set the hostname: %w", err)
-	}
-	writeEtc("hostname", name+"\n")
-	writeEtc("hosts", "127.0.0.1\tlocalhost\n::1\tlocalhost\n127.0.1.1\t"+name+"\n")
-	return nil
-}
-
-// writeEtc replaces a file that a container runtime would supply; in an image it
-// is often a dangling link. A full disk must not keep the guest from starting.
-func writeEtc(name, content string) {
-	path := filepath.Join("/etc", name)
-	err := errors.Join(os.MkdirAll("/etc", 0o755), os.WriteFile(path+".new", []byte(content), 0o644))
-	if err == nil {
-		err = os.Rename(path+".new", path)
-	}
-	if err != nil {
-		fmt.Fprintf(os.Stderr, "torpor-guest: cannot write %s: %v\n", path, err)
-	}
-}
-
-// setClock steps the clock after a sleep, and leaves one that is about right.
+// setClock leaves a clock that is about right. A time that was slow to arrive lies
+// in the past, so one that is ahead is believed sooner.
 func setClock(now time.Time) error {
-	if time.Until(now).Abs() < time.Second {
+	if ahead := time.Until(now); ahead < 50*time.Millisecond && ahead > -time.Second {
 		return nil
 	}
 	spec := unix.NsecToTimespec(now.UnixNano())
-	return unix.ClockSettime(unix.CLOCK_REALTIME, &spec)
+	return os.NewSyscallError("set the clock", unix.ClockSettime(unix.CLOCK_REALTIME, &spec))
 }
 
 func reseed(random int, entropy []byte) error {
-	if _, err := unix.Write(random, entropy); err != nil {
-		return err
+	_, err := unix.Write(random, entropy)
+	if err == nil {
+		err = unix.IoctlSetInt(random, unix.RNDRESEEDCRNG, 0)
 	}
-	return unix.IoctlSetInt(random, unix.RNDRESEEDCRNG, 0)
+	return os.NewSyscallError("reseed the random generator", err)
 }

@@ -101,7 +101,7 @@ func (a *apt) installProgram(ctx context.Context, program, pkg string) error {
 		return err
 	}
 	firmware := ""
-	if strings.HasPrefix(program, "qemu") {
+	if strings.HasPrefix(program, "qemu-system") {
 		firmware = `-L "$root/usr/share/qemu" -L "$root/usr/share/seabios"`
 	}
 	return os.WriteFile(a.cache.path("bin", program), fmt.Appendf(nil, launcher, pkg, path, firmware), 0o755)

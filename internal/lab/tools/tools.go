@@ -56,6 +56,9 @@ func (c Cache) Activate() error {
 // Kernel is the guests' kernel, with its modules beside it.
 func (c Cache) Kernel() (string, error) { return bootfiles.NewestKernel(c.path("kernel")) }
 
+// Firmware boots disk images under QEMU.
+func (c Cache) Firmware() string { return c.path("ovmf", "usr/share/ovmf/OVMF.fd") }
+
 // Busybox is a statically linked busybox.
 func (c Cache) Busybox() string { return c.path("bin", "busybox-static") }
 
@@ -78,6 +81,12 @@ func (c Cache) missing() []tool {
 		packaged("qemu-system-x86_64", "qemu-system-x86", onPath("qemu-system-x86_64")),
 		packaged("mke2fs", "e2fsprogs", onPath("mke2fs")),
 		packaged("nft", "nftables", onPath("nft")),
+		packaged("qemu-img", "qemu-utils", onPath("qemu-img")),
+		packaged("mtools", "mtools", onPath("mtools")),
+		{"UEFI firmware", "the package ovmf", exists(c.Firmware()), func(ctx context.Context) error {
+			_, err := apt.unpack(ctx, "ovmf", "download", "ovmf")
+			return err
+		}},
 		packaged("etcd", "etcd-server", onPath("etcd")),
 		{"busybox", "the package busybox-static", exists(c.Busybox()), apt.installBusybox},
 		{"a guest kernel", "the distribution's kernel package", noKernel == nil, func(ctx context.Context) error {

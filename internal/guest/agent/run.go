@@ -1,0 +1,257 @@
+package agent
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/guest"
+)
+
+const (
+	// settleTime is how long the command must live to count as running, so one
+	// that fails at once never shows as Ready.
+	settleTime = time.Second
+	// afterHook is the least time that a command gets when its hook has used up the grace period.
+	afterHook = 2 * time.Second
+	// maxLogMessage is how much of its output stands in for a command's last words.
+	maxLogMessage = 2048
+)
+
+// run is one start of the command.
+type run struct {
+	*program
+	children *children
+	journal  *journal
+	number   uint32
+	workload guest.Workload
+	// kills is how many processes the kernel had killed for lack of memory before.
+	kills    string
+	stopping atomic.Bool
+	// drained is closed when all output has been passed on.
+	drained chan struct{}
+
+	mu      sync.Mutex
+	viewers map[*guest.Stream]struct{}
+}
+
+func startRun(c *children, j *journal, number uint32, w guest.Workload) (*run, error) {
+	r := &run{children: c, journal: j, number: number, workload: w, kills: memoryKills(), drained: make(chan struct{}), viewers: map[*guest.Stream]struct{}{}}
+	var err error
+	if r.program, err = c.start(w, guest.TerminalSize{}); err != nil {
+		return nil, err
+	}
+	var pumps sync.WaitGroup
+	for kind, output := range r.outputs {
+		pumps.Go(func() {
+			log := &lines{journal: j, run: number}
+			r.pump(output, io.MultiWriter(log, shown{r, kind}))
+			log.flush()
+		})
+	}
+	go func() {
+		pumps.Wait()
+		close(r.drained)
+	}()
+	return r, nil
+}
+
+// await returns once the command has ended, with an error if that was for its hook.
+func (r *run) await(settled func()) error {
+	settle := time.After(settleTime)
+	err := r.hook(r.workload.PostStart)
+	if err != nil && r.running() {
+		err = fmt.Errorf("the postStart hook: %w", err)
+		r.signal(unix.SIGKILL)
+	} else {
+		err = nil
+		select {
+		case <-settle:
+			settled()
+		case <-r.exited:
+		}
+	}
+	<-r.exited
+	// As in a container, the rest ends with the command. This is process 1
+	// of the guest, so the signal reaches nothing else.
+	_ = unix.Kill(-1, unix.SIGKILL)
+	<-r.drained
+	r.hangUp()
+	unix.Sync()
+	return err
+}
+
+// terminate runs the hook and sends the signal only once. The earliest deadline holds.
+func (r *run) terminate(grace time.Duration) {
+	first := !r.stopping.Swap(true)
+	go func() {
+		deadline := time.After(grace)
+		if first {
+			hooked := make(chan error, 1)
+			go func() { hooked <- r.hook(r.workload.PreStop) }()
+			select {
+			case err := <-hooked:
+				if err != nil && r.running() {
+					r.journal.add(r.number, []byte("torpor: the preStop hook: "+summary(err)+"\n"))
+				}
+			case <-deadline:
+				deadline = time.After(afterHook)
+			}
+			r.signal(stopSignal(r.workload.StopSignal))
+		}
+		select {
+		case <-deadline:
+			r.signal(unix.SIGKILL)
+		case <-r.exited:
+		}
+	}()
+}
+
+// stopSignal reads one as Docker does. One that it does not know is SIGTERM.
+func stopSignal(text string) unix.Signal {
+	// The C library keeps the first two real-time signals.
+	const firstRealTime, lastRealTime = 34, 64
+	name := strings.TrimPrefix(strings.ToUpper(text), "SIG")
+	number := int(unix.SignalNum("SIG" + name))
+	for prefix, base := range map[string]int{"": 0, "RTMIN": firstRealTime, "RTMAX": lastRealTime} {
+		if rest, has := strings.CutPrefix(name, prefix); has && rest == "" {
+			number = base
+		} else if offset, err := strconv.Atoi(rest); has && err == nil {
+			number = base + offset
+		}
+	}
+	if number < 1 || number > lastRealTime {
+		return unix.SIGTERM
+	}
+	return unix.Signal(number)
+}
+
+// hook ends with the command at the latest.
+func (r *run) hook(h *guest.Hook) error {
+	if h == nil {
+		return nil
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	go func() {
+		<-r.exited
+		cancel()
+	}()
+	switch {
+	case len(h.Args) > 0:
+		as := r.workload
+		as.Args, as.Stdin, as.TTY = h.Args, false, false
+		p, err := r.children.start(as, guest.TerminalSize{})
+		if err != nil {
+			return err
+		}
+		for _, output := range p.outputs {
+			go p.pump(output, io.Discard)
+		}
+		select {
+		case <-p.exited:
+			if p.code != 0 {
+				return fmt.Errorf("it ended with exit code %d", p.code)
+			}
+		case <-ctx.Done():
+		}
+	case h.Address != "":
+		conn, err := new(net.Dialer).DialContext(ctx, "tcp", h.Address)
+		if err != nil {
+			return err
+		}
+		context.AfterFunc(ctx, func() { _ = conn.Close() })
+		_, err = io.WriteString(conn, h.Request)
+		// As on a kubelet, any answer will do.
+		_, unanswered := conn.Read(make([]byte, 4096))
+		return errors.Join(err, unanswered)
+	default:
+		select {
+		case <-time.After(h.Sleep):
+		case <-ctx.Done():
+		}
+	}
+	return nil
+}
+
+func (r *run) attach(s *guest.Stream, call guest.Attach) session {
+	return func() uint8 {
+		r.mu.Lock()
+		r.viewers[s] = struct{}{}
+		r.mu.Unlock()
+		stdin := call.Stdin && r.workload.Stdin
+		leave := func() {
+			if stdin && r.workload.StdinOnce {
+				r.endInput()
+			}
+		}
+		go func() {
+			feed(s, r.program, stdin, leave)
+			if leave(); stdin && r.workload.StdinOnce && r.tty {
+				r.signalGroup(unix.SIGHUP)
+			}
+		}()
+		select {
+		case <-r.drained:
+		case <-s.Context().Done():
+		}
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		delete(r.viewers, s)
+		return 0
+	}
+}
+
+// shown passes one output to those who are attached, and drops any who hold it up.
+type shown struct {
+	*run
+	kind guest.Kind
+}
+
+func (s shown) Write(p []byte) (int, error) {
+	s.mu.Lock()
+	viewers := slices.Collect(maps.Keys(s.viewers))
+	s.mu.Unlock()
+	for _, viewer := range viewers {
+		stalled := time.AfterFunc(guest.Patience, viewer.Close)
+		_ = viewer.Send(s.kind, p)
+		stalled.Stop()
+	}
+	return len(p), nil
+}
+
+func memoryKills() string {
+	counts, _ := os.ReadFile("/proc/vmstat")
+	_, rest, _ := bytes.Cut(counts, []byte("\noom_kill "))
+	count, _, _ := bytes.Cut(rest, []byte("\n"))
+	return string(count)
+}
+
+func (r *run) outOfMemory() bool {
+	return r.code == 128+uint8(unix.SIGKILL) && memoryKills() != r.kills
+}
+
+func (r *run) lastWords() string {
+	var words []byte
+	if f, err := os.OpenFile(messageFile, os.O_RDONLY|unix.O_NONBLOCK, 0); err == nil {
+		words, _ = io.ReadAll(io.LimitReader(f, guest.MaxMessage))
+		_ = f.Close()
+	}
+	if len(words) == 0 && r.code != 0 && r.workload.MessageFromLog {
+		words = r.journal.tail(r.number, maxLogMessage)
+	}
+	return string(words)
+}

@@ -1,0 +1,126 @@
+package guest
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+)
+
+type frame struct {
+	kind    Kind
+	payload []byte
+}
+
+// Stream is one call. One goroutine may receive from it while any number send.
+type Stream struct {
+	mux *Mux
+	id  uint64
+	ctx context.Context
+	end context.CancelFunc
+
+	inbox    chan frame
+	received int
+	// unread has a token for each frame sent and not yet acknowledged.
+	unread chan struct{}
+}
+
+// Context ends when either side closes the stream.
+func (s *Stream) Context() context.Context { return s.ctx }
+
+// Send waits while the other side is behind.
+func (s *Stream) Send(kind Kind, payload []byte) error {
+	for first := true; first || len(payload) > 0; first = false {
+		select {
+		case s.unread <- struct{}{}:
+		case <-s.ctx.Done():
+			return ErrClosed
+		}
+		n := min(len(payload), MaxPayload)
+		if err := s.mux.send(s.ctx, kind, s.id, payload[:n]); err != nil {
+			return err
+		}
+		payload = payload[n:]
+	}
+	return nil
+}
+
+// Receive returns all that was sent before the stream ended, and then ErrClosed.
+func (s *Stream) Receive() (Kind, []byte, error) {
+	var f frame
+	select {
+	case f = <-s.inbox:
+	case <-s.ctx.Done():
+		if len(s.inbox) == 0 {
+			return 0, nil, ErrClosed
+		}
+		f = <-s.inbox
+	}
+	if s.received++; s.received%(window/2) == 0 {
+		_ = s.mux.send(s.ctx, acknowledged, s.id, nil) // A stream that has ended needs none.
+	}
+	return f.kind, f.payload, nil
+}
+
+// Close does not block, and may be repeated.
+func (s *Stream) Close() {
+	m := s.mux
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if s.end(); m.streams[s.id] == s {
+		delete(m.streams, s.id)
+		m.late = min(m.late+window+4, maxStreams*window)
+		go func() { _ = m.send(m.ctx, closing, s.id, nil) }()
+	}
+}
+
+// Writer sends what is written to it as frames of one kind.
+type Writer struct {
+	*Stream
+	Kind Kind
+}
+
+func (w Writer) Write(p []byte) (int, error) {
+	if err := w.Send(w.Kind, p); err != nil {
+		return 0, err
+	}
+	return len(p), nil
+}
+
+// SendValue sends one that may span frames.
+func SendValue[T Call | Answer](s *Stream, value T) error {
+	text, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	for ; len(text) > MaxPayload && err == nil; text = text[MaxPayload:] {
+		err = s.Send(valuePart, text[:MaxPayload])
+	}
+	if err != nil {
+		return err
+	}
+	return s.Send(valueEnd, text)
+}
+
+// ReceiveValue gives the frames that come before the value to other, unless that is nil.
+func ReceiveValue[T Call | Answer](s *Stream, limit int, other func(Kind, []byte) error) (value T, err error) {
+	for text := []byte(nil); ; {
+		kind, payload, err := s.Receive()
+		switch {
+		case err != nil:
+			return value, err
+		case kind == valuePart || kind == valueEnd:
+			if text = append(text, payload...); len(text) > limit || len(payload) == 0 {
+				return value, fmt.Errorf("a message is empty, or longer than %d KiB", limit>>10)
+			} else if kind == valueEnd {
+				return value, json.Unmarshal(text, &value)
+			}
+		case other == nil:
+			return value, errors.New("a frame came out of turn")
+		default:
+			if err := other(kind, payload); err != nil {
+				return value, err
+			}
+		}
+	}
+}

@@ -1,0 +1,130 @@
+package image
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"github.com/klauspost/compress/flate"
+	"github.com/klauspost/compress/zstd"
+	"github.com/lima-vm/go-qcow2reader/image/qcow2"
+
+	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/sparse"
+)
+
+// The limits of a qcow2 file are QEMU's own.
+const (
+	maxClusterBits = 21
+	maxL1Entries   = 4 << 20
+)
+
+func init() {
+	qcow2.SetDecompressor(qcow2.CompressionTypeZlib, func(r io.Reader) (io.ReadCloser, error) { return filling{flate.NewReader(r)}, nil })
+	qcow2.SetDecompressor(qcow2.CompressionTypeZstd, func(r io.Reader) (io.ReadCloser, error) {
+		decoder, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(8<<20))
+		if err != nil {
+			return nil, err
+		}
+		return filling{decoder.IOReadCloser()}, nil
+	})
+}
+
+// filling reads a whole cluster, since the library stops at the end of a stream.
+type filling struct{ io.ReadCloser }
+
+func (f filling) Read(p []byte) (int, error) { return io.ReadFull(f.ReadCloser, p) }
+
+// convertDisk consumes a qcow2 or raw file, and leaves a raw one of at most the
+// given size. The format is looked at here, once, and never by a hypervisor.
+func convertDisk(ctx context.Context, from, to string, size int64) error {
+	f, err := os.Open(from)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	var header qcow2.HeaderFieldsV2
+	if binary.Read(f, binary.BigEndian, &header) == nil && string(header.Magic[:]) == qcow2.Magic {
+		err = expand(ctx, f, header, to, size)
+	} else {
+		err = errors.Join(os.Chmod(from, 0o600), durable.Rename(from, to))
+	}
+	if err != nil {
+		return err
+	}
+	return checkPartitioned(to)
+}
+
+func expand(ctx context.Context, from *os.File, header qcow2.HeaderFieldsV2, to string, size int64) (err error) {
+	malformed := func(why error) error { return fmt.Errorf("%w: its qcow2 file: %w", ErrUnusable, why) }
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = malformed(fmt.Errorf("%v", cause))
+		}
+	}()
+	switch {
+	case header.BackingFileOffset != 0:
+		return malformed(errors.New("it names a backing file; flatten it with qemu-img convert"))
+	case header.NbSnapshots != 0:
+		return malformed(errors.New("it has internal snapshots; flatten it with qemu-img convert"))
+	case header.ClusterBits > maxClusterBits || header.L1Size > maxL1Entries:
+		return malformed(errors.New("its tables are larger than the format allows"))
+	case header.Size > uint64(size):
+		return fmt.Errorf("%w, to at least %d MiB", tooLarge(size), header.Size>>20)
+	}
+	// Without its name, the file cannot lead the library to another.
+	source, err := qcow2.Open(struct{ io.ReaderAt }{from}, nil)
+	if err == nil {
+		err = source.Readable()
+	}
+	if err != nil {
+		return malformed(err)
+	}
+	return sparse.Create(to, source.Size(), func(out *os.File) error {
+		buf := make([]byte, 1<<maxClusterBits)
+		for at := int64(0); at < source.Size() && ctx.Err() == nil; at += int64(len(buf)) {
+			chunk := buf[:min(int64(len(buf)), source.Size()-at)]
+			if extent, err := source.Extent(at, int64(len(chunk))); err == nil && extent.Zero && extent.Length == int64(len(chunk)) {
+				continue
+			}
+			if n, err := source.ReadAt(chunk, at); n < len(chunk) {
+				return malformed(fmt.Errorf("it is cut short or damaged: %w", err))
+			}
+			if err := sparse.Write(out, at, chunk); err != nil {
+				return err
+			}
+		}
+		return ctx.Err()
+	})
+}
+
+// checkPartitioned looks for the signature that both kinds of partition table begin with.
+func checkPartitioned(path string) error {
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	var sector [512]byte
+	if _, err := io.ReadFull(f, sector[:]); err != nil || string(sector[510:]) != "\x55\xaa" {
+		return fmt.Errorf("%w: it is not a qcow2 or raw disk with a partition table (a compressed one must be unpacked)", ErrUnusable)
+	}
+	return nil
+}
+
+// copyDisk leaves the rest of a larger disk for the guest to take.
+func copyDisk(ctx context.Context, to, from string, size int64) error {
+	info, err := os.Stat(from)
+	if err != nil {
+		return err
+	} else if info.Size() > size {
+		return fmt.Errorf("%w, to at least %d MiB", tooLarge(size), info.Size()>>20)
+	}
+	if err := sparse.Copy(ctx, to, from); err != nil {
+		return err
+	}
+	return errors.Join(os.Truncate(to, size), durable.Sync(to))
+}

@@ -1,0 +1,34 @@
+package image
+
+import (
+	"bytes"
+	"errors"
+
+	"github.com/kdomanski/iso9660"
+
+	"github.com/torpor/torpor/internal/durable"
+)
+
+// seedLabel is how cloud-init's NoCloud source finds its disk.
+const seedLabel = "CIDATA"
+
+// WriteSeed makes a small disk of files that have short, plain names.
+func WriteSeed(path string, files map[string][]byte) (err error) {
+	w, err := iso9660.NewWriter()
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, w.Cleanup()) }()
+	for name, content := range files {
+		if err := w.AddFile(bytes.NewReader(content), name); err != nil {
+			return err
+		}
+	}
+	var disk bytes.Buffer
+	if err := w.WriteTo(&disk, seedLabel); err != nil {
+		return err
+	}
+	// Programs that tell file systems apart read well beyond so small a one.
+	disk.Write(make([]byte, 1<<20))
+	return durable.WriteFile(path, disk.Bytes())
+}

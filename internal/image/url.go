@@ -1,0 +1,126 @@
+package image
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/torpor/torpor/internal/sparse"
+)
+
+// IsURL tells the address of a disk image from the reference of an OCI image.
+func IsURL(reference string) bool {
+	scheme, _, _ := strings.Cut(strings.ToLower(reference), "://")
+	return (scheme == "http" || scheme == "https") && strings.Contains(reference, "://")
+}
+
+// Redact leaves out of a URL what may give access to it.
+func Redact(reference string) string {
+	if !IsURL(reference) {
+		return reference
+	}
+	reference, _, _ = strings.Cut(reference, "?")
+	if scheme, rest, _ := strings.Cut(reference, "://"); strings.Contains(rest, "@") {
+		return scheme + "://" + rest[strings.LastIndex(rest, "@")+1:]
+	}
+	return reference
+}
+
+// download fetches a disk image, unless the server says that the node has it.
+// A URL that ends in #sha256=HEX must have that content.
+func (s *Store) download(ctx context.Context, r Request) (origin, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, r.Reference, nil)
+	if err != nil {
+		return origin{}, fmt.Errorf("%w: %w", ErrUnusable, withoutURL(err))
+	}
+	sum, pinned := strings.CutPrefix(strings.ToLower(request.URL.Fragment), "sha256=")
+	if request.URL.Fragment != "" && !pinned {
+		return origin{}, fmt.Errorf("%w: only #sha256= and a checksum may follow a URL", ErrUnusable)
+	}
+	// Whoever has the URL may have its content, so what is known of it is everyone's.
+	const everyone = "/"
+	known := s.recall(everyone, r.Reference)
+	for header, value := range map[string]string{"If-None-Match": known.ETag, "If-Modified-Since": known.Modified} {
+		if value != "" {
+			request.Header.Set(header, value)
+		}
+	}
+	response, err := (&http.Client{Transport: s.client.Transport()}).Do(request)
+	if err != nil {
+		return origin{}, withoutURL(err)
+	}
+	defer response.Body.Close()
+	switch {
+	case known.Digest != "" && (response.StatusCode == http.StatusNotModified || response.StatusCode == http.StatusOK && pinned):
+		return known, s.remember(everyone, r.Reference, known)
+	case response.StatusCode != http.StatusOK:
+		return origin{}, fmt.Errorf("the server answers %d %s", response.StatusCode, http.StatusText(response.StatusCode))
+	}
+
+	known = origin{ETag: response.Header.Get("ETag"), Modified: response.Header.Get("Last-Modified")}
+	err = s.once(fmt.Sprint(r.Reference, " ", r.Size, known, response.ContentLength), func() error {
+		work, err := os.MkdirTemp(s.dir, "downloading-")
+		if err != nil {
+			return err
+		}
+		defer os.RemoveAll(work)
+		file := filepath.Join(work, "disk")
+		if known.Digest, err = receive(file, response, r.Size); err != nil {
+			return err
+		} else if pinned && known.Digest != "sha256:"+sum {
+			return fmt.Errorf("%w: its content has the checksum %s", ErrUnusable, known.Digest)
+		}
+		return s.add(ctx, known.Digest, r.Size, func(e *entry) error {
+			e.Disk = true
+			return convertDisk(ctx, file, e.path(rawDisk), r.Size)
+		})
+	})
+	if err != nil {
+		return origin{}, err
+	}
+	return known, s.remember(everyone, r.Reference, known)
+}
+
+func withoutURL(err error) error {
+	if withURL, ok := errors.AsType[*url.Error](err); ok {
+		return withURL.Err
+	}
+	return err
+}
+
+// receive allows for the tables of a qcow2 file that is as full as its disk.
+func receive(path string, response *http.Response, size int64) (digest string, err error) {
+	most := size + size/64 + 8<<20
+	if response.ContentLength > most {
+		return "", tooLarge(size)
+	}
+	sum := sha256.New()
+	err = sparse.Create(path, 0, func(out *os.File) error {
+		body, buf := io.TeeReader(response.Body, sum), make([]byte, sparse.MaxRun)
+		for at := int64(0); at <= most; {
+			// Unlike io.ReadFull, this tells a short last chunk from a broken connection.
+			n, ended := 0, error(nil)
+			for n < len(buf) && ended == nil {
+				var more int
+				more, ended = body.Read(buf[n:])
+				n += more
+			}
+			err := sparse.Write(out, at, buf[:n])
+			if at += int64(n); err == nil && errors.Is(ended, io.EOF) {
+				return out.Truncate(at)
+			} else if err := cmp.Or(err, ended); err != nil {
+				return err
+			}
+		}
+		return tooLarge(size)
+	})
+	return fmt.Sprintf("sha256:%x", sum.Sum(nil)), err
+}

@@ -1,0 +1,101 @@
+package machine
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/probe"
+	"github.com/torpor/torpor/vm"
+)
+
+const (
+	// maxProbeOutput is how much of what a probe's program says is shown.
+	maxProbeOutput = 256
+	// pressAgain covers a system that was not yet listening for its power button.
+	pressAgain = 15 * time.Second
+)
+
+// probe begins once the address is confirmed, so that a late lease has no command killed.
+func (w *worker) probe(in Intent, now heard) {
+	t, set, run := w.watch, in.Spec.Probes, now.run(w.watch.system)
+	wanted := in.Want == lifecycle.Run && set != probe.Set{} && (t.system || now.agent.Command == guest.Running)
+	described, _ := json.Marshal(set) // It is plain values.
+	key := keyIf(wanted, run, string(described))
+	if key != t.chores["probe"].key && wanted && !now.address.Confirmed {
+		key = ""
+	}
+	if set == (probe.Set{}) {
+		w.hearOf(func(h *heard) { h.probed = "" })
+	}
+	r := probe.Run{Target: probe.Target{Address: t.address, Exec: t.execProbe}, Started: w.record.Machine.Memory.Started == run}
+	w.locked(func() { r.Began = w.began() })
+	t.keep("probe", key, func(ctx context.Context) {
+		events := rate.Sometimes{First: 3, Interval: time.Minute}
+		r.Report = func(v probe.Verdict) { w.hearOf(func(h *heard) { h.health, h.probed = v, run }) }
+		r.Failed = func(message string) { events.Do(func() { w.tell(in.Pod, true, "Unhealthy", "%s", message) }) }
+		failed := set.Watch(ctx, r)
+		if failed == nil {
+			return
+		}
+		const message = "the command has failed its probe, and is being stopped"
+		r.Report(probe.Verdict{Starting: failed == set.Startup, Unready: true, Problem: message})
+		w.tell(in.Pod, false, "Killing", message)
+		if !t.system {
+			t.askToEnd(ctx, guest.Stop{Run: now.agent.Restarts, Grace: failed.Grace})
+			return
+		}
+		w.locked(func() { w.unhealthy = true })
+		grace, cancel := context.WithTimeout(ctx, failed.Grace)
+		defer cancel()
+		if t.askToEnd(grace, guest.Stop{}); ctx.Err() == nil {
+			_ = t.instance.Stop(ctx) // The worker sees how that went.
+		}
+	})
+}
+
+func (t *watch) execProbe(ctx context.Context, args []string) error {
+	said := &firstBytes{}
+	code, err := t.link.Join(ctx, guest.Call{Exec: &guest.Exec{Args: args, Tied: true}}, guest.Session{Stdout: said, Stderr: said})
+	if _, refused := errors.AsType[guest.Refusal](err); err != nil && !refused {
+		return fmt.Errorf("%w: %w", probe.ErrNotMade, err)
+	} else if err == nil && code != 0 {
+		return fmt.Errorf("exit code %d: %s", code, bytes.TrimSpace(*said))
+	}
+	return err
+}
+
+type firstBytes []byte
+
+func (f *firstBytes) Write(p []byte) (int, error) {
+	*f = append(*f, p[:min(len(p), maxProbeOutput-len(*f))]...)
+	return len(p), nil
+}
+
+// terminate asks the guest of a deleted pod to end. The worker ends it when its time is up.
+func (w *worker) terminate(in Intent) {
+	t := w.watch
+	t.keep("terminate", keyIf(in.Want == lifecycle.Delete), func(ctx context.Context) {
+		t.askToEnd(ctx, guest.Stop{Final: true, Grace: in.Spec.Grace})
+	})
+}
+
+// askToEnd returns once an agent has heard. A system is asked until ctx ends.
+func (t *watch) askToEnd(ctx context.Context, stop guest.Stop) {
+	if !t.system {
+		_ = retryDelay.Until(ctx, func() (bool, error) { return t.link.Tell(ctx, guest.Call{Stop: &stop}) == nil, nil })
+		return
+	}
+	for button, has := t.instance.(vm.PowerButton); ctx.Err() == nil; pause(ctx, pressAgain) {
+		if has {
+			_ = button.PressPower(ctx)
+		}
+	}
+}

@@ -1,0 +1,123 @@
+package machine
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/probe"
+	"github.com/torpor/torpor/netwatch"
+)
+
+// maxRestarts keeps a guest's count within what the API takes.
+const maxRestarts = 1 << 24
+
+// heard is what a guest has said, and what its chores have found, since it last resumed.
+type heard struct {
+	address netwatch.Evidence
+	agent   guest.Status
+	// exited is when the agent first said that its command had.
+	exited time.Time
+	// logged is how much of the command's output the node has.
+	logged uint64
+	// health is the verdict on the run that probed names.
+	health probe.Verdict
+	probed string
+	// missing is what could not be supplied.
+	missing string
+}
+
+// take believes of a status only what can do no harm.
+func (h *heard) take(s guest.Status) {
+	for _, t := range []*time.Time{&s.Started, &s.Last.Started, &s.Last.Ended} {
+		if now := time.Now(); !t.IsZero() && (t.After(now) || t.Year() < 2000) {
+			*t = now.Truncate(time.Minute)
+		}
+	}
+	s.BootID, s.Restarts = fmt.Sprintf("%.64s", s.BootID), min(s.Restarts, maxRestarts)
+	s.Last.Message = strings.ToValidUTF8(s.Last.Message[:min(len(s.Last.Message), guest.MaxMessage)], "")
+	if h.agent = s; s.Command == guest.Exited && h.exited.IsZero() {
+		h.exited = time.Now()
+	}
+}
+
+// run names the current run of the command, which for a system is its boot.
+func (h heard) run(system bool) string {
+	if system {
+		return "boot"
+	}
+	return fmt.Sprint(h.agent.BootID, "/", h.agent.Restarts)
+}
+
+// hearOf is for a watch's goroutines.
+func (w *worker) hearOf(change func(*heard)) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	before := w.heard
+	if change(&w.heard); w.heard != before {
+		signal(w.wake)
+	}
+}
+
+// remember stores the little that must outlast the daemon, since a guest must not
+// drive the node's disk. The rest is stored with the next change.
+func (w *worker) remember() (now heard) {
+	w.locked(func() { now, w.record = w.heard, w.current() })
+	r, t := w.record, w.watch
+	if t.system && (now.agent.Command != "" || time.Since(t.began) >= settleTime) {
+		r.Machine.Memory.Agent = now.agent.Command != ""
+	}
+	if now.probed == now.run(t.system) && !now.health.Starting {
+		r.Machine.Memory.Started = now.probed
+	}
+	if r.Machine.Memory != w.record.Machine.Memory {
+		w.note(r)
+	}
+	return now
+}
+
+// current is the record with what the agent has said since. It needs the lock.
+func (w *worker) current() record {
+	r, agent := w.record, w.heard.agent
+	if agent.Command == "" || r.Stage != lifecycle.Live || r.Machine.Config.System() {
+		return r
+	}
+	if r.Reruns = int(agent.Restarts); !agent.Last.Ended.IsZero() || agent.Command == guest.Exited {
+		r.ExitCode, r.Exit = agent.ExitCode, agent.Last
+	}
+	return r
+}
+
+// began is when the command's current run did. It needs the lock.
+func (w *worker) began() time.Time {
+	if started := w.heard.agent.Started; !started.IsZero() {
+		return started
+	}
+	return w.record.Launched
+}
+
+// addHeard needs the lock.
+func (w *worker) addHeard(f *lifecycle.Facts, pod *claimant) {
+	h, machine := w.heard, w.record.Machine
+	f.Address, f.Agent, f.Missing = h.address, h.agent, h.missing
+	f.System, f.Slept = machine.Config.System(), machine.Memory.Slept
+	if f.Health = h.health; h.probed != h.run(f.System) {
+		f.Health = pod.Spec.Probes.Initial(machine.Memory.Started == h.run(f.System))
+	}
+	takesCalls := h.agent.Version > 1 && !f.System
+	if f.System {
+		f.AgentDue = machine.Memory.Agent && h.agent.Command == ""
+		// Whatever an agent there says, the command is the whole system.
+		if h.agent.Command != "" {
+			f.Agent = guest.Status{Command: guest.Running, Unset: h.agent.Unset}
+		}
+	} else if stamp := h.agent.Supplied; takesCalls && w.watch != nil {
+		f.Unsupplied = stamp.Pod != pod.Pod.UID || !stamp.Expires.IsZero() && stamp.Expires.Before(w.watch.began)
+		f.Draining = h.logged < h.agent.Logged && time.Since(h.exited) < drainTime
+	}
+	// A system that has never had an address may be too early in its boot to listen.
+	listens := takesCalls || w.settling || f.System && (w.record.Wait.Since.IsZero() || f.Slept)
+	f.Grace = listens && time.Since(pod.since) < pod.Spec.Grace
+}

@@ -1,0 +1,158 @@
+package machine
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/image"
+	"github.com/torpor/torpor/internal/lifecycle"
+)
+
+// SeedPath is where a system's pod mounts the volume that cloud-init is to read.
+// It is the directory in which cloud-init looks for the same files.
+const SeedPath = "/var/lib/cloud/seed/nocloud"
+
+var shellName = regexp.MustCompile(`^[A-Za-z_]\w*$`)
+
+// Supplier gets what a pod takes from the cluster.
+type Supplier interface {
+	// Supply returns all that it could get, even with an error that names the rest.
+	Supply(ctx context.Context, pod Pod, address netip.Addr) (Supplies, error)
+}
+
+// Supplies are those of a guest, before the image has its say.
+type Supplies struct {
+	guest.Supplies
+	// Command and Args replace the image's entrypoint and command, and Group that of its user.
+	Command, Args []string
+	Group         string
+	// Changed yields when a later call may answer differently.
+	Changed <-chan struct{}
+}
+
+// with combines pod and image as Kubernetes does.
+func (s Supplies) with(from image.Config) guest.Supplies {
+	if s.Workload != nil {
+		w := *s.Workload
+		w.Args = slices.Concat(from.Entrypoint, from.Cmd)
+		if len(s.Command) > 0 {
+			w.Args = slices.Concat(s.Command, s.Args)
+		} else if len(s.Args) > 0 {
+			w.Args = slices.Concat(from.Entrypoint, s.Args)
+		}
+		if w.User = cmp.Or(w.User, from.User); s.Group != "" {
+			user, _, _ := strings.Cut(w.User, ":")
+			w.User = user + ":" + s.Group
+		}
+		w.Env, w.Dir, w.StopSignal = slices.Concat(from.Env, w.Env), cmp.Or(w.Dir, from.Dir), cmp.Or(w.StopSignal, from.StopSignal)
+		s.Workload = &w
+	}
+	sum := sha256.New()
+	_ = json.NewEncoder(sum).Encode(s.Supplies) // They are plain values.
+	s.Stamp.Digest = fmt.Sprintf("%.16x", sum.Sum(nil))
+	return s.Supplies
+}
+
+// prepare keeps a VM from first booting before all that its pod names exists, and
+// gives a system its seed.
+func (w *worker) prepare(ctx context.Context, in Intent) error {
+	machine, seed := w.record.Machine, w.path(dataDir, seedFile)
+	needed := !w.record.used() && in.Want == lifecycle.Run
+	if machine.Config.System() {
+		_, missing := os.Stat(seed)
+		needed = missing != nil || !w.record.used()
+	}
+	if !needed {
+		return nil
+	}
+	address, err := w.Network.Reserve(w.record.ID, machine.mac(), machine.Address)
+	if err != nil {
+		return because(lifecycle.Network, err)
+	}
+	supplies, err := w.supplier.Supply(ctx, in.Pod, address)
+	if err != nil || !machine.Config.System() {
+		return because(lifecycle.MissingConfig, err)
+	}
+	return image.WriteSeed(seed, supplies.seed(machine))
+}
+
+// seed has what the pod mounts at SeedPath, and defaults for the rest.
+func (s Supplies) seed(machine identity) map[string][]byte {
+	// The MAC is the one name that follows a VM through every move.
+	files := map[string][]byte{
+		"meta-data": fmt.Appendf(nil, "instance-id: torpor-%x\nlocal-hostname: %q\n", []byte(machine.mac()), s.Workload.Hostname),
+		"user-data": []byte("#cloud-config\n{}\n"),
+	}
+	for _, entry := range s.Workload.Env {
+		if name, value, _ := strings.Cut(entry, "="); shellName.MatchString(name) {
+			files["environment"] = fmt.Appendf(files["environment"], "%s='%s'\n", name, strings.ReplaceAll(value, "'", `'\''`))
+		}
+	}
+	for _, mount := range s.Mounts {
+		for _, file := range mount.Files {
+			if mount.Path == SeedPath {
+				files[file.Path] = file.Content
+			}
+		}
+	}
+	return files
+}
+
+// supply keeps a guest's supplies up to date.
+func (w *worker) supply(in Intent, now heard) {
+	t, config, has := w.watch, w.record.Machine.Config, now.agent.Supplied.Digest
+	t.keep("supply", keyIf(now.agent.Version > 1 && !t.system, now.agent.BootID), func(ctx context.Context) {
+		for failures := 0; ; {
+			supplies, missing := w.supplier.Supply(ctx, in.Pod, t.address)
+			if made := supplies.with(config); made.Stamp.Pod != "" && made.Stamp.Digest != has {
+				if err := t.link.Tell(ctx, guest.Call{Supply: &made}); err != nil {
+					missing = errors.Join(missing, fmt.Errorf("give the guest its files: %w", err))
+				} else {
+					has = made.Stamp.Digest
+				}
+			}
+			if ctx.Err() != nil {
+				return
+			}
+			var again <-chan time.Time
+			if missing == nil {
+				failures = 0
+				w.hearOf(func(h *heard) { h.missing = "" })
+			} else {
+				if failures == 0 {
+					w.tell(in.Pod, true, string(lifecycle.MissingConfig), "%v", missing)
+				}
+				w.hearOf(func(h *heard) { h.missing = missing.Error() })
+				again = time.After(retryDelay.Delay(failures))
+				failures++
+			}
+			select {
+			case <-supplies.Changed:
+			case <-again:
+			case <-ctx.Done():
+				return
+			}
+		}
+	})
+}
+
+// firstWorkload is for an agent that takes it with its setup, and may not have had one.
+func (w *worker) firstWorkload(ctx context.Context, pod Pod, machine identity) (workload *guest.Workload) {
+	_ = retryDelay.Until(ctx, func() (bool, error) {
+		supplies, _ := w.supplier.Supply(ctx, pod, machine.Address)
+		workload = supplies.with(machine.Config).Workload
+		return workload != nil, nil
+	})
+	return workload
+}

@@ -1,0 +1,110 @@
+// Package kubelet serves the kubelet's API: logs, exec, attach, port forwarding and statistics.
+//
+// Every route needs TLS, a caller whom the cluster knows, and the cluster's leave.
+// None shows what a pod takes from a Secret.
+package kubelet
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"time"
+
+	"github.com/virtual-kubelet/virtual-kubelet/node/api"
+	"golang.org/x/net/netutil"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/client-go/kubernetes"
+	listers "k8s.io/client-go/listers/core/v1"
+
+	"github.com/torpor/torpor/internal/machine"
+)
+
+const (
+	// idleLimit ends a session in which nothing has moved, as on a kubelet.
+	idleLimit      = 4 * time.Hour
+	setupLimit     = 30 * time.Second
+	maxConnections = 4096
+)
+
+// Port is where and for whom the API is served.
+type Port struct {
+	Listener    net.Listener
+	Certificate func(*tls.ClientHelloInfo) (*tls.Certificate, error)
+	// ClientCAs, unless nil, replaces the authorities that the API server trusts for its own clients.
+	ClientCAs *x509.CertPool
+	// Open lets anyone in.
+	Open bool
+}
+
+// Server is the API of one node.
+type Server struct {
+	Port
+	Node     string
+	Client   kubernetes.Interface
+	Pods     listers.PodLister
+	Machines *machine.Manager
+	Log      *slog.Logger
+
+	rates rates
+}
+
+// Run serves until ctx ends.
+func (s *Server) Run(ctx context.Context) error {
+	server := &http.Server{
+		Handler: s.routes(), ReadHeaderTimeout: setupLimit, IdleTimeout: 3 * setupLimit,
+		TLSConfig:   &tls.Config{MinVersion: tls.VersionTLS12, GetCertificate: s.Certificate, ClientAuth: tls.RequestClientCert},
+		BaseContext: func(net.Listener) context.Context { return ctx },
+		ErrorLog:    slog.NewLogLogger(s.Log.Handler(), slog.LevelDebug),
+	}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.ServeTLS(netutil.LimitListener(s.Listener, maxConnections), "", ""); !errors.Is(err, http.ErrServerClosed) {
+		return fmt.Errorf("serve the kubelet API: %w", err)
+	}
+	return nil
+}
+
+func (s *Server) routes() http.Handler {
+	library := api.PodHandler(api.PodHandlerConfig{
+		RunInContainer: s.exec, AttachToContainer: s.attach, GetStatsSummary: s.summary, GetMetricsResource: s.resourceMetrics,
+		GetPodsFromKubernetes: func(context.Context) ([]*corev1.Pod, error) { return s.Pods.List(labels.Everything()) },
+		StreamIdleTimeout:     idleLimit, StreamCreationTimeout: setupLimit,
+	}, false)
+	healthy := http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "ok") })
+
+	routes, gate := http.NewServeMux(), newGate(s)
+	for pattern, route := range map[string]struct {
+		handler http.Handler
+		right   right
+	}{
+		"GET /containerLogs/{namespace}/{pod}/{container}": {http.HandlerFunc(s.logs), right{"get", "proxy", ""}},
+		// These need the right to create, also where a WebSocket begins with GET.
+		"/exec/{namespace}/{pod}/{container}":   {library, right{"create", "proxy", ""}},
+		"/attach/{namespace}/{pod}/{container}": {library, right{"create", "proxy", ""}},
+		"/portForward/{namespace}/{pod}":        {http.HandlerFunc(s.portForward), right{"create", "proxy", ""}},
+		"GET /stats/summary":                    {library, right{"get", "stats", ""}},
+		"GET /metrics/resource":                 {library, right{"get", "metrics", ""}},
+		"GET /pods":                             {library, right{"get", "proxy", "pods"}},
+		"GET /healthz":                          {healthy, right{"get", "proxy", "healthz"}},
+		"/":                                     {http.NotFoundHandler(), right{"get", "proxy", ""}},
+	} {
+		routes.Handle(pattern, gate.guard(route.right, route.handler))
+	}
+	return routes
+}
+
+// find returns the UID of the pod that has the named container. Any will do for the empty name.
+func (s *Server) find(namespace, name, container string) (string, error) {
+	pod, err := s.Pods.Pods(namespace).Get(name)
+	if err != nil {
+		return "", fmt.Errorf("this node has no pod %.253q in %.63q", name, namespace)
+	} else if container != "" && container != pod.Spec.Containers[0].Name {
+		return "", fmt.Errorf("the pod runs no container %.63q", container)
+	}
+	return string(pod.UID), nil
+}

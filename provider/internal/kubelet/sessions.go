@@ -1,0 +1,94 @@
+package kubelet
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"math"
+	"net/http"
+	"time"
+
+	"github.com/virtual-kubelet/virtual-kubelet/node/api"
+	utilexec "k8s.io/utils/exec"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/machine"
+)
+
+// sizeWait is how long a program with a terminal waits to start at the caller's size.
+const sizeWait = time.Second
+
+func (s *Server) guest(namespace, name, container string) (machine.Guest, error) {
+	uid, err := s.find(namespace, name, container)
+	if err != nil {
+		return machine.Guest{}, err
+	}
+	return s.Machines.Guest(uid)
+}
+
+func (s *Server) exec(ctx context.Context, namespace, name, container string, args []string, streams api.AttachIO) error {
+	g, err := s.guest(namespace, name, container)
+	if err != nil {
+		return err
+	}
+	session := sessionOf(ctx, streams)
+	call := guest.Exec{Args: args, Stdin: session.Stdin != nil, TTY: streams.TTY()}
+	if call.TTY {
+		select {
+		case call.Size = <-session.Sizes:
+		case <-time.After(sizeWait):
+		}
+	}
+	code, err := g.Exec(ctx, call, session)
+	if err == nil && code != 0 {
+		return utilexec.CodeExitError{Err: fmt.Errorf("exit code %d", code), Code: int(code)}
+	}
+	return err
+}
+
+func (s *Server) attach(ctx context.Context, namespace, name, container string, streams api.AttachIO) error {
+	g, err := s.guest(namespace, name, container)
+	if err != nil {
+		return err
+	}
+	return g.Attach(ctx, sessionOf(ctx, streams))
+}
+
+func sessionOf(ctx context.Context, streams api.AttachIO) guest.Session {
+	sizes := make(chan guest.TerminalSize)
+	go func() {
+		for {
+			var size api.TermSize
+			select {
+			case size = <-streams.Resize():
+			case <-ctx.Done():
+			}
+			// The library sends empty sizes without end once the caller's have stopped.
+			if size == (api.TermSize{}) {
+				return
+			}
+			select {
+			case sizes <- guest.TerminalSize{Rows: size.Height, Columns: size.Width}:
+			case <-ctx.Done():
+			}
+		}
+	}()
+	return guest.Session{Stdin: streams.Stdin(), Stdout: streams.Stdout(), Stderr: streams.Stderr(), Sizes: sizes}
+}
+
+// portForward gives the library one limit for both of its, which it swaps, and ends
+// every connection with the request.
+func (s *Server) portForward(w http.ResponseWriter, r *http.Request) {
+	ctx, cancel := context.WithCancel(r.Context())
+	defer cancel()
+	forward := func(_ context.Context, namespace, name string, port int32, conn io.ReadWriteCloser) error {
+		g, err := s.guest(namespace, name, "")
+		if err != nil {
+			return err
+		} else if port < 1 || port > math.MaxUint16 {
+			return fmt.Errorf("there is no port %d", port)
+		}
+		return g.Forward(ctx, uint16(port), conn)
+	}
+	api.PodHandler(api.PodHandlerConfig{PortForward: forward, StreamIdleTimeout: idleLimit, StreamCreationTimeout: idleLimit}, false).ServeHTTP(w, r)
+}

@@ -1,0 +1,136 @@
+package kubelet
+
+import (
+	"context"
+	"maps"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	dto "github.com/prometheus/client_model/go"
+	"github.com/prometheus/procfs"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+
+	"github.com/torpor/torpor/vm"
+)
+
+// A rate is taken over at least shortestRate, and samples older than longestRate are dropped.
+const shortestRate, longestRate = time.Second, 10 * time.Minute
+
+// rates turns counters of CPU time into rates, from one request to the next.
+type rates struct {
+	mu   sync.Mutex
+	last map[string]sample
+}
+
+type sample struct {
+	time  time.Time
+	used  time.Duration
+	cores *uint64
+}
+
+func (r *rates) of(key string, now sample) (nanoCores *uint64) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch before, has := r.last[key]; {
+	case has && now.time.Sub(before.time) < shortestRate:
+		return before.cores
+	case has && now.used >= before.used:
+		now.cores = new(uint64(float64(now.used-before.used) / now.time.Sub(before.time).Seconds()))
+	case r.last == nil:
+		r.last = map[string]sample{}
+	}
+	maps.DeleteFunc(r.last, func(_ string, s sample) bool { return now.time.Sub(s.time) > longestRate })
+	r.last[key] = now
+	return now.cores
+}
+
+func (s *Server) measure(key string, usage vm.Usage) (*stats.CPUStats, *stats.MemoryStats) {
+	now, bytes := metav1.Now(), new(uint64(usage.MemoryBytes))
+	return &stats.CPUStats{Time: now, UsageCoreNanoSeconds: new(uint64(usage.CPU)), UsageNanoCores: s.rates.of(key, sample{time: now.Time, used: usage.CPU})},
+		&stats.MemoryStats{Time: now, UsageBytes: bytes, WorkingSetBytes: bytes}
+}
+
+// summary has the host, and each pod whose VM runs.
+func (s *Server) summary(context.Context) (*stats.Summary, error) {
+	node, err := s.host()
+	if err != nil {
+		return nil, err
+	}
+	pods, err := s.Pods.List(labels.Everything())
+	summary := &stats.Summary{Node: node, Pods: []stats.PodStats{}}
+	for _, pod := range pods {
+		g, err := s.Machines.Guest(string(pod.UID))
+		var usage vm.Usage
+		if err == nil {
+			usage, err = g.Usage()
+		}
+		if err != nil {
+			continue
+		}
+		status, _ := s.Machines.Status(string(pod.UID))
+		one := stats.PodStats{PodRef: stats.PodReference{Name: pod.Name, Namespace: pod.Namespace, UID: string(pod.UID)}, StartTime: metav1.NewTime(status.Launched)}
+		one.CPU, one.Memory = s.measure(one.PodRef.UID, usage)
+		one.Containers = []stats.ContainerStats{{Name: pod.Spec.Containers[0].Name, StartTime: one.StartTime, CPU: one.CPU, Memory: one.Memory}}
+		summary.Pods = append(summary.Pods, one)
+	}
+	return summary, err
+}
+
+func (s *Server) host() (node stats.NodeStats, err error) {
+	proc, err := procfs.NewDefaultFS()
+	if err != nil {
+		return node, err
+	}
+	stat, err := proc.Stat()
+	if err != nil {
+		return node, err
+	}
+	memory, err := proc.Meminfo()
+	if err != nil {
+		return node, err
+	}
+	cpu := stat.CPUTotal
+	node = stats.NodeStats{NodeName: s.Node, StartTime: metav1.Unix(int64(stat.BootTime), 0)}
+	node.CPU, node.Memory = s.measure("", vm.Usage{
+		CPU: time.Duration((cpu.User + cpu.Nice + cpu.System + cpu.IRQ + cpu.SoftIRQ) * float64(time.Second)),
+		// As a kubelet counts it. What the kernel calls available includes guests' memory, which is in files.
+		MemoryBytes: int64(*memory.MemTotalBytes - *memory.MemFreeBytes - *memory.InactiveFileBytes),
+	})
+	node.Memory.AvailableBytes = new(*memory.MemTotalBytes - *node.Memory.WorkingSetBytes)
+	return node, nil
+}
+
+// resourceMetrics is the summary under the names that metrics-server reads.
+func (s *Server) resourceMetrics(ctx context.Context) ([]*dto.MetricFamily, error) {
+	summary, err := s.summary(ctx)
+	if err != nil {
+		return nil, err
+	}
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collector{summary})
+	return registry.Gather()
+}
+
+type collector struct{ *stats.Summary }
+
+func (collector) Describe(chan<- *prometheus.Desc) {}
+
+func (c collector) Collect(out chan<- prometheus.Metric) {
+	emit := func(name, help string, kind prometheus.ValueType, value float64, at metav1.Time, of prometheus.Labels) {
+		out <- prometheus.NewMetricWithTimestamp(at.Time, prometheus.MustNewConstMetric(prometheus.NewDesc(name, help, nil, of), kind, value))
+	}
+	usage := func(level string, cpu *stats.CPUStats, memory *stats.MemoryStats, of prometheus.Labels) {
+		emit(level+"_cpu_usage_seconds_total", "CPU time used.", prometheus.CounterValue, float64(*cpu.UsageCoreNanoSeconds)/1e9, cpu.Time, of)
+		emit(level+"_memory_working_set_bytes", "Memory in use.", prometheus.GaugeValue, float64(*memory.WorkingSetBytes), memory.Time, of)
+	}
+	usage("node", c.Node.CPU, c.Node.Memory, nil)
+	for _, pod := range c.Pods {
+		usage("pod", pod.CPU, pod.Memory, prometheus.Labels{"namespace": pod.PodRef.Namespace, "pod": pod.PodRef.Name})
+		of := prometheus.Labels{"namespace": pod.PodRef.Namespace, "pod": pod.PodRef.Name, "container": pod.Containers[0].Name}
+		usage("container", pod.CPU, pod.Memory, of)
+		emit("container_start_time_seconds", "When the command started, since 1970.", prometheus.GaugeValue, float64(pod.StartTime.Unix()), pod.CPU.Time, of)
+	}
+}

@@ -1,0 +1,189 @@
+package supply
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"regexp"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// maxCommand bounds a command and its environment once references are expanded.
+const maxCommand = 1 << 20
+
+var variableReference = regexp.MustCompile(`\$\$|\$\([^)]*\)`)
+
+// variables is an environment in which later entries win.
+type variables struct {
+	entries []string
+	values  map[string]string
+	room    int
+}
+
+func newVariables() *variables { return &variables{values: map[string]string{}, room: maxCommand} }
+
+func (v *variables) set(name, value string) {
+	if v.room -= len(name) + len(value); v.room >= 0 {
+		v.values[name], v.entries = value, append(v.entries, name+"="+value)
+	}
+}
+
+// expand replaces $(NAME) and $$ as Kubernetes does.
+func (v *variables) expand(text string) string {
+	room := v.room
+	return variableReference.ReplaceAllStringFunc(text, func(match string) string {
+		if match == "$$" {
+			return "$"
+		}
+		value, known := v.values[match[2:len(match)-1]]
+		if room -= len(value); room < 0 {
+			v.room = room
+		}
+		if !known || room < 0 {
+			return match
+		}
+		return value
+	})
+}
+
+func (v *variables) expandAll(words []string) (expanded []string) {
+	for _, word := range words {
+		word = v.expand(word)
+		expanded, v.room = append(expanded, word), v.room-len(word)
+	}
+	return expanded
+}
+
+func (v *variables) check() error {
+	if v.room < 0 {
+		return errors.New("command, args and env together are larger than 1 MiB")
+	}
+	if n := slices.IndexFunc(v.entries, func(entry string) bool { return strings.ContainsRune(entry, 0) }); n >= 0 {
+		name, _, _ := strings.Cut(v.entries[n], "=")
+		return fmt.Errorf("the variable %.253q has a zero byte, which no environment can hold; mount it as a file", name)
+	}
+	return nil
+}
+
+// CheckCommand says why a container's command cannot run, whatever the cluster adds to it.
+func CheckCommand(container *corev1.Container) error {
+	v := newVariables()
+	for _, variable := range container.Env {
+		v.set(variable.Name, v.expand(variable.Value))
+	}
+	v.expandAll(slices.Concat(container.Command, container.Args))
+	return v.check()
+}
+
+func (g gathering) environment() (*variables, error) {
+	v := newVariables()
+	problems := g.linkServices()
+	for _, entry := range g.services {
+		name, value, _ := strings.Cut(entry, "=")
+		v.set(name, value)
+	}
+	for _, from := range g.container.EnvFrom {
+		found, err := &content{}, error(nil)
+		if ref := from.SecretRef; ref != nil {
+			found, err = g.read(secret, ref.Name, ref.Optional)
+		} else if ref := from.ConfigMapRef; ref != nil {
+			found, err = g.read(configMap, ref.Name, ref.Optional)
+		}
+		if problems = errors.Join(problems, missing("envFrom", err)); err == nil {
+			for _, key := range slices.Sorted(maps.Keys(found.text)) {
+				v.set(from.Prefix+key, string(found.text[key]))
+			}
+		}
+	}
+	for _, variable := range g.container.Env {
+		if variable.ValueFrom == nil {
+			v.set(variable.Name, v.expand(variable.Value))
+		} else if value, has, err := g.valueFrom(variable.ValueFrom); err != nil {
+			problems = errors.Join(problems, missing(fmt.Sprintf("the variable %.253q", variable.Name), err))
+		} else if has {
+			v.set(variable.Name, value)
+		}
+	}
+	return v, problems
+}
+
+func (g gathering) valueFrom(from *corev1.EnvVarSource) (value string, has bool, err error) {
+	key := func(of kind, name, key string, optional *bool) (string, bool, error) {
+		found, err := g.read(of, name, optional)
+		if err != nil {
+			return "", false, err
+		}
+		value, has := found.text[key]
+		if !has && !isSet(optional) {
+			err = fmt.Errorf("%s has no key %.253q", reference{kind: of, name: name}, key)
+		}
+		return string(value), has, err
+	}
+	if ref := from.SecretKeyRef; ref != nil {
+		return key(secret, ref.Name, ref.Key, ref.Optional)
+	} else if ref := from.ConfigMapKeyRef; ref != nil {
+		return key(configMap, ref.Name, ref.Key, ref.Optional)
+	}
+	value, err = g.downward(from.FieldRef, from.ResourceFieldRef)
+	return value, true, err
+}
+
+// linkServices asks once for each pod, since the variables are those of its start.
+func (g gathering) linkServices() error {
+	if g.services != nil {
+		return nil
+	}
+	var services []corev1.Service
+	master, err := g.Client.CoreV1().Services(metav1.NamespaceDefault).Get(g.ctx, "kubernetes", metav1.GetOptions{})
+	if err == nil {
+		services = append(services, *master)
+	} else if !apierrors.IsNotFound(err) {
+		return missing("the service variables", err)
+	}
+	if links := g.pod.Spec.EnableServiceLinks; links == nil || *links {
+		list, err := g.Client.CoreV1().Services(g.pod.Namespace).List(g.ctx, metav1.ListOptions{})
+		if err != nil {
+			return missing("the service variables", err)
+		}
+		services = append(services, list.Items...)
+	}
+	g.services = []string{}
+	for _, service := range services {
+		g.services = append(g.services, serviceVariables(service)...)
+	}
+	return nil
+}
+
+// serviceVariables include those of Docker's links.
+func serviceVariables(service corev1.Service) (entries []string) {
+	ip, ports := service.Spec.ClusterIP, service.Spec.Ports
+	if ip == "" || ip == corev1.ClusterIPNone || len(ports) == 0 {
+		return nil
+	}
+	add := func(name, value string) {
+		entries = append(entries, strings.ToUpper(strings.ReplaceAll(service.Name+"_"+name, "-", "_"))+"="+value)
+	}
+	add("SERVICE_HOST", ip)
+	for n, port := range ports {
+		number, protocol := fmt.Sprint(port.Port), strings.ToLower(string(port.Protocol))
+		link, url := "PORT_"+number+"_"+protocol, protocol+"://"+net.JoinHostPort(ip, number)
+		if n == 0 {
+			add("SERVICE_PORT", number)
+			add("PORT", url)
+		}
+		if port.Name != "" {
+			add("SERVICE_PORT_"+port.Name, number)
+		}
+		add(link, url)
+		add(link+"_PROTO", protocol)
+		add(link+"_PORT", number)
+		add(link+"_ADDR", ip)
+	}
+	return entries
+}

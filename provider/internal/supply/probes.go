@@ -1,0 +1,93 @@
+package supply
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
+
+	"github.com/torpor/torpor/internal/probe"
+)
+
+// maxSeconds is ten years, and keeps a duration from overflowing.
+const maxSeconds = 10 * 365 * 24 * 3600
+
+// Seconds converts a field of a pod.
+func Seconds(n int64) time.Duration { return time.Duration(min(max(n, 0), maxSeconds)) * time.Second }
+
+// Grace is how long the pod's command gets to end.
+func Grace(pod *corev1.Pod) time.Duration {
+	return Seconds(*cmp.Or(pod.DeletionGracePeriodSeconds, pod.Spec.TerminationGracePeriodSeconds, new(int64(corev1.DefaultTerminationGracePeriodSeconds))))
+}
+
+// Probes returns those of the pod's container.
+func Probes(pod *corev1.Pod) (set probe.Set, problems error) {
+	c := &pod.Spec.Containers[0]
+	one := func(name string, from *corev1.Probe) *probe.Probe {
+		if from == nil {
+			return nil
+		}
+		p := &probe.Probe{
+			InitialDelay: Seconds(int64(from.InitialDelaySeconds)), Period: Seconds(int64(max(from.PeriodSeconds, 1))), Timeout: Seconds(int64(max(from.TimeoutSeconds, 1))),
+			Successes: int(max(from.SuccessThreshold, 1)), Failures: int(max(from.FailureThreshold, 1)), Grace: Grace(pod),
+		}
+		if own := from.TerminationGracePeriodSeconds; own != nil {
+			p.Grace = Seconds(*own)
+		}
+		var err error
+		p.Check, err = checkOf(from.ProbeHandler, c)
+		// As on a kubelet, only variables that the pod itself gives a value are known here.
+		v := newVariables()
+		for _, variable := range c.Env {
+			v.set(variable.Name, variable.Value)
+		}
+		p.Args, problems = v.expandAll(p.Args), errors.Join(problems, missing(name, err))
+		return p
+	}
+	set = probe.Set{Startup: one("startupProbe", c.StartupProbe), Readiness: one("readinessProbe", c.ReadinessProbe), Liveness: one("livenessProbe", c.LivenessProbe)}
+	return set, problems
+}
+
+func checkOf(from corev1.ProbeHandler, c *corev1.Container) (check probe.Check, err error) {
+	var host string
+	var port intstr.IntOrString
+	switch {
+	case from.Exec != nil:
+		return probe.Check{Args: from.Exec.Command}, nil
+	case from.HTTPGet != nil:
+		get := from.HTTPGet
+		host, port = get.Host, get.Port
+		check = probe.Check{Protocol: probe.Protocol(cmp.Or(strings.ToLower(string(get.Scheme)), "http")), Path: get.Path, Headers: http.Header{}}
+		for _, header := range get.HTTPHeaders {
+			check.Headers.Add(header.Name, header.Value)
+		}
+		if _, err := check.Request(context.Background(), netip.IPv4Unspecified()); err != nil {
+			return check, fmt.Errorf("its path %.100q is not that of a URL", get.Path)
+		}
+	case from.TCPSocket != nil:
+		host, port, check.Protocol = from.TCPSocket.Host, from.TCPSocket.Port, probe.TCP
+	case from.GRPC != nil:
+		port, check.Protocol, check.Path = intstr.FromInt32(from.GRPC.Port), probe.GRPC, *cmp.Or(from.GRPC.Service, new(""))
+	default:
+		return check, errors.New("its kind is not supported")
+	}
+	if host != "" {
+		return check, errors.New("remove its host, since the node asks only the pod's own address")
+	}
+	if n := slices.IndexFunc(c.Ports, func(p corev1.ContainerPort) bool { return port.Type == intstr.String && p.Name == port.StrVal }); n >= 0 {
+		port = intstr.FromInt32(c.Ports[n].ContainerPort)
+	}
+	if number := port.IntValue(); number < 1 || number > 65535 {
+		return check, fmt.Errorf("the container has no port %.20q", port.String())
+	}
+	check.Port = uint16(port.IntValue())
+	return check, nil
+}

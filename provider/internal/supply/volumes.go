@@ -1,0 +1,154 @@
+package supply
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"path"
+	"path/filepath"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/machine"
+)
+
+const (
+	// maxFiles bounds the files of all of a pod's mounts. Each counts as its name, its content and fileCost.
+	maxFiles = 4 << 20
+	fileCost = 64
+	// defaultMode is that of the API server.
+	defaultMode = 0o644
+)
+
+// mounts leaves out those whose files cannot be had.
+func (g gathering) mounts() (mounts []guest.Mount, problems error) {
+	room := maxFiles
+	for _, at := range g.container.VolumeMounts {
+		n := slices.IndexFunc(g.pod.Spec.Volumes, func(v corev1.Volume) bool { return v.Name == at.Name })
+		if n < 0 {
+			continue // The API server refuses that.
+		}
+		mount := guest.Mount{Path: path.Clean("/" + at.MountPath), Volume: at.Name, SubPath: at.SubPath, ReadOnly: at.ReadOnly, Medium: guest.OfFiles}
+		if s := g.pod.Spec.SecurityContext; s != nil && s.FSGroup != nil {
+			mount.Group = uint32(*s.FSGroup)
+		}
+		var err error
+		if empty := g.pod.Spec.Volumes[n].EmptyDir; empty == nil {
+			mount.Files, err = g.files(Projection(g.pod.Spec.Volumes[n]), mount.Group != 0)
+		} else if mount.Medium = guest.OnDisk; empty.Medium == corev1.StorageMediumMemory {
+			if mount.Medium = guest.InMemory; empty.SizeLimit != nil {
+				mount.Bytes = int64(min(empty.SizeLimit.AsApproximateFloat64(), machine.MaxMemory))
+			}
+		}
+		size := 0
+		for _, file := range mount.Files {
+			size += len(file.Path) + len(file.Content) + fileCost
+		}
+		if err == nil && size > room {
+			err = fmt.Errorf("with it, the pod's volumes hold over %d MiB", maxFiles>>20)
+		}
+		if err != nil {
+			problems = errors.Join(problems, missing("the volume "+at.Name, err))
+			continue
+		}
+		mounts, room = append(mounts, mount), room-size
+	}
+	return mounts, problems
+}
+
+func (g gathering) expandSubPaths(v *variables, mounts []guest.Mount) error {
+	for _, at := range g.container.VolumeMounts {
+		n := slices.IndexFunc(mounts, func(m guest.Mount) bool { return m.Path == path.Clean("/"+at.MountPath) })
+		if at.SubPathExpr == "" || n < 0 {
+			continue
+		}
+		if mounts[n].SubPath = v.expand(at.SubPathExpr); !filepath.IsLocal(mounts[n].SubPath) || variableReference.MatchString(mounts[n].SubPath) {
+			return fmt.Errorf("the subPathExpr %.253q names a variable that is not set, or leads out of its volume", at.SubPathExpr)
+		}
+	}
+	return nil
+}
+
+// Projection returns any volume of files as a projected one, and nil for every other.
+func Projection(v corev1.Volume) *corev1.ProjectedVolumeSource {
+	one := func(mode *int32, source corev1.VolumeProjection) *corev1.ProjectedVolumeSource {
+		return &corev1.ProjectedVolumeSource{DefaultMode: mode, Sources: []corev1.VolumeProjection{source}}
+	}
+	switch {
+	case v.ConfigMap != nil:
+		from := v.ConfigMap
+		return one(from.DefaultMode, corev1.VolumeProjection{ConfigMap: &corev1.ConfigMapProjection{LocalObjectReference: from.LocalObjectReference, Items: from.Items, Optional: from.Optional}})
+	case v.Secret != nil:
+		from := v.Secret
+		return one(from.DefaultMode, corev1.VolumeProjection{Secret: &corev1.SecretProjection{LocalObjectReference: corev1.LocalObjectReference{Name: from.SecretName}, Items: from.Items, Optional: from.Optional}})
+	case v.DownwardAPI != nil:
+		return one(v.DownwardAPI.DefaultMode, corev1.VolumeProjection{DownwardAPI: &corev1.DownwardAPIProjection{Items: v.DownwardAPI.Items}})
+	default:
+		return v.Projected
+	}
+}
+
+func (g gathering) files(volume *corev1.ProjectedVolumeSource, shared bool) ([]guest.File, error) {
+	if volume == nil {
+		return nil, errors.New("its kind is not supported")
+	}
+	byPath := map[string]guest.File{}
+	add := func(name string, mode *int32, content []byte) {
+		file := guest.File{Path: path.Clean(name), Mode: uint32(*cmp.Or(mode, volume.DefaultMode, new(int32(defaultMode)))) & 0o777, Content: content}
+		if shared {
+			file.Mode |= 0o440
+		}
+		byPath[file.Path] = file
+	}
+	keys := func(of kind, name string, items []corev1.KeyToPath, optional *bool) error {
+		found, err := g.read(of, name, optional)
+		if err != nil {
+			return err
+		}
+		all := found.files()
+		for _, item := range items {
+			if content, has := all[item.Key]; has {
+				add(item.Path, item.Mode, content)
+			} else if !isSet(optional) {
+				return fmt.Errorf("%s has no key %.253q", reference{kind: of, name: name}, item.Key)
+			}
+		}
+		for key, content := range all {
+			if len(items) == 0 {
+				add(key, nil, content)
+			}
+		}
+		return nil
+	}
+
+	var problems error
+	for _, source := range volume.Sources {
+		var err error
+		switch {
+		case source.Secret != nil:
+			err = keys(secret, source.Secret.Name, source.Secret.Items, source.Secret.Optional)
+		case source.ConfigMap != nil:
+			err = keys(configMap, source.ConfigMap.Name, source.ConfigMap.Items, source.ConfigMap.Optional)
+		case source.DownwardAPI != nil:
+			for _, item := range source.DownwardAPI.Items {
+				value, failed := g.downward(item.FieldRef, item.ResourceFieldRef)
+				add(item.Path, item.Mode, []byte(value))
+				err = errors.Join(err, failed)
+			}
+		case source.ServiceAccountToken != nil:
+			var text string
+			text, err = g.token(source.ServiceAccountToken)
+			add(source.ServiceAccountToken.Path, nil, []byte(text))
+			// The command's user can read it under any mode.
+			if file, uid := byPath[path.Clean(source.ServiceAccountToken.Path)], security(g.pod).RunAsUser; uid != nil {
+				file.Owner = uint32(*uid)
+				byPath[file.Path] = file
+			}
+		}
+		problems = errors.Join(problems, err)
+	}
+	return slices.SortedFunc(maps.Values(byPath), func(a, b guest.File) int { return cmp.Compare(a.Path, b.Path) }), problems
+}

@@ -1,0 +1,135 @@
+package supply
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/probe"
+)
+
+// capabilities are in the order of their numbers.
+var capabilities = strings.Fields(`CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KILL SETGID SETUID SETPCAP LINUX_IMMUTABLE
+	NET_BIND_SERVICE NET_BROADCAST NET_ADMIN NET_RAW IPC_LOCK IPC_OWNER SYS_MODULE SYS_RAWIO SYS_CHROOT SYS_PTRACE SYS_PACCT SYS_ADMIN
+	SYS_BOOT SYS_NICE SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG MKNOD LEASE AUDIT_WRITE AUDIT_CONTROL SETFCAP MAC_OVERRIDE MAC_ADMIN SYSLOG
+	WAKE_ALARM BLOCK_SUSPEND AUDIT_READ PERFMON BPF CHECKPOINT_RESTORE`)
+
+// Workload is all that the pod itself says of its command, but for the words and the environment.
+func Workload(pod *corev1.Pod, dns DNS, address netip.Addr) (guest.Workload, error) {
+	c := &pod.Spec.Containers[0]
+	w := guest.Workload{
+		Dir: c.WorkingDir, Restart: guest.RestartPolicy(pod.Spec.RestartPolicy), Stdin: c.Stdin, StdinOnce: c.StdinOnce, TTY: c.TTY,
+		MessageFile: c.TerminationMessagePath, MessageFromLog: c.TerminationMessagePolicy == corev1.TerminationMessageFallbackToLogsOnError,
+	}
+	var nameErr, limitErr, startErr, stopErr error
+	w.User, _ = userOf(pod)
+	w.Hostname, nameErr = dns.Hostname(pod)
+	w.Security, limitErr = limitsOf(pod)
+	if life := c.Lifecycle; life != nil {
+		w.PostStart, startErr = hookOf(life.PostStart, c, address)
+		w.PreStop, stopErr = hookOf(life.PreStop, c, address)
+		w.StopSignal = string(*cmp.Or(life.StopSignal, new(corev1.Signal)))
+	}
+	return w, errors.Join(nameErr, limitErr, missing("postStart", startErr), missing("preStop", stopErr))
+}
+
+// security is the container's, with the pod's where it says nothing.
+func security(pod *corev1.Pod) corev1.SecurityContext {
+	own := *cmp.Or(pod.Spec.Containers[0].SecurityContext, &corev1.SecurityContext{})
+	if all := pod.Spec.SecurityContext; all != nil {
+		own.RunAsUser, own.RunAsGroup = cmp.Or(own.RunAsUser, all.RunAsUser), cmp.Or(own.RunAsGroup, all.RunAsGroup)
+		own.RunAsNonRoot = cmp.Or(own.RunAsNonRoot, all.RunAsNonRoot)
+	}
+	return own
+}
+
+func userOf(pod *corev1.Pod) (user, group string) {
+	text := func(id *int64) string {
+		if id == nil {
+			return ""
+		}
+		return strconv.FormatInt(*id, 10)
+	}
+	s := security(pod)
+	return text(s.RunAsUser), text(s.RunAsGroup)
+}
+
+func limitsOf(pod *corev1.Pod) (guest.Security, error) {
+	own, all := security(pod), cmp.Or(pod.Spec.SecurityContext, &corev1.PodSecurityContext{})
+	limits := guest.Security{
+		NonRoot: isSet(own.RunAsNonRoot), ReadOnlyRoot: isSet(own.ReadOnlyRootFilesystem),
+		NoEscalation: own.AllowPrivilegeEscalation != nil && !*own.AllowPrivilegeEscalation,
+		OnlyGroups:   all.SupplementalGroupsPolicy != nil && *all.SupplementalGroupsPolicy == corev1.SupplementalGroupsPolicyStrict,
+	}
+	if all.FSGroup != nil {
+		limits.Groups = append(limits.Groups, uint32(*all.FSGroup))
+	}
+	for _, group := range all.SupplementalGroups {
+		limits.Groups = append(limits.Groups, uint32(group))
+	}
+	for _, sysctl := range all.Sysctls {
+		if limits.Sysctls == nil {
+			limits.Sysctls = map[string]string{}
+		}
+		// The first separator says which of the two is one.
+		name := sysctl.Name
+		if n := strings.IndexAny(name, "./"); n >= 0 && name[n] == '.' {
+			name = strings.NewReplacer(".", "/", "/", ".").Replace(name)
+		}
+		limits.Sysctls[name] = sysctl.Value
+	}
+	if own.Capabilities == nil || isSet(own.Privileged) {
+		return limits, nil
+	}
+	dropped, dropErr := bitsOf(own.Capabilities.Drop)
+	added, addErr := bitsOf(own.Capabilities.Add)
+	if limits.Dropped = dropped &^ added; added == everything {
+		limits.Dropped = dropped
+	}
+	return limits, errors.Join(dropErr, addErr)
+}
+
+const everything = ^uint64(0)
+
+func bitsOf(names []corev1.Capability) (bits uint64, err error) {
+	for _, name := range names {
+		plain := strings.TrimPrefix(strings.ToUpper(string(name)), "CAP_")
+		if n := slices.Index(capabilities, plain); n >= 0 {
+			bits |= 1 << n
+		} else if plain == "ALL" {
+			bits = everything
+		} else {
+			return 0, fmt.Errorf("capabilities: %.40q is none that Linux has", name)
+		}
+	}
+	return bits, nil
+}
+
+func hookOf(from *corev1.LifecycleHandler, c *corev1.Container, address netip.Addr) (*guest.Hook, error) {
+	if from == nil {
+		return nil, nil
+	} else if from.Sleep != nil {
+		return &guest.Hook{Sleep: Seconds(from.Sleep.Seconds)}, nil
+	}
+	check, err := checkOf(corev1.ProbeHandler{Exec: from.Exec, HTTPGet: from.HTTPGet}, c)
+	if err != nil || len(check.Args) > 0 {
+		return &guest.Hook{Args: check.Args}, err
+	} else if check.Protocol != probe.HTTP {
+		return nil, errors.New("a hook is exec, sleep, or httpGet by plain HTTP")
+	}
+	request, err := check.Request(context.Background(), address)
+	if err != nil {
+		return nil, err
+	}
+	var text strings.Builder
+	err = request.Write(&text)
+	return &guest.Hook{Address: request.URL.Host, Request: text.String()}, err
+}
