@@ -100,11 +100,15 @@ func (r *rig) private() (address, authority string) {
 	return host + ":5443", dir + "/chain"
 }
 
+func (r *rig) asTeam(authority string) []crane.Option {
+	trusting := testenv.Value(rest.TransportFor(&rest.Config{TLSClientConfig: rest.TLSClientConfig{CAFile: authority}}))(r)
+	return []crane.Option{crane.WithTransport(trusting), crane.WithAuth(&authn.Basic{Username: "team", Password: "sesame"})}
+}
+
 func TestAPrivateRegistryAndEncryption(t *testing.T) {
 	r := newRig(t)
 	address, authority := r.private()
-	trusting := testenv.Value(rest.TransportFor(&rest.Config{TLSClientConfig: rest.TLSClientConfig{CAFile: authority}}))(t)
-	asTeam := []crane.Option{crane.WithTransport(trusting), crane.WithAuth(&authn.Basic{Username: "team", Password: "sesame"})}
+	asTeam := r.asTeam(authority)
 	testenv.Must(t, crane.Push(testenv.Value(crane.Pull(os.Getenv("LAB_IMAGE")))(t), address+"/image", asTeam...))
 	dir := t.TempDir()
 	keys := filepath.Join(dir, "keys")

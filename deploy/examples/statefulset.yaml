@@ -1,0 +1,34 @@
+# Each pod's VM keeps its own disk, so there is no volume claim. The image is the lab's.
+apiVersion: v1
+kind: Service
+metadata:
+  name: desks
+spec:
+  clusterIP: None
+  selector: {app: desks}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: desks
+spec:
+  serviceName: desks
+  replicas: 2
+  selector:
+    matchLabels: {app: desks}
+  template:
+    metadata:
+      labels: {app: desks}
+    spec:
+      nodeSelector:
+        type: virtual-kubelet
+      tolerations:
+        - {key: virtual-kubelet.io/provider, operator: Exists}
+        - {key: node.kubernetes.io/not-ready, operator: Exists}
+        - {key: node.kubernetes.io/unreachable, operator: Exists}
+      containers:
+        - name: main
+          image: 10.200.0.1:5000/lab/token:1
+          resources:
+            requests: {cpu: 100m}
+            limits: {memory: 256Mi}

@@ -1,0 +1,67 @@
+package test
+
+import (
+	"fmt"
+	"net"
+	"net/http"
+	"net/netip"
+	"strings"
+	"testing"
+
+	"github.com/torpor/torpor/internal/testenv"
+)
+
+func TestGuestsFollowTheNodesSubnetNATAndNameServers(t *testing.T) {
+	r := newRig(t)
+	// The hub stands for the world, and says whom it sees.
+	listener := testenv.Value(new(net.ListenConfig).Listen(r.ctx, "tcp", "10.200.0.1:8081"))(t)
+	defer listener.Close()
+	go func() {
+		_ = http.Serve(listener, http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+			fmt.Fprint(w, netip.MustParseAddrPort(request.RemoteAddr).Addr())
+		}))
+	}()
+	const seenAs, nodeAddress = "wget -qO- 10.200.0.1:8081", "10.200.0.12"
+	g := r.create("outgoing", "node-2")
+	token := g.page()
+	g.wantSh(seenAs, nodeAddress)
+
+	for _, flag := range []string{"--nat=false", "--nat-except=10.200.0.0/24"} {
+		r.reconfigure(flag, "--cluster-dns=10.202.0.10")
+		g.awaitAgent()
+		g.wantSh(seenAs, g.pod.Status.PodIP)
+	}
+	g.awaitSh("cat /etc/resolv.conf", "search default.svc.cluster.local svc.cluster.local cluster.local\nnameserver 10.202.0.10\noptions ndots:5")
+
+	// The hub has no route to the podCIDR, so only NAT brings an answer back.
+	podCIDR := netip.MustParsePrefix(r.output("get", "node", "node-2", "--output=jsonpath={.spec.podCIDR}"))
+	r.reconfigure("--subnet=")
+	g.until("in "+podCIDR.String(), func() bool {
+		address, _ := netip.ParseAddr(g.pod.Status.PodIP)
+		return g.isReady() && podCIDR.Contains(address)
+	})
+	g.wantSh(seenAs+"; echo; cat /dev/shm/www/index.html", nodeAddress+"\n"+token)
+}
+
+// awaitAgent is for a pod that has stayed Ready through a restart of its daemon.
+func (g *guest) awaitAgent() {
+	g.Helper()
+	testenv.Eventually(g, func() error { return same("exec", g.kubectl("", "exec", g.pod.Name, "--", "true"), result{}) })
+}
+
+func TestAGuestCannotPassForItsNeighbour(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	honest, sly := r.create("honest", "node-1"), r.create("sly", "node-1")
+	token, theirs := honest.page(), honest.pod.Status.PodIP
+	sly.page()
+	reaches := func(from string) string {
+		return fmt.Sprintf("ping -c 1 -W 2 -I %s 10.201.1.1 >/dev/null && echo reached || echo dropped", from)
+	}
+	sly.awaitSh("wget -qO- "+theirs, token)
+
+	sly.wantSh(fmt.Sprintf("ip address add %[1]s/24 dev eth0; arping -q -U -c 1 -I eth0 %[1]s; %s", theirs, reaches(theirs)), "dropped")
+	mac := strings.TrimSpace(honest.sh("cat /sys/class/net/eth0/address"))
+	sly.wantSh(fmt.Sprintf("ip link set eth0 down; ip link set eth0 address %s up; %s", mac, reaches(sly.pod.Status.PodIP)), "dropped")
+	honest.wantPage(token)
+}

@@ -1,0 +1,172 @@
+package test
+
+import (
+	"archive/tar"
+	"bytes"
+	"compress/gzip"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/google/go-containerregistry/pkg/name"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/empty"
+	"github.com/google/go-containerregistry/pkg/v1/mutate"
+	"github.com/google/go-containerregistry/pkg/v1/remote"
+	"github.com/google/go-containerregistry/pkg/v1/tarball"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/torpor/torpor/internal/lab"
+	"github.com/torpor/torpor/internal/testenv"
+)
+
+const clockCondition = "torpor.vm/ClockAndEntropySet"
+
+func (g *guest) admitsItsClock() bool {
+	return slices.ContainsFunc(g.pod.Status.Conditions, func(c corev1.PodCondition) bool {
+		return c.Type == clockCondition && c.Status == corev1.ConditionFalse
+	})
+}
+
+// pushDebian adds a layer in which systemd-networkd takes the place of dhclient and cloud-init.
+func (r *rig) pushDebian(reference string) {
+	const wants = "etc/systemd/system/multi-user.target.wants/"
+	var archive bytes.Buffer
+	w := tar.NewWriter(&archive)
+	for path, content := range map[string]string{
+		wants + ".wh.dhclient.service": "", "etc/cloud/cloud-init.disabled": "",
+		"etc/systemd/network/eth0.network": "[Match]\nName=eth0\n[Network]\nDHCP=ipv4\n",
+	} {
+		testenv.Must(r, w.WriteHeader(&tar.Header{Name: path, Mode: 0o644, Size: int64(len(content))}))
+		testenv.Value(io.WriteString(w, content))(r)
+	}
+	testenv.Must(r, w.WriteHeader(&tar.Header{Name: wants + "systemd-networkd.service", Typeflag: tar.TypeSymlink, Linkname: "/lib/systemd/system/systemd-networkd.service"}))
+	testenv.Must(r, w.Close())
+	img := testenv.Value(mutate.AppendLayers(empty.Image,
+		testenv.Value(tarball.LayerFromFile(testenv.Debian(r).Archive(), tarball.WithCompressionLevel(gzip.NoCompression)))(r),
+		testenv.Value(tarball.LayerFromOpener(func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(archive.Bytes())), nil }))(r)))(r)
+	// As in an image that was built from Debian's own.
+	img = testenv.Value(mutate.Config(img, v1.Config{Cmd: []string{"bash"}}))(r)
+	testenv.Must(r, remote.Write(testenv.Value(name.ParseReference(reference))(r), img))
+}
+
+func onNode(manifest, node string) string {
+	return strings.Replace(manifest, "type: virtual-kubelet", corev1.LabelHostname+": "+node, 1)
+}
+
+// awaitBoot allows for each stage of a whole system's start.
+func (g *guest) awaitBoot() {
+	g.Helper()
+	for _, stage := range []string{"Linux version", "systemd[1]", "automatic login"} {
+		g.awaitLog(stage)
+	}
+}
+
+func TestASystemWithItsOwnKernelAndNoAgent(t *testing.T) {
+	t.Parallel()
+	r, image := newRig(t), strings.Replace(os.Getenv("LAB_IMAGE"), "token", "debian", 1)
+	r.pushDebian(image)
+	manifest := r.example("system.yaml")
+	r.apply(onNode(manifest, "node-1"))
+	g := r.existing("system")
+	g.until("booting", func() bool { return g.pod.Status.Phase == corev1.PodRunning })
+	g.awaitBoot()
+	token := g.page()
+	if g.admitsItsClock() {
+		t.Error("a guest that has never slept is said to have a wrong clock")
+	}
+
+	r.wantRefusal("runs no torpor-guest agent", "exec", "system", "--", "true")
+	testenv.Must(t, same("the forwarded page", testenv.Value(lab.Get(r.ctx, "http://"+g.forward(80)))(t), token))
+	const card = `echo "card $(cat /sys/class/net/eth0/{address,ifindex,carrier_changes} | xargs) on $(hostname)."`
+	before := r.begin("attach", "-it", "system").insist(card, `card (02:.*)\.`)
+	if !strings.HasSuffix(before, "on system") {
+		t.Errorf("the hostname is not the pod's: %s", before)
+	}
+
+	g.hibernate()
+	g.awaitLog(before)
+	g.wake()
+	g.wantPage(token)
+	// The card is the same, and has not even lost its link.
+	testenv.Must(t, same("the card", r.begin("attach", "-it", "system").insist(card, `card (02:.*)\.`), before))
+	if !g.admitsItsClock() {
+		t.Errorf("the status does not say that no one set the clock: %v", g.pod.Status.Conditions)
+	}
+
+	// On another subnet, nothing but a prompt makes the guest give up its address.
+	g.hibernate()
+	g.remove()
+	r.apply(onNode(manifest, "node-2"))
+	g = r.existing("system")
+	g.wantPage(token)
+	if !strings.HasPrefix(g.pod.Status.PodIP, "10.201.2.") || g.events(corev1.EventTypeWarning, "AddressOverdue") > 0 && !onCloudHypervisor() {
+		t.Errorf("the address %s is not of the new node, or came only with a renewal", g.pod.Status.PodIP)
+	}
+
+	r.create("commanded", "node-1", annotated("torpor.vm/boot", "kernel"), r.with("hostAliases: [{ip: 10.0.0.1, hostnames: [a]}]"),
+		r.withContainer(fmt.Sprintf("{image: %q, command: [sh]}", image))).await("failed", "cannot apply command, hostAliases")
+
+	console := r.begin("logs", "--follow", "--tail=1", "system")
+	r.begin("attach", "-it", "system").insist(card, `card 02:`)
+	console.expect("root@system")
+	g.remove()
+	console.expect("reboot: Power down")
+}
+
+func TestADiskImageBootsByFirmwareWithItsSeed(t *testing.T) {
+	t.Parallel()
+	r, files := newRig(t), http.NewServeMux()
+	if onCloudHypervisor() && os.Getenv("TORPOR_CLOUD_HYPERVISOR_FIRMWARE") == "" {
+		t.Skip("missing: UEFI firmware for Cloud Hypervisor, which TORPOR_CLOUD_HYPERVISOR_FIRMWARE names")
+	}
+	for path, file := range map[string]string{
+		"/debian.qcow2": testenv.Debian(t).Disk(), "/agent": testenv.Program("torpor-guest"), "/unit": "../deploy/torpor-guest.service",
+	} {
+		files.HandleFunc(path, func(w http.ResponseWriter, request *http.Request) { http.ServeFile(w, request, file) })
+	}
+	listener := testenv.Value(new(net.ListenConfig).Listen(r.ctx, "tcp", "10.200.0.1:8080"))(t)
+	defer listener.Close()
+	go func() { _ = http.Serve(listener, files) }()
+
+	r.apply(onNode(r.example("disk-image.yaml"), "node-2"))
+	g := r.existing("cloud")
+	g.until("booting", func() bool { return g.pod.Status.Phase == corev1.PodRunning })
+	g.awaitBoot()
+	token := g.page()
+	r.begin("attach", "-it", "cloud").insist(
+		`mount -r LABEL=CIDATA /mnt; . /mnt/environment; echo "$(hostname), $(cat /etc/motd), $GREETING, $(cat /sys/block/vda/size), $(ls -d /sys/firmware/efi)"`,
+		`cloud, set up by cloud-init, it's on the seed, 8388608, /sys/firmware/efi`)
+	g.hibernate()
+	g.wake()
+	g.wantPage(token)
+
+	// Only now does the system get an agent.
+	r.begin("attach", "-it", "cloud").insist("busybox wget -qO /usr/local/bin/torpor-guest 10.200.0.1:8080/agent && chmod +x /usr/local/bin/torpor-guest && "+
+		"busybox wget -qO /etc/systemd/system/torpor-guest.service 10.200.0.1:8080/unit && systemctl enable --now torpor-guest", "Created symlink")
+	g.until("sure of its clock", func() bool { return !g.admitsItsClock() })
+	g.wantRightAfterAWake()
+
+	g.sh("systemd-run --on-active=1 systemctl poweroff")
+	g.until("ended", func() bool { return g.pod.Status.Phase == corev1.PodSucceeded })
+}
+
+// wantRightAfterAWake sets the guest's clock back, as a long sleep would.
+func (g *guest) wantRightAfterAWake() {
+	g.Helper()
+	g.sh("date -s 2020-01-01")
+	g.hibernate()
+	g.wake()
+	g.await("ready", "")
+	earliest := time.Now().Add(-time.Second).Unix()
+	var now int64
+	if _, err := fmt.Sscan(g.sh("date +%s"), &now); err != nil || now < earliest || now > time.Now().Unix()+1 || g.admitsItsClock() {
+		g.Errorf("the guest's clock says %s (%v)", time.Unix(now, 0), err)
+	}
+}
