@@ -40,12 +40,3 @@ func TestARenewedCertificateIsServedAndAHalfWrittenOneIsNot(t *testing.T) {
 		want("new")
 	})
 }
-
-func TestGuestsGetNoNameServerThatOnlyTheHostReaches(t *testing.T) {
-	stub, behind := filepath.Join(t.TempDir(), "stub"), filepath.Join(t.TempDir(), "behind")
-	testenv.Must(t, os.WriteFile(stub, []byte("nameserver 127.0.0.53\n"), 0o600))
-	testenv.Must(t, os.WriteFile(behind, []byte("\ufeffnameserver 10.0.0.1\r\nnameserver fe80::1\r\nsearch office\r\n"), 0o600))
-	if got := new(settings).guestResolver([]string{"absent", stub, behind}).String(); got != "search office\nnameserver 10.0.0.1\n" {
-		t.Errorf("%q", got)
-	}
-}

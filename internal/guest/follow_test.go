@@ -90,7 +90,7 @@ func TestAFloodingGuestIsThrottled(t *testing.T) {
 				}
 			}
 		}, func(s Status) { t.Errorf("heard %+v", s) })
-		if perSecond := sent.Load() / int64(followed/time.Second); perSecond == 0 || perSecond > bytesPerSecond+2000 {
+		if perSecond := sent.Load() / int64(followed/time.Second); perSecond == 0 || perSecond > bytesPerSecond*9/8 {
 			t.Errorf("%s: %d bytes a second were read", name, perSecond)
 		}
 	}

@@ -146,3 +146,12 @@ func TestDeclinesCannotUseUpThePool(t *testing.T) {
 		}
 	})
 }
+
+func TestStoredAdviceIsGiven(t *testing.T) {
+	s := &Server{pool: testenv.Value(OpenPool("testdata/leases-v1-advice.json", subnet))(t), limits: map[string]limits{}}
+	offer := s.answer(testenv.Value(dhcpv4.NewDiscovery(card(1)))(t))
+	got := fmt.Sprint(offer.HostName(), offer.DNS(), offer.DomainSearch().Labels, offer.IPAddressRenewalTime(0), offer.IPAddressRebindingTime(0))
+	if got != "desk[10.96.0.10] [team.svc.cluster.local] 1m0s 1m30s" {
+		t.Error(got)
+	}
+}
