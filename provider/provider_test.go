@@ -106,6 +106,8 @@ func TestARefusalNamesItsCause(t *testing.T) {
 		container("livenessProbe: {tcpSocket: {host: elsewhere, port: 80}}"):                                                    "livenessProbe: remove its host",
 		container("startupProbe: {httpGet: {port: web}}"):                                                                       `startupProbe: the container has no port "web"`,
 		container("lifecycle: {preStop: {tcpSocket: {port: 80}}}"):                                                              "preStop",
+		container("livenessProbe: {grpc: {port: 1, mode: TLS}}"):                                                                "remove its mode",
+		volume("emptyDir: {mode: 448}"):                                                                                         "the mode in the volume v",
 		annotation(probePortAnnotation, "ssh"):                                                                                  `"ssh" is not a port`,
 		annotation(bootAnnotation, "bios"):                                                                                      `"bios"`,
 		container("resources: {limits: {memory: 1e999999999}}"):                                                                 "at most",
@@ -137,6 +139,8 @@ func TestTheManualSaysWhatBecomesOfEveryField(t *testing.T) {
 	for _, kind := range []reflect.Type{
 		reflect.TypeFor[corev1.PodSpec](), reflect.TypeFor[corev1.Container](), reflect.TypeFor[corev1.PodSecurityContext](),
 		reflect.TypeFor[corev1.SecurityContext](), reflect.TypeFor[corev1.VolumeMount](), reflect.TypeFor[corev1.Lifecycle](),
+		reflect.TypeFor[corev1.EmptyDirVolumeSource](), reflect.TypeFor[corev1.ProjectedVolumeSource](), reflect.TypeFor[corev1.KeyToPath](),
+		reflect.TypeFor[corev1.ServiceAccountTokenProjection](), reflect.TypeFor[corev1.HTTPGetAction](), reflect.TypeFor[corev1.GRPCAction](),
 	} {
 		for field := range kind.Fields() {
 			if name, _, _ := strings.Cut(field.Tag.Get("json"), ","); !strings.Contains(manual, "`"+name+"`") {

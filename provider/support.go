@@ -116,6 +116,8 @@ func unsupportedVolumes(pod *corev1.Pod) (names []string) {
 			}
 		case empty == nil:
 			kinds = append(kinds, fieldIn(volume.VolumeSource))
+		case empty.Mode != nil:
+			kinds = append(kinds, "the mode")
 		case empty.Medium == corev1.StorageMediumMemory:
 		case empty.Medium != corev1.StorageMediumDefault:
 			kinds = append(kinds, "the medium "+string(empty.Medium))

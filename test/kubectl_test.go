@@ -146,7 +146,13 @@ func TestKubectlReachesIntoAGuest(t *testing.T) {
 	top.wantRefusal("hibernated; wake it first", "exec", "inside", "--", "true")
 	g.wake()
 	g.await("ready", "")
-	g.wantRightAfterAWake()
+	// The guest's kernel notes who has it reseed.
+	g.sh("mount -t tracefs none /sys/kernel/tracing; cd /sys/kernel/tracing; echo crng_reseed >set_ftrace_filter; echo function >current_tracer")
+	const reseeds = "grep -c random_ioctl /sys/kernel/tracing/trace; true"
+	g.wantSh(reseeds, "0")
+	if g.wantRightAfterAWake(); g.sh(reseeds) == "0" {
+		t.Error("the wake did not reseed the random generator")
+	}
 }
 
 // Not in parallel with others, since it kills the daemon.

@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"strings"
@@ -17,7 +18,10 @@ import (
 
 const (
 	// keepUnused is how long a converted image stays without a VM made from it.
-	keepUnused = 7 * 24 * time.Hour
+	keepUnused   = 7 * 24 * time.Hour
+	keepWhenFull = 10 * time.Minute
+	// verdictHolds is how long an image counts as unusable before it is fetched again.
+	verdictHolds = 15 * time.Minute
 	// cachedSuffix carries the version of the conversion. Anything else is pruned.
 	cachedSuffix = ".v2"
 	cacheVersion = 1
@@ -29,6 +33,8 @@ const (
 	entryFile = "image.json"
 	rootDir   = "root"
 	rawDisk   = "disk.raw"
+
+	formattedSuffix = ".ext4"
 )
 
 // entry is a converted image.
@@ -45,29 +51,32 @@ type entry struct {
 
 func (e entry) path(parts ...string) string { return filepath.Join(e.dir, filepath.Join(parts...)) }
 
-func entryName(digest string) string { return strings.ReplaceAll(digest, ":", "-") + cachedSuffix }
+// entryName keeps sources apart. One that could only repeat another's manifest
+// would otherwise get that one's layers, or hold up or spoil their conversion.
+func entryName(source, digest string) string {
+	return fmt.Sprintf("%s-%.8x%s", strings.ReplaceAll(digest, ":", "-"), sha256.Sum256([]byte(source)), cachedSuffix)
+}
 
 // entry also counts as a use.
-func (s *Store) entry(digest string) (entry, error) {
-	dir := filepath.Join(s.dir, entryName(digest))
+func (s *Store) entry(name string) (entry, error) {
+	dir := filepath.Join(s.dir, name)
 	e, err := durable.Read[entry](filepath.Join(dir, entryFile), cacheVersion)
 	e.dir = dir
 	return e, errors.Join(err, os.Chtimes(dir, time.Time{}, time.Now()))
 }
 
 // add converts an image unless the store has it. Whether it fits depends on size.
-func (s *Store) add(ctx context.Context, digest string, size int64, convert func(*entry) error) error {
-	release, err := s.hold(ctx, entryName(digest))
+func (s *Store) add(ctx context.Context, name string, size int64, convert func(*entry) error) error {
+	release, err := s.hold(ctx, name)
 	if err != nil {
 		return err
 	}
 	defer release()
-	if _, err := s.entry(digest); err == nil {
+	if _, err := s.entry(name); err == nil {
 		return nil
 	}
-	s.prune(func(string) bool { return false })
-	return s.once(fmt.Sprint(digest, " ", size), func() error {
-		e := entry{Version: cacheVersion, Config: Config{Digest: digest}}
+	return s.once(fmt.Sprint(name, " ", size), func() error {
+		e := entry{Version: cacheVersion}
 		if e.dir, err = os.MkdirTemp(s.dir, "converting-"); err != nil {
 			return err
 		}
@@ -75,7 +84,7 @@ func (s *Store) add(ctx context.Context, digest string, size int64, convert func
 		if err := convert(&e); err != nil {
 			return err
 		}
-		final := filepath.Join(s.dir, entryName(digest))
+		final := filepath.Join(s.dir, name)
 		if err := errors.Join(syncAll(e.dir), durable.Write(e.path(entryFile), e), os.RemoveAll(final)); err != nil {
 			return err
 		}
@@ -93,14 +102,24 @@ func syncAll(dir string) error {
 	return unix.Syncfs(int(f.Fd()))
 }
 
-// once does not repeat work that has proven an image unusable.
+type verdict struct {
+	error
+	reached time.Time
+}
+
+// once does not soon repeat work that has found an image unusable.
 func (s *Store) once(key string, work func() error) error {
-	if known, ok := s.unusable.Load(key); ok {
-		return known.(error)
+	s.mu.Lock()
+	maps.DeleteFunc(s.unusable, func(_ string, v verdict) bool { return time.Since(v.reached) > verdictHolds })
+	known, has := s.unusable[key]
+	if s.mu.Unlock(); has {
+		return known.error
 	}
 	err := work()
 	if errors.Is(err, ErrUnusable) {
-		s.unusable.Store(key, err)
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.unusable[key] = verdict{err, time.Now()}
 	}
 	return err
 }
@@ -108,7 +127,7 @@ func (s *Store) once(key string, work func() error) error {
 // origin is what a reference last stood for.
 type origin struct {
 	Version int    `json:"version"`
-	Digest  string `json:"digest"`
+	Entry   string `json:"entry"`
 	// ETag and Modified let a web server say that nothing has changed.
 	ETag     string `json:"etag,omitempty"`
 	Modified string `json:"modified,omitempty"`
@@ -122,7 +141,7 @@ func (s *Store) originFile(owner, reference string) string {
 func (s *Store) recall(owner, reference string) origin {
 	known, err := durable.Read[origin](s.originFile(owner, reference), cacheVersion)
 	if err == nil {
-		_, err = s.entry(known.Digest)
+		_, err = s.entry(known.Entry)
 	}
 	if err != nil {
 		return origin{}
@@ -161,18 +180,34 @@ func (s *Store) hold(ctx context.Context, name string) (release func(), err erro
 	}
 }
 
-// prune removes what has long gone unused, and whatever is junk. What it cannot
-// remove only takes space.
-func (s *Store) prune(junk func(name string) bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+// prune removes what has gone unused for so long. What it cannot remove only takes space.
+func (s *Store) prune(unused time.Duration) {
+	old := func(path string) bool {
+		info, err := os.Lstat(path)
+		return err == nil && time.Since(info.ModTime()) > unused
+	}
+	busy, giveUp := context.WithCancel(context.Background())
+	giveUp()
 	entries, _ := os.ReadDir(s.dir)
 	for _, entry := range entries {
-		info, err := entry.Info()
-		if err == nil && s.busy[entry.Name()] == nil && (junk(entry.Name()) || time.Since(info.ModTime()) > keepUnused) {
-			// The description goes first, so that half a tree never passes for an image.
-			_ = os.Remove(filepath.Join(s.dir, entry.Name(), entryFile))
-			_ = os.RemoveAll(filepath.Join(s.dir, entry.Name()))
+		if !strings.HasSuffix(entry.Name(), cachedSuffix) {
+			continue
 		}
+		release, err := s.hold(busy, entry.Name())
+		if err != nil {
+			continue
+		}
+		dir := filepath.Join(s.dir, entry.Name())
+		if old(dir) {
+			// The description goes first, so that half a tree never passes for an image.
+			_ = errors.Join(os.Remove(filepath.Join(dir, entryFile)), os.RemoveAll(dir))
+		}
+		parts, _ := os.ReadDir(dir)
+		for _, part := range parts {
+			if path := filepath.Join(dir, part.Name()); strings.HasSuffix(path, formattedSuffix) && old(path) {
+				_ = os.Remove(path)
+			}
+		}
+		release()
 	}
 }

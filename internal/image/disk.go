@@ -1,6 +1,7 @@
 package image
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -93,7 +94,7 @@ func expand(ctx context.Context, from *os.File, header qcow2.HeaderFieldsV2, to 
 			if n, err := source.ReadAt(chunk, at); n < len(chunk) {
 				return malformed(fmt.Errorf("it is cut short or damaged: %w", err))
 			}
-			if err := sparse.Write(out, at, chunk); err != nil {
+			if err := cmp.Or(checkRoom(to), sparse.Write(out, at, chunk)); err != nil {
 				return err
 			}
 		}

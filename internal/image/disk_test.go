@@ -19,7 +19,9 @@ import (
 	"testing"
 	"time"
 
+	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/empty"
+	"github.com/google/go-containerregistry/pkg/v1/mutate"
 
 	"github.com/torpor/torpor/internal/testenv"
 )
@@ -86,7 +88,9 @@ func TestADiskImageComesFromAURLOrAContainerDisk(t *testing.T) {
 		testenv.Must(t, w.WriteHeader(&tar.Header{Name: "disk/any name", Uid: 107, Mode: 0o440, Size: int64(len(content))}))
 		testenv.Value(w.Write(content))(t)
 		testenv.Must(t, w.Close())
-		r.wantDisk(Request{Reference: r.push("disk", withLayer(t, empty.Image, archive.Bytes()))}, disk)
+		// As in KubeVirt's own.
+		img := testenv.Value(mutate.Config(withLayer(t, empty.Image, archive.Bytes()), v1.Config{Entrypoint: []string{"no-entrypoint"}}))(t)
+		r.wantDisk(Request{Reference: r.push("disk", img)}, disk)
 	}
 }
 

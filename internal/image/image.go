@@ -14,6 +14,8 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"syscall"
+	"time"
 
 	"github.com/google/go-containerregistry/pkg/authn"
 
@@ -90,7 +92,7 @@ type Store struct {
 	mu   sync.Mutex
 	busy map[string]chan struct{}
 	// unusable spares work that would end as the last did.
-	unusable sync.Map
+	unusable map[string]verdict
 }
 
 // Open clears dir of unfinished work. Only one store may use it at a time.
@@ -102,14 +104,24 @@ func Open(dir string, client *registry.Client) (*Store, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
-	s := &Store{dir: dir, client: client, mke2fs: mke2fs, busy: map[string]chan struct{}{}}
-	s.prune(func(name string) bool { return !strings.HasSuffix(name, cachedSuffix) })
-	return s, nil
+	s := &Store{dir: dir, client: client, mke2fs: mke2fs, busy: map[string]chan struct{}{}, unusable: map[string]verdict{}}
+	entries, err := os.ReadDir(dir)
+	for _, entry := range entries {
+		if !strings.HasSuffix(entry.Name(), cachedSuffix) {
+			err = errors.Join(err, os.RemoveAll(filepath.Join(dir, entry.Name())))
+		}
+	}
+	s.prune(keepUnused)
+	return s, err
 }
 
 // Make writes the files that a request names.
 func (s *Store) Make(ctx context.Context, r Request) (Config, error) {
+	s.prune(keepUnused)
 	config, err := s.make(ctx, r)
+	if errors.Is(err, syscall.ENOSPC) {
+		s.prune(keepWhenFull)
+	}
 	if err != nil {
 		return Config{}, fmt.Errorf("image %.256q: %w", Redact(r.Reference), err)
 	}
@@ -117,16 +129,16 @@ func (s *Store) Make(ctx context.Context, r Request) (Config, error) {
 }
 
 func (s *Store) make(ctx context.Context, r Request) (Config, error) {
-	digest, err := s.obtain(ctx, r)
+	name, err := s.obtain(ctx, r)
 	if err != nil {
 		return Config{}, err
 	}
-	release, err := s.hold(ctx, entryName(digest))
+	release, err := s.hold(ctx, name)
 	if err != nil {
 		return Config{}, err
 	}
 	defer release()
-	e, err := s.entry(digest)
+	e, err := s.entry(name)
 	if err != nil {
 		return Config{}, err
 	}
@@ -140,8 +152,8 @@ func (s *Store) make(ctx context.Context, r Request) (Config, error) {
 	if e.Config.Boot == Firmware {
 		return e.Config, copyDisk(ctx, r.Disk, e.path(rawDisk), r.Size)
 	}
-	formatted := e.path(fmt.Sprint(r.Size, ".ext4"))
-	if _, err := os.Stat(formatted); err != nil {
+	formatted := e.path(fmt.Sprint(r.Size, formattedSuffix))
+	if os.Chtimes(formatted, time.Time{}, time.Now()) != nil {
 		if err := s.once(formatted, func() error { return s.format(ctx, e.path(rootDir), r.Size, formatted) }); err != nil {
 			return Config{}, err
 		}
@@ -180,8 +192,8 @@ func isInit(program string) bool {
 	return filepath.Base(program) == "init" || filepath.Base(program) == "systemd"
 }
 
-// obtain returns the digest of an image that is now in the store.
-func (s *Store) obtain(ctx context.Context, r Request) (digest string, err error) {
+// obtain returns the name of an entry that is now in the store.
+func (s *Store) obtain(ctx context.Context, r Request) (name string, err error) {
 	// Those who want the same reference at once share one download.
 	release, err := s.hold(ctx, "reference "+r.Reference)
 	if err != nil {
@@ -190,16 +202,16 @@ func (s *Store) obtain(ctx context.Context, r Request) (digest string, err error
 	defer release()
 	known := s.recall(r.Owner, r.Reference)
 	switch {
-	case known.Digest != "" && (r.Pull == IfNotPresent || r.Pull == Never):
+	case known.Entry != "" && (r.Pull == IfNotPresent || r.Pull == Never):
 	case r.Pull == Never:
 		return "", errors.New("it is not on this node, and imagePullPolicy is Never")
 	case IsURL(r.Reference):
 		known, err = s.download(ctx, r)
 	default:
-		known.Digest, err = s.pull(ctx, r)
+		known.Entry, err = s.pull(ctx, r)
 	}
 	if err != nil {
 		return "", err
 	}
-	return known.Digest, s.remember(r.Owner, r.Reference, known)
+	return known.Entry, s.remember(r.Owner, r.Reference, known)
 }

@@ -17,6 +17,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
@@ -310,5 +311,42 @@ func TestWhatAFileIsSurvivesOnTheDisk(t *testing.T) {
 				t.Errorf("%s lacks %q: %s", file, want, got)
 			}
 		}
+	}
+}
+
+func TestAManifestAloneGetsNoOneAnImage(t *testing.T) {
+	r, img := newRig(t), imageOf(t, "private=1")
+	_, _, err := r.make(Request{Reference: r.push("1", img)})
+	testenv.Must(t, err)
+
+	other, layer := newRig(t), testenv.Value(img.Manifest())(t).Layers[0].Digest.String()
+	reference := other.push("1", img)
+	other.Break(func(w http.ResponseWriter, request *http.Request) bool {
+		return strings.HasSuffix(request.URL.Path, layer) && testenv.Status(http.StatusNotFound)(w, request)
+	})
+	for _, reference := range []string{reference, newSite(t, testenv.Value(img.RawManifest())(t)).URL} {
+		if _, _, err := r.make(Request{Reference: reference}); err == nil {
+			t.Errorf("%s gives the image", reference)
+		}
+	}
+}
+
+func TestAnImageCannotFillTheNode(t *testing.T) {
+	var deep []string
+	for n := range 40 {
+		deep = append(deep, fmt.Sprint(n, strings.Repeat("/a", 50), "="))
+	}
+	testenv.Refused(t, unpack(t.Context(), imageOf(t, strings.Join(deep, " ")), filepath.Join(t.TempDir(), "root"), 1<<20), "too large")
+
+	r, dir := newRig(t), testenv.SmallDisk(t, 64<<20)
+	r.store = testenv.Value(Open(dir, registry.New(registry.Options{})))(t)
+	_, _, err := r.make(Request{Reference: r.push("old", imageOf(t, "a=1"))})
+	testenv.Must(t, err)
+	for _, entry := range testenv.Value(os.ReadDir(dir))(t) {
+		testenv.Must(t, os.Chtimes(filepath.Join(dir, entry.Name()), time.Time{}, time.Now().Add(-time.Hour)))
+	}
+	_, _, err = r.make(Request{Reference: r.push("huge", imageOf(t, "a="+strings.Repeat("x", 70<<20)))})
+	if testenv.Refused(t, err, "nearly full"); errors.Is(err, ErrUnusable) || len(testenv.Value(os.ReadDir(dir))(t)) > 0 {
+		t.Errorf("%v is final, or an unused image still takes space", err)
 	}
 }

@@ -1,6 +1,7 @@
 package image
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,7 +32,7 @@ const (
 )
 
 // pull asks the registry even for an image that is converted, since only it can give permission.
-func (s *Store) pull(ctx context.Context, r Request) (digest string, err error) {
+func (s *Store) pull(ctx context.Context, r Request) (name string, err error) {
 	ref, err := s.client.Parse(r.Reference)
 	if err != nil {
 		return "", fmt.Errorf("%w: %w", ErrUnusable, err)
@@ -45,8 +46,8 @@ func (s *Store) pull(ctx context.Context, r Request) (digest string, err error) 
 		if err != nil {
 			return err
 		}
-		digest = config.Digest
-		return s.add(ctx, digest, r.Size, func(e *entry) error {
+		name = entryName(ref.Context().RegistryStr(), config.Digest)
+		return s.add(ctx, name, r.Size, func(e *entry) error {
 			e.Config = config
 			if err := unpack(ctx, img, e.path(rootDir), r.Size); err != nil {
 				return err
@@ -54,7 +55,7 @@ func (s *Store) pull(ctx context.Context, r Request) (digest string, err error) 
 			return e.classify(ctx, r.Size)
 		})
 	})
-	return digest, err
+	return name, err
 }
 
 func describe(img v1.Image) (Config, error) {
@@ -83,7 +84,9 @@ func describe(img v1.Image) (Config, error) {
 // classify finds out how an unpacked image can boot.
 func (e *entry) classify(ctx context.Context, size int64) error {
 	root := e.path(rootDir)
-	if disks := list(root, diskDir); len(disks) == 1 && len(e.Config.Entrypoint)+len(e.Config.Cmd) == 0 {
+	// Some name a command that does not exist, to quiet tools that want one.
+	runsNothing := len(e.Config.Entrypoint)+len(e.Config.Cmd) == 0 || len(list(root, ".")) == 1
+	if disks := list(root, diskDir); len(disks) == 1 && runsNothing {
 		if file, info := plainFile(root, diskDir, disks[0].Name()); info != nil {
 			e.Disk = true
 			return errors.Join(convertDisk(ctx, e.path(rootDir, file), e.path(rawDisk), size), os.RemoveAll(root))
@@ -153,7 +156,7 @@ func (s *Store) format(ctx context.Context, root string, size int64, path string
 	if err != nil && strings.Contains(said.String(), "Could not allocate") {
 		return tooLarge(size)
 	} else if err != nil {
-		return fmt.Errorf("make a disk of %d MiB: %w: %.400s", size>>20, err, said.String())
+		return cmp.Or(checkRoom(disk), fmt.Errorf("make a disk of %d MiB: %w: %.400s", size>>20, err, said.String()))
 	}
 	return durable.Rename(disk, path)
 }

@@ -3,6 +3,8 @@ package image
 import (
 	"bytes"
 	"errors"
+	"fmt"
+	"regexp"
 
 	"github.com/kdomanski/iso9660"
 
@@ -12,7 +14,10 @@ import (
 // seedLabel is how cloud-init's NoCloud source finds its disk.
 const seedLabel = "CIDATA"
 
-// WriteSeed makes a small disk of files that have short, plain names.
+// seedName is what the disk keeps as it is.
+var seedName = regexp.MustCompile(`^[a-z0-9_-]{1,28}$`)
+
+// WriteSeed makes a small disk of files.
 func WriteSeed(path string, files map[string][]byte) (err error) {
 	w, err := iso9660.NewWriter()
 	if err != nil {
@@ -20,6 +25,9 @@ func WriteSeed(path string, files map[string][]byte) (err error) {
 	}
 	defer func() { err = errors.Join(err, w.Cleanup()) }()
 	for name, content := range files {
+		if !seedName.MatchString(name) {
+			return fmt.Errorf("a file on the seed is named by up to 28 small letters, digits, '-' and '_', and not %.100q", name)
+		}
 		if err := w.AddFile(bytes.NewReader(content), name); err != nil {
 			return err
 		}

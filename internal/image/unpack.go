@@ -2,6 +2,7 @@ package image
 
 import (
 	"archive/tar"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,6 +16,8 @@ import (
 	securejoin "github.com/cyphar/filepath-securejoin"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/sparse"
 )
 
 const (
@@ -22,6 +25,7 @@ const (
 	opaqueWhiteout = ".wh..wh..opq"
 
 	maxEntries = 4_000_000
+	dirSize    = 4096
 	// Later layers may delete what earlier ones wrote, so together they may hold
 	// more than the disk does.
 	layersPerDisk = 4
@@ -40,6 +44,7 @@ type tree struct {
 	bytes, entries int64
 	// added holds what the current layer wrote, which its own whiteouts spare.
 	added map[string]bool
+	buf   []byte
 }
 
 func unpack(ctx context.Context, img v1.Image, root string, diskSize int64) error {
@@ -47,7 +52,7 @@ func unpack(ctx context.Context, img v1.Image, root string, diskSize int64) erro
 	if err != nil {
 		return err
 	}
-	t := &tree{root: root, bytes: layersPerDisk * diskSize, entries: maxEntries}
+	t := &tree{root: root, bytes: layersPerDisk * diskSize, entries: maxEntries, buf: make([]byte, sparse.MaxRun)}
 	if err := t.makeDirs(root); err != nil {
 		return err
 	}
@@ -76,15 +81,23 @@ func (t *tree) apply(ctx context.Context, archive io.Reader) error {
 		} else if err != nil {
 			return err
 		}
-		if t.entries--; t.entries < 0 || header.Size > t.bytes {
-			return fmt.Errorf("%w: it holds over %d files, or is too large for the disk; raise ephemeral-storage", ErrUnusable, maxEntries)
+		if err := t.charge(header.Size); err != nil {
+			return err
 		}
-		t.bytes -= max(header.Size, 0)
 		if err := t.applyEntry(header, entries); err != nil {
 			return fmt.Errorf("%.200q: %w", header.Name, err)
 		}
 	}
 	return ctx.Err()
+}
+
+// charge counts one entry of the given size.
+func (t *tree) charge(size int64) error {
+	if t.entries--; t.entries < 0 || size > t.bytes {
+		return fmt.Errorf("%w: it holds over %d files, or is too large for the disk; raise ephemeral-storage", ErrUnusable, maxEntries)
+	}
+	t.bytes -= max(size, 0)
+	return checkRoom(t.root)
 }
 
 // resolve follows links as the guest would, except in the last element.
@@ -149,7 +162,7 @@ func (t *tree) makeDirs(dir string) error {
 	if _, err := os.Lstat(dir); !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
-	if err := t.makeDirs(filepath.Dir(dir)); err != nil {
+	if err := cmp.Or(t.charge(dirSize), t.makeDirs(filepath.Dir(dir))); err != nil {
 		return err
 	}
 	return errors.Join(os.Mkdir(dir, 0o755), os.Chmod(dir, 0o755))
@@ -174,8 +187,7 @@ func (t *tree) create(target string, header *tar.Header, content io.Reader) (cre
 		if err != nil {
 			return false, err
 		}
-		_, err = io.Copy(f, content)
-		return true, errors.Join(err, f.Close())
+		return true, errors.Join(fill(f, content, t.buf, header.Size), f.Close())
 	case tar.TypeFifo:
 		return node(unix.S_IFIFO)
 	case tar.TypeChar:

@@ -1,7 +1,6 @@
 package image
 
 import (
-	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -59,7 +58,7 @@ func (s *Store) download(ctx context.Context, r Request) (origin, error) {
 	}
 	defer response.Body.Close()
 	switch {
-	case known.Digest != "" && (response.StatusCode == http.StatusNotModified || response.StatusCode == http.StatusOK && pinned):
+	case known.Entry != "" && (response.StatusCode == http.StatusNotModified || response.StatusCode == http.StatusOK && pinned):
 		return known, s.remember(everyone, r.Reference, known)
 	case response.StatusCode != http.StatusOK:
 		return origin{}, fmt.Errorf("the server answers %d %s", response.StatusCode, http.StatusText(response.StatusCode))
@@ -73,12 +72,15 @@ func (s *Store) download(ctx context.Context, r Request) (origin, error) {
 		}
 		defer os.RemoveAll(work)
 		file := filepath.Join(work, "disk")
-		if known.Digest, err = receive(file, response, r.Size); err != nil {
+		digest, err := receive(file, response, r.Size)
+		if err != nil {
 			return err
-		} else if pinned && known.Digest != "sha256:"+sum {
-			return fmt.Errorf("%w: its content has the checksum %s", ErrUnusable, known.Digest)
+		} else if pinned && digest != "sha256:"+sum {
+			return fmt.Errorf("%w: its content has the checksum %s", ErrUnusable, digest)
 		}
-		return s.add(ctx, known.Digest, r.Size, func(e *entry) error {
+		known.Entry = entryName("URL", digest)
+		return s.add(ctx, known.Entry, r.Size, func(e *entry) error {
+			e.Config.Digest = digest
 			e.Disk = true
 			return convertDisk(ctx, file, e.path(rawDisk), r.Size)
 		})
@@ -104,23 +106,10 @@ func receive(path string, response *http.Response, size int64) (digest string, e
 	}
 	sum := sha256.New()
 	err = sparse.Create(path, 0, func(out *os.File) error {
-		body, buf := io.TeeReader(response.Body, sum), make([]byte, sparse.MaxRun)
-		for at := int64(0); at <= most; {
-			// Unlike io.ReadFull, this tells a short last chunk from a broken connection.
-			n, ended := 0, error(nil)
-			for n < len(buf) && ended == nil {
-				var more int
-				more, ended = body.Read(buf[n:])
-				n += more
-			}
-			err := sparse.Write(out, at, buf[:n])
-			if at += int64(n); err == nil && errors.Is(ended, io.EOF) {
-				return out.Truncate(at)
-			} else if err := cmp.Or(err, ended); err != nil {
-				return err
-			}
-		}
-		return tooLarge(size)
+		return fill(out, io.TeeReader(response.Body, sum), make([]byte, sparse.MaxRun), most)
 	})
+	if errors.Is(err, errTooLong) {
+		err = tooLarge(size)
+	}
 	return fmt.Sprintf("sha256:%x", sum.Sum(nil)), err
 }

@@ -84,7 +84,7 @@ func (w *worker) prepare(ctx context.Context, in Intent) error {
 	if err != nil || !machine.Config.System() {
 		return because(lifecycle.MissingConfig, err)
 	}
-	return image.WriteSeed(seed, supplies.seed(machine))
+	return because(lifecycle.MissingConfig, image.WriteSeed(seed, supplies.seed(machine)))
 }
 
 // seed has what the pod mounts at SeedPath, and defaults for the rest.

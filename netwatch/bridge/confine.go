@@ -72,7 +72,7 @@ const (
 	arpForIPv4 = "\x00\x01\x08\x00\x06\x04"
 
 	ipFragmentAt, ipProtocolAt, ipFromAt, ipToAt, ipEnd = payloadAt + 6, payloadAt + 9, payloadAt + 12, payloadAt + 16, payloadAt + 20
-	fragmentOffset                                      = 0x1fff
+	moreFragments, fragmentOffset                       = 0x2000, 0x1fff
 
 	udpFromAt, udpToAt, udpEnd = payloadAt, payloadAt + 2, payloadAt + 8
 	dhcpCardAt, dhcpCardEnd    = udpEnd + 28, udpEnd + 34
@@ -80,8 +80,10 @@ const (
 )
 
 func maySend(mac net.HardwareAddr, address netip.Addr) program {
-	// A client that has lost its lease has no address, or asks everyone from the old one.
-	request := all(ownLease(mac), when(has(ipFromAt, net.IPv4zero.To4()), pass), when(has(ipToAt, net.IPv4bcast.To4()), pass))
+	// A request is whole, since a later fragment could name any card. A client that has
+	// lost its lease has no address, or asks everyone from the old one.
+	whole := all(program{bpf.LoadAbsolute{Off: ipFragmentAt, Size: 2}, bpf.JumpIf{Cond: bpf.JumpBitsNotSet, Val: moreFragments, SkipTrue: 1}}, drop)
+	request := all(whole, ownLease(mac), when(has(ipFromAt, net.IPv4zero.To4()), pass), when(has(ipToAt, net.IPv4bcast.To4()), pass))
 	return all(
 		atLeast(ipEnd), need(has(fromAt, mac)),
 		need(test{{bpf.LoadExtension{Num: bpf.ExtVLANTagPresent}, 0}}),
@@ -96,10 +98,10 @@ func maySend(mac net.HardwareAddr, address netip.Addr) program {
 
 func mayHear(mac net.HardwareAddr) program {
 	return all(
+		when(is(typeAt, 2, unix.ETH_P_IP), all(atLeast(ipEnd), ifUDP(all(when(port(udpToAt, serverPort), drop), when(port(udpToAt, clientPort), ownLease(mac)))))),
 		when(has(toAt, mac), pass),
 		// A bridge floods what is meant for a card that it has not heard from.
 		program{bpf.LoadAbsolute{Off: toAt, Size: 1}, bpf.JumpIf{Cond: bpf.JumpBitsSet, Val: 1, SkipTrue: 1}}, drop,
-		when(is(typeAt, 2, unix.ETH_P_IP), ifUDP(all(when(port(udpToAt, serverPort), drop), when(port(udpToAt, clientPort), ownLease(mac))))),
 		pass)
 }
 

@@ -76,6 +76,7 @@ func TestAGuestNeitherImpersonatesNorOverhearsANeighbour(t *testing.T) {
 	web, ask, serve := [2]uint16{4000, 80}, [2]uint16{clientPort, serverPort}, [2]uint16{serverPort, clientPort}
 	options := func(header []byte) []byte { header[0]++; return append(header, 1, 1, 1, 1) }
 	laterFragment := func(header []byte) []byte { header[7] = 9; return header }
+	firstFragment := func(header []byte) []byte { header[6] = 0x20; return header }
 	forgedSender := claim(t, other, mine.String())
 	copy(forgedSender[fromAt:], me)
 	for name, c := range map[string]struct {
@@ -97,6 +98,7 @@ func TestAGuestNeitherImpersonatesNorOverhearsANeighbour(t *testing.T) {
 		"ARP for another MAC":            {forgedSender, false},
 		"ARP cut short":                  {claim(t, me, theirs.String())[:ipEnd], false},
 		"a request for another card":     {ip(everyone, me, datagram(none, all, ask, other)), false},
+		"a request in fragments":         {ip(everyone, me, datagram(none, all, ask, me, firstFragment)), false},
 		"a request cut short":            {ip(everyone, me, datagram(none, all, ask, other))[:ipEnd+40], false},
 		"an offer":                       {ip(everyone, me, datagram(mine, all, serve, other)), false},
 		"an offer from another port":     {ip(other, me, datagram(mine, theirs, [2]uint16{4000, clientPort}, other)), false},
@@ -121,6 +123,7 @@ func TestAGuestNeitherImpersonatesNorOverhearsANeighbour(t *testing.T) {
 		"its own offer":         {ip(everyone, gatewayMAC, datagram(b.gateway, all, serve, me)), true},
 		"a neighbour's traffic": {ip(other, gatewayMAC, datagram(b.gateway, theirs, web, me)), false},
 		"a neighbour's request": {ip(everyone, other, datagram(none, all, ask, other)), false},
+		"a request sent to it":  {ip(me, other, datagram(b.gateway, all, ask, other)), false},
 		"a neighbour's offer":   {ip(everyone, gatewayMAC, datagram(b.gateway, all, serve, other)), false},
 	} {
 		send := func(wire []byte) error {

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"net"
 	"net/netip"
+	"strings"
 	"sync"
 	"time"
 
@@ -174,8 +175,14 @@ func (s *Server) network(advice Advice) []dhcpv4.Modifier {
 	if len(servers) > 0 {
 		content = append(content, dhcpv4.WithDNS(servers...))
 	}
-	if len(advice.Search) > 0 {
-		content = append(content, dhcpv4.WithDomainSearchList(advice.Search...))
+	var search []string
+	for _, domain := range advice.Search {
+		if domain = strings.TrimSuffix(domain, "."); domain != "" {
+			search = append(search, domain)
+		}
+	}
+	if len(search) > 0 {
+		content = append(content, dhcpv4.WithDomainSearchList(search...))
 	}
 	if advice.Hostname != "" {
 		content = append(content, dhcpv4.WithOption(dhcpv4.OptHostName(advice.Hostname)))

@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"slices"
 	"strings"
@@ -28,8 +29,12 @@ const (
 	maxAnswers   = 4096
 
 	maxToken = 16 << 10
-	// reviewsPerSecond keeps strangers from spending the node's share of the API server.
-	reviewsPerSecond = 10
+	// These keep strangers from spending the node's share of the API server, and one of
+	// them from spending everyone's.
+	reviewsPerSecond, reviewsPerSource = 20, 2
+	reviewBurst                        = 50
+	// refetch is how soon the client authorities are asked for after a failure.
+	refetch = 5 * time.Second
 )
 
 var errStranger = errors.New("unauthorized")
@@ -40,18 +45,19 @@ type right struct{ verb, subresource, narrow string }
 // gate asks the cluster who a caller is, and what they may do.
 type gate struct {
 	*Server
-	users, leaves *cache.LRUExpireCache
-	reviews       *rate.Limiter
+	users, leaves, sources *cache.LRUExpireCache
+	reviews                *rate.Limiter
 
 	mu          sync.Mutex
 	authorities *x509.CertPool
-	fetched     time.Time
+	problem     error
+	due         time.Time
 }
 
 func newGate(s *Server) *gate {
 	return &gate{
 		Server: s, users: cache.NewLRUExpireCache(maxAnswers), leaves: cache.NewLRUExpireCache(maxAnswers),
-		reviews: rate.NewLimiter(reviewsPerSecond, 5*reviewsPerSecond),
+		sources: cache.NewLRUExpireCache(maxAnswers), reviews: rate.NewLimiter(reviewsPerSecond, 4*reviewBurst),
 	}
 }
 
@@ -90,7 +96,7 @@ func (g *gate) authenticate(ctx context.Context, r *http.Request) (user authenti
 	}
 	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
 	if token = strings.TrimSpace(token); err != nil && strings.EqualFold(scheme, "Bearer") && token != "" && len(token) <= maxToken {
-		return g.byToken(ctx, token)
+		return g.byToken(ctx, token, r.RemoteAddr)
 	}
 	return user, err
 }
@@ -117,27 +123,38 @@ func (g *gate) clientCAs(ctx context.Context) (*x509.CertPool, error) {
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.authorities != nil && time.Since(g.fetched) < userHolds {
-		return g.authorities, nil
-	} else if err := g.reviews.Wait(ctx); err != nil {
-		return nil, err
+	if time.Now().After(g.due) {
+		// Not for this caller alone, so it must not end with them.
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), refetch)
+		defer cancel()
+		published, err := g.Client.CoreV1().ConfigMaps(metav1.NamespaceSystem).Get(ctx, "extension-apiserver-authentication", metav1.GetOptions{})
+		if g.problem, g.due = err, time.Now().Add(refetch); err == nil {
+			g.authorities, g.due = x509.NewCertPool(), time.Now().Add(userHolds)
+			g.authorities.AppendCertsFromPEM([]byte(published.Data["client-ca-file"]))
+		}
 	}
-	published, err := g.Client.CoreV1().ConfigMaps(metav1.NamespaceSystem).Get(ctx, "extension-apiserver-authentication", metav1.GetOptions{})
-	if err == nil {
-		g.authorities = x509.NewCertPool()
-		g.authorities.AppendCertsFromPEM([]byte(published.Data["client-ca-file"]))
-	} else if g.authorities == nil {
-		return nil, err
+	if g.authorities == nil {
+		return nil, g.problem
 	}
-	g.fetched = time.Now()
 	return g.authorities, nil
 }
 
-func (g *gate) byToken(ctx context.Context, token string) (authenticationv1.UserInfo, error) {
+// mayReview does not wait, so that a flood leaves no queue.
+func (g *gate) mayReview(remote string) bool {
+	host, _, _ := net.SplitHostPort(remote)
+	own, has := g.sources.Get(host)
+	if !has {
+		own = rate.NewLimiter(reviewsPerSource, reviewBurst)
+	}
+	g.sources.Add(host, own, userHolds)
+	return own.(*rate.Limiter).Allow() && g.reviews.Allow()
+}
+
+func (g *gate) byToken(ctx context.Context, token, remote string) (authenticationv1.UserInfo, error) {
 	status, err := remembered(g.users, token, func() (authenticationv1.TokenReviewStatus, time.Duration, error) {
 		review := &authenticationv1.TokenReview{Spec: authenticationv1.TokenReviewSpec{Token: token}}
-		err := g.reviews.Wait(ctx)
-		if err == nil {
+		err := errors.New("too many new tokens")
+		if g.mayReview(remote) {
 			review, err = g.Client.AuthenticationV1().TokenReviews().Create(ctx, review, metav1.CreateOptions{})
 		}
 		if err != nil {

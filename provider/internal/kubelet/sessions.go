@@ -57,18 +57,20 @@ func (s *Server) attach(ctx context.Context, namespace, name, container string, 
 func sessionOf(ctx context.Context, streams api.AttachIO) guest.Session {
 	sizes := make(chan guest.TerminalSize)
 	go func() {
-		for {
+		for ctx.Err() == nil {
 			var size api.TermSize
 			select {
 			case size = <-streams.Resize():
 			case <-ctx.Done():
 			}
 			// The library sends empty sizes without end once the caller's have stopped.
+			to, skip := sizes, (<-chan time.Time)(nil)
 			if size == (api.TermSize{}) {
-				return
+				to, skip = nil, time.After(sizeWait/4)
 			}
 			select {
-			case sizes <- guest.TerminalSize{Rows: size.Height, Columns: size.Width}:
+			case to <- guest.TerminalSize{Rows: size.Height, Columns: size.Width}:
+			case <-skip:
 			case <-ctx.Done():
 			}
 		}

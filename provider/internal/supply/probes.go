@@ -62,6 +62,10 @@ func checkOf(from corev1.ProbeHandler, c *corev1.Container) (check probe.Check, 
 	switch {
 	case from.Exec != nil:
 		return probe.Check{Args: from.Exec.Command}, nil
+	case from.HTTPGet != nil && *cmp.Or(from.HTTPGet.Protocol, new(corev1.HTTPProtocolHTTP1)) != corev1.HTTPProtocolHTTP1:
+		return check, errors.New("remove its protocol, since the node probes by HTTP/1.1")
+	case from.GRPC != nil && *cmp.Or(from.GRPC.Mode, new(corev1.GRPCProbeModePlaintext)) != corev1.GRPCProbeModePlaintext:
+		return check, errors.New("remove its mode, since the node probes gRPC without TLS")
 	case from.HTTPGet != nil:
 		get := from.HTTPGet
 		host, port = get.Host, get.Port

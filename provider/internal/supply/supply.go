@@ -6,7 +6,6 @@
 package supply
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -124,19 +123,22 @@ func (s *Source) Supply(ctx context.Context, id machine.Pod, address netip.Addr)
 
 	supplies := machine.Supplies{Changed: g.changed}
 	supplies.Stamp.Pod, supplies.Hosts, supplies.Resolver = id.UID, s.DNS.hosts(g.pod, address), s.DNS.For(g.pod).String()
+	vars, envErr := g.environment()
+	if envErr == nil {
+		supplies.Command, supplies.Args = vars.expandAll(g.container.Command), vars.expandAll(g.container.Args)
+		envErr = vars.check()
+	}
+	if envErr != nil {
+		vars = nil
+	}
 	var mountErr error
-	supplies.Mounts, mountErr = g.mounts()
+	supplies.Mounts, mountErr = g.mounts(vars)
 	for _, t := range g.tokens {
 		if supplies.Stamp.Expires.IsZero() || t.expires.Before(supplies.Stamp.Expires) {
 			supplies.Stamp.Expires = t.expires
 		}
 	}
 	workload, workloadErr := Workload(g.pod, s.DNS, address)
-	vars, envErr := g.environment()
-	if envErr == nil {
-		supplies.Command, supplies.Args, envErr = vars.expandAll(g.container.Command), vars.expandAll(g.container.Args), g.expandSubPaths(vars, supplies.Mounts)
-		envErr = cmp.Or(envErr, vars.check())
-	}
 	if err := errors.Join(mountErr, workloadErr, envErr); err != nil {
 		return supplies, err
 	}

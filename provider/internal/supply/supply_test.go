@@ -74,7 +74,7 @@ func TestAFailureIsNotAbsenceAndShowsNoSecret(t *testing.T) {
 	client := fake.NewClientset(&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: "team", Name: "m"}, Data: map[string]string{"zero": "hunter2\x00", "big": strings.Repeat("x", 1<<20-99)}})
 	client.PrependReactor("list", "secrets", func(faking.Action) (bool, runtime.Object, error) { return true, nil, errors.New("forbidden") })
 	for says, spec := range map[string]string{
-		`the Secret "s": forbidden`: `containers: [{envFrom: [{secretRef: {name: s, optional: true}}]}]`,
+		`the Secret "s": forbidden`: `{containers: [{envFrom: [{secretRef: {name: s, optional: true}}], volumeMounts: [{name: v, mountPath: /v, subPathExpr: "$(A)"}]}], volumes: [{name: v, emptyDir: {}}]}`,
 		`has no key "absent"`:       `containers: [{env: [{name: A, valueFrom: {configMapKeyRef: {name: m, key: absent}}}]}]`,
 		`"A" has a zero byte`:       `containers: [{env: [{name: A, valueFrom: {configMapKeyRef: {name: m, key: zero}}}]}]`,
 		"larger than 1 MiB":         `containers: [{env: [{name: A, valueFrom: {configMapKeyRef: {name: m, key: big}}}], args: ["$(A)"]}]`,
@@ -83,8 +83,8 @@ func TestAFailureIsNotAbsenceAndShowsNoSecret(t *testing.T) {
 			`{name: v, mountPath: /1}, {name: v, mountPath: /2}, {name: v, mountPath: /3}, {name: v, mountPath: /4}, {name: v, mountPath: /5}]}]}`,
 	} {
 		supplies, err := supplier(t, client, spec)()
-		if testenv.Refused(t, err, says); supplies.Workload != nil || strings.Contains(err.Error(), "hunter2") {
-			t.Errorf("%v comes with a command to run, or shows a value", err)
+		if testenv.Refused(t, err, says); supplies.Workload != nil || len(supplies.Mounts) == 1 || strings.Contains(err.Error(), "hunter2") {
+			t.Errorf("%v comes with a command to run or a mount of a whole volume, or shows a value", err)
 		}
 	}
 }

@@ -23,8 +23,8 @@ const (
 	defaultMode = 0o644
 )
 
-// mounts leaves out those whose files cannot be had.
-func (g gathering) mounts() (mounts []guest.Mount, problems error) {
+// mounts leaves out those whose files or whose subPath cannot be had. Variables may be nil.
+func (g gathering) mounts(v *variables) (mounts []guest.Mount, problems error) {
 	room := maxFiles
 	for _, at := range g.container.VolumeMounts {
 		n := slices.IndexFunc(g.pod.Spec.Volumes, func(v corev1.Volume) bool { return v.Name == at.Name })
@@ -32,6 +32,15 @@ func (g gathering) mounts() (mounts []guest.Mount, problems error) {
 			continue // The API server refuses that.
 		}
 		mount := guest.Mount{Path: path.Clean("/" + at.MountPath), Volume: at.Name, SubPath: at.SubPath, ReadOnly: at.ReadOnly, Medium: guest.OfFiles}
+		if at.SubPathExpr != "" {
+			if v == nil {
+				continue
+			}
+			if mount.SubPath = v.expand(at.SubPathExpr); !filepath.IsLocal(mount.SubPath) || variableReference.MatchString(mount.SubPath) {
+				problems = errors.Join(problems, fmt.Errorf("the subPathExpr %.253q names a variable that is not set, or leads out of its volume", at.SubPathExpr))
+				continue
+			}
+		}
 		if s := g.pod.Spec.SecurityContext; s != nil && s.FSGroup != nil {
 			mount.Group = uint32(*s.FSGroup)
 		}
@@ -59,33 +68,20 @@ func (g gathering) mounts() (mounts []guest.Mount, problems error) {
 	return mounts, problems
 }
 
-func (g gathering) expandSubPaths(v *variables, mounts []guest.Mount) error {
-	for _, at := range g.container.VolumeMounts {
-		n := slices.IndexFunc(mounts, func(m guest.Mount) bool { return m.Path == path.Clean("/"+at.MountPath) })
-		if at.SubPathExpr == "" || n < 0 {
-			continue
-		}
-		if mounts[n].SubPath = v.expand(at.SubPathExpr); !filepath.IsLocal(mounts[n].SubPath) || variableReference.MatchString(mounts[n].SubPath) {
-			return fmt.Errorf("the subPathExpr %.253q names a variable that is not set, or leads out of its volume", at.SubPathExpr)
-		}
-	}
-	return nil
-}
-
 // Projection returns any volume of files as a projected one, and nil for every other.
 func Projection(v corev1.Volume) *corev1.ProjectedVolumeSource {
-	one := func(mode *int32, source corev1.VolumeProjection) *corev1.ProjectedVolumeSource {
-		return &corev1.ProjectedVolumeSource{DefaultMode: mode, Sources: []corev1.VolumeProjection{source}}
+	one := func(mode *int32, user *int64, source corev1.VolumeProjection) *corev1.ProjectedVolumeSource {
+		return &corev1.ProjectedVolumeSource{DefaultMode: mode, DefaultUser: user, Sources: []corev1.VolumeProjection{source}}
 	}
 	switch {
 	case v.ConfigMap != nil:
 		from := v.ConfigMap
-		return one(from.DefaultMode, corev1.VolumeProjection{ConfigMap: &corev1.ConfigMapProjection{LocalObjectReference: from.LocalObjectReference, Items: from.Items, Optional: from.Optional}})
+		return one(from.DefaultMode, from.DefaultUser, corev1.VolumeProjection{ConfigMap: &corev1.ConfigMapProjection{LocalObjectReference: from.LocalObjectReference, Items: from.Items, Optional: from.Optional}})
 	case v.Secret != nil:
 		from := v.Secret
-		return one(from.DefaultMode, corev1.VolumeProjection{Secret: &corev1.SecretProjection{LocalObjectReference: corev1.LocalObjectReference{Name: from.SecretName}, Items: from.Items, Optional: from.Optional}})
+		return one(from.DefaultMode, from.DefaultUser, corev1.VolumeProjection{Secret: &corev1.SecretProjection{LocalObjectReference: corev1.LocalObjectReference{Name: from.SecretName}, Items: from.Items, Optional: from.Optional}})
 	case v.DownwardAPI != nil:
-		return one(v.DownwardAPI.DefaultMode, corev1.VolumeProjection{DownwardAPI: &corev1.DownwardAPIProjection{Items: v.DownwardAPI.Items}})
+		return one(v.DownwardAPI.DefaultMode, v.DownwardAPI.DefaultUser, corev1.VolumeProjection{DownwardAPI: &corev1.DownwardAPIProjection{Items: v.DownwardAPI.Items}})
 	default:
 		return v.Projected
 	}
@@ -96,9 +92,9 @@ func (g gathering) files(volume *corev1.ProjectedVolumeSource, shared bool) ([]g
 		return nil, errors.New("its kind is not supported")
 	}
 	byPath := map[string]guest.File{}
-	add := func(name string, mode *int32, content []byte) {
+	add := func(name string, mode *int32, user *int64, content []byte) {
 		file := guest.File{Path: path.Clean(name), Mode: uint32(*cmp.Or(mode, volume.DefaultMode, new(int32(defaultMode)))) & 0o777, Content: content}
-		if shared {
+		if file.Owner = uint32(*cmp.Or(user, volume.DefaultUser, new(int64))); shared {
 			file.Mode |= 0o440
 		}
 		byPath[file.Path] = file
@@ -111,14 +107,14 @@ func (g gathering) files(volume *corev1.ProjectedVolumeSource, shared bool) ([]g
 		all := found.files()
 		for _, item := range items {
 			if content, has := all[item.Key]; has {
-				add(item.Path, item.Mode, content)
+				add(item.Path, item.Mode, item.User, content)
 			} else if !isSet(optional) {
 				return fmt.Errorf("%s has no key %.253q", reference{kind: of, name: name}, item.Key)
 			}
 		}
 		for key, content := range all {
 			if len(items) == 0 {
-				add(key, nil, content)
+				add(key, nil, nil, content)
 			}
 		}
 		return nil
@@ -135,18 +131,14 @@ func (g gathering) files(volume *corev1.ProjectedVolumeSource, shared bool) ([]g
 		case source.DownwardAPI != nil:
 			for _, item := range source.DownwardAPI.Items {
 				value, failed := g.downward(item.FieldRef, item.ResourceFieldRef)
-				add(item.Path, item.Mode, []byte(value))
+				add(item.Path, item.Mode, item.User, []byte(value))
 				err = errors.Join(err, failed)
 			}
 		case source.ServiceAccountToken != nil:
 			var text string
 			text, err = g.token(source.ServiceAccountToken)
-			add(source.ServiceAccountToken.Path, nil, []byte(text))
 			// The command's user can read it under any mode.
-			if file, uid := byPath[path.Clean(source.ServiceAccountToken.Path)], security(g.pod).RunAsUser; uid != nil {
-				file.Owner = uint32(*uid)
-				byPath[file.Path] = file
-			}
+			add(source.ServiceAccountToken.Path, nil, cmp.Or(source.ServiceAccountToken.User, volume.DefaultUser, security(g.pod).RunAsUser), []byte(text))
 		}
 		problems = errors.Join(problems, err)
 	}
