@@ -98,6 +98,7 @@ func (p *Provider) departed(pod *corev1.Pod, seen bool) {
 	p.handing.Lock()
 	defer p.handing.Unlock()
 	p.machines.Set(p.translator.intent(pod, want))
+	p.ended.Delete(string(pod.UID))
 	p.supplies.Forget(string(pod.UID))
 }
 

@@ -83,6 +83,8 @@ type Provider struct {
 
 	// handing keeps an older version of a pod from being handed over after a newer one.
 	handing sync.Mutex
+	// ended has the last status of deleted pods that are still there, by UID.
+	ended   sync.Map
 	synced  atomic.Bool
 	contact atomic.Pointer[error]
 }
@@ -130,7 +132,7 @@ func (p *Provider) Run(ctx context.Context) error {
 	// By default, a pod that hibernates a few times would get one event in five minutes.
 	events := record.NewBroadcaster(record.WithCorrelatorOptions(record.CorrelatorOptions{BurstSize: 200, QPS: 0.2}))
 	events.StartRecordingToSink(&coreclient.EventSinkImpl{Interface: p.client.CoreV1().Events("")})
-	p.observer = observer{p.stale, events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "torpor", Host: p.node.Name})}
+	p.observer = observer{p, p.stale, events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "torpor", Host: p.node.Name})}
 
 	p.supplies = supply.New(ctx, supply.Config{Client: p.client, Host: p.node.Address, DNS: p.translator.dns, Pod: p.current, Size: func(pod *corev1.Pod) machine.Size {
 		size, _ := p.translator.size(pod) // A pod without one has no VM.
@@ -173,11 +175,19 @@ func (p *Provider) Run(ctx context.Context) error {
 
 // observer passes on what machines have to say.
 type observer struct {
+	provider *Provider
 	stale    workqueue.TypedInterface[cache.ObjectName]
 	recorder record.EventRecorder
 }
 
 func (o observer) Changed(pod machine.Pod) { o.stale.Add(cache.NewObjectName(pod.Namespace, pod.Name)) }
+
+func (o observer) Ended(pod machine.Pod, last machine.Status) {
+	// Stored first, so that a pod which goes meanwhile leaves nothing.
+	if o.provider.ended.Store(pod.UID, last); o.provider.current(pod) == nil {
+		o.provider.ended.Delete(pod.UID)
+	}
+}
 
 func (o observer) Event(pod machine.Pod, event machine.Event) {
 	kind := corev1.EventTypeNormal

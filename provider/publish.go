@@ -88,6 +88,10 @@ func (p *Provider) remove(ctx context.Context, pod *corev1.Pod) error {
 	if len(pod.Finalizers) > 0 && !hasEnded(pod) {
 		final := machine.Status{Generation: generationOf(pod), Ended: time.Now()}
 		final.Report = lifecycle.Report{Finished: true, ExitCode: machine.Killed, Reason: "Deleted"}
+		if last, has := p.ended.Load(string(pod.UID)); has && !last.(machine.Status).Last.Ended.IsZero() {
+			final = last.(machine.Status)
+			final.Report = lifecycle.Report{Finished: true, ExitCode: final.LastCode, Reason: "Deleted"}
+		}
 		if err := p.write(ctx, pod, final); err != nil {
 			return err
 		}

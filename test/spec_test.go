@@ -107,8 +107,10 @@ volumeMounts:
 	// A successor continues the VM. By the time that it is Ready, the files are its own.
 	g.hibernate()
 	g.remove()
-	r.output("patch", "secret", "keys", "--patch", `{"stringData": {"password": "rotated"}}`)
+	r.output("delete", "secret", "keys")
 	g = r.create("furnished", "node-2", spec...)
+	g.await("creating", `the Secret "keys" does not exist`)
+	r.output("create", "secret", "generic", "keys", "--from-literal=password=rotated")
 	g.await("ready", "")
 	g.wantOwnToken(tokenFile)
 	g.wantSh("cat /etc/app/keys/deep/password /fast/small; grep -c "+g.pod.Status.PodIP+" /etc/hosts", "rotatedheld\n1")
@@ -187,22 +189,28 @@ func TestADeletedCommandIsAskedToEndAndThenMadeTo(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
 	polite := r.create("polite", "node-1", r.with("terminationGracePeriodSeconds: 3600"),
-		script(`trap 'cat /hooks; echo leaving; exit 0' TERM; httpd -v -f -h /tmp 2>>/hooks & wait`), r.withContainer(`
+		script(`trap 'cat /hooks; echo leaving; exit 9' TERM; httpd -v -f -h /tmp 2>>/hooks & wait`), r.withContainer(`
 lifecycle:
   postStart: {exec: {command: [sh, -c, "echo started >>/hooks"]}}
   preStop: {httpGet: {path: /goodbye, port: 80}}`))
 	deaf := r.create("deaf", "node-1", r.with("terminationGracePeriodSeconds: 5"), script(`trap 'echo no' TERM; echo here; while :; do sleep 9999 & wait; done`))
 
 	polite.await("ready", "")
-	polite.sh("echo noted >/proc/$(pidof httpd)/fd/1")
+	polite.sh("echo noted >/proc/1/fd/1")
 	log := r.begin("logs", "--follow", "polite")
 	log.expect("noted")
-	polite.remove()
+	r.output("patch", "pod", "polite", "--type=merge", "--patch", `{"metadata":{"finalizers":["example.com/hold"]}}`)
+	r.output("delete", "pod", "polite", "--wait=false")
 	log.expect(`(?s)started\n.*response:404\nleaving\n`)
+	polite.until("failed", func() bool { return polite.pod.Status.Phase == corev1.PodFailed })
+	r.output("patch", "pod", "polite", "--type=merge", "--patch", `{"metadata":{"finalizers":null}}`)
+	testenv.Must(t, same("the exit code", polite.container().State.Terminated.ExitCode, 9))
 
 	deaf.await("ready", "")
 	log = r.begin("logs", "--follow", "deaf")
 	log.expect("here")
+	deaf.sh("kill 1")
+	log.expect("no\n")
 	deaf.remove()
 	log.expect("no\n")
 }
@@ -211,7 +219,7 @@ func TestAnInteractiveRunGetsItsInputAndEnds(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
 	g := r.create("once", "node-2", r.with("restartPolicy: Never"), r.withContainer("{command: [tr, a-z, A-Z], stdin: true, stdinOnce: true}"))
-	shell := r.create("shell", "node-2", r.with("restartPolicy: Never"), r.withContainer("{command: [sh], stdin: true, tty: true}"))
+	shell := r.create("shell", "node-2", r.with("restartPolicy: Never"), r.withContainer("{command: [sh], stdin: true, stdinOnce: true, tty: true}"))
 	g.await("ready", "")
 	if got := r.kubectl("shout\n", "attach", "-i", "once"); !strings.HasSuffix(got.stdout, "SHOUT\n") {
 		t.Errorf("%+v", got)
@@ -221,7 +229,13 @@ func TestAnInteractiveRunGetsItsInputAndEnds(t *testing.T) {
 	shell.await("ready", "")
 	s := r.begin("attach", "shell", "-it")
 	s.insist("stty size", "24 80")
-	s.send("exit 5\n")
+	s.insist("code=5; echo set$code", "set5")
+	shell.hibernate()
+	shell.wake()
+	shell.await("ready", "")
+	s = r.begin("attach", "shell", "-it")
+	s.insist("echo kept$code", "kept5")
+	s.send("exit $code\n")
 	shell.await("failed", "exit code 5")
 	s.exitCode()
 }

@@ -5,7 +5,7 @@ package main
 
 import (
 	"errors"
-	"fmt"
+	"log"
 	"os"
 
 	"github.com/torpor/torpor/internal/guest/agent"
@@ -22,6 +22,6 @@ func main() {
 		err = agent.Serve()
 	}
 	// When init exits, the kernel panics and the node sees the VM end.
-	fmt.Fprintln(os.Stderr, "torpor-guest:", err)
-	os.Exit(1)
+	log.SetFlags(0)
+	log.Fatalln("torpor-guest:", err)
 }

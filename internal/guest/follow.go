@@ -23,12 +23,16 @@ var (
 // A guest is not trusted, so it gets only so much of the node's attention, beyond
 // what the node's own calls ask for.
 const (
-	bytesPerSecond    = 64 << 10
-	statusesPerSecond = 2
-	statusBurst       = 50
+	bytesPerSecond = 64 << 10
+	// Each status may cost the node a write to its disk and one to the API server.
+	statusEvery = 3 * time.Second
+	statusBurst = 50
 	// Patience is how long it may take to answer a call, or to read what it is sent.
 	Patience = 30 * time.Second
 )
+
+// eagerAsks bounds the requests that a guest can prompt. It covers a boot of many minutes.
+const eagerAsks = 1000
 
 // staleAfter is the error that an agent leaves in its clock anyway.
 const staleAfter = time.Second
@@ -40,12 +44,14 @@ type Dialer func(context.Context) (net.Conn, error)
 type Link struct {
 	// calls is set while an agent that takes them has its setup.
 	calls atomic.Pointer[Mux]
+	pace  *rate.Limiter
 }
 
 // Follow sends setup to the agent, with the time and fresh entropy, and then
 // reports each status until ctx ends. It waits for the agent without limit and
 // reconnects as needed. Report must not wait for a call.
 func (l *Link) Follow(ctx context.Context, dial Dialer, setup Setup, report func(Status)) {
+	l.pace = rate.NewLimiter(rate.Every(statusEvery), statusBurst)
 	for n := 0; ; n++ {
 		if conn, err := dial(ctx); err == nil {
 			l.converse(ctx, impatient{conn}, setup, report)
@@ -76,7 +82,7 @@ func (l *Link) converse(ctx context.Context, conn net.Conn, setup Setup, report 
 	defer cancel()
 	context.AfterFunc(ctx, func() { _ = conn.Close() })
 
-	statuses, mux := make(chan Status), NewMux(ctx, conn, nil)
+	statuses, mux := make(chan Status, 1), NewMux(ctx, conn, nil)
 	reader.Go(func() {
 		defer cancel()
 		readStatuses(ctx, conn, mux, statuses)
@@ -106,6 +112,9 @@ func (l *Link) converse(ctx context.Context, conn net.Conn, setup Setup, report 
 		if status.Seq == seq {
 			report(status)
 		}
+		if l.pace.Wait(ctx) != nil {
+			return
+		}
 		select {
 		case status = <-statuses:
 		case <-ctx.Done():
@@ -129,7 +138,7 @@ func ask(ctx context.Context, conn net.Conn, statuses <-chan Status, request Req
 				if status.Seq == request.Seq {
 					return status, true
 				}
-				if status.Seq == 0 { // The agent has just started to listen.
+				if status.Seq == 0 && n < eagerAsks { // The agent has just started to listen.
 					again = nil
 				}
 			case <-again:
@@ -141,17 +150,18 @@ func ask(ctx context.Context, conn net.Conn, statuses <-chan Status, request Req
 	}
 }
 
-func readStatuses(ctx context.Context, conn net.Conn, mux *Mux, statuses chan<- Status) {
-	bytes, pace := rate.NewLimiter(bytesPerSecond, 2*maxFrame), rate.NewLimiter(statusesPerSecond, statusBurst)
+// readStatuses leaves only the latest in statuses.
+func readStatuses(ctx context.Context, conn net.Conn, mux *Mux, statuses chan Status) {
+	bytes := rate.NewLimiter(bytesPerSecond, 2*maxFrame)
 	for lines := bufio.NewReaderSize(conn, MaxPayload); ; {
 		status, err := Receive[Status](lines, MaxStatus, mux, func(n int) error { return bytes.WaitN(ctx, n) })
-		if err != nil || pace.Wait(ctx) != nil {
+		if err != nil {
 			return
 		}
 		select {
-		case statuses <- status:
-		case <-ctx.Done():
-			return
+		case <-statuses:
+		default:
 		}
+		statuses <- status
 	}
 }

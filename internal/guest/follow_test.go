@@ -79,7 +79,7 @@ func TestAFloodingGuestIsThrottled(t *testing.T) {
 		"one endless line":    strings.Repeat("x", 4096),
 		"frames of no stream": "#d12345678" + strings.Repeat("x", 4000) + "\n",
 		"streams of its own":  strings.Repeat("#o12345678\n", 400),
-		"statuses":            `{"seq":1}` + "\n",
+		"statuses":            `{"seq":1,"problem":"` + strings.Repeat("x", 400) + `"}` + "\n",
 	} {
 		var sent atomic.Int64
 		follow(t, Setup{}, func(conn net.Conn) {
@@ -93,6 +93,20 @@ func TestAFloodingGuestIsThrottled(t *testing.T) {
 		if perSecond := sent.Load() / int64(followed/time.Second); perSecond == 0 || perSecond > bytesPerSecond*9/8 {
 			t.Errorf("%s: %d bytes a second were read", name, perSecond)
 		}
+	}
+}
+
+func TestAGuestThatKeepsChangingIsHeardAtAPaceAndLast(t *testing.T) {
+	var heard []uint32
+	follow(t, Setup{Booted: true}, func(conn net.Conn) {
+		request, _ := Receive[Request](bufio.NewReader(conn), MaxRequest, nil, nil)
+		for n := range uint32(1000) {
+			_ = Send(conn, Status{Seq: request.Seq, Restarts: n})
+			time.Sleep(30 * time.Millisecond)
+		}
+	}, func(s Status) { heard = append(heard, s.Restarts) })
+	if len(heard) > statusBurst+12 || heard[len(heard)-1] != 999 {
+		t.Errorf("heard %d", heard)
 	}
 }
 

@@ -26,7 +26,11 @@ func (l *Link) call(ctx context.Context, call Call) (*Stream, error) {
 	if mux == nil {
 		return nil, ErrNoAgent
 	}
-	s, err := mux.open(ctx)
+	most := maxSessions
+	if call.Supply != nil || call.Stop != nil || call.Logs != nil || call.Exec != nil && call.Exec.Tied {
+		most = maxStreams
+	}
+	s, err := mux.open(ctx, most)
 	if err != nil {
 		return nil, err
 	}

@@ -101,7 +101,7 @@ func TestAHostileAgentCostsACallAndNoMore(t *testing.T) {
 		"invalid char":    func(_ net.Conn, s *Stream) { _ = s.Send(valueEnd, []byte("}")) },
 		"has ended": func(_ net.Conn, s *Stream) {
 			accept(s)
-			for range 100 * window { // Without waiting to be acknowledged.
+			for range 100 * Window { // Without waiting to be acknowledged.
 				_ = s.mux.send(s.mux.ctx, Data, s.id, []byte("x"))
 			}
 		},
@@ -114,7 +114,7 @@ func TestAHostileAgentCostsACallAndNoMore(t *testing.T) {
 			}
 		}, func(t *testing.T, link *Link) {
 			out := &slow{}
-			if _, err := link.Join(t.Context(), Call{}, Session{Stdout: out}); err == nil || !strings.Contains(err.Error(), says) || out.frames > 2*window {
+			if _, err := link.Join(t.Context(), Call{}, Session{Stdout: out}); err == nil || !strings.Contains(err.Error(), says) || out.frames > 2*Window {
 				t.Errorf("%v after %d frames, want %q", err, out.frames, says)
 			}
 			if code, err := link.Join(t.Context(), Call{Forward: 1}, Session{Stdin: strings.NewReader("")}); code != 7 {
@@ -135,12 +135,15 @@ func (s *slow) Write(p []byte) (int, error) {
 func TestAGuestHasOnlySoManyCalls(t *testing.T) {
 	linked(t, echo, func(t *testing.T, link *Link) {
 		ctx, cancel := context.WithCancel(t.Context())
-		for range maxStreams {
+		for range maxSessions {
 			go func() { _, _ = link.Join(ctx, Call{}, Session{Stdout: io.Discard}) }()
 		}
 		synctest.Wait()
 		if err := link.Tell(t.Context(), Call{}); !strings.Contains(fmt.Sprint(err), "256 sessions") {
 			t.Errorf("one more: %v", err)
+		}
+		if err := link.Tell(t.Context(), Call{Stop: &Stop{}}); err != nil {
+			t.Errorf("the node's own: %v", err)
 		}
 		cancel()
 		synctest.Wait()

@@ -14,10 +14,11 @@ import (
 const (
 	// MaxPayload is the most that one frame carries.
 	MaxPayload = 32 << 10
-	// window is how many frames of a stream may be unread. A reader acknowledges half at a time.
-	window = 16
-	// maxStreams is how many calls one guest may have under way.
-	maxStreams = 256
+	// Window is how many frames of a stream may be unread. A reader acknowledges half at a time.
+	Window = 16
+	// maxSessions is how many calls one guest may have under way, and maxStreams
+	// leaves room beyond them for the node's own.
+	maxSessions, maxStreams = 256, 272
 
 	// A frame is frameMark, and then its kind, stream and payload with no newline in them.
 	frameMark   = '#'
@@ -73,7 +74,7 @@ type Mux struct {
 
 // NewMux writes to w until ctx ends. Accept is nil on the node.
 func NewMux(ctx context.Context, w io.Writer, accept func(*Stream)) *Mux {
-	m := &Mux{ctx: ctx, outbox: make(chan []byte), accept: accept, streams: map[uint64]*Stream{}, late: 4 * window}
+	m := &Mux{ctx: ctx, outbox: make(chan []byte), accept: accept, streams: map[uint64]*Stream{}, late: 4 * Window}
 	go func() {
 		for {
 			select {
@@ -98,6 +99,9 @@ func (m *Mux) Reset() {
 }
 
 func (m *Mux) send(ctx context.Context, kind Kind, id uint64, payload []byte) error {
+	if ctx.Err() != nil {
+		return ErrClosed
+	}
 	plain := append(binary.BigEndian.AppendUint64([]byte{frameMark, byte(kind)}, id), payload...)
 	select {
 	case m.outbox <- append(bytes.ReplaceAll(bytes.ReplaceAll(plain, escape, escapedEscape), newline, escapedNewline), '\n'):
@@ -109,18 +113,18 @@ func (m *Mux) send(ctx context.Context, kind Kind, id uint64, payload []byte) er
 
 // add needs the lock.
 func (m *Mux) add(id uint64) *Stream {
-	s := &Stream{mux: m, id: id, inbox: make(chan frame, window), unread: make(chan struct{}, window)}
+	s := &Stream{mux: m, id: id, inbox: make(chan frame, Window), unread: make(chan struct{}, Window)}
 	s.ctx, s.end = context.WithCancel(m.ctx)
 	m.streams[id] = s
 	return s
 }
 
 // open returns a stream that ends with ctx at the latest.
-func (m *Mux) open(ctx context.Context) (*Stream, error) {
+func (m *Mux) open(ctx context.Context, most int) (*Stream, error) {
 	m.mu.Lock()
-	if len(m.streams) >= maxStreams {
+	if len(m.streams) >= most {
 		m.mu.Unlock()
-		return nil, fmt.Errorf("the guest has %d sessions and forwarded connections already", maxStreams)
+		return nil, fmt.Errorf("the guest has %d sessions and forwarded connections already", maxSessions)
 	}
 	s := m.add(rand.Uint64())
 	m.mu.Unlock()
@@ -149,15 +153,16 @@ func (m *Mux) deliver(line []byte) bool {
 	case s == nil:
 		m.late = max(m.late-1, 0)
 		return m.late > 0
-	case kind == acknowledged && len(s.unread) >= window/2:
-		for range window / 2 {
+	case kind == acknowledged && len(s.unread) >= Window/2:
+		for range Window / 2 {
 			<-s.unread
 		}
 		return true
-	case kind != acknowledged && kind != closing && len(s.inbox) < window:
+	case kind != acknowledged && kind != closing && len(s.inbox) < Window:
 		s.inbox <- frame{kind, plain[frameHeader:]}
 		return true
 	default:
+		s.left.Store(kind == closing)
 		s.end()
 		delete(m.streams, id)
 		return kind == closing

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"sync/atomic"
 )
 
 type frame struct {
@@ -14,10 +15,11 @@ type frame struct {
 
 // Stream is one call. One goroutine may receive from it while any number send.
 type Stream struct {
-	mux *Mux
-	id  uint64
-	ctx context.Context
-	end context.CancelFunc
+	mux  *Mux
+	id   uint64
+	ctx  context.Context
+	end  context.CancelFunc
+	left atomic.Bool
 
 	inbox    chan frame
 	received int
@@ -27,6 +29,9 @@ type Stream struct {
 
 // Context ends when either side closes the stream.
 func (s *Stream) Context() context.Context { return s.ctx }
+
+// Left reports whether the other side closed the stream, as opposed to losing its connection.
+func (s *Stream) Left() bool { return s.left.Load() }
 
 // Send waits while the other side is behind.
 func (s *Stream) Send(kind Kind, payload []byte) error {
@@ -56,7 +61,7 @@ func (s *Stream) Receive() (Kind, []byte, error) {
 		}
 		f = <-s.inbox
 	}
-	if s.received++; s.received%(window/2) == 0 {
+	if s.received++; s.received%(Window/2) == 0 {
 		_ = s.mux.send(s.ctx, acknowledged, s.id, nil) // A stream that has ended needs none.
 	}
 	return f.kind, f.payload, nil
@@ -69,7 +74,7 @@ func (s *Stream) Close() {
 	defer m.mu.Unlock()
 	if s.end(); m.streams[s.id] == s {
 		delete(m.streams, s.id)
-		m.late = min(m.late+window+4, maxStreams*window)
+		m.late = min(m.late+Window+4, maxStreams*Window)
 		go func() { _ = m.send(m.ctx, closing, s.id, nil) }()
 	}
 }

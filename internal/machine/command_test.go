@@ -15,6 +15,7 @@ import (
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/probe"
 	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/netwatch/dhcp"
 )
@@ -30,12 +31,12 @@ func TestADeletedGuestGetsItsGraceAndNoMore(t *testing.T) {
 		takes     time.Duration
 	}{
 		"it ends by itself":     {meanwhile: func(*node) {}},
-		"it ignores the signal": {deaf: true, meanwhile: func(*node) {}, takes: time.Minute},
+		"it ignores the signal": {deaf: true, meanwhile: func(*node) {}, takes: 63 * time.Second},
 		"a forced delete follows": {deaf: true, takes: 10 * time.Second, meanwhile: func(n *node) {
 			time.Sleep(10 * time.Second)
 			n.Set(pod("a", lifecycle.Delete))
 		}},
-		"the daemon restarts": {deaf: true, takes: 70 * time.Second, meanwhile: func(n *node) {
+		"the daemon restarts": {deaf: true, takes: 73 * time.Second, meanwhile: func(n *node) {
 			time.Sleep(10 * time.Second)
 			n.restart()
 			n.Set(pod("a", lifecycle.Delete, graceOf(time.Minute)))
@@ -58,6 +59,25 @@ func TestADeletedGuestGetsItsGraceAndNoMore(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestAGuestThatFailsItsProbeAndHangsIsEndedWhole(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		// The fake's agent takes no program, so each of these fails.
+		live := &probe.Probe{Check: probe.Check{Args: []string{"check"}}, InitialDelay: 10 * time.Second, Period: time.Second, Timeout: time.Second, Failures: 1, Grace: 5 * time.Second}
+		probed := func(in *machine.Intent) { in.Spec.Probes.Liveness = live }
+		boot := n.run("a", probed)
+		n.until("a", "restarted", func(s machine.Status, _ bool) bool { return s.Restarts == 1 })
+		if n.run("a", probed) != boot {
+			n.Error("a guest that restarted its command lost its memory")
+		}
+		n.host.Fail("Terminate", errors.New("it hangs"))
+		began := time.Now()
+		n.await("a", lifecycle.Creating, "ended for failing its probe")
+		if took := time.Since(began); took < 44*time.Second || took > 46*time.Second {
+			n.Errorf("it was ended after %s", took)
+		}
+	})
 }
 
 func TestNoVMBootsUntilWhatItsPodNamesExists(t *testing.T) {

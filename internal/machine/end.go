@@ -6,6 +6,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/snapshot"
 )
@@ -71,6 +72,11 @@ func (w *worker) discard(ctx context.Context, in Intent) error {
 			return because(lifecycle.Registry, err)
 		}
 	}
+	w.locked(func() {
+		if pod := w.find(in.Pod.UID); w.heard.agent.Command == guest.Exited && !r.Machine.Config.System() {
+			w.observer.Ended(pod.Pod, w.status(pod))
+		}
+	})
 	r.Stage, r.Retire = lifecycle.Discarded, r.Snapshot.ID != "" && r.Stage != lifecycle.Saved
 	w.note(r)
 	return nil

@@ -48,14 +48,17 @@ func (w *worker) probe(in Intent, now heard) {
 		const message = "the command has failed its probe, and is being stopped"
 		r.Report(probe.Verdict{Starting: failed == set.Startup, Unready: true, Problem: message})
 		w.tell(in.Pod, false, "Killing", message)
+		// The next run ends this chore. A guest that hangs has none, and is ended whole.
+		patience := failed.Grace
 		if !t.system {
-			t.askToEnd(ctx, guest.Stop{Run: now.agent.Restarts, Grace: failed.Grace})
-			return
+			patience += guest.Patience
 		}
-		w.locked(func() { w.unhealthy = true })
-		grace, cancel := context.WithTimeout(ctx, failed.Grace)
+		grace, cancel := context.WithTimeout(ctx, patience)
 		defer cancel()
-		if t.askToEnd(grace, guest.Stop{}); ctx.Err() == nil {
+		w.locked(func() { w.unhealthy = t.system })
+		t.askToEnd(grace, guest.Stop{Run: now.agent.Restarts, Grace: failed.Grace})
+		if <-grace.Done(); ctx.Err() == nil {
+			w.locked(func() { w.unhealthy = true })
 			_ = t.instance.Stop(ctx) // The worker sees how that went.
 		}
 	})
@@ -75,6 +78,9 @@ func (t *watch) execProbe(ctx context.Context, args []string) error {
 type firstBytes []byte
 
 func (f *firstBytes) Write(p []byte) (int, error) {
+	if len(*f) == maxProbeOutput {
+		time.Sleep(time.Millisecond) // So a guest cannot keep the node reading at full speed.
+	}
 	*f = append(*f, p[:min(len(p), maxProbeOutput-len(*f))]...)
 	return len(p), nil
 }

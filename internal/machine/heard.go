@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 	"time"
@@ -11,13 +12,19 @@ import (
 	"github.com/torpor/torpor/netwatch"
 )
 
-// maxRestarts keeps a guest's count within what the API takes.
-const maxRestarts = 1 << 24
+const (
+	// maxRestarts keeps a guest's count within what the API takes.
+	maxRestarts = 1 << 24
+	// afterGrace lets an agent that keeps the grace period itself say how the command ended.
+	afterGrace = 3 * time.Second
+)
 
 // heard is what a guest has said, and what its chores have found, since it last resumed.
 type heard struct {
 	address netwatch.Evidence
 	agent   guest.Status
+	// times are those of the status, as the guest gave them.
+	times [3]time.Time
 	// exited is when the agent first said that its command had.
 	exited time.Time
 	// logged is how much of the command's output the node has.
@@ -31,12 +38,21 @@ type heard struct {
 
 // take believes of a status only what can do no harm.
 func (h *heard) take(s guest.Status) {
-	for _, t := range []*time.Time{&s.Started, &s.Last.Started, &s.Last.Ended} {
-		if now := time.Now(); !t.IsZero() && (t.After(now) || t.Year() < 2000) {
-			*t = now.Truncate(time.Minute)
+	believed := [...]time.Time{h.agent.Started, h.agent.Last.Started, h.agent.Last.Ended}
+	for n, t := range [...]*time.Time{&s.Started, &s.Last.Started, &s.Last.Ended} {
+		said, now := t.UTC(), time.Now().Round(0)
+		switch {
+		case said.Equal(h.times[n]):
+			*t = believed[n]
+		case !said.IsZero() && (said.After(now) || said.Year() < 2000):
+			*t = now
+		default:
+			*t = said
 		}
+		h.times[n] = said
 	}
-	s.BootID, s.Restarts = fmt.Sprintf("%.64s", s.BootID), min(s.Restarts, maxRestarts)
+	// A guest that has booted anew has another watch.
+	s.BootID, s.Restarts = cmp.Or(h.agent.BootID, fmt.Sprintf("%.64s", s.BootID)), max(h.agent.Restarts, min(s.Restarts, maxRestarts))
 	s.Last.Message = strings.ToValidUTF8(s.Last.Message[:min(len(s.Last.Message), guest.MaxMessage)], "")
 	if h.agent = s; s.Command == guest.Exited && h.exited.IsZero() {
 		h.exited = time.Now()
@@ -64,15 +80,16 @@ func (w *worker) hearOf(change func(*heard)) {
 // remember stores the little that must outlast the daemon, since a guest must not
 // drive the node's disk. The rest is stored with the next change.
 func (w *worker) remember() (now heard) {
-	w.locked(func() { now, w.record = w.heard, w.current() })
-	r, t := w.record, w.watch
+	var r record
+	w.locked(func() { now, r = w.heard, w.current() })
+	t := w.watch
 	if t.system && (now.agent.Command != "" || time.Since(t.began) >= settleTime) {
 		r.Machine.Memory.Agent = now.agent.Command != ""
 	}
 	if now.probed == now.run(t.system) && !now.health.Starting {
 		r.Machine.Memory.Started = now.probed
 	}
-	if r.Machine.Memory != w.record.Machine.Memory {
+	if r.Machine.Memory != w.record.Machine.Memory || r.Reruns != w.record.Reruns {
 		w.note(r)
 	}
 	return now
@@ -119,5 +136,9 @@ func (w *worker) addHeard(f *lifecycle.Facts, pod *claimant) {
 	}
 	// A system that has never had an address may be too early in its boot to listen.
 	listens := takesCalls || w.settling || f.System && (w.record.Wait.Since.IsZero() || f.Slept)
-	f.Grace = listens && time.Since(pod.since) < pod.Spec.Grace
+	grace := pod.Spec.Grace
+	if grace > 0 && !f.System {
+		grace += afterGrace
+	}
+	f.Grace = listens && time.Since(pod.since) < grace
 }

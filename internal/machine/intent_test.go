@@ -38,7 +38,7 @@ func TestPodAndImageCombineAsInKubernetes(t *testing.T) {
 func TestAGuestsWordsCannotBreakItsRecordOrItsPod(t *testing.T) {
 	far := time.Date(99999, 1, 1, 0, 0, 0, 0, time.UTC)
 	var h heard
-	h.take(guest.Status{Restarts: math.MaxUint32, Started: far, Last: guest.Exit{Ended: far, Message: strings.Repeat("é", 1<<20)}})
+	h.take(guest.Status{Restarts: math.MaxUint32, Started: far, Last: guest.Exit{Started: time.Date(2000, 1, 3, 0, 0, 0, 0, time.FixedZone("", 24*3600)), Ended: far, Message: strings.Repeat("é", 1<<20)}})
 	if _, err := json.Marshal(h.agent); err != nil || int32(h.agent.Restarts) < 0 || len(h.agent.Last.Message) > guest.MaxMessage {
 		t.Errorf("%v, with %d restarts", err, h.agent.Restarts)
 	}

@@ -55,6 +55,8 @@ type Observer interface {
 	// Changed means that the pod's status may differ.
 	Changed(Pod)
 	Event(Pod, Event)
+	// Ended gives the last status of a pod whose command ended when it was asked to.
+	Ended(Pod, Status)
 }
 
 // Event is something that a pod's owner should hear of.

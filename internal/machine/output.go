@@ -29,14 +29,8 @@ var consolePoll = backoff.Policy{First: 20 * time.Millisecond, Max: 500 * time.M
 // a wait for that ends.
 func (w *worker) collect(now heard) time.Duration {
 	t, dir, first := w.watch, w.path(logDir), w.record.Restarts
-	if t.system || w.record.Machine.Version == 1 {
-		run := first + w.record.Reruns
-		t.keep("logs", keyIf(true, strconv.Itoa(run)), func(ctx context.Context) {
-			log := podlog.Resume(dir, consoleFile)
-			_ = tailConsole(ctx, t.console, int64(log.Offset()), consolePoll, func(offset int64, text []byte) error {
-				return log.Append(context.WithoutCancel(ctx), run, uint64(offset), time.Now(), text)
-			})
-		})
+	if run := first + w.record.Reruns; w.record.Machine.logsConsole() {
+		t.keep("logs", strconv.Itoa(run), func(ctx context.Context) { copyConsole(ctx, t.console, dir, run) })
 		return lookAgain
 	}
 
@@ -55,6 +49,17 @@ func (w *worker) collect(now heard) time.Duration {
 		return left
 	}
 	return lookAgain
+}
+
+// logsConsole reports whether the command's input and output are the serial port's.
+func (i identity) logsConsole() bool { return i.Config.System() || i.Version == 1 }
+
+// copyConsole makes one more pass when ctx has ended.
+func copyConsole(ctx context.Context, console, dir string, run int) {
+	log := podlog.Resume(dir, consoleFile)
+	_ = tailConsole(ctx, console, int64(log.Offset()), consolePoll, func(offset int64, text []byte) error {
+		return log.Append(context.WithoutCancel(ctx), run, uint64(offset), time.Now(), text)
+	})
 }
 
 func (w *worker) copyOutput(ctx context.Context, t *watch, log *podlog.Writer, firstRun int) {

@@ -61,7 +61,7 @@ func (m *Manager) Guest(uid string) (Guest, error) {
 	if w == nil || w.watch == nil {
 		return Guest{}, notRunning(report)
 	}
-	return Guest{w.watch, w.watch.system || w.record.Machine.Version == 1}, nil
+	return Guest{w.watch, w.record.Machine.logsConsole()}, nil
 }
 
 // Logs returns what writes the output of the command's current run, or of the one
@@ -103,7 +103,10 @@ func (w *worker) currentRun() (number int, over bool) {
 func (g Guest) during(ctx context.Context, call func(context.Context) error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer context.AfterFunc(g.watch.ctx, cancel)()
+	// The agent's streams end by themselves, and it must not take that for the caller's leaving.
+	if g.console {
+		defer context.AfterFunc(g.watch.ctx, cancel)()
+	}
 	err := call(ctx)
 	switch {
 	case err != nil && g.watch.ctx.Err() != nil:

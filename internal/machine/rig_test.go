@@ -117,6 +117,8 @@ func (n *node) change(do func()) {
 
 func (n *node) Changed(machine.Pod) {}
 
+func (n *node) Ended(machine.Pod, machine.Status) {}
+
 func (n *node) Event(_ machine.Pod, e machine.Event) {
 	n.change(func() { n.events = append(n.events, e.Reason) })
 }

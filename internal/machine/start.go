@@ -207,7 +207,7 @@ func (w *worker) start(r record, wanted Spec, create func(vm.Spec) (vm.Instance,
 		// Stopped here, so that this step's failure is what is shown and backed off.
 		return errors.Join(err, w.instance.Stop(context.Background()))
 	}
-	w.locked(func() { w.settling = false })
+	w.locked(func() { w.settling, w.unhealthy = false, false })
 	w.expired = false
 	return nil
 }
@@ -220,7 +220,13 @@ func (w *worker) resume(ctx context.Context, _ Intent) error {
 }
 
 // recover deals with a hypervisor that ended by itself. The disk is always kept.
-func (w *worker) recover(_ context.Context, in Intent) error {
+func (w *worker) recover(ctx context.Context, in Intent) error {
+	if w.record.Machine.logsConsole() {
+		// The daemon may have been away for its last words.
+		once, cancel := context.WithCancel(ctx)
+		cancel()
+		copyConsole(once, w.path(runDir, consoleFile), w.path(logDir), w.record.Restarts+w.record.Reruns)
+	}
 	r := w.record
 	end := w.ending()
 	problem := lifecycle.Problem{Step: lifecycle.Boot, Reason: lifecycle.VMExited, Message: end.message}
@@ -242,7 +248,7 @@ func (w *worker) recover(_ context.Context, in Intent) error {
 	if time.Since(r.Launched) > healthyRun {
 		w.crashes = 0
 	}
-	w.locked(func() { w.find(in.Pod.UID).since, w.unhealthy = time.Now(), false })
+	w.locked(func() { w.find(in.Pod.UID).since = time.Now() })
 	if r.Stage != lifecycle.Finished || r.ExitCode != 0 {
 		w.fail(in.Pod, problem, rebootDelay.Delay(w.crashes))
 	}

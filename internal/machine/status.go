@@ -46,9 +46,12 @@ func (m *Manager) Status(uid string) (Status, bool) {
 	if w == nil {
 		return Status{}, false
 	}
-	pod := w.find(uid)
+	return w.status(w.find(uid)), true
+}
+
+func (w *worker) status(pod *claimant) Status {
 	status := Status{Report: w.report(pod), Generation: pod.Generation, Since: pod.since}
-	if r := w.current(); r.Pod.UID == uid {
+	if r := w.current(); r.Pod.UID == pod.Pod.UID {
 		status.ID, status.Image, status.ImageDigest, status.Hypervisor = r.ID, r.Machine.Image, r.Machine.Config.Digest, r.Machine.Platform.Hypervisor
 		status.Used, status.Launched, status.Ended, status.Restarts = r.used(), w.began(), r.Ended, r.Restarts+r.Reruns
 		status.Last, status.LastCode = r.Exit, r.ExitCode
@@ -56,7 +59,7 @@ func (m *Manager) Status(uid string) (Status, bool) {
 			status.Snapshot, status.SnapshotBytes = r.Snapshot.Reference+"@"+r.Snapshot.Digest, r.Snapshot.Bytes
 		}
 	}
-	return status, true
+	return status
 }
 
 // pushed is false for a snapshot that went to a registry which the node no longer uses.

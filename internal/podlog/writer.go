@@ -14,8 +14,9 @@ import (
 )
 
 const (
-	// bytesPerSecond is what one guest may have the node write. A new file counts as fileCost.
+	// bytesPerSecond is what one guest may have the node write. A call and a new file cost more.
 	bytesPerSecond = 8 << 20
+	callCost       = 512
 	fileCost       = 256 << 10
 	// tailSize holds a whole line.
 	tailSize = 2 * maxLine
@@ -66,7 +67,7 @@ func (w *Writer) Offset() uint64 { return w.last.end }
 // rate. What cannot be stored is dropped, and its length noted once that works again.
 func (w *Writer) Append(ctx context.Context, run int, offset uint64, when time.Time, text []byte) error {
 	if known := w.last.end - min(offset, w.last.end); known >= uint64(len(text)) {
-		return nil
+		return w.limiter.WaitN(ctx, len(text)+callCost)
 	} else if offset < w.last.end {
 		offset, text = w.last.end, text[known:]
 	}
@@ -90,7 +91,7 @@ func (w *Writer) Append(ctx context.Context, run int, offset uint64, when time.T
 		l.text, l.partial = bytes.TrimSuffix(part, []byte("\n")), part[len(part)-1] != '\n'
 		stored = l.appendTo(stored)
 	}
-	cost := len(stored)
+	cost := len(stored) + callCost
 	if w.size < 0 || run != w.current.run || w.size+int64(len(stored)) > segmentSize {
 		w.size, cost = -1, cost+fileCost
 	}

@@ -237,15 +237,19 @@ func (g *fakeGuest) serve(conn net.Conn) {
 	}
 	calls := guest.NewMux(ctx, conn, func(s *guest.Stream) {
 		defer s.Close()
+		var answer guest.Answer
 		switch call, _ := guest.ReceiveValue[guest.Call](s, guest.MaxRequest, nil); {
 		case call.Supply != nil:
 			say(func(status *guest.Status) { status.Supplied = call.Supply.Stamp })
-		case call.Stop != nil && call.Stop.Final && g.do("Terminate", func() error { return nil }) == nil:
+		case call.Stop == nil:
+			answer.Problem = "a fake guest runs no programs"
+		case g.do("Terminate", func() error { return nil }) != nil:
+		case call.Stop.Final:
 			say(func(status *guest.Status) { status.Command = guest.Exited })
-		case call.Stop != nil && !call.Stop.Final:
+		default:
 			say(func(status *guest.Status) { status.Restarts = call.Stop.Run + 1 })
 		}
-		_ = guest.SendValue(s, guest.Answer{})
+		_ = guest.SendValue(s, answer)
 	})
 	for lines := bufio.NewReader(conn); ; {
 		request, err := guest.Receive[guest.Request](lines, guest.MaxRequest, calls, nil)

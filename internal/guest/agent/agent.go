@@ -101,7 +101,7 @@ func (a *agent) boot(rootDevice string) error {
 	if err := SwitchRoot(rootDevice, "ext4", 0, "noinit_itable"); err != nil {
 		return err
 	}
-	if err := a.command.files.open(); err != nil {
+	if err := errors.Join(a.command.files.open(), a.command.standIn()); err != nil {
 		return err
 	}
 	client, err := newLeaseClient(a.reserved)

@@ -52,7 +52,8 @@ func (j *journal) add(run uint32, data []byte) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	for j.cost+len(data) > journalSize {
-		if oldest := j.chunks[0]; oldest.Offset < j.sent || j.stalled {
+		// What is still on its way is lost if the node hangs up. A full journal has many more chunks than that.
+		if oldest := j.chunks[0]; j.chunks[guest.Window+2].Offset < j.sent || j.stalled {
 			j.chunks, j.cost = j.chunks[1:], j.cost-len(oldest.Data)-chunkCost
 			continue
 		}

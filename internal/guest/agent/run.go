@@ -200,8 +200,11 @@ func (r *run) attach(s *guest.Stream, call guest.Attach) session {
 		}
 		go func() {
 			feed(s, r.program, stdin, leave)
-			if leave(); stdin && r.workload.StdinOnce && r.tty {
-				r.signalGroup(unix.SIGHUP)
+			// A hibernation ends the stream too, and must not end the command.
+			if s.Left() && stdin && r.workload.StdinOnce {
+				if r.endInput(); r.tty {
+					r.signalGroup(unix.SIGHUP)
+				}
 			}
 		}()
 		select {

@@ -3,9 +3,15 @@ package agent
 import (
 	"cmp"
 	"errors"
+	"log"
 	"log/slog"
+	"os"
+	ossignal "os/signal"
+	"runtime/debug"
 	"sync"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/torpor/torpor/internal/backoff"
 	"github.com/torpor/torpor/internal/guest"
@@ -66,7 +72,13 @@ func (s *supervisor) supply(supplies guest.Supplies) error {
 	if err := s.files.refresh(supplies); err != nil {
 		return err
 	}
-	s.update(func(status *guest.Status) { status.Supplied = supplies.Stamp })
+	s.update(func(status *guest.Status) {
+		// What is left out of these is still that of the last whole ones.
+		if supplies.Workload == nil {
+			supplies.Stamp.Pod, supplies.Stamp.Expires = status.Supplied.Pod, cmp.Or(supplies.Stamp.Expires, status.Supplied.Expires)
+		}
+		status.Supplied = supplies.Stamp
+	})
 	return nil
 }
 
@@ -95,6 +107,45 @@ func (s *supervisor) attach(stream *guest.Stream, call guest.Attach) (session, e
 		return current.attach(stream, call), nil
 	}
 	return nil, errNotRunning
+}
+
+// standIn passes on to the command what programs address to a container's process 1:
+// signals, which would otherwise end the agent and the VM, and output.
+func (s *supervisor) standIn() error {
+	signals := make(chan os.Signal, 16)
+	ossignal.Notify(signals, unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGABRT, unix.SIGTERM, unix.SIGUSR1, unix.SIGUSR2, unix.SIGWINCH)
+	go func() {
+		for received := range signals {
+			if current := s.running(); current != nil {
+				current.signal(received.(unix.Signal))
+			}
+		}
+	}()
+
+	console, err := unix.FcntlInt(os.Stderr.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	own := os.NewFile(uintptr(console), "console")
+	log.SetOutput(own)
+	from, to, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	defer to.Close()
+	go func() {
+		for output, buf := (&lines{journal: s.journal}), make([]byte, guest.MaxChunk); ; {
+			n, err := from.Read(buf)
+			if err != nil {
+				return
+			}
+			s.mu.Lock()
+			output.run = s.status.Restarts
+			s.mu.Unlock()
+			_, _ = output.Write(buf[:n])
+		}
+	}()
+	return errors.Join(debug.SetCrashOutput(own, debug.CrashOptions{}), unix.Dup2(int(to.Fd()), 1), unix.Dup2(int(to.Fd()), 2))
 }
 
 // supervise returns when no run follows.

@@ -58,9 +58,8 @@ type Server struct {
 func (s *Server) Run(ctx context.Context) error {
 	server := &http.Server{
 		Handler: s.routes(), ReadHeaderTimeout: setupLimit, IdleTimeout: 3 * setupLimit,
-		TLSConfig:   &tls.Config{MinVersion: tls.VersionTLS12, GetCertificate: s.Certificate, ClientAuth: tls.RequestClientCert},
-		BaseContext: func(net.Listener) context.Context { return ctx },
-		ErrorLog:    slog.NewLogLogger(s.Log.Handler(), slog.LevelDebug),
+		TLSConfig: &tls.Config{MinVersion: tls.VersionTLS12, GetCertificate: s.Certificate, ClientAuth: tls.RequestClientCert},
+		ErrorLog:  slog.NewLogLogger(s.Log.Handler(), slog.LevelDebug),
 	}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 	if err := server.ServeTLS(netutil.LimitListener(s.Listener, maxConnections), "", ""); !errors.Is(err, http.ErrServerClosed) {
@@ -98,13 +97,13 @@ func (s *Server) routes() http.Handler {
 	return routes
 }
 
-// find returns the UID of the pod that has the named container. Any will do for the empty name.
-func (s *Server) find(namespace, name, container string) (string, error) {
+// find returns the pod that has the named container. Any will do for the empty name.
+func (s *Server) find(namespace, name, container string) (*corev1.Pod, error) {
 	pod, err := s.Pods.Pods(namespace).Get(name)
 	if err != nil {
-		return "", fmt.Errorf("this node has no pod %.253q in %.63q", name, namespace)
+		return nil, fmt.Errorf("this node has no pod %.253q in %.63q", name, namespace)
 	} else if container != "" && container != pod.Spec.Containers[0].Name {
-		return "", fmt.Errorf("the pod runs no container %.63q", container)
+		return nil, fmt.Errorf("the pod runs no container %.63q", container)
 	}
-	return string(pod.UID), nil
+	return pod, nil
 }

@@ -16,7 +16,7 @@ import (
 // logs is not the library's route, which cannot tell --tail=0 from no --tail.
 func (s *Server) logs(w http.ResponseWriter, r *http.Request) {
 	name, container := r.PathValue("pod"), r.PathValue("container")
-	uid, err := s.find(r.PathValue("namespace"), name, container)
+	pod, err := s.find(r.PathValue("namespace"), name, container)
 	if err != nil {
 		http.Error(w, err.Error(), http.StatusNotFound)
 		return
@@ -27,7 +27,7 @@ func (s *Server) logs(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, err.Error(), http.StatusBadRequest)
 		return
 	}
-	write, err := s.Machines.Logs(uid, previous, follow, query)
+	write, err := s.Machines.Logs(string(pod.UID), previous, follow, query)
 	if errors.Is(err, machine.ErrNoPrevious) {
 		err = fmt.Errorf("previous terminated container %q in pod %q not found", container, name)
 	}

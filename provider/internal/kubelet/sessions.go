@@ -19,11 +19,11 @@ import (
 const sizeWait = time.Second
 
 func (s *Server) guest(namespace, name, container string) (machine.Guest, error) {
-	uid, err := s.find(namespace, name, container)
+	pod, err := s.find(namespace, name, container)
 	if err != nil {
 		return machine.Guest{}, err
 	}
-	return s.Machines.Guest(uid)
+	return s.Machines.Guest(string(pod.UID))
 }
 
 func (s *Server) exec(ctx context.Context, namespace, name, container string, args []string, streams api.AttachIO) error {
@@ -51,7 +51,11 @@ func (s *Server) attach(ctx context.Context, namespace, name, container string, 
 	if err != nil {
 		return err
 	}
-	return g.Attach(ctx, sessionOf(ctx, streams))
+	session := sessionOf(ctx, streams)
+	if pod, err := s.find(namespace, name, container); err != nil || !pod.Spec.Containers[0].Stdin {
+		session.Stdin = nil
+	}
+	return g.Attach(ctx, session)
 }
 
 func sessionOf(ctx context.Context, streams api.AttachIO) guest.Session {

@@ -132,12 +132,7 @@ func (s *Source) Supply(ctx context.Context, id machine.Pod, address netip.Addr)
 		vars = nil
 	}
 	var mountErr error
-	supplies.Mounts, mountErr = g.mounts(vars)
-	for _, t := range g.tokens {
-		if supplies.Stamp.Expires.IsZero() || t.expires.Before(supplies.Stamp.Expires) {
-			supplies.Stamp.Expires = t.expires
-		}
-	}
+	supplies.Mounts, supplies.Stamp.Expires, mountErr = g.mounts(vars)
 	workload, workloadErr := Workload(g.pod, s.DNS, address)
 	if err := errors.Join(mountErr, workloadErr, envErr); err != nil {
 		return supplies, err

@@ -22,7 +22,7 @@ type token struct {
 }
 
 // token returns one that is bound to the pod. Until it expires, an old one outlasts a failure to replace it.
-func (g gathering) token(want *corev1.ServiceAccountTokenProjection) (string, error) {
+func (g gathering) token(want *corev1.ServiceAccountTokenProjection) (token, error) {
 	spec := authenticationv1.TokenRequestSpec{
 		ExpirationSeconds: cmp.Or(want.ExpirationSeconds, new(int64(time.Hour/time.Second))),
 		BoundObjectRef:    &authenticationv1.BoundObjectReference{APIVersion: "v1", Kind: "Pod", Name: g.pod.Name, UID: g.pod.UID},
@@ -33,7 +33,7 @@ func (g gathering) token(want *corev1.ServiceAccountTokenProjection) (string, er
 	key := fmt.Sprint(*spec.ExpirationSeconds, " ", want.Audience)
 	held := g.tokens[key]
 	if held != nil && time.Now().Before(held.renew) {
-		return held.text, nil
+		return *held, nil
 	}
 
 	next := tokenRetry
@@ -45,11 +45,11 @@ func (g gathering) token(want *corev1.ServiceAccountTokenProjection) (string, er
 		held, next = &token{text: issued.Status.Token, expires: time.Now().Add(life).Truncate(time.Second)}, min(life/5*4, oldestToken)
 	case held == nil || time.Now().After(held.expires):
 		delete(g.tokens, key)
-		return "", missing("the service account's token", err)
+		return token{}, missing("the service account's token", err)
 	}
 	held.renew, g.tokens[key] = time.Now().Add(next), held
 	time.AfterFunc(next, signaller(g.changed))
-	return held.text, nil
+	return *held, nil
 }
 
 // signaller holds on to nothing else of a pod that may be long gone.

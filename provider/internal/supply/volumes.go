@@ -8,6 +8,7 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -24,7 +25,8 @@ const (
 )
 
 // mounts leaves out those whose files or whose subPath cannot be had. Variables may be nil.
-func (g gathering) mounts(v *variables) (mounts []guest.Mount, problems error) {
+// Expires is when the first token in the others does.
+func (g gathering) mounts(v *variables) (mounts []guest.Mount, expires time.Time, problems error) {
 	room := maxFiles
 	for _, at := range g.container.VolumeMounts {
 		n := slices.IndexFunc(g.pod.Spec.Volumes, func(v corev1.Volume) bool { return v.Name == at.Name })
@@ -45,8 +47,9 @@ func (g gathering) mounts(v *variables) (mounts []guest.Mount, problems error) {
 			mount.Group = uint32(*s.FSGroup)
 		}
 		var err error
+		var until time.Time
 		if empty := g.pod.Spec.Volumes[n].EmptyDir; empty == nil {
-			mount.Files, err = g.files(Projection(g.pod.Spec.Volumes[n]), mount.Group != 0)
+			mount.Files, until, err = g.files(Projection(g.pod.Spec.Volumes[n]), mount.Group != 0)
 		} else if mount.Medium = guest.OnDisk; empty.Medium == corev1.StorageMediumMemory {
 			if mount.Medium = guest.InMemory; empty.SizeLimit != nil {
 				mount.Bytes = int64(min(empty.SizeLimit.AsApproximateFloat64(), machine.MaxMemory))
@@ -63,9 +66,17 @@ func (g gathering) mounts(v *variables) (mounts []guest.Mount, problems error) {
 			problems = errors.Join(problems, missing("the volume "+at.Name, err))
 			continue
 		}
-		mounts, room = append(mounts, mount), room-size
+		mounts, room, expires = append(mounts, mount), room-size, earlier(expires, until)
 	}
-	return mounts, problems
+	return mounts, expires, problems
+}
+
+// earlier takes zero for never.
+func earlier(a, b time.Time) time.Time {
+	if a.IsZero() || !b.IsZero() && b.Before(a) {
+		return b
+	}
+	return a
 }
 
 // Projection returns any volume of files as a projected one, and nil for every other.
@@ -87,9 +98,9 @@ func Projection(v corev1.Volume) *corev1.ProjectedVolumeSource {
 	}
 }
 
-func (g gathering) files(volume *corev1.ProjectedVolumeSource, shared bool) ([]guest.File, error) {
+func (g gathering) files(volume *corev1.ProjectedVolumeSource, shared bool) (files []guest.File, expires time.Time, problems error) {
 	if volume == nil {
-		return nil, errors.New("its kind is not supported")
+		return nil, expires, errors.New("its kind is not supported")
 	}
 	byPath := map[string]guest.File{}
 	add := func(name string, mode *int32, user *int64, content []byte) {
@@ -120,7 +131,6 @@ func (g gathering) files(volume *corev1.ProjectedVolumeSource, shared bool) ([]g
 		return nil
 	}
 
-	var problems error
 	for _, source := range volume.Sources {
 		var err error
 		switch {
@@ -135,12 +145,13 @@ func (g gathering) files(volume *corev1.ProjectedVolumeSource, shared bool) ([]g
 				err = errors.Join(err, failed)
 			}
 		case source.ServiceAccountToken != nil:
-			var text string
-			text, err = g.token(source.ServiceAccountToken)
+			var held token
+			held, err = g.token(source.ServiceAccountToken)
+			expires = earlier(expires, held.expires)
 			// The command's user can read it under any mode.
-			add(source.ServiceAccountToken.Path, nil, cmp.Or(source.ServiceAccountToken.User, volume.DefaultUser, security(g.pod).RunAsUser), []byte(text))
+			add(source.ServiceAccountToken.Path, nil, cmp.Or(source.ServiceAccountToken.User, volume.DefaultUser, security(g.pod).RunAsUser), []byte(held.text))
 		}
 		problems = errors.Join(problems, err)
 	}
-	return slices.SortedFunc(maps.Values(byPath), func(a, b guest.File) int { return cmp.Compare(a.Path, b.Path) }), problems
+	return slices.SortedFunc(maps.Values(byPath), func(a, b guest.File) int { return cmp.Compare(a.Path, b.Path) }), expires, problems
 }
