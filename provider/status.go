@@ -95,7 +95,7 @@ func containerStatuses(pod *corev1.Pod, s machine.Status) (statuses []corev1.Con
 	}
 	switch {
 	case s.Finished:
-		exit := guest.Exit{Started: cmp.Or(s.Last.Started, s.Launched), Ended: cmp.Or(s.Last.Ended, s.Ended), OutOfMemory: s.Last.OutOfMemory, Message: cmp.Or(s.Last.Message, s.Message)}
+		exit := guest.Exit{Started: cmp.Or(s.Last.Started, s.Launched), Ended: cmp.Or(s.Last.Ended, s.Ended), OutOfMemory: s.Last.OutOfMemory, Message: s.Last.Message}
 		if state.Terminated, last = terminated(exit, s.ExitCode), (corev1.ContainerState{}); !exit.OutOfMemory {
 			state.Terminated.Reason = string(s.Reason)
 		}

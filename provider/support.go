@@ -122,7 +122,7 @@ func unsupportedVolumes(pod *corev1.Pod) (names []string) {
 		case empty.Medium != corev1.StorageMediumDefault:
 			kinds = append(kinds, "the medium "+string(empty.Medium))
 		case empty.SizeLimit != nil && !empty.SizeLimit.IsZero():
-			kinds = append(kinds, "the sizeLimit, which only the medium Memory can have,")
+			kinds = append(kinds, "sizeLimit without the medium Memory")
 		}
 		for _, kind := range kinds {
 			names = append(names, fmt.Sprintf("%s in the volume %s", kind, volume.Name))

@@ -29,7 +29,7 @@ func TestAGuestGetsItsEnvironmentVolumesAndNames(t *testing.T) {
 	r := newRig(t)
 	r.apply(`{apiVersion: v1, kind: Service, metadata: {name: my-db}, spec: {clusterIP: 10.202.0.77, ports: [{name: sql, port: 5432}]}}
 ---
-{apiVersion: v1, kind: ConfigMap, metadata: {name: settings}, data: {COLOUR: blue, old: going}, binaryData: {blob: AP8K}}`)
+{apiVersion: v1, kind: ConfigMap, metadata: {name: settings}, data: {COLOUR: blue, SHADE: covered, old: going}, binaryData: {blob: AP8K}}`)
 	spec := []func(*corev1.Pod){
 		script(`echo "$(CFG_COLOUR) $PASSWORD"; exec sleep 99999`), annotated("note", "two\nlines"),
 		r.with(`
@@ -63,6 +63,7 @@ volumeMounts:
   - {name: keys, mountPath: /etc/app/keys}
   - {name: settings, mountPath: /etc/app}
   - {name: settings, mountPath: /etc/colour, subPath: COLOUR}
+  - {name: keys, mountPath: /etc/app/SHADE, subPath: deep/password}
   - {name: absent, mountPath: /absent}
   - {name: scratch, mountPath: /scratch}
   - {name: scratch, mountPath: /mine, subPathExpr: "pods/$(POD)"}
@@ -81,10 +82,10 @@ volumeMounts:
 	for line, want := range map[string]string{
 		`echo "$CFG_COLOUR|$PASSWORD|$POD|$IP|$HOST|$NOTE|$MEMORY|$CPUS"`:               "blue|p$$w 'd|furnished|" + g.pod.Status.PodIP + "|10.200.0.11|two\nlines|256|1",
 		"echo $MY_DB_SERVICE_HOST $MY_DB_SERVICE_PORT_SQL $MY_DB_PORT $KUBERNETES_PORT": "10.202.0.77 5432 tcp://10.202.0.77:5432 tcp://10.202.0.1:443",
-		"id -u; id -G; cat /proc/sys/net/core/somaxconn":                                "1000\n2000 3000 4000\n777",
+		"id -u; id -G; cat /proc/sys/net/core/somaxconn; ulimit -n; ulimit -Hn":         "1000\n2000 3000 4000\n777\n65536\n1048576",
 		"hostname; grep -e desk -e printer /etc/hosts":                                  "desk\n" + g.pod.Status.PodIP + "\tdesk.floor.default.svc.cluster.local\tdesk\n10.1.2.3\tprinter\tprinter.office",
 		"cat /etc/resolv.conf": "search office\nnameserver 10.200.0.1\nnameserver 10.9.9.9\noptions ndots:2",
-		"echo /etc/app/* /etc/app/keys/*/* $(ls /absent); od -An -tx1 /etc/app/blob":     "/etc/app/COLOUR /etc/app/blob /etc/app/keys /etc/app/old /etc/app/keys/deep/password\n 00 ff 0a",
+		"echo /etc/app/* /etc/app/keys/*/* $(ls /absent); od -An -tx1 /etc/app/blob":     "/etc/app/COLOUR /etc/app/SHADE /etc/app/blob /etc/app/keys /etc/app/old /etc/app/keys/deep/password\n 00 ff 0a",
 		"stat -Lc '%a %g' /etc/app/keys/deep/password; cat /etc/colour /about/cpu":       "440 3000\nblue100",
 		"echo kept >/mine/file; cat /view/pods/furnished/file; stat -c %g /mine/file":    "kept\n3000",
 		"touch /view/x /etc/app/x /etc/colour 2>&1 | grep -c Read-only":                  "3",
@@ -99,6 +100,7 @@ volumeMounts:
 	r.output("patch", "configmap", "settings", "--patch", `{"data": {"COLOUR": "red", "old": null, "new": "here"}}`)
 	r.output("label", "pod", "furnished", "tier=gold")
 	g.awaitSh("echo $(cat /etc/app/COLOUR) /etc/app/[no]* $(cat /about/labels /etc/colour) $CFG_COLOUR", `red /etc/app/new tier="gold"blue blue`)
+	g.wantSh("cat /etc/app/SHADE", "p$$w 'd")
 	r.kubectl("", "exec", "furnished", "--", "killall", "sleep")
 	g.until("restarted", func() bool { return g.isReady() && g.container().RestartCount == 1 })
 	g.wantSh("cat /etc/colour /mine/file /fast/small", "redkept\nheld")
@@ -173,6 +175,18 @@ func TestAFailingCommandBacksOffAndSaysHowItEnded(t *testing.T) {
 			t.Fatal("the pod never backed off")
 		}
 	}
+}
+
+func TestWhatKeepsACommandFromRunningIsSaid(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.create("rooted", "node-2", r.withContainer("securityContext: {runAsNonRoot: true}")).await("creating", "would run as root; set runAsUser")
+	g := r.create("hooked", "node-2", r.with("{restartPolicy: Never, volumes: [{name: etc, emptyDir: {}}]}"), r.withContainer(`
+volumeMounts: [{name: etc, mountPath: /etc}]
+lifecycle: {postStart: {exec: {command: [sh, -c, "cat /etc/resolv.conf; exit 1"]}}}`))
+	const says = "the postStart hook failed: exit code 1: nameserver 10.200.0.1"
+	g.await("failed", says)
+	testenv.Must(t, same("the log", g.logs(), "torpor: "+says+"\n"))
 }
 
 func TestACommandThatTakesAllMemoryIsSaidTo(t *testing.T) {

@@ -113,7 +113,7 @@ func (r *Report) finished(code uint8, cause string) {
 	r.Finished, r.ExitCode, r.Reason = true, code, "Completed"
 	if code != 0 {
 		r.State, r.Reason = Failed, "Error"
-		r.Message = fmt.Sprintf("the VM ended with exit code %d and restartPolicy does not restart it; replace the pod", code)
+		r.Message = fmt.Sprintf("the command ended with exit code %d, and restartPolicy does not restart it; only a new pod runs it again", code)
 		if cause != "" {
 			r.Message += "; the guest said: " + cause
 		}
@@ -186,6 +186,7 @@ func (r *Report) awaitAddress(f Facts) {
 // Clean makes text from a guest, a registry or a pod one printable line of at
 // most MaxMessage characters.
 func Clean(text string) string {
+	text = strings.ReplaceAll(strings.TrimSpace(text), "\n", "; ")
 	text = strings.Map(func(r rune) rune {
 		if unicode.IsPrint(r) {
 			return r

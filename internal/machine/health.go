@@ -1,7 +1,6 @@
 package machine
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -16,12 +15,8 @@ import (
 	"github.com/torpor/torpor/vm"
 )
 
-const (
-	// maxProbeOutput is how much of what a probe's program says is shown.
-	maxProbeOutput = 256
-	// pressAgain covers a system that was not yet listening for its power button.
-	pressAgain = 15 * time.Second
-)
+// pressAgain covers a system that was not yet listening for its power button.
+const pressAgain = 15 * time.Second
 
 // probe begins once the address is confirmed, so that a late lease has no command killed.
 func (w *worker) probe(in Intent, now heard) {
@@ -38,16 +33,21 @@ func (w *worker) probe(in Intent, now heard) {
 	r := probe.Run{Target: probe.Target{Address: t.address, Exec: t.execProbe}, Started: w.record.Machine.Memory.Started == run}
 	w.locked(func() { r.Began = w.began() })
 	t.keep("probe", key, func(ctx context.Context) {
-		events := rate.Sometimes{First: 3, Interval: time.Minute}
+		events := map[*probe.Probe]*rate.Sometimes{}
+		for _, p := range []*probe.Probe{set.Startup, set.Readiness, set.Liveness} {
+			events[p] = &rate.Sometimes{First: 3, Interval: time.Minute}
+		}
 		r.Report = func(v probe.Verdict) { w.hearOf(func(h *heard) { h.health, h.probed = v, run }) }
-		r.Failed = func(message string) { events.Do(func() { w.tell(in.Pod, true, "Unhealthy", "%s", message) }) }
-		failed := set.Watch(ctx, r)
+		r.Failed = func(p *probe.Probe, message string) {
+			events[p].Do(func() { w.tell(in.Pod, true, "Unhealthy", "%s", message) })
+		}
+		failed, why := set.Watch(ctx, r)
 		if failed == nil {
 			return
 		}
-		const message = "the command has failed its probe, and is being stopped"
+		message := "the command is being stopped, because " + why
 		r.Report(probe.Verdict{Starting: failed == set.Startup, Unready: true, Problem: message})
-		w.tell(in.Pod, false, "Killing", message)
+		w.tell(in.Pod, false, "Killing", "%s", message)
 		// The next run ends this chore. A guest that hangs has none, and is ended whole.
 		patience := failed.Grace
 		if !t.system {
@@ -65,24 +65,14 @@ func (w *worker) probe(in Intent, now heard) {
 }
 
 func (t *watch) execProbe(ctx context.Context, args []string) error {
-	said := &firstBytes{}
+	said := &guest.Excerpt{}
 	code, err := t.link.Join(ctx, guest.Call{Exec: &guest.Exec{Args: args, Tied: true}}, guest.Session{Stdout: said, Stderr: said})
 	if _, refused := errors.AsType[guest.Refusal](err); err != nil && !refused {
 		return fmt.Errorf("%w: %w", probe.ErrNotMade, err)
 	} else if err == nil && code != 0 {
-		return fmt.Errorf("exit code %d: %s", code, bytes.TrimSpace(*said))
+		return said.Failure(code)
 	}
 	return err
-}
-
-type firstBytes []byte
-
-func (f *firstBytes) Write(p []byte) (int, error) {
-	if len(*f) == maxProbeOutput {
-		time.Sleep(time.Millisecond) // So a guest cannot keep the node reading at full speed.
-	}
-	*f = append(*f, p[:min(len(p), maxProbeOutput-len(*f))]...)
-	return len(p), nil
 }
 
 // terminate asks the guest of a deleted pod to end. The worker ends it when its time is up.

@@ -115,6 +115,8 @@ func (g Guest) during(ctx context.Context, call func(context.Context) error) err
 		return errors.New("the guest is a system that runs no torpor-guest agent, which exec and cp need; kubectl attach reaches its serial console")
 	case errors.Is(err, guest.ErrNoAgent) && g.console:
 		return errors.New("the guest's agent is too old for this, until the VM next boots")
+	case errors.Is(err, guest.ErrNoAgent):
+		return errors.New("the guest's agent has not answered yet; try again")
 	case err != nil:
 		return errors.New(lifecycle.Clean(err.Error()))
 	default:

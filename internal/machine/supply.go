@@ -81,10 +81,19 @@ func (w *worker) prepare(ctx context.Context, in Intent) error {
 		return because(lifecycle.Network, err)
 	}
 	supplies, err := w.supplier.Supply(ctx, in.Pod, address)
+	if err == nil && breaksNonRoot(supplies.with(machine.Config).Workload) {
+		err = errors.New("the pod has runAsNonRoot, and the command would run as root; set runAsUser")
+	}
 	if err != nil || !machine.Config.System() {
 		return because(lifecycle.MissingConfig, err)
 	}
 	return because(lifecycle.MissingConfig, image.WriteSeed(seed, supplies.seed(machine)))
+}
+
+// breaksNonRoot finds what shows without the image's list of users. The agent finds the rest.
+func breaksNonRoot(w *guest.Workload) bool {
+	user, _, _ := strings.Cut(w.User, ":")
+	return w.Security.NonRoot && (user == "" || user == "0" || user == "root")
 }
 
 // seed has what the pod mounts at SeedPath, and defaults for the rest.
@@ -116,7 +125,12 @@ func (w *worker) supply(in Intent, now heard) {
 		for failures := 0; ; {
 			supplies, missing := w.supplier.Supply(ctx, in.Pod, t.address)
 			if made := supplies.with(config); made.Stamp.Pod != "" && made.Stamp.Digest != has {
-				if err := t.link.Tell(ctx, guest.Call{Supply: &made}); err != nil {
+				if err := t.link.Tell(ctx, guest.Call{Supply: &made}); errors.Is(err, guest.ErrClosed) || errors.Is(err, guest.ErrNoAgent) {
+					pause(ctx, retryDelay.First) // The guest is going, or will answer again.
+					if ctx.Err() == nil {
+						continue
+					}
+				} else if err != nil {
 					missing = errors.Join(missing, fmt.Errorf("give the guest its files: %w", err))
 				} else {
 					has = made.Stamp.Digest

@@ -127,7 +127,7 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 		return min(rest, graceCheck) // Nothing announces the end of the grace period.
 	case now.agent.Command == guest.BackingOff && now.agent.Restarts > 0 && !w.watch.backedOff:
 		w.watch.backedOff = true
-		w.tell(in.Pod, true, "BackOff", "the command ended with exit code %d, and will be restarted %s", now.agent.ExitCode, now.agent.Problem)
+		w.tell(in.Pod, true, "BackOff", "the command ended with exit code %d, and will be restarted\n%s", now.agent.ExitCode, now.agent.Problem)
 	}
 	if !now.address.Confirmed {
 		return min(rest, w.await(in))

@@ -50,23 +50,23 @@ type Run struct {
 	Started bool
 	// Report hears each new verdict, and Failed each failure.
 	Report func(Verdict)
-	Failed func(message string)
+	Failed func(of *Probe, message string)
 }
 
-// Watch returns the probe that the command has failed for good, or nil when ctx ends.
-func (s Set) Watch(ctx context.Context, r Run) *Probe {
+// Watch returns the probe that the command has failed for good and how, or nil when ctx ends.
+func (s Set) Watch(ctx context.Context, r Run) (failed *Probe, problem string) {
 	if v := s.Initial(r.Started); v.Starting {
 		v.Pending = false
-		passed := r.repeat(ctx, "startup", s.Startup, r.Began, func(result streak) bool {
+		last := r.repeat(ctx, "startup", s.Startup, r.Began, func(result streak) bool {
 			if v.Problem = result.problem; result.successes == 0 {
 				r.Report(v)
 			}
 			return result.successes == 0 && result.failures < s.Startup.Failures
 		})
 		if ctx.Err() != nil {
-			return nil
-		} else if !passed {
-			return s.Startup
+			return nil, ""
+		} else if last.successes == 0 {
+			return s.Startup, last.problem
 		}
 		r.Report(s.Initial(true))
 	}
@@ -89,14 +89,14 @@ func (s Set) Watch(ctx context.Context, r Run) *Probe {
 	}
 	if s.Liveness == nil {
 		<-ctx.Done()
-		return nil
+		return nil, ""
 	}
 	// A guest that has just woken is slow to answer, so it gets the delay again.
-	r.repeat(ctx, "liveness", s.Liveness, time.Now(), func(result streak) bool { return result.failures < s.Liveness.Failures })
+	last := r.repeat(ctx, "liveness", s.Liveness, time.Now(), func(result streak) bool { return result.failures < s.Liveness.Failures })
 	if ctx.Err() != nil {
-		return nil
+		return nil, ""
 	}
-	return s.Liveness
+	return s.Liveness, last.problem
 }
 
 // streak counts the latest results that were alike.
@@ -105,30 +105,29 @@ type streak struct {
 	problem             string
 }
 
-// repeat probes for as long as judge says so, and reports whether the last passed.
-func (r Run) repeat(ctx context.Context, kind string, p *Probe, from time.Time, judge func(streak) bool) bool {
-	var result streak
+// repeat probes for as long as judge says so, and returns the last result.
+func (r Run) repeat(ctx context.Context, kind string, p *Probe, from time.Time, judge func(streak) bool) (result streak) {
 	for next := from.Add(p.InitialDelay); ; {
 		select {
 		case <-time.After(time.Until(next)):
 		case <-ctx.Done():
-			return false
+			return result
 		}
 		next = time.Now().Add(p.Period)
 		err := r.check(ctx, p.Check, p.Timeout)
 		switch {
 		case ctx.Err() != nil:
-			return false
+			return result
 		case err == nil:
 			result = streak{successes: result.successes + 1}
 		case errors.Is(err, ErrNotMade):
 			result.problem = fmt.Sprintf("the %s probe %v", kind, err)
 		default:
 			result = streak{failures: result.failures + 1, problem: fmt.Sprintf("the %s probe failed: %v", kind, err)}
-			r.Failed(result.problem)
+			r.Failed(p, result.problem)
 		}
 		if !judge(result) {
-			return result.successes > 0
+			return result
 		}
 	}
 }

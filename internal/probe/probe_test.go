@@ -54,7 +54,7 @@ func TestVerdictsFollowAKubeletsSchedule(t *testing.T) {
 					got, last = append(got, fmt.Sprint(int(time.Since(began).Seconds()), " ", what)), what
 				}
 			}
-			run := Run{Began: began, Started: c.started, Failed: func(string) {}, Report: func(v Verdict) {
+			run := Run{Began: began, Started: c.started, Failed: func(*Probe, string) {}, Report: func(v Verdict) {
 				note(map[[2]bool]string{{true, true}: "starting", {true, false}: "starting", {false, true}: "unready", {}: "ready"}[[2]bool{v.Starting, v.Unready}])
 			}}
 			run.Exec = func(ctx context.Context, args []string) error {
@@ -64,7 +64,7 @@ func TestVerdictsFollowAKubeletsSchedule(t *testing.T) {
 				}
 				return map[byte]error{'-': errors.New("no"), '?': ErrNotMade, 't': ErrNotMade}[result]
 			}
-			if c.set.Watch(ctx, run) != nil {
+			if failed, _ := c.set.Watch(ctx, run); failed != nil {
 				note("killed")
 			}
 			if strings.Join(got, ", ") != want {

@@ -77,6 +77,7 @@ func (f *files) writeEtc(name, content string) {
 	if old, has := f.written[name]; has && old == content {
 		return
 	}
+	_ = os.WriteFile(filepath.Join(stagingDir, name), []byte(content), 0o644) // For a volume that covers /etc.
 	path := filepath.Join(f.etc, name)
 	err := errors.Join(os.MkdirAll(f.etc, 0o755), os.WriteFile(path+".new", []byte(content), 0o644))
 	if err == nil {
@@ -112,14 +113,24 @@ func (f *files) prepare(w guest.Workload, mounts []guest.Mount) error {
 	mounts = slices.SortedStableFunc(slices.Values(mounts), func(a, b guest.Mount) int { return cmp.Compare(len(a.Path), len(b.Path)) })
 	var readOnly []string
 	for _, m := range mounts {
+		// Over a file of another volume, it must not follow the link to a version that goes.
+		if to, _ := os.Readlink(m.Path); strings.HasPrefix(to, dataLink+"/") {
+			_ = os.Remove(m.Path)
+		}
 		source, err := f.source(f.latest[m.Path])
 		if err == nil {
 			err = f.bind(source, m.Path)
 		}
+		if err == nil && (m.ReadOnly || m.Medium == guest.OfFiles) {
+			readOnly = append(readOnly, f.mounted[len(f.mounted)-1])
+		}
+		for name := range f.written {
+			if err == nil && m.Path == "/etc" {
+				err = f.bind(filepath.Join(stagingDir, name), "/etc/"+name)
+			}
+		}
 		if err != nil {
 			return fmt.Errorf("mount the volume %s at %s: %w", m.Volume, m.Path, err)
-		} else if m.ReadOnly || m.Medium == guest.OfFiles {
-			readOnly = append(readOnly, f.mounted[len(f.mounted)-1])
 		}
 	}
 	err := os.MkdirAll(cmp.Or(w.Dir, "/"), 0o755)
@@ -232,7 +243,7 @@ func (f *files) stage(m guest.Mount) (dir string, err error) {
 	}
 	for _, name := range append(topNames(old), earlier) {
 		if name != "" && !slices.Contains(names, name) {
-			err = errors.Join(err, os.RemoveAll(filepath.Join(dir, name)))
+			_ = os.RemoveAll(filepath.Join(dir, name)) // What is mounted over stays.
 		}
 	}
 	f.staged[m.Path] = m

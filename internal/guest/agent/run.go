@@ -74,7 +74,7 @@ func (r *run) await(settled func()) error {
 	settle := time.After(settleTime)
 	err := r.hook(r.workload.PostStart)
 	if err != nil && r.running() {
-		err = fmt.Errorf("the postStart hook: %w", err)
+		err = r.hookFailed("postStart", err)
 		r.signal(unix.SIGKILL)
 	} else {
 		err = nil
@@ -105,7 +105,7 @@ func (r *run) terminate(grace time.Duration) {
 			select {
 			case err := <-hooked:
 				if err != nil && r.running() {
-					r.journal.add(r.number, []byte("torpor: the preStop hook: "+summary(err)+"\n"))
+					_ = r.hookFailed("preStop", err)
 				}
 			case <-deadline:
 				deadline = time.After(afterHook)
@@ -118,6 +118,12 @@ func (r *run) terminate(grace time.Duration) {
 		case <-r.exited:
 		}
 	}()
+}
+
+func (r *run) hookFailed(name string, err error) error {
+	err = fmt.Errorf("the %s hook failed: %w", name, err)
+	r.journal.add(r.number, []byte("torpor: "+summary(err)+"\n"))
+	return err
 }
 
 // stopSignal reads one as Docker does. One that it does not know is SIGTERM.
@@ -158,13 +164,16 @@ func (r *run) hook(h *guest.Hook) error {
 		if err != nil {
 			return err
 		}
+		var said guest.Excerpt
+		var pumps sync.WaitGroup
 		for _, output := range p.outputs {
-			go p.pump(output, io.Discard)
+			pumps.Go(func() { p.pump(output, &said) })
 		}
 		select {
 		case <-p.exited:
 			if p.code != 0 {
-				return fmt.Errorf("it ended with exit code %d", p.code)
+				pumps.Wait()
+				return said.Failure(p.code)
 			}
 		case <-ctx.Done():
 		}

@@ -95,8 +95,11 @@ func SwitchRoot(source, kind string, flags uintptr, options string) error {
 			return err
 		}
 	}
-	// Container images expect to bind any port, and to ping, as any user.
+	// Container images expect to bind any port and to ping as any user, and to meet no small limit.
 	return errors.Join(
+		unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 1 << 16, Max: 1 << 20}),
+		unix.Setrlimit(unix.RLIMIT_NPROC, &unix.Rlimit{Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY}),
+		os.WriteFile("/proc/sys/fs/file-max", []byte("16777216"), 0),
 		os.WriteFile("/proc/sys/net/ipv4/ip_unprivileged_port_start", []byte("0"), 0),
 		os.WriteFile("/proc/sys/net/ipv4/ping_group_range", []byte("0 2147483647"), 0))
 }

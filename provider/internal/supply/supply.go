@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -20,8 +21,11 @@ import (
 	"github.com/torpor/torpor/internal/machine"
 )
 
-// patience is how long one call waits for the API server.
-const patience = 15 * time.Second
+const (
+	// patience is how long one call waits for the API server.
+	patience    = 15 * time.Second
+	maxProblems = 8
+)
 
 // Config is what a source works with.
 type Config struct {
@@ -135,7 +139,7 @@ func (s *Source) Supply(ctx context.Context, id machine.Pod, address netip.Addr)
 	supplies.Mounts, supplies.Stamp.Expires, mountErr = g.mounts(vars)
 	workload, workloadErr := Workload(g.pod, s.DNS, address)
 	if err := errors.Join(mountErr, workloadErr, envErr); err != nil {
-		return supplies, err
+		return supplies, errors.New(strings.Join(distinct(strings.Split(err.Error(), "\n"), maxProblems), "\n"))
 	}
 	workload.Env = slices.Clone(vars.entries)
 	_, supplies.Group = userOf(g.pod)
