@@ -58,6 +58,11 @@ func runNode(ctx context.Context, s *settings) error {
 		return fmt.Errorf("--state-dir (TORPOR_STATE_DIR): %w", err)
 	}
 	defer lock.Close()
+	// A library stages a seed there, with the pod's secrets, and the host's may be shared or read-only.
+	scratch := filepath.Join(s.stateDir, "tmp")
+	if err := errors.Join(os.RemoveAll(scratch), os.Mkdir(scratch, 0o700), os.Setenv("TMPDIR", scratch)); err != nil {
+		log.Warn("cannot make a directory for temporary files", "error", err)
+	}
 
 	for ctx.Err() == nil {
 		round, restart := context.WithCancelCause(ctx)
