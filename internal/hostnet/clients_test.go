@@ -138,10 +138,11 @@ func (h *host) relay(from, to *os.File) {
 }
 
 func (h *host) start(line string) {
-	// A read-only /sys tells systemd-networkd not to wait for udev.
+	// A read-only /sys tells systemd-networkd not to wait for udev, and it asks for no lease without a machine id.
 	const enter = `root=$0; mount --bind -o ro "$root" "$root" && mount -t proc proc "$root/proc" && mount -t sysfs -o ro sysfs "$root/sys" &&
 		mount --rbind /dev "$root/dev" && mount -t tmpfs run "$root/run" && mkdir -p "$root/run/setup" "$root/run/systemd/network" &&
-		mount --bind "$1" "$root/run/setup" && mount --bind "$1" "$root/run/systemd/network" && exec chroot "$root" $2`
+		mount --bind "$1" "$root/run/setup" && mount --bind "$1" "$root/run/systemd/network" &&
+		echo 0123456789abcdef0123456789abcdef >"$1/machine-id" && mount --bind "$1/machine-id" "$root/etc/machine-id" && exec chroot "$root" $2`
 	cmd := exec.CommandContext(h.Context(), "nsenter", "--net="+h.space, "unshare", "--mount", "--uts", "sh", "-c", enter, testenv.Debian(h).Root(), h.setup, line)
 	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = h.Output(), h.Output(), time.Second
 	testenv.Must(h, cmd.Start())
