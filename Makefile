@@ -1,7 +1,7 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build demo test bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
+.PHONY: build demo test test-operator bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -12,7 +12,14 @@ demo: build
 # A test that lacks a real part fails here, where plain `go test` skips it.
 test: build
 	bin/torpor-lab install
-	TORPOR_TEST_NO_SKIP=1 go test -count=1 -timeout=30m $(TESTFLAGS) ./...
+	TORPOR_TEST_NO_SKIP=1 go test -count=1 -timeout=45m $(TESTFLAGS) ./...
+
+# The operator's flows, which `make test` only plays, against the real cocoon-operator.
+test-operator: build
+	@test -x "$$TORPOR_TEST_OPERATOR" -a -d "$$TORPOR_TEST_CRDS" || { echo "Name cocoon-operator's binary in TORPOR_TEST_OPERATOR, and the directory of its CRDs in TORPOR_TEST_CRDS." >&2; exit 1; }
+	bin/torpor-lab install
+	TORPOR_TEST_NO_SKIP=1 TORPOR_TEST_OPERATOR="$$(realpath "$$TORPOR_TEST_OPERATOR")" TORPOR_TEST_CRDS="$$(realpath "$$TORPOR_TEST_CRDS")" \
+		go test -count=1 -timeout=60m -v -run=TestFlowsOfTheRealOperator ./test
 
 # Measures the targets of docs/performance.md, and fails if one is missed. BENCH picks among them.
 BENCH = .
@@ -22,7 +29,7 @@ bench: build
 
 # Tests against real Cloud Hypervisor, in an emulated host if KVM does not work here.
 # STORY picks the end-to-end tests, which are slow there; STORY=. runs them all.
-STORY = KubectlReaches|EnvironmentVolumes|ProbesDecide|KeepsItsMemory/local_copy|KeepsItsMemory/killed|MovesBetweenNodes|CostsWhatChanged|NoBackend|PodsLimits
+STORY = AForkIs|KubectlReaches|EnvironmentVolumes|ProbesDecide|KeepsItsMemory/local_copy|KeepsItsMemory/killed|MovesBetweenNodes|CostsWhatChanged|NoBackend|PodsLimits
 CLOUD_HYPERVISOR = $(abspath $(shell command -v "$${TORPOR_TEST_CLOUD_HYPERVISOR:-cloud-hypervisor}"))
 WITH_KVM = TORPOR_TEST_NO_SKIP=1 TORPOR_TEST_KVM=1 TORPOR_TEST_PROGRAMS="$(CURDIR)/bin" TORPOR_TEST_CLOUD_HYPERVISOR="$(CLOUD_HYPERVISOR)" \
 	go test -count=1 -p=1 -timeout=180m -exec="'$(CURDIR)/bin/torpor-lab' with-kvm --"

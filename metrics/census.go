@@ -1,21 +1,78 @@
 package metrics
 
-import "github.com/prometheus/client_golang/prometheus"
+import (
+	"time"
 
-// Census is a count of a node's VMs.
+	"github.com/prometheus/client_golang/prometheus"
+)
+
+// Census is a count of a node's VMs, and of what they use.
 type Census struct {
 	// ByState has an entry for every state, also those without a VM.
 	ByState map[string]int
 	// AddressOverdue counts guests that are late to confirm their address.
 	AddressOverdue int
+	// Running has each VM whose guest runs.
+	Running []Usage
+	// Host is left out if it is zero.
+	Host Host
 }
+
+// Usage is that of one VM since its hypervisor started.
+type Usage struct {
+	VM, Pod, Namespace, Backend string
+
+	CPU, Throttled                   time.Duration
+	ThrottledPeriods, Received, Sent uint64
+	MemoryBytes, DiskBytes           int64
+}
+
+// Host is what the whole host uses, and the file system of the VMs.
+type Host struct {
+	CPU                                   time.Duration
+	MemoryUsed, StorageFree, StorageTotal int64
+}
+
+// series is one metric of a T.
+type series[T any] struct {
+	*prometheus.Desc
+	kind  prometheus.ValueType
+	value func(T) float64
+}
+
+func ofVM(name, help string, kind prometheus.ValueType, value func(Usage) float64) series[Usage] {
+	return series[Usage]{prometheus.NewDesc("cocoon_vk_vm_"+name, help, []string{"vm", "pod", "namespace", "backend"}, nil), kind, value}
+}
+
+func ofHost(name, help string, kind prometheus.ValueType, value func(Host) float64) series[Host] {
+	return series[Host]{prometheus.NewDesc("cocoon_vk_node_"+name, help, nil, nil), kind, value}
+}
+
+const counts, gauges = prometheus.CounterValue, prometheus.GaugeValue
 
 var (
 	vmsDesc     = prometheus.NewDesc("torpor_vms", "VMs on this node, by lifecycle state.", []string{"state"}, nil)
 	overdueDesc = prometheus.NewDesc("torpor_vms_address_overdue", "Guests that have not confirmed their address within the warning time.", nil, nil)
+	tableDesc   = prometheus.NewDesc("cocoon_vk_vm_table_size", "VMs whose guest runs.", []string{"namespace"}, nil)
+
+	vmSeries = []series[Usage]{
+		ofVM("cpu_seconds_total", "CPU time of the hypervisor, with its guest.", counts, func(u Usage) float64 { return u.CPU.Seconds() }),
+		ofVM("cpu_throttled_seconds_total", "Time for which its CPU limit held it back.", counts, func(u Usage) float64 { return u.Throttled.Seconds() }),
+		ofVM("cpu_throttled_periods_total", "Periods in which its CPU limit held it back.", counts, func(u Usage) float64 { return float64(u.ThrottledPeriods) }),
+		ofVM("network_rx_bytes_total", "Bytes that the guest received.", counts, func(u Usage) float64 { return float64(u.Received) }),
+		ofVM("network_tx_bytes_total", "Bytes that the guest sent.", counts, func(u Usage) float64 { return float64(u.Sent) }),
+		ofVM("memory_rss_bytes", "Resident memory of the hypervisor, with its guest.", gauges, func(u Usage) float64 { return float64(u.MemoryBytes) }),
+		ofVM("disk_cow_bytes", "Space that the VM's own disk takes.", gauges, func(u Usage) float64 { return float64(u.DiskBytes) }),
+	}
+	hostSeries = []series[Host]{
+		ofHost("cpu_seconds_total", "CPU time that the host has used.", counts, func(h Host) float64 { return h.CPU.Seconds() }),
+		ofHost("memory_used_bytes", "Memory that the host uses.", gauges, func(h Host) float64 { return float64(h.MemoryUsed) }),
+		ofHost("storage_available_bytes", "Free space for the state directory.", gauges, func(h Host) float64 { return float64(h.StorageFree) }),
+		ofHost("storage_total_bytes", "Size of the state directory's file system.", gauges, func(h Host) float64 { return float64(h.StorageTotal) }),
+	}
 )
 
-// Count calls take at every scrape, so the gauges cannot drift from the VMs.
+// Count calls take at every scrape, so the gauges cannot drift from the VMs, and a VM's series end with it.
 func (m *Metrics) Count(take func() Census) { m.registerer.MustRegister(censusCollector(take)) }
 
 type censusCollector func() Census
@@ -23,12 +80,34 @@ type censusCollector func() Census
 func (censusCollector) Describe(descs chan<- *prometheus.Desc) {
 	descs <- vmsDesc
 	descs <- overdueDesc
+	descs <- tableDesc
+	for _, s := range vmSeries {
+		descs <- s.Desc
+	}
+	for _, s := range hostSeries {
+		descs <- s.Desc
+	}
 }
 
 func (take censusCollector) Collect(samples chan<- prometheus.Metric) {
 	census := take()
 	for state, count := range census.ByState {
-		samples <- prometheus.MustNewConstMetric(vmsDesc, prometheus.GaugeValue, float64(count), state)
+		samples <- prometheus.MustNewConstMetric(vmsDesc, gauges, float64(count), state)
 	}
-	samples <- prometheus.MustNewConstMetric(overdueDesc, prometheus.GaugeValue, float64(census.AddressOverdue))
+	samples <- prometheus.MustNewConstMetric(overdueDesc, gauges, float64(census.AddressOverdue))
+	byNamespace := map[string]int{"default": 0}
+	for _, u := range census.Running {
+		byNamespace[u.Namespace]++
+		for _, s := range vmSeries {
+			samples <- prometheus.MustNewConstMetric(s.Desc, s.kind, s.value(u), u.VM, u.Pod, u.Namespace, u.Backend)
+		}
+	}
+	for namespace, count := range byNamespace {
+		samples <- prometheus.MustNewConstMetric(tableDesc, gauges, float64(count), namespace)
+	}
+	for _, s := range hostSeries {
+		if census.Host != (Host{}) {
+			samples <- prometheus.MustNewConstMetric(s.Desc, s.kind, s.value(census.Host))
+		}
+	}
 }

@@ -17,6 +17,7 @@ var seconds = []float64{.005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 20, 30
 
 // Metrics records what happens to a node's VMs.
 type Metrics struct {
+	inherited
 	save, push, boot, wake         *prometheus.HistogramVec
 	pull, hibernate, addressWait   prometheus.Histogram
 	failures, logical, transferred *prometheus.CounterVec
@@ -42,6 +43,7 @@ func New(registerer prometheus.Registerer, backend string, reasons []string) *Me
 	}
 	m := &Metrics{
 		registerer: registerer,
+		inherited:  newInherited(with),
 		save:       histogram("cocoon_vk_snapshot_save_duration_seconds", "Time from pausing a guest until its snapshot is safe on the local disk.", "namespace"),
 		push:       histogram("cocoon_vk_snapshot_push_duration_seconds", "Time to find what changed in a snapshot and store it in the registry.", "namespace"),
 		boot:       histogram("cocoon_vk_vm_boot_duration_seconds", "Time from starting a hypervisor until its new guest is ready.", "namespace", "mode", "backend"),
@@ -66,6 +68,7 @@ func New(registerer prometheus.Registerer, backend string, reasons []string) *Me
 	m.save.WithLabelValues("default")
 	m.push.WithLabelValues("default")
 	m.boot.WithLabelValues("default", "run", backend)
+	m.boot.WithLabelValues("default", "clone", backend)
 	m.wake.WithLabelValues("local")
 	m.wake.WithLabelValues("registry")
 	return m
@@ -120,6 +123,11 @@ func (m *Metrics) Stored(s Store) {
 // Booted records a new guest that became ready.
 func (m *Metrics) Booted(namespace, backend string, took time.Duration) {
 	m.boot.WithLabelValues(namespace, "run", backend).Observe(took.Seconds())
+}
+
+// Cloned records a fork or clone that became ready.
+func (m *Metrics) Cloned(namespace, backend string, took time.Duration) {
+	m.boot.WithLabelValues(namespace, "clone", backend).Observe(took.Seconds())
 }
 
 // Woke records a restored guest that became ready.

@@ -11,7 +11,9 @@ import (
 // These names are a promise, and an alert needs each from start-up.
 func TestEverySeriesExistsBeforeAnythingHappens(t *testing.T) {
 	registry := prometheus.NewPedanticRegistry()
-	New(registry, "qemu", []string{"RegistryError"}).Count(func() Census { return Census{ByState: map[string]int{"ready": 0}} })
+	New(registry, "qemu", []string{"RegistryError"}).Count(func() Census {
+		return Census{ByState: map[string]int{"ready": 0}, Running: []Usage{{VM: "vm"}}, Host: Host{CPU: 1}}
+	})
 	families, err := registry.Gather()
 	if err != nil {
 		t.Fatal(err)
@@ -27,10 +29,39 @@ func TestEverySeriesExistsBeforeAnythingHappens(t *testing.T) {
 			t.Errorf("the buckets of %s do not span milliseconds to half an hour", name)
 		}
 	}
-	const want = `cocoon_vk_snapshot_pull_duration_seconds
+	const want = `cocoon_vk_clone_from_dir_total result
+cocoon_vk_hibernate_evidence_total verdict
+cocoon_vk_hibernate_total namespace phase result
+cocoon_vk_lease_release_total result
+cocoon_vk_node_cpu_seconds_total
+cocoon_vk_node_memory_used_bytes
+cocoon_vk_node_storage_available_bytes
+cocoon_vk_node_storage_total_bytes
+cocoon_vk_orphan_vm_total
+cocoon_vk_pod_lifecycle_total op reason result
+cocoon_vk_postclone_total kind result
+cocoon_vk_probe_duration_seconds namespace
+cocoon_vk_snapshot_pull_duration_seconds
+cocoon_vk_snapshot_pull_total result
 cocoon_vk_snapshot_push_duration_seconds namespace
+cocoon_vk_snapshot_push_total result
 cocoon_vk_snapshot_save_duration_seconds namespace
+cocoon_vk_snapshot_save_total result
+cocoon_vk_snapshot_verify_total result
+cocoon_vk_startup_resume_total op
 cocoon_vk_vm_boot_duration_seconds backend mode namespace
+cocoon_vk_vm_cpu_seconds_total backend namespace pod vm
+cocoon_vk_vm_cpu_throttled_periods_total backend namespace pod vm
+cocoon_vk_vm_cpu_throttled_seconds_total backend namespace pod vm
+cocoon_vk_vm_disk_cow_bytes backend namespace pod vm
+cocoon_vk_vm_inspect_transient_fail_total
+cocoon_vk_vm_memory_rss_bytes backend namespace pod vm
+cocoon_vk_vm_network_rx_bytes_total backend namespace pod vm
+cocoon_vk_vm_network_tx_bytes_total backend namespace pod vm
+cocoon_vk_vm_table_size namespace
+cocoon_vk_wake_ip_wait_total namespace result
+cocoon_vk_wake_renew_nudge_total result
+cocoon_vk_wake_total result
 torpor_address_wait_duration_seconds
 torpor_failures_total reason
 torpor_hibernate_duration_seconds

@@ -15,6 +15,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/torpor/torpor/internal/backend"
 	"github.com/torpor/torpor/internal/guest"
@@ -71,16 +72,15 @@ type translator struct {
 	defaults machine.Size
 	backends backend.Set
 	dns      supply.DNS
+	networks []string
+	cpuClass string
 }
 
 func (t translator) intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent {
 	container := pod.Spec.Containers[0] // The API server requires one.
-	role := pod.Labels[roleLabel]
 	spec := machine.Spec{
-		Name:        vmName(pod),
-		MustRestore: flag(pod, restoreAnnotation),
-		// The operator answers their failure by deleting them.
-		NoDeadline:   role == "sub-agent" || role == "toolbox",
+		Name:         vmName(pod),
+		MustRestore:  flag(pod, restoreAnnotation),
 		Image:        imageOf(pod),
 		AskedBackend: pod.Annotations[backendAnnotation],
 		Pull:         image.Pull(container.ImagePullPolicy),
@@ -90,8 +90,8 @@ func (t translator) intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent 
 		Restart:      guest.RestartPolicy(pod.Spec.RestartPolicy),
 		Grace:        supply.Grace(pod),
 	}
-	if flag(pod, forcePullAnnotation) {
-		spec.Pull = image.Always
+	if owner := metav1.GetControllerOf(pod); owner != nil {
+		spec.Owner = string(owner.UID)
 	}
 	for _, secret := range pod.Spec.ImagePullSecrets[:min(len(pod.Spec.ImagePullSecrets), maxPullSecrets)] {
 		spec.PullSecrets = append(spec.PullSecrets, secret.Name)
@@ -104,12 +104,12 @@ func (t translator) intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent 
 	}
 	spec.MilliCPURequest, spec.MilliCPULimit = milli(requests), milli(limits)
 
-	refusals := unsupportedIn(pod)
+	refusals := slices.Concat(unsupportedIn(pod), t.readOperators(pod, &spec))
 	var err error
 	if spec.Backends, err = t.backends.For(spec.AskedBackend); err != nil {
 		refusals = append(refusals, fmt.Sprintf("%s: %v", backendAnnotation, err))
 	}
-	if err := snapshot.CheckName(spec.Name); err != nil {
+	if err := machine.CheckName(spec.Name); err != nil {
 		refusals = append(refusals, fmt.Sprintf("%s: %v", nameAnnotation, err))
 	}
 	if !slices.Contains([]image.Boot{"", image.Container, image.Kernel, image.Firmware}, spec.Boot) {
@@ -117,6 +117,9 @@ func (t translator) intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent 
 	}
 	var sizeErr, probeErr error
 	spec.Size, sizeErr = t.size(pod)
+	if limits.Memory().Sign() > 0 || spec.Size.HugePages {
+		spec.From.MostMemory = spec.Size.MemoryBytes
+	}
 	spec.Probes, probeErr = probesOf(pod)
 	workload, workloadErr := supply.Workload(pod, t.dns, netip.IPv4Unspecified())
 	names := t.dns.For(pod)

@@ -16,6 +16,8 @@ const (
 	storageAnnotation    = "cocoonset.cocoonstack.io/storage"
 	networkAnnotation    = "cocoonset.cocoonstack.io/network"
 	forcePullAnnotation  = "cocoonset.cocoonstack.io/force-pull"
+	policyAnnotation     = "cocoonset.cocoonstack.io/snapshot-policy"
+	managedAnnotation    = "cocoonset.cocoonstack.io/managed"
 	bootAnnotation       = "torpor.vm/boot"
 	generationAnnotation = "cocoonset.cocoonstack.io/generation"
 	roleLabel            = "cocoonset.cocoonstack.io/role"

@@ -65,7 +65,7 @@ func (p *Provider) handOver(name cache.ObjectName) {
 		return // It is gone, and departed hears of that.
 	}
 	_, known := p.machines.Status(string(pod.UID))
-	if known || !hasEnded(pod) {
+	if known || !hasEnded(pod) && !isStatic(pod) {
 		in := p.translator.intent(pod, wantOf(pod, pod.DeletionTimestamp != nil))
 		if !known && !in.Want.Leaving() {
 			p.noteIgnored(pod, ignoredIn(pod))
@@ -108,8 +108,8 @@ func (p *Provider) noteEdits(old, pod *corev1.Pod) {
 	names := slices.DeleteFunc(ignoredIn(pod), func(name string) bool { return slices.Contains(before, name) })
 	if status, _ := p.machines.Status(string(pod.UID)); status.Used {
 		was, now := p.translator.intent(old, lifecycle.Run).Spec, p.translator.intent(pod, lifecycle.Run).Spec
-		if was.Image != now.Image || was.Size != now.Size || was.Name != now.Name {
-			names = append(names, "a new image, size or name for a VM that has state")
+		if was.Image != now.Image || was.Size != now.Size || was.Name != now.Name || was.Network != now.Network {
+			names = append(names, "a new image, size, network or name for a VM that has state")
 		}
 		if was.Refusal != now.Refusal && now.Refusal != "" {
 			names = append(names, "an edit to a VM that has state, although "+now.Refusal)

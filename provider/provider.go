@@ -46,6 +46,8 @@ type Config struct {
 	// Defaults sizes a VM whose pod does not.
 	Defaults machine.Size
 	DNS      DNS
+	// Networks are the names that pods may ask for.
+	Networks []string
 	// Kubelet is not served without a listener.
 	Kubelet KubeletPort
 	// PodCIDR, unless nil, hears the Node's every few seconds, if it has one for IPv4.
@@ -98,7 +100,7 @@ func New(c Config) *Provider {
 		node:       c.Node,
 		machines:   c.Machines,
 		log:        c.Log,
-		translator: translator{defaults: c.Defaults, backends: c.Backends, dns: c.DNS},
+		translator: translator{defaults: c.Defaults, backends: c.Backends, dns: c.DNS, networks: c.Networks, cpuClass: c.Node.CPUClass},
 		kubelet:    c.Kubelet,
 		podCIDR:    c.PodCIDR,
 		factory:    factory,

@@ -114,7 +114,7 @@ func TestARefusalNamesItsCause(t *testing.T) {
 		container(doubling + "]"):                                                                                               "larger than 1 MiB",
 		annotation(storageAnnotation, "big"):                                                                                    `"big" is not a size`,
 		annotation(nameAnnotation, "a/../b"):                                                                                    nameAnnotation,
-		annotation(modeAnnotation, "clone"):                                                                                     `"clone"`,
+		annotation(modeAnnotation, "copy"):                                                                                      `"copy"`,
 		annotation(backendAnnotation, "firecracker"):                                                                            "no driver for firecracker",
 		container("resources: {limits: {hugepages-1Gi: 2Gi}}"):                                                                  "hugepages-2Mi",
 	} {

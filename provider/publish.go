@@ -68,6 +68,9 @@ func (p *Provider) publish(ctx context.Context, pod *corev1.Pod) error {
 	if pod.DeletionTimestamp != nil && (!known || status.Gone) {
 		return p.remove(ctx, pod)
 	}
+	if !known && isStatic(pod) && !hasEnded(pod) {
+		return p.write(ctx, pod, staticStatus(pod))
+	}
 	// The API server lets no pod that has ended seem to go on.
 	if !known || status.Withheld || hasEnded(pod) && !status.Finished {
 		return nil

@@ -32,7 +32,9 @@ func withStatus(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time)
 		stateAnnotation: string(s.State), messageAnnotation: s.Message, observedAnnotation: s.Generation,
 		backendKey: s.Hypervisor, idAnnotation: id, ipAnnotation: ip, snapshotAnnotation: s.Snapshot, snapshotBytesAnnotation: bytes,
 	} {
-		if value == "" {
+		if s.Reason == external && (key == idAnnotation || key == ipAnnotation) {
+			continue // The operator's.
+		} else if value == "" {
 			delete(pod.Annotations, key)
 		} else {
 			metav1.SetMetaDataAnnotation(&pod.ObjectMeta, key, value)
@@ -81,7 +83,7 @@ func phaseOf(s machine.Status) corev1.PodPhase {
 		return corev1.PodSucceeded
 	case s.Finished:
 		return corev1.PodFailed
-	case s.Used:
+	case s.Used, s.Reason == external:
 		return corev1.PodRunning
 	default:
 		return corev1.PodPending

@@ -68,9 +68,6 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 		{"seLinuxOptions", seLinux != nil && *seLinux != corev1.SELinuxOptions{}},
 		{"a Localhost seccompProfile", seccomp != nil && seccomp.Type == corev1.SeccompProfileTypeLocalhost},
 		{"a Localhost appArmorProfile", appArmor != nil && appArmor.Type == corev1.AppArmorProfileTypeLocalhost},
-		{forkAnnotation, pod.Annotations[forkAnnotation] != ""},
-		{cloneDirAnnotation, pod.Annotations[cloneDirAnnotation] != ""},
-		{networkAnnotation, pod.Annotations[networkAnnotation] != ""},
 	}), unsupportedVolumes(pod), unsupportedResources(pod))
 	if len(names) > 0 {
 		refusals = append(refusals, "remove "+strings.Join(names, ", "))
@@ -78,11 +75,6 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 	if owner := metav1.GetControllerOf(pod); owner != nil && owner.Kind == "DaemonSet" &&
 		!slices.ContainsFunc(spec.Tolerations, func(t corev1.Toleration) bool { return t.Key == taintKey }) {
 		refusals = append(refusals, "a DaemonSet gets a VM only if it tolerates "+taintKey+" by name")
-	}
-	for _, only := range []struct{ key, value string }{{modeAnnotation, "run"}, {osAnnotation, "linux"}} {
-		if value := pod.Annotations[only.key]; value != "" && value != only.value {
-			refusals = append(refusals, fmt.Sprintf("%s is %.40q, and only %q is supported", only.key, value, only.value))
-		}
 	}
 	return refusals
 }

@@ -25,12 +25,16 @@ import (
 // that did not match its digest. A later attempt may fare better.
 var ErrDamaged = registry.ErrDamaged
 
+const cocoonTypes = "application/vnd.cocoonstack.snapshot."
+
+var errCocoon = fmt.Errorf("%w: it is in vk-cocoon's format, which only a vk-cocoon node can resume, and Torpor leaves it as it is", ErrUnreadable)
+
 // Lookup returns the VM's snapshot with the given digest or, if that is empty,
 // the one that its tag names. With ErrDamaged, only its ID and Writer are set,
 // and with ErrUnreadable only its Key.
 func (r *Remote) Lookup(ctx context.Context, vm, digest string) (stored Stored, err error) {
 	err = r.use(ctx, vm, transport.PullScope, func(s *registry.Session) error {
-		var ref name.Reference = s.Repository.Tag(tag)
+		var ref name.Reference = s.Repository.Tag(r.tag)
 		if digest != "" {
 			ref = s.Repository.Digest(digest)
 		}
@@ -87,6 +91,8 @@ func readHead(ctx context.Context, s *registry.Session, ref name.Reference) (hea
 	switch kind, size := h.manifest.ArtifactType, h.manifest.Config.Size; {
 	case kind == retiredType:
 		return h, ErrAbsent
+	case strings.HasPrefix(kind, cocoonTypes), strings.HasPrefix(string(h.manifest.Config.MediaType), cocoonTypes):
+		return h, errCocoon
 	case !strings.HasPrefix(kind, "application/vnd.torpor."):
 		return h, unreadable(fmt.Errorf("its artifact type is %.80q, which is not Torpor's", kind))
 	case kind != artifactType && kind != artifactTypeV1:
@@ -118,7 +124,7 @@ func (a absence) Unwrap() []error { return []error{ErrAbsent, a.answer} }
 // that Lookup returned. Unlike Verify, it fetches none of them.
 func (r *Remote) Confirm(ctx context.Context, vm string, stored Stored) error {
 	err := r.use(ctx, vm, transport.PullScope, func(s *registry.Session) error {
-		lost, err := lacking(ctx, stored.layers, func(b ledger.Blob) (bool, error) { return s.Has(ctx, b.Digest, b.Size) })
+		lost, err := lacking(ctx, r.requests, stored.layers, func(b ledger.Blob) (bool, error) { return s.Has(ctx, b.Digest, b.Size) })
 		if err == nil && len(lost) > 0 {
 			err = fmt.Errorf("%w: blob %s is missing", ErrDamaged, lost[0].Digest)
 		}
@@ -131,9 +137,9 @@ func (r *Remote) Confirm(ctx context.Context, vm string, stored Stored) error {
 }
 
 // lacking returns the blobs of which has is false.
-func lacking(ctx context.Context, blobs []ledger.Blob, has func(ledger.Blob) (bool, error)) ([]ledger.Blob, error) {
+func lacking(ctx context.Context, requests int, blobs []ledger.Blob, has func(ledger.Blob) (bool, error)) ([]ledger.Blob, error) {
 	asking, ctx := errgroup.WithContext(ctx)
-	asking.SetLimit(maxRequests)
+	asking.SetLimit(requests)
 	lost := slices.Clone(blobs)
 	for n, blob := range blobs {
 		asking.Go(func() error {

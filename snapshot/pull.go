@@ -50,7 +50,7 @@ func (r *Remote) Verify(ctx context.Context, vm string, stored Stored) error {
 }
 
 func (r *Remote) newPull(s *registry.Session, stored Stored) *pull {
-	return &pull{blobs: s, origin: s.Repository.Name(), stored: stored, meter: &meter{report: r.caller.Progress}}
+	return &pull{blobs: s, origin: s.Repository.Name(), requests: r.requests, stored: stored, meter: &meter{report: r.caller.Progress}}
 }
 
 // fill makes dir the snapshot.

@@ -26,13 +26,15 @@ const maxRounds = 6
 // push is one attempt. What it finishes is in the ledger for the next.
 type push struct {
 	local
-	lineage Lineage
-	limits  repack.Limits
-	book    *ledger.Ledger
-	key     keyring.Key
-	meter   *meter
-	files   files
-	pages   []ledger.Page
+	lineage  Lineage
+	tag      string
+	requests int
+	limits   repack.Limits
+	book     *ledger.Ledger
+	key      keyring.Key
+	meter    *meter
+	files    files
+	pages    []ledger.Page
 	// origin is another repository that has the ledger's blobs, if there is one.
 	origin *name.Repository
 
@@ -59,11 +61,11 @@ func (r *Remote) Push(ctx context.Context, vm, dir string, lineage Lineage) (Sto
 }
 
 func (r *Remote) push(ctx context.Context, vm, dir string, lineage Lineage) (stored Stored, err error) {
-	ref, err := r.tag(vm)
+	ref, err := r.parse(vm)
 	if err != nil {
 		return stored, err
 	}
-	p := &push{lineage: lineage, limits: r.limits, meter: &meter{report: r.caller.Progress}}
+	p := &push{lineage: lineage, tag: r.tag, requests: r.requests, limits: r.limits, meter: &meter{report: r.caller.Progress}}
 	if p.local, err = openLocal(dir); err != nil {
 		return stored, err
 	}
@@ -119,7 +121,7 @@ func (p *push) run(ctx context.Context) (Stored, error) {
 	var held []ledger.Pack
 	var preparing errgroup.Group
 	preparing.Go(func() (err error) {
-		if err = p.lineage.mayReplace(ctx, p.session); err == nil {
+		if err = p.lineage.mayReplace(ctx, p.session, p.tag); err == nil {
 			held, err = p.findPacks(ctx)
 		}
 		return err
@@ -188,7 +190,7 @@ func (p *push) findPacks(ctx context.Context) (held []ledger.Pack, err error) {
 	if p.taken, err = p.book.Packs(); err != nil {
 		return nil, err
 	}
-	lost, err := lacking(ctx, blobsOf(p.taken), func(b ledger.Blob) (bool, error) { return p.holds(ctx, b) })
+	lost, err := lacking(ctx, p.requests, blobsOf(p.taken), func(b ledger.Blob) (bool, error) { return p.holds(ctx, b) })
 	if err != nil {
 		return nil, err
 	}
@@ -261,10 +263,10 @@ func (p *push) publish(ctx context.Context) (Stored, error) {
 
 	var lost []ledger.Blob
 	var asking errgroup.Group
-	asking.Go(func() error { return p.lineage.mayReplace(ctx, p.session) })
+	asking.Go(func() error { return p.lineage.mayReplace(ctx, p.session, p.tag) })
 	asking.Go(func() (err error) {
 		has := func(b ledger.Blob) (bool, error) { return p.session.Has(ctx, b.Digest, b.Size) }
-		lost, err = lacking(ctx, slices.Concat(blobsOf(p.packs()), maps, []ledger.Blob{described}), has)
+		lost, err = lacking(ctx, p.requests, slices.Concat(blobsOf(p.packs()), maps, []ledger.Blob{described}), has)
 		return err
 	})
 	if err := asking.Wait(); err != nil {
@@ -281,7 +283,7 @@ func (p *push) publish(ctx context.Context) (Stored, error) {
 		return Stored{}, errLost
 	}
 
-	raw, err := moveTag(ctx, p.session, h.manifest)
+	raw, err := moveTag(ctx, p.session, p.tag, h.manifest)
 	if registry.LacksBlob(err) {
 		return Stored{}, errLost
 	} else if err != nil {

@@ -31,12 +31,13 @@ type blobReader interface {
 // Each piece is written to the first page that holds it as its pack arrives, and
 // is then copied from there to any other.
 type pull struct {
-	blobs  blobReader
-	origin string
-	stored Stored
-	meter  *meter
-	files  files
-	book   *ledger.Ledger
+	blobs    blobReader
+	origin   string
+	requests int
+	stored   Stored
+	meter    *meter
+	files    files
+	book     *ledger.Ledger
 	// room is how much may be written.
 	room int64
 
@@ -86,7 +87,7 @@ func (p *pull) fetch(ctx context.Context) (err error) {
 
 	// One pack's failure does not end those under way, which the next attempt can use.
 	fetching, failed := errgroup.WithContext(ctx)
-	fetching.SetLimit(maxRequests)
+	fetching.SetLimit(p.requests)
 	for n, pack := range p.stored.packs {
 		if slices.Contains(blobsOf(arrived), pack.Blob) {
 			p.meter.add(Progress{Done: pack.Size})
@@ -238,7 +239,7 @@ func (p *pull) fetchPack(ctx context.Context, pack ledger.Pack, start int64) (er
 				}
 			}
 		}
-		return pipeline.Run(ctx, depth(min(len(p.stored.packs), maxRequests)), frames, func(pieces []ledger.Piece) error {
+		return pipeline.Run(ctx, depth(min(len(p.stored.packs), p.requests)), frames, func(pieces []ledger.Piece) error {
 			if table == nil {
 				return nil
 			}

@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
 	"crypto/x509"
 	"fmt"
@@ -19,14 +20,13 @@ import (
 )
 
 const (
-	tag = "hibernate"
+	// HibernateTag is a VM's newest snapshot, and LatestTag what a reference without a tag means.
+	HibernateTag, LatestTag = "hibernate", "latest"
 
 	// MaxName is the longest VM name. With the longest prefix it fits the 255
 	// bytes that registries allow a repository.
 	MaxName   = 150
 	maxPrefix = 100
-	// maxRequests is how many a transfer has under way.
-	maxRequests = 8
 )
 
 // component is one part of a repository's path, as the distribution specification has it.
@@ -52,11 +52,13 @@ func KeyIDs(path string) (ids []string, err error) {
 
 // Remote keeps the newest snapshot of each VM as <prefix>/<VM name>:hibernate.
 type Remote struct {
-	prefix  string
-	client  *registry.Client
-	keyFile string
-	limits  repack.Limits
-	caller  Caller
+	prefix   string
+	tag      string
+	client   *registry.Client
+	keyFile  string
+	requests int
+	limits   repack.Limits
+	caller   Caller
 }
 
 // Options may all be left out.
@@ -68,6 +70,8 @@ type Options struct {
 	// KeyFile turns encryption on. It is read for each call, so keys can change
 	// at any time.
 	KeyFile string
+	// Requests is how many a transfer has under way. The default is 8.
+	Requests int
 }
 
 // Caller is what differs between the users of a Remote.
@@ -86,7 +90,7 @@ func NewRemote(prefix string, insecure []string) (*Remote, error) {
 // OpenRemote checks prefix, which is host[:port][/path], and makes no call.
 func OpenRemote(prefix string, o Options) (*Remote, error) {
 	r := &Remote{
-		prefix: strings.TrimRight(prefix, "/"), keyFile: o.KeyFile, limits: formatLimits,
+		prefix: strings.TrimRight(prefix, "/"), tag: HibernateTag, keyFile: o.KeyFile, limits: formatLimits, requests: cmp.Or(o.Requests, 8),
 		client: registry.New(registry.Options{Insecure: o.Insecure, RootCAs: o.RootCAs}),
 	}
 	if strings.Contains(prefix, "://") {
@@ -102,7 +106,7 @@ func OpenRemote(prefix string, o Options) (*Remote, error) {
 			return nil, fmt.Errorf("%q must be up to %d bytes, and its path lower-case letters and digits with '.', '_' or '-' between them", prefix, maxPrefix)
 		}
 	}
-	if _, err := r.tag("vm"); err != nil {
+	if _, err := r.parse("vm"); err != nil {
 		return nil, fmt.Errorf("%q is not host[:port][/path]: %w", prefix, err)
 	}
 	return r, nil
@@ -115,11 +119,48 @@ func (r *Remote) For(c Caller) *Remote {
 	return &other
 }
 
-// Reference is where the named VM's snapshot is kept.
-func (r *Remote) Reference(vm string) string { return r.prefix + "/" + vm + ":" + tag }
+// At returns the same remote, for another tag than hibernate. A name there may have slashes.
+func (r *Remote) At(tag string) *Remote {
+	other := *r
+	other.tag = tag
+	return &other
+}
 
-func (r *Remote) tag(vm string) (name.Reference, error) {
-	if err := CheckName(vm); err != nil {
+// Template is a snapshot below a remote's prefix that new VMs start from.
+type Template struct {
+	Name, Tag string
+	// Digest, unless empty, counts instead of the tag.
+	Digest string
+}
+
+var templateForm = regexp.MustCompile(`^([^:@]+)(?::(\w[\w.-]{0,127}))?(?:@(sha256:[0-9a-f]{64}))?$`)
+
+// ParseTemplate reads name[:tag][@digest], which may begin with the remote's prefix.
+func (r *Remote) ParseTemplate(text string) (Template, error) {
+	parts := templateForm.FindStringSubmatch(strings.TrimPrefix(text, r.prefix+"/"))
+	if parts == nil || checkPath(parts[1]) != nil {
+		return Template{}, fmt.Errorf("%.200q is not name[:tag] below %s", text, r.prefix)
+	}
+	return Template{Name: parts[1], Tag: cmp.Or(parts[2], LatestTag), Digest: parts[3]}, nil
+}
+
+func checkPath(path string) error {
+	if len(path) > MaxName {
+		return CheckName(path)
+	}
+	for part := range strings.SplitSeq(path, "/") {
+		if err := CheckName(part); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Reference is where the named VM's snapshot is kept.
+func (r *Remote) Reference(vm string) string { return r.prefix + "/" + vm + ":" + r.tag }
+
+func (r *Remote) parse(vm string) (name.Reference, error) {
+	if err := checkPath(vm); err != nil {
 		return nil, err
 	}
 	return r.client.Parse(r.Reference(vm))
@@ -127,7 +168,7 @@ func (r *Remote) tag(vm string) (name.Reference, error) {
 
 // use logs in to the VM's repository for the given actions, and for more scopes.
 func (r *Remote) use(ctx context.Context, vm, actions string, do func(*registry.Session) error, more ...string) error {
-	ref, err := r.tag(vm)
+	ref, err := r.parse(vm)
 	if err != nil {
 		return err
 	}
@@ -138,7 +179,7 @@ func (r *Remote) use(ctx context.Context, vm, actions string, do func(*registry.
 // Names lists the VM names that have a repository, with a snapshot or without.
 // It needs the catalog, which many hosted registries do not serve.
 func (r *Remote) Names(ctx context.Context) (names []string, err error) {
-	ref, err := r.tag("vm")
+	ref, err := r.parse("vm")
 	if err != nil {
 		return nil, err
 	}

@@ -38,6 +38,7 @@ func (p *push) sendPacks(ctx context.Context, phase Phase, streams int, changed 
 	size := p.limits.PackBytes(repack.Sum(p.usage()).LiveBytes + p.layout.Unplaced*pageSize)
 	// One stream's failure does not end the others, whose packs the next attempt can use.
 	var sending errgroup.Group
+	sending.SetLimit(p.requests)
 	var mu sync.Mutex
 	for n, stream := range p.layout.Place(p.taken, streams) {
 		sending.Go(func() error {

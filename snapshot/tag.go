@@ -1,7 +1,9 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -32,7 +34,7 @@ type Lineage struct {
 }
 
 // superseded returns the tag's snapshot, if there is one and the lineage has run past it.
-func (by Lineage) superseded(ctx context.Context, s *registry.Session) (head, error) {
+func (by Lineage) superseded(ctx context.Context, s *registry.Session, tag string) (head, error) {
 	held, err := readHead(ctx, s, s.Repository.Tag(tag))
 	if errors.Is(err, ErrUnreadable) {
 		return held, fmt.Errorf("%w: %w", ErrConflict, err)
@@ -45,8 +47,8 @@ func (by Lineage) superseded(ctx context.Context, s *registry.Session) (head, er
 	return held, err
 }
 
-func (by Lineage) mayReplace(ctx context.Context, s *registry.Session) error {
-	if _, err := by.superseded(ctx, s); !errors.Is(err, ErrAbsent) {
+func (by Lineage) mayReplace(ctx context.Context, s *registry.Session, tag string) error {
+	if _, err := by.superseded(ctx, s, tag); !errors.Is(err, ErrAbsent) {
 		return err
 	}
 	return nil
@@ -57,7 +59,7 @@ type rawManifest []byte
 func (m rawManifest) RawManifest() ([]byte, error)        { return m, nil }
 func (m rawManifest) MediaType() (types.MediaType, error) { return types.OCIManifestSchema1, nil }
 
-func moveTag(ctx context.Context, s *registry.Session, manifest v1.Manifest) (rawManifest, error) {
+func moveTag(ctx context.Context, s *registry.Session, tag string, manifest v1.Manifest) (rawManifest, error) {
 	raw, err := json.Marshal(manifest)
 	if err != nil {
 		return nil, err
@@ -65,11 +67,38 @@ func moveTag(ctx context.Context, s *registry.Session, manifest v1.Manifest) (ra
 	return raw, remote.Put(s.Repository.Tag(tag), rawManifest(raw), s.Options(ctx)...)
 }
 
+// Retag moves the VM's tag to the snapshot with the given digest, which its repository has.
+func (r *Remote) Retag(ctx context.Context, vm, digest string, lineage Lineage) error {
+	err := r.use(ctx, vm, transport.PushScope, func(s *registry.Session) error {
+		found, err := remote.Get(s.Repository.Digest(digest), s.Options(ctx)...)
+		if err = cmp.Or(err, lineage.mayReplace(ctx, s, r.tag)); err != nil {
+			return err
+		}
+		return remote.Put(s.Repository.Tag(r.tag), rawManifest(found.Manifest), s.Options(ctx)...)
+	})
+	if err != nil {
+		return fmt.Errorf("tag %s: %w", r.Reference(vm), err)
+	}
+	return nil
+}
+
+// DeletesByTag finds out whether the registry does, by asking it to delete a tag that does not exist.
+func (r *Remote) DeletesByTag(ctx context.Context, vm string) (does bool, err error) {
+	err = r.use(ctx, vm, transport.DeleteScope, func(s *registry.Session) error {
+		err := remote.Delete(s.Repository.Tag("absent-"+rand.Text()), s.Options(ctx)...)
+		if does = !registry.IsUnsupported(err); !does || registry.IsAbsent(err) {
+			return nil
+		}
+		return err
+	})
+	return does, err
+}
+
 // Retire removes the VM's tag if the lineage has run past it, so that no later
 // pod mistakes it for the newest state. Any other snapshot stays.
 func (r *Remote) Retire(ctx context.Context, vm string, lineage Lineage) error {
 	retire := func(s *registry.Session) error {
-		return untag(ctx, s, func() (head, error) { return lineage.superseded(ctx, s) })
+		return untag(ctx, s, r.tag, func() (head, error) { return lineage.superseded(ctx, s, r.tag) })
 	}
 	if err := r.use(ctx, vm, transport.DeleteScope, retire); err != nil && !errors.Is(err, ErrAbsent) && !errors.Is(err, ErrConflict) {
 		return fmt.Errorf("remove the outdated snapshot %s: %w", r.Reference(vm), err)
@@ -81,8 +110,8 @@ func (r *Remote) Retire(ctx context.Context, vm string, lineage Lineage) error {
 func (r *Remote) Remove(ctx context.Context, vm string) error {
 	found := ""
 	err := r.use(ctx, vm, transport.DeleteScope, func(s *registry.Session) error {
-		return untag(ctx, s, func() (head, error) {
-			held, err := readHead(ctx, s, s.Repository.Tag(tag))
+		return untag(ctx, s, r.tag, func() (head, error) {
+			held, err := readHead(ctx, s, s.Repository.Tag(r.tag))
 			if held.digest == "" || errors.Is(err, ErrAbsent) {
 				return held, err
 			}
@@ -97,7 +126,7 @@ func (r *Remote) Remove(ctx context.Context, vm string) error {
 }
 
 // untag tries one way after another, until look fails.
-func untag(ctx context.Context, s *registry.Session, look func() (head, error)) error {
+func untag(ctx context.Context, s *registry.Session, tag string, look func() (head, error)) error {
 	held, err := look()
 	if err != nil {
 		return err
@@ -118,7 +147,7 @@ func untag(ctx context.Context, s *registry.Session, look func() (head, error)) 
 		return err
 	})
 	if err == nil {
-		_, err = moveTag(ctx, s, v1.Manifest{
+		_, err = moveTag(ctx, s, tag, v1.Manifest{
 			SchemaVersion: 2, MediaType: types.OCIManifestSchema1, ArtifactType: retiredType, Config: empty, Layers: []v1.Descriptor{empty},
 		})
 	}

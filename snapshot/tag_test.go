@@ -56,7 +56,7 @@ func TestRemoveTakesAnyTagAndLeavesABackup(t *testing.T) {
 		t.Error(err)
 	}
 	r.server.CollectGarbage()
-	testenv.Must(t, crane.Tag(r.prefix+"/desk:backup", tag))
+	testenv.Must(t, crane.Tag(r.prefix+"/desk:backup", HibernateTag))
 	r.useKeys(key(1))
 	r.wantStored("desk", g)
 }

@@ -81,7 +81,7 @@ func (r *rig) upload(s *registry.Session, content []byte) (b ledger.Blob) {
 // publish also uploads the further blobs that a manifest names.
 func (r *rig) publish(manifest func(*registry.Session) v1.Manifest) {
 	testenv.Must(r, r.use(r.Context(), "desk", transport.PushScope, func(s *registry.Session) error {
-		_, err := moveTag(r.Context(), s, manifest(s))
+		_, err := moveTag(r.Context(), s, HibernateTag, manifest(s))
 		return err
 	}))
 }
@@ -193,7 +193,7 @@ func TestWithoutTheKeyNothingCanBeChanged(t *testing.T) {
 	r.hibernate(newGuest(t, 2, mib))
 	var genuine head
 	testenv.Must(t, r.use(t.Context(), "desk", transport.PullScope, func(s *registry.Session) (err error) {
-		genuine, err = readHead(t.Context(), s, s.Repository.Tag(tag))
+		genuine, err = readHead(t.Context(), s, s.Repository.Tag(HibernateTag))
 		return err
 	}))
 	for says, spoil := range map[string]func(*config, *v1.Manifest){
@@ -242,7 +242,7 @@ func FuzzAPullStaysWithinWhatItsDescriptionSays(f *testing.F) {
 			return
 		}
 		blobs := shelf{hash(0): framed(base), hash(1): framed(amendment), hash(2): pack}
-		verified := (&pull{blobs: blobs, stored: stored, meter: &meter{}}).fetch(t.Context())
+		verified := (&pull{blobs: blobs, requests: 8, stored: stored, meter: &meter{}}).fetch(t.Context())
 		if verified != nil && !errors.Is(verified, ErrUnreadable) {
 			t.Fatal(verified)
 		} else if verified != nil || slices.ContainsFunc(stored.Files, func(f File) bool { return f.Size > 1<<40 }) {
@@ -250,7 +250,7 @@ func FuzzAPullStaysWithinWhatItsDescriptionSays(f *testing.F) {
 		}
 		parent := t.TempDir()
 		dir := filepath.Join(parent, "pulled")
-		testenv.Must(t, (&pull{blobs: blobs, stored: stored, meter: &meter{}}).fill(t.Context(), dir))
+		testenv.Must(t, (&pull{blobs: blobs, requests: 8, stored: stored, meter: &meter{}}).fill(t.Context(), dir))
 		testenv.Value(Open(dir))(t)
 		written := testenv.Value(openFiles(dir, stored.Files, os.O_RDONLY))(t)
 		defer written.close()

@@ -92,7 +92,7 @@ func (r *rig) withContainer(text string) func(*corev1.Pod) {
 
 func (g *guest) sh(line string) string {
 	g.Helper()
-	return strings.TrimSpace(g.output("exec", g.pod.Name, "--", "sh", "-c", line))
+	return strings.TrimSpace(g.output("exec", "--namespace="+g.pod.Namespace, g.pod.Name, "--", "sh", "-c", line))
 }
 
 func (g *guest) wantSh(line, want string) {

@@ -67,8 +67,9 @@ func (r *rig) fault(name string) (off func()) {
 }
 
 // reconfigure restarts node-2 with further flags, for this test.
-func (r *rig) reconfigure(flags ...string) {
-	const node = "node-2"
+func (r *rig) reconfigure(flags ...string) { r.restartWith("node-2", flags...) }
+
+func (r *rig) restartWith(node string, flags ...string) {
 	restart := func(flags ...string) {
 		r.run("torpor-lab", "node", "stop", node)
 		r.run("torpor-lab", append([]string{"node", "start", node, "--"}, flags...)...)
@@ -251,11 +252,4 @@ func (g *guest) files() string {
 	return filepath.Join(g.dir.StateDir(g.pod.Spec.NodeName), "vms", g.pod.Annotations[idAnnotation])
 }
 
-func (g *guest) tagged() bool {
-	host, prefix, _ := strings.Cut(os.Getenv("OCI_REGISTRY"), "/")
-	tags, err := lab.Get(g.ctx, fmt.Sprintf("http://%s/v2/%s/vk-default-%s/tags/list", host, prefix, g.pod.Name))
-	if !strings.Contains(tags, "NAME_UNKNOWN") {
-		testenv.Must(g, err)
-	}
-	return strings.Contains(tags, `"hibernate"`)
-}
+func (g *guest) tagged() bool { return g.hasTag(g.pod.Name, "hibernate") }

@@ -35,7 +35,7 @@ type Driver interface {
 	// in spec.Dir, and on any failure leaves no process of its own. A spec that
 	// the driver cannot honour is errors.ErrUnsupported.
 	Boot(ctx context.Context, spec Spec) (Instance, error)
-	// Restore is Boot for a saved VM. Spec's sizes, files and MACs must be those
+	// Restore is Boot for a saved VM. Spec's sizes, files and first MACs must be those
 	// that were saved; its paths and taps may differ. The saved VM stays valid
 	// until Resume.
 	Restore(ctx context.Context, spec Spec, from Saved) (Instance, error)
@@ -130,6 +130,10 @@ type Spec struct {
 	MemoryBytes int64
 	// MemoryFile is the guest's RAM, mapped shared. It is on the file system of Dir.
 	MemoryFile string
+	// CopyOnWrite has Restore map it privately instead, so that many VMs share one
+	// file and the pages that they leave unchanged. Save then reads all of the RAM,
+	// and renames a new file over MemoryFile.
+	CopyOnWrite bool
 	// HugePages puts the RAM in 2 MiB pages instead. Save then copies all of it
 	// to MemoryFile, and Restore copies it back.
 	HugePages bool
@@ -161,6 +165,9 @@ type Disk struct {
 type NIC struct {
 	Tap string
 	MAC net.HardwareAddr
+	// FirstMAC is the one with which the card was made, if its guest has since given
+	// it another. It then stands for the card in RemoveNIC.
+	FirstMAC net.HardwareAddr
 }
 
 // Saved locates the device state of a saved VM.

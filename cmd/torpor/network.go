@@ -6,16 +6,21 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/torpor/torpor/internal/durable"
 	"github.com/torpor/torpor/internal/hostnet"
 	"github.com/torpor/torpor/internal/textfile"
 	"github.com/torpor/torpor/netwatch/bridge"
 	"github.com/torpor/torpor/netwatch/dhcp"
+	"github.com/torpor/torpor/netwatch/snoop"
 	"github.com/torpor/torpor/provider"
 )
 
@@ -54,7 +59,7 @@ func (s *settings) guestSubnet() (netip.Prefix, error) {
 func (s *settings) followPodCIDR(current netip.Prefix, restart context.CancelCauseFunc, log *slog.Logger) func(netip.Prefix) {
 	var refused netip.Prefix
 	return func(assigned netip.Prefix) {
-		if s.subnet.IsValid() || assigned == current {
+		if s.subnet.IsValid() || assigned == current || !s.servesDHCP() {
 			return
 		}
 		err := cmp.Or(dhcp.CheckSubnet(assigned), bridge.CheckUnused(s.bridge, assigned))
@@ -71,20 +76,70 @@ func (s *settings) followPodCIDR(current netip.Prefix, restart context.CancelCau
 	}
 }
 
-func (s *settings) network(subnet netip.Prefix, names provider.Resolver) (network hostnet.Network, server *dhcp.Server, err error) {
-	if network.Pool, err = dhcp.OpenPool(filepath.Join(s.stateDir, "leases.json"), subnet); err != nil {
-		return network, nil, err
+func networks(text string) (map[string]string, error) {
+	pairs, _ := list(plain)(text)
+	bridges := map[string]string{}
+	for _, pair := range pairs {
+		name, link, has := strings.Cut(pair, "=")
+		name = strings.TrimSpace(name)
+		if _, twice := bridges[name]; !has || name == "" || twice {
+			return nil, fmt.Errorf("%.64q is not name=bridge, or repeats a name", pair)
+		}
+		var err error
+		if bridges[name], err = linkName(strings.TrimSpace(link)); err != nil {
+			return nil, fmt.Errorf("the bridge of %.64q: %w", name, err)
+		}
 	}
-	if network.Bridge, err = bridge.Open(s.bridge, network.Gateway()); err != nil {
-		return network, nil, fmt.Errorf("--bridge (TORPOR_BRIDGE) or --subnet (TORPOR_SUBNET): %w", err)
+	return bridges, nil
+}
+
+func (s *settings) setDefaultNetwork(name string) error {
+	if s.defaultNetwork = name; s.networks[name] == "" {
+		return errors.New("it is not among --networks")
+	}
+	return nil
+}
+
+// servesDHCP reports whether any pod can be on the node's own bridge.
+func (s *settings) servesDHCP() bool {
+	return s.defaultNetwork == "" || slices.Contains(slices.Collect(maps.Values(s.networks)), s.bridge)
+}
+
+// network opens the node's networks, and has tasks serve them.
+func (s *settings) network(ctx context.Context, tasks *errgroup.Group, subnet netip.Prefix, log *slog.Logger) (all *hostnet.Networks, err error) {
+	all = &hostnet.Networks{Bridges: map[string]string{}, Default: s.defaultNetwork}
+	joins := false
+	for name, link := range s.networks {
+		if all.Bridges[name] = ""; link != s.bridge {
+			all.Bridges[name], joins = link, true
+		}
+	}
+	if joins {
+		s.leases.Path, s.leases.Log = filepath.Join(s.stateDir, "lent.json"), log
+		if all.Learned, err = snoop.Open(s.leases); err != nil {
+			return nil, err
+		}
+	}
+	if !s.servesDHCP() {
+		return all, nil
+	}
+
+	if all.Pool, err = dhcp.OpenPool(filepath.Join(s.stateDir, "leases.json"), subnet); err != nil {
+		return nil, err
+	}
+	if all.Bridge, err = bridge.Open(s.bridge, all.Pool.Gateway()); err != nil {
+		return nil, fmt.Errorf("--bridge (TORPOR_BRIDGE) or --subnet (TORPOR_SUBNET): %w", err)
 	}
 	if !s.nat {
-		_ = network.Bridge.Unmasquerade() // A kernel without the means has no rule to remove.
-	} else if err := network.Bridge.Masquerade(s.natExcept); err != nil {
-		return network, nil, fmt.Errorf("--nat (TORPOR_NAT): %w", err)
+		_ = all.Bridge.Unmasquerade() // A kernel without the means has no rule to remove.
+	} else if err := all.Bridge.Masquerade(s.natExcept); err != nil {
+		return nil, fmt.Errorf("--nat (TORPOR_NAT): %w", err)
 	}
-	server, err = dhcp.Listen(s.bridge, network.Pool, names.Servers)
-	return network, server, err
+	server, err := dhcp.Listen(s.bridge, all.Pool, s.dns.Default.Servers)
+	if err == nil {
+		tasks.Go(func() error { return server.Run(ctx, log) })
+	}
+	return all, err
 }
 
 // guestResolver is the setting, or else the host's without the servers that guests cannot reach.

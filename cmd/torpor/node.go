@@ -6,8 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/prometheus/client_golang/prometheus"
@@ -25,13 +27,17 @@ import (
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/process"
 	"github.com/torpor/torpor/internal/registry"
+	"github.com/torpor/torpor/internal/shelf"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/provider"
 	"github.com/torpor/torpor/vm/cloudhypervisor"
 	"github.com/torpor/torpor/vm/qemu"
 )
 
-const defaultCgroup = "/sys/fs/cgroup/torpor"
+const (
+	cgroupRoot    = "/sys/fs/cgroup"
+	defaultCgroup = cgroupRoot + "/torpor"
+)
 
 // Enough for every pod of a full node to change at once.
 const (
@@ -64,6 +70,8 @@ func runNode(ctx context.Context, s *settings) error {
 		log.Warn("cannot make a directory for temporary files", "error", err)
 	}
 
+	reportRetired(log)
+
 	for ctx.Err() == nil {
 		round, restart := context.WithCancelCause(ctx)
 		tasks, taskCtx := errgroup.WithContext(round)
@@ -89,7 +97,7 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart con
 
 	config := machine.Config{
 		Dir: s.machines(), Remote: s.remote, Firmware: s.firmware(), Log: log,
-		AddressWarning: s.addressWarning, AddressDeadline: s.addressDeadline,
+		AddressWarning: s.addressWarning, AddressDeadline: s.addressDeadline, CloneDirs: s.cloneDirs, Orphans: machine.OrphanPolicy(s.orphans),
 		PullSecret: func(namespace, name string) authn.Keychain { return provider.PullSecret(client, namespace, name) },
 	}
 	if config.Budget, err = s.budgetBytes(); err != nil {
@@ -119,12 +127,16 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart con
 		return err
 	}
 	s.dns.Default = s.guestResolver(hostResolvers)
-	network, server, err := s.network(subnet, s.dns.Default)
+	s.leases.Released = func(err error) { config.Metrics.Attempted(metrics.LeaseRelease, err == nil) }
+	network, err := s.network(ctx, tasks, subnet, log)
 	if err != nil {
 		return err
 	}
-	tasks.Go(func() error { return server.Run(ctx, log) })
+	defer network.Close()
 	config.Network = network
+	if config.Shelf, err = shelf.Open(filepath.Join(s.stateDir, "templates")); err != nil {
+		return err
+	}
 	if config.Cgroups, err = s.cgroups(log); err != nil {
 		return err
 	}
@@ -140,6 +152,10 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart con
 	if err != nil {
 		return err
 	}
+	if network.Learned != nil {
+		tasks.Go(func() error { network.Learned.Run(ctx); return nil })
+	}
+	tasks.Go(func() error { return s.serveControl(ctx, machines, log) })
 	if problem := backends.Problem(cloudhypervisor.Name); problem != nil {
 		log.Warn(problem.Error(), "qemu-stands-in", backends.StandIn)
 	}
@@ -157,7 +173,7 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart con
 	log.Info("starting", "node", s.node.Name, "hypervisor", platform.Hypervisor+" "+platform.Version, "accelerator", platform.Accelerator, "subnet", subnet.String())
 	node := provider.New(provider.Config{
 		Client: client, Node: s.node, Machines: machines, Backends: backends, Defaults: s.defaults, Log: log,
-		DNS: s.dns, Kubelet: port, PodCIDR: s.followPodCIDR(subnet, restart, log),
+		Networks: slices.Sorted(maps.Keys(s.networks)), DNS: s.dns, Kubelet: port, PodCIDR: s.followPodCIDR(subnet, restart, log),
 	})
 	web.ready.Store(new(node.Ready))
 	return node.Run(ctx)
@@ -202,7 +218,11 @@ func (s *settings) cgroups(log *slog.Logger) (cgroup.Tree, error) {
 	if s.cgroup == backend.Off {
 		return "", nil
 	}
-	tree, err := cgroup.Open(cmp.Or(s.cgroup, defaultCgroup))
+	path := cmp.Or(s.cgroup, defaultCgroup)
+	if s.cgroup == "" && s.cgroupParent != "" {
+		path = filepath.Join(cgroupRoot, s.cgroupParent)
+	}
+	tree, err := cgroup.Open(path)
 	if err != nil && s.cgroup != "" {
 		return "", fmt.Errorf("--cgroup (TORPOR_CGROUP): %w", err)
 	} else if err != nil {

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -18,11 +19,14 @@ import (
 	"github.com/torpor/torpor/internal/backend"
 	"github.com/torpor/torpor/internal/bootfiles"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/netwatch/snoop"
 	"github.com/torpor/torpor/provider"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm/cloudhypervisor"
 	"github.com/torpor/torpor/vm/qemu"
 )
+
+const defaultStateDir = "/var/lib/torpor"
 
 // settings is the parsed configuration of a node. A zero value that has no
 // default is detected or unused.
@@ -45,12 +49,18 @@ type settings struct {
 	guestDNS                        []netip.Addr
 	dns                             provider.DNS
 	addressWarning, addressDeadline time.Duration
+	networks                        map[string]string
+	defaultNetwork                  string
+	leases                          snoop.Config
 
 	backends                    backend.Options
 	cgroup                      string
 	qemuFirmware, cloudFirmware string
 	guest                       bootfiles.Sources
 	defaults                    machine.Size
+	cgroupParent                string
+	cloneDirs                   []string
+	orphans                     string
 }
 
 // setting is one flag and its environment variable. The flag wins.
@@ -97,6 +107,10 @@ func (s *settings) table() []setting {
 		{"cluster-dns", "TORPOR_CLUSTER_DNS", "", "the cluster's name servers, for dnsPolicy ClusterFirst, with commas between", into(&s.dns.Cluster, list(address4))},
 		{"cluster-domain", "TORPOR_CLUSTER_DOMAIN", "cluster.local", "the cluster's domain", into(&s.dns.Domain, domain)},
 		{"guest-dns", "TORPOR_GUEST_DNS", "", "the name servers of other pods, with commas between; the host's if unset", into(&s.guestDNS, list(address4))},
+		{"networks", "TORPOR_NETWORKS", "", "networks that pods may name, as name=bridge with commas between; a bridge other than --bridge has its own DHCP server", into(&s.networks, networks)},
+		{"default-network", "TORPOR_DEFAULT_NETWORK", "", "the one of them for pods that name none; the node's own bridge if unset", s.setDefaultNetwork},
+		{"leases-path", "VK_LEASES_PATH", "/var/lib/cocoon/net/leases.json", "cocoon-net's lease file, which need not exist", into(&s.leases.LeaseFile, absolute)},
+		{"cocoon-net-control-socket", "VK_COCOON_NET_CONTROL_SOCKET", "/run/cocoon-net/control.sock", "where its leases are given back", into(&s.leases.ControlSocket, absolute)},
 		{"address-warning", "TORPOR_ADDRESS_WARNING", "45s", "how long a guest may take to confirm its address before a warning", into(&s.addressWarning, duration(time.Millisecond))},
 		{"address-deadline", "TORPOR_ADDRESS_DEADLINE", "0", "how long before its pod is marked failed, until it does confirm; 0 is never", into(&s.addressDeadline, duration(0))},
 
@@ -110,6 +124,10 @@ func (s *settings) table() []setting {
 		{"accelerator", "TORPOR_ACCELERATOR", backend.Auto, "kvm, tcg for emulation, or auto for KVM if a test guest runs under it",
 			into(&s.backends.Accelerator, oneOf(backend.Auto, qemu.KVM, qemu.TCG))},
 		{"cgroup", "TORPOR_CGROUP", "", "the version 2 cgroup for hypervisors, or off; " + defaultCgroup + " if unset and the host allows it", into(&s.cgroup, plain)},
+		{"cgroup-parent", "COCOON_CGROUP_PARENT", "", "the same, by its path below " + cgroupRoot + ", if --cgroup is unset", into(&s.cgroupParent, relative)},
+		{"clone-dirs", "TORPOR_CLONE_DIRS", "", "directories below which pods may name a snapshot in clone-from-dir, with commas between", into(&s.cloneDirs, list(absolute))},
+		{"orphan-policy", "VK_ORPHAN_POLICY", string(machine.AlertOrphans), "for a VM that is awake and has no pod at start-up: alert or keep to hibernate it, with or without a warning, or destroy",
+			into(&s.orphans, oneOf(string(machine.AlertOrphans), string(machine.KeepOrphans), string(machine.DestroyOrphans)))},
 		{"guest-kernel", "TORPOR_GUEST_KERNEL", "", "the guests' kernel; the newest /boot/vmlinuz-* if unset", into(&s.guest.Kernel, existing)},
 		{"guest-modules", "TORPOR_GUEST_MODULES", "", "that kernel's modules; ../lib/modules/RELEASE from it if unset", into(&s.guest.Modules, existing)},
 		{"guest-init", "TORPOR_GUEST_INIT", "", "the torpor-guest program; the one beside torpor if unset", into(&s.guest.Init, existing)},
@@ -122,11 +140,15 @@ func (s *settings) table() []setting {
 // storeTable lists those that say where snapshots are.
 func (s *settings) storeTable() []setting {
 	return []setting{
-		{"state-dir", "TORPOR_STATE_DIR", "/var/lib/torpor", "holds records, disks, memory, snapshots and leases", into(&s.stateDir, absolute)},
+		{"cocoon-root-dir", "COCOON_ROOT_DIR", "", "makes its subdirectory torpor the state directory, if --state-dir is unset", func(text string) error {
+			return into(&s.stateDir, absolute)(filepath.Join(text, "torpor"))
+		}},
+		{"state-dir", "TORPOR_STATE_DIR", "", "holds records, disks, memory, snapshots and leases; " + defaultStateDir + " if unset", into(&s.stateDir, absolute)},
 		{"snapshot-budget", "TORPOR_SNAPSHOT_BUDGET", "", "what saved VMs may take there before spare copies are dropped; half the file system if unset", into(&s.budget, wholeBytes)},
 		{"snapshot-key-file", "TORPOR_SNAPSHOT_KEY_FILE", "", "keys that encrypt snapshots in the registry, one a line; the first is for new ones", into(&s.registry.KeyFile, keyFile)},
 		{"registry-ca", "TORPOR_REGISTRY_CA", "", "a PEM file of authorities to trust for registries, beside the host's", into(&s.registry.RootCAs, authorities)},
 		{"insecure-registries", "TORPOR_INSECURE_REGISTRIES", "", "registries that may use plain HTTP, as host[:port] with commas between", into(&s.registry.Insecure, list(registryHost))},
+		{"snapshot-transfer-concurrency", "SNAPSHOT_TRANSFER_CONCURRENCY", "8", "how many requests one push or pull has under way", into(&s.registry.Requests, integer(1, 64))},
 		{"oci-registry", "OCI_REGISTRY", "", "host[:port][/path] for snapshots; if unset, hibernation is local", func(text string) (err error) {
 			s.remote, err = snapshot.OpenRemote(text, s.registry)
 			return err
@@ -135,7 +157,7 @@ func (s *settings) storeTable() []setting {
 }
 
 func nodeCommand(run func(context.Context, *settings) error) *cobra.Command {
-	s := &settings{}
+	s := &settings{stateDir: defaultStateDir}
 	cmd := &cobra.Command{
 		Use:   "node",
 		Short: "Register this host as a node, and run its pods as VMs",

@@ -41,10 +41,11 @@ func TestABadValueIsNamed(t *testing.T) {
 		"kubelet-port": "65536", "tls-cert": "absent", "tls-key": "absent", "client-ca": "main.go", "kubelet-auth": "off", "nat": "maybe",
 		"nat-except": "10.0.0.0", "cluster-dns": "kube-dns", "cluster-domain": "a_b", "cloud-hypervisor-firmware": "absent", "qemu-firmware": "absent",
 		"snapshot-budget": "100m", "snapshot-key-file": "main.go", "registry-ca": "main.go",
+		"snapshot-transfer-concurrency": "0", "networks": "lan", "default-network": "absent", "cgroup-parent": "../up", "orphan-policy": "adopt",
 		"backend": "firecracker", "qemu-stands-in": "maybe", "default-cpus": "1.5", "default-memory": "512", "default-disk": "9Ti",
 	}
 	// Any text may be one of these, until it is used.
-	for _, flag := range []string{"provider-id", "kubeconfig", "state-dir", "qemu", "cloud-hypervisor", "cgroup"} {
+	for _, flag := range []string{"provider-id", "kubeconfig", "state-dir", "qemu", "cloud-hypervisor", "cgroup", "cocoon-root-dir", "leases-path", "cocoon-net-control-socket", "clone-dirs"} {
 		bad[flag] = ""
 	}
 	for _, one := range new(settings).table() {

@@ -20,15 +20,16 @@ type snapshots struct {
 	settings
 	output
 	local, force, all, dryRun bool
+	toDir                     string
 }
 
 func snapshotCommand() *cobra.Command {
-	s := &snapshots{}
+	s := &snapshots{settings: settings{stateDir: defaultStateDir}}
 	cmd := &cobra.Command{
 		Use:   "snapshot",
-		Short: "List, check and remove hibernated VMs, on this node and in the registry",
-		Long: "List, check and remove hibernated VMs, on this node and in the registry.\n\n" +
-			"Give these commands the node's settings. They are safe while the node runs, and need no cluster.",
+		Short: "List, check and remove hibernated VMs, on this node and in the registry, and publish templates",
+		Long: "List, check and remove hibernated VMs, on this node and in the registry, and publish templates.\n\n" +
+			"Give these commands the node's settings. They are safe while the node runs, and need no cluster.\nOnly publish needs the node to run.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
@@ -58,6 +59,9 @@ func snapshotCommand() *cobra.Command {
 	gc := add("gc", "Drop spare copies from the node, the oldest first, until it is within its budget", counted(0, 0), s.collect).Flags()
 	gc.BoolVar(&s.all, "all", false, "drop every spare copy")
 	gc.BoolVar(&s.dryRun, "dry-run", false, "only say what would be dropped")
+	publish := add("publish VM [TEMPLATE[:TAG]]", "Make a template of a VM as it is now, which pods of every namespace can clone", counted(1, 2), s.publish).Flags()
+	publish.StringVar(&s.toDir, "to-dir", "", "write it to this new directory, for clone-from-dir, instead of the registry")
+	publish.BoolVar(&s.force, "force", false, "even if the tag holds a deleted VM's last snapshot")
 	add("keys", "Show the ID of each key in the key file", counted(0, 0), s.keys)
 	return cmd
 }

@@ -236,3 +236,10 @@ func list[T any](parse func(string) (T, error)) func(string) ([]T, error) {
 		return values, nil
 	}
 }
+
+func relative(text string) (string, error) {
+	if text = strings.TrimPrefix(text, "/"); !filepath.IsLocal(text) {
+		return "", errors.New("it must be a path that does not lead upwards")
+	}
+	return text, nil
+}

@@ -7,6 +7,8 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -78,4 +80,23 @@ func (t Tree) Remove(name string) error {
 		return err
 	}
 	return nil
+}
+
+// Throttled returns for how long, and in how many periods, the named cgroup's CPU
+// limit has held it back. Without a cgroup there is no limit.
+func (t Tree) Throttled(name string) (total time.Duration, periods uint64) {
+	if t == "" {
+		return 0, 0
+	}
+	text, _ := os.ReadFile(filepath.Join(string(t), name, "cpu.stat"))
+	for line := range strings.Lines(string(text)) {
+		key, value, _ := strings.Cut(strings.TrimSpace(line), " ")
+		switch number, _ := strconv.ParseUint(value, 10, 64); key {
+		case "throttled_usec":
+			total = time.Duration(number) * time.Microsecond
+		case "nr_throttled":
+			periods = number
+		}
+	}
+	return total, periods
 }

@@ -14,6 +14,8 @@ type Call struct {
 	Stop   *Stop     `json:"stop,omitempty"`
 	Exec   *Exec     `json:"exec,omitempty"`
 	Attach *Attach   `json:"attach,omitempty"`
+	// Time sets the clock of a guest that was paused.
+	Time time.Time `json:"time,omitzero"`
 	// Forward is a TCP port of the guest's loopback.
 	Forward uint16 `json:"forward,omitempty"`
 }

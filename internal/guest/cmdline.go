@@ -19,11 +19,14 @@ const DisklessCmdline = "console=ttyS0 quiet panic=-1 no_timer_check"
 const Cmdline = DisklessCmdline + " -- /dev/vda"
 
 // SystemCmdline boots a system that has its own kernel and init. Its card has the
-// same name under every hypervisor.
-func SystemCmdline(hostname string) string {
+// same name under every hypervisor. Only a copy of another has a machine id.
+func SystemCmdline(hostname, machineID string) string {
 	line := "console=ttyS0 panic=-1 no_timer_check root=/dev/vda rw net.ifnames=0"
 	if plainName.MatchString(hostname) {
 		line += " hostname=" + hostname + " systemd.hostname=" + hostname
+	}
+	if plainName.MatchString(machineID) {
+		line += " systemd.machine_id=" + machineID
 	}
 	return line
 }

@@ -57,8 +57,20 @@ type Setup struct {
 	// Address is the one reserved for the guest. A guest that holds another
 	// gives it up and asks for a new lease.
 	Address netip.Addr `json:"address,omitzero"`
+	// Lent means that another server leases the address, for a limited time. The guest
+	// renews its lease, or asks for a new one if the node knows of none.
+	Lent bool `json:"lent,omitempty"`
+	// Identity is sent to a copy of a guest, until its status has that machine id.
+	Identity Identity `json:"identity,omitzero"`
 	// Workload is for an agent of version 1, which uses the first that it gets.
 	Workload *Workload `json:"workload,omitempty"`
+}
+
+// Identity is what tells a copy of a guest from the original.
+type Identity struct {
+	MAC       string `json:"mac"`
+	Hostname  string `json:"hostname"`
+	MachineID string `json:"machineId"`
 }
 
 // RestartPolicy says which exits are followed by another start.
@@ -98,6 +110,8 @@ type Status struct {
 	Supplied Stamp  `json:"supplied,omitzero"`
 	// Unset says why the clock or the random generator is not as the last Setup asked.
 	Unset string `json:"unset,omitempty"`
+	// MachineID is that of the last Identity that the guest has taken on whole.
+	MachineID string `json:"machineId,omitempty"`
 }
 
 // MaxMessage bounds what a command leaves as its last words.

@@ -190,27 +190,27 @@ func TestRealClientsGoThroughEveryStateOfALease(t *testing.T) {
 
 func throughEveryState(t *testing.T, n int, c client) {
 	link, id, mac := fmt.Sprint("bridge", n), fmt.Sprint("guest", n), net.HardwareAddr{2, 0, 0, 0, 1, byte(n)}
-	var network Network
+	network, card := &Networks{}, Card{Owner: id, MAC: mac}
 	network.Pool = testenv.Value(dhcp.OpenPool(filepath.Join(t.TempDir(), "leases.json"), netip.MustParsePrefix(fmt.Sprintf("10.9.%d.0/29", n))))(t)
-	network.Bridge = testenv.Value(bridge.Open(link, network.Gateway()))(t)
+	network.Bridge = testenv.Value(bridge.Open(link, network.Pool.Gateway()))(t)
 	server := testenv.Value(dhcp.Listen(link, network.Pool, nil))(t)
 	go func() { _ = server.Run(t.Context(), slog.New(slog.DiscardHandler)) }()
 	reserve := func(prefer netip.Addr) netip.Addr {
-		address := testenv.Value(network.Reserve(id, mac, prefer))(t)
-		testenv.Must(t, network.Advise(mac, dhcp.Advice{Hostname: id, Search: []string{"team.svc.cluster.local"}, Renew: renewAfter + c.slow}))
-		testenv.Value(network.Plug(id, mac, address))(t)
+		address := testenv.Value(network.Reserve(card, prefer))(t)
+		testenv.Must(t, network.Advise(card, dhcp.Advice{Hostname: id, Search: []string{"team.svc.cluster.local"}, Renew: renewAfter + c.slow}))
+		testenv.Value(network.Plug(card, address))(t)
 		return address
 	}
-	gateway := &netlink.Route{Type: syscall.RTN_UNREACHABLE, Dst: &net.IPNet{IP: network.Gateway().Addr().AsSlice(), Mask: net.CIDRMask(32, 32)}}
+	gateway := &netlink.Route{Type: syscall.RTN_UNREACHABLE, Dst: &net.IPNet{IP: network.Pool.Gateway().Addr().AsSlice(), Mask: net.CIDRMask(32, 32)}}
 
 	var others []netip.Addr
 	for other := range 5 {
-		others = append(others, testenv.Value(network.Reserve(fmt.Sprint(other), net.HardwareAddr{2, 0, 0, 0, 2, byte(other)}, netip.Addr{}))(t))
+		others = append(others, testenv.Value(network.Pool.Reserve(fmt.Sprint(other), net.HardwareAddr{2, 0, 0, 0, 2, byte(other)}, netip.Addr{}))(t))
 	}
-	if _, err := network.Reserve(id, mac, netip.Addr{}); !errors.Is(err, dhcp.ErrExhausted) {
+	if _, err := network.Reserve(card, netip.Addr{}); !errors.Is(err, dhcp.ErrExhausted) {
 		t.Fatalf("in a full pool: %v", err)
 	}
-	h := newHost(t, id, mac, testenv.Value(network.Plug(id, mac, others[0]))(t))
+	h := newHost(t, id, mac, testenv.Value(network.Plug(card, others[0]))(t))
 	for name, content := range c.files {
 		testenv.Must(t, os.WriteFile(filepath.Join(h.setup, name), []byte(content), 0o755))
 	}
@@ -257,7 +257,7 @@ func throughEveryState(t *testing.T, n int, c client) {
 	h.released.Store(true)
 	c.release(h)
 	h.await("RELEASE")
-	if kept, _ := network.Lookup(mac); kept != moved {
+	if kept, _ := network.Pool.Lookup(mac); kept != moved {
 		t.Errorf("after a release the VM has %s, not %s", kept, moved)
 	}
 }

@@ -67,7 +67,7 @@ func (s *Store) entry(name string) (entry, error) {
 
 // add converts an image unless the store has it. Whether it fits depends on size.
 func (s *Store) add(ctx context.Context, name string, size int64, convert func(*entry) error) error {
-	release, err := s.hold(ctx, name)
+	release, err := s.turns.Take(ctx, name)
 	if err != nil {
 		return err
 	}
@@ -154,47 +154,19 @@ func (s *Store) remember(owner, reference string, known origin) error {
 	return durable.Write(s.originFile(owner, reference), known)
 }
 
-// hold waits until no one else works on the named thing.
-func (s *Store) hold(ctx context.Context, name string) (release func(), err error) {
-	for {
-		s.mu.Lock()
-		done, taken := s.busy[name]
-		if !taken {
-			done = make(chan struct{})
-			s.busy[name] = done
-		}
-		s.mu.Unlock()
-		if !taken {
-			return func() {
-				s.mu.Lock()
-				defer s.mu.Unlock()
-				delete(s.busy, name)
-				close(done)
-			}, nil
-		}
-		select {
-		case <-done:
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		}
-	}
-}
-
 // prune removes what has gone unused for so long. What it cannot remove only takes space.
 func (s *Store) prune(unused time.Duration) {
 	old := func(path string) bool {
 		info, err := os.Lstat(path)
 		return err == nil && time.Since(info.ModTime()) > unused
 	}
-	busy, giveUp := context.WithCancel(context.Background())
-	giveUp()
 	entries, _ := os.ReadDir(s.dir)
 	for _, entry := range entries {
 		if !strings.HasSuffix(entry.Name(), cachedSuffix) {
 			continue
 		}
-		release, err := s.hold(busy, entry.Name())
-		if err != nil {
+		release, free := s.turns.Try(entry.Name())
+		if !free {
 			continue
 		}
 		dir := filepath.Join(s.dir, entry.Name())

@@ -21,6 +21,7 @@ import (
 
 	"github.com/torpor/torpor/internal/registry"
 	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/internal/turns"
 )
 
 // ErrUnusable marks an image that no retry turns into a disk.
@@ -89,8 +90,9 @@ type Store struct {
 	client *registry.Client
 	mke2fs string
 
-	mu   sync.Mutex
-	busy map[string]chan struct{}
+	turns turns.Turns
+
+	mu sync.Mutex
 	// unusable spares work that would end as the last did.
 	unusable map[string]verdict
 }
@@ -104,7 +106,7 @@ func Open(dir string, client *registry.Client) (*Store, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
-	s := &Store{dir: dir, client: client, mke2fs: mke2fs, busy: map[string]chan struct{}{}, unusable: map[string]verdict{}}
+	s := &Store{dir: dir, client: client, mke2fs: mke2fs, unusable: map[string]verdict{}}
 	entries, err := os.ReadDir(dir)
 	for _, entry := range entries {
 		if !strings.HasSuffix(entry.Name(), cachedSuffix) {
@@ -133,7 +135,7 @@ func (s *Store) make(ctx context.Context, r Request) (Config, error) {
 	if err != nil {
 		return Config{}, err
 	}
-	release, err := s.hold(ctx, name)
+	release, err := s.turns.Take(ctx, name)
 	if err != nil {
 		return Config{}, err
 	}
@@ -195,7 +197,7 @@ func isInit(program string) bool {
 // obtain returns the name of an entry that is now in the store.
 func (s *Store) obtain(ctx context.Context, r Request) (name string, err error) {
 	// Those who want the same reference at once share one download.
-	release, err := s.hold(ctx, "reference "+r.Reference)
+	release, err := s.turns.Take(ctx, "reference "+r.Reference)
 	if err != nil {
 		return "", err
 	}

@@ -12,6 +12,7 @@ const (
 	Adopt   Step = "looking for the VM's hypervisor"
 	Claim   Step = "looking for saved state under the VM's name"
 	Build   Step = "making a disk from the image"
+	Clone   Step = "copying the VM that the pod starts from"
 	Boot    Step = "booting the VM"
 	Resume  Step = "letting the guest run"
 	Recover Step = "restarting the VM"
@@ -21,6 +22,7 @@ const (
 	Inspect Step = "reading the local snapshot"
 	Index   Step = "checking the snapshot, which is on the node"
 	Push    Step = "pushing the snapshot, which is safe on the node, to the registry"
+	Archive Step = "pushing the VM's last snapshot, as its snapshot policy asks"
 	Pull    Step = "pulling the snapshot from the registry"
 	Restore Step = "waking the VM"
 	Discard Step = "giving up the VM"
@@ -29,7 +31,7 @@ const (
 
 // Interruptible reports whether the step may take long, and so gives way to a new want.
 func (s Step) Interruptible() bool {
-	return s == Claim || s == Build || s == Index || s == Push || s == Pull
+	return s == Claim || s == Build || s == Clone || s == Archive || s == Index || s == Push || s == Pull
 }
 
 // Decide returns the next step.
@@ -45,6 +47,10 @@ func Decide(want Want, f Facts) Step {
 		return Idle
 	case !f.Owned:
 		return Claim
+	case f.Stage == Parting && (f.Archive || want != Delete):
+		return Archive
+	case want == Delete && f.Archive && f.Stage == Live && f.VM != Absent && !f.exited():
+		return Save
 	case terminating(want, f):
 		return Idle
 	case want.Leaving() && disposable(want, f):
@@ -52,6 +58,9 @@ func Decide(want Want, f Facts) Step {
 	}
 	switch f.Stage {
 	case Blank:
+		if f.Copy {
+			return Clone
+		}
 		return Build
 	case Cold:
 		return Boot // Also to sleep: only a VM that exists can be saved.
@@ -68,7 +77,7 @@ func (f Facts) exited() bool { return f.Agent.Command == guest.Exited && !f.Drai
 
 // terminating reports whether a guest that is given up is left to end by itself.
 func terminating(want Want, f Facts) bool {
-	return want == Delete && f.Owned && f.Stage == Live && f.VM == Running && f.Grace && !f.exited()
+	return want == Delete && !f.Archive && f.Owned && f.Stage == Live && f.VM == Running && f.Grace && !f.exited()
 }
 
 func decideLive(want Want, f Facts) Step {
@@ -108,7 +117,7 @@ func decideSaved(want Want, f Facts) Step {
 // disposable reports whether a leaving pod's machine can go from this node now.
 func disposable(want Want, f Facts) bool {
 	switch {
-	case !f.Used || f.Stage == Finished:
+	case !f.Used || f.Stage == Finished || f.Stage == Parting:
 		return true
 	case f.Stage == Saved && f.Damaged && !f.Pushed && f.Registry && want != Delete:
 		return false

@@ -51,6 +51,8 @@ const (
 	Live Stage = "live"
 	// Saved has a snapshot, here or in the registry, that no guest has run past.
 	Saved Stage = "saved"
+	// Parting has the last snapshot of a deleted pod, which is still to be pushed.
+	Parting Stage = "parting"
 	// Finished has ended, and its restart policy does not start it again.
 	Finished Stage = "finished"
 	// Discarded is being removed.
@@ -83,6 +85,9 @@ type Facts struct {
 	Owned bool
 	// Used means that a guest has run, so there is state to lose.
 	Used bool
+	// Copy means that the pod starts from another guest's memory and disk, and Archive
+	// that its own are pushed when it is deleted.
+	Copy, Archive bool
 
 	// Registry means that the node has one for snapshots.
 	Registry bool
@@ -107,6 +112,8 @@ type Facts struct {
 	AgentDue bool
 	// Slept means that the guest has been woken since it booted.
 	Slept bool
+	// Unnamed means that a copy of a guest has not taken on its own identity yet.
+	Unnamed bool
 	// Unsupplied means that the guest's files are another pod's, or hold an expired
 	// token. Missing is what the node cannot get for it.
 	Unsupplied bool

@@ -82,6 +82,10 @@ func TestDecideAndRender(t *testing.T) {
 		"a pod deleted mid-hibernate finishes it":   {Release, healthy, Save, Hibernating, "saving"},
 		"and pushes":                                {Delete, unpushed, Push, Hibernating, "pushing"},
 		"and only then leaves the node":             {Release, asleep, Discard, "", ""},
+		"a policy saves a deleted guest unasked":    {Delete, with(healthy, func(f *Facts) { f.Archive, f.Grace = true, true }), Save, Hibernating, "saving"},
+		"and pushes that, also without its pod":     {Keep, with(unpushed, func(f *Facts) { f.Stage = Parting }), Archive, Hibernating, "last snapshot"},
+		"unless it is withdrawn":                    {Delete, with(unpushed, func(f *Facts) { f.Stage = Parting }), Discard, "", ""},
+		"a copy is not ready as its original":       {Run, with(healthy, func(f *Facts) { f.Unnamed = true }), Idle, Creating, "identity"},
 		"a failing probe":                           {Run, with(healthy, func(f *Facts) { f.Health = probe.Verdict{Unready: true, Problem: "503"} }), Idle, Creating, "503"},
 		"a system needs no agent":                   {Run, with(healthy, func(f *Facts) { f.System, f.Agent = true, guest.Status{} }), Idle, Ready, ""},
 		"but waits for one it had":                  {Run, with(healthy, func(f *Facts) { f.System, f.Agent, f.AgentDue = true, guest.Status{}, true }), Idle, Creating, "agent"},
@@ -105,11 +109,12 @@ func TestDecideAndRender(t *testing.T) {
 func everything() iter.Seq2[Want, Facts] {
 	return func(yield func(Want, Facts) bool) {
 		for want := Unknown; want <= Delete; want++ {
-			for _, stage := range []Stage{None, Blank, Cold, Live, Saved, Finished, Discarded} {
+			for _, stage := range []Stage{None, Blank, Cold, Live, Saved, Parting, Finished, Discarded} {
 				for vm := Unseen; vm <= Broken; vm++ {
-					for bits := range 1 << 10 {
+					for bits := range 1 << 11 {
 						bit := func(n int) bool { return bits>>n&1 == 1 }
 						f := Facts{Stage: stage, VM: vm, Owned: bit(0) && stage != None, Used: bit(1), Registry: bit(2), Local: bit(3), Pushed: bit(4) && bit(2), Expired: bit(5)}
+						f.Copy, f.Archive = bit(10), bit(10) && f.Registry
 						f.Unsure = bit(9) && !f.Local
 						f.Address = netwatch.Evidence{Address: address, Confirmed: bit(6)}
 						if bit(7) {
@@ -135,10 +140,10 @@ func TestPromisesHoldInEveryState(t *testing.T) {
 		for promise, broken := range map[string]bool{
 			"nothing that is reported decides":          step != Decide(want, bare),
 			"unknown is not absent":                     f.VM == Unseen && step != Adopt,
-			"one hypervisor at a time":                  f.VM != Absent && (step == Boot || step == Restore || step == Erase || step == Pull || step == Push),
+			"one hypervisor at a time":                  f.VM != Absent && (step == Boot || step == Clone || step == Archive || step == Restore || step == Erase || step == Pull || step == Push),
 			"only a leaving pod's own VM is discarded":  step == Discard && (!want.Leaving() || !f.Owned),
 			"an eviction discards no only copy":         step == Discard && want == Keep && f.Used && f.Stage != Finished && (f.Stage != Saved || !f.Pushed),
-			"nothing boots blank over a snapshot":       f.Stage == Saved && (step == Boot || step == Build),
+			"nothing boots blank over a snapshot":       f.Stage == Saved && (step == Boot || step == Build || step == Clone),
 			"old memory never meets a newer disk":       f.Stage != Saved && (step == Restore || step == Pull),
 			"a guest runs only once that is recorded":   step == Resume && f.Stage != Live,
 			"ready needs evidence":                      report.State == Ready && (want != Run || !f.Address.Confirmed || !report.Live || report.Message != ""),
@@ -149,6 +154,7 @@ func TestPromisesHoldInEveryState(t *testing.T) {
 			"a pod waits for its hypervisor to end":     report.Gone && f.Owned && f.VM != Absent,
 			"a pod waits for the registry to be right":  report.Gone && f.Owned && step != Idle && step != Discard,
 			"an unread snapshot is not an absent one":   f.Stage == Saved && f.Unsure && f.Used && f.Registry && !f.Pushed && (step == Discard || step == Pull),
+			"a policy is followed before a VM goes":     step == Discard && f.Archive && (f.Stage == Parting || want == Delete && f.Stage == Live && f.VM != Absent),
 			"no running guest is handed over":           Inheritable(want, f) && f.VM != Absent,
 		} {
 			if broken {

@@ -122,7 +122,7 @@ func (r *Report) finished(code uint8, cause string) {
 
 // Answered reports whether a guest has said all that its readiness rests on.
 func (f Facts) Answered() bool {
-	return f.Address.Confirmed && (f.System || f.Agent.Command != "") && !f.AgentDue && !f.Unsupplied &&
+	return f.Address.Confirmed && (f.System || f.Agent.Command != "") && !f.AgentDue && !f.Unnamed && !f.Unsupplied &&
 		(!f.Health.Pending || !f.System && f.Agent.Command != guest.Running)
 }
 
@@ -142,6 +142,8 @@ func (r *Report) guest(f Facts) {
 	switch {
 	case f.Settling && !f.Answered(), f.Agent.Command == guest.Exited:
 		r.Withheld = true
+	case f.Unnamed:
+		r.Message = underway("waiting for the copy to take on its own identity", f.Since)
 	case !f.Address.Confirmed:
 		r.awaitAddress(f)
 	case f.Agent.Command == guest.BackingOff:

@@ -2,10 +2,12 @@ package machine
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/torpor/torpor/internal/backoff"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -25,7 +27,9 @@ func (w *worker) confirmed(in Intent) {
 		waited := time.Since(r.Wait.Since)
 		r.Wait, r.Machine.Memory.Moved, w.expired = lifecycle.Wait{}, false, false
 		w.note(r)
-		w.Metrics.Confirmed(waited)
+		if w.Metrics.Confirmed(waited); w.launch.restored && !w.launch.cloned {
+			w.Metrics.Awaited(in.Pod.Namespace, true)
+		}
 		w.tell(in.Pod, false, "AddressConfirmed", "the guest confirmed its address %s after %s", r.Machine.Address, waited.Round(time.Millisecond))
 	}
 }
@@ -43,8 +47,14 @@ func (w *worker) await(in Intent) time.Duration {
 	} else if !r.Wait.Warned {
 		r.Wait.Warned = true
 		w.note(r)
-		w.tell(in.Pod, true, "AddressOverdue",
-			"the guest has not confirmed its address %s within %s; the node keeps waiting, and the pod recovers by itself", r.Machine.Address, w.AddressWarning)
+		if w.launch.restored && !w.launch.cloned {
+			w.Metrics.Awaited(in.Pod.Namespace, false)
+		}
+		late := "confirmed its address " + r.Machine.Address.String()
+		if !r.Machine.Address.IsValid() {
+			late = "got a lease from its network's DHCP server"
+		}
+		w.tell(in.Pod, true, "AddressOverdue", "the guest has not %s within %s; the node keeps waiting, and the pod recovers by itself", late, w.AddressWarning)
 	}
 	if deadline, ok := w.deadline(in.Spec); ok && time.Now().Before(deadline) {
 		rest = min(rest, time.Until(deadline))
@@ -64,24 +74,30 @@ func (w *worker) deadline(spec Spec) (time.Time, bool) {
 
 // prompt has a system that has moved ask for a lease, by pulling its cable or else
 // its card. It first puts back whatever an earlier prompt left out.
-func prompt(ctx context.Context, instance vm.Instance, nic vm.NIC, moved bool) {
-	set := func(in bool) {
+// One that may have got a lease while no daemon listened is prompted once it has had time to answer.
+func (w *worker) prompt(ctx context.Context, t *watch, moved bool) {
+	instance, nic, first := t.instance, t.nic, t.nic.MAC
+	if nic.FirstMAC != nil {
+		first = nic.FirstMAC
+	}
+	// Whatever fails is tried again in the next round.
+	set := func(in bool) error {
 		ctx, cancel := context.WithTimeout(ctx, promptAgain.First)
 		defer cancel()
-		// Whatever fails is tried again in the next round.
 		if link, ok := instance.(vm.Linker); ok {
-			_ = link.SetLink(ctx, in)
+			return link.SetLink(ctx, in)
 		} else if cards, ok := instance.(vm.Hotplugger); ok && in {
-			_ = cards.AddNIC(ctx, nic)
+			return cards.AddNIC(ctx, nic)
 		} else if ok {
-			_ = cards.RemoveNIC(ctx, nic.MAC)
+			return cards.RemoveNIC(ctx, first)
 		}
+		return errors.ErrUnsupported
 	}
 	for round, flap := 0, shortFlap; ; round, flap = round+1, longFlap {
-		if set(true); moved {
-			set(false)
+		if _ = set(true); moved || t.lent && t.adopted && round > 0 {
+			w.Metrics.Attempted(metrics.Nudge, set(false) == nil)
 			pause(ctx, flap)
-			set(true)
+			_ = set(true)
 		}
 		if promptAgain.Sleep(ctx, round) != nil {
 			return

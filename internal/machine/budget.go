@@ -14,8 +14,12 @@ import (
 	"github.com/torpor/torpor/snapshot"
 )
 
-// trimAgain covers a registry that was down, and copies that grew without a push.
-const trimAgain = time.Minute
+const (
+	// trimAgain covers a registry that was down, and copies that grew without a push.
+	trimAgain = time.Minute
+	// keepTemplates is how long the node's copy of one stays without a VM made from it.
+	keepTemplates, keepTemplatesWhenFull = 7 * 24 * time.Hour, 10 * time.Minute
+)
 
 // Taken is the space that the copies take.
 func Taken(copies []Copy) (bytes int64) {
@@ -42,19 +46,20 @@ func (m *Manager) keepBudget(ctx context.Context) {
 	for full, wasOver := false, false; ; {
 		copies, _ := Copies(m.Dir) // A record that cannot be read keeps its files.
 		budget := m.Budget
-		if full {
+		if m.Shelf.Prune(keepTemplates); full {
+			m.Shelf.Prune(keepTemplatesWhenFull)
 			budget = min(budget, Taken(copies)-1)
 		}
 		var census metrics.Store
 		dropped := map[string]bool{}
 		taken := Trim(copies, budget, func(c Copy) bool {
-			dropped[c.Name] = m.dropSpare(ctx, c)
-			return dropped[c.Name]
+			dropped[c.Dir] = m.dropSpare(ctx, c)
+			return dropped[c.Dir]
 		})
 		for _, c := range copies {
 			if c.Pushed == "" {
 				census.Only += c.Bytes
-			} else if !dropped[c.Name] {
+			} else if !dropped[c.Dir] {
 				census.Spare += c.Bytes
 			}
 		}
@@ -89,7 +94,7 @@ func (m *Manager) couldFit(bytes int64) bool {
 func (m *Manager) dropSpare(ctx context.Context, c Copy) bool {
 	var remote *snapshot.Remote
 	m.mu.Lock()
-	w := m.byName[c.Name]
+	w := m.byName[c.record.vmName()]
 	if w != nil && m.Remote != nil {
 		if pod := w.serving(); pod != nil && (pod.Want == lifecycle.Sleep || pod.Want == lifecycle.Keep) {
 			remote = m.Remote.For(snapshot.Caller{Keychains: w.keychains(pod.Intent)})

@@ -27,7 +27,9 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 	}
 	r := w.record
 	if r.Stage == lifecycle.None {
-		r = newRecord(in)
+		if r = newRecord(in); !w.entitled() {
+			r.Repository = w.qualified()
+		}
 	}
 	// Local state that the registry never got is the newest there is.
 	if w.Remote != nil && (r.Stage == lifecycle.Blank || r.Stage == lifecycle.Saved && w.pushed()) {
@@ -36,10 +38,17 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 			return err
 		}
 	}
+	if r.Stage == lifecycle.Discarded {
+		w.tell(in.Pod, false, "LocalCopyDropped", "the pod starts anew: the VM that the node kept under its name had another owner, and its snapshot has been deleted")
+		return w.store(r)
+	}
+	if err := r.Machine.admits(in); err != nil {
+		return because(lifecycle.NameInUse, err)
+	}
 	if r.Stage == lifecycle.Blank && in.Spec.MustRestore {
 		where := "no registry is set"
 		if w.Remote != nil {
-			where = w.Remote.Reference(w.name) + " does not exist"
+			where = w.Remote.Reference(r.repository()) + " does not exist"
 		}
 		return because(lifecycle.StateLost, fmt.Errorf(
 			"the pod must start from a snapshot, but this node has none and %s; put it back, or remove restore-from-hibernate to start blank", where))
@@ -58,11 +67,15 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 		return err
 	}
 	r.Pod, r.PullSecrets, r.Wait, r.Restarts = in.Pod, in.Spec.PullSecrets, lifecycle.Wait{}, 0
+	r.Owner, r.Network = in.Spec.Owner, in.Spec.Network
 	if err := w.store(r); err != nil {
 		if w.record.Stage == lifecycle.None {
 			_ = os.RemoveAll(filepath.Join(w.Dir, r.ID)) // The next attempt has another id.
 		}
 		return err
+	}
+	if w.Metrics.Claimed(r.used()); r.Repository != "" && w.Remote != nil {
+		w.tellOfRepository(in.Pod)
 	}
 	if r.used() {
 		w.tell(in.Pod, false, "Inherited",
@@ -72,9 +85,19 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 	return nil
 }
 
+// mayBeGivenUp reports whether a kept VM would be, if the registry no longer had its
+// snapshot. Someone has then deleted both that and the pod's controller.
+func (w *worker) mayBeGivenUp(in Intent) bool {
+	r := w.record
+	return r.Stage == lifecycle.Saved && w.pushed() && !in.Spec.MustRestore && r.Owner != "" && in.Spec.Owner != "" && r.Owner != in.Spec.Owner
+}
+
 func (w *worker) consultRegistry(ctx context.Context, r record, in Intent) (record, error) {
-	stored, err := w.remote(in, nil).Lookup(ctx, w.name, "")
+	stored, err := w.locate(ctx, &r, in)
 	switch {
+	case errors.Is(err, snapshot.ErrAbsent) && w.mayBeGivenUp(in):
+		r.Stage = lifecycle.Discarded
+		return r, nil
 	case errors.Is(err, snapshot.ErrAbsent), errors.Is(err, snapshot.ErrDamaged) && stored.ID != "" && stored.ID == r.Snapshot.ID:
 		r.Snapshot = savedAs{ID: r.Snapshot.ID}
 		return r, nil
@@ -88,18 +111,16 @@ func (w *worker) consultRegistry(ctx context.Context, r record, in Intent) (reco
 
 	machine, err := identityOf(stored.Snapshot)
 	if err != nil {
-		return r, unusable(fmt.Errorf("%s: %w", w.Remote.Reference(w.name), err))
+		return r, unusable(fmt.Errorf("%s: %w", w.Remote.Reference(r.repository()), err))
 	}
-	if err := machine.admits(in); err != nil {
-		return r, because(lifecycle.NameInUse, err)
-	}
-	r.Stage, r.Machine, r.Parent, r.Snapshot = lifecycle.Saved, machine, stored.ID, w.savedAs(stored)
+	machine.Template = false
+	r.Stage, r.Machine, r.Parent, r.Snapshot = lifecycle.Saved, machine, stored.ID, w.savedAs(r, stored)
 	r.Launched = time.Time{}
 	return r, nil
 }
 
-func (w *worker) savedAs(stored snapshot.Stored) savedAs {
-	return savedAs{ID: stored.ID, Reference: w.Remote.Reference(w.name), Digest: stored.Digest, Bytes: stored.Bytes}
+func (w *worker) savedAs(r record, stored snapshot.Stored) savedAs {
+	return savedAs{ID: stored.ID, Reference: w.Remote.Reference(r.repository()), Digest: stored.Digest, Bytes: stored.Bytes}
 }
 
 func unusable(err error) error {

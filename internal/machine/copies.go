@@ -52,6 +52,7 @@ func hold(ctx context.Context, dir string) (release func(), err error) {
 // Copy is what a state directory holds under one VM name. Its methods are safe
 // whether or not a manager runs.
 type Copy struct {
+	// Name is the VM's in the registry.
 	Name string
 	Pod  Pod
 	// Saved means that the snapshot with the given ID is the VM's newest state.
@@ -95,7 +96,7 @@ func readCopy(dir string) (Copy, error) {
 	if err != nil {
 		return Copy{}, err
 	}
-	c := Copy{Name: r.Name, Pod: r.Pod, Saved: r.Stage == lifecycle.Saved, Dir: filepath.Join(dir, dataDir), Absence: snapshot.ErrAbsent, record: r}
+	c := Copy{Name: r.repository(), Pod: r.Pod, Saved: r.Stage == lifecycle.Saved, Dir: filepath.Join(dir, dataDir), Absence: snapshot.ErrAbsent, record: r}
 	if !c.Saved {
 		return c, nil
 	}

@@ -16,8 +16,12 @@ func Describe(s snapshot.Snapshot) []Fact {
 	if err != nil {
 		return []Fact{{"Problem", err.Error()}}
 	}
+	owner := m.Namespace
+	if m.Template {
+		owner = "any; this is a published template"
+	}
 	return []Fact{
-		{"Namespace", m.Namespace},
+		{"Namespace", owner},
 		{"Image", image.Redact(m.Image)},
 		{"Image digest", m.Config.Digest},
 		{"Size", fmt.Sprintf("%d CPUs, %s of memory, %s of disk", m.Size.CPUs, Bytes(m.Size.MemoryBytes), Bytes(m.Size.DiskBytes))},

@@ -8,6 +8,7 @@ import (
 
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/snapshot"
 )
 
@@ -57,11 +58,12 @@ func (w *worker) discard(ctx context.Context, in Intent) error {
 	}
 	// That it was pushed once does not prove that the local copy is a spare.
 	if r.Stage == lifecycle.Saved && w.pushed() && (w.localErr == nil || unsure(w.localErr)) {
-		held, err := w.remote(in, nil).Lookup(ctx, w.name, "")
+		held, err := w.remote(in, nil).Lookup(ctx, w.record.repository(), "")
 		if err == nil && held.ID == r.Snapshot.ID {
-			err = w.remote(in, nil).Confirm(ctx, w.name, held)
+			err = w.remote(in, nil).Confirm(ctx, w.record.repository(), held)
 		}
-		resend := r.ranPast(held.Snapshot)
+		w.Metrics.Attempted(metrics.Verify, err == nil)
+		resend := r.ranPast(held.Snapshot) || err == nil && w.isOthers(held.Snapshot)
 		if errors.Is(err, snapshot.ErrDamaged) && held.ID != "" {
 			resend, err = resend || held.ID == r.Snapshot.ID, nil
 		}
@@ -70,6 +72,11 @@ func (w *worker) discard(ctx context.Context, in Intent) error {
 			return w.store(r)
 		} else if err != nil {
 			return because(lifecycle.Registry, err)
+		}
+	}
+	if r.Stage == lifecycle.Saved && w.pushed() && in.Spec.Archive && in.Want != lifecycle.Keep {
+		if err := w.archiveAsleep(ctx, in); err != nil {
+			return err
 		}
 	}
 	w.locked(func() {
@@ -103,7 +110,7 @@ func (w *worker) erase(ctx context.Context, in Intent) error {
 		return because(lifecycle.Hypervisor, err)
 	}
 	if r.Retire && w.Remote != nil {
-		if err := w.remote(in, nil).Retire(ctx, w.name, r.lineage()); err != nil {
+		if err := w.remote(in, nil).Retire(ctx, w.record.repository(), r.lineage()); err != nil {
 			w.note(r) // There is room for it now, if there was none before.
 			return because(lifecycle.Registry, err)
 		}

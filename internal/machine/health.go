@@ -38,6 +38,7 @@ func (w *worker) probe(in Intent, now heard) {
 			events[p] = &rate.Sometimes{First: 3, Interval: time.Minute}
 		}
 		r.Report = func(v probe.Verdict) { w.hearOf(func(h *heard) { h.health, h.probed = v, run }) }
+		r.Took = func(took time.Duration) { w.Metrics.Probed(in.Pod.Namespace, took) }
 		r.Failed = func(p *probe.Probe, message string) {
 			events[p].Do(func() { w.tell(in.Pod, true, "Unhealthy", "%s", message) })
 		}

@@ -22,7 +22,9 @@ const (
 // heard is what a guest has said, and what its chores have found, since it last resumed.
 type heard struct {
 	address netwatch.Evidence
-	agent   guest.Status
+	// asked means that the address has been looked up.
+	asked bool
+	agent guest.Status
 	// times are those of the status, as the guest gave them.
 	times [3]time.Time
 	// exited is when the agent first said that its command had.
@@ -83,8 +85,14 @@ func (w *worker) remember() (now heard) {
 	var r record
 	w.locked(func() { now, r = w.heard, w.current() })
 	t := w.watch
-	if t.system && (now.agent.Command != "" || time.Since(t.began) >= settleTime) {
+	if t.system && (now.agent.Command != "" || time.Since(t.began) >= settleTime && !r.Machine.Memory.Unnamed) {
 		r.Machine.Memory.Agent = now.agent.Command != ""
+	}
+	if r.Machine.Memory.Unnamed && now.agent.MachineID == r.Machine.MachineID {
+		r.Machine.Memory.Unnamed = false
+		w.Metrics.Renamed(true)
+	} else if r.Machine.Memory.Unnamed && now.agent.Problem != "" {
+		t.complained.Do(func() { w.Metrics.Renamed(false) })
 	}
 	if now.probed == now.run(t.system) && !now.health.Starting {
 		r.Machine.Memory.Started = now.probed
@@ -119,6 +127,9 @@ func (w *worker) began() time.Time {
 func (w *worker) addHeard(f *lifecycle.Facts, pod *claimant) {
 	h, machine := w.heard, w.record.Machine
 	f.Address, f.Agent, f.Missing = h.address, h.agent, h.missing
+	// The port carries only the address for which the watch began.
+	f.Address.Confirmed = h.address.Confirmed && w.watch != nil && h.address.Address == w.watch.address
+	f.Unnamed = machine.Memory.Unnamed && h.agent.MachineID != machine.MachineID
 	f.System, f.Slept = machine.Config.System(), machine.Memory.Slept
 	if f.Health = h.health; h.probed != h.run(f.System) {
 		f.Health = pod.Spec.Probes.Initial(machine.Memory.Started == h.run(f.System))
@@ -128,7 +139,7 @@ func (w *worker) addHeard(f *lifecycle.Facts, pod *claimant) {
 		f.AgentDue = machine.Memory.Agent && h.agent.Command == ""
 		// Whatever an agent there says, the command is the whole system.
 		if h.agent.Command != "" {
-			f.Agent = guest.Status{Command: guest.Running, Unset: h.agent.Unset}
+			f.Agent = guest.Status{Command: guest.Running, Unset: h.agent.Unset, Problem: h.agent.Problem}
 		}
 	} else if stamp := h.agent.Supplied; takesCalls && w.watch != nil {
 		f.Unsupplied = stamp.Pod != pod.Pod.UID || !stamp.Expires.IsZero() && stamp.Expires.Before(w.watch.began)

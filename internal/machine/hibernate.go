@@ -14,9 +14,15 @@ import (
 	"github.com/torpor/torpor/vm"
 )
 
-// headroom is what a hibernation writes beside a guest's files: device state and
-// an index. It is set aside while the guest runs, in case the disk fills.
-func (i identity) headroom() int64 { return 32<<20 + i.Size.MemoryBytes/64 }
+// headroom is what a hibernation writes beside a guest's files: device state, an
+// index, and memory of its own if it has none. It is set aside while the guest runs, in case the disk fills.
+func (i identity) headroom() int64 {
+	need := 32<<20 + i.Size.MemoryBytes/64
+	if i.Memory.Borrowed {
+		need += i.Size.MemoryBytes
+	}
+	return need
+}
 
 // setAside follows what the disk holds, since the index covers that too. It never
 // takes the last of the room, and a guest runs whether or not it works.
@@ -37,8 +43,8 @@ func (w *worker) setAside() {
 func (w *worker) save(ctx context.Context, in Intent) error {
 	// Without room, the guest is not even paused.
 	need := w.record.Machine.headroom()
-	if size := w.record.Machine.Size; size.HugePages {
-		need += size.MemoryBytes
+	if m := w.record.Machine; m.Size.HugePages && !m.Memory.Borrowed {
+		need += m.Size.MemoryBytes
 	}
 	if err := errors.Join(sparse.Reserve(w.path(headroomFile), need), os.Remove(w.path(headroomFile))); err != nil {
 		return err
@@ -46,9 +52,13 @@ func (w *worker) save(ctx context.Context, in Intent) error {
 	w.unwatch()
 	w.locked(func() { w.settling = false })
 	began := time.Now()
-	if err := w.capture(ctx); err != nil {
+	stage := lifecycle.Saved
+	if in.Want == lifecycle.Delete {
+		stage = lifecycle.Parting
+	}
+	if err := w.capture(ctx, stage); err != nil {
 		// A record that reached the disk in spite of the error forbids running on.
-		if stored, unread := readRecord(w.path()); unread == nil && stored.Stage == lifecycle.Saved {
+		if stored, unread := readRecord(w.path()); unread == nil && stored.Stage == stage {
 			return err
 		}
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stateTimeout)
@@ -61,14 +71,14 @@ func (w *worker) save(ctx context.Context, in Intent) error {
 	return nil
 }
 
-func (w *worker) capture(ctx context.Context) error {
+func (w *worker) capture(ctx context.Context, stage lifecycle.Stage) error {
 	r := w.record
 	if err := snapshot.Revoke(w.path(dataDir)); err != nil {
 		return err
 	}
 	if cards, ok := w.instance.(vm.Hotplugger); ok && r.Machine.Config.System() && w.instance.Pause(ctx) == nil {
 		// A prompt may have been cut short. A card that is still being given up is saved too.
-		if nic, _, err := w.connect(Spec{}); err == nil {
+		if nic, _, err := w.connect(r, Spec{}); err == nil {
 			_ = cards.AddNIC(ctx, nic)
 		}
 	}
@@ -76,6 +86,7 @@ func (w *worker) capture(ctx context.Context) error {
 	if err != nil {
 		return because(lifecycle.Hypervisor, err)
 	}
+	r.Machine.Memory.Borrowed = false
 	machine, err := json.Marshal(r.Machine)
 	if err != nil {
 		return err
@@ -84,7 +95,7 @@ func (w *worker) capture(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	r.Stage, r.Snapshot = lifecycle.Saved, savedAs{ID: s.ID}
+	r.Stage, r.Snapshot = stage, savedAs{ID: s.ID}
 	return w.store(r)
 }
 

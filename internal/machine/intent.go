@@ -1,6 +1,8 @@
 package machine
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -49,6 +51,16 @@ type Spec struct {
 	// NoDeadline exempts the pod from the address deadline.
 	NoDeadline bool
 
+	// Owner is the UID of the pod's controller, if it has one.
+	Owner string
+	// Archive has the VM pushed under the tag latest when its pod is deleted.
+	Archive bool
+	// Network is the default if it is empty.
+	Network string
+	Windows bool
+
+	// From is what a blank machine is a copy of. Without it, one is made from Image.
+	From  Source
 	Image string
 	// PullSecrets name Secrets in the pod's namespace, for images and snapshots.
 	PullSecrets []string
@@ -75,8 +87,24 @@ type Spec struct {
 	Grace time.Duration
 }
 
+// Source has at most one of its names set.
+type Source struct {
+	// Parent is a VM of the pod's namespace on this node, Template a snapshot in the
+	// registry, and Dir one in a directory of the node.
+	Parent, Template, Dir string
+	// Refetch distrusts the node's copy of a template.
+	Refetch bool
+	// MostMemory is the pod's limit, if it has one. A copy has the size of its source.
+	MostMemory int64
+}
+
+func (s Source) name() string { return cmp.Or(s.Parent, s.Template, s.Dir) }
+
 // suits says why the pod cannot run in a machine made from an image.
 func (s Spec) suits(from image.Config) error {
+	if s.Windows && from.Boot != image.Firmware {
+		return errors.New("it is not a disk image, which Windows needs")
+	}
 	if from.System() && len(s.NeedsAgent) > 0 {
 		return fmt.Errorf("it boots as a whole system, to which the node cannot apply %s", strings.Join(s.NeedsAgent, ", "))
 	}

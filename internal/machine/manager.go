@@ -1,6 +1,6 @@
 // Package machine keeps each VM as its pod wants it.
 //
-// One worker serves each VM name: it observes, lets package lifecycle decide,
+// One worker serves each VM name of a namespace: it observes, lets package lifecycle decide,
 // takes one step and looks again. Taking back VMs after a restart is that same
 // loop. Everything under one name happens in order, so a pod never overtakes
 // the namesake before it.
@@ -10,7 +10,6 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"net"
 	"net/netip"
 	"os"
 	"reflect"
@@ -22,8 +21,10 @@ import (
 
 	"github.com/torpor/torpor/internal/bootfiles"
 	"github.com/torpor/torpor/internal/cgroup"
+	"github.com/torpor/torpor/internal/hostnet"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/shelf"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/netwatch"
 	"github.com/torpor/torpor/netwatch/dhcp"
@@ -36,14 +37,27 @@ const maxTransfers = 4
 
 // Network gives machines a port and an address. Every call may be repeated.
 type Network interface {
-	Reserve(id string, mac net.HardwareAddr, prefer netip.Addr) (netip.Addr, error)
-	Advise(mac net.HardwareAddr, advice dhcp.Advice) error
+	// Reserve returns no valid address while a card that is Lent has no lease.
+	Reserve(card hostnet.Card, prefer netip.Addr) (netip.Addr, error)
+	Lent(hostnet.Card) bool
+	Advise(hostnet.Card, dhcp.Advice) error
 	Release(id string) error
 	Retain(exists func(id string) bool) error
-	Plug(id string, mac net.HardwareAddr, address netip.Addr) (tap string, err error)
+	Plug(card hostnet.Card, address netip.Addr) (tap string, err error)
 	Unplug(id string) error
-	Watch(ctx context.Context, id string, mac net.HardwareAddr, report func(netwatch.Evidence))
+	Traffic(id string) (received, sent uint64, err error)
+	Watch(ctx context.Context, card hostnet.Card, report func(netwatch.Evidence))
 }
+
+// OrphanPolicy says what becomes of a VM that is awake and has no pod at start-up.
+type OrphanPolicy string
+
+// The first two hibernate it and keep it for a successor, and the first also warns.
+const (
+	AlertOrphans   OrphanPolicy = "alert"
+	KeepOrphans    OrphanPolicy = "keep"
+	DestroyOrphans OrphanPolicy = "destroy"
+)
 
 // Images makes root disks.
 type Images interface {
@@ -77,6 +91,11 @@ type Config struct {
 	Firmware map[string]string
 	Network  Network
 	Images   Images
+	// Shelf is on the file system of Dir.
+	Shelf *shelf.Shelf
+	// CloneDirs are those below which pods may name a snapshot.
+	CloneDirs []string
+	Orphans   OrphanPolicy
 	// Remote is nil when hibernation is local.
 	Remote *snapshot.Remote
 	// Budget is how many bytes saved VMs may take before spare copies are dropped.
@@ -97,13 +116,17 @@ type Manager struct {
 	added     chan struct{}
 	// grown and diskFull prompt a look at the budget.
 	grown, diskFull chan struct{}
+	// returned prompts a look at the loans.
+	returned chan struct{}
 
 	// mu guards the fields below and those of every worker. No I/O happens under it.
-	mu       sync.Mutex
-	observer Observer
-	supplier Supplier
-	byName   map[string]*worker
-	byPod    map[string]*worker
+	mu        sync.Mutex
+	observer  Observer
+	supplier  Supplier
+	byName    map[vmName]*worker
+	byPod     map[string]*worker
+	loans     []*loan
+	borrowers []*borrower
 }
 
 // Open reads the stored machines, and changes none of them.
@@ -117,16 +140,19 @@ func Open(config Config) (*Manager, error) {
 	}
 	m := &Manager{
 		Config: config, transfers: make(chan struct{}, maxTransfers), added: make(chan struct{}, 1),
-		grown: make(chan struct{}, 1), diskFull: make(chan struct{}, 1),
-		byName: map[string]*worker{}, byPod: map[string]*worker{},
+		grown: make(chan struct{}, 1), diskFull: make(chan struct{}, 1), returned: make(chan struct{}, 1),
+		byName: map[vmName]*worker{}, byPod: map[string]*worker{},
 	}
 	for _, r := range records {
-		if m.byName[r.Name] != nil || m.byPod[r.Pod.UID] != nil {
+		if m.byName[r.vmName()] != nil || m.byPod[r.Pod.UID] != nil {
 			return nil, fmt.Errorf("read the VM records: %s repeats the VM name or the pod of another in %s", r.ID, config.Dir)
 		}
 		w := m.assign(&claimant{Intent: Intent{Pod: r.Pod}, since: time.Now()}, r.Name)
 		w.record, w.presence = r, lifecycle.Unseen
 		w.settling = r.Stage == lifecycle.Live
+		if op := r.unfinished(m.Remote != nil); op != "" {
+			m.Metrics.Resumed(op)
+		}
 	}
 	// Such as that of a machine whose directory was moved away.
 	if err := config.Network.Retain(func(id string) bool { return slices.ContainsFunc(records, func(r record) bool { return r.ID == id }) }); err != nil {
@@ -144,6 +170,7 @@ func (m *Manager) Run(ctx context.Context, observer Observer, supplier Supplier)
 	m.observer, m.supplier = observer, supplier
 	m.mu.Unlock()
 	workers.Go(func() { m.keepBudget(ctx) })
+	workers.Go(func() { m.tidyLoans(ctx) })
 	for {
 		m.mu.Lock()
 		for _, w := range m.byName {
@@ -162,9 +189,9 @@ func (m *Manager) Run(ctx context.Context, observer Observer, supplier Supplier)
 }
 
 // worker returns the named worker, which it creates if needed.
-func (m *Manager) worker(name string) *worker {
+func (m *Manager) worker(name vmName) *worker {
 	if m.byName[name] == nil {
-		m.byName[name] = &worker{Manager: m, name: name, wake: make(chan struct{}, 1), presence: lifecycle.Absent}
+		m.byName[name] = &worker{Manager: m, vmName: name, wake: make(chan struct{}, 1), presence: lifecycle.Absent}
 		signal(m.added)
 	}
 	return m.byName[name]
@@ -192,21 +219,40 @@ func (m *Manager) Set(in Intent) {
 }
 
 func (m *Manager) assign(pod *claimant, name string) *worker {
-	w := m.worker(name)
+	w := m.worker(vmName{pod.Pod.Namespace, name})
 	w.pods, m.byPod[pod.Pod.UID] = append(w.pods, pod), w
 	signal(w.wake)
 	return w
 }
 
 // Sweep tells the manager which pods the cluster has for this node. No one asked
-// to delete the machines of the others, so they are hibernated and kept.
+// to delete the machines of the others, so they are hibernated and kept, unless
+// the orphan policy does ask.
 func (m *Manager) Sweep(present []string) {
+	var orphans []record
 	m.mu.Lock()
-	defer m.mu.Unlock()
 	for uid, w := range m.byPod {
-		if pod := w.find(uid); pod.Want == lifecycle.Unknown && !slices.Contains(present, uid) {
-			w.hear(Intent{Pod: pod.Pod, Want: lifecycle.Keep})
+		pod, want := w.find(uid), lifecycle.Keep
+		if pod.Want != lifecycle.Unknown || slices.Contains(present, uid) {
+			continue
 		}
+		if stage := w.record.Stage; stage == lifecycle.Live || stage == lifecycle.Cold {
+			if orphans = append(orphans, w.record); m.Orphans == DestroyOrphans {
+				want = lifecycle.Delete
+			}
+		}
+		w.hear(Intent{Pod: pod.Pod, Want: want})
+	}
+	m.mu.Unlock()
+	for _, r := range orphans {
+		log, fate := m.Log.Warn, "it is hibernated, and kept for a successor"
+		if m.Orphans == KeepOrphans {
+			log = m.Log.Info
+		} else if m.Orphans == DestroyOrphans {
+			fate = "it is destroyed, as the orphan policy asks"
+		}
+		m.Metrics.Orphaned()
+		log("a VM has no pod; "+fate, "vm", r.Name, "pod", r.Pod.Namespace+"/"+r.Pod.Name)
 	}
 }
 
@@ -214,6 +260,9 @@ func (w *worker) hear(in Intent) {
 	pod := w.find(in.Pod.UID)
 	if in.Want != pod.Want {
 		pod.since = time.Now()
+		if w.stopLending != nil && in.Pod == w.record.Pod {
+			w.stopLending()
+		}
 	}
 	if in.Want != pod.Want || !reflect.DeepEqual(in.Spec, pod.Spec) {
 		w.retryAt = time.Time{}

@@ -31,7 +31,12 @@ func TestOnlyADeliberateDeleteDiscards(t *testing.T) {
 		if len(n.host.Dirs()) != 0 {
 			n.Error("a VM without a pod still runs")
 		}
-		for says, edit := range map[string]func(*machine.Intent){"another namespace": inOtherNamespace, `"desktop:1"`: withOtherImage, `saved by "fake"`: withOtherBackend} {
+		if n.run("stranger", inOtherNamespace) == id {
+			n.Error("another namespace got the VM")
+		}
+		n.Set(pod("stranger", lifecycle.Delete, inOtherNamespace))
+		n.until("stranger", "forgotten", func(_ machine.Status, known bool) bool { return !known })
+		for says, edit := range map[string]func(*machine.Intent){`"desktop:1"`: withOtherImage, `saved by "fake"`: withOtherBackend} {
 			n.Set(pod("stranger", lifecycle.Run, edit))
 			n.await("stranger", lifecycle.Failed, says)
 			n.Set(pod("stranger", lifecycle.Delete, edit))
@@ -51,7 +56,7 @@ func TestOnlyADeliberateDeleteDiscards(t *testing.T) {
 func TestTwoPodsCannotShareAName(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		id := n.run("first")
-		n.Set(pod("second", lifecycle.Run, inOtherNamespace))
+		n.Set(pod("second", lifecycle.Run, func(in *machine.Intent) { in.Pod.Name = "other" }))
 		n.await("second", lifecycle.Failed, "another pod")
 		n.Set(pod("namesake", lifecycle.Run))
 		n.await("namesake", lifecycle.Creating, "earlier pod")
@@ -211,8 +216,9 @@ func TestARegistryErrorIsNotAnAbsentSnapshot(t *testing.T) {
 	registry.Break(nil)
 
 	// Neither a stranger nor a pod that never woke the VM harms its snapshot.
-	one.Set(pod("stranger", lifecycle.Run, inOtherNamespace))
-	one.await("stranger", lifecycle.Failed, "another namespace")
+	if one.run("stranger", inOtherNamespace) == id {
+		t.Error("another namespace got the VM")
+	}
 	one.Set(pod("stranger", lifecycle.Delete, inOtherNamespace))
 	one.hibernate("sleeper")
 	one.leave("sleeper", lifecycle.Delete)

@@ -14,6 +14,7 @@ import (
 
 	"github.com/torpor/torpor/internal/durable"
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/hostnet"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/snapshot"
@@ -54,6 +55,11 @@ type record struct {
 	Pod     Pod             `json:"pod"`
 	Stage   lifecycle.Stage `json:"stage"`
 	Machine identity        `json:"machine"`
+	// Repository is the VM's name in the registry, if another namespace has its own.
+	Repository string `json:"repository,omitempty"`
+	// Owner and Network are those of the pod's spec.
+	Owner   string `json:"owner,omitempty"`
+	Network string `json:"network,omitempty"`
 	// PullSecrets are the pod's, by name, for the push that may follow its end.
 	PullSecrets []string `json:"pullSecrets,omitempty"`
 
@@ -97,6 +103,11 @@ type identity struct {
 	Address   netip.Addr   `json:"address,omitzero"`
 	Platform  vm.Platform  `json:"platform,omitzero"`
 	Memory    memory       `json:"memory,omitzero"`
+	Windows   bool         `json:"windows,omitempty"`
+	// MachineID is set in a copy of another guest.
+	MachineID string `json:"machineId,omitempty"`
+	// Template means that someone has published the snapshot, for any namespace to copy.
+	Template bool `json:"template,omitempty"`
 }
 
 // memory is what holds of a guest until it next boots.
@@ -108,6 +119,12 @@ type memory struct {
 	Agent bool `json:"agent,omitempty"`
 	// Started names the run that has passed its startup probe.
 	Started string `json:"started,omitempty"`
+	// FirstMAC is that of the guest which booted, if this is a copy of it.
+	FirstMAC string `json:"firstMac,omitempty"`
+	// Unnamed means that the copy has not yet said that it has its own identity.
+	Unnamed bool `json:"unnamed,omitempty"`
+	// Borrowed means that other guests map the same memory file.
+	Borrowed bool `json:"borrowed,omitempty"`
 }
 
 // files are in every snapshot of the machine, beside the driver's own.
@@ -134,7 +151,7 @@ func newRecord(in Intent) record {
 	mac[0] = 0x02         // Unicast, and locally administered.
 	return record{
 		Version: recordVersion, ID: strings.ToLower(rand.Text()), Name: in.Spec.Name, Stage: lifecycle.Blank,
-		Machine: identity{Version: identityVersion, Namespace: in.Pod.Namespace, Image: in.Spec.Image, Size: in.Spec.Size, MAC: mac.String()},
+		Machine: identity{Version: identityVersion, Namespace: in.Pod.Namespace, Image: in.Spec.Image, Size: in.Spec.Size, MAC: mac.String(), Windows: in.Spec.Windows},
 	}
 }
 
@@ -162,7 +179,23 @@ func (i identity) mac() net.HardwareAddr {
 	return mac
 }
 
+// firstMAC is nil unless the guest has changed its own.
+func (i identity) firstMAC() net.HardwareAddr {
+	mac, _ := net.ParseMAC(i.Memory.FirstMAC)
+	return mac
+}
+
+// hasAgent reports whether a copy of the guest's memory could be given its own identity.
+func (i identity) hasAgent() bool { return i.Version > 1 && (!i.Config.System() || i.Memory.Agent) }
+
+func (r record) card() hostnet.Card {
+	return hostnet.Card{Owner: r.ID, Network: r.Network, MAC: r.Machine.mac()}
+}
+
 func (i identity) check() error {
+	if i.Memory.FirstMAC != "" && len(i.firstMAC()) != 6 || len(i.MachineID) > 32 {
+		return errors.New("its first MAC or its machine id is malformed")
+	}
 	if mac := i.mac(); len(mac) != 6 || mac[0]&1 != 0 {
 		return fmt.Errorf("%.40q is not the MAC of an Ethernet card", i.MAC)
 	}
@@ -182,16 +215,23 @@ func (i identity) admits(in Intent) error {
 		return fmt.Errorf("the VM name %s has saved state that belongs to another namespace; choose another name", in.Spec.Name)
 	case i.Image != in.Spec.Image:
 		return fmt.Errorf("the VM name %s has saved state made from the image %.256q; use that image to resume it (deleting that pod while it runs then discards it), or choose another name", in.Spec.Name, image.Redact(i.Image))
-	case i.Platform.Hypervisor != "" && !slices.Contains(in.Spec.Backends, i.Platform.Hypervisor):
-		return unusable(fmt.Errorf("the VM %s was saved by %.40q, and the pod's back end is %s", in.Spec.Name, i.Platform.Hypervisor, strings.Join(in.Spec.Backends, " or ")))
-	case in.Spec.suits(i.Config) != nil:
-		return because(lifecycle.InvalidPod, fmt.Errorf("the VM %s: %w", in.Spec.Name, in.Spec.suits(i.Config)))
 	default:
-		return nil
+		return i.runsFor(in.Spec, "the VM "+in.Spec.Name)
 	}
 }
 
-var storedStages = []lifecycle.Stage{lifecycle.Blank, lifecycle.Cold, lifecycle.Live, lifecycle.Saved, lifecycle.Finished, lifecycle.Discarded}
+// runsFor says why the saved machine, called what, cannot be as a pod asks.
+func (i identity) runsFor(spec Spec, what string) error {
+	if i.Platform.Hypervisor != "" && !slices.Contains(spec.Backends, i.Platform.Hypervisor) {
+		return unusable(fmt.Errorf("%s was saved by %.40q, and the pod's back end is %s", what, i.Platform.Hypervisor, strings.Join(spec.Backends, " or ")))
+	}
+	if err := spec.suits(i.Config); err != nil {
+		return because(lifecycle.InvalidPod, fmt.Errorf("%s: %w", what, err))
+	}
+	return nil
+}
+
+var storedStages = []lifecycle.Stage{lifecycle.Blank, lifecycle.Cold, lifecycle.Live, lifecycle.Saved, lifecycle.Parting, lifecycle.Finished, lifecycle.Discarded}
 
 func readRecord(dir string) (record, error) {
 	path := filepath.Join(dir, recordFile)
@@ -202,7 +242,7 @@ func readRecord(dir string) (record, error) {
 	if r.ID != filepath.Base(dir) || r.Pod.UID == "" || !slices.Contains(storedStages, r.Stage) {
 		return r, fmt.Errorf("%s: its id is not its directory's name, or it has no pod or no known stage", path)
 	}
-	if err := errors.Join(snapshot.CheckName(r.Name), r.Machine.check()); err != nil {
+	if err := errors.Join(snapshot.CheckName(r.Name), snapshot.CheckName(r.repository()), r.Machine.check()); err != nil {
 		return r, fmt.Errorf("%s: %w", path, err)
 	}
 	return r, nil

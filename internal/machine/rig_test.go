@@ -19,9 +19,11 @@ import (
 
 	"github.com/torpor/torpor/internal/bootfiles"
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/hostnet"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/shelf"
 	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/netwatch"
@@ -36,6 +38,7 @@ func TestMain(m *testing.M) { os.Exit(testenv.Main(m.Run)) }
 type manager interface {
 	Set(machine.Intent)
 	Sweep(present []string)
+	Template(ctx context.Context, name string, use func(dir string) error) error
 	Status(uid string) (machine.Status, bool)
 }
 
@@ -93,6 +96,7 @@ func newNode(t *testing.T, options ...func(*machine.Config)) *node {
 func (n *node) start() error {
 	n.gathered = prometheus.NewRegistry()
 	n.config.Metrics = metrics.New(n.gathered, "fake", lifecycle.Reasons())
+	n.config.Shelf = testenv.Value(shelf.Open(filepath.Join(filepath.Dir(n.config.Dir), "templates")))(n)
 	manager, err := machine.Open(n.config)
 	if err != nil {
 		return err
@@ -152,14 +156,22 @@ func (n *node) Supply(_ context.Context, pod machine.Pod, _ netip.Addr) (s machi
 	return s, nil
 }
 
-func (n *node) Reserve(id string, mac net.HardwareAddr, prefer netip.Addr) (netip.Addr, error) {
-	n.change(func() { n.macs[id] = mac })
-	return n.Pool.Reserve(id, mac, prefer)
+func (n *node) Reserve(card hostnet.Card, prefer netip.Addr) (netip.Addr, error) {
+	n.change(func() { n.macs[card.Owner] = card.MAC })
+	return n.Pool.Reserve(card.Owner, card.MAC, prefer)
 }
 
-func (n *node) Plug(id string, _ net.HardwareAddr, _ netip.Addr) (string, error) {
-	n.change(func() { n.taps[id] = true })
-	return id, nil
+func (n *node) Lent(hostnet.Card) bool { return false }
+
+func (n *node) Advise(card hostnet.Card, advice dhcp.Advice) error {
+	return n.Pool.Advise(card.MAC, advice)
+}
+
+func (n *node) Traffic(string) (received, sent uint64, err error) { return 0, 0, nil }
+
+func (n *node) Plug(card hostnet.Card, _ netip.Addr) (string, error) {
+	n.change(func() { n.taps[card.Owner] = true })
+	return card.Owner, nil
 }
 
 func (n *node) Unplug(id string) error {
@@ -167,8 +179,8 @@ func (n *node) Unplug(id string) error {
 	return nil
 }
 
-func (n *node) Watch(ctx context.Context, _ string, mac net.HardwareAddr, report func(netwatch.Evidence)) {
-	netwatch.Watch(ctx, mac, n.Pool, port{n, mac, make(chan netip.Addr, 1)}, report)
+func (n *node) Watch(ctx context.Context, card hostnet.Card, report func(netwatch.Evidence)) {
+	netwatch.Watch(ctx, card.MAC, n.Pool, port{n, card.MAC, make(chan netip.Addr, 1)}, report)
 }
 
 type port struct {

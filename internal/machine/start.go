@@ -96,7 +96,7 @@ func (w *worker) boot(ctx context.Context, in Intent) error {
 	if err := errors.Join(w.placeBootFiles(ctx, r.Machine), w.prepare(ctx, in)); err != nil {
 		return err
 	}
-	w.launch = launch{began: time.Now()}
+	w.launch = launch{began: time.Now(), cloned: !r.used() && r.Machine.MachineID != ""}
 	expected, got := cmp.Or(in.Spec.AskedBackend, w.record.Machine.Platform.Hypervisor), r.Machine.Platform.Hypervisor
 	err := w.start(r, in.Spec, func(spec vm.Spec) (vm.Instance, error) { return driver.Boot(ctx, spec) })
 	if err == nil && expected != "" && expected != got {
@@ -113,7 +113,8 @@ func (w *worker) placeBootFiles(ctx context.Context, machine identity) (err erro
 		if w.Firmware[hypervisor] == "" {
 			return because(lifecycle.InvalidPod, fmt.Errorf("a disk image needs UEFI firmware, and this node has none for %s; see --%[1]s-firmware", hypervisor))
 		}
-		err = sparse.Copy(ctx, w.path(dataDir, firmwareFile), w.Firmware[hypervisor])
+		// Forks may have links to the earlier file.
+		err = errors.Join(os.RemoveAll(w.path(dataDir, firmwareFile)), sparse.Copy(ctx, w.path(dataDir, firmwareFile), w.Firmware[hypervisor]))
 	default:
 		for name, from := range map[string]string{kernelFile: w.Boot.Kernel, initramfsFile: w.Boot.Initramfs} {
 			err = errors.Join(err, os.RemoveAll(w.path(dataDir, name)), os.Link(from, w.path(dataDir, name)))
@@ -132,30 +133,35 @@ func (w *worker) restore(ctx context.Context, in Intent) error {
 	if err := snapshot.Unseal(w.path(dataDir)); err != nil {
 		return err
 	}
-	// From here on the guest may come to rely on this host's processor.
 	r := w.record
-	r.Machine.Platform = w.driver().Platform()
-	r.Machine.Platform.Machine, r.Machine.Memory.Slept = w.record.Machine.Platform.Machine, true
-	err := w.start(r, in.Spec, func(spec vm.Spec) (vm.Instance, error) {
-		return w.driver().Restore(ctx, spec, vm.Saved{Dir: w.path(dataDir), Platform: w.record.Machine.Platform})
-	})
+	r.Machine.Memory.Borrowed = false
+	err := w.startSaved(ctx, r, in.Spec)
 	if err == nil {
 		w.tell(in.Pod, false, "Woken", "the guest continues where it was saved")
 	}
 	return err
 }
 
+// startSaved is start for the memory and device state among the machine's files.
+func (w *worker) startSaved(ctx context.Context, r record, wanted Spec) error {
+	saved := vm.Saved{Dir: w.path(dataDir), Platform: r.Machine.Platform}
+	driver := w.Driver(saved.Platform.Hypervisor)
+	// From here on the guest may come to rely on this host's processor.
+	r.Machine.Platform = driver.Platform()
+	r.Machine.Platform.Machine, r.Machine.Memory.Slept = saved.Platform.Machine, true
+	return w.start(r, wanted, func(spec vm.Spec) (vm.Instance, error) { return driver.Restore(ctx, spec, saved) })
+}
+
 // connect gives the machine its card and its address, or finds them in place.
-func (w *worker) connect(wanted Spec) (nic vm.NIC, address netip.Addr, err error) {
-	r := w.record
-	nic.MAC = r.Machine.mac()
-	if address, err = w.Network.Reserve(r.ID, nic.MAC, r.Machine.Address); err == nil {
-		nic.Tap, err = w.Network.Plug(r.ID, nic.MAC, address)
+func (w *worker) connect(r record, wanted Spec) (nic vm.NIC, address netip.Addr, err error) {
+	nic.MAC, nic.FirstMAC = r.Machine.mac(), r.Machine.firstMAC()
+	if address, err = w.Network.Reserve(r.card(), r.Machine.Address); err == nil {
+		nic.Tap, err = w.Network.Plug(r.card(), address)
 	}
 	// A pod that is gone has no spec, and the last advice stands.
 	if advice := wanted.Advice; err == nil && r.Machine.Config.System() && advice.Hostname != "" {
 		advice.Renew = systemRenewal
-		err = w.Network.Advise(nic.MAC, advice)
+		err = w.Network.Advise(r.card(), advice)
 	}
 	return nic, address, because(lifecycle.Network, err)
 }
@@ -163,13 +169,13 @@ func (w *worker) connect(wanted Spec) (nic vm.NIC, address netip.Addr, err error
 // describe leaves out the card and the cgroup.
 func (w *worker) describe(machine identity, wanted Spec) vm.Spec {
 	spec := vm.Spec{
-		Dir: w.path(runDir), ConsoleLog: w.path(runDir, consoleFile), HugePages: machine.Size.HugePages,
+		Dir: w.path(runDir), ConsoleLog: w.path(runDir, consoleFile), HugePages: machine.Size.HugePages, Windows: machine.Windows, CopyOnWrite: machine.Memory.Borrowed,
 		CPUs: machine.Size.CPUs, MemoryBytes: machine.Size.MemoryBytes, MemoryFile: w.path(dataDir, memoryFile),
 		Kernel: w.path(dataDir, kernelFile), Initramfs: w.path(dataDir, initramfsFile), Cmdline: guest.Cmdline,
 		Disks: []vm.Disk{{Path: w.path(dataDir, diskFile)}},
 	}
 	if machine.Config.System() {
-		spec.Cmdline, spec.Generation, spec.Disks = guest.SystemCmdline(wanted.Advice.Hostname), true, append(spec.Disks, vm.Disk{Path: w.path(dataDir, seedFile)})
+		spec.Cmdline, spec.Generation, spec.Disks = guest.SystemCmdline(wanted.Advice.Hostname, machine.MachineID), true, append(spec.Disks, vm.Disk{Path: w.path(dataDir, seedFile)})
 	}
 	if machine.Config.Boot == image.Firmware {
 		spec.Firmware, spec.Kernel, spec.Initramfs, spec.Cmdline = w.path(dataDir, firmwareFile), "", "", ""
@@ -179,7 +185,7 @@ func (w *worker) describe(machine identity, wanted Spec) vm.Spec {
 
 // start creates a paused VM, and then stores the stage that lets it run.
 func (w *worker) start(r record, wanted Spec, create func(vm.Spec) (vm.Instance, error)) error {
-	nic, address, err := w.connect(wanted)
+	nic, address, err := w.connect(r, wanted)
 	if err != nil {
 		return err
 	}

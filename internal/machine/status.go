@@ -7,12 +7,8 @@ import (
 
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/snapshot"
 )
-
-// unclaimed is how the census counts a machine that waits for a successor.
-const unclaimed = "unclaimed"
 
 // Status answers a pod's latest intent.
 type Status struct {
@@ -64,13 +60,14 @@ func (w *worker) status(pod *claimant) Status {
 
 // pushed is false for a snapshot that went to a registry which the node no longer uses.
 func (w *worker) pushed() bool {
-	return w.Remote != nil && !w.disowned && w.record.Snapshot.Reference == w.Remote.Reference(w.name)
+	return w.Remote != nil && !w.disowned && w.record.Snapshot.Reference == w.Remote.Reference(w.record.repository())
 }
 
 func (w *worker) facts(pod *claimant) lifecycle.Facts {
 	r := w.record
 	f := lifecycle.Facts{
 		Stage: r.Stage, VM: w.presence, Owned: r.Pod.UID == pod.Pod.UID, Used: r.used(),
+		Copy: pod.Spec.From.name() != "", Archive: pod.Spec.Archive && w.Remote != nil,
 		Registry: w.Remote != nil, Local: w.localErr == nil, Pushed: w.pushed(),
 		Unsure: unsure(w.localErr), Damaged: errors.Is(w.localErr, snapshot.ErrUnreadable),
 		Sealed: w.seal == snapshot.Sealed, Touched: w.seal == snapshot.Touched, Disowned: w.disowned,
@@ -107,27 +104,4 @@ func (w *worker) report(pod *claimant) lifecycle.Report {
 		message += "; its last error: " + w.problem.Message
 	}
 	return lifecycle.Report{State: lifecycle.Creating, Reason: "AwaitingName", Message: lifecycle.Clean(message)}
-}
-
-func (m *Manager) census() metrics.Census {
-	census := metrics.Census{ByState: map[string]int{unclaimed: 0}}
-	for _, state := range []lifecycle.State{lifecycle.Creating, lifecycle.Ready, lifecycle.Hibernating, lifecycle.Hibernated, lifecycle.Failed} {
-		census.ByState[string(state)] = 0
-	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	for uid, w := range m.byPod {
-		pod := w.find(uid)
-		switch report := w.report(pod); {
-		case report.Withheld || report.State == "":
-		case report.Gone:
-			census.ByState[unclaimed]++
-		default:
-			census.ByState[string(report.State)]++
-			if report.Overdue {
-				census.AddressOverdue++
-			}
-		}
-	}
-	return census
 }

@@ -71,23 +71,30 @@ func (w *worker) prepare(ctx context.Context, in Intent) error {
 	needed := !w.record.used() && in.Want == lifecycle.Run
 	if machine.Config.System() {
 		_, missing := os.Stat(seed)
-		needed = missing != nil || !w.record.used()
+		// A copy of a running system still has the seed of the original.
+		needed = missing != nil || !w.record.used() || machine.Memory.FirstMAC != ""
 	}
 	if !needed {
 		return nil
 	}
-	address, err := w.Network.Reserve(w.record.ID, machine.mac(), machine.Address)
-	if err != nil {
-		return because(lifecycle.Network, err)
+	supplies, err := w.firstSupplies(ctx, in, machine)
+	if err != nil || !machine.Config.System() {
+		return err
 	}
-	supplies, err := w.supplier.Supply(ctx, in.Pod, address)
+	return because(lifecycle.MissingConfig, image.WriteSeed(seed, supplies.seed(machine)))
+}
+
+// firstSupplies fails unless they are whole. An address that is lent is not known yet.
+func (w *worker) firstSupplies(ctx context.Context, in Intent, machine identity) (Supplies, error) {
+	address, err := w.Network.Reserve(w.record.card(), w.record.Machine.Address)
+	if err != nil {
+		return Supplies{}, because(lifecycle.Network, err)
+	}
+	supplies, err := w.supplier.Supply(ctx, in.Pod, cmp.Or(address, netip.IPv4Unspecified()))
 	if err == nil && breaksNonRoot(supplies.with(machine.Config).Workload) {
 		err = errors.New("the pod has runAsNonRoot, and the command would run as root; set runAsUser")
 	}
-	if err != nil || !machine.Config.System() {
-		return because(lifecycle.MissingConfig, err)
-	}
-	return because(lifecycle.MissingConfig, image.WriteSeed(seed, supplies.seed(machine)))
+	return supplies, because(lifecycle.MissingConfig, err)
 }
 
 // breaksNonRoot finds what shows without the image's list of users. The agent finds the rest.
@@ -121,7 +128,7 @@ func (s Supplies) seed(machine identity) map[string][]byte {
 // supply keeps a guest's supplies up to date.
 func (w *worker) supply(in Intent, now heard) {
 	t, config, has := w.watch, w.record.Machine.Config, now.agent.Supplied.Digest
-	t.keep("supply", keyIf(now.agent.Version > 1 && !t.system, now.agent.BootID), func(ctx context.Context) {
+	t.keep("supply", keyIf(now.agent.Version > 1 && !t.system && t.address.IsValid(), now.agent.BootID), func(ctx context.Context) {
 		for failures := 0; ; {
 			supplies, missing := w.supplier.Supply(ctx, in.Pod, t.address)
 			if made := supplies.with(config); made.Stamp.Pod != "" && made.Stamp.Digest != has {

@@ -48,6 +48,17 @@ func (w *worker) remote(in Intent, progress func(snapshot.Progress)) *snapshot.R
 	return w.Remote.For(snapshot.Caller{Keychains: w.keychains(in), Progress: progress})
 }
 
+// transferring waits for one of the node's turns to move an image or a snapshot.
+func (m *Manager) transferring(ctx context.Context, work func() error) error {
+	select {
+	case m.transfers <- struct{}{}:
+		defer func() { <-m.transfers }()
+		return work()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
 // showing runs work, shows its progress on the pod meanwhile, and returns how far it came.
 func (w *worker) showing(work func(progress func(snapshot.Progress)) error) (snapshot.Progress, error) {
 	var latest atomic.Pointer[snapshot.Progress]
@@ -96,7 +107,7 @@ func (w *worker) push(ctx context.Context, in Intent) error {
 	began, r := time.Now(), w.record
 	var stored snapshot.Stored
 	done, err := w.showing(func(progress func(snapshot.Progress)) (err error) {
-		stored, err = w.remote(in, progress).Push(ctx, w.name, w.path(dataDir), r.lineage())
+		stored, err = w.remote(in, progress).Push(ctx, w.record.repository(), w.path(dataDir), r.lineage())
 		return err
 	})
 	took, asleep := time.Since(began), time.Since(w.paused)
@@ -104,7 +115,14 @@ func (w *worker) push(ctx context.Context, in Intent) error {
 	if err != nil {
 		w.Metrics.Interrupted("push", done.Moved)
 	}
-	if errors.Is(err, snapshot.ErrConflict) {
+	if errors.Is(err, snapshot.ErrConflict) && r.Repository == "" && w.heldByOthers(ctx, in) {
+		r.Repository = w.qualified()
+		if err := w.store(r); err != nil {
+			return err
+		}
+		w.tellOfRepository(in.Pod)
+		return w.push(ctx, in)
+	} else if errors.Is(err, snapshot.ErrConflict) {
 		return because(lifecycle.SnapshotConflict, fmt.Errorf("%w; two VMs have this name, and deleting the tag gives up the other", err))
 	} else if err != nil {
 		return transferFailed(err)
@@ -114,7 +132,7 @@ func (w *worker) push(ctx context.Context, in Intent) error {
 	if !w.paused.IsZero() {
 		w.Metrics.Hibernated(asleep)
 	}
-	r.Snapshot, w.paused = w.savedAs(stored), time.Time{}
+	r.Snapshot, w.paused = w.savedAs(r, stored), time.Time{}
 	if err := errors.Join(w.store(r), os.RemoveAll(filepath.Join(w.path(dataDir), disownedFile))); err != nil {
 		return err
 	}
@@ -143,17 +161,17 @@ func (w *worker) pull(ctx context.Context, in Intent) error {
 	if w.disowned {
 		digest = ""
 	}
-	stored, err := w.remote(in, nil).Lookup(ctx, w.name, digest)
+	stored, err := w.remote(in, nil).Lookup(ctx, w.record.repository(), digest)
 	if errors.Is(err, snapshot.ErrAbsent) && digest != "" {
-		stored, err = w.remote(in, nil).Lookup(ctx, w.name, "") // It may have been pushed again.
+		stored, err = w.remote(in, nil).Lookup(ctx, w.record.repository(), "") // It may have been pushed again.
 	}
 	if errors.Is(err, snapshot.ErrAbsent) || err == nil && stored.ID != r.Snapshot.ID {
-		return lost("not in " + w.Remote.Reference(w.name))
+		return lost("not in " + w.Remote.Reference(w.record.repository()))
 	}
 	var done snapshot.Progress
 	if err == nil {
 		done, err = w.showing(func(progress func(snapshot.Progress)) error {
-			return w.remote(in, progress).Pull(ctx, w.name, stored, w.path(dataDir))
+			return w.remote(in, progress).Pull(ctx, w.record.repository(), stored, w.path(dataDir))
 		})
 	}
 	if err != nil {
@@ -173,6 +191,6 @@ func (w *worker) pull(ctx context.Context, in Intent) error {
 	w.launch = launch{began: began, restored: true, pulled: true}
 	w.Metrics.Pulled(time.Since(began), done.Moved)
 	w.Metrics.Logical("pull", stored.DataBytes)
-	r.Snapshot = w.savedAs(stored)
+	r.Snapshot = w.savedAs(r, stored)
 	return w.store(r)
 }

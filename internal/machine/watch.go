@@ -33,12 +33,15 @@ type watch struct {
 	nic      vm.NIC
 	address  netip.Addr
 	system   bool
-	console  string
+	// lent means that another server leases the address, and adopted that it may have done so unseen.
+	lent, adopted bool
+	console       string
 
 	chores  map[string]chore
 	workers sync.WaitGroup
 	// backedOff keeps a guest from raising events at will.
-	backedOff bool
+	backedOff  bool
+	complained sync.Once
 }
 
 // chore is a goroutine that works for as long as what it was started for holds.
@@ -75,8 +78,8 @@ func pause(ctx context.Context, d time.Duration) {
 
 // launch is a start whose duration is still to be measured.
 type launch struct {
-	began            time.Time
-	restored, pulled bool
+	began                    time.Time
+	restored, pulled, cloned bool
 }
 
 // follow attends to a guest that is left to run. It returns how soon it has more to do.
@@ -105,7 +108,7 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 	w.supply(in, now)
 	w.probe(in, now)
 	if t, moved := w.watch, w.record.Machine.Memory.Moved; t.system {
-		t.keep("prompt", keyIf(!now.address.Confirmed), func(ctx context.Context) { prompt(ctx, t.instance, t.nic, moved) })
+		t.keep("prompt", keyIf(!now.address.Confirmed), func(ctx context.Context) { w.prompt(ctx, t, moved) })
 	}
 
 	settle := settleTime
@@ -129,12 +132,14 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 		w.watch.backedOff = true
 		w.tell(in.Pod, true, "BackOff", "the command ended with exit code %d, and will be restarted\n%s", now.agent.ExitCode, now.agent.Problem)
 	}
-	if !now.address.Confirmed {
+	if !facts.Address.Confirmed {
 		return min(rest, w.await(in))
 	}
 	w.confirmed(in)
 	if !w.launch.began.IsZero() && lifecycle.Render(in.Want, facts).State == lifecycle.Ready {
-		if took := time.Since(w.launch.began); w.launch.restored {
+		if took := time.Since(w.launch.began); w.launch.cloned {
+			w.Metrics.Cloned(in.Pod.Namespace, w.record.Machine.Platform.Hypervisor, took)
+		} else if w.launch.restored {
 			w.Metrics.Woke(w.launch.pulled, took)
 		} else {
 			w.Metrics.Booted(in.Pod.Namespace, w.record.Machine.Platform.Hypervisor, took)
@@ -153,13 +158,13 @@ func keyIf(holds bool, parts ...string) string {
 
 // ensureWatch starts over when the guest has been given another address.
 func (w *worker) ensureWatch(ctx context.Context, in Intent) error {
-	var leased netip.Addr
-	if w.locked(func() { leased = w.heard.address.Address }); w.watch != nil && (!leased.IsValid() || leased == w.watch.address) {
+	var now heard
+	if w.locked(func() { now = w.heard }); w.watch != nil && (!now.asked || now.address.Address == w.watch.address) {
 		return nil
 	}
 	w.unwatch()
 	// A guest that was taken back may have lost its lease, or the node its subnet.
-	nic, address, err := w.connect(in.Spec)
+	nic, address, err := w.connect(w.record, in.Spec)
 	if err != nil {
 		return err
 	}
@@ -172,14 +177,23 @@ func (w *worker) ensureWatch(ctx context.Context, in Intent) error {
 
 	t := &watch{
 		began: time.Now(), instance: w.instance, nic: nic, address: address, system: r.Machine.Config.System(),
+		lent: w.Network.Lent(r.card()), adopted: w.settling,
 		console: w.path(runDir, consoleFile), chores: map[string]chore{},
 	}
 	t.ctx, t.cancel = context.WithCancel(ctx)
 	w.locked(func() { w.watch = t })
 	t.workers.Go(func() {
-		w.Network.Watch(t.ctx, r.ID, nic.MAC, func(e netwatch.Evidence) { w.hearOf(func(h *heard) { h.address = e }) })
+		w.Network.Watch(t.ctx, r.card(), func(e netwatch.Evidence) {
+			w.hearOf(func(h *heard) { h.address, h.asked = e, e.Address.IsValid() || e.Problem == "" })
+		})
 	})
-	setup := guest.Setup{Booted: w.launch.restored && (!t.system || r.Machine.Memory.Agent), Address: address}
+	setup := guest.Setup{Booted: w.launch.restored && (!t.system || r.Machine.Memory.Agent), Address: address, Lent: t.lent}
+	if r.Machine.Memory.Unnamed {
+		setup.Identity = guest.Identity{MAC: r.Machine.MAC, Hostname: in.Spec.Advice.Hostname, MachineID: r.Machine.MachineID}
+	}
+	if w.launch.restored && in.Spec.MustRestore && w.Remote != nil {
+		t.workers.Go(func() { w.helpUntag(t.ctx, in, r) })
+	}
 	t.workers.Go(func() {
 		if r.Machine.Version == 1 {
 			setup.Workload = w.firstWorkload(t.ctx, in.Pod, r.Machine)

@@ -50,7 +50,7 @@ func (t task) same(other task) bool {
 // worker serves one VM name.
 type worker struct {
 	*Manager
-	name    string
+	vmName
 	started bool
 	wake    chan struct{}
 
@@ -67,14 +67,15 @@ type worker struct {
 	record   record
 	presence lifecycle.Presence
 	// localErr is why there is no local snapshot.
-	localErr  error
-	seal      snapshot.Seal
-	disowned  bool
-	settling  bool
-	watch     *watch
-	doing     task
-	interrupt context.CancelFunc
-	problem   lifecycle.Problem
+	localErr    error
+	seal        snapshot.Seal
+	disowned    bool
+	settling    bool
+	watch       *watch
+	doing       task
+	interrupt   context.CancelFunc
+	problem     lifecycle.Problem
+	stopLending context.CancelFunc
 
 	// The worker's alone.
 	instance vm.Instance
@@ -88,9 +89,11 @@ type worker struct {
 	expired bool
 }
 
-func (w *worker) path(parts ...string) string {
-	return filepath.Join(w.Dir, w.record.ID, filepath.Join(parts...))
+func (m *Manager) pathOf(r record, parts ...string) string {
+	return filepath.Join(m.Dir, r.ID, filepath.Join(parts...))
 }
+
+func (w *worker) path(parts ...string) string { return w.pathOf(w.record, parts...) }
 
 func (w *worker) locked(do func()) {
 	w.mu.Lock()
@@ -136,7 +139,7 @@ func (w *worker) serving() *claimant {
 		return owner
 	}
 	for _, pod := range w.pods {
-		if !pod.Want.Leaving() && (owner == nil || pod.Spec.Refusal == "" && w.record.Machine.admits(pod.Intent) == nil) {
+		if !pod.Want.Leaving() && (owner == nil || pod.Spec.Refusal == "" && (w.record.Machine.admits(pod.Intent) == nil || w.mayBeGivenUp(pod.Intent))) {
 			return pod
 		}
 	}
@@ -161,7 +164,8 @@ func (w *worker) outdated(pod *claimant) bool {
 	if r.Pod.UID != pod.Pod.UID || r.used() || pod.Want == lifecycle.Unknown {
 		return false
 	}
-	return spec.Name != w.name || spec.MustRestore || spec.Refusal != "" || spec.Image != r.Machine.Image || spec.Size != r.Machine.Size
+	return spec.Name != w.name || spec.MustRestore || spec.Refusal != "" || spec.Image != r.Machine.Image ||
+		spec.Network != r.Network || spec.Size != r.Machine.Size && r.Machine.MachineID == ""
 }
 
 func (w *worker) run(ctx context.Context) {
@@ -171,7 +175,7 @@ func (w *worker) run(ctx context.Context) {
 		if !needed {
 			return
 		} else if next.step == lifecycle.Idle {
-			w.sleep(ctx, min(rest, w.follow(ctx, next.Intent)))
+			w.sleep(ctx, min(rest, w.follow(ctx, next.Intent), w.lend(ctx)))
 		}
 	}
 }
@@ -205,6 +209,8 @@ func (w *worker) observe(ctx context.Context) {
 	}
 	if presence == lifecycle.Absent {
 		w.letGo()
+	} else if presence == lifecycle.Silent {
+		w.Metrics.Unanswered()
 	}
 	localErr, seal, notPushed := snapshot.ErrAbsent, snapshot.Unsealed, false
 	if w.record.Stage == lifecycle.Saved {
@@ -272,7 +278,7 @@ func (w *worker) begin(interrupt context.CancelFunc) (next task, rest time.Durat
 		}
 	}
 	if len(w.pods) == 0 {
-		delete(w.byName, w.name)
+		delete(w.byName, w.vmName)
 		return task{}, 0, false
 	}
 
@@ -336,13 +342,8 @@ func (w *worker) perform(ctx context.Context, t task) error {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, stepTimeout)
 		defer cancel()
-	} else if t.step != lifecycle.Claim {
-		select {
-		case w.transfers <- struct{}{}:
-			defer func() { <-w.transfers }()
-		case <-ctx.Done():
-			return ctx.Err()
-		}
+	} else if t.step != lifecycle.Claim && t.step != lifecycle.Clone {
+		return w.transferring(ctx, func() error { return steps[t.step](w, ctx, t.Intent) })
 	}
 	return steps[t.step](w, ctx, t.Intent)
 }
@@ -351,6 +352,8 @@ var steps = map[lifecycle.Step]func(*worker, context.Context, Intent) error{
 	lifecycle.Adopt:   (*worker).adopt,
 	lifecycle.Claim:   (*worker).claim,
 	lifecycle.Build:   (*worker).build,
+	lifecycle.Clone:   (*worker).clone,
+	lifecycle.Archive: (*worker).archive,
 	lifecycle.Boot:    (*worker).boot,
 	lifecycle.Resume:  (*worker).resume,
 	lifecycle.Recover: (*worker).recover,
@@ -369,6 +372,7 @@ var steps = map[lifecycle.Step]func(*worker, context.Context, Intent) error{
 // conclude records how a task ended. Nothing is ever given up: a permanent
 // failure is only tried less often.
 func (w *worker) conclude(t task, err error) {
+	w.count(t, err)
 	if err == nil && w.resumed {
 		err = because(lifecycle.Hypervisor, errors.New("the hypervisor keeps pausing the guest; is the node's disk full?"))
 	}

@@ -51,6 +51,8 @@ type Run struct {
 	// Report hears each new verdict, and Failed each failure.
 	Report func(Verdict)
 	Failed func(of *Probe, message string)
+	// Took, unless nil, hears how long each check did.
+	Took func(time.Duration)
 }
 
 // Watch returns the probe that the command has failed for good and how, or nil when ctx ends.
@@ -113,8 +115,12 @@ func (r Run) repeat(ctx context.Context, kind string, p *Probe, from time.Time, 
 		case <-ctx.Done():
 			return result
 		}
-		next = time.Now().Add(p.Period)
+		began := time.Now()
+		next = began.Add(p.Period)
 		err := r.check(ctx, p.Check, p.Timeout)
+		if r.Took != nil && ctx.Err() == nil {
+			r.Took(time.Since(began))
+		}
 		switch {
 		case ctx.Err() != nil:
 			return result

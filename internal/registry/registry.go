@@ -38,11 +38,12 @@ type Options struct {
 type Client struct {
 	insecure  []string
 	transport http.RoundTripper
+	google    googleKeychain
 }
 
 // New makes no call.
 func New(o Options) *Client {
-	return &Client{o.Insecure, transport.NewUserAgent(newTransport(o.RootCAs, cmp.Or(o.Stall, 5*time.Minute)), "torpor")}
+	return &Client{insecure: o.Insecure, transport: transport.NewUserAgent(newTransport(o.RootCAs, cmp.Or(o.Stall, 5*time.Minute)), "torpor")}
 }
 
 // Transport is for other downloads, which then have the same authorities and limits.
@@ -62,7 +63,7 @@ type Access struct {
 	Repository name.Repository
 	// Scopes are asked of a token server. The default is to pull the repository.
 	Scopes []string
-	// Keychains are tried in order after Docker's configuration.
+	// Keychains are tried in order after Docker's configuration and Google's.
 	Keychains []authn.Keychain
 }
 
@@ -86,7 +87,7 @@ func (c *Client) Use(ctx context.Context, a Access, use func(*Session) error) er
 		return use(&Session{a.Repository, loggedIn})
 	}
 	var denied, unread error
-	for _, keychain := range slices.Concat([]authn.Keychain{authn.DefaultKeychain}, a.Keychains) {
+	for _, keychain := range slices.Concat([]authn.Keychain{authn.DefaultKeychain, &c.google}, a.Keychains) {
 		auth, err := authn.Resolve(ctx, keychain, a.Repository)
 		if err != nil {
 			unread = errors.Join(unread, fmt.Errorf("credentials were left out: %s", err.Error()))
@@ -142,4 +143,9 @@ func LacksBlob(err error) bool {
 func IsRefused(err error) bool {
 	answer, ok := errors.AsType[*transport.Error](err)
 	return ok && !answer.Temporary() && answer.StatusCode/100 == 4
+}
+
+// IsUnsupported reports whether it does no such thing for anyone.
+func IsUnsupported(err error) bool {
+	return answered(err, http.StatusBadRequest, http.StatusMethodNotAllowed)
 }

@@ -94,20 +94,39 @@ func Write(f *os.File, offset int64, chunk []byte) error {
 }
 
 // Copy makes dst an independent copy of src, sharing blocks where the file
-// system can.
+// system can, and syncs it.
 func Copy(ctx context.Context, dst, src string) error {
 	in, err := os.Open(src)
 	if err != nil {
 		return err
 	}
 	defer in.Close()
+	return duplicate(ctx, dst, in, func(int64) error { return nil }, (*os.File).Sync)
+}
+
+// Duplicate is Copy without the sync. It leaves some of the disk to running guests.
+func Duplicate(ctx context.Context, dst string, in *os.File) error {
+	fits := func(bytes int64) error {
+		_, free, err := Space(dst)
+		if err == nil && bytes > free-free/16 {
+			err = &os.PathError{Op: fmt.Sprintf("copy %d MiB to", bytes>>20), Path: dst, Err: syscall.ENOSPC}
+		}
+		return err
+	}
+	return duplicate(ctx, dst, in, fits, (*os.File).Close)
+}
+
+func duplicate(ctx context.Context, dst string, in *os.File, fits func(bytes int64) error, finish func(*os.File) error) error {
 	info, err := in.Stat()
 	if err != nil {
 		return err
 	}
-	return Create(dst, info.Size(), func(out *os.File) error {
+	return create(dst, info.Size(), finish, func(out *os.File) error {
 		if unix.IoctlFileClone(int(out.Fd()), int(in.Fd())) == nil {
 			return nil
+		}
+		if err := fits(Allocated(info)); err != nil {
+			return err
 		}
 		return Walk(ctx, in, func(offset int64, data []byte) error {
 			_, err := out.WriteAt(data, offset)
@@ -119,6 +138,10 @@ func Copy(ctx context.Context, dst, src string) error {
 // Create makes path one hole of the given size, lets fill write into it, and
 // syncs it.
 func Create(path string, size int64, fill func(*os.File) error) error {
+	return create(path, size, (*os.File).Sync, fill)
+}
+
+func create(path string, size int64, finish, fill func(*os.File) error) error {
 	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
 		return err
@@ -130,7 +153,7 @@ func Create(path string, size int64, fill func(*os.File) error) error {
 	if err := fill(f); err != nil {
 		return err
 	}
-	return f.Sync()
+	return finish(f)
 }
 
 // Reserve creates path if needed and allocates size bytes for it, keeping its

@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"net/http"
 	"os"
 	"path/filepath"
 )
@@ -15,6 +16,12 @@ func Dial(ctx context.Context, path string) (net.Conn, error) {
 	return viaDir(path, func(short string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "unix", short)
 	})
+}
+
+// Transport sends each request to the socket at path, on a connection of its own,
+// since a hypervisor has room for few.
+func Transport(path string) http.RoundTripper {
+	return &http.Transport{DisableKeepAlives: true, DisableCompression: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return Dial(ctx, path) }}
 }
 
 // Listen replaces whatever is at path with a listening socket. Closing the

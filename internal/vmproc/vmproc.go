@@ -15,7 +15,6 @@ import (
 
 	"github.com/torpor/torpor/internal/backoff"
 	"github.com/torpor/torpor/internal/process"
-	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -56,37 +55,12 @@ func vacant(dir string) error {
 	return fmt.Errorf("start a VM in %s: %w", dir, process.ErrRunning)
 }
 
-// FreshMemory readies an empty memory file, and fails if a VM already runs.
-func FreshMemory(spec vm.Spec) error {
-	if err := vacant(spec.Dir); err != nil {
-		return err
-	}
-	if err := os.RemoveAll(spec.MemoryFile); err != nil || spec.HugePages {
-		return err
-	}
-	return sparse.Reserve(spec.MemoryFile, spec.MemoryBytes)
-}
-
-// SavedMemory readies the memory file of a saved VM, and fails if a VM already runs.
-func SavedMemory(spec vm.Spec) error {
-	if err := vacant(spec.Dir); err != nil {
-		return err
-	}
-	// A hypervisor would make up missing memory with zeros, or die on touching it.
-	if info, err := os.Stat(spec.MemoryFile); err != nil {
-		return err
-	} else if info.Size() != spec.MemoryBytes {
-		return fmt.Errorf("%s holds %d bytes, but the guest has %d", spec.MemoryFile, info.Size(), spec.MemoryBytes)
-	}
-	if spec.HugePages {
-		return nil
-	}
-	return sparse.Reserve(spec.MemoryFile, spec.MemoryBytes)
-}
-
 // Start runs cmd and then prepare. If either fails, no process is left, and the
 // error has the hypervisor's last words.
 func Start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, prepare func(*Process) error) (*Process, error) {
+	if err := noteMemory(spec); err != nil {
+		return nil, err
+	}
 	log, err := os.OpenFile(filepath.Join(spec.Dir, LogFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC|os.O_APPEND, 0o600)
 	if err != nil {
 		return nil, err

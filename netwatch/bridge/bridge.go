@@ -128,14 +128,26 @@ func (b *Bridge) Plug(tap string) error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(netlink.LinkSetMaster(link, b.link), netlink.LinkSetUp(link)); err != nil {
+	if err := errors.Join(b.blendIn(link), netlink.LinkSetMaster(link, b.link), netlink.LinkSetUp(link)); err != nil {
 		return fmt.Errorf("plug %s into %s: %w", tap, b.link.Attrs().Name, err)
 	}
 	return nil
 }
 
+// Traffic returns the bytes that the guest behind tap has received and sent.
+func Traffic(tap string) (received, sent uint64, err error) {
+	link, err := netlink.LinkByName(tap)
+	if err != nil || link.Attrs().Statistics == nil {
+		return 0, 0, err
+	}
+	return link.Attrs().Statistics.TxBytes, link.Attrs().Statistics.RxBytes, nil
+}
+
 // Unplug removes tap.
-func (b *Bridge) Unplug(tap string) error {
+func (b *Bridge) Unplug(tap string) error { return Unplug(tap) }
+
+// Unplug removes tap, whichever bridge it is on.
+func Unplug(tap string) error {
 	link, err := netlink.LinkByName(tap)
 	if err == nil {
 		err = netlink.LinkDel(link)

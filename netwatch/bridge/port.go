@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
 	"time"
 
 	"github.com/mdlayher/arp"
@@ -15,9 +14,6 @@ import (
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 )
-
-// readPause bounds what a guest that floods its port with ARP costs the node.
-const readPause = 5 * time.Millisecond
 
 // fromGuest passes the ARP frames that came in through the tap. What leaves
 // through it may be a neighbour's forgery.
@@ -33,30 +29,19 @@ var fromGuest = []bpf.Instruction{
 // Port asks one guest by ARP, which a guest's firewall does not block. It
 // implements netwatch.Port.
 type Port struct {
+	*listener
 	bridge  *Bridge
 	guest   net.HardwareAddr
-	conn    *packet.Conn
 	answers chan netip.Addr
-	closed  chan struct{}
 }
 
 // Listen opens the port of the guest that has the given MAC behind tap.
 func (b *Bridge) Listen(tap string, guest net.HardwareAddr) (*Port, error) {
-	link, err := net.InterfaceByName(tap)
-	if err != nil {
-		return nil, fmt.Errorf("find tap %s: %w", tap, err)
-	}
-	filter, err := bpf.Assemble(fromGuest)
-	if err != nil {
+	p := &Port{bridge: b, guest: guest, answers: make(chan netip.Addr, 4)}
+	var err error
+	if p.listener, err = listen(tap, fromGuest, 128, p.take); err != nil {
 		return nil, err
 	}
-	// The bridge takes a port's frames before any one protocol sees them.
-	conn, err := packet.Listen(link, packet.Raw, unix.ETH_P_ALL, &packet.Config{Filter: filter})
-	if err != nil {
-		return nil, fmt.Errorf("listen on %s (this needs CAP_NET_RAW): %w", tap, err)
-	}
-	p := &Port{bridge: b, guest: guest, conn: conn, answers: make(chan netip.Addr, 4), closed: make(chan struct{})}
-	go p.read()
 	return p, nil
 }
 
@@ -86,32 +71,16 @@ func (p *Port) Ask(address netip.Addr) error {
 // Answers yields the address in each ARP reply that carries the guest's own MAC.
 func (p *Port) Answers() <-chan netip.Addr { return p.answers }
 
-// Close stops listening.
-func (p *Port) Close() error {
-	err := p.conn.Close()
-	<-p.closed
-	return err
-}
-
-func (p *Port) read() {
-	defer close(p.closed)
-	buf := make([]byte, 128)
-	for ; ; time.Sleep(readPause) {
-		n, _, err := p.conn.ReadFrom(buf)
-		// Any other error comes from the link, and passes when it is up again.
-		if errors.Is(err, unix.EBADF) || errors.Is(err, os.ErrClosed) || errors.Is(err, net.ErrClosed) {
-			return
-		}
-		var frame ethernet.Frame
-		var reply arp.Packet
-		if err != nil || frame.UnmarshalBinary(buf[:n]) != nil || reply.UnmarshalBinary(frame.Payload) != nil {
-			continue
-		}
-		if reply.Operation == arp.OperationReply && bytes.Equal(frame.Source, p.guest) && bytes.Equal(reply.SenderHardwareAddr, p.guest) {
-			select {
-			case p.answers <- reply.SenderIP:
-			default:
-			}
+func (p *Port) take(wire []byte) {
+	var frame ethernet.Frame
+	var reply arp.Packet
+	if frame.UnmarshalBinary(wire) != nil || reply.UnmarshalBinary(frame.Payload) != nil {
+		return
+	}
+	if reply.Operation == arp.OperationReply && bytes.Equal(frame.Source, p.guest) && bytes.Equal(reply.SenderHardwareAddr, p.guest) {
+		select {
+		case p.answers <- reply.SenderIP:
+		default:
 		}
 	}
 }

@@ -6,13 +6,11 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"strings"
 	"time"
 
 	"github.com/torpor/torpor/internal/backoff"
-	"github.com/torpor/torpor/internal/unixsock"
 )
 
 // maxAnswer is a hundred times the largest real one.
@@ -23,15 +21,6 @@ var busy = backoff.Policy{First: 10 * time.Millisecond, Max: time.Second}
 // client speaks to one hypervisor. Requests are served one at a time, so one
 // that gets no answer may only be waiting its turn, and may still be carried out.
 type client struct{ transport http.RoundTripper }
-
-func socketTransport(path string) http.RoundTripper {
-	return &http.Transport{
-		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return unixsock.Dial(ctx, path) },
-		// The server has room for ten connections.
-		DisableKeepAlives:  true,
-		DisableCompression: true,
-	}
-}
 
 // refusal is an answer other than success. Its status says little: a call in the
 // wrong state gets 500, and not the 405 of the specification.

@@ -102,7 +102,7 @@ func configure(spec vm.Spec, landlock bool) vmConfig {
 		// Nesting stays off, as it widens what a guest can attack.
 		CPUs: cpusConfig{Boot: spec.CPUs, Max: spec.CPUs},
 		// A shared file is left out of snapshots, and mapped again by a restore.
-		Memory:  memoryConfig{Zones: []zoneConfig{{ID: "ram", Size: spec.MemoryBytes, File: spec.MemoryFile, Shared: true}}},
+		Memory:  memoryConfig{Zones: []zoneConfig{{ID: "ram", Size: spec.MemoryBytes, File: spec.MemoryFile, Shared: !spec.CopyOnWrite}}},
 		Payload: payloadConfig{Kernel: payloadLink, Initramfs: spec.Initramfs, Cmdline: spec.Cmdline},
 		// Tty is the process's input and output. The mode File would truncate.
 		Serial:  consoleConfig{Mode: "Tty"},
@@ -137,7 +137,11 @@ func configure(spec vm.Spec, landlock bool) vmConfig {
 }
 
 func card(nic vm.NIC) netConfig {
-	return netConfig{ID: cardID(nic.MAC), Tap: nic.Tap, MAC: nic.MAC.String()}
+	first := nic.MAC
+	if nic.FirstMAC != nil {
+		first = nic.FirstMAC
+	}
+	return netConfig{ID: cardID(first), Tap: nic.Tap, MAC: nic.MAC.String()}
 }
 
 // cardID does not depend on when the card was added.

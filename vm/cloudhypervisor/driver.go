@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/torpor/torpor/internal/unixsock"
 	"github.com/torpor/torpor/internal/vmproc"
 	"github.com/torpor/torpor/vm"
 )
@@ -25,7 +26,6 @@ const Name = "cloud-hypervisor"
 const (
 	workDir    = "vmm"
 	eventsFile = "events.json"
-	memoryLink = "memory.link"
 	// pausingFile exists from the request for a pause until it is known to have worked.
 	pausingFile = "pausing"
 )
@@ -67,7 +67,7 @@ func New(ctx context.Context, binary string) (vm.Driver, error) {
 	if err != nil {
 		return nil, fmt.Errorf("find Cloud Hypervisor: %w", err)
 	}
-	d := &driver{binary: path, landlock: hasLandlock(), connect: socketTransport}
+	d := &driver{binary: path, landlock: hasLandlock(), connect: unixsock.Transport}
 	if d.platform, err = inspect(ctx, path); err != nil {
 		return nil, err
 	}
@@ -141,7 +141,7 @@ func (d *driver) Adopt(_ context.Context, dir string) (vm.Instance, error) {
 
 // Adopt is that of a driver, and needs no Cloud Hypervisor to be installed.
 func Adopt(ctx context.Context, dir string) (vm.Instance, error) {
-	return (&driver{connect: socketTransport}).Adopt(ctx, dir)
+	return (&driver{connect: unixsock.Transport}).Adopt(ctx, dir)
 }
 
 func (d *driver) instance(proc *vmproc.Process) *instance {
@@ -151,10 +151,8 @@ func (d *driver) instance(proc *vmproc.Process) *instance {
 // launch starts a hypervisor without a VM, waits for its API, and runs create.
 func (d *driver) launch(ctx context.Context, spec vm.Spec, create func(*instance) error) (vm.Instance, error) {
 	// The hypervisor fails on a socket that an earlier one left.
-	work, link := filepath.Join(spec.Dir, workDir), filepath.Join(spec.Dir, memoryLink)
-	err := errors.Join(os.RemoveAll(work), os.RemoveAll(link), os.RemoveAll(filepath.Join(spec.Dir, pausingFile)),
-		os.Mkdir(work, 0o700), os.Symlink(spec.MemoryFile, link))
-	if err != nil {
+	work := filepath.Join(spec.Dir, workDir)
+	if err := errors.Join(os.RemoveAll(work), os.RemoveAll(filepath.Join(spec.Dir, pausingFile)), os.Mkdir(work, 0o700)); err != nil {
 		return nil, err
 	}
 	events, err := os.OpenFile(filepath.Join(spec.Dir, eventsFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC|os.O_APPEND, 0o600)

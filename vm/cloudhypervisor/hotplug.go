@@ -28,7 +28,7 @@ func (i *instance) hasCard(ctx context.Context, id string) (present, leaving boo
 }
 
 func (i *instance) AddNIC(ctx context.Context, nic vm.NIC) error {
-	switch present, leaving, err := i.hasCard(ctx, cardID(nic.MAC)); {
+	switch present, leaving, err := i.hasCard(ctx, card(nic).ID); {
 	case leaving:
 		return fmt.Errorf("the guest is still giving up its card %s", nic.MAC)
 	case present || err != nil:

@@ -119,7 +119,7 @@ func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
 
 	// Memory is written only if it is not in the memory file already.
 	if info, err := os.Lstat(filepath.Join(theirs, theirMemory)); err == nil && info.Size() > 0 {
-		memoryFile, err := os.Readlink(filepath.Join(i.Dir, memoryLink))
+		memoryFile, err := i.MemoryFile()
 		if err == nil {
 			err = take(filepath.Join(theirs, theirMemory), memoryFile)
 		}
@@ -127,7 +127,14 @@ func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
 			return nil, err
 		}
 	}
-	return []string{stateFile}, take(filepath.Join(theirs, theirState), filepath.Join(dir, stateFile))
+	private, err := i.Private()
+	if err == nil {
+		err = take(filepath.Join(theirs, theirState), filepath.Join(dir, stateFile))
+	}
+	if err == nil && private {
+		err = forgetRanges(filepath.Join(dir, stateFile))
+	}
+	return []string{stateFile}, err
 }
 
 // take moves a file out of the hypervisor's reach, and refuses a link in its place.

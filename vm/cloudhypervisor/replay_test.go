@@ -19,6 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/internal/unixsock"
 	"github.com/torpor/torpor/internal/vmproc"
 	"github.com/torpor/torpor/vm"
 )
@@ -108,7 +109,7 @@ func TestExchangesWithTheRealBinary(t *testing.T) {
 	r.driver.connect = func(path string) http.RoundTripper {
 		return roundTripper(func(request *http.Request) (*http.Response, error) {
 			e := r.describe(request)
-			response, err := socketTransport(path).RoundTrip(request)
+			response, err := unixsock.Transport(path).RoundTrip(request)
 			if err != nil {
 				return nil, err
 			}

@@ -9,6 +9,8 @@ import (
 	"github.com/torpor/torpor/vm"
 )
 
+const ramID = "ram"
+
 // arguments builds the command line of a paused VM.
 //
 // The devices and their order are part of the snapshot format: saved state
@@ -18,17 +20,21 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform) []string {
 	if p.Accelerator == KVM {
 		cpu, accelerator = "host", KVM
 	}
+	share := "on"
+	if spec.CopyOnWrite {
+		share = "off"
+	}
 	args := []string{
 		"-S", "-nodefaults", "-no-user-config", "-display", "none",
 		// A guest that reboots or panics ends the process, which is an event.
 		"-no-reboot",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
-		"-machine", p.Machine + ",memory-backend=ram,sata=off,smbus=off,vmport=off",
+		"-machine", p.Machine + ",memory-backend=" + ramID + ",sata=off,smbus=off,vmport=off",
 		"-accel", accelerator,
 		"-cpu", cpu,
 		"-smp", strconv.Itoa(spec.CPUs),
 		"-m", fmt.Sprintf("%dB", spec.MemoryBytes),
-		"-object", fmt.Sprintf("memory-backend-file,id=ram,share=on,size=%d,mem-path=%s", spec.MemoryBytes, escape(spec.MemoryFile)),
+		"-object", fmt.Sprintf("memory-backend-file,id=%s,share=%s,size=%d,mem-path=%s", ramID, share, spec.MemoryBytes, escape(spec.MemoryFile)),
 		// Sockets are relative to the working directory, to keep their names short.
 		"-qmp", "unix:" + qmpSocket + ",server=on,wait=off",
 		"-chardev", "stdio,id=console,signal=off",

@@ -26,6 +26,7 @@ const (
 	qmpSocket     = "qmp.sock"
 	agentSocket   = "agent.sock"
 	migrateSocket = "migrate.sock"
+	draftFile     = "memory.draft"
 )
 
 type driver struct {

@@ -18,6 +18,8 @@ const stateFile = "qemu.state"
 // skipRAM leaves shared memory out of the stream. Both ends must set it.
 var skipRAM = &parameters{Capabilities: []capability{{Name: "x-ignore-shared", State: true}}}
 
+var unthrottled = &parameters{Bandwidth: 1 << 40}
+
 // The stream goes through a socket because that is the one transport that every
 // supported QEMU release has.
 var viaSocket = &parameters{URI: "unix:" + migrateSocket}
@@ -34,6 +36,9 @@ func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
 		if err := pauseForSave(ctx, m); err != nil {
 			return err
 		}
+		if err := m.run("migrate-set-parameters", unthrottled); err != nil {
+			return err
+		}
 		if err := startMigration(m, "migrate"); err != nil {
 			return err
 		}
@@ -41,7 +46,7 @@ func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
 		if err != nil {
 			return err
 		}
-		if err := receive(ctx, conn, filepath.Join(dir, stateFile)); err != nil {
+		if err := i.receive(ctx, conn, filepath.Join(dir, stateFile)); err != nil {
 			return err
 		}
 		return awaitMigration(ctx, m)
@@ -52,15 +57,39 @@ func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
 	return []string{stateFile}, nil
 }
 
-func receive(ctx context.Context, conn net.Conn, path string) error {
+func (i *instance) receive(ctx context.Context, conn net.Conn, path string) error {
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	private, err := i.Private()
+	if err != nil {
+		return err
+	}
 	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
 		return err
 	}
-	_, err = io.Copy(f, conn)
+	if private {
+		err = i.takeMemory(conn, f)
+	} else {
+		_, err = io.Copy(f, conn)
+	}
 	return errors.Join(err, f.Close())
+}
+
+// takeMemory replaces a memory file that others may map.
+func (i *instance) takeMemory(stream io.Reader, state io.Writer) error {
+	shared, err := i.MemoryFile()
+	if err != nil {
+		return err
+	}
+	own, err := os.OpenFile(filepath.Join(i.Dir, draftFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(split(stream, state, own), own.Close()); err != nil {
+		return errors.Join(err, os.Remove(own.Name()))
+	}
+	return os.Rename(own.Name(), shared)
 }
 
 // load feeds saved device state to a QEMU started with "-incoming defer".

@@ -29,6 +29,7 @@ type parameters struct {
 	Capabilities []capability `json:"capabilities,omitempty"`
 	Name         string       `json:"name,omitempty"`
 	Up           *bool        `json:"up,omitempty"`
+	Bandwidth    int64        `json:"max-bandwidth,omitempty"`
 }
 
 type capability struct {

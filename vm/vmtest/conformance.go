@@ -5,6 +5,8 @@ package vmtest
 import (
 	"context"
 	"errors"
+	"hash/crc32"
+	"io"
 	"os"
 	"path/filepath"
 	"testing"
@@ -35,6 +37,7 @@ func Conformance(t *testing.T, subject Subject) {
 		{"a reopened driver adopts the guest and boots no second one", adopt},
 		{"a saved guest continues in another directory", saveAndMove},
 		{"saving again, also after running on, gives the later state", saveRepeatedly},
+		{"guests share a memory file without changing it, and are saved into their own", copyOnWrite},
 		{"a guest that never ran can be saved", saveUnstarted},
 		{"a guest that reboots ends its process", endOnReboot},
 		{"a refused restore leaves no process and harms nothing", refuseRestore},
@@ -218,6 +221,54 @@ func saveRepeatedly(r *rig) {
 	instance = r.restore()
 	r.save(instance)
 	r.must(instance.Stop(r.ctx))
+	r.wantGuest(r.restore(), id)
+}
+
+func (r *rig) checksum(path string) uint32 {
+	r.Helper()
+	f, err := os.Open(path)
+	r.must(err)
+	defer f.Close()
+	sum := crc32.NewIEEE()
+	_, err = io.Copy(sum, f)
+	r.must(err)
+	return sum.Sum32()
+}
+
+// branch restores a copy of the saved VM, which borrows its memory file.
+func (r *rig) branch(from vm.Spec, files []string) vm.Instance {
+	r.spec = r.newSpec()
+	r.spec.CopyOnWrite = true
+	for _, name := range append(files, "disk") {
+		r.must(sparse.Copy(r.ctx, filepath.Join(r.spec.Dir, name), filepath.Join(from.Dir, name)))
+	}
+	r.must(os.Link(from.MemoryFile, r.spec.MemoryFile))
+	return r.restore()
+}
+
+func copyOnWrite(r *rig) {
+	instance, parent := r.boot(), r.spec
+	id := r.run(instance)
+	files := r.save(instance)
+	r.must(instance.Stop(r.ctx))
+	before := r.checksum(parent.MemoryFile)
+
+	sibling := r.branch(parent, files)
+	r.wantGuest(r.branch(parent, files), id)
+	instance, child := r.keep(r.driver.Adopt(r.ctx, r.spec.Dir)), r.spec
+	r.save(instance)
+	r.wantGuest(instance, id)
+	files = r.save(instance)
+	r.must(instance.Stop(r.ctx))
+	if r.checksum(parent.MemoryFile) != before || r.checksum(child.MemoryFile) == before {
+		r.Fatal("the shared file has changed, or the saved one has not")
+	}
+	r.wantGuest(sibling, id)
+
+	grandchild := r.branch(child, files)
+	r.wantGuest(grandchild, id)
+	r.must(grandchild.Stop(r.ctx))
+	r.spec, r.spec.CopyOnWrite = child, false
 	r.wantGuest(r.restore(), id)
 }
 

@@ -2,6 +2,7 @@ package vmtest
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -186,7 +187,9 @@ func (g *fakeGuest) Resume(ctx context.Context) error {
 		if g.state = vm.Running; g.host.faults["Run"] != nil {
 			g.state = vm.Paused
 		}
-		g.resumed++
+		if g.resumed++; g.spec.CopyOnWrite {
+			return nil
+		}
 		return g.write(g.spec.MemoryFile)
 	})
 }
@@ -195,7 +198,12 @@ func (g *fakeGuest) Save(ctx context.Context, dir string) ([]string, error) {
 	if err := g.Pause(ctx); err != nil {
 		return nil, err
 	}
-	return []string{fakeState}, g.do("Save", func() error { return g.write(filepath.Join(dir, fakeState)) })
+	return []string{fakeState}, g.do("Save", func() (err error) {
+		if g.spec.CopyOnWrite {
+			err = errors.Join(os.Remove(g.spec.MemoryFile), g.write(g.spec.MemoryFile))
+		}
+		return errors.Join(err, g.write(filepath.Join(dir, fakeState)))
+	})
 }
 
 func (g *fakeGuest) Stop(context.Context) error {
@@ -257,7 +265,11 @@ func (g *fakeGuest) serve(conn net.Conn) {
 			return
 		}
 		if state, _ := g.State(ctx); state == vm.Running {
-			say(func(status *guest.Status) { status.Seq = request.Seq })
+			say(func(status *guest.Status) {
+				if status.Seq = request.Seq; request.Setup != nil {
+					status.MachineID = cmp.Or(request.Setup.Identity.MachineID, status.MachineID)
+				}
+			})
 		}
 	}
 }

@@ -12,7 +12,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/netip"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -38,7 +37,7 @@ type agent struct {
 	changed chan struct{}
 	stream  atomic.Pointer[os.File]
 
-	reserved chan netip.Addr // Holds the latest.
+	setups   chan guest.Setup // Holds the latest.
 	children *children
 	// command is nil in a system that has its own init.
 	command *supervisor
@@ -72,6 +71,8 @@ func Serve() error {
 	if err != nil {
 		return err
 	}
+	// The system has its own DHCP client, so this one waits until the guest is a copy.
+	go (&leaseClient{agent: a, online: make(chan struct{})}).run(true)
 	return a.listen(connect)
 }
 
@@ -88,7 +89,7 @@ func open(state guest.CommandState) (*agent, connector, error) {
 		random:   random,
 		status:   guest.Status{Version: guest.Version, BootID: rand.Text(), Command: state},
 		changed:  make(chan struct{}, 1),
-		reserved: make(chan netip.Addr, 1),
+		setups:   make(chan guest.Setup, 1),
 		children: reap(),
 	}, connect, nil
 }
@@ -104,11 +105,11 @@ func (a *agent) boot(rootDevice string) error {
 	if err := errors.Join(a.command.files.open(), a.command.standIn()); err != nil {
 		return err
 	}
-	client, err := newLeaseClient(a.reserved)
+	client, err := newLeaseClient(a)
 	if err != nil {
 		return err
 	}
-	go client.run()
+	go client.run(false)
 	// A container's command expects its network from the first instruction.
 	a.command.supervise(client.online)
 	return nil
@@ -156,15 +157,16 @@ func (a *agent) serve(stream *os.File) {
 }
 
 func (a *agent) apply(setup guest.Setup) (unset string) {
+	// The generator comes first, since a copy's DHCP client draws on it.
+	if err := errors.Join(setClock(setup.Time), reseed(a.random, setup.Entropy)); err != nil {
+		unset = summary(err)
+	}
 	select {
-	case <-a.reserved:
+	case <-a.setups:
 	default:
 	}
-	a.reserved <- setup.Address
-	if err := errors.Join(setClock(setup.Time), reseed(a.random, setup.Entropy)); err != nil {
-		return summary(err)
-	}
-	return ""
+	a.setups <- setup
+	return unset
 }
 
 func (a *agent) update(change func(*guest.Status)) {

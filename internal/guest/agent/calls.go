@@ -39,6 +39,8 @@ func (a *agent) accept(s *guest.Stream, call guest.Call) (session, error) {
 		return a.exec(s, *call.Exec)
 	case call.Forward != 0:
 		return forward(s, call.Forward)
+	case !call.Time.IsZero():
+		return nil, setClock(call.Time)
 	case a.command == nil:
 		return nil, errors.New("the agent does not run this guest's command")
 	case call.Supply != nil:

@@ -1,12 +1,12 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net"
-	"net/netip"
 	"sync"
 	"time"
 
@@ -15,6 +15,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/guest"
 )
 
 const (
@@ -26,15 +27,21 @@ const (
 // The cap is low because a request costs nothing and someone is waiting.
 var askAgain = backoff.Policy{First: 50 * time.Millisecond, Max: time.Second}
 
-// leaseClient keeps the guest's address.
+var askMTU = dhcpv4.WithRequestedOptions(dhcpv4.OptionInterfaceMTU)
+
+// leaseClient keeps the guest's card: its address, and in a copy its MAC.
 type leaseClient struct {
-	link     netlink.Link
-	reserved <-chan netip.Addr
-	online   chan struct{} // Closed at the first address.
+	*agent
+	link   netlink.Link
+	online chan struct{} // Closed at the first address.
+	// address is what the card was last given.
+	address *netlink.Addr
+	// wanted is the node's word, and taken what the guest has.
+	wanted, taken guest.Identity
 }
 
-func newLeaseClient(reserved <-chan netip.Addr) (*leaseClient, error) {
-	c := &leaseClient{reserved: reserved, online: make(chan struct{})}
+func newLeaseClient(a *agent) (*leaseClient, error) {
+	c := &leaseClient{agent: a, online: make(chan struct{})}
 	for _, name := range []string{"lo", interfaceName} {
 		err := awaitDevice(name, func() bool {
 			link, err := netlink.LinkByName(name)
@@ -51,55 +58,99 @@ func newLeaseClient(reserved <-chan netip.Addr) (*leaseClient, error) {
 	return c, nil
 }
 
-func (c *leaseClient) run() {
+// run never returns. If idle, it does nothing until the guest is to be another.
+func (c *leaseClient) run(idle bool) {
 	announce := sync.OnceFunc(func() { close(c.online) })
-	for {
-		lease, address := c.acquire()
-		announce()
-		c.hold(lease, address.IP)
-		if err := netlink.AddrDel(c.link, address); err != nil {
-			slog.Error("cannot give up the address", "error", err)
+	for failures := 0; ; failures++ {
+		for idle && c.wanted == c.taken {
+			c.hear(<-c.setups)
 		}
-	}
-}
-
-// acquire asks until it has an address, however long that takes.
-func (c *leaseClient) acquire() (*nclient4.Lease, *netlink.Addr) {
-	for n := 0; ; n++ {
-		lease, err := c.exchange(nil)
-		if err == nil {
-			var address *netlink.Addr
-			if address, err = c.configure(lease.ACK); err == nil {
-				return lease, address
+		select {
+		case setup := <-c.setups:
+			c.hear(setup)
+		default:
+		}
+		var err error
+		if c.wanted != c.taken {
+			err = c.rename()
+			if idle = err == nil && c.command == nil && c.leaveToSystem(c.link); idle {
+				continue
 			}
 		}
-		if n%100 == 0 {
+		var lease *nclient4.Lease
+		if err == nil {
+			lease, err = c.exchange(nil)
+		}
+		if err == nil {
+			err = c.configure(lease.ACK)
+		}
+		if err == nil {
+			announce()
+			c.hold(lease)
+			failures = -1
+			continue
+		}
+		if failures%100 == 0 {
 			slog.Warn("no address yet; still asking", "error", err)
 		}
-		time.Sleep(askAgain.Delay(n))
+		time.Sleep(askAgain.Delay(failures))
 	}
 }
 
-// hold renews the lease, and returns when the address is no longer the guest's.
+func (c *leaseClient) hear(setup guest.Setup) { c.wanted = cmp.Or(setup.Identity, c.wanted) }
+
+func (c *leaseClient) rename() (err error) {
+	if c.command == nil {
+		c.link, err = firstCard()
+	}
+	if err == nil {
+		err = c.become(c.link, c.wanted)
+	}
+	if err != nil {
+		c.update(func(s *guest.Status) { s.Problem = summary(err) })
+		return err
+	}
+	c.taken, c.address = c.wanted, nil
+	c.update(func(s *guest.Status) { s.MachineID, s.Problem = c.taken.MachineID, "" })
+	return nil
+}
+
+// firstCard finds a system's, whatever that has named it.
+func firstCard() (netlink.Link, error) {
+	links, err := netlink.LinkList()
+	for _, link := range links {
+		if link.Type() == "device" && link.Attrs().EncapType == "ether" {
+			return link, nil
+		}
+	}
+	return nil, errors.Join(errors.New("the guest has no network card"), err)
+}
+
+// hold renews the lease, and returns when the address may no longer be the guest's.
 // Silence is not a refusal: the node keeps a lease for as long as its VM exists.
-func (c *leaseClient) hold(lease *nclient4.Lease, address net.IP) {
+func (c *leaseClient) hold(lease *nclient4.Lease) {
 	term := max(lease.ACK.IPAddressLeaseTime(time.Hour)/2, renewRetry)
 	renew := time.NewTimer(term)
 	defer renew.Stop()
 	for {
 		select {
-		case reserved := <-c.reserved:
-			if reserved.IsValid() && !address.Equal(reserved.AsSlice()) {
+		case setup := <-c.setups:
+			c.hear(setup)
+			if c.wanted != c.taken || (setup.Address.IsValid() || setup.Lent) && !c.address.IP.Equal(setup.Address.AsSlice()) {
 				return
+			}
+			// The timer stood still while the guest slept.
+			if setup.Lent && time.Now().Round(0).Sub(lease.CreationTime.Round(0)).Abs() > term/2 {
+				renew.Reset(0)
 			}
 		case <-renew.C:
-			_, err := c.exchange(lease)
+			renewed, err := c.exchange(lease)
 			if _, refused := errors.AsType[*nclient4.ErrNak](err); refused {
 				return
-			}
-			if err != nil {
+			} else if err != nil {
 				renew.Reset(renewRetry)
 			} else {
+				lease = renewed
 				renew.Reset(term)
 			}
 		}
@@ -109,7 +160,7 @@ func (c *leaseClient) hold(lease *nclient4.Lease, address net.IP) {
 // exchange renews held, or gets a new lease if it is nil. The socket lives only
 // that long, because it sees every IP packet.
 func (c *leaseClient) exchange(held *nclient4.Lease) (*nclient4.Lease, error) {
-	client, err := nclient4.New(interfaceName, nclient4.WithTimeout(answerTimeout), nclient4.WithRetry(1))
+	client, err := nclient4.New(c.link.Attrs().Name, nclient4.WithTimeout(answerTimeout), nclient4.WithRetry(1))
 	if err != nil {
 		return nil, err
 	}
@@ -117,18 +168,27 @@ func (c *leaseClient) exchange(held *nclient4.Lease) (*nclient4.Lease, error) {
 	if held != nil {
 		return client.Renew(context.Background(), held)
 	}
-	return client.Request(context.Background())
+	return client.Request(context.Background(), askMTU)
 }
 
-func (c *leaseClient) configure(ack *dhcpv4.DHCPv4) (*netlink.Addr, error) {
+func (c *leaseClient) configure(ack *dhcpv4.DHCPv4) error {
 	address := &netlink.Addr{IPNet: &net.IPNet{IP: ack.YourIPAddr, Mask: ack.SubnetMask()}}
+	if c.address != nil && !c.address.Equal(*address) {
+		_ = netlink.AddrDel(c.link, c.address) // The command may have done so.
+	}
 	if err := netlink.AddrReplace(c.link, address); err != nil {
-		return nil, fmt.Errorf("set address %s: %w", address, err)
+		return fmt.Errorf("set address %s: %w", address, err)
+	}
+	c.address = address
+	if mtu, err := dhcpv4.GetUint16(dhcpv4.OptionInterfaceMTU, ack.Options); err == nil {
+		_ = netlink.LinkSetMTU(c.link, int(mtu)) // The card keeps its own if it cannot have that.
 	}
 	if routers := ack.Router(); len(routers) > 0 {
-		if err := netlink.RouteReplace(&netlink.Route{LinkIndex: c.link.Attrs().Index, Gw: routers[0]}); err != nil {
-			return nil, fmt.Errorf("route via %s: %w", routers[0], err)
+		// A server that gives out single addresses names a router outside them.
+		route := &netlink.Route{LinkIndex: c.link.Attrs().Index, Gw: routers[0], Flags: int(netlink.FLAG_ONLINK)}
+		if err := netlink.RouteReplace(route); err != nil {
+			return fmt.Errorf("route via %s: %w", routers[0], err)
 		}
 	}
-	return address, nil
+	return nil
 }

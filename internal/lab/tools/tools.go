@@ -83,6 +83,7 @@ func (c Cache) missing() []tool {
 		packaged("nft", "nftables", onPath("nft")),
 		packaged("qemu-img", "qemu-utils", onPath("qemu-img")),
 		packaged("mtools", "mtools", onPath("mtools")),
+		packaged("dnsmasq", "dnsmasq-base", onPath("dnsmasq")),
 		{"UEFI firmware", "the package ovmf", exists(c.Firmware()), func(ctx context.Context) error {
 			_, err := apt.unpack(ctx, "ovmf", "download", "ovmf")
 			return err

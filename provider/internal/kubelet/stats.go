@@ -8,11 +8,11 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	dto "github.com/prometheus/client_model/go"
-	"github.com/prometheus/procfs"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
+	"github.com/torpor/torpor/internal/hoststat"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -80,26 +80,13 @@ func (s *Server) summary(context.Context) (*stats.Summary, error) {
 }
 
 func (s *Server) host() (node stats.NodeStats, err error) {
-	proc, err := procfs.NewDefaultFS()
+	host, err := hoststat.Read()
 	if err != nil {
 		return node, err
 	}
-	stat, err := proc.Stat()
-	if err != nil {
-		return node, err
-	}
-	memory, err := proc.Meminfo()
-	if err != nil {
-		return node, err
-	}
-	cpu := stat.CPUTotal
-	node = stats.NodeStats{NodeName: s.Node, StartTime: metav1.Unix(int64(stat.BootTime), 0)}
-	node.CPU, node.Memory = s.measure("", vm.Usage{
-		CPU: time.Duration((cpu.User + cpu.Nice + cpu.System + cpu.IRQ + cpu.SoftIRQ) * float64(time.Second)),
-		// As a kubelet counts it. What the kernel calls available includes guests' memory, which is in files.
-		MemoryBytes: int64(*memory.MemTotalBytes - *memory.MemFreeBytes - *memory.InactiveFileBytes),
-	})
-	node.Memory.AvailableBytes = new(*memory.MemTotalBytes - *node.Memory.WorkingSetBytes)
+	node = stats.NodeStats{NodeName: s.Node, StartTime: metav1.NewTime(host.Booted)}
+	node.CPU, node.Memory = s.measure("", vm.Usage{CPU: host.CPU, MemoryBytes: host.MemoryUsed})
+	node.Memory.AvailableBytes = new(uint64(host.MemoryTotal - host.MemoryUsed))
 	return node, nil
 }
 

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -97,6 +98,22 @@ func (l *Ledger) Retain(packs []Pack) error {
 		}
 	}
 	return err
+}
+
+// CopyTo gives the snapshot in dir a ledger that knows the same packs. Tables are
+// never changed in place, so both can have the same files.
+func (l *Ledger) CopyTo(dir string) error {
+	other := &Ledger{dir: filepath.Join(dir, Dir)}
+	entries, err := os.ReadDir(l.dir)
+	if err = errors.Join(err, os.RemoveAll(other.dir), os.Mkdir(other.dir, 0o700)); err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		if name := entry.Name(); strings.HasPrefix(name, packPrefix) || name == baseFile {
+			err = errors.Join(err, os.Link(l.path(name), other.path(name)))
+		}
+	}
+	return errors.Join(err, other.SetOrigin(l.Origin()), os.WriteFile(other.path(keyFile), l.key, 0o600))
 }
 
 // Base is a whole map that later snapshots can amend.

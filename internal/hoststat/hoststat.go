@@ -1,0 +1,39 @@
+// Package hoststat reads what the whole host uses.
+package hoststat
+
+import (
+	"time"
+
+	"github.com/prometheus/procfs"
+)
+
+// Usage is the host's at one moment.
+type Usage struct {
+	Booted time.Time
+	// CPU is the time used since then.
+	CPU                     time.Duration
+	MemoryUsed, MemoryTotal int64
+}
+
+// Read counts memory as a kubelet does. What the kernel calls available includes
+// guests' memory, which is in files.
+func Read() (Usage, error) {
+	proc, err := procfs.NewDefaultFS()
+	if err != nil {
+		return Usage{}, err
+	}
+	stat, err := proc.Stat()
+	if err != nil {
+		return Usage{}, err
+	}
+	memory, err := proc.Meminfo()
+	if err != nil {
+		return Usage{}, err
+	}
+	cpu := stat.CPUTotal
+	return Usage{
+		Booted:     time.Unix(int64(stat.BootTime), 0),
+		CPU:        time.Duration((cpu.User + cpu.Nice + cpu.System + cpu.IRQ + cpu.SoftIRQ) * float64(time.Second)),
+		MemoryUsed: int64(*memory.MemTotalBytes - *memory.MemFreeBytes - *memory.InactiveFileBytes), MemoryTotal: int64(*memory.MemTotalBytes),
+	}, nil
+}

@@ -1,0 +1,90 @@
+package snapshot
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/snapshot/internal/ledger"
+)
+
+// Inherit lets the first push from dir reuse the blobs that are known in from,
+// which must not be pushed meanwhile.
+func Inherit(dir, from string) error {
+	book, err := ledger.Find(from)
+	if errors.Is(err, ledger.ErrAbsent) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	return book.CopyTo(dir)
+}
+
+// Describe returns the snapshot in a directory that is not trusted.
+func Describe(from *os.Root) (Snapshot, error) {
+	if _, err := from.Lstat("memory-ranges"); err == nil {
+		return Snapshot{}, errCocoon
+	}
+	f, _, err := openPlain(from, descriptionFile)
+	if errors.Is(err, os.ErrNotExist) {
+		return Snapshot{}, fmt.Errorf("%w in %s", ErrAbsent, from.Name())
+	} else if err != nil {
+		return Snapshot{}, err
+	}
+	defer f.Close()
+	data, err := io.ReadAll(io.LimitReader(f, maxDescription))
+	if err != nil {
+		return Snapshot{}, err
+	}
+	return decode(data)
+}
+
+// Copy fills dir with the snapshot that Describe returned. No link leads out of from.
+func Copy(ctx context.Context, dir string, from *os.Root, s Snapshot) error {
+	for _, file := range s.Files {
+		if err := copyFile(ctx, dir, from, file); err != nil {
+			return err
+		}
+	}
+	if now, err := Describe(from); err != nil || now.ID != s.ID {
+		return errors.Join(fmt.Errorf("%s was changed meanwhile", from.Name()), err)
+	}
+	return durable.Write(filepath.Join(dir, descriptionFile), s)
+}
+
+func copyFile(ctx context.Context, dir string, from *os.Root, file File) error {
+	f, size, err := openPlain(from, file.Name)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	if size != file.Size {
+		return fmt.Errorf("%w: %s has %d bytes instead of %d", ErrUnreadable, file.Name, size, file.Size)
+	}
+	path := filepath.Join(dir, file.Name)
+	if err := sparse.Duplicate(ctx, path, f); err != nil {
+		return err
+	}
+	return durable.Sync(path)
+}
+
+// openPlain does not wait for the writer of a pipe.
+func openPlain(root *os.Root, name string) (f *os.File, size int64, err error) {
+	if f, err = root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0); err != nil {
+		return nil, 0, err
+	}
+	info, err := f.Stat()
+	if err == nil && !info.Mode().IsRegular() {
+		err = fmt.Errorf("%w: %s is not a plain file", ErrUnreadable, name)
+	}
+	if err != nil {
+		return nil, 0, errors.Join(err, f.Close())
+	}
+	return f, info.Size(), nil
+}

@@ -1,0 +1,257 @@
+package test
+
+import (
+	"bufio"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/torpor/torpor/internal/testenv"
+)
+
+const (
+	forkAnnotation   = "vm.cocoonstack.io/fork-from"
+	modeAnnotation   = "cocoonset.cocoonstack.io/mode"
+	imageAnnotation  = "cocoonset.cocoonstack.io/image"
+	policyAnnotation = "cocoonset.cocoonstack.io/snapshot-policy"
+)
+
+func (g *guest) vmName() string { return "vk-" + g.pod.Namespace + "-" + g.pod.Name }
+
+func forkOf(parent *guest) func(*corev1.Pod) { return annotated(forkAnnotation, parent.vmName()) }
+
+func cloneOf(template string) func(*corev1.Pod) {
+	return func(pod *corev1.Pod) {
+		annotated(modeAnnotation, "clone")(pod)
+		annotated(imageAnnotation, template)(pod)
+	}
+}
+
+// in makes the namespace if needed, and leaves it for the lab's end.
+func (r *rig) in(namespace string) func(*corev1.Pod) {
+	_, err := r.client.CoreV1().Namespaces().Create(r.ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: namespace}}, metav1.CreateOptions{})
+	if !apierrors.IsAlreadyExists(err) {
+		testenv.Must(r, err)
+	}
+	testenv.Eventually(r, func() error {
+		_, err := r.client.CoreV1().ServiceAccounts(namespace).Get(r.ctx, "default", metav1.GetOptions{})
+		return err
+	})
+	return func(pod *corev1.Pod) { pod.Namespace = namespace }
+}
+
+func (g *guest) publish(args ...string) (said string, err error) {
+	args = append([]string{"snapshot", "publish", "--state-dir=" + g.dir.StateDir(g.pod.Spec.NodeName), g.vmName()}, args...)
+	out, err := exec.CommandContext(g.ctx, "torpor", args...).CombinedOutput()
+	if err != nil {
+		err = fmt.Errorf("%w: %s", err, out)
+	}
+	return string(out), err
+}
+
+// remember has the guest serve a text that only its memory holds.
+func (g *guest) remember(text string) string {
+	g.Helper()
+	g.await("ready", "")
+	g.sh("printf " + text + " >/dev/shm/www/index.html")
+	return text
+}
+
+// identity is what no two guests may have in common.
+func (g *guest) identity() []string {
+	g.Helper()
+	g.await("ready", "")
+	return append(strings.Fields(g.sh(`cat /sys/class/net/eth0/address; hostname; cat /etc/machine-id 2>/dev/null || echo none; cat /proc/sys/kernel/random/uuid
+		ip -o -4 address show eth0 | awk '{print $4}'`)), g.pod.Status.PodIP)
+}
+
+func (r *rig) wantDistinct(guests ...*guest) {
+	r.Helper()
+	owners := map[string]string{}
+	for _, g := range guests {
+		has := g.identity()
+		if len(has) != 6 || has[1] != g.pod.Name || !strings.HasPrefix(has[4], has[5]+"/") {
+			r.Errorf("%s is %q", g.pod.Name, has)
+		}
+		for _, part := range has {
+			if other, taken := owners[part]; taken {
+				r.Errorf("%s and %s both have %s", other, g.pod.Name, part)
+			}
+			owners[part] = g.pod.Name
+		}
+	}
+}
+
+// stream has the guest send numbered lines over one connection, which every fork inherits.
+// It returns what waits for more of them, and fails on any that is not the guest's next.
+func (g *guest) stream() (flows func()) {
+	listener := testenv.Value(new(net.ListenConfig).Listen(g.ctx, "tcp", "10.200.0.1:0"))(g)
+	g.Cleanup(func() { _ = listener.Close() })
+	var lines atomic.Int64
+	var wrong atomic.Pointer[string]
+	go func() {
+		conn, err := listener.Accept()
+		if err != nil {
+			return
+		}
+		defer conn.Close()
+		scanner := bufio.NewScanner(conn)
+		for scanner.Scan() && scanner.Text() == fmt.Sprint(g.pod.Name, " ", lines.Load()) {
+			lines.Add(1)
+		}
+		wrong.Store(new(fmt.Sprintf("the stream ends with %q (%v)", scanner.Text(), scanner.Err())))
+	}()
+	g.sh(fmt.Sprintf(`(n=0; while read name </proc/sys/kernel/hostname; do echo $name $((n++)); read -t 0.05 <>/dev/ptmx; done | nc %s) >/dev/null 2>&1 &`,
+		strings.Replace(listener.Addr().String(), ":", " ", 1)))
+	return func() {
+		g.Helper()
+		want := lines.Load() + 5
+		testenv.Eventually(g, func() error {
+			if why := wrong.Load(); why != nil {
+				g.Fatal(*why)
+			} else if lines.Load() < want {
+				return fmt.Errorf("the stream stands at line %d", lines.Load())
+			}
+			return nil
+		})
+	}
+}
+
+func TestAForkIsItsParentWithAnIdentityOfItsOwn(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	parent := r.create("parent", "node-1")
+	// One that comes early waits for its parent, and those that come elsewhere never find it.
+	early := r.create("early", "node-1", forkOf(parent))
+	stranger, far := r.create("stranger", "node-1", r.in("strangers"), forkOf(parent)), r.create("far", "node-2", forkOf(parent))
+	early.wantPage(parent.page())
+	early.remove()
+
+	flows := parent.stream()
+	flows()
+	memory := parent.remember("before")
+	parent.sh("echo parent >/on-disk")
+	one, two := r.create("one", "node-1", forkOf(parent)), r.create("two", "node-1", forkOf(parent))
+	one.wantPage(memory)
+	two.wantPage(memory)
+	flows()
+	r.wantDistinct(parent, one, two)
+	one.sh("echo one >>/on-disk; sync")
+	own, was := one.remember("own"), one.identity()
+	for g, want := range map[*guest]string{parent: "parent", two: "parent", one: "parent\none"} {
+		g.wantSh("sync; echo 3 >/proc/sys/vm/drop_caches; cat /on-disk", want)
+	}
+	two.wantPage(memory)
+	parent.wantPage(memory)
+	if parent.container().RestartCount > 0 || parent.events(corev1.EventTypeWarning, "") > 0 {
+		t.Errorf("the parent was disturbed: %v", parent.pod.Status.String())
+	}
+	stranger.await("creating", "has no VM vk-default-parent in the pod's namespace")
+	far.await("creating", "must run on its parent's node")
+	r.create("other-image", "node-1", forkOf(parent), r.withContainer("{image: other}")).await("failed", "which a fork must name too")
+	flows()
+
+	// A child needs neither its parent nor its siblings, and can be a parent itself, asleep or awake.
+	parent.remove()
+	two.remove()
+	awake := r.create("of-awake", "node-1", forkOf(one))
+	awake.wantPage(own)
+	awake.remove()
+	one.hibernate()
+	r.create("of-asleep", "node-1", forkOf(one)).wantPage(own)
+	one.await("hibernated", "")
+	one.remove()
+	one = r.create("one", "node-2", forkOf(parent))
+	one.wantPage(own)
+	if now := one.identity(); fmt.Sprint(now[:3]) != fmt.Sprint(was[:3]) {
+		t.Errorf("the child was %q, and wakes as %q", was, now)
+	}
+
+	r.run("torpor-lab", "kill-vm", "default/one")
+	one.until("restarted", func() bool { return one.container().RestartCount == 1 && one.isReady() })
+	one.wantSh("cat /on-disk /etc/machine-id /sys/class/net/eth0/address", strings.Join([]string{"parent", "one", was[2], was[0]}, "\n"))
+}
+
+func TestOnlyAPublishedTemplateIsShared(t *testing.T) {
+	r := newRig(t)
+	allowed := r.scratch()
+	r.reconfigure("--clone-dirs=" + allowed)
+	source, others := r.create("source", "node-1", annotated(policyAnnotation, "always")), r.in("others")
+	first := source.remember("first")
+	testenv.Value(source.publish("team/base"))(t)
+	testenv.Value(source.publish("--to-dir=" + filepath.Join(allowed, "base")))(t)
+	second := source.remember("second")
+
+	clone, fromDir := r.create("clone", "node-2", others, cloneOf("team/base")), r.create("from-dir", "node-2", others, annotated("vm.cocoonstack.io/clone-from-dir", allowed+"/base"))
+	clone.wantPage(first)
+	fromDir.wantPage(first)
+	r.wantDistinct(source, clone, fromDir)
+	clone.wantSh("cat /var/run/secrets/kubernetes.io/serviceaccount/namespace", "others")
+	fromDir.remove()
+
+	// Its first push sends what it has changed, and not the template again.
+	own := clone.remember("own")
+	clone.hibernate()
+	clone.remove()
+	sent := r.rise(func() {
+		clone = r.create("clone", "node-1", others, cloneOf("team/base"))
+		clone.wantPage(own)
+		near := r.create("near", "node-1", cloneOf(os.Getenv("OCI_REGISTRY")+"/team/base:latest"))
+		near.wantPage(first)
+		near.hibernate()
+		near.wake()
+		near.wantPage(first)
+	}, changedBytes, logicalBytes)
+	if sent[0] > sent[1]/2 {
+		t.Errorf("a clone's first push sent %.0f of its %.0f bytes", sent[0], sent[1])
+	}
+
+	// A tag that has moved is followed.
+	late := r.create("late", "node-2", cloneOf("team/base:v2"))
+	late.await("creating", "team/base:v2: no snapshot")
+	testenv.Value(source.publish("team/base:v2"))(t)
+	late.wantPage(second)
+	for says, args := range map[string][]string{"other than hibernate": {"base:hibernate"}, "exists": {"--to-dir=" + allowed}, "is not name[:tag]": {"../Base"}} {
+		_, err := source.publish(args...)
+		testenv.Refused(t, err, says)
+	}
+
+	last := source.remember("last")
+	source.remove()
+	r.create("thief", "node-2", others, cloneOf(source.vmName())).await("failed", "another namespace's VM")
+	r.create("heir", "node-2", cloneOf(source.vmName())).wantPage(last)
+	r.create("small", "node-2", cloneOf("team/base"), r.withContainer("resources: {limits: {memory: 128Mi}}")).await("failed", "more than the pod's limit")
+	r.create("outside", "node-2", annotated("vm.cocoonstack.io/clone-from-dir", allowed+"/../node-1")).await("failed", "--clone-dirs")
+	_, err := late.publish(source.vmName())
+	testenv.Refused(t, err, "--force")
+}
+
+func TestNamesOfDifferentNamespacesDoNotCollide(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	create := func(node string) (first, second *guest) {
+		return r.create("c", node, r.in("a-b")), r.create("b-c", node, r.in("a"))
+	}
+	first, second := create("node-1")
+	if first.vmName() != second.vmName() {
+		t.Fatal("the names differ")
+	}
+	one, two := first.page(), second.page()
+	for _, g := range []*guest{first, second} {
+		g.hibernate()
+		g.remove()
+	}
+	r.create("thief", "node-2", annotated("vm.cocoonstack.io/name", "vk-a-b-c"), annotated("vm.cocoonstack.io/restore-from-hibernate", "true")).await("failed", "does not exist")
+	first, second = create("node-2")
+	first.wantPage(one)
+	second.wantPage(two)
+}

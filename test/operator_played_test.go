@@ -1,0 +1,358 @@
+package test
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"strconv"
+	"sync"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/torpor/torpor/internal/lab"
+)
+
+func TestFlowsOfThePlayedOperator(t *testing.T) {
+	p := &player{rig: newRig(t), sets: map[string]*playedSet{}, desires: map[string]*playedDesire{}}
+	ctx, stop := context.WithCancel(p.ctx)
+	var playing sync.WaitGroup
+	playing.Go(func() {
+		for ticks := time.Tick(100 * time.Millisecond); ctx.Err() == nil; <-ticks {
+			p.pass()
+		}
+	})
+	t.Cleanup(func() { stop(); playing.Wait() })
+	flows(t, p, 10*time.Second)
+}
+
+// player does to pods and tags what cocoon-operator does, and looks far more often.
+type player struct {
+	*rig
+	mu      sync.Mutex
+	sets    map[string]*playedSet
+	desires map[string]*playedDesire
+}
+
+type playedSet struct {
+	*player
+	name       string
+	spec       setSpec
+	generation int64
+	deleted    bool
+	shown      setStatus
+	seen       []string
+	// pods leaves out those that are terminating, which are in leaving.
+	pods     map[string]*corev1.Pod
+	leaving  int
+	rebuilds map[string]int
+	// sleptOn is the node of a released set's last pod.
+	sleptOn string
+}
+
+type playedDesire struct{ desire, phase string }
+
+func (p *player) put(name string, spec setSpec) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if old := p.sets[name]; old == nil || old.deleted {
+		p.sets[name] = &playedSet{player: p, name: name, rebuilds: map[string]int{}}
+	}
+	p.sets[name].spec = spec
+	p.sets[name].generation++
+	return nil
+}
+
+func (p *player) remove(name string) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.sets[name].deleted = true
+	return nil
+}
+
+func (p *player) status(name string) (setStatus, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if s := p.sets[name]; s.shown.ObservedGeneration == s.generation {
+		return s.shown, nil
+	}
+	return setStatus{}, nil
+}
+
+func (p *player) phases(name string) []string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.Clone(p.sets[name].seen)
+}
+
+func (p *player) desire(pod, desire string) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if desire != "" {
+		p.desires[pod] = &playedDesire{desire: desire}
+		return nil
+	}
+	delete(p.desires, pod)
+	return errors.Join(p.untag(pod, "hibernate"), lab.Annotate(p.ctx, p.client, &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: metav1.NamespaceDefault, Name: pod}}, lab.HibernateAnnotation, ""))
+}
+
+func (p *player) hibernation(pod string) (string, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return cmp.Or(p.desires[pod], &playedDesire{phase: "Gone"}).phase, nil
+}
+
+func (p *player) untag(pod, tag string) error {
+	_, err := p.manifest(http.MethodDelete, "vk-default-"+pod, tag)
+	return err
+}
+
+func (p *player) tagged(pod string) bool {
+	has, _ := p.manifest(http.MethodHead, "vk-default-"+pod, "hibernate")
+	return has
+}
+
+// pass leaves whatever fails to the next one.
+func (p *player) pass() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	list, err := p.client.CoreV1().Pods(metav1.NamespaceDefault).List(p.ctx, metav1.ListOptions{LabelSelector: setLabel})
+	for _, s := range p.sets {
+		if err != nil || s.shown.Phase == "Gone" {
+			continue
+		}
+		s.pods, s.leaving = map[string]*corev1.Pod{}, 0
+		for _, pod := range list.Items {
+			if pod.Labels[setLabel] == s.name && pod.DeletionTimestamp == nil {
+				s.pods[pod.Name] = &pod
+				s.mark(&pod, generationAnnotation, fmt.Sprint(s.generation))
+				s.followDesire(&pod)
+			} else if pod.Labels[setLabel] == s.name {
+				s.leaving++
+			}
+		}
+		s.show(s.next())
+	}
+}
+
+func (s *playedSet) show(phase string) {
+	s.shown, s.seen = setStatus{Phase: phase, ObservedGeneration: s.generation}, slices.Compact(append(s.seen, phase))
+	for _, name := range slices.Sorted(maps.Keys(s.pods)) {
+		pod, list := s.pods[name], &s.shown.Agents
+		if pod.Labels[roleLabel] == "toolbox" {
+			list = &s.shown.Toolboxes
+		}
+		*list = append(*list, vmStatus{name, pod.Annotations[idAnnotation], pod.Annotations[ipAnnotation]})
+	}
+}
+
+func (s *playedSet) mark(pod *corev1.Pod, key, value string) {
+	if pod.Annotations[key] != value && lab.Annotate(s.ctx, s.client, pod, key, value) == nil {
+		pod.Annotations[key] = value
+	}
+}
+
+func (s *playedSet) drop(pod *corev1.Pod) {
+	_ = s.client.CoreV1().Pods(pod.Namespace).Delete(s.ctx, pod.Name, *metav1.NewPreconditionDeleteOptions(string(pod.UID)))
+}
+
+func (s *playedSet) asleep(pod *corev1.Pod) bool {
+	return pod.Annotations[lab.StateAnnotation] == "hibernated" && pod.Annotations[observedAnnotation] == fmt.Sprint(s.generation) && s.tagged(pod.Name)
+}
+
+func (s *playedSet) followDesire(pod *corev1.Pod) {
+	switch d := s.desires[pod.Name]; {
+	case d == nil || d.phase == "Active":
+	case d.desire == "Hibernate":
+		if s.mark(pod, lab.HibernateAnnotation, "true"); d.phase != "Hibernated" && s.asleep(pod) {
+			d.phase = "Hibernated"
+		}
+	default:
+		if s.mark(pod, lab.HibernateAnnotation, ""); isLive(pod) && s.untag(pod.Name, "hibernate") == nil {
+			d.phase = "Active"
+		}
+	}
+}
+
+// next takes one step, and returns the set's phase.
+func (s *playedSet) next() string {
+	main, phase := s.pods[s.name+"-0"], s.shown.Phase
+	moving := phase == "Migrating" || phase == "Waking"
+	switch {
+	case s.deleted:
+		return s.tearDown()
+	case main != nil && isFailed(main):
+		s.replaceIfDrifted(main, s.spec.Agent)
+		return "Failed"
+	case s.spec.Suspend:
+		return s.sleep(main)
+	case main == nil:
+		released := s.sleptOn != "" && (phase == "Suspended" || phase == "Waking")
+		s.createMain(moving || released || s.desires[s.name+"-0"] != nil)
+		return map[bool]string{true: "Waking", false: cmp.Or(map[bool]string{true: phase}[moving], "Pending")}[released]
+	case s.spec.NodeName != "" && main.Spec.NodeName != "" && main.Spec.NodeName != s.spec.NodeName:
+		if tagged := s.tagged(main.Name); tagged && main.Annotations[lab.HibernateAnnotation] != "" {
+			s.drop(main)
+		} else if !tagged || s.untag(main.Name, "hibernate") == nil {
+			s.mark(main, lab.HibernateAnnotation, "true")
+		}
+		return "Migrating"
+	}
+	for _, pod := range s.pods {
+		if s.desires[pod.Name] == nil && pod.Annotations[lab.HibernateAnnotation] != "" {
+			if s.mark(pod, lab.HibernateAnnotation, ""); pod == main && s.spec.NodeName != "" {
+				phase, moving = "Migrating", true
+			}
+		}
+	}
+	if moving && (!isLive(main) || s.untag(main.Name, "hibernate") != nil) {
+		return phase
+	} else if s.replaceIfDrifted(main, s.spec.Agent) || !(&guest{pod: main}).isReady() {
+		return "Pending"
+	}
+	return s.scale(main)
+}
+
+func (s *playedSet) replaceIfDrifted(pod *corev1.Pod, vm vmSpec) bool {
+	for key, want := range s.annotations(pod.Name, vm) {
+		if pod.Annotations[key] != want {
+			s.drop(pod)
+			return true
+		}
+	}
+	return false
+}
+
+func (s *playedSet) sleep(main *corev1.Pod) string {
+	release := s.spec.HibernatePolicy == "release"
+	if main == nil && release {
+		return "Suspended"
+	} else if main == nil {
+		s.createMain(true)
+		return "Suspending"
+	}
+	phase := "Suspended"
+	for _, pod := range s.pods {
+		if s.mark(pod, lab.HibernateAnnotation, "true"); pod.Annotations[modeAnnotation] != "static" && !isFailed(pod) && !s.asleep(pod) {
+			phase = "Suspending"
+		}
+	}
+	if release && phase == "Suspended" {
+		s.sleptOn = main.Spec.NodeName
+		s.mark(main, keepAnnotation, "true")
+		s.drop(main)
+	}
+	return phase
+}
+
+func (s *playedSet) scale(main *corev1.Pod) string {
+	wanted := map[string]vmSpec{}
+	for slot := range s.spec.Agent.Replicas {
+		wanted[fmt.Sprint(s.name, "-", slot+1)] = s.spec.Agent
+	}
+	for _, toolbox := range s.spec.Toolboxes {
+		wanted[s.name+"-"+toolbox.Name] = toolbox
+	}
+	phase := "Running"
+	for name, vm := range wanted {
+		switch pod := s.pods[name]; {
+		case pod == nil && vm.Name != "":
+			s.create(s.build(name, "toolbox", vm))
+		case pod == nil:
+			pod = s.build(name, "sub-agent", vm)
+			pod.Spec.NodeName, pod.Annotations[forkAnnotation] = main.Spec.NodeName, "vk-default-"+main.Name
+			s.create(pod)
+		case isFailed(pod) && vm.Name == "" && s.rebuilds[name] == 4:
+			s.mark(pod, deadLetterAnnotation, "true")
+		case isFailed(pod):
+			s.rebuilds[name]++
+			s.drop(pod)
+		case !s.replaceIfDrifted(pod, vm) && (&guest{pod: pod}).isReady():
+			continue
+		}
+		phase = "Scaling"
+	}
+	return phase
+}
+
+func (s *playedSet) tearDown() string {
+	for _, pod := range s.pods {
+		s.drop(pod)
+	}
+	if len(s.pods)+s.leaving > 0 {
+		return s.shown.Phase
+	}
+	for slot := range s.spec.Agent.Replicas + 1 + len(s.spec.Toolboxes) {
+		name := fmt.Sprint(s.name, "-", slot)
+		if slot > s.spec.Agent.Replicas {
+			name = s.name + "-" + s.spec.Toolboxes[slot-s.spec.Agent.Replicas-1].Name
+		}
+		if _ = s.untag(name, "hibernate"); s.spec.SnapshotPolicy == "never" || s.spec.SnapshotPolicy == "main-only" && slot > 0 {
+			_ = s.untag(name, "latest")
+		}
+	}
+	return "Gone"
+}
+
+func (s *playedSet) create(pod *corev1.Pod) {
+	_, _ = s.client.CoreV1().Pods(pod.Namespace).Create(s.ctx, pod, metav1.CreateOptions{})
+}
+
+func (s *playedSet) createMain(restore bool) {
+	pod := s.build(s.name+"-0", "main", s.spec.Agent)
+	if restore && s.tagged(pod.Name) {
+		pod.Annotations[restoreAnnotation] = "true"
+	}
+	if s.spec.NodeName != "" {
+		pod.Spec.NodeSelector[corev1.LabelHostname] = s.spec.NodeName
+	} else if s.sleptOn != "" {
+		there := corev1.NodeSelectorRequirement{Key: corev1.LabelHostname, Operator: corev1.NodeSelectorOpIn, Values: []string{s.sleptOn}}
+		pod.Spec.Affinity = &corev1.Affinity{NodeAffinity: &corev1.NodeAffinity{PreferredDuringSchedulingIgnoredDuringExecution: []corev1.PreferredSchedulingTerm{
+			{Weight: 100, Preference: corev1.NodeSelectorTerm{MatchExpressions: []corev1.NodeSelectorRequirement{there}}},
+		}}}
+	}
+	s.create(pod)
+}
+
+// annotations are those whose change has the operator replace a pod. An empty one is absent.
+func (s *playedSet) annotations(name string, vm vmSpec) map[string]string {
+	all := map[string]string{
+		"vm.cocoonstack.io/name": "vk-default-" + name, "vm.cocoonstack.io/backend": "cloud-hypervisor", imageAnnotation: vm.Image,
+		modeAnnotation: cmp.Or(vm.Mode, map[bool]string{true: "clone", false: "run"}[vm.Name == ""]), "cocoonset.cocoonstack.io/managed": "true",
+		"cocoonset.cocoonstack.io/os": cmp.Or(vm.OS, "linux"), "cocoonset.cocoonstack.io/storage": vm.Storage, policyAnnotation: cmp.Or(s.spec.SnapshotPolicy, "always"),
+	}
+	if vm.ProbePort != 0 {
+		all["vm.cocoonstack.io/probe-port"] = strconv.Itoa(vm.ProbePort)
+	}
+	if vm.ForcePull {
+		all["cocoonset.cocoonstack.io/force-pull"] = "true"
+	}
+	if vm.Mode == "static" {
+		all["cocoonset.cocoonstack.io/managed"], all[idAnnotation], all[ipAnnotation] = "", vm.StaticVMID, vm.StaticIP
+	}
+	return all
+}
+
+func (s *playedSet) build(name, role string, vm vmSpec) *corev1.Pod {
+	pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{
+		Namespace: metav1.NamespaceDefault, Name: name, Labels: map[string]string{setLabel: s.name, roleLabel: role}, Annotations: s.annotations(name, vm),
+	}}
+	maps.DeleteFunc(pod.Annotations, func(_, value string) bool { return value == "" })
+	pod.Annotations[generationAnnotation] = fmt.Sprint(s.generation)
+	s.with(`{terminationGracePeriodSeconds: 1, nodeSelector: {cocoonstack.io/pool: default}, containers: [{name: agent, image: "placeholder.invalid/none:latest"}],
+		tolerations: [{key: virtual-kubelet.io/provider, operator: Exists}, {key: node.kubernetes.io/not-ready, operator: Exists}, {key: node.kubernetes.io/unreachable, operator: Exists}]}`)(pod)
+	if s.spec.Class != "" {
+		pod.Spec.NodeSelector["cocoonstack.io/snapshot-cpu-class"] = s.spec.Class
+	}
+	if vm.Storage != "" {
+		pod.Spec.Containers[0].Resources.Limits = corev1.ResourceList{corev1.ResourceEphemeralStorage: resource.MustParse(vm.Storage)}
+	}
+	return pod
+}

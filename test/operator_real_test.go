@@ -1,0 +1,148 @@
+package test
+
+import (
+	"context"
+	"encoding/json"
+	"os"
+	"os/exec"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
+
+	"github.com/torpor/torpor/internal/testenv"
+)
+
+const (
+	operatorGroup = "cocoonset.cocoonstack.io/v1"
+	sets          = "cocoonsets"
+	hibernations  = "cocoonhibernations"
+)
+
+func TestFlowsOfTheRealOperator(t *testing.T) {
+	binary, crds := os.Getenv("TORPOR_TEST_OPERATOR"), os.Getenv("TORPOR_TEST_CRDS")
+	if binary == "" || crds == "" {
+		t.Skip("missing: cocoon-operator and its CRDs, which TORPOR_TEST_OPERATOR and TORPOR_TEST_CRDS name; see `make test-operator`")
+	}
+	r := newRig(t)
+	r.output("create", "--filename="+crds)
+	r.output("wait", "--for=condition=Established", "--filename="+crds)
+
+	ctx, stop := context.WithCancel(r.ctx)
+	log := testenv.Value(os.Create(r.dir.Log("operator")))(t)
+	cmd := exec.CommandContext(ctx, binary, "--leader-elect=false", "--metrics-bind-address=127.0.0.1:18080", "--health-probe-bind-address=127.0.0.1:18081")
+	cmd.Env, cmd.Stdout, cmd.Stderr = []string{"KUBECONFIG=" + os.Getenv("KUBECONFIG"), "OCI_REGISTRY=" + os.Getenv("OCI_REGISTRY")}, log, log
+	testenv.Must(t, cmd.Start())
+	o := &realOperator{rig: r, seen: map[string][]string{}}
+	changes := testenv.Value(o.request("GET", sets, "").Param("watch", "true").Stream(ctx))(t)
+	go o.follow(json.NewDecoder(changes))
+	t.Cleanup(func() {
+		stop()
+		_, _, _ = cmd.Wait(), changes.Close(), log.Close()
+		if said, _ := os.ReadFile(log.Name()); t.Failed() {
+			t.Logf("the operator's log ends with:\n%s", said[max(0, len(said)-5000):])
+		}
+	})
+	flows(t, o, 3*time.Minute)
+}
+
+type realOperator struct {
+	*rig
+	mu   sync.Mutex
+	seen map[string][]string
+}
+
+// object is a CocoonSet or a CocoonHibernation.
+type object[Spec setSpec | hibernationSpec] struct {
+	metav1.TypeMeta
+	Metadata metav1.ObjectMeta `json:"metadata"`
+	Spec     Spec              `json:"spec"`
+	Status   setStatus         `json:"status,omitzero"`
+}
+
+type hibernationSpec struct {
+	PodRef struct {
+		Name string `json:"name"`
+	} `json:"podRef"`
+	Desire string `json:"desire"`
+}
+
+func (o *realOperator) request(verb, resource, name string) *rest.Request {
+	return o.client.CoreV1().RESTClient().Verb(verb).AbsPath("apis", operatorGroup, "namespaces", metav1.NamespaceDefault, resource, name).SetHeader("Accept", "application/json")
+}
+
+func (o *realOperator) follow(changes *json.Decoder) {
+	for {
+		var change struct{ Object object[setSpec] }
+		if changes.Decode(&change) != nil {
+			return
+		}
+		o.mu.Lock()
+		name := change.Object.Metadata.Name
+		o.seen[name] = slices.Compact(append(o.seen[name], change.Object.Status.Phase))
+		o.mu.Unlock()
+	}
+}
+
+func (o *realOperator) phases(name string) []string {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return slices.Clone(o.seen[name])
+}
+
+func applyObject[Spec setSpec | hibernationSpec](o *realOperator, resource, kind, name string, spec Spec) error {
+	body, err := json.Marshal(object[Spec]{TypeMeta: metav1.TypeMeta{APIVersion: operatorGroup, Kind: kind}, Metadata: metav1.ObjectMeta{Name: name}, Spec: spec})
+	if err == nil {
+		_, err = o.request("PATCH", resource, name).SetHeader("Content-Type", string(types.ApplyPatchType)).Param("fieldManager", "test").Param("force", "true").Body(body).DoRaw(o.ctx)
+	}
+	return err
+}
+
+func (o *realOperator) put(name string, spec setSpec) error {
+	return applyObject(o, sets, "CocoonSet", name, spec)
+}
+
+func (o *realOperator) deleteObject(resource, name string) error {
+	if _, err := o.request("DELETE", resource, name).DoRaw(o.ctx); !apierrors.IsNotFound(err) {
+		return err
+	}
+	return nil
+}
+
+func (o *realOperator) remove(name string) error { return o.deleteObject(sets, name) }
+
+func (o *realOperator) statusOf(resource, name string) (setStatus, error) {
+	body, err := o.request("GET", resource, name).DoRaw(o.ctx)
+	if apierrors.IsNotFound(err) {
+		return setStatus{Phase: "Gone"}, nil
+	}
+	var found object[setSpec]
+	if err == nil {
+		err = json.Unmarshal(body, &found)
+	}
+	if found.Status.ObservedGeneration != found.Metadata.Generation {
+		found.Status.Phase += ", for an earlier spec"
+	}
+	return found.Status, err
+}
+
+func (o *realOperator) status(name string) (setStatus, error) { return o.statusOf(sets, name) }
+
+func (o *realOperator) desire(pod, desire string) error {
+	if desire == "" {
+		return o.deleteObject(hibernations, pod)
+	}
+	spec := hibernationSpec{Desire: desire}
+	spec.PodRef.Name = pod
+	return applyObject(o, hibernations, "CocoonHibernation", pod, spec)
+}
+
+func (o *realOperator) hibernation(pod string) (string, error) {
+	status, err := o.statusOf(hibernations, pod)
+	return status.Phase, err
+}
