@@ -21,7 +21,7 @@ const children = 32
 
 // timeStart is from creating a pod until the API server shows it Ready.
 func (r *rig) timeStart(name string, edits ...func(*corev1.Pod)) (g *guest, seconds float64) {
-	changes := testenv.Value(r.client.CoreV1().Pods(metav1.NamespaceDefault).Watch(r.ctx, metav1.SingleObject(metav1.ObjectMeta{Name: name})))(r)
+	changes := r.watch(metav1.ListOptions{FieldSelector: "metadata.name=" + name})
 	defer changes.Stop()
 	defer time.AfterFunc(testenv.Patience, changes.Stop).Stop()
 	seconds = timed(func() {

@@ -39,7 +39,7 @@ func TestFlowsOfTheRealOperator(t *testing.T) {
 	cmd.Env, cmd.Stdout, cmd.Stderr = []string{"KUBECONFIG=" + os.Getenv("KUBECONFIG"), "OCI_REGISTRY=" + os.Getenv("OCI_REGISTRY")}, log, log
 	testenv.Must(t, cmd.Start())
 	o := &realOperator{rig: r, seen: map[string][]string{}}
-	changes := testenv.Value(o.request("GET", sets, "").Param("watch", "true").Stream(ctx))(t)
+	changes := testenv.Value(o.request("GET", sets, "").Param("watch", "true").Param("resourceVersion", "0").Stream(ctx))(t)
 	go o.follow(json.NewDecoder(changes))
 	t.Cleanup(func() {
 		stop()

@@ -10,6 +10,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/internal/testenv"
@@ -108,6 +109,12 @@ func isLive(pod *corev1.Pod) bool {
 	return pod.Annotations[idAnnotation] != "" && slices.ContainsFunc(pod.Status.ContainerStatuses, func(c corev1.ContainerStatus) bool { return c.State.Running != nil })
 }
 
+// watch begins at any version, since the lab's etcd is too old to say which is the latest.
+func (r *rig) watch(which metav1.ListOptions) watch.Interface {
+	which.ResourceVersion = "0"
+	return testenv.Value(r.client.CoreV1().Pods(metav1.NamespaceDefault).Watch(r.ctx, which))(r)
+}
+
 // history has every version of some pods.
 type history struct {
 	mu       sync.Mutex
@@ -116,7 +123,7 @@ type history struct {
 
 // record begins one, and holds each version to what the operator relies on.
 func (r *rig) record(which metav1.ListOptions) *history {
-	h, changes := &history{}, testenv.Value(r.client.CoreV1().Pods(metav1.NamespaceDefault).Watch(r.ctx, which))(r)
+	h, changes := &history{}, r.watch(which)
 	var reading sync.WaitGroup
 	reading.Go(func() {
 		for change := range changes.ResultChan() {

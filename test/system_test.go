@@ -41,6 +41,8 @@ func (r *rig) pushDebian(reference string) {
 	w := tar.NewWriter(&archive)
 	for path, content := range map[string]string{
 		wants + ".wh.dhclient.service": "", "etc/cloud/cloud-init.disabled": "",
+		// In an emulated host, the console appears minutes late.
+		"etc/systemd/system.conf.d/patient.conf": "[Manager]\nDefaultDeviceTimeoutSec=1h\nDefaultTimeoutStartSec=1h\n", wants + ".wh.e2scrub_reap.service": "",
 		"etc/systemd/network/eth0.network": "[Match]\nName=eth0\n[Network]\nDHCP=ipv4\n",
 	} {
 		testenv.Must(r, w.WriteHeader(&tar.Header{Name: path, Mode: 0o644, Size: int64(len(content))}))
@@ -63,7 +65,7 @@ func onNode(manifest, node string) string {
 // awaitBoot allows for each stage of a whole system's start.
 func (g *guest) awaitBoot() {
 	g.Helper()
-	for _, stage := range []string{"Linux version", "systemd[1]", "automatic login"} {
+	for _, stage := range []string{"Linux version", "systemd[1]", "System Initialization", "automatic login"} {
 		g.awaitLog(stage)
 	}
 }
@@ -113,11 +115,21 @@ func TestASystemWithItsOwnKernelAndNoAgent(t *testing.T) {
 	r.create("commanded", "node-1", annotated("torpor.vm/boot", "kernel"), r.with("hostAliases: [{ip: 10.0.0.1, hostnames: [a]}]"),
 		r.withContainer(fmt.Sprintf("{image: %q, command: [sh]}", image))).await("failed", "cannot apply command, hostAliases")
 
+	// With no agent to rename a copy of its memory, a fork has only its disk.
+	const machine = `sync; echo "$(cat /etc/machine-id /sys/class/net/eth0/address | xargs) is $(hostname), with $(cat /left)."`
 	console := r.begin("logs", "--follow", "--tail=1", "system")
-	r.begin("attach", "-it", "system").insist(card, `card 02:`)
+	was := r.begin("attach", "-it", "system").insist("echo this >/left; "+machine, `(\w{32} \S+) is system, with this`)
 	console.expect("root@system")
+	r.apply(strings.NewReplacer("name: system", "name: copy", "annotations:", "annotations:\n    "+forkAnnotation+": "+g.vmName()).Replace(onNode(manifest, "node-2")))
+	child := r.existing("copy")
+	child.awaitEvent(corev1.EventTypeWarning, "DiskOnly")
 	g.remove()
 	console.expect("reboot: Power down")
+	child.awaitBoot()
+	has := r.begin("attach", "-it", "copy").insist(machine, `(\w{32} \S+) is copy, with this`)
+	if child.page() == token || has[:32] == was[:32] || has[32:] == was[32:] {
+		t.Errorf("the parent was %s, and its fork is %s", was, has)
+	}
 }
 
 func TestADiskImageBootsByFirmwareWithItsSeed(t *testing.T) {
@@ -152,6 +164,12 @@ func TestADiskImageBootsByFirmwareWithItsSeed(t *testing.T) {
 		"busybox wget -qO /etc/systemd/system/torpor-guest.service 10.200.0.1:8080/unit && systemctl enable --now torpor-guest", "Created symlink")
 	g.until("sure of its clock", func() bool { return !g.admitsItsClock() })
 	g.wantRightAfterAWake()
+
+	r.apply(strings.NewReplacer("name: cloud\n  annotations:", "name: cloud-2\n  annotations:\n    "+forkAnnotation+": "+g.vmName()).Replace(onNode(r.example("disk-image.yaml"), "node-2")))
+	child := r.existing("cloud-2")
+	child.wantPage(token)
+	r.wantDistinct(g, child)
+	child.remove()
 
 	g.sh("systemd-run --on-active=1 systemctl poweroff")
 	g.until("ended", func() bool { return g.pod.Status.Phase == corev1.PodSucceeded })
