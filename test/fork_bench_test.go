@@ -12,7 +12,6 @@ import (
 
 	"github.com/prometheus/procfs"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/torpor/torpor/internal/testenv"
 )
@@ -21,7 +20,7 @@ const children = 32
 
 // timeStart is from creating a pod until the API server shows it Ready.
 func (r *rig) timeStart(name string, edits ...func(*corev1.Pod)) (g *guest, seconds float64) {
-	changes := r.watch(metav1.ListOptions{FieldSelector: "metadata.name=" + name})
+	changes := r.watch(named(name))
 	defer changes.Stop()
 	defer time.AfterFunc(testenv.Patience, changes.Stop).Stop()
 	seconds = timed(func() {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -18,8 +19,12 @@ import (
 // template is a guest of the lab's image that serves inTemplate.
 const template, inTemplate = "base:v1", "published"
 
+var publishing sync.Mutex
+
 // publishBase does so once for the lab.
 func (r *rig) publishBase() {
+	publishing.Lock()
+	defer publishing.Unlock()
 	if repository, tag, _ := strings.Cut(template, ":"); !testenv.Value(r.manifest("HEAD", repository, tag))(r) {
 		source := r.create("base", "node-1")
 		source.remember(inTemplate)

@@ -120,7 +120,7 @@ func TestASystemWithItsOwnKernelAndNoAgent(t *testing.T) {
 	console := r.begin("logs", "--follow", "--tail=1", "system")
 	was := r.begin("attach", "-it", "system").insist("echo this >/left; "+machine, `(\w{32} \S+) is system, with this`)
 	console.expect("root@system")
-	r.apply(strings.NewReplacer("name: system", "name: copy", "annotations:", "annotations:\n    "+forkAnnotation+": "+g.vmName()).Replace(onNode(manifest, "node-2")))
+	r.apply(strings.Replace(onNode(manifest, "node-2"), "name: system", fmt.Sprintf("name: copy\n  annotations: {%s: %s}", forkAnnotation, g.vmName()), 1))
 	child := r.existing("copy")
 	child.awaitEvent(corev1.EventTypeWarning, "DiskOnly")
 	g.remove()
@@ -165,7 +165,7 @@ func TestADiskImageBootsByFirmwareWithItsSeed(t *testing.T) {
 	g.until("sure of its clock", func() bool { return !g.admitsItsClock() })
 	g.wantRightAfterAWake()
 
-	r.apply(strings.NewReplacer("name: cloud\n  annotations:", "name: cloud-2\n  annotations:\n    "+forkAnnotation+": "+g.vmName()).Replace(onNode(r.example("disk-image.yaml"), "node-2")))
+	r.apply(strings.Replace(onNode(r.example("disk-image.yaml"), "node-2"), "cloud\n  annotations:", fmt.Sprintf("cloud-2\n  annotations:\n    %s: %s", forkAnnotation, g.vmName()), 1))
 	child := r.existing("cloud-2")
 	child.wantPage(token)
 	r.wantDistinct(g, child)
