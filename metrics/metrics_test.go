@@ -1,6 +1,7 @@
 package metrics
 
 import (
+	"os"
 	"strings"
 	"testing"
 
@@ -15,8 +16,9 @@ func TestEverySeriesExistsBeforeAnythingHappens(t *testing.T) {
 		return Census{ByState: map[string]int{"ready": 0}, Running: []Usage{{VM: "vm"}}, Host: Host{CPU: 1}}
 	})
 	families, err := registry.Gather()
-	if err != nil {
-		t.Fatal(err)
+	manual, unread := os.ReadFile("../docs/metrics.md")
+	if err != nil || unread != nil {
+		t.Fatal(err, unread)
 	}
 	var got []string
 	for _, family := range families {
@@ -24,7 +26,9 @@ func TestEverySeriesExistsBeforeAnythingHappens(t *testing.T) {
 		for _, label := range series.GetLabel() {
 			name += " " + label.GetName()
 		}
-		got = append(got, name)
+		if got = append(got, name); !strings.Contains(string(manual), "`"+family.GetName()+"`") {
+			t.Errorf("the manual lacks %s", name)
+		}
 		if b := series.GetHistogram().GetBucket(); len(b) > 0 && (b[0].GetUpperBound() > 0.01 || b[len(b)-1].GetUpperBound() < 1800) {
 			t.Errorf("the buckets of %s do not span milliseconds to half an hour", name)
 		}

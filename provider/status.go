@@ -34,7 +34,8 @@ func withStatus(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time)
 	} {
 		if s.Reason == external && (key == idAnnotation || key == ipAnnotation) {
 			continue // The operator's.
-		} else if value == "" {
+		}
+		if value == "" {
 			delete(pod.Annotations, key)
 		} else {
 			metav1.SetMetaDataAnnotation(&pod.ObjectMeta, key, value)

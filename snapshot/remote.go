@@ -20,8 +20,10 @@ import (
 )
 
 const (
-	// HibernateTag is a VM's newest snapshot, and LatestTag what a reference without a tag means.
-	HibernateTag, LatestTag = "hibernate", "latest"
+	// HibernateTag names a VM's newest snapshot.
+	HibernateTag = "hibernate"
+	// LatestTag is what a template without a tag means.
+	LatestTag = "latest"
 
 	// MaxName is the longest VM name. With the longest prefix it fits the 255
 	// bytes that registries allow a repository.

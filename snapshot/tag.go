@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"time"
 
 	"github.com/google/go-containerregistry/pkg/name"
@@ -21,6 +22,8 @@ import (
 
 // retiredType stands in for a deleted snapshot where a registry deletes nothing.
 const retiredType = "application/vnd.torpor.retired.v1+json"
+
+const tagAnnotation = "torpor.vm/tag"
 
 // ErrConflict means that a tag holds state that this VM does not descend from.
 var ErrConflict = errors.New("the tag holds other state, which is not overwritten")
@@ -70,11 +73,16 @@ func moveTag(ctx context.Context, s *registry.Session, tag string, manifest v1.M
 // Retag moves the VM's tag to the snapshot with the given digest, which its repository has.
 func (r *Remote) Retag(ctx context.Context, vm, digest string, lineage Lineage) error {
 	err := r.use(ctx, vm, transport.PushScope, func(s *registry.Session) error {
-		found, err := remote.Get(s.Repository.Digest(digest), s.Options(ctx)...)
+		found, err := readHead(ctx, s, s.Repository.Digest(digest))
 		if err = cmp.Or(err, lineage.mayReplace(ctx, s, r.tag)); err != nil {
 			return err
 		}
-		return remote.Put(s.Repository.Tag(r.tag), rawManifest(found.Manifest), s.Options(ctx)...)
+		// With the same digest, this tag would go where the other is deleted by that.
+		annotations := map[string]string{tagAnnotation: r.tag}
+		maps.Copy(annotations, found.manifest.Annotations)
+		found.manifest.Annotations = annotations
+		_, err = moveTag(ctx, s, r.tag, found.manifest)
+		return err
 	})
 	if err != nil {
 		return fmt.Errorf("tag %s: %w", r.Reference(vm), err)

@@ -50,7 +50,7 @@ func (r *rig) in(namespace string) func(*corev1.Pod) {
 }
 
 func (g *guest) publish(args ...string) (said string, err error) {
-	args = append([]string{"snapshot", "publish", "--state-dir=" + g.dir.StateDir(g.pod.Spec.NodeName), g.vmName()}, args...)
+	args = append([]string{"snapshot", "publish", "--state-dir=" + g.dir.StateDir(g.pod.Spec.NodeName), g.pod.Namespace + "/" + g.pod.Name}, args...)
 	out, err := exec.CommandContext(g.ctx, "torpor", args...).CombinedOutput()
 	if err != nil {
 		err = fmt.Errorf("%w: %s", err, out)
@@ -136,7 +136,7 @@ func TestAForkIsItsParentWithAnIdentityOfItsOwn(t *testing.T) {
 	early.wantPage(parent.page())
 	early.remove()
 
-	flows := parent.stream()
+	flows, warnings := parent.stream(), parent.events(corev1.EventTypeWarning, "")
 	flows()
 	memory := parent.remember("before")
 	parent.sh("echo parent >/on-disk")
@@ -152,7 +152,7 @@ func TestAForkIsItsParentWithAnIdentityOfItsOwn(t *testing.T) {
 	}
 	two.wantPage(memory)
 	parent.wantPage(memory)
-	if parent.container().RestartCount > 0 || parent.events(corev1.EventTypeWarning, "") > 0 {
+	if parent.container().RestartCount > 0 || parent.events(corev1.EventTypeWarning, "") > warnings {
 		t.Errorf("the parent was disturbed: %v", parent.pod.Status.String())
 	}
 	stranger.await("creating", "has no VM vk-default-parent in the pod's namespace")
@@ -254,4 +254,10 @@ func TestNamesOfDifferentNamespacesDoNotCollide(t *testing.T) {
 	first, second = create("node-2")
 	first.wantPage(one)
 	second.wantPage(two)
+}
+
+func TestTheExampleForksTheExamplePod(t *testing.T) {
+	r := newRig(t)
+	r.apply(r.example("fork.yaml") + "---\n" + r.example("pod.yaml"))
+	r.existing("desk-fork").wantPage(r.existing("desk").page())
 }

@@ -111,6 +111,14 @@ func TestGuestsJoinANetworkWithItsOwnDHCP(t *testing.T) {
 	child.wantSh("ip address add "+address+"/24 dev eth0; ping -c 1 -W 1 -I "+address+" 10.204.0.1 >/dev/null || echo dropped", "dropped")
 	child.remove()
 
+	// Whoever keeps the bridge may drop the ports that are not theirs.
+	for _, link := range testenv.Value(l.links.LinkList())(t) {
+		if link.Type() == "tuntap" {
+			testenv.Must(t, l.links.LinkSetNoMaster(link))
+		}
+	}
+	g.wantPage(token)
+
 	// A wake and a restart of the daemon need no server.
 	stop()
 	g.hibernate()

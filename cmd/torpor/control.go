@@ -24,7 +24,7 @@ const (
 	maxControlAnswer          = 64 << 10
 )
 
-// lentTemplate is the answer to POST /v1/vms/{name}/template. Its directory lasts until the caller hangs up.
+// lentTemplate is the answer to POST /v1/template?vm=NAME. Its directory lasts until the caller hangs up.
 type lentTemplate struct {
 	Dir string `json:"dir"`
 }
@@ -34,8 +34,8 @@ func (s *settings) control() string { return filepath.Join(s.stateDir, controlDi
 // serveControl lets a node run without the socket, as on a full disk.
 func (s *settings) serveControl(ctx context.Context, machines *machine.Manager, log *slog.Logger) error {
 	routes := http.NewServeMux()
-	routes.HandleFunc("POST /v1/vms/{name}/template", func(out http.ResponseWriter, request *http.Request) {
-		err := machines.Template(request.Context(), request.PathValue("name"), func(dir string) error {
+	routes.HandleFunc("POST /v1/template", func(out http.ResponseWriter, request *http.Request) {
+		err := machines.Template(request.Context(), request.URL.Query().Get("vm"), func(dir string) error {
 			if json.NewEncoder(out).Encode(lentTemplate{dir}) == nil && http.NewResponseController(out).Flush() == nil {
 				<-request.Context().Done()
 			}
@@ -60,7 +60,7 @@ func (s *settings) serveControl(ctx context.Context, machines *machine.Manager, 
 
 // withTemplate calls use with a directory in which the running node holds a template of the named VM.
 func (s *settings) withTemplate(ctx context.Context, name string, use func(dir string) error) error {
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://node/v1/vms/"+url.PathEscape(name)+"/template", nil)
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://node/v1/template?vm="+url.QueryEscape(name), nil)
 	if err != nil {
 		return err
 	}

@@ -120,6 +120,9 @@ func (s *settings) network(ctx context.Context, tasks *errgroup.Group, subnet ne
 			return nil, err
 		}
 	}
+	if !joins && os.Getenv("VK_LEASES_PATH")+os.Getenv("VK_COCOON_NET_CONTROL_SOCKET") != "" {
+		log.Warn("cocoon-net's lease file and socket are not used, because --networks names no bridge to join")
+	}
 	if !s.servesDHCP() {
 		return all, nil
 	}

@@ -22,8 +22,6 @@ type published struct {
 func (s *snapshots) publish(ctx context.Context, args []string) error {
 	if (len(args) == 2) == (s.toDir != "") {
 		return errors.New("give either the template's name or --to-dir")
-	} else if err := snapshot.CheckName(args[0]); err != nil {
-		return fmt.Errorf("give a VM name: %w", err)
 	}
 	var result published
 	var write func(dir string) error
@@ -61,11 +59,13 @@ func (s *snapshots) toRegistry(ctx context.Context, reference string, result *pu
 	remote := s.remote.At(t.Tag)
 	result.Template = remote.Reference(t.Name)
 	held, err := remote.Lookup(ctx, t.Name, "")
-	if errors.Is(err, snapshot.ErrUnreadable) {
+	switch {
+	case errors.Is(err, snapshot.ErrAbsent), errors.Is(err, snapshot.ErrDamaged) && s.force:
+	case errors.Is(err, snapshot.ErrUnreadable):
 		return nil, fmt.Errorf("%w; choose another name or tag", err)
-	} else if err != nil && !errors.Is(err, snapshot.ErrAbsent) && (!errors.Is(err, snapshot.ErrDamaged) || !s.force) {
+	case err != nil:
 		return nil, err
-	} else if err == nil && !machine.IsTemplate(held.Snapshot) && !s.force {
+	case !machine.IsTemplate(held.Snapshot) && !s.force:
 		return nil, fmt.Errorf("%s holds a VM's last snapshot; add --force to replace that", result.Template)
 	}
 	return func(dir string) error {

@@ -3,12 +3,14 @@ package main
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"os"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/metrics"
 )
 
 func parse(t *testing.T, env map[string]string, args ...string) (parsed *settings, err error) {
@@ -70,6 +72,32 @@ func TestTheManualListsEverySetting(t *testing.T) {
 		}
 		if row := fmt.Sprintf("| `--%s` | `%s` | %s| %s |", one.flag, one.variable, fallback, one.help); !strings.Contains(manual, row) {
 			t.Errorf("the manual lacks the row\n%s", row)
+		}
+	}
+}
+
+func TestVKCocoonsVariablesAreUsedOrReportedOnce(t *testing.T) {
+	s := testenv.Value(parse(t, map[string]string{"COCOON_ROOT_DIR": "/data/cocoon", "COCOON_CGROUP_PARENT": "cocoon.slice", "SNAPSHOT_TRANSFER_CONCURRENCY": "2"}))(t)
+	if s.stateDir != "/data/cocoon/torpor" || s.cgroupParent != "cocoon.slice" || s.registry.Requests != 2 || s.orphans != "alert" {
+		t.Errorf("%+v", s)
+	}
+	if s = testenv.Value(parse(t, map[string]string{"COCOON_ROOT_DIR": "/data/cocoon", "TORPOR_STATE_DIR": "/own"}))(t); s.stateDir != "/own" {
+		t.Error(s.stateDir)
+	}
+
+	var names []string
+	for _, group := range retired {
+		names = append(names, group.variables...)
+	}
+	for _, name := range names[1:] {
+		t.Setenv(name, "hunter2")
+	}
+	var said strings.Builder
+	reportRetired(slog.New(slog.NewTextHandler(&said, nil)))
+	manual := string(testenv.Value(os.ReadFile("../../docs/migrating-from-vk-cocoon.md"))(t))
+	for n, name := range append(names, metrics.Retired()...) {
+		if strings.Count(said.String(), name) != min(n, 1) || strings.Contains(said.String(), "hunter2") || !strings.Contains(manual, strings.TrimPrefix(name, "cocoon_vk_")+"`") {
+			t.Errorf("%s is not in the manual, or not once in:\n%s", name, &said)
 		}
 	}
 }

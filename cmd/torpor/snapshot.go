@@ -59,7 +59,7 @@ func snapshotCommand() *cobra.Command {
 	gc := add("gc", "Drop spare copies from the node, the oldest first, until it is within its budget", counted(0, 0), s.collect).Flags()
 	gc.BoolVar(&s.all, "all", false, "drop every spare copy")
 	gc.BoolVar(&s.dryRun, "dry-run", false, "only say what would be dropped")
-	publish := add("publish VM [TEMPLATE[:TAG]]", "Make a template of a VM as it is now, which pods of every namespace can clone", counted(1, 2), s.publish).Flags()
+	publish := add("publish NAMESPACE/POD [TEMPLATE[:TAG]]", "Make a template of a pod's VM as it is now, or of the VM with the given name, which pods of every namespace can clone", counted(1, 2), s.publish).Flags()
 	publish.StringVar(&s.toDir, "to-dir", "", "write it to this new directory, for clone-from-dir, instead of the registry")
 	publish.BoolVar(&s.force, "force", false, "even if the tag holds a deleted VM's last snapshot")
 	add("keys", "Show the ID of each key in the key file", counted(0, 0), s.keys)

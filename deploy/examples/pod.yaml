@@ -3,6 +3,7 @@ apiVersion: v1
 kind: Pod
 metadata:
   name: desk
+  labels: {example: desk}
 spec:
   nodeSelector:
     type: virtual-kubelet

@@ -68,6 +68,8 @@ type Setup struct {
 
 // Identity is what tells a copy of a guest from the original.
 type Identity struct {
+	// Pod is the UID of the one whose supplies the command's next start waits for.
+	Pod       string `json:"pod"`
 	MAC       string `json:"mac"`
 	Hostname  string `json:"hostname"`
 	MachineID string `json:"machineId"`

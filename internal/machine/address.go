@@ -25,11 +25,12 @@ var promptAgain = backoff.Policy{First: 30 * time.Second, Max: 5 * time.Minute}
 func (w *worker) confirmed(in Intent) {
 	if r := w.record; !r.Wait.Since.IsZero() {
 		waited := time.Since(r.Wait.Since)
-		r.Wait, r.Machine.Memory.Moved, w.expired = lifecycle.Wait{}, false, false
-		w.note(r)
-		if w.Metrics.Confirmed(waited); w.launch.restored && !w.launch.cloned {
+		if w.launch.restored && !w.launch.cloned && !r.Wait.Warned {
 			w.Metrics.Awaited(in.Pod.Namespace, true)
 		}
+		r.Wait, r.Machine.Memory.Moved, w.expired = lifecycle.Wait{}, false, false
+		w.note(r)
+		w.Metrics.Confirmed(waited)
 		w.tell(in.Pod, false, "AddressConfirmed", "the guest confirmed its address %s after %s", r.Machine.Address, waited.Round(time.Millisecond))
 	}
 }
@@ -74,15 +75,15 @@ func (w *worker) deadline(spec Spec) (time.Time, bool) {
 
 // prompt has a system that has moved ask for a lease, by pulling its cable or else
 // its card. It first puts back whatever an earlier prompt left out.
-// One that may have got a lease while no daemon listened is prompted once it has had time to answer.
+// One whose lease is in doubt is prompted once it has had time to answer.
 func (w *worker) prompt(ctx context.Context, t *watch, moved bool) {
 	instance, nic, first := t.instance, t.nic, t.nic.MAC
 	if nic.FirstMAC != nil {
 		first = nic.FirstMAC
 	}
 	// Whatever fails is tried again in the next round.
-	set := func(in bool) error {
-		ctx, cancel := context.WithTimeout(ctx, promptAgain.First)
+	set := func(ctx context.Context, in bool) error {
+		ctx, cancel := context.WithTimeout(ctx, map[bool]time.Duration{true: stateTimeout, false: promptAgain.First}[in])
 		defer cancel()
 		if link, ok := instance.(vm.Linker); ok {
 			return link.SetLink(ctx, in)
@@ -94,10 +95,10 @@ func (w *worker) prompt(ctx context.Context, t *watch, moved bool) {
 		return errors.ErrUnsupported
 	}
 	for round, flap := 0, shortFlap; ; round, flap = round+1, longFlap {
-		if _ = set(true); moved || t.lent && t.adopted && round > 0 {
-			w.Metrics.Attempted(metrics.Nudge, set(false) == nil)
+		if _ = set(ctx, true); moved || t.doubtful && round > 0 {
+			w.Metrics.Attempted(metrics.Nudge, set(ctx, false) == nil)
 			pause(ctx, flap)
-			_ = set(true)
+			_ = set(context.WithoutCancel(ctx), true) // Also for a guest that has answered meanwhile.
 		}
 		if promptAgain.Sleep(ctx, round) != nil {
 			return

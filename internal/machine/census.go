@@ -65,6 +65,9 @@ func (w *worker) count(t task, err error) {
 	if !succeeded {
 		reason = string(reasonOf(err))
 	}
+	if why := lifecycle.Reason(reason); why.Permanent() && why == w.problem.Reason {
+		return // It was only looked at again.
+	}
 	switch t.step {
 	case lifecycle.Save:
 		w.Metrics.Attempted(metrics.Save, succeeded)
@@ -87,7 +90,7 @@ func (w *worker) count(t task, err error) {
 			w.Metrics.Attempted(metrics.CloneFromDir, succeeded)
 		}
 		// Each pod counts once as a success, when it first has state.
-		if r := w.record; !succeeded || t.step != lifecycle.Build && r.used() && r.Restarts == 0 {
+		if r := w.record; !succeeded || t.step != lifecycle.Build && r.used() && r.Restarts == 0 && r.Stage != lifecycle.Discarded {
 			w.Metrics.Served("create", reason)
 		}
 	case lifecycle.Erase:

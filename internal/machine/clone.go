@@ -39,12 +39,15 @@ func originalOf(s snapshot.Snapshot, dir string) (original, error) {
 // nothing that it has written counts.
 func (w *worker) clone(ctx context.Context, in Intent) error {
 	began, r := time.Now(), w.record
-	accept := func(from identity) error { return w.accepts(in, from) }
+	accept := func(from identity) error {
+		err := w.accepts(in, from)
+		if err == nil {
+			_, err = w.firstSupplies(ctx, in, from)
+		}
+		return err
+	}
 	err := w.withOriginal(ctx, in, accept, func(o original) error {
 		r.Machine = o.machine.copyAs(w.record.Machine)
-		if _, err := w.firstSupplies(ctx, in, r.Machine); err != nil {
-			return err
-		}
 		return o.branch(ctx, w.path(dataDir))
 	})
 	if err != nil {
@@ -59,7 +62,11 @@ func (w *worker) clone(ctx context.Context, in Intent) error {
 	if !r.Machine.Memory.Unnamed {
 		r.Stage = lifecycle.Cold
 		if err = errors.Join(os.RemoveAll(w.path(dataDir, memoryFile)), w.store(r)); err == nil {
-			w.tell(in.Pod, true, "DiskOnly", "%s, but boots anew from that disk: only torpor-guest can give a running system another identity, and it has none", message)
+			message += ", but boots anew from that disk: only torpor-guest can give a running system another identity, and it has none"
+			if r.Machine.Config.Boot == image.Firmware {
+				message += "; the machine id on the disk stays the same"
+			}
+			w.tell(in.Pod, true, "DiskOnly", "%s", message)
 		}
 		return err
 	}

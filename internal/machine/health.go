@@ -31,6 +31,7 @@ func (w *worker) probe(in Intent, now heard) {
 		w.hearOf(func(h *heard) { h.probed = "" })
 	}
 	r := probe.Run{Target: probe.Target{Address: t.address, Exec: t.execProbe}, Started: w.record.Machine.Memory.Started == run}
+	r.Ready = now.probed == run && now.health == probe.Verdict{}
 	w.locked(func() { r.Began = w.began() })
 	t.keep("probe", key, func(ctx context.Context) {
 		events := map[*probe.Probe]*rate.Sometimes{}
@@ -79,7 +80,7 @@ func (t *watch) execProbe(ctx context.Context, args []string) error {
 // terminate asks the guest of a deleted pod to end. The worker ends it when its time is up.
 func (w *worker) terminate(in Intent) {
 	t := w.watch
-	t.keep("terminate", keyIf(in.Want == lifecycle.Delete), func(ctx context.Context) {
+	t.keep("terminate", keyIf(in.Want == lifecycle.Delete && !w.archives(in.Spec)), func(ctx context.Context) {
 		t.askToEnd(ctx, guest.Stop{Final: true, Grace: in.Spec.Grace})
 	})
 }

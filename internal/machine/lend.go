@@ -11,8 +11,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/torpor/torpor/internal/backoff"
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/snapshot"
 )
 
@@ -21,111 +23,10 @@ import (
 const (
 	gapAfterOne, gapInBurst = 100 * time.Millisecond, 500 * time.Millisecond
 	longestBurst            = 10 * time.Second
-	// lookAtParent is how often a child that waits finds out why.
-	lookAtParent = time.Second
 )
 
-// loan is a machine as it was at one moment, for its children to copy.
-type loan struct {
-	original
-	of    vmName
-	taken time.Time
-	// stored stands in for the files of a sleeping machine that are only in the registry.
-	stored snapshot.Template
-	users  int
-}
-
-// borrower waits for a loan.
-type borrower struct {
-	of        vmName
-	notBefore time.Time
-	// answered yields nil when there may be one, or why it could not be made.
-	answered chan error
-}
-
-func (m *Manager) fromParent(ctx context.Context, parent vmName, q request) error {
-	l, err := m.borrow(ctx, parent, q)
-	if err != nil {
-		return err
-	}
-	defer func() {
-		m.mu.Lock()
-		l.users--
-		m.mu.Unlock()
-		signal(m.returned)
-	}()
-	if l.dir == "" {
-		return m.fromRegistry(ctx, l.stored, q)
-	}
-	if err := q.accept(l.machine); err != nil {
-		return err
-	}
-	return q.use(l.original)
-}
-
-func (m *Manager) borrow(ctx context.Context, parent vmName, q request) (*loan, error) {
-	b := &borrower{parent, q.notBefore, make(chan error, 1)}
-	defer func() {
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		m.borrowers = slices.DeleteFunc(m.borrowers, func(other *borrower) bool { return other == b })
-	}()
-	for {
-		l, machine, why := m.findLoan(b)
-		if l != nil {
-			return l, nil
-		}
-		if why != "" {
-			if err := q.waiting(why); err != nil {
-				return nil, err
-			}
-		} else if err := q.accept(machine); err != nil {
-			return nil, err // A parent is not paused for a child that could not use it.
-		} else {
-			m.enlist(b)
-		}
-		select {
-		case err := <-b.answered:
-			if err != nil {
-				return nil, err
-			}
-		case <-time.After(lookAtParent):
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		}
-	}
-}
-
-// findLoan returns one that is new enough, or else the parent, or else why that cannot lend.
-func (m *Manager) findLoan(b *borrower) (found *loan, parent identity, why string) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	for _, l := range m.loans {
-		if l.of == b.of && !l.taken.Before(b.notBefore) {
-			l.users++
-			return l, parent, ""
-		}
-	}
-	switch w := m.byName[b.of]; {
-	case w == nil:
-		return nil, parent, fmt.Sprintf("this node has no VM %s in the pod's namespace, and a fork must run on its parent's node", b.of.name)
-	case !w.lends():
-		return nil, parent, fmt.Sprintf("the VM %s is neither ready nor hibernated", b.of.name)
-	default:
-		return nil, w.record.Machine, ""
-	}
-}
-
-func (m *Manager) enlist(b *borrower) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if !slices.Contains(m.borrowers, b) {
-		m.borrowers = append(m.borrowers, b)
-	}
-	if w := m.byName[b.of]; w != nil {
-		signal(w.wake)
-	}
-}
+// lendAgain keeps children that retry from pausing their parent again and again.
+var lendAgain = backoff.Policy{First: time.Second, Max: time.Minute}
 
 // lends reports whether the machine is fit to be copied. It needs the lock.
 func (w *worker) lends() bool {
@@ -142,43 +43,12 @@ func (w *worker) lends() bool {
 func (m *Manager) children(parent vmName) (came []time.Time) {
 	for uid, w := range m.byPod {
 		pod := w.find(uid)
-		if w.namespace == parent.namespace && pod.Spec.From.Parent == parent.name && !pod.Want.Leaving() && pod.Spec.Refusal == "" &&
+		if w.namespace == parent.namespace && pod.Spec.From.Parent == parent.name && !pod.Want.Leaving() && !w.problem.Reason.Permanent() &&
 			(w.record.Stage == lifecycle.None || w.record.Stage == lifecycle.Blank) {
 			came = append(came, pod.since)
 		}
 	}
 	return came
-}
-
-// endLoans removes those that no one needs.
-func (m *Manager) endLoans() {
-	var ended []string
-	m.mu.Lock()
-	m.loans = slices.DeleteFunc(m.loans, func(l *loan) bool {
-		needed := l.users > 0 || slices.ContainsFunc(m.children(l.of), func(came time.Time) bool { return !l.taken.Before(came) }) ||
-			slices.ContainsFunc(m.borrowers, func(b *borrower) bool { return b.of == l.of && !l.taken.Before(b.notBefore) })
-		if !needed && l.dir != "" {
-			ended = append(ended, l.dir)
-		}
-		return !needed
-	})
-	m.mu.Unlock()
-	for _, dir := range ended {
-		_ = os.RemoveAll(dir) // The next start-up tries again.
-	}
-}
-
-// tidyLoans ends loans soon after their last use, which a child's start should not wait for.
-func (m *Manager) tidyLoans(ctx context.Context) {
-	for ctx.Err() == nil {
-		select {
-		case <-m.returned:
-			pause(ctx, lookAtParent)
-		case <-time.After(lookAgain):
-		case <-ctx.Done():
-		}
-		m.endLoans()
-	}
 }
 
 // dueIn returns how long until a loan is to be made, if anyone waits for one. It needs the lock.
@@ -198,7 +68,7 @@ func (w *worker) dueIn() (wait time.Duration, wanted bool) {
 		gap = gapInBurst
 	}
 	last := slices.MaxFunc(append(came, first), time.Time.Compare)
-	return min(time.Until(last.Add(gap)), time.Until(first.Add(longestBurst))), true
+	return max(min(time.Until(last.Add(gap)), time.Until(first.Add(longestBurst))), time.Until(w.lendAgain)), true
 }
 
 // lend serves the children of a machine that has nothing else to do, and returns how soon
@@ -208,7 +78,12 @@ func (w *worker) lend(ctx context.Context) time.Duration {
 	defer cancel()
 	var wait time.Duration
 	var wanted bool
-	if w.locked(func() { wait, wanted = w.dueIn(); w.stopLending = cancel }); !wanted {
+	w.locked(func() {
+		if wait, wanted = w.dueIn(); wanted && wait <= 0 {
+			w.stopLending = cancel
+		}
+	})
+	if !wanted {
 		return lookAgain
 	} else if wait > 0 {
 		return wait
@@ -220,10 +95,13 @@ func (w *worker) lend(ctx context.Context) time.Duration {
 		err = errors.Join(err, os.RemoveAll(l.dir))
 	}
 	w.locked(func() {
-		if err == nil {
-			w.loans = append(w.loans, l)
+		if w.stopLending = nil; err == nil {
+			w.loans, w.failedLoans = append(w.loans, l), 0
 		} else if copying.Err() != nil {
 			return // Its pod wants something else first.
+		} else {
+			w.lendAgain = time.Now().Add(lendAgain.Delay(w.failedLoans))
+			w.failedLoans++
 		}
 		for _, b := range w.borrowers {
 			if b.of == w.vmName && len(b.answered) == 0 {
@@ -242,6 +120,10 @@ func (w *worker) fill(ctx, copying context.Context, l *loan) (err error) {
 		return nil
 	}
 	if l.dir, err = w.Shelf.Scratch(); err != nil {
+		return err
+	}
+	if err := sparse.Fits(l.dir, w.loanBytes(l.dir)); err != nil {
+		signal(w.diskFull)
 		return err
 	}
 	if r.Stage == lifecycle.Saved {
@@ -266,6 +148,18 @@ func (w *worker) fill(ctx, copying context.Context, l *loan) (err error) {
 	t.workers.Go(func() { _ = t.link.Tell(t.ctx, guest.Call{Time: time.Now()}) })
 	w.tell(r.Pod, false, "Copied", "the guest was paused for %s, to copy it for a fork or a template", time.Since(began).Round(time.Millisecond))
 	return err
+}
+
+// loanBytes is the most that a copy in dir can take.
+func (w *worker) loanBytes(dir string) (bytes int64) {
+	machine := w.record.Machine
+	if w.record.Stage == lifecycle.Live && (machine.Memory.Borrowed || machine.Size.HugePages) {
+		bytes += machine.Size.MemoryBytes
+	}
+	if disk, err := os.Stat(w.path(dataDir, diskFile)); err == nil && !sparse.Shares(dir, w.path(dataDir, diskFile)) {
+		bytes += machine.Size.MemoryBytes + sparse.Allocated(disk)
+	}
+	return bytes
 }
 
 func (w *worker) fillFromSnapshot(ctx context.Context, l *loan) error {

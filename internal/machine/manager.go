@@ -248,7 +248,8 @@ func (m *Manager) Sweep(present []string) {
 		log, fate := m.Log.Warn, "it is hibernated, and kept for a successor"
 		if m.Orphans == KeepOrphans {
 			log = m.Log.Info
-		} else if m.Orphans == DestroyOrphans {
+		}
+		if m.Orphans == DestroyOrphans {
 			fate = "it is destroyed, as the orphan policy asks"
 		}
 		m.Metrics.Orphaned()

@@ -152,19 +152,31 @@ func (m *Manager) fromShelf(ctx context.Context, s snapshot.Snapshot, key string
 	})
 }
 
+// lookUp returns the VM of a pod that is given as namespace/name, or the only one of a VM name.
+func (m *Manager) lookUp(name string) (vmName, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	var found []vmName
+	for _, w := range m.byName {
+		if r := w.record; r.ID != "" && (r.Name == name || r.Repository == name || r.Pod.Namespace+"/"+r.Pod.Name == name) {
+			found = append(found, w.vmName)
+		}
+	}
+	if len(found) == 0 {
+		return vmName{}, fmt.Errorf("this node has no VM %.160q; give its pod as NAMESPACE/POD", name)
+	} else if len(found) > 1 {
+		return vmName{}, fmt.Errorf("this node has %d VMs that %.160q could mean; give the pod as NAMESPACE/POD, or else the VM's name", len(found), name)
+	}
+	return found[0], nil
+}
+
 // Template calls use with a directory that holds the named VM as it is now, in a
 // snapshot that any namespace may clone. It relies on no blob of the VM's own, which
 // may hold pages that the guest has since overwritten.
 func (m *Manager) Template(ctx context.Context, name string, use func(dir string) error) error {
-	parent, found := vmName{}, false
-	m.mu.Lock()
-	for _, w := range m.byName {
-		if w.record.repository() == name {
-			parent, found = w.vmName, true
-		}
-	}
-	if m.mu.Unlock(); !found {
-		return fmt.Errorf("this node has no VM %.160q; a pod's is named vk-NAMESPACE-POD unless it says otherwise", name)
+	parent, err := m.lookUp(name)
+	if err != nil {
+		return err
 	}
 	dir, err := m.Shelf.Scratch()
 	if err != nil {

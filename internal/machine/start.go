@@ -55,7 +55,8 @@ func (w *worker) adopt(ctx context.Context, _ Intent) error {
 }
 
 func (w *worker) build(ctx context.Context, in Intent) error {
-	if err := os.MkdirAll(w.path(dataDir), 0o700); err != nil {
+	// A clone that was cut short has left links to others' files.
+	if err := errors.Join(os.RemoveAll(w.path(dataDir)), os.Mkdir(w.path(dataDir), 0o700)); err != nil {
 		return err
 	}
 	spec := in.Spec
@@ -113,8 +114,7 @@ func (w *worker) placeBootFiles(ctx context.Context, machine identity) (err erro
 		if w.Firmware[hypervisor] == "" {
 			return because(lifecycle.InvalidPod, fmt.Errorf("a disk image needs UEFI firmware, and this node has none for %s; see --%[1]s-firmware", hypervisor))
 		}
-		// Forks may have links to the earlier file.
-		err = errors.Join(os.RemoveAll(w.path(dataDir, firmwareFile)), sparse.Copy(ctx, w.path(dataDir, firmwareFile), w.Firmware[hypervisor]))
+		err = sparse.Copy(ctx, w.path(dataDir, firmwareFile), w.Firmware[hypervisor])
 	default:
 		for name, from := range map[string]string{kernelFile: w.Boot.Kernel, initramfsFile: w.Boot.Initramfs} {
 			err = errors.Join(err, os.RemoveAll(w.path(dataDir, name)), os.Link(from, w.path(dataDir, name)))

@@ -67,7 +67,7 @@ func (w *worker) facts(pod *claimant) lifecycle.Facts {
 	r := w.record
 	f := lifecycle.Facts{
 		Stage: r.Stage, VM: w.presence, Owned: r.Pod.UID == pod.Pod.UID, Used: r.used(),
-		Copy: pod.Spec.From.name() != "", Archive: pod.Spec.Archive && w.Remote != nil,
+		Copy: pod.Spec.From.name() != "", Archive: w.archives(pod.Spec),
 		Registry: w.Remote != nil, Local: w.localErr == nil, Pushed: w.pushed(),
 		Unsure: unsure(w.localErr), Damaged: errors.Is(w.localErr, snapshot.ErrUnreadable),
 		Sealed: w.seal == snapshot.Sealed, Touched: w.seal == snapshot.Touched, Disowned: w.disowned,

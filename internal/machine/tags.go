@@ -4,10 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/snapshot"
 )
+
+const lastSavePatience = 2 * time.Minute
+
+func (m *Manager) archives(spec Spec) bool { return spec.Archive && m.Remote != nil }
 
 // latest finds the VM's repository whose tag latest is free or holds an earlier VM of
 // the same namespace. A template, and whatever cannot be read, is never replaced.
@@ -26,13 +31,36 @@ func (w *worker) latest(ctx context.Context, in Intent) (repository string, repl
 	return "", replacing, because(lifecycle.SnapshotConflict, fmt.Errorf("%s holds something else, which is not overwritten", remote.Reference(repository)))
 }
 
+// saveOrGiveUp lets a deletion go ahead without the last snapshot, since it may be
+// what frees a full disk or ends a hypervisor that hangs.
+func (w *worker) saveOrGiveUp(ctx context.Context, in Intent) error {
+	if in.Want != lifecycle.Delete {
+		return w.save(ctx, in)
+	}
+	saving := ctx
+	if w.presence == lifecycle.Silent {
+		var cancel context.CancelFunc
+		saving, cancel = context.WithTimeout(ctx, lookAgain)
+		defer cancel()
+	}
+	err := w.save(saving, in)
+	var since time.Time
+	if w.locked(func() { since = w.find(in.Pod.UID).since }); err == nil || time.Since(since) < lastSavePatience || errors.Is(ctx.Err(), context.Canceled) {
+		return err
+	}
+	w.tell(in.Pod, true, "NotArchived", "the VM is deleted without its last snapshot, which could not be saved: %v", err)
+	return w.discard(ctx, in)
+}
+
 // archive pushes the last snapshot of a deleted pod. It goes to a tag from which no namesake wakes.
 func (w *worker) archive(ctx context.Context, in Intent) error {
 	if lost := w.checkLocal(); unsure(lost) {
 		return lost
 	} else if lost != nil || w.Remote == nil {
 		w.tell(in.Pod, true, "NotArchived", "the VM's last snapshot is damaged, or the node has no registry any more")
-	} else if err := w.pushLatest(ctx, in); err != nil {
+	} else if err := w.pushLatest(ctx, in); err != nil && reasonOf(err) == lifecycle.SnapshotConflict {
+		w.tell(in.Pod, true, "NotArchived", "%v", err)
+	} else if err != nil {
 		return err
 	}
 	return w.discard(ctx, in)

@@ -122,7 +122,8 @@ func (w *worker) push(ctx context.Context, in Intent) error {
 		}
 		w.tellOfRepository(in.Pod)
 		return w.push(ctx, in)
-	} else if errors.Is(err, snapshot.ErrConflict) {
+	}
+	if errors.Is(err, snapshot.ErrConflict) {
 		return because(lifecycle.SnapshotConflict, fmt.Errorf("%w; two VMs have this name, and deleting the tag gives up the other", err))
 	} else if err != nil {
 		return transferFailed(err)

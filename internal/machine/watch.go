@@ -33,9 +33,9 @@ type watch struct {
 	nic      vm.NIC
 	address  netip.Addr
 	system   bool
-	// lent means that another server leases the address, and adopted that it may have done so unseen.
-	lent, adopted bool
-	console       string
+	// doubtful means that another server leases the address, and may have done so unseen.
+	doubtful bool
+	console  string
 
 	chores  map[string]chore
 	workers sync.WaitGroup
@@ -87,6 +87,10 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 	if in.Want == lifecycle.Keep && w.record.Stage == lifecycle.Saved {
 		// Its pod may never have a successor. One that comes gets the same address if that is free.
 		_ = w.Network.Release(w.record.ID) // The next pass tries again.
+	}
+	if r := w.record; r.Pod == in.Pod && in.Spec.Owner != "" && in.Spec.Owner != r.Owner {
+		r.Owner = in.Spec.Owner // Another controller has adopted the pod.
+		w.note(r)
 	}
 	if w.instance == nil {
 		return lookAgain
@@ -168,17 +172,22 @@ func (w *worker) ensureWatch(ctx context.Context, in Intent) error {
 	if err != nil {
 		return err
 	}
-	r := w.record
+	r, lent := w.record, w.Network.Lent(w.record.card())
 	if address != r.Machine.Address {
-		r.Machine.moveTo(address)
-		r.Wait.Since = time.Now()
+		// A guest that has just been heard getting its lease needs no prompt.
+		if r.Machine.moveTo(address); lent && address.IsValid() && now.asked {
+			r.Machine.Memory.Moved = false
+		}
+		if !lent || r.Wait.Since.IsZero() {
+			r.Wait.Since = time.Now()
+		}
 		w.note(r)
 	}
 
 	t := &watch{
 		began: time.Now(), instance: w.instance, nic: nic, address: address, system: r.Machine.Config.System(),
-		lent: w.Network.Lent(r.card()), adopted: w.settling,
-		console: w.path(runDir, consoleFile), chores: map[string]chore{},
+		doubtful: lent && (w.settling || r.Machine.Memory.Slept),
+		console:  w.path(runDir, consoleFile), chores: map[string]chore{},
 	}
 	t.ctx, t.cancel = context.WithCancel(ctx)
 	w.locked(func() { w.watch = t })
@@ -187,9 +196,9 @@ func (w *worker) ensureWatch(ctx context.Context, in Intent) error {
 			w.hearOf(func(h *heard) { h.address, h.asked = e, e.Address.IsValid() || e.Problem == "" })
 		})
 	})
-	setup := guest.Setup{Booted: w.launch.restored && (!t.system || r.Machine.Memory.Agent), Address: address, Lent: t.lent}
+	setup := guest.Setup{Booted: w.launch.restored && (!t.system || r.Machine.Memory.Agent), Address: address, Lent: lent}
 	if r.Machine.Memory.Unnamed {
-		setup.Identity = guest.Identity{MAC: r.Machine.MAC, Hostname: in.Spec.Advice.Hostname, MachineID: r.Machine.MachineID}
+		setup.Identity = guest.Identity{Pod: in.Pod.UID, MAC: r.Machine.MAC, Hostname: in.Spec.Advice.Hostname, MachineID: r.Machine.MachineID}
 	}
 	if w.launch.restored && in.Spec.MustRestore && w.Remote != nil {
 		t.workers.Go(func() { w.helpUntag(t.ctx, in, r) })

@@ -67,14 +67,15 @@ type worker struct {
 	record   record
 	presence lifecycle.Presence
 	// localErr is why there is no local snapshot.
-	localErr    error
-	seal        snapshot.Seal
-	disowned    bool
-	settling    bool
-	watch       *watch
-	doing       task
-	interrupt   context.CancelFunc
-	problem     lifecycle.Problem
+	localErr  error
+	seal      snapshot.Seal
+	disowned  bool
+	settling  bool
+	watch     *watch
+	doing     task
+	interrupt context.CancelFunc
+	problem   lifecycle.Problem
+	// stopLending is set while the machine is being copied.
 	stopLending context.CancelFunc
 
 	// The worker's alone.
@@ -83,6 +84,9 @@ type worker struct {
 	resumed           bool
 	attempts, crashes int
 	launch            launch
+	// failedLoans counts those in a row, and lendAgain is when the next may be tried.
+	failedLoans int
+	lendAgain   time.Time
 	// paused is when the guest stopped for a hibernation that is still to be measured.
 	paused time.Time
 	// expired means that the current wait's deadline has been announced.
@@ -209,7 +213,8 @@ func (w *worker) observe(ctx context.Context) {
 	}
 	if presence == lifecycle.Absent {
 		w.letGo()
-	} else if presence == lifecycle.Silent {
+	}
+	if presence == lifecycle.Silent {
 		w.Metrics.Unanswered()
 	}
 	localErr, seal, notPushed := snapshot.ErrAbsent, snapshot.Unsealed, false
@@ -358,7 +363,7 @@ var steps = map[lifecycle.Step]func(*worker, context.Context, Intent) error{
 	lifecycle.Resume:  (*worker).resume,
 	lifecycle.Recover: (*worker).recover,
 	lifecycle.Finish:  (*worker).finish,
-	lifecycle.Save:    (*worker).save,
+	lifecycle.Save:    (*worker).saveOrGiveUp,
 	lifecycle.Stop:    (*worker).stop,
 	lifecycle.Inspect: (*worker).inspect,
 	lifecycle.Index:   (*worker).index,

@@ -48,6 +48,8 @@ type Run struct {
 	Began time.Time
 	// Started means that it has passed the startup probe before.
 	Started bool
+	// Ready means that it was, when an earlier watch of this run ended.
+	Ready bool
 	// Report hears each new verdict, and Failed each failure.
 	Report func(Verdict)
 	Failed func(of *Probe, message string)
@@ -77,7 +79,7 @@ func (s Set) Watch(ctx context.Context, r Run) (failed *Probe, problem string) {
 	defer readiness.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	if p, v := s.Readiness, (Verdict{Unready: true}); p != nil {
+	if p, v := s.Readiness, (Verdict{Unready: !r.Ready}); p != nil {
 		readiness.Go(func() {
 			r.repeat(ctx, "readiness", p, r.Began, func(result streak) bool {
 				v.Unready, v.Problem = result.successes < p.Successes && v.Unready || result.failures >= p.Failures, ""

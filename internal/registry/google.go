@@ -2,13 +2,18 @@ package registry
 
 import (
 	"context"
+	"net/http"
 	"os"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/v1/google"
+	"golang.org/x/oauth2"
 )
+
+const tokenTimeout = 15 * time.Second
 
 // googleKeychain gives Google's registries the host's application default
 // credentials. The library's own would keep its first failure for good.
@@ -23,12 +28,15 @@ func (k *googleKeychain) Resolve(target authn.Resource) (authn.Authenticator, er
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	// A token that cannot be renewed may be that of a key which has been replaced.
 	if k.found != nil {
-		return k.found, nil
+		if _, err := k.found.Authorization(); err == nil {
+			return k.found, nil
+		}
 	}
 	// The context outlives this call, in every renewal of the token.
-	found, err := google.NewEnvAuthenticator(context.Background())
-	if err != nil && os.Getenv("GOOGLE_APPLICATION_CREDENTIALS") == "" {
+	found, err := google.NewEnvAuthenticator(context.WithValue(context.Background(), oauth2.HTTPClient, &http.Client{Timeout: tokenTimeout}))
+	if k.found = nil; err != nil && os.Getenv("GOOGLE_APPLICATION_CREDENTIALS") == "" {
 		return authn.Anonymous, nil
 	} else if err == nil {
 		k.found = found

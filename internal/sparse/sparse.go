@@ -106,14 +106,31 @@ func Copy(ctx context.Context, dst, src string) error {
 
 // Duplicate is Copy without the sync. It leaves some of the disk to running guests.
 func Duplicate(ctx context.Context, dst string, in *os.File) error {
-	fits := func(bytes int64) error {
-		_, free, err := Space(dst)
-		if err == nil && bytes > free-free/16 {
-			err = &os.PathError{Op: fmt.Sprintf("copy %d MiB to", bytes>>20), Path: dst, Err: syscall.ENOSPC}
-		}
-		return err
+	return duplicate(ctx, dst, in, func(bytes int64) error { return Fits(dst, bytes) }, (*os.File).Close)
+}
+
+// Fits returns ENOSPC unless so many bytes leave some of path's file system free.
+func Fits(path string, bytes int64) error {
+	_, free, err := Space(path)
+	if err == nil && bytes > free-free/16 {
+		err = &os.PathError{Op: fmt.Sprintf("copy %d MiB to", bytes>>20), Path: path, Err: syscall.ENOSPC}
 	}
-	return duplicate(ctx, dst, in, fits, (*os.File).Close)
+	return err
+}
+
+// Shares reports whether a copy of src in dir would share its blocks.
+func Shares(dir, src string) bool {
+	in, err := os.Open(src)
+	if err != nil {
+		return false
+	}
+	defer in.Close()
+	out, err := os.OpenFile(dir, os.O_WRONLY|unix.O_TMPFILE, 0o600)
+	if err != nil {
+		return false
+	}
+	defer out.Close()
+	return unix.IoctlFileCloneRange(int(out.Fd()), &unix.FileCloneRange{Src_fd: int64(in.Fd()), Src_length: 64 << 10}) == nil
 }
 
 func duplicate(ctx context.Context, dst string, in *os.File, fits func(bytes int64) error, finish func(*os.File) error) error {
@@ -142,7 +159,11 @@ func Create(path string, size int64, fill func(*os.File) error) error {
 }
 
 func create(path string, size int64, finish, fill func(*os.File) error) error {
-	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	// An earlier file may have other names, which must keep its content.
+	if err := os.Remove(path); err != nil && !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}

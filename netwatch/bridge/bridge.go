@@ -27,6 +27,7 @@ type Bridge struct {
 	link    netlink.Link
 	gateway netip.Addr
 	subnet  netip.Prefix
+	joined  bool
 }
 
 // Open creates the bridge if needed, gives it the gateway's address and no

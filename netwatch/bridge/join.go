@@ -24,14 +24,28 @@ func Join(name string) (*Bridge, error) {
 		return nil, fmt.Errorf("the bridge %s does not exist", name)
 	} else if err != nil {
 		return nil, fmt.Errorf("find bridge %s: %w", name, err)
-	} else if link.Type() != "bridge" {
+	}
+	if link.Type() != "bridge" {
 		return nil, fmt.Errorf("link %s is a %s and not a bridge", name, link.Type())
 	}
-	b := &Bridge{link: link, gateway: nobody}
+	b := &Bridge{link: link, gateway: nobody, joined: true}
 	if held, _ := netlink.AddrList(link, netlink.FAMILY_V4); len(held) > 0 {
 		b.gateway, _ = netip.AddrFromSlice(held[0].IP.To4())
 	}
 	return b, nil
+}
+
+// current returns the bridge as it is now, with tap in it. The owner of one that was
+// joined may have changed its MAC or address, or made it anew.
+func (b *Bridge) current(tap string) (*Bridge, error) {
+	if !b.joined {
+		return b, nil
+	}
+	now, err := Join(b.link.Attrs().Name)
+	if link, absent := netlink.LinkByName(tap); err == nil && absent == nil && link.Attrs().MasterIndex != now.link.Attrs().Index {
+		err = now.Plug(tap)
+	}
+	return now, err
 }
 
 // blendIn keeps a tap from changing its bridge, which takes the lowest MAC and MTU

@@ -31,13 +31,14 @@ var fromGuest = []bpf.Instruction{
 type Port struct {
 	*listener
 	bridge  *Bridge
+	tap     string
 	guest   net.HardwareAddr
 	answers chan netip.Addr
 }
 
 // Listen opens the port of the guest that has the given MAC behind tap.
 func (b *Bridge) Listen(tap string, guest net.HardwareAddr) (*Port, error) {
-	p := &Port{bridge: b, guest: guest, answers: make(chan netip.Addr, 4)}
+	p := &Port{bridge: b, tap: tap, guest: guest, answers: make(chan netip.Addr, 4)}
 	var err error
 	if p.listener, err = listen(tap, fromGuest, 128, p.take); err != nil {
 		return nil, err
@@ -47,8 +48,12 @@ func (b *Bridge) Listen(tap string, guest net.HardwareAddr) (*Port, error) {
 
 // Ask sends one ARP request.
 func (p *Port) Ask(address netip.Addr) error {
-	host := p.bridge.link.Attrs().HardwareAddr
-	request, err := arp.NewPacket(arp.OperationRequest, host, p.bridge.gateway, p.guest, address)
+	b, err := p.bridge.current(p.tap)
+	if err != nil {
+		return err
+	}
+	host := b.link.Attrs().HardwareAddr
+	request, err := arp.NewPacket(arp.OperationRequest, host, b.gateway, p.guest, address)
 	if err != nil {
 		return err
 	}

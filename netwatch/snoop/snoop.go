@@ -54,6 +54,10 @@ type card struct {
 	Network string `json:"network"`
 	lease
 	awake bool
+	// server gave the lease, if that was heard. Outdated is an entry of the file that is
+	// known to be wrong, and denied a lease whose address a running guest has.
+	server           net.IP
+	outdated, denied lease
 }
 
 // lease is also an entry of cocoon-net's file.
@@ -61,6 +65,10 @@ type lease struct {
 	MAC     string     `json:"mac"`
 	Address netip.Addr `json:"ip,omitzero"`
 	Expiry  time.Time  `json:"expiry,omitzero"`
+}
+
+func (l lease) same(other lease) bool {
+	return l.Address == other.Address && l.Expiry.Equal(other.Expiry)
 }
 
 // Table implements netwatch.Leases.
@@ -99,10 +107,15 @@ func (t *Table) Admit(owner, network string, mac net.HardwareAddr, running bool)
 	defer t.mu.Unlock()
 	c := t.byMAC[mac.String()]
 	if c == nil || c.Owner != owner || c.Network != network || !running && c.Expiry.Before(time.Now()) {
-		c = &card{Owner: owner, Network: network, lease: lease{MAC: mac.String()}}
-		t.byMAC[c.MAC], t.unstored = c, true
+		fresh := &card{Owner: owner, Network: network, lease: lease{MAC: mac.String()}}
+		if c != nil && c.Network != network {
+			fresh.outdated = t.listed[c.MAC]
+		} else if c != nil {
+			fresh.outdated, fresh.denied = c.outdated, c.denied
+		}
+		c, t.byMAC[fresh.MAC], t.unstored = fresh, fresh, true
 	}
-	if c.awake = true; !c.Address.IsValid() {
+	if c.awake = true; !c.Address.IsValid() && !t.listed[c.MAC].same(c.outdated) {
 		t.offer(c, t.listed[c.MAC])
 	}
 	return c.Address
@@ -128,10 +141,15 @@ func (t *Table) Hear(mac net.HardwareAddr, message []byte) {
 	switch c := t.byMAC[mac.String()]; {
 	case c == nil || c.Owner == "":
 	case reply.MessageType() == dhcpv4.MessageTypeNak:
-		t.set(c, lease{})
+		// A renewal is sent to all, and a second server may object to what is not its own.
+		if c.server == nil || c.server.Equal(reply.ServerIdentifier()) {
+			c.outdated = t.listed[c.MAC]
+			t.set(c, lease{})
+		}
 	case reply.MessageType() == dhcpv4.MessageTypeAck:
 		address, _ := netip.AddrFromSlice(reply.YourIPAddr)
 		t.offer(c, lease{Address: address.Unmap(), Expiry: time.Now().Add(reply.IPAddressLeaseTime(time.Hour))})
+		c.server = reply.ServerIdentifier()
 	}
 }
 
@@ -145,7 +163,10 @@ func (t *Table) offer(c *card, l lease) {
 		if other == c || other.Owner == "" || other.Network != c.Network || other.Address != l.Address {
 			continue
 		} else if other.awake {
-			t.config.Log.Debug("a server leased the address of a running guest to another, which does not get it", "address", l.Address.String(), "mac", c.MAC)
+			if c.denied.Address != l.Address {
+				t.config.Log.Warn("a server leased the address of a running guest to another, which waits", "address", l.Address.String(), "mac", c.MAC)
+			}
+			c.denied = l
 			return
 		}
 		t.set(other, lease{})
@@ -155,6 +176,7 @@ func (t *Table) offer(c *card, l lease) {
 
 func (t *Table) set(c *card, l lease) {
 	c.Address, c.Expiry, t.unstored = l.Address, l.Expiry, true
+	c.denied, c.server = lease{}, nil
 	for changed, mac := range t.subscribers {
 		if mac == c.MAC {
 			(*changed)()
@@ -205,6 +227,7 @@ func (t *Table) Run(ctx context.Context) {
 		if listed != nil {
 			t.list(listed)
 		}
+		t.offerDenied()
 		if err = errors.Join(err, t.store()); err != nil && err.Error() != said {
 			said = err.Error()
 			t.config.Log.Warn("the leases of joined networks may be out of date", "error", err)
@@ -220,13 +243,20 @@ func (t *Table) Run(ctx context.Context) {
 	}
 }
 
+func (t *Table) offerDenied() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, c := range t.byMAC {
+		t.offer(c, c.denied)
+	}
+}
+
 // list takes what is new in the file, and newer than what a card has.
 func (t *Table) list(listed map[string]lease) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for mac, c := range t.byMAC {
-		l, before := listed[mac], t.listed[mac]
-		if c.Owner != "" && (l.Address != before.Address || !l.Expiry.Equal(before.Expiry)) && (t.listed != nil || l.Expiry.After(c.Expiry)) {
+		if l := listed[mac]; c.Owner != "" && !l.same(t.listed[mac]) && (t.listed != nil || l.Expiry.After(c.Expiry)) {
 			t.offer(c, l)
 		}
 	}

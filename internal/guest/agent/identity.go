@@ -31,6 +31,10 @@ func (a *agent) become(card netlink.Link, id guest.Identity) error {
 	if err != nil {
 		return err
 	}
+	// A system's DHCP client must not speak under the new MAC while it has the old machine id.
+	if a.command == nil {
+		_ = netlink.LinkSetDown(card) // Setting the MAC would fail too.
+	}
 	held, _ := netlink.AddrList(card, netlink.FAMILY_ALL) // The port lets none of them out anyway.
 	for _, address := range held {
 		_ = netlink.AddrDel(card, &address)
@@ -59,6 +63,9 @@ func writeBusMachineID(id string) {
 func (s *supervisor) rename(id guest.Identity) error {
 	s.runs.Lock()
 	defer s.runs.Unlock()
+	if s.whole.Stamp.Pod != id.Pod && closed(s.supplied) {
+		s.supplied = make(chan struct{})
+	}
 	writeBusMachineID(id.MachineID)
 	s.files.writeEtc("hostname", id.Hostname+"\n")
 	if s.files.writeEtc("machine-id", id.MachineID+"\n"); s.files.written["machine-id"] != id.MachineID+"\n" {
@@ -86,6 +93,7 @@ func (a *agent) leaveToSystem(card netlink.Link) bool {
 		case <-time.After(restartTimeout):
 		}
 	}
+	_ = netlink.LinkSetUp(card) // The agent's own client says why if it cannot be.
 	ctx, cancel := context.WithTimeout(context.Background(), ownClientTime)
 	defer cancel()
 	return backoff.Policy{First: 20 * time.Millisecond, Max: 200 * time.Millisecond}.Until(ctx, func() (bool, error) {

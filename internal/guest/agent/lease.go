@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -38,6 +40,8 @@ type leaseClient struct {
 	address *netlink.Addr
 	// wanted is the node's word, and taken what the guest has.
 	wanted, taken guest.Identity
+	// lent means that the server is not the node.
+	lent bool
 }
 
 func newLeaseClient(a *agent) (*leaseClient, error) {
@@ -63,15 +67,18 @@ func (c *leaseClient) run(idle bool) {
 	announce := sync.OnceFunc(func() { close(c.online) })
 	for failures := 0; ; failures++ {
 		for idle && c.wanted == c.taken {
-			c.hear(<-c.setups)
+			setup := <-c.setups
+			if c.hear(setup); setup.Lent && c.wanted == c.taken {
+				c.remindSystem(setup.Address)
+			}
 		}
 		select {
 		case setup := <-c.setups:
 			c.hear(setup)
 		default:
 		}
-		var err error
-		if c.wanted != c.taken {
+		err := c.findCard()
+		if err == nil && c.wanted != c.taken {
 			err = c.rename()
 			if idle = err == nil && c.command == nil && c.leaveToSystem(c.link); idle {
 				continue
@@ -97,16 +104,34 @@ func (c *leaseClient) run(idle bool) {
 	}
 }
 
-func (c *leaseClient) hear(setup guest.Setup) { c.wanted = cmp.Or(setup.Identity, c.wanted) }
+func (c *leaseClient) hear(setup guest.Setup) {
+	c.wanted, c.lent = cmp.Or(setup.Identity, c.wanted), setup.Lent
+}
 
-func (c *leaseClient) rename() (err error) {
-	if c.command == nil {
-		c.link, err = firstCard()
-	}
-	if err == nil {
-		err = c.become(c.link, c.wanted)
-	}
+// remindSystem has one that clings to another address than the node knows of ask anew.
+func (c *leaseClient) remindSystem(known netip.Addr) {
+	card, err := firstCard()
 	if err != nil {
+		return
+	}
+	held, _ := netlink.AddrList(card, netlink.FAMILY_V4)
+	if len(held) > 0 && !slices.ContainsFunc(held, func(a netlink.Addr) bool { return a.IP.Equal(known.AsSlice()) }) {
+		c.leaveToSystem(card)
+	}
+}
+
+// findCard is for a system, whose card the node may swap.
+func (c *leaseClient) findCard() (err error) {
+	if c.command == nil {
+		if c.link, err = firstCard(); err == nil {
+			err = netlink.LinkSetUp(c.link)
+		}
+	}
+	return err
+}
+
+func (c *leaseClient) rename() error {
+	if err := c.become(c.link, c.wanted); err != nil {
 		c.update(func(s *guest.Status) { s.Problem = summary(err) })
 		return err
 	}
@@ -127,9 +152,10 @@ func firstCard() (netlink.Link, error) {
 }
 
 // hold renews the lease, and returns when the address may no longer be the guest's.
-// Silence is not a refusal: the node keeps a lease for as long as its VM exists.
+// The node's silence is not a refusal, since it keeps a lease for as long as its VM exists.
 func (c *leaseClient) hold(lease *nclient4.Lease) {
 	term := max(lease.ACK.IPAddressLeaseTime(time.Hour)/2, renewRetry)
+	age := func() time.Duration { return time.Now().Round(0).Sub(lease.CreationTime.Round(0)).Abs() }
 	renew := time.NewTimer(term)
 	defer renew.Stop()
 	for {
@@ -140,16 +166,20 @@ func (c *leaseClient) hold(lease *nclient4.Lease) {
 				return
 			}
 			// The timer stood still while the guest slept.
-			if setup.Lent && time.Now().Round(0).Sub(lease.CreationTime.Round(0)).Abs() > term/2 {
+			if c.lent && age() > term/2 {
 				renew.Reset(0)
 			}
 		case <-renew.C:
 			renewed, err := c.exchange(lease)
-			if _, refused := errors.AsType[*nclient4.ErrNak](err); refused {
+			switch _, refused := errors.AsType[*nclient4.ErrNak](err); {
+			case refused:
+				_ = netlink.AddrDel(c.link, c.address) // The command may have done so.
 				return
-			} else if err != nil {
+			case err != nil && c.lent && age() > term*7/4:
+				return
+			case err != nil:
 				renew.Reset(renewRetry)
-			} else {
+			default:
 				lease = renewed
 				renew.Reset(term)
 			}

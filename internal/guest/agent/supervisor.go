@@ -35,13 +35,15 @@ type supervisor struct {
 	journal *journal
 	files   *files
 
-	// supplied is closed by the first whole supplies, and final by the last Stop.
-	supplied, final chan struct{}
+	// final is closed by the last Stop.
+	final chan struct{}
 
 	// runs keeps supplies and stops from crossing a start.
-	runs    sync.Mutex
-	whole   guest.Supplies
-	current *run
+	runs  sync.Mutex
+	whole guest.Supplies
+	// supplied is closed by whole supplies, and opened anew in a copy of the guest.
+	supplied chan struct{}
+	current  *run
 }
 
 func newSupervisor(a *agent) *supervisor {
@@ -151,11 +153,9 @@ func (s *supervisor) standIn() error {
 // supervise returns when no run follows.
 func (s *supervisor) supervise(online <-chan struct{}) {
 	defer s.update(func(status *guest.Status) { status.Command = guest.Exited })
-	for _, needed := range []<-chan struct{}{online, s.supplied} {
-		select {
-		case <-needed:
-		case <-s.final:
-		}
+	select {
+	case <-online:
+	case <-s.final:
 	}
 	for number, failures := uint32(0), 0; ; number, failures = number+1, failures+1 {
 		began := time.Now()
@@ -176,6 +176,14 @@ func (s *supervisor) supervise(online <-chan struct{}) {
 
 func (s *supervisor) runOnce(number uint32) (again bool) {
 	s.runs.Lock()
+	for supplied := s.supplied; !closed(supplied) && !closed(s.final); supplied = s.supplied {
+		s.runs.Unlock()
+		select {
+		case <-supplied:
+		case <-s.final:
+		}
+		s.runs.Lock()
+	}
 	if closed(s.final) {
 		s.runs.Unlock()
 		return false

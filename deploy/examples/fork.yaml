@@ -1,0 +1,25 @@
+# A fork of the pod in pod.yaml, which continues that guest's memory and disk.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: desk-fork
+  annotations:
+    vm.cocoonstack.io/fork-from: vk-default-desk
+spec:
+  # A fork runs on its parent's node.
+  affinity:
+    podAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        - topologyKey: kubernetes.io/hostname
+          labelSelector:
+            matchLabels: {example: desk}
+  tolerations:
+    - {key: virtual-kubelet.io/provider, operator: Exists}
+    - {key: node.kubernetes.io/not-ready, operator: Exists}
+    - {key: node.kubernetes.io/unreachable, operator: Exists}
+  containers:
+    - name: main
+      image: 10.200.0.1:5000/lab/token:1
+      resources:
+        requests: {cpu: 100m}
+        limits: {memory: 256Mi}

@@ -1,0 +1,219 @@
+package machine_test
+
+import (
+	"errors"
+	"net/http"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/snapshot"
+)
+
+func archived(in *machine.Intent)  { in.Spec.Archive = true }
+func restoring(in *machine.Intent) { in.Spec.MustRestore = true }
+
+func (n *node) leaveWith(uid string, want lifecycle.Want, edits ...func(*machine.Intent)) {
+	n.Helper()
+	n.Set(pod(uid, want, edits...))
+	n.until(uid, "gone", func(s machine.Status, known bool) bool { return !known || s.Gone })
+}
+
+func (n *node) awaitAbsent(tag, name string) {
+	n.Helper()
+	testenv.Eventually(n, func() error {
+		if _, err := n.config.Remote.At(tag).Lookup(n.Context(), name, ""); !errors.Is(err, snapshot.ErrAbsent) {
+			return errors.Join(errors.New("the tag is still there"), err)
+		}
+		return nil
+	})
+}
+
+func TestALastSnapshotOutlastsAnOutageItsPodAndTheDaemon(t *testing.T) {
+	registry, one, two := twoNodes(t)
+	id := one.run("a")
+	one.hibernate("a")
+	one.resume("a", id)
+	testenv.Must(t, os.WriteFile(one.disk("a"), []byte("last"), 0o600))
+	registry.Break(testenv.Status(http.StatusBadGateway))
+	one.Set(pod("a", lifecycle.Delete, archived))
+	if status := one.await("a", lifecycle.Hibernating, "502"); status.Gone {
+		t.Error("the pod may go")
+	}
+	one.restart()
+	one.wantMetric("cocoon_vk_startup_resume_total", "delete", 1)
+	one.Sweep(nil)
+	registry.Break(nil)
+	one.awaitEmpty()
+
+	if two.run("heir", from(machine.Source{Template: "desk"})) != id || two.run("b") == id {
+		t.Error("the last snapshot is missing, or a namesake woke from it")
+	}
+	two.wantDisk("heir", []byte("last"))
+
+	// Whoever cannot wait withdraws the policy.
+	registry.Break(testenv.Status(http.StatusBadGateway))
+	two.Set(pod("b", lifecycle.Delete, archived))
+	two.await("b", lifecycle.Hibernating, "502")
+	two.Set(pod("b", lifecycle.Delete))
+	two.until("b", "given up", func(s machine.Status, _ bool) bool {
+		return s.Reason == lifecycle.Registry && strings.Contains(s.Message, "removing")
+	})
+	registry.Break(nil)
+	two.leave("b", lifecycle.Delete)
+}
+
+func TestALastSnapshotReplacesNoTemplateAndNothingOfOthers(t *testing.T) {
+	_, one, two := twoNodes(t)
+	published := one.run("a")
+	one.publish("desk")
+	one.leave("a", lifecycle.Delete)
+	id := one.run("b", inOtherNamespace)
+	one.leaveWith("b", lifecycle.Delete, inOtherNamespace, archived)
+	if two.run("first", from(machine.Source{Template: "desk"})) != published || two.run("second", from(machine.Source{Template: "desk__others"}), inOtherNamespace) != id {
+		t.Error("the template was replaced, or the last snapshot is not beside it")
+	}
+
+	foreign, named := testenv.PushCocoonSnapshot(t, one.config.Remote.At(snapshot.LatestTag).Reference("old")), func(in *machine.Intent) { in.Spec.Name = "old" }
+	one.run("c", named)
+	one.leaveWith("c", lifecycle.Delete, named, archived)
+	foreign.WantUnchanged()
+}
+
+func TestASnapshotOfVKCocoonIsNeitherReplacedNorBootedOver(t *testing.T) {
+	_, one, two := twoNodes(t)
+	id := one.run("a")
+	foreign := testenv.PushCocoonSnapshot(t, one.config.Remote.Reference("desk"))
+	for _, want := range []lifecycle.Want{lifecycle.Run, lifecycle.Sleep} {
+		two.Set(pod("b", want))
+		two.await("b", lifecycle.Failed, "only a vk-cocoon node can resume")
+	}
+	two.leave("b", lifecycle.Delete)
+	two.awaitEmpty()
+	one.Set(pod("a", lifecycle.Sleep))
+	one.await("a", lifecycle.Hibernating, "vk-cocoon's format")
+	one.resume("a", id)
+	one.leave("a", lifecycle.Delete)
+	foreign.WantUnchanged()
+}
+
+func TestNamespacesThatMeetOnlyInTheRegistryBothHibernate(t *testing.T) {
+	_, one, two := twoNodes(t)
+	ours, theirs := one.run("a"), two.run("b", inOtherNamespace)
+	one.leave("a", lifecycle.Release)
+	two.leaveWith("b", lifecycle.Release, inOtherNamespace)
+	if one.run("c", inOtherNamespace) != theirs || two.run("d") != ours || two.count("NameShared") != 1 {
+		t.Error("a VM was lost or mistaken, or no one was told")
+	}
+	// Once the plain name is free, the other is still found.
+	two.leave("d", lifecycle.Delete)
+	one.leaveWith("c", lifecycle.Release, inOtherNamespace)
+	if two.run("e", inOtherNamespace) != theirs {
+		t.Error("the VM was lost")
+	}
+}
+
+func TestNoNamespaceCanOccupyAnothersOperatorName(t *testing.T) {
+	_, one, two := twoNodes(t)
+	named := func(in *machine.Intent) { in.Spec.Name = "vk-team-desk" }
+	one.run("squatter", named, inOtherNamespace)
+	one.leaveWith("squatter", lifecycle.Release, named, inOtherNamespace)
+	two.run("owner", named)
+	two.Set(pod("owner", lifecycle.Sleep, named))
+	if at := two.await("owner", lifecycle.Hibernated, "").Snapshot; !strings.Contains(at, "/vk-team-desk:hibernate@") {
+		t.Errorf("the snapshot is at %s", at)
+	}
+	testenv.Refused(t, machine.CheckName("vk-team-desk__team"), "only the node")
+}
+
+// keepingTags answers as Distribution 2.8 does, also for a tag that does not exist.
+func keepingTags(w http.ResponseWriter, r *http.Request) bool {
+	return r.Method == http.MethodDelete && !strings.Contains(r.URL.Path, "sha256:") && testenv.Status(http.StatusBadRequest)(w, r)
+}
+
+func TestARegistryThatKeepsTagsIsNamedAndHelped(t *testing.T) {
+	registry, one, two := twoNodes(t)
+	id := one.run("a")
+	one.leave("a", lifecycle.Release)
+	two.run("b", restoring)
+	two.leave("b", lifecycle.Release)
+	if two.count("RegistryKeepsTags") > 0 {
+		t.Error("a registry that deletes by tag is said not to")
+	}
+
+	registry.Break(keepingTags)
+	if one.run("c", restoring) != id {
+		t.Error("the guest lost its memory")
+	}
+	if one.awaitAbsent(snapshot.HibernateTag, "desk"); one.count("RegistryKeepsTags") != 1 {
+		t.Error("no one was told")
+	}
+}
+
+func TestAKeptVMEndsOnlyWithBothItsOwnerAndItsTag(t *testing.T) {
+	_, one, _ := twoNodes(t)
+	of := func(owner string) func(*machine.Intent) { return func(in *machine.Intent) { in.Spec.Owner = owner } }
+	untag := func() { testenv.Must(t, one.config.Remote.Remove(t.Context(), "desk")) }
+	id := one.run("a", of("first"))
+	one.leaveWith("a", lifecycle.Keep, of("first"))
+	if one.run("b", of("second")) != id {
+		t.Error("a new owner does not get the tag's VM")
+	}
+	one.leaveWith("b", lifecycle.Keep, of("second"))
+	untag()
+	if one.run("c", of("second")) != id {
+		t.Error("a lost tag cost the VM")
+	}
+	one.leaveWith("c", lifecycle.Keep, of("second"))
+	untag()
+	if one.run("d", of("third"), withOtherImage) == id {
+		t.Error("a deleted set's VM came back")
+	}
+}
+
+func TestOnlyThePolicyDestroyCostsAnOrphan(t *testing.T) {
+	for policy, kept := range map[machine.OrphanPolicy]bool{machine.AlertOrphans: true, machine.KeepOrphans: true, machine.DestroyOrphans: false} {
+		onFakeClock(t, func(n *node) {
+			released := func(in *machine.Intent) { in.Pod.Name, in.Spec.Name = "released", "released" }
+			orphan, asleep := n.run("a"), n.run("b", released)
+			n.leaveWith("b", lifecycle.Keep, released)
+			n.restart()
+			n.Sweep(nil)
+			time.Sleep(time.Minute)
+			n.wantMetric("cocoon_vk_orphan_vm_total", "", 1)
+			if (n.run("c") == orphan) != kept || n.run("d", released) != asleep {
+				n.Errorf("under %s, the wrong VMs are kept", policy)
+			}
+		}, func(c *machine.Config) { c.Orphans = policy })
+	}
+}
+
+func TestADeletionDoesNotWaitForEverForItsLastSnapshot(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.run("a")
+		n.stop()
+		n.config.Remote = testenv.Value(snapshot.NewRemote("registry.invalid/unused", nil))(n)
+		testenv.Must(n, n.start())
+		n.host.Fail("Save", errBroken)
+		n.Set(pod("a", lifecycle.Delete, archived))
+		n.await("a", lifecycle.Hibernating, errBroken.Error())
+		if n.awaitEmpty(); n.count("NotArchived") != 1 {
+			n.Error("no one was told")
+		}
+	})
+}
+
+func TestALastSnapshotOutlastsTheDeletionOfItsTwinByDigest(t *testing.T) {
+	registry, one, two := twoNodes(t)
+	registry.Break(keepingTags)
+	id := one.run("a")
+	one.leaveWith("a", lifecycle.Release, archived)
+	testenv.Must(t, one.config.Remote.Remove(t.Context(), "desk"))
+	if two.run("heir", from(machine.Source{Template: "desk"})) != id {
+		t.Error("the clone lacks the last snapshot's memory")
+	}
+}
