@@ -129,6 +129,9 @@ func TestAnUntrustedArtifactIsRefusedByCause(t *testing.T) {
 			f.edit = func(m *v1.Manifest) { m.ArtifactType = strings.Replace(artifactType, "v2", "v3", 1) }
 		}},
 		{"not Torpor's", func(f *forgery) {
+			f.edit = func(m *v1.Manifest) { m.ArtifactType = "application/vnd.example.chart.v1+json" }
+		}},
+		{"vk-cocoon's format", func(f *forgery) {
 			f.edit = func(m *v1.Manifest) { m.ArtifactType = "application/vnd.cocoonstack.snapshot.v1+json" }
 		}},
 		{"manifest's version", func(f *forgery) { f.Version = 1 }},
