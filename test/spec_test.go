@@ -99,7 +99,7 @@ volumeMounts:
 	// Files follow their sources, but for a subPath. That and the environment change at the next start.
 	r.output("patch", "configmap", "settings", "--patch", `{"data": {"COLOUR": "red", "old": null, "new": "here"}}`)
 	r.output("label", "pod", "furnished", "tier=gold")
-	g.awaitSh("echo $(cat /etc/app/COLOUR) /etc/app/[no]* $(cat /about/labels /etc/colour) $CFG_COLOUR", `red /etc/app/new tier="gold"blue blue`)
+	g.awaitSh("echo $(cat /etc/app/COLOUR) /etc/app/[no]* $(cat /about/labels /etc/colour) $CFG_COLOUR", `red /etc/app/new example="desk" tier="gold"blue blue`)
 	g.wantSh("cat /etc/app/SHADE", "p$$w 'd")
 	r.kubectl("", "exec", "furnished", "--", "killall", "sleep")
 	g.until("restarted", func() bool { return g.isReady() && g.container().RestartCount == 1 })
