@@ -123,6 +123,14 @@ func (q quiet) Enabled(ctx context.Context, level slog.Level) bool {
 	return level >= slog.LevelError || q.Handler.Enabled(ctx, slog.LevelDebug)
 }
 
+// Handle drops the news of a deletion that guardedPods prevents.
+func (q quiet) Handle(ctx context.Context, record slog.Record) error {
+	if record.Message == "Force deleting pod in running state" {
+		return nil
+	}
+	return q.Handler.Handle(ctx, record)
+}
+
 func (q quiet) WithAttrs(attrs []slog.Attr) slog.Handler { return quiet{q.Handler.WithAttrs(attrs)} }
 func (q quiet) WithGroup(name string) slog.Handler       { return quiet{q.Handler.WithGroup(name)} }
 

@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -84,6 +85,27 @@ func TestPodsThatTheOperatorSentAreUnderstood(t *testing.T) {
 		if refused := isStatic(pod) || pod.Annotations[backendAnnotation] == "firecracker"; refused != (spec.Refusal != "") ||
 			spec.Name != pod.Annotations[nameAnnotation] || spec.Owner == "" || len(spec.NeedsAgent)+len(ignoredIn(pod)) > 0 {
 			t.Errorf("%s: %+v", filepath.Base(path), spec)
+		}
+	}
+}
+
+func TestOnlyPassingStepsAndASleepersEchoAreHeldBack(t *testing.T) {
+	since, asked := time.Unix(100, 0), time.Unix(200, 0)
+	for _, c := range []struct {
+		shown, state lifecycle.State
+		generation   string
+		want         time.Time
+	}{
+		{lifecycle.Hibernated, lifecycle.Hibernated, "2", asked.Add(brief)},
+		{lifecycle.Creating, lifecycle.Creating, "1", since.Add(brief)},
+		{lifecycle.Creating, lifecycle.Creating, "2", time.Time{}},
+		{lifecycle.Hibernating, lifecycle.Hibernated, "2", time.Time{}},
+		{lifecycle.Ready, lifecycle.Ready, "2", time.Time{}},
+	} {
+		pod := &corev1.Pod{}
+		pod.Annotations = map[string]string{stateAnnotation: string(c.shown), observedAnnotation: "1"}
+		if got := due(pod, machine.Status{Report: lifecycle.Report{State: c.state}, Generation: c.generation, Since: since, Asked: asked}); !got.Equal(c.want) {
+			t.Errorf("%+v is due at %v", c, got)
 		}
 	}
 }

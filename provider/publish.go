@@ -75,14 +75,27 @@ func (p *Provider) publish(ctx context.Context, pod *corev1.Pod) error {
 	if !known || status.Withheld || hasEnded(pod) && !status.Finished {
 		return nil
 	}
-	// A wake passes through several steps within moments, and a write for each would slow it.
-	passing := status.State == lifecycle.Creating || status.State == lifecycle.Hibernating
-	same := pod.Annotations[stateAnnotation] == string(status.State) && pod.Annotations[observedAnnotation] == status.Generation
-	if wait := brief - time.Since(status.Since); passing && same && wait > 0 {
+	if wait := time.Until(due(pod, status)); wait > 0 {
 		p.stale.AddAfter(cache.MetaObjectToName(pod), wait)
 		return nil
 	}
 	return p.write(ctx, pod, status)
+}
+
+// due returns when a status may be written at the earliest.
+func due(pod *corev1.Pod, status machine.Status) time.Time {
+	echoed := pod.Annotations[observedAnnotation] == status.Generation
+	switch {
+	case pod.Annotations[stateAnnotation] != string(status.State):
+	case echoed && (status.State == lifecycle.Creating || status.State == lifecycle.Hibernating):
+		// A wake passes through several steps within moments, and a write for each would slow it.
+		return status.Since.Add(brief)
+	case !echoed && status.State == lifecycle.Hibernated:
+		// cocoon-operator writes Suspending for a new generation. If the echo comes before its cache
+		// has that, it finds no difference to Suspended, and its set stays Suspending.
+		return status.Asked.Add(brief)
+	}
+	return time.Time{}
 }
 
 // remove ends a terminating pod whose VM has been dealt with.

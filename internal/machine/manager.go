@@ -269,6 +269,9 @@ func (w *worker) hear(in Intent) {
 		w.retryAt = time.Time{}
 		signal(w.wake)
 	}
+	if in.Generation != pod.Generation {
+		pod.asked = time.Now()
+	}
 	pod.Intent = in
 	// Nothing is worth finishing for a machine that is given up.
 	if next := w.plan(); w.doing.step != lifecycle.Idle && !w.doing.same(next) && (w.doing.step.Interruptible() || next.step == lifecycle.Discard) {

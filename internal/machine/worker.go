@@ -34,7 +34,7 @@ var retryDelay = backoff.Policy{First: 250 * time.Millisecond, Max: lookAgain}
 // claimant is a pod that asks for the worker's name.
 type claimant struct {
 	Intent
-	since time.Time
+	since, asked time.Time
 }
 
 // task is a step on behalf of an intent.
