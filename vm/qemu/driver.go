@@ -23,10 +23,9 @@ const (
 
 // Files in a VM's directory.
 const (
-	qmpSocket     = "qmp.sock"
-	agentSocket   = "agent.sock"
-	migrateSocket = "migrate.sock"
-	draftFile     = "memory.draft"
+	qmpSocket   = "qmp.sock"
+	agentSocket = "agent.sock"
+	draftFile   = "memory.draft"
 )
 
 type driver struct {

@@ -9,7 +9,7 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/torpor/torpor/internal/unixsock"
+	"golang.org/x/sys/unix"
 )
 
 // stateFile holds a migration stream without the guest's RAM.
@@ -20,29 +20,15 @@ var skipRAM = &parameters{Capabilities: []capability{{Name: "x-ignore-shared", S
 
 var unthrottled = &parameters{Bandwidth: 1 << 40}
 
-// The stream goes through a socket because that is the one transport that every
-// supported QEMU release has.
-var viaSocket = &parameters{URI: "unix:" + migrateSocket}
-
 func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
-	listener, err := unixsock.Listen(filepath.Join(i.Dir, migrateSocket))
-	if err != nil {
-		return nil, err
-	}
-	defer listener.Close()
-	defer context.AfterFunc(ctx, func() { _ = listener.Close() })()
-
-	err = i.talk(ctx, func(m *monitor) error {
+	err := i.talk(ctx, func(m *monitor) error {
 		if err := pauseForSave(ctx, m); err != nil {
 			return err
 		}
 		if err := m.run("migrate-set-parameters", unthrottled); err != nil {
 			return err
 		}
-		if err := startMigration(m, "migrate"); err != nil {
-			return err
-		}
-		conn, err := listener.Accept()
+		conn, err := startMigration(m, "migrate")
 		if err != nil {
 			return err
 		}
@@ -100,10 +86,7 @@ func (i *instance) load(ctx context.Context, dir string) error {
 	}
 	defer f.Close()
 	return i.talk(ctx, func(m *monitor) error {
-		if err := startMigration(m, "migrate-incoming"); err != nil {
-			return err
-		}
-		conn, err := unixsock.Dial(ctx, filepath.Join(i.Dir, migrateSocket))
+		conn, err := startMigration(m, "migrate-incoming")
 		if err != nil {
 			return err
 		}
@@ -117,11 +100,26 @@ func (i *instance) load(ctx context.Context, dir string) error {
 	})
 }
 
-func startMigration(m *monitor, direction string) error {
-	if err := m.run("migrate-set-capabilities", skipRAM); err != nil {
-		return err
+// startMigration returns this end of the stream. QEMU is handed the other, since it would
+// finish connecting only when its main loop is idle, and that spins once a tap has been deleted.
+func startMigration(m *monitor, direction string) (net.Conn, error) {
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
 	}
-	return m.run(direction, viaSocket)
+	ours := os.NewFile(uintptr(pair[0]), "the migration stream")
+	defer ours.Close()
+	defer unix.Close(pair[1])
+	if err := m.run("migrate-set-capabilities", skipRAM); err != nil {
+		return nil, err
+	}
+	if _, err := m.call("getfd", &parameters{Descriptor: "stream"}, pair[1]); err != nil {
+		return nil, err
+	}
+	if err := m.run(direction, &parameters{URI: "fd:stream"}); err != nil {
+		return nil, err
+	}
+	return net.FileConn(ours)
 }
 
 // awaitMigration waits for success, and for the run state that follows it.

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net"
+	"syscall"
 
 	"github.com/torpor/torpor/internal/unixsock"
 )
@@ -12,7 +13,7 @@ import (
 // monitor is one QMP conversation. Each operation opens its own, so a call
 // that timed out cannot leave an answer behind for the next.
 type monitor struct {
-	conn    net.Conn
+	conn    *net.UnixConn
 	replies *json.Decoder
 	unwatch func() bool
 }
@@ -28,6 +29,7 @@ type parameters struct {
 	URI          string       `json:"uri,omitempty"`
 	Capabilities []capability `json:"capabilities,omitempty"`
 	Name         string       `json:"name,omitempty"`
+	Descriptor   string       `json:"fdname,omitempty"`
 	Up           *bool        `json:"up,omitempty"`
 	Bandwidth    int64        `json:"max-bandwidth,omitempty"`
 }
@@ -48,7 +50,7 @@ func dialMonitor(ctx context.Context, path string) (*monitor, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &monitor{conn: conn, replies: json.NewDecoder(conn)}
+	m := &monitor{conn: conn.(*net.UnixConn), replies: json.NewDecoder(conn)}
 	m.unwatch = context.AfterFunc(ctx, func() { _ = conn.Close() })
 	// A command sent before the greeting can be dropped with the last client's input.
 	var greeting struct{ QMP json.RawMessage }
@@ -75,12 +77,17 @@ func (m *monitor) run(name string, args *parameters) error {
 	return err
 }
 
-func (m *monitor) call(name string, args *parameters) (result, error) {
+// call sends the given descriptors along.
+func (m *monitor) call(name string, args *parameters, descriptors ...int) (result, error) {
 	request, err := json.Marshal(command{Execute: name, ID: name, Arguments: args})
 	if err != nil {
 		return result{}, err
 	}
-	if _, err := m.conn.Write(request); err != nil {
+	var rights []byte
+	if len(descriptors) > 0 {
+		rights = syscall.UnixRights(descriptors...)
+	}
+	if _, _, err := m.conn.WriteMsgUnix(request, rights, nil); err != nil {
 		return result{}, fmt.Errorf("send %s: %w", name, err)
 	}
 	for {
