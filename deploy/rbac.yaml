@@ -9,7 +9,13 @@ rules:
     verbs: [get, create]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [get, list, watch, delete]
+    # patch lifts their default tolerations.
+    verbs: [get, list, watch, patch, delete]
+  # Its UID tells one cluster from another.
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [kube-system]
+    verbs: [get]
   - apiGroups: [""]
     resources: [nodes/status, pods/status]
     verbs: [patch]
@@ -55,6 +61,31 @@ kind: RoleBinding
 metadata:
   name: torpor-node
   namespace: kube-node-lease
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: torpor-node}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}
+---
+# A Lease for each VM name says where its newest state is.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: torpor-vms
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: torpor-node
+  namespace: torpor-vms
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, create, update, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: torpor-node
+  namespace: torpor-vms
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: torpor-node}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}

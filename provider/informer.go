@@ -4,12 +4,15 @@ import (
 	"context"
 	"errors"
 	"net/url"
+	"strconv"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
@@ -20,16 +23,63 @@ import (
 func podInformer(node string) func(kubernetes.Interface, time.Duration) cache.SharedIndexInformer {
 	return func(client kubernetes.Interface, resync time.Duration) cache.SharedIndexInformer {
 		pods, here := client.CoreV1().Pods(metav1.NamespaceAll), fields.OneTermEqualSelector("spec.nodeName", node).String()
-		return cache.NewSharedIndexInformer(&cache.ListWatch{
+		var informer cache.SharedIndexInformer
+		list := func(ctx context.Context, options metav1.ListOptions) (*corev1.PodList, error) {
+			options.FieldSelector = here
+			return untilAnswered(ctx, func() (*corev1.PodList, error) { return pods.List(ctx, options) })
+		}
+		justListed := false
+		informer = cache.NewSharedIndexInformer(&cache.ListWatch{
 			ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-				options.FieldSelector = here
-				return untilAnswered(ctx, func() (runtime.Object, error) { return pods.List(ctx, options) })
+				justListed = true
+				return list(ctx, options)
 			},
 			WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
 				options.FieldSelector = here
-				return untilAnswered(ctx, func() (watch.Interface, error) { return pods.Watch(ctx, options) })
+				return untilAnswered(ctx, func() (_ watch.Interface, err error) {
+					now, resumed := &corev1.PodList{}, !justListed && options.SendInitialEvents == nil
+					if justListed = false; resumed {
+						if now, err = list(ctx, metav1.ListOptions{ResourceVersion: options.ResourceVersion}); err != nil {
+							return nil, err
+						}
+					}
+					changes, err := pods.Watch(ctx, options)
+					if err != nil {
+						return nil, err
+					}
+					return watch.Filter(changes, withoutHindsight(now, informer.GetStore())), nil
+				})
 			},
 		}, &corev1.Pod{}, resync, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc})
+		return informer
+	}
+}
+
+// withoutHindsight hides how pods came to their end before the given list, which a
+// resumed watch would replay. Whoever removes a pod from a node that is out of reach
+// wants it to run elsewhere, so such a pod only vanishes, as it was last known.
+func withoutHindsight(now *corev1.PodList, known cache.Store) watch.FilterFunc {
+	left := sets.New[types.UID]()
+	for _, pod := range now.Items {
+		left.Insert(pod.UID)
+	}
+	until, _ := strconv.ParseUint(now.ResourceVersion, 10, 64) // Zero hides nothing.
+	return func(event watch.Event) (watch.Event, bool) {
+		pod, is := event.Object.(*corev1.Pod)
+		if !is || event.Type == watch.Bookmark || left.Has(pod.UID) {
+			return event, true
+		}
+		if version, err := strconv.ParseUint(pod.ResourceVersion, 10, 64); err != nil || version > until {
+			return event, true
+		}
+		cached, _, _ := known.Get(pod) // A pod always has a key.
+		last, has := cached.(*corev1.Pod)
+		if !has || last.UID != pod.UID || event.Type != watch.Deleted {
+			return watch.Event{Type: watch.Bookmark, Object: pod}, true
+		}
+		last = last.DeepCopy()
+		last.ResourceVersion = pod.ResourceVersion
+		return watch.Event{Type: watch.Deleted, Object: last}, true
 	}
 }
 

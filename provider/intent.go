@@ -91,7 +91,14 @@ func (t translator) intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent 
 		Grace:        supply.Grace(pod),
 	}
 	if owner := metav1.GetControllerOf(pod); owner != nil {
-		spec.Owner = string(owner.UID)
+		spec.Owner, spec.Controller = string(owner.UID), owner.Kind+"/"+owner.Name
+	}
+	// With both, the older snapshot comes first, since it gives up less.
+	if flag(pod, machine.DeclareLostAnnotation) {
+		spec.Loss = machine.DeclareLost
+	}
+	if flag(pod, machine.RestoreOlderAnnotation) {
+		spec.Loss = machine.RestoreOlder
 	}
 	for _, secret := range pod.Spec.ImagePullSecrets[:min(len(pod.Spec.ImagePullSecrets), maxPullSecrets)] {
 		spec.PullSecrets = append(spec.PullSecrets, secret.Name)

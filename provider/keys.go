@@ -34,6 +34,8 @@ const (
 	backendKey              = "torpor.vm/backend"
 	snapshotAnnotation      = "torpor.vm/snapshot"
 	snapshotBytesAnnotation = "torpor.vm/snapshot-bytes"
+	// tolerationAnnotation has, for each taint, the seconds that the node has put in place of the default.
+	tolerationAnnotation = "torpor.vm/eviction-toleration"
 	// syncedCondition is there only while it is false.
 	syncedCondition = "torpor.vm/ClockAndEntropySet"
 )
@@ -46,5 +48,6 @@ const (
 	acceleratorLabel        = "torpor.vm/accelerator"
 	acceleratorAnnotation   = "torpor.vm/accelerator-reason"
 	backendReasonAnnotation = "torpor.vm/backend-reason"
+	hostAnnotation          = "torpor.vm/host"
 	taintKey                = "virtual-kubelet.io/provider"
 )

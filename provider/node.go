@@ -34,8 +34,10 @@ type Node struct {
 	Name, Pool string
 	// CPUClass and ProviderID are optional.
 	CPUClass, ProviderID string
-	Address              netip.Addr
-	Capacity             corev1.ResourceList
+	// Host, unless empty, tells this host from another that has the same name.
+	Host     string
+	Address  netip.Addr
+	Capacity corev1.ResourceList
 	// ReservePercent of CPU, memory and storage is not offered to pods.
 	ReservePercent int
 }
@@ -46,6 +48,9 @@ func (p *Provider) nodeObject() *corev1.Node {
 	annotations := map[string]string{acceleratorAnnotation: lifecycle.Clean(backends.Reason)}
 	if problem := backends.Problem(cloudhypervisor.Name); problem != nil {
 		annotations[backendReasonAnnotation] = lifecycle.Clean(problem.Error())
+	}
+	if n.Host != "" {
+		annotations[hostAnnotation] = n.Host
 	}
 	labels := map[string]string{
 		corev1.LabelHostname:   n.Name,
@@ -149,7 +154,7 @@ func (p *Provider) checkContact(ctx context.Context) {
 		if err != nil {
 			err, pause = fmt.Errorf("the node cannot find itself in the cluster: %w", err), reconnect.Delay(failures)
 			failures++
-		} else if !p.tellPodCIDR(found) && time.Since(found.CreationTimestamp.Time).Abs() < contactInterval {
+		} else if p.absence.answered(); !p.tellPodCIDR(found) && time.Since(found.CreationTimestamp.Time).Abs() < contactInterval {
 			pause = reconnect.First // A new Node gets its podCIDR within moments, if at all.
 		}
 		if ctx.Err() != nil {

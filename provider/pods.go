@@ -24,19 +24,18 @@ func (p *Provider) follow() error {
 		UpdateFunc: func(before, after any) {
 			old, pod := before.(*corev1.Pod), after.(*corev1.Pod)
 			if old.UID != pod.UID {
-				p.departed(old, false)
+				p.departed(old)
 			} else {
 				p.noteEdits(old, pod)
 			}
 			p.handOver(cache.MetaObjectToName(pod))
 		},
 		DeleteFunc: func(deleted any) {
-			missed, unseen := deleted.(cache.DeletedFinalStateUnknown)
-			if unseen {
+			if missed, unseen := deleted.(cache.DeletedFinalStateUnknown); unseen {
 				deleted = missed.Obj
 			}
 			if pod, ok := deleted.(*corev1.Pod); ok {
-				p.departed(pod, !unseen)
+				p.departed(pod)
 			}
 		},
 	})
@@ -66,7 +65,7 @@ func (p *Provider) handOver(name cache.ObjectName) {
 	}
 	_, known := p.machines.Status(string(pod.UID))
 	if known || !hasEnded(pod) && !isStatic(pod) {
-		in := p.translator.intent(pod, wantOf(pod, pod.DeletionTimestamp != nil))
+		in := p.translator.intent(pod, p.absence.want(pod))
 		if !known && !in.Want.Leaving() {
 			p.noteIgnored(pod, ignoredIn(pod))
 		}
@@ -90,13 +89,14 @@ func (p *Provider) current(id machine.Pod) *corev1.Pod {
 
 // departed deals with a pod that no longer exists. Unless its deletion was seen,
 // no one is known to have asked for it.
-func (p *Provider) departed(pod *corev1.Pod, seen bool) {
-	want := lifecycle.Keep
-	if seen || pod.DeletionTimestamp != nil {
-		want = wantOf(pod, true)
-	}
+func (p *Provider) departed(pod *corev1.Pod) {
 	p.handing.Lock()
 	defer p.handing.Unlock()
+	defer p.absence.forget(pod.UID)
+	want := lifecycle.Keep
+	if pod.DeletionTimestamp != nil {
+		want = p.absence.want(pod)
+	}
 	p.machines.Set(p.translator.intent(pod, want))
 	p.ended.Delete(string(pod.UID))
 	p.supplies.Forget(string(pod.UID))

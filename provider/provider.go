@@ -17,6 +17,7 @@ import (
 
 	vklog "github.com/virtual-kubelet/virtual-kubelet/log"
 	vkslog "github.com/virtual-kubelet/virtual-kubelet/log/slog"
+	"golang.org/x/time/rate"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/informers"
@@ -50,6 +51,10 @@ type Config struct {
 	Networks []string
 	// Kubelet is not served without a listener.
 	Kubelet KubeletPort
+	// AdmitCluster, unless nil, hears the cluster's UID before the node does anything there. Its error ends Run.
+	AdmitCluster func(uid string) error
+	// EvictionToleration replaces the cluster's default on pods, in seconds. Zero is for ever.
+	EvictionToleration int
 	// PodCIDR, unless nil, hears the Node's every few seconds, if it has one for IPv4.
 	PodCIDR func(netip.Prefix)
 	Log     *slog.Logger
@@ -77,18 +82,22 @@ type Provider struct {
 	factory    informers.SharedInformerFactory
 	pods       coreinformers.PodInformer
 	// stale holds the pods whose status may need writing.
-	stale    workqueue.TypedRateLimitingInterface[cache.ObjectName]
-	observer observer
-	supplies *supply.Source
-	kubelet  KubeletPort
-	podCIDR  func(netip.Prefix)
+	stale        workqueue.TypedRateLimitingInterface[cache.ObjectName]
+	observer     observer
+	supplies     *supply.Source
+	kubelet      KubeletPort
+	podCIDR      func(netip.Prefix)
+	admitCluster func(uid string) error
+	toleration   int64
 
 	// handing keeps an older version of a pod from being handed over after a newer one.
 	handing sync.Mutex
 	// ended has the last status of deleted pods that are still there, by UID.
-	ended   sync.Map
-	synced  atomic.Bool
-	contact atomic.Pointer[error]
+	ended    sync.Map
+	absence  absence
+	synced   atomic.Bool
+	unlifted rate.Sometimes
+	contact  atomic.Pointer[error]
 }
 
 // New makes no call.
@@ -96,15 +105,18 @@ func New(c Config) *Provider {
 	factory := informers.NewSharedInformerFactory(c.Client, resync)
 	factory.InformerFor(&corev1.Pod{}, podInformer(c.Node.Name))
 	p := &Provider{
-		client:     c.Client,
-		node:       c.Node,
-		machines:   c.Machines,
-		log:        c.Log,
-		translator: translator{defaults: c.Defaults, backends: c.Backends, dns: c.DNS, networks: c.Networks, cpuClass: c.Node.CPUClass},
-		kubelet:    c.Kubelet,
-		podCIDR:    c.PodCIDR,
-		factory:    factory,
-		pods:       factory.Core().V1().Pods(),
+		client:       c.Client,
+		node:         c.Node,
+		machines:     c.Machines,
+		log:          c.Log,
+		translator:   translator{defaults: c.Defaults, backends: c.Backends, dns: c.DNS, networks: c.Networks, cpuClass: c.Node.CPUClass},
+		kubelet:      c.Kubelet,
+		podCIDR:      c.PodCIDR,
+		admitCluster: c.AdmitCluster,
+		toleration:   int64(c.EvictionToleration),
+		factory:      factory,
+		unlifted:     rate.Sometimes{Interval: time.Minute},
+		pods:         factory.Core().V1().Pods(),
 	}
 	p.contact.Store(new(errors.New("the node has not registered yet")))
 	return p
@@ -153,6 +165,11 @@ func (p *Provider) Run(ctx context.Context) error {
 				p.log.Error("kubectl logs and exec do not work until the node restarts", "error", err)
 			}
 		})
+	}
+	if err := p.checkPlace(ctx); errors.Is(err, context.Canceled) {
+		return nil
+	} else if err != nil {
+		return err
 	}
 	tasks.Go(func() { p.keepRegistered(ctx) })
 	tasks.Go(func() { p.checkContact(ctx) })

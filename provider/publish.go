@@ -2,6 +2,7 @@ package provider
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -68,6 +69,15 @@ func (p *Provider) publish(ctx context.Context, pod *corev1.Pod) error {
 	if pod.DeletionTimestamp != nil && (!known || status.Gone) {
 		return p.remove(ctx, pod)
 	}
+	// Its status must not wait for this, which a policy or a webhook of the cluster's may hinder.
+	lifted, err := p.lift(ctx, pod)
+	if apierrors.IsConflict(err) {
+		return err
+	}
+	return cmp.Or(p.show(ctx, lifted, status, known), err)
+}
+
+func (p *Provider) show(ctx context.Context, pod *corev1.Pod, status machine.Status, known bool) error {
 	if !known && isStatic(pod) && !hasEnded(pod) {
 		return p.write(ctx, pod, staticStatus(pod))
 	}

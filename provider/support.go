@@ -166,7 +166,7 @@ func agentNeededFor(pod *corev1.Pod) []string {
 // ignoredIn names what cannot be refused, because a pod gains it while it runs.
 func ignoredIn(pod *corev1.Pod) []string {
 	names := usedOf([]feature{{"ephemeralContainers", len(pod.Spec.EphemeralContainers) > 0}})
-	for _, key := range []string{hibernateAnnotation, restoreAnnotation, keepAnnotation, forcePullAnnotation} {
+	for _, key := range []string{hibernateAnnotation, restoreAnnotation, keepAnnotation, forcePullAnnotation, machine.RestoreOlderAnnotation, machine.DeclareLostAnnotation} {
 		if value := strings.TrimSpace(pod.Annotations[key]); value != "" && !flag(pod, key) && !strings.EqualFold(value, "false") {
 			names = append(names, fmt.Sprintf(`%s: %.20q (only "true" counts)`, key, value))
 		}

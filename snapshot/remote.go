@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/x509"
 	"fmt"
+	"net/http"
 	"regexp"
 	"slices"
 	"strings"
@@ -72,6 +73,8 @@ type Options struct {
 	// KeyFile turns encryption on. It is read for each call, so keys can change
 	// at any time.
 	KeyFile string
+	// Transport, unless nil, carries every request, and RootCAs does not count.
+	Transport http.RoundTripper
 	// Requests is how many a transfer has under way. The default is 8.
 	Requests int
 }
@@ -93,7 +96,7 @@ func NewRemote(prefix string, insecure []string) (*Remote, error) {
 func OpenRemote(prefix string, o Options) (*Remote, error) {
 	r := &Remote{
 		prefix: strings.TrimRight(prefix, "/"), tag: HibernateTag, keyFile: o.KeyFile, limits: formatLimits, requests: cmp.Or(o.Requests, 8),
-		client: registry.New(registry.Options{Insecure: o.Insecure, RootCAs: o.RootCAs}),
+		client: registry.New(registry.Options{Insecure: o.Insecure, RootCAs: o.RootCAs, Transport: o.Transport}),
 	}
 	if strings.Contains(prefix, "://") {
 		return nil, fmt.Errorf("%q must be host[:port][/path], without a scheme", prefix)

@@ -77,10 +77,12 @@ func (r *Remote) Retag(ctx context.Context, vm, digest string, lineage Lineage) 
 		if err = cmp.Or(err, lineage.mayReplace(ctx, s, r.tag)); err != nil {
 			return err
 		}
-		// With the same digest, this tag would go where the other is deleted by that.
-		annotations := map[string]string{tagAnnotation: r.tag}
-		maps.Copy(annotations, found.manifest.Annotations)
-		found.manifest.Annotations = annotations
+		// With the same digest, a second tag would go where the first is deleted by that.
+		if r.tag != HibernateTag {
+			annotations := map[string]string{tagAnnotation: r.tag}
+			maps.Copy(annotations, found.manifest.Annotations)
+			found.manifest.Annotations = annotations
+		}
 		_, err = moveTag(ctx, s, r.tag, found.manifest)
 		return err
 	})

@@ -13,10 +13,12 @@ import (
 
 // listing is a holding as it is shown. Its JSON is a promise.
 type listing struct {
-	Name     string      `json:"name"`
-	Pod      string      `json:"pod,omitempty"`
-	Node     *listedCopy `json:"node,omitempty"`
-	Registry *listedCopy `json:"registry,omitempty"`
+	Name string `json:"name"`
+	Pod  string `json:"pod,omitempty"`
+	// Unclaimed is since when that pod has been gone.
+	Unclaimed time.Time   `json:"unclaimed,omitzero"`
+	Node      *listedCopy `json:"node,omitempty"`
+	Registry  *listedCopy `json:"registry,omitempty"`
 }
 
 type listedCopy struct {
@@ -63,7 +65,7 @@ const unknown = "unknown"
 func (s *settings) listing(h holding) listing {
 	l := listing{Name: h.name}
 	if h.local != nil {
-		l.Pod = h.local.Pod.Namespace + "/" + h.local.Pod.Name
+		l.Pod, l.Unclaimed = h.local.Pod.Namespace+"/"+h.local.Pod.Name, h.local.Left
 	}
 	if h.onNode() {
 		state := "only"
@@ -121,17 +123,24 @@ func (c *listedCopy) keyText() string {
 
 var listingHeader = []string{"NAME", "POD", "SAVED", "ON THE NODE", "IN THE REGISTRY", "KEY"}
 
+func (l listing) podText() string {
+	if !l.Unclaimed.IsZero() {
+		return fmt.Sprintf("%s (unclaimed since %s)", l.Pod, timeText(l.Unclaimed))
+	}
+	return cmp.Or(l.Pod, "-")
+}
+
 func (l listing) row() []string {
 	var saved time.Time
 	for _, c := range l.copies() {
 		saved = cmp.Or(saved, c.Created)
 	}
-	return []string{l.Name, cmp.Or(l.Pod, "-"), timeText(saved), l.Node.summary(), l.Registry.summary(), l.Registry.keyText()}
+	return []string{l.Name, l.podText(), timeText(saved), l.Node.summary(), l.Registry.summary(), l.Registry.keyText()}
 }
 
 // details describes a snapshot once, where both copies are of the same.
 func (l listing) details() [][]string {
-	rows := [][]string{{"Name:", l.Name}, {"Pod:", cmp.Or(l.Pod, "-")}}
+	rows := [][]string{{"Name:", l.Name}, {"Pod:", l.podText()}}
 	add := func(label, format string, args ...any) {
 		rows = append(rows, []string{label, fmt.Sprintf(format, args...)})
 	}

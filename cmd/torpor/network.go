@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -30,13 +31,14 @@ const (
 	subnetFile    = "subnet.json"
 	subnetVersion = 1
 	maxResolver   = 1 << 20
+	bridgeCheck   = 5 * time.Second
 )
 
 // hostResolvers are tried in order. The second has the servers behind systemd's local one.
 var hostResolvers = []string{"/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"}
 
-// errNewSubnet has the node start over, which moves running guests as any restart would.
-var errNewSubnet = errors.New("the Node has another podCIDR")
+// errStartOver has the node do so, which plugs running guests in anew as any restart would.
+var errStartOver = errors.New("the node's network has changed")
 
 type storedSubnet struct {
 	Version int          `json:"version"`
@@ -68,7 +70,7 @@ func (s *settings) followPodCIDR(current netip.Prefix, restart context.CancelCau
 		}
 		if err == nil {
 			log.Info("guests move to the Node's podCIDR", "subnet", assigned.String())
-			restart(errNewSubnet)
+			restart(errStartOver)
 		} else if assigned != refused {
 			refused = assigned
 			log.Error("cannot use the Node's podCIDR; set --subnet", "subnet", current.String(), "error", err)
@@ -143,6 +145,23 @@ func (s *settings) network(ctx context.Context, tasks *errgroup.Group, subnet ne
 		tasks.Go(func() error { return server.Run(ctx, log) })
 	}
 	return all, err
+}
+
+// guardBridge puts back what someone removes of the node's own network.
+func (s *settings) guardBridge(ctx context.Context, b *bridge.Bridge, restart context.CancelCauseFunc, log *slog.Logger) {
+	for ticks := time.Tick(bridgeCheck); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticks:
+		}
+		if !b.Intact() {
+			log.Warn("the bridge has been removed or changed, and is set up anew", "bridge", s.bridge)
+			restart(errStartOver)
+		} else if s.nat && !b.Masquerades(len(s.natExcept)) {
+			log.Warn("the rules for NAT have been removed or changed, and are set up anew", "error", b.Masquerade(s.natExcept))
+		}
+	}
 }
 
 // guestResolver is the setting, or else the host's without the servers that guests cannot reach.

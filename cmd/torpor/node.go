@@ -22,12 +22,14 @@ import (
 	"github.com/torpor/torpor/internal/backend"
 	"github.com/torpor/torpor/internal/bootfiles"
 	"github.com/torpor/torpor/internal/cgroup"
+	"github.com/torpor/torpor/internal/hoststat"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/process"
 	"github.com/torpor/torpor/internal/registry"
 	"github.com/torpor/torpor/internal/shelf"
+	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/provider"
 	"github.com/torpor/torpor/vm/cloudhypervisor"
@@ -70,6 +72,11 @@ func runNode(ctx context.Context, s *settings) error {
 		log.Warn("cannot make a directory for temporary files", "error", err)
 	}
 
+	home, err := s.openHome()
+	if err != nil {
+		return err
+	}
+	s.node.Host, s.admitCluster = home.Host, home.admitCluster
 	reportRetired(log)
 
 	for ctx.Err() == nil {
@@ -77,7 +84,7 @@ func runNode(ctx context.Context, s *settings) error {
 		tasks, taskCtx := errgroup.WithContext(round)
 		tasks.Go(func() error { return s.serve(taskCtx, tasks, restart, client, log) })
 		err := tasks.Wait()
-		if restart(nil); ctx.Err() == nil && !errors.Is(context.Cause(round), errNewSubnet) {
+		if restart(nil); ctx.Err() == nil && !errors.Is(context.Cause(round), errStartOver) {
 			return err
 		}
 	}
@@ -98,6 +105,8 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart con
 	config := machine.Config{
 		Dir: s.machines(), Remote: s.remote, Firmware: s.firmware(), Log: log,
 		AddressWarning: s.addressWarning, AddressDeadline: s.addressDeadline, CloneDirs: s.cloneDirs, Orphans: machine.OrphanPolicy(s.orphans),
+		Node: s.node.Name, Deeds: provider.NewDeeds(client, s.leaseNamespace), ReviewEvery: s.reviewEvery, KeepUnclaimed: s.keepUnclaimed,
+		FreeMemory: hoststat.FreeMemory, Reserve: sparse.Reserve,
 		PullSecret: func(namespace, name string) authn.Keychain { return provider.PullSecret(client, namespace, name) },
 	}
 	if config.Budget, err = s.budgetBytes(); err != nil {
@@ -152,6 +161,9 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart con
 	if err != nil {
 		return err
 	}
+	if network.Bridge != nil {
+		tasks.Go(func() error { s.guardBridge(ctx, network.Bridge, restart, log); return nil })
+	}
 	if network.Learned != nil {
 		tasks.Go(func() error { network.Learned.Run(ctx); return nil })
 	}
@@ -173,6 +185,7 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart con
 	log.Info("starting", "node", s.node.Name, "hypervisor", platform.Hypervisor+" "+platform.Version, "accelerator", platform.Accelerator, "subnet", subnet.String())
 	node := provider.New(provider.Config{
 		Client: client, Node: s.node, Machines: machines, Backends: backends, Defaults: s.defaults, Log: log,
+		AdmitCluster: s.admitCluster, EvictionToleration: s.evictionToleration,
 		Networks: slices.Sorted(maps.Keys(s.networks)), DNS: s.dns, Kubelet: port, PodCIDR: s.followPodCIDR(subnet, restart, log),
 	})
 	web.ready.Store(new(node.Ready))

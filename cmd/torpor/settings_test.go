@@ -44,6 +44,7 @@ func TestABadValueIsNamed(t *testing.T) {
 		"nat-except": "10.0.0.0", "cluster-dns": "kube-dns", "cluster-domain": "a_b", "cloud-hypervisor-firmware": "absent", "qemu-firmware": "absent",
 		"snapshot-budget": "100m", "snapshot-key-file": "main.go", "registry-ca": "main.go",
 		"snapshot-transfer-concurrency": "0", "networks": "lan", "default-network": "absent", "cgroup-parent": "../up", "orphan-policy": "adopt",
+		"eviction-toleration-seconds": "-1", "keep-unclaimed": "30d", "review-every": "0s", "lease-namespace": "a.b",
 		"backend": "firecracker", "qemu-stands-in": "maybe", "default-cpus": "1.5", "default-memory": "512", "default-disk": "9Ti",
 	}
 	// Any text may be one of these, until it is used.

@@ -243,3 +243,5 @@ func relative(text string) (string, error) {
 	}
 	return text, nil
 }
+
+func namespace(text string) (string, error) { return text, firstOf(validation.IsDNS1123Label(text)) }

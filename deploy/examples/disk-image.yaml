@@ -22,8 +22,6 @@ spec:
     type: virtual-kubelet
   tolerations:
     - {key: virtual-kubelet.io/provider, operator: Exists}
-    - {key: node.kubernetes.io/not-ready, operator: Exists}
-    - {key: node.kubernetes.io/unreachable, operator: Exists}
   restartPolicy: OnFailure
   containers:
     - name: main

@@ -15,8 +15,6 @@ spec:
             matchLabels: {example: desk}
   tolerations:
     - {key: virtual-kubelet.io/provider, operator: Exists}
-    - {key: node.kubernetes.io/not-ready, operator: Exists}
-    - {key: node.kubernetes.io/unreachable, operator: Exists}
   containers:
     - name: main
       image: 10.200.0.1:5000/lab/token:1

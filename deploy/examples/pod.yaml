@@ -10,8 +10,6 @@ spec:
   tolerations:
     - {key: virtual-kubelet.io/provider, operator: Exists}
     # Without these, Kubernetes evicts the pod five minutes into an outage.
-    - {key: node.kubernetes.io/not-ready, operator: Exists}
-    - {key: node.kubernetes.io/unreachable, operator: Exists}
   containers:
     - name: main
       image: 10.200.0.1:5000/lab/token:1

@@ -24,8 +24,6 @@ spec:
         type: virtual-kubelet
       tolerations:
         - {key: virtual-kubelet.io/provider, operator: Exists}
-        - {key: node.kubernetes.io/not-ready, operator: Exists}
-        - {key: node.kubernetes.io/unreachable, operator: Exists}
       containers:
         - name: main
           image: 10.200.0.1:5000/lab/token:1

@@ -9,8 +9,6 @@ spec:
     type: virtual-kubelet
   tolerations:
     - {key: virtual-kubelet.io/provider, operator: Exists}
-    - {key: node.kubernetes.io/not-ready, operator: Exists}
-    - {key: node.kubernetes.io/unreachable, operator: Exists}
   terminationGracePeriodSeconds: 600
   containers:
     - name: main

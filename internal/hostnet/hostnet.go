@@ -146,6 +146,18 @@ func (n *Networks) Unplug(id string) error {
 	return bridge.Unplug(tapName(id))
 }
 
+// Port is what is wrong with a card's tap. The zero one is also for what cannot be found out.
+type Port = bridge.Condition
+
+// Check looks at the card's tap.
+func (n *Networks) Check(c Card) Port {
+	b, _, err := n.find(c)
+	if err != nil {
+		return Port{}
+	}
+	return b.Check(tapName(c.Owner))
+}
+
 // Traffic returns the bytes that the machine's guest has received and sent since it was plugged in.
 func (n *Networks) Traffic(id string) (received, sent uint64, err error) {
 	return bridge.Traffic(tapName(id))

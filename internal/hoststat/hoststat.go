@@ -37,3 +37,17 @@ func Read() (Usage, error) {
 		MemoryUsed: int64(*memory.MemTotalBytes - *memory.MemFreeBytes - *memory.InactiveFileBytes), MemoryTotal: int64(*memory.MemTotalBytes),
 	}, nil
 }
+
+// FreeMemory is what the kernel calls available, less the files that are mapped, as guests' memory is.
+func FreeMemory() (int64, error) {
+	proc, err := procfs.NewDefaultFS()
+	if err != nil {
+		return 0, err
+	}
+	memory, err := proc.Meminfo()
+	if err != nil {
+		return 0, err
+	}
+	// Shared memory is mapped too, and is not among what is available.
+	return int64(*memory.MemAvailableBytes) - max(0, int64(*memory.MappedBytes)-int64(*memory.ShmemBytes)), nil
+}

@@ -8,30 +8,31 @@ type Step string
 
 // The steps.
 const (
-	Idle    Step = ""
-	Adopt   Step = "looking for the VM's hypervisor"
-	Claim   Step = "looking for saved state under the VM's name"
-	Build   Step = "making a disk from the image"
-	Clone   Step = "copying the VM that the pod starts from"
-	Boot    Step = "booting the VM"
-	Resume  Step = "letting the guest run"
-	Recover Step = "restarting the VM"
-	Finish  Step = "recording the command's exit"
-	Save    Step = "saving memory and disk"
-	Stop    Step = "stopping the hypervisor"
-	Inspect Step = "reading the local snapshot"
-	Index   Step = "checking the snapshot, which is on the node"
-	Push    Step = "pushing the snapshot, which is safe on the node, to the registry"
-	Archive Step = "pushing the VM's last snapshot, as its snapshot policy asks"
-	Pull    Step = "pulling the snapshot from the registry"
-	Restore Step = "waking the VM"
-	Discard Step = "giving up the VM"
-	Erase   Step = "removing the VM"
+	Idle     Step = ""
+	Adopt    Step = "looking for the VM's hypervisor"
+	Claim    Step = "looking for saved state under the VM's name"
+	Build    Step = "making a disk from the image"
+	Clone    Step = "copying the VM that the pod starts from"
+	Boot     Step = "booting the VM"
+	Resume   Step = "letting the guest run"
+	Recover  Step = "restarting the VM"
+	Finish   Step = "recording the command's exit"
+	Save     Step = "saving memory and disk"
+	Stop     Step = "stopping the hypervisor"
+	Inspect  Step = "reading the local snapshot"
+	Index    Step = "checking the snapshot, which is on the node"
+	Push     Step = "pushing the snapshot, which is safe on the node, to the registry"
+	Archive  Step = "pushing the VM's last snapshot, as its snapshot policy asks"
+	Announce Step = "telling other nodes of the snapshot"
+	Pull     Step = "pulling the snapshot from the registry"
+	Restore  Step = "waking the VM"
+	Discard  Step = "giving up the VM"
+	Erase    Step = "removing the VM"
 )
 
 // Interruptible reports whether the step may take long, and so gives way to a new want.
 func (s Step) Interruptible() bool {
-	return s == Claim || s == Build || s == Clone || s == Archive || s == Index || s == Push || s == Pull
+	return s == Claim || s == Build || s == Clone || s == Archive || s == Index || s == Push || s == Announce || s == Pull
 }
 
 // Decide returns the next step.
@@ -39,7 +40,7 @@ func Decide(want Want, f Facts) Step {
 	switch {
 	case f.VM == Unseen:
 		return Adopt
-	case f.VM != Absent && (f.Stage != Live || f.VM == Broken):
+	case f.VM != Absent && (f.Stage != Live || f.VM == Broken || f.NoDisk && (want == Keep || want == Release)):
 		return Stop
 	case f.Stage == Discarded:
 		return Erase
@@ -49,7 +50,7 @@ func Decide(want Want, f Facts) Step {
 		return Claim
 	case f.Stage == Parting && (f.Archive || want != Delete):
 		return Archive
-	case want == Delete && f.Archive && f.Stage == Live && f.VM != Absent && !f.exited():
+	case want == Delete && f.Archive && f.Stage == Live && f.VM != Absent && !f.exited() && !f.NoDisk:
 		return Save
 	case terminating(want, f):
 		return Idle
@@ -90,6 +91,8 @@ func decideLive(want Want, f Facts) Step {
 		return Save
 	case f.VM == Paused:
 		return Resume
+	case f.NoPort && !f.NoDisk && f.VM == Running:
+		return Save
 	default:
 		return Idle
 	}
@@ -107,6 +110,8 @@ func decideSaved(want Want, f Facts) Step {
 		return Index // As a push would.
 	case f.Local && f.Registry && !f.Pushed:
 		return Push
+	case f.Pushed && !f.Announced && want != Run:
+		return Announce
 	case !f.Local && (want == Run || want == Sleep && !f.Pushed):
 		return Pull
 	default:
@@ -120,6 +125,8 @@ func disposable(want Want, f Facts) bool {
 	case !f.Used || f.Stage == Finished || f.Stage == Parting:
 		return true
 	case f.Stage == Saved && f.Damaged && !f.Pushed && f.Registry && want != Delete:
+		return false
+	case f.Aside && want != Delete && (f.Stage != Saved || f.Local || f.Unsure):
 		return false
 	case want == Keep:
 		return f.Stage == Saved && (f.Pushed || f.Disowned) && !f.Local && !f.Unsure

@@ -93,6 +93,12 @@ type Facts struct {
 	Registry bool
 	// Local and Pushed say where a Saved machine's snapshot is.
 	Local, Pushed bool
+	// Announced means that other nodes have been told of the pushed one.
+	Announced bool
+	// Aside means that another machine has taken the name.
+	Aside bool
+	// NoDisk and NoPort mean that someone has removed those of a Live machine.
+	NoDisk, NoPort bool
 	// Unsure means that the local snapshot could not be read, and may be whole.
 	Unsure bool
 	// Damaged means that it is there and not as it was saved, which someone may put right.
@@ -168,6 +174,9 @@ const (
 	Storage          Reason = "StorageError"
 	Registry         Reason = "RegistryError"
 	SnapshotConflict Reason = "SnapshotConflict"
+	Cluster          Reason = "APIServerError"
+	HostMemory       Reason = "InsufficientMemory"
+	StateElsewhere   Reason = "StateOutOfReach"
 	VMExited         Reason = "VMExited"
 )
 
@@ -188,7 +197,7 @@ func (r Reason) Permanent() bool {
 // Reasons lists them all.
 func Reasons() (all []string) {
 	for _, r := range []Reason{
-		ImagePull, MissingConfig, Hypervisor, Network, Storage, Registry, SnapshotConflict, VMExited,
+		ImagePull, MissingConfig, Hypervisor, Network, Storage, Registry, SnapshotConflict, Cluster, HostMemory, StateElsewhere, VMExited,
 		InvalidPod, NameInUse, Incompatible, StateLost, AddressDeadline,
 	} {
 		all = append(all, string(r))

@@ -26,7 +26,7 @@ var (
 	})
 	expired  = with(late, func(f *Facts) { f.Expired = true })
 	unpushed = Facts{Stage: Saved, VM: Absent, Owned: true, Used: true, Registry: true, Local: true}
-	asleep   = with(unpushed, func(f *Facts) { f.Pushed = true })
+	asleep   = with(unpushed, func(f *Facts) { f.Pushed, f.Announced = true, true })
 	remote   = with(asleep, func(f *Facts) { f.Local = false })
 	localAll = with(unpushed, func(f *Facts) { f.Registry, f.Sealed = false, true })
 )

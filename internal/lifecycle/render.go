@@ -26,6 +26,9 @@ const (
 // MaxMessage bounds a message, in characters.
 const MaxMessage = 1024
 
+// DiskGone is said of a guest that runs on without one.
+const DiskGone = "the VM's disk has been removed from the node, so its state cannot be saved; copy what is needed from the guest, and replace the pod to start blank"
+
 // Report is what is said of a machine.
 type Report struct {
 	State State
@@ -54,6 +57,12 @@ type Report struct {
 
 // Render derives the report.
 func Render(want Want, f Facts) Report {
+	// Only a pod that is going waits for other nodes to know.
+	if !want.Leaving() {
+		if f.Announced = true; f.Doing == Announce {
+			f.Doing = Idle
+		}
+	}
 	step := Decide(want, f)
 	failing := step != Idle && f.Problem.Step == step
 	r := Report{
@@ -61,13 +70,15 @@ func Render(want Want, f Facts) Report {
 	}
 	// While a pod exists, no successor starts from what the registry holds. So it
 	// stays until that is right, unless no retry can make it so.
-	pointless := failing && (step == Discard || f.Problem.Reason == SnapshotConflict || f.Problem.Reason.Permanent())
+	pointless := failing && (step == Discard && f.Problem.Reason != Cluster || f.Problem.Reason == SnapshotConflict || f.Problem.Reason.Permanent())
 	r.Gone = want.Leaving() && (!f.Owned || f.VM == Absent && (pointless || step == Idle && f.Doing == Idle))
 	switch {
 	case want == Unknown, f.VM == Unseen && !failing:
 		return Report{Withheld: true}
 	case failing && f.Problem.Reason.Permanent():
 		r.State, r.Reason, r.Message = Failed, f.Problem.Reason, f.Problem.Message
+	case f.NoDisk && f.Owned && !want.Leaving():
+		r.State, r.Reason, r.Message = Failed, StateLost, DiskGone
 	case f.Stage == Finished && f.Owned:
 		r.finished(f.ExitCode, f.Cause)
 	case terminating(want, f):

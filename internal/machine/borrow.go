@@ -102,7 +102,7 @@ func (m *Manager) findLoan(b *borrower) (found *loan, parent identity, why strin
 	switch w := m.byName[b.of]; {
 	case w == nil:
 		return nil, parent, fmt.Sprintf("this node has no VM %s in the pod's namespace, and a fork must run on its parent's node", b.of.name)
-	case w.stopLending == nil && !w.lends():
+	case !w.lends() && (w.stopIdling == nil || w.watch == nil):
 		return nil, parent, fmt.Sprintf("the VM %s is neither ready nor hibernated", b.of.name)
 	default:
 		return nil, w.record.Machine, ""

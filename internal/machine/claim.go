@@ -31,21 +31,22 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 			r.Repository = w.qualified()
 		}
 	}
-	// Local state that the registry never got is the newest there is.
-	if w.Remote != nil && (r.Stage == lifecycle.Blank || r.Stage == lifecycle.Saved && w.pushed()) {
-		var err error
-		if r, err = w.consultRegistry(ctx, r, in); err != nil {
-			return err
-		}
+	d, err := w.readDeed(ctx)
+	if err == nil {
+		r, err = w.resolve(ctx, r, in, d)
 	}
-	if r.Stage == lifecycle.Discarded {
-		w.tell(in.Pod, false, "LocalCopyDropped", "the pod starts anew: the VM that the node kept under its name had another owner, and its snapshot has been deleted")
-		return w.store(r)
+	switch {
+	case errors.Is(err, errSuperseded):
+		return w.moveAside()
+	case err != nil:
+		return err
+	case r.Stage == lifecycle.Discarded:
+		return w.become(r, in)
 	}
 	if err := r.Machine.admits(in); err != nil {
 		return because(lifecycle.NameInUse, err)
 	}
-	if r.Stage == lifecycle.Blank && in.Spec.MustRestore {
+	if r.Stage == lifecycle.Blank && in.Spec.MustRestore && in.Spec.Loss != DeclareLost {
 		where := "no registry is set"
 		if w.Remote != nil {
 			where = w.Remote.Reference(r.repository()) + " does not exist"
@@ -54,11 +55,6 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 			"the pod must start from a snapshot, but this node has none and %s; put it back, or remove restore-from-hibernate to start blank", where))
 	}
 
-	if r.Machine.MAC != w.record.Machine.MAC {
-		if err := w.Network.Release(r.ID); err != nil {
-			return because(lifecycle.Network, err)
-		}
-	}
 	if err := os.MkdirAll(filepath.Join(w.Dir, r.ID), 0o700); err != nil {
 		return err
 	}
@@ -68,7 +64,8 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 	}
 	r.Pod, r.PullSecrets, r.Wait, r.Restarts = in.Pod, in.Spec.PullSecrets, lifecycle.Wait{}, 0
 	r.Owner, r.Network = in.Spec.Owner, in.Spec.Network
-	if err := w.store(r); err != nil {
+	r.Machine.Controller, r.Left = in.Spec.Controller, time.Time{}
+	if err := w.become(r, in); err != nil {
 		if w.record.Stage == lifecycle.None {
 			_ = os.RemoveAll(filepath.Join(w.Dir, r.ID)) // The next attempt has another id.
 		}
@@ -85,39 +82,27 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 	return nil
 }
 
-// mayBeGivenUp reports whether a kept VM would be, if the registry no longer had its
-// snapshot. Someone has then deleted both that and the pod's controller.
-func (w *worker) mayBeGivenUp(in Intent) bool {
-	r := w.record
-	return r.Stage == lifecycle.Saved && w.pushed() && !in.Spec.MustRestore && r.Owner != "" && in.Spec.Owner != "" && r.Owner != in.Spec.Owner
+// become stores a record that resolve has returned.
+func (w *worker) become(r record, in Intent) error {
+	was := w.record
+	if r.Machine.MAC != was.Machine.MAC {
+		if err := w.Network.Release(r.ID); err != nil {
+			return because(lifecycle.Network, err)
+		}
+	}
+	if err := w.store(r); err != nil {
+		return err
+	}
+	if r.Stage == lifecycle.Discarded {
+		w.tell(in.Pod, false, "LocalCopyDropped", "the VM that the node kept under the pod's VM name has since been deleted or given up")
+	} else if r.Overruled != was.Overruled && in.Spec.Loss != AwaitState {
+		w.tell(in.Pod, true, "StateGivenUp", "the pod goes on without the newest state of the VM %s, as its annotation asks", w.name)
+	}
+	return nil
 }
 
-func (w *worker) consultRegistry(ctx context.Context, r record, in Intent) (record, error) {
-	stored, err := w.locate(ctx, &r, in)
-	switch {
-	case errors.Is(err, snapshot.ErrAbsent) && w.mayBeGivenUp(in):
-		r.Stage = lifecycle.Discarded
-		return r, nil
-	case errors.Is(err, snapshot.ErrAbsent), errors.Is(err, snapshot.ErrDamaged) && stored.ID != "" && stored.ID == r.Snapshot.ID:
-		r.Snapshot = savedAs{ID: r.Snapshot.ID}
-		return r, nil
-	case errors.Is(err, snapshot.ErrUnreadable):
-		return r, unusable(err)
-	case err != nil:
-		return r, because(lifecycle.Registry, err)
-	case stored.ID == r.Snapshot.ID:
-		return r, nil
-	}
-
-	machine, err := identityOf(stored.Snapshot)
-	if err != nil {
-		return r, unusable(fmt.Errorf("%s: %w", w.Remote.Reference(r.repository()), err))
-	}
-	machine.Template = false
-	r.Stage, r.Machine, r.Parent, r.Snapshot = lifecycle.Saved, machine, stored.ID, w.savedAs(r, stored)
-	r.Launched = time.Time{}
-	return r, nil
-}
+// mayBeOutdated reports whether only a claim can tell if a kept machine is its name's newest.
+func (w *worker) mayBeOutdated() bool { return w.record.Stage == lifecycle.Saved && w.pushed() }
 
 func (w *worker) savedAs(r record, stored snapshot.Stored) savedAs {
 	return savedAs{ID: stored.ID, Reference: w.Remote.Reference(r.repository()), Digest: stored.Digest, Bytes: stored.Bytes}

@@ -54,6 +54,10 @@ func (w *worker) clone(ctx context.Context, in Intent) error {
 		return err
 	}
 
+	if taken, err := w.take(ctx, in); !taken {
+		return err
+	}
+
 	size, how := r.Machine.Size, "Cloned"
 	if in.Spec.From.Parent != "" {
 		how = "Forked"
@@ -109,6 +113,7 @@ func (i identity) copyAs(blank identity) identity {
 	_, _ = rand.Read(id) // Never fails.
 	c := i
 	c.Namespace, c.Image, c.MAC, c.MachineID, c.Address, c.Template = blank.Namespace, blank.Image, blank.MAC, hex.EncodeToString(id), netip.Addr{}, false
+	c.Controller = blank.Controller
 	if c.Memory = (memory{}); i.hasAgent() {
 		c.Memory = memory{Agent: i.Memory.Agent, Started: i.Memory.Started, FirstMAC: cmp.Or(i.Memory.FirstMAC, i.MAC), Unnamed: true, Borrowed: true}
 	}

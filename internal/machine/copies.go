@@ -55,6 +55,8 @@ type Copy struct {
 	// Name is the VM's in the registry.
 	Name string
 	Pod  Pod
+	// Left is when it was first seen without that pod, if it has been.
+	Left time.Time
 	// Saved means that the snapshot with the given ID is the VM's newest state.
 	Saved bool
 	ID    string
@@ -96,7 +98,7 @@ func readCopy(dir string) (Copy, error) {
 	if err != nil {
 		return Copy{}, err
 	}
-	c := Copy{Name: r.repository(), Pod: r.Pod, Saved: r.Stage == lifecycle.Saved, Dir: filepath.Join(dir, dataDir), Absence: snapshot.ErrAbsent, record: r}
+	c := Copy{Name: r.repository(), Pod: r.Pod, Left: r.Left, Saved: r.Stage == lifecycle.Saved, Dir: filepath.Join(dir, dataDir), Absence: snapshot.ErrAbsent, record: r}
 	if !c.Saved {
 		return c, nil
 	}

@@ -56,8 +56,17 @@ func (w *worker) discard(ctx context.Context, in Intent) error {
 			return unused
 		}
 	}
+	// Once a successor has taken the name, the tags are its own.
+	ours, named := r.Stage == lifecycle.Saved && w.pushed(), false
+	if ours {
+		d, err := w.readDeed(ctx)
+		if err != nil {
+			return err
+		}
+		ours, named = !d.others(r) || d.Snapshot == r.Snapshot.ID, d != Deed{} || !w.deeded()
+	}
 	// That it was pushed once does not prove that the local copy is a spare.
-	if r.Stage == lifecycle.Saved && w.pushed() && (w.localErr == nil || unsure(w.localErr)) {
+	if ours && (w.localErr == nil || unsure(w.localErr)) {
 		held, err := w.remote(in, nil).Lookup(ctx, w.record.repository(), "")
 		if err == nil && held.ID == r.Snapshot.ID {
 			err = w.remote(in, nil).Confirm(ctx, w.record.repository(), held)
@@ -73,8 +82,13 @@ func (w *worker) discard(ctx context.Context, in Intent) error {
 		} else if err != nil {
 			return because(lifecycle.Registry, err)
 		}
+	} else if ours && named {
+		// The node may be the last to know of a snapshot whose tag has gone. With no deed, it was deleted elsewhere.
+		if err := w.putTagBack(ctx, in); err != nil && !errors.Is(err, snapshot.ErrAbsent) {
+			return because(lifecycle.Registry, err)
+		}
 	}
-	if r.Stage == lifecycle.Saved && w.pushed() && in.Spec.Archive && in.Want != lifecycle.Keep {
+	if ours && in.Spec.Archive && in.Want != lifecycle.Keep {
 		if err := w.archiveAsleep(ctx, in); err != nil {
 			return err
 		}
@@ -84,7 +98,8 @@ func (w *worker) discard(ctx context.Context, in Intent) error {
 			w.observer.Ended(pod.Pod, w.status(pod))
 		}
 	})
-	r.Stage, r.Retire = lifecycle.Discarded, r.Snapshot.ID != "" && r.Stage != lifecycle.Saved
+	r.Stage, r.Retire = lifecycle.Discarded, (r.Snapshot.ID != "" || r.Parent != "" && r.used()) && r.Stage != lifecycle.Saved
+	_ = os.Remove(w.path(headroomFile)) // That makes room for the record, if it is there.
 	w.note(r)
 	return nil
 }
@@ -103,23 +118,34 @@ func (w *worker) erase(ctx context.Context, in Intent) error {
 			}
 		}
 	}
+	if stored, err := readRecord(w.path()); err == nil && stored.Stage != r.Stage {
+		w.note(r) // There was no room for it before.
+	}
 	if err := errors.Join(w.Network.Unplug(r.ID), w.Network.Release(r.ID)); err != nil {
 		return because(lifecycle.Network, err)
 	}
 	if err := w.Cgroups.Remove(r.ID); err != nil {
 		return because(lifecycle.Hypervisor, err)
 	}
-	if r.Retire && w.Remote != nil {
+	d, err := w.readDeed(ctx)
+	if err != nil {
+		return err
+	}
+	if r.Retire && w.Remote != nil && !r.Aside && !d.others(r) {
 		if err := w.remote(in, nil).Retire(ctx, w.record.repository(), r.lineage()); err != nil {
-			w.note(r) // There is room for it now, if there was none before.
 			return because(lifecycle.Registry, err)
+		}
+	}
+	if d.Machine == r.ID {
+		if err := w.dropDeed(ctx, in, d); err != nil {
+			return err
 		}
 	}
 	if err := os.RemoveAll(w.path()); err != nil {
 		return err
 	}
 	w.Log.Info("removed a VM", "vm", w.name, "id", r.ID)
-	w.locked(func() { w.record, w.settling = record{}, false })
+	w.locked(func() { w.record, w.settling, w.held = record{}, false, Deed{} })
 	w.crashes, w.launch, w.paused = 0, launch{}, time.Time{}
 	return nil
 }

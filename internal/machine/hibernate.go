@@ -35,18 +35,21 @@ func (w *worker) setAside() {
 		held = info.Size()
 	}
 	if _, free, _ := sparse.Space(w.path()); need > held && free > need-held+1<<20 {
-		_ = sparse.Reserve(w.path(headroomFile), need)
+		_ = w.Reserve(w.path(headroomFile), need)
 	}
 }
 
 // save makes the machine's own files a snapshot. If it cannot, the guest runs on.
 func (w *worker) save(ctx context.Context, in Intent) error {
+	if w.noDisk {
+		return because(lifecycle.StateLost, errors.New(lifecycle.DiskGone))
+	}
 	// Without room, the guest is not even paused.
 	need := w.record.Machine.headroom()
 	if m := w.record.Machine; m.Size.HugePages && !m.Memory.Borrowed {
 		need += m.Size.MemoryBytes
 	}
-	if err := errors.Join(sparse.Reserve(w.path(headroomFile), need), os.Remove(w.path(headroomFile))); err != nil {
+	if err := errors.Join(w.Reserve(w.path(headroomFile), need), os.Remove(w.path(headroomFile))); err != nil {
 		return err
 	}
 	w.unwatch()

@@ -51,8 +51,9 @@ type Spec struct {
 	// NoDeadline exempts the pod from the address deadline.
 	NoDeadline bool
 
-	// Owner is the UID of the pod's controller, if it has one.
-	Owner string
+	// Owner is the UID of the pod's controller, if it has one, and Controller its kind and name.
+	Owner, Controller string
+	Loss              Loss
 	// Archive has the VM pushed under the tag latest when its pod is deleted.
 	Archive bool
 	// Network is the default if it is empty.

@@ -80,7 +80,7 @@ func (w *worker) lend(ctx context.Context) time.Duration {
 	var wanted bool
 	w.locked(func() {
 		if wait, wanted = w.dueIn(); wanted && wait <= 0 {
-			w.stopLending = cancel
+			w.stopIdling = cancel
 		}
 	})
 	if !wanted {
@@ -95,7 +95,7 @@ func (w *worker) lend(ctx context.Context) time.Duration {
 		err = errors.Join(err, os.RemoveAll(l.dir))
 	}
 	w.locked(func() {
-		if w.stopLending = nil; err == nil {
+		if w.stopIdling = nil; err == nil {
 			w.loans, w.failedLoans = append(w.loans, l), 0
 		} else if copying.Err() != nil {
 			return // Its pod wants something else first.

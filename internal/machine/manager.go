@@ -13,6 +13,7 @@ import (
 	"net/netip"
 	"os"
 	"reflect"
+	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -45,6 +46,7 @@ type Network interface {
 	Retain(exists func(id string) bool) error
 	Plug(card hostnet.Card, address netip.Addr) (tap string, err error)
 	Unplug(id string) error
+	Check(hostnet.Card) hostnet.Port
 	Traffic(id string) (received, sent uint64, err error)
 	Watch(ctx context.Context, card hostnet.Card, report func(netwatch.Evidence))
 }
@@ -96,6 +98,16 @@ type Config struct {
 	// CloneDirs are those below which pods may name a snapshot.
 	CloneDirs []string
 	Orphans   OrphanPolicy
+	// Node is the name in this node's Deeds. Without those, nodes know of each other only through the registry.
+	Node  string
+	Deeds Deeds
+	// ReviewEvery is how often a machine at rest is checked against those two, unless it is zero.
+	// KeepUnclaimed, unless zero, is how long one stays without a pod.
+	ReviewEvery, KeepUnclaimed time.Duration
+	// FreeMemory, unless nil, returns what the host can give to further guests.
+	FreeMemory func() (int64, error)
+	// Reserve has a file take up space, as sparse.Reserve does.
+	Reserve func(path string, bytes int64) error
 	// Remote is nil when hibernation is local.
 	Remote *snapshot.Remote
 	// Budget is how many bytes saved VMs may take before spare copies are dropped.
@@ -112,8 +124,8 @@ type Config struct {
 // Manager owns a node's machines.
 type Manager struct {
 	Config
-	transfers chan struct{}
-	added     chan struct{}
+	transfers, starts chan struct{}
+	added             chan struct{}
 	// grown and diskFull prompt a look at the budget.
 	grown, diskFull chan struct{}
 	// returned prompts a look at the loans.
@@ -139,7 +151,7 @@ func Open(config Config) (*Manager, error) {
 		return nil, fmt.Errorf("read the VM records: %w", err)
 	}
 	m := &Manager{
-		Config: config, transfers: make(chan struct{}, maxTransfers), added: make(chan struct{}, 1),
+		Config: config, transfers: make(chan struct{}, maxTransfers), starts: make(chan struct{}, 2*runtime.NumCPU()), added: make(chan struct{}, 1),
 		grown: make(chan struct{}, 1), diskFull: make(chan struct{}, 1), returned: make(chan struct{}, 1),
 		byName: map[vmName]*worker{}, byPod: map[string]*worker{},
 	}
@@ -261,8 +273,8 @@ func (w *worker) hear(in Intent) {
 	pod := w.find(in.Pod.UID)
 	if in.Want != pod.Want {
 		pod.since = time.Now()
-		if w.stopLending != nil && in.Pod == w.record.Pod {
-			w.stopLending()
+		if w.stopIdling != nil && (in.Pod == w.record.Pod || w.watch == nil) {
+			w.stopIdling()
 		}
 	}
 	if in.Want != pod.Want || !reflect.DeepEqual(in.Spec, pod.Spec) {

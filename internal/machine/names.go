@@ -35,8 +35,11 @@ func (n vmName) qualified() string {
 	if long := n.name + qualifier + n.namespace; len(long) <= snapshot.MaxName {
 		return long
 	}
-	short := strings.TrimRight(n.name[:min(len(n.name), snapshot.MaxName-34)], "-._")
-	return fmt.Sprintf("%s%s%.16x", short, qualifier, sha256.Sum256([]byte(n.namespace+"/"+n.name)))
+	return fmt.Sprintf("%s%s%.16x", shorten(n.name, snapshot.MaxName-34), qualifier, sha256.Sum256([]byte(n.namespace+"/"+n.name)))
+}
+
+func shorten(name string, most int) string {
+	return strings.TrimRight(name[:min(len(name), most)], "-._")
 }
 
 // entitled reports whether the VM may have the repository of its plain name, as far
@@ -58,11 +61,6 @@ func (w *worker) entitled() bool {
 func (w *worker) isOthers(s snapshot.Snapshot) bool {
 	machine, err := identityOf(s)
 	return err == nil && machine.Namespace != w.namespace
-}
-
-func (w *worker) heldByOthers(ctx context.Context, in Intent) bool {
-	held, err := w.remote(in, nil).Lookup(ctx, w.name, "")
-	return err == nil && w.isOthers(held.Snapshot)
 }
 
 // locate returns the snapshot that the registry has for this namespace under the

@@ -67,6 +67,11 @@ type record struct {
 	Snapshot savedAs `json:"snapshot,omitzero"`
 	// Parent is the ID of the snapshot that the machine was started from.
 	Parent string `json:"parent,omitempty"`
+	// Overruled is the machine whose state a pod has declared lost, and Aside means that this is such a one.
+	Overruled string `json:"overruled,omitempty"`
+	Aside     bool   `json:"aside,omitempty"`
+	// Left is when the machine was first seen without a pod.
+	Left time.Time `json:"left,omitzero"`
 	// Retire means that a discarded machine may have an outdated snapshot in the registry.
 	Retire bool `json:"retire,omitempty"`
 
@@ -104,6 +109,8 @@ type identity struct {
 	Platform  vm.Platform  `json:"platform,omitzero"`
 	Memory    memory       `json:"memory,omitzero"`
 	Windows   bool         `json:"windows,omitempty"`
+	// Controller is the kind and name of its pod's, if that has one.
+	Controller string `json:"controller,omitempty"`
 	// MachineID is set in a copy of another guest.
 	MachineID string `json:"machineId,omitempty"`
 	// Template means that someone has published the snapshot, for any namespace to copy.
@@ -215,6 +222,8 @@ func (i identity) admits(in Intent) error {
 		return fmt.Errorf("the VM name %s has saved state that belongs to another namespace; choose another name", in.Spec.Name)
 	case i.Image != in.Spec.Image:
 		return fmt.Errorf("the VM name %s has saved state made from the image %.256q; use that image to resume it (deleting that pod while it runs then discards it), or choose another name", in.Spec.Name, image.Redact(i.Image))
+	case i.Controller != "" && i.Controller != in.Spec.Controller && !in.Spec.MustRestore:
+		return fmt.Errorf("the VM name %s has saved state that belongs to %.320q; set restore-from-hibernate to take it over, or choose another name", in.Spec.Name, i.Controller)
 	default:
 		return i.runsFor(in.Spec, "the VM "+in.Spec.Name)
 	}

@@ -24,6 +24,7 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/shelf"
+	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/netwatch"
@@ -83,7 +84,7 @@ func newNode(t *testing.T, options ...func(*machine.Config)) *node {
 	testenv.Must(t, os.WriteFile(kernel, []byte("kernel"), 0o600))
 	n.config = machine.Config{
 		Dir: filepath.Join(dir, "vms"), Driver: func(string) vm.Driver { return n.host }, Boot: bootfiles.Files{Kernel: kernel, Initramfs: kernel}, Network: n, Images: n,
-		Log: slog.New(slog.DiscardHandler), AddressWarning: 45 * time.Second, Budget: 1 << 40,
+		Log: slog.New(slog.DiscardHandler), AddressWarning: 45 * time.Second, Budget: 1 << 40, Reserve: sparse.Reserve,
 	}
 	for _, option := range options {
 		option(&n.config)
@@ -165,6 +166,11 @@ func (n *node) Lent(hostnet.Card) bool { return false }
 
 func (n *node) Advise(card hostnet.Card, advice dhcp.Advice) error {
 	return n.Pool.Advise(card.MAC, advice)
+}
+
+func (n *node) Check(card hostnet.Card) (port hostnet.Port) {
+	n.change(func() { port.Missing = !n.taps[card.Owner] })
+	return port
 }
 
 func (n *node) Traffic(string) (received, sent uint64, err error) { return 0, 0, nil }

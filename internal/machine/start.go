@@ -97,9 +97,12 @@ func (w *worker) boot(ctx context.Context, in Intent) error {
 	if err := errors.Join(w.placeBootFiles(ctx, r.Machine), w.prepare(ctx, in)); err != nil {
 		return err
 	}
+	if taken, err := w.take(ctx, in); !taken {
+		return err
+	}
 	w.launch = launch{began: time.Now(), cloned: !r.used() && r.Machine.MachineID != ""}
 	expected, got := cmp.Or(in.Spec.AskedBackend, w.record.Machine.Platform.Hypervisor), r.Machine.Platform.Hypervisor
-	err := w.start(r, in.Spec, func(spec vm.Spec) (vm.Instance, error) { return driver.Boot(ctx, spec) })
+	err := w.start(ctx, r, in.Spec, func(spec vm.Spec) (vm.Instance, error) { return driver.Boot(ctx, spec) })
 	if err == nil && expected != "" && expected != got {
 		w.tell(in.Pod, false, "StandIn", "the VM boots under %s in place of %s, as the node's settings have it", got, expected)
 	}
@@ -130,6 +133,9 @@ func (w *worker) restore(ctx context.Context, in Intent) error {
 	if !w.launch.pulled {
 		w.launch = launch{began: time.Now(), restored: true}
 	}
+	if taken, err := w.take(ctx, in); !taken {
+		return err
+	}
 	if err := snapshot.Unseal(w.path(dataDir)); err != nil {
 		return err
 	}
@@ -149,7 +155,7 @@ func (w *worker) startSaved(ctx context.Context, r record, wanted Spec) error {
 	// From here on the guest may come to rely on this host's processor.
 	r.Machine.Platform = driver.Platform()
 	r.Machine.Platform.Machine, r.Machine.Memory.Slept = saved.Platform.Machine, true
-	return w.start(r, wanted, func(spec vm.Spec) (vm.Instance, error) { return driver.Restore(ctx, spec, saved) })
+	return w.start(ctx, r, wanted, func(spec vm.Spec) (vm.Instance, error) { return driver.Restore(ctx, spec, saved) })
 }
 
 // connect gives the machine its card and its address, or finds them in place.
@@ -184,7 +190,16 @@ func (w *worker) describe(machine identity, wanted Spec) vm.Spec {
 }
 
 // start creates a paused VM, and then stores the stage that lets it run.
-func (w *worker) start(r record, wanted Spec, create func(vm.Spec) (vm.Instance, error)) error {
+func (w *worker) start(ctx context.Context, r record, wanted Spec, create func(vm.Spec) (vm.Instance, error)) (err error) {
+	done, err := w.admit(ctx, r.Machine)
+	if err != nil {
+		return err
+	}
+	defer func() {
+		if done(); err != nil {
+			w.locked(func() { w.arrival = arrival{} })
+		}
+	}()
 	nic, address, err := w.connect(r, wanted)
 	if err != nil {
 		return err

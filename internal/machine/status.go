@@ -68,7 +68,8 @@ func (w *worker) facts(pod *claimant) lifecycle.Facts {
 	f := lifecycle.Facts{
 		Stage: r.Stage, VM: w.presence, Owned: r.Pod.UID == pod.Pod.UID, Used: r.used(),
 		Copy: pod.Spec.From.name() != "", Archive: w.archives(pod.Spec),
-		Registry: w.Remote != nil, Local: w.localErr == nil, Pushed: w.pushed(),
+		Aside: r.Aside, Announced: w.announced(), NoDisk: w.noDisk, NoPort: w.noPort,
+		Registry: w.Remote != nil && !r.Aside, Local: w.localErr == nil, Pushed: w.pushed(),
 		Unsure: unsure(w.localErr), Damaged: errors.Is(w.localErr, snapshot.ErrUnreadable),
 		Sealed: w.seal == snapshot.Sealed, Touched: w.seal == snapshot.Touched, Disowned: w.disowned,
 		Settling: w.settling, Wait: r.Wait, ExitCode: r.ExitCode, Cause: r.Cause,

@@ -98,6 +98,19 @@ func (w *worker) archiveAsleep(ctx context.Context, in Intent) error {
 	return err
 }
 
+// putTagBack gives the pushed snapshot its tag, if that names nothing.
+func (w *worker) putTagBack(ctx context.Context, in Intent) error {
+	r, remote := w.record, w.remote(in, nil)
+	switch _, err := remote.Lookup(ctx, r.repository(), ""); {
+	case errors.Is(err, snapshot.ErrAbsent):
+		return remote.Retag(ctx, r.repository(), r.Snapshot.Digest, r.lineage())
+	case errors.Is(err, snapshot.ErrUnreadable), errors.Is(err, snapshot.ErrDamaged):
+		return nil
+	default:
+		return err
+	}
+}
+
 // helpUntag is for a guest that has resumed for cocoon-operator, which then deletes
 // the tag and waits until that has worked.
 func (w *worker) helpUntag(ctx context.Context, in Intent, r record) {

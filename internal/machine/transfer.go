@@ -105,6 +105,12 @@ func (w *worker) index(ctx context.Context, _ Intent) error {
 
 func (w *worker) push(ctx context.Context, in Intent) error {
 	began, r := time.Now(), w.record
+	d, err := w.readDeed(ctx)
+	if err != nil {
+		return err
+	} else if d.others(r) && d.Snapshot != r.Snapshot.ID {
+		return w.moveAside()
+	}
 	var stored snapshot.Stored
 	done, err := w.showing(func(progress func(snapshot.Progress)) (err error) {
 		stored, err = w.remote(in, progress).Push(ctx, w.record.repository(), w.path(dataDir), r.lineage())
@@ -115,16 +121,8 @@ func (w *worker) push(ctx context.Context, in Intent) error {
 	if err != nil {
 		w.Metrics.Interrupted("push", done.Moved)
 	}
-	if errors.Is(err, snapshot.ErrConflict) && r.Repository == "" && w.heldByOthers(ctx, in) {
-		r.Repository = w.qualified()
-		if err := w.store(r); err != nil {
-			return err
-		}
-		w.tellOfRepository(in.Pod)
-		return w.push(ctx, in)
-	}
 	if errors.Is(err, snapshot.ErrConflict) {
-		return because(lifecycle.SnapshotConflict, fmt.Errorf("%w; two VMs have this name, and deleting the tag gives up the other", err))
+		return w.settleConflict(ctx, in, d, err)
 	} else if err != nil {
 		return transferFailed(err)
 	}
@@ -141,6 +139,24 @@ func (w *worker) push(ctx context.Context, in Intent) error {
 	w.tell(in.Pod, false, "Pushed", "%s holds the snapshot after %s: of %s, %s had changed, and %s was sent",
 		r.Snapshot.Reference, took.Round(time.Millisecond), Bytes(stored.DataBytes), Bytes(done.Changed), Bytes(done.Moved))
 	return nil
+}
+
+// settleConflict finds another way for a snapshot whose tag holds another VM's, if there is one.
+func (w *worker) settleConflict(ctx context.Context, in Intent, d Deed, conflict error) error {
+	r := w.record
+	switch held, err := w.remote(in, nil).Lookup(ctx, r.repository(), ""); {
+	case err != nil:
+	case w.isOthers(held.Snapshot) && r.Repository == "":
+		r.Repository = w.qualified()
+		w.tellOfRepository(in.Pod)
+		return w.store(r)
+	case held.Writer == r.Overruled && d.Machine == r.ID && held.ID != r.Parent:
+		r.Parent = held.ID // It was pushed just as it was declared lost.
+		return w.store(r)
+	case w.deeded() && d.Machine != r.ID:
+		return w.moveAside()
+	}
+	return because(lifecycle.SnapshotConflict, fmt.Errorf("%w; two VMs have this name, and deleting the tag gives up the other", conflict))
 }
 
 // pull fetches exactly the snapshot that the record names, and never an older one.
@@ -167,6 +183,9 @@ func (w *worker) pull(ctx context.Context, in Intent) error {
 		stored, err = w.remote(in, nil).Lookup(ctx, w.record.repository(), "") // It may have been pushed again.
 	}
 	if errors.Is(err, snapshot.ErrAbsent) || err == nil && stored.ID != r.Snapshot.ID {
+		if d, err := w.readDeed(ctx); err == nil && d.others(r) && d.Snapshot == r.Snapshot.ID {
+			_ = w.missTag(ctx, d) // The next attempt does so again.
+		}
 		return lost("not in " + w.Remote.Reference(w.record.repository()))
 	}
 	var done snapshot.Progress

@@ -40,7 +40,9 @@ type watch struct {
 	chores  map[string]chore
 	workers sync.WaitGroup
 	// backedOff keeps a guest from raising events at will.
-	backedOff  bool
+	backedOff bool
+	// checked is when the tap last was.
+	checked    time.Time
 	complained sync.Once
 }
 
@@ -84,12 +86,12 @@ type launch struct {
 
 // follow attends to a guest that is left to run. It returns how soon it has more to do.
 func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
-	if in.Want == lifecycle.Keep && w.record.Stage == lifecycle.Saved {
+	if (in.Want == lifecycle.Keep || in.Want == lifecycle.Release && w.record.Aside) && w.record.Stage == lifecycle.Saved {
 		// Its pod may never have a successor. One that comes gets the same address if that is free.
 		_ = w.Network.Release(w.record.ID) // The next pass tries again.
 	}
 	if r := w.record; r.Pod == in.Pod && in.Spec.Owner != "" && in.Spec.Owner != r.Owner {
-		r.Owner = in.Spec.Owner // Another controller has adopted the pod.
+		r.Owner, r.Machine.Controller = in.Spec.Owner, in.Spec.Controller // Another controller has adopted the pod.
 		w.note(r)
 	}
 	if w.instance == nil {
@@ -100,7 +102,10 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 		return lookAgain
 	}
 	defer w.locked(w.announce)
-	w.setAside()
+	if w.setAside(); in.Want == lifecycle.Run && !w.noPort && !w.noDisk && w.mendPort(in) {
+		w.locked(func() { w.noPort, w.find(in.Pod.UID).since = true, time.Now() })
+		return 0
+	}
 	if err := w.ensureWatch(ctx, in); err != nil {
 		w.locked(func() { w.heard.address, w.settling = netwatch.Evidence{Problem: err.Error()}, false })
 		return min(w.await(in), retryDelay.Max/4)
@@ -148,6 +153,9 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 		} else {
 			w.Metrics.Booted(in.Pod.Namespace, w.record.Machine.Platform.Hypervisor, took)
 		}
+		if !w.launch.restored { // A woken guest maps its memory only as it uses it.
+			w.locked(func() { w.arrival = arrival{} })
+		}
 		w.launch = launch{}
 	}
 	return rest
@@ -185,7 +193,7 @@ func (w *worker) ensureWatch(ctx context.Context, in Intent) error {
 	}
 
 	t := &watch{
-		began: time.Now(), instance: w.instance, nic: nic, address: address, system: r.Machine.Config.System(),
+		began: time.Now(), checked: time.Now(), instance: w.instance, nic: nic, address: address, system: r.Machine.Config.System(),
 		doubtful: lent && (w.settling || r.Machine.Memory.Slept),
 		console:  w.path(runDir, consoleFile), chores: map[string]chore{},
 	}

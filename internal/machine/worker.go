@@ -75,8 +75,13 @@ type worker struct {
 	doing     task
 	interrupt context.CancelFunc
 	problem   lifecycle.Problem
-	// stopLending is set while the machine is being copied.
-	stopLending context.CancelFunc
+	// held is the deed as this daemon has last written it, and zero if that is not known.
+	held    Deed
+	arrival arrival
+	// noDisk and noPort say what a running guest has lost.
+	noDisk, noPort bool
+	// stopIdling is set while the machine is being copied or reviewed.
+	stopIdling context.CancelFunc
 
 	// The worker's alone.
 	instance vm.Instance
@@ -84,6 +89,9 @@ type worker struct {
 	resumed           bool
 	attempts, crashes int
 	launch            launch
+	// reviewAt is when the next is due, and untagged means that the last found no tag.
+	reviewAt time.Time
+	untagged bool
 	// failedLoans counts those in a row, and lendAgain is when the next may be tried.
 	failedLoans int
 	lendAgain   time.Time
@@ -108,9 +116,11 @@ func (w *worker) locked(do func()) {
 // store makes r the record, on disk first.
 func (w *worker) store(r record) error {
 	r.Version = recordVersion
+	w.Log.Debug("storing a record", "vm", w.name, "stage", r.Stage)
 	if err := durable.Write(filepath.Join(w.Dir, r.ID, recordFile), r); err != nil {
 		return because(lifecycle.Storage, err)
 	}
+	w.Log.Debug("stored a record", "vm", w.name)
 	w.locked(func() { w.record = r })
 	return nil
 }
@@ -143,7 +153,7 @@ func (w *worker) serving() *claimant {
 		return owner
 	}
 	for _, pod := range w.pods {
-		if !pod.Want.Leaving() && (owner == nil || pod.Spec.Refusal == "" && (w.record.Machine.admits(pod.Intent) == nil || w.mayBeGivenUp(pod.Intent))) {
+		if !pod.Want.Leaving() && (owner == nil || pod.Spec.Refusal == "" && (w.record.Machine.admits(pod.Intent) == nil || w.mayBeOutdated())) {
 			return pod
 		}
 	}
@@ -168,7 +178,7 @@ func (w *worker) outdated(pod *claimant) bool {
 	if r.Pod.UID != pod.Pod.UID || r.used() || pod.Want == lifecycle.Unknown {
 		return false
 	}
-	return spec.Name != w.name || spec.MustRestore || spec.Refusal != "" || spec.Image != r.Machine.Image ||
+	return spec.Name != w.name || spec.MustRestore && spec.Loss != DeclareLost || spec.Refusal != "" || spec.Image != r.Machine.Image ||
 		spec.Network != r.Network || spec.Size != r.Machine.Size && r.Machine.MachineID == ""
 }
 
@@ -179,7 +189,7 @@ func (w *worker) run(ctx context.Context) {
 		if !needed {
 			return
 		} else if next.step == lifecycle.Idle {
-			w.sleep(ctx, min(rest, w.follow(ctx, next.Intent), w.lend(ctx)))
+			w.sleep(ctx, min(rest, w.follow(ctx, next.Intent), w.lend(ctx), w.review(ctx, next.Intent)))
 		}
 	}
 }
@@ -222,7 +232,11 @@ func (w *worker) observe(ctx context.Context) {
 		_, seal, localErr = w.record.openSnapshot(w.path(dataDir))
 		notPushed = disowned(w.path(dataDir))
 	}
-	w.locked(func() { w.presence, w.localErr, w.seal, w.disowned = presence, localErr, seal, notPushed })
+	noDisk := w.diskGone()
+	w.locked(func() {
+		w.presence, w.localErr, w.seal, w.disowned = presence, localErr, seal, notPushed
+		w.noDisk, w.noPort = noDisk, w.noPort && w.instance != nil
+	})
 }
 
 // checkLocal says why the machine's files are not the snapshot that its record names.
@@ -347,31 +361,32 @@ func (w *worker) perform(ctx context.Context, t task) error {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, stepTimeout)
 		defer cancel()
-	} else if t.step != lifecycle.Claim && t.step != lifecycle.Clone {
+	} else if t.step != lifecycle.Claim && t.step != lifecycle.Clone && t.step != lifecycle.Announce {
 		return w.transferring(ctx, func() error { return steps[t.step](w, ctx, t.Intent) })
 	}
 	return steps[t.step](w, ctx, t.Intent)
 }
 
 var steps = map[lifecycle.Step]func(*worker, context.Context, Intent) error{
-	lifecycle.Adopt:   (*worker).adopt,
-	lifecycle.Claim:   (*worker).claim,
-	lifecycle.Build:   (*worker).build,
-	lifecycle.Clone:   (*worker).clone,
-	lifecycle.Archive: (*worker).archive,
-	lifecycle.Boot:    (*worker).boot,
-	lifecycle.Resume:  (*worker).resume,
-	lifecycle.Recover: (*worker).recover,
-	lifecycle.Finish:  (*worker).finish,
-	lifecycle.Save:    (*worker).saveOrGiveUp,
-	lifecycle.Stop:    (*worker).stop,
-	lifecycle.Inspect: (*worker).inspect,
-	lifecycle.Index:   (*worker).index,
-	lifecycle.Push:    (*worker).push,
-	lifecycle.Pull:    (*worker).pull,
-	lifecycle.Restore: (*worker).restore,
-	lifecycle.Discard: (*worker).discard,
-	lifecycle.Erase:   (*worker).erase,
+	lifecycle.Adopt:    (*worker).adopt,
+	lifecycle.Claim:    (*worker).claim,
+	lifecycle.Build:    (*worker).build,
+	lifecycle.Clone:    (*worker).clone,
+	lifecycle.Archive:  (*worker).archive,
+	lifecycle.Boot:     (*worker).boot,
+	lifecycle.Resume:   (*worker).resume,
+	lifecycle.Recover:  (*worker).recover,
+	lifecycle.Finish:   (*worker).finish,
+	lifecycle.Save:     (*worker).saveOrGiveUp,
+	lifecycle.Stop:     (*worker).stop,
+	lifecycle.Inspect:  (*worker).inspect,
+	lifecycle.Index:    (*worker).index,
+	lifecycle.Push:     (*worker).push,
+	lifecycle.Announce: (*worker).publishDeed,
+	lifecycle.Pull:     (*worker).pull,
+	lifecycle.Restore:  (*worker).restore,
+	lifecycle.Discard:  (*worker).discard,
+	lifecycle.Erase:    (*worker).erase,
 }
 
 // conclude records how a task ended. Nothing is ever given up: a permanent

@@ -32,6 +32,8 @@ type Options struct {
 	// Stall is how long nothing may move. The default leaves a registry time to
 	// store a large blob before it answers.
 	Stall time.Duration
+	// Transport, unless nil, takes the place of the network.
+	Transport http.RoundTripper
 }
 
 // Client reaches registries.
@@ -43,7 +45,10 @@ type Client struct {
 
 // New makes no call.
 func New(o Options) *Client {
-	return &Client{insecure: o.Insecure, transport: transport.NewUserAgent(newTransport(o.RootCAs, cmp.Or(o.Stall, 5*time.Minute)), "torpor")}
+	if o.Transport == nil {
+		o.Transport = newTransport(o.RootCAs, cmp.Or(o.Stall, 5*time.Minute))
+	}
+	return &Client{insecure: o.Insecure, transport: transport.NewUserAgent(patient{o.Transport}, "torpor")}
 }
 
 // Transport is for other downloads, which then have the same authorities and limits.

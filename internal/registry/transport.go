@@ -34,7 +34,7 @@ var ErrHugeManifest = fmt.Errorf("the manifest is larger than %d MiB", maxManife
 
 func newTransport(roots *x509.CertPool, stall time.Duration) http.RoundTripper {
 	dialer := &net.Dialer{Timeout: dialTimeout, Control: notLinkLocal}
-	return patient{&http.Transport{
+	return &http.Transport{
 		Proxy: http.ProxyFromEnvironment,
 		DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
 			conn, err := dialer.DialContext(ctx, network, address)
@@ -47,7 +47,7 @@ func newTransport(roots *x509.CertPool, stall time.Duration) http.RoundTripper {
 		TLSHandshakeTimeout: dialTimeout,
 		IdleConnTimeout:     time.Minute,
 		MaxIdleConnsPerHost: 16,
-	}}
+	}
 }
 
 // notLinkLocal keeps a name in a pod from leading the node to a cloud's metadata service.

@@ -12,13 +12,16 @@ import (
 // Where an IPv4 header has its addresses.
 const sourceAt, destinationAt = 12, 16
 
+// The chain has so many rules beside its exceptions.
+const natChain, ownRules = "leaving", 3
+
 // Masquerade lets guests reach other networks under the host's address. The
 // given networks see a guest's own.
 func (b *Bridge) Masquerade(except []netip.Prefix) error {
 	err := b.replaceTable(func(conn *nftables.Conn, table *nftables.Table) {
 		conn.AddTable(table)
 		chain := conn.AddChain(&nftables.Chain{
-			Table: table, Name: "leaving", Type: nftables.ChainTypeNAT, Hooknum: nftables.ChainHookPostrouting, Priority: nftables.ChainPriorityNATSource,
+			Table: table, Name: natChain, Type: nftables.ChainTypeNAT, Hooknum: nftables.ChainHookPostrouting, Priority: nftables.ChainPriorityNATSource,
 		})
 		// Broadcasts and multicasts between guests pass here too, where bridged traffic is filtered.
 		for _, network := range append([]netip.Prefix{b.subnet, netip.MustParsePrefix("224.0.0.0/3")}, except...) {
@@ -37,13 +40,17 @@ func (b *Bridge) Unmasquerade() error {
 	return b.replaceTable(func(*nftables.Conn, *nftables.Table) {})
 }
 
+func (b *Bridge) table() *nftables.Table {
+	return &nftables.Table{Family: nftables.TableFamilyIPv4, Name: "torpor-" + b.link.Attrs().Name}
+}
+
 // replaceTable does so in one transaction.
 func (b *Bridge) replaceTable(fill func(*nftables.Conn, *nftables.Table)) error {
 	conn, err := nftables.New()
 	if err != nil {
 		return err
 	}
-	table := &nftables.Table{Family: nftables.TableFamilyIPv4, Name: "torpor-" + b.link.Attrs().Name}
+	table := b.table()
 	conn.DelTable(conn.AddTable(table))
 	fill(conn, table)
 	return conn.Flush()

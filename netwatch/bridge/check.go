@@ -1,0 +1,58 @@
+package bridge
+
+import (
+	"errors"
+	"net"
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// Condition is what is known to be wrong with a tap.
+type Condition struct {
+	Missing bool
+	// Idle means that no process has it open.
+	Idle bool
+	// Altered means that it is down, on no or another bridge, or without a filter.
+	Altered bool
+}
+
+// Check looks at a tap that was plugged in and confined.
+func (b *Bridge) Check(tap string) (c Condition) {
+	link, err := netlink.LinkByName(tap)
+	if err != nil {
+		return Condition{Missing: isAbsent(err)}
+	}
+	has := link.Attrs()
+	up := has.Flags&net.FlagUp != 0
+	c.Idle, c.Altered = up && has.RawFlags&unix.IFF_LOWER_UP == 0, !up || has.MasterIndex != b.link.Attrs().Index
+	for _, direction := range []uint32{netlink.HANDLE_MIN_INGRESS, netlink.HANDLE_MIN_EGRESS} {
+		filters, err := netlink.FilterList(link, direction)
+		c.Altered = c.Altered || err == nil && len(filters) == 0
+	}
+	return c
+}
+
+// Intact is false only if the bridge is known to be no longer as Open left it.
+func (b *Bridge) Intact() bool {
+	link, err := netlink.LinkByName(b.link.Attrs().Name)
+	if err != nil {
+		return !isAbsent(err)
+	}
+	held, err := netlink.AddrList(link, netlink.FAMILY_V4)
+	return link.Attrs().Index == b.link.Attrs().Index && link.Attrs().Flags&net.FlagUp != 0 && setting("ip_forward") != "0" &&
+		(err != nil || slices.ContainsFunc(held, func(a netlink.Addr) bool { return a.IP.Equal(b.gateway.AsSlice()) }))
+}
+
+// Masquerades is false only if the rules of Masquerade, with so many exceptions, are known to be incomplete.
+func (b *Bridge) Masquerades(exceptions int) bool {
+	conn, err := nftables.New()
+	if err != nil {
+		return true
+	}
+	table := b.table()
+	rules, err := conn.GetRules(table, &nftables.Chain{Table: table, Name: natChain})
+	return err != nil && !errors.Is(err, unix.ENOENT) || len(rules) == exceptions+ownRules
+}
