@@ -1,0 +1,161 @@
+package simulation_test
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/testenv"
+)
+
+// act has one thing happen, from among those that can.
+func (h *history) act() {
+	type action struct {
+		weight int
+		do     func()
+	}
+	var actions []action
+	offer := func(weight int, can bool, do func()) {
+		if can {
+			actions = append(actions, action{weight, do})
+		}
+	}
+	offer(40, h.named(podName) == nil, func() { h.create(podName) })
+	offer(1, h.named(rivalName) == nil, func() { h.create(rivalName) })
+	offer(3, true, func() { h.wait(time.Duration(h.IntN(40)) * time.Second) })
+	offer(1, len(h.waiting) > 0, func() { h.note("every call hangs for a while"); time.Sleep(20 * time.Second) })
+	for _, p := range h.cluster.pods {
+		status, _ := p.node.status(p.uid)
+		offer(10, !p.deleted, func() { h.edit(p, "is asked to sleep or wake", func() { p.asleep = !p.asleep }) })
+		offer(2, !p.deleted, func() { h.edit(p, "is deleted", func() { p.deleted = true }) })
+		offer(4, !p.deleted, func() { h.evict(p) })
+		offer(1, !p.deleted, func() { h.edit(p, "is released", func() { p.deleted, p.asleep = true, true }) })
+		// That is what people do about a node that does not answer.
+		offer(map[bool]int{true: 1, false: 15}[p.node.inTouch()], true, func() { h.remove(p, "by force") })
+		offer(30, status.Reason == lifecycle.StateElsewhere && p.loss == machine.AwaitState, func() {
+			h.edit(p, "gives up the newest state", func() { p.loss = pick(h, []machine.Loss{machine.RestoreOlder, machine.DeclareLost}) })
+		})
+		// The tag of a VM that has no pod is that VM, and whoever deletes it deletes that.
+		offer(6, status.State == lifecycle.Hibernated && p.asleep && !p.deleted && h.cluster.deed.Machine == status.ID, func() {
+			h.note("someone deletes the tag")
+			if h.store.untag(); h.chance(2) {
+				h.wait(3 * reviewEvery)
+			}
+		})
+	}
+	for _, n := range h.nodes {
+		busy := slices.ContainsFunc(h.waiting, func(c *call) bool { return c.node == n })
+		offer(map[bool]int{true: 10, false: 1}[busy], n.daemon != nil, func() {
+			if n.crash(); !h.chance(4) {
+				n.start()
+			}
+		})
+		offer(3, n.daemon == nil, n.start)
+		offer(2, true, func() { n.toggle(&n.apiCut, "cut from the API server") })
+		offer(1, true, func() { n.toggle(&n.registryCut, "cut from the registry") })
+		offer(1, true, func() { n.setFull(!n.full) })
+		for _, g := range n.guests() {
+			offer(4, g.running, func() { h.truth.work(h, g) })
+			offer(1, true, func() { g.kill() })
+			offer(1, g.running, func() { n.loseTap(g.machine); h.wait(20 * time.Second) })
+		}
+	}
+	total := 0
+	for _, a := range actions {
+		total += a.weight
+	}
+	choice := h.IntN(total)
+	for _, a := range actions {
+		if choice -= a.weight; choice < 0 {
+			a.do()
+			return
+		}
+	}
+}
+
+// wait lets the daemons work for so long.
+func (h *history) wait(d time.Duration) {
+	h.note("waiting for", d.String())
+	for until := time.Now().Add(d); time.Now().Before(until); {
+		if !h.step() {
+			h.pass(time.Until(until))
+		}
+	}
+}
+
+// heal ends every fault, and has each pod that is going go.
+func (h *history) heal() {
+	h.note("the faults end")
+	h.calm = true
+	for _, n := range h.nodes {
+		n.apiCut.Store(false)
+		n.registryCut.Store(false)
+		if n.setFull(false); n.daemon == nil {
+			n.start()
+		}
+	}
+	if rival := h.named(rivalName); rival != nil && !rival.deleted {
+		h.evict(rival)
+	}
+	h.settle("every deleted pod is gone", settleWithin, func() bool {
+		return !slices.ContainsFunc(h.cluster.pods, func(p *pod) bool { return p.deleted })
+	})
+}
+
+// finish sees the guest's state once more, deletes it, and looks for what is left.
+func (h *history) finish() {
+	p := h.named(podName)
+	if p == nil {
+		p = h.create(podName)
+	}
+	reach := func(state lifecycle.State) {
+		h.settle("the pod is "+string(state), settleWithin, func() bool {
+			if p.mustRestore && h.truth.mayBeBlank() {
+				h.edit(p, "may start blank", func() { p.mustRestore = false })
+			}
+			status, _ := p.node.status(p.uid)
+			return status.State == state && status.Generation == fmt.Sprint(p.generation)
+		})
+	}
+	if p.asleep {
+		reach(lifecycle.Hibernated)
+		h.edit(p, "is asked to wake", func() { p.asleep = false })
+	}
+	reach(lifecycle.Ready)
+	h.edit(p, "is deleted", func() { p.deleted = true })
+	h.settle("nothing is left", keepUnclaimed+settleWithin, func() bool { return h.describe() == "" })
+}
+
+// describe lists all that exists, apart from blobs and tags.
+func (h *history) describe() string {
+	var all []string
+	for _, p := range h.cluster.pods {
+		status, _ := p.node.status(p.uid)
+		all = append(all, fmt.Sprintf("pod %s on %s: %s %s %s", p.uid, p.node.name, status.State, status.Reason, status.Message))
+	}
+	if deed := h.cluster.deed; deed != (machine.Deed{}) {
+		all = append(all, fmt.Sprintf("deed %+v", deed))
+	}
+	for _, n := range h.nodes {
+		for _, entry := range testenv.Value(os.ReadDir(n.machines()))(h) {
+			all = append(all, n.name+" has the directory "+entry.Name())
+		}
+		if len(n.host.Dirs())+len(n.taps)+len(n.leases) > 0 {
+			all = append(all, fmt.Sprintf("%s has the VMs %v, the taps %v and the leases %v", n.name, n.host.Dirs(), n.taps, n.leases))
+		}
+	}
+	return strings.Join(all, "\n")
+}
+
+func (g *guest) kill() {
+	g.node.note(g.node.name, "loses the hypervisor of", short(g.machine))
+	g.node.truth.killed(g)
+	testenv.Must(g.node, g.Stop(context.Background()))
+}
+
+func short(id string) string { return id[:min(len(id), 4)] }

@@ -1,0 +1,16 @@
+// Package simulation holds no code but a test, which puts the real machine manager,
+// lifecycle and snapshot code through random histories on a fake clock.
+//
+// Two nodes share one VM name, a cluster and a registry. A node's daemon stops
+// before and after each call that leaves a trace, and a seeded scheduler lets one
+// such call go at a time. Between any two, pods come and go, parts fail, and daemons
+// die. An observer that knows the guest's newest state checks the promises after
+// each step. Then the faults end, and the history must converge and leave nothing.
+//
+// A failure prints its seed and its steps. To see one history again:
+//
+//	go test ./internal/simulation -seed=1234 -v
+//
+// The seed fixes every choice of the scheduler's. The jitter of the daemon's own
+// retries is not seeded, so -seed runs the history a number of times.
+package simulation
