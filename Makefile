@@ -1,7 +1,7 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build demo test test-operator bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
+.PHONY: build demo test chaos test-operator bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -13,6 +13,12 @@ demo: build
 test: build
 	bin/torpor-lab install
 	TORPOR_TEST_NO_SKIP=1 go test -count=1 -timeout=45m $(TESTFLAGS) ./...
+
+# Cycles real guests while daemons are killed, the network is cut and disks fill. SEED picks another run.
+SEED = 1
+chaos: build
+	bin/torpor-lab install
+	TORPOR_TEST_NO_SKIP=1 go test -count=1 -timeout=60m -v -run=TestChaos ./test -cycles=500 -kills=100 -guests=4 -seed=$(SEED)
 
 # The operator's flows, which `make test` only plays, against the real cocoon-operator.
 test-operator: build

@@ -119,7 +119,7 @@ func TestAGuestKeepsItsMemoryAndAddress(t *testing.T) {
 
 	g.remove()
 	leases := testenv.Value(os.ReadFile(filepath.Join(top.dir.StateDir("node-1"), "leases.json")))(t)
-	links := top.run("nsenter", "--net="+filepath.Join(string(top.dir), "node-1", "net"), "cat", "/proc/self/net/dev")
+	links := top.run("nsenter", "--net="+top.space("node-1"), "cat", "/proc/self/net/dev")
 	if _, err := os.Stat(files); err == nil || g.tagged() || top.hypervisors() != 0 || strings.Contains(string(leases), address) || strings.Contains(links, "tp") {
 		t.Errorf("deleting the pod left its files, tag, hypervisor, lease or tap:\n%s\n%s", leases, links)
 	}

@@ -15,7 +15,6 @@ import (
 	"time"
 
 	"github.com/vishvananda/netlink"
-	"github.com/vishvananda/netns"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/torpor/torpor/internal/testenv"
@@ -30,12 +29,7 @@ type lan struct {
 }
 
 func (r *rig) newLAN() *lan {
-	l := &lan{rig: r, space: filepath.Join(string(r.dir), "node-2", "net"), files: r.scratch()}
-	space := testenv.Value(netns.GetFromPath(l.space))(r)
-	defer space.Close()
-	l.links = testenv.Value(netlink.NewHandleAt(space, 0))(r)
-	r.Cleanup(l.links.Close)
-	return l
+	return &lan{rig: r, space: r.space("node-2"), files: r.scratch(), links: r.links("node-2")}
 }
 
 // build gives the bridge a port of its own, whose MAC it borrows.

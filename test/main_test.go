@@ -1,16 +1,22 @@
 // Package test drives a lab of two nodes through the commands that its users have.
 //
-// Faults hit the whole lab, so the tests run one after another.
+// Faults hit the whole lab, so the tests of a lab run one after another.
 package test
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
+	"flag"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/torpor/torpor/internal/lab"
@@ -20,6 +26,9 @@ import (
 
 const inLabVariable = "TORPOR_TEST_LAB"
 
+// apart matches the tests that have a lab of their own, since they mostly wait.
+var apart = regexp.MustCompile(`^Test(Incident|Chaos)`)
+
 // onCloudHypervisor says which of the two hypervisors the nodes have.
 func onCloudHypervisor() bool { return os.Getenv(testenv.KVMVariable) != "" }
 
@@ -28,17 +37,57 @@ func TestMain(m *testing.M) {
 		if os.Getenv(inLabVariable) != "" || testenv.Missing() != nil {
 			return m.Run()
 		}
-		return sandbox.ExitCode(runInLab(context.Background()))
+		return sandbox.ExitCode(runInLabs(context.Background()))
 	}, "torpor", "torpor-guest", "torpor-lab"))
 }
 
-func runInLab(ctx context.Context) error {
-	self, selfErr := os.Executable()
-	parent, parentErr := os.MkdirTemp(cmp.Or(os.Getenv("TMPDIR"), "/var/tmp"), "torpor-test-")
-	defer os.RemoveAll(parent)
-	if err := errors.Join(selfErr, parentErr); err != nil {
+// runInLabs shares out the tests that are asked for, and runs the shares side by side.
+func runInLabs(ctx context.Context) error {
+	flag.Parse()
+	value := func(name string) string { return flag.Lookup(name).Value.String() }
+	tops := regexp.MustCompile(`/[^|]*`).ReplaceAllString(value("test.run"), "")
+	self, err := os.Executable()
+	if err != nil {
 		return err
 	}
+	list := exec.CommandContext(ctx, self, "-test.list="+cmp.Or(tops, "."))
+	list.Env = append(os.Environ(), inLabVariable+"=1")
+	names, err := list.Output()
+	if err != nil {
+		return err
+	}
+	shares := map[bool][]string{}
+	for name := range strings.FieldsSeq(string(names)) {
+		if strings.HasPrefix(name, "Test") {
+			shares[apart.MatchString(name)] = append(shares[apart.MatchString(name)], name)
+		}
+	}
+	if len(shares) < 2 || value("test.bench") != "" {
+		err = runInLab(ctx, os.Stdout, self)
+	} else {
+		without := func(names []string) string {
+			return strings.TrimSuffix("-test.skip=^("+strings.Join(names, "|")+")$|"+value("test.skip"), "|")
+		}
+		var said bytes.Buffer
+		second := make(chan error)
+		go func() { second <- runInLab(ctx, &said, self, without(shares[false])) }()
+		err = errors.Join(runInLab(ctx, os.Stdout, self, without(shares[true])), <-second)
+		fmt.Print(&said)
+	}
+
+	// The sandbox held nothing but this process and the labs.
+	if left, _ := filepath.Glob("/proc/[0-9]*/fd/0"); len(left) != 1 {
+		return errors.Join(err, fmt.Errorf("`down` left processes behind: %v", left))
+	}
+	return err
+}
+
+func runInLab(ctx context.Context, out io.Writer, self string, flags ...string) error {
+	parent, err := os.MkdirTemp(cmp.Or(os.Getenv("TMPDIR"), "/var/tmp"), "torpor-test-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(parent)
 	dir := filepath.Join(parent, "lab")
 	env := append(os.Environ(), lab.DirVariable+"="+dir, inLabVariable+"=1", "TORPOR_CLOUD_HYPERVISOR=off")
 	if onCloudHypervisor() {
@@ -47,21 +96,18 @@ func runInLab(ctx context.Context) error {
 	command := func(args ...string) error {
 		cmd := exec.CommandContext(ctx, testenv.Program("torpor-lab"), args...)
 		cmd.Env = env
-		cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+		cmd.Stdout, cmd.Stderr = out, out
 		return cmd.Run()
 	}
 	if err := command("up", "--nodes", "2"); err != nil {
 		return err
 	}
-	tested := command(append([]string{"run", "--", self}, os.Args[1:]...)...)
+	tested := command(slices.Concat([]string{"run", "--", self}, os.Args[1:], flags)...)
 	if err := command("down"); err != nil {
 		return err
 	}
-
-	// The sandbox held nothing but this process and the lab.
-	left, err := filepath.Glob("/proc/[0-9]*/fd/0")
-	if _, dirErr := os.Stat(dir); err != nil || len(left) != 1 || !errors.Is(dirErr, os.ErrNotExist) {
-		return fmt.Errorf("`down` left files or processes behind: %v", left)
+	if _, err := os.Stat(dir); !errors.Is(err, os.ErrNotExist) {
+		return errors.New("`down` left files behind")
 	}
 	return tested
 }

@@ -26,6 +26,8 @@ const (
 	ipAnnotation = "vm.cocoonstack.io/ip"
 )
 
+var nodes = []string{"node-1", "node-2"}
+
 type rig struct {
 	testing.TB
 	// ctx lasts through the clean-ups.
@@ -40,7 +42,7 @@ func newRig(t testing.TB) *rig {
 	testenv.Tools(t)
 	r := &rig{TB: t, ctx: context.Background(), client: testenv.Value(lab.Client())(t), dir: testenv.Value(lab.Open())(t)}
 	t.Cleanup(func() {
-		for _, node := range []string{"node-1", "node-2"} {
+		for _, node := range nodes {
 			if said, _ := os.ReadFile(r.dir.Log(node)); t.Failed() && !r.missed {
 				t.Logf("the log of %s ends with:\n%s", node, said[max(0, len(said)-5000):])
 			}
@@ -59,9 +61,9 @@ func (r *rig) run(program string, args ...string) string {
 }
 
 // fault turns one on, and returns what turns it off before the test ends.
-func (r *rig) fault(name string) (off func()) {
-	r.run("torpor-lab", "fault", name, "on")
-	off = func() { r.run("torpor-lab", "fault", name, "off") }
+func (r *rig) fault(name string, nodes ...string) (off func()) {
+	r.run("torpor-lab", append([]string{"fault", name, "on"}, nodes...)...)
+	off = func() { r.run("torpor-lab", append([]string{"fault", name, "off"}, nodes...)...) }
 	r.Cleanup(off)
 	return off
 }
@@ -79,9 +81,11 @@ func (r *rig) restartWith(node string, flags ...string) {
 }
 
 // metric returns one series of node-1.
-func (r *rig) metric(series string) float64 {
+func (r *rig) metric(series string) float64 { return r.metricOf("node-1", series) }
+
+func (r *rig) metricOf(node, series string) float64 {
 	r.Helper()
-	page := testenv.Value(lab.Get(r.ctx, os.Getenv("LAB_METRICS_URL")))(r)
+	page := testenv.Value(lab.Get(r.ctx, "http://10.200.0.1"+strings.TrimPrefix(node, "node-")+":9091/metrics"))(r)
 	for line := range strings.Lines(page) {
 		if value, ok := strings.CutPrefix(line, series+" "); ok {
 			return testenv.Value(strconv.ParseFloat(strings.TrimSpace(value), 64))(r)
@@ -89,6 +93,11 @@ func (r *rig) metric(series string) float64 {
 	}
 	r.Fatalf("there is no series %s", series)
 	return 0
+}
+
+func (r *rig) awaitMetric(node, series string, want float64) {
+	r.Helper()
+	testenv.Eventually(r, func() error { return same(series, r.metricOf(node, series), want) })
 }
 
 func (r *rig) wantMetric(series string, want float64) {
@@ -182,7 +191,9 @@ func (g *guest) page() (page string) {
 	g.Helper()
 	g.await("ready", "")
 	testenv.Eventually(g, func() (err error) {
-		page, err = lab.Get(g.ctx, "http://"+g.pod.Status.PodIP+"/")
+		if page, err = lab.Get(g.ctx, "http://"+g.pod.Status.PodIP+"/"); err != nil {
+			g.await("ready", "")
+		}
 		return err
 	})
 	if page == "" {
@@ -215,7 +226,7 @@ func (g *guest) wake() { g.annotate(lab.HibernateAnnotation, "") }
 func (g *guest) remove() {
 	g.Helper()
 	err := g.client.CoreV1().Pods(g.pod.Namespace).Delete(g.ctx, g.pod.Name, *metav1.NewPreconditionDeleteOptions(string(g.pod.UID)))
-	if apierrors.IsNotFound(err) {
+	if apierrors.IsNotFound(err) || apierrors.IsConflict(err) {
 		return
 	}
 	testenv.Must(g, err)
@@ -225,8 +236,9 @@ func (g *guest) remove() {
 func (g *guest) awaitGone() {
 	g.Helper()
 	testenv.Eventually(g, func() error {
-		if err := g.refresh(); !apierrors.IsNotFound(err) {
-			return errors.Join(fmt.Errorf("pod %s is still there: %v", g.pod.Name, g.pod.Annotations), err)
+		now := &guest{g.rig, g.pod}
+		if err := now.refresh(); !apierrors.IsNotFound(err) && now.pod.UID == g.pod.UID {
+			return errors.Join(fmt.Errorf("pod %s is still there: %v", g.pod.Name, now.pod.Annotations), err)
 		}
 		return nil
 	})

@@ -80,12 +80,12 @@ func insideCommands() []*cobra.Command {
 	run.Flags().SetInterspersed(false)
 	return []*cobra.Command{
 		run,
-		inside("fault dhcp|registry|apiserver on|off", "Cut the guests off from DHCP, or the nodes from the registry or the API server", cobra.ExactArgs(2),
+		inside("fault dhcp|registry|apiserver on|off [NODE...]", "Cut the guests off from DHCP, or the nodes from the registry or the API server", cobra.MinimumNArgs(2),
 			func(ctx context.Context, in *lab.Inside, args []string) error {
 				if args[1] != "on" && args[1] != "off" {
 					return fmt.Errorf("a fault is on or off, not %q", args[1])
 				}
-				return in.Fault(ctx, args[0], args[1] == "on")
+				return in.Fault(ctx, args[0], args[1] == "on", args[2:]...)
 			}),
 		inside("node stop|kill|start NAME [-- FLAG...]", "End a node's daemon with SIGTERM or SIGKILL, or start it again with further flags", cobra.MinimumNArgs(2),
 			func(ctx context.Context, in *lab.Inside, args []string) error {

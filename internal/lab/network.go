@@ -7,6 +7,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 
 	"github.com/vishvananda/netlink"
@@ -94,9 +95,9 @@ var faults = map[string]struct{ input, output string }{
 	"apiserver": {"tcp sport " + apiPort + " tcp flags & rst == 0 drop", "tcp dport " + apiPort + " reject with tcp reset"},
 }
 
-// Fault cuts every node off from the registry or the API server, or every guest
-// from DHCP, or ends that. It may be repeated.
-func (in *Inside) Fault(ctx context.Context, name string, on bool) error {
+// Fault cuts nodes off from the registry or the API server, or their guests from
+// DHCP, or ends that. It applies to every node unless some are named, and may be repeated.
+func (in *Inside) Fault(ctx context.Context, name string, on bool, only ...string) error {
 	rules, known := faults[name]
 	if !known {
 		return fmt.Errorf("there is no fault %q; choose dhcp, registry or apiserver", name)
@@ -107,7 +108,15 @@ func (in *Inside) Fault(ctx context.Context, name string, on bool) error {
 		script += fmt.Sprintf("%s {\nchain arriving {\ntype filter hook input priority 0\n%s\n}\nchain leaving {\ntype filter hook output priority 0\n%s\n}\n}\n",
 			table, rules.input, rules.output)
 	}
+	for _, node := range only {
+		if _, err := in.node(node); err != nil {
+			return err
+		}
+	}
 	for n := range in.nodes() {
+		if len(only) > 0 && !slices.Contains(only, n.name()) {
+			continue
+		}
 		cmd := in.nft(ctx, n, "-f", "-")
 		cmd.Stdin = strings.NewReader(script)
 		if err := quietly(cmd); err != nil {
