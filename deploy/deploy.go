@@ -1,10 +1,20 @@
-// Package deploy embeds the manifests that the lab applies, so that what is
-// shipped is what is tested.
+// Package deploy embeds the manifests that the lab applies and `torpor doctor`
+// checks, so that what is shipped is what is tested.
 package deploy
 
-import _ "embed"
+import (
+	"embed"
+	"strings"
+
+	authorizationv1 "k8s.io/api/authorization/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
+	"sigs.k8s.io/yaml"
+)
 
 var (
+	// Manifests are those for `kubectl apply -k`.
+	//go:embed kustomization.yaml rbac.yaml account.yaml
+	Manifests embed.FS
 	// RBAC is what a node may do.
 	//go:embed rbac.yaml
 	RBAC string
@@ -12,3 +22,33 @@ var (
 	//go:embed examples/pod.yaml
 	ExamplePod string
 )
+
+// ContentsRole is the one that a cluster may bind in some namespaces only.
+const ContentsRole = "torpor-pod-contents"
+
+// Right is one verb on one resource, from the named role.
+type Right struct {
+	Role string
+	authorizationv1.ResourceAttributes
+}
+
+// Rights lists all that RBAC gives.
+func Rights() (rights []Right, err error) {
+	for document := range strings.SplitSeq(RBAC, "\n---\n") {
+		var role rbacv1.Role // Other kinds have no rules.
+		if err := yaml.Unmarshal([]byte(document), &role); err != nil {
+			return nil, err
+		}
+		for _, rule := range role.Rules {
+			for _, path := range rule.Resources {
+				resource, part, _ := strings.Cut(path, "/")
+				for _, verb := range rule.Verbs {
+					rights = append(rights, Right{role.Name, authorizationv1.ResourceAttributes{
+						Namespace: role.Namespace, Verb: verb, Group: rule.APIGroups[0], Resource: resource, Subresource: part, Name: append(rule.ResourceNames, "")[0],
+					}})
+				}
+			}
+		}
+	}
+	return rights, nil
+}

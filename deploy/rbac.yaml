@@ -1,4 +1,4 @@
-# What a Torpor node may do. Give each node's credentials the group torpor:nodes.
+# What a Torpor node may do. It uses the account of account.yaml, or credentials of its own in the group torpor:nodes.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -45,6 +45,7 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: torpor-node}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}
+  - {kind: ServiceAccount, name: torpor-node, namespace: torpor-vms}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -64,6 +65,7 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: torpor-node}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}
+  - {kind: ServiceAccount, name: torpor-node, namespace: torpor-vms}
 ---
 # A Lease for each VM name says where its newest state is.
 apiVersion: v1
@@ -89,6 +91,7 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: torpor-node}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}
+  - {kind: ServiceAccount, name: torpor-node, namespace: torpor-vms}
 ---
 # For what pods name. A node asks for nothing else, but its credentials reach every
 # Secret and can act as every service account, so guard them as an administrator's.
@@ -112,3 +115,4 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: torpor-pod-contents}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}
+  - {kind: ServiceAccount, name: torpor-node, namespace: torpor-vms}

@@ -12,10 +12,21 @@ type Census struct {
 	ByState map[string]int
 	// AddressOverdue counts guests that are late to confirm their address.
 	AddressOverdue int
+	// Pods has each that is in one of those states.
+	Pods []Pod
 	// Running has each VM whose guest runs.
 	Running []Usage
 	// Host is left out if it is zero.
 	Host Host
+}
+
+// Pod is how things stand with one.
+type Pod struct {
+	VM, Pod, Namespace string
+	Restarts           int
+	// State is empty while it is as asked for. Otherwise Pending is how long it has not been.
+	State, Reason string
+	Pending       time.Duration
 }
 
 // Usage is that of one VM since its hypervisor started.
@@ -55,6 +66,10 @@ var (
 	overdueDesc = prometheus.NewDesc("torpor_vms_address_overdue", "Guests that have not confirmed their address within the warning time.", nil, nil)
 	tableDesc   = prometheus.NewDesc("cocoon_vk_vm_table_size", "VMs whose guest runs.", []string{"namespace"}, nil)
 
+	restartsDesc = prometheus.NewDesc("torpor_vm_restarts_total", "Restarts of a pod's command or guest.", []string{"vm", "pod", "namespace"}, nil)
+	pendingDesc  = prometheus.NewDesc("torpor_vm_pending_seconds", "For how long a pod has been neither ready nor hibernated.",
+		[]string{"vm", "pod", "namespace", "state", "reason"}, nil)
+
 	vmSeries = []series[Usage]{
 		ofVM("cpu_seconds_total", "CPU time of the hypervisor, with its guest.", counts, func(u Usage) float64 { return u.CPU.Seconds() }),
 		ofVM("cpu_throttled_seconds_total", "Time for which its CPU limit held it back.", counts, func(u Usage) float64 { return u.Throttled.Seconds() }),
@@ -81,6 +96,8 @@ func (censusCollector) Describe(descs chan<- *prometheus.Desc) {
 	descs <- vmsDesc
 	descs <- overdueDesc
 	descs <- tableDesc
+	descs <- restartsDesc
+	descs <- pendingDesc
 	for _, s := range vmSeries {
 		descs <- s.Desc
 	}
@@ -95,6 +112,17 @@ func (take censusCollector) Collect(samples chan<- prometheus.Metric) {
 		samples <- prometheus.MustNewConstMetric(vmsDesc, gauges, float64(count), state)
 	}
 	samples <- prometheus.MustNewConstMetric(overdueDesc, gauges, float64(census.AddressOverdue))
+	// A pod and its namesake may both be there for a moment, and a series twice would fail the scrape.
+	seen := map[Pod]bool{}
+	for _, p := range census.Pods {
+		if name := (Pod{VM: p.VM, Pod: p.Pod, Namespace: p.Namespace}); !seen[name] {
+			seen[name] = true
+			samples <- prometheus.MustNewConstMetric(restartsDesc, counts, float64(p.Restarts), p.VM, p.Pod, p.Namespace)
+			if p.State != "" {
+				samples <- prometheus.MustNewConstMetric(pendingDesc, gauges, p.Pending.Seconds(), p.VM, p.Pod, p.Namespace, p.State, p.Reason)
+			}
+		}
+	}
 	byNamespace := map[string]int{"default": 0}
 	for _, u := range census.Running {
 		byNamespace[u.Namespace]++

@@ -1,38 +1,35 @@
 package metrics
 
 import (
-	"os"
 	"strings"
 	"testing"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/testutil"
+
+	"github.com/torpor/torpor/internal/testenv"
 )
 
 // These names are a promise, and an alert needs each from start-up.
 func TestEverySeriesExistsBeforeAnythingHappens(t *testing.T) {
 	registry := prometheus.NewPedanticRegistry()
 	New(registry, "qemu", []string{"RegistryError"}).Count(func() Census {
-		return Census{ByState: map[string]int{"ready": 0}, Running: []Usage{{VM: "vm"}}, Host: Host{CPU: 1}}
+		return Census{ByState: map[string]int{"ready": 0}, Running: []Usage{{VM: "vm"}}, Host: Host{CPU: 1}, Pods: []Pod{{State: "failed"}, {State: "failed"}}}
 	})
 	families, err := registry.Gather()
-	manual, unread := os.ReadFile("../docs/metrics.md")
-	if err != nil || unread != nil {
-		t.Fatal(err, unread)
-	}
-	var got []string
+	testenv.Must(t, err)
+	var got, names []string
 	for _, family := range families {
 		series, name := family.GetMetric()[0], family.GetName()
 		for _, label := range series.GetLabel() {
 			name += " " + label.GetName()
 		}
-		if got = append(got, name); !strings.Contains(string(manual), "`"+family.GetName()+"`") {
-			t.Errorf("the manual lacks %s", name)
-		}
+		got, names = append(got, name), append(names, family.GetName())
 		if b := series.GetHistogram().GetBucket(); len(b) > 0 && (b[0].GetUpperBound() > 0.01 || b[len(b)-1].GetUpperBound() < 1800) {
 			t.Errorf("the buckets of %s do not span milliseconds to half an hour", name)
 		}
 	}
+	testenv.WantListed(t, "../docs/metrics.md", "## Series", names)
 	const want = `cocoon_vk_clone_from_dir_total result
 cocoon_vk_hibernate_evidence_total verdict
 cocoon_vk_hibernate_total namespace phase result
@@ -74,6 +71,8 @@ torpor_snapshot_changed_bytes_total
 torpor_snapshot_logical_bytes_total direction
 torpor_snapshot_store_budget_bytes
 torpor_snapshot_store_bytes copy
+torpor_vm_pending_seconds namespace pod reason state vm
+torpor_vm_restarts_total namespace pod vm
 torpor_vms state
 torpor_vms_address_overdue
 torpor_wake_duration_seconds source`

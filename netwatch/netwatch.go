@@ -85,7 +85,7 @@ func Watch(ctx context.Context, mac net.HardwareAddr, leases Leases, port Port, 
 				continue
 			}
 			now.Confirmed, now.Problem, unanswered = true, "", 0
-			check.Reset(recheck)
+			check.Reset(backoff.UntilNext(recheck))
 
 		case <-check.C:
 			if leased, _ := leases.Lookup(mac); leased != now.Address {
@@ -99,7 +99,7 @@ func Watch(ctx context.Context, mac net.HardwareAddr, leases Leases, port Port, 
 				}
 			}
 			if now.Confirmed {
-				check.Reset(recheck)
+				check.Reset(backoff.UntilNext(recheck))
 			} else {
 				check.Reset(search.Delay(unanswered))
 			}

@@ -16,13 +16,15 @@ import (
 
 	"github.com/torpor/torpor/internal/durable"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/turns"
 )
 
 const (
 	deedAnnotation = "torpor.vm/deed"
 	deedVersion    = 1
 	// deedLabel has the VM's namespace.
-	deedLabel = "torpor.vm/namespace"
+	deedLabel       = "torpor.vm/namespace"
+	maxDeedRequests = 16
 )
 
 // storedDeed is the format of a Lease's annotation.
@@ -39,12 +41,13 @@ type storedDeed struct {
 // NewDeeds keeps each in a Lease of the given namespace. None is renewed or expires:
 // a node that is silent still has its VMs.
 func NewDeeds(client kubernetes.Interface, namespace string) machine.Deeds {
-	return deeds{client, namespace}
+	return deeds{client, namespace, make(turns.Gate, maxDeedRequests)}
 }
 
 type deeds struct {
 	client    kubernetes.Interface
 	namespace string
+	requests  turns.Gate
 }
 
 func leaseName(namespace, name string) string {
@@ -52,9 +55,11 @@ func leaseName(namespace, name string) string {
 }
 
 func (d deeds) Read(ctx context.Context, namespace, name string) (machine.Deed, error) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	lease, err := d.client.CoordinationV1().Leases(d.namespace).Get(ctx, leaseName(namespace, name), metav1.GetOptions{})
+	var lease *coordinationv1.Lease
+	err := d.requests.Within(ctx, requestTimeout, func(ctx context.Context) (err error) {
+		lease, err = d.client.CoordinationV1().Leases(d.namespace).Get(ctx, leaseName(namespace, name), metav1.GetOptions{})
+		return err
+	})
 	// A bare 404 may come from a proxy that has lost its way.
 	if apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err) {
 		return machine.Deed{}, nil
@@ -76,9 +81,7 @@ func deedOf(lease *coordinationv1.Lease) (machine.Deed, error) {
 }
 
 func (d deeds) Swap(ctx context.Context, namespace, name string, old, next machine.Deed) error {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	text, err := json.Marshal(storedDeed{deedVersion, name, next.Node, next.Machine, next.Pod, next.Owner, next.Snapshot})
+	text, _ := json.Marshal(storedDeed{deedVersion, name, next.Node, next.Machine, next.Pod, next.Owner, next.Snapshot}) // These are plain values.
 	// Without its UID, an update would create a Lease that has been deleted meanwhile.
 	uid, version, _ := strings.Cut(old.Version, " ")
 	lease := &coordinationv1.Lease{
@@ -88,15 +91,17 @@ func (d deeds) Swap(ctx context.Context, namespace, name string, old, next machi
 		},
 		Spec: coordinationv1.LeaseSpec{HolderIdentity: &next.Node},
 	}
-	switch leases := d.client.CoordinationV1().Leases(d.namespace); {
-	case err != nil:
-	case next.Machine == "":
-		err = leases.Delete(ctx, lease.Name, *metav1.NewRVDeletionPrecondition(version))
-	case old.Machine == "":
-		_, err = leases.Create(ctx, lease, metav1.CreateOptions{})
-	default:
-		_, err = leases.Update(ctx, lease, metav1.UpdateOptions{})
-	}
+	err := d.requests.Within(ctx, requestTimeout, func(ctx context.Context) (err error) {
+		switch leases := d.client.CoordinationV1().Leases(d.namespace); {
+		case next.Machine == "":
+			err = leases.Delete(ctx, lease.Name, *metav1.NewRVDeletionPrecondition(version))
+		case old.Machine == "":
+			_, err = leases.Create(ctx, lease, metav1.CreateOptions{})
+		default:
+			_, err = leases.Update(ctx, lease, metav1.UpdateOptions{})
+		}
+		return err
+	})
 	if err != nil {
 		return fmt.Errorf("write the VM name's Lease: %w", err)
 	}

@@ -51,6 +51,13 @@ func podInformer(node string) func(kubernetes.Interface, time.Duration) cache.Sh
 				})
 			},
 		}, &corev1.Pod{}, resync, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc})
+		// They are half of a pod's size, and of no use here.
+		_ = informer.SetTransform(func(object any) (any, error) { // It fails only once started.
+			if pod, is := object.(*corev1.Pod); is && pod.ManagedFields != nil {
+				pod.ManagedFields = nil
+			}
+			return object, nil
+		})
 		return informer
 	}
 }

@@ -36,6 +36,8 @@ const (
 	snapshotBytesAnnotation = "torpor.vm/snapshot-bytes"
 	// tolerationAnnotation has, for each taint, the seconds that the node has put in place of the default.
 	tolerationAnnotation = "torpor.vm/eviction-toleration"
+	runningCondition     = "torpor.vm/GuestRunning"
+	addressCondition     = "torpor.vm/AddressConfirmed"
 	// syncedCondition is there only while it is false.
 	syncedCondition = "torpor.vm/ClockAndEntropySet"
 )

@@ -126,8 +126,8 @@ func (p *Provider) keepRegistered(ctx context.Context) {
 func (p *Provider) runNodeController(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	controller, err := node.NewNodeController(node.NaiveNodeProvider{}, p.nodeObject(), p.client.CoreV1().Nodes(),
-		node.WithNodeEnableLeaseV1(p.client.CoordinationV1().Leases(corev1.NamespaceNodeLease), node.DefaultLeaseDuration),
+	controller, err := node.NewNodeController(node.NaiveNodeProvider{}, p.nodeObject(), p.heartbeat.CoreV1().Nodes(),
+		node.WithNodeEnableLeaseV1(p.heartbeat.CoordinationV1().Leases(corev1.NamespaceNodeLease), node.DefaultLeaseDuration),
 		node.WithNodeStatusUpdateInterval(statusInterval),
 		node.WithNodeStatusUpdateErrorHandler(func(_ context.Context, err error) error {
 			if apierrors.IsNotFound(err) {
@@ -148,7 +148,7 @@ func (p *Provider) runNodeController(ctx context.Context) error {
 func (p *Provider) checkContact(ctx context.Context) {
 	for failures := 0; ; {
 		attempt, cancel := context.WithTimeout(ctx, contactInterval)
-		found, err := p.client.CoreV1().Nodes().Get(attempt, p.node.Name, metav1.GetOptions{ResourceVersion: "0"})
+		found, err := p.heartbeat.CoreV1().Nodes().Get(attempt, p.node.Name, metav1.GetOptions{ResourceVersion: "0"})
 		cancel()
 		pause := contactInterval
 		if err != nil {

@@ -1,9 +1,11 @@
 package provider
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/labels"
@@ -55,6 +57,21 @@ func (p *Provider) follow() error {
 	return nil
 }
 
+// resync covers a change of status that was missed. The informer's would have the library compare every pod, which is slow.
+func (p *Provider) resync(ctx context.Context) {
+	for ticks := time.Tick(time.Minute); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticks:
+		}
+		pods, _ := p.pods.Lister().List(labels.Everything()) // A cache does not fail.
+		for _, pod := range pods {
+			p.stale.Add(cache.MetaObjectToName(pod))
+		}
+	}
+}
+
 // handOver passes on the newest version of the named pod, whichever event prompted it.
 func (p *Provider) handOver(name cache.ObjectName) {
 	p.handing.Lock()
@@ -99,6 +116,7 @@ func (p *Provider) departed(pod *corev1.Pod) {
 	}
 	p.machines.Set(p.translator.intent(pod, want))
 	p.ended.Delete(string(pod.UID))
+	p.stale.Add(cache.MetaObjectToName(pod))
 	p.supplies.Forget(string(pod.UID))
 }
 

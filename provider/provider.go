@@ -6,6 +6,7 @@
 package provider
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -25,6 +26,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/kubernetes/scheme"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/tools/record"
 	"k8s.io/client-go/util/workqueue"
@@ -35,15 +37,19 @@ import (
 	"github.com/torpor/torpor/provider/internal/supply"
 )
 
-// resync hands every pod over again, which covers a lost event.
-const resync = time.Minute
+// Tune readies a client's configuration for a node. Its limit lets every pod of a full one change at once.
+func Tune(config *rest.Config) {
+	config.QPS, config.Burst, config.UserAgent = 200, 2000, "torpor"
+}
 
 // Config is what a provider works with.
 type Config struct {
-	Client   kubernetes.Interface
-	Node     Node
-	Machines *machine.Manager
-	Backends backend.Set
+	Client kubernetes.Interface
+	// Heartbeat, unless nil, serves the Node, so that its Lease never queues behind pods.
+	Heartbeat kubernetes.Interface
+	Node      Node
+	Machines  *machine.Manager
+	Backends  backend.Set
 	// Defaults sizes a VM whose pod does not.
 	Defaults machine.Size
 	DNS      DNS
@@ -74,13 +80,13 @@ func ParseResolver(text string) Resolver { return supply.ParseResolver(text) }
 
 // Provider runs one virtual node.
 type Provider struct {
-	client     kubernetes.Interface
-	node       Node
-	machines   *machine.Manager
-	log        *slog.Logger
-	translator translator
-	factory    informers.SharedInformerFactory
-	pods       coreinformers.PodInformer
+	client, heartbeat kubernetes.Interface
+	node              Node
+	machines          *machine.Manager
+	log               *slog.Logger
+	translator        translator
+	factory           informers.SharedInformerFactory
+	pods              coreinformers.PodInformer
 	// stale holds the pods whose status may need writing.
 	stale        workqueue.TypedRateLimitingInterface[cache.ObjectName]
 	observer     observer
@@ -92,6 +98,8 @@ type Provider struct {
 
 	// handing keeps an older version of a pod from being handed over after a newer one.
 	handing sync.Mutex
+	// written has, by name, each pod as this node has written it, until the cache has that too.
+	written sync.Map
 	// ended has the last status of deleted pods that are still there, by UID.
 	ended    sync.Map
 	absence  absence
@@ -102,10 +110,11 @@ type Provider struct {
 
 // New makes no call.
 func New(c Config) *Provider {
-	factory := informers.NewSharedInformerFactory(c.Client, resync)
+	factory := informers.NewSharedInformerFactory(c.Client, 0)
 	factory.InformerFor(&corev1.Pod{}, podInformer(c.Node.Name))
 	p := &Provider{
 		client:       c.Client,
+		heartbeat:    cmp.Or(c.Heartbeat, c.Client),
 		node:         c.Node,
 		machines:     c.Machines,
 		log:          c.Log,
@@ -186,6 +195,7 @@ func (p *Provider) Run(ctx context.Context) error {
 		return fmt.Errorf("follow pods: %w", err)
 	}
 	p.synced.Store(true)
+	tasks.Go(func() { p.resync(ctx) })
 	if err := p.runPodController(ctx); ctx.Err() == nil {
 		return fmt.Errorf("run the pod controller: %w", err)
 	}

@@ -179,7 +179,7 @@ status: {podIP: 10.0.0.1, podIPs: [{ip: 10.0.0.1}], conditions: [{type: theirs, 
 	}
 	patched := &corev1.Pod{}
 	testenv.Must(t, json.Unmarshal(testenv.Value(strategicpatch.StrategicMergePatch(testenv.Value(json.Marshal(pod))(t), patch, pod))(t), patched))
-	if len(patched.Status.PodIPs) != 1 || !isTrue(patched, corev1.ContainersReady) || isTrue(patched, corev1.PodReady) || len(patched.Status.Conditions) != 4 {
+	if len(patched.Status.PodIPs) != 1 || !isTrue(patched, corev1.ContainersReady) || isTrue(patched, corev1.PodReady) || len(patched.Status.Conditions) != 6 {
 		t.Errorf("%v", patched.Status.String())
 	}
 	if again := testenv.Value(patchBetween(patched, withStatus(patched, status, "10.1.0.1", time.Now().Add(time.Hour))))(t); again != nil {

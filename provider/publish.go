@@ -12,6 +12,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/resourceversion"
 	"k8s.io/apimachinery/pkg/util/strategicpatch"
 	"k8s.io/client-go/tools/cache"
 
@@ -49,14 +50,21 @@ func (p *Provider) publishAll(ctx context.Context) {
 func (p *Provider) publishNamed(ctx context.Context, name cache.ObjectName) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
+	last, wrote := p.written.LoadAndDelete(name)
 	pod, err := p.pods.Lister().Pods(name.Namespace).Get(name.Name)
 	if err != nil {
 		return err
 	}
+	if own, _ := last.(*corev1.Pod); wrote && own.UID == pod.UID {
+		if order, _ := resourceversion.CompareResourceVersion(own.ResourceVersion, pod.ResourceVersion); order > 0 {
+			pod = own
+			p.written.Store(name, own)
+		}
+	}
 	if err := p.publish(ctx, pod); !apierrors.IsConflict(err) {
 		return err
 	}
-	// The cache is behind, most often behind this node's own last write.
+	// The cache is behind someone else's write.
 	fresh, err := p.client.CoreV1().Pods(name.Namespace).Get(ctx, name.Name, metav1.GetOptions{})
 	if err != nil || fresh.UID != pod.UID {
 		return err
@@ -96,7 +104,7 @@ func (p *Provider) show(ctx context.Context, pod *corev1.Pod, status machine.Sta
 func due(pod *corev1.Pod, status machine.Status) time.Time {
 	echoed := pod.Annotations[observedAnnotation] == status.Generation
 	switch {
-	case pod.Annotations[stateAnnotation] != string(status.State):
+	case pod.Annotations[stateAnnotation] != string(status.State), status.Address.IsValid() && pod.Status.PodIP == "":
 	case echoed && (status.State == lifecycle.Creating || status.State == lifecycle.Hibernating):
 		// A wake passes through several steps within moments, and a write for each would slow it.
 		return status.Since.Add(brief)
@@ -139,9 +147,11 @@ func (p *Provider) write(ctx context.Context, pod *corev1.Pod, status machine.St
 		return err
 	}
 	// Annotations go through the status subresource too, so that both change at once.
-	if _, err := p.client.CoreV1().Pods(pod.Namespace).Patch(ctx, pod.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status"); err != nil {
+	patched, err := p.client.CoreV1().Pods(pod.Namespace).Patch(ctx, pod.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status")
+	if err != nil {
 		return err
 	}
+	p.written.Store(cache.MetaObjectToName(pod), patched)
 	if pod.Annotations[stateAnnotation] == string(lifecycle.Failed) && (status.State == lifecycle.Ready || status.State == lifecycle.Creating) {
 		message := "the failed mark is cleared, because its cause is gone"
 		if status.Address.IsValid() {

@@ -59,8 +59,23 @@ func withStatus(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time)
 
 	ready := corev1.PodCondition{Status: corev1.ConditionTrue}
 	setCondition(status, corev1.PodInitialized, ready, now)
+	// The stages on the way, of which the first that is false has the cause.
+	unready := corev1.PodCondition{Status: corev1.ConditionFalse, Reason: string(s.Reason), Message: s.Message}
+	if cause := unready; s.Reason != external {
+		for _, stage := range []struct {
+			kind    corev1.PodConditionType
+			reached bool
+		}{{runningCondition, s.Live}, {addressCondition, s.Address.IsValid()}} {
+			if stage.reached {
+				setCondition(status, stage.kind, ready, now)
+			} else {
+				setCondition(status, stage.kind, cause, now)
+				cause.Message = ""
+			}
+		}
+	}
 	if s.State != lifecycle.Ready {
-		ready = corev1.PodCondition{Status: corev1.ConditionFalse, Reason: string(s.Reason), Message: s.Message}
+		ready = unready
 	}
 	setCondition(status, corev1.ContainersReady, ready, now)
 	closed := func(gate corev1.PodReadinessGate) bool { return !isTrue(pod, gate.ConditionType) }

@@ -45,12 +45,18 @@ func (h *home) hasVMs() bool {
 	return len(entries) > 0 || err != nil && !errors.Is(err, os.ErrNotExist)
 }
 
-// admitCluster fails if the directory has VMs of another cluster, and otherwise makes it this one's.
-func (h *home) admitCluster(uid string) error {
+// checkCluster fails if the directory has VMs of another.
+func (h *home) checkCluster(uid string) error {
 	if h.Cluster != "" && h.Cluster != uid && h.hasVMs() {
 		return fmt.Errorf("--kubeconfig (KUBECONFIG): %s has VMs of another cluster; point the node there, or remove %s if this is meant", filepath.Dir(h.path), h.path)
-	} else if h.Cluster == uid && h.Node == h.name {
-		return nil
+	}
+	return nil
+}
+
+// admitCluster makes the directory this one's, if it may be.
+func (h *home) admitCluster(uid string) error {
+	if err := h.checkCluster(uid); err != nil || h.Cluster == uid && h.Node == h.name {
+		return err
 	}
 	h.Cluster, h.Node = uid, h.name
 	return durable.Write(h.path, h)

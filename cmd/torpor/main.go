@@ -2,6 +2,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -15,6 +16,9 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 )
 
+// version is a package's, which its build sets.
+var version string
+
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // A second signal ends the program at once.
@@ -25,9 +29,9 @@ func main() {
 		SilenceErrors: true,
 	}
 	if info, ok := debug.ReadBuildInfo(); ok {
-		root.Version = info.Main.Version
+		root.Version = cmp.Or(version, info.Main.Version)
 	}
-	root.AddCommand(nodeCommand(runNode), snapshotCommand())
+	root.AddCommand(nodeCommand(runNode), doctorCommand(), vmCommand(), snapshotCommand(), kubeconfigCommand())
 	if err := root.ExecuteContext(ctx); err != nil {
 		fmt.Fprintln(os.Stderr, "torpor:", printable(err))
 		os.Exit(1)

@@ -10,17 +10,16 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/kubernetes"
-	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
 
 	"github.com/torpor/torpor/internal/backend"
-	"github.com/torpor/torpor/internal/bootfiles"
 	"github.com/torpor/torpor/internal/cgroup"
 	"github.com/torpor/torpor/internal/hoststat"
 	"github.com/torpor/torpor/internal/image"
@@ -41,18 +40,12 @@ const (
 	defaultCgroup = cgroupRoot + "/torpor"
 )
 
-// Enough for every pod of a full node to change at once.
-const (
-	requestsPerSecond = 100
-	requestBurst      = 500
-)
-
 func runNode(ctx context.Context, s *settings) error {
 	log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: s.logLevel}))
 	klog.SetSlogLogger(log)
 	client, err := s.client()
 	if err != nil {
-		return fmt.Errorf("--kubeconfig (KUBECONFIG): %w", err)
+		return err
 	}
 	err = os.MkdirAll(s.stateDir, 0o700)
 	var lock *os.File
@@ -78,6 +71,9 @@ func runNode(ctx context.Context, s *settings) error {
 	}
 	s.node.Host, s.admitCluster = home.Host, home.admitCluster
 	reportRetired(log)
+	if unknown := unknownVariables(); len(unknown) > 0 {
+		log.Warn("some variables look like settings, and are none", "variables", strings.Join(unknown, ","))
+	}
 
 	for ctx.Err() == nil {
 		round, restart := context.WithCancelCause(ctx)
@@ -101,6 +97,17 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart con
 		return fmt.Errorf("--metrics-addr (VK_METRICS_ADDR): %w", err)
 	}
 	tasks.Go(func() error { return web.run(ctx) })
+	if s.pprofAddress != "" {
+		profiles, err := listenForProfiles(ctx, s.pprofAddress)
+		if err != nil {
+			return fmt.Errorf("--pprof-addr (TORPOR_PPROF_ADDR): %w", err)
+		}
+		tasks.Go(func() error { return profiles.run(ctx) })
+	}
+	heartbeat, err := s.client()
+	if err != nil {
+		return err
+	}
 
 	config := machine.Config{
 		Dir: s.machines(), Remote: s.remote, Firmware: s.firmware(), Log: log,
@@ -129,8 +136,8 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart con
 		return err
 	}
 	defer port.Listener.Close()
-	if config.Boot, err = s.bootFiles(); err != nil {
-		return fmt.Errorf("--guest-kernel, --guest-modules or --guest-init (TORPOR_GUEST_*): %w", err)
+	if config.Boot, err = s.bootFiles(ctx, s.stateDir, log); err != nil {
+		return err
 	}
 	if config.Images, err = image.Open(filepath.Join(s.stateDir, "images"), registry.New(registry.Options{Insecure: s.registry.Insecure, RootCAs: s.registry.RootCAs})); err != nil {
 		return err
@@ -167,7 +174,7 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart con
 	if network.Learned != nil {
 		tasks.Go(func() error { network.Learned.Run(ctx); return nil })
 	}
-	tasks.Go(func() error { return s.serveControl(ctx, machines, log) })
+	tasks.Go(func() error { return s.serveControl(ctx, machines, web.problem, log) })
 	if problem := backends.Problem(cloudhypervisor.Name); problem != nil {
 		log.Warn(problem.Error(), "qemu-stands-in", backends.StandIn)
 	}
@@ -184,7 +191,7 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart con
 	}
 	log.Info("starting", "node", s.node.Name, "hypervisor", platform.Hypervisor+" "+platform.Version, "accelerator", platform.Accelerator, "subnet", subnet.String())
 	node := provider.New(provider.Config{
-		Client: client, Node: s.node, Machines: machines, Backends: backends, Defaults: s.defaults, Log: log,
+		Client: client, Heartbeat: heartbeat, Node: s.node, Machines: machines, Backends: backends, Defaults: s.defaults, Log: log,
 		AdmitCluster: s.admitCluster, EvictionToleration: s.evictionToleration,
 		Networks: slices.Sorted(maps.Keys(s.networks)), DNS: s.dns, Kubelet: port, PodCIDR: s.followPodCIDR(subnet, restart, log),
 	})
@@ -193,38 +200,6 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart con
 }
 
 func (s *settings) machines() string { return filepath.Join(s.stateDir, "vms") }
-
-// client fails on a file that is named and missing, where client-go would look elsewhere.
-func (s *settings) client() (kubernetes.Interface, error) {
-	rules := &clientcmd.ClientConfigLoadingRules{Precedence: []string{clientcmd.RecommendedHomeFile}}
-	if s.kubeconfig != "" {
-		rules.Precedence = filepath.SplitList(s.kubeconfig)
-		for _, path := range rules.Precedence {
-			if _, err := os.Stat(path); err != nil && path != "" {
-				return nil, err
-			}
-		}
-	}
-	config, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{}).ClientConfig()
-	if clientcmd.IsEmptyConfig(err) {
-		return nil, errors.New("no cluster is configured")
-	} else if err != nil {
-		return nil, err
-	}
-	config.QPS, config.Burst, config.UserAgent = requestsPerSecond, requestBurst, "torpor"
-	return kubernetes.NewForConfig(config)
-}
-
-func (s *settings) bootFiles() (bootfiles.Files, error) {
-	if s.guest.Init == "" {
-		self, err := os.Executable()
-		if err != nil {
-			return bootfiles.Files{}, err
-		}
-		s.guest.Init = filepath.Join(filepath.Dir(self), "torpor-guest")
-	}
-	return bootfiles.Build(s.guest, filepath.Join(s.stateDir, "boot"))
-}
 
 // cgroups insists only on a cgroup that was asked for.
 func (s *settings) cgroups(log *slog.Logger) (cgroup.Tree, error) {

@@ -9,15 +9,31 @@ import (
 	"time"
 
 	"github.com/schollz/progressbar/v3"
+	"github.com/spf13/cobra"
 
 	"github.com/torpor/torpor/internal/lifecycle"
 )
+
+var formats = []string{"table", "json"}
 
 // output is where a command's results go. Warnings and bars stay out of them.
 type output struct {
 	results, aside io.Writer
 	format         string
 	bars           bool
+}
+
+func (o *output) declare(cmd *cobra.Command) {
+	cmd.PersistentFlags().StringVarP(&o.format, "output", "o", formats[0], strings.Join(formats, " or "))
+	_ = cmd.RegisterFlagCompletionFunc("output", cobra.FixedCompletions(formats, cobra.ShellCompDirectiveNoFileComp)) // The flag is there.
+}
+
+func (o *output) begin(cmd *cobra.Command) (err error) {
+	o.results, o.aside = cmd.OutOrStdout(), cmd.ErrOrStderr()
+	if o.format, err = oneOf(formats...)(o.format); err != nil {
+		return fmt.Errorf("--output: %w", err)
+	}
+	return nil
 }
 
 func (o output) warn(err error) { fmt.Fprintln(o.aside, "warning:", lifecycle.Clean(err.Error())) }

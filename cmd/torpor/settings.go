@@ -1,13 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"math"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -37,6 +37,7 @@ type settings struct {
 	pods                            int
 
 	kubeconfig, metricsAddress, stateDir string
+	pprofAddress                         string
 	logLevel                             slog.Level
 	registry                             snapshot.Options
 	remote                               *snapshot.Remote
@@ -83,7 +84,7 @@ func into[T any](field *T, parse func(string) (T, error)) func(string) error {
 
 // table lists the settings in the order in which they are applied.
 func (s *settings) table() []setting {
-	return slices.Concat([]setting{
+	return slices.Concat(s.placeTable(), []setting{
 		{"node-name", "VK_NODE_NAME", "cocoon-pool", "the Node's name, which no other host may use", into(&s.node.Name, nodeName)},
 		{"node-pool", "VK_NODE_POOL", "default", "the label cocoonstack.io/pool", into(&s.node.Pool, labelValue)},
 		{"snapshot-cpu-class", "VK_SNAPSHOT_CPU_CLASS", "", "the label cocoonstack.io/snapshot-cpu-class", into(&s.node.CPUClass, labelValue)},
@@ -98,13 +99,14 @@ func (s *settings) table() []setting {
 
 		{"kubeconfig", "KUBECONFIG", "", "kubeconfig files, separated by colons; if unset, ~/.kube/config or the pod's own account", into(&s.kubeconfig, plain)},
 		{"metrics-addr", "VK_METRICS_ADDR", ":9091", "where /metrics, /healthz and /readyz are served", into(&s.metricsAddress, listenAddress)},
+		{"pprof-addr", "TORPOR_PPROF_ADDR", "", "where /debug/pprof/ is served to anyone, such as 127.0.0.1:6060; nowhere if unset", into(&s.pprofAddress, listenAddress)},
 		{"kubelet-port", "VK_KUBELET_PORT", "10250", "where logs, exec and statistics are served, on every address", into(&s.kubelet.port, integer(1, 65535))},
 		{"tls-cert", "VK_TLS_CERT", "", "that port's certificate; if unset, " + defaultCertificate + " or else a self-signed one", into(&s.kubelet.certificate, existing)},
 		{"tls-key", "VK_TLS_KEY", "", "its key; " + defaultKey + " if unset", into(&s.kubelet.key, existing)},
 		{"client-ca", "TORPOR_CLIENT_CA", "", "a PEM file of the authorities for that port's callers; the API server's own if unset", into(&s.kubelet.clientCAs, onlyAuthorities)},
 		{"kubelet-auth", "TORPOR_KUBELET_AUTH", askCluster, "webhook to ask the cluster about each caller, or none to let anyone in", into(&s.kubelet.auth, oneOf(askCluster, letAnyone))},
 		{"log-level", "VK_LOG_LEVEL", "info", "debug, info, warn or error", into(&s.logLevel, logLevel)},
-	}, s.storeTable(), []setting{
+	}, s.registryTable(), []setting{
 		{"bridge", "TORPOR_BRIDGE", "torpor0", "the bridge that the node creates for its guests", into(&s.bridge, linkName)},
 		{"subnet", "TORPOR_SUBNET", "", "the guests' IPv4 subnet, from /16 to /30; if unset, the Node's podCIDR or else " + fallbackSubnet, into(&s.subnet, subnet)},
 		{"nat", "TORPOR_NAT", "true", "let guests reach other networks under the host's address", into(&s.nat, boolean)},
@@ -139,20 +141,29 @@ func (s *settings) table() []setting {
 		{"lease-namespace", "TORPOR_LEASE_NAMESPACE", "torpor-vms", "where all nodes keep the Lease of each VM name", into(&s.leaseNamespace, namespace)},
 		{"guest-kernel", "TORPOR_GUEST_KERNEL", "", "the guests' kernel; the newest /boot/vmlinuz-* if unset", into(&s.guest.Kernel, existing)},
 		{"guest-modules", "TORPOR_GUEST_MODULES", "", "that kernel's modules; ../lib/modules/RELEASE from it if unset", into(&s.guest.Modules, existing)},
-		{"guest-init", "TORPOR_GUEST_INIT", "", "the torpor-guest program; the one beside torpor if unset", into(&s.guest.Init, existing)},
+		{"guest-init", "TORPOR_GUEST_INIT", "", "the torpor-guest program; if unset, the one beside torpor, or else one that it builds", into(&s.guest.Init, existing)},
 		{"default-cpus", "TORPOR_DEFAULT_CPUS", "1", "CPUs of a VM whose pod names none", into(&s.defaults.CPUs, integer(1, machine.MaxCPUs))},
 		{"default-memory", "TORPOR_DEFAULT_MEMORY", "512Mi", "memory of a VM whose pod names none", into(&s.defaults.MemoryBytes, size(machine.MinMemory, machine.MaxMemory))},
 		{"default-disk", "TORPOR_DEFAULT_DISK", "10Gi", "disk of a VM whose pod names none; only what is written takes space", into(&s.defaults.DiskBytes, size(machine.MinDisk, machine.MaxDisk))},
 	})
 }
 
-// storeTable lists those that say where snapshots are.
-func (s *settings) storeTable() []setting {
+// placeTable lists those that every command on a node takes.
+func (s *settings) placeTable() []setting {
 	return []setting{
+		{"env-file", "TORPOR_ENV_FILE", defaultEnvFile, "has variables for the other settings, one NAME=value a line", loadEnvFile},
 		{"cocoon-root-dir", "COCOON_ROOT_DIR", "", "makes its subdirectory torpor the state directory, if --state-dir is unset", func(text string) error {
 			return into(&s.stateDir, absolute)(filepath.Join(text, "torpor"))
 		}},
 		{"state-dir", "TORPOR_STATE_DIR", "", "holds records, disks, memory, snapshots and leases; " + defaultStateDir + " if unset", into(&s.stateDir, absolute)},
+	}
+}
+
+// storeTable lists those that say where snapshots are.
+func (s *settings) storeTable() []setting { return slices.Concat(s.placeTable(), s.registryTable()) }
+
+func (s *settings) registryTable() []setting {
+	return []setting{
 		{"snapshot-budget", "TORPOR_SNAPSHOT_BUDGET", "", "what saved VMs may take there before spare copies are dropped; half the file system if unset", into(&s.budget, wholeBytes)},
 		{"snapshot-key-file", "TORPOR_SNAPSHOT_KEY_FILE", "", "keys that encrypt snapshots in the registry, one a line; the first is for new ones", into(&s.registry.KeyFile, keyFile)},
 		{"registry-ca", "TORPOR_REGISTRY_CA", "", "a PEM file of authorities to trust for registries, beside the host's", into(&s.registry.RootCAs, authorities)},
@@ -175,11 +186,16 @@ func nodeCommand(run func(context.Context, *settings) error) *cobra.Command {
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return run(cmd.Context(), s) },
 	}
-	cmd.PreRunE = declare(cmd.Flags(), s.table())
+	cmd.PreRunE = s.declareAll(cmd)
+	return cmd
+}
+
+func (s *settings) declareAll(cmd *cobra.Command) func(*cobra.Command, []string) error {
+	apply := declare(cmd.Flags(), s.table())
 	for _, flag := range []string{"qemu-stands-in", "nat"} {
 		cmd.Flags().Lookup(flag).NoOptDefVal = "true"
 	}
-	return cmd
+	return apply
 }
 
 // declare adds a flag for each setting, and returns what applies them all.
@@ -191,15 +207,11 @@ func declare(flags *pflag.FlagSet, table []setting) func(*cobra.Command, []strin
 	return func(*cobra.Command, []string) (problems error) {
 		for _, one := range table {
 			flag := flags.Lookup(one.flag)
-			text := os.Getenv(one.variable)
+			text := variable(one.variable)
 			if flag.Changed {
-				text = flag.Value.String()
+				text = strings.TrimSpace(flag.Value.String())
 			}
-			// An environment file saved on Windows leaves a carriage return on each value.
-			if text = strings.TrimSpace(text); text == "" {
-				text = one.fallback
-			}
-			if text == "" {
+			if text = cmp.Or(text, one.fallback); text == "" {
 				continue
 			}
 			if err := one.set(text); err != nil {

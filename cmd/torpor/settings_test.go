@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -17,6 +18,7 @@ func parse(t *testing.T, env map[string]string, args ...string) (parsed *setting
 	for _, one := range new(settings).table() {
 		t.Setenv(one.variable, env[one.variable])
 	}
+	t.Setenv("TORPOR_ENV_FILE", cmp.Or(env["TORPOR_ENV_FILE"], os.DevNull))
 	cmd := nodeCommand(func(_ context.Context, s *settings) error {
 		parsed = s
 		return nil
@@ -45,7 +47,7 @@ func TestABadValueIsNamed(t *testing.T) {
 		"snapshot-budget": "100m", "snapshot-key-file": "main.go", "registry-ca": "main.go",
 		"snapshot-transfer-concurrency": "0", "networks": "lan", "default-network": "absent", "cgroup-parent": "../up", "orphan-policy": "adopt",
 		"eviction-toleration-seconds": "-1", "keep-unclaimed": "30d", "review-every": "0s", "lease-namespace": "a.b",
-		"backend": "firecracker", "qemu-stands-in": "maybe", "default-cpus": "1.5", "default-memory": "512", "default-disk": "9Ti",
+		"env-file": "absent", "pprof-addr": "6060", "backend": "firecracker", "qemu-stands-in": "maybe", "default-cpus": "1.5", "default-memory": "512", "default-disk": "9Ti",
 	}
 	// Any text may be one of these, until it is used.
 	for _, flag := range []string{"provider-id", "kubeconfig", "state-dir", "qemu", "cloud-hypervisor", "cgroup", "cocoon-root-dir", "leases-path", "cocoon-net-control-socket", "clone-dirs"} {
@@ -64,16 +66,17 @@ func TestABadValueIsNamed(t *testing.T) {
 	}
 }
 
-func TestTheManualListsEverySetting(t *testing.T) {
-	manual := string(testenv.Value(os.ReadFile("../../docs/settings.md"))(t))
+func TestTheManualListsExactlyTheSettings(t *testing.T) {
+	var rows string
 	for _, one := range new(settings).table() {
 		fallback := ""
 		if one.fallback != "" {
 			fallback = "`" + one.fallback + "` "
 		}
-		if row := fmt.Sprintf("| `--%s` | `%s` | %s| %s |", one.flag, one.variable, fallback, one.help); !strings.Contains(manual, row) {
-			t.Errorf("the manual lacks the row\n%s", row)
-		}
+		rows += fmt.Sprintf("| `--%s` | `%s` | %s| %s |\n", one.flag, one.variable, fallback, one.help)
+	}
+	if !strings.HasSuffix(string(testenv.Value(os.ReadFile("../../docs/configuration.md"))(t)), "---|\n"+rows) {
+		t.Errorf("the manual's rows must be:\n%s", rows)
 	}
 }
 

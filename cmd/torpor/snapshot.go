@@ -34,16 +34,15 @@ func snapshotCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	flags := cmd.PersistentFlags()
-	flags.StringVarP(&s.format, "output", "o", "table", "table or json")
+	s.declare(cmd)
 	flags.BoolVar(&s.bars, "progress", term.IsTerminal(int(os.Stderr.Fd())), "draw progress bars; on by default on a terminal")
 	apply := declare(flags, s.storeTable())
 
 	add := func(use, short string, args cobra.PositionalArgs, run func(context.Context, []string) error) *cobra.Command {
-		sub := &cobra.Command{Use: use, Short: short, Args: args, PreRunE: apply, RunE: func(cmd *cobra.Command, names []string) (err error) {
-			if s.format, err = oneOf("table", "json")(s.format); err != nil {
-				return fmt.Errorf("--output: %w", err)
+		sub := &cobra.Command{Use: use, Short: short, Args: args, PreRunE: apply, RunE: func(cmd *cobra.Command, names []string) error {
+			if err := s.begin(cmd); err != nil {
+				return err
 			}
-			s.results, s.aside = cmd.OutOrStdout(), cmd.ErrOrStderr()
 			return run(cmd.Context(), names)
 		}}
 		cmd.AddCommand(sub)

@@ -29,6 +29,7 @@ func newStore(t *testing.T) *store {
 	for _, one := range new(settings).storeTable() {
 		t.Setenv(one.variable, "")
 	}
+	t.Setenv("TORPOR_ENV_FILE", os.DevNull)
 	t.Setenv("TORPOR_STATE_DIR", s.dir)
 	t.Setenv("OCI_REGISTRY", s.server.Address+"/vms")
 	return s

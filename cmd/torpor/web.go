@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/http/pprof"
 	"sync/atomic"
 	"time"
 
@@ -36,7 +37,7 @@ func listen(ctx context.Context, address string, gathered prometheus.Gatherer) (
 	// Health does not depend on the cluster, because a restart mends no outage.
 	w.routes.HandleFunc("GET /healthz", func(out http.ResponseWriter, _ *http.Request) { fmt.Fprintln(out, "ok") })
 	w.routes.HandleFunc("GET /readyz", func(out http.ResponseWriter, _ *http.Request) {
-		if err := (*w.ready.Load())(); err != nil {
+		if err := w.problem(); err != nil {
 			http.Error(out, err.Error(), http.StatusServiceUnavailable)
 			return
 		}
@@ -45,11 +46,23 @@ func listen(ctx context.Context, address string, gathered prometheus.Gatherer) (
 	return w, nil
 }
 
+// problem says why the node is not ready.
+func (w *web) problem() error { return (*w.ready.Load())() }
+
+func listenForProfiles(ctx context.Context, address string) (*web, error) {
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+	routes := http.NewServeMux()
+	routes.HandleFunc("GET /debug/pprof/", pprof.Index)
+	routes.HandleFunc("GET /debug/pprof/profile", pprof.Profile)
+	routes.HandleFunc("GET /debug/pprof/trace", pprof.Trace)
+	return &web{listener: listener, routes: routes}, err
+}
+
 func (w *web) run(ctx context.Context) error {
 	server := &http.Server{Handler: w.routes, ReadTimeout: webTimeout, WriteTimeout: webTimeout, IdleTimeout: 5 * time.Minute}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 	if err := server.Serve(w.listener); !errors.Is(err, http.ErrServerClosed) {
-		return fmt.Errorf("serve metrics: %w", err)
+		return fmt.Errorf("serve %s: %w", w.listener.Addr(), err)
 	}
 	return nil
 }

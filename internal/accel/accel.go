@@ -99,7 +99,7 @@ func (p Probe) race(ctx context.Context) error {
 	defer cancel()
 	start := func(name string, driver vm.Driver) <-chan error {
 		result := make(chan error, 1)
-		guests.Go(func() { result <- p.boot(ctx, driver, filepath.Join(p.Dir, name)) })
+		guests.Go(func() { result <- Boot(ctx, driver, p.Files, filepath.Join(p.Dir, name)) })
 		return result
 	}
 	if p.Emulated == nil {
@@ -138,8 +138,8 @@ func (p Probe) race(ctx context.Context) error {
 	}
 }
 
-// boot succeeds if a guest's agent answers, and leaves nothing behind.
-func (p Probe) boot(ctx context.Context, driver vm.Driver, dir string) error {
+// Boot succeeds if a guest's agent answers, and leaves nothing behind.
+func Boot(ctx context.Context, driver vm.Driver, files bootfiles.Files, dir string) error {
 	stop := func(instance vm.Instance) {
 		_ = instance.Stop(context.WithoutCancel(ctx)) // If it survives, the next probe finds it.
 		instance.Release()
@@ -154,7 +154,7 @@ func (p Probe) boot(ctx context.Context, driver vm.Driver, dir string) error {
 	console := filepath.Join(dir, "console.log")
 	instance, err := driver.Boot(ctx, vm.Spec{
 		Dir: dir, CPUs: 1, MemoryBytes: probeMemory, MemoryFile: filepath.Join(dir, "memory"),
-		Kernel: p.Files.Kernel, Initramfs: p.Files.Initramfs, Cmdline: guest.DisklessCmdline, ConsoleLog: console,
+		Kernel: files.Kernel, Initramfs: files.Initramfs, Cmdline: guest.DisklessCmdline, ConsoleLog: console,
 	})
 	if err != nil {
 		return err
@@ -164,7 +164,7 @@ func (p Probe) boot(ctx context.Context, driver vm.Driver, dir string) error {
 		return err
 	}
 
-	ctx, cancel := context.WithCancel(ctx)
+	ctx, cancel := context.WithTimeout(ctx, probeLimit)
 	defer cancel()
 	go func() {
 		select {

@@ -45,3 +45,9 @@ func (p Policy) Until(ctx context.Context, done func() (bool, error)) error {
 		}
 	}
 }
+
+// UntilNext returns the time to a multiple of period, which is more than a tenth of that
+// away. Timers that use it fire together, and so wake an idle process only once.
+func UntilNext(period time.Duration) time.Duration {
+	return time.Until(time.Now().Add(period + period/10).Truncate(period))
+}

@@ -39,6 +39,8 @@ type Sources struct {
 // Files are the paths of a built pair.
 type Files struct {
 	Kernel, Initramfs string
+	// Release is the kernel's.
+	Release string
 }
 
 // Build stores a kernel and a matching initramfs in dir, and removes all else
@@ -64,7 +66,7 @@ func Build(from Sources, dir string) (files Files, err error) {
 	if err != nil {
 		return files, fmt.Errorf("modules of guest kernel %s: %w", release, err)
 	}
-	program, err := readStatic(from.Init)
+	program, err := ReadInit(from.Init)
 	if err != nil {
 		return files, fmt.Errorf("guest init: %w", err)
 	}
@@ -79,6 +81,7 @@ func Build(from Sources, dir string) (files Files, err error) {
 	if files.Kernel, err = store(dir, "kernel", kernel); err != nil {
 		return files, err
 	}
+	files.Release = release
 	files.Initramfs, err = store(dir, "initramfs", initramfs)
 	return files, err
 }
@@ -122,8 +125,8 @@ func moduleDir(kernel, release string) string {
 	return filepath.Join(root, "lib/modules", release)
 }
 
-// readStatic reads a program that must run with no libraries beside it.
-func readStatic(path string) ([]byte, error) {
+// ReadInit reads a program that must run with no libraries beside it.
+func ReadInit(path string) ([]byte, error) {
 	program, err := os.ReadFile(path)
 	if err != nil {
 		return nil, err

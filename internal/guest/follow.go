@@ -31,6 +31,9 @@ const (
 	Patience = 30 * time.Second
 )
 
+// readBuffer is small, since every guest has one for as long as it runs.
+const readBuffer = 8 << 10
+
 // eagerAsks bounds the requests that a guest can prompt. It covers a boot of many minutes.
 const eagerAsks = 1000
 
@@ -153,7 +156,7 @@ func ask(ctx context.Context, conn net.Conn, statuses <-chan Status, request Req
 // readStatuses leaves only the latest in statuses.
 func readStatuses(ctx context.Context, conn net.Conn, mux *Mux, statuses chan Status) {
 	bytes := rate.NewLimiter(bytesPerSecond, 2*maxFrame)
-	for lines := bufio.NewReaderSize(conn, MaxPayload); ; {
+	for lines := bufio.NewReaderSize(conn, readBuffer); ; {
 		status, err := Receive[Status](lines, MaxStatus, mux, func(n int) error { return bytes.WaitN(ctx, n) })
 		if err != nil {
 			return

@@ -13,7 +13,6 @@ import (
 	"io"
 	"os"
 	"os/exec"
-	"strings"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -28,11 +27,12 @@ import (
 
 const etcdURL = "http://127.0.0.1:2379"
 
-// auditPolicy records which Secrets and ConfigMaps the nodes ask for.
+// auditPolicy records which Secrets and ConfigMaps the nodes ask for, and what they write.
 const auditPolicy = `apiVersion: audit.k8s.io/v1
 kind: Policy
 rules:
   - {level: Metadata, users: [node], resources: [{resources: [secrets, configmaps]}]}
+  - {level: Metadata, users: [node], verbs: [create, update, patch, delete], omitStages: [RequestReceived]}
 `
 
 // Start fills a new sandbox, and returns when its nodes take pods.
@@ -57,9 +57,10 @@ func (in *Inside) Start(ctx context.Context, out io.Writer) error {
 	}); err != nil {
 		return err
 	}
-	apply := exec.CommandContext(ctx, "kubectl", "create", "--validate=false", "--filename", "-")
-	apply.Stdin = strings.NewReader(deploy.RBAC)
-	if err := quietly(apply); err != nil {
+	if err := os.CopyFS(in.path("deploy"), deploy.Manifests); err != nil {
+		return err
+	}
+	if err := quietly(exec.CommandContext(ctx, "kubectl", "create", "--validate=false", "--kustomize", in.path("deploy"))); err != nil {
 		return err
 	}
 

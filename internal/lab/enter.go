@@ -102,6 +102,7 @@ func (l Lab) Enter() (*Inside, error) {
 		"KUBECONFIG":      l.path("admin.kubeconfig"),
 		"KUBECACHEDIR":    l.path("kubectl-cache"),
 		"OCI_REGISTRY":    snapshotPrefix,
+		"TORPOR_ENV_FILE": os.DevNull,
 		"LAB_IMAGE":       imageReference,
 		"LAB_METRICS_URL": node(1).url("/metrics"),
 	} {

@@ -91,9 +91,10 @@ func (in *Inside) startDaemon(n node, flags []string) (service, error) {
 	if err != nil {
 		return service{}, err
 	}
-	// Cgroups and name servers would otherwise be the host's.
+	// Cgroups, name servers and the environment file would otherwise be the host's.
 	env := slices.Concat([]string{
 		"TORPOR_GUEST_KERNEL=" + kernel, "TORPOR_QEMU_FIRMWARE=" + in.plan.Tools.Firmware(), "TORPOR_GUEST_DNS=" + hubAddress, "TORPOR_CGROUP=off",
+		"TORPOR_ENV_FILE=" + os.DevNull,
 	}, in.plan.Settings, nodeSettings())
 	return in.start(n.name(), env, append([]string{
 		"nsenter", "--net=" + in.path(n.name(), "net"), filepath.Join(in.programs, "torpor"), "node",

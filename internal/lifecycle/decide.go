@@ -26,6 +26,7 @@ const (
 	Announce Step = "telling other nodes of the snapshot"
 	Pull     Step = "pulling the snapshot from the registry"
 	Restore  Step = "waking the VM"
+	Remove   Step = "ending the VM, as an administrator asks"
 	Discard  Step = "giving up the VM"
 	Erase    Step = "removing the VM"
 )

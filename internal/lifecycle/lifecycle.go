@@ -134,9 +134,10 @@ type Facts struct {
 	Wait     Wait
 	// Expired means that the wait has outlasted a deadline that applies.
 	Expired bool
-	// ExitCode and Cause say how a Finished machine ended.
+	// ExitCode and Cause say how a Finished machine ended, and Removed that an administrator ended it.
 	ExitCode uint8
 	Cause    string
+	Removed  bool
 
 	// Doing is the step under way. Its effects are not in these facts yet.
 	Doing Step

@@ -80,7 +80,9 @@ func Render(want Want, f Facts) Report {
 	case f.NoDisk && f.Owned && !want.Leaving():
 		r.State, r.Reason, r.Message = Failed, StateLost, DiskGone
 	case f.Stage == Finished && f.Owned:
-		r.finished(f.ExitCode, f.Cause)
+		if r.finished(f.ExitCode, f.Cause); f.Removed {
+			r.Reason, r.Message = "Removed", "someone has removed the VM on its node, with torpor vm rm; replace the pod to start blank"
+		}
 	case terminating(want, f):
 		r.guest(f)
 		r.State, r.Reason, r.Message, r.Overdue = "", "Terminating", "", false
@@ -141,10 +143,7 @@ func (f Facts) Answered() bool {
 func (r *Report) guest(f Facts) {
 	r.State, r.Reason, r.Running = Creating, "Starting", f.System || f.Agent.Command == guest.Running
 	r.Started = r.Running && !f.Health.Starting
-	// The first start follows the address within a second. Holding the address
-	// back until then lets it appear together with readiness.
-	firstStart := !f.System && (f.Agent.Command == "" || f.Agent.Command == guest.Starting && f.Agent.Restarts == 0)
-	if f.Address.Confirmed && !firstStart {
+	if f.Address.Confirmed {
 		r.Address = f.Address.Address
 	}
 	if r.Unsynced = Clean(f.Agent.Unset); f.System && f.Slept && f.Agent.Command == "" && !f.AgentDue {

@@ -2,6 +2,7 @@ package machine
 
 import (
 	"os"
+	"time"
 
 	"github.com/torpor/torpor/internal/hoststat"
 	"github.com/torpor/torpor/internal/lifecycle"
@@ -23,7 +24,8 @@ func (m *Manager) census() metrics.Census {
 		if w.watch != nil {
 			running[w.watch] = w.record
 		}
-		switch report := w.report(w.find(uid)); {
+		pod := w.find(uid)
+		switch report := w.report(pod); {
 		case report.Withheld || report.State == "":
 		case report.Gone:
 			census.ByState[unclaimed]++
@@ -32,6 +34,11 @@ func (m *Manager) census() metrics.Census {
 			if report.Overdue {
 				census.AddressOverdue++
 			}
+			one := metrics.Pod{VM: w.name, Pod: pod.Pod.Name, Namespace: pod.Pod.Namespace, Restarts: pod.shown.Restarts}
+			if since := pod.restless; !since.IsZero() {
+				one.State, one.Reason, one.Pending = string(report.State), string(report.Reason), time.Since(since)
+			}
+			census.Pods = append(census.Pods, one)
 		}
 	}
 	m.mu.Unlock()

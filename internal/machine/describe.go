@@ -7,10 +7,13 @@ import (
 	"github.com/torpor/torpor/snapshot"
 )
 
-// Fact is one line about a saved machine. Its text is the snapshot's, and not yet cleaned.
-type Fact struct{ Label, Text string }
+// Fact is one line about a machine.
+type Fact struct {
+	Label string `json:"label"`
+	Text  string `json:"text"`
+}
 
-// Describe says what kind of machine a snapshot holds.
+// Describe says what kind of machine a snapshot holds. The text is the snapshot's, and not yet cleaned.
 func Describe(s snapshot.Snapshot) []Fact {
 	m, err := identityOf(s)
 	if err != nil {

@@ -29,7 +29,11 @@ func (w *worker) shed() error {
 	if w.record.Stage != lifecycle.Finished {
 		return nil
 	}
-	return errors.Join(os.RemoveAll(w.path(dataDir, memoryFile)), os.RemoveAll(w.path(headroomFile)), w.Network.Release(w.record.ID))
+	unneeded := w.path(dataDir, memoryFile)
+	if w.record.Removed {
+		unneeded = w.path(dataDir)
+	}
+	return errors.Join(os.RemoveAll(unneeded), os.RemoveAll(w.path(headroomFile)), w.Network.Release(w.record.ID))
 }
 
 func (w *worker) finish(context.Context, Intent) error {

@@ -155,19 +155,21 @@ func Open(config Config) (*Manager, error) {
 		grown: make(chan struct{}, 1), diskFull: make(chan struct{}, 1), returned: make(chan struct{}, 1),
 		byName: map[vmName]*worker{}, byPod: map[string]*worker{},
 	}
+	stored := map[string]bool{}
 	for _, r := range records {
-		if m.byName[r.vmName()] != nil || m.byPod[r.Pod.UID] != nil {
+		if stored[r.ID] = true; m.byName[r.vmName()] != nil || m.byPod[r.Pod.UID] != nil {
 			return nil, fmt.Errorf("read the VM records: %s repeats the VM name or the pod of another in %s", r.ID, config.Dir)
 		}
 		w := m.assign(&claimant{Intent: Intent{Pod: r.Pod}, since: time.Now()}, r.Name)
 		w.record, w.presence = r, lifecycle.Unseen
 		w.settling = r.Stage == lifecycle.Live
+		w.mark("Found", "the daemon has started, and finds the VM "+string(r.Stage))
 		if op := r.unfinished(m.Remote != nil); op != "" {
 			m.Metrics.Resumed(op)
 		}
 	}
 	// Such as that of a machine whose directory was moved away.
-	if err := config.Network.Retain(func(id string) bool { return slices.ContainsFunc(records, func(r record) bool { return r.ID == id }) }); err != nil {
+	if err := config.Network.Retain(func(id string) bool { return stored[id] }); err != nil {
 		config.Log.Warn("cannot free the addresses that belong to no VM", "error", err)
 	}
 	config.Metrics.Count(m.census)
@@ -242,10 +244,11 @@ func (m *Manager) assign(pod *claimant, name string) *worker {
 // the orphan policy does ask.
 func (m *Manager) Sweep(present []string) {
 	var orphans []record
+	present = slices.Sorted(slices.Values(present))
 	m.mu.Lock()
 	for uid, w := range m.byPod {
 		pod, want := w.find(uid), lifecycle.Keep
-		if pod.Want != lifecycle.Unknown || slices.Contains(present, uid) {
+		if _, has := slices.BinarySearch(present, uid); has || pod.Want != lifecycle.Unknown {
 			continue
 		}
 		if stage := w.record.Stage; stage == lifecycle.Live || stage == lifecycle.Cold {

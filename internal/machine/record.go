@@ -72,6 +72,8 @@ type record struct {
 	Aside     bool   `json:"aside,omitempty"`
 	// Left is when the machine was first seen without a pod.
 	Left time.Time `json:"left,omitzero"`
+	// Removed means that an administrator has ended the machine, and given up its files.
+	Removed bool `json:"removed,omitempty"`
 	// Retire means that a discarded machine may have an outdated snapshot in the registry.
 	Retire bool `json:"retire,omitempty"`
 

@@ -39,6 +39,8 @@ func TestMain(m *testing.M) { os.Exit(testenv.Main(m.Run)) }
 type manager interface {
 	Set(machine.Intent)
 	Sweep(present []string)
+	Explain(which string) (machine.Account, error)
+	Remove(ctx context.Context, which string, force bool) (machine.Account, error)
 	Template(ctx context.Context, name string, use func(dir string) error) error
 	Status(uid string) (machine.Status, bool)
 }
@@ -125,7 +127,9 @@ func (n *node) Changed(machine.Pod) {}
 func (n *node) Ended(machine.Pod, machine.Status) {}
 
 func (n *node) Event(_ machine.Pod, e machine.Event) {
-	n.change(func() { n.events = append(n.events, e.Reason) })
+	if e.Reason != "Pulled" && e.Reason != "Started" {
+		n.change(func() { n.events = append(n.events, e.Reason) })
+	}
 }
 
 func (n *node) wantEvents(want ...string) {

@@ -82,7 +82,10 @@ func (w *worker) build(ctx context.Context, in Intent) error {
 	}
 	r := w.record
 	r.Stage, r.Machine.Config = lifecycle.Cold, config
-	return w.store(r)
+	if err = w.store(r); err == nil {
+		w.tell(in.Pod, false, "Pulled", "the VM has a disk made from %s", image.Redact(spec.Image))
+	}
+	return err
 }
 
 func (w *worker) boot(ctx context.Context, in Intent) error {
@@ -105,6 +108,8 @@ func (w *worker) boot(ctx context.Context, in Intent) error {
 	err := w.start(ctx, r, in.Spec, func(spec vm.Spec) (vm.Instance, error) { return driver.Boot(ctx, spec) })
 	if err == nil && expected != "" && expected != got {
 		w.tell(in.Pod, false, "StandIn", "the VM boots under %s in place of %s, as the node's settings have it", got, expected)
+	} else if err == nil {
+		w.tell(in.Pod, false, "Started", "the guest boots under %s with %s", got, r.Machine.Platform.Accelerator)
 	}
 	return err
 }

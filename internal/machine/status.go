@@ -42,7 +42,10 @@ func (m *Manager) Status(uid string) (Status, bool) {
 	if w == nil {
 		return Status{}, false
 	}
-	return w.status(w.find(uid)), true
+	pod := w.find(uid)
+	status := w.status(pod)
+	pod.glimpsed = pod.glimpsed || status != pod.shown
+	return status, true
 }
 
 func (w *worker) status(pod *claimant) Status {
@@ -72,7 +75,7 @@ func (w *worker) facts(pod *claimant) lifecycle.Facts {
 		Registry: w.Remote != nil && !r.Aside, Local: w.localErr == nil, Pushed: w.pushed(),
 		Unsure: unsure(w.localErr), Damaged: errors.Is(w.localErr, snapshot.ErrUnreadable),
 		Sealed: w.seal == snapshot.Sealed, Touched: w.seal == snapshot.Touched, Disowned: w.disowned,
-		Settling: w.settling, Wait: r.Wait, ExitCode: r.ExitCode, Cause: r.Cause,
+		Settling: w.settling, Wait: r.Wait, ExitCode: r.ExitCode, Cause: r.Cause, Removed: r.Removed,
 		Doing: w.doing.step, Progress: w.progress, Problem: w.problem, Since: pod.since,
 	}
 	w.addHeard(&f, pod)

@@ -3,7 +3,6 @@ package machine
 import (
 	"context"
 	"errors"
-	"fmt"
 	"path/filepath"
 	"reflect"
 	"slices"
@@ -35,6 +34,11 @@ var retryDelay = backoff.Policy{First: 250 * time.Millisecond, Max: lookAgain}
 type claimant struct {
 	Intent
 	since, asked time.Time
+	// shown is the last status that was announced, and restless since when that has been neither ready nor hibernated.
+	shown    Status
+	restless time.Time
+	// glimpsed means that someone has read another since, which may have passed.
+	glimpsed bool
 }
 
 // task is a step on behalf of an intent.
@@ -60,6 +64,8 @@ type worker struct {
 	heard    heard
 	progress string
 	secrets  map[secret]authn.Keychain
+	timeline []Moment
+	removal  removal
 	// unhealthy means that the VM was ended for failing a probe.
 	unhealthy bool
 
@@ -165,6 +171,9 @@ func (w *worker) plan() task {
 	if pod == nil {
 		return task{}
 	}
+	if w.removal.done != nil && w.presence != lifecycle.Unseen {
+		return task{lifecycle.Remove, pod.Intent}
+	}
 	if w.outdated(pod) {
 		return task{lifecycle.Decide(lifecycle.Delete, w.facts(pod)), pod.Intent}
 	}
@@ -175,7 +184,7 @@ func (w *worker) plan() task {
 // earlier version of its pod, which then starts over.
 func (w *worker) outdated(pod *claimant) bool {
 	r, spec := w.record, pod.Spec
-	if r.Pod.UID != pod.Pod.UID || r.used() || pod.Want == lifecycle.Unknown {
+	if r.Pod.UID != pod.Pod.UID || r.used() || pod.Want == lifecycle.Unknown || r.Removed {
 		return false
 	}
 	return spec.Name != w.name || spec.MustRestore && spec.Loss != DeclareLost || spec.Refusal != "" || spec.Image != r.Machine.Image ||
@@ -297,7 +306,9 @@ func (w *worker) begin(interrupt context.CancelFunc) (next task, rest time.Durat
 		}
 	}
 	if len(w.pods) == 0 {
-		delete(w.byName, w.vmName)
+		if delete(w.byName, w.vmName); w.removal.done != nil {
+			w.removal.done <- nil
+		}
 		return task{}, 0, false
 	}
 
@@ -313,14 +324,11 @@ func (w *worker) begin(interrupt context.CancelFunc) (next task, rest time.Durat
 	return next, rest, true
 }
 
-// announce needs the lock.
-func (w *worker) announce() {
-	for _, pod := range w.pods {
-		w.observer.Changed(pod.Pod)
-	}
-}
-
 func (w *worker) sleep(ctx context.Context, rest time.Duration) {
+	// A VM that is well is looked at less often, and together with the others, which costs less.
+	if rest >= lookAgain && w.well() {
+		rest = backoff.UntilNext(2 * lookAgain)
+	}
 	var exited <-chan struct{}
 	if w.instance != nil {
 		exited = w.instance.Done()
@@ -331,6 +339,14 @@ func (w *worker) sleep(ctx context.Context, rest time.Duration) {
 	case <-exited:
 	case <-time.After(rest):
 	}
+}
+
+func (w *worker) well() (well bool) {
+	w.locked(func() {
+		pod := w.serving()
+		well = pod != nil && pod.shown.State == lifecycle.Ready && w.reviewAt.IsZero()
+	})
+	return well
 }
 
 // failure is an error with its reason.
@@ -385,6 +401,7 @@ var steps = map[lifecycle.Step]func(*worker, context.Context, Intent) error{
 	lifecycle.Announce: (*worker).publishDeed,
 	lifecycle.Pull:     (*worker).pull,
 	lifecycle.Restore:  (*worker).restore,
+	lifecycle.Remove:   (*worker).remove,
 	lifecycle.Discard:  (*worker).discard,
 	lifecycle.Erase:    (*worker).erase,
 }
@@ -430,15 +447,4 @@ func (w *worker) fail(pod Pod, problem lifecycle.Problem, delay time.Duration) {
 			w.retryAt = time.Time{}
 		}
 	})
-}
-
-// tell logs an event and passes it on.
-func (w *worker) tell(pod Pod, warning bool, reason, format string, args ...any) {
-	event := Event{Warning: warning, Reason: reason, Message: lifecycle.Clean(fmt.Sprintf(format, args...))}
-	log := w.Log.Info
-	if warning {
-		log = w.Log.Warn
-	}
-	log(reason, "pod", pod.Namespace+"/"+pod.Name, "vm", w.name, "message", event.Message)
-	w.locked(func() { w.observer.Event(pod, event) })
 }

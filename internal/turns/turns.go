@@ -1,12 +1,13 @@
-// Package turns lets one goroutine at a time work on a named thing.
+// Package turns has goroutines wait for each other: for a named thing, or for one of a few places.
 package turns
 
 import (
 	"context"
 	"sync"
+	"time"
 )
 
-// Turns is ready as it is.
+// Turns lets one at a time work on a named thing. It is ready as it is.
 type Turns struct {
 	mu   sync.Mutex
 	busy map[string]chan struct{}
@@ -49,4 +50,21 @@ func (t *Turns) take(name string) (release func(), taken <-chan struct{}) {
 		delete(t.busy, name)
 		close(done)
 	}, nil
+}
+
+// Gate lets so many in at once, in the order in which they come.
+type Gate chan struct{}
+
+// Within runs work with a time limit that begins once it is in. Were the wait to
+// count too, a long enough queue would fail all that is in it, again and again.
+func (g Gate) Within(ctx context.Context, limit time.Duration, work func(context.Context) error) error {
+	select {
+	case g <- struct{}{}:
+		defer func() { <-g }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	return work(ctx)
 }

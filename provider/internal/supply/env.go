@@ -4,14 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net"
 	"regexp"
 	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
 // maxCommand bounds a command and its environment once references are expanded.
@@ -132,58 +129,4 @@ func (g gathering) valueFrom(from *corev1.EnvVarSource) (value string, has bool,
 	}
 	value, err = g.downward(from.FieldRef, from.ResourceFieldRef)
 	return value, true, err
-}
-
-// linkServices asks once for each pod, since the variables are those of its start.
-func (g gathering) linkServices() error {
-	if g.services != nil {
-		return nil
-	}
-	var services []corev1.Service
-	master, err := g.Client.CoreV1().Services(metav1.NamespaceDefault).Get(g.ctx, "kubernetes", metav1.GetOptions{})
-	if err == nil {
-		services = append(services, *master)
-	} else if !apierrors.IsNotFound(err) {
-		return missing("the service variables", err)
-	}
-	if links := g.pod.Spec.EnableServiceLinks; links == nil || *links {
-		list, err := g.Client.CoreV1().Services(g.pod.Namespace).List(g.ctx, metav1.ListOptions{})
-		if err != nil {
-			return missing("the service variables", err)
-		}
-		services = append(services, list.Items...)
-	}
-	g.services = []string{}
-	for _, service := range services {
-		g.services = append(g.services, serviceVariables(service)...)
-	}
-	return nil
-}
-
-// serviceVariables include those of Docker's links.
-func serviceVariables(service corev1.Service) (entries []string) {
-	ip, ports := service.Spec.ClusterIP, service.Spec.Ports
-	if ip == "" || ip == corev1.ClusterIPNone || len(ports) == 0 {
-		return nil
-	}
-	add := func(name, value string) {
-		entries = append(entries, strings.ToUpper(strings.ReplaceAll(service.Name+"_"+name, "-", "_"))+"="+value)
-	}
-	add("SERVICE_HOST", ip)
-	for n, port := range ports {
-		number, protocol := fmt.Sprint(port.Port), strings.ToLower(string(port.Protocol))
-		link, url := "PORT_"+number+"_"+protocol, protocol+"://"+net.JoinHostPort(ip, number)
-		if n == 0 {
-			add("SERVICE_PORT", number)
-			add("PORT", url)
-		}
-		if port.Name != "" {
-			add("SERVICE_PORT_"+port.Name, number)
-		}
-		add(link, url)
-		add(link+"_PROTO", protocol)
-		add(link+"_PORT", number)
-		add(link+"_ADDR", ip)
-	}
-	return entries
 }

@@ -128,17 +128,17 @@ func (s *Source) follow(ctx context.Context, ref reference, o *object) {
 func (s *Source) listAndWatch(ctx context.Context, ref reference, report func(runtime.Object)) error {
 	secrets, configMaps := s.Client.CoreV1().Secrets(ref.namespace), s.Client.CoreV1().ConfigMaps(ref.namespace)
 	options := metav1.SingleObject(metav1.ObjectMeta{Name: ref.name})
-	listing, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
 	var list runtime.Object
-	var err error
 	startWatch := secrets.Watch
-	if ref.kind == secret {
-		list, err = secrets.List(listing, options)
-	} else {
-		list, err = configMaps.List(listing, options)
-		startWatch = configMaps.Watch
-	}
+	err := s.requests.Within(ctx, patience, func(ctx context.Context) (err error) {
+		if ref.kind == secret {
+			list, err = secrets.List(ctx, options)
+		} else {
+			list, err = configMaps.List(ctx, options)
+			startWatch = configMaps.Watch
+		}
+		return err
+	})
 	if err != nil {
 		return err
 	}

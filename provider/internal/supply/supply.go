@@ -19,11 +19,13 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/turns"
 )
 
 const (
-	// patience is how long one call waits for the API server.
+	// patience is how long one request waits for the API server, and maxRequests how many do at once.
 	patience    = 15 * time.Second
+	maxRequests = 8
 	maxProblems = 8
 )
 
@@ -42,6 +44,8 @@ type Source struct {
 	Config
 	ctx      context.Context
 	watchers sync.WaitGroup
+	requests turns.Gate
+	links    links
 
 	mu      sync.Mutex
 	pods    map[string]*holder
@@ -60,7 +64,7 @@ type holder struct {
 
 // New returns a source that watches until ctx ends.
 func New(ctx context.Context, c Config) *Source {
-	return &Source{Config: c, ctx: ctx, pods: map[string]*holder{}, objects: map[reference]*object{}}
+	return &Source{Config: c, ctx: ctx, requests: make(turns.Gate, maxRequests), pods: map[string]*holder{}, objects: map[reference]*object{}}
 }
 
 // Wait returns once ctx has ended and every watch with it.
@@ -108,8 +112,6 @@ type gathering struct {
 
 // Supply implements machine.Supplier.
 func (s *Source) Supply(ctx context.Context, id machine.Pod, address netip.Addr) (machine.Supplies, error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
 	// Looked up under the lock, so that a pod which has just been forgotten leaves nothing.
 	s.mu.Lock()
 	g := gathering{Source: s, ctx: ctx, pod: s.Pod(id), holder: s.pods[id.UID], address: address}

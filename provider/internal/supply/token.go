@@ -2,6 +2,7 @@ package supply
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"time"
 
@@ -37,7 +38,11 @@ func (g gathering) token(want *corev1.ServiceAccountTokenProjection) (token, err
 	}
 
 	next := tokenRetry
-	issued, err := g.Client.CoreV1().ServiceAccounts(g.pod.Namespace).CreateToken(g.ctx, g.pod.Spec.ServiceAccountName, &authenticationv1.TokenRequest{Spec: spec}, metav1.CreateOptions{})
+	var issued *authenticationv1.TokenRequest
+	err := g.requests.Within(g.ctx, patience, func(ctx context.Context) (err error) {
+		issued, err = g.Client.CoreV1().ServiceAccounts(g.pod.Namespace).CreateToken(ctx, g.pod.Spec.ServiceAccountName, &authenticationv1.TokenRequest{Spec: spec}, metav1.CreateOptions{})
+		return err
+	})
 	switch {
 	case err == nil:
 		// Counted on the node's clock, whatever the API server's says.

@@ -1,0 +1,114 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	kubeconfig "k8s.io/client-go/tools/clientcmd/api"
+
+	"github.com/torpor/torpor/provider"
+)
+
+// The Secret of deploy/account.yaml.
+const accountNamespace, accountSecret = "torpor-vms", "torpor-node"
+
+// cluster fails on a file that is named and missing, where client-go would look elsewhere.
+func (s *settings) cluster() (*rest.Config, error) {
+	rules := &clientcmd.ClientConfigLoadingRules{Precedence: []string{clientcmd.RecommendedHomeFile}}
+	if s.kubeconfig != "" {
+		rules.Precedence = filepath.SplitList(s.kubeconfig)
+		for _, path := range rules.Precedence {
+			if _, err := os.Stat(path); err != nil && path != "" {
+				return nil, err
+			}
+		}
+	}
+	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{})
+	// With a space before it, a server would silently get no credentials.
+	raw, _ := loader.RawConfig() // The next call has the same error.
+	for _, cluster := range raw.Clusters {
+		cluster.Server = strings.TrimSpace(cluster.Server)
+	}
+	config, err := loader.ClientConfig()
+	if clientcmd.IsEmptyConfig(err) {
+		return nil, errors.New("no cluster is configured")
+	} else if err != nil {
+		return nil, err
+	}
+	config.BearerToken = strings.TrimSpace(config.BearerToken)
+	provider.Tune(config)
+	return config, nil
+}
+
+// client returns one with a rate limit of its own.
+func (s *settings) client() (client kubernetes.Interface, err error) {
+	config, err := s.cluster()
+	if err == nil {
+		client, err = kubernetes.NewForConfig(config)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("--kubeconfig (KUBECONFIG): %w", err)
+	}
+	return client, nil
+}
+
+func kubeconfigCommand() *cobra.Command {
+	s, server := new(settings), ""
+	cmd := &cobra.Command{
+		Use:   "kubeconfig",
+		Short: "Print credentials for nodes, using an administrator's",
+		Long: "Print credentials for nodes, using an administrator's from KUBECONFIG or ~/.kube/config.\n\n" +
+			"Apply the manifests first. Whoever has the result can read every Secret, so keep it to root.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			text, err := s.nodeCredentials(cmd.Context(), server)
+			if err == nil {
+				_, err = cmd.OutOrStdout().Write(text)
+			}
+			return err
+		},
+	}
+	cmd.Flags().StringVar(&s.kubeconfig, "kubeconfig", variable("KUBECONFIG"), "the administrator's")
+	cmd.Flags().StringVar(&server, "server", "", "the API server's URL for nodes, if it is not the administrator's")
+	return cmd
+}
+
+func (s *settings) nodeCredentials(ctx context.Context, server string) ([]byte, error) {
+	client, err := s.client()
+	if err != nil {
+		return nil, err
+	}
+	secret, err := client.CoreV1().Secrets(accountNamespace).Get(ctx, accountSecret, metav1.GetOptions{})
+	if err != nil {
+		return nil, fmt.Errorf("%w; apply the manifests with kubectl apply -k, as an administrator", err)
+	} else if len(secret.Data[corev1.ServiceAccountTokenKey]) == 0 {
+		return nil, errors.New("the cluster has not issued the account's token yet; try again")
+	}
+	admin, err := s.cluster()
+	if err != nil {
+		return nil, err
+	}
+	if admin.CAFile != "" {
+		admin.CAData, err = os.ReadFile(admin.CAFile)
+	}
+	if server == "" {
+		server = admin.Host
+	}
+	text, writeErr := clientcmd.Write(kubeconfig.Config{
+		Clusters:       map[string]*kubeconfig.Cluster{"cluster": {Server: server, CertificateAuthorityData: admin.CAData, TLSServerName: admin.ServerName, InsecureSkipTLSVerify: admin.Insecure}},
+		AuthInfos:      map[string]*kubeconfig.AuthInfo{accountSecret: {Token: string(secret.Data[corev1.ServiceAccountTokenKey])}},
+		Contexts:       map[string]*kubeconfig.Context{"torpor": {Cluster: "cluster", AuthInfo: accountSecret}},
+		CurrentContext: "torpor",
+	})
+	return text, errors.Join(err, writeErr)
+}

@@ -1,0 +1,125 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	durations "k8s.io/apimachinery/pkg/util/duration"
+
+	"github.com/torpor/torpor/internal/machine"
+)
+
+// vms is one run of a vm command.
+type vms struct {
+	settings
+	output
+	force bool
+}
+
+func vmCommand() *cobra.Command {
+	v := &vms{settings: settings{stateDir: defaultStateDir}}
+	cmd := &cobra.Command{
+		Use:   "vm",
+		Short: "Look at the VMs of this node, join their consoles, and remove them",
+		Long: "Look at the VMs of this node, join their consoles, and remove them.\n\n" +
+			"These commands ask the running daemon, need root, and work while the API server is down.\n" +
+			"A VM is named by its pod, as NAMESPACE/POD, or by its own name or id.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	v.declare(cmd)
+	apply := declare(cmd.PersistentFlags(), v.placeTable())
+	add := func(use, short string, least, most int, run func(*cobra.Command, []string) error) *cobra.Command {
+		sub := &cobra.Command{Use: use, Short: short, Args: counted(least, most), PreRunE: apply, RunE: func(cmd *cobra.Command, names []string) error {
+			if err := v.begin(cmd); err != nil {
+				return err
+			}
+			return run(cmd, names)
+		}}
+		sub.ValidArgsFunction = func(cmd *cobra.Command, given []string, begun string) ([]string, cobra.ShellCompDirective) {
+			if len(given) >= most || apply(cmd, nil) != nil {
+				return nil, cobra.ShellCompDirectiveNoFileComp
+			}
+			return v.complete(cmd.Context(), given, begun), cobra.ShellCompDirectiveNoFileComp
+		}
+		cmd.AddCommand(sub)
+		return sub
+	}
+	add("ls", "List the VMs", 0, 0, v.list).Aliases = []string{"list"}
+	add("describe VM", "Say what a VM waits for, on what evidence, and how it came to that", 1, 1, v.describe)
+	add("console VM", "Show the end of a VM's serial console, and join it until Ctrl-] or the end of the input", 1, 1, v.console)
+	add("rm VM...", "Remove a VM that has no pod and is in the registry from this node", 1, math.MaxInt, v.remove).
+		Flags().BoolVar(&v.force, "force", false, "whatever it is: give up its state for good, also in the registry, and end its pod")
+	return cmd
+}
+
+func (v *vms) complete(ctx context.Context, given []string, begun string) (pods []string) {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	// Without an answer there is nothing to offer.
+	_ = ask(ctx, &v.settings, http.MethodGet, "/v1/vms", nil, func(all []machine.Account) error {
+		for _, a := range all {
+			if strings.HasPrefix(a.Pod, begun) && !slices.Contains(given, a.Pod) {
+				pods = append(pods, cobra.CompletionWithDesc(a.Pod, a.State))
+			}
+		}
+		return nil
+	})
+	return pods
+}
+
+func age(since time.Time) string { return durations.HumanDuration(time.Since(since)) }
+
+func (v *vms) list(cmd *cobra.Command, _ []string) error {
+	return ask(cmd.Context(), &v.settings, http.MethodGet, "/v1/vms", nil, func(all []machine.Account) error {
+		rows := [][]string{{"POD", "VM", "STATE", "REASON", "FOR", "ADDRESS"}}
+		for _, a := range all {
+			rows = append(rows, []string{a.Pod, a.Name, a.State, cmp.Or(a.Reason, "-"), age(a.Since), cmp.Or(a.Address, "-")})
+		}
+		return show(v.output, all, rows)
+	})
+}
+
+func (v *vms) describe(cmd *cobra.Command, names []string) error {
+	return ask(cmd.Context(), &v.settings, http.MethodGet, "/v1/vm", url.Values{"vm": names}, func(a machine.Account) error {
+		rows := [][]string{{"Pod:", a.Pod}, {"VM:", a.Name}, {"State:", strings.TrimSuffix(a.State+", "+a.Reason, ", ") + ", for " + age(a.Since)}}
+		if a.Awaited != "" {
+			rows = append(rows, []string{"Why:", a.Awaited})
+		}
+		rows = append(rows, []string{"Evidence:", ""})
+		for _, fact := range a.Evidence {
+			rows = append(rows, []string{"- " + fact.Label + ":", fact.Text})
+		}
+		rows = append(rows, []string{"Timeline:", ""})
+		for _, m := range a.Timeline {
+			rows = append(rows, []string{"- " + age(m.Time) + " ago", strings.TrimSuffix(m.What+": "+m.Message, ": ")})
+		}
+		return show(v.output, a, rows)
+	})
+}
+
+func (v *vms) remove(cmd *cobra.Command, names []string) (problems error) {
+	removed, rows := []machine.Account{}, [][]string(nil)
+	for _, name := range names {
+		query := url.Values{"vm": {name}}
+		if v.force {
+			query.Set("force", "true")
+		}
+		if err := ask(cmd.Context(), &v.settings, http.MethodDelete, "/v1/vm", query, func(a machine.Account) error {
+			removed, rows = append(removed, a), append(rows, []string{"removed " + a.Name + ", of the pod " + a.Pod})
+			return nil
+		}); err != nil {
+			problems = errors.Join(problems, fmt.Errorf("%.200s: %w", name, err))
+		}
+	}
+	return errors.Join(show(v.output, removed, rows), problems)
+}

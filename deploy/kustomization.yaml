@@ -1,0 +1,8 @@
+# What a cluster needs once, for all its Torpor nodes: kubectl apply -k .
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - rbac.yaml
+  - account.yaml
+labels:
+  - pairs: {app.kubernetes.io/name: torpor}

@@ -1,0 +1,115 @@
+package machine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/torpor/torpor/internal/lifecycle"
+)
+
+// removal is an administrator's request, for the machine and pod that there were when it was made.
+type removal struct {
+	machine string
+	pod     Pod
+	force   bool
+	done    chan error
+}
+
+// Remove takes a VM off the node, and needs no cluster. Without force, that must be one
+// which has no pod and is in the registry. With it, its state is given up as if it had
+// been deleted while awake, and its pod ends.
+func (m *Manager) Remove(ctx context.Context, which string, force bool) (Account, error) {
+	done := make(chan error, 1)
+	m.mu.Lock()
+	w, pod, err := m.named(which)
+	var a Account
+	if err == nil {
+		a, err = w.account(pod), w.mayRemove(pod, force)
+	}
+	if err == nil {
+		if w.removal = (removal{w.record.ID, pod.Pod, force, done}); w.interrupt != nil {
+			w.interrupt()
+		}
+		signal(w.wake)
+	}
+	m.mu.Unlock()
+	if err != nil {
+		return a, err
+	}
+	select {
+	case err = <-done:
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	return a, err
+}
+
+// mayRemove needs the lock.
+func (w *worker) mayRemove(pod *claimant, force bool) error {
+	const orForce = "add --force to give up the VM's state for good"
+	switch {
+	case pod == nil || w.record.Pod != pod.Pod:
+		return errors.New("the pod has no VM of its own on this node")
+	case w.removal.done != nil:
+		return errors.New("it is being removed already")
+	case force:
+		return nil
+	case pod.Want == lifecycle.Unknown:
+		return errors.New("the node has not heard whether its pod still exists; " + orForce)
+	case !pod.Want.Leaving():
+		return fmt.Errorf("the pod %s/%s has it; delete that, or %s", pod.Pod.Namespace, pod.Pod.Name, orForce)
+	case w.record.Stage != lifecycle.Saved || !w.pushed():
+		return errors.New("the node has the only copy; " + orForce)
+	default:
+		return nil
+	}
+}
+
+// remove only changes the record. The steps that follow are those of any machine that has ended.
+func (w *worker) remove(ctx context.Context, in Intent) error {
+	var asked removal
+	var err error
+	w.locked(func() {
+		if asked, w.removal = w.removal, (removal{}); asked.machine != w.record.ID {
+			err = errors.New("it has gone meanwhile")
+		} else {
+			err = w.mayRemove(w.find(asked.pod.UID), asked.force)
+		}
+	})
+	r := w.record
+	if err == nil && !asked.force {
+		err = w.confirmSpare(ctx, in)
+	}
+	if err == nil {
+		if r.Stage = lifecycle.Discarded; asked.force && w.record.Stage != lifecycle.Discarded {
+			r.Stage, r.Removed, r.ExitCode, r.Ended = lifecycle.Finished, true, Killed, time.Now()
+		}
+		w.note(r)
+		w.tell(r.Pod, true, "Removed", "someone has removed the VM on its node, with torpor vm rm")
+		if w.instance != nil {
+			err = w.stop(ctx, in)
+		}
+		err = errors.Join(err, w.shed())
+	}
+	asked.done <- err
+	return nil
+}
+
+func (w *worker) confirmSpare(ctx context.Context, in Intent) error {
+	c, err := readCopy(w.path())
+	if err == nil && c.Absence == nil {
+		remote := w.remote(in, nil)
+		held, lookupErr := remote.Lookup(ctx, c.Name, "")
+		if err = lookupErr; err == nil && held.ID != c.ID {
+			err = fmt.Errorf("%s holds another snapshot", c.Pushed)
+		} else if err == nil {
+			err = remote.Confirm(ctx, c.Name, held)
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("it may be the only copy (%w); add --force to give up the VM's state for good", err)
+	}
+	return nil
+}
