@@ -1,10 +1,27 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build demo test chaos test-operator bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
+.PHONY: build package demo test chaos test-operator bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
+
+# A .deb and a tarball for each architecture, in dist. Guests are x86-64 under both.
+ARCHES = amd64 arm64
+VERSION = 0.0~git$(shell git show --no-patch --format=%cd.%h --date=format:%Y%m%d%H%M)
+package:
+	rm -rf dist && mkdir dist
+	for arch in $(ARCHES); do \
+		GOARCH=$$arch go build -trimpath -ldflags='-s -X main.version=$(VERSION)' -o bin/$$arch/ ./cmd/torpor && \
+		GOARCH=amd64 go build -trimpath -ldflags=-s -o bin/$$arch/ ./cmd/torpor-guest || exit; \
+	done
+	go build -trimpath -o bin/host/ ./cmd/torpor
+	for arch in $(ARCHES); do TORPOR=$(CURDIR)/bin/host/torpor deploy/package/build '$(subst -,~,$(VERSION))' $$arch bin/$$arch dist || exit; done
+	cd dist && sha256sum torpor_* >SHA256SUMS
+
+# The same rules, for prometheus-operator.
+deploy/monitoring/prometheus-rule.yaml: deploy/monitoring/rules.yml
+	{ printf '# Made from rules.yml by `make $@`.\napiVersion: monitoring.coreos.com/v1\nkind: PrometheusRule\nmetadata:\n  name: torpor\nspec:\n'; sed 's/^/  /' $<; } >$@
 
 demo: build
 	bin/torpor-lab demo
@@ -59,4 +76,4 @@ lint:
 	golangci-lint run ./...
 
 clean:
-	rm -rf bin
+	rm -rf bin dist

@@ -150,9 +150,14 @@ func (s *session) Write(p []byte) (int, error) {
 // begin gives it a terminal of 24 rows and 80 columns if its flags have -it.
 func (r *rig) begin(args ...string) *session {
 	r.Helper()
-	s := &session{rig: r, cmd: exec.CommandContext(r.ctx, "kubectl", args...), ended: make(chan struct{})}
+	return r.converse(exec.CommandContext(r.ctx, "kubectl", args...), strings.Contains(strings.Join(args, " "), " -it"))
+}
+
+func (r *rig) converse(cmd *exec.Cmd, onTerminal bool) *session {
+	r.Helper()
+	s := &session{rig: r, cmd: cmd, ended: make(chan struct{})}
 	var copied sync.WaitGroup
-	if strings.Contains(strings.Join(args, " "), " -it") {
+	if onTerminal {
 		s.terminal = testenv.Value(pty.StartWithSize(s.cmd, &pty.Winsize{Rows: 24, Cols: 80}))(r)
 		s.input = s.terminal
 		copied.Go(func() { _, _ = io.Copy(s, s.terminal) })

@@ -27,12 +27,15 @@ import (
 const inLabVariable = "TORPOR_TEST_LAB"
 
 // apart matches the tests that have a lab of their own, since they mostly wait.
-var apart = regexp.MustCompile(`^Test(Incident|Chaos)`)
+var apart = regexp.MustCompile(`^Test(Incident|Chaos|Operating)`)
 
 // onCloudHypervisor says which of the two hypervisors the nodes have.
 func onCloudHypervisor() bool { return os.Getenv(testenv.KVMVariable) != "" }
 
 func TestMain(m *testing.M) {
+	if dir := os.Getenv(simulatedVariable); dir != "" {
+		os.Exit(sandbox.ExitCode(runSimulatedNode(dir)))
+	}
 	os.Exit(testenv.Main(func() int {
 		if os.Getenv(inLabVariable) != "" || testenv.Missing() != nil {
 			return m.Run()

@@ -103,10 +103,10 @@ func TestTheKubeletPortLetsInOnlyThoseWithLeaveAndShowsNoSecret(t *testing.T) {
 		for line := range strings.Lines(string(testenv.Value(os.ReadFile(r.dir.Log("audit")))(t))) {
 			var event struct {
 				Verb, Stage string
-				ObjectRef   struct{ Name string }
+				ObjectRef   struct{ Name, Resource string }
 			}
-			if json.Unmarshal([]byte(line), &event) != nil {
-				continue // It is still being written.
+			if json.Unmarshal([]byte(line), &event) != nil || event.ObjectRef.Resource != "secrets" && event.ObjectRef.Resource != "configmaps" {
+				continue // It is still being written, or about something else.
 			} else if name := event.ObjectRef.Name; name == "" || name == "unnamed" {
 				t.Fatalf("a node asked for more than its pods name: %s", line)
 			} else if name == "named" && event.Verb == "watch" {

@@ -90,21 +90,26 @@ export QEMU_MODULE_DIR="$root/usr/lib/x86_64-linux-gnu/qemu"
 exec "$root/%s" %s "$@"
 `
 
-// installProgram unpacks pkg and the dependencies that this machine lacks.
-func (a *apt) installProgram(ctx context.Context, program, pkg string) error {
+// installPrograms unpacks pkg and the dependencies that this machine lacks.
+func (a *apt) installPrograms(ctx context.Context, pkg string, programs ...string) error {
 	root, err := a.unpack(ctx, pkg, "install", "--yes", "--reinstall", "--download-only", "--no-install-recommends", pkg)
 	if err != nil {
 		return err
 	}
-	path, err := findProgram(root, program)
-	if err != nil {
-		return err
+	for _, program := range programs {
+		path, err := findProgram(root, program)
+		if err != nil {
+			return err
+		}
+		firmware := ""
+		if strings.HasPrefix(program, "qemu-system") {
+			firmware = `-L "$root/usr/share/qemu" -L "$root/usr/share/seabios"`
+		}
+		if err := os.WriteFile(a.cache.path("bin", program), fmt.Appendf(nil, launcher, pkg, path, firmware), 0o755); err != nil {
+			return err
+		}
 	}
-	firmware := ""
-	if strings.HasPrefix(program, "qemu-system") {
-		firmware = `-L "$root/usr/share/qemu" -L "$root/usr/share/seabios"`
-	}
-	return os.WriteFile(a.cache.path("bin", program), fmt.Appendf(nil, launcher, pkg, path, firmware), 0o755)
+	return nil
 }
 
 func findProgram(root, program string) (string, error) {

@@ -73,7 +73,7 @@ func (c Cache) missing() []tool {
 	apt := &apt{cache: c}
 	packaged := func(program, pkg string, present bool) tool {
 		return tool{program, "the package " + pkg, present, func(ctx context.Context) error {
-			return apt.installProgram(ctx, program, pkg)
+			return apt.installPrograms(ctx, pkg, program)
 		}}
 	}
 	_, noKernel := c.Kernel()
@@ -118,6 +118,27 @@ func (c Cache) Install(ctx context.Context, out io.Writer) error {
 		return err
 	}
 	return c.Check()
+}
+
+// prometheusPrograms are only for tests.
+var prometheusPrograms = []string{"prometheus", "promtool"}
+
+// CheckPrometheus says if it or promtool is missing.
+func (c Cache) CheckPrometheus() error {
+	if !onPath(prometheusPrograms...) {
+		return errors.New("missing: prometheus and promtool; `torpor-lab install` gets them")
+	}
+	return nil
+}
+
+// InstallPrometheus does so if it is missing.
+func (c Cache) InstallPrometheus(ctx context.Context, out io.Writer) error {
+	if onPath(prometheusPrograms...) {
+		return nil
+	}
+	return c.install(ctx, out, []tool{{"Prometheus", "the package prometheus", false, func(ctx context.Context) error {
+		return (&apt{cache: c}).installPrograms(ctx, "prometheus", prometheusPrograms...)
+	}}})
 }
 
 // HostKernel returns a kernel with the drivers of a whole host, and installs it
