@@ -23,7 +23,9 @@ type Census struct {
 // Pod is how things stand with one.
 type Pod struct {
 	VM, Pod, Namespace string
-	Restarts           int
+	// Counted is false while Restarts may be zero only because the guest has not been heard.
+	Restarts int
+	Counted  bool
 	// State is empty while it is as asked for. Otherwise Pending is how long it has not been.
 	State, Reason string
 	Pending       time.Duration
@@ -117,7 +119,9 @@ func (take censusCollector) Collect(samples chan<- prometheus.Metric) {
 	for _, p := range census.Pods {
 		if name := (Pod{VM: p.VM, Pod: p.Pod, Namespace: p.Namespace}); !seen[name] {
 			seen[name] = true
-			samples <- prometheus.MustNewConstMetric(restartsDesc, counts, float64(p.Restarts), p.VM, p.Pod, p.Namespace)
+			if p.Counted {
+				samples <- prometheus.MustNewConstMetric(restartsDesc, counts, float64(p.Restarts), p.VM, p.Pod, p.Namespace)
+			}
 			if p.State != "" {
 				samples <- prometheus.MustNewConstMetric(pendingDesc, gauges, p.Pending.Seconds(), p.VM, p.Pod, p.Namespace, p.State, p.Reason)
 			}

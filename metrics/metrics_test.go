@@ -14,7 +14,7 @@ import (
 func TestEverySeriesExistsBeforeAnythingHappens(t *testing.T) {
 	registry := prometheus.NewPedanticRegistry()
 	New(registry, "qemu", []string{"RegistryError"}).Count(func() Census {
-		return Census{ByState: map[string]int{"ready": 0}, Running: []Usage{{VM: "vm"}}, Host: Host{CPU: 1}, Pods: []Pod{{State: "failed"}, {State: "failed"}}}
+		return Census{ByState: map[string]int{"ready": 0}, Running: []Usage{{VM: "vm"}}, Host: Host{CPU: 1}, Pods: []Pod{{State: "failed", Counted: true}, {State: "failed"}}}
 	})
 	families, err := registry.Gather()
 	testenv.Must(t, err)

@@ -148,7 +148,10 @@ func TestOperatingANodeFromThePackageUnderSystemd(t *testing.T) {
 	host(install)
 	// As saved on Windows.
 	host(`cp ` + strings.TrimPrefix(env[1], "KUBECONFIG=") + ` /etc/torpor/kubeconfig; printf '%s\r\n' ` + strings.Join(append(env[2:], env[0]), " ") + ` >>/etc/torpor/torpor.env`)
-	host("systemctl start torpor")
+	if said := host("torpor doctor --state-dir=/srv/vms --qemu=off || true"); !strings.Contains(said, "torpor.service may not write to /srv/vms") {
+		t.Errorf("the doctor says:\n%s", said)
+	}
+	host("torpor doctor && systemctl start torpor")
 	g, token := r.cycleOn("from-package")
 
 	const daemon = "systemctl show --value --property=MainPID torpor"

@@ -78,7 +78,6 @@ func (r *rig) awaitNumbers(query string, some bool) {
 
 func TestOperatingPrometheusScrapesAlertsAndFillsTheDashboard(t *testing.T) {
 	r := newRig(t)
-	r.reconfigure("--address-warning=1s")
 	r.startPrometheus()
 	r.awaitNumbers(`count(up{job="torpor", node=~"node-[12]"} == 1) == 2`, true)
 

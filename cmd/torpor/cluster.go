@@ -71,7 +71,7 @@ func kubeconfigCommand() *cobra.Command {
 			"Apply the manifests first. Whoever has the result can read every Secret, so keep it to root.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			text, err := s.nodeCredentials(cmd.Context(), server)
+			text, err := s.nodeCredentials(cmd.Context(), server, output{aside: cmd.ErrOrStderr()})
 			if err == nil {
 				_, err = cmd.OutOrStdout().Write(text)
 			}
@@ -83,7 +83,7 @@ func kubeconfigCommand() *cobra.Command {
 	return cmd
 }
 
-func (s *settings) nodeCredentials(ctx context.Context, server string) ([]byte, error) {
+func (s *settings) nodeCredentials(ctx context.Context, server string, out output) ([]byte, error) {
 	client, err := s.client()
 	if err != nil {
 		return nil, err
@@ -102,7 +102,9 @@ func (s *settings) nodeCredentials(ctx context.Context, server string) ([]byte, 
 		admin.CAData, err = os.ReadFile(admin.CAFile)
 	}
 	if server == "" {
-		server = admin.Host
+		if server = admin.Host; strings.Contains(server, "//127.") || strings.Contains(server, "//localhost") || strings.Contains(server, "//[::1]") {
+			out.warn(fmt.Errorf("only this machine reaches %s; for other hosts, give --server", server))
+		}
 	}
 	text, writeErr := clientcmd.Write(kubeconfig.Config{
 		Clusters:       map[string]*kubeconfig.Cluster{"cluster": {Server: server, CertificateAuthorityData: admin.CAData, TLSServerName: admin.ServerName, InsecureSkipTLSVerify: admin.Insecure}},

@@ -71,7 +71,7 @@ func (d *doctor) examine(ctx context.Context) {
 		d.pass("settings", "the node is %s", d.node.Name)
 	}
 	d.checkKernel()
-	if d.checkDisk(); d.scratch != "" {
+	if d.checkDisk(ctx); d.scratch != "" {
 		defer os.RemoveAll(d.scratch)
 		d.checkGuests(ctx)
 	}

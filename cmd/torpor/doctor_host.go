@@ -9,6 +9,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -45,7 +47,7 @@ func (d *doctor) checkKernel() {
 	}
 }
 
-func (d *doctor) checkDisk() {
+func (d *doctor) checkDisk(ctx context.Context) {
 	const move = "set TORPOR_STATE_DIR to a directory on a local disk with ext4 or XFS"
 	dir := nearest(d.stateDir)
 	var mounted unix.Statfs_t
@@ -69,6 +71,16 @@ func (d *doctor) checkDisk() {
 		d.doubt("disk", errors.New(room), freeUp+"grow the file system")
 	default:
 		d.pass("disk", "%s", room)
+	}
+	// Only systemd knows what drop-ins allow. Without an answer there is no unit to hinder.
+	allowed, _ := exec.CommandContext(ctx, "systemctl", "show", "--property=ProtectSystem,ReadWritePaths", "torpor").Output()
+	writable := func(path string) bool {
+		return strings.HasPrefix(d.stateDir+"/", strings.TrimLeft(strings.TrimPrefix(path, "ReadWritePaths="), "-+")+"/")
+	}
+	if paths := strings.Fields(string(allowed)); slices.Contains(paths, "ProtectSystem=strict") && !slices.ContainsFunc(append(paths, defaultStateDir), func(path string) bool {
+		return strings.Contains(path, "/") && writable(path)
+	}) {
+		d.fail("unit", fmt.Errorf("torpor.service may not write to %s", d.stateDir), "make that directory, and with `systemctl edit torpor` add [Service] and ReadWritePaths="+d.stateDir)
 	}
 }
 

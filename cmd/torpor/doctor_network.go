@@ -89,7 +89,7 @@ func (d *doctor) checkFirewall() {
 			dropping = append(dropping, chain.Table.Name+" "+chain.Name)
 		}
 	}
-	switch legacy, _ := os.ReadFile("/proc/net/ip_tables_names"); {
+	switch legacy, _ := os.ReadFile("/proc/thread-self/net/ip_tables_names"); {
 	case len(dropping) > 0:
 		d.doubt("firewall", fmt.Errorf("these chains drop by default, and have no rule for %s: %s", d.bridge, strings.Join(dropping, ", ")), fix)
 	case strings.Contains(string(legacy), "filter"):
@@ -107,9 +107,14 @@ func (d *doctor) namesBridge(rule *nftables.Rule) bool {
 }
 
 func (d *doctor) checkPorts(ctx context.Context) {
-	if body, err := d.call(ctx, "GET", "/v1/vms", nil); err == nil {
+	asking, cancel := context.WithTimeout(ctx, askTimeout/3)
+	defer cancel()
+	if body, err := d.call(asking, "GET", "/v1/vms", nil); err == nil {
 		_ = body.Close()
 		d.pass("daemon", "it runs")
+		return
+	} else if asking.Err() != nil {
+		d.fail("daemon", errors.New("it runs, and does not answer"), "run `systemctl restart torpor`; guests keep running")
 		return
 	}
 	for _, port := range [][2]string{{"VK_METRICS_ADDR", d.metricsAddress}, {"VK_KUBELET_PORT", fmt.Sprint(":", d.kubelet.port)}} {

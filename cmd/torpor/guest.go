@@ -9,8 +9,11 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"runtime/debug"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/torpor/torpor/internal/bootfiles"
 )
@@ -44,8 +47,8 @@ func guestInit(ctx context.Context, dir string, log *slog.Logger) (string, error
 	info, known := debug.ReadBuildInfo()
 	if unusable == nil {
 		return beside, nil
-	} else if !known || info.Main.Sum == "" {
-		return "", fmt.Errorf("%w; `make build` puts a static %s beside torpor", unusable, guestProgram)
+	} else if !known || info.Main.Sum == "" || runtime.GOARCH != "amd64" {
+		return "", fmt.Errorf("%w; build %s with CGO_ENABLED=0 GOARCH=amd64, and keep it beside torpor", unusable, guestProgram)
 	}
 
 	built := filepath.Join(dir, info.Main.Version, guestProgram)
@@ -56,8 +59,11 @@ func guestInit(ctx context.Context, dir string, log *slog.Logger) (string, error
 	log.Info("building the guests' init", "package", target)
 	goProgram, _ := exec.LookPath("go") // sudo leaves the usual place out of PATH.
 	cmd := exec.CommandContext(ctx, cmp.Or(goProgram, "/usr/local/go/bin/go"), "install", target)
-	// A service has no home for Go's caches.
-	cmd.Dir, cmd.Env = "/", append(os.Environ(), "CGO_ENABLED=0", "GOBIN="+filepath.Dir(built), "HOME="+cmp.Or(os.Getenv("HOME"), dir))
+	cmd.Dir, cmd.Env = "/", append(os.Environ(), "CGO_ENABLED=0", "GOBIN="+filepath.Dir(built))
+	// A service has no home that Go's caches can be written to.
+	if unix.Access(os.Getenv("HOME"), unix.W_OK) != nil {
+		cmd.Env = append(cmd.Env, "HOME="+dir)
+	}
 	if said, err := cmd.CombinedOutput(); err != nil {
 		return "", errors.Join(unusable, fmt.Errorf("build it: %w: %s", err, strings.TrimSpace(string(said[max(0, len(said)-1000):]))),
 			fmt.Errorf("run `CGO_ENABLED=0 go install %s`, and keep the result beside torpor", target))

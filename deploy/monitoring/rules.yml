@@ -9,7 +9,7 @@ groups:
           summary: "The daemon on {{ $labels.node }} does not answer. Its guests run on, and none starts, sleeps or wakes."
           runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torpordown
       - alert: TorporAddressOverdue
-        expr: torpor_vm_pending_seconds{reason="AwaitingAddress"} and on (job, instance) torpor_vms_address_overdue > 0
+        expr: torpor_vm_pending_seconds{reason=~"AwaitingAddress|AddressDeadlineExceeded"} > 45 and on (job, instance) torpor_vms_address_overdue > 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }} on {{ $labels.node }} has not confirmed its address."
@@ -35,7 +35,7 @@ groups:
           summary: "The state directory on {{ $labels.node }} has {{ $value | humanizePercentage }} free."
           runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torpordisklow
       - alert: TorporCrashLoop
-        expr: increase(torpor_vm_restarts_total[15m]) > 2 and torpor_vm_restarts_total
+        expr: increase(torpor_vm_restarts_total[20m]) > 2.5 and torpor_vm_restarts_total
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }} on {{ $labels.node }} keeps restarting."
@@ -48,7 +48,7 @@ groups:
           summary: "{{ $labels.node }} keeps {{ $value }} VMs that have no pod."
           runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torpororphans
       - alert: TorporVMStuck
-        expr: max without (reason) (torpor_vm_pending_seconds{state=~"creating|failed"}) > 900
+        expr: max without (reason) (torpor_vm_pending_seconds{state=~"creating|failed", reason!~"InvalidPod|Error|Removed"}) > 900
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }} on {{ $labels.node }} is {{ $labels.state }}, and has not been ready for {{ $value | humanizeDuration }}."

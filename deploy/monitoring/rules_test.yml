@@ -21,6 +21,7 @@ tests:
     input_series:
       - {series: 'torpor_vms_address_overdue{job="torpor",instance="a",node="a"}', values: '0 1 1 0'}
       - {series: 'torpor_vm_pending_seconds{job="torpor",instance="a",node="a",vm="v",pod="desk",namespace="team",state="creating",reason="AwaitingAddress"}', values: '10 70 130 stale'}
+      - {series: 'torpor_vm_pending_seconds{job="torpor",instance="a",pod="booting",reason="AwaitingAddress"}', values: '_ 3 stale'}
     alert_rule_test:
       - {alertname: TorporAddressOverdue, eval_time: 0m}
       - alertname: TorporAddressOverdue
@@ -79,6 +80,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'torpor_vm_restarts_total{job="torpor",instance="a",node="a",vm="v",pod="desk",namespace="team"}', values: '0x15 1x3 2 3 4 stale'}
+      - {series: 'torpor_vm_restarts_total{pod="twice"}', values: '0x15 1 2x10'}
     alert_rule_test:
       - {alertname: TorporCrashLoop, eval_time: 18m}
       - alertname: TorporCrashLoop
@@ -108,6 +110,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'torpor_vm_pending_seconds{job="torpor",instance="a",node="a",vm="v",pod="desk",namespace="team",state="failed",reason="StateLost"}', values: '0+60x17 stale'}
+      - {series: 'torpor_vm_pending_seconds{pod="of-a-daemonset",state="failed",reason="InvalidPod"}', values: '0+60x20'}
     alert_rule_test:
       - {alertname: TorporVMStuck, eval_time: 15m}
       - alertname: TorporVMStuck

@@ -80,7 +80,7 @@ func Render(want Want, f Facts) Report {
 	case f.NoDisk && f.Owned && !want.Leaving():
 		r.State, r.Reason, r.Message = Failed, StateLost, DiskGone
 	case f.Stage == Finished && f.Owned:
-		if r.finished(f.ExitCode, f.Cause); f.Removed {
+		if r.finished(f.ExitCode, f.Cause); f.Removed && f.ExitCode != 0 {
 			r.Reason, r.Message = "Removed", "someone has removed the VM on its node, with torpor vm rm; replace the pod to start blank"
 		}
 	case terminating(want, f):

@@ -35,6 +35,7 @@ func (m *Manager) census() metrics.Census {
 				census.AddressOverdue++
 			}
 			one := metrics.Pod{VM: w.name, Pod: pod.Pod.Name, Namespace: pod.Pod.Namespace, Restarts: pod.shown.Restarts}
+			one.Counted = one.Restarts > 0 || pod.shown.Running
 			if since := pod.restless; !since.IsZero() {
 				one.State, one.Reason, one.Pending = string(report.State), string(report.Reason), time.Since(since)
 			}

@@ -18,7 +18,7 @@ const consoleBacklog = 16 << 10
 func (m *Manager) Console(which string) (func(ctx context.Context, in io.Reader, out io.Writer) error, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	w, pod, err := m.named(which)
+	w, pod, err := m.named(which, true)
 	if err != nil {
 		return nil, err
 	} else if w.record.Pod != pod.Pod || !w.record.used() {

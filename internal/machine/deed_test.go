@@ -146,10 +146,14 @@ func TestARegistryThatGoesBackInTimeRollsNoVMBack(t *testing.T) {
 
 func TestASuccessorThatSleepsHasTheName(t *testing.T) {
 	deeds, _, one, two := twoDeeded(t)
-	one.run("a")
+	memory := one.run("a")
 	one.leave("a", lifecycle.Keep)
 	two.hibernate("b")
 	deeds.await(t, "one", "b")
+	testenv.Value(one.Remove(t.Context(), "desk", true))(t)
+	one.awaitEmpty()
+	testenv.Value(one.config.Remote.Lookup(t.Context(), "desk", ""))(t)
+	two.resume("b", memory)
 }
 
 func TestAReturningNodeRevivesNoVMThatWasDeletedElsewhere(t *testing.T) {

@@ -135,7 +135,9 @@ func (w *worker) erase(ctx context.Context, in Intent) error {
 	if err != nil {
 		return err
 	}
-	if r.Retire && w.Remote != nil && !r.Aside && !d.others(r) {
+	// A successor may be asleep on another node, with nothing but the tag.
+	inherited := d.Snapshot != "" && d.Pod != r.Pod
+	if r.Retire && w.Remote != nil && !r.Aside && !d.others(r) && !inherited {
 		if err := w.remote(in, nil).Retire(ctx, w.record.repository(), r.lineage()); err != nil {
 			return because(lifecycle.Registry, err)
 		}

@@ -50,7 +50,7 @@ func (m *Manager) Accounts() []Account {
 func (m *Manager) Explain(which string) (Account, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	w, pod, err := m.named(which)
+	w, pod, err := m.named(which, true)
 	if err != nil {
 		return Account{}, err
 	}
@@ -59,8 +59,8 @@ func (m *Manager) Explain(which string) (Account, error) {
 	return a, nil
 }
 
-// named prefers a pod that is there to its namesakes that have gone. It needs the lock.
-func (m *Manager) named(which string) (*worker, *claimant, error) {
+// named needs the lock. If it may guess, it prefers a pod that is there to its namesakes that have gone.
+func (m *Manager) named(which string, mayGuess bool) (*worker, *claimant, error) {
 	var found, staying []string
 	for uid, w := range m.byPod {
 		pod := w.find(uid)
@@ -71,7 +71,7 @@ func (m *Manager) named(which string) (*worker, *claimant, error) {
 			}
 		}
 	}
-	if len(staying) == 1 {
+	if mayGuess && len(staying) == 1 {
 		found = staying
 	}
 	switch slices.Sort(found); len(found) {
@@ -80,7 +80,12 @@ func (m *Manager) named(which string) (*worker, *claimant, error) {
 	case 1:
 		return m.byPod[found[0]], m.byPod[found[0]].find(found[0]), nil
 	default:
-		return nil, nil, fmt.Errorf("%.200q fits several; name one by its pod's UID: %s", which, strings.Join(found, ", "))
+		var choices []string
+		for _, uid := range found {
+			a := m.byPod[uid].account(m.byPod[uid].find(uid))
+			choices = append(choices, fmt.Sprintf("%s (%s, %s)", uid, a.Name, a.State))
+		}
+		return nil, nil, fmt.Errorf("%.200q fits several; name one by its VM name or its pod's UID: %s", which, strings.Join(choices, ", "))
 	}
 }
 

@@ -1,6 +1,8 @@
 package machine_test
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"strings"
@@ -37,7 +39,7 @@ func TestANameThatFitsSeveralVMsPicksNone(t *testing.T) {
 		n.run("a")
 		n.run("b", func(in *machine.Intent) { in.Pod.Namespace = "other" })
 		_, err := n.Remove(n.Context(), "desk", true)
-		testenv.Refused(n, err, "fits several", "a, b")
+		testenv.Refused(n, err, "fits several", "a (desk, ready), b (desk, ready)")
 		_, err = n.Explain("")
 		testenv.Refused(n, err, "no such VM")
 		testenv.Value(n.Remove(n.Context(), "other/desk", true))(n)
@@ -48,6 +50,29 @@ func TestANameThatFitsSeveralVMsPicksNone(t *testing.T) {
 		if len(n.host.Dirs()) != 1 {
 			n.Errorf("the VMs are %q", n.host.Dirs())
 		}
+	})
+}
+
+func TestAPodsNameRemovesNeitherItNorItsNamesakesLeftover(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.run("gone", func(in *machine.Intent) { in.Spec.Name = "leftover" })
+		n.leave("gone", lifecycle.Keep)
+		memory := n.run("here")
+		_, err := n.Remove(n.Context(), "team/desk", true)
+		testenv.Refused(n, err, "gone (leftover, unclaimed), here (desk, ready)")
+		if a := testenv.Value(n.Explain("team/desk"))(n); a.UID != "here" {
+			n.Errorf("%+v", a)
+		}
+
+		// A request that its caller gives up is not carried out later.
+		n.host.Fail("Adopt", errors.New("not now"))
+		n.restart()
+		ctx, cancel := context.WithTimeout(n.Context(), time.Minute)
+		defer cancel()
+		_, err = n.Remove(ctx, "desk", true)
+		testenv.Refused(n, err, "deadline")
+		n.host.Fail("Adopt", nil)
+		n.resume("here", memory)
 	})
 }
 

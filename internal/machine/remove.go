@@ -23,7 +23,7 @@ type removal struct {
 func (m *Manager) Remove(ctx context.Context, which string, force bool) (Account, error) {
 	done := make(chan error, 1)
 	m.mu.Lock()
-	w, pod, err := m.named(which)
+	w, pod, err := m.named(which, false)
 	var a Account
 	if err == nil {
 		a, err = w.account(pod), w.mayRemove(pod, force)
@@ -42,6 +42,11 @@ func (m *Manager) Remove(ctx context.Context, which string, force bool) (Account
 	case err = <-done:
 	case <-ctx.Done():
 		err = ctx.Err()
+		w.locked(func() {
+			if w.removal.done == done {
+				w.removal = removal{}
+			}
+		})
 	}
 	return a, err
 }
@@ -78,12 +83,20 @@ func (w *worker) remove(ctx context.Context, in Intent) error {
 			err = w.mayRemove(w.find(asked.pod.UID), asked.force)
 		}
 	})
+	if asked.done == nil {
+		return nil // It has been withdrawn.
+	}
 	r := w.record
 	if err == nil && !asked.force {
 		err = w.confirmSpare(ctx, in)
 	}
 	if err == nil {
-		if r.Stage = lifecycle.Discarded; asked.force && w.record.Stage != lifecycle.Discarded {
+		switch {
+		case !asked.force, r.Stage == lifecycle.Discarded:
+			r.Stage = lifecycle.Discarded
+		case r.Stage == lifecycle.Finished:
+			r.Removed = true
+		default:
 			r.Stage, r.Removed, r.ExitCode, r.Ended = lifecycle.Finished, true, Killed, time.Now()
 		}
 		w.note(r)
@@ -99,7 +112,7 @@ func (w *worker) remove(ctx context.Context, in Intent) error {
 
 func (w *worker) confirmSpare(ctx context.Context, in Intent) error {
 	c, err := readCopy(w.path())
-	if err == nil && c.Absence == nil {
+	if err == nil && (c.Absence == nil || unsure(c.Absence)) {
 		remote := w.remote(in, nil)
 		held, lookupErr := remote.Lookup(ctx, c.Name, "")
 		if err = lookupErr; err == nil && held.ID != c.ID {

@@ -33,11 +33,13 @@ func (w *worker) announce() {
 		if now != was || pod.glimpsed {
 			w.observer.Changed(pod.Pod)
 		}
-		if pod.shown, pod.glimpsed = now, false; now.Withheld || now.State == was.State && now.Reason == was.Reason {
+		if pod.shown, pod.glimpsed = now, false; now.Withheld || !was.Withheld && now.State == was.State && now.Reason == was.Reason {
 			continue
 		}
-		if pod.restless = cmp.Or(pod.restless, time.Now()); now.State == lifecycle.Ready || now.State == lifecycle.Hibernated {
+		if now.State == lifecycle.Ready || now.State == lifecycle.Hibernated {
 			pod.restless = time.Time{}
+		} else if pod.restless.IsZero() || (now.State == lifecycle.Hibernating) != (was.State == lifecycle.Hibernating) {
+			pod.restless = time.Now()
 		}
 		w.mark(cmp.Or(string(now.State), string(now.Reason)), now.Message)
 	}
