@@ -26,10 +26,10 @@ deploy/monitoring/prometheus-rule.yaml: deploy/monitoring/rules.yml
 demo: build
 	bin/torpor-lab demo
 
-# A test that lacks a real part fails here, where plain `go test` skips it.
+# A test that lacks a real part fails here, where plain `go test` skips it. The longest package goes first.
 test: build
 	bin/torpor-lab install
-	TORPOR_TEST_NO_SKIP=1 go test -count=1 -timeout=45m $(TESTFLAGS) ./...
+	TORPOR_TEST_NO_SKIP=1 go test -count=1 -timeout=45m $(TESTFLAGS) ./test ./...
 
 # Cycles real guests while daemons are killed, the network is cut and disks fill. SEED picks another run.
 SEED = 1

@@ -63,13 +63,15 @@ func TestOperatingANodeFromGoInstall(t *testing.T) {
 	// The module's URL leads to a repository of this tree, and all else comes from the module cache.
 	cache, origin, programs := strings.TrimSpace(r.run("go", "env", "GOMODCACHE")), t.TempDir(), t.TempDir()
 	r.overlay(cache, cache)
-	r.run("sh", "-ec", `cd ..; tar --create go.mod go.sum cmd deploy internal metrics netwatch provider snapshot vm | tar --extract --directory "$0"
-		cd "$0"; git init --quiet; git add .; git -c user.name=test -c user.email=test@example.com commit --quiet --message=all; git tag v0.0.1`, origin)
+	// Go's caches take one version to have one content.
+	version := r.run("sh", "-ec", `cd ..; tar --create go.mod go.sum cmd deploy internal metrics netwatch provider snapshot vm | tar --extract --directory "$0"
+		cd "$0"; git init --quiet; git add .; git -c user.name=test -c user.email=test@example.com commit --quiet --message=all
+		version=v0.0.1-tree$(git rev-parse HEAD^{tree}); git tag $version; printf $version`, origin)
 	goEnv := []string{
 		"GOPROXY=file://" + cache + "/cache/download", "GOPRIVATE=" + module, "GOSUMDB=off", "GOFLAGS=", "CGO_ENABLED=0",
 		"GIT_CONFIG_COUNT=1", "GIT_CONFIG_KEY_0=url." + origin + ".insteadOf", "GIT_CONFIG_VALUE_0=https://" + module, "GIT_ALLOW_PROTOCOL=file",
 	}
-	r.run("env", append(append([]string{"--chdir=/"}, goEnv...), "GOBIN="+programs, "go", "install", module+"/cmd/torpor@v0.0.1")...)
+	r.run("env", append(append([]string{"--chdir=/"}, goEnv...), "GOBIN="+programs, "go", "install", module+"/cmd/torpor@"+version)...)
 
 	env := append(r.newHost("from-source"), "TORPOR_STATE_DIR="+r.scratch(), "TORPOR_GUEST_KERNEL="+testenv.Value(testenv.Tools(t).Kernel())(t))
 	r.daemon(append(env, goEnv...), "nsenter", "--net="+r.space("node-2"), "env", "--chdir=/", programs+"/torpor", "node")
@@ -110,7 +112,8 @@ func (r *rig) systemd(shared ...string) (run func(line string) string) {
 	r.run("sh", "-ec", `cd "$0"; rm -rf boot usr/lib/modules etc/torpor var/lib/torpor; mkdir -p boot etc/only/torpor.service.d; cp "$1" boot
 		for dir in "${1%/boot/*}/lib/modules" "${1%/boot/*}/usr/lib/modules"; do [ ! -d "$dir" ] || ln -s "$dir" usr/lib/modules; done
 		cd etc/only; for name in basic sysinit; do printf '[Unit]\nDefaultDependencies=no\n' >$name.target; done
-		ln -s /usr/lib/systemd/system/torpor.service .; printf '[Service]\nStandardOutput=append:/torpor.log\n' >torpor.service.d/log.conf`, root, kernel)
+		ln -s /usr/lib/systemd/system/torpor.service .; printf '[Service]\nStandardOutput=append:/torpor.log\nBindReadOnlyPaths=%s\n' "$2" >torpor.service.d/test.conf`,
+		root, kernel, string(testenv.Tools(r)))
 	parent := r.daemon(nil, append([]string{"sh", "-ec", `echo $$ >"$0/cgroup.procs"; exec "$@"`, group,
 		"nsenter", "--net=" + r.space("node-2"), "unshare", "--pid", "--mount", "--cgroup", "--uts", "--ipc", "--kill-child", "sh", "-ec", bootSystemd, root}, shared...)...)
 	r.Cleanup(func() {

@@ -126,7 +126,7 @@ func (w *worker) evidence(pod *claimant) (all []Fact) {
 	if w.doing.step != lifecycle.Idle && w.doing.Pod == pod.Pod {
 		add("Under way", "%s", w.doing.step)
 	}
-	if p := w.problem; p.Reason != "" {
+	if p := f.Problem; p.Reason != "" {
 		add("Last error", "%s while %s: %s; the next attempt is due in %s", p.Reason, p.Step, p.Message, max(0, time.Until(w.retryAt)).Round(100*time.Millisecond))
 	}
 	if !f.Owned {

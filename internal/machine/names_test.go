@@ -253,3 +253,16 @@ func TestAnotherVMsSnapshotIsNeverOverwritten(t *testing.T) {
 	testenv.Must(t, os.RemoveAll(one.data(status, "")))
 	one.resume("a", first)
 }
+
+func TestANamesakeNeverShowsItsPredecessorsFailure(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.Set(pod("a", lifecycle.Run, restoring))
+		n.await("a", lifecycle.Failed, "must start from a snapshot")
+		n.stop() // The status is read before the worker has looked again.
+		n.Set(pod("a", lifecycle.Keep))
+		n.Set(pod("b", lifecycle.Run))
+		if status, _ := n.Status("b"); status.State != lifecycle.Creating || strings.Contains(status.Message, "snapshot") {
+			n.Errorf("%+v", status)
+		}
+	})
+}

@@ -76,7 +76,10 @@ func (w *worker) facts(pod *claimant) lifecycle.Facts {
 		Unsure: unsure(w.localErr), Damaged: errors.Is(w.localErr, snapshot.ErrUnreadable),
 		Sealed: w.seal == snapshot.Sealed, Touched: w.seal == snapshot.Touched, Disowned: w.disowned,
 		Settling: w.settling, Wait: r.Wait, ExitCode: r.ExitCode, Cause: r.Cause, Removed: r.Removed,
-		Doing: w.doing.step, Progress: w.progress, Problem: w.problem, Since: pod.since,
+		Doing: w.doing.step, Progress: w.progress, Since: pod.since,
+	}
+	if pod.Pod == w.troubled {
+		f.Problem = w.problem
 	}
 	w.addHeard(&f, pod)
 	if deadline, ok := w.deadline(pod.Spec); ok {

@@ -80,7 +80,9 @@ type worker struct {
 	watch     *watch
 	doing     task
 	interrupt context.CancelFunc
-	problem   lifecycle.Problem
+	// problem is that of the pod troubled, and of no namesake.
+	problem  lifecycle.Problem
+	troubled Pod
 	// held is the deed as this daemon has last written it, and zero if that is not known.
 	held    Deed
 	arrival arrival
@@ -314,7 +316,7 @@ func (w *worker) begin(interrupt context.CancelFunc) (next task, rest time.Durat
 
 	next, rest = w.plan(), lookAgain
 	w.resumed = w.resumed && next.step == lifecycle.Resume
-	if next.step != w.problem.Step {
+	if next.step != w.problem.Step || next.Pod != w.troubled {
 		w.problem, w.attempts = lifecycle.Problem{}, 0
 	} else if wait := time.Until(w.retryAt); next.step != lifecycle.Idle && wait > 0 {
 		next.step, rest = lifecycle.Idle, wait
@@ -441,7 +443,7 @@ func (w *worker) fail(pod Pod, problem lifecycle.Problem, delay time.Duration) {
 		w.Metrics.Failed(string(problem.Reason))
 	}
 	w.locked(func() {
-		w.problem, w.retryAt = problem, time.Now().Add(delay)
+		w.problem, w.troubled, w.retryAt = problem, pod, time.Now().Add(delay)
 		// What was asked meanwhile has not been tried yet.
 		if next := w.plan(); next.step == w.doing.step && !next.same(w.doing) {
 			w.retryAt = time.Time{}
