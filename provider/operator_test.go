@@ -104,7 +104,7 @@ func TestOnlyPassingStepsAndASleepersEchoAreHeldBack(t *testing.T) {
 	} {
 		pod := &corev1.Pod{}
 		pod.Annotations = map[string]string{stateAnnotation: string(c.shown), observedAnnotation: "1"}
-		if got := due(pod, machine.Status{Report: lifecycle.Report{State: c.state}, Generation: c.generation, Since: since, Asked: asked}); !got.Equal(c.want) {
+		if got := due(pod, machine.Status{Report: lifecycle.Report{State: c.state}, Generation: c.generation, Steady: since, Asked: asked}); !got.Equal(c.want) {
 			t.Errorf("%+v is due at %v", c, got)
 		}
 	}

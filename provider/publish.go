@@ -23,7 +23,7 @@ import (
 const (
 	publishers     = 8
 	requestTimeout = 15 * time.Second
-	// brief is how long after a request its pod shows only changes of state.
+	// brief is how long a step must last to be shown.
 	brief = time.Second
 )
 
@@ -106,8 +106,8 @@ func due(pod *corev1.Pod, status machine.Status) time.Time {
 	switch {
 	case pod.Annotations[stateAnnotation] != string(status.State), status.Address.IsValid() && pod.Status.PodIP == "":
 	case echoed && (status.State == lifecycle.Creating || status.State == lifecycle.Hibernating):
-		// A wake passes through several steps within moments, and a write for each would slow it.
-		return status.Since.Add(brief)
+		// A wake passes through several steps within moments, and only one that lasts is worth a write.
+		return status.Steady.Add(brief)
 	case !echoed && status.State == lifecycle.Hibernated:
 		// cocoon-operator writes Suspending for a new generation. If the echo comes before its cache
 		// has that, it finds no difference to Suspended, and its set stays Suspending.

@@ -14,8 +14,9 @@ import (
 type Status struct {
 	lifecycle.Report
 	Generation string
-	// Since is when the machine last stopped being as wanted, and Asked when the generation came.
-	Since, Asked time.Time
+	// Since is when the machine last stopped being as wanted, Asked when the generation came,
+	// and Steady when the report last changed.
+	Since, Asked, Steady time.Time
 
 	// The rest is set once the pod owns a machine.
 	ID                 string
@@ -49,7 +50,10 @@ func (m *Manager) Status(uid string) (Status, bool) {
 }
 
 func (w *worker) status(pod *claimant) Status {
-	status := Status{Report: w.report(pod), Generation: pod.Generation, Since: pod.since, Asked: pod.asked}
+	if report := w.report(pod); report != pod.report {
+		pod.report, pod.steady = report, time.Now()
+	}
+	status := Status{Report: pod.report, Generation: pod.Generation, Since: pod.since, Asked: pod.asked, Steady: pod.steady}
 	if r := w.current(); r.Pod.UID == pod.Pod.UID {
 		status.ID, status.Image, status.ImageDigest, status.Hypervisor = r.ID, r.Machine.Image, r.Machine.Config.Digest, r.Machine.Platform.Hypervisor
 		status.Used, status.Launched, status.Ended, status.Restarts = r.used(), w.began(), r.Ended, r.Restarts+r.Reruns

@@ -34,6 +34,9 @@ var retryDelay = backoff.Policy{First: 250 * time.Millisecond, Max: lookAgain}
 type claimant struct {
 	Intent
 	since, asked time.Time
+	// report is the last that was made, and has held since steady.
+	report lifecycle.Report
+	steady time.Time
 	// shown is the last status that was announced, and restless since when that has been neither ready nor hibernated.
 	shown    Status
 	restless time.Time
