@@ -59,6 +59,7 @@ func TestOperatingANodeSaysWhyAVMIsNotReadyAndNeedsNoCluster(t *testing.T) {
 	r.awaitOnNode(`(?s)State: +creating, AwaitingAddress.*Why: +waiting for the guest to take a DHCP lease.*Hypervisor: +runs the guest.*does not answer ARP`+
 		`.*Timeline.*Pulled: .*Started: .*AddressOverdue: `, "vm", "describe", "default/slow")
 	g.awaitEvent(corev1.EventTypeWarning, "AddressOverdue")
+	g.await("creating", "DHCP lease")
 	story := regexp.MustCompile(`(?s)waiting for the guest to take a DHCP lease.*Reason: +AwaitingAddress.*torpor.vm/GuestRunning +True.*torpor.vm/AddressConfirmed +False.*Pulled.*Started.*AddressOverdue`)
 	if said := r.output("describe", "pod", "slow"); !story.MatchString(said) {
 		t.Errorf("kubectl tells another story:\n%s", said)
