@@ -354,28 +354,6 @@ func (w *worker) well() (well bool) {
 	return well
 }
 
-// failure is an error with its reason.
-type failure struct {
-	reason lifecycle.Reason
-	error
-}
-
-func (f failure) Unwrap() error { return f.error }
-
-// because gives err a reason, unless it is nil or has one.
-func because(reason lifecycle.Reason, err error) error {
-	if _, has := errors.AsType[failure](err); err == nil || has {
-		return err
-	}
-	return failure{reason, err}
-}
-
-// reasonOf blames the node's disk for an error that names no reason.
-func reasonOf(err error) lifecycle.Reason {
-	f, _ := errors.AsType[failure](because(lifecycle.Storage, err))
-	return f.reason
-}
-
 func (w *worker) perform(ctx context.Context, t task) error {
 	w.Log.Debug(string(t.step), "vm", w.name)
 	if !t.step.Interruptible() {
