@@ -27,8 +27,10 @@ demo: build
 	bin/torpor-lab demo
 
 # A test that lacks a real part fails here, where plain `go test` skips it. The longest package goes first.
+# That of `go install` has no network, and needs the go.mod of modules that no build here fetches.
 test: build
 	bin/torpor-lab install
+	go mod download && go mod graph >/dev/null
 	TORPOR_TEST_NO_SKIP=1 go test -count=1 -timeout=45m $(TESTFLAGS) ./test ./...
 
 # Cycles real guests while daemons are killed, the network is cut and disks fill. SEED picks another run.
