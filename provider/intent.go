@@ -43,14 +43,14 @@ func flag(pod *corev1.Pod, key string) bool {
 
 // wantOf tells a deliberate delete from a pod that is only being taken away.
 func wantOf(pod *corev1.Pod, deleted bool) lifecycle.Want {
-	switch asleep := flag(pod, hibernateAnnotation); {
-	case !deleted && asleep:
-		return lifecycle.Sleep
+	switch hibernates := flag(pod, hibernateAnnotation); {
+	case !deleted && hibernates:
+		return lifecycle.Hibernate
 	case !deleted:
 		return lifecycle.Run
 	case isTrue(pod, corev1.DisruptionTarget), flag(pod, keepAnnotation):
 		return lifecycle.Keep
-	case asleep:
+	case hibernates:
 		return lifecycle.Release
 	default:
 		return lifecycle.Delete

@@ -89,7 +89,7 @@ func TestPodsThatTheOperatorSentAreUnderstood(t *testing.T) {
 	}
 }
 
-func TestOnlyPassingStepsAndASleepersEchoAreHeldBack(t *testing.T) {
+func TestOnlyPassingStepsAndAHibernatedPodsEchoAreHeldBack(t *testing.T) {
 	since, asked := time.Unix(100, 0), time.Unix(200, 0)
 	for _, c := range []struct {
 		shown, state lifecycle.State

@@ -16,7 +16,7 @@ import (
 )
 
 // follow hands over every pod's intent from now on. The cache must be whole,
-// because a machine whose pod is missing from it is put to sleep.
+// because a machine whose pod is missing from it is hibernated.
 //
 // The library's pod controller is not enough for this: it matches pods by name,
 // and misses deletions and changes of status.

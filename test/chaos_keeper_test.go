@@ -93,9 +93,9 @@ func (k *keeper) patch(text string, part ...string) {
 	testenv.Value(k.client.CoreV1().Pods(k.pod.Namespace).Patch(k.ctx, k.name, types.StrategicMergePatchType, []byte(text), metav1.PatchOptions{}, part...))(k)
 }
 
-func (k *keeper) ask(sleep bool) {
+func (k *keeper) ask(hibernate bool) {
 	k.generation++
-	k.patch(fmt.Sprintf(`{"metadata": {"annotations": {%q: "%t", %q: "%d"}}}`, lab.HibernateAnnotation, sleep, generationAnnotation, k.generation))
+	k.patch(fmt.Sprintf(`{"metadata": {"annotations": {%q: "%t", %q: "%d"}}}`, lab.HibernateAnnotation, hibernate, generationAnnotation, k.generation))
 }
 
 // reach waits for the answer to the latest request. Nothing that happens to a keeper is a cause to fail.

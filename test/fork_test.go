@@ -160,14 +160,14 @@ func TestAForkIsItsParentWithAnIdentityOfItsOwn(t *testing.T) {
 	r.create("other-image", "node-1", forkOf(parent), r.withContainer("{image: other}")).await("failed", "which a fork must name too")
 	flows()
 
-	// A child needs neither its parent nor its siblings, and can be a parent itself, asleep or awake.
+	// A child needs neither its parent nor its siblings, and can be a parent itself, hibernated or awake.
 	parent.remove()
 	two.remove()
 	awake := r.create("of-awake", "node-1", forkOf(one))
 	awake.wantPage(own)
 	awake.remove()
 	one.hibernate()
-	r.create("of-asleep", "node-1", forkOf(one)).wantPage(own)
+	r.create("of-hibernated", "node-1", forkOf(one)).wantPage(own)
 	one.await("hibernated", "")
 	one.remove()
 	one = r.create("one", "node-2", forkOf(parent))

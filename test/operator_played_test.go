@@ -53,8 +53,8 @@ type playedSet struct {
 	pods     map[string]*corev1.Pod
 	leaving  int
 	rebuilds map[string]int
-	// sleptOn is the node of a released set's last pod.
-	sleptOn string
+	// releasedOn is the node of a released set's last pod.
+	releasedOn string
 }
 
 type playedDesire struct{ desire, phase string }
@@ -163,7 +163,7 @@ func (s *playedSet) drop(pod *corev1.Pod) {
 	_ = s.client.CoreV1().Pods(pod.Namespace).Delete(s.ctx, pod.Name, *metav1.NewPreconditionDeleteOptions(string(pod.UID)))
 }
 
-func (s *playedSet) asleep(pod *corev1.Pod) bool {
+func (s *playedSet) hibernated(pod *corev1.Pod) bool {
 	return pod.Annotations[lab.StateAnnotation] == "hibernated" && pod.Annotations[observedAnnotation] == fmt.Sprint(s.generation) && s.tagged(pod.Name)
 }
 
@@ -171,7 +171,7 @@ func (s *playedSet) followDesire(pod *corev1.Pod) {
 	switch d := s.desires[pod.Name]; {
 	case d == nil || d.phase == "Active":
 	case d.desire == "Hibernate":
-		if s.mark(pod, lab.HibernateAnnotation, "true"); d.phase != "Hibernated" && s.asleep(pod) {
+		if s.mark(pod, lab.HibernateAnnotation, "true"); d.phase != "Hibernated" && s.hibernated(pod) {
 			d.phase = "Hibernated"
 		}
 	default:
@@ -192,9 +192,9 @@ func (s *playedSet) next() string {
 		s.replaceIfDrifted(main, s.spec.Agent)
 		return "Failed"
 	case s.spec.Suspend:
-		return s.sleep(main)
+		return s.suspend(main)
 	case main == nil:
-		released := s.sleptOn != "" && (phase == "Suspended" || phase == "Waking")
+		released := s.releasedOn != "" && (phase == "Suspended" || phase == "Waking")
 		s.createMain(moving || released || s.desires[s.name+"-0"] != nil)
 		return map[bool]string{true: "Waking", false: cmp.Or(map[bool]string{true: phase}[moving], "Pending")}[released]
 	case s.spec.NodeName != "" && main.Spec.NodeName != "" && main.Spec.NodeName != s.spec.NodeName:
@@ -230,7 +230,7 @@ func (s *playedSet) replaceIfDrifted(pod *corev1.Pod, vm vmSpec) bool {
 	return false
 }
 
-func (s *playedSet) sleep(main *corev1.Pod) string {
+func (s *playedSet) suspend(main *corev1.Pod) string {
 	release := s.spec.HibernatePolicy == "release"
 	if main == nil && release {
 		return "Suspended"
@@ -240,12 +240,12 @@ func (s *playedSet) sleep(main *corev1.Pod) string {
 	}
 	phase := "Suspended"
 	for _, pod := range s.pods {
-		if s.mark(pod, lab.HibernateAnnotation, "true"); pod.Annotations[modeAnnotation] != "static" && !isFailed(pod) && !s.asleep(pod) {
+		if s.mark(pod, lab.HibernateAnnotation, "true"); pod.Annotations[modeAnnotation] != "static" && !isFailed(pod) && !s.hibernated(pod) {
 			phase = "Suspending"
 		}
 	}
 	if release && phase == "Suspended" {
-		s.sleptOn = main.Spec.NodeName
+		s.releasedOn = main.Spec.NodeName
 		s.mark(main, keepAnnotation, "true")
 		s.drop(main)
 	}
@@ -312,8 +312,8 @@ func (s *playedSet) createMain(restore bool) {
 	}
 	if s.spec.NodeName != "" {
 		pod.Spec.NodeSelector[corev1.LabelHostname] = s.spec.NodeName
-	} else if s.sleptOn != "" {
-		there := corev1.NodeSelectorRequirement{Key: corev1.LabelHostname, Operator: corev1.NodeSelectorOpIn, Values: []string{s.sleptOn}}
+	} else if s.releasedOn != "" {
+		there := corev1.NodeSelectorRequirement{Key: corev1.LabelHostname, Operator: corev1.NodeSelectorOpIn, Values: []string{s.releasedOn}}
 		pod.Spec.Affinity = &corev1.Affinity{NodeAffinity: &corev1.NodeAffinity{PreferredDuringSchedulingIgnoredDuringExecution: []corev1.PreferredSchedulingTerm{
 			{Weight: 100, Preference: corev1.NodeSelectorTerm{MatchExpressions: []corev1.NodeSelectorRequirement{there}}},
 		}}}

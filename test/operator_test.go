@@ -250,7 +250,7 @@ func followSnapshotPolicies(r *rig, o operator) {
 	heir.running()
 	main := heir.pod("0")
 	main.wantPage(memory)
-	memory = main.remember("asleep")
+	memory = main.remember("hibernated")
 	heir.suspend()
 	if heir.delete(); !r.hasTag("kept-0", "latest") || r.hasTag("heir-0", "hibernate") {
 		r.Error("the tags are wrong")

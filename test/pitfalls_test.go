@@ -36,7 +36,7 @@ func (r *rig) neverFailed(name string) *history {
 	return h
 }
 
-var asleep, restoring = annotated(lab.HibernateAnnotation, "true"), annotated(restoreAnnotation, "true")
+var suspended, restoring = annotated(lab.HibernateAnnotation, "true"), annotated(restoreAnnotation, "true")
 
 func (g *guest) deleteAndGoOn() {
 	testenv.Must(g, g.client.CoreV1().Pods(g.pod.Namespace).Delete(g.ctx, g.pod.Name, metav1.DeleteOptions{}))
@@ -63,10 +63,10 @@ func TestASubAgentThatIsSuspendedEarlyStillGetsItsSnapshot(t *testing.T) {
 	main := r.managed("early-0", "node-1")
 	memory := main.remember("main")
 	main.hibernate()
-	// Its parent is asleep, with only the registry's copy, and the registry is down.
+	// Its parent is hibernated, with only the registry's copy, and the registry is down.
 	r.run("torpor", "snapshot", "rm", "--local", "--state-dir="+r.dir.StateDir("node-1"), main.vmName())
 	restore := r.fault("registry")
-	sub := r.managed("early-1", "node-1", forkOf(main), asleep)
+	sub := r.managed("early-1", "node-1", forkOf(main), suspended)
 	sub.await("hibernating", "retrying after")
 	restore()
 	if sub.await("hibernated", ""); !sub.tagged() {
@@ -82,7 +82,7 @@ func TestASubAgentThatIsSuspendedEarlyStillGetsItsSnapshot(t *testing.T) {
 func TestAHibernatedPodNeverLooksWoken(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
-	seen, g := r.neverFailed("sleeper"), r.managed("sleeper", "node-1")
+	seen, g := r.neverFailed("suspended"), r.managed("suspended", "node-1")
 	g.wantPage(inTemplate)
 	for range 3 {
 		g.hibernate()
@@ -100,7 +100,7 @@ func TestAPodIsLiveOnlyOnceItNeedsTheRegistryNoMore(t *testing.T) {
 	g.hibernate()
 	g.remove()
 
-	g = r.managed("arriving", "node-2", restoring, asleep)
+	g = r.managed("arriving", "node-2", restoring, suspended)
 	g.await("hibernated", "")
 	restore := r.fault("registry")
 	g.wake()
@@ -178,7 +178,7 @@ func TestAPodMayArriveHibernating(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
 	r.neverFailed("newborn")
-	run := []func(*corev1.Pod){annotated(modeAnnotation, "run"), annotated(imageAnnotation, os.Getenv("LAB_IMAGE")), asleep}
+	run := []func(*corev1.Pod){annotated(modeAnnotation, "run"), annotated(imageAnnotation, os.Getenv("LAB_IMAGE")), suspended}
 	g := r.managed("newborn", "node-1", run...)
 	if g.await("hibernated", ""); !g.tagged() {
 		t.Fatal("a pod without a snapshot got none")

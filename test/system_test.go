@@ -81,7 +81,7 @@ func TestASystemWithItsOwnKernelAndNoAgent(t *testing.T) {
 	g.awaitBoot()
 	token := g.page()
 	if g.admitsItsClock() {
-		t.Error("a guest that has never slept is said to have a wrong clock")
+		t.Error("a guest that has never been woken is said to have a wrong clock")
 	}
 
 	r.wantRefusal("runs no torpor-guest agent", "exec", "system", "--", "true")

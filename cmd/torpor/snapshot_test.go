@@ -16,7 +16,7 @@ import (
 
 func TestMain(m *testing.M) { os.Exit(testenv.Main(m.Run)) }
 
-// store is a state directory with one sleeping VM, desk, and a registry.
+// store is a state directory with one hibernated VM, desk, and a registry.
 type store struct {
 	*testing.T
 	dir    string

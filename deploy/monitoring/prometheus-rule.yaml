@@ -12,7 +12,7 @@ spec:
           for: 5m
           labels: {severity: critical}
           annotations:
-            summary: "The daemon on {{ $labels.node }} does not answer. Its guests run on, and none starts, sleeps or wakes."
+            summary: "The daemon on {{ $labels.node }} does not answer. Its guests run on, and none starts, hibernates or wakes."
             runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torpordown
         - alert: TorporAddressOverdue
           expr: torpor_vm_pending_seconds{reason=~"AwaitingAddress|AddressDeadlineExceeded"} > 45 and on (job, instance) torpor_vms_address_overdue > 0

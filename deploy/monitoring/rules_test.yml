@@ -13,7 +13,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: torpor, instance: a, node: a}
             exp_annotations:
-              summary: The daemon on a does not answer. Its guests run on, and none starts, sleeps or wakes.
+              summary: The daemon on a does not answer. Its guests run on, and none starts, hibernates or wakes.
               runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torpordown
       - {alertname: TorporDown, eval_time: 12m}
   - name: TorporAddressOverdue

@@ -65,7 +65,7 @@ func Decide(want Want, f Facts) Step {
 		}
 		return Build
 	case Cold:
-		return Boot // Also to sleep: only a VM that exists can be saved.
+		return Boot // Also to hibernate: only a VM that exists can be saved.
 	case Live:
 		return decideLive(want, f)
 	case Saved:
@@ -107,13 +107,13 @@ func decideSaved(want Want, f Facts) Step {
 		return Index
 	case f.Local && want == Run:
 		return Restore
-	case f.Local && !f.Registry && !f.Sealed && want == Sleep:
+	case f.Local && !f.Registry && !f.Sealed && want == Hibernate:
 		return Index // As a push would.
 	case f.Local && f.Registry && !f.Pushed:
 		return Push
 	case f.Pushed && !f.Announced && want != Run:
 		return Announce
-	case !f.Local && (want == Run || want == Sleep && !f.Pushed):
+	case !f.Local && (want == Run || want == Hibernate && !f.Pushed):
 		return Pull
 	default:
 		return Idle
@@ -134,7 +134,7 @@ func disposable(want Want, f Facts) bool {
 	case !f.Registry:
 		return true
 	case f.Stage == Saved:
-		// Whoever deletes a sleeping pod counts on its snapshot being in the registry.
+		// Whoever deletes a hibernated pod counts on its snapshot being in the registry.
 		return f.Pushed || !f.Local && !f.Unsure
 	default:
 		return want == Delete

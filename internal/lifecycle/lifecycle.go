@@ -21,12 +21,12 @@ const (
 	Unknown Want = iota
 	// Run wants the guest running.
 	Run
-	// Sleep wants it hibernated.
-	Sleep
+	// Hibernate wants it hibernated.
+	Hibernate
 	// Keep means that the pod is going without anyone having given up its VM,
 	// which is hibernated and stays here for a successor.
 	Keep
-	// Release means that the pod was deleted while it asked to sleep. The VM is
+	// Release means that the pod was deleted while it asked to hibernate. The VM is
 	// hibernated, and leaves this node once the registry has it.
 	Release
 	// Delete means that the pod was deleted on purpose.
@@ -116,8 +116,8 @@ type Facts struct {
 	Health probe.Verdict
 	// AgentDue means that a system had an agent, which has not had time to answer again.
 	AgentDue bool
-	// Slept means that the guest has been woken since it booted.
-	Slept bool
+	// Restored means that the guest has been woken since it booted.
+	Restored bool
 	// Unnamed means that a copy of a guest has not taken on its own identity yet.
 	Unnamed bool
 	// Unsupplied means that the guest's files are another pod's, or hold an expired

@@ -24,11 +24,11 @@ var (
 	late = with(healthy, func(f *Facts) {
 		f.Address.Confirmed, f.Agent.Command, f.Wait = false, guest.Starting, Wait{Since: noon, Warned: true}
 	})
-	expired  = with(late, func(f *Facts) { f.Expired = true })
-	unpushed = Facts{Stage: Saved, VM: Absent, Owned: true, Used: true, Registry: true, Local: true}
-	asleep   = with(unpushed, func(f *Facts) { f.Pushed, f.Announced = true, true })
-	remote   = with(asleep, func(f *Facts) { f.Local = false })
-	localAll = with(unpushed, func(f *Facts) { f.Registry, f.Sealed = false, true })
+	expired    = with(late, func(f *Facts) { f.Expired = true })
+	unpushed   = Facts{Stage: Saved, VM: Absent, Owned: true, Used: true, Registry: true, Local: true}
+	hibernated = with(unpushed, func(f *Facts) { f.Pushed, f.Announced = true, true })
+	remote     = with(hibernated, func(f *Facts) { f.Local = false })
+	localAll   = with(unpushed, func(f *Facts) { f.Registry, f.Sealed = false, true })
 )
 
 func with(f Facts, change func(*Facts)) Facts {
@@ -54,34 +54,34 @@ func TestDecideAndRender(t *testing.T) {
 		"a late lease is a wait":                    {Run, late, Idle, Creating, "address 10.0.0.7, since 2030-01-02T12:00:00Z"},
 		"a deadline changes only the report":        {Run, expired, Idle, Failed, "clears by itself"},
 		"confirmation lifts a deadline":             {Run, with(healthy, func(f *Facts) { f.Expired = true }), Idle, Ready, ""},
-		"a late lease never blocks hibernation":     {Sleep, late, Save, Hibernating, "saving"},
-		"nor does failed":                           {Sleep, expired, Save, Hibernating, "saving"},
+		"a late lease never blocks hibernation":     {Hibernate, late, Save, Hibernating, "saving"},
+		"nor does failed":                           {Hibernate, expired, Save, Hibernating, "saving"},
 		"failed never blocks deletion":              {Delete, expired, Discard, "", ""},
 		"silence is not death":                      {Run, with(healthy, func(f *Facts) { f.VM = Silent }), Idle, Ready, ""},
 		"a dead hypervisor is not ready":            {Run, with(healthy, func(f *Facts) { f.VM = Absent }), Recover, Creating, "restarting"},
 		"a guest left paused runs again":            {Run, with(healthy, func(f *Facts) { f.VM = Paused }), Resume, Creating, "letting"},
 		"a saved guest is stopped, even to wake":    {Run, with(unpushed, func(f *Facts) { f.VM = Paused }), Stop, Creating, "stopping"},
-		"saved is not hibernated until pushed":      {Sleep, unpushed, Push, Hibernating, "safe on the node"},
-		"a registry error is a retry":               {Sleep, failing(unpushed, Push, Registry), Push, Hibernating, "retrying after: it broke"},
+		"saved is not hibernated until pushed":      {Hibernate, unpushed, Push, Hibernating, "safe on the node"},
+		"a registry error is a retry":               {Hibernate, failing(unpushed, Push, Registry), Push, Hibernating, "retrying after: it broke"},
 		"a wake does not wait for the push":         {Run, failing(unpushed, Push, Registry), Restore, Creating, "waking"},
-		"pushed":                                    {Sleep, asleep, Idle, Hibernated, ""},
-		"no registry":                               {Sleep, localAll, Idle, Hibernated, ""},
-		"a local snapshot is indexed":               {Sleep, with(localAll, func(f *Facts) { f.Sealed = false }), Index, Hibernating, "checking"},
+		"pushed":                                    {Hibernate, hibernated, Idle, Hibernated, ""},
+		"no registry":                               {Hibernate, localAll, Idle, Hibernated, ""},
+		"a local snapshot is indexed":               {Hibernate, with(localAll, func(f *Facts) { f.Sealed = false }), Index, Hibernating, "checking"},
 		"but no wake waits for that":                {Run, with(localAll, func(f *Facts) { f.Sealed = false }), Restore, Creating, "waking"},
-		"files that were written to are checked":    {Run, with(asleep, func(f *Facts) { f.Touched = true }), Index, Creating, "checking"},
-		"progress comes before the last error":      {Sleep, with(failing(unpushed, Push, Registry), func(f *Facts) { f.Doing, f.Progress = Push, "half" }), Push, Hibernating, "; half; retrying"},
+		"files that were written to are checked":    {Run, with(hibernated, func(f *Facts) { f.Touched = true }), Index, Creating, "checking"},
+		"progress comes before the last error":      {Hibernate, with(failing(unpushed, Push, Registry), func(f *Facts) { f.Doing, f.Progress = Push, "half" }), Push, Hibernating, "; half; retrying"},
 		"a removed snapshot with no pod is let go":  {Keep, with(remote, func(f *Facts) { f.Pushed, f.Disowned = false, true }), Discard, "", ""},
 		"a damaged only copy outlasts its pod":      {Release, with(unpushed, func(f *Facts) { f.Local, f.Damaged = false, true }), Idle, Hibernated, ""},
-		"a wake under way is not hibernated":        {Sleep, with(asleep, func(f *Facts) { f.Doing = Restore }), Idle, Hibernating, "earlier request"},
+		"a wake under way is not hibernated":        {Hibernate, with(hibernated, func(f *Facts) { f.Doing = Restore }), Idle, Hibernating, "earlier request"},
 		"a save under way is not ready":             {Run, with(healthy, func(f *Facts) { f.Doing = Save }), Idle, Creating, "earlier request"},
-		"born asleep with a snapshot":               {Sleep, remote, Idle, Hibernated, ""},
-		"born asleep without one":                   {Sleep, Facts{Stage: Cold, VM: Absent, Owned: true}, Boot, Hibernating, "booting"},
+		"born hibernated with a snapshot":           {Hibernate, remote, Idle, Hibernated, ""},
+		"born hibernated without one":               {Hibernate, Facts{Stage: Cold, VM: Absent, Owned: true}, Boot, Hibernating, "booting"},
 		"no local copy":                             {Run, remote, Pull, Creating, "pulling"},
 		"lost state is failed, and looked for":      {Run, failing(remote, Pull, StateLost), Pull, Failed, "it broke"},
 		"an eviction hibernates":                    {Keep, healthy, Save, Hibernating, "saving"},
 		"a pod deleted mid-hibernate finishes it":   {Release, healthy, Save, Hibernating, "saving"},
 		"and pushes":                                {Delete, unpushed, Push, Hibernating, "pushing"},
-		"and only then leaves the node":             {Release, asleep, Discard, "", ""},
+		"and only then leaves the node":             {Release, hibernated, Discard, "", ""},
 		"a policy saves a deleted guest unasked":    {Delete, with(healthy, func(f *Facts) { f.Archive, f.Grace = true, true }), Save, Hibernating, "saving"},
 		"and pushes that, also without its pod":     {Keep, with(unpushed, func(f *Facts) { f.Stage = Parting }), Archive, Hibernating, "last snapshot"},
 		"unless it is withdrawn":                    {Delete, with(unpushed, func(f *Facts) { f.Stage = Parting }), Discard, "", ""},
@@ -96,7 +96,7 @@ func TestDecideAndRender(t *testing.T) {
 		"the last output comes first":               {Run, with(healthy, func(f *Facts) { f.Draining, f.Agent.Command = true, guest.Exited }), Idle, Creating, ""},
 		"a crashing command":                        {Run, with(healthy, func(f *Facts) { f.Agent = guest.Status{Command: guest.BackingOff, ExitCode: 9} }), Idle, Creating, "exit code 9"},
 		"a command that ended well is not failed":   {Run, Facts{Stage: Finished, VM: Absent, Owned: true}, Idle, "", ""},
-		"a command that ended badly stays that way": {Sleep, Facts{Stage: Finished, VM: Absent, Owned: true, ExitCode: 2, Cause: "no such file"}, Idle, Failed, "no such file"},
+		"a command that ended badly stays that way": {Hibernate, Facts{Stage: Finished, VM: Absent, Owned: true, ExitCode: 2, Cause: "no such file"}, Idle, Failed, "no such file"},
 	} {
 		step, report := Decide(c.want, c.facts), Render(c.want, c.facts)
 		if step != c.step || report.State != c.state || !strings.Contains(report.Message, c.says) || (c.says == "") != (report.Message == "") {
@@ -166,7 +166,7 @@ func TestPromisesHoldInEveryState(t *testing.T) {
 
 func TestAGuestTakenBackIsNotDoubtedAtOnce(t *testing.T) {
 	unheard := with(healthy, func(f *Facts) { f.Settling, f.Address, f.Agent = true, netwatch.Evidence{}, guest.Status{} })
-	if !Render(Run, unheard).Withheld || Render(Sleep, unheard).Withheld {
+	if !Render(Run, unheard).Withheld || Render(Hibernate, unheard).Withheld {
 		t.Error("only a guest that should run gets time to answer")
 	}
 }

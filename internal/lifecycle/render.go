@@ -146,8 +146,8 @@ func (r *Report) guest(f Facts) {
 	if f.Address.Confirmed {
 		r.Address = f.Address.Address
 	}
-	if r.Unsynced = Clean(f.Agent.Unset); f.System && f.Slept && f.Agent.Command == "" && !f.AgentDue {
-		r.Unsynced = "the guest has slept, and runs no agent that would set its clock and reseed its random generator"
+	if r.Unsynced = Clean(f.Agent.Unset); f.System && f.Restored && f.Agent.Command == "" && !f.AgentDue {
+		r.Unsynced = "the guest has been woken, and runs no agent that would set its clock and reseed its random generator"
 	}
 	switch {
 	case f.Settling && !f.Answered(), f.Agent.Command == guest.Exited:

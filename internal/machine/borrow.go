@@ -18,7 +18,7 @@ type loan struct {
 	original
 	of    vmName
 	taken time.Time
-	// stored stands in for the files of a sleeping machine that are only in the registry.
+	// stored stands in for the files of a hibernated machine that are only in the registry.
 	stored snapshot.Template
 	users  int
 }

@@ -41,7 +41,7 @@ func Trim(copies []Copy, budget int64, drop func(Copy) bool) (taken int64) {
 	return taken
 }
 
-// keepBudget drops the spare copies of sleeping VMs, and never an only one.
+// keepBudget drops the spare copies of hibernated VMs, and never an only one.
 func (m *Manager) keepBudget(ctx context.Context) {
 	for full, wasOver := false, false; ; {
 		copies, _ := Copies(m.Dir) // A record that cannot be read keeps its files.
@@ -96,7 +96,7 @@ func (m *Manager) dropSpare(ctx context.Context, c Copy) bool {
 	m.mu.Lock()
 	w := m.byName[c.record.vmName()]
 	if w != nil && m.Remote != nil {
-		if pod := w.serving(); pod != nil && (pod.Want == lifecycle.Sleep || pod.Want == lifecycle.Keep) {
+		if pod := w.serving(); pod != nil && (pod.Want == lifecycle.Hibernate || pod.Want == lifecycle.Keep) {
 			remote = m.Remote.For(snapshot.Caller{Keychains: w.keychains(pod.Intent)})
 		}
 	}

@@ -75,7 +75,7 @@ func TestABurstOfChildrenCostsOnePauseAndNoneMissesAWrite(t *testing.T) {
 		// Each hibernates into a file of its own.
 		n.restart()
 		for _, child := range []string{"child0", "child1"} {
-			n.Set(pod(child, lifecycle.Sleep, ofDesk))
+			n.Set(pod(child, lifecycle.Hibernate, ofDesk))
 			n.await(child, lifecycle.Hibernated, "")
 			if n.run(child, ofDesk) != id {
 				n.Error("a child lost its memory")

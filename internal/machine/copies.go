@@ -72,7 +72,7 @@ type Copy struct {
 	record record
 }
 
-// Copies lists those in a manager's directory, the longest asleep first. It
+// Copies lists those in a manager's directory, the longest hibernated first. It
 // changes nothing, and returns all that it can read even with an error.
 func Copies(root string) (copies []Copy, problems error) {
 	entries, err := os.ReadDir(root)

@@ -162,7 +162,7 @@ func (w *worker) publishDeed(ctx context.Context, in Intent) error {
 	own := w.ownDeed(w.record.Snapshot.ID)
 	next := d
 	switch {
-	case d.Snapshot == own.Snapshot && in.Want == lifecycle.Sleep:
+	case d.Snapshot == own.Snapshot && in.Want == lifecycle.Hibernate:
 		next.Pod, next.Owner = own.Pod, own.Owner // The node that pushed it may have the only other copy.
 	case d.Snapshot != own.Snapshot && d.Machine == own.Machine:
 		next = own

@@ -99,7 +99,7 @@ func TestASnapshotThatWasRunPastNeedsAWordOnceTheNewestIsLost(t *testing.T) {
 	one.hibernate("a")
 	one.resume("a", memory)
 	registry.Break(testenv.Status(503))
-	one.Set(pod("a", lifecycle.Sleep))
+	one.Set(pod("a", lifecycle.Hibernate))
 	status := one.await("a", lifecycle.Hibernating, "503")
 	testenv.Must(t, os.Remove(one.data(status, "snapshot.json")))
 	registry.Break(nil)
@@ -117,7 +117,7 @@ func TestASnapshotThatWasRunPastNeedsAWordOnceTheNewestIsLost(t *testing.T) {
 }
 
 func TestARegistryThatGoesBackInTimeRollsNoVMBack(t *testing.T) {
-	for _, want := range []lifecycle.Want{lifecycle.Sleep, lifecycle.Keep} {
+	for _, want := range []lifecycle.Want{lifecycle.Hibernate, lifecycle.Keep} {
 		t.Run(fmt.Sprint(want), func(t *testing.T) {
 			_, _, one, _ := twoDeeded(t)
 			memory, tag := one.run("a"), one.config.Remote.Reference("desk")
@@ -144,7 +144,7 @@ func TestARegistryThatGoesBackInTimeRollsNoVMBack(t *testing.T) {
 	}
 }
 
-func TestASuccessorThatSleepsHasTheName(t *testing.T) {
+func TestASuccessorThatHibernatesHasTheName(t *testing.T) {
 	deeds, _, one, two := twoDeeded(t)
 	memory := one.run("a")
 	one.leave("a", lifecycle.Keep)

@@ -93,7 +93,7 @@ func (w *worker) discard(ctx context.Context, in Intent) error {
 		}
 	}
 	if ours && in.Spec.Archive && in.Want != lifecycle.Keep {
-		if err := w.archiveAsleep(ctx, in); err != nil {
+		if err := w.archiveHibernated(ctx, in); err != nil {
 			return err
 		}
 	}
@@ -135,7 +135,7 @@ func (w *worker) erase(ctx context.Context, in Intent) error {
 	if err != nil {
 		return err
 	}
-	// A successor may be asleep on another node, with nothing but the tag.
+	// A successor may be hibernated on another node, with nothing but the tag.
 	inherited := d.Snapshot != "" && d.Pod != r.Pod
 	if r.Retire && w.Remote != nil && !r.Aside && !d.others(r) && !inherited {
 		if err := w.remote(in, nil).Retire(ctx, w.record.repository(), r.lineage()); err != nil {

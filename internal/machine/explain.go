@@ -120,7 +120,7 @@ func (w *worker) evidence(pod *claimant) (all []Fact) {
 	}
 	r, f := w.record, w.facts(pod)
 	add("Asked for", "%s", map[lifecycle.Want]string{
-		lifecycle.Unknown: "not known yet", lifecycle.Run: "to run", lifecycle.Sleep: "to hibernate",
+		lifecycle.Unknown: "not known yet", lifecycle.Run: "to run", lifecycle.Hibernate: "to hibernate",
 		lifecycle.Keep: "to be kept, as its pod is going or gone", lifecycle.Release: "to leave the node once it is pushed", lifecycle.Delete: "to be deleted",
 	}[pod.Want])
 	if w.doing.step != lifecycle.Idle && w.doing.Pod == pod.Pod {

@@ -26,7 +26,7 @@ func TestEveryHypervisorErrorIsRetriedAndLeavesNoMark(t *testing.T) {
 		t.Run(method, func(t *testing.T) {
 			onFakeClock(t, func(n *node) {
 				id := n.run("a")
-				want, state := lifecycle.Sleep, lifecycle.Hibernating
+				want, state := lifecycle.Hibernate, lifecycle.Hibernating
 				if method == "Restore" || method == "Resume" {
 					n.hibernate("a")
 					want, state = lifecycle.Run, lifecycle.Creating
@@ -51,7 +51,7 @@ func TestAFailedSaveResumesTheGuest(t *testing.T) {
 		// Nothing can be written where a directory is in the way.
 		obstacle := filepath.Join(n.config.Dir, status.ID, "record.json.tmp", "full")
 		testenv.Must(n, os.MkdirAll(obstacle, 0o700))
-		n.Set(pod("a", lifecycle.Sleep))
+		n.Set(pod("a", lifecycle.Hibernate))
 		synctest.Wait()
 		n.await("a", lifecycle.Hibernating, "retrying after")
 		if running, _ := n.host.Guest(n.macs[status.ID]); running != id {

@@ -130,7 +130,7 @@ func (w *worker) addHeard(f *lifecycle.Facts, pod *claimant) {
 	// The port carries only the address for which the watch began.
 	f.Address.Confirmed = h.address.Confirmed && w.watch != nil && h.address.Address == w.watch.address
 	f.Unnamed = machine.Memory.Unnamed && h.agent.MachineID != machine.MachineID
-	f.System, f.Slept = machine.Config.System(), machine.Memory.Slept
+	f.System, f.Restored = machine.Config.System(), machine.Memory.Restored
 	if f.Health = h.health; h.probed != h.run(f.System) {
 		f.Health = pod.Spec.Probes.Initial(machine.Memory.Started == h.run(f.System))
 	}
@@ -146,7 +146,7 @@ func (w *worker) addHeard(f *lifecycle.Facts, pod *claimant) {
 		f.Draining = h.logged < h.agent.Logged && time.Since(h.exited) < drainTime
 	}
 	// A system that has never had an address may be too early in its boot to listen.
-	listens := takesCalls || w.settling || f.System && (w.record.Wait.Since.IsZero() || f.Slept)
+	listens := takesCalls || w.settling || f.System && (w.record.Wait.Since.IsZero() || f.Restored)
 	grace := pod.Spec.Grace
 	if grace > 0 && !f.System {
 		grace += afterGrace

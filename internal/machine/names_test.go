@@ -135,7 +135,7 @@ func TestAPodDeletedMidWakePushesItsNewestSnapshot(t *testing.T) {
 	one.resume("a", id)
 	testenv.Must(t, os.WriteFile(one.data(status, "disk"), []byte("newer"), 0o600))
 	registry.Break(testenv.Status(http.StatusBadGateway))
-	one.Set(pod("a", lifecycle.Sleep))
+	one.Set(pod("a", lifecycle.Hibernate))
 	one.restartMidWake(one.await("a", lifecycle.Hibernating, "502"))
 	registry.Break(nil)
 	one.leave("a", lifecycle.Delete)
@@ -151,7 +151,7 @@ func TestAnUnreadSnapshotIsNotALostOne(t *testing.T) {
 	registry, one, two := twoNodes(t)
 	id := one.run("a")
 	registry.Break(testenv.Status(http.StatusBadGateway))
-	one.Set(pod("a", lifecycle.Sleep))
+	one.Set(pod("a", lifecycle.Hibernate))
 	path := one.data(one.await("a", lifecycle.Hibernating, "502"), "memory")
 	// A link to itself gives an error that proves nothing.
 	testenv.Must(t, errors.Join(os.Rename(path, path+".away"), os.Symlink(path, path)))
@@ -230,7 +230,7 @@ func TestAPushHoldsItsPodAndGivesWayToAWake(t *testing.T) {
 	id := one.run("a")
 	stalled := make(chan struct{}, 16)
 	registry.Break(stall("/blobs/", stalled))
-	one.Set(pod("a", lifecycle.Sleep))
+	one.Set(pod("a", lifecycle.Hibernate))
 	<-stalled
 	one.resume("a", id)
 
@@ -245,7 +245,7 @@ func TestAnotherVMsSnapshotIsNeverOverwritten(t *testing.T) {
 	_, one, two := twoNodes(t)
 	first, second := one.run("a"), two.run("b")
 	status := one.hibernate("a")
-	two.Set(pod("b", lifecycle.Sleep))
+	two.Set(pod("b", lifecycle.Hibernate))
 	two.await("b", lifecycle.Hibernating, "not overwritten")
 	two.resume("b", second)
 	two.leave("b", lifecycle.Delete)

@@ -121,7 +121,7 @@ type identity struct {
 
 // memory is what holds of a guest until it next boots.
 type memory struct {
-	Slept bool `json:"slept,omitempty"`
+	Restored bool `json:"slept,omitempty"`
 	// Moved means that it may cling to an address that is no longer its own.
 	Moved bool `json:"moved,omitempty"`
 	// Agent means that one has answered in a system that need not have any.

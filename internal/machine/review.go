@@ -15,9 +15,9 @@ import (
 func (w *worker) review(ctx context.Context, in Intent) time.Duration {
 	r := w.record
 	kept := in.Want.Leaving() && in.Want != lifecycle.Delete && (r.Stage == lifecycle.Saved || r.Stage == lifecycle.Cold)
-	asleep := in.Want == lifecycle.Sleep && r.Stage == lifecycle.Saved && w.pushed()
+	hibernated := in.Want == lifecycle.Hibernate && r.Stage == lifecycle.Saved && w.pushed()
 	unconfirmed := in.Want == lifecycle.Run && r.Stage == lifecycle.Live && w.presence == lifecycle.Running && w.deeded() && w.held != w.ownDeed("")
-	if r.Pod != in.Pod || !unconfirmed && (w.presence != lifecycle.Absent || !kept && !asleep) || w.ReviewEvery == 0 {
+	if r.Pod != in.Pod || !unconfirmed && (w.presence != lifecycle.Absent || !kept && !hibernated) || w.ReviewEvery == 0 {
 		w.reviewAt, w.untagged = time.Time{}, false
 		return lookAgain
 	}
@@ -47,7 +47,7 @@ func (w *worker) review(ctx context.Context, in Intent) time.Duration {
 	case unconfirmed:
 		w.confirmDeed(ctx, in)
 	default:
-		w.reviewAsleep(ctx, in)
+		w.reviewHibernated(ctx, in)
 	}
 	w.locked(func() { w.stopIdling = nil })
 	return 0
@@ -83,9 +83,9 @@ func (w *worker) reviewKept(ctx context.Context, in Intent) {
 	}
 }
 
-// reviewAsleep puts back a tag that has gone, or gone back in time. cocoon-operator deletes it just before
+// reviewHibernated puts back a tag that has gone, or gone back in time. cocoon-operator deletes it just before
 // it asks for a wake, so it must be missing twice.
-func (w *worker) reviewAsleep(ctx context.Context, in Intent) {
+func (w *worker) reviewHibernated(ctx context.Context, in Intent) {
 	r, remote := w.record, w.remote(in, nil)
 	held, err := remote.Lookup(ctx, r.repository(), "")
 	if r.ranPast(held.Snapshot) {

@@ -263,7 +263,7 @@ func (n *node) resume(uid, bootID string) {
 
 func (n *node) hibernate(uid string) machine.Status {
 	n.Helper()
-	n.Set(pod(uid, lifecycle.Sleep))
+	n.Set(pod(uid, lifecycle.Hibernate))
 	return n.await(uid, lifecycle.Hibernated, "")
 }
 

@@ -159,7 +159,7 @@ func (w *worker) startSaved(ctx context.Context, r record, wanted Spec) error {
 	driver := w.Driver(saved.Platform.Hypervisor)
 	// From here on the guest may come to rely on this host's processor.
 	r.Machine.Platform = driver.Platform()
-	r.Machine.Platform.Machine, r.Machine.Memory.Slept = saved.Platform.Machine, true
+	r.Machine.Platform.Machine, r.Machine.Memory.Restored = saved.Platform.Machine, true
 	return w.start(ctx, r, wanted, func(spec vm.Spec) (vm.Instance, error) { return driver.Restore(ctx, spec, saved) })
 }
 

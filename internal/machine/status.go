@@ -105,7 +105,7 @@ func (w *worker) report(pod *claimant) lifecycle.Report {
 	switch refused := w.record.Machine.admits(pod.Intent); {
 	case pod.Spec.Refusal != "":
 		return refuse(lifecycle.InvalidPod, pod.Spec.Refusal)
-	case (holder.Want == lifecycle.Run || holder.Want == lifecycle.Sleep) && !namesake:
+	case (holder.Want == lifecycle.Run || holder.Want == lifecycle.Hibernate) && !namesake:
 		return refuse(lifecycle.NameInUse, fmt.Sprintf("another pod on this node has the VM name %s; choose another name", w.name))
 	case holder.Want == lifecycle.Keep && lifecycle.Inheritable(holder.Want, w.facts(holder)) && refused != nil:
 		return refuse(reasonOf(because(lifecycle.NameInUse, refused)), refused.Error())

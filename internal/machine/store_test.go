@@ -153,7 +153,7 @@ func TestAPushFinishesAfterARestartWithoutItsPod(t *testing.T) {
 	id := one.run("a", withSecrets)
 	disk := one.work("a", mib)
 	broken.Store(true)
-	one.Set(pod("a", lifecycle.Sleep, withSecrets))
+	one.Set(pod("a", lifecycle.Hibernate, withSecrets))
 	one.await("a", lifecycle.Hibernating, "502")
 	one.restart()
 	sent := uploads.Load()
@@ -176,7 +176,7 @@ func TestAnOlderSnapshotNeverPassesForTheNewest(t *testing.T) {
 	}
 	one.resume("a", id)
 	server.Break(testenv.Status(http.StatusBadGateway))
-	one.Set(pod("a", lifecycle.Sleep))
+	one.Set(pod("a", lifecycle.Hibernate))
 	memory := one.data(one.await("a", lifecycle.Hibernating, "502"), "memory")
 	one.stop()
 	testenv.Must(t, os.Rename(memory, memory+".away"))
@@ -249,19 +249,19 @@ func TestTheBudgetDropsTheOldestSpareAndNeverAnOnlyCopy(t *testing.T) {
 		ids[name] = one.run(name, named(name))
 		disks[name] = one.work(name, mib)
 	}
-	sleep := func(name string, state lifecycle.State, says string) {
-		one.Set(pod(name, lifecycle.Sleep, named(name)))
+	hibernate := func(name string, state lifecycle.State, says string) {
+		one.Set(pod(name, lifecycle.Hibernate, named(name)))
 		one.await(name, state, says)
 	}
-	sleep("a", lifecycle.Hibernated, "")
+	hibernate("a", lifecycle.Hibernated, "")
 	testenv.Must(t, one.config.Remote.Remove(t.Context(), "a")) // That makes the oldest an only copy.
-	sleep("b", lifecycle.Hibernated, "")
-	sleep("c", lifecycle.Hibernated, "")
+	hibernate("b", lifecycle.Hibernated, "")
+	hibernate("c", lifecycle.Hibernated, "")
 	one.awaitKept("ac")
 	one.awaitEvent("LocalCopyDropped")
 
 	server.Break(testenv.Status(http.StatusBadGateway))
-	sleep("d", lifecycle.Hibernating, "502")
+	hibernate("d", lifecycle.Hibernating, "502")
 	one.config.Budget = 0
 	one.restart()
 	testenv.Eventually(t, func() error {
@@ -337,7 +337,7 @@ func TestAFullDiskStopsNeitherAHibernationNorADeletion(t *testing.T) {
 	status, _ := n.Status("a")
 	testenv.Must(t, os.RemoveAll(n.data(status, "../headroom")))
 	empty := fillDisk(t, disk)
-	n.Set(pod("a", lifecycle.Sleep))
+	n.Set(pod("a", lifecycle.Hibernate))
 	n.await("a", lifecycle.Hibernating, "no space left")
 	if running, _ := n.host.Guest(n.macs[status.ID]); running != id {
 		t.Fatal("the guest is frozen")
@@ -388,7 +388,7 @@ func TestASnapshotThatCouldNeverFitIsRefusedAndCostsNoSpareCopy(t *testing.T) {
 	server, one, _ := twoNodes(t)
 	small := newNode(t, withRegistry(t, server), onSmallDisk(t, 48*mib))
 	small.run("spare", named("spare"))
-	small.Set(pod("spare", lifecycle.Sleep, named("spare")))
+	small.Set(pod("spare", lifecycle.Hibernate, named("spare")))
 	small.await("spare", lifecycle.Hibernated, "")
 
 	one.run("a")

@@ -87,9 +87,9 @@ func (w *worker) pushLatest(ctx context.Context, in Intent) error {
 	return nil
 }
 
-// archiveAsleep is for a VM whose newest snapshot the registry has. That one stays
+// archiveHibernated is for a VM whose newest snapshot the registry has. That one stays
 // there whatever happens, so only a failure that may pass is worth the wait.
-func (w *worker) archiveAsleep(ctx context.Context, in Intent) error {
+func (w *worker) archiveHibernated(ctx context.Context, in Intent) error {
 	err := w.pushLatest(ctx, in)
 	if err != nil && (reasonOf(err) != lifecycle.Registry || errors.Is(err, snapshot.ErrAbsent)) {
 		w.tell(in.Pod, true, "NotArchived", "%v", err)

@@ -88,13 +88,13 @@ func TestASnapshotOfVKCocoonIsNeitherReplacedNorBootedOver(t *testing.T) {
 	_, one, two := twoNodes(t)
 	id := one.run("a")
 	foreign := testenv.PushCocoonSnapshot(t, one.config.Remote.Reference("desk"))
-	for _, want := range []lifecycle.Want{lifecycle.Run, lifecycle.Sleep} {
+	for _, want := range []lifecycle.Want{lifecycle.Run, lifecycle.Hibernate} {
 		two.Set(pod("b", want))
 		two.await("b", lifecycle.Failed, "only a vk-cocoon node can resume")
 	}
 	two.leave("b", lifecycle.Delete)
 	two.awaitEmpty()
-	one.Set(pod("a", lifecycle.Sleep))
+	one.Set(pod("a", lifecycle.Hibernate))
 	one.await("a", lifecycle.Hibernating, "vk-cocoon's format")
 	one.resume("a", id)
 	one.leave("a", lifecycle.Delete)
@@ -123,7 +123,7 @@ func TestNoNamespaceCanOccupyAnothersOperatorName(t *testing.T) {
 	one.run("squatter", named, inOtherNamespace)
 	one.leaveWith("squatter", lifecycle.Release, named, inOtherNamespace)
 	two.run("owner", named)
-	two.Set(pod("owner", lifecycle.Sleep, named))
+	two.Set(pod("owner", lifecycle.Hibernate, named))
 	if at := two.await("owner", lifecycle.Hibernated, "").Snapshot; !strings.Contains(at, "/vk-team-desk:hibernate@") {
 		t.Errorf("the snapshot is at %s", at)
 	}
@@ -179,13 +179,13 @@ func TestOnlyThePolicyDestroyCostsAnOrphan(t *testing.T) {
 	for policy, kept := range map[machine.OrphanPolicy]bool{machine.AlertOrphans: true, machine.KeepOrphans: true, machine.DestroyOrphans: false} {
 		onFakeClock(t, func(n *node) {
 			released := func(in *machine.Intent) { in.Pod.Name, in.Spec.Name = "released", "released" }
-			orphan, asleep := n.run("a"), n.run("b", released)
+			orphan, hibernated := n.run("a"), n.run("b", released)
 			n.leaveWith("b", lifecycle.Keep, released)
 			n.restart()
 			n.Sweep(nil)
 			time.Sleep(time.Minute)
 			n.wantMetric("cocoon_vk_orphan_vm_total", "", 1)
-			if (n.run("c") == orphan) != kept || n.run("d", released) != asleep {
+			if (n.run("c") == orphan) != kept || n.run("d", released) != hibernated {
 				n.Errorf("under %s, the wrong VMs are kept", policy)
 			}
 		}, func(c *machine.Config) { c.Orphans = policy })

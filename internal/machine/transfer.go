@@ -116,7 +116,7 @@ func (w *worker) push(ctx context.Context, in Intent) error {
 		stored, err = w.remote(in, progress).Push(ctx, w.record.repository(), w.path(dataDir), r.lineage())
 		return err
 	})
-	took, asleep := time.Since(began), time.Since(w.paused)
+	took, paused := time.Since(began), time.Since(w.paused)
 	w.Metrics.Changed(done.Changed)
 	if err != nil {
 		w.Metrics.Interrupted("push", done.Moved)
@@ -129,7 +129,7 @@ func (w *worker) push(ctx context.Context, in Intent) error {
 	w.Metrics.Pushed(in.Pod.Namespace, took, done.Moved)
 	w.Metrics.Logical("push", stored.DataBytes)
 	if !w.paused.IsZero() {
-		w.Metrics.Hibernated(asleep)
+		w.Metrics.Hibernated(paused)
 	}
 	r.Snapshot, w.paused = w.savedAs(r, stored), time.Time{}
 	if err := errors.Join(w.store(r), os.RemoveAll(filepath.Join(w.path(dataDir), disownedFile))); err != nil {

@@ -194,7 +194,7 @@ func (w *worker) ensureWatch(ctx context.Context, in Intent) error {
 
 	t := &watch{
 		began: time.Now(), checked: time.Now(), instance: w.instance, nic: nic, address: address, system: r.Machine.Config.System(),
-		doubtful: lent && (w.settling || r.Machine.Memory.Slept),
+		doubtful: lent && (w.settling || r.Machine.Memory.Restored),
 		console:  w.path(runDir, consoleFile), chores: map[string]chore{},
 	}
 	t.ctx, t.cancel = context.WithCancel(ctx)

@@ -203,7 +203,7 @@ func (w *worker) run(ctx context.Context) {
 		if !needed {
 			return
 		} else if next.step == lifecycle.Idle {
-			w.sleep(ctx, min(rest, w.follow(ctx, next.Intent), w.lend(ctx), w.review(ctx, next.Intent)))
+			w.rest(ctx, min(rest, w.follow(ctx, next.Intent), w.lend(ctx), w.review(ctx, next.Intent)))
 		}
 	}
 }
@@ -329,7 +329,7 @@ func (w *worker) begin(interrupt context.CancelFunc) (next task, rest time.Durat
 	return next, rest, true
 }
 
-func (w *worker) sleep(ctx context.Context, rest time.Duration) {
+func (w *worker) rest(ctx context.Context, rest time.Duration) {
 	// A VM that is well is looked at less often, and together with the others, which costs less.
 	if rest >= lookAgain && w.well() {
 		rest = backoff.UntilNext(2 * lookAgain)

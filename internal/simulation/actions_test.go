@@ -31,17 +31,17 @@ func (h *history) act() {
 	offer(1, len(h.waiting) > 0, func() { h.note("every call hangs for a while"); time.Sleep(20 * time.Second) })
 	for _, p := range h.cluster.pods {
 		status, _ := p.node.status(p.uid)
-		offer(10, !p.deleted, func() { h.edit(p, "is asked to sleep or wake", func() { p.asleep = !p.asleep }) })
+		offer(10, !p.deleted, func() { h.edit(p, "is asked to hibernate or wake", func() { p.hibernated = !p.hibernated }) })
 		offer(2, !p.deleted, func() { h.edit(p, "is deleted", func() { p.deleted = true }) })
 		offer(4, !p.deleted, func() { h.evict(p) })
-		offer(1, !p.deleted, func() { h.edit(p, "is released", func() { p.deleted, p.asleep = true, true }) })
+		offer(1, !p.deleted, func() { h.edit(p, "is released", func() { p.deleted, p.hibernated = true, true }) })
 		// That is what people do about a node that does not answer.
 		offer(map[bool]int{true: 1, false: 15}[p.node.inTouch()], true, func() { h.remove(p, "by force") })
 		offer(30, status.Reason == lifecycle.StateElsewhere && p.loss == machine.AwaitState, func() {
 			h.edit(p, "gives up the newest state", func() { p.loss = pick(h, []machine.Loss{machine.RestoreOlder, machine.DeclareLost}) })
 		})
 		// The tag of a VM that has no pod is that VM, and whoever deletes it deletes that.
-		offer(6, status.State == lifecycle.Hibernated && p.asleep && !p.deleted && h.cluster.deed.Machine == status.ID, func() {
+		offer(6, status.State == lifecycle.Hibernated && p.hibernated && !p.deleted && h.cluster.deed.Machine == status.ID, func() {
 			h.note("someone deletes the tag")
 			if h.store.untag(); h.chance(2) {
 				h.wait(3 * reviewEvery)
@@ -122,9 +122,9 @@ func (h *history) finish() {
 			return status.State == state && status.Generation == fmt.Sprint(p.generation)
 		})
 	}
-	if p.asleep {
+	if p.hibernated {
 		reach(lifecycle.Hibernated)
-		h.edit(p, "is asked to wake", func() { p.asleep = false })
+		h.edit(p, "is asked to wake", func() { p.hibernated = false })
 	}
 	reach(lifecycle.Ready)
 	h.edit(p, "is deleted", func() { p.deleted = true })

@@ -29,7 +29,7 @@ type pod struct {
 	generation int
 	loss       machine.Loss
 
-	asleep, deleted, evicted, mustRestore, archive bool
+	hibernated, deleted, evicted, mustRestore, archive bool
 }
 
 func (h *history) named(name string) *pod {
@@ -43,7 +43,7 @@ func (h *history) create(name string) *pod {
 	h.cluster.created++
 	p := &pod{
 		uid: fmt.Sprint(name, h.cluster.created), name: name, node: pick(h, h.nodes),
-		asleep: h.chance(6), archive: h.chance(20), mustRestore: h.chance(3) && !h.truth.mayBeBlank(),
+		hibernated: h.chance(6), archive: h.chance(20), mustRestore: h.chance(3) && !h.truth.mayBeBlank(),
 	}
 	h.cluster.pods = append(h.cluster.pods, p)
 	h.edit(p, "is created on "+p.node.name, func() {})
@@ -53,7 +53,7 @@ func (h *history) create(name string) *pod {
 func (h *history) edit(p *pod, what string, change func()) {
 	change()
 	p.generation++
-	h.note(p.uid, what, fmt.Sprintf("(asleep %t, must restore %t, loss %d)", p.asleep, p.mustRestore, p.loss))
+	h.note(p.uid, what, fmt.Sprintf("(hibernated %t, must restore %t, loss %d)", p.hibernated, p.mustRestore, p.loss))
 }
 
 func (h *history) evict(p *pod) {
@@ -84,12 +84,12 @@ func (h *history) intent(p pod, gone bool) machine.Intent {
 	switch {
 	case p.evicted, gone && !p.deleted:
 		in.Want = lifecycle.Keep
-	case p.deleted && p.asleep:
+	case p.deleted && p.hibernated:
 		in.Want = lifecycle.Release
 	case p.deleted:
 		in.Want = lifecycle.Delete
-	case p.asleep:
-		in.Want = lifecycle.Sleep
+	case p.hibernated:
+		in.Want = lifecycle.Hibernate
 	default:
 		in.Want = lifecycle.Run
 	}
@@ -135,7 +135,7 @@ func (n *node) sweep(pods []*pod) {
 
 func (n *node) hear(p pod, gone bool) {
 	in := n.intent(p, gone)
-	n.note(n.name, "hears that", p.uid, "wants to", []string{"", "run", "sleep", "be kept", "be released", "be deleted"}[in.Want])
+	n.note(n.name, "hears that", p.uid, "wants to", []string{"", "run", "hibernate", "be kept", "be released", "be deleted"}[in.Want])
 	n.heard[p.uid], n.wants[p.uid] = p, in
 	n.daemon.manager.Set(in)
 }

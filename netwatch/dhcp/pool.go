@@ -2,7 +2,7 @@
 //
 // The node reserves an address for a card before its guest starts, and the
 // reservation is on disk before anyone hears of it. It lasts until it is
-// released, however long the guest sleeps. The server only tells guests what
+// released, however long the guest stays saved. The server only tells guests what
 // was reserved, so no request can use up or take over an address. A guest that
 // declines its address gets a free one in its place.
 package dhcp

@@ -84,7 +84,7 @@ func TestOnlyAnAcknowledgementToTheCardIsALease(t *testing.T) {
 	}
 }
 
-func TestARunningGuestKeepsItsAddressAndASleepingOneMayLoseIt(t *testing.T) {
+func TestARunningGuestKeepsItsAddressAndAHibernatedOneMayLoseIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		dir := t.TempDir()
 		r := start(t, dir, nil)
@@ -95,8 +95,8 @@ func TestARunningGuestKeepsItsAddressAndASleepingOneMayLoseIt(t *testing.T) {
 		r.want(other, "", "a running guest's address was leased again")
 		r.Rest("desk")
 		time.Sleep(2 * tick)
-		r.want(desk, "", "it went to sleep")
-		r.want(other, "10.9.0.4", "its holder went to sleep")
+		r.want(desk, "", "it hibernated")
+		r.want(other, "10.9.0.4", "its holder hibernated")
 
 		r.stop()
 		time.Sleep(time.Hour)

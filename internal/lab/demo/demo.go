@@ -50,7 +50,7 @@ func Tell(ctx context.Context, in *lab.Inside, out io.Writer) error {
 		return err
 	}
 	s := &story{lab: in, client: client, out: out, told: map[types.UID]corev1.Event{}}
-	for _, part := range []func(context.Context) error{s.sleepAndWake, s.lateLease, s.metrics} {
+	for _, part := range []func(context.Context) error{s.hibernateAndWake, s.lateLease, s.metrics} {
 		if err := part(ctx); err != nil {
 			return err
 		}
@@ -68,7 +68,7 @@ func (s *story) say(format string, args ...any) {
 	s.spoke = time.Now()
 }
 
-func (s *story) sleepAndWake(ctx context.Context) error {
+func (s *story) hibernateAndWake(ctx context.Context) error {
 	s.scene("1. An ordinary pod boots as a VM")
 	if err := s.create(ctx, "desk"); err != nil {
 		return err

@@ -52,7 +52,7 @@ type Source struct {
 	objects map[reference]*object
 }
 
-// holder is what is kept for one pod, also while it sleeps, so that a wake asks for nothing.
+// holder is what is kept for one pod, also while its VM is saved, so that a wake asks for nothing.
 type holder struct {
 	changed chan struct{}
 
