@@ -29,6 +29,8 @@ type Pod struct {
 	// State is empty while it is as asked for. Otherwise Pending is how long it has not been.
 	State, Reason string
 	Pending       time.Duration
+	// MaySleep means that it allows that, and Asleep that its VM does.
+	MaySleep, Asleep bool
 }
 
 // Usage is that of one VM since its hypervisor started.
@@ -69,6 +71,8 @@ var (
 	tableDesc   = prometheus.NewDesc("cocoon_vk_vm_table_size", "VMs whose guest runs.", []string{"namespace"}, nil)
 
 	restartsDesc = prometheus.NewDesc("torpor_vm_restarts_total", "Restarts of a pod's command or guest.", []string{"vm", "pod", "namespace"}, nil)
+	asleepDesc   = prometheus.NewDesc("torpor_vm_asleep", "Whether the VM of a pod that allows it sleeps.", []string{"vm", "pod", "namespace"}, nil)
+	sleepersDesc = prometheus.NewDesc("torpor_vms_asleep", "VMs on this node that sleep.", nil, nil)
 	pendingDesc  = prometheus.NewDesc("torpor_vm_pending_seconds", "For how long a pod has been neither ready nor hibernated.",
 		[]string{"vm", "pod", "namespace", "state", "reason"}, nil)
 
@@ -100,6 +104,8 @@ func (censusCollector) Describe(descs chan<- *prometheus.Desc) {
 	descs <- tableDesc
 	descs <- restartsDesc
 	descs <- pendingDesc
+	descs <- asleepDesc
+	descs <- sleepersDesc
 	for _, s := range vmSeries {
 		descs <- s.Desc
 	}
@@ -115,18 +121,23 @@ func (take censusCollector) Collect(samples chan<- prometheus.Metric) {
 	}
 	samples <- prometheus.MustNewConstMetric(overdueDesc, gauges, float64(census.AddressOverdue))
 	// A pod and its namesake may both be there for a moment, and a series twice would fail the scrape.
-	seen := map[Pod]bool{}
+	seen, sleepers := map[Pod]bool{}, 0.0
 	for _, p := range census.Pods {
 		if name := (Pod{VM: p.VM, Pod: p.Pod, Namespace: p.Namespace}); !seen[name] {
 			seen[name] = true
 			if p.Counted {
 				samples <- prometheus.MustNewConstMetric(restartsDesc, counts, float64(p.Restarts), p.VM, p.Pod, p.Namespace)
 			}
+			if asleep := map[bool]float64{true: 1}[p.Asleep]; p.MaySleep {
+				sleepers += asleep
+				samples <- prometheus.MustNewConstMetric(asleepDesc, gauges, asleep, p.VM, p.Pod, p.Namespace)
+			}
 			if p.State != "" {
 				samples <- prometheus.MustNewConstMetric(pendingDesc, gauges, p.Pending.Seconds(), p.VM, p.Pod, p.Namespace, p.State, p.Reason)
 			}
 		}
 	}
+	samples <- prometheus.MustNewConstMetric(sleepersDesc, gauges, sleepers)
 	byNamespace := map[string]int{"default": 0}
 	for _, u := range census.Running {
 		byNamespace[u.Namespace]++

@@ -18,13 +18,13 @@ var seconds = []float64{.005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 20, 30
 // Metrics records what happens to a node's VMs.
 type Metrics struct {
 	inherited
-	save, push, boot, wake         *prometheus.HistogramVec
-	pull, hibernate, addressWait   prometheus.Histogram
-	failures, logical, transferred *prometheus.CounterVec
-	changed                        prometheus.Counter
-	stored                         *prometheus.GaugeVec
-	budget                         prometheus.Gauge
-	registerer                     prometheus.Registerer
+	save, push, boot, wake                 *prometheus.HistogramVec
+	pull, hibernate, addressWait           prometheus.Histogram
+	failures, logical, transferred, sleeps *prometheus.CounterVec
+	changed                                prometheus.Counter
+	stored                                 *prometheus.GaugeVec
+	budget                                 prometheus.Gauge
+	registerer                             prometheus.Registerer
 }
 
 // New registers the metrics of a node whose default is the named hypervisor, and
@@ -55,6 +55,7 @@ func New(registerer prometheus.Registerer, backend string, reasons []string) *Me
 		failures:    counter("torpor_failures_total", "Failed attempts, including those that a retry later made good.", "reason", reasons...),
 		transferred: counter("torpor_snapshot_bytes_total", "Bytes of snapshots sent to and received from the registry.", "direction", "push", "pull"),
 		logical:     counter("torpor_snapshot_logical_bytes_total", "Size of the snapshots pushed and pulled, without their zero pages.", "direction", "push", "pull"),
+		sleeps:      counter("torpor_sleeps_total", "Idle guests that were paused to sleep, by whether they did or were needed meanwhile.", "outcome", "slept", "needed"),
 		changed: with.NewCounter(prometheus.CounterOpts{
 			Name: "torpor_snapshot_changed_bytes_total", Help: "Size of the pages that were pushed because the registry lacked them."}),
 		hibernate: with.NewHistogram(prometheus.HistogramOpts{
@@ -71,6 +72,7 @@ func New(registerer prometheus.Registerer, backend string, reasons []string) *Me
 	m.boot.WithLabelValues("default", "clone", backend)
 	m.wake.WithLabelValues("local")
 	m.wake.WithLabelValues("registry")
+	m.wake.WithLabelValues("sleep")
 	return m
 }
 
@@ -138,6 +140,14 @@ func (m *Metrics) Woke(pulled bool, took time.Duration) {
 	}
 	m.wake.WithLabelValues(source).Observe(took.Seconds())
 }
+
+// Dozed records an idle guest that was paused, and either slept or was needed meanwhile.
+func (m *Metrics) Dozed(slept bool) {
+	m.sleeps.WithLabelValues(map[bool]string{true: "slept", false: "needed"}[slept]).Inc()
+}
+
+// Roused records a guest that has answered after a sleep.
+func (m *Metrics) Roused(took time.Duration) { m.wake.WithLabelValues("sleep").Observe(took.Seconds()) }
 
 // Confirmed records the end of a wait for an address.
 func (m *Metrics) Confirmed(waited time.Duration) { m.addressWait.Observe(waited.Seconds()) }

@@ -33,12 +33,23 @@ const (
 	sizeStep = 2 << 20
 	// portPeriod is that of the probe for an annotation's port.
 	portPeriod = 2 * time.Second
+	// leastSleepAfter keeps a guest from spending its time falling asleep and waking.
+	leastSleepAfter = time.Second
 )
 
 // flag reads an annotation such as hibernate. A value that is neither true nor
 // false counts as absent, and ignoredIn names it.
 func flag(pod *corev1.Pod, key string) bool {
 	return strings.EqualFold(strings.TrimSpace(pod.Annotations[key]), "true")
+}
+
+// sleepAfter returns zero for a pod that does not ask for sleep, or not in a way that is understood.
+func sleepAfter(pod *corev1.Pod) (after time.Duration, understood bool) {
+	after, err := time.ParseDuration(cmp.Or(word(pod, sleepAnnotation), "0"))
+	if err != nil || after != 0 && after < leastSleepAfter {
+		return 0, false
+	}
+	return after, true
 }
 
 // wantOf tells a deliberate delete from a pod that is only being taken away.
@@ -90,6 +101,7 @@ func (t translator) intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent 
 		Restart:      guest.RestartPolicy(pod.Spec.RestartPolicy),
 		Grace:        supply.Grace(pod),
 	}
+	spec.SleepAfter, _ = sleepAfter(pod)
 	if owner := metav1.GetControllerOf(pod); owner != nil {
 		spec.Owner, spec.Controller = string(owner.UID), owner.Kind+"/"+owner.Name
 	}

@@ -19,6 +19,7 @@ const (
 	policyAnnotation     = "cocoonset.cocoonstack.io/snapshot-policy"
 	managedAnnotation    = "cocoonset.cocoonstack.io/managed"
 	bootAnnotation       = "torpor.vm/boot"
+	sleepAnnotation      = "torpor.vm/sleep-after"
 	generationAnnotation = "cocoonset.cocoonstack.io/generation"
 	roleLabel            = "cocoonset.cocoonstack.io/role"
 )
@@ -38,6 +39,8 @@ const (
 	tolerationAnnotation = "torpor.vm/eviction-toleration"
 	runningCondition     = "torpor.vm/GuestRunning"
 	addressCondition     = "torpor.vm/AddressConfirmed"
+	// asleepCondition is there only on a pod whose VM may sleep.
+	asleepCondition = "torpor.vm/Asleep"
 	// syncedCondition is there only while it is false.
 	syncedCondition = "torpor.vm/ClockAndEntropySet"
 )

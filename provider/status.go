@@ -83,11 +83,12 @@ func withStatus(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time)
 		ready = corev1.PodCondition{Status: corev1.ConditionFalse, Reason: "ReadinessGatesNotReady"}
 	}
 	setCondition(status, corev1.PodReady, ready, now)
-	if s.Unsynced != "" {
-		setCondition(status, syncedCondition, corev1.PodCondition{Status: corev1.ConditionFalse, Reason: "NotSet", Message: s.Unsynced}, now)
-	} else {
-		status.Conditions = slices.DeleteFunc(status.Conditions, func(c corev1.PodCondition) bool { return c.Type == syncedCondition })
+	offerCondition(status, syncedCondition, s.Unsynced != "", corev1.PodCondition{Status: corev1.ConditionFalse, Reason: "NotSet", Message: s.Unsynced}, now)
+	asleep := corev1.PodCondition{Status: corev1.ConditionFalse}
+	if s.Sleep.Asleep {
+		asleep = corev1.PodCondition{Status: corev1.ConditionTrue, Reason: cmp.Or(string(s.Sleep.Reason), "Idle"), Message: s.Sleep.Message}
 	}
+	offerCondition(status, asleepCondition, s.Sleep.Allowed, asleep, now)
 	return pod
 }
 
@@ -145,6 +146,15 @@ func terminated(exit guest.Exit, code uint8) *corev1.ContainerStateTerminated {
 	}
 	return &corev1.ContainerStateTerminated{
 		ExitCode: int32(code), Reason: reason, Message: exit.Message, StartedAt: metav1.NewTime(exit.Started), FinishedAt: metav1.NewTime(exit.Ended),
+	}
+}
+
+// offerCondition is for one that a pod has only at times.
+func offerCondition(status *corev1.PodStatus, kind corev1.PodConditionType, has bool, condition corev1.PodCondition, now time.Time) {
+	if has {
+		setCondition(status, kind, condition, now)
+	} else {
+		status.Conditions = slices.DeleteFunc(status.Conditions, func(c corev1.PodCondition) bool { return c.Type == kind })
 	}
 }
 

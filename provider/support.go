@@ -171,5 +171,8 @@ func ignoredIn(pod *corev1.Pod) []string {
 			names = append(names, fmt.Sprintf(`%s: %.20q (only "true" counts)`, key, value))
 		}
 	}
+	if _, understood := sleepAfter(pod); !understood {
+		names = append(names, fmt.Sprintf("%s: %.20q (only a time of %s or more counts, such as 90s, 5m or 24h)", sleepAnnotation, pod.Annotations[sleepAnnotation], leastSleepAfter))
+	}
 	return names
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"syscall"
 
 	"github.com/vishvananda/netlink"
@@ -23,6 +24,10 @@ func (r *rig) links(node string) *netlink.Handle {
 	links := testenv.Value(netlink.NewHandleAt(space, 0))(r)
 	r.Cleanup(links.Close)
 	return links
+}
+
+func (r *rig) taps(node string) []netlink.Link {
+	return slices.DeleteFunc(testenv.Value(r.links(node).LinkList())(r), func(link netlink.Link) bool { return link.Type() != "tuntap" })
 }
 
 // pid is that of the daemon or hypervisor which has the directory.

@@ -14,6 +14,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"os"
 	"time"
 )
 
@@ -95,6 +96,16 @@ type PowerButton interface {
 	PressPower(ctx context.Context) error
 }
 
+// TapSharer is an Instance whose taps can stay open after it, with the frames that
+// wait in them. Its driver's Restore takes one in NIC.Open.
+//
+// A process whose guest is paused may still read one frame, which is lost with it
+// or never reaches the guest that it restores.
+type TapSharer interface {
+	// ShareTap returns another descriptor for the process's own of the named tap.
+	ShareTap(name string) (*os.File, error)
+}
+
 // Meter is an Instance that knows what it costs the host.
 type Meter interface {
 	Usage() (Usage, error)
@@ -168,6 +179,8 @@ type NIC struct {
 	// FirstMAC is the one with which the card was made, if its guest has since given
 	// it another. It then stands for the card in RemoveNIC.
 	FirstMAC net.HardwareAddr
+	// Open, unless nil, is the tap, which Restore then does not open anew. The caller closes it.
+	Open *os.File
 }
 
 // Saved locates the device state of a saved VM.

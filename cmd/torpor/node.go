@@ -149,7 +149,7 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart con
 		return err
 	}
 	defer network.Close()
-	config.Network = network
+	config.Network, config.Ports, config.IdleMilliCPU = network, network, s.idleCPU.MilliValue()
 	if config.Shelf, err = shelf.Open(filepath.Join(s.stateDir, "templates")); err != nil {
 		return err
 	}

@@ -32,9 +32,9 @@ const defaultStateDir = "/var/lib/torpor"
 // settings is the parsed configuration of a node. A zero value that has no
 // default is detected or unused.
 type settings struct {
-	node                            provider.Node
-	cpu, memory, storage, hugepages *resource.Quantity
-	pods                            int
+	node                                     provider.Node
+	cpu, memory, storage, hugepages, idleCPU *resource.Quantity
+	pods                                     int
 
 	kubeconfig, metricsAddress, stateDir string
 	pprofAddress                         string
@@ -138,6 +138,7 @@ func (s *settings) table() []setting {
 		{"eviction-toleration-seconds", "EVICTION_TOLERATION_SECONDS", "0", "how long pods that chose no time stay through an outage of the node; 0 is for ever", into(&s.evictionToleration, integer(0, math.MaxInt32))},
 		{"keep-unclaimed", "TORPOR_KEEP_UNCLAIMED", "720h", "how long the node keeps a VM whose pod has gone; 0 is for ever", into(&s.keepUnclaimed, duration(0))},
 		{"review-every", "TORPOR_REVIEW_EVERY", "1m", "how often a hibernated or kept VM is checked against the registry and other nodes", into(&s.reviewEvery, duration(100*time.Millisecond))},
+		{"idle-cpu", "TORPOR_IDLE_CPU", "100m", "how much CPU a VM may use and still count as idle, if its pod lets it sleep", into(&s.idleCPU, quantity("1m", "255"))},
 		{"lease-namespace", "TORPOR_LEASE_NAMESPACE", "torpor-vms", "where all nodes keep the Lease of each VM name", into(&s.leaseNamespace, namespace)},
 		{"guest-kernel", "TORPOR_GUEST_KERNEL", "", "the guests' kernel; the newest /boot/vmlinuz-* if unset", into(&s.guest.Kernel, existing)},
 		{"guest-modules", "TORPOR_GUEST_MODULES", "", "that kernel's modules; ../lib/modules/RELEASE from it if unset", into(&s.guest.Modules, existing)},

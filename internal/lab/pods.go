@@ -17,6 +17,7 @@ import (
 // The annotations that the lab's users write and read, spelled as they would.
 const (
 	HibernateAnnotation = "vm.cocoonstack.io/hibernate"
+	SleepAnnotation     = "torpor.vm/sleep-after"
 	StateAnnotation     = "vm.cocoonstack.io/lifecycle-state"
 	MessageAnnotation   = "vm.cocoonstack.io/lifecycle-state-message"
 )
@@ -41,6 +42,16 @@ func Annotate(ctx context.Context, client kubernetes.Interface, pod *corev1.Pod,
 		_, err = client.CoreV1().Pods(pod.Namespace).Patch(ctx, pod.Name, types.MergePatchType, patch, metav1.PatchOptions{})
 	}
 	return err
+}
+
+// Asleep is the status of that condition, and empty for a pod without it.
+func Asleep(pod *corev1.Pod) corev1.ConditionStatus {
+	for _, c := range pod.Status.Conditions {
+		if c.Type == "torpor.vm/Asleep" {
+			return c.Status
+		}
+	}
+	return ""
 }
 
 // Events lists those of one pod, and none of a namesake's.

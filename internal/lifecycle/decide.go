@@ -26,6 +26,10 @@ const (
 	Announce Step = "telling other nodes of the snapshot"
 	Pull     Step = "pulling the snapshot from the registry"
 	Restore  Step = "waking the VM"
+	Doze     Step = "putting the idle VM to sleep"
+	Hold     Step = "holding the sleeping VM's port"
+	Rouse    Step = "waking the sleeping VM"
+	Unhold   Step = "giving up the sleeping VM's port"
 	Remove   Step = "ending the VM, as an administrator asks"
 	Discard  Step = "giving up the VM"
 	Erase    Step = "removing the VM"
@@ -45,6 +49,10 @@ func Decide(want Want, f Facts) Step {
 		return Stop
 	case f.Stage == Discarded:
 		return Erase
+	case f.Asleep && f.Owned:
+		return decideAsleep(want, f)
+	case want == Unknown && f.MaySleep && f.Stage == Live && f.VM == Paused:
+		return Resume // It was falling asleep or waking, and its callers cannot wait for the cluster.
 	case want == Unknown, want.Leaving() && !f.Owned:
 		return Idle
 	case !f.Owned:
@@ -94,6 +102,29 @@ func decideLive(want Want, f Facts) Step {
 		return Resume
 	case f.NoPort && !f.NoDisk && f.VM == Running:
 		return Save
+	case f.Drowsy && !f.NoDisk && f.VM == Running:
+		return Doze
+	default:
+		return Idle
+	}
+}
+
+// decideAsleep treats a sleeping VM as one that runs. So it wakes without the cluster's
+// word, and a deleted one gets its signal and leaves no snapshot.
+func decideAsleep(want Want, f Facts) Step {
+	switch {
+	case want == Delete && (!f.Archive && !f.Grace || !f.Local && !f.Unsure):
+		return Discard
+	case want == Delete && f.Archive, want != Delete && want != Run && want != Unknown:
+		return Unhold
+	case f.Unsure:
+		return Inspect
+	case !f.Local:
+		return Unhold // The ordinary steps say that its state is lost.
+	case !f.Held:
+		return Hold
+	case f.Called || want == Delete:
+		return Rouse
 	default:
 		return Idle
 	}
@@ -144,5 +175,5 @@ func disposable(want Want, f Facts) bool {
 // Inheritable reports whether a successor may take over from a pod that has the
 // given want. A running guest is never handed over.
 func Inheritable(want Want, f Facts) bool {
-	return want.Leaving() && f.VM == Absent && (f.Stage == Saved || f.Stage == Cold) && !disposable(want, f)
+	return want.Leaving() && f.VM == Absent && (f.Stage == Saved && !f.Asleep || f.Stage == Cold) && !disposable(want, f)
 }

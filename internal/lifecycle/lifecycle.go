@@ -6,6 +6,7 @@
 package lifecycle
 
 import (
+	"net/netip"
 	"time"
 
 	"github.com/torpor/torpor/internal/guest"
@@ -19,7 +20,7 @@ type Want int
 const (
 	// Unknown is the want until the cluster has been heard. It changes nothing.
 	Unknown Want = iota
-	// Run wants the guest running.
+	// Run wants the guest running, or asleep while it is idle if the pod allows that.
 	Run
 	// Hibernate wants it hibernated.
 	Hibernate
@@ -108,6 +109,18 @@ type Facts struct {
 	Sealed, Touched bool
 	// Disowned means that someone has said not to count on the registry's copy.
 	Disowned bool
+
+	// MaySleep means that the pod allows that, and Drowsy that its guest has been idle for long enough.
+	MaySleep, Drowsy bool
+	// Asleep means that a Saved machine stands for one that runs. Held means that the node
+	// answers on its port, and Called that something needs the guest.
+	Asleep, Held, Called bool
+	// Overslept means that it has been out of reach for too long to pass for ready.
+	Overslept bool
+	// Roused means that it has just woken, and is taken to be as it fell asleep until it answers.
+	Roused bool
+	// Kept is the address that it keeps through both.
+	Kept netip.Addr
 
 	Address netwatch.Evidence
 	Agent   guest.Status

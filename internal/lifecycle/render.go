@@ -44,15 +44,24 @@ type Report struct {
 	Started bool
 	// Unsynced says why a woken guest's clock and random generator may not be right.
 	Unsynced string
-	// Address is valid only while it is confirmed.
+	// Address is valid only while it is confirmed, or kept for a guest that sleeps.
 	Address netip.Addr
 	// Overdue means that the guest is late to confirm it.
 	Overdue bool
+	Sleep   Sleep
 
 	Finished bool
 	ExitCode uint8
 	// Gone means that a leaving pod has nothing left to wait for.
 	Gone bool
+}
+
+// Sleep is what is said of a machine that may sleep.
+type Sleep struct {
+	Allowed, Asleep bool
+	// Reason and Message say what keeps it from waking.
+	Reason  Reason
+	Message string
 }
 
 // Render derives the report.
@@ -63,10 +72,13 @@ func Render(want Want, f Facts) Report {
 			f.Doing = Idle
 		}
 	}
+	// A guest that fails to fall asleep is as well as before.
+	f.Drowsy = false
 	step := Decide(want, f)
 	failing := step != Idle && f.Problem.Step == step
 	r := Report{
-		Live: f.Owned && f.Stage == Live && (f.VM == Running || f.VM == Silent) && f.Doing != Save,
+		Live:  f.Owned && f.Stage == Live && (f.VM == Running || f.VM == Silent) && f.Doing != Save,
+		Sleep: Sleep{Allowed: f.MaySleep || f.Asleep && f.Owned},
 	}
 	// While a pod exists, no successor starts from what the registry holds. So it
 	// stays until that is right, unless no retry can make it so.
@@ -83,11 +95,15 @@ func Render(want Want, f Facts) Report {
 		if r.finished(f.ExitCode, f.Cause); f.Removed && f.ExitCode != 0 {
 			r.Reason, r.Message = "Removed", "someone has removed the VM on its node, with torpor vm rm; replace the pod to start blank"
 		}
-	case terminating(want, f):
+	case terminating(want, f), want == Delete && (step == Hold || step == Rouse || f.Doing == Rouse):
 		r.guest(f)
 		r.State, r.Reason, r.Message, r.Overdue = "", "Terminating", "", false
 	case want.Leaving() && (step == Discard || f.Stage == Discarded || !f.Owned):
 		r.Reason = "Deleting"
+	case want == Run && f.Owned && (f.Asleep && step != Unhold || f.Roused && (f.Doing == Rouse || step == Idle && !f.Answered())):
+		if r.sleeper(f, failing); r.State == Ready {
+			return r
+		}
 	case want == Run && step == Idle && r.Live:
 		r.guest(f)
 	case want == Run:
@@ -146,9 +162,7 @@ func (r *Report) guest(f Facts) {
 	if f.Address.Confirmed {
 		r.Address = f.Address.Address
 	}
-	if r.Unsynced = Clean(f.Agent.Unset); f.System && f.Restored && f.Agent.Command == "" && !f.AgentDue {
-		r.Unsynced = "the guest has been woken, and runs no agent that would set its clock and reseed its random generator"
-	}
+	r.Unsynced = unsynced(f)
 	switch {
 	case f.Settling && !f.Answered(), f.Agent.Command == guest.Exited:
 		r.Withheld = true
@@ -174,6 +188,24 @@ func (r *Report) guest(f Facts) {
 	}
 	if f.Agent.Problem != "" && r.State != Ready {
 		r.Message += "; the guest says: " + f.Agent.Problem
+	}
+}
+
+func unsynced(f Facts) string {
+	if f.System && f.Restored && f.Agent.Command == "" && !f.AgentDue {
+		return "the guest has been woken, and runs no agent that would set its clock and reseed its random generator"
+	}
+	return Clean(f.Agent.Unset)
+}
+
+// sleeper describes a guest that was ready when it fell asleep, and has not answered since.
+func (r *Report) sleeper(f Facts, failing bool) {
+	r.State, r.Live, r.Running, r.Started, r.Address, r.Unsynced = Ready, true, true, true, f.Kept, unsynced(f)
+	if r.Sleep.Asleep = f.Asleep && f.VM == Absent; failing {
+		r.Sleep.Reason, r.Sleep.Message = f.Problem.Reason, Clean(fmt.Sprintf("%s; retrying after: %s", f.Problem.Step, f.Problem.Message))
+	}
+	if failing && f.Overslept {
+		r.State = Creating
 	}
 }
 

@@ -35,6 +35,7 @@ func (m *Manager) census() metrics.Census {
 				census.AddressOverdue++
 			}
 			one := metrics.Pod{VM: w.name, Pod: pod.Pod.Name, Namespace: pod.Pod.Namespace, Restarts: pod.shown.Restarts}
+			one.MaySleep, one.Asleep = report.Sleep.Allowed, report.Sleep.Asleep
 			one.Counted = one.Restarts > 0 || pod.shown.Running
 			if since := pod.restless; !since.IsZero() {
 				one.State, one.Reason, one.Pending = string(report.State), string(report.Reason), time.Since(since)
@@ -112,7 +113,7 @@ func (r record) unfinished(registry bool) string {
 	switch {
 	case !r.used():
 		return "create"
-	case r.Stage == lifecycle.Saved && registry && r.Snapshot.Reference == "":
+	case r.Stage == lifecycle.Saved && registry && r.Snapshot.Reference == "" && !r.asleep():
 		return "hibernate"
 	case r.Stage == lifecycle.Parting || r.Stage == lifecycle.Discarded:
 		return "delete"

@@ -64,7 +64,7 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 	}
 	r.Pod, r.PullSecrets, r.Wait, r.Restarts = in.Pod, in.Spec.PullSecrets, lifecycle.Wait{}, 0
 	r.Owner, r.Network = in.Spec.Owner, in.Spec.Network
-	r.Machine.Controller, r.Left = in.Spec.Controller, time.Time{}
+	r.Machine.Controller, r.Left, r.Sleep = in.Spec.Controller, time.Time{}, sleep{}
 	if err := w.become(r, in); err != nil {
 		if w.record.Stage == lifecycle.None {
 			_ = os.RemoveAll(filepath.Join(w.Dir, r.ID)) // The next attempt has another id.

@@ -13,8 +13,8 @@ import (
 // consoleBacklog is how much of what came before a new reader gets.
 const consoleBacklog = 16 << 10
 
-// Console returns what joins a VM's serial port, whatever is known of its pod. That shows the end
-// of the past first, and lasts as long as the hypervisor, the input and ctx do.
+// Console returns what joins a VM's serial port, whatever is known of its pod. That wakes a VM
+// that sleeps, shows the end of the past first, and lasts as long as the hypervisor, the input and ctx do.
 func (m *Manager) Console(which string) (func(ctx context.Context, in io.Reader, out io.Writer) error, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -26,6 +26,11 @@ func (m *Manager) Console(which string) (func(ctx context.Context, in io.Reader,
 	}
 	driver, dir, log := w.driver(), w.path(runDir), w.path(runDir, consoleFile)
 	return func(ctx context.Context, in io.Reader, out io.Writer) error {
+		leave, err := m.visit(ctx, pod.Pod.UID)
+		if err != nil {
+			return err
+		}
+		defer leave()
 		info, err := os.Stat(log)
 		if err != nil {
 			return fmt.Errorf("the guest has not run on this node: %w", err)

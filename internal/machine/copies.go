@@ -28,8 +28,8 @@ const busyTimeout = 2 * time.Second
 
 var lockPoll = backoff.Policy{First: time.Millisecond, Max: 50 * time.Millisecond}
 
-// hold keeps other processes and goroutines from a saved machine's files.
-func hold(ctx context.Context, dir string) (release func(), err error) {
+// lockFiles keeps other processes and goroutines from a saved machine's files.
+func lockFiles(ctx context.Context, dir string) (release func(), err error) {
 	f, err := os.Open(dir)
 	if err != nil {
 		return nil, err
@@ -57,7 +57,7 @@ type Copy struct {
 	Pod  Pod
 	// Left is when it was first seen without that pod, if it has been.
 	Left time.Time
-	// Saved means that the snapshot with the given ID is the VM's newest state.
+	// Saved means that the snapshot with the given ID is the VM's newest state. One that sleeps counts as running.
 	Saved bool
 	ID    string
 	// Pushed is the reference under which the registry took that snapshot, if it did.
@@ -98,7 +98,7 @@ func readCopy(dir string) (Copy, error) {
 	if err != nil {
 		return Copy{}, err
 	}
-	c := Copy{Name: r.repository(), Pod: r.Pod, Left: r.Left, Saved: r.Stage == lifecycle.Saved, Dir: filepath.Join(dir, dataDir), Absence: snapshot.ErrAbsent, record: r}
+	c := Copy{Name: r.repository(), Pod: r.Pod, Left: r.Left, Saved: r.Stage == lifecycle.Saved && !r.asleep(), Dir: filepath.Join(dir, dataDir), Absence: snapshot.ErrAbsent, record: r}
 	if !c.Saved {
 		return c, nil
 	}
@@ -151,7 +151,7 @@ func (c Copy) CheckSpare(ctx context.Context, remote *snapshot.Remote) error {
 func (c Copy) change(ctx context.Context, do func() error) error {
 	waiting, cancel := context.WithTimeout(ctx, busyTimeout)
 	defer cancel()
-	release, err := hold(waiting, filepath.Dir(c.Dir))
+	release, err := lockFiles(waiting, filepath.Dir(c.Dir))
 	if errors.Is(err, context.DeadlineExceeded) {
 		return fmt.Errorf("the node is working on %s; try again", c.Name)
 	} else if err != nil {
@@ -172,7 +172,7 @@ func (c Copy) Drop(ctx context.Context) error { return c.change(ctx, c.remove) }
 
 func (c Copy) remove() error {
 	if !c.Saved {
-		return fmt.Errorf("%s is awake", c.Name)
+		return fmt.Errorf("%s is not hibernated", c.Name)
 	}
 	if err := snapshot.Revoke(c.Dir); err != nil && !errors.Is(err, os.ErrNotExist) {
 		return err

@@ -18,10 +18,19 @@ func (w *worker) stop(ctx context.Context, _ Intent) error {
 	if err := w.instance.Stop(ctx); err != nil {
 		return because(lifecycle.Hypervisor, err)
 	}
-	if err := w.Network.Unplug(w.record.ID); err != nil {
-		return because(lifecycle.Network, err)
+	if w.locked(func() { w.arrival = arrival{} }); w.record.asleep() {
+		return nil
+	}
+	if err := w.unplug(); err != nil {
+		return err
 	}
 	return w.shed()
+}
+
+// unplug removes the machine's tap, and all that attends to it.
+func (w *worker) unplug() error {
+	w.letGoOfPort()
+	return because(lifecycle.Network, w.Network.Unplug(w.record.ID))
 }
 
 // shed frees what a finished machine does not need. Its disk stays until its pod goes.
@@ -102,7 +111,7 @@ func (w *worker) discard(ctx context.Context, in Intent) error {
 			w.observer.Ended(pod.Pod, w.status(pod))
 		}
 	})
-	r.Stage, r.Retire = lifecycle.Discarded, (r.Snapshot.ID != "" || r.Parent != "" && r.used()) && r.Stage != lifecycle.Saved
+	r.Stage, r.Retire = lifecycle.Discarded, (r.Snapshot.ID != "" || r.Parent != "" && r.used()) && (r.Stage != lifecycle.Saved || r.asleep())
 	_ = os.Remove(w.path(headroomFile)) // That makes room for the record, if it is there.
 	w.note(r)
 	return nil
@@ -125,7 +134,7 @@ func (w *worker) erase(ctx context.Context, in Intent) error {
 	if stored, err := readRecord(w.path()); err == nil && stored.Stage != r.Stage {
 		w.note(r) // There was no room for it before.
 	}
-	if err := errors.Join(w.Network.Unplug(r.ID), w.Network.Release(r.ID)); err != nil {
+	if err := errors.Join(w.unplug(), w.Network.Release(r.ID)); err != nil {
 		return because(lifecycle.Network, err)
 	}
 	if err := w.Cgroups.Remove(r.ID); err != nil {

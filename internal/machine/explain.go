@@ -105,6 +105,8 @@ func (w *worker) account(pod *claimant) Account {
 		a.State, a.Reason, a.Awaited = "unknown", "Settling", "waiting for the guest to answer"
 	case s.Gone && s.ID != "" && s.State != "":
 		a.State, a.Reason, a.Awaited, a.Since = unclaimed, "", cmp.Or(s.Message, "kept for a successor"), cmp.Or(w.record.Left, pod.since)
+	case s.Sleep.Asleep && s.State == lifecycle.Ready:
+		a.Reason, a.Awaited = cmp.Or(string(s.Sleep.Reason), "Asleep"), s.Sleep.Message
 	case s.State == "" && s.Finished:
 		a.State = "completed"
 	case s.State == "":
@@ -141,6 +143,12 @@ func (w *worker) evidence(pod *claimant) (all []Fact) {
 	}[f.VM]+when(f.VM > lifecycle.Absent, " (%s with %s)", m.Platform.Hypervisor, m.Platform.Accelerator))
 	if r.Stage == lifecycle.Saved {
 		add("Snapshot", "%s", w.snapshotEvidence())
+	}
+	if f.MaySleep {
+		add("Sleep", "%s", cmp.Or(
+			when(f.Asleep && f.Held, "asleep, and the node answers for %s", f.Kept),
+			when(f.Asleep, "asleep, and nothing answers for %s yet", f.Kept),
+			"awake"+when(pod.Spec.SleepAfter > 0, ", until it has been idle for %s", pod.Spec.SleepAfter)+when(w.busyWith != "", "; last kept so by %s", w.busyWith)))
 	}
 	if w.watch == nil {
 		return all

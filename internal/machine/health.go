@@ -5,11 +5,13 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"golang.org/x/time/rate"
 
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/hostnet"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/probe"
 	"github.com/torpor/torpor/vm"
@@ -17,6 +19,25 @@ import (
 
 // pressAgain covers a system that was not yet listening for its power button.
 const pressAgain = 15 * time.Second
+
+// stopwatch runs while anything is under way.
+type stopwatch struct {
+	mu       sync.Mutex
+	underway int
+	since    time.Time
+	total    time.Duration
+}
+
+// count changes how many things are, and returns the time so far.
+func (s *stopwatch) count(change int) time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.underway > 0 {
+		s.total += time.Since(s.since)
+	}
+	s.underway, s.since = s.underway+change, time.Now()
+	return s.total
+}
 
 // probe begins once the address is confirmed, so that a late lease has no command killed.
 func (w *worker) probe(in Intent, now heard) {
@@ -30,7 +51,7 @@ func (w *worker) probe(in Intent, now heard) {
 	if set == (probe.Set{}) {
 		w.hearOf(func(h *heard) { h.probed = "" })
 	}
-	r := probe.Run{Target: probe.Target{Address: t.address, Exec: t.execProbe}, Started: w.record.Machine.Memory.Started == run}
+	r := probe.Run{Target: probe.Target{Address: t.address, Exec: t.execProbe, Mark: hostnet.ProbeMark}, Started: w.record.Machine.Memory.Started == run}
 	r.Ready = now.probed == run && now.health == probe.Verdict{}
 	w.locked(func() { r.Began = w.began() })
 	t.keep("probe", key, func(ctx context.Context) {
@@ -39,7 +60,15 @@ func (w *worker) probe(in Intent, now heard) {
 			events[p] = &rate.Sometimes{First: 3, Interval: time.Minute}
 		}
 		r.Report = func(v probe.Verdict) { w.hearOf(func(h *heard) { h.health, h.probed = v, run }) }
-		r.Took = func(took time.Duration) { w.Metrics.Probed(in.Pod.Namespace, took) }
+		r.Checking = func() func() {
+			began := time.Now()
+			t.probing.count(1)
+			return func() {
+				if t.probing.count(-1); ctx.Err() == nil {
+					w.Metrics.Probed(in.Pod.Namespace, time.Since(began))
+				}
+			}
+		}
 		r.Failed = func(p *probe.Probe, message string) {
 			events[p].Do(func() { w.tell(in.Pod, true, "Unhealthy", "%s", message) })
 		}

@@ -36,6 +36,8 @@ type heard struct {
 	probed string
 	// missing is what could not be supplied.
 	missing string
+	// idle means that it has been for as long as its pod asks.
+	idle bool
 }
 
 // take believes of a status only what can do no harm.
@@ -119,6 +121,8 @@ func (w *worker) current() record {
 func (w *worker) began() time.Time {
 	if started := w.heard.agent.Started; !started.IsZero() {
 		return started
+	} else if w.record.asleep() || w.roused {
+		return w.record.Sleep.Began
 	}
 	return w.record.Launched
 }
@@ -147,6 +151,9 @@ func (w *worker) addHeard(f *lifecycle.Facts, pod *claimant) {
 	}
 	// A system that has never had an address may be too early in its boot to listen.
 	listens := takesCalls || w.settling || f.System && (w.record.Wait.Since.IsZero() || f.Restored)
+	if w.record.asleep() {
+		listens = w.problem.Reason == "" // One that cannot be woken at once is not waited for.
+	}
 	grace := pod.Spec.Grace
 	if grace > 0 && !f.System {
 		grace += afterGrace

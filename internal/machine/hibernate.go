@@ -39,34 +39,35 @@ func (w *worker) setAside() {
 	}
 }
 
-// save makes the machine's own files a snapshot. If it cannot, the guest runs on.
-func (w *worker) save(ctx context.Context, in Intent) error {
+// makeRoom comes first, so that a guest that cannot be saved is not even paused.
+func (w *worker) makeRoom() error {
 	if w.noDisk {
 		return because(lifecycle.StateLost, errors.New(lifecycle.DiskGone))
 	}
-	// Without room, the guest is not even paused.
 	need := w.record.Machine.headroom()
 	if m := w.record.Machine; m.Size.HugePages && !m.Memory.Borrowed {
 		need += m.Size.MemoryBytes
 	}
-	if err := errors.Join(w.Reserve(w.path(headroomFile), need), os.Remove(w.path(headroomFile))); err != nil {
+	return errors.Join(w.Reserve(w.path(headroomFile), need), os.Remove(w.path(headroomFile)))
+}
+
+// save makes the machine's own files a snapshot. If it cannot, the guest runs on.
+func (w *worker) save(ctx context.Context, in Intent) error {
+	if err := w.makeRoom(); err != nil {
 		return err
 	}
 	w.unwatch()
 	w.locked(func() { w.settling = false })
 	began := time.Now()
-	stage := lifecycle.Saved
+	r, err := w.capture(ctx)
 	if in.Want == lifecycle.Delete {
-		stage = lifecycle.Parting
+		r.Stage = lifecycle.Parting
 	}
-	if err := w.capture(ctx, stage); err != nil {
-		// A record that reached the disk in spite of the error forbids running on.
-		if stored, unread := readRecord(w.path()); unread == nil && stored.Stage == stage {
-			return err
-		}
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stateTimeout)
-		defer cancel()
-		return errors.Join(err, w.resume(ctx, in))
+	if err == nil {
+		err = w.storeSaved(r)
+	}
+	if err != nil {
+		return errors.Join(err, w.runOn(ctx))
 	}
 	w.launch, w.paused = launch{}, began
 	w.Metrics.Saved(in.Pod.Namespace, time.Since(began))
@@ -74,10 +75,30 @@ func (w *worker) save(ctx context.Context, in Intent) error {
 	return nil
 }
 
-func (w *worker) capture(ctx context.Context, stage lifecycle.Stage) error {
-	r := w.record
-	if err := snapshot.Revoke(w.path(dataDir)); err != nil {
+// storeSaved counts a record that reached the disk in spite of an error, since that forbids running on.
+func (w *worker) storeSaved(r record) error {
+	err := w.store(r)
+	if err == nil {
+		return nil
+	} else if stored, unread := readRecord(w.path()); unread != nil || stored.Snapshot != r.Snapshot {
 		return err
+	}
+	w.locked(func() { w.record = r })
+	return nil
+}
+
+// runOn undoes a save that is not to count, also after ctx has ended.
+func (w *worker) runOn(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stateTimeout)
+	defer cancel()
+	return w.resume(ctx, Intent{})
+}
+
+// capture returns the record of the snapshot that it has made, for the caller to store.
+func (w *worker) capture(ctx context.Context) (r record, err error) {
+	w.locked(func() { r = w.current() })
+	if err := snapshot.Revoke(w.path(dataDir)); err != nil {
+		return r, err
 	}
 	if cards, ok := w.instance.(vm.Hotplugger); ok && r.Machine.Config.System() && w.instance.Pause(ctx) == nil {
 		// A prompt may have been cut short. A card that is still being given up is saved too.
@@ -87,19 +108,19 @@ func (w *worker) capture(ctx context.Context, stage lifecycle.Stage) error {
 	}
 	own, err := w.instance.Save(ctx, w.path(dataDir))
 	if err != nil {
-		return because(lifecycle.Hypervisor, err)
+		return r, because(lifecycle.Hypervisor, err)
 	}
 	r.Machine.Memory.Borrowed = false
 	machine, err := json.Marshal(r.Machine)
 	if err != nil {
-		return err
+		return r, err
 	}
 	s, err := snapshot.Commit(w.path(dataDir), r.ID, machine, slices.Concat(r.Machine.files(), own))
 	if err != nil {
-		return err
+		return r, err
 	}
-	r.Stage, r.Snapshot = stage, savedAs{ID: s.ID}
-	return w.store(r)
+	r.Stage, r.Snapshot = lifecycle.Saved, savedAs{ID: s.ID}
+	return r, nil
 }
 
 // inspect only shows why the local snapshot cannot be read. Every pass reads it again.

@@ -41,9 +41,13 @@ func (w *worker) mendPort(in Intent) (lost bool) {
 		return true
 	}
 	if port.Altered && t != nil {
-		if _, _, err := w.connect(w.record, in.Spec); err == nil {
-			w.tell(in.Pod, true, "PortMended", "the guest's tap was down, off its bridge or without its filter, and is put back")
-		}
+		w.replug(in)
 	}
 	return false
+}
+
+func (w *worker) replug(in Intent) {
+	if _, _, err := w.connect(w.record, in.Spec); err == nil {
+		w.tell(in.Pod, true, "PortMended", "the guest's tap was down, off its bridge or without its filter, and is put back")
+	}
 }

@@ -86,6 +86,8 @@ type Spec struct {
 	Probes  probe.Set
 	// Grace is how long the guest of a deleted pod gets to end by itself.
 	Grace time.Duration
+	// SleepAfter, unless zero, is for how long its guest must be idle to be put to sleep.
+	SleepAfter time.Duration
 }
 
 // Source has at most one of its names set.

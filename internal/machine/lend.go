@@ -34,9 +34,9 @@ func (w *worker) lends() bool {
 	if pod == nil || pod.Want == lifecycle.Unknown {
 		return false
 	} else if w.record.Stage == lifecycle.Saved {
-		return w.presence == lifecycle.Absent && (w.localErr == nil || w.pushed())
+		return (w.presence == lifecycle.Absent || w.record.asleep()) && (w.localErr == nil || w.pushed())
 	}
-	return w.watch != nil && w.report(pod).State == lifecycle.Ready
+	return (w.watch != nil || w.roused) && w.report(pod).State == lifecycle.Ready
 }
 
 // children returns when each pod came that is still to be copied from the named machine. It needs the lock.
@@ -60,7 +60,7 @@ func (w *worker) dueIn() (wait time.Duration, wanted bool) {
 			first = b.notBefore
 		}
 	}
-	if first.IsZero() || !w.lends() {
+	if first.IsZero() || !w.lends() || w.record.Stage == lifecycle.Live && w.watch == nil {
 		return 0, false
 	}
 	came, gap := w.children(w.vmName), gapAfterOne
@@ -80,7 +80,7 @@ func (w *worker) lend(ctx context.Context) time.Duration {
 	var wanted bool
 	w.locked(func() {
 		if wait, wanted = w.dueIn(); wanted && wait <= 0 {
-			w.stopIdling = cancel
+			w.idleUntil(cancel)
 		}
 	})
 	if !wanted {
@@ -163,7 +163,7 @@ func (w *worker) loanBytes(dir string) (bytes int64) {
 }
 
 func (w *worker) fillFromSnapshot(ctx context.Context, l *loan) error {
-	release, err := hold(ctx, w.path())
+	release, err := lockFiles(ctx, w.path())
 	if err != nil {
 		return err
 	}

@@ -51,6 +51,13 @@ type Network interface {
 	Watch(ctx context.Context, card hostnet.Card, report func(netwatch.Evidence))
 }
 
+// Ports is what a network does for machines that may sleep.
+type Ports interface {
+	Observe(card hostnet.Card, address netip.Addr, known []hostnet.Connection) (hostnet.Activity, error)
+	Hold(card hostnet.Card, address netip.Addr, tap *os.File, called func(by string)) (hostnet.Hold, error)
+	Lease(hostnet.Card) (address netip.Addr, ends time.Time)
+}
+
 // OrphanPolicy says what becomes of a VM that is awake and has no pod at start-up.
 type OrphanPolicy string
 
@@ -92,7 +99,10 @@ type Config struct {
 	// Firmware has the UEFI firmware of each hypervisor that has one.
 	Firmware map[string]string
 	Network  Network
-	Images   Images
+	// Ports is nil where no machine can sleep. IdleMilliCPU is what an idle guest may use.
+	Ports        Ports
+	IdleMilliCPU int64
+	Images       Images
 	// Shelf is on the file system of Dir.
 	Shelf *shelf.Shelf
 	// CloneDirs are those below which pods may name a snapshot.
@@ -251,7 +261,7 @@ func (m *Manager) Sweep(present []string) {
 		if _, has := slices.BinarySearch(present, uid); has || pod.Want != lifecycle.Unknown {
 			continue
 		}
-		if stage := w.record.Stage; stage == lifecycle.Live || stage == lifecycle.Cold {
+		if stage := w.record.Stage; stage == lifecycle.Live || stage == lifecycle.Cold || w.record.asleep() {
 			if orphans = append(orphans, w.record); m.Orphans == DestroyOrphans {
 				want = lifecycle.Delete
 			}

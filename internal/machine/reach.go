@@ -53,7 +53,18 @@ func notRunning(r lifecycle.Report) error {
 	}
 }
 
-// Guest says why if the pod has none.
+// Enter is Guest for a session. It wakes a VM that sleeps, and keeps it awake until leave is called.
+func (m *Manager) Enter(ctx context.Context, uid string) (g Guest, leave func(), err error) {
+	if leave, err = m.visit(ctx, uid); err != nil {
+		return g, nil, err
+	}
+	if g, err = m.Guest(uid); err != nil {
+		leave()
+	}
+	return g, leave, err
+}
+
+// Guest says why if the pod has none that runs.
 func (m *Manager) Guest(uid string) (Guest, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

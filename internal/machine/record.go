@@ -77,7 +77,9 @@ type record struct {
 	// Retire means that a discarded machine may have an outdated snapshot in the registry.
 	Retire bool `json:"retire,omitempty"`
 
-	// Launched is when a hypervisor was last started for it.
+	Sleep sleep `json:"sleep,omitzero"`
+
+	// Launched is when a hypervisor was last started for it, other than to end a sleep.
 	Launched time.Time      `json:"launched,omitzero"`
 	Ended    time.Time      `json:"ended,omitzero"`
 	Wait     lifecycle.Wait `json:"wait,omitzero"`
@@ -93,10 +95,26 @@ type record struct {
 
 type savedAs struct {
 	ID string `json:"id"`
+	// Asleep means that the guest was only idle, and its pod is still told that it runs.
+	Asleep bool `json:"asleep,omitempty"`
 	// Reference, Digest and Bytes are set once the registry has it.
 	Reference string `json:"reference,omitempty"`
 	Digest    string `json:"digest,omitempty"`
 	Bytes     int64  `json:"bytes,omitempty"`
+}
+
+// sleep is what a daemon that has not heard from the cluster must know of a machine that may sleep.
+type sleep struct {
+	Allowed         bool  `json:"allowed,omitempty"`
+	MilliCPURequest int64 `json:"milliCpuRequest,omitempty"`
+	MilliCPULimit   int64 `json:"milliCpuLimit,omitempty"`
+	// Began is when the command's run did, as of the last sleep.
+	Began time.Time `json:"began,omitzero"`
+	// Connections are the guest's oldest.
+	Connections []hostnet.Connection `json:"connections,omitempty"`
+	// WakeBy is when the guest must be awake, to renew the lease that ends at LeaseEnds.
+	LeaseEnds time.Time `json:"leaseEnds,omitzero"`
+	WakeBy    time.Time `json:"wakeBy,omitzero"`
 }
 
 // identity is the part of a record that travels in a snapshot.
@@ -166,6 +184,8 @@ func newRecord(in Intent) record {
 
 // used reports whether there is state to lose.
 func (r record) used() bool { return !r.Launched.IsZero() || r.Snapshot.ID != "" }
+
+func (r record) asleep() bool { return r.Stage == lifecycle.Saved && r.Snapshot.Asleep }
 
 // openSnapshot fails unless the files in dir are the snapshot that the record names.
 func (r record) openSnapshot(dir string) (snapshot.Snapshot, snapshot.Seal, error) {

@@ -103,6 +103,8 @@ func (w *worker) remove(ctx context.Context, in Intent) error {
 		w.tell(r.Pod, true, "Removed", "someone has removed the VM on its node, with torpor vm rm")
 		if w.instance != nil {
 			err = w.stop(ctx, in)
+		} else {
+			err = w.unplug()
 		}
 		err = errors.Join(err, w.shed())
 	}

@@ -14,9 +14,9 @@ import (
 // has more to do. What it cannot find out changes nothing, and leaves no mark.
 func (w *worker) review(ctx context.Context, in Intent) time.Duration {
 	r := w.record
-	kept := in.Want.Leaving() && in.Want != lifecycle.Delete && (r.Stage == lifecycle.Saved || r.Stage == lifecycle.Cold)
+	kept := !r.asleep() && in.Want.Leaving() && in.Want != lifecycle.Delete && (r.Stage == lifecycle.Saved || r.Stage == lifecycle.Cold)
 	hibernated := in.Want == lifecycle.Hibernate && r.Stage == lifecycle.Saved && w.pushed()
-	unconfirmed := in.Want == lifecycle.Run && r.Stage == lifecycle.Live && w.presence == lifecycle.Running && w.deeded() && w.held != w.ownDeed("")
+	unconfirmed := in.Want == lifecycle.Run && (r.Stage == lifecycle.Live && w.presence == lifecycle.Running || r.asleep()) && w.deeded() && w.held != w.ownDeed("")
 	if r.Pod != in.Pod || !unconfirmed && (w.presence != lifecycle.Absent || !kept && !hibernated) || w.ReviewEvery == 0 {
 		w.reviewAt, w.untagged = time.Time{}, false
 		return lookAgain
@@ -38,7 +38,8 @@ func (w *worker) review(ctx context.Context, in Intent) time.Duration {
 	unchanged := false
 	w.locked(func() {
 		pod := w.serving()
-		unchanged, w.stopIdling = pod != nil && pod.Pod == in.Pod && pod.Want == in.Want, cancel
+		unchanged = pod != nil && pod.Pod == in.Pod && pod.Want == in.Want
+		w.idleUntil(cancel)
 	})
 	switch {
 	case !unchanged:

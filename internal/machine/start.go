@@ -141,16 +141,21 @@ func (w *worker) restore(ctx context.Context, in Intent) error {
 	if taken, err := w.take(ctx, in); !taken {
 		return err
 	}
+	err := w.startOwn(ctx, in.Spec)
+	if err == nil {
+		w.tell(in.Pod, false, "Woken", "the guest continues where it was saved")
+	}
+	return err
+}
+
+// startOwn is startSaved for the snapshot that the record names.
+func (w *worker) startOwn(ctx context.Context, wanted Spec) error {
 	if err := snapshot.Unseal(w.path(dataDir)); err != nil {
 		return err
 	}
 	r := w.record
 	r.Machine.Memory.Borrowed = false
-	err := w.startSaved(ctx, r, in.Spec)
-	if err == nil {
-		w.tell(in.Pod, false, "Woken", "the guest continues where it was saved")
-	}
-	return err
+	return w.startSaved(ctx, r, wanted)
 }
 
 // startSaved is start for the memory and device state among the machine's files.
@@ -216,6 +221,11 @@ func (w *worker) start(ctx context.Context, r record, wanted Spec, create func(v
 	if err != nil {
 		return because(lifecycle.Hypervisor, err)
 	}
+	if w.hold != nil {
+		if nic.Open, err = w.hold.Tap(); err != nil {
+			return because(lifecycle.Network, err)
+		}
+	}
 	spec := w.describe(r.Machine, wanted)
 	spec.Cgroup, spec.NICs = group, []vm.NIC{nic}
 	w.instance, err = create(spec)
@@ -227,13 +237,18 @@ func (w *worker) start(ctx context.Context, r record, wanted Spec, create func(v
 	case err != nil:
 		return because(lifecycle.Hypervisor, err)
 	}
-	r.Machine.moveTo(address)
-	r.Stage, r.Launched, r.Wait.Since = lifecycle.Live, time.Now(), time.Now()
+	// A guest that has only slept has no address to wait for, unless that has changed.
+	roused := r.asleep() && address == r.Machine.Address
+	if r.Machine.moveTo(address); !roused {
+		r.Launched, r.Wait.Since = time.Now(), time.Now()
+	}
+	r.Stage = lifecycle.Live
+	w.locked(func() { w.settling, w.roused = roused, roused })
 	if err := w.store(r); err != nil {
 		// Stopped here, so that this step's failure is what is shown and backed off.
 		return errors.Join(err, w.instance.Stop(context.Background()))
 	}
-	w.locked(func() { w.settling, w.unhealthy = false, false })
+	w.locked(func() { w.unhealthy = false })
 	w.expired = false
 	return nil
 }
@@ -268,7 +283,7 @@ func (w *worker) recover(ctx context.Context, in Intent) error {
 	default:
 		r.Stage, r.Ended, r.ExitCode, r.Exit = lifecycle.Finished, exit.Ended, end.code, exit
 	}
-	if err := errors.Join(w.Network.Unplug(r.ID), w.store(r)); err != nil {
+	if err := errors.Join(w.unplug(), w.store(r)); err != nil {
 		return err
 	}
 	if time.Since(r.Launched) > healthyRun {

@@ -86,6 +86,7 @@ func (w *worker) facts(pod *claimant) lifecycle.Facts {
 		f.Problem = w.problem
 	}
 	w.addHeard(&f, pod)
+	w.addSleep(&f, pod)
 	if deadline, ok := w.deadline(pod.Spec); ok {
 		f.Expired = !w.settling && !time.Now().Before(deadline)
 	}

@@ -36,6 +36,7 @@ type watch struct {
 	// doubtful means that another server leases the address, and may have done so unseen.
 	doubtful bool
 	console  string
+	probing  stopwatch
 
 	chores  map[string]chore
 	workers sync.WaitGroup
@@ -80,8 +81,8 @@ func pause(ctx context.Context, d time.Duration) {
 
 // launch is a start whose duration is still to be measured.
 type launch struct {
-	began                    time.Time
-	restored, pulled, cloned bool
+	began                           time.Time
+	restored, pulled, cloned, slept bool
 }
 
 // follow attends to a guest that is left to run. It returns how soon it has more to do.
@@ -94,10 +95,15 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 		r.Owner, r.Machine.Controller = in.Spec.Owner, in.Spec.Controller // Another controller has adopted the pod.
 		w.note(r)
 	}
-	if w.instance == nil {
+	if w.record.asleep() {
+		return w.tendSleeper(in)
+	} else if w.letGoOfHold(); w.instance == nil {
 		return lookAgain
 	}
 	trimConsole(w.path(runDir, consoleFile))
+	if in.Want == lifecycle.Unknown && w.roused && w.presence == lifecycle.Running {
+		_ = w.ensureWatch(ctx, in) // It only sets the guest's clock, and the next pass tries again.
+	}
 	if in.Want != lifecycle.Run && in.Want != lifecycle.Delete || w.record.Stage != lifecycle.Live || w.presence == lifecycle.Paused {
 		return lookAgain
 	}
@@ -129,7 +135,7 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 		facts = w.facts(&claimant{Intent: in})
 		w.settling = w.settling && !facts.Answered() && time.Since(w.watch.began) < settle
 	})
-	if facts.AgentDue {
+	if rest = min(rest, w.keepVigil(in)); facts.AgentDue {
 		rest = min(rest, settleTime-time.Since(w.watch.began))
 	}
 	switch {
@@ -148,6 +154,8 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 	if !w.launch.began.IsZero() && lifecycle.Render(in.Want, facts).State == lifecycle.Ready {
 		if took := time.Since(w.launch.began); w.launch.cloned {
 			w.Metrics.Cloned(in.Pod.Namespace, w.record.Machine.Platform.Hypervisor, took)
+		} else if w.launch.slept {
+			w.Metrics.Roused(took)
 		} else if w.launch.restored {
 			w.Metrics.Woke(w.launch.pulled, took)
 		} else {
@@ -198,7 +206,11 @@ func (w *worker) ensureWatch(ctx context.Context, in Intent) error {
 		console:  w.path(runDir, consoleFile), chores: map[string]chore{},
 	}
 	t.ctx, t.cancel = context.WithCancel(ctx)
-	w.locked(func() { w.watch = t })
+	w.locked(func() {
+		if w.watch = t; w.roused && w.settling {
+			w.heard.probed = r.Machine.Memory.Started // It passed its probes when it fell asleep.
+		}
+	})
 	t.workers.Go(func() {
 		w.Network.Watch(t.ctx, r.card(), func(e netwatch.Evidence) {
 			w.hearOf(func(h *heard) { h.address, h.asked = e, e.Address.IsValid() || e.Problem == "" })
@@ -208,7 +220,7 @@ func (w *worker) ensureWatch(ctx context.Context, in Intent) error {
 	if r.Machine.Memory.Unnamed {
 		setup.Identity = guest.Identity{Pod: in.Pod.UID, MAC: r.Machine.MAC, Hostname: in.Spec.Advice.Hostname, MachineID: r.Machine.MachineID}
 	}
-	if w.launch.restored && in.Spec.MustRestore && w.Remote != nil {
+	if w.launch.restored && !w.launch.slept && in.Spec.MustRestore && w.Remote != nil {
 		t.workers.Go(func() { w.helpUntag(t.ctx, in, r) })
 	}
 	t.workers.Go(func() {

@@ -3,6 +3,7 @@ package machine
 import (
 	"context"
 	"errors"
+	"os"
 	"path/filepath"
 	"reflect"
 	"slices"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/torpor/torpor/internal/backoff"
 	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/hostnet"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm"
@@ -71,6 +73,7 @@ type worker struct {
 	removal  removal
 	// unhealthy means that the VM was ended for failing a probe.
 	unhealthy bool
+	callers
 
 	// Written under the lock by the worker alone, which may read them without it.
 	record   record
@@ -84,8 +87,9 @@ type worker struct {
 	doing     task
 	interrupt context.CancelFunc
 	// problem is that of the pod troubled, and of no namesake.
-	problem  lifecycle.Problem
-	troubled Pod
+	problem       lifecycle.Problem
+	troubled      Pod
+	troubledSince time.Time
 	// held is the deed as this daemon has last written it, and zero if that is not known.
 	held    Deed
 	arrival arrival
@@ -93,9 +97,17 @@ type worker struct {
 	noDisk, noPort bool
 	// stopIdling is set while the machine is being copied or reviewed.
 	stopIdling context.CancelFunc
+	// hold has the port of a machine that sleeps, and shut means that it keeps noise out.
+	hold hostnet.Hold
+	shut bool
+	// roused means that the hypervisor was started to end a sleep.
+	roused bool
+	// busyWith is what last kept the guest awake.
+	busyWith string
 
 	// The worker's alone.
 	instance vm.Instance
+	vigil    *vigil
 	// resumed means that the guest was let run, and has not been seen running since.
 	resumed           bool
 	attempts, crashes int
@@ -197,6 +209,7 @@ func (w *worker) outdated(pod *claimant) bool {
 }
 
 func (w *worker) run(ctx context.Context) {
+	defer w.letGoOfPort()
 	defer w.letGo()
 	for ctx.Err() == nil {
 		next, rest, needed := w.pass(ctx)
@@ -212,7 +225,7 @@ func (w *worker) run(ctx context.Context) {
 func (w *worker) pass(ctx context.Context) (next task, rest time.Duration, needed bool) {
 	if w.record.Stage == lifecycle.Saved {
 		// Whatever else keeps the directory from being locked shows in the step.
-		if release, err := hold(ctx, w.path()); err == nil {
+		if release, err := lockFiles(ctx, w.path()); err == nil {
 			defer release()
 		} else if ctx.Err() != nil {
 			return next, 0, false
@@ -384,6 +397,10 @@ var steps = map[lifecycle.Step]func(*worker, context.Context, Intent) error{
 	lifecycle.Announce: (*worker).publishDeed,
 	lifecycle.Pull:     (*worker).pull,
 	lifecycle.Restore:  (*worker).restore,
+	lifecycle.Doze:     (*worker).doze,
+	lifecycle.Hold:     (*worker).holdPort,
+	lifecycle.Rouse:    (*worker).rouse,
+	lifecycle.Unhold:   (*worker).unhold,
 	lifecycle.Remove:   (*worker).remove,
 	lifecycle.Discard:  (*worker).discard,
 	lifecycle.Erase:    (*worker).erase,
@@ -404,7 +421,9 @@ func (w *worker) conclude(t task, err error) {
 		return
 	}
 	if errors.Is(err, syscall.ENOSPC) {
-		signal(w.diskFull)
+		if signal(w.diskFull); w.record.asleep() {
+			_ = os.Remove(w.path(headroomFile)) // That makes room for the next attempt, if it is there.
+		}
 	}
 	reason, delay := reasonOf(err), retryDelay.Delay(w.attempts)
 	if reason.Permanent() {
@@ -424,6 +443,9 @@ func (w *worker) fail(pod Pod, problem lifecycle.Problem, delay time.Duration) {
 		w.Metrics.Failed(string(problem.Reason))
 	}
 	w.locked(func() {
+		if problem.Step != w.problem.Step {
+			w.troubledSince = time.Now()
+		}
 		w.problem, w.troubled, w.retryAt = problem, pod, time.Now().Add(delay)
 		// What was asked meanwhile has not been tried yet.
 		if next := w.plan(); next.step == w.doing.step && !next.same(w.doing) {

@@ -13,6 +13,7 @@ import (
 	"net/http"
 	"net/netip"
 	"strings"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -52,6 +53,15 @@ type Check struct {
 type Target struct {
 	Address netip.Addr
 	Exec    func(ctx context.Context, args []string) error
+	// Mark is put on each packet of a check, where the process may.
+	Mark int
+}
+
+func (t Target) dial(ctx context.Context, network, address string) (net.Conn, error) {
+	dialer := net.Dialer{Control: func(_, _ string, socket syscall.RawConn) error {
+		return socket.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_MARK, t.Mark) })
+	}}
+	return dialer.DialContext(ctx, network, address)
 }
 
 func (t Target) check(ctx context.Context, c Check, timeout time.Duration) (err error) {
@@ -62,7 +72,7 @@ func (t Target) check(ctx context.Context, c Check, timeout time.Duration) (err 
 		err = t.Exec(ctx, c.Args)
 	case c.Protocol == TCP:
 		var conn net.Conn
-		if conn, err = new(net.Dialer).DialContext(ctx, "tcp", netip.AddrPortFrom(t.Address, c.Port).String()); err == nil {
+		if conn, err = t.dial(ctx, "tcp", netip.AddrPortFrom(t.Address, c.Port).String()); err == nil {
 			_ = conn.Close()
 		}
 	case c.Protocol == GRPC:
@@ -95,9 +105,9 @@ func (c Check) Request(ctx context.Context, address netip.Addr) (*http.Request, 
 	return request, nil
 }
 
-func transport() *http.Transport {
+func (t Target) transport() *http.Transport {
 	return &http.Transport{
-		DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxAnswer,
+		DialContext: t.dial, DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxAnswer,
 		// As on a kubelet, since a pod's address is in no certificate.
 		TLSClientConfig: &tls.Config{InsecureSkipVerify: true},
 	}
@@ -108,7 +118,7 @@ func (t Target) get(ctx context.Context, c Check) error {
 	if err != nil {
 		return err
 	}
-	client := http.Client{Transport: transport(), CheckRedirect: func(next *http.Request, before []*http.Request) error {
+	client := http.Client{Transport: t.transport(), CheckRedirect: func(next *http.Request, before []*http.Request) error {
 		if next.URL.Hostname() != t.Address.String() {
 			return http.ErrUseLastResponse // A guest must not send the node elsewhere.
 		} else if len(before) >= maxRedirects {
@@ -138,7 +148,7 @@ func (t Target) health(ctx context.Context, c Check) error {
 		return err
 	}
 	request.Header = http.Header{"Content-Type": {"application/grpc"}, "Te": {"trailers"}}
-	plain := transport()
+	plain := t.transport()
 	plain.Protocols = new(http.Protocols)
 	plain.Protocols.SetUnencryptedHTTP2(true)
 	defer plain.CloseIdleConnections()

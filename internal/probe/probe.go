@@ -53,8 +53,8 @@ type Run struct {
 	// Report hears each new verdict, and Failed each failure.
 	Report func(Verdict)
 	Failed func(of *Probe, message string)
-	// Took, unless nil, hears how long each check did.
-	Took func(time.Duration)
+	// Checking, unless nil, hears of the start and the end of each check.
+	Checking func() (ended func())
 }
 
 // Watch returns the probe that the command has failed for good and how, or nil when ctx ends.
@@ -117,12 +117,13 @@ func (r Run) repeat(ctx context.Context, kind string, p *Probe, from time.Time, 
 		case <-ctx.Done():
 			return result
 		}
-		began := time.Now()
-		next = began.Add(p.Period)
-		err := r.check(ctx, p.Check, p.Timeout)
-		if r.Took != nil && ctx.Err() == nil {
-			r.Took(time.Since(began))
+		next = time.Now().Add(p.Period)
+		ended := func() {}
+		if r.Checking != nil {
+			ended = r.Checking()
 		}
+		err := r.check(ctx, p.Check, p.Timeout)
+		ended()
 		switch {
 		case ctx.Err() != nil:
 			return result

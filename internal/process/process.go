@@ -228,5 +228,18 @@ func (p *Process) Stop(ctx context.Context, sig syscall.Signal) error {
 	}
 }
 
+// Descriptor returns a copy of one of the process's own.
+func (p *Process) Descriptor(number int, name string) (*os.File, error) {
+	conn, err := p.pidfd.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	var fd int
+	if closed := conn.Control(func(pidfd uintptr) { fd, err = unix.PidfdGetfd(int(pidfd), number, 0) }); closed != nil || err != nil {
+		return nil, fmt.Errorf("take %s from process %d (this needs CAP_SYS_PTRACE): %w", name, p.pid, errors.Join(closed, err))
+	}
+	return os.NewFile(uintptr(fd), name), nil
+}
+
 // Release frees the handle and leaves the process as it is.
 func (p *Process) Release() { _ = p.pidfd.Close() }

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"syscall"
 )
 
 // Dial connects to the socket at path.
@@ -21,7 +22,39 @@ func Dial(ctx context.Context, path string) (net.Conn, error) {
 // Transport sends each request to the socket at path, on a connection of its own,
 // since a hypervisor has room for few.
 func Transport(path string) http.RoundTripper {
-	return &http.Transport{DisableKeepAlives: true, DisableCompression: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return Dial(ctx, path) }}
+	return &http.Transport{DisableKeepAlives: true, DisableCompression: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+		conn, err := Dial(ctx, path)
+		if files, _ := ctx.Value(enclosed{}).([]*os.File); err == nil && len(files) > 0 {
+			return &enclosing{conn, files}, nil
+		}
+		return conn, err
+	}}
+}
+
+type enclosed struct{}
+
+// Enclosing has a Transport send the files along with a request that is made with the result.
+func Enclosing(ctx context.Context, files []*os.File) context.Context {
+	return context.WithValue(ctx, enclosed{}, files)
+}
+
+// enclosing sends them with its first bytes.
+type enclosing struct {
+	net.Conn
+	files []*os.File
+}
+
+func (c *enclosing) Write(p []byte) (int, error) {
+	if len(c.files) == 0 {
+		return c.Conn.Write(p)
+	}
+	var descriptors []int
+	for _, file := range c.files {
+		descriptors = append(descriptors, int(file.Fd()))
+	}
+	c.files = nil
+	n, _, err := c.Conn.(*net.UnixConn).WriteMsgUnix(p, syscall.UnixRights(descriptors...), nil)
+	return n, err
 }
 
 // Listen replaces whatever is at path with a listening socket. Closing the

@@ -6,15 +6,12 @@ import (
 	"io"
 	"os"
 	"os/exec"
-	"time"
 
 	"github.com/creack/pty"
-	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 	"golang.org/x/term"
 
 	"github.com/torpor/torpor/internal/process"
-	"github.com/torpor/torpor/vm"
 )
 
 const (
@@ -56,17 +53,4 @@ func (p *Process) Keyboard() (io.WriteCloser, error) {
 		return nil, errors.Join(errors.New("the VM's console takes no input"), keyboard.Close())
 	}
 	return keyboard, nil
-}
-
-// Usage implements vm.Meter.
-func (p *Process) Usage() (vm.Usage, error) {
-	proc, err := procfs.NewProc(p.proc.PID())
-	if err != nil {
-		return vm.Usage{}, err
-	}
-	stat, err := proc.Stat()
-	if err == nil && p.exited() {
-		err = errExited
-	}
-	return vm.Usage{CPU: time.Duration(stat.CPUTime() * float64(time.Second)), MemoryBytes: int64(stat.ResidentMemory())}, err
 }

@@ -98,6 +98,16 @@ func Start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, prepare func(*Proce
 	return p, nil
 }
 
+// OpenTaps lists the taps that a spec hands over, in the order of their cards.
+func OpenTaps(spec vm.Spec) (taps []*os.File) {
+	for _, nic := range spec.NICs {
+		if nic.Open != nil {
+			taps = append(taps, nic.Open)
+		}
+	}
+	return taps
+}
+
 // Await polls until something holds, or the process has exited.
 func (p *Process) Await(ctx context.Context, holds func() bool) error {
 	return poll.Until(ctx, func() (bool, error) {

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"slices"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -63,22 +62,6 @@ func setFilter(index int, direction uint32, filter program) error {
 	return err
 }
 
-// Places in a frame. Those of UDP and DHCP come after the length of the IP header.
-const (
-	toAt, fromAt, typeAt, payloadAt = 0, 6, 12, 14
-
-	arpSenderAt, arpAddressAt, arpEnd = payloadAt + 8, payloadAt + 14, payloadAt + 28
-	// arpForIPv4 is how ARP begins when those places hold.
-	arpForIPv4 = "\x00\x01\x08\x00\x06\x04"
-
-	ipFragmentAt, ipProtocolAt, ipFromAt, ipToAt, ipEnd = payloadAt + 6, payloadAt + 9, payloadAt + 12, payloadAt + 16, payloadAt + 20
-	moreFragments, fragmentOffset                       = 0x2000, 0x1fff
-
-	udpFromAt, udpToAt, udpEnd = payloadAt, payloadAt + 2, payloadAt + 8
-	dhcpCardAt, dhcpCardEnd    = udpEnd + 28, udpEnd + 34
-	serverPort, clientPort     = 67, 68
-)
-
 func maySend(mac net.HardwareAddr, address netip.Addr) program {
 	// A request is whole, since a later fragment could name any card. A client that has
 	// lost its lease has no address, or asks everyone from the old one.
@@ -117,51 +100,4 @@ func ownLease(mac net.HardwareAddr) program {
 		{bpf.LoadIndirect{Off: dhcpCardAt, Size: 4}, binary.BigEndian.Uint32(mac)},
 		{bpf.LoadIndirect{Off: dhcpCardAt + 4, Size: 2}, uint32(binary.BigEndian.Uint16(mac[4:]))},
 	}))
-}
-
-// program is classic BPF. One that reads beyond a frame ends with zero, which
-// here means to pass it, so each place is first checked to exist.
-type program []bpf.Instruction
-
-var (
-	pass = program{bpf.RetConstant{Val: uint32(netlink.TC_ACT_OK)}}
-	drop = program{bpf.RetConstant{Val: uint32(netlink.TC_ACT_SHOT)}}
-)
-
-func all(parts ...program) program { return slices.Concat(parts...) }
-
-// test holds if each load gives its value.
-type test []struct {
-	load  bpf.Instruction
-	value uint32
-}
-
-func is(at uint32, size int, value uint32) test {
-	return test{{bpf.LoadAbsolute{Off: at, Size: size}, value}}
-}
-
-func port(at, number uint32) test { return test{{bpf.LoadIndirect{Off: at, Size: 2}, number}} }
-
-func has(at uint32, content []byte) (t test) {
-	for n := 0; n < len(content); n += 2 {
-		t = append(t, is(at+uint32(n), 2, uint32(binary.BigEndian.Uint16(content[n:])))...)
-	}
-	return t
-}
-
-func when(t test, then program) program {
-	for _, one := range slices.Backward(t) {
-		then = all(program{one.load, bpf.JumpIf{Cond: bpf.JumpEqual, Val: one.value, SkipFalse: uint8(len(then))}}, then)
-	}
-	return then
-}
-
-func need(t test) program { return all(when(t, program{bpf.Jump{Skip: 1}}), drop) }
-
-func atLeast(length uint32) program {
-	return all(program{bpf.LoadExtension{Num: bpf.ExtLen}, bpf.JumpIf{Cond: bpf.JumpGreaterOrEqual, Val: length, SkipTrue: 1}}, drop)
-}
-
-func atLeastIndexed(length uint32) program {
-	return all(atLeast(length), program{bpf.ALUOpConstant{Op: bpf.ALUOpSub, Val: length}, bpf.JumpIfX{Cond: bpf.JumpGreaterOrEqual, SkipTrue: 1}}, drop)
 }

@@ -63,11 +63,11 @@ func (b *Bridge) blendIn(tap netlink.Link) (err error) {
 
 // toClient passes the DHCP replies that leave through a tap.
 var toClient = all(
-	when(test{{bpf.LoadExtension{Num: bpf.ExtType}, unix.PACKET_OUTGOING}}, when(is(typeAt, 2, unix.ETH_P_IP), when(is(ipProtocolAt, 1, unix.IPPROTO_UDP), all(
-		program{bpf.LoadAbsolute{Off: ipFragmentAt, Size: 2}, bpf.JumpIf{Cond: bpf.JumpBitsNotSet, Val: moreFragments | fragmentOffset, SkipTrue: 1}, bpf.RetConstant{}},
+	when(toGuest, when(is(typeAt, 2, unix.ETH_P_IP), when(is(ipProtocolAt, 1, unix.IPPROTO_UDP), all(
+		whenAny(bpf.LoadAbsolute{Off: ipFragmentAt, Size: 2}, moreFragments|fragmentOffset, skip),
 		program{bpf.LoadMemShift{Off: payloadAt}},
-		when(port(udpFromAt, serverPort), when(port(udpToAt, clientPort), program{bpf.RetConstant{Val: maxReply}})))))),
-	program{bpf.RetConstant{}})
+		when(port(udpFromAt, serverPort), when(port(udpToAt, clientPort), keep)))))),
+	skip)
 
 const maxReply = 1600
 

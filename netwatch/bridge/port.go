@@ -2,29 +2,18 @@ package bridge
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
-	"time"
 
 	"github.com/mdlayher/arp"
 	"github.com/mdlayher/ethernet"
-	"github.com/mdlayher/packet"
-	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 )
 
 // fromGuest passes the ARP frames that came in through the tap. What leaves
 // through it may be a neighbour's forgery.
-var fromGuest = []bpf.Instruction{
-	bpf.LoadExtension{Num: bpf.ExtType},
-	bpf.JumpIf{Cond: bpf.JumpEqual, Val: unix.PACKET_OUTGOING, SkipTrue: 3},
-	bpf.LoadAbsolute{Off: 12, Size: 2},
-	bpf.JumpIf{Cond: bpf.JumpNotEqual, Val: unix.ETH_P_ARP, SkipTrue: 1},
-	bpf.RetConstant{Val: 128},
-	bpf.RetConstant{Val: 0},
-}
+var fromGuest = all(when(toGuest, skip), when(is(typeAt, 2, unix.ETH_P_ARP), keep), skip)
 
 // Port asks one guest by ARP, which a guest's firewall does not block. It
 // implements netwatch.Port.
@@ -40,7 +29,7 @@ type Port struct {
 func (b *Bridge) Listen(tap string, guest net.HardwareAddr) (*Port, error) {
 	p := &Port{bridge: b, tap: tap, guest: guest, answers: make(chan netip.Addr, 4)}
 	var err error
-	if p.listener, err = listen(tap, fromGuest, 128, p.take); err != nil {
+	if p.listener, err = listen(tap, fromGuest, maxHeaders, p.take); err != nil {
 		return nil, err
 	}
 	return p, nil
@@ -53,21 +42,11 @@ func (p *Port) Ask(address netip.Addr) error {
 		return err
 	}
 	host := b.link.Attrs().HardwareAddr
-	request, err := arp.NewPacket(arp.OperationRequest, host, b.gateway, p.guest, address)
+	wire, err := arpFrame(arp.OperationRequest, host, b.gateway, p.guest, address)
+	if err == nil {
+		err = send(p.conn, wire)
+	}
 	if err != nil {
-		return err
-	}
-	frame := ethernet.Frame{Destination: p.guest, Source: host, EtherType: ethernet.EtherTypeARP}
-	if frame.Payload, err = request.MarshalBinary(); err != nil {
-		return err
-	}
-	wire, err := frame.MarshalBinary()
-	if err != nil {
-		return err
-	}
-	_ = p.conn.SetWriteDeadline(time.Now().Add(time.Second)) // Fails only once closed, as the write then does.
-	// A full queue only means that the guest is not reading yet.
-	if _, err := p.conn.WriteTo(wire, &packet.Addr{HardwareAddr: p.guest}); err != nil && !errors.Is(err, unix.ENOBUFS) {
 		return fmt.Errorf("ask the guest by ARP: %w", err)
 	}
 	return nil
@@ -77,15 +56,28 @@ func (p *Port) Ask(address netip.Addr) error {
 func (p *Port) Answers() <-chan netip.Addr { return p.answers }
 
 func (p *Port) take(wire []byte) {
-	var frame ethernet.Frame
-	var reply arp.Packet
-	if frame.UnmarshalBinary(wire) != nil || reply.UnmarshalBinary(frame.Payload) != nil {
-		return
-	}
-	if reply.Operation == arp.OperationReply && bytes.Equal(frame.Source, p.guest) && bytes.Equal(reply.SenderHardwareAddr, p.guest) {
+	frame, reply, ok := parseARP(wire)
+	if ok && reply.Operation == arp.OperationReply && bytes.Equal(frame.Source, p.guest) && bytes.Equal(reply.SenderHardwareAddr, p.guest) {
 		select {
 		case p.answers <- reply.SenderIP:
 		default:
 		}
 	}
+}
+
+func arpFrame(operation arp.Operation, from net.HardwareAddr, sender netip.Addr, to net.HardwareAddr, target netip.Addr) ([]byte, error) {
+	message, err := arp.NewPacket(operation, from, sender, to, target)
+	if err != nil {
+		return nil, err
+	}
+	frame := ethernet.Frame{Destination: to, Source: from, EtherType: ethernet.EtherTypeARP}
+	if frame.Payload, err = message.MarshalBinary(); err != nil {
+		return nil, err
+	}
+	return frame.MarshalBinary()
+}
+
+func parseARP(wire []byte) (frame ethernet.Frame, message arp.Packet, ok bool) {
+	ok = frame.UnmarshalBinary(wire) == nil && frame.EtherType == ethernet.EtherTypeARP && message.UnmarshalBinary(frame.Payload) == nil
+	return frame, message, ok
 }

@@ -204,6 +204,13 @@ func (t *Table) Lookup(mac net.HardwareAddr) (netip.Addr, bool) {
 	return address, address.IsValid()
 }
 
+// Expiry returns when the card's lease runs out, if it has one.
+func (t *Table) Expiry(mac net.HardwareAddr) time.Time {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return cmp.Or(t.byMAC[mac.String()], &card{}).Expiry
+}
+
 // Subscribe implements netwatch.Leases.
 func (t *Table) Subscribe(mac net.HardwareAddr, changed func()) (cancel func()) {
 	t.mu.Lock()

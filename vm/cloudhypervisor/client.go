@@ -110,4 +110,11 @@ type restoreConfig struct {
 	SourceURL string `json:"source_url"`
 	// Mode is only ever set to measure the arrangement that the driver does not use.
 	Mode string `json:"memory_restore_mode,omitempty"`
+	// Cards take the descriptors that come with the request, in order. The specification lacks this field.
+	Cards []cardDescriptors `json:"net_fds,omitempty"`
+}
+
+type cardDescriptors struct {
+	ID    string `json:"id"`
+	Count int    `json:"num_fds"`
 }

@@ -74,8 +74,10 @@ type diskConfig struct {
 
 type netConfig struct {
 	ID  string `json:"id"`
-	Tap string `json:"tap"`
+	Tap string `json:"tap,omitempty"`
 	MAC string `json:"mac"`
+	// Descriptors only says how many the card has. A restore is sent the real ones.
+	Descriptors []int `json:"fds,omitempty"`
 }
 
 type consoleConfig struct {
@@ -140,6 +142,9 @@ func card(nic vm.NIC) netConfig {
 	first := nic.MAC
 	if nic.FirstMAC != nil {
 		first = nic.FirstMAC
+	}
+	if nic.Open != nil {
+		return netConfig{ID: cardID(first), MAC: nic.MAC.String(), Descriptors: []int{-1}}
 	}
 	return netConfig{ID: cardID(first), Tap: nic.Tap, MAC: nic.MAC.String()}
 }

@@ -123,7 +123,13 @@ func (i *instance) restore(ctx context.Context, spec vm.Spec, config vmConfig, f
 	if err != nil {
 		return err
 	}
-	err = put(ctx, i.api, "vm.restore", restoreConfig{SourceURL: "file://" + dir, Mode: mode})
+	request := restoreConfig{SourceURL: "file://" + dir, Mode: mode}
+	for _, card := range config.Net {
+		if len(card.Descriptors) > 0 {
+			request.Cards = append(request.Cards, cardDescriptors{card.ID, len(card.Descriptors)})
+		}
+	}
+	err = put(unixsock.Enclosing(ctx, vmproc.OpenTaps(spec)), i.api, "vm.restore", request)
 	// Its own comparison of processors is finer than CanRestore's, and also comes first.
 	if refused, ok := errors.AsType[*refusal](err); ok && strings.Contains(refused.causes, "cpu feature compatibility") {
 		return fmt.Errorf("%w: %w", vm.ErrIncompatible, err)

@@ -2,10 +2,12 @@ package qemu
 
 import (
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/vmproc"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -57,8 +59,12 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform) []string {
 			"-device", fmt.Sprintf("virtio-blk-pci,drive=disk%d", n))
 	}
 	for n, nic := range spec.NICs {
+		tap := "script=no,downscript=no,ifname=" + escape(nic.Tap)
+		if nic.Open != nil {
+			tap = fmt.Sprint("fd=", vmproc.FirstExtraFD+slices.Index(vmproc.OpenTaps(spec), nic.Open))
+		}
 		args = append(args,
-			"-netdev", fmt.Sprintf("tap,id=net%d,script=no,downscript=no,ifname=%s", n, escape(nic.Tap)),
+			"-netdev", fmt.Sprintf("tap,id=net%d,%s", n, tap),
 			// No boot ROM: its size differs between builds and is part of saved state.
 			"-device", fmt.Sprintf("virtio-net-pci,netdev=net%d,mac=%s,romfile=", n, nic.MAC))
 	}

@@ -95,7 +95,7 @@ func Adopt(_ context.Context, dir string) (vm.Instance, error) {
 // launch starts QEMU paused, waits for its monitor, and runs prepare.
 func (d *driver) launch(ctx context.Context, spec vm.Spec, args []string, prepare func(*instance) error) (vm.Instance, error) {
 	cmd := exec.Command(d.binary, args...) //nolint:noctx // The VM outlives every context.
-	cmd.Dir = spec.Dir
+	cmd.Dir, cmd.ExtraFiles = spec.Dir, vmproc.OpenTaps(spec)
 	proc, err := vmproc.Start(ctx, spec, cmd, func(proc *vmproc.Process) error {
 		i := &instance{proc}
 		if err := proc.Await(ctx, func() bool { _, err := i.State(ctx); return err == nil }); err != nil {

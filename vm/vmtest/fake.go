@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/vm"
@@ -41,6 +42,7 @@ type fakeGuest struct {
 	bootID  string
 	resumed int
 	agent   guest.Status
+	used    time.Duration
 }
 
 // NewFake returns a host with no VMs.
@@ -65,6 +67,15 @@ func (f *Fake) Guest(mac net.HardwareAddr) (bootID string, running bool) {
 		}
 	}
 	return "", false
+}
+
+// Work adds to the CPU time of every guest.
+func (f *Fake) Work(used time.Duration) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, g := range f.guests {
+		g.used += used
+	}
 }
 
 // Dirs lists the directories in which a VM exists.
@@ -272,6 +283,16 @@ func (g *fakeGuest) serve(conn net.Conn) {
 			})
 		}
 	}
+}
+
+func (g *fakeGuest) Usage() (usage vm.Usage, err error) {
+	err = g.do("Usage", func() error { usage.CPU = g.used; return nil })
+	return usage, err
+}
+
+// ShareTap has no descriptor to give.
+func (g *fakeGuest) ShareTap(string) (*os.File, error) {
+	return nil, g.do("ShareTap", func() error { return nil })
 }
 
 func (g *fakeGuest) Done() <-chan struct{} { return g.done }

@@ -18,19 +18,20 @@ import (
 // sizeWait is how long a program with a terminal waits to start at the caller's size.
 const sizeWait = time.Second
 
-func (s *Server) guest(namespace, name, container string) (machine.Guest, error) {
+func (s *Server) enter(ctx context.Context, namespace, name, container string) (g machine.Guest, leave func(), err error) {
 	pod, err := s.find(namespace, name, container)
 	if err != nil {
-		return machine.Guest{}, err
+		return g, nil, err
 	}
-	return s.Machines.Guest(string(pod.UID))
+	return s.Machines.Enter(ctx, string(pod.UID))
 }
 
 func (s *Server) exec(ctx context.Context, namespace, name, container string, args []string, streams api.AttachIO) error {
-	g, err := s.guest(namespace, name, container)
+	g, leave, err := s.enter(ctx, namespace, name, container)
 	if err != nil {
 		return err
 	}
+	defer leave()
 	session := sessionOf(ctx, streams)
 	call := guest.Exec{Args: args, Stdin: session.Stdin != nil, TTY: streams.TTY()}
 	if call.TTY {
@@ -47,10 +48,11 @@ func (s *Server) exec(ctx context.Context, namespace, name, container string, ar
 }
 
 func (s *Server) attach(ctx context.Context, namespace, name, container string, streams api.AttachIO) error {
-	g, err := s.guest(namespace, name, container)
+	g, leave, err := s.enter(ctx, namespace, name, container)
 	if err != nil {
 		return err
 	}
+	defer leave()
 	session := sessionOf(ctx, streams)
 	if pod, err := s.find(namespace, name, container); err != nil || !pod.Spec.Containers[0].Stdin {
 		session.Stdin = nil
@@ -88,12 +90,14 @@ func (s *Server) portForward(w http.ResponseWriter, r *http.Request) {
 	ctx, cancel := context.WithCancel(r.Context())
 	defer cancel()
 	forward := func(_ context.Context, namespace, name string, port int32, conn io.ReadWriteCloser) error {
-		g, err := s.guest(namespace, name, "")
-		if err != nil {
-			return err
-		} else if port < 1 || port > math.MaxUint16 {
+		if port < 1 || port > math.MaxUint16 {
 			return fmt.Errorf("there is no port %d", port)
 		}
+		g, leave, err := s.enter(ctx, namespace, name, "")
+		if err != nil {
+			return err
+		}
+		defer leave()
 		return g.Forward(ctx, uint16(port), conn)
 	}
 	api.PodHandler(api.PodHandlerConfig{PortForward: forward, StreamIdleTimeout: idleLimit, StreamCreationTimeout: idleLimit}, false).ServeHTTP(w, r)

@@ -1,0 +1,61 @@
+package hostnet
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+	"time"
+
+	"github.com/torpor/torpor/netwatch/bridge"
+)
+
+// ProbeMark keeps the packets of a probe from counting as activity, and from waking a guest.
+const ProbeMark = bridge.NoiseMark
+
+// Connection is one of a guest's, by TCP.
+type Connection = bridge.Connection
+
+// Activity is as bridge.Activity.
+type Activity interface {
+	Traffic() (latest string)
+	Connections() []Connection
+	Challenge()
+	Close() error
+}
+
+// Hold is as bridge.Hold.
+type Hold interface {
+	Pad() error
+	Shut() error
+	Tap() (*os.File, error)
+	Close() error
+}
+
+// Observe follows what the card's guest does on its tap.
+func (n *Networks) Observe(c Card, address netip.Addr, known []Connection) (Activity, error) {
+	b, _, err := n.find(c)
+	if err != nil {
+		return nil, err
+	}
+	return b.Observe(tapName(c.Owner), c.MAC, address, known)
+}
+
+// Hold stands in for the card's guest. It takes over tap, and opens its own if that is nil.
+func (n *Networks) Hold(c Card, address netip.Addr, tap *os.File, called func(by string)) (Hold, error) {
+	b, _, err := n.find(c)
+	if err != nil {
+		return nil, errors.Join(err, tap.Close())
+	}
+	return b.Hold(tapName(c.Owner), tap, c.MAC, address, called)
+}
+
+// Lease returns the card's address, and when that runs out if it is lent.
+func (n *Networks) Lease(c Card) (address netip.Addr, ends time.Time) {
+	if n.Lent(c) {
+		address, _ = n.Learned.Lookup(c.MAC)
+		return address, n.Learned.Expiry(c.MAC)
+	} else if n.Pool != nil {
+		address, _ = n.Pool.Lookup(c.MAC)
+	}
+	return address, ends
+}

@@ -1,0 +1,49 @@
+package vmproc
+
+import (
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/prometheus/procfs"
+
+	"github.com/torpor/torpor/vm"
+)
+
+// Usage implements vm.Meter.
+func (p *Process) Usage() (vm.Usage, error) {
+	proc, err := procfs.NewProc(p.proc.PID())
+	if err != nil {
+		return vm.Usage{}, err
+	}
+	stat, err := proc.Stat()
+	if err == nil && p.exited() {
+		err = errExited
+	}
+	return vm.Usage{CPU: time.Duration(stat.CPUTime() * float64(time.Second)), MemoryBytes: int64(stat.ResidentMemory())}, err
+}
+
+// ShareTap implements vm.TapSharer.
+func (p *Process) ShareTap(name string) (*os.File, error) {
+	isTap := func(process, fd string) bool {
+		info, _ := os.ReadFile(fmt.Sprintf("/proc/%s/fdinfo/%s", process, fd)) // One that has been closed is no tap.
+		return strings.Contains(string(info), "\niff:\t"+name+"\n")
+	}
+	pid := strconv.Itoa(p.proc.PID())
+	entries, err := os.ReadDir("/proc/" + pid + "/fdinfo")
+	if err != nil {
+		return nil, err
+	}
+	for _, entry := range entries {
+		if fd, err := strconv.Atoi(entry.Name()); err == nil && isTap(pid, entry.Name()) {
+			tap, err := p.proc.Descriptor(fd, name)
+			if err != nil || isTap("self", fmt.Sprint(tap.Fd())) {
+				return tap, err
+			}
+			_ = tap.Close() // The number has changed hands.
+		}
+	}
+	return nil, fmt.Errorf("the hypervisor does not have the tap %s open", name)
+}

@@ -1,0 +1,146 @@
+package bridge
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"unsafe"
+
+	"github.com/mdlayher/arp"
+	"golang.org/x/net/bpf"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// blanks is how many hypervisors may each lose a frame before one that matters is next.
+	blanks = 16
+	// blankType is set aside for local experiments, so a guest ignores it.
+	blankType = 0x88b5
+)
+
+// Hold stands in for a guest that has no hypervisor. It answers ARP, and keeps the tap
+// open. So frames wait in the tap's own queue, for the next hypervisor to read in order.
+// The queue is as long as the link's, and a frame that finds it full is dropped.
+type Hold struct {
+	*listener
+	tap     *os.File
+	guest   net.HardwareAddr
+	address netip.Addr
+	called  func(by string)
+	shut    bool
+}
+
+// Hold takes over the hypervisor's descriptor of the tap. Without one, it opens the tap, and
+// pads and shuts it. Called describes packets that wait for the guest, and must not block.
+func (b *Bridge) Hold(tap string, open *os.File, guest net.HardwareAddr, address netip.Addr, called func(by string)) (*Hold, error) {
+	h := &Hold{tap: open, guest: guest, address: address, called: called}
+	var err error
+	if open == nil {
+		if h.tap, err = openTap(tap); err != nil {
+			return nil, fmt.Errorf("open tap %s: %w", tap, err)
+		}
+	}
+	asking := when(is(typeAt, 2, unix.ETH_P_ARP), when(has(arpTargetAt, address.AsSlice()), keep))
+	if h.listener, err = listen(tap, all(when(toGuest, all(asking, calling)), skip), maxHeaders, h.take); err != nil {
+		return nil, errors.Join(err, h.tap.Close())
+	}
+	// A tap that has just been opened has no queueing discipline yet.
+	err = control(h.conn, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_QDISC_BYPASS, 1) })
+	if err == nil && open == nil {
+		err = errors.Join(h.Pad(), h.Shut())
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("hold tap %s: %w", tap, err), h.Close())
+	}
+	return h, nil
+}
+
+func openTap(name string) (*os.File, error) {
+	request, err := unix.NewIfreq(name)
+	if err != nil {
+		return nil, err
+	}
+	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	// The kernel would look for the filter of a holder that died at the same address in this process.
+	request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR | unix.IFF_NOFILTER)
+	if err := unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err != nil {
+		return nil, errors.Join(err, unix.Close(fd))
+	}
+	return os.NewFile(uintptr(fd), name), nil
+}
+
+func (h *Hold) take(wire []byte) {
+	if binary.BigEndian.Uint16(wire[typeAt:]) != unix.ETH_P_ARP {
+		h.called(headingOf(wire, h.guest).String())
+	} else if _, request, ok := parseARP(wire); ok && request.Operation == arp.OperationRequest {
+		_ = h.answer(request) // Whoever gets no answer asks again.
+	}
+}
+
+func (h *Hold) answer(request arp.Packet) error {
+	reply, err := arpFrame(arp.OperationReply, h.guest, h.address, request.SenderHardwareAddr, request.SenderIP)
+	if err != nil {
+		return err
+	}
+	return control(h.tap, func(fd int) error {
+		// Each hypervisor chooses the length of the header, which as zeros asks for no offload.
+		header, err := unix.IoctlGetUint32(fd, unix.TUNGETVNETHDRSZ)
+		if err == nil {
+			_, err = unix.Write(fd, append(make([]byte, header), reply...))
+		}
+		return err
+	})
+}
+
+// Pad queues frames that mean nothing, for hypervisors that read one while their guest is
+// paused. Nothing that comes later is lost to those.
+func (h *Hold) Pad() error {
+	blank := slices.Concat(h.guest, gatewayMAC, binary.BigEndian.AppendUint16(nil, blankType), make([]byte, 46))
+	for range blanks {
+		if err := send(h.conn, blank); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Shut keeps all but calls out of the queue. No hypervisor may have the tap.
+func (h *Hold) Shut() error {
+	raw, err := bpf.Assemble(calling)
+	if err != nil {
+		return err
+	}
+	filter := unix.SockFprog{Len: uint16(len(raw)), Filter: (*unix.SockFilter)(unsafe.Pointer(&raw[0]))}
+	err = control(h.tap, func(fd int) error {
+		if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), unix.TUNATTACHFILTER, uintptr(unsafe.Pointer(&filter))); errno != 0 {
+			return fmt.Errorf("filter the tap's queue: %w", errno)
+		}
+		return nil
+	})
+	h.shut = h.shut || err == nil
+	return err
+}
+
+// Tap undoes Shut, and returns the tap for a hypervisor to share.
+func (h *Hold) Tap() (*os.File, error) {
+	if h.shut {
+		if err := control(h.tap, func(fd int) error { return unix.IoctlSetInt(fd, unix.TUNDETACHFILTER, 0) }); err != nil {
+			return nil, fmt.Errorf("stop filtering the tap's queue: %w", err)
+		}
+		h.shut = false
+	}
+	return h.tap, nil
+}
+
+// Close drops the frames that wait, unless a hypervisor has the tap.
+func (h *Hold) Close() error {
+	_, err := h.Tap()
+	return errors.Join(err, h.listener.Close(), h.tap.Close())
+}
