@@ -26,9 +26,10 @@ linters:
           deny:
             - {pkg: k8s.io, desc: "only provider, cmd and the lab know Kubernetes"}
         no-fake-ships:
-          files: ["!$test"]
+          files: ["!$test", "!**/porttest/**"]
           deny:
             - {pkg: github.com/torpor/torpor/vm/vmtest, desc: "fakes are for tests"}
+            - {pkg: github.com/torpor/torpor/internal/hostnet/porttest, desc: "fakes are for tests"}
             - {pkg: github.com/torpor/torpor/internal/testenv, desc: "it is for tests"}
     nolintlint:
       require-explanation: true

@@ -14,7 +14,7 @@ import (
 func TestEverySeriesExistsBeforeAnythingHappens(t *testing.T) {
 	registry := prometheus.NewPedanticRegistry()
 	New(registry, "qemu", []string{"RegistryError"}).Count(func() Census {
-		return Census{ByState: map[string]int{"ready": 0}, Running: []Usage{{VM: "vm"}}, Host: Host{CPU: 1}, Pods: []Pod{{State: "failed", Counted: true}, {State: "failed"}}}
+		return Census{ByState: map[string]int{"ready": 0}, Running: []Usage{{VM: "vm"}}, Host: Host{CPU: 1}, Pods: []Pod{{State: "failed", Counted: true, MaySleep: true}, {State: "failed"}}}
 	})
 	families, err := registry.Gather()
 	testenv.Must(t, err)
@@ -66,15 +66,18 @@ cocoon_vk_wake_total result
 torpor_address_wait_duration_seconds
 torpor_failures_total reason
 torpor_hibernate_duration_seconds
+torpor_sleeps_total outcome
 torpor_snapshot_bytes_total direction
 torpor_snapshot_changed_bytes_total
 torpor_snapshot_logical_bytes_total direction
 torpor_snapshot_store_budget_bytes
 torpor_snapshot_store_bytes copy
+torpor_vm_asleep namespace pod vm
 torpor_vm_pending_seconds namespace pod reason state vm
 torpor_vm_restarts_total namespace pod vm
 torpor_vms state
 torpor_vms_address_overdue
+torpor_vms_asleep
 torpor_wake_duration_seconds source`
 	if strings.Join(got, "\n") != want {
 		t.Errorf("got:\n%s", strings.Join(got, "\n"))

@@ -41,7 +41,7 @@ printf 'Content-Type: text/plain\r\n\r\n%s' "$name $token $count $disk"
 END
 chmod +x cgi-bin/step` + serve
 
-var keeping = []func(*corev1.Pod){script(keeperScript), func(pod *corev1.Pod) {
+var keeping = []func(*corev1.Pod){script(keeperScript), sleepy, func(pod *corev1.Pod) {
 	pod.Spec.TerminationGracePeriodSeconds = new(int64(1))
 	pod.Spec.Containers[0].Resources.Limits = corev1.ResourceList{"memory": resource.MustParse("128Mi"), "ephemeral-storage": resource.MustParse("64Mi")}
 }}
@@ -55,6 +55,8 @@ type keeper struct {
 	// token and count are the last that the guest has told.
 	token string
 	count int
+	// sleeps counts the cycles that began with the guest asleep.
+	sleeps int
 }
 
 func (r *rig) newKeeper(name, node string, random *rand.Rand) *keeper {
@@ -114,16 +116,30 @@ func (k *keeper) cycle() {
 	if k.token == "" {
 		k.step()
 	}
-	// A request is under way, so that the guest may be stopped in mid-write.
+	way, node := k.random.IntN(10), nodes[k.random.IntN(2)]
+	switch {
+	case way == 7: // The next request meets the guest as it falls asleep.
+		lapse(k.ctx, k.random, 400*time.Millisecond)
+		time.Sleep(950 * time.Millisecond)
+	case way > 7 || k.random.IntN(4) == 0:
+		k.until("asleep", func() bool { return lab.Asleep(k.pod) == corev1.ConditionTrue })
+		k.sleeps++
+	}
+	if way >= 7 {
+		k.step()
+		return
+	}
+	// A request may be under way, so that the guest is stopped in mid-write or as it wakes.
 	ctx, cancel := context.WithCancel(k.ctx)
 	var writing sync.WaitGroup
 	defer writing.Wait()
 	defer cancel()
 	url := k.url()
-	writing.Go(func() { _, _ = lab.Get(ctx, url) })
+	if lab.Asleep(k.pod) != corev1.ConditionTrue || k.random.IntN(2) == 0 {
+		writing.Go(func() { _, _ = lab.Get(ctx, url) })
+	}
 	lapse(k.ctx, k.random, 200*time.Millisecond)
 
-	way, node := k.random.IntN(7), nodes[k.random.IntN(2)]
 	switch way {
 	case 0, 1:
 		k.ask(true)

@@ -97,13 +97,14 @@ func TestChaos(t *testing.T) {
 	faulted := c.cycles.Load()
 	together(func() bool { return c.cycles.Load() >= faulted+faulted/5 }, map[string]func(context.Context, *rig, *rand.Rand){"duplicates": wantNoDuplicate})
 
+	asleep := 0
 	for _, k := range keepers {
-		k.rig = r
+		k.rig, asleep = r, asleep+k.sleeps
 		k.remove()
 	}
 	testenv.Eventually(t, func() error { return r.usage().within(baseline) })
-	t.Logf("in %s, %d guests went through %d cycles with %d kills, %d cuts and %d full disks, and then %d with none",
-		time.Since(began).Round(time.Second), len(keepers), faulted, c.kills.Load(), c.cuts.Load(), c.fills.Load(), c.cycles.Load()-faulted)
+	t.Logf("in %s, %d guests went through %d cycles with %d kills, %d cuts and %d full disks, and then %d with none; %d began in sleep",
+		time.Since(began).Round(time.Second), len(keepers), faulted, c.kills.Load(), c.cuts.Load(), c.fills.Load(), c.cycles.Load()-faulted, asleep)
 }
 
 // lapse is the length of a fault, or of the time between two. It reports whether there are to be more.

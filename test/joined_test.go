@@ -17,6 +17,7 @@ import (
 	"github.com/vishvananda/netlink"
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/internal/unixsock"
 )
@@ -106,10 +107,8 @@ func TestGuestsJoinANetworkWithItsOwnDHCP(t *testing.T) {
 	child.remove()
 
 	// Whoever keeps the bridge may drop the ports that are not theirs.
-	for _, link := range testenv.Value(l.links.LinkList())(t) {
-		if link.Type() == "tuntap" {
-			testenv.Must(t, l.links.LinkSetNoMaster(link))
-		}
+	for _, tap := range r.taps("node-2") {
+		testenv.Must(t, l.links.LinkSetNoMaster(tap))
 	}
 	g.wantPage(token)
 
@@ -119,6 +118,12 @@ func TestGuestsJoinANetworkWithItsOwnDHCP(t *testing.T) {
 	r.reconfigure(flags...)
 	g.wake()
 	g.wantPage(token)
+
+	g.annotate(lab.SleepAnnotation, "1s")
+	g.awaitSleep()
+	r.forgetNeighbours("node-2")
+	g.wantFirstTry(token)
+	g.annotate(lab.SleepAnnotation, "")
 
 	mac := g.sh("cat /sys/class/net/eth0/address")
 	entry := func(address string, left time.Duration) string {

@@ -58,7 +58,7 @@ func BenchmarkSleepMemory(b *testing.B) {
 	r.awaitMetric("node-1", "torpor_vms_asleep", count+1)
 	daemonNow, kernelNow := r.unreclaimable()
 	daemon, kernel = (daemonNow-daemon)/count, (kernelNow-kernel)/count
-	r.target(daemon+kernel < mib && r.hypervisors() == 0, "each of %d sleeping VMs holds %.0f KiB in the daemon and %.0f KiB in the kernel, of 1024; %d hypervisors run",
+	r.target(daemon+max(kernel, 0) < mib && r.hypervisors() == 0, "each of %d sleeping VMs holds %.0f KiB in the daemon and %.0f KiB in the kernel, of 1024; %d hypervisors run",
 		count, daemon/1024, kernel/1024, r.hypervisors())
 }
 

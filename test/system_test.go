@@ -102,6 +102,12 @@ func TestASystemWithItsOwnKernelAndNoAgent(t *testing.T) {
 		t.Errorf("the status does not say that no one set the clock: %v", g.pod.Status.Conditions)
 	}
 
+	g.annotate(lab.SleepAnnotation, "1s")
+	g.awaitSleep()
+	g.wantFirstTry(token)
+	g.awaitSleep()
+	testenv.Must(t, same("the card", r.begin("attach", "-it", "system").insist(card, `card (02:.*)\.`), before))
+
 	// On another subnet, nothing but a prompt makes the guest give up its address.
 	g.hibernate()
 	g.remove()

@@ -15,6 +15,13 @@ const ProbeMark = bridge.NoiseMark
 // Connection is one of a guest's, by TCP.
 type Connection = bridge.Connection
 
+// Ports is what Networks do for machines that may sleep.
+type Ports interface {
+	Observe(card Card, address netip.Addr, known []Connection) (Activity, error)
+	Hold(card Card, address netip.Addr, tap *os.File, called func(by string)) (Hold, error)
+	Lease(Card) (address netip.Addr, ends time.Time)
+}
+
 // Activity is as bridge.Activity.
 type Activity interface {
 	Traffic() (latest string)

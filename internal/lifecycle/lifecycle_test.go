@@ -28,6 +28,8 @@ var (
 	unpushed   = Facts{Stage: Saved, VM: Absent, Owned: true, Used: true, Registry: true, Local: true}
 	hibernated = with(unpushed, func(f *Facts) { f.Pushed, f.Announced = true, true })
 	remote     = with(hibernated, func(f *Facts) { f.Local = false })
+	asleep     = with(unpushed, func(f *Facts) { f.MaySleep, f.Asleep, f.Held, f.Kept = true, true, true, address })
+	called     = with(asleep, func(f *Facts) { f.Called = true })
 	localAll   = with(unpushed, func(f *Facts) { f.Registry, f.Sealed = false, true })
 )
 
@@ -86,6 +88,17 @@ func TestDecideAndRender(t *testing.T) {
 		"and pushes that, also without its pod":     {Keep, with(unpushed, func(f *Facts) { f.Stage = Parting }), Archive, Hibernating, "last snapshot"},
 		"unless it is withdrawn":                    {Delete, with(unpushed, func(f *Facts) { f.Stage = Parting }), Discard, "", ""},
 		"a copy is not ready as its original":       {Run, with(healthy, func(f *Facts) { f.Unnamed = true }), Idle, Creating, "identity"},
+		"an idle guest falls asleep unseen":         {Run, with(healthy, func(f *Facts) { f.Drowsy = true }), Doze, Ready, ""},
+		"or fails to":                               {Run, failing(with(healthy, func(f *Facts) { f.Drowsy = true }), Doze, Storage), Doze, Ready, ""},
+		"a sleeper is not pushed":                   {Run, asleep, Idle, Ready, ""},
+		"its port is held before it wakes":          {Run, with(called, func(f *Facts) { f.Held = false }), Hold, Ready, ""},
+		"it wakes without the cluster":              {Unknown, called, Rouse, "", ""},
+		"and is not left paused":                    {Unknown, with(healthy, func(f *Facts) { f.MaySleep, f.VM = true, Paused }), Resume, "", ""},
+		"a wake may fail for a moment":              {Run, failing(called, Rouse, HostMemory), Rouse, Ready, ""},
+		"but not for long":                          {Run, with(failing(called, Rouse, HostMemory), func(f *Facts) { f.Overslept = true }), Rouse, Creating, "it broke"},
+		"a sleeper hibernates as it is":             {Hibernate, called, Unhold, Hibernating, "port"},
+		"a deleted one leaves no snapshot":          {Delete, asleep, Discard, "", ""},
+		"and is woken for its signal":               {Delete, with(asleep, func(f *Facts) { f.Grace = true }), Rouse, "", ""},
 		"a failing probe":                           {Run, with(healthy, func(f *Facts) { f.Health = probe.Verdict{Unready: true, Problem: "503"} }), Idle, Creating, "503"},
 		"a system needs no agent":                   {Run, with(healthy, func(f *Facts) { f.System, f.Agent = true, guest.Status{} }), Idle, Ready, ""},
 		"but waits for one it had":                  {Run, with(healthy, func(f *Facts) { f.System, f.Agent, f.AgentDue = true, guest.Status{}, true }), Idle, Creating, "agent"},
@@ -103,6 +116,11 @@ func TestDecideAndRender(t *testing.T) {
 			t.Errorf("%s: step %q, state %q, message %q", name, step, report.State, report.Message)
 		}
 	}
+}
+
+func sleeping(f Facts, held, called bool) Facts {
+	f.Asleep, f.Held, f.Called, f.Address, f.Problem = true, held, called, netwatch.Evidence{}, Problem{}
+	return f
 }
 
 // everything yields every combination of want and facts, possible or not.
@@ -123,7 +141,7 @@ func everything() iter.Seq2[Want, Facts] {
 						if bit(8) {
 							f = failing(f, Decide(want, f), Registry)
 						}
-						if !yield(want, f) {
+						if !yield(want, f) || stage == Saved && !f.Pushed && !yield(want, sleeping(f, bit(6), bit(7))) {
 							return
 						}
 					}
@@ -146,14 +164,17 @@ func TestPromisesHoldInEveryState(t *testing.T) {
 			"nothing boots blank over a snapshot":       f.Stage == Saved && (step == Boot || step == Build || step == Clone),
 			"old memory never meets a newer disk":       f.Stage != Saved && (step == Restore || step == Pull),
 			"a guest runs only once that is recorded":   step == Resume && f.Stage != Live,
-			"ready needs evidence":                      report.State == Ready && (want != Run || !f.Address.Confirmed || !report.Live || report.Message != ""),
+			"ready needs evidence":                      report.State == Ready && (want != Run || !f.Address.Confirmed && !f.Asleep || !report.Live || report.Message != ""),
 			"an address is shown only when confirmed":   report.Address.IsValid() && !f.Address.Confirmed,
 			"hibernated is saved everywhere":            report.State == Hibernated && f.Stage != Saved && f.Stage != None && f.Owned,
 			"hibernated is not live":                    report.State == Hibernated && (report.Live || f.VM != Absent || f.Registry && !f.Pushed && f.Local),
 			"only a deadline fails a VM that can retry": report.State == Failed && !f.Expired,
 			"a pod waits for its hypervisor to end":     report.Gone && f.Owned && f.VM != Absent,
 			"a pod waits for the registry to be right":  report.Gone && f.Owned && step != Idle && step != Discard,
-			"an unread snapshot is not an absent one":   f.Stage == Saved && f.Unsure && f.Used && f.Registry && !f.Pushed && (step == Discard || step == Pull),
+			"an unread snapshot is not an absent one":   f.Stage == Saved && f.Unsure && f.Used && f.Registry && !f.Pushed && (step == Discard && !f.Asleep || step == Pull),
+			"a sleep is never published or inherited":   f.Asleep && f.Owned && (step == Push || step == Announce || Inheritable(want, f)),
+			"only a delete discards a sleeper":          f.Asleep && step == Discard && want != Delete,
+			"a wake from sleep has the tap":             step == Rouse && (!f.Held || f.VM != Absent || !f.Local),
 			"a policy is followed before a VM goes":     step == Discard && f.Archive && (f.Stage == Parting || want == Delete && f.Stage == Live && f.VM != Absent),
 			"no running guest is handed over":           Inheritable(want, f) && f.VM != Absent,
 		} {

@@ -51,13 +51,6 @@ type Network interface {
 	Watch(ctx context.Context, card hostnet.Card, report func(netwatch.Evidence))
 }
 
-// Ports is what a network does for machines that may sleep.
-type Ports interface {
-	Observe(card hostnet.Card, address netip.Addr, known []hostnet.Connection) (hostnet.Activity, error)
-	Hold(card hostnet.Card, address netip.Addr, tap *os.File, called func(by string)) (hostnet.Hold, error)
-	Lease(hostnet.Card) (address netip.Addr, ends time.Time)
-}
-
 // OrphanPolicy says what becomes of a VM that is awake and has no pod at start-up.
 type OrphanPolicy string
 
@@ -100,7 +93,7 @@ type Config struct {
 	Firmware map[string]string
 	Network  Network
 	// Ports is nil where no machine can sleep. IdleMilliCPU is what an idle guest may use.
-	Ports        Ports
+	Ports        hostnet.Ports
 	IdleMilliCPU int64
 	Images       Images
 	// Shelf is on the file system of Dir.

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"testing/synctest"
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
@@ -38,6 +39,19 @@ func TestVersion2RecordsOpen(t *testing.T) {
 			n.Errorf("%+v", status)
 		}
 	}, func(c *machine.Config) { testenv.Must(t, os.CopyFS(c.Dir, os.DirFS("testdata/v2"))) })
+}
+
+func TestTheRecordOfASleepingVMOpens(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.Set(pod("uid-of-desk", lifecycle.Run, sleepy))
+		status := n.until("uid-of-desk", "asleep", func(s machine.Status, _ bool) bool { return s.Sleep.Asleep })
+		if status.State != lifecycle.Ready || status.Address.String() != "10.9.0.2" || status.Launched.Year() != 2000 {
+			n.Errorf("%+v", status)
+		}
+		n.Set(pod("uid-of-desk", lifecycle.Run))
+		synctest.Wait()
+		n.resume("uid-of-desk", "IBOAPWH67PBLCZPQJUZGODASKT")
+	}, func(c *machine.Config) { testenv.Must(t, os.CopyFS(c.Dir, os.DirFS("testdata/v2-asleep"))) })
 }
 
 func TestAnUnreadableRecordStopsTheNodeAndLosesNothing(t *testing.T) {

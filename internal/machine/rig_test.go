@@ -20,6 +20,7 @@ import (
 	"github.com/torpor/torpor/internal/bootfiles"
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/hostnet"
+	"github.com/torpor/torpor/internal/hostnet/porttest"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
@@ -42,6 +43,7 @@ type manager interface {
 	Explain(which string) (machine.Account, error)
 	Remove(ctx context.Context, which string, force bool) (machine.Account, error)
 	Template(ctx context.Context, name string, use func(dir string) error) error
+	Enter(ctx context.Context, uid string) (machine.Guest, func(), error)
 	Status(uid string) (machine.Status, bool)
 }
 
@@ -52,6 +54,7 @@ type node struct {
 	*dhcp.Pool
 	config   machine.Config
 	host     *vmtest.Fake
+	ports    *porttest.Fake
 	gathered *prometheus.Registry
 	stop     func()
 
@@ -82,11 +85,12 @@ func newNode(t *testing.T, options ...func(*machine.Config)) *node {
 	dir := t.TempDir()
 	n := &node{T: t, host: vmtest.NewFake(), macs: map[string]net.HardwareAddr{}, taps: map[string]bool{}}
 	n.Pool = testenv.Value(dhcp.OpenPool(filepath.Join(dir, "leases.json"), netip.MustParsePrefix("10.9.0.0/29")))(t)
+	n.ports = &porttest.Fake{Lookup: n.Lookup}
 	kernel := filepath.Join(dir, "kernel")
 	testenv.Must(t, os.WriteFile(kernel, []byte("kernel"), 0o600))
 	n.config = machine.Config{
 		Dir: filepath.Join(dir, "vms"), Driver: func(string) vm.Driver { return n.host }, Boot: bootfiles.Files{Kernel: kernel, Initramfs: kernel}, Network: n, Images: n,
-		Log: slog.New(slog.DiscardHandler), AddressWarning: 45 * time.Second, Budget: 1 << 40, Reserve: sparse.Reserve,
+		Log: slog.New(slog.DiscardHandler), AddressWarning: 45 * time.Second, Budget: 1 << 40, Reserve: sparse.Reserve, Ports: n.ports, IdleMilliCPU: 100,
 	}
 	for _, option := range options {
 		option(&n.config)
@@ -284,7 +288,7 @@ func (n *node) awaitEmpty() {
 				_, has := n.Lookup(mac)
 				leased = leased || has
 			}
-			if len(left)+len(n.taps)+len(n.host.Dirs()) > 0 || leased {
+			if len(left)+len(n.taps)+len(n.host.Dirs())+n.ports.Listeners() > 0 || leased {
 				err = fmt.Errorf("left behind: files %v, taps %v, VMs %v, a lease: %t", left, n.taps, n.host.Dirs(), leased)
 			}
 		})

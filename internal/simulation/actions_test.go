@@ -32,6 +32,17 @@ func (h *history) act() {
 	for _, p := range h.cluster.pods {
 		status, _ := p.node.status(p.uid)
 		offer(10, !p.deleted, func() { h.edit(p, "is asked to hibernate or wake", func() { p.hibernated = !p.hibernated }) })
+		offer(2, !p.deleted, func() { h.edit(p, "may sleep, or no longer", func() { p.sleepy = !p.sleepy }) })
+		offer(30, p.sleepy && status.State == lifecycle.Ready && !status.Sleep.Asleep, h.nodOff)
+		offer(15, p.sleepy && status.ID != "", func() { p.node.daemon.call(status.ID) })
+		offer(1, status.Sleep.Asleep, func() { p.node.loseTap(status.ID); h.wait(40 * time.Second) })
+		offer(3, status.Sleep.Asleep, func() {
+			p.node.toggle(&p.node.apiCut, "cut from the API server")
+			p.node.crash()
+			p.node.start()
+			h.run(h.IntN(8))
+			p.node.daemon.call(status.ID)
+		})
 		offer(2, !p.deleted, func() { h.edit(p, "is deleted", func() { p.deleted = true }) })
 		offer(4, !p.deleted, func() { h.evict(p) })
 		offer(1, !p.deleted, func() { h.edit(p, "is released", func() { p.deleted, p.hibernated = true, true }) })
@@ -88,6 +99,20 @@ func (h *history) wait(d time.Duration) {
 	}
 }
 
+// nodOff stops at some step of a guest's falling asleep, and may have a packet come just then.
+func (h *history) nodOff() {
+	h.note("nothing needs the guest")
+	h.pass(2 * sleepAfter)
+	h.run(h.IntN(16))
+	for _, n := range h.nodes {
+		for _, g := range n.guests() {
+			if n.daemon != nil && h.chance(2) {
+				n.daemon.call(g.machine)
+			}
+		}
+	}
+}
+
 // heal ends every fault, and has each pod that is going go.
 func (h *history) heal() {
 	h.note("the faults end")
@@ -127,6 +152,13 @@ func (h *history) finish() {
 		h.edit(p, "is asked to wake", func() { p.hibernated = false })
 	}
 	reach(lifecycle.Ready)
+	if status, _ := p.node.status(p.uid); p.sleepy {
+		h.settle("the guest sleeps", settleWithin, func() bool { status, _ = p.node.status(p.uid); return status.Sleep.Asleep && status.Sleep.Reason == "" })
+		if h.chance(2) {
+			p.node.daemon.call(status.ID)
+			h.settle("the guest has woken", settleWithin, func() bool { return len(p.node.guests()) > 0 })
+		}
+	}
 	h.edit(p, "is deleted", func() { p.deleted = true })
 	h.settle("nothing is left", keepUnclaimed+settleWithin, func() bool { return h.describe() == "" })
 }
@@ -147,6 +179,9 @@ func (h *history) describe() string {
 		}
 		if len(n.host.Dirs())+len(n.taps)+len(n.leases) > 0 {
 			all = append(all, fmt.Sprintf("%s has the VMs %v, the taps %v and the leases %v", n.name, n.host.Dirs(), n.taps, n.leases))
+		}
+		if n.daemon != nil && n.daemon.ports.Listeners() > 0 {
+			all = append(all, n.name+" listens on a port")
 		}
 	}
 	return strings.Join(all, "\n")

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
@@ -29,7 +30,7 @@ type pod struct {
 	generation int
 	loss       machine.Loss
 
-	hibernated, deleted, evicted, mustRestore, archive bool
+	hibernated, deleted, evicted, mustRestore, archive, sleepy, graceful bool
 }
 
 func (h *history) named(name string) *pod {
@@ -43,7 +44,7 @@ func (h *history) create(name string) *pod {
 	h.cluster.created++
 	p := &pod{
 		uid: fmt.Sprint(name, h.cluster.created), name: name, node: pick(h, h.nodes),
-		hibernated: h.chance(6), archive: h.chance(20), mustRestore: h.chance(3) && !h.truth.mayBeBlank(),
+		hibernated: h.chance(6), archive: h.chance(20), sleepy: h.chance(3), graceful: h.chance(4), mustRestore: h.chance(3) && !h.truth.mayBeBlank(),
 	}
 	h.cluster.pods = append(h.cluster.pods, p)
 	h.edit(p, "is created on "+p.node.name, func() {})
@@ -53,7 +54,7 @@ func (h *history) create(name string) *pod {
 func (h *history) edit(p *pod, what string, change func()) {
 	change()
 	p.generation++
-	h.note(p.uid, what, fmt.Sprintf("(hibernated %t, must restore %t, loss %d)", p.hibernated, p.mustRestore, p.loss))
+	h.note(p.uid, what, fmt.Sprintf("(hibernated %t, sleepy %t, must restore %t, loss %d)", p.hibernated, p.sleepy, p.mustRestore, p.loss))
 }
 
 func (h *history) evict(p *pod) {
@@ -77,6 +78,12 @@ func (h *history) intent(p pod, gone bool) machine.Intent {
 			Name: vmName, Image: "desktop:1", Backends: []string{"fake"}, Loss: p.loss, MustRestore: p.mustRestore, Archive: p.archive,
 			Size: machine.Size{CPUs: 1, MemoryBytes: machine.MinMemory, DiskBytes: machine.MinDisk},
 		},
+	}
+	if p.sleepy {
+		in.Spec.SleepAfter = sleepAfter
+	}
+	if p.sleepy && p.graceful {
+		in.Spec.Grace = 5 * time.Second
 	}
 	if h.cluster.owned {
 		in.Spec.Owner, in.Spec.Controller = "owner", "StatefulSet/desk"

@@ -266,6 +266,7 @@ func (c *coverage) wantAll(t *testing.T) {
 	for _, what := range []string{
 		"Woken", "Inherited", "Pushed", "Archived", "Superseded", "StateGivenUp", "StateOutOfReach", "NameInUse", "SnapshotMissing", "LocalCopyDropped",
 		"PortLost", "VMExited", "StorageError", "RegistryError", "APIServerError", "HypervisorError", "NetworkError", "moved with its memory",
+		"Asleep", "Roused", "called while falling asleep", "called without the cluster",
 	} {
 		if c.counts[what] < 10 {
 			t.Errorf("only %d histories came across %s", c.counts[what], what)

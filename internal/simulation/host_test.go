@@ -3,6 +3,7 @@ package simulation_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"net/netip"
 	"os"
@@ -121,6 +122,7 @@ func (i instance) Resume(ctx context.Context) error {
 		err := i.guest.Resume(ctx)
 		if err == nil {
 			i.node.truth.resumed(i.node.history, i.guest, memory)
+			delete(i.daemon.called, i.machine)
 		}
 		return err
 	})
@@ -137,6 +139,29 @@ func (i instance) Save(ctx context.Context, dir string) (files []string, err err
 
 func (i instance) Stop(ctx context.Context) error {
 	return i.daemon.change(ctx, "stops the hypervisor", func() error { return i.guest.Stop(ctx) })
+}
+
+func (i instance) Usage() (vm.Usage, error) { return i.Instance.(vm.Meter).Usage() }
+
+func (i instance) ShareTap(name string) (tap *os.File, err error) {
+	if err := i.daemon.turn(context.Background(), "takes the tap", true); err != nil {
+		return nil, err
+	}
+	return i.Instance.(vm.TapSharer).ShareTap(name)
+}
+
+// call sends a packet to the machine's address.
+func (d *daemon) call(id string) {
+	held := d.ports.Send(id)
+	d.note(d.name, "gets a packet for", short(id), fmt.Sprint("(held ", held, ")"))
+	if guests := d.guests(); held && !slices.ContainsFunc(guests, func(g *guest) bool { return g.machine == id && g.running }) {
+		if d.called[id] = true; len(guests) > 0 {
+			d.saw("called while falling asleep")
+		}
+		if !d.swept {
+			d.saw("called without the cluster")
+		}
+	}
 }
 
 func (d *daemon) Make(ctx context.Context, r image.Request) (image.Config, error) {

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -17,6 +19,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/torpor/torpor/internal/bootfiles"
+	"github.com/torpor/torpor/internal/hostnet/porttest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/shelf"
@@ -29,6 +32,7 @@ import (
 
 const (
 	diskBytes, diskFiles = 256 << 20, 10_000
+	sleepAfter           = time.Second
 	reviewEvery          = 20 * time.Second
 	// keepUnclaimed is longer than any history's faults last.
 	keepUnclaimed = 20 * time.Minute
@@ -69,8 +73,11 @@ type node struct {
 type daemon struct {
 	*node
 	manager *machine.Manager
-	dead    atomic.Bool
-	stop    func()
+	ports   *porttest.Fake
+	// called has the machines for which it has held a packet, until their guests run.
+	called map[string]bool
+	dead   atomic.Bool
+	stop   func()
 }
 
 func newNode(h *history, name, disk string) *node {
@@ -88,10 +95,14 @@ func (n *node) machines() string { return n.state("vms") }
 
 func (n *node) start() {
 	n.note(n.name, "starts")
-	d := &daemon{node: n}
+	d := &daemon{node: n, called: map[string]bool{}}
+	d.ports = &porttest.Fake{
+		Lookup: func(net.HardwareAddr) (netip.Addr, bool) { return address, true },
+		Step:   func(what string) error { return d.turn(context.Background(), what, true) },
+	}
 	config := machine.Config{
 		Dir: n.machines(), Driver: func(string) vm.Driver { return driver{n.host, d} }, Boot: bootfiles.Files{Kernel: n.state("kernel"), Initramfs: n.state("kernel")},
-		Network: network{d}, Images: d, Node: n.name, Deeds: d, ReviewEvery: reviewEvery, KeepUnclaimed: keepUnclaimed, AddressWarning: time.Minute,
+		Network: network{d}, Ports: d.ports, IdleMilliCPU: 100, Images: d, Node: n.name, Deeds: d, ReviewEvery: reviewEvery, KeepUnclaimed: keepUnclaimed, AddressWarning: time.Minute,
 		Shelf: testenv.Value(shelf.Open(n.state("templates")))(n), Remote: testenv.Value(snapshot.OpenRemote(registryPrefix, snapshot.Options{Transport: d}))(n),
 		Metrics: counted(), Log: slog.New(recordSteps{slog.DiscardHandler, d}),
 		Reserve: func(path string, _ int64) error { return os.WriteFile(path, nil, 0o600) },

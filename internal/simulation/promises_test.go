@@ -165,6 +165,11 @@ func (h *history) checkStatus(n *node, uid string, status machine.Status, guests
 		h.violate("%s is ready with the running guest of %s", uid, g.pod)
 	case state == lifecycle.Ready && g != nil && g.running:
 		g.pod = uid
+	case status.Sleep.Asleep && g != nil && looked:
+		h.violate("promise 1: %s sleeps, and has a hypervisor", uid)
+	case status.Sleep.Asleep && status.Sleep.Reason == "" && looked && n.daemon.called[status.ID]:
+		h.violate("promise 2: %s sleeps on, and a packet waits for it", uid)
+	case state == lifecycle.Ready && (status.Sleep.Asleep || status.Sleep.Reason != ""):
 	case state == lifecycle.Ready && looked:
 		h.violate("promise 1: %s is ready, and its guest does not run", uid)
 	case state == lifecycle.Hibernated && g != nil:

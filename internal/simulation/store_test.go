@@ -82,7 +82,9 @@ func (d *daemon) RoundTrip(r *http.Request) (*http.Response, error) {
 	}
 	if digest := response.Header.Get("Docker-Content-Digest"); r.URL.Path == tagPath && response.StatusCode/100 == 2 {
 		if _, known := d.store.disks[digest]; !known && r.Method == http.MethodPut {
-			d.store.disks[digest] = d.savedDisk()
+			if d.store.disks[digest] = d.savedDisk(); d.store.disks[digest] == "" {
+				d.violate("the tag is given to a VM that is not hibernated")
+			}
 		}
 		d.store.disk = d.store.disks[digest]
 	}

@@ -23,6 +23,17 @@ import (
 func cardOf(n byte) net.HardwareAddr { return net.HardwareAddr{2, 0, 0, 0, 0, n} }
 func addressOf(n byte) netip.Addr    { return netip.AddrFrom4([4]byte{10, 8, 0, n}) }
 
+var me, other, mine, theirs, web = cardOf(2), cardOf(3), addressOf(2), addressOf(3), [2]uint16{4000, 80}
+
+func awaitLink(t *testing.T, tap string) {
+	testenv.Eventually(t, func() error {
+		if state := testenv.Value(netlink.LinkByName(tap))(t).Attrs().OperState; state != netlink.OperUp {
+			return fmt.Errorf("%s is %s", tap, state)
+		}
+		return nil
+	})
+}
+
 func frame(to, from net.HardwareAddr, kind uint16, payload []byte) []byte {
 	return slices.Concat(to, from, binary.BigEndian.AppendUint16(nil, kind), payload)
 }
@@ -59,21 +70,14 @@ func crosses(t *testing.T, send func([]byte) error, receive *os.File, wire, mark
 func TestAGuestNeitherImpersonatesNorOverhearsANeighbour(t *testing.T) {
 	testenv.Isolated(t)
 	b := testenv.Value(Open("confined", netip.MustParsePrefix("10.8.0.1/24")))(t)
-	me, other, everyone := cardOf(2), cardOf(3), ethernet.Broadcast
-	mine, theirs, all, none := addressOf(2), addressOf(3), netip.MustParseAddr("255.255.255.255"), netip.IPv4Unspecified()
+	everyone, all, none := ethernet.Broadcast, netip.MustParseAddr("255.255.255.255"), netip.IPv4Unspecified()
 	testenv.Must(t, errors.Join(b.Plug("guest"), b.Plug("witness"), b.Confine("guest", other, theirs), b.Confine("guest", me, mine)))
 	guest, witness := testenv.Tap(t, "guest"), testenv.Tap(t, "witness")
-	testenv.Eventually(t, func() error {
-		for _, tap := range []string{"guest", "witness"} {
-			if state := testenv.Value(netlink.LinkByName(tap))(t).Attrs().OperState; state != netlink.OperUp {
-				return fmt.Errorf("%s is %s", tap, state)
-			}
-		}
-		return nil
-	})
+	awaitLink(t, "guest")
+	awaitLink(t, "witness")
 
 	ip := func(to, from net.HardwareAddr, payload []byte) []byte { return frame(to, from, unix.ETH_P_IP, payload) }
-	web, ask, serve := [2]uint16{4000, 80}, [2]uint16{clientPort, serverPort}, [2]uint16{serverPort, clientPort}
+	ask, serve := [2]uint16{clientPort, serverPort}, [2]uint16{serverPort, clientPort}
 	options := func(header []byte) []byte { header[0]++; return append(header, 1, 1, 1, 1) }
 	laterFragment := func(header []byte) []byte { header[7] = 9; return header }
 	firstFragment := func(header []byte) []byte { header[6] = 0x20; return header }

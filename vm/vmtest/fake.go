@@ -10,6 +10,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -50,7 +51,8 @@ func NewFake() *Fake { return &Fake{guests: map[string]*fakeGuest{}, faults: map
 
 // Fail makes the method of the given name return err, until err is nil. The
 // name "Run" makes guests pause again as soon as they are resumed, "Agent" keeps
-// their agents silent, and "Terminate" has their commands ignore a signal.
+// their agents silent, "Terminate" has their commands ignore a signal, and "True"
+// fails the one program that they run.
 func (f *Fake) Fail(method string, err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -260,6 +262,8 @@ func (g *fakeGuest) serve(conn net.Conn) {
 		switch call, _ := guest.ReceiveValue[guest.Call](s, guest.MaxRequest, nil); {
 		case call.Supply != nil:
 			say(func(status *guest.Status) { status.Supplied = call.Supply.Stamp })
+		case call.Exec != nil && slices.Equal(call.Exec.Args, []string{"true"}) && g.do("True", func() error { return nil }) == nil:
+			_ = guest.SendValue(s, answer) // It has started, and the next is its end.
 		case call.Stop == nil:
 			answer.Problem = "a fake guest runs no programs"
 		case g.do("Terminate", func() error { return nil }) != nil:

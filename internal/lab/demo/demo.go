@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"os"
 	"slices"
 	"strconv"
@@ -50,7 +51,7 @@ func Tell(ctx context.Context, in *lab.Inside, out io.Writer) error {
 		return err
 	}
 	s := &story{lab: in, client: client, out: out, told: map[types.UID]corev1.Event{}}
-	for _, part := range []func(context.Context) error{s.hibernateAndWake, s.lateLease, s.metrics} {
+	for _, part := range []func(context.Context) error{s.hibernateAndWake, s.sleep, s.lateLease, s.metrics} {
 		if err := part(ctx); err != nil {
 			return err
 		}
@@ -108,33 +109,58 @@ func (s *story) hibernateAndWake(ctx context.Context) error {
 	return nil
 }
 
-func (s *story) lateLease(ctx context.Context) error {
-	s.scene("4. DHCP is cut off, and a second pod boots. It waits past the warning, and does not fail")
-	if err := errors.Join(s.lab.Fault(ctx, "dhcp", true), s.create(ctx, "late")); err != nil {
-		return err
-	}
-	err := s.follow(ctx, func() bool {
-		for _, event := range s.told {
-			if event.Reason == "AddressOverdue" {
-				return true
-			}
-		}
-		return false
-	})
+func (s *story) sleep(ctx context.Context) error {
+	s.scene("4. It may sleep when idle: kubectl annotate pod desk " + lab.SleepAnnotation + "=3s")
+	before, err := s.token(ctx)
 	if err != nil {
 		return err
 	}
+	if err := lab.Annotate(ctx, s.client, s.pod, lab.SleepAnnotation, "3s"); err != nil {
+		return err
+	}
+	if err := s.follow(ctx, func() bool { return lab.Asleep(s.pod) == corev1.ConditionTrue }); err != nil {
+		return err
+	}
+	if !s.in("ready")() {
+		return errors.New("the pod is not ready while it sleeps")
+	}
+	s.say("asleep, with no hypervisor; the pod is still ready at %s", s.pod.Status.PodIP)
 
-	s.scene("5. DHCP is back. No one touches the pod")
+	s.scene("5. One request wakes it")
+	after, err := lab.Get(ctx, "http://"+s.pod.Status.PodIP+"/")
+	if err != nil || after != before {
+		return errors.Join(errors.New("the first request did not get the same token"), err)
+	}
+	s.say("the first try gets the same token, after %d ms", time.Since(s.began).Milliseconds())
+	return s.follow(ctx, s.heard("Roused"))
+}
+
+// heard reports whether the story has told of such an event.
+func (s *story) heard(reason string) func() bool {
+	return func() bool {
+		return slices.ContainsFunc(slices.Collect(maps.Values(s.told)), func(e corev1.Event) bool { return e.Reason == reason })
+	}
+}
+
+func (s *story) lateLease(ctx context.Context) error {
+	s.scene("6. DHCP is cut off, and a second pod boots. It waits past the warning, and does not fail")
+	if err := errors.Join(s.lab.Fault(ctx, "dhcp", true), s.create(ctx, "late")); err != nil {
+		return err
+	}
+	if err := s.follow(ctx, s.heard("AddressOverdue")); err != nil {
+		return err
+	}
+
+	s.scene("7. DHCP is back. No one touches the pod")
 	if err := s.lab.Fault(ctx, "dhcp", false); err != nil {
 		return err
 	}
-	_, err = s.token(ctx)
+	_, err := s.token(ctx)
 	return err
 }
 
 func (s *story) metrics(ctx context.Context) error {
-	s.scene("6. What Prometheus scrapes (without buckets and zeros)")
+	s.scene("8. What Prometheus scrapes (without buckets and zeros)")
 	page, err := lab.Get(ctx, os.Getenv("LAB_METRICS_URL"))
 	for line := range strings.Lines(page) {
 		ours := strings.HasPrefix(line, "torpor_") || strings.HasPrefix(line, "cocoon_vk_")

@@ -1,0 +1,325 @@
+package machine_test
+
+import (
+	"context"
+	"errors"
+	"os"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/torpor/torpor/internal/image"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/probe"
+	"github.com/torpor/torpor/internal/testenv"
+)
+
+const idleFor = 5 * time.Minute
+
+func sleepy(in *machine.Intent) { in.Spec.SleepAfter = idleFor }
+
+// sleeper runs the pod a, and returns its memory and its machine's id.
+func (n *node) sleeper(edits ...func(*machine.Intent)) (memory, id string) {
+	n.Helper()
+	memory = n.run("a", append(edits, sleepy)...)
+	status, _ := n.Status("a")
+	return memory, status.ID
+}
+
+// wantAfter lets time pass, and checks that the pod a is then ready, and whether it sleeps.
+func (n *node) wantAfter(wait time.Duration, asleep bool) machine.Status {
+	n.Helper()
+	time.Sleep(wait)
+	synctest.Wait()
+	status, _ := n.Status("a")
+	if status.State != lifecycle.Ready || !status.Address.IsValid() || status.Sleep.Asleep != asleep || status.Snapshot != "" {
+		n.Fatalf("after %s, want asleep %t: %+v", wait, asleep, status)
+	}
+	return status
+}
+
+func (n *node) wantAwakeWith(memory, id string) {
+	n.Helper()
+	n.wantAfter(time.Second, false)
+	n.change(func() {
+		if has, _ := n.host.Guest(n.macs[id]); has != memory {
+			n.Errorf("the guest has the memory %q, want %s", has, memory)
+		}
+	})
+}
+
+func TestAGuestSleepsOnlyOnceNothingHasNeededItForItsTime(t *testing.T) {
+	every := func(period time.Duration, do func()) {
+		for range time.Hour / period {
+			time.Sleep(period)
+			do()
+		}
+	}
+	for name, keepAwake := range map[string]func(n *node, id string){
+		"traffic": func(n *node, id string) { every(idleFor-time.Second, func() { n.ports.Send(id) }) },
+		"work":    func(n *node, _ string) { every(time.Minute, func() { n.host.Work(7 * time.Second) }) },
+		"a session": func(n *node, _ string) {
+			_, leave, err := n.Enter(n.Context(), "a")
+			testenv.Must(n, err)
+			time.Sleep(time.Hour)
+			leave()
+		},
+		"a connection, through a restart": func(n *node, id string) {
+			_, end := n.ports.Connect(id)
+			time.Sleep(time.Hour)
+			n.restart()
+			n.run("a", sleepy)
+			time.Sleep(time.Hour)
+			end()
+			n.ports.Send(id)
+		},
+		"not being ready": func(n *node, _ string) {
+			n.change(func() { n.mute = true })
+			time.Sleep(time.Hour)
+			n.change(func() { n.mute = false })
+			n.await("a", lifecycle.Ready, "")
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onFakeClock(t, func(n *node) {
+				_, id := n.sleeper()
+				keepAwake(n, id)
+				n.wantAfter(idleFor-time.Minute, false)
+				n.wantMetric("torpor_sleeps_total", "slept", 0)
+				// This is within an idle guest's share.
+				n.host.Work(time.Second)
+				if n.wantAfter(2*time.Minute, true); len(n.host.Dirs()) > 0 {
+					n.Error("its hypervisor is left")
+				}
+			})
+		})
+	}
+}
+
+func TestAConnectionThatEndedUnseenKeepsNoGuestAwake(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		_, id := n.sleeper()
+		_, end := n.ports.Connect(id)
+		n.wantAfter(time.Hour, false)
+		n.stop()
+		end()
+		testenv.Must(n, n.start())
+		n.run("a", sleepy)
+		n.wantAfter(idleFor+time.Minute, true)
+	})
+}
+
+func TestAFloodWakesAGuestOnceAndItsPodNeverLooksDifferent(t *testing.T) {
+	for _, boot := range []image.Boot{"", image.Kernel} {
+		onFakeClock(t, func(n *node) {
+			n.change(func() { n.boot = boot })
+			memory, id := n.sleeper()
+			before := n.wantAfter(0, false)
+			wantSame := func(now machine.Status) {
+				if now.Sleep, now.Steady = before.Sleep, before.Steady; now != before {
+					n.Fatalf("the pod was %+v\nand is %+v", before, now)
+				}
+			}
+			wantSame(n.wantAfter(time.Hour, true))
+			n.wantMetric("torpor_vms_asleep", "", 1)
+			for range 1000 {
+				n.ports.Send(id)
+				status, _ := n.Status("a")
+				wantSame(status)
+			}
+			n.wantAwakeWith(memory, id)
+			wantSame(n.wantAfter(0, false))
+			n.wantEvents("AddressConfirmed", "Asleep", "Roused")
+			n.wantMetric("torpor_wake_duration_seconds", "sleep", 1)
+			n.wantMetric("cocoon_vk_wake_total", "ok", 0)
+		})
+	}
+}
+
+func TestAPacketAtAnyStepOfFallingAsleepFindsItsGuest(t *testing.T) {
+	for step, slept := range map[string]float64{"holds the port": 0, "pads the queue": 0, "shuts the port": 1} {
+		onFakeClock(t, func(n *node) {
+			var id atomic.Pointer[string]
+			sent := make(chan struct{})
+			n.ports.Step = func(what string) error {
+				if what == step {
+					n.ports.Send(*id.Load())
+					close(sent)
+				}
+				return nil
+			}
+			memory, own := n.sleeper()
+			id.Store(&own)
+			<-sent
+			n.wantAwakeWith(memory, own)
+			n.wantMetric("torpor_sleeps_total", "slept", slept)
+			n.wantMetric("torpor_sleeps_total", "needed", 1-slept)
+		})
+	}
+}
+
+func TestAProbeThatFailsOnceAfterASleepIsOnlyOneFailure(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		_, id := n.sleeper(func(in *machine.Intent) {
+			in.Spec.Probes.Readiness = &probe.Probe{Check: probe.Check{Args: []string{"true"}}, Period: 10 * time.Second, Timeout: time.Second, Successes: 1, Failures: 3}
+		})
+		n.wantAfter(time.Hour, true)
+		n.host.Fail("True", errors.New("not today"))
+		n.ports.Send(id)
+		n.wantAfter(19*time.Second, false)
+		n.await("a", lifecycle.Creating, "readiness probe failed")
+	})
+}
+
+func TestAWakeFromSleepWaitsVisiblyForMemory(t *testing.T) {
+	var free atomic.Int64
+	onFakeClock(t, func(n *node) {
+		memory, id := n.sleeper()
+		n.wantAfter(time.Hour, true)
+		n.run("b", called("other"))
+		n.ports.Send(id)
+		if s := n.wantAfter(5*time.Second, true).Sleep; s.Reason != lifecycle.HostMemory || !strings.Contains(s.Message, "has 0 B to spare") {
+			n.Errorf("%+v", s)
+		}
+		_, _, err := n.Enter(n.Context(), "a")
+		testenv.Refused(n, err, "sleeps, and has not woken", "0 B to spare")
+		if status := n.await("a", lifecycle.Creating, "0 B to spare"); !status.Sleep.Asleep || !status.Address.IsValid() || len(n.host.Dirs()) != 1 {
+			n.Errorf("%+v", status)
+		}
+		free.Store(1 << 30)
+		time.Sleep(15 * time.Second)
+		n.wantAwakeWith(memory, id)
+	}, func(c *machine.Config) { c.FreeMemory = func() (int64, error) { return free.Load(), nil } })
+}
+
+func TestAGuestThatCannotBeSavedStaysReadyAndSleepsLater(t *testing.T) {
+	for _, method := range []string{"ShareTap", "Pause", "Save"} {
+		onFakeClock(t, func(n *node) {
+			memory, id := n.sleeper()
+			n.host.Fail(method, syscall.EIO)
+			time.Sleep(time.Hour)
+			n.wantAwakeWith(memory, id)
+			n.wantEvents("AddressConfirmed", "HypervisorError")
+			n.host.Fail(method, nil)
+			n.wantAfter(time.Minute, true)
+		})
+	}
+}
+
+// cutOff is a cluster that does not answer.
+type cutOff struct{ machine.Deeds }
+
+func (cutOff) Read(ctx context.Context, _, _ string) (machine.Deed, error) {
+	<-ctx.Done()
+	return machine.Deed{}, ctx.Err()
+}
+
+func TestAWakeFromSleepNeverWaitsForTheCluster(t *testing.T) {
+	for _, heard := range []bool{false, true} {
+		onFakeClock(t, func(n *node) {
+			memory, id := n.sleeper()
+			n.wantAfter(time.Hour, true)
+			n.config.Deeds = cutOff{}
+			if n.restart(); heard {
+				n.Set(pod("a", lifecycle.Run, sleepy))
+			}
+			// A look at its deed is under way.
+			time.Sleep(n.config.ReviewEvery)
+			n.ports.Send(id)
+			synctest.Wait()
+			n.change(func() {
+				if has, _ := n.host.Guest(n.macs[id]); has != memory {
+					n.Errorf("the guest has the memory %q", has)
+				}
+			})
+		}, func(c *machine.Config) { c.Node, c.Deeds, c.ReviewEvery = "one", new(oneDeed), 10*time.Second })
+	}
+}
+
+func TestAGuestIsAwakeToRenewALentAddress(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.ports.Lend(time.Now().Add(time.Hour))
+		n.sleeper()
+		n.wantAfter(10*time.Minute, true)
+		n.restart()
+		n.Set(pod("a", lifecycle.Run, sleepy))
+		n.wantAfter(13*time.Minute, true)
+		n.wantAfter(time.Minute+time.Second, false)
+		n.wantAfter(20*time.Minute, false)
+		n.ports.Lend(time.Now().Add(time.Hour))
+		n.wantAfter(time.Minute, true)
+	})
+}
+
+func TestEveryWishIsHeardInSleep(t *testing.T) {
+	for name, wish := range map[string]func(n *node, memory, id string){
+		"to stay awake": func(n *node, memory, id string) {
+			n.Set(pod("a", lifecycle.Run))
+			n.wantAwakeWith(memory, id)
+			if n.wantAfter(time.Hour, false).Sleep.Allowed || n.ports.Listeners() > 0 {
+				n.Error("it is still watched")
+			}
+		},
+		"to hibernate": func(n *node, memory, id string) {
+			if n.hibernate("a"); n.ports.Send(id) || len(n.taps) > 0 {
+				n.Error("its port is still held")
+			}
+			n.resume("a", memory)
+		},
+		"to be kept": func(n *node, memory, _ string) {
+			n.leave("a", lifecycle.Keep)
+			n.resume("b", memory)
+		},
+		"to be deleted at once": func(n *node, _, _ string) {
+			n.leave("a", lifecycle.Delete)
+			n.awaitEmpty()
+			n.wantEvents("AddressConfirmed", "Asleep")
+		},
+		"to be deleted with grace": func(n *node, _, _ string) {
+			n.Set(pod("a", lifecycle.Delete, sleepy, graceOf(time.Minute)))
+			n.awaitEmpty()
+			n.wantEvents("AddressConfirmed", "Asleep", "Roused")
+		},
+		"to be deleted though it cannot wake": func(n *node, _, _ string) {
+			n.host.Fail("Restore", errors.New("broken"))
+			n.Set(pod("a", lifecycle.Delete, sleepy, graceOf(time.Hour)))
+			n.awaitEmpty()
+		},
+		"to be removed on the node": func(n *node, _, id string) {
+			if testenv.Value(n.Remove(n.Context(), "a", true))(n); n.ports.Send(id) || len(n.taps) > 0 {
+				n.Error("its port is still held")
+			}
+		},
+		"to be forked": func(n *node, memory, _ string) {
+			if n.run("b", called("child"), func(in *machine.Intent) { in.Spec.From.Parent = "desk" }) != memory {
+				n.Error("the child lacks its parent's memory")
+			}
+			n.wantAfter(time.Minute, true)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onFakeClock(t, func(n *node) {
+				memory, id := n.sleeper()
+				n.wantAfter(time.Hour, true)
+				wish(n, memory, id)
+			})
+		})
+	}
+}
+
+func TestASleepingVMIsNoCopyToDropAndItsLossIsSaid(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		memory, _ := n.sleeper()
+		status := n.wantAfter(time.Hour, true)
+		testenv.Refused(n, testenv.Value(machine.Copies(n.config.Dir))(n)[0].Drop(n.Context()), "not hibernated")
+		path := n.data(status, "memory")
+		testenv.Must(n, os.Rename(path, path+".away"))
+		n.await("a", lifecycle.Failed, "memory is missing")
+		testenv.Must(n, os.Rename(path+".away", path))
+		n.resume("a", memory)
+	})
+}
