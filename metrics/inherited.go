@@ -59,7 +59,7 @@ func newInherited(with promauto.Factory) inherited {
 		renames:      counter("postclone", "Forks and clones that took on their own identity.", "kind", "result"),
 		evidence:     counter("hibernate_evidence", "Looks for saved state under a new pod's VM name.", "verdict"),
 		resumed:      counter("startup_resume", "Operations that the node found unfinished at start-up.", "op"),
-		orphans:      counter("orphan_vm", "VMs that were awake and had no pod at start-up.").WithLabelValues(),
+		orphans:      counter("orphan_vm", "VMs that were not hibernated and had no pod at start-up.").WithLabelValues(),
 		unanswered:   counter("vm_inspect_transient_fail", "Questions that a hypervisor did not answer in time.").WithLabelValues(),
 		probes: with.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "cocoon_vk_probe_duration_seconds", Help: "Time that a pod's probe took.", Buckets: seconds}, []string{"namespace"}),
@@ -125,7 +125,7 @@ func (m *Metrics) Claimed(saved bool) {
 // Resumed counts a "create", "hibernate" or "delete" that an earlier daemon left unfinished.
 func (m *Metrics) Resumed(op string) { m.resumed.WithLabelValues(op).Inc() }
 
-// Orphaned counts a VM that is awake and has no pod.
+// Orphaned counts a VM that is not hibernated and has no pod.
 func (m *Metrics) Orphaned() { m.orphans.Inc() }
 
 // Unanswered counts a hypervisor's silence.

@@ -17,6 +17,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/static"
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
+	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/internal/testenv"
 )
 
@@ -169,6 +170,9 @@ func TestOperatingANodeFromThePackageUnderSystemd(t *testing.T) {
 	g.hibernate()
 	g.wake()
 	g.wantPage(token)
+	g.annotate(lab.SleepAnnotation, "1s")
+	g.awaitSleep()
+	g.wantFirstTry(token)
 	g.wantSh("echo $((6 * 7))", "42")
 	testenv.Must(t, same("restarts", g.container().RestartCount, 0))
 

@@ -133,7 +133,7 @@ func (s *settings) table() []setting {
 		{"cgroup", "TORPOR_CGROUP", "", "the version 2 cgroup for hypervisors, or off; " + defaultCgroup + " if unset and the host allows it", into(&s.cgroup, plain)},
 		{"cgroup-parent", "COCOON_CGROUP_PARENT", "", "the same, by its path below " + cgroupRoot + ", if --cgroup is unset", into(&s.cgroupParent, relative)},
 		{"clone-dirs", "TORPOR_CLONE_DIRS", "", "directories below which pods may name a snapshot in clone-from-dir, with commas between", into(&s.cloneDirs, list(absolute))},
-		{"orphan-policy", "VK_ORPHAN_POLICY", string(machine.AlertOrphans), "for a VM that is awake and has no pod at start-up: alert or keep to hibernate it, with or without a warning, or destroy",
+		{"orphan-policy", "VK_ORPHAN_POLICY", string(machine.AlertOrphans), "for a VM that is not hibernated and has no pod at start-up: alert or keep to hibernate it, with or without a warning, or destroy",
 			into(&s.orphans, oneOf(string(machine.AlertOrphans), string(machine.KeepOrphans), string(machine.DestroyOrphans)))},
 		{"eviction-toleration-seconds", "EVICTION_TOLERATION_SECONDS", "0", "how long pods that chose no time stay through an outage of the node; 0 is for ever", into(&s.evictionToleration, integer(0, math.MaxInt32))},
 		{"keep-unclaimed", "TORPOR_KEEP_UNCLAIMED", "720h", "how long the node keeps a VM whose pod has gone; 0 is for ever", into(&s.keepUnclaimed, duration(0))},

@@ -51,7 +51,7 @@ type Network interface {
 	Watch(ctx context.Context, card hostnet.Card, report func(netwatch.Evidence))
 }
 
-// OrphanPolicy says what becomes of a VM that is awake and has no pod at start-up.
+// OrphanPolicy says what becomes of a VM that is not hibernated and has no pod at start-up.
 type OrphanPolicy string
 
 // The first two hibernate it and keep it for a successor, and the first also warns.
