@@ -63,7 +63,7 @@ test-cloud-hypervisor: need-cloud-hypervisor build
 	$(WITH_KVM) -v ./vm/cloudhypervisor ./vm/qemu
 	$(WITH_KVM) -v -run='$(STORY)' ./test
 
-# Measures the memory arrangements of docs/hypervisors.md.
+# Measures the memory arrangements of docs/performance.md.
 bench-cloud-hypervisor: need-cloud-hypervisor build
 	$(WITH_KVM) -v -run='^$$' -bench=. -benchtime=3x $(TESTFLAGS) ./vm/cloudhypervisor
 

@@ -47,7 +47,7 @@ type inherited struct {
 	probes                                                *prometheus.HistogramVec
 }
 
-func newInherited(with promauto.Factory) inherited {
+func newInherited(with promauto.Factory, reasons []string) inherited {
 	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
 		return with.NewCounterVec(prometheus.CounterOpts{Name: "cocoon_vk_" + name + "_total", Help: help}, labels)
 	}
@@ -82,6 +82,9 @@ func newInherited(with promauto.Factory) inherited {
 	}
 	for _, op := range []string{"create", "update", "delete"} {
 		i.pods.WithLabelValues(op, ok, "")
+		for _, reason := range reasons {
+			i.pods.WithLabelValues(op, failed, reason)
+		}
 	}
 	for _, op := range []string{"create", "hibernate", "delete"} {
 		i.resumed.WithLabelValues(op)

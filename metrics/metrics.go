@@ -1,8 +1,9 @@
 // Package metrics is what a node tells Prometheus.
 //
 // Names that start with cocoon_vk_ are those of the agent that Torpor replaces,
-// so existing dashboards keep working. Every series exists from start-up, so an
-// alert sees the first failure as a rise from zero.
+// so existing dashboards keep working. Every series but those of one VM, or of another
+// namespace than the default, exists from start-up. So an alert sees the first failure
+// as a rise from zero.
 package metrics
 
 import (
@@ -43,7 +44,7 @@ func New(registerer prometheus.Registerer, backend string, reasons []string) *Me
 	}
 	m := &Metrics{
 		registerer: registerer,
-		inherited:  newInherited(with),
+		inherited:  newInherited(with, reasons),
 		save:       histogram("cocoon_vk_snapshot_save_duration_seconds", "Time from pausing a guest until its snapshot is safe on the local disk.", "namespace"),
 		push:       histogram("cocoon_vk_snapshot_push_duration_seconds", "Time to find what changed in a snapshot and store it in the registry.", "namespace"),
 		boot:       histogram("cocoon_vk_vm_boot_duration_seconds", "Time from starting a hypervisor until its new guest is ready.", "namespace", "mode", "backend"),

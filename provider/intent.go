@@ -5,7 +5,6 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"maps"
 	"math"
 	"net/netip"
 	"slices"
@@ -14,7 +13,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/torpor/torpor/internal/backend"
@@ -29,8 +27,6 @@ import (
 )
 
 const (
-	// sizeStep is a huge page, to which every hypervisor can align memory.
-	sizeStep = 2 << 20
 	// portPeriod is that of the probe for an annotation's port.
 	portPeriod = 2 * time.Second
 	// leastSleepAfter keeps a guest from spending its time falling asleep and waking.
@@ -185,50 +181,4 @@ func probesOf(pod *corev1.Pod) (probe.Set, error) {
 		set.Readiness = &probe.Probe{Check: probe.Check{Protocol: probe.TCP, Port: uint16(port)}, Period: portPeriod, Timeout: portPeriod, Successes: 1, Failures: 3}
 	}
 	return set, err
-}
-
-// resourcesOf prefers the container's to those of the whole pod.
-func resourcesOf(pod *corev1.Pod) (limits, requests corev1.ResourceList) {
-	limits, requests = corev1.ResourceList{}, corev1.ResourceList{}
-	for _, from := range []*corev1.ResourceRequirements{pod.Spec.Resources, &pod.Spec.Containers[0].Resources} {
-		if from != nil {
-			maps.Copy(limits, from.Limits)
-			maps.Copy(requests, from.Requests)
-		}
-	}
-	return limits, requests
-}
-
-// size takes each resource from its limit, else its request, else the node's default.
-func (t translator) size(pod *corev1.Pod) (machine.Size, error) {
-	limits, requests := resourcesOf(pod)
-	asked := func(name corev1.ResourceName, fallback int64) float64 {
-		for _, list := range []corev1.ResourceList{limits, requests} {
-			if q := list[name]; q.Sign() > 0 {
-				return q.AsApproximateFloat64() // An integer could overflow.
-			}
-		}
-		return float64(fallback)
-	}
-	cpus := math.Ceil(asked(corev1.ResourceCPU, int64(t.defaults.CPUs)) - 1e-6)
-	memory := asked(corev1.ResourceMemory, t.defaults.MemoryBytes)
-	huge := asked(corev1.ResourceHugePagesPrefix+"2Mi", 0)
-	if asked(corev1.ResourceHugePagesPrefix+"1Gi", 0) > 0 || huge > 0 && huge < machine.MinMemory {
-		return t.defaults, fmt.Errorf("resources: huge pages must be hugepages-2Mi, and hold the guest's whole memory of at least %d MiB", machine.MinMemory>>20)
-	}
-	memory = cmp.Or(huge, memory)
-	disk := asked(corev1.ResourceEphemeralStorage, t.defaults.DiskBytes)
-	if text := strings.TrimSpace(pod.Annotations[storageAnnotation]); text != "" {
-		q, err := resource.ParseQuantity(fmt.Sprintf("%.32s", text))
-		if err != nil || q.Sign() <= 0 {
-			return t.defaults, fmt.Errorf("%s: %.32q is not a size such as 20Gi", storageAnnotation, text)
-		}
-		disk = q.AsApproximateFloat64()
-	}
-	if cpus > machine.MaxCPUs || memory > machine.MaxMemory || disk > machine.MaxDisk {
-		return t.defaults, fmt.Errorf("resources: a VM has at most %d CPUs, %d TiB of memory and %d TiB of disk",
-			machine.MaxCPUs, machine.MaxMemory>>40, machine.MaxDisk>>40)
-	}
-	round := func(bytes, least float64) int64 { return int64(math.Ceil(max(bytes, least)/sizeStep)) * sizeStep }
-	return machine.Size{CPUs: max(int(cpus), 1), MemoryBytes: round(memory, machine.MinMemory), DiskBytes: round(disk, machine.MinDisk), HugePages: huge > 0}, nil
 }

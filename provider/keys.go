@@ -24,7 +24,7 @@ const (
 	roleLabel            = "cocoonset.cocoonstack.io/role"
 )
 
-// What the node says on pods. It reads none of these to decide anything.
+// What the node says on pods. None of these decides what becomes of a VM.
 const (
 	idAnnotation       = "vm.cocoonstack.io/id"
 	ipAnnotation       = "vm.cocoonstack.io/ip"

@@ -38,9 +38,6 @@ func (p *Provider) checkPlace(ctx context.Context) error {
 func (p *Provider) lookAtPlace(ctx context.Context, other *heartbeat) (wrong, err error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	if p.admitCluster == nil {
-		return nil, nil
-	}
 	system, err := p.client.CoreV1().Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
 	if err != nil {
 		return nil, err
@@ -55,6 +52,9 @@ func (p *Provider) lookAtPlace(ctx context.Context, other *heartbeat) (wrong, er
 		} else if beats {
 			return fmt.Errorf("--node-name (VK_NODE_NAME): a daemon with another state directory is the node %s; give this one another name", p.node.Name), nil
 		}
+	}
+	if p.admitCluster == nil {
+		return nil, nil
 	}
 	return p.admitCluster(string(system.UID)), nil
 }

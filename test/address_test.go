@@ -68,7 +68,7 @@ func TestADeadlineFailsOnlyMainPodsAndLifts(t *testing.T) {
 	r.reconfigure("--address-deadline=1s", "--address-warning=2s")
 	restoreDHCP := r.fault("dhcp")
 	role := func(role string) func(*corev1.Pod) {
-		return func(pod *corev1.Pod) { pod.Labels = map[string]string{"cocoonset.cocoonstack.io/role": role} }
+		return func(pod *corev1.Pod) { pod.Labels = map[string]string{roleLabel: role} }
 	}
 	main, sub := r.create("main", "node-2", role("main")), r.create("sub", "node-2", role("sub-agent"))
 

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -15,8 +16,6 @@ import (
 	"github.com/torpor/torpor/internal/lab/nested"
 	"github.com/torpor/torpor/internal/testenv"
 )
-
-const askedBackend, usedBackend = "vm.cocoonstack.io/backend", "torpor.vm/backend"
 
 func TestNoBackendIsSubstitutedSilently(t *testing.T) {
 	r := newRig(t)
@@ -80,7 +79,7 @@ func TestAHypervisorHasItsPodsLimitsAndASandbox(t *testing.T) {
 
 	dir := filepath.Join("/sys/fs/cgroup/torpor-test", g.pod.Annotations[idAnnotation])
 	read := func(path string) string { return strings.TrimSpace(string(testenv.Value(os.ReadFile(path))(t))) }
-	pid := read(filepath.Join(g.files(), "run", "pid"))
+	pid := strconv.Itoa(g.pid(filepath.Join(g.files(), "run")))
 	for name, want := range map[string]string{"cpu.weight": "20", "cpu.max": "90000 100000", "memory.max": fmt.Sprint(388 << 20), "cgroup.procs": pid} {
 		testenv.Must(t, same(name, read(filepath.Join(dir, name)), want))
 	}

@@ -12,7 +12,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	policyv1 "k8s.io/api/policy/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -122,7 +121,7 @@ func (k *keeper) cycle() {
 		lapse(k.ctx, k.random, 400*time.Millisecond)
 		time.Sleep(950 * time.Millisecond)
 	case way > 7 || k.random.IntN(4) == 0:
-		k.until("asleep", func() bool { return lab.Asleep(k.pod) == corev1.ConditionTrue })
+		k.awaitSleep()
 		k.sleeps++
 	}
 	if way >= 7 {
@@ -151,7 +150,7 @@ func (k *keeper) cycle() {
 		k.ask(true)
 		k.remove()
 	case 4:
-		testenv.Must(k, k.client.CoreV1().Pods(k.pod.Namespace).EvictV1(k.ctx, &policyv1.Eviction{ObjectMeta: k.pod.ObjectMeta}))
+		k.evict()
 		k.awaitGone()
 	case 5:
 		k.ask(true)

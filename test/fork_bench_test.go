@@ -2,11 +2,8 @@ package test
 
 import (
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
-	"strings"
 	"testing"
 	"time"
 
@@ -38,7 +35,7 @@ func (r *rig) timeStart(name string, edits ...func(*corev1.Pod)) (g *guest, seco
 // private is the memory of a guest's hypervisor that is its alone and in no file: the
 // guest's changed pages, and the hypervisor's own.
 func (g *guest) private() float64 {
-	pid := testenv.Value(strconv.Atoi(strings.TrimSpace(string(testenv.Value(os.ReadFile(filepath.Join(g.files(), "run", "pid")))(g)))))(g)
+	pid := g.pid(filepath.Join(g.files(), "run"))
 	return float64(testenv.Value(testenv.Value(procfs.NewProc(pid))(g).NewStatus())(g).RssAnon)
 }
 

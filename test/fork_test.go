@@ -5,91 +5,15 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/torpor/torpor/internal/testenv"
 )
-
-const (
-	forkAnnotation   = "vm.cocoonstack.io/fork-from"
-	modeAnnotation   = "cocoonset.cocoonstack.io/mode"
-	imageAnnotation  = "cocoonset.cocoonstack.io/image"
-	policyAnnotation = "cocoonset.cocoonstack.io/snapshot-policy"
-)
-
-func (g *guest) vmName() string { return "vk-" + g.pod.Namespace + "-" + g.pod.Name }
-
-func forkOf(parent *guest) func(*corev1.Pod) { return annotated(forkAnnotation, parent.vmName()) }
-
-func cloneOf(template string) func(*corev1.Pod) {
-	return func(pod *corev1.Pod) {
-		annotated(modeAnnotation, "clone")(pod)
-		annotated(imageAnnotation, template)(pod)
-	}
-}
-
-// in makes the namespace if needed, and leaves it for the lab's end.
-func (r *rig) in(namespace string) func(*corev1.Pod) {
-	_, err := r.client.CoreV1().Namespaces().Create(r.ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: namespace}}, metav1.CreateOptions{})
-	if !apierrors.IsAlreadyExists(err) {
-		testenv.Must(r, err)
-	}
-	testenv.Eventually(r, func() error {
-		_, err := r.client.CoreV1().ServiceAccounts(namespace).Get(r.ctx, "default", metav1.GetOptions{})
-		return err
-	})
-	return func(pod *corev1.Pod) { pod.Namespace = namespace }
-}
-
-func (g *guest) publish(args ...string) (said string, err error) {
-	args = append([]string{"snapshot", "publish", "--state-dir=" + g.dir.StateDir(g.pod.Spec.NodeName), g.pod.Namespace + "/" + g.pod.Name}, args...)
-	out, err := exec.CommandContext(g.ctx, "torpor", args...).CombinedOutput()
-	if err != nil {
-		err = fmt.Errorf("%w: %s", err, out)
-	}
-	return string(out), err
-}
-
-// remember has the guest serve a text that only its memory holds.
-func (g *guest) remember(text string) string {
-	g.Helper()
-	g.await("ready", "")
-	g.sh("printf " + text + " >/dev/shm/www/index.html")
-	return text
-}
-
-// identity is what no two guests may have in common.
-func (g *guest) identity() []string {
-	g.Helper()
-	g.await("ready", "")
-	return append(strings.Fields(g.sh(`cat /sys/class/net/eth0/address; hostname; cat /etc/machine-id 2>/dev/null || echo none; cat /proc/sys/kernel/random/uuid
-		ip -o -4 address show eth0 | awk '{print $4}'`)), g.pod.Status.PodIP)
-}
-
-func (r *rig) wantDistinct(guests ...*guest) {
-	r.Helper()
-	owners := map[string]string{}
-	for _, g := range guests {
-		has := g.identity()
-		if len(has) != 6 || has[1] != g.pod.Name || !strings.HasPrefix(has[4], has[5]+"/") {
-			r.Errorf("%s is %q", g.pod.Name, has)
-		}
-		for _, part := range has {
-			if other, taken := owners[part]; taken {
-				r.Errorf("%s and %s both have %s", other, g.pod.Name, part)
-			}
-			owners[part] = g.pod.Name
-		}
-	}
-}
 
 // stream has the guest send numbered lines over one connection, which every fork inherits.
 // It returns what waits for more of them, and fails on any that is not the guest's next.
@@ -250,7 +174,7 @@ func TestNamesOfDifferentNamespacesDoNotCollide(t *testing.T) {
 		g.hibernate()
 		g.remove()
 	}
-	r.create("thief", "node-2", annotated("vm.cocoonstack.io/name", "vk-a-b-c"), annotated("vm.cocoonstack.io/restore-from-hibernate", "true")).await("failed", "does not exist")
+	r.create("thief", "node-2", annotated("vm.cocoonstack.io/name", "vk-a-b-c"), annotated(restoreAnnotation, "true")).await("failed", "does not exist")
 	first, second = create("node-2")
 	first.wantPage(one)
 	second.wantPage(two)

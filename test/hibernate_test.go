@@ -7,7 +7,6 @@ import (
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
-	policyv1 "k8s.io/api/policy/v1"
 
 	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/internal/testenv"
@@ -16,7 +15,7 @@ import (
 // One guest lives through every step, and must end with the token it began with.
 func TestAGuestKeepsItsMemoryAndAddress(t *testing.T) {
 	top := newRig(t)
-	g := top.create("desk", "node-1", annotated("cocoonset.cocoonstack.io/generation", "1"))
+	g := top.create("desk", "node-1", annotated(generationAnnotation, "1"))
 	token := g.page()
 	address, files := g.pod.Status.PodIP, g.files()
 
@@ -54,8 +53,8 @@ func TestAGuestKeepsItsMemoryAndAddress(t *testing.T) {
 			r.Fatal("the snapshot is not in the registry, or the hypervisor still holds its memory")
 		}
 		r.wantMetric(`torpor_vms{state="hibernated"}`, 1)
-		g.annotate("cocoonset.cocoonstack.io/generation", "2")
-		g.until("at generation 2", func() bool { return g.pod.Annotations["vm.cocoonstack.io/lifecycle-observed-generation"] == "2" })
+		g.annotate(generationAnnotation, "2")
+		g.until("at generation 2", func() bool { return g.pod.Annotations[observedAnnotation] == "2" })
 		r.fault("dhcp")
 		g.wake()
 	})
@@ -133,14 +132,14 @@ func TestAGuestMovesBetweenNodes(t *testing.T) {
 	first.annotate(lab.HibernateAnnotation, "true")
 	first.remove()
 
-	second := r.create("mover", "node-2", annotated("vm.cocoonstack.io/restore-from-hibernate", "true"))
+	second := r.create("mover", "node-2", annotated(restoreAnnotation, "true"))
 	second.wantPage(token)
 	if !strings.HasPrefix(second.pod.Status.PodIP, "10.201.2.") {
 		t.Errorf("the address %s is not of the new node", second.pod.Status.PodIP)
 	}
 
 	// An eviction is no one's wish to lose the VM.
-	testenv.Must(t, r.client.CoreV1().Pods(second.pod.Namespace).EvictV1(r.ctx, &policyv1.Eviction{ObjectMeta: second.pod.ObjectMeta}))
+	second.evict()
 	second.awaitGone()
 	r.create("mover", "node-1").wantPage(token)
 }

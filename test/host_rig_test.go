@@ -1,10 +1,13 @@
 package test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"syscall"
 
@@ -71,4 +74,42 @@ func (r *rig) fill(node string) (free func()) {
 	free = func() { testenv.Must(r, os.RemoveAll(file.Name())) }
 	r.Cleanup(free)
 	return free
+}
+
+// daemon runs a program until the test ends, and shows its last words if that has failed.
+func (r *rig) daemon(env []string, line ...string) *exec.Cmd {
+	ctx, stop := context.WithCancel(r.ctx)
+	log := testenv.Value(os.CreateTemp(r.TempDir(), "log"))(r)
+	cmd := exec.CommandContext(ctx, line[0], line[1:]...)
+	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), env...), log, log
+	testenv.Must(r, cmd.Start())
+	r.Cleanup(func() {
+		stop()
+		_, _ = cmd.Wait(), log.Close()
+		if said, _ := os.ReadFile(log.Name()); r.Failed() && !r.missed {
+			r.Logf("the log of %q ends with:\n%s", line, said[max(0, len(said)-4000):])
+		}
+	})
+	return cmd
+}
+
+// onNode runs torpor as node-2's administrator would, and returns all that it says.
+func (r *rig) onNode(args ...string) (string, error) {
+	cmd := exec.CommandContext(r.ctx, "nsenter", append([]string{"--net=" + r.space("node-2"), "torpor"}, args...)...)
+	cmd.Env = append(os.Environ(), "TORPOR_STATE_DIR="+r.dir.StateDir("node-2"))
+	said, err := cmd.CombinedOutput()
+	if err != nil {
+		err = fmt.Errorf("%w: %s", err, said)
+	}
+	return string(said), err
+}
+
+func (r *rig) awaitOnNode(pattern string, args ...string) {
+	r.Helper()
+	testenv.Eventually(r, func() error {
+		if said, err := r.onNode(args...); err != nil || !regexp.MustCompile(pattern).MatchString(said) {
+			return errors.Join(err, fmt.Errorf("torpor %q does not say %s:\n%s", args, pattern, said))
+		}
+		return nil
+	})
 }

@@ -16,14 +16,11 @@ import (
 	"syscall"
 	"testing"
 
-	corev1 "k8s.io/api/core/v1"
-
 	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/internal/testenv"
 )
 
 const (
-	hub = "10.200.0.1"
 	// moodyRegistry is the lab's under a name, behind a proxy.
 	moodyRegistry = "vms.test:5001"
 	// The moods that are no status.
@@ -69,20 +66,6 @@ func (r *rig) moody() *atomic.Int32 {
 	go func() { _ = server.Serve(listener) }()
 	r.Cleanup(func() { _ = server.Close() })
 	return mood
-}
-
-// wantNoMark checks a pod that is ready again.
-func (g *guest) wantNoMark(page string) {
-	g.Helper()
-	g.wantPage(page)
-	for _, c := range g.pod.Status.Conditions {
-		if c.Status != corev1.ConditionTrue || c.Message != "" {
-			g.Errorf("a condition is left: %+v", c)
-		}
-	}
-	if s := g.pod.Status; s.Reason+s.Message != "" || g.container().RestartCount != 0 || g.container().LastTerminationState != (corev1.ContainerState{}) {
-		g.Errorf("a mark is left: %s", s.String())
-	}
 }
 
 func TestIncidentABlipIsShownRetriedAndForgotten(t *testing.T) {

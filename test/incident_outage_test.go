@@ -11,7 +11,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/internal/testenv"
@@ -19,11 +18,7 @@ import (
 
 var outage = flag.Duration("outage", 0, "how long the outage goes on after the cluster has tainted the node; it evicts by default after 5m")
 
-const (
-	restoreOlder = "torpor.vm/restore-older-snapshot"
-	declareLost  = "torpor.vm/declare-state-lost"
-	unclaimed    = `torpor_vms{state="unclaimed"}`
-)
+const unclaimed = `torpor_vms{state="unclaimed"}`
 
 // statefulSet starts its pod on node-2, and then lets it go anywhere.
 func (r *rig) statefulSet(name, tolerations string) *guest {
@@ -56,12 +51,6 @@ func (g *guest) awaitBounds(want string) {
 		testenv.Must(g, g.refresh())
 		return same("the tolerations", bounds(g.pod), want)
 	})
-}
-
-func (g *guest) forceDelete() {
-	g.Helper()
-	testenv.Must(g, g.client.CoreV1().Pods(g.pod.Namespace).Delete(g.ctx, g.pod.Name,
-		metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: metav1.NewUIDPreconditions(string(g.pod.UID))}))
 }
 
 // kept names the VMs that a node lists as unclaimed.

@@ -230,3 +230,15 @@ func (g *guest) forward(port int) string {
 	g.Helper()
 	return g.begin("port-forward", "--address=127.0.0.1", g.pod.Name, fmt.Sprint(":", port)).expect(`Forwarding from (\S+) `)
 }
+
+// awaitAgent is for a pod that has stayed Ready through a restart of its daemon.
+func (g *guest) awaitAgent() {
+	g.Helper()
+	testenv.Eventually(g, func() error { return same("exec", g.kubectl("", "exec", g.pod.Name, "--", "true"), result{}) })
+}
+
+// wait is kubectl's, with the tests' patience.
+func (r *rig) wait(args ...string) {
+	r.Helper()
+	r.output(append(args, "--timeout="+testenv.Patience.String())...)
+}

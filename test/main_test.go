@@ -1,6 +1,6 @@
 // Package test drives a lab of two nodes through the commands that its users have.
 //
-// Faults hit the whole lab, so the tests of a lab run one after another.
+// Faults hit the whole lab, so the tests that bring any run one after another.
 package test
 
 import (

@@ -7,8 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -142,8 +140,7 @@ func (c *changes) since(r *rig, dir string) (raw, compressed float64) {
 func (r *rig) peaks(do func()) (heap, anonymous float64) {
 	r.run("torpor-lab", "node", "stop", "node-1")
 	r.run("torpor-lab", "node", "start", "node-1")
-	pid := testenv.Value(os.ReadFile(filepath.Join(string(r.dir), "node-1", "pid")))(r)
-	daemon := testenv.Value(procfs.NewProc(testenv.Value(strconv.Atoi(strings.TrimSpace(string(pid))))(r)))(r)
+	daemon := testenv.Value(procfs.NewProc(r.pid(filepath.Join(string(r.dir), "node-1"))))(r)
 	look := func() (float64, float64) {
 		status, _ := daemon.NewStatus()
 		return r.metric("go_memstats_heap_inuse_bytes") / mib, float64(status.RssAnon) / mib

@@ -43,12 +43,6 @@ func TestGuestsFollowTheNodesSubnetNATAndNameServers(t *testing.T) {
 	g.wantSh(seenAs+"; echo; cat /dev/shm/www/index.html", nodeAddress+"\n"+token)
 }
 
-// awaitAgent is for a pod that has stayed Ready through a restart of its daemon.
-func (g *guest) awaitAgent() {
-	g.Helper()
-	testenv.Eventually(g, func() error { return same("exec", g.kubectl("", "exec", g.pod.Name, "--", "true"), result{}) })
-}
-
 func TestAGuestCannotPassForItsNeighbour(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)

@@ -1,7 +1,6 @@
 package test
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -20,23 +19,6 @@ const (
 	monitoring    = "../deploy/monitoring/"
 	prometheusURL = "127.0.0.1:9090"
 )
-
-// daemon runs a program until the test ends, and shows its last words if that has failed.
-func (r *rig) daemon(env []string, line ...string) *exec.Cmd {
-	ctx, stop := context.WithCancel(r.ctx)
-	log := testenv.Value(os.CreateTemp(r.TempDir(), "log"))(r)
-	cmd := exec.CommandContext(ctx, line[0], line[1:]...)
-	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), env...), log, log
-	testenv.Must(r, cmd.Start())
-	r.Cleanup(func() {
-		stop()
-		_, _ = cmd.Wait(), log.Close()
-		if said, _ := os.ReadFile(log.Name()); r.Failed() && !r.missed {
-			r.Logf("the log of %q ends with:\n%s", line, said[max(0, len(said)-4000):])
-		}
-	})
-	return cmd
-}
 
 // startPrometheus has the shipped configuration, but for its pace and its hosts.
 func (r *rig) startPrometheus() {
@@ -107,7 +89,7 @@ func TestOperatingPrometheusScrapesAlertsAndFillsTheDashboard(t *testing.T) {
 	}
 
 	lint := exec.CommandContext(r.ctx, "promtool", "check", "metrics")
-	lint.Stdin = strings.NewReader(testenv.Value(lab.Get(r.ctx, "http://10.200.0.12:9091/metrics"))(t))
+	lint.Stdin = strings.NewReader(testenv.Value(lab.Get(r.ctx, metricsOf("node-2")))(t))
 	said, _ := lint.CombinedOutput()
 	for line := range strings.Lines(string(said)) {
 		if !strings.HasPrefix(line, "cocoon_vk_") {

@@ -2,7 +2,6 @@ package test
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -16,27 +15,6 @@ import (
 	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/internal/testenv"
 )
-
-// onNode runs torpor as node-2's administrator would, and returns all that it says.
-func (r *rig) onNode(args ...string) (string, error) {
-	cmd := exec.CommandContext(r.ctx, "nsenter", append([]string{"--net=" + r.space("node-2"), "torpor"}, args...)...)
-	cmd.Env = append(os.Environ(), "TORPOR_STATE_DIR="+r.dir.StateDir("node-2"))
-	said, err := cmd.CombinedOutput()
-	if err != nil {
-		err = fmt.Errorf("%w: %s", err, said)
-	}
-	return string(said), err
-}
-
-func (r *rig) awaitOnNode(pattern string, args ...string) {
-	r.Helper()
-	testenv.Eventually(r, func() error {
-		if said, err := r.onNode(args...); err != nil || !regexp.MustCompile(pattern).MatchString(said) {
-			return errors.Join(err, fmt.Errorf("torpor %q does not say %s:\n%s", args, pattern, said))
-		}
-		return nil
-	})
-}
 
 func (r *rig) wantRefusalOnNode(says string, args ...string) {
 	r.Helper()

@@ -324,7 +324,7 @@ func (s *playedSet) createMain(restore bool) {
 // annotations are those whose change has the operator replace a pod. An empty one is absent.
 func (s *playedSet) annotations(name string, vm vmSpec) map[string]string {
 	all := map[string]string{
-		"vm.cocoonstack.io/name": "vk-default-" + name, "vm.cocoonstack.io/backend": "cloud-hypervisor", imageAnnotation: vm.Image,
+		"vm.cocoonstack.io/name": "vk-default-" + name, askedBackend: "cloud-hypervisor", imageAnnotation: vm.Image,
 		modeAnnotation: cmp.Or(vm.Mode, map[bool]string{true: "clone", false: "run"}[vm.Name == ""]), "cocoonset.cocoonstack.io/managed": "true",
 		"cocoonset.cocoonstack.io/os": cmp.Or(vm.OS, "linux"), "cocoonset.cocoonstack.io/storage": vm.Storage, policyAnnotation: cmp.Or(s.spec.SnapshotPolicy, "always"),
 	}

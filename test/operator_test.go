@@ -6,32 +6,13 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/torpor/torpor/internal/testenv"
 )
-
-// template is a guest of the lab's image that serves inTemplate.
-const template, inTemplate = "base:v1", "published"
-
-var publishing sync.Mutex
-
-// publishBase does so once for the lab.
-func (r *rig) publishBase() {
-	publishing.Lock()
-	defer publishing.Unlock()
-	if repository, tag, _ := strings.Cut(template, ":"); !testenv.Value(r.manifest("HEAD", repository, tag))(r) {
-		source := r.create("base", "node-1")
-		source.remember(inTemplate)
-		testenv.Value(source.publish(template))(r)
-		source.remove()
-	}
-}
 
 // flows takes an operator through all that it does, with a lease that is so late at the end.
 func flows(t *testing.T, o operator, late time.Duration) {
@@ -212,7 +193,7 @@ func hibernateByResource(r *rig, o operator) {
 	main.wantPage(memory)
 
 	s.awaitHibernation(main, "Hibernate", "Hibernated")
-	testenv.Must(r, r.client.CoreV1().Pods(main.pod.Namespace).Delete(r.ctx, main.pod.Name, metav1.DeleteOptions{}))
+	main.deleteAndGoOn()
 	main = main.successor()
 	main.await("hibernated", "")
 	s.awaitHibernation(main, "Wake", "Active")
@@ -231,7 +212,7 @@ func beBornSuspended(r *rig, o operator) {
 
 	memory := main.remember("born")
 	s.suspend()
-	testenv.Must(r, r.client.CoreV1().Pods(main.pod.Namespace).Delete(r.ctx, main.pod.Name, metav1.DeleteOptions{}))
+	main.deleteAndGoOn()
 	main = main.successor()
 	main.await("hibernated", "")
 	s.await("Suspended")

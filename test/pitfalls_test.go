@@ -6,8 +6,6 @@ import (
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
-	policyv1 "k8s.io/api/policy/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/internal/testenv"
@@ -16,31 +14,7 @@ import (
 // These tests do to pods what cocoon-operator does at the worst moment. The history
 // of each pod is also held to what record lists.
 
-func named(name string) metav1.ListOptions {
-	return metav1.ListOptions{FieldSelector: "metadata.name=" + name}
-}
-
-// managed makes a pod as the operator does, from the lab's template.
-func (r *rig) managed(name, node string, edits ...func(*corev1.Pod)) *guest {
-	r.Helper()
-	r.publishBase()
-	return r.create(name, node, append([]func(*corev1.Pod){
-		cloneOf(template), annotated(generationAnnotation, "1"), annotated(policyAnnotation, "never"), r.with("terminationGracePeriodSeconds: 1"),
-	}, edits...)...)
-}
-
-// neverFailed records the pods of a name, none of which may ever be marked so.
-func (r *rig) neverFailed(name string) *history {
-	h := r.record(named(name))
-	r.Cleanup(func() { h.wantNever(r, "failed", isFailed) })
-	return h
-}
-
 var suspended, restoring = annotated(lab.HibernateAnnotation, "true"), annotated(restoreAnnotation, "true")
-
-func (g *guest) deleteAndGoOn() {
-	testenv.Must(g, g.client.CoreV1().Pods(g.pod.Namespace).Delete(g.ctx, g.pod.Name, metav1.DeleteOptions{}))
-}
 
 func TestNothingThatMayPassIsReportedAsFailed(t *testing.T) {
 	r := newRig(t)
@@ -147,7 +121,7 @@ func TestALeftoverTagRollsNoGuestBack(t *testing.T) {
 	}
 	g := r.managed("leftover", "node-1")
 	runPast(g, "evicted")
-	testenv.Must(t, r.client.CoreV1().Pods(g.pod.Namespace).EvictV1(r.ctx, &policyv1.Eviction{ObjectMeta: g.pod.ObjectMeta}))
+	g.evict()
 	g.awaitGone()
 	g = r.managed("leftover", "node-2", annotated(policyAnnotation, "always"))
 	g.wantPage("evicted")

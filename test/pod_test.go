@@ -1,7 +1,6 @@
 package test
 
 import (
-	"fmt"
 	"os"
 	"testing"
 
@@ -10,8 +9,6 @@ import (
 
 	"github.com/torpor/torpor/internal/testenv"
 )
-
-const serve = "; exec httpd -f -p 80 -h /dev/shm"
 
 func TestAVMFollowsItsPod(t *testing.T) {
 	r := newRig(t)
@@ -71,7 +68,7 @@ func TestWhatCannotBeHonouredIsRefusedByName(t *testing.T) {
 	r.create("host", "node-1", func(pod *corev1.Pod) { pod.Spec.HostNetwork = true }).until("refused", func() bool {
 		return r.metric(`torpor_vms{state="failed"}`) == 1
 	})
-	r.create("lost", "node-1", annotated("vm.cocoonstack.io/restore-from-hibernate", "true")).await("failed", "vk-default-lost:hibernate does not exist")
+	r.create("lost", "node-1", annotated(restoreAnnotation, "true")).await("failed", "vk-default-lost:hibernate does not exist")
 	r.create("named", "node-1", annotated("vm.cocoonstack.io/name", "../../etc")).await("failed", "vm.cocoonstack.io/name")
 	if r.hypervisors() != 0 {
 		t.Error("a refused pod has a VM")
@@ -89,11 +86,4 @@ func TestAPodThatAFinalizerKeepsEnds(t *testing.T) {
 	}
 	r.run("kubectl", "patch", "pod", "held", "--type=merge", "--patch", `{"metadata":{"finalizers":null}}`)
 	g.awaitGone()
-}
-
-func same[T comparable](what string, got, want T) error {
-	if got != want {
-		return fmt.Errorf("%s: got %v, want %v", what, got, want)
-	}
-	return nil
 }

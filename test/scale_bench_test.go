@@ -166,7 +166,7 @@ func (c *crowd) wantFewWrites() {
 func BenchmarkScaleOf50RealGuests(b *testing.B) {
 	r := newRig(b)
 	r.reconfigure()
-	const metricsURL = "http://10.200.0.12:9091/metrics"
+	metricsURL := metricsOf("node-2")
 	var c *crowd
 	took := timed(func() { c = r.newCrowd("node-2", metricsURL, r.pid(filepath.Dir(r.dir.StateDir("node-2"))), 50) })
 	b.Cleanup(func() { r.wait("delete", "pods", "--selector=crowd=node-2") })

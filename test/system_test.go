@@ -181,7 +181,7 @@ func TestADiskImageBootsByFirmwareWithItsSeed(t *testing.T) {
 	g.until("ended", func() bool { return g.pod.Status.Phase == corev1.PodSucceeded })
 }
 
-// wantRightAfterAWake sets the guest's clock back, as a long sleep would.
+// wantRightAfterAWake sets the guest's clock back, as a long hibernation would.
 func (g *guest) wantRightAfterAWake() {
 	g.Helper()
 	g.sh("date -s 2020-01-01")

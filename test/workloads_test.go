@@ -17,12 +17,6 @@ func (r *rig) pods(selector string) []corev1.Pod {
 	return testenv.Value(r.client.CoreV1().Pods(metav1.NamespaceDefault).List(r.ctx, metav1.ListOptions{LabelSelector: selector}))(r).Items
 }
 
-// wait is kubectl's, with the tests' patience.
-func (r *rig) wait(args ...string) {
-	r.Helper()
-	r.output(append(args, "--timeout="+testenv.Patience.String())...)
-}
-
 func TestTheExampleDeploymentServesAndRollsOut(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)

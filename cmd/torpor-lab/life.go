@@ -49,7 +49,7 @@ func lifeCommands() []*cobra.Command {
 			}
 			return l.Down(ctx)
 		}),
-		outside("demo", "Show a VM boot, hibernate, wake and recover from a late lease, in a lab of its own", runDemo),
+		outside("demo", "Show a VM boot, hibernate, wake, sleep and recover from a late lease, in a lab of its own", runDemo),
 		outside("install", "Install what the lab and the tests need", func(ctx context.Context, _ lab.Lab) error { return install(ctx) }),
 		outside(lab.InitCommand, "", func(context.Context, lab.Lab) error { return lab.Init() }),
 	}

@@ -37,7 +37,7 @@ func (d *doctor) checkKernel() {
 	}
 
 	var mounted unix.Statfs_t
-	switch where := filepath.Dir(cmp.Or(d.cgroup, defaultCgroup)); {
+	switch where := filepath.Dir(d.cgroupPath()); {
 	case d.cgroup == backend.Off:
 		d.pass("cgroups", "they are turned off")
 	case unix.Statfs(where, &mounted) != nil || mounted.Type != unix.CGROUP2_SUPER_MAGIC:

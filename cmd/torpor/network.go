@@ -83,12 +83,11 @@ func networks(text string) (map[string]string, error) {
 	bridges := map[string]string{}
 	for _, pair := range pairs {
 		name, link, has := strings.Cut(pair, "=")
-		name = strings.TrimSpace(name)
 		if _, twice := bridges[name]; !has || name == "" || twice {
 			return nil, fmt.Errorf("%.64q is not name=bridge, or repeats a name", pair)
 		}
 		var err error
-		if bridges[name], err = linkName(strings.TrimSpace(link)); err != nil {
+		if bridges[name], err = linkName(link); err != nil {
 			return nil, fmt.Errorf("the bridge of %.64q: %w", name, err)
 		}
 	}

@@ -201,16 +201,19 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart con
 
 func (s *settings) machines() string { return filepath.Join(s.stateDir, "vms") }
 
+func (s *settings) cgroupPath() string {
+	if s.cgroup == "" && s.cgroupParent != "" {
+		return filepath.Join(cgroupRoot, s.cgroupParent)
+	}
+	return cmp.Or(s.cgroup, defaultCgroup)
+}
+
 // cgroups insists only on a cgroup that was asked for.
 func (s *settings) cgroups(log *slog.Logger) (cgroup.Tree, error) {
 	if s.cgroup == backend.Off {
 		return "", nil
 	}
-	path := cmp.Or(s.cgroup, defaultCgroup)
-	if s.cgroup == "" && s.cgroupParent != "" {
-		path = filepath.Join(cgroupRoot, s.cgroupParent)
-	}
-	tree, err := cgroup.Open(path)
+	tree, err := cgroup.Open(s.cgroupPath())
 	if err != nil && s.cgroup != "" {
 		return "", fmt.Errorf("--cgroup (TORPOR_CGROUP): %w", err)
 	} else if err != nil {

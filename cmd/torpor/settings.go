@@ -139,7 +139,7 @@ func (s *settings) table() []setting {
 		{"keep-unclaimed", "TORPOR_KEEP_UNCLAIMED", "720h", "how long the node keeps a VM whose pod has gone; 0 is for ever", into(&s.keepUnclaimed, duration(0))},
 		{"review-every", "TORPOR_REVIEW_EVERY", "1m", "how often a hibernated or kept VM is checked against the registry and other nodes", into(&s.reviewEvery, duration(100*time.Millisecond))},
 		{"idle-cpu", "TORPOR_IDLE_CPU", "100m", "how much CPU a VM may use and still count as idle, if its pod lets it sleep", into(&s.idleCPU, quantity("1m", "255"))},
-		{"lease-namespace", "TORPOR_LEASE_NAMESPACE", "torpor-vms", "where all nodes keep the Lease of each VM name", into(&s.leaseNamespace, namespace)},
+		{"lease-namespace", "TORPOR_LEASE_NAMESPACE", accountNamespace, "where all nodes keep the Lease of each VM name", into(&s.leaseNamespace, namespace)},
 		{"guest-kernel", "TORPOR_GUEST_KERNEL", "", "the guests' kernel; the newest /boot/vmlinuz-* if unset", into(&s.guest.Kernel, existing)},
 		{"guest-modules", "TORPOR_GUEST_MODULES", "", "that kernel's modules; ../lib/modules/RELEASE from it if unset", into(&s.guest.Modules, existing)},
 		{"guest-init", "TORPOR_GUEST_INIT", "", "the torpor-guest program; if unset, the one beside torpor, or else one that it builds", into(&s.guest.Init, existing)},
@@ -165,7 +165,7 @@ func (s *settings) storeTable() []setting { return slices.Concat(s.placeTable(),
 
 func (s *settings) registryTable() []setting {
 	return []setting{
-		{"snapshot-budget", "TORPOR_SNAPSHOT_BUDGET", "", "what saved VMs may take there before spare copies are dropped; half the file system if unset", into(&s.budget, wholeBytes)},
+		{"snapshot-budget", "TORPOR_SNAPSHOT_BUDGET", "", "what saved VMs may take in the state directory before spare copies are dropped; half the file system if unset", into(&s.budget, wholeBytes)},
 		{"snapshot-key-file", "TORPOR_SNAPSHOT_KEY_FILE", "", "keys that encrypt snapshots in the registry, one a line; the first is for new ones", into(&s.registry.KeyFile, keyFile)},
 		{"registry-ca", "TORPOR_REGISTRY_CA", "", "a PEM file of authorities to trust for registries, beside the host's", into(&s.registry.RootCAs, authorities)},
 		{"insecure-registries", "TORPOR_INSECURE_REGISTRIES", "", "registries that may use plain HTTP, as host[:port] with commas between", into(&s.registry.Insecure, list(registryHost))},

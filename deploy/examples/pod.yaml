@@ -9,7 +9,6 @@ spec:
     type: virtual-kubelet
   tolerations:
     - {key: virtual-kubelet.io/provider, operator: Exists}
-    # Without these, Kubernetes evicts the pod five minutes into an outage.
   containers:
     - name: main
       image: 10.200.0.1:5000/lab/token:1
