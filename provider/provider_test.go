@@ -68,10 +68,10 @@ func TestOnlyADeliberateDeleteIsOne(t *testing.T) {
 
 func TestSleepNeedsATimeThatIsUnderstood(t *testing.T) {
 	for text, want := range map[string]time.Duration{
-		"5m": 5 * time.Minute, " 1H30m\r\n": 90 * time.Minute, "1s": time.Second, "": 0, "0": 0, "0s": 0,
+		"5m": 5 * time.Minute, "1H30m": 90 * time.Minute, "1s": time.Second, "": 0, "0": 0, "0s": 0,
 		"300": -1, "true": -1, "1d": -1, "999ms": -1, "-5m": -1, "9999999h": -1,
 	} {
-		pod := podWith(t, annotation(sleepAnnotation, text))
+		pod := podWith(t, annotation(sleepAnnotation, " "+text+"\r\n"))
 		spec, ignored := standard.intent(pod, lifecycle.Run).Spec, strings.Join(ignoredIn(pod), "")
 		if spec.SleepAfter != max(want, 0) || spec.Refusal != "" || strings.Contains(ignored, "such as 90s") != (want < 0) {
 			t.Errorf("%q gives %s, and says %q", text, spec.SleepAfter, ignored+spec.Refusal)

@@ -11,20 +11,7 @@ import (
 
 	"github.com/torpor/torpor/internal/durable"
 	"github.com/torpor/torpor/internal/sparse"
-	"github.com/torpor/torpor/snapshot/internal/ledger"
 )
-
-// Inherit lets the first push from dir reuse the blobs that are known in from,
-// which must not be pushed meanwhile.
-func Inherit(dir, from string) error {
-	book, err := ledger.Find(from)
-	if errors.Is(err, ledger.ErrAbsent) {
-		return nil
-	} else if err != nil {
-		return err
-	}
-	return book.CopyTo(dir)
-}
 
 // Describe returns the snapshot in a directory that is not trusted.
 func Describe(from *os.Root) (Snapshot, error) {

@@ -226,3 +226,15 @@ func (fs files) allocated() (bytes int64) {
 	}
 	return bytes
 }
+
+// Inherit lets the first push from dir reuse the blobs that are known in from,
+// which must not be pushed meanwhile.
+func Inherit(dir, from string) error {
+	book, err := ledger.Find(from)
+	if errors.Is(err, ledger.ErrAbsent) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	return book.CopyTo(dir)
+}

@@ -65,12 +65,9 @@ func (p *pull) fill(ctx context.Context, dir string) (err error) {
 		return err
 	}
 	defer p.files.close()
-	_, free, err := sparse.Space(dir)
-	if err != nil {
+	if p.room, err = sparse.Room(dir); err != nil {
 		return err
-	}
-	// Running guests share the disk, so some of it stays theirs.
-	if p.room = free - free/16; p.stored.DataBytes-p.files.allocated() > p.room {
+	} else if p.stored.DataBytes-p.files.allocated() > p.room {
 		return p.noRoom(dir)
 	}
 	for n, f := range p.files {

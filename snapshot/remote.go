@@ -87,11 +87,6 @@ type Caller struct {
 	Progress func(Progress)
 }
 
-// NewRemote is OpenRemote with only Options.Insecure.
-func NewRemote(prefix string, insecure []string) (*Remote, error) {
-	return OpenRemote(prefix, Options{Insecure: insecure})
-}
-
 // OpenRemote checks prefix, which is host[:port][/path], and makes no call.
 func OpenRemote(prefix string, o Options) (*Remote, error) {
 	r := &Remote{

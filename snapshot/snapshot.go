@@ -1,4 +1,4 @@
-// Package snapshot stores hibernated machines locally and in OCI registries.
+// Package snapshot stores saved machines locally and in OCI registries.
 //
 // A snapshot is a flat directory of files and a description of them. The
 // description is written last, on disk as in a registry, so an interrupted
@@ -41,10 +41,10 @@ var (
 
 var fileName = regexp.MustCompile(`^[a-z0-9][a-z0-9._-]{0,63}$`)
 
-// Snapshot describes one hibernation.
+// Snapshot describes a machine as it was saved once.
 type Snapshot struct {
 	Version int `json:"version"`
-	// ID is random, and differs for every hibernation.
+	// ID is random, and differs for every save.
 	ID string `json:"id"`
 	// Writer identifies the machine that was saved.
 	Writer  string    `json:"writer"`

@@ -61,11 +61,11 @@ func TestRemoveTakesAnyTagAndLeavesABackup(t *testing.T) {
 	r.wantStored("desk", g)
 }
 
-func TestNewRemoteNamesWhatIsWrong(t *testing.T) {
+func TestOpenRemoteNamesWhatIsWrong(t *testing.T) {
 	for prefix, says := range map[string]string{
 		"https://r.example/vms": "scheme", "registry/vms": "dot or a port", "r.example/VMs": "lower-case", "r.example/../x": "lower-case", "r .example": "not host",
 	} {
-		_, err := NewRemote(prefix, nil)
+		_, err := OpenRemote(prefix, Options{})
 		testenv.Refused(t, err, says)
 	}
 }

@@ -202,7 +202,7 @@ func (r *rig) bare(data string) (restore func() float64) {
 	}
 	testenv.Must(r, json.Unmarshal(saved.Machine, &machine))
 	mac := testenv.Value(net.ParseMAC(machine.MAC))(r)
-	driver := testenv.Value(qemu.New(r.ctx, "qemu-system-x86_64", machine.Platform.Accelerator))(r)
+	driver := testenv.Value(qemu.New(r.ctx, qemu.Program, machine.Platform.Accelerator))(r)
 	network := testenv.Value(bridge.Open("bare0", netip.MustParsePrefix("10.202.0.1/24")))(r)
 	testenv.Must(r, network.Plug("bare1"))
 	spec := vm.Spec{

@@ -29,8 +29,9 @@ func (r *rig) links(node string) *netlink.Handle {
 	return links
 }
 
-func (r *rig) taps(node string) []netlink.Link {
-	return slices.DeleteFunc(testenv.Value(r.links(node).LinkList())(r), func(link netlink.Link) bool { return link.Type() != "tuntap" })
+// taps are those of node-2.
+func (r *rig) taps() []netlink.Link {
+	return slices.DeleteFunc(testenv.Value(r.links("node-2").LinkList())(r), func(link netlink.Link) bool { return link.Type() != "tuntap" })
 }
 
 // pid is that of the daemon or hypervisor which has the directory.

@@ -21,7 +21,7 @@ func TestIncidentWhatIsRemovedBehindTheNodesBackIsNoticed(t *testing.T) {
 	r.reconfigure("--review-every=200ms")
 	g := r.managed("exposed", "node-2")
 	memory, links := g.remember("memory"), r.links("node-2")
-	tap := func() netlink.Link { return r.taps("node-2")[0] }
+	tap := func() netlink.Link { return r.taps()[0] }
 	nft := func(args ...string) string {
 		return r.run("nsenter", append([]string{"--net=" + r.space("node-2"), "nft"}, args...)...)
 	}

@@ -107,7 +107,7 @@ func TestGuestsJoinANetworkWithItsOwnDHCP(t *testing.T) {
 	child.remove()
 
 	// Whoever keeps the bridge may drop the ports that are not theirs.
-	for _, tap := range r.taps("node-2") {
+	for _, tap := range r.taps() {
 		testenv.Must(t, l.links.LinkSetNoMaster(tap))
 	}
 	g.wantPage(token)

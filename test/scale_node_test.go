@@ -118,7 +118,7 @@ func (s *simulated) start() (err error) {
 	var shelfErr, remoteErr error
 	s.Pool, err = dhcp.OpenPool(filepath.Join(s.dir, "leases.json"), netip.MustParsePrefix("10.208.0.0/20"))
 	config.Shelf, shelfErr = shelf.Open(filepath.Join(s.dir, "templates"))
-	config.Remote, remoteErr = snapshot.NewRemote(os.Getenv("OCI_REGISTRY"), nil)
+	config.Remote, remoteErr = snapshot.OpenRemote(os.Getenv("OCI_REGISTRY"), snapshot.Options{})
 	if err = errors.Join(err, shelfErr, remoteErr); err == nil {
 		s.machines, err = machine.Open(config)
 	}
@@ -145,6 +145,10 @@ func (s *simulated) Make(_ context.Context, r image.Request) (image.Config, erro
 
 func (s *simulated) Reserve(card hostnet.Card, prefer netip.Addr) (netip.Addr, error) {
 	return s.Pool.Reserve(card.Owner, card.MAC, prefer)
+}
+
+func (s *simulated) Release(id string) error {
+	return s.Retain(func(owner string) bool { return owner != id })
 }
 
 func (s *simulated) Lent(hostnet.Card) bool                               { return false }

@@ -107,7 +107,7 @@ func TestSleepOutlastsTheDaemonAndTheCluster(t *testing.T) {
 	reconnect = r.fault("apiserver", "node-2")
 	g.wakes(func() { g.wantFirstTry(token) })
 	reconnect()
-	testenv.Must(t, r.links("node-2").LinkDel(r.taps("node-2")[0]))
+	testenv.Must(t, r.links("node-2").LinkDel(r.taps()[0]))
 	g.awaitEvent(corev1.EventTypeWarning, "PortLost")
 	g.wakes(func() { g.wantFirstTry(token) })
 	unchanged()
@@ -135,5 +135,5 @@ func TestSleepOutlastsTheDaemonAndTheCluster(t *testing.T) {
 	if said := r.overhear(hub+":8081", g.remove); strings.TrimSpace(said) != "leaving" {
 		t.Errorf("the hook of a pod that was deleted in its sleep said %q", said)
 	}
-	testenv.Eventually(t, func() error { return same("taps", len(r.taps("node-2")), 0) })
+	testenv.Eventually(t, func() error { return same("taps", len(r.taps()), 0) })
 }

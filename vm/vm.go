@@ -183,11 +183,19 @@ type NIC struct {
 	Open *os.File
 }
 
+// MadeWith is the MAC that stands for the card.
+func (n NIC) MadeWith() net.HardwareAddr {
+	if n.FirstMAC != nil {
+		return n.FirstMAC
+	}
+	return n.MAC
+}
+
 // Saved locates the device state of a saved VM.
 type Saved struct {
 	// Dir holds the files that Save wrote.
 	Dir string
-	// Platform is the driver's platform when the VM was booted.
+	// Platform is that of the driver which last ran the VM, with the Machine that it booted on.
 	Platform Platform
 }
 

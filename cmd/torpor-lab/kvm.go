@@ -65,10 +65,10 @@ func probeKVM(ctx context.Context, cache tools.Cache) (verdict accel.Verdict, er
 	if probe.Files, err = bootfiles.Build(from, filepath.Join(probe.Dir, "boot")); err != nil {
 		return verdict, err
 	}
-	if probe.KVM, err = qemu.New(ctx, "qemu-system-x86_64", qemu.KVM); err != nil {
+	if probe.KVM, err = qemu.New(ctx, qemu.Program, qemu.KVM); err != nil {
 		return verdict, err
 	}
-	if probe.Emulated, err = qemu.New(ctx, "qemu-system-x86_64", qemu.TCG); err != nil {
+	if probe.Emulated, err = qemu.New(ctx, qemu.Program, qemu.TCG); err != nil {
 		return verdict, err
 	}
 	return probe.Run(ctx)

@@ -115,7 +115,7 @@ func TestVerifyFindsDamageInEitherCopy(t *testing.T) {
 	s.want("ls", true, "(unreadable)")
 	testenv.Flip(t, s.path("data/disk"), 0)
 
-	stored := testenv.Value(testenv.Value(snapshot.NewRemote(s.server.Address+"/vms", nil))(t).Lookup(t.Context(), "desk", ""))(t)
+	stored := testenv.Value(testenv.Value(snapshot.OpenRemote(s.server.Address+"/vms", snapshot.Options{}))(t).Lookup(t.Context(), "desk", ""))(t)
 	var manifest struct{ Layers []struct{ Digest string } }
 	testenv.Must(t, json.Unmarshal(testenv.Value(os.ReadFile(s.server.Blob(stored.Digest)))(t), &manifest))
 	testenv.Flip(t, s.server.Blob(manifest.Layers[1].Digest), 40)

@@ -41,7 +41,7 @@ type Host struct {
 
 // Detect fails if the default back end cannot run guests.
 func Detect(ctx context.Context, o Options, host Host) (Set, error) {
-	emulated, qemuErr := find(o.QEMU, "qemu-system-x86_64", func(program string) (vm.Driver, error) { return qemu.New(ctx, program, qemu.TCG) })
+	emulated, qemuErr := find(o.QEMU, qemu.Program, func(program string) (vm.Driver, error) { return qemu.New(ctx, program, qemu.TCG) })
 	if qemuErr != nil && o.QEMU != "" && o.QEMU != Off {
 		return Set{}, fmt.Errorf("--qemu (TORPOR_QEMU): %w", qemuErr)
 	}
@@ -74,7 +74,7 @@ func Detect(ctx context.Context, o Options, host Host) (Set, error) {
 		}
 	}
 	if qemuErr == nil {
-		kvm, err := qemu.New(ctx, cmp.Or(o.QEMU, "qemu-system-x86_64"), qemu.KVM)
+		kvm, err := qemu.New(ctx, cmp.Or(o.QEMU, qemu.Program), qemu.KVM)
 		if err == nil {
 			err = try(kvm, emulated)
 		}

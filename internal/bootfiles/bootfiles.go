@@ -43,8 +43,7 @@ type Files struct {
 	Release string
 }
 
-// Build stores a kernel and a matching initramfs in dir, and removes all else
-// from it.
+// Build stores a kernel and a matching initramfs in dir, and removes earlier ones.
 func Build(from Sources, dir string) (files Files, err error) {
 	if from.Kernel == "" {
 		if from.Kernel, err = NewestKernel("/"); err != nil {

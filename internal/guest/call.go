@@ -7,7 +7,7 @@ import (
 )
 
 // Call is the first value on a stream, and has one field set. The agent answers
-// at once. After Exec and Attach it answers again when the program has ended.
+// at once. After Exec, Attach, Forward and Logs it answers again at their end.
 type Call struct {
 	Supply *Supplies `json:"supply,omitempty"`
 	Logs   *Logs     `json:"logs,omitempty"`
@@ -16,7 +16,7 @@ type Call struct {
 	Attach *Attach   `json:"attach,omitempty"`
 	// Time sets the clock of a guest that was paused.
 	Time time.Time `json:"time,omitzero"`
-	// Forward is a TCP port of the guest's loopback.
+	// Forward is a TCP port of the guest's loopback, or else of its own addresses.
 	Forward uint16 `json:"forward,omitempty"`
 }
 

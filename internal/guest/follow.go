@@ -7,7 +7,6 @@ import (
 	mathrand "math/rand/v2"
 	"net"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -42,13 +41,6 @@ const staleAfter = time.Second
 
 // Dialer opens the stream to one guest's agent.
 type Dialer func(context.Context) (net.Conn, error)
-
-// Link is the node's end of the protocol.
-type Link struct {
-	// calls is set while an agent that takes them has its setup.
-	calls atomic.Pointer[Mux]
-	pace  *rate.Limiter
-}
 
 // Follow sends setup to the agent, with the time and fresh entropy, and then
 // reports each status until ctx ends. It waits for the agent without limit and

@@ -6,7 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"sync/atomic"
 	"time"
+
+	"golang.org/x/time/rate"
 )
 
 // ErrNoAgent means that no agent that takes calls has answered.
@@ -16,6 +19,13 @@ var ErrNoAgent = errors.New("no agent answers in the guest")
 type Refusal string
 
 func (r Refusal) Error() string { return fmt.Sprintf("%.512s", string(r)) }
+
+// Link is the node's end of the protocol.
+type Link struct {
+	// calls is set while an agent that takes them has its setup.
+	calls atomic.Pointer[Mux]
+	pace  *rate.Limiter
+}
 
 // Connected reports whether calls can be made.
 func (l *Link) Connected() bool { return l.calls.Load() != nil }
@@ -56,7 +66,7 @@ func (s *Stream) answer(other func(Kind, []byte) error) (exitCode uint8, err err
 	return answer.ExitCode, err
 }
 
-// Tell makes a call that has nothing but its answer: Supply or Stop.
+// Tell makes a call that has nothing but its answer: Supply, Stop or Time.
 func (l *Link) Tell(ctx context.Context, call Call) error {
 	s, err := l.call(ctx, call)
 	if err == nil {

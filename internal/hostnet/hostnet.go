@@ -1,4 +1,5 @@
-// Package hostnet joins bridges, leases and netwatch into the networks that machines use.
+// Package hostnet joins bridges, leases and netwatch into the networks that machines
+// use: a port and an address for each, which one that sleeps keeps.
 package hostnet
 
 import (

@@ -1,7 +1,6 @@
 package hostnet
 
 import (
-	"errors"
 	"net/netip"
 	"os"
 	"time"
@@ -51,7 +50,8 @@ func (n *Networks) Observe(c Card, address netip.Addr, known []Connection) (Acti
 func (n *Networks) Hold(c Card, address netip.Addr, tap *os.File, called func(by string)) (Hold, error) {
 	b, _, err := n.find(c)
 	if err != nil {
-		return nil, errors.Join(err, tap.Close())
+		_ = tap.Close() // It may be nil.
+		return nil, err
 	}
 	return b.Hold(tapName(c.Owner), tap, c.MAC, address, called)
 }

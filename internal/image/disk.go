@@ -8,12 +8,16 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
 
 	"github.com/klauspost/compress/flate"
 	"github.com/klauspost/compress/zstd"
 	"github.com/lima-vm/go-qcow2reader/image/qcow2"
 
 	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/process"
 	"github.com/torpor/torpor/internal/sparse"
 )
 
@@ -128,4 +132,34 @@ func copyDisk(ctx context.Context, to, from string, size int64) error {
 		return err
 	}
 	return errors.Join(os.Truncate(to, size), durable.Sync(to))
+}
+
+// format makes an ext4 disk of a tree.
+func (s *Store) format(ctx context.Context, root string, size int64, path string) error {
+	work, err := os.MkdirTemp(s.dir, "formatting-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(work)
+	disk := filepath.Join(work, "disk")
+	if err := sparse.Create(disk, size, func(*os.File) error { return nil }); err != nil {
+		return err
+	}
+	// The file is one hole, so nothing in it needs to be cleared.
+	cmd := exec.CommandContext(ctx, s.mke2fs, "-q", "-t", "ext4", "-b", "4096", "-I", "256", "-m", "0",
+		"-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard", "-d", root, disk)
+	cmd.Env = append(os.Environ(), "LC_ALL=C")
+	var said strings.Builder
+	cmd.Stdout, cmd.Stderr = &said, &said
+	err = process.RunTied(cmd)
+	if err != nil && strings.Contains(said.String(), "Could not allocate") {
+		return tooLarge(size)
+	} else if err != nil {
+		return cmp.Or(checkRoom(disk), fmt.Errorf("make a disk of %d MiB: %w: %.400s", size>>20, err, said.String()))
+	}
+	return durable.Rename(disk, path)
+}
+
+func tooLarge(size int64) error {
+	return fmt.Errorf("%w: it is too large for a disk of %d MiB; raise ephemeral-storage", ErrUnusable, size>>20)
 }

@@ -207,7 +207,7 @@ func (s *Store) obtain(ctx context.Context, r Request) (name string, err error) 
 	case known.Entry != "" && (r.Pull == IfNotPresent || r.Pull == Never):
 	case r.Pull == Never:
 		return "", errors.New("it is not on this node, and imagePullPolicy is Never")
-	case IsURL(r.Reference):
+	case isURL(r.Reference):
 		known, err = s.download(ctx, r)
 	default:
 		known.Entry, err = s.pull(ctx, r)

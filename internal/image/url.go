@@ -15,15 +15,15 @@ import (
 	"github.com/torpor/torpor/internal/sparse"
 )
 
-// IsURL tells the address of a disk image from the reference of an OCI image.
-func IsURL(reference string) bool {
+// isURL tells the address of a disk image from the reference of an OCI image.
+func isURL(reference string) bool {
 	scheme, _, _ := strings.Cut(strings.ToLower(reference), "://")
 	return (scheme == "http" || scheme == "https") && strings.Contains(reference, "://")
 }
 
 // Redact leaves out of a URL what may give access to it.
 func Redact(reference string) string {
-	if !IsURL(reference) {
+	if !isURL(reference) {
 		return reference
 	}
 	reference, _, _ = strings.Cut(reference, "?")

@@ -77,10 +77,7 @@ func (w *worker) deadline(spec Spec) (time.Time, bool) {
 // its card. It first puts back whatever an earlier prompt left out.
 // One whose lease is in doubt is prompted once it has had time to answer.
 func (w *worker) prompt(ctx context.Context, t *watch, moved bool) {
-	instance, nic, first := t.instance, t.nic, t.nic.MAC
-	if nic.FirstMAC != nil {
-		first = nic.FirstMAC
-	}
+	instance, nic := t.instance, t.nic
 	// Whatever fails is tried again in the next round.
 	set := func(ctx context.Context, in bool) error {
 		ctx, cancel := context.WithTimeout(ctx, map[bool]time.Duration{true: stateTimeout, false: promptAgain.First}[in])
@@ -90,7 +87,7 @@ func (w *worker) prompt(ctx context.Context, t *watch, moved bool) {
 		} else if cards, ok := instance.(vm.Hotplugger); ok && in {
 			return cards.AddNIC(ctx, nic)
 		} else if ok {
-			return cards.RemoveNIC(ctx, first)
+			return cards.RemoveNIC(ctx, nic.MadeWith())
 		}
 		return errors.ErrUnsupported
 	}

@@ -61,3 +61,13 @@ func (w *worker) admit(ctx context.Context, machine identity) (done func(), err 
 	}
 	return done, nil
 }
+
+// memoryLimit leaves a hypervisor room beside its guest, since a pod's memory is
+// all the guest's. An emulator also keeps translated code.
+func memoryLimit(machine identity) int64 {
+	overhead := int64(128 << 20)
+	if machine.Platform.Accelerator != "kvm" {
+		overhead = 384 << 20
+	}
+	return machine.Size.MemoryBytes + machine.Size.MemoryBytes/64 + overhead
+}

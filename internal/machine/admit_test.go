@@ -9,17 +9,13 @@ import (
 	"github.com/torpor/torpor/internal/machine"
 )
 
-func called(name string) func(*machine.Intent) {
-	return func(in *machine.Intent) { in.Pod.Name, in.Spec.Name = name, name }
-}
-
 func TestAWakeWaitsForMemoryAndCountsItsHypervisor(t *testing.T) {
 	var free atomic.Int64
 	onFakeClock(t, func(n *node) {
 		// The first guest has no other to endanger.
 		memory := n.run("a")
 		n.hibernate("a")
-		n.run("b", called("other"))
+		n.run("b", named("other"))
 
 		free.Store(machine.MinMemory + 1<<20)
 		n.Set(pod("a", lifecycle.Run))
@@ -37,7 +33,7 @@ func TestGuestsThatStartAtOnceAreNotPromisedTheSameMemory(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		n.change(func() { n.mute = true })
 		for _, name := range []string{"a", "b", "c", "d"} {
-			n.Set(pod(name, lifecycle.Run, called(name)))
+			n.Set(pod(name, lifecycle.Run, named(name)))
 		}
 		if time.Sleep(20 * time.Second); len(n.host.Dirs()) != 2 {
 			n.Errorf("%d guests run in room for two", len(n.host.Dirs()))

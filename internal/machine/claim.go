@@ -1,23 +1,17 @@
 package machine
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"time"
 
 	"github.com/torpor/torpor/internal/durable"
-	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/snapshot"
 )
-
-// maxOtherFile bounds a kernel, an initramfs, firmware, a seed or device state.
-const maxOtherFile = image.MaxBootFile
 
 // claim gives a pod its machine: the newest state under its VM's name, and a
 // blank one only when it is proven that there is none.
@@ -110,24 +104,4 @@ func (w *worker) savedAs(r record, stored snapshot.Stored) savedAs {
 
 func unusable(err error) error {
 	return because(lifecycle.Incompatible, fmt.Errorf("%w; run the pod where the snapshot can be used, or delete the tag and the pod to give it up", err))
-}
-
-// identityOf checks what a snapshot says of its machine.
-func identityOf(s snapshot.Snapshot) (identity, error) {
-	machine, err := durable.Decode[identity](s.Machine, identityVersion)
-	if err != nil {
-		return machine, fmt.Errorf("its machine description: %w", err)
-	}
-	for _, name := range machine.files() {
-		if !slices.ContainsFunc(s.Files, func(f snapshot.File) bool { return f.Name == name }) {
-			return machine, fmt.Errorf("it has no %s", name)
-		}
-	}
-	for _, file := range s.Files {
-		most := map[string]int64{memoryFile: machine.Size.MemoryBytes, diskFile: min(machine.Size.DiskBytes, MaxDisk)}[file.Name]
-		if most = cmp.Or(most, maxOtherFile); file.Size > most {
-			return machine, fmt.Errorf("its %s has %d bytes, and that of such a machine at most %d", file.Name, file.Size, most)
-		}
-	}
-	return machine, machine.check()
 }

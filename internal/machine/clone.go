@@ -129,12 +129,12 @@ func (o original) branch(ctx context.Context, dir string) error {
 	for _, name := range o.files {
 		var err error
 		from, to := filepath.Join(o.dir, name), filepath.Join(dir, name)
-		switch name {
-		case memoryFile:
+		switch {
+		case name == memoryFile:
 			err = os.Link(from, to)
-		case kernelFile, initramfsFile, firmwareFile:
+		case unchanging(name):
 			err = errors.Join(os.Link(from, to), durable.Sync(to))
-		case diskFile, seedFile:
+		case name == diskFile, name == seedFile:
 			err = errors.Join(duplicate(ctx, to, from), durable.Sync(to))
 		default:
 			err = duplicate(ctx, to, from)

@@ -206,7 +206,7 @@ func (n *node) publish(name string) {
 
 func TestATemplateIsPulledOnceUnlessThatIsForced(t *testing.T) {
 	registry, one, two := twoNodes(t)
-	testenv.Refused(t, one.Template(t.Context(), "desk", nil), "has no VM")
+	testenv.Refused(t, one.Template(t.Context(), "desk", nil), "has no such VM")
 	id := one.run("source")
 	one.publish("base")
 	clones := []string{"a", "b", "c"}
@@ -264,7 +264,7 @@ func TestChildrenThatCannotStartHoldNoCopies(t *testing.T) {
 			n.Errorf("after %d pauses, %q stay", n.count("Copied"), n.shelved())
 		}
 		n.run("stranger", inOtherNamespace)
-		testenv.Refused(n, n.Template(n.Context(), "desk", nil), "2 VMs")
+		testenv.Refused(n, n.Template(n.Context(), "desk", nil), "fits several")
 		testenv.Must(n, n.Template(n.Context(), "others/desk", func(string) error { return nil }))
 	})
 }

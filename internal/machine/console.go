@@ -7,6 +7,11 @@ import (
 	"io"
 	"os"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/podlog"
+	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -68,4 +73,41 @@ func typeInto(instance vm.Instance, in io.Reader) {
 		}
 	}
 	_, _ = io.Copy(io.Discard, in)
+}
+
+// tailConsole passes on what a console's file holds from an offset on, until take
+// fails or ctx ends. A negative offset is the file's end.
+func tailConsole(ctx context.Context, path string, from int64, poll backoff.Policy, take func(offset int64, text []byte) error) error {
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	for buf, idle, last := make([]byte, podlog.MaxText), 0, false; ; idle++ {
+		size, err := f.Seek(0, io.SeekEnd)
+		if from < 0 {
+			from = size
+		}
+		for from = max(from, size-keptConsole); err == nil && from < size; idle = 0 {
+			var n int
+			if n, err = f.ReadAt(buf[:min(int64(len(buf)), size-from)], from); err == nil {
+				err, from = take(from, buf[:n]), from+int64(n)
+			}
+		}
+		if err != nil || last {
+			return err
+		}
+		last = poll.Sleep(ctx, idle) != nil
+	}
+}
+
+// trimConsole frees all but the end of the file, and moves nothing, so the hypervisor
+// and every reader go on undisturbed. A failure leaves it for the next pass.
+func trimConsole(path string) {
+	if info, err := os.Stat(path); err != nil || sparse.Allocated(info) < 2*keptConsole {
+		return
+	} else if f, err := os.OpenFile(path, os.O_WRONLY, 0); err == nil {
+		_ = unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, info.Size()-keptConsole)
+		_ = f.Close()
+	}
 }

@@ -135,16 +135,22 @@ func (c Copy) CheckSpare(ctx context.Context, remote *snapshot.Remote) error {
 	if remote == nil || c.Pushed != remote.Reference(c.Name) {
 		return errors.New("it is still to be pushed to this registry")
 	}
-	held, err := remote.Lookup(ctx, c.Name, "")
-	if err == nil && held.ID != c.ID {
-		return fmt.Errorf("%s holds another snapshot", c.Pushed)
-	} else if err == nil {
-		err = remote.Verify(ctx, c.Name, held)
-	}
+	held, err := c.checkPushed(ctx, remote, remote.Verify)
 	if errors.Is(err, snapshot.ErrDamaged) && held.ID == c.ID && c.Absence == nil {
 		return errors.Join(err, c.Resend(ctx))
 	}
 	return err
+}
+
+// checkPushed fails unless the tag names the copy's snapshot, and that passes the check.
+func (c Copy) checkPushed(ctx context.Context, remote *snapshot.Remote, check func(context.Context, string, snapshot.Stored) error) (snapshot.Stored, error) {
+	held, err := remote.Lookup(ctx, c.Name, "")
+	if err == nil && held.ID != c.ID {
+		err = fmt.Errorf("%s holds another snapshot", c.Pushed)
+	} else if err == nil {
+		err = check(ctx, c.Name, held)
+	}
+	return held, err
 }
 
 // change calls do while the VM is still as it was listed, and no one else has its files.

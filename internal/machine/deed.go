@@ -210,7 +210,7 @@ func (w *worker) outOfReach(in Intent, d Deed, older time.Time) error {
 func (w *worker) moveAside() error {
 	r := w.record
 	r.Name, r.Repository = fmt.Sprintf("%s%slost-%.8s", shorten(r.Name, snapshot.MaxName-15), qualifier, r.ID), ""
-	r.Aside, r.Snapshot = true, savedAs{ID: r.Snapshot.ID}
+	r.Aside, r.Snapshot = true, r.Snapshot.unpushed()
 	if err := w.store(r); err != nil {
 		return err
 	}

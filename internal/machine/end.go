@@ -10,6 +10,7 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/vm"
 )
 
 // stop ends a hypervisor whose guest is saved, finished, discarded or broken.
@@ -90,7 +91,7 @@ func (w *worker) discard(ctx context.Context, in Intent) error {
 			resend, err = resend || held.ID == r.Snapshot.ID, nil
 		}
 		if resend || errors.Is(err, snapshot.ErrAbsent) || errors.Is(err, snapshot.ErrUnreadable) {
-			r.Snapshot = savedAs{ID: r.Snapshot.ID}
+			r.Snapshot = r.Snapshot.unpushed()
 			return w.store(r)
 		} else if err != nil {
 			return because(lifecycle.Registry, err)
@@ -163,4 +164,28 @@ func (w *worker) erase(ctx context.Context, in Intent) error {
 	w.locked(func() { w.record, w.settling, w.held = record{}, false, Deed{} })
 	w.crashes, w.launch, w.paused = 0, launch{}, time.Time{}
 	return nil
+}
+
+// pressAgain covers a system that was not yet listening for its power button.
+const pressAgain = 15 * time.Second
+
+// terminate asks the guest of a deleted pod to end. The worker ends it when its time is up.
+func (w *worker) terminate(in Intent) {
+	t := w.watch
+	t.keep("terminate", keyIf(in.Want == lifecycle.Delete && !w.archives(in.Spec)), func(ctx context.Context) {
+		t.askToEnd(ctx, guest.Stop{Final: true, Grace: in.Spec.Grace})
+	})
+}
+
+// askToEnd returns once an agent has heard. A system is asked until ctx ends.
+func (t *watch) askToEnd(ctx context.Context, stop guest.Stop) {
+	if !t.system {
+		_ = retryDelay.Until(ctx, func() (bool, error) { return t.link.Tell(ctx, guest.Call{Stop: &stop}) == nil, nil })
+		return
+	}
+	for button, has := t.instance.(vm.PowerButton); ctx.Err() == nil; pause(ctx, pressAgain) {
+		if has {
+			_ = button.PressPower(ctx)
+		}
+	}
 }

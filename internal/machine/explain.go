@@ -13,9 +13,6 @@ import (
 	"github.com/torpor/torpor/snapshot"
 )
 
-// ErrNoVM means that nothing on the node goes by a name.
-var ErrNoVM = errors.New("the node has no such VM")
-
 // Account says how things stand with one pod's VM, for people. Its JSON is a promise.
 type Account struct {
 	Name string `json:"name"`
@@ -46,7 +43,7 @@ func (m *Manager) Accounts() []Account {
 	return all
 }
 
-// Explain takes a pod as NAMESPACE/NAME or by its UID, or a VM's name or id.
+// Explain takes a pod as NAMESPACE/NAME or by its UID, or a VM's id or its name here or in the registry.
 func (m *Manager) Explain(which string) (Account, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -65,7 +62,7 @@ func (m *Manager) named(which string, mayGuess bool) (*worker, *claimant, error)
 	for uid, w := range m.byPod {
 		pod := w.find(uid)
 		byPod := which == pod.Pod.Namespace+"/"+pod.Pod.Name
-		if byVM := w.record.Pod.UID == uid || w.record.ID == ""; byPod || which == uid || byVM && which != "" && (which == w.name || which == w.record.ID) {
+		if byVM := w.record.Pod.UID == uid || w.record.ID == ""; byPod || which == uid || byVM && which != "" && (which == w.name || which == w.record.ID || which == w.record.Repository) {
 			if found = append(found, uid); byPod && !pod.Want.Leaving() {
 				staying = append(staying, uid)
 			}
@@ -76,7 +73,7 @@ func (m *Manager) named(which string, mayGuess bool) (*worker, *claimant, error)
 	}
 	switch slices.Sort(found); len(found) {
 	case 0:
-		return nil, nil, fmt.Errorf("%w: %.200q; name a pod as NAMESPACE/POD, or see `torpor vm ls`", ErrNoVM, which)
+		return nil, nil, fmt.Errorf("the node has no such VM: %.200q; name a pod as NAMESPACE/POD, or see `torpor vm ls`", which)
 	case 1:
 		return m.byPod[found[0]], m.byPod[found[0]].find(found[0]), nil
 	default:

@@ -2,6 +2,9 @@ package machine
 
 import (
 	"errors"
+	"os"
+	"syscall"
+	"time"
 
 	"github.com/torpor/torpor/internal/lifecycle"
 )
@@ -26,4 +29,52 @@ func because(reason lifecycle.Reason, err error) error {
 func reasonOf(err error) lifecycle.Reason {
 	f, _ := errors.AsType[failure](because(lifecycle.Storage, err))
 	return f.reason
+}
+
+// conclude records how a task ended. Nothing is ever given up: a permanent
+// failure is only tried less often.
+func (w *worker) conclude(t task, err error) {
+	w.count(t, err)
+	if err == nil && w.resumed {
+		err = because(lifecycle.Hypervisor, errors.New("the hypervisor keeps pausing the guest; is the node's disk full?"))
+	}
+	if err == nil {
+		w.resumed = t.step == lifecycle.Resume
+		if w.problem.Step == t.step {
+			w.locked(func() { w.problem = lifecycle.Problem{} })
+		}
+		return
+	}
+	if errors.Is(err, syscall.ENOSPC) {
+		if signal(w.diskFull); w.record.asleep() {
+			_ = os.Remove(w.path(headroomFile)) // That makes room for the next attempt, if it is there.
+		}
+	}
+	reason, delay := reasonOf(err), retryDelay.Delay(w.attempts)
+	if reason.Permanent() {
+		delay = lookAgain
+	}
+	w.attempts++
+	w.fail(t.Pod, lifecycle.Problem{Step: t.step, Reason: reason, Message: err.Error()}, delay)
+}
+
+// fail shows a problem, and holds its step back for a while.
+func (w *worker) fail(pod Pod, problem lifecycle.Problem, delay time.Duration) {
+	fresh := problem.Step != w.problem.Step || problem.Reason != w.problem.Reason
+	if fresh {
+		w.tell(pod, true, string(problem.Reason), "%s", problem.Message)
+	}
+	if fresh || !problem.Reason.Permanent() {
+		w.Metrics.Failed(string(problem.Reason))
+	}
+	w.locked(func() {
+		if problem.Step != w.problem.Step {
+			w.troubledSince = time.Now()
+		}
+		w.problem, w.troubled, w.retryAt = problem, pod, time.Now().Add(delay)
+		// What was asked meanwhile has not been tried yet.
+		if next := w.plan(); next.step == w.doing.step && !next.same(w.doing) {
+			w.retryAt = time.Time{}
+		}
+	})
 }

@@ -14,11 +14,7 @@ import (
 	"github.com/torpor/torpor/internal/hostnet"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/probe"
-	"github.com/torpor/torpor/vm"
 )
-
-// pressAgain covers a system that was not yet listening for its power button.
-const pressAgain = 15 * time.Second
 
 // stopwatch runs while anything is under way.
 type stopwatch struct {
@@ -104,25 +100,4 @@ func (t *watch) execProbe(ctx context.Context, args []string) error {
 		return said.Failure(code)
 	}
 	return err
-}
-
-// terminate asks the guest of a deleted pod to end. The worker ends it when its time is up.
-func (w *worker) terminate(in Intent) {
-	t := w.watch
-	t.keep("terminate", keyIf(in.Want == lifecycle.Delete && !w.archives(in.Spec)), func(ctx context.Context) {
-		t.askToEnd(ctx, guest.Stop{Final: true, Grace: in.Spec.Grace})
-	})
-}
-
-// askToEnd returns once an agent has heard. A system is asked until ctx ends.
-func (t *watch) askToEnd(ctx context.Context, stop guest.Stop) {
-	if !t.system {
-		_ = retryDelay.Until(ctx, func() (bool, error) { return t.link.Tell(ctx, guest.Call{Stop: &stop}) == nil, nil })
-		return
-	}
-	for button, has := t.instance.(vm.PowerButton); ctx.Err() == nil; pause(ctx, pressAgain) {
-		if has {
-			_ = button.PressPower(ctx)
-		}
-	}
 }

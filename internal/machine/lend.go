@@ -184,7 +184,7 @@ func (w *worker) copyFiles(ctx context.Context, l *loan, names []string) error {
 	for _, name := range names {
 		copying.Go(func() error {
 			from, to := w.path(dataDir, name), filepath.Join(l.dir, name)
-			if name == kernelFile || name == initramfsFile || name == firmwareFile {
+			if unchanging(name) {
 				return os.Link(from, to)
 			}
 			return duplicate(ctx, to, from)

@@ -2,10 +2,8 @@ package machine
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"time"
@@ -150,71 +148,4 @@ func (m *Manager) fromShelf(ctx context.Context, s snapshot.Snapshot, key string
 		o.dir = dir
 		return q.use(o)
 	})
-}
-
-// lookUp returns the VM of a pod that is given as namespace/name, or the only one of a VM name.
-func (m *Manager) lookUp(name string) (vmName, error) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	var found []vmName
-	for _, w := range m.byName {
-		if r := w.record; r.ID != "" && (r.Name == name || r.Repository == name || r.Pod.Namespace+"/"+r.Pod.Name == name) {
-			found = append(found, w.vmName)
-		}
-	}
-	if len(found) == 0 {
-		return vmName{}, fmt.Errorf("this node has no VM %.160q; give its pod as NAMESPACE/POD", name)
-	} else if len(found) > 1 {
-		return vmName{}, fmt.Errorf("this node has %d VMs that %.160q could mean; give the pod as NAMESPACE/POD, or else the VM's name", len(found), name)
-	}
-	return found[0], nil
-}
-
-// Template calls use with a directory that holds the named VM as it is now, in a
-// snapshot that any namespace may clone. It relies on no blob of the VM's own, which
-// may hold pages that the guest has since overwritten.
-func (m *Manager) Template(ctx context.Context, name string, use func(dir string) error) error {
-	parent, err := m.lookUp(name)
-	if err != nil {
-		return err
-	}
-	dir, err := m.Shelf.Scratch()
-	if err != nil {
-		return err
-	}
-	defer os.RemoveAll(dir)
-	err = m.fromParent(ctx, parent, request{
-		remote: func(func(snapshot.Progress)) *snapshot.Remote { return m.Remote },
-		showing: func(work func(func(snapshot.Progress)) error) (snapshot.Progress, error) {
-			return snapshot.Progress{}, work(nil)
-		},
-		waiting:   errors.New,
-		notBefore: time.Now(),
-		accept:    func(identity) error { return nil },
-		use:       func(o original) error { return o.publish(dir) },
-	})
-	if err != nil {
-		return err
-	}
-	return use(dir)
-}
-
-func (o original) publish(dir string) error {
-	for _, name := range o.files {
-		if err := os.Link(filepath.Join(o.dir, name), filepath.Join(dir, name)); err != nil {
-			return err
-		}
-	}
-	o.machine.Template, o.machine.Address, o.machine.Memory.Borrowed = true, netip.Addr{}, false
-	machine, err := json.Marshal(o.machine)
-	if err == nil {
-		_, err = snapshot.Commit(dir, filepath.Base(dir), machine, o.files)
-	}
-	return err
-}
-
-// IsTemplate reports whether a snapshot has been published.
-func IsTemplate(s snapshot.Snapshot) bool {
-	machine, err := identityOf(s)
-	return err == nil && machine.Template
 }

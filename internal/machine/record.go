@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -15,7 +14,6 @@ import (
 	"github.com/torpor/torpor/internal/durable"
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/hostnet"
-	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm"
@@ -103,6 +101,9 @@ type savedAs struct {
 	Bytes     int64  `json:"bytes,omitempty"`
 }
 
+// unpushed is the same snapshot, once the registry is no longer known to have it.
+func (s savedAs) unpushed() savedAs { return savedAs{ID: s.ID} }
+
 // sleep is what a daemon that has not heard from the cluster must know of a machine that may sleep.
 type sleep struct {
 	Allowed         bool  `json:"allowed,omitempty"`
@@ -115,61 +116,6 @@ type sleep struct {
 	// WakeBy is when the guest must be awake, to renew the lease that ends at LeaseEnds.
 	LeaseEnds time.Time `json:"leaseEnds,omitzero"`
 	WakeBy    time.Time `json:"wakeBy,omitzero"`
-}
-
-// identity is the part of a record that travels in a snapshot.
-type identity struct {
-	Version   int          `json:"version"`
-	Namespace string       `json:"namespace"`
-	Image     string       `json:"image"`
-	Config    image.Config `json:"config"`
-	Size      Size         `json:"size"`
-	MAC       string       `json:"mac"`
-	Address   netip.Addr   `json:"address,omitzero"`
-	Platform  vm.Platform  `json:"platform,omitzero"`
-	Memory    memory       `json:"memory,omitzero"`
-	Windows   bool         `json:"windows,omitempty"`
-	// Controller is the kind and name of its pod's, if that has one.
-	Controller string `json:"controller,omitempty"`
-	// MachineID is set in a copy of another guest.
-	MachineID string `json:"machineId,omitempty"`
-	// Template means that someone has published the snapshot, for any namespace to copy.
-	Template bool `json:"template,omitempty"`
-}
-
-// memory is what holds of a guest until it next boots.
-type memory struct {
-	Restored bool `json:"slept,omitempty"`
-	// Moved means that it may cling to an address that is no longer its own.
-	Moved bool `json:"moved,omitempty"`
-	// Agent means that one has answered in a system that need not have any.
-	Agent bool `json:"agent,omitempty"`
-	// Started names the run that has passed its startup probe.
-	Started string `json:"started,omitempty"`
-	// FirstMAC is that of the guest which booted, if this is a copy of it.
-	FirstMAC string `json:"firstMac,omitempty"`
-	// Unnamed means that the copy has not yet said that it has its own identity.
-	Unnamed bool `json:"unnamed,omitempty"`
-	// Borrowed means that other guests map the same memory file.
-	Borrowed bool `json:"borrowed,omitempty"`
-}
-
-// files are in every snapshot of the machine, beside the driver's own.
-func (i identity) files() []string {
-	switch i.Config.Boot {
-	case image.Firmware:
-		return []string{memoryFile, diskFile, firmwareFile, seedFile}
-	case image.Kernel:
-		return []string{memoryFile, diskFile, kernelFile, initramfsFile, seedFile}
-	default:
-		return []string{memoryFile, diskFile, kernelFile, initramfsFile}
-	}
-}
-
-// moveTo is for a guest that has memory.
-func (i *identity) moveTo(address netip.Addr) {
-	i.Memory.Moved = i.Memory.Moved || i.Address.IsValid() && address != i.Address
-	i.Address = address
 }
 
 func newRecord(in Intent) record {
@@ -203,63 +149,8 @@ func (r record) ranPast(s snapshot.Snapshot) bool {
 
 func (r record) lineage() snapshot.Lineage { return snapshot.Lineage{Writer: r.ID, Parent: r.Parent} }
 
-func (i identity) mac() net.HardwareAddr {
-	mac, _ := net.ParseMAC(i.MAC) // check has seen it.
-	return mac
-}
-
-// firstMAC is nil unless the guest has changed its own.
-func (i identity) firstMAC() net.HardwareAddr {
-	mac, _ := net.ParseMAC(i.Memory.FirstMAC)
-	return mac
-}
-
-// hasAgent reports whether a copy of the guest's memory could be given its own identity.
-func (i identity) hasAgent() bool { return i.Version > 1 && (!i.Config.System() || i.Memory.Agent) }
-
 func (r record) card() hostnet.Card {
 	return hostnet.Card{Owner: r.ID, Network: r.Network, MAC: r.Machine.mac()}
-}
-
-func (i identity) check() error {
-	if i.Memory.FirstMAC != "" && len(i.firstMAC()) != 6 || len(i.MachineID) > 32 {
-		return errors.New("its first MAC or its machine id is malformed")
-	}
-	if mac := i.mac(); len(mac) != 6 || mac[0]&1 != 0 {
-		return fmt.Errorf("%.40q is not the MAC of an Ethernet card", i.MAC)
-	}
-	if s := i.Size; s.CPUs < 1 || s.CPUs > MaxCPUs || s.MemoryBytes < MinMemory || s.MemoryBytes > MaxMemory {
-		return fmt.Errorf("no VM has %d CPUs and %d bytes of memory", s.CPUs, s.MemoryBytes)
-	}
-	if !slices.Contains([]image.Boot{"", image.Kernel, image.Firmware}, i.Config.Boot) {
-		return fmt.Errorf("no VM boots by %.40q", i.Config.Boot)
-	}
-	return nil
-}
-
-// admits says why a pod may not continue this machine. A name alone is no permission.
-func (i identity) admits(in Intent) error {
-	switch {
-	case i.Namespace != in.Pod.Namespace:
-		return fmt.Errorf("the VM name %s has saved state that belongs to another namespace; choose another name", in.Spec.Name)
-	case i.Image != in.Spec.Image:
-		return fmt.Errorf("the VM name %s has saved state made from the image %.256q; use that image to resume it (deleting that pod while it runs then discards it), or choose another name", in.Spec.Name, image.Redact(i.Image))
-	case i.Controller != "" && i.Controller != in.Spec.Controller && !in.Spec.MustRestore:
-		return fmt.Errorf("the VM name %s has saved state that belongs to %.320q; set restore-from-hibernate to take it over, or choose another name", in.Spec.Name, i.Controller)
-	default:
-		return i.runsFor(in.Spec, "the VM "+in.Spec.Name)
-	}
-}
-
-// runsFor says why the saved machine, called what, cannot be as a pod asks.
-func (i identity) runsFor(spec Spec, what string) error {
-	if i.Platform.Hypervisor != "" && !slices.Contains(spec.Backends, i.Platform.Hypervisor) {
-		return unusable(fmt.Errorf("%s was saved by %.40q, and the pod's back end is %s", what, i.Platform.Hypervisor, strings.Join(spec.Backends, " or ")))
-	}
-	if err := spec.suits(i.Config); err != nil {
-		return because(lifecycle.InvalidPod, fmt.Errorf("%s: %w", what, err))
-	}
-	return nil
 }
 
 var storedStages = []lifecycle.Stage{lifecycle.Blank, lifecycle.Cold, lifecycle.Live, lifecycle.Saved, lifecycle.Parting, lifecycle.Finished, lifecycle.Discarded}

@@ -116,12 +116,7 @@ func (w *worker) confirmSpare(ctx context.Context, in Intent) error {
 	c, err := readCopy(w.path())
 	if err == nil && (c.Absence == nil || unsure(c.Absence)) {
 		remote := w.remote(in, nil)
-		held, lookupErr := remote.Lookup(ctx, c.Name, "")
-		if err = lookupErr; err == nil && held.ID != c.ID {
-			err = fmt.Errorf("%s holds another snapshot", c.Pushed)
-		} else if err == nil {
-			err = remote.Confirm(ctx, c.Name, held)
-		}
+		_, err = c.checkPushed(ctx, remote, remote.Confirm)
 	}
 	if err != nil {
 		return fmt.Errorf("it may be the only copy (%w); add --force to give up the VM's state for good", err)

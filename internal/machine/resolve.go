@@ -32,7 +32,7 @@ func (w *worker) resolve(ctx context.Context, r record, in Intent, d Deed) (reco
 	absent := errors.Is(err, snapshot.ErrAbsent)
 	switch {
 	case errors.Is(err, snapshot.ErrDamaged) && stored.ID != "" && stored.ID == r.Snapshot.ID && !d.others(r):
-		r.Snapshot = savedAs{ID: r.Snapshot.ID}
+		r.Snapshot = r.Snapshot.unpushed()
 		return r, nil
 	case errors.Is(err, snapshot.ErrUnreadable):
 		return r, unusable(err)
@@ -88,7 +88,7 @@ func (w *worker) resolveOthers(ctx context.Context, r record, in Intent, d Deed,
 // from makes r the tag's snapshot, if there is one that r has not been told to replace.
 func (w *worker) from(r record, stored snapshot.Stored) (record, error) {
 	if stored.ID == "" {
-		r.Snapshot = savedAs{ID: r.Snapshot.ID}
+		r.Snapshot = r.Snapshot.unpushed()
 	}
 	if stored.ID == "" || stored.ID == r.Snapshot.ID {
 		return r, nil

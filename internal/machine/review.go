@@ -67,7 +67,7 @@ func (w *worker) reviewKept(ctx context.Context, in Intent) {
 	switch d, err := w.readDeed(ctx); {
 	case err != nil:
 	case spare && d.Machine == r.ID && d.Snapshot == "":
-		r.Snapshot = savedAs{ID: r.Snapshot.ID} // A successor has missed the tag.
+		r.Snapshot = r.Snapshot.unpushed() // A successor has missed the tag.
 		w.note(r)
 		w.locked(func() { w.held = Deed{} })
 	case w.KeepUnclaimed > 0 && time.Since(r.Left) > w.KeepUnclaimed && expendable:
@@ -106,7 +106,7 @@ func (w *worker) reviewHibernated(ctx context.Context, in Intent) {
 	}
 	w.tell(in.Pod, true, "SnapshotMissing", "%s has disappeared, and the node puts it back if it can", r.Snapshot.Reference)
 	if err != nil {
-		r.Snapshot = savedAs{ID: r.Snapshot.ID}
+		r.Snapshot = r.Snapshot.unpushed()
 		w.note(r)
 	}
 }

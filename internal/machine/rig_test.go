@@ -77,7 +77,7 @@ func onFakeClock(t *testing.T, test func(*node), options ...func(*machine.Config
 }
 
 func withRegistry(t *testing.T, registry *testenv.Registry) func(*machine.Config) {
-	remote := testenv.Value(snapshot.NewRemote(registry.Address+"/snapshots", nil))(t)
+	remote := testenv.Value(snapshot.OpenRemote(registry.Address+"/snapshots", snapshot.Options{}))(t)
 	return func(c *machine.Config) { c.Remote = remote }
 }
 
@@ -168,6 +168,10 @@ func (n *node) Supply(_ context.Context, pod machine.Pod, _ netip.Addr) (s machi
 func (n *node) Reserve(card hostnet.Card, prefer netip.Addr) (netip.Addr, error) {
 	n.change(func() { n.macs[card.Owner] = card.MAC })
 	return n.Pool.Reserve(card.Owner, card.MAC, prefer)
+}
+
+func (n *node) Release(id string) error {
+	return n.Retain(func(owner string) bool { return owner != id })
 }
 
 func (n *node) Lent(hostnet.Card) bool { return false }
@@ -272,9 +276,9 @@ func (n *node) hibernate(uid string) machine.Status {
 }
 
 // leave waits until the pod could be removed.
-func (n *node) leave(uid string, want lifecycle.Want) {
+func (n *node) leave(uid string, want lifecycle.Want, edits ...func(*machine.Intent)) {
 	n.Helper()
-	n.Set(pod(uid, want))
+	n.Set(pod(uid, want, edits...))
 	n.until(uid, "gone", func(s machine.Status, known bool) bool { return !known || s.Gone })
 }
 
@@ -323,4 +327,8 @@ func (n *node) metric(name, label string) float64 {
 	}
 	n.Fatalf("there is no %s{%s}", name, label)
 	return 0
+}
+
+func named(name string) func(*machine.Intent) {
+	return func(in *machine.Intent) { in.Pod.Name, in.Spec.Name = name, name }
 }

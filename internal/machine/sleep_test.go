@@ -180,7 +180,7 @@ func TestAWakeFromSleepWaitsVisiblyForMemory(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		memory, id := n.sleeper()
 		n.wantAfter(time.Hour, true)
-		n.run("b", called("other"))
+		n.run("b", named("other"))
 		n.ports.Send(id)
 		if s := n.wantAfter(5*time.Second, true).Sleep; s.Reason != lifecycle.HostMemory || !strings.Contains(s.Message, "has 0 B to spare") {
 			n.Errorf("%+v", s)
@@ -295,7 +295,7 @@ func TestEveryWishIsHeardInSleep(t *testing.T) {
 			}
 		},
 		"to be forked": func(n *node, memory, _ string) {
-			if n.run("b", called("child"), func(in *machine.Intent) { in.Spec.From.Parent = "desk" }) != memory {
+			if n.run("b", named("child"), func(in *machine.Intent) { in.Spec.From.Parent = "desk" }) != memory {
 				n.Error("the child lacks its parent's memory")
 			}
 			n.wantAfter(time.Minute, true)

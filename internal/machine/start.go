@@ -9,7 +9,6 @@ import (
 	"os"
 	"time"
 
-	"github.com/torpor/torpor/internal/backoff"
 	"github.com/torpor/torpor/internal/cgroup"
 	"github.com/torpor/torpor/internal/durable"
 	"github.com/torpor/torpor/internal/guest"
@@ -20,27 +19,8 @@ import (
 	"github.com/torpor/torpor/vm"
 )
 
-const (
-	// Killed is the exit code of a command whose VM ended under it.
-	Killed = 137
-	// A run this long resets the delay between restarts, as on a kubelet.
-	healthyRun = 10 * time.Minute
-)
-
-var rebootDelay = backoff.Policy{First: time.Second, Max: 5 * time.Minute}
-
 // driver is that of the hypervisor which last ran the machine.
 func (w *worker) driver() vm.Driver { return w.Driver(w.record.Machine.Platform.Hypervisor) }
-
-// memoryLimit leaves a hypervisor room beside its guest, since a pod's memory is
-// all the guest's. An emulator also keeps translated code.
-func memoryLimit(machine identity) int64 {
-	overhead := int64(128 << 20)
-	if machine.Platform.Accelerator != "kvm" {
-		overhead = 384 << 20
-	}
-	return machine.Size.MemoryBytes + machine.Size.MemoryBytes/64 + overhead
-}
 
 func (w *worker) adopt(ctx context.Context, _ Intent) error {
 	instance, err := w.driver().Adopt(ctx, w.path(runDir))
@@ -258,41 +238,4 @@ func (w *worker) resume(ctx context.Context, _ Intent) error {
 		return err
 	}
 	return because(lifecycle.Hypervisor, w.instance.Resume(ctx))
-}
-
-// recover deals with a hypervisor that ended by itself. The disk is always kept.
-func (w *worker) recover(ctx context.Context, in Intent) error {
-	if w.record.Machine.logsConsole() {
-		// The daemon may have been away for its last words.
-		once, cancel := context.WithCancel(ctx)
-		cancel()
-		copyConsole(once, w.path(runDir, consoleFile), w.path(logDir), w.record.Restarts+w.record.Reruns)
-	}
-	r := w.record
-	end := w.ending()
-	problem := lifecycle.Problem{Step: lifecycle.Boot, Reason: lifecycle.VMExited, Message: end.message}
-	exit := guest.Exit{Started: r.Launched, Ended: time.Now()}
-	switch unused := w.checkLocal(); {
-	case unused == nil:
-		r.Stage, problem.Step, problem.Message = lifecycle.Saved, lifecycle.Restore, "the hypervisor ended before its guest ran; the snapshot is whole"
-	case unsure(unused):
-		return unused
-	case end.reboot || in.Spec.Restart.Restarts(int(end.code)) || in.Want.Leaving():
-		// A leaving pod's policy does not speak for its successor.
-		r.Stage, r.Restarts, r.Reruns, r.ExitCode, r.Exit = lifecycle.Cold, r.Restarts+r.Reruns+1, 0, end.code, exit
-	default:
-		r.Stage, r.Ended, r.ExitCode, r.Exit = lifecycle.Finished, exit.Ended, end.code, exit
-	}
-	if err := errors.Join(w.unplug(), w.store(r)); err != nil {
-		return err
-	}
-	if time.Since(r.Launched) > healthyRun {
-		w.crashes = 0
-	}
-	w.locked(func() { w.find(in.Pod.UID).since = time.Now() })
-	if r.Stage != lifecycle.Finished || r.ExitCode != 0 {
-		w.fail(in.Pod, problem, rebootDelay.Delay(w.crashes))
-	}
-	w.crashes++
-	return w.shed()
 }

@@ -14,9 +14,8 @@ import (
 type Status struct {
 	lifecycle.Report
 	Generation string
-	// Since is when the machine last stopped being as wanted, Asked when the generation came,
-	// and Steady when the report last changed.
-	Since, Asked, Steady time.Time
+	// Asked is when the generation came, and Steady when the report last changed.
+	Asked, Steady time.Time
 
 	// The rest is set once the pod owns a machine.
 	ID                 string
@@ -53,7 +52,7 @@ func (w *worker) status(pod *claimant) Status {
 	if report := w.report(pod); report != pod.report {
 		pod.report, pod.steady = report, time.Now()
 	}
-	status := Status{Report: pod.report, Generation: pod.Generation, Since: pod.since, Asked: pod.asked, Steady: pod.steady}
+	status := Status{Report: pod.report, Generation: pod.Generation, Asked: pod.asked, Steady: pod.steady}
 	if r := w.current(); r.Pod.UID == pod.Pod.UID {
 		status.ID, status.Image, status.ImageDigest, status.Hypervisor = r.ID, r.Machine.Image, r.Machine.Config.Digest, r.Machine.Platform.Hypervisor
 		status.Used, status.Launched, status.Ended, status.Restarts = r.used(), w.began(), r.Ended, r.Restarts+r.Reruns

@@ -26,10 +26,6 @@ import (
 
 const mib = 1 << 20
 
-func named(name string) func(*machine.Intent) {
-	return func(in *machine.Intent) { in.Pod.Name, in.Spec.Name = name, name }
-}
-
 // work gives a running guest a disk of noise.
 func (n *node) work(uid string, size int) (disk []byte) {
 	status, _ := n.Status(uid)

@@ -17,12 +17,6 @@ import (
 func archived(in *machine.Intent)  { in.Spec.Archive = true }
 func restoring(in *machine.Intent) { in.Spec.MustRestore = true }
 
-func (n *node) leaveWith(uid string, want lifecycle.Want, edits ...func(*machine.Intent)) {
-	n.Helper()
-	n.Set(pod(uid, want, edits...))
-	n.until(uid, "gone", func(s machine.Status, known bool) bool { return !known || s.Gone })
-}
-
 func (n *node) awaitAbsent(tag, name string) {
 	n.Helper()
 	testenv.Eventually(n, func() error {
@@ -73,14 +67,14 @@ func TestALastSnapshotReplacesNoTemplateAndNothingOfOthers(t *testing.T) {
 	one.publish("desk")
 	one.leave("a", lifecycle.Delete)
 	id := one.run("b", inOtherNamespace)
-	one.leaveWith("b", lifecycle.Delete, inOtherNamespace, archived)
+	one.leave("b", lifecycle.Delete, inOtherNamespace, archived)
 	if two.run("first", from(machine.Source{Template: "desk"})) != published || two.run("second", from(machine.Source{Template: "desk__others"}), inOtherNamespace) != id {
 		t.Error("the template was replaced, or the last snapshot is not beside it")
 	}
 
 	foreign, named := testenv.PushCocoonSnapshot(t, one.config.Remote.At(snapshot.LatestTag).Reference("old")), func(in *machine.Intent) { in.Spec.Name = "old" }
 	one.run("c", named)
-	one.leaveWith("c", lifecycle.Delete, named, archived)
+	one.leave("c", lifecycle.Delete, named, archived)
 	foreign.WantUnchanged()
 }
 
@@ -105,13 +99,13 @@ func TestNamespacesThatMeetOnlyInTheRegistryBothHibernate(t *testing.T) {
 	_, one, two := twoNodes(t)
 	ours, theirs := one.run("a"), two.run("b", inOtherNamespace)
 	one.leave("a", lifecycle.Release)
-	two.leaveWith("b", lifecycle.Release, inOtherNamespace)
+	two.leave("b", lifecycle.Release, inOtherNamespace)
 	if one.run("c", inOtherNamespace) != theirs || two.run("d") != ours || two.count("NameShared") != 1 {
 		t.Error("a VM was lost or mistaken, or no one was told")
 	}
 	// Once the plain name is free, the other is still found.
 	two.leave("d", lifecycle.Delete)
-	one.leaveWith("c", lifecycle.Release, inOtherNamespace)
+	one.leave("c", lifecycle.Release, inOtherNamespace)
 	if two.run("e", inOtherNamespace) != theirs {
 		t.Error("the VM was lost")
 	}
@@ -121,7 +115,7 @@ func TestNoNamespaceCanOccupyAnothersOperatorName(t *testing.T) {
 	_, one, two := twoNodes(t)
 	named := func(in *machine.Intent) { in.Spec.Name = "vk-team-desk" }
 	one.run("squatter", named, inOtherNamespace)
-	one.leaveWith("squatter", lifecycle.Release, named, inOtherNamespace)
+	one.leave("squatter", lifecycle.Release, named, inOtherNamespace)
 	two.run("owner", named)
 	two.Set(pod("owner", lifecycle.Hibernate, named))
 	if at := two.await("owner", lifecycle.Hibernated, "").Snapshot; !strings.Contains(at, "/vk-team-desk:hibernate@") {
@@ -159,16 +153,16 @@ func TestAKeptVMEndsOnlyWithBothItsOwnerAndItsTag(t *testing.T) {
 	of := func(owner string) func(*machine.Intent) { return func(in *machine.Intent) { in.Spec.Owner = owner } }
 	untag := func() { testenv.Must(t, one.config.Remote.Remove(t.Context(), "desk")) }
 	id := one.run("a", of("first"))
-	one.leaveWith("a", lifecycle.Keep, of("first"))
+	one.leave("a", lifecycle.Keep, of("first"))
 	if one.run("b", of("second")) != id {
 		t.Error("a new owner does not get the tag's VM")
 	}
-	one.leaveWith("b", lifecycle.Keep, of("second"))
+	one.leave("b", lifecycle.Keep, of("second"))
 	untag()
 	if one.run("c", of("second")) != id {
 		t.Error("a lost tag cost the VM")
 	}
-	one.leaveWith("c", lifecycle.Keep, of("second"))
+	one.leave("c", lifecycle.Keep, of("second"))
 	untag()
 	if one.run("d", of("third"), withOtherImage) == id {
 		t.Error("a deleted set's VM came back")
@@ -180,7 +174,7 @@ func TestOnlyThePolicyDestroyCostsAnOrphan(t *testing.T) {
 		onFakeClock(t, func(n *node) {
 			released := func(in *machine.Intent) { in.Pod.Name, in.Spec.Name = "released", "released" }
 			orphan, hibernated := n.run("a"), n.run("b", released)
-			n.leaveWith("b", lifecycle.Keep, released)
+			n.leave("b", lifecycle.Keep, released)
 			n.restart()
 			n.Sweep(nil)
 			time.Sleep(time.Minute)
@@ -196,7 +190,7 @@ func TestADeletionDoesNotWaitForEverForItsLastSnapshot(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		n.run("a")
 		n.stop()
-		n.config.Remote = testenv.Value(snapshot.NewRemote("registry.invalid/unused", nil))(n)
+		n.config.Remote = testenv.Value(snapshot.OpenRemote("registry.invalid/unused", snapshot.Options{}))(n)
 		testenv.Must(n, n.start())
 		n.host.Fail("Save", errBroken)
 		n.Set(pod("a", lifecycle.Delete, archived))
@@ -211,7 +205,7 @@ func TestALastSnapshotOutlastsTheDeletionOfItsTwinByDigest(t *testing.T) {
 	registry, one, two := twoNodes(t)
 	registry.Break(keepingTags)
 	id := one.run("a")
-	one.leaveWith("a", lifecycle.Release, archived)
+	one.leave("a", lifecycle.Release, archived)
 	testenv.Must(t, one.config.Remote.Remove(t.Context(), "desk"))
 	if two.run("heir", from(machine.Source{Template: "desk"})) != id {
 		t.Error("the clone lacks the last snapshot's memory")

@@ -2,12 +2,9 @@ package machine
 
 import (
 	"context"
-	"errors"
-	"os"
 	"path/filepath"
 	"reflect"
 	"slices"
-	"syscall"
 	"time"
 
 	"github.com/google/go-containerregistry/pkg/authn"
@@ -242,71 +239,6 @@ func (w *worker) pass(ctx context.Context) (next task, rest time.Duration, neede
 	return next, rest, needed
 }
 
-// observe asks the host what the record cannot know.
-func (w *worker) observe(ctx context.Context) {
-	presence := w.presence
-	if w.instance != nil {
-		presence = ask(ctx, w.instance)
-	}
-	if presence == lifecycle.Absent {
-		w.letGo()
-	}
-	if presence == lifecycle.Silent {
-		w.Metrics.Unanswered()
-	}
-	localErr, seal, notPushed := snapshot.ErrAbsent, snapshot.Unsealed, false
-	if w.record.Stage == lifecycle.Saved {
-		_, seal, localErr = w.record.openSnapshot(w.path(dataDir))
-		notPushed = disowned(w.path(dataDir))
-	}
-	noDisk := w.diskGone()
-	w.locked(func() {
-		w.presence, w.localErr, w.seal, w.disowned = presence, localErr, seal, notPushed
-		w.noDisk, w.noPort = noDisk, w.noPort && w.instance != nil
-	})
-}
-
-// checkLocal says why the machine's files are not the snapshot that its record names.
-func (w *worker) checkLocal() error {
-	_, _, err := w.record.openSnapshot(w.path(dataDir))
-	return err
-}
-
-// unsure reports whether an error of checkLocal leaves the question open.
-func unsure(err error) bool {
-	return err != nil && !errors.Is(err, snapshot.ErrAbsent) && !errors.Is(err, snapshot.ErrUnreadable)
-}
-
-func ask(ctx context.Context, instance vm.Instance) lifecycle.Presence {
-	ctx, cancel := context.WithTimeout(ctx, stateTimeout)
-	defer cancel()
-	state, _ := instance.State(ctx) // No answer is the state Unknown.
-	select {
-	case <-instance.Done():
-		return lifecycle.Absent
-	default:
-	}
-	switch state {
-	case vm.Running:
-		return lifecycle.Running
-	case vm.Paused:
-		return lifecycle.Paused
-	case vm.Broken:
-		return lifecycle.Broken
-	default:
-		return lifecycle.Silent
-	}
-}
-
-// letGo frees the handles on a VM, and leaves the VM as it is.
-func (w *worker) letGo() {
-	w.unwatch()
-	if w.instance != nil {
-		w.instance.Release()
-		w.instance = nil
-	}
-}
-
 // begin chooses the next task. If that is to do nothing, rest says for how long.
 func (w *worker) begin(interrupt context.CancelFunc) (next task, rest time.Duration, needed bool) {
 	w.mu.Lock()
@@ -404,52 +336,4 @@ var steps = map[lifecycle.Step]func(*worker, context.Context, Intent) error{
 	lifecycle.Remove:   (*worker).remove,
 	lifecycle.Discard:  (*worker).discard,
 	lifecycle.Erase:    (*worker).erase,
-}
-
-// conclude records how a task ended. Nothing is ever given up: a permanent
-// failure is only tried less often.
-func (w *worker) conclude(t task, err error) {
-	w.count(t, err)
-	if err == nil && w.resumed {
-		err = because(lifecycle.Hypervisor, errors.New("the hypervisor keeps pausing the guest; is the node's disk full?"))
-	}
-	if err == nil {
-		w.resumed = t.step == lifecycle.Resume
-		if w.problem.Step == t.step {
-			w.locked(func() { w.problem = lifecycle.Problem{} })
-		}
-		return
-	}
-	if errors.Is(err, syscall.ENOSPC) {
-		if signal(w.diskFull); w.record.asleep() {
-			_ = os.Remove(w.path(headroomFile)) // That makes room for the next attempt, if it is there.
-		}
-	}
-	reason, delay := reasonOf(err), retryDelay.Delay(w.attempts)
-	if reason.Permanent() {
-		delay = lookAgain
-	}
-	w.attempts++
-	w.fail(t.Pod, lifecycle.Problem{Step: t.step, Reason: reason, Message: err.Error()}, delay)
-}
-
-// fail shows a problem, and holds its step back for a while.
-func (w *worker) fail(pod Pod, problem lifecycle.Problem, delay time.Duration) {
-	fresh := problem.Step != w.problem.Step || problem.Reason != w.problem.Reason
-	if fresh {
-		w.tell(pod, true, string(problem.Reason), "%s", problem.Message)
-	}
-	if fresh || !problem.Reason.Permanent() {
-		w.Metrics.Failed(string(problem.Reason))
-	}
-	w.locked(func() {
-		if problem.Step != w.problem.Step {
-			w.troubledSince = time.Now()
-		}
-		w.problem, w.troubled, w.retryAt = problem, pod, time.Now().Add(delay)
-		// What was asked meanwhile has not been tried yet.
-		if next := w.plan(); next.step == w.doing.step && !next.same(w.doing) {
-			w.retryAt = time.Time{}
-		}
-	})
 }

@@ -1,4 +1,5 @@
 // Package process runs programs that outlive their parent, and finds them again.
+// RunTied is for the few that must not.
 //
 // Each program owns a directory and inherits a lock on a file in it. The kernel
 // holds that lock from before the program starts until it has exited, so "is it

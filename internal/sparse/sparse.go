@@ -109,10 +109,16 @@ func Duplicate(ctx context.Context, dst string, in *os.File) error {
 	return duplicate(ctx, dst, in, func(bytes int64) error { return Fits(dst, bytes) }, (*os.File).Close)
 }
 
-// Fits returns ENOSPC unless so many bytes leave some of path's file system free.
-func Fits(path string, bytes int64) error {
+// Room is what a copy may take of path's file system. Running guests share that, so some stays theirs.
+func Room(path string) (int64, error) {
 	_, free, err := Space(path)
-	if err == nil && bytes > free-free/16 {
+	return free - free/16, err
+}
+
+// Fits returns ENOSPC unless there is Room for so many bytes.
+func Fits(path string, bytes int64) error {
+	room, err := Room(path)
+	if err == nil && bytes > room {
 		err = &os.PathError{Op: fmt.Sprintf("copy %d MiB to", bytes>>20), Path: path, Err: syscall.ENOSPC}
 	}
 	return err

@@ -24,8 +24,8 @@ import (
 const (
 	programsVariable = "TORPOR_TEST_PROGRAMS"
 	insideVariable   = "TORPOR_TEST_SANDBOX"
-	// RequireVariable turns a skip for a missing tool or sandbox into a failure.
-	RequireVariable = "TORPOR_TEST_NO_SKIP"
+	// requireVariable turns a skip for a missing tool or sandbox into a failure.
+	requireVariable = "TORPOR_TEST_NO_SKIP"
 	// KVMVariable says that KVM works, and that CloudHypervisorVariable names the binary.
 	KVMVariable = "TORPOR_TEST_KVM"
 	// CloudHypervisorVariable is the path of the real binary.
@@ -114,7 +114,7 @@ func Missing() error { return errors.Join(errNoSandbox, cache.Check()) }
 // Require skips the test if something is missing.
 func Require(t testing.TB, missing error) {
 	t.Helper()
-	if missing != nil && os.Getenv(RequireVariable) != "" {
+	if missing != nil && os.Getenv(requireVariable) != "" {
 		t.Fatal(missing)
 	} else if missing != nil {
 		t.Skip(missing)

@@ -1,4 +1,5 @@
-// Package bridge wires guests to a Linux bridge, one tap each.
+// Package bridge wires guests to a Linux bridge, one tap each. It confines a guest to
+// its own address, follows what it does, and stands in for it while it sleeps.
 //
 // The bridge and its taps belong to the kernel and not to the daemon, so guests
 // keep their network while it is down. Every call may be repeated.
@@ -143,9 +144,6 @@ func Traffic(tap string) (received, sent uint64, err error) {
 	}
 	return link.Attrs().Statistics.TxBytes, link.Attrs().Statistics.RxBytes, nil
 }
-
-// Unplug removes tap.
-func (b *Bridge) Unplug(tap string) error { return Unplug(tap) }
 
 // Unplug removes tap, whichever bridge it is on.
 func Unplug(tap string) error {

@@ -52,7 +52,7 @@ func TestOnlyTheGuestItselfIsHeard(t *testing.T) {
 	}
 
 	for range 2 {
-		testenv.Must(t, b.Unplug("desk"))
+		testenv.Must(t, Unplug("desk"))
 	}
 	testenv.Refused(t, port.Ask(netip.MustParseAddr("10.9.0.2")), "ARP")
 	testenv.Must(t, port.Close())

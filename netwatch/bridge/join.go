@@ -1,16 +1,12 @@
 package bridge
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/netip"
 
 	"github.com/vishvananda/netlink"
-	"golang.org/x/net/bpf"
-	"golang.org/x/sys/unix"
 )
 
 // nobody asks on a bridge where the host has no address. A question from 0.0.0.0
@@ -59,26 +55,4 @@ func (b *Bridge) blendIn(tap netlink.Link) (err error) {
 		err = netlink.LinkSetMTU(tap, bridge.MTU)
 	}
 	return errors.Join(err, netlink.LinkSetHardwareAddr(tap, append(net.HardwareAddr{0xfe}, has.HardwareAddr[1:]...)))
-}
-
-// toClient passes the DHCP replies that leave through a tap.
-var toClient = all(
-	when(toGuest, when(is(typeAt, 2, unix.ETH_P_IP), when(is(ipProtocolAt, 1, unix.IPPROTO_UDP), all(
-		whenAny(bpf.LoadAbsolute{Off: ipFragmentAt, Size: 2}, moreFragments|fragmentOffset, skip),
-		program{bpf.LoadMemShift{Off: payloadAt}},
-		when(port(udpFromAt, serverPort), when(port(udpToAt, clientPort), keep)))))),
-	skip)
-
-const maxReply = 1600
-
-// Overhear calls heard with each DHCP message that a server sends through tap,
-// until the result is closed. The slice is reused.
-func Overhear(tap string, heard func(message []byte)) (io.Closer, error) {
-	return listen(tap, toClient, maxReply, func(frame []byte) {
-		// The filter has seen both headers.
-		udp := frame[payloadAt+4*int(frame[payloadAt]&0xf):]
-		if len(udp) >= 8 {
-			heard(udp[8:min(len(udp), max(8, int(binary.BigEndian.Uint16(udp[4:]))))])
-		}
-	})
 }

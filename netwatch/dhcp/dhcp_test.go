@@ -53,7 +53,7 @@ func TestReservationsAreUniqueAndDurable(t *testing.T) {
 		t.Fatalf("the 13 usable addresses went to %v", holders)
 	}
 	freed := netip.MustParseAddr("10.9.0.7")
-	testenv.Must(t, pool.Release(fmt.Sprint(holders[freed])))
+	testenv.Must(t, pool.Retain(func(owner string) bool { return owner != fmt.Sprint(holders[freed]) }))
 	if address := testenv.Value(pool.Reserve("next", card(99), netip.Addr{}))(t); address != freed {
 		t.Errorf("got %s, want %s", address, freed)
 	}

@@ -24,6 +24,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/netwatch/internal/subscribers"
 )
 
 // The sizes of subnet that a pool accepts.
@@ -78,7 +79,7 @@ type Pool struct {
 
 	mu          sync.Mutex
 	byMAC       map[string]lease // Replaced, never changed.
-	subscribers map[*func()]string
+	subscribers subscribers.Set
 }
 
 // CheckSubnet says why a pool cannot use subnet.
@@ -99,7 +100,7 @@ func OpenPool(path string, subnet netip.Prefix) (*Pool, error) {
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return nil, fmt.Errorf("read DHCP leases: %w", err)
 	}
-	p := &Pool{path: path, subnet: subnet.Masked(), byMAC: map[string]lease{}, subscribers: map[*func()]string{}, declined: map[netip.Addr]time.Time{}}
+	p := &Pool{path: path, subnet: subnet.Masked(), byMAC: map[string]lease{}, declined: map[netip.Addr]time.Time{}}
 	taken := map[netip.Addr]bool{}
 	for _, l := range stored.Leases {
 		mac, err := net.ParseMAC(l.MAC)
@@ -157,7 +158,7 @@ func (p *Pool) assign(l lease, prefer netip.Addr) (netip.Addr, error) {
 	if err := p.put(l); err != nil {
 		return netip.Addr{}, err
 	}
-	p.notify(l.MAC)
+	p.subscribers.Notify(l.MAC)
 	return l.Address, nil
 }
 
@@ -200,11 +201,6 @@ func (p *Pool) Advise(mac net.HardwareAddr, advice Advice) error {
 	return p.put(held)
 }
 
-// Release frees whatever owner holds.
-func (p *Pool) Release(owner string) error {
-	return p.Retain(func(other string) bool { return other != owner })
-}
-
 // Retain frees whatever is held by an owner that does not exist.
 func (p *Pool) Retain(exists func(owner string) bool) error {
 	p.writing.Lock()
@@ -220,7 +216,7 @@ func (p *Pool) Retain(exists func(owner string) bool) error {
 	}
 	for mac := range before {
 		if _, kept := after[mac]; !kept {
-			p.notify(mac)
+			p.subscribers.Notify(mac)
 		}
 	}
 	return nil
@@ -259,22 +255,5 @@ func (p *Pool) Lookup(mac net.HardwareAddr) (netip.Addr, bool) {
 
 // Subscribe implements netwatch.Leases.
 func (p *Pool) Subscribe(mac net.HardwareAddr, changed func()) (cancel func()) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.subscribers[&changed] = mac.String()
-	return func() {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		delete(p.subscribers, &changed)
-	}
-}
-
-func (p *Pool) notify(mac string) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for changed, of := range p.subscribers {
-		if of == mac {
-			(*changed)()
-		}
-	}
+	return p.subscribers.Add(mac, changed)
 }

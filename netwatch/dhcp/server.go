@@ -102,7 +102,7 @@ func (s *Server) serve(ctx context.Context, from net.PacketConn, log *slog.Logge
 		_, err = s.conn.WriteTo(reply.ToBytes(), to)
 		log.Debug("answered a DHCP request", "mac", request.ClientHWAddr.String(), "type", reply.MessageType().String(), "error", err)
 		if reply.MessageType() == dhcpv4.MessageTypeAck {
-			s.pool.notify(request.ClientHWAddr.String())
+			s.pool.subscribers.Notify(request.ClientHWAddr.String())
 		}
 	}
 }

@@ -23,6 +23,7 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv4"
 
 	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/netwatch/internal/subscribers"
 )
 
 const (
@@ -78,7 +79,7 @@ type Table struct {
 	mu          sync.Mutex
 	byMAC       map[string]*card
 	unstored    bool
-	subscribers map[*func()]string
+	subscribers subscribers.Set
 	// listed is the lease file as it was last read whole.
 	listed map[string]lease
 }
@@ -89,7 +90,7 @@ func Open(config Config) (*Table, error) {
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return nil, fmt.Errorf("read the leases of joined networks: %w", err)
 	}
-	t := &Table{config: config, byMAC: map[string]*card{}, subscribers: map[*func()]string{}}
+	t := &Table{config: config, byMAC: map[string]*card{}}
 	for _, c := range found.Cards {
 		if mac, err := net.ParseMAC(c.MAC); err == nil && (c.Address.Is4() || !c.Address.IsValid()) {
 			c.MAC = mac.String()
@@ -177,11 +178,7 @@ func (t *Table) offer(c *card, l lease) {
 func (t *Table) set(c *card, l lease) {
 	c.Address, c.Expiry, t.unstored = l.Address, l.Expiry, true
 	c.denied, c.server = lease{}, nil
-	for changed, mac := range t.subscribers {
-		if mac == c.MAC {
-			(*changed)()
-		}
-	}
+	t.subscribers.Notify(c.MAC)
 }
 
 // Retain gives back the leases of owners that do not exist, as soon as their server listens.
@@ -213,14 +210,7 @@ func (t *Table) Expiry(mac net.HardwareAddr) time.Time {
 
 // Subscribe implements netwatch.Leases.
 func (t *Table) Subscribe(mac net.HardwareAddr, changed func()) (cancel func()) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.subscribers[&changed] = mac.String()
-	return func() {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		delete(t.subscribers, &changed)
-	}
+	return t.subscribers.Add(mac, changed)
 }
 
 // Run follows the lease file, gives leases back and stores the table, until ctx ends.

@@ -139,14 +139,11 @@ func configure(spec vm.Spec, landlock bool) vmConfig {
 }
 
 func card(nic vm.NIC) netConfig {
-	first := nic.MAC
-	if nic.FirstMAC != nil {
-		first = nic.FirstMAC
-	}
+	config := netConfig{ID: cardID(nic.MadeWith()), Tap: nic.Tap, MAC: nic.MAC.String()}
 	if nic.Open != nil {
-		return netConfig{ID: cardID(first), MAC: nic.MAC.String(), Descriptors: []int{-1}}
+		config.Tap, config.Descriptors = "", []int{-1}
 	}
-	return netConfig{ID: cardID(first), Tap: nic.Tap, MAC: nic.MAC.String()}
+	return config
 }
 
 // cardID does not depend on when the card was added.

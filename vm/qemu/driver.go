@@ -15,6 +15,9 @@ import (
 // Name is the hypervisor of this driver's platform.
 const Name = "qemu"
 
+// Program is what its binary is usually called.
+const Program = "qemu-system-x86_64"
+
 // The accelerators that New accepts.
 const (
 	KVM = "kvm"

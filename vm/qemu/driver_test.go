@@ -16,7 +16,7 @@ func TestMain(m *testing.M) { os.Exit(testenv.Main(m.Run, "torpor-guest")) }
 
 func open(t *testing.T) vm.Driver {
 	testenv.Tools(t)
-	driver, err := qemu.New(t.Context(), "qemu-system-x86_64", qemu.TCG)
+	driver, err := qemu.New(t.Context(), qemu.Program, qemu.TCG)
 	testenv.Must(t, err)
 	return driver
 }
@@ -26,7 +26,7 @@ func TestConformance(t *testing.T) {
 	open := open
 	if os.Getenv(testenv.KVMVariable) != "" {
 		open = func(t *testing.T) vm.Driver {
-			return testenv.Value(qemu.New(t.Context(), "qemu-system-x86_64", qemu.KVM))(t)
+			return testenv.Value(qemu.New(t.Context(), qemu.Program, qemu.KVM))(t)
 		}
 	}
 	vmtest.Conformance(t, vmtest.Subject{Open: open, Kernel: files.Kernel, Initramfs: files.Initramfs})

@@ -103,21 +103,3 @@ func SwitchRoot(source, kind string, flags uintptr, options string) error {
 		os.WriteFile("/proc/sys/net/ipv4/ip_unprivileged_port_start", []byte("0"), 0),
 		os.WriteFile("/proc/sys/net/ipv4/ping_group_range", []byte("0 2147483647"), 0))
 }
-
-// setClock leaves a clock that is about right. A time that was slow to arrive lies
-// in the past, so one that is ahead is believed sooner.
-func setClock(now time.Time) error {
-	if ahead := time.Until(now); ahead < 50*time.Millisecond && ahead > -time.Second {
-		return nil
-	}
-	spec := unix.NsecToTimespec(now.UnixNano())
-	return os.NewSyscallError("set the clock", unix.ClockSettime(unix.CLOCK_REALTIME, &spec))
-}
-
-func reseed(random int, entropy []byte) error {
-	_, err := unix.Write(random, entropy)
-	if err == nil {
-		err = unix.IoctlSetInt(random, unix.RNDRESEEDCRNG, 0)
-	}
-	return os.NewSyscallError("reseed the random generator", err)
-}
