@@ -119,7 +119,7 @@ func TestDecideAndRender(t *testing.T) {
 }
 
 func sleeping(f Facts, held, called bool) Facts {
-	f.Asleep, f.Held, f.Called, f.Address, f.Problem = true, held, called, netwatch.Evidence{}, Problem{}
+	f.Asleep, f.Held, f.Called, f.Kept, f.Address, f.Problem = true, held, called, address, netwatch.Evidence{}, Problem{}
 	return f
 }
 
@@ -165,7 +165,7 @@ func TestPromisesHoldInEveryState(t *testing.T) {
 			"old memory never meets a newer disk":       f.Stage != Saved && (step == Restore || step == Pull),
 			"a guest runs only once that is recorded":   step == Resume && f.Stage != Live,
 			"ready needs evidence":                      report.State == Ready && (want != Run || !f.Address.Confirmed && !f.Asleep || !report.Live || report.Message != ""),
-			"an address is shown only when confirmed":   report.Address.IsValid() && !f.Address.Confirmed,
+			"an address is shown only when confirmed":   report.Address.IsValid() && !f.Address.Confirmed && !f.Asleep,
 			"hibernated is saved everywhere":            report.State == Hibernated && f.Stage != Saved && f.Stage != None && f.Owned,
 			"hibernated is not live":                    report.State == Hibernated && (report.Live || f.VM != Absent || f.Registry && !f.Pushed && f.Local),
 			"only a deadline fails a VM that can retry": report.State == Failed && !f.Expired,

@@ -100,7 +100,7 @@ func Render(want Want, f Facts) Report {
 		r.State, r.Reason, r.Message, r.Overdue = "", "Terminating", "", false
 	case want.Leaving() && (step == Discard || f.Stage == Discarded || !f.Owned):
 		r.Reason = "Deleting"
-	case want == Run && f.Owned && (f.Asleep && step != Unhold || f.Roused && (f.Doing == Rouse || step == Idle && !f.Answered())):
+	case want == Run && f.Owned && (f.Asleep && step != Unhold || f.Overslept || f.Roused && (f.Doing == Rouse || step == Idle && !f.Answered())):
 		if r.sleeper(f, failing); r.State == Ready {
 			return r
 		}
@@ -204,8 +204,8 @@ func (r *Report) sleeper(f Facts, failing bool) {
 	if r.Sleep.Asleep = f.Asleep && f.VM == Absent; failing {
 		r.Sleep.Reason, r.Sleep.Message = f.Problem.Reason, Clean(fmt.Sprintf("%s; retrying after: %s", f.Problem.Step, f.Problem.Message))
 	}
-	if failing && f.Overslept {
-		r.State = Creating
+	if f.Overslept || !f.Kept.IsValid() {
+		r.State, r.Reason, r.Message = Creating, "Waking", underway(cmp.Or(f.Doing, Rouse), f.Since)
 	}
 }
 

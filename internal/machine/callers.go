@@ -21,6 +21,9 @@ type callers struct {
 	// visitors counts open sessions, and visited means that one has ended since the last look.
 	visitors int
 	visited  bool
+	// stalled is since when it has been out of their reach, and overdue announces that it has been for too long.
+	stalled time.Time
+	overdue *time.Timer
 }
 
 func (c callers) called() bool { return c.caller != "" || c.visitors > 0 }
@@ -43,6 +46,9 @@ func (w *worker) call(by string) {
 // stir has a machine that sleeps drop whatever else it does. It needs the lock.
 func (w *worker) stir() {
 	if !w.record.asleep() {
+		if w.doing.step == lifecycle.Doze {
+			w.stall(true)
+		}
 		return
 	}
 	if signal(w.wake); w.stopIdling != nil {
@@ -50,9 +56,20 @@ func (w *worker) stir() {
 	}
 }
 
+// stall needs the lock. It counts from outside the worker, whose step may hang.
+func (w *worker) stall(stalled bool) {
+	switch {
+	case stalled && w.stalled.IsZero():
+		w.stalled, w.overdue = time.Now(), time.AfterFunc(settleTime, func() { w.locked(w.announce) })
+	case !stalled && !w.stalled.IsZero():
+		w.stalled = time.Time{}
+		w.overdue.Stop()
+	}
+}
+
 // idleUntil is for work that gives way to a new wish, or to a caller. It needs the lock.
 func (w *worker) idleUntil(stop context.CancelFunc) {
-	if w.stopIdling = stop; w.record.asleep() && w.called() && w.problem.Step != lifecycle.Rouse {
+	if w.stopIdling = stop; w.record.asleep() && w.called() && w.problem.Step == lifecycle.Idle {
 		stop()
 	}
 }
@@ -82,7 +99,7 @@ func (m *Manager) visit(ctx context.Context, uid string) (leave func(), err erro
 		}
 		f := w.facts(pod)
 		problem = f.Problem
-		return !f.Asleep && f.Doing != lifecycle.Doze && (!f.Roused || f.Answered()) || problem.Reason.Permanent(), nil
+		return !f.Asleep && f.Doing != lifecycle.Doze && (!f.Roused || f.Answered() || pod.Want == lifecycle.Unknown) || problem.Reason.Permanent(), nil
 	})
 	if err != nil {
 		leave()

@@ -68,9 +68,6 @@ func (w *worker) fail(pod Pod, problem lifecycle.Problem, delay time.Duration) {
 		w.Metrics.Failed(string(problem.Reason))
 	}
 	w.locked(func() {
-		if problem.Step != w.problem.Step {
-			w.troubledSince = time.Now()
-		}
 		w.problem, w.troubled, w.retryAt = problem, pod, time.Now().Add(delay)
 		// What was asked meanwhile has not been tried yet.
 		if next := w.plan(); next.step == w.doing.step && !next.same(w.doing) {

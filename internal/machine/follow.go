@@ -81,14 +81,16 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 	var facts lifecycle.Facts
 	w.locked(func() {
 		facts = w.facts(&claimant{Intent: in})
-		w.settling = w.settling && !facts.Answered() && time.Since(w.watch.began) < settle
+		// It may have been woken long before the cluster was heard.
+		settle -= min(time.Since(w.watch.began), time.Since(w.find(in.Pod.UID).since))
+		w.settling = w.settling && !facts.Answered() && settle > 0
 	})
 	if rest = min(rest, w.keepVigil(in)); facts.AgentDue {
 		rest = min(rest, settleTime-time.Since(w.watch.began))
 	}
 	switch {
 	case w.settling:
-		return min(rest, settle-time.Since(w.watch.began))
+		return min(rest, settle)
 	case in.Want == lifecycle.Delete:
 		return min(rest, graceCheck) // Nothing announces the end of the grace period.
 	case now.agent.Command == guest.BackingOff && now.agent.Restarts > 0 && !w.watch.backedOff:

@@ -59,8 +59,12 @@ func (w *worker) probe(in Intent, now heard) {
 		r.Checking = func() func() {
 			began := time.Now()
 			t.probing.count(1)
+			// The rest of a slow one is waiting, which would hide the guest's own work.
+			stop := sync.OnceFunc(func() { t.probing.count(-1) })
+			slow := time.AfterFunc(mostBurst, stop)
 			return func() {
-				if t.probing.count(-1); ctx.Err() == nil {
+				slow.Stop()
+				if stop(); ctx.Err() == nil {
 					w.Metrics.Probed(in.Pod.Namespace, time.Since(began))
 				}
 			}

@@ -146,7 +146,9 @@ func (w *worker) addHeard(f *lifecycle.Facts, pod *claimant) {
 			f.Agent = guest.Status{Command: guest.Running, Unset: h.agent.Unset, Problem: h.agent.Problem}
 		}
 	} else if stamp := h.agent.Supplied; takesCalls && w.watch != nil {
-		f.Unsupplied = stamp.Pod != pod.Pod.UID || !stamp.Expires.IsZero() && stamp.Expires.Before(w.watch.began)
+		// One that has only slept is given a moment for a new token, and is otherwise as if it had run on.
+		expired := !stamp.Expires.IsZero() && stamp.Expires.Before(w.watch.began) && (!w.roused || w.settling && h.missing == "")
+		f.Unsupplied = stamp.Pod != pod.Pod.UID || expired
 		f.Draining = h.logged < h.agent.Logged && time.Since(h.exited) < drainTime
 	}
 	// A system that has never had an address may be too early in its boot to listen.

@@ -39,21 +39,21 @@ func (w *worker) setAside() {
 	}
 }
 
-// makeRoom comes first, so that a guest that cannot be saved is not even paused.
-func (w *worker) makeRoom() error {
-	if w.noDisk {
-		return because(lifecycle.StateLost, errors.New(lifecycle.DiskGone))
+// toSave is the room that a save needs.
+func (i identity) toSave() int64 {
+	if i.Size.HugePages && !i.Memory.Borrowed {
+		return i.headroom() + i.Size.MemoryBytes
 	}
-	need := w.record.Machine.headroom()
-	if m := w.record.Machine; m.Size.HugePages && !m.Memory.Borrowed {
-		need += m.Size.MemoryBytes
-	}
-	return errors.Join(w.Reserve(w.path(headroomFile), need), os.Remove(w.path(headroomFile)))
+	return i.headroom()
 }
 
 // save makes the machine's own files a snapshot. If it cannot, the guest runs on.
 func (w *worker) save(ctx context.Context, in Intent) error {
-	if err := w.makeRoom(); err != nil {
+	if w.noDisk {
+		return because(lifecycle.StateLost, errors.New(lifecycle.DiskGone))
+	}
+	// Without room, the guest is not even paused.
+	if err := errors.Join(w.Reserve(w.path(headroomFile), w.record.Machine.toSave()), os.Remove(w.path(headroomFile))); err != nil {
 		return err
 	}
 	w.unwatch()

@@ -291,8 +291,10 @@ func (w *worker) hear(in Intent) {
 		pod.asked = time.Now()
 	}
 	pod.Intent = in
-	// Nothing is worth finishing for a machine that is given up.
-	if next := w.plan(); w.doing.step != lifecycle.Idle && !w.doing.same(next) && (w.doing.step.Interruptible() || next.step == lifecycle.Discard) {
+	// Nothing is worth finishing for a machine that is given up, but the wake that brings its signal.
+	next := w.plan()
+	givenUp := next.step == lifecycle.Discard && (w.doing.step != lifecycle.Rouse || w.record.Stage != lifecycle.Live)
+	if w.doing.step != lifecycle.Idle && !w.doing.same(next) && (w.doing.step.Interruptible() || givenUp) {
 		w.interrupt()
 	}
 }

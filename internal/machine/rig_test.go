@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -57,6 +58,9 @@ type node struct {
 	ports    *porttest.Fake
 	gathered *prometheus.Registry
 	stop     func()
+	changes  atomic.Int64
+	// meddle, if set, is called after each write of a record.
+	meddle atomic.Pointer[func()]
 
 	mu sync.Mutex
 	// mute keeps guests from answering for their address.
@@ -69,6 +73,20 @@ type node struct {
 	macs      map[string]net.HardwareAddr
 	taps      map[string]bool
 	events    []string
+}
+
+type meddler struct {
+	slog.Handler
+	node *node
+}
+
+func (m meddler) Enabled(context.Context, slog.Level) bool { return m.node.meddle.Load() != nil }
+
+func (m meddler) Handle(_ context.Context, r slog.Record) error {
+	if r.Message == "stored a record" {
+		(*m.node.meddle.Load())()
+	}
+	return nil
 }
 
 // onFakeClock runs a test in which waiting takes no time.
@@ -90,7 +108,7 @@ func newNode(t *testing.T, options ...func(*machine.Config)) *node {
 	testenv.Must(t, os.WriteFile(kernel, []byte("kernel"), 0o600))
 	n.config = machine.Config{
 		Dir: filepath.Join(dir, "vms"), Driver: func(string) vm.Driver { return n.host }, Boot: bootfiles.Files{Kernel: kernel, Initramfs: kernel}, Network: n, Images: n,
-		Log: slog.New(slog.DiscardHandler), AddressWarning: 45 * time.Second, Budget: 1 << 40, Reserve: sparse.Reserve, Ports: n.ports, IdleMilliCPU: 100,
+		Log: slog.New(meddler{slog.DiscardHandler, n}), AddressWarning: 45 * time.Second, Budget: 1 << 40, Reserve: sparse.Reserve, Ports: n.ports, IdleMilliCPU: 100,
 	}
 	for _, option := range options {
 		option(&n.config)
@@ -126,7 +144,7 @@ func (n *node) change(do func()) {
 	do()
 }
 
-func (n *node) Changed(machine.Pod) {}
+func (n *node) Changed(machine.Pod) { n.changes.Add(1) }
 
 func (n *node) Ended(machine.Pod, machine.Status) {}
 

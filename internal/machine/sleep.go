@@ -3,11 +3,13 @@ package machine
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"os"
 	"time"
 
 	"github.com/torpor/torpor/internal/durable"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -23,15 +25,19 @@ func (w *worker) addSleep(f *lifecycle.Facts, pod *claimant) {
 	f.Drowsy = f.MaySleep && w.heard.idle && w.visitors == 0
 	f.Asleep, f.Held, f.Called = r.asleep(), w.shut, w.called() || !f.MaySleep
 	f.Roused, f.Kept = w.roused && w.settling && r.Stage == lifecycle.Live, r.Machine.Address
-	if f.Asleep && f.Problem.Reason != "" {
-		f.Since, f.Overslept = w.troubledSince, time.Since(w.troubledSince) >= settleTime
+	if f.Asleep && !r.Sleep.LeaseEnds.IsZero() && time.Now().After(r.Sleep.LeaseEnds) {
+		f.Kept = netip.Addr{}
+	}
+	if !w.stalled.IsZero() && (f.Asleep || f.Doing == lifecycle.Doze) {
+		f.Since, f.Overslept = w.stalled, time.Since(w.stalled) >= settleTime
 	}
 }
 
 // doze saves an idle guest, unless it is needed first. The node takes its place on the port
 // before it is paused, so that each packet either is seen here in time or waits in the tap.
 func (w *worker) doze(ctx context.Context, in Intent) error {
-	if err := w.makeRoom(); err != nil {
+	// What is set aside stays so, for the wake. On a disk that is nearly full, the guest stays awake.
+	if err := sparse.Fits(w.path(), w.record.Machine.toSave()); err != nil {
 		return err
 	}
 	// What is written now is not left for the pause. A failure shows there.
@@ -106,7 +112,6 @@ func (w *worker) holdPort(_ context.Context, in Intent) (err error) {
 	}
 	// The connection that wakes the guest opens before the worker looks again.
 	_ = w.ensureVigil(w.record.Machine.Address) // The guest's first pass tries again.
-	w.setAside()
 	w.locked(func() { w.shut = true })
 	return nil
 }
@@ -126,7 +131,12 @@ func (w *worker) tendSleeper(in Intent) time.Duration {
 	case port.Altered:
 		w.replug(in)
 	}
-	if address, _ := w.Ports.Lease(r.card()); address != r.Machine.Address {
+	if address, ends := w.Ports.Lease(r.card()); !ends.IsZero() && time.Now().After(ends) {
+		// The server may give the address to another. A new tap carries no answer for it.
+		w.call(leaseDue)
+		_ = w.unplug() // The next pass tries again.
+		return time.Second
+	} else if address != r.Machine.Address {
 		w.call("a change of its address")
 	} else if left := time.Until(r.Sleep.WakeBy); left > 0 {
 		return min(left, lookAgain/2) // A longer rest could be drawn out.

@@ -210,6 +210,86 @@ func TestAGuestThatCannotBeSavedStaysReadyAndSleepsLater(t *testing.T) {
 	}
 }
 
+func TestAPodIsNotReadyWhileItsWakeHangs(t *testing.T) {
+	for _, step := range []string{"pads the queue", "hands over the tap"} {
+		onFakeClock(t, func(n *node) {
+			hangs, goOn := make(chan struct{}), make(chan struct{})
+			n.ports.Step = func(what string) error {
+				if what == step {
+					close(hangs)
+					<-goOn
+				}
+				return nil
+			}
+			memory, id := n.sleeper()
+			time.Sleep(idleFor + time.Minute)
+			n.ports.Send(id)
+			<-hangs
+			time.Sleep(14 * time.Second)
+			before := n.changes.Load()
+			time.Sleep(2 * time.Second)
+			if status, _ := n.Status("a"); status.State != lifecycle.Creating || !strings.Contains(status.Message, "sleep") || n.changes.Load() == before {
+				n.Errorf("while it %s, the pod is %+v, or no one was told", step, status)
+			}
+			close(goOn)
+			n.wantAwakeWith(memory, id)
+		})
+	}
+}
+
+func TestNewsOfItsPodNeverRobsADeletedSleeperOfItsSignal(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.sleeper()
+		n.wantAfter(time.Hour, true)
+		n.host.Fail("Terminate", errors.New("ignored"))
+		deleted := pod("a", lifecycle.Delete, sleepy, graceOf(time.Minute))
+		n.meddle.Store(new(func() { n.Set(deleted) }))
+		n.Set(deleted)
+		if time.Sleep(time.Minute); len(n.host.Dirs()) != 1 {
+			n.Error("the guest has not had its grace period")
+		}
+	})
+}
+
+func TestATokenThatExpiresInSleepIsNoReasonToBeUnreadyOrStayAwake(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.change(func() { n.token = time.Now().Add(time.Hour) })
+		_, id := n.sleeper()
+		n.wantAfter(2*time.Hour, true)
+		n.change(func() { n.supplyErr = errors.New("the cluster is away") })
+		n.ports.Send(id)
+		n.wantAfter(time.Minute, false)
+		n.wantAfter(idleFor+time.Minute, true)
+	})
+}
+
+func TestAFullDiskKeepsAGuestFromSleepingAndNeverFromWaking(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		memory, id := n.sleeper()
+		empty := fillDisk(t, n.config.Dir)
+		n.wantAfter(time.Hour, false)
+		n.wantEvents("AddressConfirmed", "StorageError")
+		empty()
+		n.wantAfter(time.Minute, true)
+		fillDisk(t, n.config.Dir)
+		n.ports.Send(id)
+		n.wantAwakeWith(memory, id)
+	}, onSmallDisk(t, 128*mib))
+}
+
+func TestAPodThatAsksForLongerIsHeardWhileASaveFails(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.sleeper()
+		n.host.Fail("Save", syscall.EIO)
+		n.wantAfter(time.Hour, false)
+		n.Set(pod("a", lifecycle.Run, func(in *machine.Intent) { in.Spec.SleepAfter = 3 * time.Hour }))
+		synctest.Wait()
+		n.host.Fail("Save", nil)
+		n.wantAfter(time.Hour, false)
+		n.wantAfter(2*time.Hour, true)
+	})
+}
+
 // cutOff is a cluster that does not answer.
 type cutOff struct{ machine.Deeds }
 
@@ -252,6 +332,20 @@ func TestAGuestIsAwakeToRenewALentAddress(t *testing.T) {
 		n.wantAfter(20*time.Minute, false)
 		n.ports.Lend(time.Now().Add(time.Hour))
 		n.wantAfter(time.Minute, true)
+	})
+}
+
+func TestAnAddressIsNotKeptBeyondItsLease(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.ports.Lend(time.Now().Add(time.Hour))
+		n.sleeper()
+		n.wantAfter(10*time.Minute, true)
+		n.host.Fail("Restore", errors.New("broken"))
+		time.Sleep(51 * time.Minute)
+		n.until("a", "without its address and its tap", func(s machine.Status, _ bool) (holds bool) {
+			n.change(func() { holds = s.State == lifecycle.Creating && !s.Address.IsValid() && len(n.taps) == 0 })
+			return holds
+		})
 	})
 }
 

@@ -90,6 +90,7 @@ func (w *worker) keepVigil(in Intent) time.Duration {
 	case works:
 		w.keptAwake("its use of the CPU")
 	case left > 0:
+		w.hearOf(func(h *heard) { h.idle = false }) // Its pod may have asked for longer.
 		return min(left, after/looks)
 	case len(open) > 0:
 		v.activity.Challenge()

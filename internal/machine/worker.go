@@ -84,9 +84,8 @@ type worker struct {
 	doing     task
 	interrupt context.CancelFunc
 	// problem is that of the pod troubled, and of no namesake.
-	problem       lifecycle.Problem
-	troubled      Pod
-	troubledSince time.Time
+	problem  lifecycle.Problem
+	troubled Pod
 	// held is the deed as this daemon has last written it, and zero if that is not known.
 	held    Deed
 	arrival arrival
@@ -140,8 +139,8 @@ func (w *worker) store(r record) error {
 	if err := durable.Write(filepath.Join(w.Dir, r.ID, recordFile), r); err != nil {
 		return because(lifecycle.Storage, err)
 	}
-	w.Log.Debug("stored a record", "vm", w.name)
 	w.locked(func() { w.record = r })
+	w.Log.Debug("stored a record", "vm", w.name)
 	return nil
 }
 
@@ -206,6 +205,7 @@ func (w *worker) outdated(pod *claimant) bool {
 }
 
 func (w *worker) run(ctx context.Context) {
+	defer w.locked(func() { w.stall(false) })
 	defer w.letGoOfPort()
 	defer w.letGo()
 	for ctx.Err() == nil {
@@ -263,6 +263,7 @@ func (w *worker) begin(interrupt context.CancelFunc) (next task, rest time.Durat
 	}
 
 	next, rest = w.plan(), lookAgain
+	w.stall(w.record.asleep() && next.step != lifecycle.Idle)
 	w.resumed = w.resumed && next.step == lifecycle.Resume
 	if next.step != w.problem.Step || next.Pod != w.troubled {
 		w.problem, w.attempts = lifecycle.Problem{}, 0

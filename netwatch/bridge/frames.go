@@ -17,10 +17,11 @@ const NoiseMark = 0x74
 
 var (
 	tcpFlags = bpf.LoadIndirect{Off: tcpFlagsAt, Size: 1}
+	noise    = test{{bpf.LoadExtension{Num: bpf.ExtMark}, NoiseMark}}
 
 	// calling is what someone wants a guest to answer. A reset wants none.
 	calling = unicast(all(
-		when(test{{bpf.LoadExtension{Num: bpf.ExtMark}, NoiseMark}}, skip),
+		when(noise, skip),
 		laterFragment(keep),
 		when(carries(unix.IPPROTO_UDP), when(port(udpToAt, clientPort), skip)),
 		when(carries(unix.IPPROTO_TCP), whenAny(tcpFlags, rst, skip)),
@@ -35,10 +36,14 @@ var (
 		when(carries(unix.IPPROTO_ICMP), all(when(test{{bpf.LoadIndirect{Off: icmpTypeAt, Size: 1}, echoRequest}}, keep), skip)),
 		keep))
 
-	// opensOrEnds is what does so to a connection, in either direction.
+	// opensOrEnds is what does so to a connection. A peer that has only finished sending may
+	// still wait for the guest's answer, unless it is a probe.
 	opensOrEnds = unicast(all(
 		laterFragment(skip),
-		when(carries(unix.IPPROTO_TCP), all(whenAny(tcpFlags, fin|rst, keep), whenAny(tcpFlags, syn, whenAny(tcpFlags, ack, keep)))),
+		when(carries(unix.IPPROTO_TCP), all(
+			whenAny(tcpFlags, rst, keep),
+			whenAny(tcpFlags, fin, all(when(noise, keep), when(toGuest, skip), keep)),
+			whenAny(tcpFlags, syn, whenAny(tcpFlags, ack, keep)))),
 		skip))
 )
 

@@ -26,37 +26,50 @@ const (
 // open. So frames wait in the tap's own queue, for the next hypervisor to read in order.
 // The queue is as long as the link's, and a frame that finds it full is dropped.
 type Hold struct {
-	*listener
-	tap     *os.File
-	guest   net.HardwareAddr
-	address netip.Addr
-	called  func(by string)
-	shut    bool
+	// They are two, so that a flood of one kind crowds out none of the other.
+	asks, calls *listener
+	tap         *os.File
+	guest       net.HardwareAddr
+	address     netip.Addr
+	shut        bool
 }
 
 // Hold takes over the hypervisor's descriptor of the tap. Without one, it opens the tap, and
 // pads and shuts it. Called describes packets that wait for the guest, and must not block.
 func (b *Bridge) Hold(tap string, open *os.File, guest net.HardwareAddr, address netip.Addr, called func(by string)) (*Hold, error) {
-	h := &Hold{tap: open, guest: guest, address: address, called: called}
-	var err error
-	if open == nil {
-		if h.tap, err = openTap(tap); err != nil {
-			return nil, fmt.Errorf("open tap %s: %w", tap, err)
-		}
-	}
-	asking := when(is(typeAt, 2, unix.ETH_P_ARP), when(has(arpTargetAt, address.AsSlice()), keep))
-	if h.listener, err = listen(tap, all(when(toGuest, all(asking, calling)), skip), maxHeaders, h.take); err != nil {
-		return nil, errors.Join(err, h.tap.Close())
-	}
-	// A tap that has just been opened has no queueing discipline yet.
-	err = control(h.conn, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_QDISC_BYPASS, 1) })
-	if err == nil && open == nil {
-		err = errors.Join(h.Pad(), h.Shut())
-	}
-	if err != nil {
+	h := &Hold{tap: open, guest: guest, address: address}
+	if err := h.open(tap, called); err != nil {
 		return nil, errors.Join(fmt.Errorf("hold tap %s: %w", tap, err), h.Close())
 	}
 	return h, nil
+}
+
+func (h *Hold) open(tap string, called func(by string)) (err error) {
+	anew := h.tap == nil
+	if anew {
+		if h.tap, err = openTap(tap); err == nil {
+			err = h.Shut()
+		}
+	}
+	if err == nil {
+		h.calls, err = listen(tap, all(when(toGuest, calling), skip), maxHeaders, func(wire []byte) { called(headingOf(wire, h.guest).String()) })
+	}
+	if err == nil {
+		// A tap that has just been opened has no queueing discipline yet.
+		err = control(h.calls.conn, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_QDISC_BYPASS, 1) })
+	}
+	if err == nil && anew {
+		err = h.Pad()
+	}
+	if err == nil {
+		asking := when(toGuest, when(is(typeAt, 2, unix.ETH_P_ARP), when(has(arpTargetAt, h.address.AsSlice()), keep)))
+		h.asks, err = listen(tap, all(asking, skip), maxHeaders, func(wire []byte) {
+			if _, request, ok := parseARP(wire); ok && request.Operation == arp.OperationRequest {
+				_ = h.answer(request) // Whoever gets no answer asks again.
+			}
+		})
+	}
+	return err
 }
 
 func openTap(name string) (*os.File, error) {
@@ -74,14 +87,6 @@ func openTap(name string) (*os.File, error) {
 		return nil, errors.Join(err, unix.Close(fd))
 	}
 	return os.NewFile(uintptr(fd), name), nil
-}
-
-func (h *Hold) take(wire []byte) {
-	if binary.BigEndian.Uint16(wire[typeAt:]) != unix.ETH_P_ARP {
-		h.called(headingOf(wire, h.guest).String())
-	} else if _, request, ok := parseARP(wire); ok && request.Operation == arp.OperationRequest {
-		_ = h.answer(request) // Whoever gets no answer asks again.
-	}
 }
 
 func (h *Hold) answer(request arp.Packet) error {
@@ -104,16 +109,17 @@ func (h *Hold) answer(request arp.Packet) error {
 func (h *Hold) Pad() error {
 	blank := slices.Concat(h.guest, gatewayMAC, binary.BigEndian.AppendUint16(nil, blankType), make([]byte, 46))
 	for range blanks {
-		if err := send(h.conn, blank); err != nil {
+		if err := send(h.calls.conn, blank); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// Shut keeps all but calls out of the queue. No hypervisor may have the tap.
+// Shut keeps all but calls and blanks out of the queue. No hypervisor may have the tap.
 func (h *Hold) Shut() error {
-	raw, err := bpf.Assemble(calling)
+	blank := when(is(typeAt, 2, blankType), when(has(fromAt, gatewayMAC), keep))
+	raw, err := bpf.Assemble(all(blank, calling))
 	if err != nil {
 		return err
 	}
@@ -142,5 +148,13 @@ func (h *Hold) Tap() (*os.File, error) {
 // Close drops the frames that wait, unless a hypervisor has the tap.
 func (h *Hold) Close() error {
 	_, err := h.Tap()
-	return errors.Join(err, h.listener.Close(), h.tap.Close())
+	for _, l := range []*listener{h.calls, h.asks} {
+		if l != nil {
+			err = errors.Join(err, l.Close())
+		}
+	}
+	if h.tap != nil {
+		err = errors.Join(err, h.tap.Close())
+	}
+	return err
 }

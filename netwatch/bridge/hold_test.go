@@ -126,6 +126,15 @@ func TestOnlyTrafficThatMattersIsActivity(t *testing.T) {
 		}
 	}
 
+	// A caller that has finished sending still waits for its answer, and a probe does not.
+	for mark, want := range map[int]int{0: 1, NoiseMark: 0} {
+		s.send(0, segment(rst, inbound(web)))
+		testenv.Value(guest.Write(segment(syn|ack, outbound([2]uint16{web[1], web[0]}))))(t)
+		if s.send(mark, segment(fin|ack, inbound(web))); len(a.Connections()) != want {
+			t.Errorf("after a FIN with the mark %d, the connections are %v", mark, a.Connections())
+		}
+	}
+
 	// A guest may send anything, and open without end.
 	random := rand.New(rand.NewPCG(1, 2))
 	for n := range 2 * maxConnections {
@@ -147,7 +156,7 @@ func TestAHoldKeepsOnlyCallsInOrderAndAnswersARP(t *testing.T) {
 	}
 	// The first holder dies, and leaves its filter on the tap.
 	dead := open()
-	testenv.Must(t, errors.Join(dead.listener.Close(), dead.tap.Close()))
+	testenv.Must(t, errors.Join(dead.calls.Close(), dead.asks.Close(), dead.tap.Close()))
 	h := open()
 	awaitLink(t, s.tap)
 
@@ -176,13 +185,12 @@ func TestAHoldKeepsOnlyCallsInOrderAndAnswersARP(t *testing.T) {
 			want = append(want, wire)
 		}
 	}
-	tap := testenv.Value(h.Tap())(t)
-	if got, padding := s.waiting(tap); padding != blanks || room != 984 || !slices.EqualFunc(got, want, bytes.Equal) {
+	if got, padding := s.waiting(h.tap); padding != blanks || room != 984 || !slices.EqualFunc(got, want, bytes.Equal) {
 		t.Errorf("%d blanks and %d frames wait, in room for %d, or not in order", padding, len(got), room)
 	}
 
 	// A hypervisor hears everything again, whether it shares the tap or opens it.
-	noise := towardsAGuest["a broadcast"].wire
+	tap, noise := testenv.Value(h.Tap())(t), towardsAGuest["a broadcast"].wire
 	s.send(0, noise)
 	if got, _ := s.waiting(tap); !slices.ContainsFunc(got, func(wire []byte) bool { return bytes.Equal(wire, noise) }) {
 		t.Error("the tap is still shut")

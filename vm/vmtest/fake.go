@@ -33,6 +33,8 @@ type Fake struct {
 	mu     sync.Mutex
 	guests map[string]*fakeGuest
 	faults map[string]error
+	// supplied has what the guest of each directory was last given, which a real one keeps in its memory.
+	supplied map[string]guest.Stamp
 }
 
 type fakeGuest struct {
@@ -47,7 +49,7 @@ type fakeGuest struct {
 }
 
 // NewFake returns a host with no VMs.
-func NewFake() *Fake { return &Fake{guests: map[string]*fakeGuest{}, faults: map[string]error{}} }
+func NewFake() *Fake { return &Fake{guests: map[string]*fakeGuest{}, faults: map[string]error{}, supplied: map[string]guest.Stamp{}} }
 
 // Fail makes the method of the given name return err, until err is nil. The
 // name "Run" makes guests pause again as soon as they are resumed, "Agent" keeps
@@ -127,6 +129,7 @@ func (f *Fake) Restore(_ context.Context, spec vm.Spec, from vm.Saved) (vm.Insta
 		if string(memory) != string(state) {
 			return fmt.Errorf("device state %q does not belong to memory %q", state, memory)
 		}
+		g.agent.Supplied = f.supplied[spec.Dir]
 		_, err := fmt.Sscan(string(memory), &g.bootID, &g.resumed)
 		return err
 	})
@@ -197,6 +200,9 @@ func (g *fakeGuest) Resume(ctx context.Context) error {
 		return g.Stop(ctx)
 	}
 	return g.do("Resume", func() error {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
 		if g.state = vm.Running; g.host.faults["Run"] != nil {
 			g.state = vm.Paused
 		}
@@ -212,7 +218,7 @@ func (g *fakeGuest) Save(ctx context.Context, dir string) ([]string, error) {
 		return nil, err
 	}
 	return []string{fakeState}, g.do("Save", func() (err error) {
-		if g.spec.CopyOnWrite {
+		if g.host.supplied[g.spec.Dir] = g.agent.Supplied; g.spec.CopyOnWrite {
 			err = errors.Join(os.Remove(g.spec.MemoryFile), g.write(g.spec.MemoryFile))
 		}
 		return errors.Join(err, g.write(filepath.Join(dir, fakeState)))
