@@ -125,15 +125,19 @@ func (w *worker) erase(ctx context.Context, in Intent) error {
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
-	for _, entry := range entries {
-		if entry.Name() != recordFile {
-			if err := os.RemoveAll(w.path(entry.Name())); err != nil {
-				return err
+	// On a full disk, each part makes room to say why it has gone. The state goes last, since
+	// a record that still counts on it would keep a successor waiting.
+	for _, state := range []bool{false, true} {
+		for _, entry := range entries {
+			if entry.Name() != recordFile && state == (entry.Name() == dataDir) {
+				if err := os.RemoveAll(w.path(entry.Name())); err != nil {
+					return err
+				}
 			}
 		}
-	}
-	if stored, err := readRecord(w.path()); err == nil && stored.Stage != r.Stage {
-		w.note(r) // There was no room for it before.
+		if stored, err := readRecord(w.path()); err == nil && stored.Stage != r.Stage {
+			w.note(r)
+		}
 	}
 	if err := errors.Join(w.unplug(), w.Network.Release(r.ID)); err != nil {
 		return because(lifecycle.Network, err)

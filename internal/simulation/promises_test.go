@@ -3,6 +3,7 @@ package simulation_test
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -23,6 +24,8 @@ type truth struct {
 	memory map[string]string
 	// deleted means that a pod which has the newest state has been deleted on purpose.
 	deleted bool
+	// heirs are the machines with which other pods had claimed a snapshot by then. Each keeps what it was told that it has.
+	heirs []string
 	// overruled is the word of a pod that has taken the name without that state.
 	overruled machine.Loss
 	// outcasts are the machines that have lost the name that way, and forsaken their disks.
@@ -60,6 +63,19 @@ func (n *node) savedDisk() string {
 	return ""
 }
 
+// heirs lists the saved machines of pods that stay.
+func (h *history) heirs() (ids []string) {
+	for _, p := range h.cluster.pods {
+		copies, _ := machine.Copies(p.node.machines())
+		for _, c := range copies {
+			if c.Saved && c.Pod.UID == p.uid && !p.deleted {
+				ids = append(ids, filepath.Base(filepath.Dir(c.Dir)))
+			}
+		}
+	}
+	return ids
+}
+
 func (t *truth) mayBeBlank() bool {
 	return t.disk == "" || t.deleted || t.overruled == machine.DeclareLost
 }
@@ -80,6 +96,9 @@ func (t *truth) work(h *history, g *guest) {
 	} else {
 		t.disk, t.holder = disk, path
 	}
+	if t.deleted {
+		t.amnesia = append(t.amnesia, disk) // Its pod's deletion is about to end it.
+	}
 }
 
 func (t *truth) killed(g *guest) { t.amnesia = append(t.amnesia, read(g.spec.Disks[0].Path)) }
@@ -96,7 +115,8 @@ func (t *truth) swapped(n *node, old, next machine.Deed) {
 func (t *truth) resumed(h *history, g *guest, memory string) {
 	disk, outcast := read(g.spec.Disks[0].Path), slices.Contains(t.outcasts, g.machine)
 	switch {
-	case outcast, disk == t.disk:
+	case outcast, disk == t.disk, t.deleted && slices.Contains(t.heirs, g.machine):
+	case t.overruled == machine.RestoreOlder && slices.Contains(slices.Collect(maps.Values(h.store.disks)), disk):
 	case disk == blank && !t.mayBeBlank():
 		h.violate("promise 3: a blank guest runs, and the name has the state %s", t.disk)
 	case disk != blank && t.overruled != machine.RestoreOlder && (!t.mayBeBlank() || !slices.Contains(t.forsaken, disk)):
@@ -133,7 +153,7 @@ func (h *history) checkPromises() {
 				delete(n.wants, uid)
 			case in.Want == lifecycle.Delete && status.ID != "" && !t.deleted:
 				if t.deleted = read(n.diskOf(status.ID)) == t.disk; t.deleted {
-					t.amnesia = append(t.amnesia, t.disk)
+					t.amnesia, t.heirs = append(t.amnesia, t.disk), h.heirs()
 				}
 			case !in.Want.Leaving():
 				h.checkStatus(n, uid, status, guests)
