@@ -49,7 +49,9 @@ type fakeGuest struct {
 }
 
 // NewFake returns a host with no VMs.
-func NewFake() *Fake { return &Fake{guests: map[string]*fakeGuest{}, faults: map[string]error{}, supplied: map[string]guest.Stamp{}} }
+func NewFake() *Fake {
+	return &Fake{guests: map[string]*fakeGuest{}, faults: map[string]error{}, supplied: map[string]guest.Stamp{}}
+}
 
 // Fail makes the method of the given name return err, until err is nil. The
 // name "Run" makes guests pause again as soon as they are resumed, "Agent" keeps
