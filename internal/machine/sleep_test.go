@@ -22,6 +22,16 @@ const idleFor = 5 * time.Minute
 
 func sleepy(in *machine.Intent) { in.Spec.SleepAfter = idleFor }
 
+func childOfDesk(in *machine.Intent) {
+	in.Pod.Name, in.Spec.Name, in.Spec.From.Parent = "child", "child", "desk"
+}
+
+func readyIf(command ...string) func(*machine.Intent) {
+	return func(in *machine.Intent) {
+		in.Spec.Probes.Readiness = &probe.Probe{Check: probe.Check{Args: command}, Period: 10 * time.Second, Timeout: 9 * time.Second, Successes: 1, Failures: 3}
+	}
+}
+
 // sleeper runs the pod a, and returns its memory and its machine's id.
 func (n *node) sleeper(edits ...func(*machine.Intent)) (memory, id string) {
 	n.Helper()
@@ -164,15 +174,64 @@ func TestAPacketAtAnyStepOfFallingAsleepFindsItsGuest(t *testing.T) {
 
 func TestAProbeThatFailsOnceAfterASleepIsOnlyOneFailure(t *testing.T) {
 	onFakeClock(t, func(n *node) {
-		_, id := n.sleeper(func(in *machine.Intent) {
-			in.Spec.Probes.Readiness = &probe.Probe{Check: probe.Check{Args: []string{"true"}}, Period: 10 * time.Second, Timeout: time.Second, Successes: 1, Failures: 3}
-		})
+		_, id := n.sleeper(readyIf("true"))
 		n.wantAfter(time.Hour, true)
 		n.host.Fail("True", errors.New("not today"))
 		n.ports.Send(id)
 		n.wantAfter(19*time.Second, false)
 		n.await("a", lifecycle.Creating, "readiness probe failed")
 	})
+}
+
+func TestASlowProbeHidesNoWork(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.sleeper(readyIf("sleep", "5"))
+		for range time.Hour / time.Second {
+			time.Sleep(time.Second)
+			n.host.Work(300 * time.Millisecond)
+		}
+		n.wantAfter(0, false)
+		n.wantAfter(idleFor+time.Minute, true)
+	})
+}
+
+func TestAGuestThatWokeBeforeTheClusterWasHeardStaysReady(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.change(func() { n.token = time.Now().Add(time.Hour / 2) })
+		_, id := n.sleeper(readyIf("sleep", "5"))
+		n.wantAfter(time.Hour, true)
+		n.restart()
+		synctest.Wait()
+		n.ports.Send(id)
+		time.Sleep(time.Hour)
+		n.Set(pod("a", lifecycle.Run, sleepy, readyIf("sleep", "5")))
+		for range 20 {
+			n.wantAfter(time.Second, false)
+		}
+	})
+}
+
+func TestASleeperThatIsCalledAndCannotWakeIsStillForked(t *testing.T) {
+	for _, step := range []string{"holds the port", "hands over the tap"} {
+		onFakeClock(t, func(n *node) {
+			memory, _ := n.sleeper()
+			n.wantAfter(time.Hour, true)
+			n.stop()
+			n.ports.Step = func(what string) error { return map[string]error{step: syscall.EIO}[what] }
+			testenv.Must(n, n.start())
+			n.Set(pod("a", lifecycle.Run, sleepy))
+			refused := make(chan error)
+			go func() {
+				_, _, err := n.Enter(n.Context(), "a")
+				refused <- err
+			}()
+			n.await("a", lifecycle.Creating, syscall.EIO.Error())
+			if n.run("b", childOfDesk) != memory {
+				n.Error("the child lacks its parent's memory")
+			}
+			testenv.Refused(n, <-refused, syscall.EIO.Error())
+		})
+	}
 }
 
 func TestAWakeFromSleepWaitsVisiblyForMemory(t *testing.T) {
@@ -389,7 +448,7 @@ func TestEveryWishIsHeardInSleep(t *testing.T) {
 			}
 		},
 		"to be forked": func(n *node, memory, _ string) {
-			if n.run("b", named("child"), func(in *machine.Intent) { in.Spec.From.Parent = "desk" }) != memory {
+			if n.run("b", childOfDesk) != memory {
 				n.Error("the child lacks its parent's memory")
 			}
 			n.wantAfter(time.Minute, true)

@@ -78,6 +78,20 @@ func (s *pretend) waiting(tap *os.File) (frames [][]byte, blanks int) {
 	return frames, blanks
 }
 
+// wantARPAnswered asks for a stranger's address and then for the guest's, and wants only that answered.
+func (s *pretend) wantARPAnswered() {
+	s.Helper()
+	for _, target := range []netip.Addr{addressOf(9), mine} {
+		s.send(0, testenv.Value(arpFrame(arp.OperationRequest, other, theirs, ethernet.Broadcast, target))(s))
+	}
+	buf := make([]byte, maxHeaders)
+	testenv.Must(s, s.towards.SetReadDeadline(time.Now().Add(testenv.Patience)))
+	n, _, err := s.towards.ReadFrom(buf)
+	if testenv.Must(s, err); !bytes.Equal(buf[:n], testenv.Value(arpFrame(arp.OperationReply, me, mine, other, theirs))(s)) {
+		s.Errorf("the answer is %x", buf[:n])
+	}
+}
+
 var towardsAGuest = map[string]struct {
 	wire []byte
 	mark int
@@ -168,14 +182,8 @@ func TestAHoldKeepsOnlyCallsInOrderAndAnswersARP(t *testing.T) {
 			}
 		}
 	}
-	for _, target := range []netip.Addr{addressOf(9), mine} {
-		s.send(0, testenv.Value(arpFrame(arp.OperationRequest, other, theirs, ethernet.Broadcast, target))(t))
-	}
-	buf := make([]byte, maxHeaders)
-	testenv.Must(t, s.towards.SetReadDeadline(time.Now().Add(testenv.Patience)))
-	n, _, err := s.towards.ReadFrom(buf)
-	if testenv.Must(t, err); !bytes.Equal(buf[:n], testenv.Value(arpFrame(arp.OperationReply, me, mine, other, theirs))(t)) || len(calls) > 0 {
-		t.Errorf("the answer is %x, and %d calls are too many", buf[:n], len(calls))
+	if s.wantARPAnswered(); len(calls) > 0 {
+		t.Errorf("%d calls are too many", len(calls))
 	}
 
 	room := testenv.Value(netlink.LinkByName(s.tap))(t).Attrs().TxQLen - blanks
@@ -197,4 +205,16 @@ func TestAHoldKeepsOnlyCallsInOrderAndAnswersARP(t *testing.T) {
 	}
 	testenv.Must(t, errors.Join(h.Shut(), h.Close()))
 	testenv.Tap(t, s.tap)
+}
+
+func TestCallsThatPileUpKeepNoAnswerFromARP(t *testing.T) {
+	s, goOn := newPretend(t, "flooded"), make(chan struct{})
+	h := testenv.Value(s.Hold(s.tap, nil, me, mine, func(string) { <-goOn }))(t)
+	defer h.Close()
+	defer close(goOn)
+	awaitLink(t, s.tap)
+	for range 2000 {
+		s.send(0, inbound(web))
+	}
+	s.wantARPAnswered()
 }

@@ -56,7 +56,7 @@ func NewFake() *Fake {
 // Fail makes the method of the given name return err, until err is nil. The
 // name "Run" makes guests pause again as soon as they are resumed, "Agent" keeps
 // their agents silent, "Terminate" has their commands ignore a signal, and "True"
-// fails the one program that they run.
+// fails `true`, which with `sleep 5` is all that they run.
 func (f *Fake) Fail(method string, err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -272,6 +272,12 @@ func (g *fakeGuest) serve(conn net.Conn) {
 			say(func(status *guest.Status) { status.Supplied = call.Supply.Stamp })
 		case call.Exec != nil && slices.Equal(call.Exec.Args, []string{"true"}) && g.do("True", func() error { return nil }) == nil:
 			_ = guest.SendValue(s, answer) // It has started, and the next is its end.
+		case call.Exec != nil && slices.Equal(call.Exec.Args, []string{"sleep", "5"}):
+			_ = guest.SendValue(s, answer)
+			select {
+			case <-time.After(5 * time.Second):
+			case <-ctx.Done():
+			}
 		case call.Stop == nil:
 			answer.Problem = "a fake guest runs no programs"
 		case g.do("Terminate", func() error { return nil }) != nil:
