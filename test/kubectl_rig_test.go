@@ -212,6 +212,14 @@ func (s *session) insist(line, pattern string) (found string) {
 	return found
 }
 
+// askConsole leaves the session again, since an open one keeps the guest awake.
+func (g *guest) askConsole(line, pattern string) string {
+	g.Helper()
+	s := g.begin("attach", "-it", g.pod.Name)
+	defer s.leave()
+	return s.insist(line, pattern)
+}
+
 func (s *session) exitCode() int {
 	s.Helper()
 	testenv.Eventually(s, func() error {

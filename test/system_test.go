@@ -87,7 +87,7 @@ func TestASystemWithItsOwnKernelAndNoAgent(t *testing.T) {
 	r.wantRefusal("runs no torpor-guest agent", "exec", "system", "--", "true")
 	testenv.Must(t, same("the forwarded page", testenv.Value(lab.Get(r.ctx, "http://"+g.forward(80)))(t), token))
 	const card = `echo "card $(cat /sys/class/net/eth0/{address,ifindex,carrier_changes} | xargs) on $(hostname)."`
-	before := r.begin("attach", "-it", "system").insist(card, `card (02:.*)\.`)
+	before := g.askConsole(card, `card (02:.*)\.`)
 	if !strings.HasSuffix(before, "on system") {
 		t.Errorf("the hostname is not the pod's: %s", before)
 	}
@@ -97,16 +97,15 @@ func TestASystemWithItsOwnKernelAndNoAgent(t *testing.T) {
 	g.wake()
 	g.wantPage(token)
 	// The card is the same, and has not even lost its link.
-	testenv.Must(t, same("the card", r.begin("attach", "-it", "system").insist(card, `card (02:.*)\.`), before))
+	testenv.Must(t, same("the card", g.askConsole(card, `card (02:.*)\.`), before))
 	if !g.admitsItsClock() {
 		t.Errorf("the status does not say that no one set the clock: %v", g.pod.Status.Conditions)
 	}
 
-	g.annotate(lab.SleepAnnotation, "1s")
-	g.awaitSleep()
-	g.wantFirstTry(token)
-	g.awaitSleep()
-	testenv.Must(t, same("the card", r.begin("attach", "-it", "system").insist(card, `card (02:.*)\.`), before))
+	g.wakes(func() { g.annotate(lab.SleepAnnotation, "1s") })
+	g.wakes(func() { g.wantFirstTry(token) })
+	testenv.Must(t, same("the card", g.askConsole(card, `card (02:.*)\.`), before))
+	g.annotate(lab.SleepAnnotation, "")
 
 	// On another subnet, nothing but a prompt makes the guest give up its address.
 	g.hibernate()
@@ -124,7 +123,7 @@ func TestASystemWithItsOwnKernelAndNoAgent(t *testing.T) {
 	// With no agent to rename a copy of its memory, a fork has only its disk.
 	const machine = `sync; echo "$(cat /etc/machine-id /sys/class/net/eth0/address | xargs) is $(hostname), with $(cat /left)."`
 	console := r.begin("logs", "--follow", "--tail=1", "system")
-	was := r.begin("attach", "-it", "system").insist("echo this >/left; "+machine, `(\w{32} \S+) is system, with this`)
+	was := g.askConsole("echo this >/left; "+machine, `(\w{32} \S+) is system, with this`)
 	console.expect("root@system")
 	r.apply(strings.Replace(onNode(manifest, "node-2"), "name: system", fmt.Sprintf("name: copy\n  annotations: {%s: %s}", forkAnnotation, g.vmName()), 1))
 	child := r.existing("copy")
@@ -132,7 +131,7 @@ func TestASystemWithItsOwnKernelAndNoAgent(t *testing.T) {
 	g.remove()
 	console.expect("reboot: Power down")
 	child.awaitBoot()
-	has := r.begin("attach", "-it", "copy").insist(machine, `(\w{32} \S+) is copy, with this`)
+	has := child.askConsole(machine, `(\w{32} \S+) is copy, with this`)
 	if child.page() == token || has[:32] == was[:32] || has[32:] == was[32:] {
 		t.Errorf("the parent was %s, and its fork is %s", was, has)
 	}
@@ -158,7 +157,7 @@ func TestADiskImageBootsByFirmwareWithItsSeed(t *testing.T) {
 	g.until("booting", func() bool { return g.pod.Status.Phase == corev1.PodRunning })
 	g.awaitBoot()
 	token := g.page()
-	r.begin("attach", "-it", "cloud").insist(
+	g.askConsole(
 		`mount -r LABEL=CIDATA /mnt; . /mnt/environment; echo "$(hostname), $(cat /etc/motd), $GREETING, $(cat /sys/block/vda/size), $(ls -d /sys/firmware/efi)"`,
 		`cloud, set up by cloud-init, it's on the seed, 8388608, /sys/firmware/efi`)
 	g.hibernate()
@@ -166,7 +165,7 @@ func TestADiskImageBootsByFirmwareWithItsSeed(t *testing.T) {
 	g.wantPage(token)
 
 	// Only now does the system get an agent.
-	r.begin("attach", "-it", "cloud").insist("busybox wget -qO /usr/local/bin/torpor-guest 10.200.0.1:8080/agent && chmod +x /usr/local/bin/torpor-guest && "+
+	g.askConsole("busybox wget -qO /usr/local/bin/torpor-guest 10.200.0.1:8080/agent && chmod +x /usr/local/bin/torpor-guest && "+
 		"busybox wget -qO /etc/systemd/system/torpor-guest.service 10.200.0.1:8080/unit && systemctl enable --now torpor-guest", "Created symlink")
 	g.until("sure of its clock", func() bool { return !g.admitsItsClock() })
 	g.wantRightAfterAWake()
