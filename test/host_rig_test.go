@@ -1,7 +1,6 @@
 package test
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -79,14 +78,12 @@ func (r *rig) fill(node string) (free func()) {
 
 // daemon runs a program until the test ends, and shows its last words if that has failed.
 func (r *rig) daemon(env []string, line ...string) *exec.Cmd {
-	ctx, stop := context.WithCancel(r.ctx)
 	log := testenv.Value(os.CreateTemp(r.TempDir(), "log"))(r)
-	cmd := exec.CommandContext(ctx, line[0], line[1:]...)
+	defer log.Close()
+	cmd := exec.CommandContext(r.ctx, line[0], line[1:]...)
 	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), env...), log, log
-	testenv.Must(r, cmd.Start())
+	testenv.Start(r, cmd)
 	r.Cleanup(func() {
-		stop()
-		_, _ = cmd.Wait(), log.Close()
 		if said, _ := os.ReadFile(log.Name()); r.Failed() && !r.missed {
 			r.Logf("the log of %q ends with:\n%s", line, said[max(0, len(said)-4000):])
 		}

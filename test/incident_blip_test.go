@@ -1,7 +1,6 @@
 package test
 
 import (
-	"context"
 	"fmt"
 	"net"
 	"net/http"
@@ -11,7 +10,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -34,13 +32,8 @@ func (r *rig) nameServer() (start func() (stop func())) {
 	testenv.Must(r, syscall.Mount(conf, "/etc/resolv.conf", "", syscall.MS_BIND, "")) // The lab has its own mounts.
 	r.Cleanup(func() { testenv.Must(r, syscall.Unmount("/etc/resolv.conf", syscall.MNT_DETACH)) })
 	return func() func() {
-		ctx, cancel := context.WithCancel(r.ctx)
-		cmd := exec.CommandContext(ctx, "dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts", "--bind-interfaces",
-			"--listen-address="+hub, "--local=/test/", "--host-record=vms.test,"+hub)
-		testenv.Must(r, cmd.Start())
-		stop := sync.OnceFunc(func() { cancel(); _ = cmd.Wait() })
-		r.Cleanup(stop)
-		return stop
+		return testenv.Start(r, exec.CommandContext(r.ctx, "dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts", "--bind-interfaces",
+			"--listen-address="+hub, "--local=/test/", "--host-record=vms.test,"+hub))
 	}
 }
 

@@ -1,7 +1,6 @@
 package test
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -53,15 +52,11 @@ func (l *lan) build() (unchanged func()) {
 
 // serve runs dnsmasq, with ten addresses that end in the given tens.
 func (l *lan) serve(tens int) (stop func()) {
-	ctx, cancel := context.WithCancel(l.ctx)
-	cmd := exec.CommandContext(ctx, "nsenter", "--net="+l.space, "dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--port=0", "--no-ping", "--quiet-dhcp",
+	cmd := exec.CommandContext(l.ctx, "nsenter", "--net="+l.space, "dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--port=0", "--no-ping", "--quiet-dhcp",
 		"--interface=lan0", "--bind-interfaces", "--dhcp-authoritative", fmt.Sprintf("--dhcp-range=10.204.0.%[1]d0,10.204.0.%[1]d9,1h", tens),
 		fmt.Sprint("--dhcp-leasefile=", l.files, "/dnsmasq-", tens))
 	cmd.Stdout, cmd.Stderr = l.Output(), l.Output()
-	testenv.Must(l, cmd.Start())
-	stop = sync.OnceFunc(func() { cancel(); _ = cmd.Wait() })
-	l.Cleanup(stop)
-	return stop
+	return testenv.Start(l, cmd)
 }
 
 // list replaces the lease file as cocoon-net does.

@@ -1,10 +1,8 @@
 package test
 
 import (
-	"context"
 	"encoding/json"
 	"os"
-	"os/exec"
 	"slices"
 	"sync"
 	"testing"
@@ -33,21 +31,12 @@ func TestFlowsOfTheRealOperator(t *testing.T) {
 	r.output("create", "--filename="+crds)
 	r.output("wait", "--for=condition=Established", "--filename="+crds)
 
-	ctx, stop := context.WithCancel(r.ctx)
-	log := testenv.Value(os.Create(r.dir.Log("operator")))(t)
-	cmd := exec.CommandContext(ctx, binary, "--leader-elect=false", "--metrics-bind-address=127.0.0.1:18080", "--health-probe-bind-address=127.0.0.1:18081")
-	cmd.Env, cmd.Stdout, cmd.Stderr = []string{"KUBECONFIG=" + os.Getenv("KUBECONFIG"), "OCI_REGISTRY=" + os.Getenv("OCI_REGISTRY")}, log, log
-	testenv.Must(t, cmd.Start())
+	r.daemon(nil, "env", "--ignore-environment", "KUBECONFIG="+os.Getenv("KUBECONFIG"), "OCI_REGISTRY="+os.Getenv("OCI_REGISTRY"),
+		binary, "--leader-elect=false", "--metrics-bind-address=127.0.0.1:18080", "--health-probe-bind-address=127.0.0.1:18081")
 	o := &realOperator{rig: r, seen: map[string][]string{}}
-	changes := testenv.Value(o.request("GET", sets, "").Param("watch", "true").Param("resourceVersion", "0").Stream(ctx))(t)
+	changes := testenv.Value(o.request("GET", sets, "").Param("watch", "true").Param("resourceVersion", "0").Stream(r.ctx))(t)
+	defer changes.Close()
 	go o.follow(json.NewDecoder(changes))
-	t.Cleanup(func() {
-		stop()
-		_, _, _ = cmd.Wait(), changes.Close(), log.Close()
-		if said, _ := os.ReadFile(log.Name()); t.Failed() {
-			t.Logf("the operator's log ends with:\n%s", said[max(0, len(said)-5000):])
-		}
-	})
 	flows(t, o, 3*time.Minute)
 }
 

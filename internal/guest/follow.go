@@ -149,7 +149,7 @@ func ask(ctx context.Context, conn net.Conn, statuses <-chan Status, request Req
 func readStatuses(ctx context.Context, conn net.Conn, mux *Mux, statuses chan Status) {
 	bytes := rate.NewLimiter(bytesPerSecond, 2*maxFrame)
 	for lines := bufio.NewReaderSize(conn, readBuffer); ; {
-		status, err := Receive[Status](lines, MaxStatus, mux, func(n int) error { return bytes.WaitN(ctx, n) })
+		status, err := Receive[Status](lines, maxStatus, mux, func(n int) error { return bytes.WaitN(ctx, n) })
 		if err != nil {
 			return
 		}

@@ -38,7 +38,7 @@ func TestOnlyAnswersToTheCurrentSetupAreBelieved(t *testing.T) {
 				return
 			}
 			// What a hibernation left in the stream, and then too long a line.
-			_, _ = io.WriteString(conn, `{"seq":1,"bootId":"stale"}`+"\n"+`{"seq":`+strings.Repeat("1", 2*MaxStatus))
+			_, _ = io.WriteString(conn, `{"seq":1,"bootId":"stale"}`+"\n"+`{"seq":`+strings.Repeat("1", 2*maxStatus))
 			id := "before the setup"
 			if request.Setup != nil && len(request.Setup.Entropy) > 0 && time.Since(request.Setup.Time) < time.Second {
 				id = "current"
@@ -112,7 +112,7 @@ func TestAGuestThatKeepsChangingIsHeardAtAPaceAndLast(t *testing.T) {
 
 func TestAVersion1AgentIsUnderstood(t *testing.T) {
 	line := `{"version":1,"seq":7,"bootId":"B","command":"backing-off","restarts":2,"exitCode":3,"problem":"p","added":true}` + "\n"
-	got, err := Receive[Status](bufio.NewReader(strings.NewReader(line)), MaxStatus, nil, nil)
+	got, err := Receive[Status](bufio.NewReader(strings.NewReader(line)), maxStatus, nil, nil)
 	if want := (Status{Version: 1, Seq: 7, BootID: "B", Command: BackingOff, Restarts: 2, ExitCode: 3, Problem: "p"}); got != want {
 		t.Errorf("%+v, %v", got, err)
 	}

@@ -59,7 +59,7 @@ func (l *Link) call(ctx context.Context, call Call) (*Stream, error) {
 }
 
 func (s *Stream) answer(other func(Kind, []byte) error) (exitCode uint8, err error) {
-	answer, err := ReceiveValue[Answer](s, MaxStatus, other)
+	answer, err := ReceiveValue[Answer](s, maxStatus, other)
 	if err == nil && answer.Problem != "" {
 		err = Refusal(answer.Problem)
 	}

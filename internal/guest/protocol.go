@@ -37,7 +37,7 @@ const Version = 2
 // and its environment, which Linux itself limits to 2 MiB.
 const (
 	MaxRequest = 8 << 20
-	MaxStatus  = 32 << 10
+	maxStatus  = 32 << 10
 )
 
 // Request goes from the node to the agent. Without Setup it only asks for a Status.

@@ -145,9 +145,8 @@ func (h *host) start(line string) {
 		echo 0123456789abcdef0123456789abcdef >"$1/machine-id" && mount --bind "$1/machine-id" "$root/etc/machine-id" && exec chroot "$root" $2`
 	cmd := exec.CommandContext(h.Context(), "nsenter", "--net="+h.space, "unshare", "--mount", "--uts", "sh", "-c", enter, testenv.Debian(h).Root(), h.setup, line)
 	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = h.Output(), h.Output(), time.Second
-	testenv.Must(h, cmd.Start())
+	testenv.Start(h, cmd)
 	h.process = cmd.Process
-	h.Cleanup(func() { _ = cmd.Wait() })
 }
 
 func (h *host) signal(signal syscall.Signal) { testenv.Must(h, h.process.Signal(signal)) }

@@ -195,7 +195,7 @@ func TestAGuestTakenBackIsNotDoubtedAtOnce(t *testing.T) {
 func TestAGuestsTextStaysOneShortLine(t *testing.T) {
 	f := with(late, func(f *Facts) { f.Agent.Problem = "a\nlevel=ERROR \x1b[2J\xff" + strings.Repeat("é", 9000) })
 	message := Render(Run, f).Message
-	if strings.ContainsAny(message, "\n\x1b") || !utf8.ValidString(message) || utf8.RuneCountInString(message) != MaxMessage {
+	if strings.ContainsAny(message, "\n\x1b") || !utf8.ValidString(message) || utf8.RuneCountInString(message) != maxMessage {
 		t.Errorf("%.300q", message)
 	}
 }

@@ -23,8 +23,8 @@ const (
 	Failed      State = "failed"
 )
 
-// MaxMessage bounds a message, in characters.
-const MaxMessage = 1024
+// maxMessage bounds a message, in characters.
+const maxMessage = 1024
 
 // DiskGone is said of a guest that runs on without one.
 const DiskGone = "the VM's disk has been removed from the node, so its state cannot be saved; copy what is needed from the guest, and replace the pod to start blank"
@@ -228,7 +228,7 @@ func (r *Report) awaitAddress(f Facts) {
 }
 
 // Clean makes text from a guest, a registry or a pod one printable line of at
-// most MaxMessage characters.
+// most maxMessage characters.
 func Clean(text string) string {
 	text = strings.ReplaceAll(strings.TrimSpace(text), "\n", "; ")
 	text = strings.Map(func(r rune) rune {
@@ -237,5 +237,5 @@ func Clean(text string) string {
 		}
 		return ' '
 	}, text)
-	return fmt.Sprintf("%.*s", MaxMessage, text)
+	return fmt.Sprintf("%.*s", maxMessage, text)
 }

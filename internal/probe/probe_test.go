@@ -127,8 +127,7 @@ func TestARealGRPCServerIsAsked(t *testing.T) {
 	testenv.Tools(t)
 	const url = "http://127.0.0.1:2379"
 	etcd := exec.CommandContext(t.Context(), "etcd", "--data-dir="+t.TempDir(), "--listen-client-urls="+url, "--advertise-client-urls="+url, "--listen-peer-urls=http://127.0.0.1:2380")
-	testenv.Must(t, etcd.Start())
-	t.Cleanup(func() { _ = etcd.Wait() })
+	testenv.Start(t, etcd)
 	ask := func(service string) error {
 		return Target{Address: netip.MustParseAddr("127.0.0.1")}.check(t.Context(), Check{Protocol: GRPC, Port: 2379, Path: service}, testenv.Patience)
 	}

@@ -50,8 +50,7 @@ func Serve(t testing.TB, address string, settings ...string) (dir string) {
 	Must(t, err)
 	cmd := exec.CommandContext(t.Context(), line[0], line[1:]...)
 	cmd.Env = slices.Concat(env, settings)
-	Must(t, cmd.Start())
-	t.Cleanup(func() { _ = cmd.Wait() })
+	Start(t, cmd)
 	Eventually(t, func() error {
 		conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", address)
 		if err != nil {

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -172,6 +173,15 @@ func Must(t testing.TB, err error) {
 	if err != nil {
 		t.Fatal(err)
 	}
+}
+
+// Start runs a program until stop is called, or the test ends.
+func Start(t testing.TB, cmd *exec.Cmd) (stop func()) {
+	t.Helper()
+	Must(t, cmd.Start())
+	stop = sync.OnceFunc(func() { _, _ = cmd.Process.Kill(), cmd.Wait() })
+	t.Cleanup(stop)
+	return stop
 }
 
 // Eventually waits until check succeeds, and reports its last error if it never does.
