@@ -172,7 +172,7 @@ func ignoredIn(pod *corev1.Pod) []string {
 		}
 	}
 	if _, understood := sleepAfter(pod); !understood {
-		names = append(names, fmt.Sprintf("%s: %.20q (only a time of %s or more counts, such as 90s, 5m or 24h)", sleepAnnotation, pod.Annotations[sleepAnnotation], leastSleepAfter))
+		names = append(names, fmt.Sprintf("%s: %.20q (only a time of %s or more in s, m and h counts, such as 90s, 5m or 24h)", sleepAnnotation, pod.Annotations[sleepAnnotation], leastSleepAfter))
 	}
 	return names
 }

@@ -141,7 +141,7 @@ func (w *worker) evidence(pod *claimant) (all []Fact) {
 	if r.Stage == lifecycle.Saved {
 		add("Snapshot", "%s", w.snapshotEvidence())
 	}
-	if f.MaySleep {
+	if f.MaySleep && (f.Asleep || w.watch != nil) {
 		add("Sleep", "%s", cmp.Or(
 			when(f.Asleep && f.Held, "asleep, and the node answers for %s", f.Kept),
 			when(f.Asleep, "asleep, and nothing answers for %s yet", f.Kept),

@@ -56,6 +56,7 @@ func (w *worker) probe(in Intent, now heard) {
 			events[p] = &rate.Sometimes{First: 3, Interval: time.Minute}
 		}
 		r.Report = func(v probe.Verdict) { w.hearOf(func(h *heard) { h.health, h.probed = v, run }) }
+		r.Passing = func(all bool) { w.hearOf(func(h *heard) { h.passing = all }) }
 		r.Checking = func() func() {
 			began := time.Now()
 			t.probing.count(1)

@@ -34,6 +34,8 @@ type heard struct {
 	// health is the verdict on the run that probed names.
 	health probe.Verdict
 	probed string
+	// passing means that the last check of each probe has passed.
+	passing bool
 	// missing is what could not be supplied.
 	missing string
 	// idle means that it has been for as long as its pod asks.

@@ -216,21 +216,22 @@ func (n *node) Unplug(id string) error {
 }
 
 func (n *node) Watch(ctx context.Context, card hostnet.Card, report func(netwatch.Evidence)) {
-	netwatch.Watch(ctx, card.MAC, n.Pool, port{n, card.MAC, make(chan netip.Addr, 1)}, report)
+	netwatch.Watch(ctx, card.MAC, n.Pool, port{n, card, make(chan netip.Addr, 1)}, report)
 }
 
 type port struct {
 	node    *node
-	mac     net.HardwareAddr
+	card    hostnet.Card
 	answers chan netip.Addr
 }
 
 func (p port) Answers() <-chan netip.Addr { return p.answers }
 
 func (p port) Ask(address netip.Addr) error {
-	_, running := p.node.host.Guest(p.mac)
+	_, running := p.node.host.Guest(p.card.MAC)
+	held := p.node.ports.Held(p.card.Owner)
 	p.node.change(func() {
-		if running && !p.node.mute && len(p.answers) == 0 {
+		if (held || running && !p.node.mute) && len(p.answers) == 0 {
 			p.answers <- address
 		}
 	})

@@ -3,6 +3,7 @@ package machine_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"strings"
 	"sync/atomic"
@@ -26,10 +27,12 @@ func childOfDesk(in *machine.Intent) {
 	in.Pod.Name, in.Spec.Name, in.Spec.From.Parent = "child", "child", "desk"
 }
 
+func running(command ...string) *probe.Probe {
+	return &probe.Probe{Check: probe.Check{Args: command}, Period: 10 * time.Second, Timeout: 9 * time.Second, Successes: 1, Failures: 3, Grace: time.Minute}
+}
+
 func readyIf(command ...string) func(*machine.Intent) {
-	return func(in *machine.Intent) {
-		in.Spec.Probes.Readiness = &probe.Probe{Check: probe.Check{Args: command}, Period: 10 * time.Second, Timeout: 9 * time.Second, Successes: 1, Failures: 3}
-	}
+	return func(in *machine.Intent) { in.Spec.Probes.Readiness = running(command...) }
 }
 
 // sleeper runs the pod a, and returns its memory and its machine's id.
@@ -183,6 +186,72 @@ func TestAProbeThatFailsOnceAfterASleepIsOnlyOneFailure(t *testing.T) {
 	})
 }
 
+func TestAGuestWithShortWakesStillGetsEachProbesVerdict(t *testing.T) {
+	for name, c := range map[string]struct {
+		set     func(*probe.Probe) probe.Set
+		verdict string
+	}{
+		"readiness": {func(p *probe.Probe) probe.Set { return probe.Set{Readiness: p} }, "the readiness probe failed"},
+		"liveness":  {func(p *probe.Probe) probe.Set { return probe.Set{Liveness: p} }, "stopped, because the liveness probe failed"},
+		"liveness with a delay": {func(p *probe.Probe) probe.Set {
+			p.InitialDelay = time.Minute
+			return probe.Set{Liveness: p}
+		}, "stopped, because the liveness probe failed"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onFakeClock(t, func(n *node) {
+				edit := func(in *machine.Intent) { in.Spec.Probes, in.Spec.SleepAfter = c.set(running("true")), 2*time.Second }
+				n.run("a", edit)
+				id := n.wantAfter(2*time.Minute, true).ID
+				n.host.Fail("True", errors.New("broken"))
+				n.host.Fail("Terminate", errors.New("ignored"))
+				n.ports.Send(id)
+				n.await("a", lifecycle.Creating, c.verdict)
+				n.wantMetric("torpor_sleeps_total", "slept", 1)
+			})
+		})
+	}
+}
+
+func TestAnAccountSaysOnlyWhatHoldsOfSleep(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		want := func(line string) {
+			n.Helper()
+			synctest.Wait()
+			var got string
+			for _, e := range testenv.Value(n.Explain("a"))(n).Evidence {
+				if e.Label == "Sleep" {
+					got = e.Text
+				}
+			}
+			if got != line {
+				n.Errorf("%q, want %q", got, line)
+			}
+		}
+		_, id := n.sleeper()
+		want(fmt.Sprint("asleep, and the node answers for ", n.wantAfter(time.Hour, true).Address))
+		n.ports.Send(id)
+		n.host.Fail("True", errors.New("broken"))
+		n.Set(pod("a", lifecycle.Run, sleepy, func(in *machine.Intent) {
+			in.Spec.Probes.Liveness = running("true")
+			in.Spec.Probes.Liveness.Failures = 1000
+		}))
+		n.wantAfter(time.Hour, false)
+		want("awake, until it has been idle for 5m0s; last kept so by a probe that has not passed")
+		n.host.Fail("True", nil)
+		n.wantAfter(time.Minute, true)
+
+		n.Set(pod("a", lifecycle.Run))
+		n.wantAfter(time.Second, false)
+		want("")
+		n.Set(pod("a", lifecycle.Run, sleepy))
+		want("awake, until it has been idle for 5m0s")
+		n.Set(pod("a", lifecycle.Hibernate, sleepy))
+		n.await("a", lifecycle.Hibernated, "")
+		want("")
+	})
+}
+
 func TestASlowProbeHidesNoWork(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		n.sleeper(readyIf("sleep", "5"))
@@ -267,6 +336,25 @@ func TestAGuestThatCannotBeSavedStaysReadyAndSleepsLater(t *testing.T) {
 			n.wantAfter(time.Minute, true)
 		})
 	}
+}
+
+func TestASlowSaveThatNoOneWaitsForChangesNothing(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		paused := make(chan struct{})
+		n.ports.Step = func(what string) error {
+			if what == "pads the queue" {
+				close(paused)
+				time.Sleep(90 * time.Second)
+			}
+			return nil
+		}
+		n.sleeper()
+		<-paused
+		for range 89 {
+			n.wantAfter(time.Second, false)
+		}
+		n.wantAfter(2*time.Second, true)
+	})
 }
 
 func TestAPodIsNotReadyWhileItsWakeHangs(t *testing.T) {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/torpor/torpor/internal/hostnet"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/probe"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -70,7 +71,7 @@ func (w *worker) endVigil() {
 func (w *worker) keepVigil(in Intent) time.Duration {
 	t, after, r := w.watch, in.Spec.SleepAfter, w.record
 	if _, can := t.instance.(sleeper); !can || after == 0 || w.Ports == nil || !t.address.IsValid() {
-		w.hearOf(func(h *heard) { h.idle = false })
+		w.stayAwake("")
 		if w.endVigil(); r.Sleep.Allowed {
 			r.Sleep = sleep{Began: r.Sleep.Began}
 			w.note(r)
@@ -92,6 +93,8 @@ func (w *worker) keepVigil(in Intent) time.Duration {
 	case left > 0:
 		w.hearOf(func(h *heard) { h.idle = false }) // Its pod may have asked for longer.
 		return min(left, after/looks)
+	case w.inDoubt(in):
+		w.stayAwake("a probe that has not passed")
 	case len(open) > 0:
 		v.activity.Challenge()
 		w.stayAwake(fmt.Sprintf("a connection between its port %d and %s", open[0].Port, open[0].Peer))
@@ -110,6 +113,12 @@ func (w *worker) keptAwake(by string) {
 	if w.stayAwake(by); w.vigil != nil {
 		w.vigil.active = time.Now()
 	}
+}
+
+// inDoubt reports whether a probe is on its way to a verdict, which a sleep would make it forget.
+func (w *worker) inDoubt(in Intent) (doubted bool) {
+	w.locked(func() { doubted = in.Spec.Probes != probe.Set{} && !w.heard.passing })
+	return doubted
 }
 
 // needed reports whether the guest has had traffic or a session since the last look, or is not simply ready.

@@ -55,6 +55,8 @@ type Run struct {
 	Failed func(of *Probe, message string)
 	// Checking, unless nil, hears of the start and the end of each check.
 	Checking func() (ended func())
+	// Passing, unless nil, hears whether the last check of every probe has passed.
+	Passing func(bool)
 }
 
 // Watch returns the probe that the command has failed for good and how, or nil when ctx ends.
@@ -75,6 +77,7 @@ func (s Set) Watch(ctx context.Context, r Run) (failed *Probe, problem string) {
 		r.Report(s.Initial(true))
 	}
 
+	passed := s.tally(r.Passing)
 	var readiness sync.WaitGroup
 	defer readiness.Wait()
 	ctx, cancel := context.WithCancel(ctx)
@@ -87,6 +90,7 @@ func (s Set) Watch(ctx context.Context, r Run) (failed *Probe, problem string) {
 					v.Problem = result.problem
 				}
 				r.Report(v)
+				passed(ofReadiness, result)
 				return true
 			})
 		})
@@ -96,11 +100,32 @@ func (s Set) Watch(ctx context.Context, r Run) (failed *Probe, problem string) {
 		return nil, ""
 	}
 	// A guest that has just woken is slow to answer, so it gets the delay again.
-	last := r.repeat(ctx, "liveness", s.Liveness, time.Now(), func(result streak) bool { return result.failures < s.Liveness.Failures })
+	last := r.repeat(ctx, "liveness", s.Liveness, time.Now(), func(result streak) bool {
+		passed(ofLiveness, result)
+		return result.failures < s.Liveness.Failures
+	})
 	if ctx.Err() != nil {
 		return nil, ""
 	}
 	return s.Liveness, last.problem
+}
+
+const ofReadiness, ofLiveness = 0, 1
+
+// tally takes the results of the two probes that go on.
+func (s Set) tally(tell func(all bool)) func(of int, result streak) {
+	if tell == nil {
+		return func(int, streak) {}
+	}
+	var mu sync.Mutex
+	passing := [...]bool{ofReadiness: s.Readiness == nil, ofLiveness: s.Liveness == nil}
+	tell(passing[ofReadiness] && passing[ofLiveness])
+	return func(of int, result streak) {
+		mu.Lock()
+		defer mu.Unlock()
+		passing[of] = result.problem == ""
+		tell(passing[ofReadiness] && passing[ofLiveness])
+	}
 }
 
 // streak counts the latest results that were alike.

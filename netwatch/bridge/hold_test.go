@@ -217,4 +217,12 @@ func TestCallsThatPileUpKeepNoAnswerFromARP(t *testing.T) {
 		s.send(0, inbound(web))
 	}
 	s.wantARPAnswered()
+
+	// The node's own question is answered too, so a guest that is slow to save is not doubted.
+	port := testenv.Value(s.Listen(s.tap, me))(t)
+	defer port.Close()
+	testenv.Must(t, port.Ask(mine))
+	if answer := <-port.Answers(); answer != mine {
+		t.Errorf("the answer is for %s", answer)
+	}
 }

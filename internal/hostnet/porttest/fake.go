@@ -69,6 +69,12 @@ func (f *Fake) Send(owner string) (held bool) {
 	return held
 }
 
+// Held reports whether the node answers for that machine's guest.
+func (f *Fake) Held(owner string) (held bool) {
+	f.each(owner, func(l *listener) { held = held || l.called != nil })
+	return held
+}
+
 // Connect opens a connection to that machine's guest.
 func (f *Fake) Connect(owner string) (c hostnet.Connection, end func()) {
 	f.mu.Lock()
