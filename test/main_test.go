@@ -65,7 +65,8 @@ func runInLabs(ctx context.Context) error {
 			shares[apart.MatchString(name)] = append(shares[apart.MatchString(name)], name)
 		}
 	}
-	if len(shares) < 2 || value("test.bench") != "" {
+	// The emulated host has one processor, on which two labs do not even start.
+	if len(shares) < 2 || value("test.bench") != "" || onCloudHypervisor() {
 		err = runInLab(ctx, os.Stdout, self)
 	} else {
 		without := func(names []string) string {
