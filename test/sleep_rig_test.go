@@ -110,7 +110,11 @@ func (g *guest) dial(network string, port uint16) net.Conn {
 
 // fetch makes one attempt to get the guest's page, and also returns how many segments were sent twice.
 func (g *guest) fetch() (page string, resent uint32, err error) {
-	conn, err := (&net.Dialer{Timeout: testenv.Patience}).DialContext(g.ctx, "tcp", g.pod.Status.PodIP+":80")
+	return g.fetchFrom(g.pod.Status.PodIP + ":80")
+}
+
+func (r *rig) fetchFrom(address string) (page string, resent uint32, err error) {
+	conn, err := (&net.Dialer{Timeout: testenv.Patience}).DialContext(r.ctx, "tcp", address)
 	if err != nil {
 		return "", 0, err
 	}
@@ -136,6 +140,13 @@ func (g *guest) wantFirstTry(want string) {
 	g.Helper()
 	page, _, err := g.fetch()
 	testenv.Must(g, errors.Join(err, same("the page", page, want)))
+}
+
+// wantForwarded is wantFirstTry through kubectl port-forward.
+func (g *guest) wantForwarded(want string) {
+	g.Helper()
+	page, _, err := g.fetchFrom(g.forward(80))
+	testenv.Must(g, errors.Join(err, same("the forwarded page", page, want)))
 }
 
 // race makes requests at about the moment when a sleepy guest falls asleep. Every other is a single

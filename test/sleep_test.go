@@ -58,9 +58,7 @@ func TestSleepEndsWithWhateverNeedsTheGuest(t *testing.T) {
 	r.forgetNeighbours("node-2")
 	g.wakes(func() { testenv.Must(t, g.ping(200, 2*time.Millisecond)) })
 	r.awaitMetric("node-2", wakesFromSleep, before+1)
-	g.wakes(func() {
-		testenv.Must(t, same("the forwarded page", testenv.Value(lab.Get(r.ctx, "http://"+g.forward(80)))(t), token))
-	})
+	g.wakes(func() { g.wantForwarded(token) })
 
 	// Whatever is open or busy outlasts the second after which it would sleep.
 	g.wakes(func() { g.wantSh("sleep 3; echo awake", "awake") })
