@@ -108,12 +108,8 @@ func (g *guest) dial(network string, port uint16) net.Conn {
 	return conn
 }
 
-// fetch makes one attempt to get the guest's page, and also returns how many segments were sent twice.
-func (g *guest) fetch() (page string, resent uint32, err error) {
-	return g.fetchFrom(g.pod.Status.PodIP + ":80")
-}
-
-func (r *rig) fetchFrom(address string) (page string, resent uint32, err error) {
+// fetch makes one attempt to get a guest's page, and also returns how many segments were sent twice.
+func (r *rig) fetch(address string) (page string, resent uint32, err error) {
 	conn, err := (&net.Dialer{Timeout: testenv.Patience}).DialContext(r.ctx, "tcp", address)
 	if err != nil {
 		return "", 0, err
@@ -138,15 +134,13 @@ func (r *rig) fetchFrom(address string) (page string, resent uint32, err error) 
 // wantFirstTry is wantPage with no second attempt.
 func (g *guest) wantFirstTry(want string) {
 	g.Helper()
-	page, _, err := g.fetch()
-	testenv.Must(g, errors.Join(err, same("the page", page, want)))
+	g.wantPageAt(g.pod.Status.PodIP+":80", want)
 }
 
-// wantForwarded is wantFirstTry through kubectl port-forward.
-func (g *guest) wantForwarded(want string) {
-	g.Helper()
-	page, _, err := g.fetchFrom(g.forward(80))
-	testenv.Must(g, errors.Join(err, same("the forwarded page", page, want)))
+func (r *rig) wantPageAt(address, want string) {
+	r.Helper()
+	page, _, err := r.fetch(address)
+	testenv.Must(r, errors.Join(err, same("the page", page, want)))
 }
 
 // race makes requests at about the moment when a sleepy guest falls asleep. Every other is a single
@@ -158,7 +152,7 @@ func (g *guest) race(token string, requests int, random *rand.Rand) (took sample
 		if n%2 == 0 {
 			err = g.ping(1, 0)
 		} else {
-			page, again, fetchErr := g.fetch()
+			page, again, fetchErr := g.fetch(g.pod.Status.PodIP + ":80")
 			resent, err = resent+again, errors.Join(fetchErr, same("the page", page, token))
 		}
 		if took = append(took, time.Since(began).Seconds()); err != nil {

@@ -58,7 +58,7 @@ func TestSleepEndsWithWhateverNeedsTheGuest(t *testing.T) {
 	r.forgetNeighbours("node-2")
 	g.wakes(func() { testenv.Must(t, g.ping(200, 2*time.Millisecond)) })
 	r.awaitMetric("node-2", wakesFromSleep, before+1)
-	g.wakes(func() { g.wantForwarded(token) })
+	g.wakes(func() { g.wantPageAt(g.forward(80), token) })
 
 	// Whatever is open or busy outlasts the second after which it would sleep.
 	g.wakes(func() { g.wantSh("sleep 3; echo awake", "awake") })

@@ -85,7 +85,7 @@ func TestASystemWithItsOwnKernelAndNoAgent(t *testing.T) {
 	}
 
 	r.wantRefusal("runs no torpor-guest agent", "exec", "system", "--", "true")
-	g.wantForwarded(token)
+	g.wantPageAt(g.forward(80), token)
 	const card = `echo "card $(cat /sys/class/net/eth0/{address,ifindex,carrier_changes} | xargs) on $(hostname)."`
 	before := g.askConsole(card, `card (02:.*)\.`)
 	if !strings.HasSuffix(before, "on system") {
