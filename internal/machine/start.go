@@ -232,10 +232,3 @@ func (w *worker) start(ctx context.Context, r record, wanted Spec, create func(v
 	w.expired = false
 	return nil
 }
-
-func (w *worker) resume(ctx context.Context, _ Intent) error {
-	if err := snapshot.Revoke(w.path(dataDir)); err != nil {
-		return err
-	}
-	return because(lifecycle.Hypervisor, w.instance.Resume(ctx))
-}
