@@ -7,6 +7,7 @@
 package process
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -175,6 +176,24 @@ func openHolder(number string, lock os.FileInfo) *Process {
 		}
 	}()
 	return p
+}
+
+// Owner returns the numbered process if Start ran it, whatever has since become
+// of its directory, or else ErrAbsent. The FileInfo is that of its lock.
+func Owner(pid int) (*Process, os.FileInfo, error) {
+	info, err := os.ReadFile(fmt.Sprintf("/proc/%d/fdinfo/%d", pid, LockFD))
+	if err != nil || !bytes.Contains(info, []byte(" OFDLCK ")) {
+		return nil, nil, ErrAbsent
+	}
+	lock, err := os.Stat(fmt.Sprintf("/proc/%d/fd/%d", pid, LockFD))
+	if err != nil {
+		return nil, nil, ErrAbsent
+	}
+	p := openHolder(strconv.Itoa(pid), lock)
+	if p == nil {
+		return nil, nil, ErrAbsent
+	}
+	return p, lock, nil
 }
 
 func open(pid int) (*Process, error) {

@@ -72,7 +72,7 @@ func Start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, prepare func(*Proce
 		return nil, err
 	}
 	defer release()
-	cmd.Env = []string{} // The daemon's environment may hold credentials.
+	cmd.Env = []string{dirVariable + "=" + spec.Dir} // The daemon's environment may hold credentials.
 	if spec.Cgroup != "" {
 		cgroup, err := os.Open(spec.Cgroup)
 		if err != nil {
