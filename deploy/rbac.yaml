@@ -11,10 +11,20 @@ rules:
     resources: [pods]
     # patch lifts their default tolerations.
     verbs: [get, list, watch, patch, delete]
-  # Its UID tells one cluster from another.
+  # A UID tells a namespace from an earlier one of the same name, and that of kube-system one cluster from another.
   - apiGroups: [""]
     resources: [namespaces]
-    resourceNames: [kube-system]
+    verbs: [get]
+  # For a pod's top-level controller, such as the Deployment above its ReplicaSet.
+  - apiGroups: [apps]
+    resources: [replicasets]
+    verbs: [get]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get]
+  # A tag that is deleted together with its CocoonSet is not put back.
+  - apiGroups: [cocoonset.cocoonstack.io]
+    resources: [cocoonsets]
     verbs: [get]
   - apiGroups: [""]
     resources: [nodes/status, pods/status]
@@ -81,7 +91,11 @@ metadata:
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [get, create, update, delete]
+    verbs: [get, list, create, update, delete]
+  # An administrator hands the state of an earlier namespace over with one of these.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

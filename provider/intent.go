@@ -55,13 +55,25 @@ func wantOf(pod *corev1.Pod, deleted bool) lifecycle.Want {
 		return lifecycle.Hibernate
 	case !deleted:
 		return lifecycle.Run
-	case isTrue(pod, corev1.DisruptionTarget), flag(pod, keepAnnotation):
+	case isTrue(pod, corev1.DisruptionTarget), flag(pod, keepAnnotation), fateUnclear(pod):
 		return lifecycle.Keep
 	case hibernates:
 		return lifecycle.Release
 	default:
 		return lifecycle.Delete
 	}
+}
+
+// unclearFlag reports whether an annotation such as hibernate is set, and neither true nor false.
+func unclearFlag(pod *corev1.Pod, key string) bool {
+	return !slices.Contains([]string{"", "true", "false"}, word(pod, key))
+}
+
+// fateUnclear reports whether an annotation that could save a deleted pod's VM has a value that is not understood.
+func fateUnclear(pod *corev1.Pod) bool {
+	policy := word(pod, policyAnnotation)
+	return unclearFlag(pod, keepAnnotation) || unclearFlag(pod, hibernateAnnotation) ||
+		policy == "" && unclearFlag(pod, managedAnnotation) || policy != "" && !slices.Contains(snapshotPolicies, policy)
 }
 
 func isTrue(pod *corev1.Pod, kind corev1.PodConditionType) bool {
@@ -87,6 +99,7 @@ func (t translator) intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent 
 	container := pod.Spec.Containers[0] // The API server requires one.
 	spec := machine.Spec{
 		Name:         vmName(pod),
+		Created:      pod.CreationTimestamp.UTC(),
 		MustRestore:  flag(pod, restoreAnnotation),
 		Image:        imageOf(pod),
 		AskedBackend: pod.Annotations[backendAnnotation],

@@ -17,6 +17,9 @@ import (
 // external marks the status of a pod that stands for a VM which runs elsewhere.
 const external lifecycle.Reason = "External"
 
+// snapshotPolicies begins with the default for pods that are not the operator's.
+var snapshotPolicies = []string{"never", "always", "main-only"}
+
 func word(pod *corev1.Pod, key string) string {
 	return strings.ToLower(strings.TrimSpace(pod.Annotations[key]))
 }
@@ -49,7 +52,7 @@ func (t translator) readOperators(pod *corev1.Pod, spec *machine.Spec) (refusals
 	role := pod.Labels[roleLabel]
 	// The operator answers their failure by deleting them.
 	spec.NoDeadline = role == "sub-agent" || role == "toolbox"
-	policy := choice(policyAnnotation, "always", "never", "always", "main-only")
+	policy := choice(policyAnnotation, "always", snapshotPolicies...)
 	spec.Archive = policy == "always" || policy == "main-only" && role == "main"
 
 	if word(pod, osAnnotation) == "macos" {

@@ -43,7 +43,7 @@ func (p *Provider) lookAtPlace(ctx context.Context, other *heartbeat) (wrong, er
 		return nil, err
 	}
 	node, err := p.client.CoreV1().Nodes().Get(ctx, p.node.Name, metav1.GetOptions{})
-	if err != nil && !apierrors.IsNotFound(err) {
+	if err != nil && !isAbsent(err) {
 		return nil, err
 	}
 	if err == nil && node.Annotations[hostAnnotation] != "" && node.Annotations[hostAnnotation] != p.node.Host && isReady(node) {
@@ -75,7 +75,7 @@ type heartbeat struct {
 func (p *Provider) listen(ctx context.Context, first *heartbeat) (beats bool, err error) {
 	lease, err := p.client.CoordinationV1().Leases(corev1.NamespaceNodeLease).Get(ctx, p.node.Name, metav1.GetOptions{})
 	switch {
-	case apierrors.IsNotFound(err):
+	case isAbsent(err):
 		return false, nil
 	case err != nil:
 		return false, err

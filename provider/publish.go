@@ -34,7 +34,7 @@ func (p *Provider) publishAll(ctx context.Context) {
 		if closed {
 			return
 		}
-		if err := p.publishNamed(ctx, name); err == nil || apierrors.IsNotFound(err) {
+		if err := p.publishNamed(ctx, name); err == nil || isAbsent(err) {
 			p.stale.Forget(name)
 		} else if ctx.Err() == nil {
 			// A conflict is routine. Otherwise the first failure and every tenth say enough.

@@ -167,9 +167,12 @@ func agentNeededFor(pod *corev1.Pod) []string {
 func ignoredIn(pod *corev1.Pod) []string {
 	names := usedOf([]feature{{"ephemeralContainers", len(pod.Spec.EphemeralContainers) > 0}})
 	for _, key := range []string{hibernateAnnotation, restoreAnnotation, keepAnnotation, forcePullAnnotation, machine.RestoreOlderAnnotation, machine.DeclareLostAnnotation} {
-		if value := strings.TrimSpace(pod.Annotations[key]); value != "" && !flag(pod, key) && !strings.EqualFold(value, "false") {
-			names = append(names, fmt.Sprintf(`%s: %.20q (only "true" counts)`, key, value))
+		if unclearFlag(pod, key) {
+			names = append(names, fmt.Sprintf(`%s: %.20q (only "true" counts)`, key, strings.TrimSpace(pod.Annotations[key])))
 		}
+	}
+	if fateUnclear(pod) {
+		names = append(names, "a deletion's usual effect: the VM is kept then, because an annotation that decides its fate is not understood")
 	}
 	if _, understood := sleepAfter(pod); !understood {
 		names = append(names, fmt.Sprintf("%s: %.20q (only a time of %s or more in s, m and h counts, such as 90s, 5m or 24h)", sleepAnnotation, pod.Annotations[sleepAnnotation], leastSleepAfter))

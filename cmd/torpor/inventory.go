@@ -7,10 +7,12 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/provider"
 	"github.com/torpor/torpor/snapshot"
 )
 
@@ -22,6 +24,8 @@ type holding struct {
 	// stored is valid if lookup is nil.
 	stored snapshot.Stored
 	lookup error
+	// recorded is nil if the cluster has no entry for the VM, or could not be asked.
+	recorded *machine.Recorded
 }
 
 func (h holding) onNode() bool {
@@ -35,9 +39,37 @@ func (h holding) outdated() bool {
 	return h.lookup == nil && h.local != nil && h.local.RanPast(h.stored.Snapshot)
 }
 
+// elsewhere reports whether the cluster's record has the VM on another node.
+func (h holding) elsewhere() bool {
+	return h.recorded != nil && h.recorded.Node() != "" && !h.recorded.HeldBy(h.local)
+}
+
+// remembered reports whether the cluster knows of saved state that neither this node nor the registry may have.
+func (h holding) remembered() bool {
+	return h.recorded != nil && (h.recorded.Node() == "" || h.recorded.Newest() != "")
+}
+
+// clusterTimeout is how long a command waits for the Leases before it goes on without them.
+const clusterTimeout = 10 * time.Second
+
+// readRecords returns what the cluster has recorded, and nothing if it cannot be asked.
+func (s *snapshots) readRecords(ctx context.Context) (all []machine.Recorded) {
+	ctx, cancel := context.WithTimeout(ctx, clusterTimeout)
+	defer cancel()
+	client, err := s.client()
+	if err == nil {
+		cluster := provider.NewCluster(client, s.leaseNamespace)
+		if all, err = machine.AllRecorded(ctx, cluster); err == nil {
+			s.records = cluster
+		}
+	}
+	s.recordsErr = err
+	return all
+}
+
 // survey looks up the given names, or else all that the node and the registry
 // know. What keeps that list from being whole goes to warn.
-func (s *settings) survey(ctx context.Context, names []string, warn func(error)) ([]holding, error) {
+func (s *snapshots) survey(ctx context.Context, names []string, warn func(error)) ([]holding, error) {
 	for _, name := range names {
 		if err := snapshot.CheckName(name); err != nil {
 			return nil, fmt.Errorf("give a VM name, as in the first column of `torpor snapshot ls`: %w", err)
@@ -53,8 +85,12 @@ func (s *settings) survey(ctx context.Context, names []string, warn func(error))
 	} else if err != nil {
 		warn(err)
 	}
+	records := s.readRecords(ctx)
 	all := len(names) == 0
 	if all {
+		for _, r := range records {
+			names = append(names, r.Name)
+		}
 		for _, c := range copies {
 			names = append(names, c.Name)
 		}
@@ -73,8 +109,10 @@ func (s *settings) survey(ctx context.Context, names []string, warn func(error))
 	for n, name := range names {
 		h := &found[n]
 		h.name, h.lookup = name, snapshot.ErrAbsent
-		if at := slices.IndexFunc(copies, func(c machine.Copy) bool { return c.Name == name }); at >= 0 {
-			h.local = &copies[at]
+		for at, c := range copies {
+			if c.Name == name && (h.local == nil || h.local.Displaced) {
+				h.local = &copies[at]
+			}
 		}
 		if s.remote != nil {
 			looking.Go(func() error {
@@ -86,12 +124,21 @@ func (s *settings) survey(ctx context.Context, names []string, warn func(error))
 	if err := looking.Wait(); err != nil {
 		return nil, err
 	}
+	for n, h := range found {
+		found[n].recorded = machine.FindRecorded(records, h.name, h.local, h.stored.Snapshot)
+		if s.recordsErr != nil && h.local == nil && h.inRegistry() {
+			warn(fmt.Errorf("the pods and nodes of other nodes' VMs are not known: %w", s.recordsErr))
+			warn = func(error) {}
+		}
+	}
 	var missing []string
 	found = slices.DeleteFunc(found, func(h holding) bool {
-		if !h.onNode() && !h.inRegistry() {
+		// A VM that only runs elsewhere has no snapshot to list, and can still be named.
+		nothing := !h.onNode() && !h.inRegistry() && !h.remembered() && (all || !h.elsewhere())
+		if nothing {
 			missing = append(missing, h.name)
 		}
-		return !h.onNode() && !h.inRegistry()
+		return nothing
 	})
 	if !all && len(missing) > 0 {
 		return nil, fmt.Errorf("there is no snapshot of %s; `torpor snapshot ls` lists the VM names", strings.Join(missing, ", "))

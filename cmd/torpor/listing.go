@@ -15,6 +15,8 @@ import (
 type listing struct {
 	Name string `json:"name"`
 	Pod  string `json:"pod,omitempty"`
+	// NodeName is the node that has the VM, if the cluster's record names one.
+	NodeName string `json:"nodeName,omitempty"`
 	// Unclaimed is since when that pod has been gone.
 	Unclaimed time.Time   `json:"unclaimed,omitzero"`
 	Node      *listedCopy `json:"node,omitempty"`
@@ -67,6 +69,12 @@ func (s *settings) listing(h holding) listing {
 	if h.local != nil {
 		l.Pod, l.Unclaimed = h.local.Pod.Namespace+"/"+h.local.Pod.Name, h.local.Left
 	}
+	if r := h.recorded; r != nil {
+		l.NodeName = r.Node()
+		if pod := r.Pod(); pod.Name != "" && (h.local == nil || h.elsewhere()) {
+			l.Pod, l.Unclaimed = pod.Namespace+"/"+pod.Name, time.Time{}
+		}
+	}
 	if h.onNode() {
 		state := "only"
 		if h.local.Pushed != "" && (s.remote == nil || h.lookup == nil && h.stored.ID == h.local.ID) {
@@ -76,7 +84,7 @@ func (s *settings) listing(h holding) listing {
 	}
 	if h.inRegistry() {
 		state := "stored"
-		if h.outdated() {
+		if h.outdated() || h.recorded != nil && h.recorded.Newest() != h.stored.ID {
 			state = "outdated"
 		}
 		c := newListedCopy(state, s.remote.Reference(h.name), h.stored.Bytes, h.stored.Snapshot, h.lookup)
@@ -85,6 +93,8 @@ func (s *settings) listing(h holding) listing {
 			c.State = unknown // Most likely the command was not given the key.
 		}
 		l.Registry = c
+	} else if h.remembered() && s.remote != nil {
+		l.Registry = &listedCopy{State: "missing", Location: s.remote.Reference(h.name)}
 	}
 	return l
 }
@@ -121,7 +131,7 @@ func (c *listedCopy) keyText() string {
 	return cmp.Or(c.Key, "none")
 }
 
-var listingHeader = []string{"NAME", "POD", "SAVED", "ON THE NODE", "IN THE REGISTRY", "KEY"}
+var listingHeader = []string{"NAME", "POD", "SAVED", "ON THE NODE", "IN THE REGISTRY", "KEY", "NODE"}
 
 func (l listing) podText() string {
 	if !l.Unclaimed.IsZero() {
@@ -135,12 +145,12 @@ func (l listing) row() []string {
 	for _, c := range l.copies() {
 		saved = cmp.Or(saved, c.Created)
 	}
-	return []string{l.Name, l.podText(), timeText(saved), l.Node.summary(), l.Registry.summary(), l.Registry.keyText()}
+	return []string{l.Name, l.podText(), timeText(saved), l.Node.summary(), l.Registry.summary(), l.Registry.keyText(), cmp.Or(l.NodeName, "-")}
 }
 
 // details describes a snapshot once, where both copies are of the same.
 func (l listing) details() [][]string {
-	rows := [][]string{{"Name:", l.Name}, {"Pod:", l.podText()}}
+	rows := [][]string{{"Name:", l.Name}, {"Pod:", l.podText()}, {"Node:", cmp.Or(l.NodeName, "-")}}
 	add := func(label, format string, args ...any) {
 		rows = append(rows, []string{label, fmt.Sprintf(format, args...)})
 	}

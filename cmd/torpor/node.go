@@ -112,7 +112,7 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart con
 	config := machine.Config{
 		Dir: s.machines(), Remote: s.remote, Firmware: s.firmware(), Log: log,
 		AddressWarning: s.addressWarning, AddressDeadline: s.addressDeadline, CloneDirs: s.cloneDirs, Orphans: machine.OrphanPolicy(s.orphans),
-		Node: s.node.Name, Deeds: provider.NewDeeds(client, s.leaseNamespace), ReviewEvery: s.reviewEvery, KeepUnclaimed: s.keepUnclaimed,
+		Node: s.node.Name, Cluster: provider.NewCluster(client, s.leaseNamespace), Hypervisors: machine.HostHypervisors, ReviewEvery: s.reviewEvery, KeepUnclaimed: s.keepUnclaimed,
 		FreeMemory: hoststat.FreeMemory, Reserve: sparse.Reserve,
 		PullSecret: func(namespace, name string) authn.Keychain { return provider.PullSecret(client, namespace, name) },
 	}

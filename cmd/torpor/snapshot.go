@@ -7,11 +7,13 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"slices"
 	"strconv"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
+	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/snapshot"
 )
 
@@ -21,6 +23,9 @@ type snapshots struct {
 	output
 	local, force, all, dryRun bool
 	toDir                     string
+	// records is the cluster, once a survey has read its Leases. Until then recordsErr says why not.
+	records    machine.Cluster
+	recordsErr error
 }
 
 func snapshotCommand() *cobra.Command {
@@ -29,14 +34,15 @@ func snapshotCommand() *cobra.Command {
 		Use:   "snapshot",
 		Short: "List, check and remove hibernated VMs, on this node and in the registry, and publish templates",
 		Long: "List, check and remove hibernated VMs, on this node and in the registry, and publish templates.\n\n" +
-			"Give these commands the node's settings. They are safe while the node runs, and need no cluster.\nOnly publish needs the node to run.",
+			"Give these commands the node's settings. They are safe while the node runs. With a kubeconfig they\n" +
+			"also know of VMs on other nodes. Only publish needs the node to run.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	flags := cmd.PersistentFlags()
 	s.declare(cmd)
 	flags.BoolVar(&s.bars, "progress", term.IsTerminal(int(os.Stderr.Fd())), "draw progress bars; on by default on a terminal")
-	apply := declare(flags, s.storeTable())
+	apply := declare(flags, slices.Concat(s.storeTable(), s.clusterTable()))
 
 	add := func(use, short string, args cobra.PositionalArgs, run func(context.Context, []string) error) *cobra.Command {
 		sub := &cobra.Command{Use: use, Short: short, Args: args, PreRunE: apply, RunE: func(cmd *cobra.Command, names []string) error {
@@ -52,7 +58,7 @@ func snapshotCommand() *cobra.Command {
 	add("inspect VM", "Show what a snapshot holds, and where it is", counted(1, 1), s.inspect)
 	add("verify [VM...]", "Read every byte of each copy, and have the node replace a damaged one from the other", cobra.ArbitraryArgs, s.verify).
 		Flags().BoolVar(&s.local, "local", false, "only the node's copy")
-	rm := add("rm VM...", "Remove a VM's snapshot from the node and the registry", counted(1, math.MaxInt), s.remove).Flags()
+	rm := add("rm VM...", "Discard a VM's saved state: on every node, in the registry and in the cluster's record", counted(1, math.MaxInt), s.remove).Flags()
 	rm.BoolVar(&s.local, "local", false, "only the node's copy")
 	rm.BoolVar(&s.force, "force", false, "even if that gives up the VM's state for good")
 	gc := add("gc", "Drop spare copies from the node, the oldest first, until it is within its budget", counted(0, 0), s.collect).Flags()
@@ -63,6 +69,11 @@ func snapshotCommand() *cobra.Command {
 	publish.BoolVar(&s.force, "force", false, "even if the tag holds a deleted VM's last snapshot")
 	add("keys", "Show the ID of each key in the key file", counted(0, 0), s.keys)
 	return cmd
+}
+
+// clusterTable lists the settings that say where the Leases are.
+func (s *snapshots) clusterTable() []setting {
+	return slices.DeleteFunc(s.table(), func(one setting) bool { return one.flag != "kubeconfig" && one.flag != "lease-namespace" })
 }
 
 func counted(least, most int) cobra.PositionalArgs {

@@ -29,6 +29,7 @@ func newStore(t *testing.T) *store {
 	for _, one := range new(settings).storeTable() {
 		t.Setenv(one.variable, "")
 	}
+	t.Setenv("KUBECONFIG", os.DevNull)
 	t.Setenv("TORPOR_ENV_FILE", os.DevNull)
 	t.Setenv("TORPOR_STATE_DIR", s.dir)
 	t.Setenv("OCI_REGISTRY", s.server.Address+"/vms")
@@ -77,7 +78,7 @@ func (s *store) want(line string, succeeds bool, texts ...string) {
 
 func TestListAndInspect(t *testing.T) {
 	s := newStore(t)
-	s.want("ls", true, "NAME POD SAVED ON THE NODE IN THE REGISTRY KEY desk team/desk", "(only) - -")
+	s.want("ls", true, "NAME POD SAVED ON THE NODE IN THE REGISTRY KEY NODE desk team/desk", "(only) - -")
 	s.push()
 	s.want("ls", true, "(spare)", "(stored) none")
 	s.want("inspect desk", true, "Namespace: team", "File: memory", "Digest: sha256:", "format 2, 2 layers")

@@ -58,13 +58,13 @@ func (s *snapshots) following(label string, do func(func(snapshot.Progress)) err
 	return do(func(p snapshot.Progress) { move(p.Done, p.Total) })
 }
 
-// checkSpare reads the registry's whole copy.
-func (s *snapshots) checkSpare(ctx context.Context, c machine.Copy) error {
+// withRegistry draws a bar while do reads the registry's copy. It gives do nil if there is no registry.
+func (s *snapshots) withRegistry(ctx context.Context, c machine.Copy, do func(context.Context, *snapshot.Remote) error) error {
 	if s.remote == nil {
-		return c.CheckSpare(ctx, nil)
+		return do(ctx, nil)
 	}
 	return s.following(c.Name+" in the registry", func(progress func(snapshot.Progress)) error {
-		return c.CheckSpare(ctx, s.remote.For(snapshot.Caller{Progress: progress}))
+		return do(ctx, s.remote.For(snapshot.Caller{Progress: progress}))
 	})
 }
 
@@ -113,70 +113,6 @@ func (s *snapshots) verify(ctx context.Context, names []string) error {
 	return s.report(all)
 }
 
-func (s *snapshots) remove(ctx context.Context, names []string) error {
-	found, err := s.survey(ctx, names, s.warn)
-	if err != nil {
-		return err
-	}
-	var all outcomes
-	for _, h := range found {
-		if s.local {
-			s.removeLocal(ctx, h, &all)
-		} else {
-			s.removeEvery(ctx, h, &all)
-		}
-	}
-	return s.report(all)
-}
-
-var errNeedsForce = errors.New("add --force to give up the VM's state for good")
-
-func (s *snapshots) removeLocal(ctx context.Context, h holding, all *outcomes) {
-	if !h.onNode() {
-		all.add(h.name, onNode, "absent", 0, nil)
-		return
-	}
-	err := s.checkSpare(ctx, *h.local)
-	switch {
-	case err == nil:
-		err = h.local.Drop(ctx)
-	case h.outdated(), s.force && h.local.Pushed == "" && h.inRegistry() && h.lookup != nil:
-		err = errors.New("an older snapshot in the registry could then pass for the newest; leave out --local to remove both")
-	case s.force:
-		err = h.local.GiveUp(ctx, func() error { return nil })
-	default:
-		err = fmt.Errorf("it may be the only copy (%w); %w", err, errNeedsForce)
-	}
-	all.add(h.name, onNode, "removed", h.local.Bytes, err)
-}
-
-// removeEvery begins with the tag, so that a failure leaves no older state to pass for the newest.
-func (s *snapshots) removeEvery(ctx context.Context, h holding, all *outcomes) {
-	untag := func() error {
-		if !h.inRegistry() {
-			return nil
-		}
-		return s.remote.Remove(ctx, h.name)
-	}
-	var err error
-	switch saved := h.local != nil && h.local.Saved; {
-	case !s.force && (saved || !h.outdated()):
-		err = fmt.Errorf("that would leave no copy; %w", errNeedsForce)
-	case saved && s.remote == nil && h.local.Pushed != "":
-		err = fmt.Errorf("it is also in %s; set --oci-registry, or add --local", h.local.Pushed)
-	case saved:
-		err = h.local.GiveUp(ctx, untag)
-	default:
-		err = untag()
-	}
-	if h.onNode() {
-		all.add(h.name, onNode, "removed", h.local.Bytes, err)
-	}
-	if h.inRegistry() {
-		all.add(h.name, inRegistry, "removed", h.stored.Bytes, err)
-	}
-}
-
 func (s *snapshots) collect(ctx context.Context, _ []string) error {
 	copies, err := machine.Copies(s.machines())
 	if err != nil && len(copies) == 0 {
@@ -192,16 +128,17 @@ func (s *snapshots) collect(ctx context.Context, _ []string) error {
 	}
 	var all outcomes
 	taken := machine.Trim(copies, budget, func(c machine.Copy) bool {
-		if err := s.checkSpare(ctx, c); err != nil {
-			all.add(c.Name, onNode, "kept", c.Bytes, nil).Detail = "it may be the only copy: " + err.Error()
-			return false
-		}
+		do, result := c.Drop, "removed"
 		if s.dryRun {
-			all.add(c.Name, onNode, "spare", c.Bytes, nil)
-		} else if all.add(c.Name, onNode, "removed", c.Bytes, c.Drop(ctx)).Result == failed {
-			return false
+			do, result = c.CheckSpare, "spare"
 		}
-		return true
+		err := s.withRegistry(ctx, c, do)
+		if errors.Is(err, machine.ErrMayBeOnlyCopy) {
+			all.add(c.Name, onNode, "kept", c.Bytes, nil).Detail = err.Error()
+		} else {
+			all.add(c.Name, onNode, result, c.Bytes, err)
+		}
+		return err == nil
 	})
 	err = s.report(all)
 	summary := "Freed %s; saved VMs take %s.\n"

@@ -24,6 +24,8 @@ const (
 	Push     Step = "pushing the snapshot, which is safe on the node, to the registry"
 	Archive  Step = "pushing the VM's last snapshot, as its snapshot policy asks"
 	Announce Step = "telling other nodes of the snapshot"
+	Confirm  Step = "checking that the registry has the snapshot"
+	Verify   Step = "reading the registry's copy of the snapshot"
 	Pull     Step = "pulling the snapshot from the registry"
 	Restore  Step = "waking the VM"
 	Doze     Step = "putting the idle VM to sleep"
@@ -37,7 +39,7 @@ const (
 
 // Interruptible reports whether the step may take long, and so gives way to a new want.
 func (s Step) Interruptible() bool {
-	return s == Claim || s == Build || s == Clone || s == Archive || s == Index || s == Push || s == Announce || s == Pull
+	return s == Claim || s == Build || s == Clone || s == Archive || s == Index || s == Push || s == Announce || s == Confirm || s == Verify || s == Pull
 }
 
 // Decide returns the next step.
@@ -134,6 +136,10 @@ func decideSaved(want Want, f Facts) Step {
 	switch {
 	case f.Unsure && !f.Pushed:
 		return Inspect
+	case f.Outdated && want.Leaving() && f.VerifyDue:
+		return Verify
+	case f.Outdated && want != Run:
+		return Idle
 	case f.Local && f.Touched && want == Run:
 		return Index
 	case f.Local && want == Run:
@@ -146,29 +152,33 @@ func decideSaved(want Want, f Facts) Step {
 		return Announce
 	case !f.Local && (want == Run || want == Hibernate && !f.Pushed):
 		return Pull
+	case want.Leaving() && f.Pushed && !f.Confirmed && (want != Keep || !f.hasFiles()):
+		return Confirm
+	case want.Leaving() && f.Pushed && f.VerifyDue:
+		return Verify
 	default:
 		return Idle
 	}
 }
 
-// disposable reports whether a leaving pod's machine can go from this node now.
+// hasFiles reports whether a Saved machine has, or may have, any of its state on this node.
+func (f Facts) hasFiles() bool { return f.Local || f.Unsure || f.Damaged }
+
+// disposable reports whether a leaving pod's machine can go from this node without a look at
+// any other copy. One with the files of a snapshot cannot: only Verify lets that go.
 func disposable(want Want, f Facts) bool {
 	switch {
 	case !f.Used || f.Stage == Finished || f.Stage == Parting:
 		return true
-	case f.Stage == Saved && f.Damaged && !f.Pushed && f.Registry && want != Delete:
-		return false
-	case f.Aside && want != Delete && (f.Stage != Saved || f.Local || f.Unsure):
-		return false
-	case want == Keep:
-		return f.Stage == Saved && (f.Pushed || f.Disowned) && !f.Local && !f.Unsure
-	case !f.Registry:
-		return true
-	case f.Stage == Saved:
-		// Whoever deletes a hibernated pod counts on its snapshot being in the registry.
-		return f.Pushed || !f.Local && !f.Unsure
-	default:
+	case f.Stage != Saved:
 		return want == Delete
+	case f.hasFiles():
+		return false
+	case f.Pushed:
+		return f.Confirmed || f.Outdated
+	default:
+		// Someone may still put the files of a kept machine back.
+		return want != Keep || f.Disowned || f.Aside || f.Outdated || f.Surplus
 	}
 }
 

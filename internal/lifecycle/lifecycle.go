@@ -28,7 +28,7 @@ const (
 	// which is hibernated and stays here for a successor.
 	Keep
 	// Release means that the pod was deleted while it asked to hibernate. The VM is
-	// hibernated, and leaves this node once the registry has it.
+	// hibernated, and leaves this node once the registry's copy has been verified.
 	Release
 	// Delete means that the pod was deleted on purpose.
 	Delete
@@ -109,6 +109,14 @@ type Facts struct {
 	Sealed, Touched bool
 	// Disowned means that someone has said not to count on the registry's copy.
 	Disowned bool
+	// Outdated is true if the name has newer state than a Saved machine, or has been discarded.
+	Outdated bool
+	// Confirmed is true if the tag and every blob have been seen since the pod began to leave.
+	Confirmed bool
+	// Surplus is true if the node has no more use for a Saved machine whose pod is leaving.
+	Surplus bool
+	// VerifyDue is true if it is time to read the registry's copy of such a machine.
+	VerifyDue bool
 
 	// MaySleep means that the pod allows that, and Drowsy that its guest has been idle for long enough.
 	MaySleep, Drowsy bool

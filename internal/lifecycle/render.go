@@ -74,6 +74,10 @@ func Render(want Want, f Facts) Report {
 	}
 	// A guest that fails to fall asleep is as well as before.
 	f.Drowsy = false
+	// No pod waits while the registry's copy is read.
+	if f.VerifyDue = false; f.Doing == Verify {
+		f.Doing = Idle
+	}
 	step := Decide(want, f)
 	failing := step != Idle && f.Problem.Step == step
 	r := Report{
@@ -82,7 +86,7 @@ func Render(want Want, f Facts) Report {
 	}
 	// While a pod exists, no successor starts from what the registry holds. So it
 	// stays until that is right, unless no retry can make it so.
-	pointless := failing && (step == Discard && f.Problem.Reason != Cluster || f.Problem.Reason == SnapshotConflict || f.Problem.Reason.Permanent())
+	pointless := failing && ((step == Discard || step == Confirm) && f.Problem.Reason != Cluster || f.Problem.Reason == SnapshotConflict || f.Problem.Reason.Permanent())
 	r.Gone = want.Leaving() && (!f.Owned || f.VM == Absent && (pointless || step == Idle && f.Doing == Idle))
 	switch {
 	case want == Unknown, f.VM == Unseen && !failing:

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/torpor/torpor/internal/lifecycle"
@@ -17,13 +18,18 @@ func (m *Manager) archives(spec Spec) bool { return spec.Archive && m.Remote != 
 // latest finds the VM's repository whose tag latest is free or holds an earlier VM of
 // the same namespace. A template, and whatever cannot be read, is never replaced.
 func (w *worker) latest(ctx context.Context, in Intent) (repository string, replacing snapshot.Lineage, err error) {
-	remote := w.remote(in, nil).At(snapshot.LatestTag)
-	for _, repository = range []string{w.record.repository(), w.qualified()} {
+	remote, r := w.remote(in, nil).At(snapshot.LatestTag), w.record
+	candidates := r.repositories()
+	for _, repository = range candidates[max(0, slices.Index(candidates, r.repository())):] {
 		held, err := remote.Lookup(ctx, repository, "")
 		machine, unknown := identityOf(held.Snapshot)
+		free := errors.Is(err, snapshot.ErrAbsent)
+		if err == nil && unknown == nil && !machine.Template {
+			free, err = w.inSameNamespace(ctx, r, tag{Stored: held, machine: machine})
+		}
 		switch {
-		case errors.Is(err, snapshot.ErrAbsent), err == nil && unknown == nil && machine.Namespace == w.namespace && !machine.Template:
-			return repository, snapshot.Lineage{Writer: w.record.ID, Parent: held.ID}, nil
+		case free:
+			return repository, snapshot.Lineage{Writer: r.ID, Parent: held.ID}, nil
 		case err != nil && !errors.Is(err, snapshot.ErrUnreadable) && !errors.Is(err, snapshot.ErrDamaged):
 			return "", replacing, because(lifecycle.Registry, err)
 		}

@@ -96,14 +96,14 @@ func (m *Manager) dropSpare(ctx context.Context, c Copy) bool {
 	m.mu.Lock()
 	w := m.byName[c.record.vmName()]
 	if w != nil && m.Remote != nil {
-		if pod := w.serving(); pod != nil && (pod.Want == lifecycle.Hibernate || pod.Want == lifecycle.Keep) {
+		if pod := w.serving(); pod != nil && pod.Pod == c.Pod && (pod.Want == lifecycle.Hibernate || pod.Want == lifecycle.Keep) {
 			remote = m.Remote.For(snapshot.Caller{Keychains: w.keychains(pod.Intent)})
 		}
 	}
 	m.mu.Unlock()
-	err := c.CheckSpare(ctx, remote)
-	if err == nil {
-		err = c.Drop(ctx)
+	err := c.Drop(ctx, remote)
+	if w == nil {
+		return err == nil // Its record was damaged when the daemon started.
 	}
 	if errors.Is(err, snapshot.ErrDamaged) && c.Absence == nil {
 		w.tell(c.Pod, true, "RegistryCopyDamaged", "the node keeps its copy: %v", err)

@@ -20,6 +20,7 @@ func (m *Manager) census() metrics.Census {
 	}
 	running := map[*watch]record{}
 	m.mu.Lock()
+	census.ByState[damagedState] = len(m.damaged)
 	for uid, w := range m.byPod {
 		if w.watch != nil {
 			running[w.watch] = w.record

@@ -10,98 +10,124 @@ import (
 
 	"github.com/torpor/torpor/internal/durable"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/snapshot"
 )
 
-// claim gives a pod its machine: the newest state under its VM's name, and a
-// blank one only when it is proven that there is none.
+// claim gives a pod its machine: the newest state under its VM's name, and a blank one only
+// when it is proven that there is none. The Lease names the pod before it inherits anything.
 func (w *worker) claim(ctx context.Context, in Intent) error {
 	if in.Spec.Refusal != "" {
 		return because(lifecycle.InvalidPod, errors.New(in.Spec.Refusal))
 	}
-	r := w.record
-	if r.Stage == lifecycle.None {
-		if r = newRecord(in); !w.entitled() {
-			r.Repository = w.qualified()
-		}
-	}
-	d, err := w.readDeed(ctx)
+	s, err := w.beginSuccession(ctx, in)
 	if err == nil {
-		r, err = w.resolve(ctx, r, in, d)
+		err = s.resolve(ctx)
 	}
-	switch {
-	case errors.Is(err, errSuperseded):
-		return w.moveAside()
-	case err != nil:
+	if err == nil {
+		err = s.check(ctx)
+	}
+	if err != nil {
 		return err
-	case r.Stage == lifecycle.Discarded:
-		return w.become(r, in)
 	}
-	if err := r.Machine.admits(in); err != nil {
-		return because(lifecycle.NameInUse, err)
-	}
-	if r.Stage == lifecycle.Blank && in.Spec.MustRestore && in.Spec.Loss != DeclareLost {
-		where := "no registry is set"
-		if w.Remote != nil {
-			where = w.Remote.Reference(r.repository()) + " does not exist"
+	r := s.machine
+	r.Pod, r.PullSecrets, r.Wait, r.Restarts = in.Pod, in.Spec.PullSecrets, lifecycle.Wait{}, 0
+	r.Owner, r.Network, r.Left, r.Sleep, r.Displaced = in.Spec.Owner, in.Spec.Network, time.Time{}, sleep{}, false
+	r.Machine.Controller, r.Machine.NamespaceUID = s.controller, s.namespace.UID
+	isNew := r.ID != w.record.ID
+	if err := w.install(ctx, s, r); err != nil {
+		if isNew {
+			_ = os.RemoveAll(w.pathOf(r)) // The next attempt has another id.
 		}
-		return because(lifecycle.StateLost, fmt.Errorf(
-			"the pod must start from a snapshot, but this node has none and %s; put it back, or remove restore-from-hibernate to start blank", where))
+		return err
 	}
+	w.tellOfClaim(s)
+	return nil
+}
 
-	if err := os.MkdirAll(filepath.Join(w.Dir, r.ID), 0o700); err != nil {
+// install writes the Lease, and then the record.
+func (w *worker) install(ctx context.Context, s *succession, r record) error {
+	// With its directory in place, the machine is not taken for one that the node has lost.
+	if err := os.MkdirAll(w.pathOf(r), 0o700); err != nil {
 		return err
 	}
 	// A guest tells a new pod what it remembers of its output.
 	if err := errors.Join(os.RemoveAll(filepath.Join(w.Dir, r.ID, logDir)), durable.Sync(w.Dir)); err != nil {
 		return err
 	}
-	r.Pod, r.PullSecrets, r.Wait, r.Restarts = in.Pod, in.Spec.PullSecrets, lifecycle.Wait{}, 0
-	r.Owner, r.Network = in.Spec.Owner, in.Spec.Network
-	r.Machine.Controller, r.Left, r.Sleep = in.Spec.Controller, time.Time{}, sleep{}
-	if err := w.become(r, in); err != nil {
-		if w.record.Stage == lifecycle.None {
-			_ = os.RemoveAll(filepath.Join(w.Dir, r.ID)) // The next attempt has another id.
+	// A blank machine takes a name that has no entry only when it boots.
+	next, owned := s.entry, ownership{}
+	if next.exists() {
+		next = next.heldBy(w.Node, r)
+		owned = ownership{standing: holder, pod: r.Pod, snapshot: next.Snapshot, digest: next.Digest, mayRun: next.Snapshot == ""}
+		w.setOwnership(ownership{})
+		if _, err := w.writeEntry(ctx, s.slot, next); err != nil {
+			return err
 		}
+	}
+	if err := w.stopDamaged(ctx, next.Mentions); err != nil {
 		return err
 	}
-	if w.Metrics.Claimed(r.used()); r.Repository != "" && w.Remote != nil {
-		w.tellOfRepository(in.Pod)
-	}
-	if r.used() {
-		w.tell(in.Pod, false, "Inherited",
-			"the pod continues the saved VM %s, with its %d CPUs, %d MiB and running processes; the pod's own command applies from its next start",
-			w.name, r.Machine.Size.CPUs, r.Machine.Size.MemoryBytes>>20)
-	}
-	return nil
-}
-
-// become stores a record that resolve has returned.
-func (w *worker) become(r record, in Intent) error {
-	was := w.record
-	if r.Machine.MAC != was.Machine.MAC {
-		if err := w.Network.Release(r.ID); err != nil {
-			return because(lifecycle.Network, err)
+	if w.record.Stage != lifecycle.None && w.record.ID != r.ID {
+		if err := w.displace(); err != nil {
+			return err
 		}
 	}
 	if err := w.store(r); err != nil {
 		return err
 	}
-	if r.Stage == lifecycle.Discarded {
-		w.tell(in.Pod, false, "LocalCopyDropped", "the VM that the node kept under the pod's VM name has since been deleted or given up")
-	} else if r.Overruled != was.Overruled && in.Spec.Loss != AwaitState {
-		w.tell(in.Pod, true, "StateGivenUp", "the pod goes on without the newest state of the VM %s, as its annotation asks", w.name)
-	}
+	w.locked(func() { w.ownership, w.upkeep = owned, upkeep{} })
 	return nil
 }
 
-// mayBeOutdated reports whether only a claim can tell if a kept machine is its name's newest.
-func (w *worker) mayBeOutdated() bool { return w.record.Stage == lifecycle.Saved && w.pushed() }
+// check says why the pod may not have the machine that was found for it.
+func (s *succession) check(ctx context.Context) error {
+	r, in := s.machine, s.in
+	if !r.used() && in.Spec.MustRestore && in.Spec.Loss != DeclareLost {
+		where := "no registry is set"
+		if s.earlier != "" {
+			where = s.aboutEarlierState()
+		} else if s.w.Remote != nil {
+			where = s.w.Remote.Reference(r.repository()) + " does not exist"
+		}
+		return because(lifecycle.StateLost, fmt.Errorf(
+			"the pod must start from a snapshot, but this node has none and %s; put it back, or remove restore-from-hibernate to start blank", where))
+	}
+	if err := r.Machine.admits(in); err != nil {
+		return because(lifecycle.NameInUse, err)
+	}
+	last := r.Machine.Controller
+	if last == "" || last == s.controller || last == in.Spec.Controller || in.Spec.MustRestore {
+		return nil
+	}
+	// What was stored may be a ReplicaSet or a Job of the same top-level controller.
+	if top, err := s.w.Cluster.TopController(ctx, in.Pod.Namespace, last); err != nil || top == s.controller {
+		return because(lifecycle.Cluster, err)
+	}
+	return because(lifecycle.NameInUse, fmt.Errorf(
+		"the VM name %s has saved state that belongs to %.320q; set restore-from-hibernate to take it over, or choose another name", in.Spec.Name, last))
+}
 
-func (w *worker) savedAs(r record, stored snapshot.Stored) savedAs {
-	return savedAs{ID: stored.ID, Reference: w.Remote.Reference(r.repository()), Digest: stored.Digest, Bytes: stored.Bytes}
+func (w *worker) tellOfClaim(s *succession) {
+	r, pod := w.record, s.in.Pod
+	w.Metrics.Claimed(r.used())
+	if s.earlier != "" && !r.used() {
+		w.tell(pod, true, "EarlierNamespace", "the pod starts blank: %s", s.aboutEarlierState())
+	}
+	if r.Repository != "" && w.Remote != nil {
+		w.tellOfRepository(pod)
+	}
+	if s.givenUp {
+		w.tell(pod, true, "StateGivenUp", "the pod goes on without the newest state of the VM %s, as its annotation asks", w.name)
+	}
+	if s.overruledTag != nil {
+		w.tellOfOverruledTag(pod, *s.overruledTag)
+	}
+	if r.used() {
+		w.tell(pod, false, "Inherited",
+			"the pod continues the saved VM %s, with its %d CPUs, %d MiB and running processes; the pod's own command applies from its next start",
+			w.name, r.Machine.Size.CPUs, r.Machine.Size.MemoryBytes>>20)
+	}
 }
 
 func unusable(err error) error {
-	return because(lifecycle.Incompatible, fmt.Errorf("%w; run the pod where the snapshot can be used, or delete the tag and the pod to give it up", err))
+	return because(lifecycle.Incompatible, fmt.Errorf("%w; run the pod where the snapshot can be used, or give that up with `torpor snapshot rm --force`", err))
 }

@@ -40,7 +40,7 @@ func originalOf(s snapshot.Snapshot, dir string) (original, error) {
 func (w *worker) clone(ctx context.Context, in Intent) error {
 	began, r := time.Now(), w.record
 	accept := func(from identity) error {
-		err := w.accepts(in, from)
+		err := cmp.Or(w.checkNamespace(ctx, in, from), w.accepts(in, from))
 		if err == nil {
 			_, err = w.firstSupplies(ctx, in, from)
 		}
@@ -83,14 +83,35 @@ func (w *worker) clone(ctx context.Context, in Intent) error {
 	return err
 }
 
+// checkNamespace says why a machine that is not a published template is not the pod's to copy.
+func (w *worker) checkNamespace(ctx context.Context, in Intent, from identity) error {
+	name := in.Spec.From.name()
+	switch {
+	case from.Template:
+		return nil
+	case from.Namespace != in.Pod.Namespace:
+		return because(lifecycle.InvalidPod, fmt.Errorf("%s is another namespace's VM, and not a published template", name))
+	case from.NamespaceUID != "" && from.NamespaceUID == w.record.Machine.NamespaceUID:
+		return nil
+	}
+	namespace, err := w.Cluster.Namespace(ctx, w.namespace)
+	owner := namespace.ownerOf(from.NamespaceUID, from.saved)
+	if err != nil || owner == namespace.UID {
+		return because(lifecycle.Cluster, err)
+	}
+	handOver, err := w.Cluster.HandOver(ctx, namespace)
+	if err != nil || handOver.covers(owner) {
+		return because(lifecycle.Cluster, err)
+	}
+	return because(lifecycle.InvalidPod, fmt.Errorf("%s belongs to an earlier namespace named %s; a cluster administrator can hand it over with `%s`", name, w.namespace, handOver.Command))
+}
+
 // accepts says why a pod may not have a copy of a machine, or could not run it.
 func (w *worker) accepts(in Intent, from identity) error {
 	source, invalid := in.Spec.From, func(format string, args ...any) error {
 		return because(lifecycle.InvalidPod, fmt.Errorf(format, args...))
 	}
 	switch {
-	case from.Namespace != in.Pod.Namespace && !from.Template:
-		return invalid("%s is another namespace's VM, and not a published template", source.name())
 	case source.Parent != "" && from.Image != in.Spec.Image:
 		return invalid("%s was made from the image %.256q, which a fork must name too", source.Parent, image.Redact(from.Image))
 	case source.MostMemory > 0 && from.Size.MemoryBytes > source.MostMemory:
@@ -113,7 +134,7 @@ func (i identity) copyAs(blank identity) identity {
 	_, _ = rand.Read(id) // Never fails.
 	c := i
 	c.Namespace, c.Image, c.MAC, c.MachineID, c.Address, c.Template = blank.Namespace, blank.Image, blank.MAC, hex.EncodeToString(id), netip.Addr{}, false
-	c.Controller = blank.Controller
+	c.Controller, c.NamespaceUID, c.saved = blank.Controller, blank.NamespaceUID, time.Time{}
 	if c.Memory = (memory{}); i.hasAgent() {
 		c.Memory = memory{Agent: i.Memory.Agent, Started: i.Memory.Started, FirstMAC: cmp.Or(i.Memory.FirstMAC, i.MAC), Unnamed: true, Borrowed: true}
 	}

@@ -14,7 +14,6 @@ import (
 
 	"github.com/torpor/torpor/internal/backoff"
 	"github.com/torpor/torpor/internal/durable"
-	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/snapshot"
 )
@@ -22,6 +21,9 @@ import (
 // disownedFile, in the data directory, says that the registry's copy does not
 // count, whatever the record says. Another process can leave it for the worker.
 const disownedFile = ".disowned"
+
+// discardedFile, beside it, says that the state has been given up on purpose.
+const discardedFile = ".discarded"
 
 // busyTimeout outlasts a worker's look at its files, but not a transfer.
 const busyTimeout = 2 * time.Second
@@ -57,6 +59,8 @@ type Copy struct {
 	Pod  Pod
 	// Left is when it was first seen without that pod, if it has been.
 	Left time.Time
+	// Displaced is true if the node has another VM under the same name, which is the one that counts.
+	Displaced bool
 	// Saved means that the snapshot with the given ID is the VM's newest state. One that sleeps counts as running.
 	Saved bool
 	ID    string
@@ -98,11 +102,15 @@ func readCopy(dir string) (Copy, error) {
 	if err != nil {
 		return Copy{}, err
 	}
-	c := Copy{Name: r.repository(), Pod: r.Pod, Left: r.Left, Saved: r.Stage == lifecycle.Saved && !r.asleep(), Dir: filepath.Join(dir, dataDir), Absence: snapshot.ErrAbsent, record: r}
+	return copyOf(dir, r), nil
+}
+
+func copyOf(dir string, r record) Copy {
+	c := Copy{Name: r.repository(), Pod: r.Pod, Left: r.Left, Displaced: r.Displaced, Saved: r.hibernated(), Dir: filepath.Join(dir, dataDir), Absence: snapshot.ErrAbsent, record: r}
 	if !c.Saved {
-		return c, nil
+		return c
 	}
-	if c.ID = r.Snapshot.ID; !disowned(c.Dir) {
+	if c.ID = r.Snapshot.ID; !marked(c.Dir, disownedFile) {
 		c.Pushed = r.Snapshot.Reference
 	}
 	c.Snapshot, _, c.Absence = r.openSnapshot(c.Dir)
@@ -116,11 +124,11 @@ func readCopy(dir string) (Copy, error) {
 			return nil // What vanishes meanwhile takes no space.
 		})
 	}
-	return c, nil
+	return c
 }
 
-func disowned(dir string) bool {
-	_, err := os.Stat(filepath.Join(dir, disownedFile))
+func marked(dir, marker string) bool {
+	_, err := os.Stat(filepath.Join(dir, marker))
 	return err == nil
 }
 
@@ -129,28 +137,14 @@ func (c Copy) parts() []string { return []string{c.Dir, c.Dir + snapshot.Partial
 // RanPast reports whether the VM has newer state than the given snapshot, which it descends from.
 func (c Copy) RanPast(s snapshot.Snapshot) bool { return c.record.ranPast(s) }
 
-// CheckSpare returns nil only if the registry's copy has just been read and found
-// whole. One that is damaged is marked to be sent again.
+// CheckSpare returns nil only if the registry's copy has just been read and found whole,
+// and otherwise ErrMayBeOnlyCopy. One that is damaged is marked to be sent again.
 func (c Copy) CheckSpare(ctx context.Context, remote *snapshot.Remote) error {
-	if remote == nil || c.Pushed != remote.Reference(c.Name) {
-		return errors.New("it is still to be pushed to this registry")
-	}
-	held, err := c.checkPushed(ctx, remote, remote.Verify)
-	if errors.Is(err, snapshot.ErrDamaged) && held.ID == c.ID && c.Absence == nil {
+	err := c.mayGo(ctx, remote, grounds{})
+	if errors.Is(err, snapshot.ErrDamaged) && c.Absence == nil {
 		return errors.Join(err, c.Resend(ctx))
 	}
 	return err
-}
-
-// checkPushed fails unless the tag names the copy's snapshot, and that passes the check.
-func (c Copy) checkPushed(ctx context.Context, remote *snapshot.Remote, check func(context.Context, string, snapshot.Stored) error) (snapshot.Stored, error) {
-	held, err := remote.Lookup(ctx, c.Name, "")
-	if err == nil && held.ID != c.ID {
-		err = fmt.Errorf("%s holds another snapshot", c.Pushed)
-	} else if err == nil {
-		err = check(ctx, c.Name, held)
-	}
-	return held, err
 }
 
 // change calls do while the VM is still as it was listed, and no one else has its files.
@@ -173,8 +167,13 @@ func (c Copy) change(ctx context.Context, do func() error) error {
 	return do()
 }
 
-// Drop removes the files, which takes no room on the disk. A wake then pulls them.
-func (c Copy) Drop(ctx context.Context) error { return c.change(ctx, c.remove) }
+// Drop removes the files of a copy that passes CheckSpare, which takes no room on the disk. A wake then pulls them.
+func (c Copy) Drop(ctx context.Context, remote *snapshot.Remote) error {
+	if err := c.CheckSpare(ctx, remote); err != nil {
+		return err
+	}
+	return c.change(ctx, c.remove)
+}
 
 func (c Copy) remove() error {
 	if !c.Saved {
@@ -186,18 +185,33 @@ func (c Copy) remove() error {
 	return errors.Join(os.RemoveAll(c.parts()[0]), os.RemoveAll(c.parts()[1]))
 }
 
-// GiveUp removes the files for good, once first has succeeded. The node then
-// forgets a VM that has no pod.
-func (c Copy) GiveUp(ctx context.Context, first func() error) error {
+// ForceDrop removes the files although they may be the only copy. The cluster goes on remembering the VM.
+func (c Copy) ForceDrop(ctx context.Context) error {
+	return c.change(ctx, func() error { return c.giveUp(ctx) })
+}
+
+// Discard removes the files and gives up the VM's state for good, once first has succeeded.
+// The node then forgets a VM that has no pod.
+func (c Copy) Discard(ctx context.Context, first func() error) error {
 	return c.change(ctx, func() error {
 		if err := first(); err != nil {
 			return err
 		}
-		if err := c.remove(); err != nil {
+		if err := c.giveUp(ctx); err != nil {
 			return err
 		}
-		return errors.Join(os.Mkdir(c.Dir, 0o700), c.disown())
+		return durable.WriteFile(filepath.Join(c.Dir, discardedFile), nil)
 	})
+}
+
+func (c Copy) giveUp(ctx context.Context) error {
+	if err := c.mayGo(ctx, nil, grounds{discarded: true}); err != nil {
+		return err
+	}
+	if err := c.remove(); err != nil {
+		return err
+	}
+	return errors.Join(os.Mkdir(c.Dir, 0o700), c.disown())
 }
 
 // Resend has the node push the whole VM, now if it is saved and otherwise when it

@@ -8,8 +8,6 @@ import (
 
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/metrics"
-	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -56,8 +54,7 @@ func (w *worker) finish(context.Context, Intent) error {
 	return w.store(r)
 }
 
-// discard goes on even if it cannot be recorded, because deleting is what
-// frees a full disk.
+// discard is for a machine whose state is given up, or that has none on this node.
 func (w *worker) discard(ctx context.Context, in Intent) error {
 	r := w.record
 	if r.Stage == lifecycle.Live {
@@ -70,52 +67,12 @@ func (w *worker) discard(ctx context.Context, in Intent) error {
 			return unused
 		}
 	}
-	// Once a successor has taken the name, the tags are its own.
-	ours, named := r.Stage == lifecycle.Saved && w.pushed(), false
-	if ours {
-		d, err := w.readDeed(ctx)
-		if err != nil {
-			return err
-		}
-		ours, named = !d.others(r) || d.Snapshot == r.Snapshot.ID, d != Deed{} || !w.deeded()
-	}
-	// That it was pushed once does not prove that the local copy is a spare.
-	if ours && (w.localErr == nil || unsure(w.localErr)) {
-		held, err := w.remote(in, nil).Lookup(ctx, w.record.repository(), "")
-		if err == nil && held.ID == r.Snapshot.ID {
-			err = w.remote(in, nil).Confirm(ctx, w.record.repository(), held)
-		}
-		w.Metrics.Attempted(metrics.Verify, err == nil)
-		resend := r.ranPast(held.Snapshot) || err == nil && w.isOthers(held.Snapshot)
-		if errors.Is(err, snapshot.ErrDamaged) && held.ID != "" {
-			resend, err = resend || held.ID == r.Snapshot.ID, nil
-		}
-		if resend || errors.Is(err, snapshot.ErrAbsent) || errors.Is(err, snapshot.ErrUnreadable) {
-			r.Snapshot = r.Snapshot.unpushed()
-			return w.store(r)
-		} else if err != nil {
-			return because(lifecycle.Registry, err)
-		}
-	} else if ours && named {
-		// The node may be the last to know of a snapshot whose tag has gone. With no deed, it was deleted elsewhere.
-		if err := w.putTagBack(ctx, in); err != nil && !errors.Is(err, snapshot.ErrAbsent) {
-			return because(lifecycle.Registry, err)
-		}
-	}
-	if ours && in.Spec.Archive && in.Want != lifecycle.Keep {
-		if err := w.archiveHibernated(ctx, in); err != nil {
-			return err
-		}
-	}
 	w.locked(func() {
 		if pod := w.find(in.Pod.UID); w.heard.agent.Command == guest.Exited && !r.Machine.Config.System() {
 			w.observer.Ended(pod.Pod, w.status(pod))
 		}
 	})
-	r.Stage, r.Retire = lifecycle.Discarded, (r.Snapshot.ID != "" || r.Parent != "" && r.used()) && (r.Stage != lifecycle.Saved || r.asleep())
-	_ = os.Remove(w.path(headroomFile)) // That makes room for the record, if it is there.
-	w.note(r)
-	return nil
+	return w.dropCopy(ctx, in, grounds{discarded: !r.hibernated() || w.files.discarded})
 }
 
 // erase removes the record last, so that whatever is left always has an owner.
@@ -145,27 +102,14 @@ func (w *worker) erase(ctx context.Context, in Intent) error {
 	if err := w.Cgroups.Remove(r.ID); err != nil {
 		return because(lifecycle.Hypervisor, err)
 	}
-	d, err := w.readDeed(ctx)
-	if err != nil {
+	if err := w.leaveLease(ctx, in); err != nil {
 		return err
-	}
-	// A successor may be hibernated on another node, with nothing but the tag.
-	inherited := d.Snapshot != "" && d.Pod != r.Pod
-	if r.Retire && w.Remote != nil && !r.Aside && !d.others(r) && !inherited {
-		if err := w.remote(in, nil).Retire(ctx, w.record.repository(), r.lineage()); err != nil {
-			return because(lifecycle.Registry, err)
-		}
-	}
-	if d.Machine == r.ID {
-		if err := w.dropDeed(ctx, in, d); err != nil {
-			return err
-		}
 	}
 	if err := os.RemoveAll(w.path()); err != nil {
 		return err
 	}
 	w.Log.Info("removed a VM", "vm", w.name, "id", r.ID)
-	w.locked(func() { w.record, w.settling, w.held = record{}, false, Deed{} })
+	w.locked(func() { w.record, w.settling, w.ownership, w.upkeep = record{}, false, ownership{}, upkeep{} })
 	w.crashes, w.launch, w.paused = 0, launch{}, time.Time{}
 	return nil
 }

@@ -20,7 +20,7 @@ type Account struct {
 	Pod string `json:"pod"`
 	UID string `json:"uid"`
 	ID  string `json:"id,omitempty"`
-	// State is a lifecycle state, or else unclaimed, unknown, completed or deleting.
+	// State is a lifecycle state, or else unclaimed, damaged, unknown, completed or deleting.
 	State   string    `json:"state"`
 	Reason  string    `json:"reason,omitempty"`
 	Awaited string    `json:"awaited,omitempty"`
@@ -38,6 +38,11 @@ func (m *Manager) Accounts() []Account {
 	for uid, w := range m.byPod {
 		all = append(all, w.account(w.find(uid)))
 	}
+	for id := range m.damaged {
+		a, _ := m.damagedAccount(id)
+		a.Evidence = nil
+		all = append(all, a)
+	}
 	m.mu.Unlock()
 	slices.SortFunc(all, func(a, b Account) int { return cmp.Or(cmp.Compare(a.Pod, b.Pod), a.Since.Compare(b.Since)) })
 	return all
@@ -47,6 +52,9 @@ func (m *Manager) Accounts() []Account {
 func (m *Manager) Explain(which string) (Account, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if a, is := m.damagedAccount(which); is {
+		return a, nil
+	}
 	w, pod, err := m.named(which, true)
 	if err != nil {
 		return Account{}, err

@@ -31,10 +31,31 @@ func reasonOf(err error) lifecycle.Reason {
 	return f.reason
 }
 
+// noteRefusal remembers a failed claim that no quick retry makes good.
+func (w *worker) noteRefusal(pod Pod, err error) {
+	var refused refusal
+	if err != nil && (reasonOf(err).Permanent() || reasonOf(err) == lifecycle.StateElsewhere) {
+		refused = refusal{lifecycle.Problem{Step: lifecycle.Claim, Reason: reasonOf(err), Message: err.Error()}, time.Now()}
+	}
+	w.locked(func() { w.find(pod.UID).refusal = refused })
+}
+
+// maxStepRestarts is how often in a row a step may start over at once.
+const maxStepRestarts = 8
+
 // conclude records how a task ended. Nothing is ever given up: a permanent
 // failure is only tried less often.
 func (w *worker) conclude(t task, err error) {
+	// Losing a race for a Lease is routine. Only a step that keeps starting over has failed.
+	if (errors.Is(err, errLookAgain) || errors.Is(err, ErrLeaseChanged)) && w.restarts < maxStepRestarts {
+		w.restarts++
+		return
+	}
+	w.restarts = 0
 	w.count(t, err)
+	if t.step == lifecycle.Claim {
+		w.noteRefusal(t.Pod, err)
+	}
 	if err == nil && w.resumed {
 		err = because(lifecycle.Hypervisor, errors.New("the hypervisor keeps pausing the guest; is the node's disk full?"))
 	}

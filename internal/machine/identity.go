@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/torpor/torpor/internal/durable"
 	"github.com/torpor/torpor/internal/image"
@@ -28,7 +29,11 @@ type identity struct {
 	Platform  vm.Platform  `json:"platform,omitzero"`
 	Memory    memory       `json:"memory,omitzero"`
 	Windows   bool         `json:"windows,omitempty"`
-	// Controller is the kind and name of its pod's, if that has one.
+	// NamespaceUID tells the namespace from others of the same name. Without it, saved does.
+	NamespaceUID string `json:"namespaceUid,omitempty"`
+	// saved is the time of the snapshot that the identity was read from.
+	saved time.Time
+	// Controller is the kind and name of its pod's top-level controller, if that has one.
 	Controller string `json:"controller,omitempty"`
 	// MachineID is set in a copy of another guest.
 	MachineID string `json:"machineId,omitempty"`
@@ -114,8 +119,6 @@ func (i identity) admits(in Intent) error {
 		return fmt.Errorf("the VM name %s has saved state that belongs to another namespace; choose another name", in.Spec.Name)
 	case i.Image != in.Spec.Image:
 		return fmt.Errorf("the VM name %s has saved state made from the image %.256q; use that image to resume it (deleting that pod while it runs then discards it), or choose another name", in.Spec.Name, image.Redact(i.Image))
-	case i.Controller != "" && i.Controller != in.Spec.Controller && !in.Spec.MustRestore:
-		return fmt.Errorf("the VM name %s has saved state that belongs to %.320q; set restore-from-hibernate to take it over, or choose another name", in.Spec.Name, i.Controller)
 	default:
 		return i.runsFor(in.Spec, "the VM "+in.Spec.Name)
 	}
@@ -152,5 +155,6 @@ func identityOf(s snapshot.Snapshot) (identity, error) {
 			return machine, fmt.Errorf("its %s has %d bytes, and that of such a machine at most %d", file.Name, file.Size, most)
 		}
 	}
+	machine.saved = s.Created
 	return machine, machine.check()
 }

@@ -44,6 +44,8 @@ type Intent struct {
 type Spec struct {
 	// Name is the VM's name, under which its state is kept.
 	Name string
+	// Created is the pod's creation time, by the cluster's clock.
+	Created time.Time
 	// Refusal is why no machine can be made for this pod. One that has run is not affected.
 	Refusal string
 	// MustRestore forbids a blank machine.
@@ -89,6 +91,24 @@ type Spec struct {
 	// SleepAfter, unless zero, is for how long its guest must be idle to be put to sleep.
 	SleepAfter time.Duration
 }
+
+// Loss is a pod's word on state that is out of reach.
+type Loss int
+
+const (
+	// AwaitState has the pod wait for it.
+	AwaitState Loss = iota
+	// RestoreOlder has it start from the snapshot that the tag names.
+	RestoreOlder
+	// DeclareLost has it start blank.
+	DeclareLost
+)
+
+// The annotations that a pod which waits is told of.
+const (
+	RestoreOlderAnnotation = "torpor.vm/restore-older-snapshot"
+	DeclareLostAnnotation  = "torpor.vm/declare-state-lost"
+)
 
 // Source has at most one of its names set.
 type Source struct {

@@ -33,9 +33,6 @@ import (
 	"github.com/torpor/torpor/vm"
 )
 
-// maxTransfers bounds the images and snapshots that move at once.
-const maxTransfers = 4
-
 // Network gives machines a port and an address. Every call may be repeated.
 type Network interface {
 	// Reserve returns no valid address while a card that is Lent has no lease.
@@ -101,11 +98,13 @@ type Config struct {
 	// CloneDirs are those below which pods may name a snapshot.
 	CloneDirs []string
 	Orphans   OrphanPolicy
-	// Node is the name in this node's Deeds. Without those, nodes know of each other only through the registry.
-	Node  string
-	Deeds Deeds
-	// ReviewEvery is how often a machine at rest is checked against those two, unless it is zero.
-	// KeepUnclaimed, unless zero, is how long one stays without a pod.
+	// Node is this node's name in the Leases that Cluster keeps.
+	Node    string
+	Cluster Cluster
+	// Hypervisors, unless nil, lists those that run for the machines in a directory, as HostHypervisors does.
+	Hypervisors func(dir string) ([]Hypervisor, error)
+	// ReviewEvery is how often a machine at rest is checked against its Lease and its tag, unless it is zero.
+	// KeepUnclaimed, unless zero, is how long a spare copy stays without a pod.
 	ReviewEvery, KeepUnclaimed time.Duration
 	// FreeMemory, unless nil, returns what the host can give to further guests.
 	FreeMemory func() (int64, error)
@@ -127,8 +126,10 @@ type Config struct {
 // Manager owns a node's machines.
 type Manager struct {
 	Config
-	transfers, starts chan struct{}
-	added             chan struct{}
+	transfers     *transferSlots
+	starts, added chan struct{}
+	// leasesStale prompts a look at the Leases that name this node.
+	leasesStale chan struct{}
 	// grown and diskFull prompt a look at the budget.
 	grown, diskFull chan struct{}
 	// returned prompts a look at the loans.
@@ -142,6 +143,11 @@ type Manager struct {
 	byPod     map[string]*worker
 	loans     []*loan
 	borrowers []*borrower
+	// lastPoll is the latest turn to look at a tag that a worker has been given.
+	lastPoll time.Time
+	// damaged and unadopted are by machine ID. The latter has the hypervisors that no worker has dealt with.
+	damaged   map[string]damagedVM
+	unadopted map[string][]Hypervisor
 }
 
 // Open reads the stored machines, and changes none of them.
@@ -149,34 +155,45 @@ func Open(config Config) (*Manager, error) {
 	if err := os.MkdirAll(config.Dir, 0o700); err != nil {
 		return nil, err
 	}
-	records, err := readRecords(config.Dir)
+	records, unreadable, err := readRecords(config.Dir)
 	if err != nil {
 		return nil, fmt.Errorf("read the VM records: %w", err)
 	}
 	m := &Manager{
-		Config: config, transfers: make(chan struct{}, maxTransfers), starts: make(chan struct{}, 2*runtime.NumCPU()), added: make(chan struct{}, 1),
-		grown: make(chan struct{}, 1), diskFull: make(chan struct{}, 1), returned: make(chan struct{}, 1),
-		byName: map[vmName]*worker{}, byPod: map[string]*worker{},
+		Config: config, transfers: newTransferSlots(), starts: make(chan struct{}, 2*runtime.NumCPU()), added: make(chan struct{}, 1),
+		grown: make(chan struct{}, 1), diskFull: make(chan struct{}, 1), returned: make(chan struct{}, 1), leasesStale: make(chan struct{}, 1),
+		byName: map[vmName]*worker{}, byPod: map[string]*worker{}, damaged: map[string]damagedVM{}, unadopted: map[string][]Hypervisor{},
 	}
-	stored := map[string]bool{}
+	for id, cause := range unreadable {
+		m.noteDamaged(id, cause)
+	}
+	loaded := map[string]bool{}
 	for _, r := range records {
-		if stored[r.ID] = true; m.byName[r.vmName()] != nil || m.byPod[r.Pod.UID] != nil {
-			return nil, fmt.Errorf("read the VM records: %s repeats the VM name or the pod of another in %s", r.ID, config.Dir)
+		if m.byName[r.vmName()] != nil || m.byPod[r.Pod.UID] != nil {
+			m.noteDamaged(r.ID, fmt.Errorf("%s repeats the VM name or the pod of another record", m.pathOf(r, recordFile)))
+			continue
 		}
-		w := m.assign(&claimant{Intent: Intent{Pod: r.Pod}, since: time.Now()}, r.Name)
-		w.record, w.presence = r, lifecycle.Unseen
-		w.settling = r.Stage == lifecycle.Live
-		w.mark("Found", "the daemon has started, and finds the VM "+string(r.Stage))
+		loaded[r.ID] = true
+		m.assign(&claimant{Intent: Intent{Pod: r.Pod}, since: time.Now()}, r.vmName().name).load(r)
 		if op := r.unfinished(m.Remote != nil); op != "" {
 			m.Metrics.Resumed(op)
 		}
 	}
-	// Such as that of a machine whose directory was moved away.
-	if err := config.Network.Retain(func(id string) bool { return stored[id] }); err != nil {
+	if err := m.findHypervisors(func(id string) bool { return loaded[id] }); err != nil {
+		return nil, fmt.Errorf("look for hypervisors: %w", err)
+	}
+	exists := func(id string) bool { return loaded[id] || m.damaged[id].cause != nil }
+	if err := config.Network.Retain(exists); err != nil {
 		config.Log.Warn("cannot free the addresses that belong to no VM", "error", err)
 	}
 	config.Metrics.Count(m.census)
 	return m, nil
+}
+
+// load gives the worker a stored machine, whose hypervisor is still to be looked for. It needs the lock.
+func (w *worker) load(r record) {
+	w.record, w.presence, w.settling = r, lifecycle.Unseen, r.Stage == lifecycle.Live
+	w.mark("Found", "the daemon has read the VM's record, and finds it "+string(r.Stage))
 }
 
 // Run works until ctx ends, and leaves every guest as it is.
@@ -186,7 +203,9 @@ func (m *Manager) Run(ctx context.Context, observer Observer, supplier Supplier)
 	m.mu.Lock()
 	m.observer, m.supplier = observer, supplier
 	m.mu.Unlock()
+	m.restoreAddresses()
 	workers.Go(func() { m.keepBudget(ctx) })
+	workers.Go(func() { m.collectLeases(ctx) })
 	workers.Go(func() { m.tidyLoans(ctx) })
 	for {
 		m.mu.Lock()
@@ -284,7 +303,7 @@ func (w *worker) hear(in Intent) {
 		}
 	}
 	if in.Want != pod.Want || !reflect.DeepEqual(in.Spec, pod.Spec) {
-		w.retryAt = time.Time{}
+		w.retryAt, pod.refusal = time.Time{}, refusal{}
 		signal(w.wake)
 	}
 	if in.Generation != pod.Generation {

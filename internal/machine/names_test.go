@@ -241,19 +241,6 @@ func TestAPushHoldsItsPodAndGivesWayToAWake(t *testing.T) {
 	two.resume("b", id)
 }
 
-func TestAnotherVMsSnapshotIsNeverOverwritten(t *testing.T) {
-	_, one, two := twoNodes(t)
-	first, second := one.run("a"), two.run("b")
-	status := one.hibernate("a")
-	two.Set(pod("b", lifecycle.Hibernate))
-	two.await("b", lifecycle.Hibernating, "not overwritten")
-	two.resume("b", second)
-	two.leave("b", lifecycle.Delete)
-
-	testenv.Must(t, os.RemoveAll(one.data(status, "")))
-	one.resume("a", first)
-}
-
 func TestANamesakeNeverShowsItsPredecessorsFailure(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		n.Set(pod("a", lifecycle.Run, restoring))

@@ -9,6 +9,15 @@ import (
 	"github.com/torpor/torpor/vm"
 )
 
+// localFiles is what the last look at a saved machine's directory has found.
+type localFiles struct {
+	seal snapshot.Seal
+	// damaged is true if there are files that are not the snapshot as it was saved.
+	damaged bool
+	// disowned and discarded are true if a command has left the marker of that name.
+	disowned, discarded bool
+}
+
 // observe asks the host what the record cannot know.
 func (w *worker) observe(ctx context.Context) {
 	presence := w.presence
@@ -21,14 +30,17 @@ func (w *worker) observe(ctx context.Context) {
 	if presence == lifecycle.Silent {
 		w.Metrics.Unanswered()
 	}
-	localErr, seal, notPushed := snapshot.ErrAbsent, snapshot.Unsealed, false
+	localErr, files := snapshot.ErrAbsent, localFiles{seal: snapshot.Unsealed}
 	if w.record.Stage == lifecycle.Saved {
-		_, seal, localErr = w.record.openSnapshot(w.path(dataDir))
-		notPushed = disowned(w.path(dataDir))
+		dir := w.path(dataDir)
+		_, files.seal, localErr = w.record.openSnapshot(dir)
+		files.disowned = marked(dir, disownedFile)
+		files.discarded = files.disowned && marked(dir, discardedFile)
+		files.damaged = errors.Is(localErr, snapshot.ErrUnreadable) || errors.Is(localErr, snapshot.ErrAbsent) && hasRemains(dir)
 	}
 	noDisk := w.diskGone()
 	w.locked(func() {
-		w.presence, w.localErr, w.seal, w.disowned = presence, localErr, seal, notPushed
+		w.presence, w.localErr, w.files = presence, localErr, files
 		w.noDisk, w.noPort = noDisk, w.noPort && w.instance != nil
 	})
 }

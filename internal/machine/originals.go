@@ -140,7 +140,7 @@ func (m *Manager) fromShelf(ctx context.Context, s snapshot.Snapshot, key string
 	if err := q.accept(o.machine); err != nil {
 		return err
 	}
-	item := shelf.Item{Key: key, Fetch: func(dir string) error { return m.transferring(ctx, func() error { return fetch(dir) }) }}
+	item := shelf.Item{Key: key, Fetch: func(dir string) error { return m.transfers.images.Do(ctx, func() error { return fetch(dir) }) }}
 	if q.refetch {
 		item.NotBefore = q.notBefore
 	}

@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -55,6 +56,8 @@ type record struct {
 	Machine identity        `json:"machine"`
 	// Repository is the VM's name in the registry, if another namespace has its own.
 	Repository string `json:"repository,omitempty"`
+	// Reserved is true once no other namespace can be about to push to the same repository.
+	Reserved bool `json:"reserved,omitempty"`
 	// Owner and Network are those of the pod's spec.
 	Owner   string `json:"owner,omitempty"`
 	Network string `json:"network,omitempty"`
@@ -65,14 +68,15 @@ type record struct {
 	Snapshot savedAs `json:"snapshot,omitzero"`
 	// Parent is the ID of the snapshot that the machine was started from.
 	Parent string `json:"parent,omitempty"`
-	// Overruled is the machine whose state a pod has declared lost, and Aside means that this is such a one.
-	Overruled string `json:"overruled,omitempty"`
-	Aside     bool   `json:"aside,omitempty"`
+	// Aside is true if a pod has gone on without this machine's state. Name is then one that no pod can ask for.
+	Aside bool `json:"aside,omitempty"`
+	// Displaced is true if another machine of this node stands under the same name.
+	Displaced bool `json:"displaced,omitempty"`
 	// Left is when the machine was first seen without a pod.
 	Left time.Time `json:"left,omitzero"`
 	// Removed means that an administrator has ended the machine, and given up its files.
 	Removed bool `json:"removed,omitempty"`
-	// Retire means that a discarded machine may have an outdated snapshot in the registry.
+	// Retire is true if a discarded machine's state is given up, and it may have a snapshot in the registry.
 	Retire bool `json:"retire,omitempty"`
 
 	Sleep sleep `json:"sleep,omitzero"`
@@ -99,6 +103,8 @@ type savedAs struct {
 	Reference string `json:"reference,omitempty"`
 	Digest    string `json:"digest,omitempty"`
 	Bytes     int64  `json:"bytes,omitempty"`
+	// Untagged is true if it was pushed, and its tag has since been found deleted.
+	Untagged bool `json:"untagged,omitempty"`
 }
 
 // unpushed is the same snapshot, once the registry is no longer known to have it.
@@ -132,6 +138,15 @@ func newRecord(in Intent) record {
 func (r record) used() bool { return !r.Launched.IsZero() || r.Snapshot.ID != "" }
 
 func (r record) asleep() bool { return r.Stage == lifecycle.Saved && r.Snapshot.Asleep }
+
+// hibernated reports whether the machine is a snapshot that no guest has run past, and does not stand for one that runs.
+func (r record) hibernated() bool { return r.Stage == lifecycle.Saved && !r.Snapshot.Asleep }
+
+// dated returns the machine's identity with a time at which its namespace existed, for one that has no UID yet.
+func (r record) dated() identity {
+	r.Machine.saved = cmp.Or(r.Launched, r.Machine.saved)
+	return r.Machine
+}
 
 // openSnapshot fails unless the files in dir are the snapshot that the record names.
 func (r record) openSnapshot(dir string) (snapshot.Snapshot, snapshot.Seal, error) {
@@ -170,32 +185,26 @@ func readRecord(dir string) (record, error) {
 	return r, nil
 }
 
-// readRecords fails on a record that it cannot read, because a blank machine
-// might otherwise start under that one's name.
-func readRecords(root string) (records []record, err error) {
+// readRecords returns those that can be used, and for each other directory why its record cannot.
+func readRecords(root string) (records []record, unreadable map[string]error, err error) {
 	entries, err := os.ReadDir(root)
-	if err != nil {
-		return nil, err
-	}
+	unreadable = map[string]error{}
 	for _, entry := range entries {
 		dir := filepath.Join(root, entry.Name())
 		if !entry.IsDir() {
 			continue
 		}
 		r, err := readRecord(dir)
-		if errors.Is(err, os.ErrNotExist) {
-			// A record is the first file written and the last removed.
-			if _, err := os.Stat(filepath.Join(dir, dataDir)); errors.Is(err, os.ErrNotExist) {
-				_ = os.RemoveAll(dir) // What is left of it takes no space.
-				continue
-			}
+		// A record is the first file written and the last removed, so a directory with no record and no data is litter.
+		if data, missing := os.ReadDir(filepath.Join(dir, dataDir)); errors.Is(err, os.ErrNotExist) && len(data) == 0 && (missing == nil || errors.Is(missing, os.ErrNotExist)) {
+			_ = os.RemoveAll(dir) // What is left of it takes no space.
+		} else if err != nil {
+			unreadable[entry.Name()] = err
+		} else {
+			records = append(records, r)
 		}
-		if err != nil {
-			return nil, fmt.Errorf("%w (repair it, or move %s away to give up that VM)", err, dir)
-		}
-		records = append(records, r)
 	}
-	return records, nil
+	return records, unreadable, err
 }
 
 // RunDir returns the directory of the hypervisor that the named pod has under root.

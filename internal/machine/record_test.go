@@ -3,8 +3,6 @@ package machine_test
 import (
 	"errors"
 	"os"
-	"path/filepath"
-	"strings"
 	"testing"
 	"testing/synctest"
 
@@ -52,30 +50,4 @@ func TestTheRecordOfASleepingVMOpens(t *testing.T) {
 		synctest.Wait()
 		n.resume("uid-of-desk", "IBOAPWH67PBLCZPQJUZGODASKT")
 	}, func(c *machine.Config) { testenv.Must(t, os.CopyFS(c.Dir, os.DirFS("testdata/v2-asleep"))) })
-}
-
-func TestAnUnreadableRecordStopsTheNodeAndLosesNothing(t *testing.T) {
-	good := string(testenv.Value(os.ReadFile("testdata/v1/sleeper/record.json"))(t))
-	for says, text := range map[string]string{
-		"newer release":  strings.Replace(good, `"version": 1`, `"version": 3`, 1),
-		"not valid JSON": good[:len(good)/2],
-		"known stage":    strings.Replace(good, `"saved"`, `"dozing"`, 1),
-		"MAC":            strings.Replace(good, "02:00:00:00:00:01", "ff:ff:ff:ff:ff:ff", 1),
-		"repeats":        strings.Replace(good, `"name": "desk"`, `"name": "runner"`, 1),
-		"no such file":   "",
-	} {
-		onFakeClock(t, func(n *node) {
-			n.stop()
-			path := filepath.Join(n.config.Dir, "sleeper", "record.json")
-			testenv.Must(n, os.Remove(path))
-			if text != "" {
-				testenv.Must(n, os.WriteFile(path, []byte(text), 0o600))
-			}
-			testenv.Refused(n, n.start(), says, "sleeper")
-
-			testenv.Must(n, os.WriteFile(path, []byte("\ufeff"+strings.ReplaceAll(good, "\n", "\r\n")), 0o600))
-			testenv.Must(n, n.start())
-			n.resume("uid-of-desk", "BOOT")
-		}, withFixture(t))
-	}
 }

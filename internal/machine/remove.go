@@ -9,6 +9,8 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 )
 
+const orForce = "add --force to give up the VM's state for good"
+
 // removal is an administrator's request, for the machine and pod that there were when it was made.
 type removal struct {
 	machine string
@@ -23,6 +25,10 @@ type removal struct {
 func (m *Manager) Remove(ctx context.Context, which string, force bool) (Account, error) {
 	done := make(chan error, 1)
 	m.mu.Lock()
+	if a, is := m.damagedAccount(which); is {
+		m.mu.Unlock()
+		return a, m.removeDamaged(ctx, which, force)
+	}
 	w, pod, err := m.named(which, false)
 	var a Account
 	if err == nil {
@@ -53,7 +59,6 @@ func (m *Manager) Remove(ctx context.Context, which string, force bool) (Account
 
 // mayRemove needs the lock.
 func (w *worker) mayRemove(pod *claimant, force bool) error {
-	const orForce = "add --force to give up the VM's state for good"
 	switch {
 	case pod == nil || w.record.Pod != pod.Pod:
 		return errors.New("the pod has no VM of its own on this node")
@@ -86,20 +91,10 @@ func (w *worker) remove(ctx context.Context, in Intent) error {
 	if asked.done == nil {
 		return nil // It has been withdrawn.
 	}
-	r := w.record
-	if err == nil && !asked.force {
-		err = w.confirmSpare(ctx, in)
-	}
 	if err == nil {
-		switch {
-		case !asked.force, r.Stage == lifecycle.Discarded:
-			r.Stage = lifecycle.Discarded
-		case r.Stage == lifecycle.Finished:
-			r.Removed = true
-		default:
-			r.Stage, r.Removed, r.ExitCode, r.Ended = lifecycle.Finished, true, Killed, time.Now()
-		}
-		w.note(r)
+		err = w.giveUp(ctx, in, asked.force)
+	}
+	if r := w.record; err == nil {
 		w.tell(r.Pod, true, "Removed", "someone has removed the VM on its node, with torpor vm rm")
 		if w.instance != nil {
 			err = w.stop(ctx, in)
@@ -112,14 +107,24 @@ func (w *worker) remove(ctx context.Context, in Intent) error {
 	return nil
 }
 
-func (w *worker) confirmSpare(ctx context.Context, in Intent) error {
-	c, err := readCopy(w.path())
-	if err == nil && (c.Absence == nil || unsure(c.Absence)) {
-		remote := w.remote(in, nil)
-		_, err = c.checkPushed(ctx, remote, remote.Confirm)
+// giveUp drops a spare copy, or with force ends the machine and its pod.
+func (w *worker) giveUp(ctx context.Context, in Intent, force bool) error {
+	r := w.record
+	if r.Stage == lifecycle.Discarded {
+		return nil
 	}
-	if err != nil {
-		return fmt.Errorf("it may be the only copy (%w); add --force to give up the VM's state for good", err)
+	if !force {
+		if err := w.dropCopy(ctx, in, grounds{}); err != nil {
+			return fmt.Errorf("%w; %s", err, orForce)
+		}
+		return nil
 	}
+	if err := w.mayGo(ctx, in, grounds{discarded: true}); err != nil {
+		return err
+	}
+	if r.Removed = true; r.Stage != lifecycle.Finished {
+		r.Stage, r.ExitCode, r.Ended = lifecycle.Finished, Killed, time.Now()
+	}
+	w.note(r)
 	return nil
 }

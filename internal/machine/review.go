@@ -10,103 +10,129 @@ import (
 	"github.com/torpor/torpor/snapshot"
 )
 
+// pollsPerReview is how many tags the node looks at within ReviewEvery. A look costs at most
+// three requests with its login, so at the default of a minute that is one request a second.
+const pollsPerReview = 20
+
+// nextPoll returns the node's next free turn to look at a tag, no sooner than the given time.
+func (m *Manager) nextPoll(earliest time.Time) time.Time {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.lastPoll = m.lastPoll.Add(m.ReviewEvery / pollsPerReview); m.lastPoll.Before(earliest) {
+		m.lastPoll = earliest
+	}
+	return m.lastPoll
+}
+
 // review checks, now and then, what a machine counts on. It returns how soon it
 // has more to do. What it cannot find out changes nothing, and leaves no mark.
-func (w *worker) review(ctx context.Context, in Intent) time.Duration {
-	r := w.record
-	kept := !r.asleep() && in.Want.Leaving() && in.Want != lifecycle.Delete && (r.Stage == lifecycle.Saved || r.Stage == lifecycle.Cold)
-	hibernated := in.Want == lifecycle.Hibernate && r.Stage == lifecycle.Saved && w.pushed()
-	unconfirmed := in.Want == lifecycle.Run && (r.Stage == lifecycle.Live && w.presence == lifecycle.Running || r.asleep()) && w.deeded() && w.held != w.ownDeed("")
-	if r.Pod != in.Pod || !unconfirmed && (w.presence != lifecycle.Absent || !kept && !hibernated) || w.ReviewEvery == 0 {
-		w.reviewAt, w.untagged = time.Time{}, false
-		return lookAgain
+func (w *worker) review(ctx context.Context, served Intent) time.Duration {
+	// A pod that waits for the name does not stop the upkeep of the machine that has it.
+	var in Intent
+	w.locked(func() {
+		if owner := w.find(w.record.Pod.UID); owner != nil {
+			in = owner.Intent
+		}
+	})
+	r, u := w.record, &w.upkeep
+	if t := w.watch; t != nil && w.launch.restored && !w.launch.slept && r.Snapshot.Digest != "" && w.Remote != nil {
+		t.keep("tag", r.Snapshot.ID, func(ctx context.Context) { w.warnOfOverruledTag(ctx, in, r) })
+	}
+	atRest := w.presence == lifecycle.Absent && !r.asleep()
+	kept := atRest && in.Want.Leaving() && (r.Stage == lifecycle.Saved || r.Stage == lifecycle.Cold)
+	hibernated := atRest && in.Want == lifecycle.Hibernate && r.Stage == lifecycle.Saved
+	running := in.Want == lifecycle.Run && (r.Stage == lifecycle.Live && w.presence == lifecycle.Running || r.asleep())
+	readsLease := !r.Aside && (kept || running && !w.mayRun() || hibernated && w.ownership.standing != holder)
+	readsTag := (kept || hibernated) && r.Stage == lifecycle.Saved && w.pushed()
+	if w.ReviewEvery == 0 || !readsLease {
+		u.reviewAt = time.Time{}
+	}
+	if w.ReviewEvery == 0 || !readsTag {
+		u.pollAt, u.tagMissed = time.Time{}, false
+	}
+	rest := lookAgain
+	if wait := time.Until(u.verifyAfter); kept && wait > 0 {
+		rest = wait
+	}
+	if w.ReviewEvery == 0 {
+		return rest
 	}
 	if kept && r.Left.IsZero() {
 		r.Left = time.Now()
 		w.note(r)
 	}
-	if due := time.Until(w.reviewAt); due > 0 {
-		return due
-	} else if w.reviewAt.IsZero() {
-		w.reviewAt = time.Now().Add(backoff.Policy{First: w.ReviewEvery, Max: w.ReviewEvery}.Delay(0))
+
+	if readsLease && u.reviewAt.IsZero() {
+		u.reviewAt = time.Now().Add(backoff.Policy{First: w.ReviewEvery, Max: w.ReviewEvery}.Delay(0))
+	}
+	if readsTag && u.pollAt.IsZero() {
+		u.pollAt = w.nextPoll(time.Now().Add(w.ReviewEvery))
+	}
+	for _, check := range []struct {
+		at *time.Time
+		do func(context.Context, Intent)
+	}{{&u.reviewAt, w.reviewLease}, {&u.pollAt, w.reviewTag}} {
+		if check.at.IsZero() {
+			continue
+		} else if wait := time.Until(*check.at); wait > 0 {
+			rest = min(rest, wait)
+			continue
+		}
+		w.whileIdle(ctx, served, func(ctx context.Context) {
+			*check.at = time.Time{}
+			check.do(ctx, in)
+		})
 		return 0
 	}
-	w.reviewAt = time.Time{}
+	return rest
+}
 
+// whileIdle does short work that gives way to a new wish. It does none if there already is one.
+func (w *worker) whileIdle(ctx context.Context, served Intent, work func(context.Context)) {
 	ctx, cancel := context.WithTimeout(ctx, lookAgain)
 	defer cancel()
 	unchanged := false
 	w.locked(func() {
 		pod := w.serving()
-		unchanged = pod != nil && pod.Pod == in.Pod && pod.Want == in.Want
+		unchanged = pod != nil && pod.Pod == served.Pod && pod.Want == served.Want
 		w.idleUntil(cancel)
 	})
-	switch {
-	case !unchanged:
-	case kept:
-		w.reviewKept(ctx, in)
-	case unconfirmed:
-		w.confirmDeed(ctx, in)
-	default:
-		w.reviewHibernated(ctx, in)
+	if unchanged {
+		work(ctx)
 	}
 	w.locked(func() { w.stopIdling = nil })
-	return 0
 }
 
-// reviewKept gives up a machine that no successor has come for, or whose successor went elsewhere.
-func (w *worker) reviewKept(ctx context.Context, in Intent) {
-	r, spare := w.record, w.record.Stage == lifecycle.Saved && w.pushed()
-	giveUp := func(why string) {
-		w.Log.Warn("the node gives up a VM that has no pod: "+why, "vm", w.name, "pod", r.Pod.Namespace+"/"+r.Pod.Name)
-		r.Stage = lifecycle.Discarded
-		w.note(r)
-	}
-	// One that is still to be pushed waits for that, however long.
-	expendable := spare || w.Remote == nil || r.Aside || r.Stage == lifecycle.Saved && w.localErr != nil && !unsure(w.localErr)
-	switch d, err := w.readDeed(ctx); {
-	case err != nil:
-	case spare && d.Machine == r.ID && d.Snapshot == "":
-		r.Snapshot = r.Snapshot.unpushed() // A successor has missed the tag.
-		w.note(r)
-		w.locked(func() { w.held = Deed{} })
-	case w.KeepUnclaimed > 0 && time.Since(r.Left) > w.KeepUnclaimed && expendable:
-		giveUp("its time is up")
-	case !w.deeded() || d.Machine == r.ID || d.Snapshot != "" && d.Snapshot == r.Snapshot.ID:
-	case d.others(r) && spare:
-		giveUp("it has moved to another node")
-	case d.others(r):
-		_ = w.moveAside() // The next review tries again.
-	case spare:
-		if held, err := w.remote(in, nil).Lookup(ctx, r.repository(), ""); errors.Is(err, snapshot.ErrAbsent) || err == nil && held.ID != r.Snapshot.ID && !w.isOthers(held.Snapshot) {
-			giveUp("it has since run elsewhere")
-		}
+// reviewLease writes an entry that is missing, and learns what has become of a kept machine's name.
+func (w *worker) reviewLease(ctx context.Context, in Intent) {
+	if s, err := w.syncLease(ctx, in); err == nil && s.Recheck && w.localErr == nil {
+		w.locked(func() { w.upkeep.recheck = true })
 	}
 }
 
-// reviewHibernated puts back a tag that has gone, or gone back in time. cocoon-operator deletes it just before
-// it asks for a wake, so it must be missing twice.
-func (w *worker) reviewHibernated(ctx context.Context, in Intent) {
-	r, remote := w.record, w.remote(in, nil)
-	held, err := remote.Lookup(ctx, r.repository(), "")
-	if r.ranPast(held.Snapshot) {
-		err = snapshot.ErrAbsent
-	}
-	twice := w.untagged
-	if w.untagged = errors.Is(err, snapshot.ErrAbsent); !w.untagged || !twice {
+// reviewTag puts back a tag that has gone, or gone back in time. cocoon-operator deletes
+// a hibernated pod's just before it asks for a wake, so that one must be missed twice.
+func (w *worker) reviewTag(ctx context.Context, in Intent) {
+	r, missedBefore := w.record, w.upkeep.tagMissed
+	if now := w.ownership.standing; now != unrecorded && !now.hasNewest() {
 		return
 	}
-	if d, err := w.readDeed(ctx); err != nil || d.others(r) && d.Snapshot != r.Snapshot.ID {
+	digest, err := w.remote(in, nil).TagDigest(ctx, r.repository())
+	if err != nil && !errors.Is(err, snapshot.ErrAbsent) {
 		return
 	}
-	if w.localErr != nil {
-		if err = remote.Retag(ctx, r.repository(), r.Snapshot.Digest, r.lineage()); err != nil && !errors.Is(err, snapshot.ErrAbsent) {
-			return
-		}
+	if w.upkeep.tagMissed = digest != r.Snapshot.Digest; !w.upkeep.tagMissed || !missedBefore && !in.Want.Leaving() {
+		return
 	}
-	w.tell(in.Pod, true, "SnapshotMissing", "%s has disappeared, and the node puts it back if it can", r.Snapshot.Reference)
-	if err != nil {
-		r.Snapshot = r.Snapshot.unpushed()
+	t := w.lookUpTag(ctx, in, r.repository())
+	if t.err == nil && t.ID == r.Snapshot.ID {
+		r.Snapshot = w.savedAs(r, t.Stored) // Another node has pushed the same snapshot again.
 		w.note(r)
+		return
 	}
+	// A VM that has moved on has a tag of its own, or none. If the cluster cannot say, the copy may be the only one.
+	if _, err := w.syncLease(ctx, in); errors.Is(err, errLookAgain) || err == nil && !w.ownership.standing.hasNewest() || ctx.Err() != nil {
+		return
+	}
+	_ = w.repairTag(ctx, in, t) // The next look tries again.
 }

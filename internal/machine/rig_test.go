@@ -25,6 +25,7 @@ import (
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/machinetest"
 	"github.com/torpor/torpor/internal/shelf"
 	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/internal/testenv"
@@ -41,6 +42,7 @@ func TestMain(m *testing.M) { os.Exit(testenv.Main(m.Run)) }
 type manager interface {
 	Set(machine.Intent)
 	Sweep(present []string)
+	Accounts() []machine.Account
 	Explain(which string) (machine.Account, error)
 	Remove(ctx context.Context, which string, force bool) (machine.Account, error)
 	Template(ctx context.Context, name string, use func(dir string) error) error
@@ -54,6 +56,7 @@ type node struct {
 	manager
 	*dhcp.Pool
 	config   machine.Config
+	cluster  *machinetest.Cluster
 	host     *vmtest.Fake
 	ports    *porttest.Fake
 	gathered *prometheus.Registry
@@ -73,6 +76,8 @@ type node struct {
 	macs      map[string]net.HardwareAddr
 	taps      map[string]bool
 	events    []string
+	// pods are all that it has heard of.
+	pods []machine.Pod
 }
 
 type meddler struct {
@@ -94,6 +99,28 @@ func onFakeClock(t *testing.T, test func(*node), options ...func(*machine.Config
 	synctest.Test(t, func(t *testing.T) { test(newNode(t, options...)) })
 }
 
+// clusters has that of each test, which its nodes share.
+var clusters sync.Map
+
+// Set tells the cluster too, as if the node had the news from there.
+func (n *node) Set(in machine.Intent) {
+	n.change(func() { n.pods = append(n.pods, in.Pod) })
+	n.cluster.SetPod(in.Pod, !in.Want.Leaving())
+	n.manager.Set(in)
+}
+
+// Sweep removes the node's other pods from the cluster too.
+func (n *node) Sweep(present []string) {
+	n.change(func() {
+		for _, pod := range n.pods {
+			if !slices.Contains(present, pod.UID) {
+				n.cluster.DeletePod(pod)
+			}
+		}
+	})
+	n.manager.Sweep(present)
+}
+
 func withRegistry(t *testing.T, registry *testenv.Registry) func(*machine.Config) {
 	remote := testenv.Value(snapshot.OpenRemote(registry.Address+"/snapshots", snapshot.Options{}))(t)
 	return func(c *machine.Config) { c.Remote = remote }
@@ -104,10 +131,14 @@ func newNode(t *testing.T, options ...func(*machine.Config)) *node {
 	n := &node{T: t, host: vmtest.NewFake(), macs: map[string]net.HardwareAddr{}, taps: map[string]bool{}}
 	n.Pool = testenv.Value(dhcp.OpenPool(filepath.Join(dir, "leases.json"), netip.MustParsePrefix("10.9.0.0/29")))(t)
 	n.ports = &porttest.Fake{Lookup: n.Lookup}
+	cluster, _ := clusters.LoadOrStore(t, new(machinetest.Cluster))
+	t.Cleanup(func() { clusters.Delete(t) })
+	n.cluster = cluster.(*machinetest.Cluster)
 	kernel := filepath.Join(dir, "kernel")
 	testenv.Must(t, os.WriteFile(kernel, []byte("kernel"), 0o600))
 	n.config = machine.Config{
 		Dir: filepath.Join(dir, "vms"), Driver: func(string) vm.Driver { return n.host }, Boot: bootfiles.Files{Kernel: kernel, Initramfs: kernel}, Network: n, Images: n,
+		Node: "node-" + filepath.Base(dir), Cluster: n.cluster, Hypervisors: n.hypervisors,
 		Log: slog.New(meddler{slog.DiscardHandler, n}), AddressWarning: 45 * time.Second, Budget: 1 << 40, Reserve: sparse.Reserve, Ports: n.ports, IdleMilliCPU: 100,
 	}
 	for _, option := range options {
@@ -116,6 +147,19 @@ func newNode(t *testing.T, options ...func(*machine.Config)) *node {
 	testenv.Must(t, n.start())
 	t.Cleanup(func() { n.stop() })
 	return n
+}
+
+func (n *node) hypervisors(string) (all []machine.Hypervisor, err error) {
+	for pid, dir := range n.host.Dirs() {
+		all = append(all, machine.Hypervisor{Machine: filepath.Base(filepath.Dir(dir)), PID: pid, Kill: func(ctx context.Context) error {
+			instance, err := n.host.Adopt(ctx, dir)
+			if err != nil {
+				return nil //nolint:nilerr // It has ended.
+			}
+			return instance.Stop(ctx)
+		}})
+	}
+	return all, nil
 }
 
 func (n *node) start() error {
@@ -238,11 +282,14 @@ func (p port) Ask(address netip.Addr) error {
 	return nil
 }
 
+// podsCreated is after every namespace was.
+var podsCreated = time.Date(2100, 1, 1, 0, 0, 0, 0, time.UTC)
+
 // pod is one of the namesakes called desk.
 func pod(uid string, want lifecycle.Want, edits ...func(*machine.Intent)) machine.Intent {
 	in := machine.Intent{
 		Pod: machine.Pod{UID: uid, Namespace: "team", Name: "desk"}, Want: want,
-		Spec: machine.Spec{Name: "desk", Image: "desktop:1", Backends: []string{"fake"}, Size: machine.Size{CPUs: 1, MemoryBytes: machine.MinMemory, DiskBytes: machine.MinDisk}},
+		Spec: machine.Spec{Name: "desk", Created: podsCreated, Image: "desktop:1", Backends: []string{"fake"}, Size: machine.Size{CPUs: 1, MemoryBytes: machine.MinMemory, DiskBytes: machine.MinDisk}},
 	}
 	for _, edit := range edits {
 		edit(&in)

@@ -438,11 +438,11 @@ func TestAPodThatAsksForLongerIsHeardWhileASaveFails(t *testing.T) {
 }
 
 // cutOff is a cluster that does not answer.
-type cutOff struct{ machine.Deeds }
+type cutOff struct{ machine.Cluster }
 
-func (cutOff) Read(ctx context.Context, _, _ string) (machine.Deed, error) {
+func (cutOff) ReadLease(ctx context.Context, _, _ string) (machine.Lease, error) {
 	<-ctx.Done()
-	return machine.Deed{}, ctx.Err()
+	return machine.Lease{}, ctx.Err()
 }
 
 func TestAWakeFromSleepNeverWaitsForTheCluster(t *testing.T) {
@@ -450,7 +450,7 @@ func TestAWakeFromSleepNeverWaitsForTheCluster(t *testing.T) {
 		onFakeClock(t, func(n *node) {
 			memory, id := n.sleeper()
 			n.wantAfter(time.Hour, true)
-			n.config.Deeds = cutOff{}
+			n.config.Cluster = cutOff{n.cluster}
 			if n.restart(); heard {
 				n.Set(pod("a", lifecycle.Run, sleepy))
 			}
@@ -463,7 +463,7 @@ func TestAWakeFromSleepNeverWaitsForTheCluster(t *testing.T) {
 					n.Errorf("the guest has the memory %q", has)
 				}
 			})
-		}, func(c *machine.Config) { c.Node, c.Deeds, c.ReviewEvery = "one", new(oneDeed), 10*time.Second })
+		}, func(c *machine.Config) { c.ReviewEvery = 10 * time.Second })
 	}
 }
 
@@ -556,7 +556,7 @@ func TestASleepingVMIsNoCopyToDropAndItsLossIsSaid(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		memory, _ := n.sleeper()
 		status := n.wantAfter(time.Hour, true)
-		testenv.Refused(n, testenv.Value(machine.Copies(n.config.Dir))(n)[0].Drop(n.Context()), "not hibernated")
+		testenv.Refused(n, testenv.Value(machine.Copies(n.config.Dir))(n)[0].Drop(n.Context(), nil), "not hibernated")
 		path := n.data(status, "memory")
 		testenv.Must(n, os.Rename(path, path+".away"))
 		n.await("a", lifecycle.Failed, "memory is missing")

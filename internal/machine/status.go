@@ -1,7 +1,7 @@
 package machine
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"time"
 
@@ -66,7 +66,7 @@ func (w *worker) status(pod *claimant) Status {
 
 // pushed is false for a snapshot that went to a registry which the node no longer uses.
 func (w *worker) pushed() bool {
-	return w.Remote != nil && !w.disowned && w.record.Snapshot.Reference == w.Remote.Reference(w.record.repository())
+	return w.Remote != nil && !w.files.disowned && w.record.Snapshot.Reference == w.Remote.Reference(w.record.repository())
 }
 
 func (w *worker) facts(pod *claimant) lifecycle.Facts {
@@ -76,14 +76,16 @@ func (w *worker) facts(pod *claimant) lifecycle.Facts {
 		Copy: pod.Spec.From.name() != "", Archive: w.archives(pod.Spec),
 		Aside: r.Aside, Announced: w.announced(), NoDisk: w.noDisk, NoPort: w.noPort,
 		Registry: w.Remote != nil && !r.Aside, Local: w.localErr == nil, Pushed: w.pushed(),
-		Unsure: unsure(w.localErr), Damaged: errors.Is(w.localErr, snapshot.ErrUnreadable),
-		Sealed: w.seal == snapshot.Sealed, Touched: w.seal == snapshot.Touched, Disowned: w.disowned,
+		Unsure: unsure(w.localErr), Damaged: w.files.damaged,
+		Sealed: w.files.seal == snapshot.Sealed, Touched: w.files.seal == snapshot.Touched, Disowned: w.files.disowned,
 		Settling: w.settling, Wait: r.Wait, ExitCode: r.ExitCode, Cause: r.Cause, Removed: r.Removed,
 		Doing: w.doing.step, Progress: w.progress, Since: pod.since,
 	}
 	if pod.Pod == w.troubled {
 		f.Problem = w.problem
 	}
+	f.Problem = cmp.Or(f.Problem, pod.refusal.Problem)
+	w.addUpkeep(&f, pod.Want)
 	w.addHeard(&f, pod)
 	w.addSleep(&f, pod)
 	if deadline, ok := w.deadline(pod.Spec); ok {
@@ -102,13 +104,13 @@ func (w *worker) report(pod *claimant) lifecycle.Report {
 		return lifecycle.Report{State: lifecycle.Failed, Reason: reason, Message: lifecycle.Clean(message)}
 	}
 	namesake := holder.Pod.Namespace == pod.Pod.Namespace && holder.Pod.Name == pod.Pod.Name
-	switch refused := w.record.Machine.admits(pod.Intent); {
+	switch {
 	case pod.Spec.Refusal != "":
 		return refuse(lifecycle.InvalidPod, pod.Spec.Refusal)
+	case pod.refusal.Reason != "":
+		return lifecycle.Render(pod.Want, lifecycle.Facts{VM: lifecycle.Absent, Problem: pod.refusal.Problem, Since: pod.since})
 	case (holder.Want == lifecycle.Run || holder.Want == lifecycle.Hibernate) && !namesake:
 		return refuse(lifecycle.NameInUse, fmt.Sprintf("another pod on this node has the VM name %s; choose another name", w.name))
-	case holder.Want == lifecycle.Keep && lifecycle.Inheritable(holder.Want, w.facts(holder)) && refused != nil:
-		return refuse(reasonOf(because(lifecycle.NameInUse, refused)), refused.Error())
 	}
 	message := fmt.Sprintf("waiting for an earlier pod to give up the VM name %s, since %s", w.name, pod.since.UTC().Format(time.RFC3339))
 	if w.problem.Message != "" && holder.Pod.Namespace == pod.Pod.Namespace {

@@ -359,7 +359,7 @@ func TestAnotherProcessCanRemoveOrResendASnapshot(t *testing.T) {
 	one.hibernate("a")
 	stale := theCopy()
 	one.resume("a", id)
-	testenv.Refused(t, stale.Drop(t.Context()), "has woken")
+	testenv.Refused(t, stale.Drop(t.Context(), one.config.Remote), "has woken")
 
 	one.hibernate("a")
 	testenv.Flip(t, server.Largest(), 5000)
@@ -369,9 +369,9 @@ func TestAnotherProcessCanRemoveOrResendASnapshot(t *testing.T) {
 	two.resume("b", id)
 	two.wantDisk("b", disk)
 
-	testenv.Refused(t, theCopy().GiveUp(t.Context(), func() error { return errBroken }), errBroken.Error())
+	testenv.Refused(t, theCopy().Discard(t.Context(), func() error { return errBroken }), errBroken.Error())
 	one.awaitKept("desk")
-	testenv.Must(t, theCopy().GiveUp(t.Context(), func() error { return one.config.Remote.Remove(t.Context(), "desk") }))
+	testenv.Must(t, theCopy().Discard(t.Context(), func() error { return one.config.Remote.Remove(t.Context(), "desk") }))
 	one.restart()
 	one.Sweep(nil)
 	one.awaitEmpty()

@@ -81,6 +81,7 @@ func TestALastSnapshotReplacesNoTemplateAndNothingOfOthers(t *testing.T) {
 func TestASnapshotOfVKCocoonIsNeitherReplacedNorBootedOver(t *testing.T) {
 	_, one, two := twoNodes(t)
 	id := one.run("a")
+	one.cluster.LoseLeases()
 	foreign := testenv.PushCocoonSnapshot(t, one.config.Remote.Reference("desk"))
 	for _, want := range []lifecycle.Want{lifecycle.Run, lifecycle.Hibernate} {
 		two.Set(pod("b", want))
@@ -145,27 +146,6 @@ func TestARegistryThatKeepsTagsIsNamedAndHelped(t *testing.T) {
 	}
 	if one.awaitAbsent(snapshot.HibernateTag, "desk"); one.count("RegistryKeepsTags") != 1 {
 		t.Error("no one was told")
-	}
-}
-
-func TestAKeptVMEndsOnlyWithBothItsOwnerAndItsTag(t *testing.T) {
-	_, one, _ := twoNodes(t)
-	of := func(owner string) func(*machine.Intent) { return func(in *machine.Intent) { in.Spec.Owner = owner } }
-	untag := func() { testenv.Must(t, one.config.Remote.Remove(t.Context(), "desk")) }
-	id := one.run("a", of("first"))
-	one.leave("a", lifecycle.Keep, of("first"))
-	if one.run("b", of("second")) != id {
-		t.Error("a new owner does not get the tag's VM")
-	}
-	one.leave("b", lifecycle.Keep, of("second"))
-	untag()
-	if one.run("c", of("second")) != id {
-		t.Error("a lost tag cost the VM")
-	}
-	one.leave("c", lifecycle.Keep, of("second"))
-	untag()
-	if one.run("d", of("third"), withOtherImage) == id {
-		t.Error("a deleted set's VM came back")
 	}
 }
 

@@ -13,7 +13,6 @@ import (
 	"github.com/torpor/torpor/internal/durable"
 	"github.com/torpor/torpor/internal/hostnet"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -41,7 +40,16 @@ type claimant struct {
 	restless time.Time
 	// glimpsed means that someone has read another since, which may have passed.
 	glimpsed bool
+	refusal  refusal
 }
+
+// refusal is why a pod could not claim its name. While it is recent, other work under that name goes first.
+type refusal struct {
+	lifecycle.Problem
+	at time.Time
+}
+
+func (r refusal) recent() bool { return time.Since(r.at) < 4*lookAgain }
 
 // task is a step on behalf of an intent.
 type task struct {
@@ -77,17 +85,18 @@ type worker struct {
 	presence lifecycle.Presence
 	// localErr is why there is no local snapshot.
 	localErr  error
-	seal      snapshot.Seal
-	disowned  bool
+	files     localFiles
 	settling  bool
 	watch     *watch
 	doing     task
 	interrupt context.CancelFunc
 	// problem is that of the pod troubled, and of no namesake.
-	problem  lifecycle.Problem
-	troubled Pod
-	// held is the deed as this daemon has last written it, and zero if that is not known.
-	held    Deed
+	problem   lifecycle.Problem
+	troubled  Pod
+	ownership ownership
+	upkeep    upkeep
+	// resting is true while the worker's goroutine waits, and so reads nothing.
+	resting bool
 	arrival arrival
 	// noDisk and noPort say what a running guest has lost.
 	noDisk, noPort bool
@@ -108,9 +117,8 @@ type worker struct {
 	resumed           bool
 	attempts, crashes int
 	launch            launch
-	// reviewAt is when the next is due, and untagged means that the last found no tag.
-	reviewAt time.Time
-	untagged bool
+	// restarts counts the steps in a row that ended early because something had changed.
+	restarts int
 	// failedLoans counts those in a row, and lendAgain is when the next may be tried.
 	failedLoans int
 	lendAgain   time.Time
@@ -171,12 +179,20 @@ func (w *worker) serving() *claimant {
 	if owner != nil && !lifecycle.Inheritable(owner.Want, w.facts(owner)) {
 		return owner
 	}
+	var refused *claimant
 	for _, pod := range w.pods {
-		if !pod.Want.Leaving() && (owner == nil || pod.Spec.Refusal == "" && (w.record.Machine.admits(pod.Intent) == nil || w.mayBeOutdated())) {
+		switch {
+		case pod.Want.Leaving(), owner != nil && pod.Spec.Refusal != "":
+		case !pod.refusal.recent():
 			return pod
+		case refused == nil:
+			refused = pod
 		}
 	}
-	return owner
+	if owner != nil && (refused == nil || lifecycle.Decide(owner.Want, w.facts(owner)) != lifecycle.Idle) {
+		return owner
+	}
+	return refused
 }
 
 func (w *worker) plan() task {
@@ -284,6 +300,8 @@ func (w *worker) rest(ctx context.Context, rest time.Duration) {
 	if w.instance != nil {
 		exited = w.instance.Done()
 	}
+	w.locked(func() { w.resting = true })
+	defer w.locked(func() { w.resting = false })
 	select {
 	case <-ctx.Done():
 	case <-w.wake:
@@ -295,7 +313,7 @@ func (w *worker) rest(ctx context.Context, rest time.Duration) {
 func (w *worker) well() (well bool) {
 	w.locked(func() {
 		pod := w.serving()
-		well = pod != nil && pod.shown.State == lifecycle.Ready && w.reviewAt.IsZero()
+		well = pod != nil && pod.shown.State == lifecycle.Ready && w.upkeep.reviewAt.IsZero()
 	})
 	return well
 }
@@ -306,14 +324,12 @@ func (w *worker) perform(ctx context.Context, t task) error {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, stepTimeout)
 		defer cancel()
-	} else if t.step != lifecycle.Claim && t.step != lifecycle.Clone && t.step != lifecycle.Announce {
-		return w.transferring(ctx, func() error { return steps[t.step](w, ctx, t.Intent) })
 	}
-	return steps[t.step](w, ctx, t.Intent)
+	return w.transfers.run(ctx, t, func() error { return steps[t.step](w, ctx, t.Intent) })
 }
 
 var steps = map[lifecycle.Step]func(*worker, context.Context, Intent) error{
-	lifecycle.Adopt:    (*worker).adopt,
+	lifecycle.Adopt:    (*worker).adoptOrEnd,
 	lifecycle.Claim:    (*worker).claim,
 	lifecycle.Build:    (*worker).build,
 	lifecycle.Clone:    (*worker).clone,
@@ -327,7 +343,9 @@ var steps = map[lifecycle.Step]func(*worker, context.Context, Intent) error{
 	lifecycle.Inspect:  (*worker).inspect,
 	lifecycle.Index:    (*worker).index,
 	lifecycle.Push:     (*worker).push,
-	lifecycle.Announce: (*worker).publishDeed,
+	lifecycle.Announce: (*worker).announceSnapshot,
+	lifecycle.Confirm:  (*worker).confirm,
+	lifecycle.Verify:   (*worker).verify,
 	lifecycle.Pull:     (*worker).pull,
 	lifecycle.Restore:  (*worker).restore,
 	lifecycle.Doze:     (*worker).doze,

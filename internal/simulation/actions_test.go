@@ -29,8 +29,25 @@ func (h *history) act() {
 	offer(1, h.named(rivalName) == nil, func() { h.create(rivalName) })
 	offer(3, true, func() { h.wait(time.Duration(h.IntN(40)) * time.Second) })
 	offer(1, len(h.waiting) > 0, func() { h.note("every call hangs for a while"); time.Sleep(20 * time.Second) })
+	offer(3+12*count(h.named(podName) == nil), true, func() { h.wait(keepUnclaimed + 2*reviewEvery) })
+	offer(2+8*count(h.store.backup == nil && len(h.store.disks) > 0), true, func() { h.note("the registry is backed up"); h.store.backUp() })
+	if len(h.store.disks) > 0 {
+		weight := 1 + 4*count(h.named(podName) == nil)
+		offer(2*weight, true, func() { h.harmRegistry("someone deletes the tags", h.store.untag) })
+		offer(weight, true, func() { h.harmRegistry("the registry loses everything", h.store.lose) })
+		offer(3*weight, h.store.backup != nil, func() { h.harmRegistry("the registry is restored from its backup", h.store.restore) })
+		offer(weight, true, func() { h.harmRegistry("a blob rots in the registry", h.store.rot) })
+	}
+	offer(2+12*count(len(h.cluster.pods) == 0), h.truth().disk != "", h.renewNamespace)
+	offer(8, len(h.cluster.pods) == 0 && strings.HasPrefix(h.cluster.controller, "CocoonSet/"), h.renewSet)
 	for _, p := range h.cluster.pods {
 		status, _ := p.node.status(p.uid)
+		if p.name == forkName {
+			offer(2, !p.deleted, func() { h.edit(p, "is deleted", func() { p.deleted = true }) })
+			continue
+		}
+		offer(5, h.forkedAt == "" && h.truth().disk != "" && h.named(forkName) == nil, func() { h.fork(p); h.wait(2 * time.Second) })
+		offer(6, status.State == lifecycle.Hibernated && p.hibernated, func() { h.edit(p, "is released", func() { p.deleted = true }); h.run(40) })
 		offer(10, !p.deleted, func() { h.edit(p, "is asked to hibernate or wake", func() { p.hibernated = !p.hibernated }) })
 		offer(2, !p.deleted, func() { h.edit(p, "may sleep, or no longer", func() { p.sleepy = !p.sleepy }) })
 		offer(30, p.sleepy && status.State == lifecycle.Ready && !status.Sleep.Asleep, h.nodOff)
@@ -51,13 +68,6 @@ func (h *history) act() {
 		offer(30, status.Reason == lifecycle.StateElsewhere && p.loss == machine.AwaitState, func() {
 			h.edit(p, "gives up the newest state", func() { p.loss = pick(h, []machine.Loss{machine.RestoreOlder, machine.DeclareLost}) })
 		})
-		// The tag of a VM that has no pod is that VM, and whoever deletes it deletes that.
-		offer(6, status.State == lifecycle.Hibernated && p.hibernated && !p.deleted && h.cluster.deed.Machine == status.ID, func() {
-			h.note("someone deletes the tag")
-			if h.store.untag(); h.chance(2) {
-				h.wait(3 * reviewEvery)
-			}
-		})
 	}
 	for _, n := range h.nodes {
 		busy := slices.ContainsFunc(h.waiting, func(c *call) bool { return c.node == n })
@@ -71,7 +81,7 @@ func (h *history) act() {
 		offer(1, true, func() { n.toggle(&n.registryCut, "cut from the registry") })
 		offer(1, true, func() { n.setFull(!n.full) })
 		for _, g := range n.guests() {
-			offer(4, g.running, func() { h.truth.work(h, g) })
+			offer(4, g.running, func() { h.work(g) })
 			offer(1, true, func() { g.kill() })
 			offer(1, g.running, func() { n.loseTap(g.machine); h.wait(20 * time.Second) })
 		}
@@ -86,6 +96,63 @@ func (h *history) act() {
 			a.do()
 			return
 		}
+	}
+}
+
+func count(holds bool) int {
+	if holds {
+		return 1
+	}
+	return 0
+}
+
+func (h *history) harmRegistry(what string, harm func()) {
+	h.note(what)
+	h.store.harmed = true
+	if harm(); h.chance(3) {
+		h.wait(3 * reviewEvery)
+	}
+}
+
+func (h *history) openNamespace() {
+	h.cluster.namespace = h.cluster.RenewNamespace(namespace)
+	if h.truths[h.cluster.namespace.UID] = new(truth); h.cluster.controller != "" {
+		h.cluster.owner = h.cluster.AddSet(namespace, podName)
+	}
+}
+
+// renewNamespace deletes the namespace with its pods, by force those that take long, and makes another of its name.
+func (h *history) renewNamespace() {
+	if h.named(forkName) != nil {
+		return
+	}
+	for _, p := range h.cluster.pods {
+		h.edit(p, "goes with its namespace", func() { p.deleted, p.hibernated = true, p.hibernated || h.chance(2) })
+	}
+	h.wait(time.Second)
+	for len(h.cluster.pods) > 0 {
+		h.remove(h.cluster.pods[0], "by force")
+	}
+	if strings.HasPrefix(h.cluster.controller, "CocoonSet/") {
+		h.renewSet()
+	}
+	h.openNamespace()
+	h.note("the namespace is made anew, as", h.cluster.namespace.UID)
+	if h.chance(3) {
+		h.note("it is handed the earlier state")
+		h.cluster.GrantHandOver(h.cluster.namespace, "")
+		h.granted[h.cluster.namespace.UID] = true
+	}
+}
+
+// renewSet deletes the CocoonSet and then its tag, as cocoon-operator does, and makes another of its name.
+func (h *history) renewSet() {
+	h.note("the CocoonSet is deleted with its tag, and made anew")
+	h.cluster.owner = h.cluster.AddSet(namespace, podName)
+	h.store.untag()
+	h.store.harmed = true
+	for _, t := range h.truths {
+		t.setDeleted = true
 	}
 }
 
@@ -127,6 +194,9 @@ func (h *history) heal() {
 	if rival := h.named(rivalName); rival != nil && !rival.deleted {
 		h.evict(rival)
 	}
+	if fork := h.named(forkName); fork != nil && !fork.deleted {
+		h.edit(fork, "is deleted", func() { fork.deleted = true })
+	}
 	h.settle("every deleted pod is gone", settleWithin, func() bool {
 		return !slices.ContainsFunc(h.cluster.pods, func(p *pod) bool { return p.deleted })
 	})
@@ -138,12 +208,22 @@ func (h *history) finish() {
 	if p == nil {
 		p = h.create(podName)
 	}
+	replaced := 0
 	reach := func(state lifecycle.State) {
 		h.settle("the pod is "+string(state), settleWithin, func() bool {
-			if p.mustRestore && h.truth.mayBeBlank() {
+			if p.mustRestore && (h.truth().mayBeBlank() || h.lost(h.truth())) {
 				h.edit(p, "may start blank", func() { p.mustRestore = false })
 			}
 			status, _ := p.node.status(p.uid)
+			stuck := status.Reason == lifecycle.StateElsewhere || status.Reason == lifecycle.StateLost || status.Reason == lifecycle.Registry
+			if stuck && h.anyLost() && (p.loss != machine.DeclareLost || status.ID != "") && replaced < 2 {
+				h.saw("lost in the registry")
+				hibernated := p.hibernated
+				h.remove(p, "since its state is lost")
+				p, replaced = h.create(podName), replaced+1
+				h.edit(p, "declares that", func() { p.loss, p.mustRestore, p.hibernated = machine.DeclareLost, false, hibernated })
+				return false
+			}
 			return status.State == state && status.Generation == fmt.Sprint(p.generation)
 		})
 	}
@@ -160,7 +240,31 @@ func (h *history) finish() {
 		}
 	}
 	h.edit(p, "is deleted", func() { p.deleted = true })
-	h.settle("nothing is left", keepUnclaimed+settleWithin, func() bool { return h.describe() == "" })
+	h.settle("the pod is gone", settleWithin, func() bool { return len(h.cluster.pods) == 0 })
+
+	// An administrator discards what earlier namespaces have left, and what was set aside.
+	if h.checkSetAside(); len(h.truths) > 1 {
+		for _, t := range h.truths {
+			t.deleted = true
+		}
+		h.discardSavedState()
+	}
+	h.settle("nothing is left", settleWithin, func() bool {
+		h.removeSetAside()
+		return h.describe() == ""
+	})
+}
+
+// removeSetAside does what `torpor vm rm --force` does to each VM that has lost its name.
+func (h *history) removeSetAside() {
+	for _, n := range h.nodes {
+		for _, c := range n.copies() {
+			if id := machineOf(c); strings.Contains(c.Name, "__lost-") && !h.removed[id] {
+				h.removed[id] = true
+				go func() { _, _ = n.daemon.manager.Remove(h.Context(), id, true) }() // What is left shows a failure.
+			}
+		}
+	}
 }
 
 // describe lists all that exists, apart from blobs and tags.
@@ -170,9 +274,7 @@ func (h *history) describe() string {
 		status, _ := p.node.status(p.uid)
 		all = append(all, fmt.Sprintf("pod %s on %s: %s %s %s", p.uid, p.node.name, status.State, status.Reason, status.Message))
 	}
-	if deed := h.cluster.deed; deed != (machine.Deed{}) {
-		all = append(all, fmt.Sprintf("deed %+v", deed))
-	}
+	all = append(all, h.describeLeases()...)
 	for _, n := range h.nodes {
 		for _, entry := range testenv.Value(os.ReadDir(n.machines()))(h) {
 			all = append(all, n.name+" has the directory "+entry.Name())
@@ -189,7 +291,7 @@ func (h *history) describe() string {
 
 func (g *guest) kill() {
 	g.node.note(g.node.name, "loses the hypervisor of", short(g.machine))
-	g.node.truth.killed(g)
+	g.node.killed(g)
 	testenv.Must(g.node, g.Stop(context.Background()))
 }
 

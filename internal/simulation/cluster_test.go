@@ -1,8 +1,6 @@
 package simulation_test
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -10,18 +8,25 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/machinetest"
 )
 
-// Both pods ask for the same VM name.
-const podName, rivalName, vmName = "desk", "rival", "desk"
+const (
+	namespace = "team"
+	// Both of these pods ask for the same VM name.
+	podName, rivalName, vmName = "desk", "rival", "desk"
+	// This pod starts as a copy of that VM, under its own name.
+	forkName = "fork"
+)
 
 // cluster is what the API server has.
 type cluster struct {
-	pods []*pod
-	deed machine.Deed
-	// owned means that the pods have a controller.
-	owned           bool
-	created, writes int
+	*machinetest.Cluster
+	pods      []*pod
+	namespace machine.Namespace
+	// controller and owner are the name and UID of the pods' controller, if they have one.
+	controller, owner string
+	created           int
 }
 
 type pod struct {
@@ -29,6 +34,9 @@ type pod struct {
 	node       *node
 	generation int
 	loss       machine.Loss
+	// namespace is the UID of the one that it was created in.
+	namespace, owner string
+	created          time.Time
 
 	hibernated, deleted, evicted, mustRestore, archive, sleepy, graceful bool
 }
@@ -43,12 +51,20 @@ func (h *history) named(name string) *pod {
 func (h *history) create(name string) *pod {
 	h.cluster.created++
 	p := &pod{
-		uid: fmt.Sprint(name, h.cluster.created), name: name, node: pick(h, h.nodes),
-		hibernated: h.chance(6), archive: h.chance(20), sleepy: h.chance(3), graceful: h.chance(4), mustRestore: h.chance(3) && !h.truth.mayBeBlank(),
+		uid: fmt.Sprint(name, h.cluster.created), name: name, node: pick(h, h.nodes), namespace: h.cluster.namespace.UID, owner: h.cluster.owner, created: time.Now(),
+		hibernated: h.chance(6), archive: h.chance(20), sleepy: h.chance(3), graceful: h.chance(4), mustRestore: h.chance(3) && !h.truth().mayBeBlank(),
 	}
-	h.cluster.pods = append(h.cluster.pods, p)
+	h.cluster.pods, h.everyPod[p.uid] = append(h.cluster.pods, p), p
 	h.edit(p, "is created on "+p.node.name, func() {})
 	return p
+}
+
+// fork makes a pod that copies the VM of the given one.
+func (h *history) fork(parent *pod) {
+	p := h.create(forkName)
+	*p = pod{uid: p.uid, name: p.name, node: parent.node, generation: p.generation, namespace: p.namespace, created: p.created}
+	h.note(p.uid, "is a fork on", p.node.name)
+	h.forkedAt = h.truth().disk
 }
 
 func (h *history) edit(p *pod, what string, change func()) {
@@ -73,9 +89,9 @@ func (h *history) remove(p *pod, how string) {
 // intent is what the provider makes of a pod.
 func (h *history) intent(p pod, gone bool) machine.Intent {
 	in := machine.Intent{
-		Pod: machine.Pod{UID: p.uid, Namespace: "team", Name: p.name}, Generation: fmt.Sprint(p.generation),
+		Pod: machine.Pod{UID: p.uid, Namespace: namespace, Name: p.name}, Generation: fmt.Sprint(p.generation),
 		Spec: machine.Spec{
-			Name: vmName, Image: "desktop:1", Backends: []string{"fake"}, Loss: p.loss, MustRestore: p.mustRestore, Archive: p.archive,
+			Name: vmName, Created: p.created, Image: "desktop:1", Backends: []string{"fake"}, Loss: p.loss, MustRestore: p.mustRestore, Archive: p.archive,
 			Size: machine.Size{CPUs: 1, MemoryBytes: machine.MinMemory, DiskBytes: machine.MinDisk},
 		},
 	}
@@ -85,8 +101,11 @@ func (h *history) intent(p pod, gone bool) machine.Intent {
 	if p.sleepy && p.graceful {
 		in.Spec.Grace = 5 * time.Second
 	}
-	if h.cluster.owned {
-		in.Spec.Owner, in.Spec.Controller = "owner", "StatefulSet/desk"
+	if p.owner != "" {
+		in.Spec.Owner, in.Spec.Controller = p.owner, h.cluster.controller
+	}
+	if p.name == forkName {
+		in.Spec.Name, in.Spec.From.Parent = forkName, vmName
 	}
 	switch {
 	case p.evicted, gone && !p.deleted:
@@ -134,7 +153,7 @@ func (n *node) sweep(pods []*pod) {
 	n.note(n.name, "lists its pods")
 	var present []string
 	for _, p := range pods {
-		present, n.heard[p.uid] = append(present, p.uid), pod{uid: p.uid, name: p.name, loss: p.loss}
+		present, n.heard[p.uid] = append(present, p.uid), pod{uid: p.uid, name: p.name, loss: p.loss, created: p.created}
 	}
 	n.swept = true
 	n.daemon.manager.Sweep(present)
@@ -154,32 +173,4 @@ func (n *node) hearOfDeparture(uid string) {
 	}
 	n.hear(last, true)
 	delete(n.heard, uid)
-}
-
-func (d *daemon) Read(ctx context.Context, _, _ string) (machine.Deed, error) {
-	err := d.reach(ctx, &d.apiCut, "reads the deed")
-	return d.cluster.deed, err
-}
-
-func (d *daemon) Swap(ctx context.Context, _, _ string, old, next machine.Deed) error {
-	if err := d.reach(ctx, &d.apiCut, fmt.Sprintf("gives the deed to %q with the snapshot %q", short(next.Machine), short(next.Snapshot))); err != nil {
-		return err
-	}
-	if old.Version != d.cluster.deed.Version {
-		return errors.New("the deed has changed")
-	}
-	d.cluster.writes++
-	if next.Version = fmt.Sprint(d.cluster.writes); next.Machine == "" {
-		next = machine.Deed{}
-	}
-	d.truth.swapped(d.node, old, next)
-	d.cluster.deed = next
-	return d.reach(ctx, &d.apiCut, "hears that the deed is written")
-}
-
-func (d *daemon) Occupied(ctx context.Context, id machine.Pod) (bool, error) {
-	if err := d.reach(ctx, &d.apiCut, "asks about "+id.UID); err != nil {
-		return false, err
-	}
-	return slices.ContainsFunc(d.cluster.pods, func(p *pod) bool { return p.uid == id.UID && !p.deleted }), nil
 }

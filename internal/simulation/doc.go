@@ -3,8 +3,9 @@
 //
 // Two nodes share one VM name, a cluster and a registry. A node's daemon stops
 // before and after each call that leaves a trace, and a seeded scheduler lets one
-// such call go at a time. Between any two, pods come and go, packets arrive, parts fail,
-// and daemons die. An observer that knows the guest's newest state checks the promises after
+// such call go at a time. Between any two, pods come, go and fork, packets arrive, parts fail,
+// daemons die, time limits pass, the namespace is made anew, and the registry loses data
+// or goes back in time. An observer that knows the guest's newest state checks the promises after
 // each step. Then the faults end, and the history must converge and leave nothing.
 //
 // A failure prints its seed and its steps. To see one history again:

@@ -17,6 +17,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/torpor/torpor/internal/machine/machinetest"
 	"github.com/torpor/torpor/internal/testenv"
 )
 
@@ -73,8 +74,8 @@ type history struct {
 	nodes   []*node
 	cluster cluster
 	store   *store
-	truth   truth
-	steps   int
+	observer
+	steps int
 	// calm means that the faults have ended.
 	calm bool
 
@@ -97,7 +98,9 @@ type call struct {
 
 func play(t *testing.T, seed uint64, disks []string, seen *coverage) {
 	h := &history{T: t, Rand: rand.New(rand.NewPCG(seed, 0)), seed: seed, began: time.Now(), asked: make(chan struct{}, 1), seen: map[string]bool{}}
-	h.cluster.owned, h.store = h.chance(2), newStore()
+	h.store, h.observer, h.cluster.Cluster = newStore(), newObserver(), new(machinetest.Cluster)
+	h.cluster.controller = pick(h, []string{"", "StatefulSet/desk", "CocoonSet/desk"})
+	h.openNamespace()
 	for n, disk := range disks {
 		h.nodes = append(h.nodes, newNode(h, string(rune('a'+n)), disk))
 	}
@@ -115,6 +118,7 @@ func play(t *testing.T, seed uint64, disks []string, seen *coverage) {
 	for range 4 + h.IntN(10) {
 		h.act()
 		h.run(h.IntN(1 << h.IntN(7)))
+		h.checkSetAside()
 	}
 	h.heal()
 	h.finish()
@@ -266,6 +270,7 @@ func (c *coverage) wantAll(t *testing.T) {
 	for _, what := range []string{
 		"Woken", "Inherited", "Pushed", "Archived", "Superseded", "StateGivenUp", "StateOutOfReach", "NameInUse", "SnapshotMissing", "LocalCopyDropped",
 		"PortLost", "VMExited", "StorageError", "RegistryError", "APIServerError", "HypervisorError", "NetworkError", "moved with its memory",
+		"Forked", "EarlierNamespace", "handed over", "RegistryCopyDamaged", "TagOverruled", "a spare copy went", "lost in the registry", "outlasted its time",
 		"Asleep", "Roused", "called while falling asleep", "called without the cluster",
 	} {
 		if c.counts[what] < 10 {

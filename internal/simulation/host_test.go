@@ -27,6 +27,8 @@ type guest struct {
 	node    *node
 	spec    vm.Spec
 	machine string
+	// truth is that of its namespace's VM, and nil for a fork.
+	truth *truth
 	// ran means that it has been resumed.
 	ran, running bool
 	// pod is the one that it was first said to be ready for.
@@ -76,6 +78,7 @@ func (d driver) launch(ctx context.Context, spec vm.Spec, create func() (vm.Inst
 	g := &guest{node: d.node, spec: spec, machine: filepath.Base(filepath.Dir(spec.Dir))}
 	err := d.change(ctx, "starts a hypervisor for "+short(g.machine), func() (err error) {
 		if g.Instance, err = create(); err == nil {
+			g.truth = d.truthOf(d.node, g.machine)
 			d.locked(func() { d.launched = append(d.launched, g) })
 		}
 		return err
@@ -121,7 +124,7 @@ func (i instance) Resume(ctx context.Context) error {
 		memory := read(i.spec.MemoryFile)
 		err := i.guest.Resume(ctx)
 		if err == nil {
-			i.node.truth.resumed(i.node.history, i.guest, memory)
+			i.node.resumed(i.guest, memory)
 			delete(i.daemon.called, i.machine)
 		}
 		return err
@@ -130,6 +133,7 @@ func (i instance) Resume(ctx context.Context) error {
 
 func (i instance) Save(ctx context.Context, dir string) (files []string, err error) {
 	err = i.daemon.change(ctx, "saves the guest", func() (err error) {
+		i.node.saving(i.guest)
 		i.running = false
 		files, err = i.guest.Save(ctx, dir)
 		return err

@@ -34,8 +34,8 @@ const (
 	diskBytes, diskFiles = 256 << 20, 10_000
 	sleepAfter           = time.Second
 	reviewEvery          = 20 * time.Second
-	// keepUnclaimed is longer than any history's faults last.
-	keepUnclaimed = 20 * time.Minute
+	// keepUnclaimed passes in the middle of some histories.
+	keepUnclaimed = time.Minute
 )
 
 var errFault, errDead = errors.New("a passing fault"), errors.New("the daemon is dead")
@@ -55,6 +55,9 @@ type node struct {
 	// keepsCopies means that its budget has room for spare ones.
 	keepsCopies, full   bool
 	apiCut, registryCut atomic.Bool
+
+	// readBack has the disks of the snapshots that it has read from the registry while they were whole there.
+	readBack map[string]bool
 
 	// lock guards these three.
 	lock         sync.Mutex
@@ -81,7 +84,7 @@ type daemon struct {
 }
 
 func newNode(h *history, name, disk string) *node {
-	n := &node{history: h, name: name, disk: disk, host: vmtest.NewFake(), keepsCopies: !h.chance(4), taps: map[string]bool{}, leases: map[string]bool{}}
+	n := &node{history: h, name: name, disk: disk, host: vmtest.NewFake(), keepsCopies: !h.chance(4), readBack: map[string]bool{}, taps: map[string]bool{}, leases: map[string]bool{}}
 	testenv.Must(h, errors.Join(os.Mkdir(n.state(), 0o700), os.WriteFile(n.state("kernel"), []byte("kernel"), 0o600)))
 	n.start()
 	return n
@@ -102,7 +105,7 @@ func (n *node) start() {
 	}
 	config := machine.Config{
 		Dir: n.machines(), Driver: func(string) vm.Driver { return driver{n.host, d} }, Boot: bootfiles.Files{Kernel: n.state("kernel"), Initramfs: n.state("kernel")},
-		Network: network{d}, Ports: d.ports, IdleMilliCPU: 100, Images: d, Node: n.name, Deeds: d, ReviewEvery: reviewEvery, KeepUnclaimed: keepUnclaimed, AddressWarning: time.Minute,
+		Network: network{d}, Ports: d.ports, IdleMilliCPU: 100, Images: d, Node: n.name, Cluster: api{d}, ReviewEvery: reviewEvery, KeepUnclaimed: keepUnclaimed, AddressWarning: time.Minute,
 		Shelf: testenv.Value(shelf.Open(n.state("templates")))(n), Remote: testenv.Value(snapshot.OpenRemote(registryPrefix, snapshot.Options{Transport: d}))(n),
 		Metrics: counted(), Log: slog.New(recordSteps{slog.DiscardHandler, d}),
 		Reserve: func(path string, _ int64) error { return os.WriteFile(path, nil, 0o600) },

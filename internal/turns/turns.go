@@ -55,16 +55,23 @@ func (t *Turns) take(name string) (release func(), taken <-chan struct{}) {
 // Gate lets so many in at once, in the order in which they come.
 type Gate chan struct{}
 
-// Within runs work with a time limit that begins once it is in. Were the wait to
-// count too, a long enough queue would fail all that is in it, again and again.
-func (g Gate) Within(ctx context.Context, limit time.Duration, work func(context.Context) error) error {
+// Do runs work once it is in.
+func (g Gate) Do(ctx context.Context, work func() error) error {
 	select {
 	case g <- struct{}{}:
 		defer func() { <-g }()
+		return work()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	ctx, cancel := context.WithTimeout(ctx, limit)
-	defer cancel()
-	return work(ctx)
+}
+
+// Within runs work with a time limit that begins once it is in. Were the wait to
+// count too, a long enough queue would fail all that is in it, again and again.
+func (g Gate) Within(ctx context.Context, limit time.Duration, work func(context.Context) error) error {
+	return g.Do(ctx, func() error {
+		ctx, cancel := context.WithTimeout(ctx, limit)
+		defer cancel()
+		return work(ctx)
+	})
 }

@@ -1,0 +1,205 @@
+package lifecycle
+
+import (
+	"go/ast"
+	"go/parser"
+	"go/token"
+	"go/types"
+	"iter"
+	"math/rand/v2"
+	"reflect"
+	"slices"
+	"testing"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/netwatch"
+)
+
+// toggle is one yes-or-no fact.
+type toggle struct {
+	name string
+	set  func(*Facts, bool)
+}
+
+// toggles has every boolean of Facts, so that a new one cannot be forgotten, and whether the command has exited.
+var toggles = func() []toggle {
+	all := []toggle{{"Agent", func(f *Facts, on bool) {
+		if f.Agent.Command = ""; on {
+			f.Agent.Command = guest.Exited
+		}
+	}}}
+	for _, field := range reflect.VisibleFields(reflect.TypeFor[Facts]()) {
+		if field.Type.Kind() == reflect.Bool {
+			all = append(all, toggle{field.Name, func(f *Facts, on bool) { reflect.ValueOf(f).Elem().FieldByIndex(field.Index).SetBool(on) }})
+		}
+	}
+	return all
+}()
+
+// situation fixes the facts on which Decide branches first. Within one, few enough others matter to try them all.
+type situation struct {
+	want          Want
+	stage         Stage
+	vm            Presence
+	owned, asleep bool
+}
+
+func situations() (all []situation) {
+	for want := Unknown; want <= Delete; want++ {
+		for _, stage := range []Stage{None, Blank, Cold, Live, Saved, Parting, Finished, Discarded} {
+			for vm := Unseen; vm <= Broken; vm++ {
+				all = append(all, situation{want, stage, vm, false, false})
+				if stage != None {
+					all = append(all, situation{want, stage, vm, true, false})
+				}
+				if stage == Saved {
+					all = append(all, situation{want, stage, vm, false, true}, situation{want, stage, vm, true, true})
+				}
+			}
+		}
+	}
+	return all
+}
+
+func (s situation) fix(f *Facts) { f.Stage, f.VM, f.Owned, f.Asleep = s.stage, s.vm, s.owned, s.asleep }
+
+// samples are seeded random facts.
+var samples = func() (all []Facts) {
+	random := rand.New(rand.NewPCG(1, 2))
+	for range 512 {
+		var f Facts
+		for _, t := range toggles {
+			t.set(&f, random.IntN(2) == 0)
+		}
+		all = append(all, f)
+	}
+	return all
+}()
+
+// deciding returns the toggles that change the step in the situation.
+func (s situation) deciding() (found []toggle) {
+	for _, t := range toggles {
+		if slices.ContainsFunc(samples, func(f Facts) bool {
+			var steps [2]Step
+			for n := range steps {
+				t.set(&f, n == 1)
+				s.fix(&f)
+				steps[n] = Decide(s.want, f)
+			}
+			return steps[0] != steps[1]
+		}) {
+			found = append(found, t)
+		}
+	}
+	return found
+}
+
+// possible leaves out facts that contradict their own definitions.
+func possible(f Facts) bool {
+	return (!f.Local || !f.Unsure && !f.Damaged) && (!f.Unsure || !f.Damaged) && (!f.Sealed || !f.Touched) && (!f.Aside || !f.Registry)
+}
+
+// combinations yields every one of the given toggles. The facts that only Render reads take turns.
+func (s situation) combinations(varied []toggle) iter.Seq[Facts] {
+	return func(yield func(Facts) bool) {
+		for n := range max(1<<len(varied), 1<<8) * 2 {
+			bit := func(of, place int) bool { return of>>place&1 == 1 }
+			// An odd factor gives each combination other ones of these at its next turn.
+			others := n * 2654435761 >> 7
+			f := Facts{Used: bit(others, 0), Registry: bit(others, 1), Expired: bit(others, 2), Kept: address}
+			if f.Address = (netwatch.Evidence{Address: address, Confirmed: bit(others, 3)}); bit(others, 4) {
+				f.Local, f.Pushed = true, f.Registry && bit(others, 5)
+			}
+			for place, t := range varied {
+				t.set(&f, bit(n, place))
+			}
+			if s.fix(&f); f.Agent.Command == "" && bit(others, 6) {
+				f.Agent.Command = guest.Running
+			}
+			if f.Asleep {
+				f.Address = netwatch.Evidence{}
+			} else if bit(others, 7) {
+				f = failing(f, Decide(s.want, f), Registry)
+			}
+			if possible(f) && !yield(f) {
+				return
+			}
+		}
+	}
+}
+
+// factsThatDecideReads goes by the source.
+func factsThatDecideReads(t *testing.T) (names []string) {
+	ast.Inspect(testenv.Value(parser.ParseFile(token.NewFileSet(), "decide.go", nil, 0))(t), func(node ast.Node) bool {
+		if selector, is := node.(*ast.SelectorExpr); is {
+			if _, isFact := reflect.TypeFor[Facts]().FieldByName(selector.Sel.Name); isFact && types.ExprString(selector.X) == "f" {
+				names = append(names, selector.Sel.Name)
+			}
+		}
+		return true
+	})
+	return names
+}
+
+func TestPromisesHoldForEveryCombinationOfFacts(t *testing.T) {
+	varied := map[string]bool{"Stage": true, "VM": true, "Owned": true, "Asleep": true}
+	for _, s := range situations() {
+		deciding := s.deciding()
+		for _, one := range deciding {
+			varied[one.name] = true
+		}
+		for f := range s.combinations(deciding) {
+			if broken := brokenPromise(s.want, f); broken != "" {
+				t.Fatalf("%s: want %d, facts %+v, step %q, report %+v", broken, s.want, f, Decide(s.want, f), Render(s.want, f))
+			}
+		}
+	}
+	for _, name := range factsThatDecideReads(t) {
+		if !varied[name] {
+			t.Errorf("Decide reads %s, which this test does not vary", name)
+		}
+	}
+}
+
+func brokenPromise(want Want, f Facts) string {
+	step, report := Decide(want, f), Render(want, f)
+	bare := with(f, func(f *Facts) { f.Expired, f.Problem, f.Address = false, Problem{}, netwatch.Evidence{} })
+	hibernated := f.Stage == Saved && !f.Asleep
+	for _, promise := range []struct {
+		name   string
+		broken bool
+	}{
+		{"nothing that is reported decides", step != Decide(want, bare)},
+		{"unknown is not absent", f.VM == Unseen && step != Adopt},
+		{"one hypervisor at a time", f.VM != Absent && (step == Boot || step == Clone || step == Archive || step == Restore || step == Erase || step == Pull || step == Push)},
+		{"only a leaving pod's own VM is discarded", (step == Discard || step == Verify) && (!want.Leaving() || !f.Owned)},
+		{"an eviction discards no VM that has files", step == Discard && want == Keep && f.Used && f.Stage != Finished && (f.Stage != Saved || f.hasFiles())},
+		{"a snapshot's files go only through Verify", step == Discard && hibernated && f.Used && f.hasFiles()},
+		{"only what is elsewhere too is verified", step == Verify && (!hibernated || !f.Pushed && !f.Outdated)},
+		{"outdated state is never pushed or announced", f.Outdated && (step == Push || step == Announce) && want != Run},
+		{"nothing boots blank over a snapshot", f.Stage == Saved && (step == Boot || step == Build || step == Clone)},
+		{"old memory never meets a newer disk", f.Stage != Saved && (step == Restore || step == Pull)},
+		{"files that were written to are not woken unchecked", step == Restore && f.Touched},
+		{"a guest runs only once that is recorded", step == Resume && f.Stage != Live},
+		{"a guest with no disk is not put to sleep", step == Doze && f.NoDisk},
+		{"ready needs evidence", report.State == Ready && (want != Run || !f.Address.Confirmed && !f.Asleep || !report.Live || report.Message != "")},
+		{"an address is shown only when confirmed", report.Address.IsValid() && !f.Address.Confirmed && !f.Asleep},
+		{"hibernated is saved everywhere", report.State == Hibernated && f.Stage != Saved && f.Stage != None && f.Owned},
+		{"hibernated is not live", report.State == Hibernated && (report.Live || f.VM != Absent || f.Registry && !f.Pushed && f.Local && !f.Outdated)},
+		{"only a deadline or a lost disk fails a VM that can retry", report.State == Failed && !f.Expired && !f.NoDisk},
+		{"a pod waits for its hypervisor to end", report.Gone && f.Owned && f.VM != Absent},
+		{"a pod waits for the registry to be right", report.Gone && f.Owned && step != Idle && step != Discard && step != Confirm && step != Verify},
+		{"an unread snapshot is not an absent one", f.Stage == Saved && f.Unsure && f.Used && !f.Pushed && (step == Discard && !f.Asleep || step == Pull)},
+		{"a sleep is never published or inherited", f.Asleep && f.Owned && (step == Push || step == Announce || Inheritable(want, f))},
+		{"only a delete discards a sleeper", f.Asleep && step == Discard && want != Delete},
+		{"a wake from sleep has the tap", step == Rouse && (!f.Held || f.VM != Absent || !f.Local)},
+		{"a policy is followed before a VM goes", step == Discard && f.Archive && (f.Stage == Parting || want == Delete && f.Stage == Live && f.VM != Absent && !f.exited() && !f.NoDisk)},
+		{"no running guest is handed over", Inheritable(want, f) && f.VM != Absent},
+	} {
+		if promise.broken {
+			return promise.name
+		}
+	}
+	return ""
+}

@@ -1,0 +1,8 @@
+package machinetest
+
+import "testing"
+
+func TestTheFakeConforms(t *testing.T) {
+	fake := new(Cluster)
+	Conformance(t, fake, fake)
+}

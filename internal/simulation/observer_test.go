@@ -1,0 +1,241 @@
+package simulation_test
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/torpor/torpor/internal/machine"
+)
+
+// blank is the disk of a guest that has never run. One that runs writes a new number on its own.
+const blank = "00000"
+
+// observer knows each namespace's newest state, from watching guests and what pods have asked for.
+type observer struct {
+	// truths is by namespace UID. One that was handed the state of another shares its truth.
+	truths   map[string]*truth
+	granted  map[string]bool
+	everyPod map[string]*pod
+	// written has, for each disk, the VM that wrote it and what was in its memory then.
+	written map[string]writing
+	// amnesia has the disks whose memory someone has ended, or that were saved before their guest ran.
+	amnesia map[string]bool
+	// outcasts are the machines that a pod has gone on without.
+	outcasts map[string]bool
+	// setAside has the directories that keep such a machine's state, and removed the machines that an administrator has removed.
+	setAside, removed map[string]bool
+	// forkedAt was the newest disk when the fork's pod was made.
+	forkedAt string
+}
+
+type writing struct {
+	truth  *truth
+	memory string
+}
+
+// truth is one namespace's VM.
+type truth struct {
+	// disk is the newest, and empty until a guest has run. holder is a file that had it at the last look.
+	disk, holder string
+	// deleted is true once a pod whose guest was awake with the newest state has been deleted on purpose.
+	deleted bool
+	// setDeleted is true if its CocoonSet and its tag have been deleted since it last ran.
+	setDeleted bool
+}
+
+func newObserver() observer {
+	return observer{
+		truths: map[string]*truth{}, granted: map[string]bool{}, everyPod: map[string]*pod{}, written: map[string]writing{},
+		amnesia: map[string]bool{}, outcasts: map[string]bool{}, setAside: map[string]bool{}, removed: map[string]bool{},
+	}
+}
+
+func (t *truth) mayBeBlank() bool { return t.disk == "" || t.deleted || t.setDeleted }
+
+// truth is that of the namespace that exists now.
+func (h *history) truth() *truth { return h.truths[h.cluster.namespace.UID] }
+
+func (h *history) truthOfPod(uid string) *truth { return h.truths[h.everyPod[uid].namespace] }
+
+// truthOf returns nil for a fork.
+func (h *history) truthOf(n *node, id string) *truth {
+	for _, c := range n.copies() {
+		if machineOf(c) == id && c.Pod.Name != forkName {
+			return h.truthOfPod(c.Pod.UID)
+		}
+	}
+	return nil
+}
+
+func read(path string) string {
+	data, _ := os.ReadFile(path) // One that is missing holds nothing.
+	return string(data)
+}
+
+func machineOf(c machine.Copy) string { return filepath.Base(filepath.Dir(c.Dir)) }
+
+func (n *node) copies() []machine.Copy {
+	copies, _ := machine.Copies(n.machines()) // A record that is being removed is none.
+	return copies
+}
+
+func (n *node) diskOf(id string) string { return n.state("vms", id, "data", "disk") }
+
+// holds returns the node's file with the given disk, if a machine other than a fork has one.
+func (n *node) holds(disk string) string {
+	for _, c := range n.copies() {
+		if path := filepath.Join(c.Dir, "disk"); c.Pod.Name != forkName && read(path) == disk {
+			return path
+		}
+	}
+	return ""
+}
+
+// savedDisk is that of the node's snapshot with the given ID.
+func (n *node) savedDisk(id string) string {
+	for _, c := range n.copies() {
+		if c.Saved && c.ID == id && c.Absence == nil {
+			return read(filepath.Join(c.Dir, "disk"))
+		}
+	}
+	return ""
+}
+
+// lost reports whether harm to the registry has taken the last copy of a VM's newest state.
+func (h *history) lost(t *truth) bool {
+	return h.store.harmed && t.disk != "" && !h.store.hasWhole(t.disk) && h.nodes[0].holds(t.disk)+h.nodes[1].holds(t.disk) == ""
+}
+
+// anyLost is lost for the namespace's own VM, and for any that it may be handed.
+func (h *history) anyLost() bool {
+	for _, t := range h.truths {
+		if (t == h.truth() || h.granted[h.cluster.namespace.UID]) && h.lost(t) {
+			return true
+		}
+	}
+	return false
+}
+
+// work has a running guest change its disk.
+func (h *history) work(g *guest) {
+	t, path, disk := g.truth, g.spec.Disks[0].Path, fmt.Sprintf("%05d", len(h.written)+1)
+	h.note(g.node.name, "has the guest", short(g.machine), "write", disk, "over", read(path))
+	h.written[disk] = writing{t, read(g.spec.MemoryFile)}
+	if err := os.WriteFile(path, []byte(disk), 0o600); err != nil {
+		h.violate("a running guest cannot write to its disk: %v", err)
+	}
+	if t != nil && !h.outcasts[g.machine] {
+		t.disk, t.holder = disk, path
+		h.amnesia[disk] = t.deleted // Its pod's deletion is about to end it.
+	}
+}
+
+func (h *history) killed(g *guest) { h.amnesia[read(g.spec.Disks[0].Path)] = true }
+
+// deleting is for a machine whose pod has been deleted on purpose. That gives up its state unless it is hibernated.
+func (h *history) deleting(n *node, t *truth, id string) {
+	if t.deleted || h.outcasts[id] || read(n.diskOf(id)) != t.disk {
+		return
+	}
+	if t.deleted = slices.ContainsFunc(n.copies(), func(c machine.Copy) bool { return machineOf(c) == id && !c.Saved }); t.deleted {
+		h.amnesia[t.disk] = true
+	}
+}
+
+func (h *history) handedOver(from, to string) {
+	if h.saw("handed over"); !h.granted[to] || !h.truths[to].mayBeBlank() {
+		h.violate("%s is handed the state of %s, and has its own or no permission", to, from)
+	}
+	h.truths[to] = h.truths[from]
+}
+
+// takeover is a change of a name's holder.
+type takeover struct {
+	pod, machine string
+	// disk is that of the snapshot that the new holder starts from, if it has one.
+	disk string
+	from string
+	// fromMayRun is true if the last holder could run its guest without another word.
+	fromMayRun bool
+}
+
+// nameTaken lets a pod go on without the newest state if, and only if, it has asked for that.
+func (h *history) nameTaken(n *node, change takeover) {
+	t, loss := h.truthOfPod(change.pod), n.wants[change.pod].Spec.Loss
+	delete(h.outcasts, change.machine)
+	if loss == machine.AwaitState || change.from == change.machine {
+		return
+	}
+	if change.fromMayRun {
+		h.outcasts[change.from] = true
+	}
+	switch disk := cmp.Or(change.disk, read(n.diskOf(change.machine))); {
+	case disk == t.disk:
+	case loss == machine.DeclareLost && disk == "" && change.from != "":
+		*t = truth{}
+	case loss == machine.RestoreOlder && h.written[disk].truth == t:
+		*t = truth{disk: disk}
+		h.store.adopt(disk)
+	}
+}
+
+// saving takes a guest that is saved before it has ever run for one that has, so that its snapshot differs from a blank disk.
+func (h *history) saving(g *guest) {
+	if !g.ran {
+		memory := read(g.spec.MemoryFile)
+		h.resumed(g, memory)
+		h.amnesia[read(g.spec.Disks[0].Path)] = neverResumed(memory)
+	}
+}
+
+// neverResumed goes by a fake guest's memory, which ends with how often it has been resumed.
+func neverResumed(memory string) bool { return strings.HasSuffix(memory, " 0\n") }
+
+// resumed checks what a guest runs on with.
+func (h *history) resumed(g *guest, memory string) {
+	t, disk, first := g.truth, read(g.spec.Disks[0].Path), !g.ran
+	if g.ran, g.running = true, true; t == nil {
+		h.forkResumed(g, disk)
+		return
+	}
+	outcast := h.outcasts[g.machine]
+	switch {
+	case disk != blank && h.written[disk].truth != t:
+		h.violate("promise 3: a guest runs with the disk %s of another namespace", disk)
+	case outcast, disk == t.disk:
+	case disk == blank && !t.mayBeBlank():
+		h.violate("promise 3: a blank guest runs, and the name has the state %s", t.disk)
+	case disk != blank && t.mayBeBlank() && slices.Contains(h.store.restored, disk):
+		// The name had no state, and someone has put a snapshot under its tag.
+	case disk != blank:
+		h.violate("promise 3: the guest is rolled back from %s to %s", t.disk, disk)
+	}
+	switch booted := neverResumed(memory); {
+	case first && booted && disk != blank && !h.amnesia[disk]:
+		h.violate("promise 5: the guest boots anew on %s, and no one had ended its hypervisor", disk)
+	case first && !booted && memory != h.written[disk].memory:
+		h.violate("promise 3: the memory %q resumes over the disk %s, which belongs with %q", memory, disk, h.written[disk].memory)
+	case first && !booted && t.holder != g.spec.Disks[0].Path:
+		h.saw("moved with its memory")
+	}
+	if !outcast {
+		t.deleted, t.setDeleted = false, false
+	}
+	h.work(g)
+}
+
+// forkResumed checks that a fork has all that its parent did before the fork's pod was made, and nothing of another namespace.
+func (h *history) forkResumed(g *guest, disk string) {
+	switch source := h.written[disk].truth; {
+	case source == nil && disk != blank: // The fork has written it.
+	case source != h.truth() && !h.granted[h.cluster.namespace.UID]:
+		h.violate("a fork runs with the disk %s, which is not of its namespace's VM", disk)
+	case disk < h.forkedAt && source == h.truth() && len(h.outcasts) == 0 && disk < source.disk:
+		h.violate("a fork that was made at %s runs with the older disk %s", h.forkedAt, disk)
+	}
+	h.work(g)
+}

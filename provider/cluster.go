@@ -1,0 +1,161 @@
+package provider
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	appsv1 "k8s.io/api/apps/v1"
+	batchv1 "k8s.io/api/batch/v1"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/turns"
+)
+
+const (
+	maxClusterRequests = 16
+	// handOverPrefix, with a namespace's UID, names the ConfigMap that gives it the state of earlier
+	// namespaces. It lies beside the Leases, where only a cluster administrator can write.
+	handOverPrefix = "hand-over-"
+	handOverFrom   = "from"
+	cocoonSetGroup = "cocoonset.cocoonstack.io"
+)
+
+// NewCluster keeps the Lease of each VM name in the given namespace.
+func NewCluster(client kubernetes.Interface, leaseNamespace string) machine.Cluster {
+	return cluster{client, leaseNamespace, make(turns.Gate, maxClusterRequests)}
+}
+
+// cluster uses no cache, because its answers decide who gets a VM's state.
+type cluster struct {
+	client         kubernetes.Interface
+	leaseNamespace string
+	requests       turns.Gate
+}
+
+// ask makes one request when it is its turn.
+func ask[T any](ctx context.Context, c cluster, request func(context.Context) (T, error)) (answer T, err error) {
+	err = c.requests.Within(ctx, requestTimeout, func(ctx context.Context) (err error) {
+		answer, err = request(ctx)
+		return err
+	})
+	if apierrors.IsForbidden(err) {
+		err = fmt.Errorf("%w; apply deploy/rbac.yaml", err)
+	}
+	return answer, err
+}
+
+// isAbsent reports whether the API server itself has said that an object does not exist.
+// A 404 that names no object may come from a proxy that has lost its way.
+func isAbsent(err error) bool {
+	status, is := errors.AsType[*apierrors.StatusError](err)
+	return is && apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err) && status.ErrStatus.Details != nil && status.ErrStatus.Details.Name != ""
+}
+
+func (c cluster) Namespace(ctx context.Context, name string) (machine.Namespace, error) {
+	found, err := ask(ctx, c, func(ctx context.Context) (*corev1.Namespace, error) {
+		return c.client.CoreV1().Namespaces().Get(ctx, name, metav1.GetOptions{})
+	})
+	if isAbsent(err) {
+		return machine.Namespace{}, nil
+	} else if err != nil {
+		return machine.Namespace{}, fmt.Errorf("read the pod's namespace: %w", err)
+	}
+	return machine.Namespace{Name: name, UID: string(found.UID), Created: found.CreationTimestamp.Time}, nil
+}
+
+func (c cluster) HandOver(ctx context.Context, to machine.Namespace) (machine.HandOver, error) {
+	name := handOverPrefix + to.UID
+	handOver := machine.HandOver{Command: fmt.Sprintf("kubectl --namespace %s create configmap %s", c.leaseNamespace, name)}
+	found, err := ask(ctx, c, func(ctx context.Context) (*corev1.ConfigMap, error) {
+		return c.client.CoreV1().ConfigMaps(c.leaseNamespace).Get(ctx, name, metav1.GetOptions{})
+	})
+	if isAbsent(err) {
+		return handOver, nil
+	} else if err != nil {
+		return handOver, fmt.Errorf("find out whether earlier state has been handed over: %w", err)
+	}
+	handOver.Granted, handOver.From = true, strings.TrimSpace(found.Data[handOverFrom])
+	return handOver, nil
+}
+
+func (c cluster) PodExists(ctx context.Context, id machine.Pod) (bool, error) {
+	pod, err := ask(ctx, c, func(ctx context.Context) (*corev1.Pod, error) {
+		return c.client.CoreV1().Pods(id.Namespace).Get(ctx, id.Name, metav1.GetOptions{})
+	})
+	if isAbsent(err) {
+		return false, nil
+	} else if err != nil {
+		return false, fmt.Errorf("find out whether the pod %.253s still has the VM name: %w", id.Name, err)
+	}
+	return string(pod.UID) == id.UID && pod.DeletionTimestamp == nil, nil
+}
+
+// TopController looks above the two kinds whose names change when their own controller makes a new one.
+func (c cluster) TopController(ctx context.Context, namespace, controller string) (string, error) {
+	var object metav1.Object
+	var err error
+	switch kind, name, _ := strings.Cut(controller, "/"); kind {
+	case "ReplicaSet":
+		object, err = ask(ctx, c, func(ctx context.Context) (*appsv1.ReplicaSet, error) {
+			return c.client.AppsV1().ReplicaSets(namespace).Get(ctx, name, metav1.GetOptions{})
+		})
+	case "Job":
+		object, err = ask(ctx, c, func(ctx context.Context) (*batchv1.Job, error) {
+			return c.client.BatchV1().Jobs(namespace).Get(ctx, name, metav1.GetOptions{})
+		})
+	default:
+		return controller, nil
+	}
+	if isAbsent(err) {
+		return controller, nil
+	} else if err != nil {
+		return "", fmt.Errorf("find the controller of %.320s: %w", controller, err)
+	}
+	if top := metav1.GetControllerOf(object); top != nil {
+		return top.Kind + "/" + top.Name, nil
+	}
+	return controller, nil
+}
+
+func (c cluster) SetDeleted(ctx context.Context, namespace, controller, uid string) (bool, error) {
+	name, isSet := strings.CutPrefix(controller, "CocoonSet/")
+	if !isSet {
+		return false, nil
+	}
+	apis := c.client.Discovery().RESTClient()
+	set, err := getJSON[metav1.PartialObjectMetadata](ctx, c, apis.Get().AbsPath("apis", cocoonSetGroup, "v1").Namespace(namespace).Resource("cocoonsets").Name(name))
+	if err == nil {
+		return string(set.UID) != uid || set.DeletionTimestamp != nil, nil
+	} else if isAbsent(err) {
+		return true, nil
+	}
+	// Without the operator's CRD, the API server answers as a lost proxy would. Its list of groups tells them apart.
+	if apierrors.IsNotFound(err) {
+		list, _ := getJSON[metav1.APIGroupList](ctx, c, apis.Get().AbsPath("apis")) // Without an answer it is empty.
+		if len(list.Groups) > 0 && !slices.ContainsFunc(list.Groups, func(g metav1.APIGroup) bool { return g.Name == cocoonSetGroup }) {
+			return true, nil
+		}
+	}
+	return false, fmt.Errorf("find out whether the CocoonSet %.253s still exists: %w", name, err)
+}
+
+func getJSON[T metav1.PartialObjectMetadata | metav1.APIGroupList](ctx context.Context, c cluster, request *rest.Request) (T, error) {
+	return ask(ctx, c, func(ctx context.Context) (object T, err error) {
+		result := request.SetHeader("Accept", "application/json").Do(ctx)
+		if err := result.Error(); err != nil {
+			return object, err
+		}
+		text, _ := result.Raw() // Its error is the one above.
+		err = json.Unmarshal(text, &object)
+		return object, err
+	})
+}

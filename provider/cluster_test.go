@@ -1,0 +1,64 @@
+package provider
+
+import (
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine"
+)
+
+func TestAProxys404IsNoAnswer(t *testing.T) {
+	for name, body := range map[string]string{
+		"text":   "404 page not found",
+		"status": `{"kind": "Status", "apiVersion": "v1", "status": "Failure", "reason": "NotFound", "details": {}, "code": 404}`,
+	} {
+		proxy := httptest.NewServer(http.HandlerFunc(func(out http.ResponseWriter, _ *http.Request) {
+			if name == "status" {
+				out.Header().Set("Content-Type", "application/json")
+			}
+			out.WriteHeader(http.StatusNotFound)
+			fmt.Fprint(out, body)
+		}))
+		defer proxy.Close()
+		ctx, client := t.Context(), kubernetes.NewForConfigOrDie(&rest.Config{Host: proxy.URL, QPS: -1})
+		c, errs := NewCluster(client, "torpor-vms"), map[string]error{}
+		_, errs["ReadLease"] = c.ReadLease(ctx, "team", "desk")
+		_, errs["Namespace"] = c.Namespace(ctx, "team")
+		_, errs["HandOver"] = c.HandOver(ctx, machine.Namespace{UID: "n"})
+		_, errs["PodExists"] = c.PodExists(ctx, machine.Pod{Namespace: "team", Name: "desk"})
+		_, errs["TopController"] = c.TopController(ctx, "team", "ReplicaSet/web-1")
+		_, errs["SetDeleted"] = c.SetDeleted(ctx, "team", "CocoonSet/seat", "s")
+		_, errs["the heartbeat"] = (&Provider{client: client, node: Node{Name: "node-1"}}).listen(ctx, new(heartbeat))
+		for call, err := range errs {
+			if err == nil {
+				t.Errorf("%s takes a 404 with a %s for an answer", call, name)
+			}
+		}
+	}
+}
+
+func TestAValueThatIsNotUnderstoodNeverLeadsToADiscard(t *testing.T) {
+	for _, c := range []struct {
+		key, value string
+		want       lifecycle.Want
+	}{
+		{keepAnnotation, "yes", lifecycle.Keep}, {keepAnnotation, "1", lifecycle.Keep}, {keepAnnotation, " False ", lifecycle.Delete},
+		{hibernateAnnotation, "on", lifecycle.Keep}, {hibernateAnnotation, "TRUE", lifecycle.Release},
+		{policyAnnotation, "allways", lifecycle.Keep}, {policyAnnotation, "Always", lifecycle.Delete},
+		{managedAnnotation, "yes", lifecycle.Keep}, {forcePullAnnotation, "yes", lifecycle.Delete},
+	} {
+		pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{c.key: c.value}}}
+		if got := wantOf(pod, true); got != c.want || got == lifecycle.Keep && !strings.Contains(fmt.Sprint(ignoredIn(pod)), "the VM is kept") {
+			t.Errorf("%s: %q gives the want %d, and the warnings %q", c.key, c.value, got, ignoredIn(pod))
+		}
+	}
+}

@@ -1,0 +1,164 @@
+package provider
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/machine"
+)
+
+const (
+	leaseAnnotation = "torpor.vm/deed"
+	leaseVersion    = 2
+
+	// The labels of a Lease: its VM's namespace, a hash of the VM name, and one for each node that it names.
+	namespaceLabel  = "torpor.vm/namespace"
+	nameLabel       = "torpor.vm/name-hash"
+	nodeLabelPrefix = "node.torpor.vm/"
+
+	leasesPerPage = 500
+)
+
+// storedLease is the format of a Lease's annotation.
+type storedLease struct {
+	Version int             `json:"version"`
+	VM      string          `json:"vm"`
+	Entries []machine.Entry `json:"entries"`
+}
+
+func hashOf(text string) string { return fmt.Sprintf("%.16x", sha256.Sum256([]byte(text))) }
+
+func leaseName(namespace, name string) string { return "vm-" + hashOf(namespace+"/"+name) }
+
+func (c cluster) ReadLease(ctx context.Context, namespace, name string) (machine.Lease, error) {
+	stored, err := ask(ctx, c, func(ctx context.Context) (*coordinationv1.Lease, error) {
+		return c.client.CoordinationV1().Leases(c.leaseNamespace).Get(ctx, leaseName(namespace, name), metav1.GetOptions{})
+	})
+	if isAbsent(err) {
+		return machine.Lease{Namespace: namespace, Name: name}, nil
+	} else if err != nil {
+		return machine.Lease{}, fmt.Errorf("read the VM name's Lease: %w", err)
+	}
+	lease, err := decodeLease(stored)
+	lease.Namespace, lease.Name = namespace, name
+	return lease, err
+}
+
+// ListLeases leaves out one that cannot be decoded, which holds up only its own VM.
+func (c cluster) ListLeases(ctx context.Context, filter machine.LeaseFilter) (all []machine.Lease, err error) {
+	wanted := labels.Set{}
+	if filter.Name != "" {
+		wanted[nameLabel] = hashOf(filter.Name)
+	}
+	if filter.Node != "" {
+		wanted[nodeLabelPrefix+filter.Node] = "true"
+	}
+	for options := (metav1.ListOptions{LabelSelector: wanted.String(), Limit: leasesPerPage}); ; {
+		page, err := ask(ctx, c, func(ctx context.Context) (*coordinationv1.LeaseList, error) {
+			return c.client.CoordinationV1().Leases(c.leaseNamespace).List(ctx, options)
+		})
+		if err != nil {
+			return nil, fmt.Errorf("list the Leases of VM names: %w", err)
+		}
+		for _, stored := range page.Items {
+			if lease, err := decodeLease(&stored); err == nil {
+				all = append(all, lease)
+			}
+		}
+		if options.Continue = page.Continue; options.Continue == "" {
+			return all, nil
+		}
+	}
+}
+
+func decodeLease(stored *coordinationv1.Lease) (machine.Lease, error) {
+	text := []byte(stored.Annotations[leaseAnnotation])
+	lease := machine.Lease{Namespace: stored.Labels[namespaceLabel], Version: versionOf(stored)}
+	s, err := durable.Decode[storedLease](text, leaseVersion)
+	if err == nil && s.Version == 1 {
+		// Version 1 is one entry, with no namespace UID. It has no node once the state is lost.
+		var only machine.Entry
+		only, err = durable.Decode[machine.Entry](text, 1)
+		only.Released = only.Node == ""
+		s.Entries, lease.Created = []machine.Entry{only}, stored.CreationTimestamp.Time
+	}
+	if err == nil && len(s.Entries) == 0 {
+		err = errors.New("it has no entry")
+	}
+	for _, e := range s.Entries {
+		if e.Machine == "" || e.NamespaceUID == "" && s.Version > 1 {
+			err = errors.New("an entry names no machine or no namespace UID")
+		}
+	}
+	if err != nil {
+		return machine.Lease{}, fmt.Errorf("the Lease %s/%s: %w", stored.Namespace, stored.Name, err)
+	}
+	lease.Name, lease.Entries = s.VM, s.Entries
+	return lease, nil
+}
+
+func versionOf(stored *coordinationv1.Lease) string {
+	return string(stored.UID) + " " + stored.ResourceVersion
+}
+
+func encodeLease(lease machine.Lease) *coordinationv1.Lease {
+	text, _ := json.Marshal(storedLease{leaseVersion, lease.Name, lease.Entries}) // These are plain values.
+	// Without its UID, an update would create a Lease that has been deleted meanwhile.
+	uid, version, _ := strings.Cut(lease.Version, " ")
+	stored := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{
+		Name: leaseName(lease.Namespace, lease.Name), UID: types.UID(uid), ResourceVersion: version,
+		Labels:      map[string]string{namespaceLabel: lease.Namespace, nameLabel: hashOf(lease.Name)},
+		Annotations: map[string]string{leaseAnnotation: string(text)},
+	}}
+	for _, e := range lease.Entries {
+		if e.Node != "" {
+			stored.Labels[nodeLabelPrefix+e.Node] = "true"
+		}
+		for _, c := range e.Copies {
+			stored.Labels[nodeLabelPrefix+c.Node] = "true"
+		}
+		if !e.Released {
+			stored.Spec.HolderIdentity = &e.Node
+		}
+	}
+	return stored
+}
+
+// WriteLease sets no time to renew or expire, since a node that is silent still has its VMs.
+func (c cluster) WriteLease(ctx context.Context, lease machine.Lease) (machine.Lease, error) {
+	next, leases := encodeLease(lease), c.client.CoordinationV1().Leases(c.leaseNamespace)
+	stored, err := ask(ctx, c, func(ctx context.Context) (*coordinationv1.Lease, error) {
+		switch {
+		case len(lease.Entries) == 0 && lease.Version == "":
+			return nil, nil
+		case len(lease.Entries) == 0:
+			return nil, leases.Delete(ctx, next.Name, metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &next.UID, ResourceVersion: &next.ResourceVersion}})
+		case lease.Version == "":
+			return leases.Create(ctx, next, metav1.CreateOptions{})
+		default:
+			return leases.Update(ctx, next, metav1.UpdateOptions{})
+		}
+	})
+	switch {
+	case apierrors.IsConflict(err), apierrors.IsAlreadyExists(err), isAbsent(err) && lease.Version != "":
+		return machine.Lease{}, machine.ErrLeaseChanged
+	case err != nil:
+		return machine.Lease{}, fmt.Errorf("write the VM name's Lease: %w", err)
+	case stored == nil:
+		lease.Version = ""
+	default:
+		lease.Version = versionOf(stored)
+	}
+	return lease, nil
+}
