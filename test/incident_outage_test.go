@@ -65,7 +65,7 @@ func (r *rig) kept(node string) (names []string) {
 	return names
 }
 
-// expire has a node give up what it keeps.
+// expire has a node give up its spare copies.
 func (r *rig) expire(node string) {
 	r.restartWith(node, "--review-every=100ms", "--keep-unclaimed=1s")
 	testenv.Eventually(r, func() error {
@@ -144,6 +144,15 @@ func TestIncidentAnOutageErasesNoVM(t *testing.T) {
 	lost.wantPage(inTemplate)
 	if lost.tagged() {
 		t.Error("the state that was declared lost has been pushed")
+	}
+
+	// No time limit removes those only copies. An administrator does.
+	r.reconfigure("--review-every=100ms", "--keep-unclaimed=1ms")
+	for _, name := range r.kept("node-2") {
+		if strings.Contains(name, "__lost-") {
+			r.wantRefusalOnNode("only copy", "vm", "rm", name)
+			r.awaitOnNode("removed", "vm", "rm", "--force", name)
+		}
 	}
 }
 

@@ -14,14 +14,17 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/torpor/torpor/internal/lab"
 )
 
 func TestFlowsOfThePlayedOperator(t *testing.T) {
 	p := &player{rig: newRig(t), sets: map[string]*playedSet{}, desires: map[string]*playedDesire{}}
+	p.defineSets()
 	ctx, stop := context.WithCancel(p.ctx)
 	var playing sync.WaitGroup
 	playing.Go(func() {
@@ -44,6 +47,7 @@ type player struct {
 type playedSet struct {
 	*player
 	name       string
+	uid        types.UID
 	spec       setSpec
 	generation int64
 	deleted    bool
@@ -63,7 +67,11 @@ func (p *player) put(name string, spec setSpec) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if old := p.sets[name]; old == nil || old.deleted {
-		p.sets[name] = &playedSet{player: p, name: name, rebuilds: map[string]int{}}
+		uid, err := p.createSet(metav1.NamespaceDefault, name)
+		if err != nil {
+			return err
+		}
+		p.sets[name] = &playedSet{player: p, name: name, uid: uid, rebuilds: map[string]int{}}
 	}
 	p.sets[name].spec = spec
 	p.sets[name].generation++
@@ -289,6 +297,9 @@ func (s *playedSet) tearDown() string {
 	if len(s.pods)+s.leaving > 0 {
 		return s.shown.Phase
 	}
+	if err := s.deleteSet(metav1.NamespaceDefault, s.name); err != nil && !apierrors.IsNotFound(err) {
+		return s.shown.Phase
+	}
 	for slot := range s.spec.Agent.Replicas + 1 + len(s.spec.Toolboxes) {
 		name := fmt.Sprint(s.name, "-", slot)
 		if slot > s.spec.Agent.Replicas {
@@ -343,6 +354,7 @@ func (s *playedSet) annotations(name string, vm vmSpec) map[string]string {
 func (s *playedSet) build(name, role string, vm vmSpec) *corev1.Pod {
 	pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{
 		Namespace: metav1.NamespaceDefault, Name: name, Labels: map[string]string{setLabel: s.name, roleLabel: role}, Annotations: s.annotations(name, vm),
+		OwnerReferences: []metav1.OwnerReference{{APIVersion: operatorGroup, Kind: "CocoonSet", Name: s.name, UID: s.uid, Controller: new(true)}},
 	}}
 	maps.DeleteFunc(pod.Annotations, func(_, value string) bool { return value == "" })
 	pod.Annotations[generationAnnotation] = fmt.Sprint(s.generation)

@@ -31,7 +31,7 @@ type home struct {
 func (s *settings) openHome() (*home, error) {
 	path := filepath.Join(s.stateDir, homeFile)
 	h, err := durable.Read[home](path, homeVersion)
-	if errors.Is(err, os.ErrNotExist) {
+	if errors.Is(err, os.ErrNotExist) || isDamage(err) {
 		h, err = home{Version: homeVersion, Host: rand.Text()}, nil
 	}
 	if h.path, h.machines, h.name = path, s.machines(), s.node.Name; err == nil && h.Node != "" && h.Node != h.name && h.hasVMs() {

@@ -32,6 +32,13 @@ func TestAStateDirectoryChangesHandsOnlyWithoutVMs(t *testing.T) {
 	testenv.Refused(t, start("host-7", "other"), "--kubeconfig", "another cluster")
 	testenv.Must(t, start("host-7", cluster))
 
+	put(fixture[:len(fixture)/2])
+	rebuilt := testenv.Value(testenv.Value(parse(t, nil, "--state-dir="+dir, "--node-name=host-7"))(t).openHome())(t)
+	testenv.Must(t, rebuilt.admitCluster(cluster))
+	_, err := testenv.Value(parse(t, nil, "--state-dir="+dir, "--node-name=host-8"))(t).openHome()
+	testenv.Refused(t, err, `"host-7"`)
+	put(fixture)
+
 	testenv.Must(t, os.Remove(vm))
 	testenv.Must(t, start("host-8", "other"))
 	testenv.Must(t, os.Mkdir(vm, 0o700))

@@ -1,0 +1,27 @@
+package main
+
+import (
+	"errors"
+	"io/fs"
+	"log/slog"
+	"os"
+
+	"github.com/torpor/torpor/internal/durable"
+)
+
+// isDamage reports whether a file was read, and is neither valid nor from a newer release.
+func isDamage(err error) bool {
+	_, unread := errors.AsType[*fs.PathError](err)
+	return err != nil && !unread && !errors.Is(err, durable.ErrNewer)
+}
+
+// openOrRebuild is for a file whose content the node can find out again. If it is damaged,
+// it is renamed to PATH.damaged, and open is called once more.
+func openOrRebuild[T any](path string, log *slog.Logger, open func() (T, error)) (T, error) {
+	opened, err := open()
+	if !isDamage(err) || os.Rename(path, path+".damaged") != nil {
+		return opened, err
+	}
+	log.Warn("a damaged file is set aside, and is rebuilt", "path", path, "error", err)
+	return open()
+}
