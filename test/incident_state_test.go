@@ -124,7 +124,7 @@ func TestIncidentDamagedFilesHoldUpOnlyTheirOwnVM(t *testing.T) {
 	moved.wake()
 	moved.remember("newer")
 	state, record, movedID := r.dir.StateDir("node-2"), filepath.Join(torn.files(), "record.json"), moved.pod.Annotations[idAnnotation]
-	sleeper.awaitAsleep()
+	sleeper.awaitSleep()
 	address := sleeper.pod.Status.PodIP
 
 	r.run("torpor-lab", "node", "stop", "node-2")

@@ -47,6 +47,7 @@ func (h *history) act() {
 			continue
 		}
 		offer(5, h.forkedAt == "" && h.truth().disk != "" && h.named(forkName) == nil, func() { h.fork(p); h.wait(2 * time.Second) })
+		offer(10, status.State == lifecycle.Hibernated && p.hibernated && !p.deleted, func() { h.outliveBackup(p) })
 		offer(6, status.State == lifecycle.Hibernated && p.hibernated, func() { h.edit(p, "is released", func() { p.deleted = true }); h.run(40) })
 		offer(10, !p.deleted, func() { h.edit(p, "is asked to hibernate or wake", func() { p.hibernated = !p.hibernated }) })
 		offer(2, !p.deleted, func() { h.edit(p, "may sleep, or no longer", func() { p.sleepy = !p.sleepy }) })
@@ -112,6 +113,21 @@ func (h *history) harmRegistry(what string, harm func()) {
 	if harm(); h.chance(3) {
 		h.wait(3 * reviewEvery)
 	}
+}
+
+// outliveBackup has a hibernated VM run past a backup of the registry and lose its pod, and then restores the backup.
+func (h *history) outliveBackup(p *pod) {
+	h.note("the registry is backed up")
+	h.store.backUp()
+	for _, change := range []func(){
+		func() { p.hibernated = false },
+		func() { p.hibernated = true },
+		func() { p.deleted, p.evicted = true, h.chance(2) },
+	} {
+		h.edit(p, "goes through a cycle", change)
+		h.wait(time.Second)
+	}
+	h.harmRegistry("the registry is restored from its backup", h.store.restore)
 }
 
 func (h *history) openNamespace() {
@@ -247,8 +263,9 @@ func (h *history) finish() {
 		for _, t := range h.truths {
 			t.deleted = true
 		}
-		h.discardSavedState()
+		h.discardSavedState(vmName)
 	}
+	h.discardSavedState(forkName) // It is kept if its pod was deleted just as it was saved.
 	h.settle("nothing is left", settleWithin, func() bool {
 		h.removeSetAside()
 		return h.describe() == ""

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/testenv"
@@ -87,14 +88,15 @@ func (h *history) describeLeases() (all []string) {
 	return all
 }
 
-// discardSavedState does what `torpor snapshot rm --force` does to the cluster's record of every VM.
-func (h *history) discardSavedState() {
+// discardSavedState does what `torpor snapshot rm --force` does to the cluster's record of a VM name, in every namespace.
+func (h *history) discardSavedState(name string) {
 	for {
 		all := testenv.Value(machine.AllRecorded(h.Context(), h.cluster))(h)
-		if len(all) == 0 {
+		n := slices.IndexFunc(all, func(r machine.Recorded) bool { return strings.HasPrefix(r.Name, name) })
+		if n < 0 {
 			return
 		}
-		testenv.Must(h, all[0].Discard(h.Context(), h.cluster))
+		testenv.Must(h, all[n].Discard(h.Context(), h.cluster))
 	}
 }
 
