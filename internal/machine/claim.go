@@ -32,9 +32,8 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 	r.Pod, r.PullSecrets, r.Wait, r.Restarts = in.Pod, in.Spec.PullSecrets, lifecycle.Wait{}, 0
 	r.Owner, r.Network, r.Left, r.Sleep, r.Displaced = in.Spec.Owner, in.Spec.Network, time.Time{}, sleep{}, false
 	r.Machine.Controller, r.Machine.NamespaceUID = s.controller, s.namespace.UID
-	isNew := r.ID != w.record.ID
 	if err := w.install(ctx, s, r); err != nil {
-		if isNew {
+		if r.ID != w.record.ID {
 			_ = os.RemoveAll(w.pathOf(r)) // The next attempt has another id.
 		}
 		return err
@@ -43,7 +42,7 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 	return nil
 }
 
-// install writes the Lease, and then the record.
+// install writes the Lease and the record.
 func (w *worker) install(ctx context.Context, s *succession, r record) error {
 	// With its directory in place, the machine is not taken for one that the node has lost.
 	if err := os.MkdirAll(w.pathOf(r), 0o700); err != nil {
@@ -53,29 +52,39 @@ func (w *worker) install(ctx context.Context, s *succession, r record) error {
 	if err := errors.Join(os.RemoveAll(filepath.Join(w.Dir, r.ID, logDir)), durable.Sync(w.Dir)); err != nil {
 		return err
 	}
-	// A blank machine takes a name that has no entry only when it boots.
-	next, owned := s.entry, ownership{}
-	if next.exists() {
-		next = next.heldBy(w.Node, r)
-		owned = ownership{standing: holder, pod: r.Pod, snapshot: next.Snapshot, digest: next.Digest, mayRun: next.Snapshot == ""}
-		w.setOwnership(ownership{})
-		if _, err := w.writeEntry(ctx, s.slot, next); err != nil {
+	if err := w.stopDamaged(ctx, s.entry.Mentions); err != nil {
+		return err
+	}
+	// Nothing is inherited before the Lease allows it. A blank machine is stored first, since an entry
+	// that names one with no record would have the next pod wait for state that never was.
+	if !r.used() {
+		if err := w.storeClaimed(r); err != nil {
 			return err
 		}
 	}
-	if err := w.stopDamaged(ctx, next.Mentions); err != nil {
-		return err
+	w.setOwnership(ownership{})
+	if !s.entry.exists() {
+		return nil // A blank machine takes a name that has no entry only when it boots.
 	}
+	taken, err := w.writeEntry(ctx, s.slot, s.entry.heldBy(w.Node, r))
+	if err == nil && r.used() {
+		err = w.storeClaimed(r)
+	}
+	if err == nil {
+		w.setOwnership(ownership{standing: holder, pod: r.Pod, snapshot: taken.Snapshot, digest: taken.Digest, mayRun: taken.Snapshot == ""})
+	}
+	return err
+}
+
+// storeClaimed makes r the worker's machine, in place of any that the node has kept under the name.
+func (w *worker) storeClaimed(r record) error {
 	if w.record.Stage != lifecycle.None && w.record.ID != r.ID {
 		if err := w.displace(); err != nil {
 			return err
 		}
 	}
-	if err := w.store(r); err != nil {
-		return err
-	}
-	w.locked(func() { w.ownership, w.upkeep = owned, upkeep{} })
-	return nil
+	w.locked(func() { w.upkeep = upkeep{} })
+	return w.store(r)
 }
 
 // check says why the pod may not have the machine that was found for it.

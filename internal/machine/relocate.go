@@ -1,7 +1,6 @@
 package machine
 
 import (
-	"cmp"
 	"fmt"
 	"time"
 
@@ -30,7 +29,10 @@ func (w *worker) displace() error {
 	r := w.record
 	r.Displaced = true
 	// The new machine may have the same MAC.
-	return cmp.Or(because(lifecycle.Network, w.Network.Release(r.ID)), w.relocate(r))
+	if err := w.Network.Release(r.ID); err != nil {
+		return because(lifecycle.Network, err)
+	}
+	return w.relocate(r)
 }
 
 // relocate stores the record, and hands it and its pod to the worker that its name calls for.
