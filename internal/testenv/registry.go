@@ -64,14 +64,21 @@ func Serve(t testing.TB, address string, settings ...string) (dir string) {
 // NewRegistry starts an empty one, which ends with the test.
 func NewRegistry(t testing.TB) *Registry {
 	t.Helper()
+	return newRegistry(t, func(distribution http.Handler) http.Handler { return distribution })
+}
+
+// newRegistry puts the handler that wrap returns between the fault and Distribution.
+func newRegistry(t testing.TB, wrap func(distribution http.Handler) http.Handler) *Registry {
+	t.Helper()
 	behind := fmt.Sprintf("127.0.0.1:%d", 5000+registries.Add(1))
 	r := &Registry{t: t, dir: Serve(t, behind)}
 	r.Break(nil)
 	proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: behind})
 	proxy.ErrorLog = log.New(io.Discard, "", 0)
+	next := wrap(proxy)
 	front := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
 		if fault := *r.fault.Load(); fault == nil || !fault(w, request) {
-			proxy.ServeHTTP(w, request)
+			next.ServeHTTP(w, request)
 		}
 	}))
 	t.Cleanup(front.Close)
