@@ -49,9 +49,8 @@ func (s *Session) Mount(ctx context.Context, from name.Repository, digest v1.Has
 	return err == nil, err
 }
 
-// Upload stores what write writes, as it is written. It calls write again if the
-// upload must start over, and no call is still running when it returns.
-func (s *Session) Upload(ctx context.Context, write func(io.Writer) error) (v1.Hash, int64, error) {
+// stream uploads a blob in a single request.
+func (s *Session) stream(ctx context.Context, write func(io.Writer) error) (v1.Hash, int64, error) {
 	b := &blob{write: write}
 	err := remote.WriteLayer(s.Repository, b, s.Options(ctx)...)
 	b.mu.Lock()

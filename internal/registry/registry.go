@@ -8,17 +8,15 @@ package registry
 
 import (
 	"cmp"
-	"context"
 	"crypto/x509"
 	"errors"
-	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/name"
-	"github.com/google/go-containerregistry/pkg/v1/remote"
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 )
 
@@ -34,13 +32,23 @@ type Options struct {
 	Stall time.Duration
 	// Transport, unless nil, takes the place of the network.
 	Transport http.RoundTripper
+	// Trusted says that the administrator chose the registries, and no pod.
+	Trusted bool
 }
 
 // Client reaches registries.
 type Client struct {
-	insecure  []string
-	transport http.RoundTripper
-	google    googleKeychain
+	insecure []string
+	// transport waits out throttling. sessions also follows blobs to private stores, and polling does neither.
+	transport, sessions, polling http.RoundTripper
+	google                       googleKeychain
+
+	// chunks has the size in which each host that needs it takes uploads.
+	chunks cache[string, int]
+	// Only TagDigest reads these: each host's answer to a ping, tokens for pulling, and credentials that were denied.
+	challenges cache[string, *transport.Challenge]
+	tokens     cache[loginKey, authn.Authenticator]
+	denials    cache[loginKey, struct{}]
 }
 
 // New makes no call.
@@ -48,7 +56,10 @@ func New(o Options) *Client {
 	if o.Transport == nil {
 		o.Transport = newTransport(o.RootCAs, cmp.Or(o.Stall, 5*time.Minute))
 	}
-	return &Client{insecure: o.Insecure, transport: transport.NewUserAgent(patient{o.Transport}, "torpor")}
+	named := func(t http.RoundTripper) http.RoundTripper { return transport.NewUserAgent(t, "torpor") }
+	return &Client{
+		insecure: o.Insecure, transport: named(patient{o.Transport}), sessions: named(privateStores{patient{o.Transport}, o.Trusted}), polling: named(o.Transport),
+	}
 }
 
 // Transport is for other downloads, which then have the same authorities and limits.
@@ -61,63 +72,6 @@ func (c *Client) Parse(text string) (name.Reference, error) {
 		return name.ParseReference(text, name.Insecure)
 	}
 	return ref, err
-}
-
-// Access is what a caller is about to do.
-type Access struct {
-	Repository name.Repository
-	// Scopes are asked of a token server. The default is to pull the repository.
-	Scopes []string
-	// Keychains are tried in order after Docker's configuration and Google's.
-	Keychains []authn.Keychain
-}
-
-// Session is a repository that has been logged in to.
-type Session struct {
-	Repository name.Repository
-	transport  http.RoundTripper
-}
-
-// Use calls use with one credential after another, until the registry does not
-// deny it. Having none comes last.
-func (c *Client) Use(ctx context.Context, a Access, use func(*Session) error) error {
-	if len(a.Scopes) == 0 {
-		a.Scopes = []string{a.Repository.Scope(transport.PullScope)}
-	}
-	try := func(auth authn.Authenticator) error {
-		loggedIn, err := transport.NewWithContext(ctx, a.Repository.Registry, auth, c.transport, a.Scopes)
-		if err != nil {
-			return err
-		}
-		return use(&Session{a.Repository, loggedIn})
-	}
-	var denied, unread error
-	for _, keychain := range slices.Concat([]authn.Keychain{authn.DefaultKeychain, &c.google}, a.Keychains) {
-		auth, err := authn.Resolve(ctx, keychain, a.Repository)
-		if err != nil {
-			unread = errors.Join(unread, fmt.Errorf("credentials were left out: %s", err.Error()))
-		} else if auth != authn.Anonymous {
-			if denied = try(auth); !isDenied(denied) {
-				return denied
-			}
-		}
-	}
-	err := try(authn.Anonymous)
-	if isDenied(err) {
-		return errors.Join(cmp.Or(denied, err), unread)
-	}
-	// Some registries tell a stranger that a private repository does not exist.
-	if doubt := errors.Join(denied, unread); doubt != nil && IsAbsent(err) {
-		if challenge, err := transport.Ping(ctx, a.Repository.Registry, c.transport); err != nil || challenge.Scheme != "" {
-			return doubt
-		}
-	}
-	return err
-}
-
-// Options configures a call of package remote.
-func (s *Session) Options(ctx context.Context) []remote.Option {
-	return []remote.Option{remote.WithContext(ctx), remote.WithTransport(s.transport), remote.WithRetryBackoff(remote.Backoff{Steps: 1})}
 }
 
 func answered(err error, statuses ...int) bool {
@@ -135,8 +89,8 @@ func isDenied(err error) bool { return answered(err, http.StatusUnauthorized, ht
 // IsAbsent reports whether a registry itself said that a manifest does not
 // exist. A bare 404 may come from a proxy that has lost its way, and is not that.
 func IsAbsent(err error) bool {
-	// The last is Harbor's.
-	return answered(err, http.StatusNotFound) && coded(err, transport.ManifestUnknownErrorCode, transport.NameUnknownErrorCode, "NOT_FOUND")
+	// NOT_FOUND is Harbor's code, and TAG_EXPIRED is Quay's for a tag that was deleted.
+	return answered(err, http.StatusNotFound) && coded(err, transport.ManifestUnknownErrorCode, transport.NameUnknownErrorCode, "NOT_FOUND", "TAG_EXPIRED")
 }
 
 // LacksBlob reports whether a registry said that it does not have a blob.
@@ -153,4 +107,14 @@ func IsRefused(err error) bool {
 // IsUnsupported reports whether it does no such thing for anyone.
 func IsUnsupported(err error) bool {
 	return answered(err, http.StatusBadRequest, http.StatusMethodNotAllowed)
+}
+
+// LacksRepository reports whether a registry said that it does not have the repository.
+func LacksRepository(err error) bool { return coded(err, transport.NameUnknownErrorCode) }
+
+// IsImmutable reports whether a registry refused to change a tag because it is immutable. There is no
+// standard code for that, but each of Quay, ECR, Harbor and Artifact Registry uses the word.
+func IsImmutable(err error) bool {
+	answer, ok := errors.AsType[*transport.Error](err)
+	return ok && slices.ContainsFunc(answer.Errors, func(d transport.Diagnostic) bool { return strings.Contains(strings.ToLower(d.String()), "immutab") })
 }
