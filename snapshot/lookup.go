@@ -33,8 +33,13 @@ var errCocoon = fmt.Errorf("%w: it is in vk-cocoon's format, which only a vk-coc
 // the one that its tag names. With ErrDamaged, only its ID and Writer are set,
 // and with ErrUnreadable only its Key.
 func (r *Remote) Lookup(ctx context.Context, vm, digest string) (stored Stored, err error) {
-	err = r.use(ctx, vm, transport.PullScope, func(s *registry.Session) error {
-		var ref name.Reference = s.Repository.Tag(r.tag)
+	access, err := r.access(vm, transport.PullScope)
+	if err != nil {
+		return stored, fmt.Errorf("look up %s: %w", r.Reference(vm), err)
+	}
+	access.MayCreate = true // Otherwise Quay would never say that a new VM has no snapshot.
+	err = r.client.Use(ctx, access, func(s *registry.Session) error {
+		var ref name.Reference = s.Repository.Tag(r.tagOf(vm))
 		if digest != "" {
 			ref = s.Repository.Digest(digest)
 		}

@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/google/go-containerregistry/pkg/name"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/partial"
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 	"golang.org/x/sync/errgroup"
@@ -23,11 +24,15 @@ import (
 // maxRounds ends a push to a registry that keeps losing blobs.
 const maxRounds = 6
 
+// ErrNoRepository marks a push to a registry that does not create repositories by itself.
+var ErrNoRepository = errors.New("the repository does not exist, and the registry creates none")
+
 // push is one attempt. What it finishes is in the ledger for the next.
 type push struct {
 	local
 	lineage  Lineage
 	tag      string
+	label    func(*v1.Manifest)
 	requests int
 	limits   repack.Limits
 	book     *ledger.Ledger
@@ -54,6 +59,13 @@ type usedPack struct {
 // VM's tag to it. It seals the snapshot even if the registry is down.
 func (r *Remote) Push(ctx context.Context, vm, dir string, lineage Lineage) (Stored, error) {
 	stored, err := r.push(ctx, vm, dir, lineage)
+	if registry.LacksRepository(err) {
+		advice := "create it"
+		if r.layout != SingleRepository {
+			advice += ", or keep all VMs in one with --registry-layout=single"
+		}
+		err = fmt.Errorf("%w; %s: %w", ErrNoRepository, advice, err)
+	}
 	if err != nil {
 		return Stored{}, fmt.Errorf("push %s: %w", r.Reference(vm), err)
 	}
@@ -65,7 +77,8 @@ func (r *Remote) push(ctx context.Context, vm, dir string, lineage Lineage) (sto
 	if err != nil {
 		return stored, err
 	}
-	p := &push{lineage: lineage, tag: r.tag, requests: r.requests, limits: r.limits, meter: &meter{report: r.caller.Progress}}
+	p := &push{lineage: lineage, tag: r.tagOf(vm), requests: r.requests, limits: r.limits, meter: &meter{report: r.caller.Progress}}
+	p.label = func(manifest *v1.Manifest) { r.label(manifest, vm) }
 	if p.local, err = openLocal(dir); err != nil {
 		return stored, err
 	}
@@ -255,6 +268,7 @@ func (p *push) publish(ctx context.Context) (Stored, error) {
 		return Stored{}, err
 	}
 	h.manifest = h.config.manifest(described)
+	p.label(&h.manifest)
 	// What this release could not pull must not take the tag.
 	stored, err := h.check(p.key)
 	if err != nil {

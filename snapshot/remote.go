@@ -7,13 +7,9 @@ import (
 	"fmt"
 	"net/http"
 	"regexp"
-	"slices"
 	"strings"
 
 	"github.com/google/go-containerregistry/pkg/authn"
-	"github.com/google/go-containerregistry/pkg/name"
-	"github.com/google/go-containerregistry/pkg/v1/remote"
-	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 
 	"github.com/torpor/torpor/internal/registry"
 	"github.com/torpor/torpor/snapshot/internal/keyring"
@@ -53,9 +49,10 @@ func KeyIDs(path string) (ids []string, err error) {
 	return ids, err
 }
 
-// Remote keeps the newest snapshot of each VM as <prefix>/<VM name>:hibernate.
+// Remote keeps the newest snapshot of each VM under the tag hibernate, in the place that its Layout gives.
 type Remote struct {
 	prefix   string
+	layout   Layout
 	tag      string
 	client   *registry.Client
 	keyFile  string
@@ -66,6 +63,8 @@ type Remote struct {
 
 // Options may all be left out.
 type Options struct {
+	// Layout is RepositoryPerVM by default.
+	Layout Layout
 	// Insecure lists the hosts that may be reached by plain HTTP.
 	Insecure []string
 	// RootCAs replaces the host's.
@@ -91,7 +90,8 @@ type Caller struct {
 func OpenRemote(prefix string, o Options) (*Remote, error) {
 	r := &Remote{
 		prefix: strings.TrimRight(prefix, "/"), tag: HibernateTag, keyFile: o.KeyFile, limits: formatLimits, requests: cmp.Or(o.Requests, 8),
-		client: registry.New(registry.Options{Insecure: o.Insecure, RootCAs: o.RootCAs, Transport: o.Transport}),
+		layout: cmp.Or(o.Layout, RepositoryPerVM),
+		client: registry.New(registry.Options{Insecure: o.Insecure, RootCAs: o.RootCAs, Transport: o.Transport, Trusted: true}),
 	}
 	if strings.Contains(prefix, "://") {
 		return nil, fmt.Errorf("%q must be host[:port][/path], without a scheme", prefix)
@@ -105,6 +105,11 @@ func OpenRemote(prefix string, o Options) (*Remote, error) {
 		if !component.MatchString(part) || len(r.prefix) > maxPrefix {
 			return nil, fmt.Errorf("%q must be up to %d bytes, and its path lower-case letters and digits with '.', '_' or '-' between them", prefix, maxPrefix)
 		}
+	}
+	if r.layout != RepositoryPerVM && r.layout != SingleRepository {
+		return nil, fmt.Errorf("the layout %q is neither %s nor %s", r.layout, RepositoryPerVM, SingleRepository)
+	} else if r.layout == SingleRepository && len(parts) == 1 {
+		return nil, fmt.Errorf("%q must have a path, which names the repository of the layout %s", prefix, SingleRepository)
 	}
 	if _, err := r.parse("vm"); err != nil {
 		return nil, fmt.Errorf("%q is not host[:port][/path]: %w", prefix, err)
@@ -135,9 +140,15 @@ type Template struct {
 
 var templateForm = regexp.MustCompile(`^([^:@]+)(?::(\w[\w.-]{0,127}))?(?:@(sha256:[0-9a-f]{64}))?$`)
 
-// ParseTemplate reads name[:tag][@digest], which may begin with the remote's prefix.
+// ParseTemplate reads name[:tag][@digest], which may begin with the remote's prefix. It
+// also reads what Reference returns, unless that has a shortened tag.
 func (r *Remote) ParseTemplate(text string) (Template, error) {
-	parts := templateForm.FindStringSubmatch(strings.TrimPrefix(text, r.prefix+"/"))
+	short := strings.TrimPrefix(text, r.prefix+"/")
+	if joined, whole := strings.CutPrefix(text, r.prefix+":"); whole && r.layout == SingleRepository {
+		vm, tag := splitTag(joined)
+		short = vm + ":" + tag
+	}
+	parts := templateForm.FindStringSubmatch(short)
 	if parts == nil || checkPath(parts[1]) != nil {
 		return Template{}, fmt.Errorf("%.200q is not name[:tag] below %s", text, r.prefix)
 	}
@@ -156,47 +167,21 @@ func checkPath(path string) error {
 	return nil
 }
 
-// Reference is where the named VM's snapshot is kept.
-func (r *Remote) Reference(vm string) string { return r.prefix + "/" + vm + ":" + r.tag }
-
-func (r *Remote) parse(vm string) (name.Reference, error) {
-	if err := checkPath(vm); err != nil {
-		return nil, err
+// access describes the given actions on the VM's repository.
+func (r *Remote) access(vm, actions string) (registry.Access, error) {
+	ref, err := r.parse(vm)
+	if err != nil {
+		return registry.Access{}, err
 	}
-	return r.client.Parse(r.Reference(vm))
+	return registry.Access{Repository: ref.Context(), Scopes: []string{ref.Context().Scope(actions)}, Keychains: r.caller.Keychains}, nil
 }
 
 // use logs in to the VM's repository for the given actions, and for more scopes.
 func (r *Remote) use(ctx context.Context, vm, actions string, do func(*registry.Session) error, more ...string) error {
-	ref, err := r.parse(vm)
+	access, err := r.access(vm, actions)
 	if err != nil {
 		return err
 	}
-	scopes := append([]string{ref.Context().Scope(actions)}, more...)
-	return r.client.Use(ctx, registry.Access{Repository: ref.Context(), Scopes: scopes, Keychains: r.caller.Keychains}, do)
-}
-
-// Names lists the VM names that have a repository, with a snapshot or without.
-// It needs the catalog, which many hosted registries do not serve.
-func (r *Remote) Names(ctx context.Context) (names []string, err error) {
-	ref, err := r.parse("vm")
-	if err != nil {
-		return nil, err
-	}
-	host, prefix := ref.Context().Registry, strings.TrimSuffix(ref.Context().RepositoryStr(), "vm")
-	access := registry.Access{Repository: ref.Context(), Scopes: []string{host.Scope(transport.CatalogScope)}, Keychains: r.caller.Keychains}
-	err = r.client.Use(ctx, access, func(s *registry.Session) error {
-		repositories, err := remote.Catalog(ctx, host, s.Options(ctx)...)
-		for _, repository := range repositories {
-			if vm, ours := strings.CutPrefix(repository, prefix); ours && CheckName(vm) == nil {
-				names = append(names, vm)
-			}
-		}
-		return err
-	})
-	if err != nil {
-		return nil, fmt.Errorf("list %s: %w", r.prefix, err)
-	}
-	slices.Sort(names)
-	return names, nil
+	access.Scopes = append(access.Scopes, more...)
+	return r.client.Use(ctx, access, do)
 }

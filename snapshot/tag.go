@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"time"
 
 	"github.com/google/go-containerregistry/pkg/name"
@@ -23,10 +22,11 @@ import (
 // retiredType stands in for a deleted snapshot where a registry deletes nothing.
 const retiredType = "application/vnd.torpor.retired.v1+json"
 
-const tagAnnotation = "torpor.vm/tag"
-
 // ErrConflict means that a tag holds state that this VM does not descend from.
 var ErrConflict = errors.New("the tag holds other state, which is not overwritten")
+
+// ErrImmutable means that the registry will not let a tag be moved.
+var ErrImmutable = errors.New("the registry does not let the tag change; turn off immutable tags for this repository")
 
 // Lineage says which snapshots a machine has run past, and so may replace.
 type Lineage struct {
@@ -67,23 +67,26 @@ func moveTag(ctx context.Context, s *registry.Session, tag string, manifest v1.M
 	if err != nil {
 		return nil, err
 	}
-	return raw, remote.Put(s.Repository.Tag(tag), rawManifest(raw), s.Options(ctx)...)
+	err = remote.Put(s.Repository.Tag(tag), rawManifest(raw), s.Options(ctx)...)
+	if registry.IsImmutable(err) {
+		err = fmt.Errorf("%w: %w", ErrImmutable, err)
+	}
+	return raw, err
 }
 
 // Retag moves the VM's tag to the snapshot with the given digest, which its repository has.
 func (r *Remote) Retag(ctx context.Context, vm, digest string, lineage Lineage) error {
 	err := r.use(ctx, vm, transport.PushScope, func(s *registry.Session) error {
 		found, err := readHead(ctx, s, s.Repository.Digest(digest))
-		if err = cmp.Or(err, lineage.mayReplace(ctx, s, r.tag)); err != nil {
+		if err = cmp.Or(err, lineage.mayReplace(ctx, s, r.tagOf(vm))); err != nil {
 			return err
 		}
 		// With the same digest, a second tag would go where the first is deleted by that.
 		if r.tag != HibernateTag {
-			annotations := map[string]string{tagAnnotation: r.tag}
-			maps.Copy(annotations, found.manifest.Annotations)
-			found.manifest.Annotations = annotations
+			annotate(&found.manifest, tagAnnotation, r.tag)
+			r.label(&found.manifest, vm)
 		}
-		_, err = moveTag(ctx, s, r.tag, found.manifest)
+		_, err = moveTag(ctx, s, r.tagOf(vm), found.manifest)
 		return err
 	})
 	if err != nil {
@@ -108,7 +111,7 @@ func (r *Remote) DeletesByTag(ctx context.Context, vm string) (does bool, err er
 // pod mistakes it for the newest state. Any other snapshot stays.
 func (r *Remote) Retire(ctx context.Context, vm string, lineage Lineage) error {
 	retire := func(s *registry.Session) error {
-		return untag(ctx, s, r.tag, func() (head, error) { return lineage.superseded(ctx, s, r.tag) })
+		return untag(ctx, s, r.tagOf(vm), func() (head, error) { return lineage.superseded(ctx, s, r.tagOf(vm)) })
 	}
 	if err := r.use(ctx, vm, transport.DeleteScope, retire); err != nil && !errors.Is(err, ErrAbsent) && !errors.Is(err, ErrConflict) {
 		return fmt.Errorf("remove the outdated snapshot %s: %w", r.Reference(vm), err)
@@ -120,8 +123,8 @@ func (r *Remote) Retire(ctx context.Context, vm string, lineage Lineage) error {
 func (r *Remote) Remove(ctx context.Context, vm string) error {
 	found := ""
 	err := r.use(ctx, vm, transport.DeleteScope, func(s *registry.Session) error {
-		return untag(ctx, s, r.tag, func() (head, error) {
-			held, err := readHead(ctx, s, s.Repository.Tag(r.tag))
+		return untag(ctx, s, r.tagOf(vm), func() (head, error) {
+			held, err := readHead(ctx, s, s.Repository.Tag(r.tagOf(vm)))
 			if held.digest == "" || errors.Is(err, ErrAbsent) {
 				return held, err
 			}

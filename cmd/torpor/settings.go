@@ -170,6 +170,8 @@ func (s *settings) registryTable() []setting {
 		{"registry-ca", "TORPOR_REGISTRY_CA", "", "a PEM file of authorities to trust for registries, beside the host's", into(&s.registry.RootCAs, authorities)},
 		{"insecure-registries", "TORPOR_INSECURE_REGISTRIES", "", "registries that may use plain HTTP, as host[:port] with commas between", into(&s.registry.Insecure, list(registryHost))},
 		{"snapshot-transfer-concurrency", "SNAPSHOT_TRANSFER_CONCURRENCY", "8", "how many requests one push or pull has under way", into(&s.registry.Requests, integer(1, 64))},
+		{"registry-layout", "TORPOR_REGISTRY_LAYOUT", string(snapshot.RepositoryPerVM), "per-vm for a repository for each VM below --oci-registry, or single to keep all in that one repository",
+			into(&s.registry.Layout, registryLayout)},
 		{"oci-registry", "OCI_REGISTRY", "", "host[:port][/path] for snapshots; if unset, hibernation is local", func(text string) (err error) {
 			s.remote, err = snapshot.OpenRemote(text, s.registry)
 			return err

@@ -106,6 +106,11 @@ func oneOf(choices ...string) func(string) (string, error) {
 	}
 }
 
+func registryLayout(text string) (snapshot.Layout, error) {
+	choice, err := oneOf(string(snapshot.RepositoryPerVM), string(snapshot.SingleRepository))(text)
+	return snapshot.Layout(choice), err
+}
+
 func logLevel(text string) (level slog.Level, err error) {
 	if text, err = oneOf("debug", "info", "warn", "warning", "error")(text); err != nil {
 		return level, err
