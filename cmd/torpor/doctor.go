@@ -45,7 +45,7 @@ func doctorCommand() *cobra.Command {
 		Short: "Check that this host can be a node, and say how to fix what stands in the way",
 		Long: "Check that this host can be a node, and say how to fix what stands in the way.\n\n" +
 			"It takes the node's settings, is safe beside a running node, and exits with 1 if a check has failed.\n" +
-			"It runs a test guest, and pushes, pulls and deletes a tag in the repository torpor-doctor.",
+			"It runs a test guest, and pushes, pulls, overwrites and deletes a snapshot under the name torpor-doctor.",
 		Args: cobra.NoArgs,
 	}
 	d.declare(cmd)
