@@ -7,7 +7,6 @@ import (
 
 	"github.com/torpor/torpor/internal/backoff"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/snapshot"
 )
 
 // pollsPerReview is how many tags the node looks at within ReviewEvery. A look costs at most
@@ -117,17 +116,20 @@ func (w *worker) reviewTag(ctx context.Context, in Intent) {
 	if now := w.ownership.standing; now != unrecorded && !now.hasNewest() {
 		return
 	}
-	digest, err := w.remote(in, nil).TagDigest(ctx, r.repository())
-	if err != nil && !errors.Is(err, snapshot.ErrAbsent) {
+	w.upkeep.tagMissed = false
+	if digest, err := w.remote(in, nil).TagDigest(ctx, r.repository()); err == nil && digest == r.Snapshot.Digest {
 		return
 	}
-	if w.upkeep.tagMissed = digest != r.Snapshot.Digest; !w.upkeep.tagMissed || !missedBefore && !in.Want.Leaving() {
-		return
-	}
+	// A HEAD has no body to prove anything with, and tries only one credential.
 	t := w.lookUpTag(ctx, in, r.repository())
 	if t.err == nil && t.ID == r.Snapshot.ID {
-		r.Snapshot = w.savedAs(r, t.Stored) // Another node has pushed the same snapshot again.
-		w.note(r)
+		if now := w.savedAs(r, t.Stored); now != r.Snapshot {
+			r.Snapshot = now // Another node has pushed the same snapshot again.
+			w.note(r)
+		}
+		return
+	}
+	if w.upkeep.tagMissed = !t.unanswered(); !w.upkeep.tagMissed || !missedBefore && !in.Want.Leaving() {
 		return
 	}
 	// A VM that has moved on has a tag of its own, or none. If the cluster cannot say, the copy may be the only one.
