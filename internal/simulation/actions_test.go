@@ -261,7 +261,7 @@ func (h *history) finish() {
 	// An administrator discards what earlier namespaces have left, and what was set aside.
 	if h.checkSetAside(); len(h.truths) > 1 {
 		for _, t := range h.truths {
-			t.deleted = true
+			t.discarded = true
 		}
 		h.discardSavedState(vmName)
 	}

@@ -45,6 +45,8 @@ type truth struct {
 	deleted bool
 	// setDeleted is true if its CocoonSet and its tag have been deleted since it last ran.
 	setDeleted bool
+	// discarded is true once an administrator has given it up, whatever it does afterwards.
+	discarded bool
 }
 
 func newObserver() observer {
@@ -54,7 +56,7 @@ func newObserver() observer {
 	}
 }
 
-func (t *truth) mayBeBlank() bool { return t.disk == "" || t.deleted || t.setDeleted }
+func (t *truth) mayBeBlank() bool { return t.disk == "" || t.deleted || t.setDeleted || t.discarded }
 
 // truth is that of the namespace that exists now.
 func (h *history) truth() *truth { return h.truths[h.cluster.namespace.UID] }
