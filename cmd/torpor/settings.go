@@ -136,7 +136,7 @@ func (s *settings) table() []setting {
 		{"orphan-policy", "VK_ORPHAN_POLICY", string(machine.AlertOrphans), "for a VM that is not hibernated and has no pod at start-up: alert or keep to hibernate it, with or without a warning, or destroy",
 			into(&s.orphans, oneOf(string(machine.AlertOrphans), string(machine.KeepOrphans), string(machine.DestroyOrphans)))},
 		{"eviction-toleration-seconds", "EVICTION_TOLERATION_SECONDS", "0", "how long pods that chose no time stay through an outage of the node; 0 is for ever", into(&s.evictionToleration, integer(0, math.MaxInt32))},
-		{"keep-unclaimed", "TORPOR_KEEP_UNCLAIMED", "720h", "how long the node keeps a VM whose pod has gone; 0 is for ever", into(&s.keepUnclaimed, duration(0))},
+		{"keep-unclaimed", "TORPOR_KEEP_UNCLAIMED", "720h", "how long the node keeps a spare copy of a VM whose pod has gone; 0 is for ever", into(&s.keepUnclaimed, duration(0))},
 		{"review-every", "TORPOR_REVIEW_EVERY", "1m", "how often a hibernated or kept VM is checked against the registry and other nodes", into(&s.reviewEvery, duration(100*time.Millisecond))},
 		{"idle-cpu", "TORPOR_IDLE_CPU", "100m", "how much CPU a VM may use and still count as idle, if its pod lets it sleep", into(&s.idleCPU, quantity("1m", "255"))},
 		{"lease-namespace", "TORPOR_LEASE_NAMESPACE", accountNamespace, "where all nodes keep the Lease of each VM name", into(&s.leaseNamespace, namespace)},

@@ -47,6 +47,13 @@ groups:
         annotations:
           summary: "{{ $labels.node }} keeps {{ $value }} VMs that have no pod."
           runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torpororphans
+      - alert: TorporDamagedVM
+        expr: torpor_vms{state="damaged"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} has {{ $value }} VMs whose record is damaged or gone."
+          runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torpordamagedvm
       - alert: TorporVMStuck
         expr: max without (reason) (torpor_vm_pending_seconds{state=~"creating|failed", reason!~"InvalidPod|Error|Removed"}) > 900
         labels: {severity: warning}

@@ -106,6 +106,20 @@ tests:
               summary: a keeps 2 VMs that have no pod.
               runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torpororphans
       - {alertname: TorporOrphans, eval_time: 72m}
+  - name: TorporDamagedVM
+    interval: 1m
+    input_series:
+      - {series: 'torpor_vms{job="torpor",instance="a",node="a",state="damaged"}', values: '2x7 0'}
+    alert_rule_test:
+      - {alertname: TorporDamagedVM, eval_time: 4m}
+      - alertname: TorporDamagedVM
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: torpor, instance: a, node: a, state: damaged}
+            exp_annotations:
+              summary: a has 2 VMs whose record is damaged or gone.
+              runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torpordamagedvm
+      - {alertname: TorporDamagedVM, eval_time: 9m}
   - name: TorporVMStuck
     interval: 1m
     input_series:
