@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"github.com/torpor/torpor/internal/durable"
 	"github.com/torpor/torpor/internal/hostnet"
@@ -79,14 +80,16 @@ func (s *settings) followPodCIDR(current netip.Prefix, restart context.CancelCau
 }
 
 func networks(text string) (map[string]string, error) {
-	pairs, _ := list(plain)(text)
+	pairs, err := list(plain)(text)
+	if err != nil {
+		return nil, err
+	}
 	bridges := map[string]string{}
 	for _, pair := range pairs {
 		name, link, has := strings.Cut(pair, "=")
 		if _, twice := bridges[name]; !has || name == "" || twice {
 			return nil, fmt.Errorf("%.64q is not name=bridge, or repeats a name", pair)
 		}
-		var err error
 		if bridges[name], err = linkName(link); err != nil {
 			return nil, fmt.Errorf("the bridge of %.64q: %w", name, err)
 		}
@@ -134,9 +137,7 @@ func (s *settings) network(ctx context.Context, tasks *errgroup.Group, subnet ne
 	if all.Bridge, err = bridge.Open(s.bridge, all.Pool.Gateway()); err != nil {
 		return nil, fmt.Errorf("--bridge (TORPOR_BRIDGE) or --subnet (TORPOR_SUBNET): %w", err)
 	}
-	if !s.nat {
-		_ = all.Bridge.Unmasquerade() // A kernel without the means has no rule to remove.
-	} else if err := all.Bridge.Masquerade(s.natExcept); err != nil {
+	if err := s.applyNAT(all.Bridge); err != nil {
 		return nil, fmt.Errorf("--nat (TORPOR_NAT): %w", err)
 	}
 	server, err := dhcp.Listen(s.bridge, all.Pool, s.dns.Default.Servers)
@@ -144,6 +145,19 @@ func (s *settings) network(ctx context.Context, tasks *errgroup.Group, subnet ne
 		tasks.Go(func() error { return server.Run(ctx, log) })
 	}
 	return all, err
+}
+
+// applyNAT adds or removes the bridge's rules for NAT, as the setting says.
+func (s *settings) applyNAT(b *bridge.Bridge) error {
+	if s.nat {
+		return b.Masquerade(s.natExcept)
+	}
+	err := b.Unmasquerade()
+	// A kernel without netfilter's netlink socket, or without nftables for IPv4, has no rule to remove.
+	if errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EAFNOSUPPORT) {
+		return nil
+	}
+	return err
 }
 
 // guardBridge puts back what someone removes of the node's own network.

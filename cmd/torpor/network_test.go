@@ -1,9 +1,17 @@
 package main
 
 import (
+	"fmt"
+	"io"
+	"log/slog"
+	"net/netip"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/torpor/torpor/internal/testenv"
 )
@@ -27,4 +35,32 @@ func TestGuestsGetNoNameServerThatOnlyTheHostReaches(t *testing.T) {
 	if got := new(settings).guestResolver([]string{"absent", stub, behind}).String(); got != "search office\nnameserver 10.0.0.1\n" {
 		t.Errorf("%q", got)
 	}
+}
+
+func TestTooManyNetworksAreRefused(t *testing.T) {
+	var pairs []string
+	for n := range maxList + 1 {
+		pairs = append(pairs, fmt.Sprintf("net%d=br%[1]d", n))
+	}
+	if s := testenv.Value(parse(t, nil, "--networks="+strings.Join(pairs[:maxList], ",")))(t); len(s.networks) != maxList {
+		t.Errorf("%d of %d networks are known", len(s.networks), maxList)
+	}
+	_, err := parse(t, nil, "--networks="+strings.Join(pairs, ","))
+	testenv.Refused(t, err, "--networks", "at most 63")
+}
+
+func TestNATThatCannotBeTurnedOffStopsTheStart(t *testing.T) {
+	testenv.Tools(t)
+	// The kernel lets only the owner of a table remove it, for as long as that program runs.
+	owner := exec.CommandContext(t.Context(), "nft", "--interactive")
+	commands := testenv.Value(owner.StdinPipe())(t)
+	testenv.Start(t, owner)
+	testenv.Value(io.WriteString(commands, "add table ip torpor-owned0 { flags owner; }\n"))(t)
+	testenv.Eventually(t, func() error {
+		return exec.CommandContext(t.Context(), "nft", "list", "table", "ip", "torpor-owned0").Run()
+	})
+
+	s := testenv.Value(parse(t, nil, "--nat=false", "--bridge=owned0", "--state-dir="+t.TempDir()))(t)
+	_, err := s.network(t.Context(), new(errgroup.Group), netip.MustParsePrefix("10.213.9.0/24"), slog.New(slog.DiscardHandler))
+	testenv.Refused(t, err, "--nat", "operation not permitted")
 }
