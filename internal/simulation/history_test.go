@@ -209,8 +209,16 @@ func (h *history) step() bool {
 	return true
 }
 
+// yield must be called before the history lets time pass. The race detector sees no order between the
+// history and a goroutine that a timer wakes, unless the history has released the lock that ask takes.
+func (h *history) yield() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+}
+
 // pass lets time go by until a daemon does something.
 func (h *history) pass(most time.Duration) {
+	h.yield()
 	select {
 	case <-h.asked:
 	default:
