@@ -7,6 +7,7 @@ linters:
     - depguard
     - durationcheck
     - errorlint
+    - forbidigo
     - gocritic
     - intrange
     - misspell
@@ -31,6 +32,10 @@ linters:
             - {pkg: github.com/torpor/torpor/vm/vmtest, desc: "fakes are for tests"}
             - {pkg: github.com/torpor/torpor/internal/hostnet/porttest, desc: "fakes are for tests"}
             - {pkg: github.com/torpor/torpor/internal/testenv, desc: "it is for tests"}
+    forbidigo:
+      # The pattern has no type, so that it also matches the rigs that embed a testing.TB.
+      forbid:
+        - {pattern: '\.Skip(f|Now)?$', msg: "use testenv.Require or testenv.Without, which TORPOR_TEST_NO_SKIP turns into a failure"}
     nolintlint:
       require-explanation: true
       require-specific: true

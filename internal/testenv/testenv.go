@@ -25,8 +25,6 @@ import (
 const (
 	programsVariable = "TORPOR_TEST_PROGRAMS"
 	insideVariable   = "TORPOR_TEST_SANDBOX"
-	// requireVariable turns a skip for a missing tool or sandbox into a failure.
-	requireVariable = "TORPOR_TEST_NO_SKIP"
 	// KVMVariable says that KVM works, and that CloudHypervisorVariable names the binary.
 	KVMVariable = "TORPOR_TEST_KVM"
 	// CloudHypervisorVariable is the path of the real binary.
@@ -112,16 +110,6 @@ func Program(name string) string { return filepath.Join(os.Getenv(programsVariab
 // Missing says what keeps guests from running here.
 func Missing() error { return errors.Join(errNoSandbox, cache.Check()) }
 
-// Require skips the test if something is missing.
-func Require(t testing.TB, missing error) {
-	t.Helper()
-	if missing != nil && os.Getenv(requireVariable) != "" {
-		t.Fatal(missing)
-	} else if missing != nil {
-		t.Skip(missing)
-	}
-}
-
 // Isolated must be called before a test creates a link.
 func Isolated(t testing.TB) {
 	t.Helper()
@@ -140,7 +128,7 @@ func Debian(t testing.TB) tools.System {
 	t.Helper()
 	system, err := Tools(t).Debian()
 	if errors.Is(err, tools.ErrNeedsRoot) {
-		t.Skip(err)
+		Without(t, Root, err.Error())
 	}
 	Require(t, err)
 	return system
@@ -151,7 +139,7 @@ func Debian(t testing.TB) tools.System {
 func CloudHypervisor(t testing.TB) string {
 	t.Helper()
 	if os.Getenv(KVMVariable) == "" {
-		t.Skip("missing: Cloud Hypervisor and a host with KVM; `make test-cloud-hypervisor` runs this")
+		Without(t, CloudHypervisorBinary, "missing: Cloud Hypervisor and a host with KVM; `make test-cloud-hypervisor` runs this")
 	}
 	Tools(t)
 	return Value(exec.LookPath(os.Getenv(CloudHypervisorVariable)))(t)
