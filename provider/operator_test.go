@@ -69,7 +69,7 @@ func TestWhatTheOperatorsAnnotationsCannotMeanIsRefused(t *testing.T) {
 func TestPodsThatTheOperatorSentAreUnderstood(t *testing.T) {
 	dir := os.Getenv("TORPOR_TEST_OPERATOR_PODS")
 	if dir == "" {
-		t.Skip("missing: pods as cocoon-operator made them, in the directory of JSON files that TORPOR_TEST_OPERATOR_PODS names")
+		testenv.Without(t, testenv.ReferenceFiles, "missing: pods as cocoon-operator made them, in the directory of JSON files that TORPOR_TEST_OPERATOR_PODS names")
 	}
 	node := standard
 	node.backends = backend.Set{Default: "cloud-hypervisor", Drivers: map[string]vm.Driver{"cloud-hypervisor": vmtest.NewFake()}}

@@ -41,7 +41,7 @@ func TestNoBackendIsSubstitutedSilently(t *testing.T) {
 
 func onDisposableHost(t *testing.T) *rig {
 	if os.Getenv(nested.Variable) == "" {
-		t.Skip("missing: a host whose cgroups and huge pages the test may change, as the emulated one of `make test-cloud-hypervisor`")
+		testenv.Without(t, testenv.EmulatedHost, "missing: a host whose cgroups and huge pages the test may change, as the emulated one of `make test-cloud-hypervisor`")
 	}
 	return newRig(t)
 }

@@ -165,7 +165,7 @@ func wantNoDuplicate(ctx context.Context, r *rig, _ *rand.Rand) {
 		}
 	}
 	if onCloudHypervisor() {
-		r.Skip("missing: a MAC on the hypervisor's command line")
+		testenv.Without(r, testenv.QEMUNodes, "missing: a MAC on the hypervisor's command line")
 	} else if sightings == 0 {
 		r.Error("no hypervisor was seen")
 	}

@@ -54,7 +54,7 @@ func (r *rig) overlay(dir, at string) {
 	changes := testenv.SmallDisk(r, 2<<30)
 	r.run("mkdir", changes+"/upper", changes+"/work")
 	if err := syscall.Mount("overlay", at, "overlay", 0, fmt.Sprintf("lowerdir=%s,upperdir=%s/upper,workdir=%[2]s/work", dir, changes)); err != nil {
-		r.Skipf("missing: an overlay of %s, which may need root: %v", dir, err)
+		testenv.Without(r, testenv.Root, fmt.Sprintf("missing: an overlay of %s, which may need root: %v", dir, err))
 	}
 	r.Cleanup(func() { testenv.Must(r, syscall.Unmount(at, syscall.MNT_DETACH)) })
 }
@@ -92,15 +92,15 @@ exec env --ignore-environment container=other SYSTEMD_UNIT_PATH=/etc/only /lib/s
 
 // systemd returns what runs a command on a host that is a copy of this one, in node-2's network, and shares the given directories.
 func (r *rig) systemd(shared ...string) (run func(line string) string) {
-	if _, err := os.Stat("/lib/systemd/systemd"); err != nil {
-		r.Skip("missing: systemd")
-	}
 	root, groups := r.TempDir(), r.TempDir()
 	r.overlay("/", root)
 	if err := syscall.Mount("cgroup2", groups, "cgroup2", 0, ""); err != nil {
-		r.Skipf("missing: a cgroup of version 2, which needs root: %v", err)
+		testenv.Without(r, testenv.Root, fmt.Sprintf("missing: a cgroup of version 2, which needs root: %v", err))
 	}
 	r.Cleanup(func() { testenv.Must(r, syscall.Unmount(groups, syscall.MNT_DETACH)) })
+	if _, err := os.Stat("/lib/systemd/systemd"); err != nil {
+		testenv.Require(r, fmt.Errorf("missing: the package systemd: %w", err))
+	}
 	_, own, _ := strings.Cut(string(testenv.Value(os.ReadFile("/proc/self/cgroup"))(r)), "0::")
 	group := testenv.Value(os.MkdirTemp(filepath.Join(groups, strings.TrimSpace(own)), "torpor-test-"))(r)
 	r.Cleanup(func() {

@@ -25,7 +25,7 @@ const (
 func TestFlowsOfTheRealOperator(t *testing.T) {
 	binary, crds := os.Getenv("TORPOR_TEST_OPERATOR"), os.Getenv("TORPOR_TEST_CRDS")
 	if binary == "" || crds == "" {
-		t.Skip("missing: cocoon-operator and its CRDs, which TORPOR_TEST_OPERATOR and TORPOR_TEST_CRDS name; see `make test-operator`")
+		testenv.Without(t, testenv.Operator, "missing: cocoon-operator and its CRDs, which TORPOR_TEST_OPERATOR and TORPOR_TEST_CRDS name; see `make test-operator`")
 	}
 	r := newRig(t)
 	r.output("create", "--filename="+crds)

@@ -2,6 +2,7 @@ package test
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -263,7 +264,7 @@ func BenchmarkScaleOfSimulatedGuests(b *testing.B) {
 	})
 	b.Run("2560", func(b *testing.B) {
 		if smallRestart == nil {
-			b.Skip("missing: the figures of 256")
+			testenv.Require(b, errors.New("missing: the figures of 256"))
 		}
 		c := newRig(b).simulatedCrowd(2560)
 		percent, memory, writes := c.idle()

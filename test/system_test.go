@@ -141,7 +141,7 @@ func TestADiskImageBootsByFirmwareWithItsSeed(t *testing.T) {
 	t.Parallel()
 	r, files := newRig(t), http.NewServeMux()
 	if onCloudHypervisor() && os.Getenv("TORPOR_CLOUD_HYPERVISOR_FIRMWARE") == "" {
-		t.Skip("missing: UEFI firmware for Cloud Hypervisor, which TORPOR_CLOUD_HYPERVISOR_FIRMWARE names")
+		testenv.Without(t, testenv.CloudHypervisorFirmware, "missing: UEFI firmware for Cloud Hypervisor, which TORPOR_CLOUD_HYPERVISOR_FIRMWARE names")
 	}
 	for path, file := range map[string]string{
 		"/debian.qcow2": testenv.Debian(t).Disk(), "/agent": testenv.Program("torpor-guest"), "/unit": "../deploy/torpor-guest.service",

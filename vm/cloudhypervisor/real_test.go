@@ -80,7 +80,7 @@ func TestABusyHypervisorIsNotADeadOne(t *testing.T) {
 func TestTheHypervisorCanWriteOnlyItsOwnFiles(t *testing.T) {
 	r := realRig(t)
 	if !r.driver.landlock {
-		t.Skip("missing: Landlock of Linux 6.2 or later")
+		testenv.Without(t, testenv.EmulatedHost, "missing: Landlock of Linux 6.2 or later")
 	}
 	r.boot()
 	for range 2 {
@@ -120,7 +120,7 @@ func TestAGuestInHugePagesHibernates(t *testing.T) {
 	}
 	before := free()
 	if before < 80 {
-		t.Skip("missing: 80 free huge pages")
+		testenv.Without(t, testenv.EmulatedHost, "missing: 80 free huge pages")
 	}
 	r.boot()
 	id := r.run()

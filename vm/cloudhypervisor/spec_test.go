@@ -81,7 +81,7 @@ func (s specification) check(at string, value json.RawMessage, want schema) (pro
 func TestRequestsFollowTheSpecification(t *testing.T) {
 	text, err := os.ReadFile(cmp.Or(os.Getenv(specVariable), "../../../shared/specs/cloud-hypervisor-v53.openapi.yaml"))
 	if err != nil {
-		t.Skipf("missing: Cloud Hypervisor's OpenAPI specification, which %s names", specVariable)
+		testenv.Without(t, testenv.ReferenceFiles, fmt.Sprintf("missing: Cloud Hypervisor's OpenAPI specification, which %s names: %v", specVariable, err))
 	}
 	var spec specification
 	testenv.Must(t, yaml.Unmarshal(text, &spec))
