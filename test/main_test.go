@@ -27,7 +27,7 @@ import (
 const inLabVariable = "TORPOR_TEST_LAB"
 
 // apart matches the tests that have a lab of their own, since they mostly wait.
-var apart = regexp.MustCompile(`^Test(Incident|Chaos|Operating|Sleep)`)
+var apart = regexp.MustCompile(`^Test(Incident|Chaos|Operating|Sleep|Upgrade)`)
 
 // onCloudHypervisor says which of the two hypervisors the nodes have.
 func onCloudHypervisor() bool { return os.Getenv(testenv.KVMVariable) != "" }

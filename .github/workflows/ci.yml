@@ -12,7 +12,8 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
-        with: {persist-credentials: false}
+        # The upgrade test builds an older release from the history.
+        with: {persist-credentials: false, fetch-depth: 0}
       - uses: actions/setup-go@v6
         with: {go-version-file: go.mod}
       # Only root can run the tests of whole systems and of the package.

@@ -78,6 +78,18 @@ func insideCommands() []*cobra.Command {
 	run := inside("run -- CMD...", "Run a command where it reaches the cluster and every guest", cobra.MinimumNArgs(1),
 		func(_ context.Context, in *lab.Inside, args []string) error { return in.Run(args) })
 	run.Flags().SetInterspersed(false)
+	var programs string
+	node := inside("node stop|kill|start NAME [-- FLAG...]", "End a node's daemon with SIGTERM or SIGKILL, or start it again with further flags", cobra.MinimumNArgs(2),
+		func(ctx context.Context, in *lab.Inside, args []string) error {
+			if args[0] == "start" {
+				return in.StartNode(ctx, args[1], programs, args[2:])
+			}
+			if signal, ok := map[string]syscall.Signal{"stop": syscall.SIGTERM, "kill": syscall.SIGKILL}[args[0]]; ok && len(args) == 2 {
+				return in.StopNode(ctx, args[1], signal)
+			}
+			return errors.New("want stop NAME, kill NAME or start NAME")
+		})
+	node.Flags().StringVar(&programs, "programs", "", "for start: the directory of another torpor and torpor-guest, such as an older release")
 	return []*cobra.Command{
 		run,
 		inside("fault dhcp|registry|apiserver on|off [NODE...]", "Cut the guests off from DHCP, or the nodes from the registry or the API server", cobra.MinimumNArgs(2),
@@ -87,16 +99,7 @@ func insideCommands() []*cobra.Command {
 				}
 				return in.Fault(ctx, args[0], args[1] == "on", args[2:]...)
 			}),
-		inside("node stop|kill|start NAME [-- FLAG...]", "End a node's daemon with SIGTERM or SIGKILL, or start it again with further flags", cobra.MinimumNArgs(2),
-			func(ctx context.Context, in *lab.Inside, args []string) error {
-				if args[0] == "start" {
-					return in.StartNode(ctx, args[1], args[2:])
-				}
-				if signal, ok := map[string]syscall.Signal{"stop": syscall.SIGTERM, "kill": syscall.SIGKILL}[args[0]]; ok && len(args) == 2 {
-					return in.StopNode(ctx, args[1], signal)
-				}
-				return errors.New("want stop NAME, kill NAME or start NAME")
-			}),
+		node,
 		inside("kill-vm NAMESPACE/POD", "Kill a pod's hypervisor", cobra.ExactArgs(1),
 			func(ctx context.Context, in *lab.Inside, args []string) error { return in.KillVM(ctx, args[0]) }),
 		inside(startCommand, "", cobra.NoArgs, func(ctx context.Context, in *lab.Inside, _ []string) error { return in.Start(ctx, os.Stdout) }),

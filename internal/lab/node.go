@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -59,7 +60,7 @@ func (in *Inside) startNodes(ctx context.Context, client kubernetes.Interface, o
 		if err := in.connect(ctx, n); err != nil {
 			return fmt.Errorf("connect %s: %w", n.name(), err)
 		}
-		daemon, err := in.startDaemon(n, nil)
+		daemon, err := in.startDaemon(n, in.programs, nil)
 		if err != nil {
 			return err
 		}
@@ -86,7 +87,7 @@ func (in *Inside) startNodes(ctx context.Context, client kubernetes.Interface, o
 	return nil
 }
 
-func (in *Inside) startDaemon(n node, flags []string) (service, error) {
+func (in *Inside) startDaemon(n node, programs string, flags []string) (service, error) {
 	kernel, err := in.plan.Tools.Kernel()
 	if err != nil {
 		return service{}, err
@@ -97,7 +98,7 @@ func (in *Inside) startDaemon(n node, flags []string) (service, error) {
 		"TORPOR_ENV_FILE=" + os.DevNull,
 	}, in.plan.Settings, nodeSettings())
 	return in.start(n.name(), env, append([]string{
-		"nsenter", "--net=" + in.path(n.name(), "net"), filepath.Join(in.programs, "torpor"), "node",
+		"nsenter", "--net=" + in.path(n.name(), "net"), filepath.Join(programs, "torpor"), "node",
 		"--node-name=" + n.name(), "--state-dir=" + in.StateDir(n.name()), "--subnet=" + n.subnet(), "--metrics-addr=:9091",
 		"--kubeconfig=" + in.path("node.kubeconfig"), "--oci-registry=" + snapshotPrefix,
 	}, flags...)...)
@@ -111,18 +112,24 @@ func nodeSettings() []string {
 }
 
 // StartNode starts a daemon that was stopped, with further flags, and returns
-// when it is as ready as the faults allow.
-func (in *Inside) StartNode(ctx context.Context, name string, flags []string) error {
+// when it is as ready as the faults allow. It takes torpor and torpor-guest from
+// the directory programs, or from beside this program if that is empty.
+func (in *Inside) StartNode(ctx context.Context, name, programs string, flags []string) error {
 	n, err := in.node(name)
 	if err != nil {
 		return err
 	}
-	daemon, err := in.startDaemon(n, flags)
+	// The daemon starts in another working directory.
+	dir, err := filepath.Abs(cmp.Or(programs, in.programs))
+	if err != nil {
+		return err
+	}
+	daemon, err := in.startDaemon(n, dir, flags)
 	switch running := errors.Is(err, process.ErrRunning); {
-	case running && len(flags) == 0:
+	case running && len(flags) == 0 && programs == "":
 		return nil
 	case running:
-		return fmt.Errorf("%s is running; stop it first to change its flags", name)
+		return fmt.Errorf("%s is running; stop it first to change its flags or programs", name)
 	case err != nil:
 		return err
 	}

@@ -134,6 +134,16 @@ func Debian(t testing.TB) tools.System {
 	return system
 }
 
+// OldestRelease returns the directory of that release's programs.
+func OldestRelease(t testing.TB) string {
+	t.Helper()
+	dir, err := Tools(t).OldestRelease()
+	if err != nil {
+		Without(t, History, err.Error())
+	}
+	return dir
+}
+
 // CloudHypervisor returns the real binary. It is given only where KVM works, so
 // no other run fails for the lack of it.
 func CloudHypervisor(t testing.TB) string {
