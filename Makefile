@@ -1,7 +1,7 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build package demo test chaos test-operator bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
+.PHONY: build package demo test-tools test test-end-to-end test-units test-simulation chaos test-operator bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -26,37 +26,69 @@ deploy/monitoring/prometheus-rule.yaml: deploy/monitoring/rules.yml
 demo: build
 	bin/torpor-lab demo
 
-# A test that lacks a real part fails here, where plain `go test` skips it. The longest package goes first.
-# That of `go install` has no network, and needs the go.mod of modules that no build here fetches.
-test: build
+# Two tests read other projects' files, which this repository does not hold. They are taken from beside it, if they are there.
+ifneq ($(wildcard ../shared/specs ../shared/operator-pods),)
+export TORPOR_TEST_CLOUD_HYPERVISOR_SPEC ?= $(abspath ../shared/specs/cloud-hypervisor-v53.openapi.yaml)
+export TORPOR_TEST_OPERATOR_PODS ?= $(abspath ../shared/operator-pods)
+endif
+
+# The parts that no target can provide on this machine. internal/testenv/skip.go lists all parts.
+UNAVAILABLE = $(TORPOR_TEST_WITHOUT) \
+	$(if $(filter 0,$(shell id -u)),,root) \
+	$(if $(wildcard .git),,history) \
+	$(if $(TORPOR_TEST_CLOUD_HYPERVISOR_SPEC)$(TORPOR_TEST_OPERATOR_PODS),,reference-files)
+
+# $(call strict,PARTS) is the environment in which a test fails if it lacks anything but those parts and the unavailable ones.
+strict = TORPOR_TEST_NO_SKIP=1 TORPOR_TEST_WITHOUT='$(strip $(1) $(UNAVAILABLE))' TORPOR_TEST_PROGRAMS="$(CURDIR)/bin"
+
+# The test of `go install` has no network, and needs the go.mod of modules that no build here fetches.
+test-tools: build
 	bin/torpor-lab install
 	go mod download && go mod graph >/dev/null
-	TORPOR_TEST_NO_SKIP=1 go test -count=1 -timeout=45m $(TESTFLAGS) ./test ./...
+
+# The end-to-end tests take longest and often wait, so the other two run beside them, one after the other.
+test: test-tools
+	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=line --assume-old=test-tools test-end-to-end test-units test-simulation
+
+test-end-to-end: test-tools
+	$(call strict,operator emulated-host) go test -count=1 -timeout=45m $(TESTFLAGS) ./test
+
+# The race detector needs cgo. By default it also delays the exit of every test binary by a second.
+WITH_RACE = CGO_ENABLED=1 GORACE=atexit_sleep_ms=0 go test -race -count=1 -p=1 -timeout=45m $(TESTFLAGS)
+UNITS = $(filter-out %/torpor/test %/internal/simulation,$(shell go list ./...))
+test-units: test-tools
+	$(call strict,cloud-hypervisor) $(WITH_RACE) $(UNITS)
+
+# The race detector makes a history five times slower, so it gets a sample, with seeds that the full run does not have.
+test-simulation: test-tools
+	$(call strict) $(WITH_RACE) ./internal/simulation -first=1000001 -histories=200
+	$(call strict) go test -count=1 -timeout=45m $(TESTFLAGS) ./internal/simulation
 
 # Cycles real guests while daemons are killed, the network is cut and disks fill. SEED picks another run.
 SEED = 1
 chaos: build
 	bin/torpor-lab install
-	TORPOR_TEST_NO_SKIP=1 go test -count=1 -timeout=60m -v -run=TestChaos ./test -cycles=500 -kills=100 -guests=4 -seed=$(SEED)
+	$(call strict) go test -count=1 -timeout=60m -v -run=TestChaos ./test -cycles=500 -kills=100 -guests=4 -seed=$(SEED)
 
 # The operator's flows, which `make test` only plays, against the real cocoon-operator.
 test-operator: build
 	@test -x "$$TORPOR_TEST_OPERATOR" -a -d "$$TORPOR_TEST_CRDS" || { echo "Name cocoon-operator's binary in TORPOR_TEST_OPERATOR, and the directory of its CRDs in TORPOR_TEST_CRDS." >&2; exit 1; }
 	bin/torpor-lab install
-	TORPOR_TEST_NO_SKIP=1 TORPOR_TEST_OPERATOR="$$(realpath "$$TORPOR_TEST_OPERATOR")" TORPOR_TEST_CRDS="$$(realpath "$$TORPOR_TEST_CRDS")" \
+	$(call strict) TORPOR_TEST_OPERATOR="$$(realpath "$$TORPOR_TEST_OPERATOR")" TORPOR_TEST_CRDS="$$(realpath "$$TORPOR_TEST_CRDS")" \
 		go test -count=1 -timeout=60m -v -run=TestFlowsOfTheRealOperator ./test
 
 # Measures the targets of docs/performance.md, and fails if one is missed. BENCH picks among them.
 BENCH = .
 bench: build
 	bin/torpor-lab install
-	TORPOR_TEST_NO_SKIP=1 go test -count=1 -timeout=90m -v -run='^$$' -bench='$(BENCH)' -benchtime=1x ./test
+	$(call strict) go test -count=1 -timeout=90m -v -run='^$$' -bench='$(BENCH)' -benchtime=1x ./test
 
 # Tests against real Cloud Hypervisor, in an emulated host if KVM does not work here.
 # STORY picks the end-to-end tests, which are slow there; STORY=. runs them all.
 STORY = AForkIs|KubectlReaches|EnvironmentVolumes|ProbesDecide|KeepsItsMemory/local_copy|KeepsItsMemory/killed|MovesBetweenNodes|CostsWhatChanged|NoBackend|PodsLimits|TestSleep
 CLOUD_HYPERVISOR = $(abspath $(shell command -v "$${TORPOR_TEST_CLOUD_HYPERVISOR:-cloud-hypervisor}"))
-WITH_KVM = TORPOR_TEST_NO_SKIP=1 TORPOR_TEST_KVM=1 TORPOR_TEST_PROGRAMS="$(CURDIR)/bin" TORPOR_TEST_CLOUD_HYPERVISOR="$(CLOUD_HYPERVISOR)" \
+# A host with real KVM is not the emulated one, and the emulated one lacks the overlays that root could mount elsewhere.
+WITH_KVM = $(call strict,operator firmware qemu-nodes emulated-host root) TORPOR_TEST_KVM=1 TORPOR_TEST_CLOUD_HYPERVISOR="$(CLOUD_HYPERVISOR)" \
 	go test -count=1 -p=1 -timeout=180m -exec="'$(CURDIR)/bin/torpor-lab' with-kvm --"
 
 test-cloud-hypervisor: need-cloud-hypervisor build
