@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/netwatch/bridge"
 )
 
 func TestTheSubnetIsTheSettingOrThePodCIDRLastSeen(t *testing.T) {
@@ -54,7 +55,7 @@ func TestNATThatCannotBeTurnedOffStopsTheStart(t *testing.T) {
 	// The kernel lets only the owner of a table remove it, for as long as that program runs.
 	owner := exec.CommandContext(t.Context(), "nft", "--interactive")
 	commands := testenv.Value(owner.StdinPipe())(t)
-	testenv.Start(t, owner)
+	stopOwner := testenv.Start(t, owner)
 	testenv.Value(io.WriteString(commands, "add table ip torpor-owned0 { flags owner; }\n"))(t)
 	testenv.Eventually(t, func() error {
 		return exec.CommandContext(t.Context(), "nft", "list", "table", "ip", "torpor-owned0").Run()
@@ -63,4 +64,9 @@ func TestNATThatCannotBeTurnedOffStopsTheStart(t *testing.T) {
 	s := testenv.Value(parse(t, nil, "--nat=false", "--bridge=owned0", "--state-dir="+t.TempDir()))(t)
 	_, err := s.network(t.Context(), new(errgroup.Group), netip.MustParsePrefix("10.213.9.0/24"), slog.New(slog.DiscardHandler))
 	testenv.Refused(t, err, "--nat", "operation not permitted")
+
+	// The table goes with its owner, and having nothing to remove is no error.
+	stopOwner()
+	own := testenv.Value(bridge.Join("owned0"))(t)
+	testenv.Eventually(t, func() error { return s.applyNAT(own) })
 }
