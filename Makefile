@@ -26,12 +26,6 @@ deploy/monitoring/prometheus-rule.yaml: deploy/monitoring/rules.yml
 demo: build
 	bin/torpor-lab demo
 
-# Two tests read other projects' files, which this repository does not hold. They are taken from beside it, if they are there.
-ifneq ($(wildcard ../shared/specs ../shared/operator-pods),)
-export TORPOR_TEST_CLOUD_HYPERVISOR_SPEC ?= $(abspath ../shared/specs/cloud-hypervisor-v53.openapi.yaml)
-export TORPOR_TEST_OPERATOR_PODS ?= $(abspath ../shared/operator-pods)
-endif
-
 # The parts that no target can provide on this machine. internal/testenv/skip.go lists all parts.
 UNAVAILABLE = $(TORPOR_TEST_WITHOUT) \
 	$(if $(filter 0,$(shell id -u)),,root) \

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 
 	authorizationv1 "k8s.io/api/authorization/v1"
@@ -42,6 +43,8 @@ func (d *doctor) checkCluster(ctx context.Context) {
 	home, err := d.openHome()
 	if system, unread := client.CoreV1().Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{}); err == nil && unread == nil {
 		err = home.checkCluster(string(system.UID))
+	} else if err == nil && len(needed) == 0 {
+		d.doubt("state directory", fmt.Errorf("it is not known whether its VMs are this cluster's: %w", unread), "run the doctor again")
 	}
 	if err != nil {
 		d.fail("state directory", err, "use the name and the cluster that its VMs belong to")

@@ -43,7 +43,7 @@ func (s *settings) kubeletPort(ctx context.Context, log *slog.Logger) (port prov
 	if port.Open {
 		log.Warn("anyone who reaches the kubelet port can run commands in every guest; see --kubelet-auth")
 	}
-	if _, absent := os.Stat(defaultCertificate); k.certificate+k.key == "" && absent != nil {
+	if _, absent := os.Stat(defaultCertificate); k.certificate+k.key == "" && errors.Is(absent, os.ErrNotExist) {
 		port.Certificate, err = selfSigned(s.node)
 	} else {
 		port.Certificate, err = fromFiles(cmp.Or(k.certificate, defaultCertificate), cmp.Or(k.key, defaultKey), log)

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -55,7 +56,24 @@ func (s *settings) guestSubnet() (netip.Prefix, error) {
 	if errors.Is(err, os.ErrNotExist) {
 		return netip.ParsePrefix(fallbackSubnet)
 	}
+	if isDamage(err) || err == nil && dhcp.CheckSubnet(stored.Subnet) != nil {
+		return s.subnetOfBridge()
+	}
 	return stored.Subnet, err
+}
+
+// subnetOfBridge stands in for a damaged subnet file. The bridge outlives the daemon, and has the subnet that its guests are in.
+func (s *settings) subnetOfBridge() (netip.Prefix, error) {
+	var addresses []net.Addr
+	if link, err := net.InterfaceByName(s.bridge); err == nil {
+		addresses, _ = link.Addrs() // With none, the Node's podCIDR soon replaces the fallback.
+	}
+	for _, address := range addresses {
+		if gateway, err := netip.ParsePrefix(address.String()); err == nil && dhcp.CheckSubnet(gateway.Masked()) == nil {
+			return gateway.Masked(), nil
+		}
+	}
+	return netip.ParsePrefix(fallbackSubnet)
 }
 
 // followPodCIDR returns what hears of the Node's podCIDR, and calls restart once a new one is stored.
@@ -120,7 +138,7 @@ func (s *settings) network(ctx context.Context, tasks *errgroup.Group, subnet ne
 	}
 	if joins {
 		s.leases.Path, s.leases.Log = filepath.Join(s.stateDir, "lent.json"), log
-		if all.Learned, err = snoop.Open(s.leases); err != nil {
+		if all.Learned, err = openOrRebuild(s.leases.Path, log, func() (*snoop.Table, error) { return snoop.Open(s.leases) }); err != nil {
 			return nil, err
 		}
 	}
@@ -131,7 +149,8 @@ func (s *settings) network(ctx context.Context, tasks *errgroup.Group, subnet ne
 		return all, nil
 	}
 
-	if all.Pool, err = dhcp.OpenPool(filepath.Join(s.stateDir, "leases.json"), subnet); err != nil {
+	table := filepath.Join(s.stateDir, "leases.json")
+	if all.Pool, err = openOrRebuild(table, log, func() (*dhcp.Pool, error) { return dhcp.OpenPool(table, subnet) }); err != nil {
 		return nil, err
 	}
 	if all.Bridge, err = bridge.Open(s.bridge, all.Pool.Gateway()); err != nil {
