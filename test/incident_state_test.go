@@ -115,7 +115,7 @@ func removeFromAnotherNode(r *rig) {
 
 func TestIncidentDamagedFilesHoldUpOnlyTheirOwnVM(t *testing.T) {
 	r := newRig(t)
-	sleeper := r.managed("bystander", "node-2", annotated(sleepAnnotation, "1s"))
+	sleeper := r.managed("bystander", "node-2", sleepy)
 	torn, moved := r.managed("torn", "node-2"), r.managed("moved-away", "node-2")
 	for _, g := range []*guest{sleeper, torn, moved} {
 		g.remember(g.pod.Name)

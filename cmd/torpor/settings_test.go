@@ -47,7 +47,7 @@ func TestABadValueIsNamed(t *testing.T) {
 		"snapshot-budget": "100m", "snapshot-key-file": "main.go", "registry-ca": "main.go",
 		"snapshot-transfer-concurrency": "0", "networks": "lan", "default-network": "absent", "cgroup-parent": "../up", "orphan-policy": "adopt",
 		"eviction-toleration-seconds": "-1", "keep-unclaimed": "30d", "review-every": "0s", "lease-namespace": "a.b",
-		"idle-cpu": "0", "env-file": "absent", "pprof-addr": "6060", "backend": "firecracker", "qemu-stands-in": "maybe", "default-cpus": "1.5", "default-memory": "512", "default-disk": "9Ti",
+		"registry-layout": "flat", "idle-cpu": "0", "env-file": "absent", "pprof-addr": "6060", "backend": "firecracker", "qemu-stands-in": "maybe", "default-cpus": "1.5", "default-memory": "512", "default-disk": "9Ti",
 	}
 	// Any text may be one of these, until it is used.
 	for _, flag := range []string{"provider-id", "kubeconfig", "state-dir", "qemu", "cloud-hypervisor", "cgroup", "cocoon-root-dir", "leases-path", "cocoon-net-control-socket", "clone-dirs"} {

@@ -18,6 +18,9 @@ func TestSnapshotCommandsFindVMsInASingleRepository(t *testing.T) {
 	s.want("ls", true, "lamp", "(stored)")
 	s.want("inspect lamp", true, "/vms:lamp..hibernate")
 	s.want("verify lamp", true, "ok")
-	s.want("rm lamp --force", true, "removed")
-	s.want("inspect lamp", false, "no snapshot of lamp")
+	s.want("rm lamp --force", false, "the cluster cannot be asked")
+
+	testenv.Value(remote.Push(t.Context(), "desk", s.path("data"), snapshot.Lineage{}))(t)
+	s.want("rm desk --force", true, "desk registry", "removed")
+	s.want("inspect desk", false, "no snapshot of desk")
 }
