@@ -183,7 +183,8 @@ func disposable(want Want, f Facts) bool {
 }
 
 // Inheritable reports whether a successor may take over from a pod that has the
-// given want. A running guest is never handed over.
+// given want. A running guest is never handed over, and a last snapshot is tagged first.
 func Inheritable(want Want, f Facts) bool {
-	return want.Leaving() && f.VM == Absent && (f.Stage == Saved && !f.Asleep || f.Stage == Cold) && !disposable(want, f)
+	archiving := f.Archive && want != Keep && f.Pushed && !f.Confirmed && !f.Outdated
+	return want.Leaving() && f.VM == Absent && !archiving && (f.Stage == Saved && !f.Asleep || f.Stage == Cold) && !disposable(want, f)
 }

@@ -78,7 +78,7 @@ func (w *worker) pushLatest(ctx context.Context, in Intent) error {
 		return err
 	}
 	remote, r := w.remote(in, nil).At(snapshot.LatestTag), w.record
-	if r.Stage == lifecycle.Saved && repository == r.repository() {
+	if r.Stage == lifecycle.Saved && r.Snapshot.Digest != "" && repository == r.repository() {
 		err = remote.Retag(ctx, repository, r.Snapshot.Digest, replacing)
 	} else {
 		_, err = w.showing(func(progress func(snapshot.Progress)) error {

@@ -105,7 +105,7 @@ func (m *Manager) findLoan(b *borrower) (found *loan, parent identity, why strin
 	case !w.lends() && (w.stopIdling == nil || w.watch == nil):
 		return nil, parent, fmt.Sprintf("the VM %s is neither ready nor hibernated", b.of.name)
 	default:
-		return nil, w.record.dated(), ""
+		return nil, w.record.Machine, ""
 	}
 }
 

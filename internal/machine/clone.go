@@ -95,7 +95,7 @@ func (w *worker) checkNamespace(ctx context.Context, in Intent, from identity) e
 		return nil
 	}
 	namespace, err := w.Cluster.Namespace(ctx, w.namespace)
-	owner := namespace.ownerOf(from.NamespaceUID, from.saved)
+	owner := namespace.ownerOf(from.NamespaceUID, from.NamespaceSeen)
 	if err != nil || owner == namespace.UID {
 		return because(lifecycle.Cluster, err)
 	}
@@ -134,7 +134,7 @@ func (i identity) copyAs(blank identity) identity {
 	_, _ = rand.Read(id) // Never fails.
 	c := i
 	c.Namespace, c.Image, c.MAC, c.MachineID, c.Address, c.Template = blank.Namespace, blank.Image, blank.MAC, hex.EncodeToString(id), netip.Addr{}, false
-	c.Controller, c.NamespaceUID, c.saved = blank.Controller, blank.NamespaceUID, time.Time{}
+	c.Controller, c.NamespaceUID, c.NamespaceSeen = blank.Controller, blank.NamespaceUID, time.Time{}
 	if c.Memory = (memory{}); i.hasAgent() {
 		c.Memory = memory{Agent: i.Memory.Agent, Started: i.Memory.Started, FirstMAC: cmp.Or(i.Memory.FirstMAC, i.MAC), Unnamed: true, Borrowed: true}
 	}

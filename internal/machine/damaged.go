@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/vmproc"
+	"github.com/torpor/torpor/snapshot"
 )
 
 // damagedState is how listings and metrics show a VM that has no usable record.
@@ -178,7 +180,32 @@ func (m *Manager) removeDamaged(ctx context.Context, id string, force bool) erro
 		return err
 	}
 	signal(m.leasesStale)
-	return m.stopDamaged(ctx, only)
+	if err := m.stopDamaged(ctx, only); err != nil {
+		return err
+	}
+	if err := m.discardHeldBy(ctx, id); err != nil {
+		return fmt.Errorf("its files are removed, but not its saved state (%w); discard that with `torpor snapshot rm --force`", err)
+	}
+	return nil
+}
+
+// discardHeldBy gives up the tag and the entry of the name that the machine holds, if it holds one.
+func (m *Manager) discardHeldBy(ctx context.Context, id string) error {
+	all, err := AllRecorded(ctx, m.Cluster)
+	n := slices.IndexFunc(all, func(r Recorded) bool { return r.slot.held() && r.slot.Machine == id })
+	if n < 0 {
+		return err
+	}
+	if m.Remote != nil {
+		if err := m.Remote.Retire(ctx, all[n].Name, snapshot.Lineage{Writer: id, Parent: all[n].Newest()}); err != nil {
+			return err
+		}
+		// An older snapshot that is left under the tag must not pass for the newest, so the entry stays.
+		if held, err := m.Remote.Lookup(ctx, all[n].Name, ""); all[n].slot.reserves(all[n].Name) && !errors.Is(err, snapshot.ErrAbsent) {
+			return cmp.Or(err, fmt.Errorf("%s holds the snapshot %.64s", m.Remote.Reference(all[n].Name), held.ID))
+		}
+	}
+	return all[n].Discard(ctx, m.Cluster)
 }
 
 // restoreAddresses gives each VM that has a pod the address in its record, before any new VM

@@ -88,6 +88,7 @@ func TestAHypervisorWhoseDirectoryIsGoneIsListedAndEndsBeforeAnotherStarts(t *te
 		memory := n.run("a")
 		status, _ := n.Status("a")
 		n.stop()
+		n.asReleased()
 		testenv.Must(n, errors.Join(os.Rename(n.data(status, ".."), filepath.Join(n.TempDir(), "away")), n.start()))
 		n.Set(pod("a", lifecycle.Run))
 		n.await("a", lifecycle.Creating, "its hypervisor still runs")
@@ -110,18 +111,29 @@ func TestAHibernatedVMWithADamagedRecordComesBackFromTheRegistry(t *testing.T) {
 	_, one, _ := twoNodes(t)
 	memory := one.run("a")
 	path := one.data(one.hibernate("a"), "../record.json")
-	one.awaitHolder("a")
-	one.restart()
-	one.hibernate("a")
-	testenv.Eventually(t, func() error {
-		if one.cluster.Leases()[0].Entries[0].Snapshot == "" {
-			return errors.New("the snapshot is not announced")
-		}
-		return nil
-	})
+	whole := testenv.Value(os.ReadFile(path))(t)
+	one.awaitAnnounced()
 	one.stop()
 	testenv.Must(t, errors.Join(os.Truncate(path, 10), one.start()))
 	one.resume("a", memory)
+
+	// A repair that comes too late changes nothing.
+	testenv.Must(t, os.WriteFile(path, whole, 0o600))
+	one.restart()
+	one.resume("a", memory)
+}
+
+func TestRemovingADamagedVMFreesItsName(t *testing.T) {
+	_, one, _ := twoNodes(t)
+	memory := one.run("a")
+	status := one.hibernate("a")
+	one.resume("a", memory)
+	one.stop()
+	testenv.Must(t, errors.Join(os.Truncate(one.data(status, "../record.json"), 10), one.start()))
+	testenv.Value(one.Remove(t.Context(), status.ID, true))(t)
+	if one.run("a") == memory || len(one.host.Dirs()) != 1 {
+		t.Errorf("the removed VM is back, or the hypervisors are %q", one.host.Dirs())
+	}
 }
 
 func TestLostDHCPLeasesAreRebuiltBeforeANewVMTakesAnAddress(t *testing.T) {

@@ -119,7 +119,7 @@ func (w *worker) capture(ctx context.Context) (r record, err error) {
 	if err != nil {
 		return r, err
 	}
-	r.Stage, r.Snapshot = lifecycle.Saved, savedAs{ID: s.ID}
+	r.Stage, r.Snapshot, r.Saves = lifecycle.Saved, savedAs{ID: s.ID}, r.Saves+1
 	return r, nil
 }
 

@@ -29,10 +29,10 @@ type identity struct {
 	Platform  vm.Platform  `json:"platform,omitzero"`
 	Memory    memory       `json:"memory,omitzero"`
 	Windows   bool         `json:"windows,omitempty"`
-	// NamespaceUID tells the namespace from others of the same name. Without it, saved does.
+	// NamespaceUID tells the namespace from others of the same name.
 	NamespaceUID string `json:"namespaceUid,omitempty"`
-	// saved is the time of the snapshot that the identity was read from.
-	saved time.Time
+	// NamespaceSeen does so for a machine that has no UID. It is a time at which the namespace existed.
+	NamespaceSeen time.Time `json:"namespaceSeen,omitzero"`
 	// Controller is the kind and name of its pod's top-level controller, if that has one.
 	Controller string `json:"controller,omitempty"`
 	// MachineID is set in a copy of another guest.
@@ -74,6 +74,13 @@ func (i identity) files() []string {
 // unchanging reports whether no guest writes to such a file, so that copies may link to it.
 func unchanging(file string) bool {
 	return file == kernelFile || file == initramfsFile || file == firmwareFile
+}
+
+// date gives a machine that has nothing to tell its namespace by the given time.
+func (i *identity) date(seen time.Time) {
+	if i.NamespaceUID == "" && i.NamespaceSeen.IsZero() {
+		i.NamespaceSeen = seen
+	}
 }
 
 // moveTo is for a guest that has memory.
@@ -155,6 +162,6 @@ func identityOf(s snapshot.Snapshot) (identity, error) {
 			return machine, fmt.Errorf("its %s has %d bytes, and that of such a machine at most %d", file.Name, file.Size, most)
 		}
 	}
-	machine.saved = s.Created
+	machine.date(s.Created)
 	return machine, machine.check()
 }

@@ -55,6 +55,8 @@ type Entry struct {
 	// past it. Digest is that of its manifest.
 	Snapshot string `json:"snapshot,omitempty"`
 	Digest   string `json:"digest,omitempty"`
+	// Saves is how many snapshots the holder had made when it last pushed one.
+	Saves int `json:"saves,omitempty"`
 	// Recheck is true if a node could not get that snapshot. It asks the nodes that have a copy to push it again.
 	Recheck bool `json:"recheck,omitempty"`
 
@@ -180,6 +182,9 @@ func (e Entry) vacated() Entry {
 
 // heldBy gives the name to a machine and its pod.
 func (e Entry) heldBy(node string, r record) Entry {
+	if e.Machine != r.ID {
+		e.Saves = 0
+	}
 	e = e.vacated().without(r.ID)
 	e.NamespaceUID, e.Node, e.Machine, e.Released, e.Discarded = r.Machine.NamespaceUID, node, r.ID, false, false
 	e.Pod, e.Owner, e.Controller, e.MAC = r.Pod, r.Owner, r.Machine.Controller, r.Machine.MAC
@@ -249,7 +254,7 @@ func (l Lease) slotOf(r record) slot {
 
 // write replaces the entry, unless it is unchanged. One with nothing left to say is removed.
 func (s slot) write(ctx context.Context, cluster Cluster, next Entry) (slot, error) {
-	if reflect.DeepEqual(s.Entry, next) && (s.lease.Created.IsZero() || !next.exists()) {
+	if reflect.DeepEqual(s.Entry, next) {
 		return s, nil
 	}
 	lease := s.lease

@@ -35,14 +35,14 @@ func (m *Manager) collectLeases(ctx context.Context) {
 }
 
 func (m *Manager) collectLeasesOnce(ctx context.Context) error {
-	leases, err := m.Cluster.ListLeases(ctx, LeaseFilter{Node: m.Node})
+	leases, err := m.Cluster.ListLeases(ctx, m.ownLeases())
 	if err != nil {
 		return err
 	}
 	holders, formerHolders := map[string]bool{}, map[string]bool{}
 	for _, lease := range leases {
 		for _, e := range lease.Entries {
-			holders[e.Machine] = holders[e.Machine] || e.held()
+			holders[e.Machine] = holders[e.Machine] || !e.Released
 			for _, c := range e.Copies {
 				formerHolders[c.Machine] = true
 			}
@@ -54,6 +54,9 @@ func (m *Manager) collectLeasesOnce(ctx context.Context) error {
 	}
 	for _, lease := range leases {
 		for n, e := range lease.Entries {
+			if !e.exists() {
+				continue // An entry of version 1 is converted by its own worker.
+			}
 			if problem := m.collectEntry(ctx, slot{e, lease, n}); problem != nil {
 				// After a write, the Lease's other entries wait for the next look.
 				err = errors.Join(err, problem)
@@ -62,6 +65,16 @@ func (m *Manager) collectLeasesOnce(ctx context.Context) error {
 		}
 	}
 	return err
+}
+
+// ownLeases selects those that name this node. One of version 1 has no label to say so, which matters only to a damaged VM.
+func (m *Manager) ownLeases() LeaseFilter {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if len(m.damaged) > 0 {
+		return LeaseFilter{}
+	}
+	return LeaseFilter{Node: m.Node}
 }
 
 // collectEntry returns errLookAgain if it has written the Lease.

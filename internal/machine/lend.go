@@ -89,7 +89,7 @@ func (w *worker) lend(ctx context.Context) time.Duration {
 		return wait
 	}
 
-	l := &loan{original: original{machine: w.record.dated()}, of: w.vmName, taken: time.Now()}
+	l := &loan{original: original{machine: w.record.Machine}, of: w.vmName, taken: time.Now()}
 	err := w.fill(ctx, copying, l)
 	if err != nil && l.dir != "" {
 		err = errors.Join(err, os.RemoveAll(l.dir))

@@ -167,6 +167,8 @@ func Open(config Config) (*Manager, error) {
 	for id, cause := range unreadable {
 		m.noteDamaged(id, cause)
 	}
+	// Of two records with one name, as after a repair that came too late, the one that ran last counts.
+	slices.SortStableFunc(records, func(a, b record) int { return b.Launched.Compare(a.Launched) })
 	loaded := map[string]bool{}
 	for _, r := range records {
 		if m.byName[r.vmName()] != nil || m.byPod[r.Pod.UID] != nil {

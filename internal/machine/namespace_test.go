@@ -1,6 +1,7 @@
 package machine_test
 
 import (
+	"bytes"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -15,12 +16,88 @@ import (
 	"github.com/torpor/torpor/snapshot"
 )
 
-// forgetNamespaceUID makes the records what a release without namespace UIDs has stored.
-func (n *node) forgetNamespaceUID() {
+// asReleased makes the node's records, and the cluster's Leases, what the oldest release has stored.
+func (n *node) asReleased() {
+	n.Helper()
+	newer := regexp.MustCompile(`,\s*"(namespaceUid|reserved|saves)": ("[^"]*"|\w+)`)
 	for _, path := range testenv.Value(filepath.Glob(filepath.Join(n.config.Dir, "*", "record.json")))(n) {
-		text := regexp.MustCompile(`"namespaceUid": "[^"]*",`).ReplaceAll(testenv.Value(os.ReadFile(path))(n), nil)
-		testenv.Must(n, os.WriteFile(path, text, 0o600))
+		text := testenv.Value(os.ReadFile(path))(n)
+		older := newer.ReplaceAll(text, nil)
+		if !bytes.Contains(text, []byte("namespaceUid")) || bytes.Contains(older, []byte("namespaceUid")) {
+			n.Fatalf("the record has changed its form:\n%s", text)
+		}
+		testenv.Must(n, os.WriteFile(path, older, 0o600))
 	}
+	for _, lease := range n.cluster.Leases() {
+		e := lease.Entries[0]
+		lease.Entries, lease.Created = []machine.Entry{{Node: e.Node, Machine: e.Machine, Pod: e.Pod, Owner: e.Owner, Snapshot: e.Snapshot}}, time.Now()
+		testenv.Value(n.cluster.WriteLease(n.Context(), lease))(n)
+	}
+}
+
+func TestAnOrphanWithNoNamespaceUIDIsNotDatedByItsSave(t *testing.T) {
+	_, one, two := twoNodes(t)
+	one.cluster.RenewNamespace("team")
+	earlier := one.run("a")
+	one.stop()
+	one.asReleased()
+	one.cluster.RenewNamespace("team")
+	testenv.Must(t, one.start())
+	one.Sweep(nil)
+	one.until("a", "pushed", func(s machine.Status, _ bool) bool { return s.Gone })
+	for _, uid := range []string{"b", "c"} {
+		if two.run(uid) == earlier {
+			t.Fatal("the pod has the earlier tenant's memory")
+		}
+		two.leave(uid, lifecycle.Delete)
+		one.cluster.LoseLeases()
+	}
+}
+
+func TestAMachineWithNoNamespaceUIDAndNoFilesStaysItsNamespaces(t *testing.T) {
+	_, one, two := twoReviewing(t)
+	one.cluster.RenewNamespace("team")
+	memory := one.run("a")
+	one.leave("a", lifecycle.Release)
+	one.awaitEmpty()
+	two.hibernate("b")
+	two.stop()
+	two.asReleased()
+	testenv.Must(t, two.start())
+	two.Sweep(nil)
+	two.awaitEmpty()
+	one.resume("c", memory)
+	if one.hibernate("c"); one.count("NameShared") > 0 || len(one.cluster.Leases()[0].Entries) != 1 {
+		t.Errorf("the Lease is %+v", one.cluster.Leases())
+	}
+}
+
+func TestANodeThatOnlyKeepsACopyLeavesALeaseOfVersion1ToOlderNodes(t *testing.T) {
+	_, withRemote := inMemory(t)
+	onFakeClock(t, func(n *node) {
+		memory := n.run("a")
+		n.leave("a", lifecycle.Keep)
+		n.stop()
+		n.asReleased()
+		testenv.Must(n, n.start())
+		n.Sweep(nil)
+		if time.Sleep(time.Hour); n.cluster.Leases()[0].Created.IsZero() {
+			n.Error("the Lease was rewritten")
+		}
+		n.resume("b", memory)
+	}, withRemote, func(c *machine.Config) { c.ReviewEvery = time.Minute })
+}
+
+func TestAHandOverFindsAnOnlyCopyBehindAnothersKeptVM(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		first, earliest := n.cluster.RenewNamespace("team"), n.run("a")
+		n.leave("a", lifecycle.Keep)
+		n.cluster.RenewNamespace("team")
+		n.run("b")
+		n.leave("b", lifecycle.Keep)
+		n.cluster.GrantHandOver(n.cluster.RenewNamespace("team"), first.UID)
+		n.resume("c", earliest)
+	})
 }
 
 func TestALaterNamespaceStartsBlankUntilItIsHandedTheState(t *testing.T) {
@@ -75,7 +152,7 @@ func TestAnEarlierNamespacesOnlyCopyIsKeptAndCanBeHandedOver(t *testing.T) {
 			earlier := n.run("a")
 			n.leave("a", lifecycle.Keep)
 			if n.stop(); dated {
-				n.forgetNamespaceUID()
+				n.asReleased()
 				n.cluster.LoseLeases()
 			}
 			time.Sleep(time.Second)
@@ -109,7 +186,7 @@ func TestStateWithNoNamespaceUIDBelongsToANamespaceThatIsOlder(t *testing.T) {
 		memory := n.run("a")
 		n.leave("a", lifecycle.Keep)
 		n.stop()
-		n.forgetNamespaceUID()
+		n.asReleased()
 		n.cluster.LoseLeases()
 		testenv.Must(n, n.start())
 		n.Sweep(nil)

@@ -58,22 +58,38 @@ func (w *worker) writeEntry(ctx context.Context, s slot, next Entry) (slot, erro
 }
 
 // readSlot returns the machine's entry, and its record with a namespace UID.
-func (w *worker) readSlot(ctx context.Context, in Intent) (slot, record, error) {
-	r := w.record
-	if r.Machine.NamespaceUID == "" {
-		namespace, err := w.Cluster.Namespace(ctx, w.namespace)
-		if err != nil {
-			return slot{}, r, because(lifecycle.Cluster, err)
+func (w *worker) readSlot(ctx context.Context, in Intent) (s slot, r record, err error) {
+	if r = w.record; r.Machine.NamespaceUID == "" {
+		if r.Machine.NamespaceUID, err = w.findNamespaceUID(ctx, in); err != nil {
+			return s, r, err
 		}
-		// A pod that the cluster still has dates its machine best.
-		dated := w.lastKnownInUse()
-		if in.Pod == r.Pod && in.Spec.Created.After(dated) {
-			dated = in.Spec.Created
-		}
-		r.Machine.NamespaceUID = namespace.ownerOf("", dated)
 	}
 	lease, err := w.readLease(ctx, r)
 	return lease.slotOf(r), r, err
+}
+
+// findNamespaceUID is for a record that has none. It goes by a time at which the machine's namespace existed.
+func (w *worker) findNamespaceUID(ctx context.Context, in Intent) (string, error) {
+	r := w.record
+	local, _, _ := r.openSnapshot(w.path(dataDir)) // Without one, there is no time.
+	seen := cmp.Or(r.Machine.NamespaceSeen, local.Created)
+	if in.Pod == r.Pod && in.Spec.Created.After(seen) {
+		seen = in.Spec.Created
+	}
+	// A machine that has never run on this node has only what it was inherited from.
+	if seen.IsZero() {
+		lease, err := w.readLease(ctx, r)
+		if s := lease.find(func(e Entry) bool { return e.Pod == r.Pod || e.Snapshot != "" && e.Snapshot == r.Snapshot.ID }); err != nil || s.exists() {
+			return s.NamespaceUID, err
+		}
+		t := w.lookUpTag(ctx, in, r.repository())
+		if t.unanswered() {
+			return "", t.failure()
+		}
+		seen = t.machine.NamespaceSeen
+	}
+	namespace, err := w.Cluster.Namespace(ctx, w.namespace)
+	return namespace.ownerOf("", seen), because(lifecycle.Cluster, err)
 }
 
 // syncLease makes the Lease and a machine that has state agree. A machine whose state is
@@ -90,6 +106,9 @@ func (w *worker) updateLease(ctx context.Context, in Intent, resuming bool) (slo
 	s, r, err := w.readSlot(ctx, in)
 	if err != nil {
 		return s, err
+	}
+	if s.held() && s.Machine == r.ID && r.Saves < s.Saves {
+		return s, w.yieldToNewer(ctx, s)
 	}
 	next := s.Entry
 	if !next.exists() {
@@ -118,6 +137,10 @@ func (w *worker) updateLease(ctx context.Context, in Intent, resuming bool) (slo
 		r, next = w.agreeOnSnapshot(r, next, resuming && now == holder)
 	}
 
+	// A node that has not been upgraded refuses a Lease that this one has written, so one that only keeps a copy leaves it alone.
+	if !s.lease.Created.IsZero() && in.Want.Leaving() && next.Machine == s.Machine && next.Snapshot == s.Snapshot {
+		r, next = w.record, s.Entry
+	}
 	w.setOwnership(ownership{}) // The answer to the write may be lost.
 	if s, err = w.writeEntry(ctx, s, next); err != nil {
 		return s, err
@@ -139,6 +162,20 @@ func (w *worker) updateLease(ctx context.Context, in Intent, resuming bool) (slo
 	default:
 		return s, nil
 	}
+}
+
+// yieldToNewer is for a machine whose files are older than what it has told the cluster, as after the node's
+// disk was restored from a backup. It is set aside, and its pod claims the name anew.
+func (w *worker) yieldToNewer(ctx context.Context, s slot) error {
+	if w.presence != lifecycle.Absent || w.record.asleep() {
+		return because(lifecycle.StateElsewhere, errors.New("the VM's record is older than the cluster's, and its guest runs"))
+	}
+	next := s.Entry.withCopy(NodeCopy{Node: w.Node, Machine: s.Machine})
+	next.Released = true
+	if _, err := w.writeEntry(ctx, s, next); err != nil {
+		return err
+	}
+	return w.moveAside()
 }
 
 // takeIfFree returns the machine's standing, which is holder if it may take the name now.
@@ -182,6 +219,9 @@ func (w *worker) agreeOnSnapshot(r record, e Entry, resuming bool) (record, Entr
 			e.Repository = r.repository()
 			e = e.at(r.Snapshot.ID, r.Snapshot.Digest)
 		}
+		if e.Machine == r.ID {
+			e.Saves = r.Saves
+		}
 		return r, e
 	case known:
 		return r, e // The cluster goes on remembering a snapshot that is to be pushed again.
@@ -204,7 +244,7 @@ func (w *worker) entryFromTag(ctx context.Context, in Intent, r record) (Entry, 
 		return Entry{}, errForgotten
 	case t.unanswered():
 		return Entry{}, because(lifecycle.Registry, t.err)
-	case t.err != nil, t.ID == r.Snapshot.ID, r.ranPast(t.Snapshot), t.machine.MAC == r.Machine.MAC && t.Created.Before(w.lastKnownInUse()):
+	case t.err != nil, t.ID == r.Snapshot.ID, r.ranPast(t.Snapshot), t.machine.MAC == r.Machine.MAC && t.Created.Before(r.Launched):
 		return Entry{}, nil
 	}
 	if ours, err := w.inSameNamespace(ctx, r, t); err != nil || !ours {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -98,9 +99,12 @@ func TestOfTwoGuestsThatRunUnderOneNameNeitherOverwritesTheOther(t *testing.T) {
 	one.cluster.LoseLeases()
 	second := two.run("b")
 	status := two.hibernate("b")
-	one.hibernate("a")
+	one.Set(pod("a", lifecycle.Hibernate))
+	one.await("a", lifecycle.Failed, "has the VM name")
 	one.awaitEvent("Superseded")
-	one.resume("a", first)
+	if !strings.Contains(one.kept(), "desk__lost-") || first == second {
+		t.Errorf("the node keeps %q", one.kept())
+	}
 	testenv.Must(t, os.RemoveAll(two.data(status, "")))
 	two.resume("b", second)
 }
@@ -375,6 +379,56 @@ func TestOnlyACocoonSetTakesItsVMAlongWithItsTag(t *testing.T) {
 			one.leave("b"+kind, lifecycle.Delete, second)
 		}
 	})
+}
+
+func TestADeletedSetGetsItsLastSnapshotAndNotItsTagBack(t *testing.T) {
+	_, one, two := twoNodes(t)
+	set := controlledBy("CocoonSet/seat", "deleted")
+	memory := one.run("a", set)
+	one.Set(pod("a", lifecycle.Hibernate, set))
+	one.await("a", lifecycle.Hibernated, "")
+	one.awaitAnnounced()
+	one.untag()
+	one.leave("a", lifecycle.Release, set, archived)
+	one.awaitEmpty()
+	one.awaitNoLease()
+	one.awaitAbsent(snapshot.HibernateTag, "desk")
+	if two.run("heir", from(machine.Source{Template: "desk"})) != memory {
+		t.Error("the last snapshot is missing")
+	}
+}
+
+func (n *node) awaitAnnounced() {
+	n.Helper()
+	testenv.Eventually(n, func() error {
+		if n.cluster.Leases()[0].Entries[0].Snapshot == "" {
+			return errors.New("the Lease names no snapshot")
+		}
+		return nil
+	})
+}
+
+func TestANodeThatGoesBackInTimeRollsNoVMBack(t *testing.T) {
+	for _, want := range []lifecycle.Want{lifecycle.Hibernate, lifecycle.Run} {
+		t.Run(fmt.Sprint(want), func(t *testing.T) {
+			_, one, _ := twoReviewing(t)
+			memory, backup := one.run("a"), filepath.Join(t.TempDir(), "vms")
+			one.hibernate("a")
+			one.stop()
+			testenv.Must(t, errors.Join(os.CopyFS(backup, os.DirFS(one.config.Dir)), one.start()))
+			one.resume("a", memory)
+			testenv.Must(t, os.WriteFile(one.disk("a"), []byte("newer"), 0o600))
+			one.hibernate("a")
+			one.awaitAnnounced()
+			one.stop()
+			testenv.Must(t, errors.Join(os.RemoveAll(one.config.Dir), os.Rename(backup, one.config.Dir), one.start()))
+
+			one.Set(pod("a", want))
+			one.awaitEvent("Superseded")
+			one.resume("a", memory)
+			one.wantDisk("a", []byte("newer"))
+		})
+	}
 }
 
 func TestDiscardingTheRecordRemovesTheCopyOnEveryNode(t *testing.T) {

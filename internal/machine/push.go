@@ -21,9 +21,8 @@ func (w *worker) push(ctx context.Context, in Intent) error {
 	} else if !w.ownership.standing.hasNewest() {
 		return errLookAgain
 	}
-	// A tag that went with its CocoonSet stays deleted. The set's last snapshot needs it first.
-	if w.record.Snapshot.Untagged && in.Want.Leaving() && (!in.Spec.Archive || in.Want == lifecycle.Keep || w.upkeep.confirmed.ID == w.record.Snapshot.ID) {
-		if err := w.discardIfSetDeleted(ctx, w.remote(in, nil), s); err != nil {
+	if w.record.Snapshot.Untagged {
+		if err := w.honourDeletedSet(ctx, in, s); err != nil {
 			return err
 		}
 	}

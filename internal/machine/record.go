@@ -1,7 +1,6 @@
 package machine
 
 import (
-	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -66,6 +65,8 @@ type record struct {
 
 	// Snapshot is the newest one. Only in the stage Saved has no guest run past it.
 	Snapshot savedAs `json:"snapshot,omitzero"`
+	// Saves counts the machine's snapshots, and so shows a record that has been restored from a backup.
+	Saves int `json:"saves,omitempty"`
 	// Parent is the ID of the snapshot that the machine was started from.
 	Parent string `json:"parent,omitempty"`
 	// Aside is true if a pod has gone on without this machine's state. Name is then one that no pod can ask for.
@@ -142,12 +143,6 @@ func (r record) asleep() bool { return r.Stage == lifecycle.Saved && r.Snapshot.
 // hibernated reports whether the machine is a snapshot that no guest has run past, and does not stand for one that runs.
 func (r record) hibernated() bool { return r.Stage == lifecycle.Saved && !r.Snapshot.Asleep }
 
-// dated returns the machine's identity with a time at which its namespace existed, for one that has no UID yet.
-func (r record) dated() identity {
-	r.Machine.saved = cmp.Or(r.Launched, r.Machine.saved)
-	return r.Machine
-}
-
 // openSnapshot fails unless the files in dir are the snapshot that the record names.
 func (r record) openSnapshot(dir string) (snapshot.Snapshot, snapshot.Seal, error) {
 	s, seal, err := snapshot.Inspect(dir)
@@ -182,6 +177,8 @@ func readRecord(dir string) (record, error) {
 	if err := errors.Join(snapshot.CheckName(r.Name), snapshot.CheckName(r.repository()), r.Machine.check()); err != nil {
 		return r, fmt.Errorf("%s: %w", path, err)
 	}
+	// A later launch or snapshot could be of an orphan, whose namespace has been made anew meanwhile.
+	r.Machine.date(r.Launched)
 	return r, nil
 }
 

@@ -1,9 +1,12 @@
 package machine
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"time"
 
+	"github.com/torpor/torpor/internal/durable"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/snapshot"
 )
@@ -11,13 +14,19 @@ import (
 // moveAside keeps a machine whose name has gone on without its state, under a name that
 // no pod can ask for. It returns errLookAgain if that has worked.
 func (w *worker) moveAside() error {
-	r, name := w.record, w.record.Name
+	r, name, pod := w.record, w.record.Name, w.record.Pod
+	// A pod that stays must not wake with state that is not its name's newest, so it is left to claim the name anew.
+	w.locked(func() {
+		if !w.find(pod.UID).Want.Leaving() {
+			r.Pod.UID += "-" + r.ID
+		}
+	})
 	r.Name, r.Repository = fmt.Sprintf("%s%slost-%.8s", shorten(r.Name, snapshot.MaxName-15), qualifier, r.ID), ""
 	r.Aside, r.Displaced, r.Snapshot = true, false, r.Snapshot.unpushed()
 	if err := w.relocate(r); err != nil {
 		return err
 	}
-	w.tell(r.Pod, true, "Superseded", "another VM has taken the name %s, so this one's state is not pushed, and stays on the node as %s", name, r.Name)
+	w.tell(pod, true, "Superseded", "another VM has taken the name %s, so this one's state is not pushed, and stays on the node as %s", name, r.Name)
 	signal(w.leasesStale)
 	signal(w.grown)
 	return errLookAgain
@@ -37,10 +46,15 @@ func (w *worker) displace() error {
 
 // relocate stores the record, and hands it and its pod to the worker that its name calls for.
 func (w *worker) relocate(r record) error {
-	if err := w.store(r); err != nil {
+	if err := durable.Write(w.pathOf(r, recordFile), r); err != nil {
 		return err
 	}
-	w.locked(func() { w.handTo(w.worker(r.vmName())) })
+	w.locked(func() {
+		if w.record = r; w.find(r.Pod.UID) == nil {
+			w.assign(&claimant{Intent: Intent{Pod: r.Pod, Want: lifecycle.Keep}, since: time.Now()}, w.name)
+		}
+		w.handTo(w.worker(r.vmName()))
+	})
 	return nil
 }
 
@@ -57,29 +71,26 @@ func (w *worker) handTo(other *worker) {
 // recall takes back a displaced machine that has the entry's newest state, as after a
 // hand-over. It returns errLookAgain if there is one.
 func (w *worker) recall(e Entry) error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	for _, other := range w.byName {
-		r := other.record
-		if !r.Displaced || r.Stage == lifecycle.Discarded || !e.Mentions(r.ID) || !e.standingOf(r).hasNewest() || other.localErr != nil {
-			continue
+	var found, recalled bool
+	w.locked(func() {
+		for _, other := range w.byName {
+			r := other.record
+			if r.Displaced && r.Stage != lifecycle.Discarded && e.Mentions(r.ID) && e.standingOf(r).hasNewest() && other.localErr == nil {
+				if found, recalled = true, other.resting && w.record.Stage == lifecycle.None; recalled {
+					other.handTo(w)
+				}
+				return
+			}
 		}
-		switch {
-		case other.resting && w.record.Stage == lifecycle.None:
-			other.handTo(w)
-			return errLookAgain
-		case e.Snapshot == "":
-			return because(lifecycle.Storage, fmt.Errorf("the node is still working on the VM's files, as %s", other.name))
-		}
+	})
+	switch {
+	case recalled:
+		return errLookAgain
+	case !found, e.Snapshot != "":
+		return nil // The registry serves as well.
+	case w.record.Stage != lifecycle.None:
+		return cmp.Or(w.displace(), errLookAgain)
+	default:
+		return because(lifecycle.Storage, errors.New("the node is still working on the VM's files"))
 	}
-	return nil
-}
-
-// lastKnownInUse returns a time at which a pod had the machine, and so its namespace existed.
-func (w *worker) lastKnownInUse() time.Time {
-	if !w.record.Launched.IsZero() {
-		return w.record.Launched
-	}
-	s, _, _ := w.record.openSnapshot(w.path(dataDir)) // Without its files, a machine is as old as can be.
-	return s.Created
 }

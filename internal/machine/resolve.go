@@ -188,7 +188,11 @@ func (s *succession) ownerOf(t tag) string {
 	if t.err != nil || t.machine.Namespace != s.namespace.Name {
 		return ""
 	}
-	return s.namespace.ownerOf(t.machine.NamespaceUID, t.Created)
+	// The entry knows better than the time of a snapshot that has no UID.
+	if named := s.slot.lease.find(func(e Entry) bool { return e.hasState() && (e.Snapshot == t.ID || e.MAC == t.machine.MAC) }); named.exists() {
+		return named.NamespaceUID
+	}
+	return s.namespace.ownerOf(t.machine.NamespaceUID, t.machine.NamespaceSeen)
 }
 
 // ownTag returns the one that the pod's namespace owns or has been handed, or else one that is absent.
@@ -199,7 +203,7 @@ func (s *succession) ownTag(ctx context.Context, tags []tag) (tag, error) {
 		case t.err != nil && !t.absent():
 			return t, t.failure()
 		case owner == "":
-		case owner == s.namespace.UID, owner == s.entry.HandedFrom, s.entry.hasState() && t.machine.MAC == s.entry.MAC, t.ID == s.entry.Snapshot:
+		case owner == s.namespace.UID, owner == s.entry.HandedFrom:
 			return t, nil
 		}
 	}

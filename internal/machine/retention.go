@@ -88,26 +88,54 @@ func (w *worker) dropCopy(ctx context.Context, in Intent, g grounds) error {
 	return nil
 }
 
-// discardIfSetDeleted gives up an entry's state if its CocoonSet and its tag are both gone, which
-// is how cocoon-operator discards a VM. It returns errLookAgain if it has.
-func (m *Manager) discardIfSetDeleted(ctx context.Context, remote *snapshot.Remote, s slot) error {
+// deletedWithSet reports whether an entry's CocoonSet and its tag are both gone, which is how cocoon-operator discards a VM.
+func (m *Manager) deletedWithSet(ctx context.Context, remote *snapshot.Remote, s slot) (bool, error) {
 	if remote == nil || !s.hasState() || s.Owner == "" || s.Snapshot == "" && !s.Released {
-		return nil
+		return false, nil
 	}
 	if deleted, err := m.Cluster.SetDeleted(ctx, s.lease.Namespace, s.Controller, s.Owner); err != nil || !deleted {
-		return because(lifecycle.Cluster, err)
+		return false, because(lifecycle.Cluster, err)
 	}
 	if exists, err := m.Cluster.PodExists(ctx, s.Pod); err != nil || exists {
-		return because(lifecycle.Cluster, err)
+		return false, because(lifecycle.Cluster, err)
 	}
-	if _, err := remote.Lookup(ctx, cmp.Or(s.Repository, s.lease.Name), ""); (tag{err: err}).unanswered() {
-		return because(lifecycle.Registry, err)
-	} else if !errors.Is(err, snapshot.ErrAbsent) {
-		return nil
+	var t tag
+	if _, t.err = remote.Lookup(ctx, cmp.Or(s.Repository, s.lease.Name), ""); t.unanswered() {
+		return false, t.failure()
+	}
+	return t.absent(), nil
+}
+
+// discardIfSetDeleted gives up the state of such an entry, and then returns errLookAgain.
+func (m *Manager) discardIfSetDeleted(ctx context.Context, remote *snapshot.Remote, s slot) error {
+	if deleted, err := m.deletedWithSet(ctx, remote, s); err != nil || !deleted {
+		return err
 	}
 	if _, err := s.write(ctx, m.Cluster, s.discard()); err != nil {
 		return because(lifecycle.Cluster, err)
 	}
 	m.Log.Info("discarded a VM whose CocoonSet and tag have been deleted", "namespace", s.lease.Namespace, "vm", s.lease.Name)
 	return errLookAgain
+}
+
+// honourDeletedSet keeps a machine whose pod is leaving from putting back a tag that went with its
+// CocoonSet. It pushes the last snapshot that the set's policy asks for first.
+func (w *worker) honourDeletedSet(ctx context.Context, in Intent, s slot) error {
+	if !in.Want.Leaving() {
+		return nil
+	}
+	s.Controller = cmp.Or(s.Controller, w.record.Machine.Controller) // An entry of version 1 has none.
+	if deleted, err := w.deletedWithSet(ctx, w.remote(in, nil), s); err != nil || !deleted {
+		return err
+	}
+	if in.Spec.Archive && in.Want != lifecycle.Keep && w.upkeep.confirmed.ID != w.record.Snapshot.ID {
+		if err := w.archiveHibernated(ctx, in); err != nil {
+			return err
+		}
+	}
+	if _, err := w.writeEntry(ctx, s, s.discard()); err != nil {
+		return err
+	}
+	_, err := w.syncLease(ctx, in)
+	return cmp.Or(err, errLookAgain)
 }

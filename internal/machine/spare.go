@@ -155,13 +155,8 @@ func (w *worker) retag(ctx context.Context, in Intent, t tag) error {
 		return err
 	}
 	r := w.record
-	if in.Want.Leaving() {
-		if err := w.discardIfSetDeleted(ctx, w.remote(in, nil), s); errors.Is(err, errLookAgain) {
-			_, err = w.syncLease(ctx, in)
-			return err
-		} else if err != nil {
-			return err
-		}
+	if err := w.honourDeletedSet(ctx, in, s); err != nil {
+		return err
 	}
 	lineage, err := w.replacing(ctx, r, t)
 	if err == nil {

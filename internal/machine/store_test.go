@@ -116,7 +116,7 @@ func TestALongTransferShowsItsProgress(t *testing.T) {
 	one.Set(pod("a", lifecycle.Release))
 	one.await("a", lifecycle.Hibernating, "sending new pages, 100% of 1.0 MiB")
 	release <- struct{}{}
-	one.leave("a", lifecycle.Release)
+	one.awaitEmpty()
 
 	hold(http.MethodGet, 3)
 	two.Set(pod("b", lifecycle.Run))

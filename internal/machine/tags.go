@@ -87,7 +87,7 @@ func (w *worker) inSameNamespace(ctx context.Context, r record, t tag) (bool, er
 		return t.machine.NamespaceUID == r.Machine.NamespaceUID, nil
 	}
 	namespace, err := w.Cluster.Namespace(ctx, w.namespace)
-	return namespace.ownerOf("", t.Created) == r.Machine.NamespaceUID, because(lifecycle.Cluster, err)
+	return namespace.ownerOf("", t.machine.NamespaceSeen) == r.Machine.NamespaceUID, because(lifecycle.Cluster, err)
 }
 
 // replacing returns the lineage that lets a machine with its name's newest state replace

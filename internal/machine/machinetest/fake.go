@@ -73,7 +73,8 @@ func (c *Cluster) WriteLease(_ context.Context, lease machine.Lease) (machine.Le
 func (c *Cluster) ListLeases(_ context.Context, filter machine.LeaseFilter) ([]machine.Lease, error) {
 	defer c.lock()()
 	namesNode := func(e machine.Entry) bool {
-		return e.Node == filter.Node || slices.ContainsFunc(e.Copies, func(c machine.NodeCopy) bool { return c.Node == filter.Node })
+		// A Lease of version 1 has no namespace UID, and no label for its node.
+		return e.NamespaceUID != "" && e.Node == filter.Node || slices.ContainsFunc(e.Copies, func(c machine.NodeCopy) bool { return c.Node == filter.Node })
 	}
 	all := slices.SortedFunc(maps.Values(c.leases), func(a, b machine.Lease) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
