@@ -12,9 +12,11 @@ package vm
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"os"
+	"syscall"
 	"time"
 )
 
@@ -23,6 +25,8 @@ var (
 	ErrAbsent = errors.New("no VM is running")
 	// ErrIncompatible marks saved state that this host cannot run.
 	ErrIncompatible = errors.New("incompatible with this host")
+	// ErrDiskFull means that a guest cannot run on until the host's disk has room. It wraps syscall.ENOSPC.
+	ErrDiskFull = fmt.Errorf("the guest waits for room on the node's disk, and continues by itself when there is some: %w", syscall.ENOSPC)
 )
 
 // Driver starts VMs and finds them again.
@@ -104,6 +108,14 @@ type PowerButton interface {
 type TapSharer interface {
 	// ShareTap returns another descriptor for the process's own of the named tap.
 	ShareTap(name string) (*os.File, error)
+}
+
+// DiskWaiter is an Instance whose guest gets no I/O error from a full host disk. The
+// write waits instead. State is then Paused, and Resume fails with ErrDiskFull
+// until there is room.
+type DiskWaiter interface {
+	// WaitsForDisk reports whether that is so now.
+	WaitsForDisk(ctx context.Context) bool
 }
 
 // Meter is an Instance that knows what it costs the host.

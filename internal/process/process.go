@@ -64,6 +64,28 @@ func Start(dir string, cmd *exec.Cmd) (*Process, error) {
 	// Only a hint that saves Find a search, so a failure here costs nothing.
 	_ = os.WriteFile(filepath.Join(dir, pidFile), []byte(strconv.Itoa(cmd.Process.Pid)), 0o600)
 
+	return reap(cmd)
+}
+
+// StartUnowned runs a program that has no directory, and that ends by itself.
+// The channel is closed when it has.
+func StartUnowned(cmd *exec.Cmd) (exited <-chan struct{}, err error) {
+	if err := cmd.Start(); err != nil {
+		return nil, err
+	}
+	p, err := reap(cmd)
+	if err != nil {
+		return nil, err
+	}
+	go func() {
+		<-p.done
+		p.Release()
+	}()
+	return p.done, nil
+}
+
+// reap returns a handle on a child that has just started, and collects its exit.
+func reap(cmd *exec.Cmd) (*Process, error) {
 	p, err := open(cmd.Process.Pid)
 	if err != nil {
 		return nil, errors.Join(err, cmd.Process.Kill(), cmd.Wait())

@@ -124,6 +124,31 @@ func Fits(path string, bytes int64) error {
 	return err
 }
 
+// CanAllocate reports whether so many bytes can be written in dir now. It tries,
+// because the free space that a file system reports leaves out both quotas and
+// the blocks that it keeps for root.
+func CanAllocate(dir string, bytes int64) bool {
+	f, err := os.OpenFile(dir, os.O_WRONLY|unix.O_TMPFILE, 0o600)
+	if err == nil {
+		defer f.Close()
+		err = allocate(f, 0, bytes)
+	}
+	if errors.Is(err, unix.EOPNOTSUPP) {
+		_, free, _ := Space(dir)
+		return free >= bytes
+	}
+	return !errors.Is(err, unix.ENOSPC) && !errors.Is(err, unix.EDQUOT)
+}
+
+// allocate is fallocate from the start of a file. On tmpfs, any signal interrupts that.
+func allocate(f *os.File, mode uint32, bytes int64) error {
+	for {
+		if err := unix.Fallocate(int(f.Fd()), mode, 0, bytes); !errors.Is(err, unix.EINTR) {
+			return err
+		}
+	}
+}
+
 // Shares reports whether a copy of src in dir would share its blocks.
 func Shares(dir, src string) bool {
 	in, err := os.Open(src)
@@ -192,7 +217,7 @@ func Reserve(path string, size int64) error {
 		return err
 	}
 	defer f.Close()
-	err = unix.Fallocate(int(f.Fd()), 0, 0, size)
+	err = allocate(f, 0, size)
 	if errors.Is(err, unix.EOPNOTSUPP) {
 		err = f.Truncate(size)
 	}

@@ -58,6 +58,10 @@ func vacant(dir string) error {
 // Start runs cmd and then prepare. If either fails, no process is left, and the
 // error has the hypervisor's last words.
 func Start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, prepare func(*Process) error) (*Process, error) {
+	return start(ctx, spec, cmd, process.Start, prepare)
+}
+
+func start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, run func(string, *exec.Cmd) (*process.Process, error), prepare func(*Process) error) (*Process, error) {
 	if err := noteMemory(spec); err != nil {
 		return nil, err
 	}
@@ -81,7 +85,7 @@ func Start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, prepare func(*Proce
 		defer cgroup.Close()
 		cmd.SysProcAttr = &syscall.SysProcAttr{UseCgroupFD: true, CgroupFD: int(cgroup.Fd())}
 	}
-	proc, err := process.Start(spec.Dir, cmd)
+	proc, err := run(spec.Dir, cmd)
 	if err != nil {
 		return nil, err
 	}
@@ -138,7 +142,17 @@ func (p *Process) Trim(name string) {
 }
 
 // Stop implements vm.Instance.
-func (p *Process) Stop(ctx context.Context) error { return p.proc.Stop(ctx, syscall.SIGKILL) }
+func (p *Process) Stop(ctx context.Context) error {
+	guard, err := p.openGuard()
+	if err != nil {
+		return p.proc.Stop(ctx, syscall.SIGKILL)
+	}
+	defer guard.Close()
+	if err := p.proc.Stop(ctx, syscall.SIGKILL); err != nil {
+		return err
+	}
+	return guard.AwaitExit(ctx)
+}
 
 // Done implements vm.Instance.
 func (p *Process) Done() <-chan struct{} { return p.proc.Done() }

@@ -170,7 +170,8 @@ func (d *driver) launch(ctx context.Context, spec vm.Spec, create func(*instance
 	//nolint:noctx // The VM outlives every context.
 	cmd := exec.Command(d.binary, "--api-socket", "path="+apiSocket, "--event-monitor", fmt.Sprint("fd=", vmproc.FirstExtraFD), "--seccomp", "true")
 	cmd.Dir, cmd.ExtraFiles = work, []*os.File{events}
-	proc, err := vmproc.Start(ctx, spec, cmd, func(proc *vmproc.Process) error {
+	// Cloud Hypervisor hands every failed write to its guest, and has no setting to pause instead.
+	proc, err := vmproc.StartGuarded(ctx, spec, cmd, func(proc *vmproc.Process) error {
 		i := d.instance(proc)
 		var ping vmmPing
 		if err := proc.Await(ctx, func() bool { ping, err = get[vmmPing](ctx, i.api, "vmm.ping"); return err == nil }); err != nil {

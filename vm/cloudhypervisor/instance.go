@@ -30,12 +30,18 @@ func (i *instance) work(name string) string { return filepath.Join(i.Dir, workDi
 func (i *instance) State(ctx context.Context) (vm.State, error) {
 	i.Trim(vmproc.LogFile)
 	i.Trim(eventsFile)
+	if i.WaitsForDisk(ctx) {
+		return vm.Paused, nil
+	}
 	state, err := i.reported(ctx)
 	if state == vm.Running && i.halfPaused() {
 		return vm.Paused, nil
 	}
 	return state, err
 }
+
+// WaitsForDisk implements vm.DiskWaiter. The guest's processors keep running meanwhile.
+func (i *instance) WaitsForDisk(ctx context.Context) bool { return i.WriteWaits(ctx) }
 
 func (i *instance) halfPaused() bool {
 	_, err := os.Stat(filepath.Join(i.Dir, pausingFile))
@@ -79,6 +85,9 @@ func (i *instance) Pause(ctx context.Context) error {
 }
 
 func (i *instance) Resume(ctx context.Context) error {
+	if i.WaitsForDisk(ctx) {
+		return vm.ErrDiskFull
+	}
 	if i.halfPaused() {
 		if err := i.Pause(ctx); err != nil {
 			return err

@@ -54,8 +54,9 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform) []string {
 	}
 	for n, disk := range spec.Disks {
 		args = append(args,
+			// A write that finds the host's disk full pauses the guest.
 			// A restore would empty the host's cache of the disk, as if another host had written to it.
-			"-drive", fmt.Sprintf("if=none,id=disk%d,format=raw,discard=unmap,file.driver=file,file.drop-cache=off,file.filename=%s", n, escape(disk.Path)),
+			"-drive", fmt.Sprintf("if=none,id=disk%d,format=raw,werror=enospc,discard=unmap,file.driver=file,file.drop-cache=off,file.filename=%s", n, escape(disk.Path)),
 			"-device", fmt.Sprintf("virtio-blk-pci,drive=disk%d", n))
 	}
 	for n, nic := range spec.NICs {

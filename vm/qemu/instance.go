@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/internal/unixsock"
 	"github.com/torpor/torpor/internal/vmproc"
 	"github.com/torpor/torpor/vm"
@@ -15,6 +16,13 @@ import (
 
 // poll paces the waits for what takes QEMU a few milliseconds.
 var poll = backoff.Policy{First: 2 * time.Millisecond, Max: 20 * time.Millisecond}
+
+const (
+	// diskFullStatus is that of a guest which QEMU has stopped at a failed write. It repeats the write on "cont".
+	diskFullStatus = "io-error"
+	// roomToResume is what must be free before such a guest is let run.
+	roomToResume = 16 << 20
+)
 
 type instance struct{ *vmproc.Process }
 
@@ -61,8 +69,26 @@ func (i *instance) Resume(ctx context.Context) error {
 		if err := abandonSave(ctx, m); err != nil {
 			return err
 		}
+		now, err := m.call("query-status", nil)
+		if err != nil {
+			return err
+		}
+		// Without room the guest would seem to run, and stop again at once.
+		if now.Status == diskFullStatus && !sparse.CanAllocate(i.Dir, roomToResume) {
+			return vm.ErrDiskFull
+		}
 		return m.run("cont", nil)
 	})
+}
+
+// WaitsForDisk implements vm.DiskWaiter.
+func (i *instance) WaitsForDisk(ctx context.Context) (waits bool) {
+	_ = i.talk(ctx, func(m *monitor) error { // A QEMU that does not answer is not known to wait.
+		now, err := m.call("query-status", nil)
+		waits = now.Status == diskFullStatus
+		return err
+	})
+	return waits
 }
 
 func (i *instance) PressPower(ctx context.Context) error {

@@ -1,0 +1,208 @@
+package diskguard
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"strconv"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// The guard inherits these descriptors.
+	ownListenerFD, ownSharedFD = 3, 4
+	// retryInterval is how often a write that found no room is tried again.
+	retryInterval = 500 * time.Millisecond
+	// chunkBytes is the most of a write that the guard holds at once.
+	chunkBytes = 256 << 10
+	// maxSegments is the kernel's limit for one pwritev.
+	maxSegments = 1024
+)
+
+// sharedState is in memory that outlives a guard, and takes no room on the disk.
+// The running guard holds a lock on it.
+type sharedState struct {
+	// current is the request being served. The kernel hands each out only once, and
+	// writes it straight here, so a new guard can finish that of one that was killed.
+	current request
+	// waiting is 1 while the current request has found no room.
+	waiting byte
+}
+
+// The guard never reaches main, so every program that can start a hypervisor can also be its guard.
+func init() {
+	if len(os.Args) != 2 || os.Args[0] != programName {
+		return
+	}
+	if err := serve(os.Args[1]); err != nil {
+		fmt.Fprintf(os.Stderr, "%s: %v\n", programName, err)
+		os.Exit(1)
+	}
+	os.Exit(0)
+}
+
+// server is the guard's process. It uses only the hypervisor's own descriptors
+// and memory, so it does nothing for the hypervisor that this could not do itself.
+type server struct {
+	listener   listener
+	shared     *sharedState
+	pid, pidfd int
+	segments   [maxSegments]unix.RemoteIovec
+	chunk      [chunkBytes]byte
+}
+
+// serve returns when the hypervisor has exited.
+func serve(hypervisor string) (err error) {
+	signal.Ignore(unix.SIGHUP, unix.SIGINT, unix.SIGTERM)
+	_ = os.WriteFile("/proc/self/comm", []byte("disk-guard"), 0) // It would be listed as "exe".
+
+	s := &server{listener: ownListenerFD}
+	if s.pid, err = strconv.Atoi(hypervisor); err != nil {
+		return err
+	}
+	if s.pidfd, err = unix.PidfdOpen(s.pid, 0); err != nil {
+		return fmt.Errorf("open the hypervisor's process: %w", err)
+	}
+	memory, err := unix.Mmap(ownSharedFD, 0, int(unsafe.Sizeof(sharedState{})), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return fmt.Errorf("map the shared memory: %w", err)
+	}
+	s.shared = (*sharedState)(unsafe.Pointer(&memory[0]))
+	// No memory is at address zero, so any other error means that none can be read.
+	if err := s.read(s.chunk[:1], []unix.RemoteIovec{{Len: 1}}); !errors.Is(err, unix.EFAULT) {
+		return fmt.Errorf("read the hypervisor's memory (this needs CAP_SYS_PTRACE): %w", err)
+	}
+	if err := unix.FcntlFlock(ownSharedFD, unix.F_SETLK, &unix.Flock_t{Type: unix.F_WRLCK}); err != nil {
+		return fmt.Errorf("another guard runs: %w", err)
+	}
+	s.listener.switchDirectly()
+
+	if s.listener.pending(s.shared.current.id) {
+		s.handle(s.shared.current)
+	}
+	s.shared.waiting = 0
+	for {
+		events := []unix.PollFd{{Fd: int32(s.pidfd), Events: unix.POLLIN}, {Fd: ownListenerFD, Events: unix.POLLIN}}
+		_, err := unix.Poll(events, -1)
+		if events[0].Revents != 0 || events[1].Revents&unix.POLLHUP != 0 {
+			return nil
+		}
+		if err == nil && events[1].Revents&unix.POLLIN != 0 {
+			if err = s.listener.receive(&s.shared.current); err == nil {
+				s.handle(s.shared.current)
+			}
+		}
+		if err != nil && !errors.Is(err, unix.EINTR) && !errors.Is(err, unix.ENOENT) {
+			return fmt.Errorf("wait for the hypervisor's writes: %w", err)
+		}
+	}
+}
+
+func (s *server) handle(r request) {
+	if unix.Tgkill(s.pid, int(r.thread), 0) != nil {
+		// A child of the hypervisor has inherited the filter, and makes its own calls.
+		s.listener.answer(response{id: r.id, flags: unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE})
+		return
+	}
+	written, err := s.perform(r)
+	s.shared.waiting = 0
+	if errno, failed := errors.AsType[unix.Errno](err); failed {
+		s.listener.answer(response{id: r.id, errno: -int32(errno)})
+	} else {
+		s.listener.answer(response{id: r.id, value: written})
+	}
+}
+
+// perform makes the hypervisor's call. Every error is a unix.Errno.
+func (s *server) perform(r request) (written int64, err error) {
+	fd, err := unix.PidfdGetfd(s.pidfd, int(r.args[0]), 0)
+	if err != nil {
+		return 0, err
+	}
+	defer unix.Close(fd)
+	if r.syscall == unix.SYS_FALLOCATE {
+		return 0, s.untilRoom(r, func() error { return unix.Fallocate(fd, uint32(r.args[1]), int64(r.args[2]), int64(r.args[3])) })
+	}
+
+	list, count, offset := uintptr(r.args[1]), r.args[2], int64(r.args[3])
+	if count > maxSegments {
+		return 0, unix.EINVAL
+	}
+	segments := s.segments[:count]
+	raw := unsafe.Slice((*byte)(unsafe.Pointer(&s.segments)), uintptr(count)*unsafe.Sizeof(s.segments[0]))
+	if err := s.read(raw, []unix.RemoteIovec{{Base: list, Len: len(raw)}}); err != nil {
+		return 0, err
+	}
+	for len(segments) > 0 {
+		var data []byte
+		if data, segments, err = s.nextChunk(segments); err != nil {
+			return 0, err
+		}
+		// Cloud Hypervisor would take a short write for a whole one.
+		for len(data) > 0 {
+			var n int
+			err := s.untilRoom(r, func() (err error) {
+				n, err = unix.Pwrite(fd, data, offset+written)
+				return err
+			})
+			if err != nil {
+				return 0, err
+			}
+			data, written = data[n:], written+int64(n)
+		}
+	}
+	return written, nil
+}
+
+// nextChunk copies the start of what the segments hold, and returns the segments that are left.
+func (s *server) nextChunk(segments []unix.RemoteIovec) (data []byte, rest []unix.RemoteIovec, err error) {
+	size, whole := 0, 0
+	for ; whole < len(segments) && size < chunkBytes; whole++ {
+		if segments[whole].Len < 0 {
+			return nil, nil, unix.EINVAL
+		} else if segments[whole].Len > chunkBytes-size {
+			break
+		}
+		size += segments[whole].Len
+	}
+	rest = segments[whole:]
+	if len(rest) == 0 || size == chunkBytes {
+		return s.chunk[:size], rest, s.read(s.chunk[:size], segments[:whole])
+	}
+	// The chunk ends within a segment.
+	err = s.read(s.chunk[:], segments[:whole+1])
+	rest[0].Base, rest[0].Len = rest[0].Base+uintptr(chunkBytes-size), rest[0].Len-(chunkBytes-size)
+	return s.chunk[:], rest, err
+}
+
+// read fills data from the hypervisor's memory.
+func (s *server) read(data []byte, from []unix.RemoteIovec) error {
+	if len(data) == 0 {
+		return nil
+	}
+	n, err := unix.ProcessVMReadv(s.pid, []unix.Iovec{{Base: &data[0], Len: uint64(len(data))}}, from, 0)
+	if err == nil && n < len(data) {
+		return unix.EFAULT
+	}
+	return err
+}
+
+// untilRoom repeats a call while the disk or a quota is full, and the hypervisor still waits for it.
+func (s *server) untilRoom(r request, call func() error) error {
+	for s.listener.pending(r.id) {
+		switch err := call(); {
+		case errors.Is(err, unix.EINTR):
+		case errors.Is(err, unix.ENOSPC), errors.Is(err, unix.EDQUOT):
+			s.shared.waiting = 1
+			// The hypervisor's exit ends the wait early.
+			_, _ = unix.Poll([]unix.PollFd{{Fd: int32(s.pidfd), Events: unix.POLLIN}}, int(retryInterval.Milliseconds()))
+		default:
+			return err
+		}
+	}
+	return unix.ECANCELED
+}
