@@ -49,6 +49,7 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 		return lookAgain
 	}
 	trimConsole(w.path(runDir, consoleFile))
+	w.resumeWithoutCluster(ctx, in)
 	if in.Want == lifecycle.Unknown && w.roused && w.presence == lifecycle.Running {
 		_ = w.ensureWatch(ctx, in) // It only sets the guest's clock, and the next pass tries again.
 	}

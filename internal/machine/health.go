@@ -73,7 +73,7 @@ func (w *worker) probe(in Intent, now heard) {
 		r.Failed = func(p *probe.Probe, message string) {
 			events[p].Do(func() { w.tell(in.Pod, true, "Unhealthy", "%s", message) })
 		}
-		failed, why := set.Watch(ctx, r)
+		failed, why := t.runProbes(ctx, set, r)
 		if failed == nil {
 			return
 		}

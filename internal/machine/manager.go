@@ -209,6 +209,7 @@ func (m *Manager) Run(ctx context.Context, observer Observer, supplier Supplier)
 	workers.Go(func() { m.keepBudget(ctx) })
 	workers.Go(func() { m.collectLeases(ctx) })
 	workers.Go(func() { m.tidyLoans(ctx) })
+	workers.Go(func() { m.watchDisk(ctx) })
 	for {
 		m.mu.Lock()
 		for _, w := range m.byName {
