@@ -35,6 +35,8 @@ const (
 	rawDisk   = "disk.raw"
 
 	formattedSuffix = ".ext4"
+	// formatVersion is in a disk's name, so that one with other features is not used again.
+	formatVersion = ".v2"
 )
 
 // entry is a converted image.

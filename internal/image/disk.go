@@ -134,6 +134,12 @@ func copyDisk(ctx context.Context, to, from string, size int64) error {
 	return errors.Join(os.Truncate(to, size), durable.Sync(to))
 }
 
+// ext4Features begins with "none", which drops the host's defaults. Those follow
+// the host's kernel, and may have features that a guest's cannot mount, such as
+// orphan_file before Linux 5.15. Linux 3.18 has all of these.
+const ext4Features = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg," +
+	"sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
+
 // format makes an ext4 disk of a tree.
 func (s *Store) format(ctx context.Context, root string, size int64, path string) error {
 	work, err := os.MkdirTemp(s.dir, "formatting-")
@@ -146,7 +152,7 @@ func (s *Store) format(ctx context.Context, root string, size int64, path string
 		return err
 	}
 	// The file is one hole, so nothing in it needs to be cleared.
-	cmd := exec.CommandContext(ctx, s.mke2fs, "-q", "-t", "ext4", "-b", "4096", "-I", "256", "-m", "0",
+	cmd := exec.CommandContext(ctx, s.mke2fs, "-q", "-t", "ext4", "-b", "4096", "-I", "256", "-m", "0", "-O", ext4Features,
 		"-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard", "-d", root, disk)
 	cmd.Env = append(os.Environ(), "LC_ALL=C")
 	var said strings.Builder

@@ -154,7 +154,7 @@ func (s *Store) make(ctx context.Context, r Request) (Config, error) {
 	if e.Config.Boot == Firmware {
 		return e.Config, copyDisk(ctx, r.Disk, e.path(rawDisk), r.Size)
 	}
-	formatted := e.path(fmt.Sprint(r.Size, formattedSuffix))
+	formatted := e.path(fmt.Sprint(r.Size, formatVersion, formattedSuffix))
 	if os.Chtimes(formatted, time.Time{}, time.Now()) != nil {
 		if err := s.once(formatted, func() error { return s.format(ctx, e.path(rootDir), r.Size, formatted) }); err != nil {
 			return Config{}, err
