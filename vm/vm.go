@@ -207,7 +207,7 @@ func (n NIC) MadeWith() net.HardwareAddr {
 type Saved struct {
 	// Dir holds the files that Save wrote.
 	Dir string
-	// Platform is that of the driver which last ran the VM, with the Machine that it booted on.
+	// Platform is that of the driver which last ran the VM, as Continuing returns it.
 	Platform Platform
 }
 
@@ -224,4 +224,27 @@ type Platform struct {
 	// Features lists, with spaces between, the instruction sets that the guest
 	// may use because the host has them.
 	Features string `json:"features,omitempty"`
+	// AddressBits is the width of the guest's physical addresses, and TSCKHz the
+	// frequency of its time stamp counter. Each is zero where it is not known, or
+	// does not matter to the hypervisor.
+	AddressBits int `json:"addressBits,omitempty"`
+	TSCKHz      int `json:"tscKHz,omitempty"`
+}
+
+// WindowsAddressBits is the widest physical address that Windows is known to boot with.
+const WindowsAddressBits = 39
+
+// Booting returns the platform of a guest that boots on p. See Spec.Windows.
+func (p Platform) Booting(windows bool) Platform {
+	if windows {
+		p.AddressBits = min(p.AddressBits, WindowsAddressBits)
+	}
+	return p
+}
+
+// Continuing returns the platform of a saved guest once it has been restored on p.
+// It keeps what was fixed when it booted.
+func (p Platform) Continuing(saved Platform) Platform {
+	p.Machine, p.AddressBits, p.TSCKHz = saved.Machine, saved.AddressBits, saved.TSCKHz
+	return p
 }

@@ -56,6 +56,8 @@ func Compatible(saved, here vm.Platform) error {
 		return Differs("processor", saved.CPU, here.CPU)
 	case len(lacking) > 0:
 		return fmt.Errorf("%w: saved with the processor features %.200q, which this node lacks", vm.ErrIncompatible, strings.Join(lacking, " "))
+	case saved.AddressBits > here.AddressBits:
+		return fmt.Errorf("%w: saved with %d physical address bits, and this node's processor has %d", vm.ErrIncompatible, saved.AddressBits, here.AddressBits)
 	default:
 		return nil
 	}

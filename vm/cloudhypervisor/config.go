@@ -12,8 +12,8 @@ const (
 	hugePageSize = 2 << 20
 	// guestCID is private to each VM, since its vsock ends in a Unix socket.
 	guestCID = 3
-	// windowsAddressBits is the widest physical address that Windows is known to boot with.
-	windowsAddressBits = 39
+	// maxAddressBits is the most that the hypervisor gives a guest by default.
+	maxAddressBits = 46
 )
 
 // vmConfig has the fields of the API's VmConfig that the driver sets. The
@@ -121,7 +121,7 @@ func configure(spec vm.Spec, landlock bool) vmConfig {
 		c.Payload = payloadConfig{Firmware: payloadLink}
 	}
 	if spec.Windows {
-		c.CPUs.HyperV, c.CPUs.AddressBits = true, windowsAddressBits
+		c.CPUs.HyperV, c.CPUs.AddressBits = true, vm.WindowsAddressBits
 	}
 	for n, disk := range spec.Disks {
 		id := fmt.Sprint("disk", n)

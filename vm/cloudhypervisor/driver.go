@@ -53,6 +53,7 @@ type driver struct {
 	binary   string
 	platform vm.Platform
 	landlock bool
+	tsc      hostTSC
 	// connect reaches the API socket at a path.
 	connect func(path string) http.RoundTripper
 }
@@ -71,6 +72,8 @@ func New(ctx context.Context, binary string) (vm.Driver, error) {
 	if d.platform, err = inspect(ctx, path); err != nil {
 		return nil, err
 	}
+	d.tsc = readHostTSC()
+	d.platform.TSCKHz = d.tsc.kHz
 	return d, nil
 }
 
@@ -105,7 +108,13 @@ func (d *driver) Restore(ctx context.Context, spec vm.Spec, from vm.Saved) (vm.I
 	if err := vmproc.SavedMemory(spec); err != nil {
 		return nil, err
 	}
-	return d.launch(ctx, spec, func(i *instance) error { return i.restore(ctx, spec, configure(spec, d.landlock), from.Dir, "") })
+	config := configure(spec, d.landlock)
+	// The hypervisor puts its ACPI devices at the top of the address space, so on a
+	// host with wider addresses they would not be where the guest knows them.
+	if bits := from.Platform.AddressBits; bits > 0 && bits < d.platform.AddressBits && !spec.Windows {
+		config.CPUs.AddressBits = bits
+	}
+	return d.launch(ctx, spec, func(i *instance) error { return i.restore(ctx, spec, config, from.Dir, "") })
 }
 
 func (i *instance) restore(ctx context.Context, spec vm.Spec, config vmConfig, from, mode string) error {

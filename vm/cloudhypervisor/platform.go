@@ -48,6 +48,7 @@ func inspect(ctx context.Context, binary string) (p vm.Platform, err error) {
 	if err := checkVersion(p.Version); err != nil {
 		return p, fmt.Errorf("%s: %w", binary, err)
 	}
+	p.AddressBits = min(vmproc.HostAddressBits(), maxAddressBits)
 	p.CPU, p.Features, err = vmproc.HostCPU()
 	return p, err
 }
@@ -64,5 +65,5 @@ func (d *driver) CanRestore(saved vm.Platform) error {
 	if major(saved.Version) != major(d.platform.Version) {
 		return vmproc.Differs("version", saved.Version, d.platform.Version)
 	}
-	return nil
+	return d.tsc.canRun(saved.TSCKHz)
 }

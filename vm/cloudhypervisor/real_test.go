@@ -17,7 +17,9 @@ import (
 	"github.com/prometheus/procfs"
 
 	"github.com/torpor/torpor/internal/lab/nested"
+	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/internal/vmproc"
 	"github.com/torpor/torpor/vm"
 	"github.com/torpor/torpor/vm/vmtest"
 )
@@ -107,6 +109,72 @@ func TestAForeignProcessorIsRefused(t *testing.T) {
 	}
 }
 
+func TestAGuestFromAHostWithNarrowerAddressesKeepsItsDevices(t *testing.T) {
+	r := realRig(t)
+	r.plug(nic(1))
+	r.spec.NICs = []vm.NIC{nic(1)}
+	saved := r.driver.Platform()
+	if saved.AddressBits--; saved.TSCKHz == 0 {
+		t.Error("the TSC frequency is not recorded")
+	}
+	config := configure(r.spec, r.driver.landlock)
+	config.CPUs.AddressBits = saved.AddressBits
+	r.must(vmproc.FreshMemory(r.spec))
+	r.keep(r.driver.launch(t.Context(), r.spec, func(i *instance) error { return i.boot(t.Context(), r.spec, config) }))
+	id := r.run()
+	testenv.Value(r.vm.Save(t.Context(), r.spec.Dir))(t)
+	r.must(r.vm.Stop(t.Context()))
+
+	r.keep(r.driver.Restore(t.Context(), r.spec, vm.Saved{Dir: r.spec.Dir, Platform: saved}))
+	if r.run() != id {
+		t.Fatal("the guest lost its memory")
+	}
+	// The guest gives up a card through the ACPI devices.
+	ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
+	defer cancel()
+	r.must(r.vm.RemoveNIC(ctx, nic(1).MAC))
+}
+
+// No daemon takes part here, and the disk is filled in one call.
+func TestAGuestWaitsForAFullDiskAndGetsNoError(t *testing.T) {
+	r := realRig(t)
+	small := testenv.SmallDisk(t, 32<<20)
+	r.spec.Disks[0].Path = filepath.Join(small, "disk")
+	r.must(sparse.Create(r.spec.Disks[0].Path, 64<<20, func(*os.File) error { return nil }))
+	r.runs(`while :; do
+		dd if=/dev/urandom of=/dev/shm/want bs=64k count=1 2>/dev/null
+		dd if=/dev/shm/want of=/file$((n += 1)) bs=64k oflag=direct conv=fsync 2>/dev/null &&
+			dd if=/file$n bs=64k iflag=direct 2>/dev/null | cmp -s - /dev/shm/want && echo "round $n" || echo corrupt
+		sleep 1
+	done`)
+	r.boot()
+	r.run()
+	r.awaitConsole("round 1")
+
+	ballast := filepath.Join(small, "ballast")
+	testenv.Eventually(t, func() error {
+		_, free, err := sparse.Space(small)
+		return errors.Join(err, sparse.Reserve(ballast, free))
+	})
+	testenv.Eventually(t, func() error {
+		if strings.Contains(r.console(), "corrupt") {
+			t.Fatal("the full disk has reached the guest")
+		} else if !r.vm.WaitsForDisk(t.Context()) {
+			return errors.New("the guest does not wait")
+		}
+		return nil
+	})
+	if state, _ := r.vm.State(t.Context()); state != vm.Paused || !errors.Is(r.vm.Resume(t.Context()), vm.ErrDiskFull) {
+		t.Errorf("a guest that waits has the state %d, or is said to resume", state)
+	}
+
+	r.must(os.Remove(ballast))
+	r.awaitConsole(fmt.Sprint("round ", strings.Count(r.console(), "round")+2))
+	if said := r.console(); strings.Contains(said, "corrupt") || strings.Contains(said, "I/O error") {
+		t.Error("the full disk has reached the guest")
+	}
+}
+
 func TestAGuestInHugePagesHibernates(t *testing.T) {
 	r := realRig(t)
 	r.spec.HugePages, r.spec.CPUs = true, 2
@@ -180,7 +248,7 @@ func TestFirmwareBootsAndSeesTheProcessorThatWindowsExpects(t *testing.T) {
 	r.spec.Windows = true
 	r.boot()
 	r.must(r.vm.Resume(t.Context()))
-	const said = "cpuid Hv#1" + string(rune(windowsAddressBits))
+	const said = "cpuid Hv#1" + string(rune(vm.WindowsAddressBits))
 	r.awaitConsole(said)
 	r.cycle()
 	r.must(r.vm.Resume(t.Context()))

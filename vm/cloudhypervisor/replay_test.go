@@ -225,10 +225,11 @@ func TestOnlyTheSupportedVersionsAreUsed(t *testing.T) {
 
 	d := testenv.Value(New(t.Context(), stub(t, "cloud-hypervisor v53.1-7-gabcdef")))(t)
 	for says, change := range map[string]func(*vm.Platform){
-		"hypervisor": func(p *vm.Platform) { p.Hypervisor = "qemu" },
-		"version":    func(p *vm.Platform) { p.Version = "52.0" },
-		"processor":  func(p *vm.Platform) { p.CPU = "host-Another-6-85" },
-		`"avx1024"`:  func(p *vm.Platform) { p.Features += " avx1024" },
+		"hypervisor":   func(p *vm.Platform) { p.Hypervisor = "qemu" },
+		"version":      func(p *vm.Platform) { p.Version = "52.0" },
+		"processor":    func(p *vm.Platform) { p.CPU = "host-Another-6-85" },
+		"address bits": func(p *vm.Platform) { p.AddressBits++ },
+		`"avx1024"`:    func(p *vm.Platform) { p.Features += " avx1024" },
 	} {
 		saved := d.Platform()
 		change(&saved)
@@ -236,5 +237,29 @@ func TestOnlyTheSupportedVersionsAreUsed(t *testing.T) {
 	}
 	older := d.Platform()
 	older.Version, older.CPU, older.Features = "53.0.0", older.CPU+"0", "sse2"
+	older.AddressBits, older.TSCKHz = 0, 0
 	testenv.Must(t, d.CanRestore(older))
+}
+
+func TestOnlyATSCFrequencyThatKVMCannotGiveIsRefused(t *testing.T) {
+	d := testenv.Value(New(t.Context(), stub(t, "cloud-hypervisor v53.0")))(t).(*driver)
+	for _, c := range []struct {
+		host    hostTSC
+		saved   int
+		refused bool
+	}{
+		{hostTSC{kHz: 3_000_000}, 2_500_000, true},
+		{hostTSC{kHz: 3_000_000}, 2_999_249, true},
+		{hostTSC{kHz: 3_000_000}, 2_999_250, false},
+		{hostTSC{kHz: 3_000_000}, 3_500_000, false},
+		{hostTSC{kHz: 3_000_000}, 0, false},
+		{hostTSC{kHz: 3_000_000, scales: true}, 2_500_000, false},
+		{hostTSC{}, 2_500_000, false},
+	} {
+		saved := d.Platform()
+		d.tsc, saved.TSCKHz = c.host, c.saved
+		if err := d.CanRestore(saved); errors.Is(err, vm.ErrIncompatible) != c.refused || c.refused && !strings.Contains(err.Error(), "TSC frequency") {
+			t.Errorf("%+v: %v", c, err)
+		}
+	}
 }

@@ -37,6 +37,8 @@ func inspect(ctx context.Context, binary, accelerator string) (vm.Platform, []st
 		if p.CPU, p.Features, err = vmproc.HostCPU(); err != nil {
 			return p, nil, err
 		}
+		// The TSC frequency is left out: QEMU continues a guest at whichever the host has.
+		p.AddressBits = vmproc.HostAddressBits()
 	default:
 		return p, nil, fmt.Errorf("accelerator %q is neither %s nor %s", accelerator, KVM, TCG)
 	}
