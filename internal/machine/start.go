@@ -76,7 +76,7 @@ func (w *worker) boot(ctx context.Context, in Intent) error {
 	if len(in.Spec.Backends) > 0 {
 		driver = w.Driver(in.Spec.Backends[0])
 	}
-	r.Machine.Version, r.Machine.Platform, r.Machine.Address, r.Machine.Memory = identityVersion, driver.Platform(), netip.Addr{}, memory{}
+	r.Machine.Version, r.Machine.Platform, r.Machine.Address, r.Machine.Memory = identityVersion, driver.Platform().Booting(r.Machine.Windows), netip.Addr{}, memory{}
 	if err := errors.Join(w.placeBootFiles(ctx, r.Machine), w.prepare(ctx, in)); err != nil {
 		return err
 	}
@@ -143,8 +143,7 @@ func (w *worker) startSaved(ctx context.Context, r record, wanted Spec) error {
 	saved := vm.Saved{Dir: w.path(dataDir), Platform: r.Machine.Platform}
 	driver := w.Driver(saved.Platform.Hypervisor)
 	// From here on the guest may come to rely on this host's processor.
-	r.Machine.Platform = driver.Platform()
-	r.Machine.Platform.Machine, r.Machine.Memory.Restored = saved.Platform.Machine, true
+	r.Machine.Platform, r.Machine.Memory.Restored = driver.Platform().Continuing(saved.Platform), true
 	return w.start(ctx, r, wanted, func(spec vm.Spec) (vm.Instance, error) { return driver.Restore(ctx, spec, saved) })
 }
 
