@@ -27,6 +27,8 @@ func Pod(name string) (*corev1.Pod, error) {
 	pod := &corev1.Pod{}
 	err := yaml.UnmarshalStrict([]byte(deploy.ExamplePod), pod)
 	pod.Namespace, pod.Name = metav1.NamespaceDefault, name
+	// The lab's nodes share this machine's disk, and some tests fill theirs.
+	pod.Spec.Tolerations = append(pod.Spec.Tolerations, corev1.Toleration{Key: corev1.TaintNodeDiskPressure, Operator: corev1.TolerationOpExists})
 	return pod, err
 }
 
