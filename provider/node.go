@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/torpor/torpor/internal/hoststat"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/vm/cloudhypervisor"
 )
@@ -34,10 +35,15 @@ type Node struct {
 	Capacity corev1.ResourceList
 	// ReservePercent of CPU, memory and storage is not offered to pods.
 	ReservePercent int
+	// HugePageBytes is the part of the memory capacity that is set aside as huge
+	// pages. It is not offered as ordinary memory too.
+	HugePageBytes int64
+	// Room, unless nil, measures the host for the pressure conditions.
+	Room func() (hoststat.Room, error)
 }
 
-func (p *Provider) nodeObject() *corev1.Node {
-	n, backends, now := p.node, p.translator.backends, metav1.Now()
+func (p *Provider) nodeObject(readySince metav1.Time) *corev1.Node {
+	n, backends := p.node, p.translator.backends
 	platform := backends.Driver(backends.Default).Platform()
 	annotations := map[string]string{acceleratorAnnotation: lifecycle.Clean(backends.Reason)}
 	if problem := backends.Problem(cloudhypervisor.Name); problem != nil {
@@ -59,6 +65,7 @@ func (p *Provider) nodeObject() *corev1.Node {
 	if n.CPUClass != "" {
 		labels[cpuClassLabel] = n.CPUClass
 	}
+	memoryPressure, diskPressure := p.pressure.conditions()
 	var endpoints corev1.NodeDaemonEndpoints
 	if p.kubelet.Listener != nil {
 		if address, is := p.kubelet.Listener.Addr().(*net.TCPAddr); is {
@@ -81,11 +88,11 @@ func (p *Provider) nodeObject() *corev1.Node {
 				ContainerRuntimeVersion: fmt.Sprintf("%s://%s-%s", platform.Hypervisor, platform.Version, platform.Accelerator),
 			},
 			Conditions: []corev1.NodeCondition{
-				{Type: corev1.NodeReady, Status: corev1.ConditionTrue, Reason: "TorporReady", Message: "the node takes pods", LastTransitionTime: now},
-				// After an outage the cluster leaves these Unknown, unless the node sets them.
-				{Type: corev1.NodeMemoryPressure, Status: corev1.ConditionFalse, Reason: "NeverEvicts", Message: "the node evicts no pods", LastTransitionTime: now},
-				{Type: corev1.NodeDiskPressure, Status: corev1.ConditionFalse, Reason: "NeverEvicts", Message: "the node evicts no pods", LastTransitionTime: now},
-				{Type: corev1.NodePIDPressure, Status: corev1.ConditionFalse, Reason: "NeverEvicts", Message: "the node evicts no pods", LastTransitionTime: now},
+				{Type: corev1.NodeReady, Status: corev1.ConditionTrue, Reason: "TorporReady", Message: "the node takes pods", LastTransitionTime: readySince},
+				memoryPressure,
+				diskPressure,
+				// After an outage the cluster leaves this Unknown, unless the node sets it.
+				{Type: corev1.NodePIDPressure, Status: corev1.ConditionFalse, Reason: "NeverEvicts", Message: "the node evicts no pods", LastTransitionTime: readySince},
 			},
 		},
 	}
@@ -94,9 +101,11 @@ func (p *Provider) nodeObject() *corev1.Node {
 func (n Node) allocatable() corev1.ResourceList {
 	offered, percent := n.Capacity.DeepCopy(), int64(100-n.ReservePercent)
 	offered[corev1.ResourceCPU] = *resource.NewMilliQuantity(n.Capacity.Cpu().MilliValue()*percent/100, resource.DecimalSI)
-	for _, name := range []corev1.ResourceName{corev1.ResourceMemory, corev1.ResourceEphemeralStorage} {
-		total := n.Capacity[name]
-		offered[name] = *resource.NewQuantity((total.Value()>>10)*percent/100<<10, resource.BinarySI)
+	for name, bytes := range map[corev1.ResourceName]int64{
+		corev1.ResourceMemory:           max(n.Capacity.Memory().Value()-n.HugePageBytes, 0),
+		corev1.ResourceEphemeralStorage: n.Capacity.StorageEphemeral().Value(),
+	} {
+		offered[name] = *resource.NewQuantity((bytes>>10)*percent/100<<10, resource.BinarySI)
 	}
 	return offered
 }

@@ -103,6 +103,7 @@ type Provider struct {
 	// ended has the last status of deleted pods that are still there, by UID.
 	ended    sync.Map
 	absence  absence
+	pressure *pressure
 	synced   atomic.Bool
 	unlifted rate.Sometimes
 	contact  atomic.Pointer[error]
@@ -124,6 +125,7 @@ func New(c Config) *Provider {
 		admitCluster: c.AdmitCluster,
 		toleration:   int64(c.EvictionToleration),
 		factory:      factory,
+		pressure:     newPressure(),
 		unlifted:     rate.Sometimes{Interval: time.Minute},
 		pods:         factory.Core().V1().Pods(),
 	}
@@ -179,6 +181,10 @@ func (p *Provider) Run(ctx context.Context) error {
 		return nil
 	} else if err != nil {
 		return err
+	}
+	if p.node.Room != nil {
+		p.pressure.update(p.node.Room) // So that a restart does not clear a condition that still holds.
+		tasks.Go(func() { p.pressure.watch(ctx, p.node.Room) })
 	}
 	tasks.Go(func() { p.keepRegistered(ctx) })
 	tasks.Go(func() { p.checkContact(ctx) })

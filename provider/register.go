@@ -35,11 +35,13 @@ func (p *Provider) keepRegistered(ctx context.Context) {
 func (p *Provider) runNodeController(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	controller, err := node.NewNodeController(node.NaiveNodeProvider{}, p.nodeObject(), p.heartbeat.CoreV1().Nodes(),
+	updates := &nodeUpdates{provider: p, readySince: metav1.Now()}
+	controller, err := node.NewNodeController(updates, p.nodeObject(updates.readySince), p.heartbeat.CoreV1().Nodes(),
 		node.WithNodeEnableLeaseV1(p.heartbeat.CoordinationV1().Leases(corev1.NamespaceNodeLease), node.DefaultLeaseDuration),
 		node.WithNodeStatusUpdateInterval(statusInterval),
 		node.WithNodeStatusUpdateErrorHandler(func(_ context.Context, err error) error {
-			if apierrors.IsNotFound(err) {
+			// A 404 that is not the API server's own, such as a proxy's, says nothing of the Node.
+			if apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err) {
 				cancel() // Only a new controller creates the Node again.
 			}
 			return err
@@ -51,6 +53,27 @@ func (p *Provider) runNodeController(ctx context.Context) error {
 		return err
 	}
 	return fmt.Errorf("the Node %s was deleted", p.node.Name)
+}
+
+// nodeUpdates hands the library's controller the Node anew when its conditions change.
+type nodeUpdates struct {
+	node.NaiveNodeProvider
+	provider   *Provider
+	readySince metav1.Time
+}
+
+// NotifyNodeStatus implements node.NodeProvider.
+func (u *nodeUpdates) NotifyNodeStatus(ctx context.Context, notify func(*corev1.Node)) {
+	go func() {
+		for {
+			select {
+			case <-ctx.Done():
+				return
+			case <-u.provider.pressure.changed:
+				notify(u.provider.nodeObject(u.readySince))
+			}
+		}
+	}()
 }
 
 // checkContact keeps the answer for Ready, so that no caller of it drives the API server.

@@ -18,31 +18,35 @@ import (
 	"github.com/torpor/torpor/vm/qemu"
 )
 
-// capacity is what the settings say, and for the rest what the host has.
-func (s *settings) capacity() (corev1.ResourceList, error) {
+// capacity is what the settings say, and for the rest what the host has. hugeBytes is
+// how much of that memory is in huge pages. A setting is taken for ordinary memory only.
+func (s *settings) capacity() (capacity corev1.ResourceList, hugeBytes int64, err error) {
 	proc, err := procfs.NewDefaultFS()
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
 	memory, err := proc.Meminfo()
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
 	disk, _, err := sparse.Space(s.stateDir)
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
 	bytes := func(n uint64) *resource.Quantity { return resource.NewQuantity(int64(n), resource.BinarySI) }
 	// A kernel without huge pages lists neither figure.
 	pageSize, pages := *cmp.Or(memory.HugepagesizeBytes, new(uint64(2<<20))), *cmp.Or(memory.HugePagesTotal, new(uint64(0)))
 	hugepages := corev1.ResourceName(corev1.ResourceHugePagesPrefix + bytes(pageSize).String())
+	if s.memory == nil {
+		hugeBytes = int64(*cmp.Or(memory.HugetlbBytes, new(pages*pageSize))) // Hugetlb counts pages of every size.
+	}
 	return corev1.ResourceList{
 		corev1.ResourceCPU:              *cmp.Or(s.cpu, resource.NewQuantity(int64(runtime.NumCPU()), resource.DecimalSI)),
 		corev1.ResourceMemory:           *cmp.Or(s.memory, bytes(*memory.MemTotalBytes)),
 		corev1.ResourceEphemeralStorage: *cmp.Or(s.storage, bytes(uint64(disk))),
 		corev1.ResourcePods:             *resource.NewQuantity(int64(s.pods), resource.DecimalSI),
 		hugepages:                       *cmp.Or(s.hugepages, bytes(pages*pageSize)),
-	}, nil
+	}, hugeBytes, nil
 }
 
 func (s *settings) budgetBytes() (int64, error) {

@@ -119,9 +119,10 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart con
 	if config.Budget, err = s.budgetBytes(); err != nil {
 		return err
 	}
-	if s.node.Capacity, err = s.capacity(); err != nil {
+	if s.node.Capacity, s.node.HugePageBytes, err = s.capacity(); err != nil {
 		return err
 	}
+	s.node.Room = func() (hoststat.Room, error) { return hoststat.ReadRoom(s.stateDir) }
 	subnet, err := s.guestSubnet()
 	if err != nil {
 		return err

@@ -2,9 +2,11 @@
 package hoststat
 
 import (
+	"os"
 	"time"
 
 	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
 )
 
 // Usage is the host's at one moment.
@@ -36,6 +38,27 @@ func Read() (Usage, error) {
 		CPU:        time.Duration((cpu.User + cpu.Nice + cpu.System + cpu.IRQ + cpu.SoftIRQ) * float64(time.Second)),
 		MemoryUsed: int64(*memory.MemTotalBytes - *memory.MemFreeBytes - *memory.InactiveFileBytes), MemoryTotal: int64(*memory.MemTotalBytes),
 	}, nil
+}
+
+// Room is what the host has left.
+type Room struct {
+	// FreeMemory is as the function of that name has it.
+	FreeMemory int64
+	// The rest describes one file system. Inodes is zero if that has no fixed number of them.
+	Bytes, FreeBytes, Inodes, FreeInodes int64
+}
+
+// ReadRoom measures the memory, and the file system that holds dir.
+func ReadRoom(dir string) (Room, error) {
+	var disk unix.Statfs_t
+	if err := unix.Statfs(dir, &disk); err != nil {
+		return Room{}, &os.PathError{Op: "statfs", Path: dir, Err: err}
+	}
+	memory, err := FreeMemory()
+	return Room{
+		FreeMemory: memory, Bytes: int64(disk.Blocks) * disk.Frsize, FreeBytes: int64(disk.Bavail) * disk.Frsize,
+		Inodes: int64(disk.Files), FreeInodes: int64(disk.Ffree),
+	}, err
 }
 
 // FreeMemory is what the kernel calls available, less the files that are mapped, as guests' memory is.
