@@ -80,9 +80,19 @@ func TestAHypervisorHasItsPodsLimitsAndASandbox(t *testing.T) {
 	dir := filepath.Join("/sys/fs/cgroup/torpor-test", g.pod.Annotations[idAnnotation])
 	read := func(path string) string { return strings.TrimSpace(string(testenv.Value(os.ReadFile(path))(t))) }
 	pid := strconv.Itoa(g.pid(filepath.Join(g.files(), "run")))
-	for name, want := range map[string]string{"cpu.weight": "20", "cpu.max": "90000 100000", "memory.max": fmt.Sprint(388 << 20), "cgroup.procs": pid} {
+	for name, want := range map[string]string{"cpu.weight": "20", "cpu.max": "90000 100000", "memory.max": fmt.Sprint(388 << 20)} {
 		testenv.Must(t, same(name, read(filepath.Join(dir, name)), want))
 	}
+	var members []string
+	for member := range strings.FieldsSeq(read(filepath.Join(dir, "cgroup.procs"))) {
+		if member == pid {
+			members = append(members, "the hypervisor")
+		} else {
+			members = append(members, read("/proc/"+member+"/comm"))
+		}
+	}
+	slices.Sort(members)
+	testenv.Must(t, same("the cgroup's processes", strings.Join(members, " and "), "disk-guard and the hypervisor"))
 	threads := testenv.Value(filepath.Glob("/proc/" + pid + "/task/*/status"))(t)
 	if !slices.ContainsFunc(threads, func(path string) bool {
 		return strings.Contains(read(path), "vcpu0") && strings.Contains(read(path), "Seccomp:\t2")
