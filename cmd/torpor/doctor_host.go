@@ -22,6 +22,9 @@ import (
 	"github.com/torpor/torpor/vm/qemu"
 )
 
+// zfsMagic is the file system type that statfs gives for ZFS.
+const zfsMagic = 0x2fc12fc1
+
 func (d *doctor) checkKernel() {
 	var host unix.Utsname
 	var major, minor int
@@ -67,6 +70,8 @@ func (d *doctor) checkDisk(ctx context.Context) {
 		d.fail("disk", fmt.Errorf("%s, and a VM takes as much as its RAM beside what its disk holds", room), freeUp+move)
 	case mounted.Type == unix.TMPFS_MAGIC || mounted.Type == unix.NFS_SUPER_MAGIC:
 		d.doubt("disk", fmt.Errorf("%s is in memory or on NFS, where VMs are not safe", dir), move)
+	case mounted.Type == unix.BTRFS_SUPER_MAGIC || mounted.Type == zfsMagic:
+		d.doubt("disk", fmt.Errorf("%s is on Btrfs or ZFS, which cannot reserve room for a guest's memory, so a full disk can end guests", dir), move)
 	case free < size/10:
 		d.doubt("disk", errors.New(room), freeUp+"grow the file system")
 	default:

@@ -109,6 +109,26 @@ func Duplicate(ctx context.Context, dst string, in *os.File) error {
 	return duplicate(ctx, dst, in, func(bytes int64) error { return Fits(dst, bytes) }, (*os.File).Close)
 }
 
+// DuplicateApart is Duplicate for a file that is mapped for writing. The two share no
+// blocks, since a write to a shared block needs a new one, which a full disk cannot give.
+func DuplicateApart(ctx context.Context, dst, src string) error {
+	in, err := os.Open(src)
+	if err != nil {
+		return err
+	}
+	defer in.Close()
+	info, err := in.Stat()
+	if err != nil {
+		return err
+	}
+	return create(dst, info.Size(), (*os.File).Close, func(out *os.File) error {
+		if err := Fits(dst, Allocated(info)); err != nil {
+			return err
+		}
+		return copyData(ctx, out, in)
+	})
+}
+
 // Room is what a copy may take of path's file system. Running guests share that, so some stays theirs.
 func Room(path string) (int64, error) {
 	_, free, err := Space(path)
@@ -176,10 +196,14 @@ func duplicate(ctx context.Context, dst string, in *os.File, fits func(bytes int
 		if err := fits(Allocated(info)); err != nil {
 			return err
 		}
-		return Walk(ctx, in, func(offset int64, data []byte) error {
-			_, err := out.WriteAt(data, offset)
-			return err
-		})
+		return copyData(ctx, out, in)
+	})
+}
+
+func copyData(ctx context.Context, out, in *os.File) error {
+	return Walk(ctx, in, func(offset int64, data []byte) error {
+		_, err := out.WriteAt(data, offset)
+		return err
 	})
 }
 
@@ -217,7 +241,11 @@ func Reserve(path string, size int64) error {
 		return err
 	}
 	defer f.Close()
-	err = allocate(f, 0, size)
+	// On XFS, a block that is shared with a copy needs room of its own too.
+	err = allocate(f, unix.FALLOC_FL_UNSHARE_RANGE, size)
+	if errors.Is(err, unix.EOPNOTSUPP) {
+		err = allocate(f, 0, size)
+	}
 	if errors.Is(err, unix.EOPNOTSUPP) {
 		err = f.Truncate(size)
 	}
