@@ -187,6 +187,9 @@ func (w *worker) copyFiles(ctx context.Context, l *loan, names []string) error {
 			if unchanging(name) {
 				return os.Link(from, to)
 			}
+			if name == memoryFile {
+				return sparse.DuplicateApart(ctx, to, from)
+			}
 			return duplicate(ctx, to, from)
 		})
 	}
