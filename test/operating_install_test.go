@@ -87,11 +87,24 @@ mount --bind proc/sys/net proc/sys/net; mount --rbind proc/sys proc/sys; mount -
 mount -t tmpfs -o mode=755 tmpfs dev; mkdir dev/net dev/pts dev/shm; mount -t devpts -o newinstance,ptmxmode=666 devpts dev/pts; ln -s pts/ptmx dev/ptmx
 for device in null zero full random urandom net/tun; do cp -a /dev/$device dev/$device; done
 for dir; do mkdir -p ".$dir"; mount --bind "$dir" ".$dir"; done
-mkdir .host; pivot_root . .host; umount --lazy .host
+mkdir -p .host; pivot_root . .host; umount --lazy .host
 exec env --ignore-environment container=other SYSTEMD_UNIT_PATH=/etc/only /lib/systemd/systemd --unit=basic.target`
 
-// systemd returns what runs a command on a host that is a copy of this one, in node-2's network, and shares the given directories.
-func (r *rig) systemd(shared ...string) (run func(line string) string) {
+// systemdHost is a copy of this machine, in node-2's network, that runs its own systemd.
+type systemdHost struct {
+	*rig
+	// root holds its files, and groups is the cgroup below which it runs.
+	root, groups string
+	shared       []string
+	// first is its first process while it is up.
+	first int
+	// log has what systemd and the services say.
+	log      *os.File
+	powerOff func()
+}
+
+// systemd boots a host that shares the given directories with this one.
+func (r *rig) systemd(shared ...string) *systemdHost {
 	root, groups := r.TempDir(), r.TempDir()
 	r.overlay("/", root)
 	if err := syscall.Mount("cgroup2", groups, "cgroup2", 0, ""); err != nil {
@@ -102,41 +115,77 @@ func (r *rig) systemd(shared ...string) (run func(line string) string) {
 		testenv.Require(r, fmt.Errorf("missing: the package systemd: %w", err))
 	}
 	_, own, _ := strings.Cut(string(testenv.Value(os.ReadFile("/proc/self/cgroup"))(r)), "0::")
-	group := testenv.Value(os.MkdirTemp(filepath.Join(groups, strings.TrimSpace(own)), "torpor-test-"))(r)
+	h := &systemdHost{rig: r, root: root, shared: shared, powerOff: func() {}}
+	h.groups = testenv.Value(os.MkdirTemp(filepath.Join(groups, strings.TrimSpace(own)), "torpor-test-"))(r)
 	r.Cleanup(func() {
 		testenv.Eventually(r, func() error {
-			return exec.CommandContext(r.ctx, "find", group, "-depth", "-type", "d", "-delete").Run()
+			return exec.CommandContext(r.ctx, "find", h.groups, "-depth", "-type", "d", "-delete").Run()
 		})
 	})
 
 	kernel := testenv.Value(testenv.Tools(r).Kernel())(r)
-	r.run("sh", "-ec", `cd "$0"; rm -rf boot usr/lib/modules etc/torpor var/lib/torpor; mkdir -p boot etc/only/torpor.service.d; cp "$1" boot
+	r.run("sh", "-ec", `cd "$0"; rm -rf boot usr/lib/modules etc/torpor var/lib/torpor; mkdir -p boot etc/only/torpor.service.d etc/only/torpor-shutdown.service.d; cp "$1" boot
 		for dir in "${1%/boot/*}/lib/modules" "${1%/boot/*}/usr/lib/modules"; do [ ! -d "$dir" ] || ln -s "$dir" usr/lib/modules; done
 		cd etc/only; for name in basic sysinit; do printf '[Unit]\nDefaultDependencies=no\n' >$name.target; done
-		ln -s /usr/lib/systemd/system/torpor.service .; printf '[Service]\nStandardOutput=append:/torpor.log\nBindReadOnlyPaths=%s\n' "$2" >torpor.service.d/test.conf`,
+		for name in shutdown.target umount.target final.target exit.target systemd-exit.service; do ln -s /lib/systemd/system/$name .; done
+		for name in torpor torpor-shutdown; do
+			ln -s /usr/lib/systemd/system/$name.service .
+			printf '[Service]\nStandardOutput=append:/torpor.log\nBindReadOnlyPaths=%s\n' "$2" >$name.service.d/test.conf
+		done`,
 		root, kernel, string(testenv.Tools(r)))
-	parent := r.daemon(nil, append([]string{"sh", "-ec", `echo $$ >"$0/cgroup.procs"; exec "$@"`, group,
-		"nsenter", "--net=" + r.space("node-2"), "unshare", "--pid", "--mount", "--cgroup", "--uts", "--ipc", "--kill-child", "sh", "-ec", bootSystemd, root}, shared...)...)
+	h.log = testenv.Value(os.OpenFile(root+"/torpor.log", os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600))(r)
+	// The pods that a test makes later are removed before this, whichever boot is the last.
 	r.Cleanup(func() {
+		h.powerOff()
+		_ = h.log.Close()
 		if said, _ := os.ReadFile(root + "/torpor.log"); r.Failed() {
 			r.Logf("the service's log ends with:\n%s", said[max(0, len(said)-4000):])
 		}
 	})
+	h.boot()
+	return h
+}
 
-	var first int
-	enter := func(line string) []string {
-		return []string{"--target", strconv.Itoa(first), "--all", "env", "--ignore-environment", "PATH=/usr/sbin:/usr/bin", "sh", "-ec", line}
-	}
-	testenv.Eventually(r, func() error {
+func (h *systemdHost) boot() {
+	h.powerOff()
+	group := testenv.Value(os.MkdirTemp(h.groups, "boot-"))(h)
+	parent := exec.CommandContext(h.ctx, "sh", append([]string{"-ec", `echo $$ >"$0/cgroup.procs"; exec "$@"`, group,
+		"nsenter", "--net=" + h.space("node-2"), "unshare", "--pid", "--mount", "--cgroup", "--uts", "--ipc", "--kill-child", "sh", "-ec", bootSystemd, h.root}, h.shared...)...)
+	parent.Stdout, parent.Stderr = h.log, h.log
+	testenv.Must(h, parent.Start())
+	h.powerOff = func() { _, _ = parent.Process.Kill(), parent.Wait() }
+	testenv.Eventually(h, func() error {
 		children, _ := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", parent.Process.Pid))
-		if _, err := fmt.Sscan(string(children), &first); err != nil {
+		if _, err := fmt.Sscan(string(children), &h.first); err != nil {
 			return err
-		} else if name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", first)); string(name) != "systemd\n" {
+		} else if name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", h.first)); string(name) != "systemd\n" {
 			return fmt.Errorf("the first process is %s", name)
 		}
-		return exec.CommandContext(r.ctx, "nsenter", enter("systemctl is-active basic.target")...).Run()
+		return h.command("systemctl is-active basic.target").Run()
 	})
-	return func(line string) string { r.Helper(); return strings.TrimSpace(r.run("nsenter", enter(line)...)) }
+}
+
+func (h *systemdHost) command(line string) *exec.Cmd {
+	return exec.CommandContext(h.ctx, "nsenter", "--target", strconv.Itoa(h.first), "--all", "env", "--ignore-environment", "PATH=/usr/sbin:/usr/bin", "sh", "-ec", line)
+}
+
+// sh runs a command there.
+func (h *systemdHost) sh(line string) string {
+	h.Helper()
+	command := h.command(line).Args
+	return strings.TrimSpace(h.run(command[0], command[1:]...))
+}
+
+// shutDown takes systemd through all the steps of a reboot, but has it exit in place of calling the kernel.
+func (h *systemdHost) shutDown() {
+	_ = h.command("systemctl --no-block exit").Run() // The shutdown may end the command too.
+	testenv.Eventually(h, func() error {
+		return same("the host is down", syscall.Kill(h.first, 0) != nil, true)
+	})
+	// Its network namespace outlives it, and a real host's links would not.
+	for _, tap := range h.taps() {
+		testenv.Must(h, h.links("node-2").LinkDel(tap))
+	}
 }
 
 func TestOperatingANodeFromThePackageUnderSystemd(t *testing.T) {
@@ -147,7 +196,8 @@ func TestOperatingANodeFromThePackageUnderSystemd(t *testing.T) {
 		t.Errorf("the tarball has:\n%s", listed)
 	}
 	env := r.newHost("from-package")
-	host := r.systemd(string(r.dir), string(testenv.Tools(t)))
+	machine := r.systemd(string(r.dir), string(testenv.Tools(t)))
+	host := machine.sh
 	install := "dpkg --install " + out + "/torpor_1.0_amd64.deb"
 	host(install)
 	// As saved on Windows.
@@ -155,8 +205,15 @@ func TestOperatingANodeFromThePackageUnderSystemd(t *testing.T) {
 	if said := host("torpor doctor --state-dir=/srv/vms --qemu=off || true"); !strings.Contains(said, "torpor.service may not write to /srv/vms") {
 		t.Errorf("the doctor says:\n%s", said)
 	}
-	host("torpor doctor && systemctl start torpor")
+	// The registry needs no login, but its helper is asked, and keeps a cache.
+	registry, _, _ := strings.Cut(os.Getenv("OCI_REGISTRY"), "/")
+	host(`mkdir -p /root/.docker; echo '{"credHelpers": {"` + registry + `": "caching"}}' >/root/.docker/config.json
+		printf '#!/bin/sh\nmkdir -p ~/.caching && touch ~/.caching/token\necho credentials not found in native keychain; exit 1\n' >/usr/bin/docker-credential-caching
+		chmod +x /usr/bin/docker-credential-caching`)
+	host("torpor doctor && rm -rf /root/.caching && systemctl start torpor")
 	g, token := r.cycleOn("from-package")
+
+	host("test -e /root/.caching/token")
 
 	const daemon = "systemctl show --value --property=MainPID torpor"
 	for _, restart := range []string{"systemctl restart torpor", install, "kill -KILL $(" + daemon + ")"} {
@@ -170,6 +227,18 @@ func TestOperatingANodeFromThePackageUnderSystemd(t *testing.T) {
 	g.hibernate()
 	g.wake()
 	g.wantPage(token)
+
+	// Stopping the daemon leaves the guest running, and so does an upgrade meanwhile.
+	host("systemctl stop torpor && " + install)
+	g.wantPage(token)
+	// A shutdown saves it then too, and needs neither the cluster nor the registry.
+	restoreAPI, restoreRegistry := r.fault("apiserver", "node-2"), r.fault("registry", "node-2")
+	machine.shutDown()
+	restoreAPI()
+	restoreRegistry()
+	machine.boot()
+	host("systemctl start torpor")
+	g.wantPage(token)
 	g.annotate(lab.SleepAnnotation, "1s")
 	g.awaitSleep()
 	g.wantFirstTry(token)
@@ -180,6 +249,15 @@ func TestOperatingANodeFromThePackageUnderSystemd(t *testing.T) {
 	odd := r.create("odd", "from-package", withImage(r.oddImage()))
 	odd.await("ready", "")
 	odd.wantSh("stat -c '%a %u %F' /odd/*", "644 7 character special file\n4755 7 regular empty file")
+
+	// One guest runs and the other may be asleep when the host reboots under a daemon that runs.
+	oddToken := odd.page()
+	machine.shutDown()
+	machine.boot()
+	host("systemctl start torpor")
+	odd.wantPage(oddToken)
+	g.wantPage(token)
+	testenv.Must(t, same("restarts", g.container().RestartCount+odd.container().RestartCount, 0))
 }
 
 // oddImage is the lab's, with files that only root can make.

@@ -80,6 +80,10 @@ func cannotRun(name string, why error) unusable {
 	return u
 }
 
+// AdoptOnly returns a driver that takes back the named hypervisor's guests, and
+// starts none. It needs no program to be installed, and runs no test guest.
+func AdoptOnly(name string) vm.Driver { return cannotRun(name, errors.New("the daemon is stopped")) }
+
 func (u unusable) Platform() vm.Platform { return vm.Platform{Hypervisor: u.name} }
 
 func (u unusable) CanRestore(vm.Platform) error {

@@ -1,0 +1,98 @@
+package machine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/torpor/torpor/internal/lifecycle"
+)
+
+// maxSaves bounds the guests that SaveAll saves at once.
+const maxSaves = 8
+
+// SaveAll is called in place of Run when the host shuts down. It saves every
+// running guest on the node and ends its hypervisor, and needs neither the cluster
+// nor the registry. The next Run wakes those whose pods want them running.
+//
+// A guest that cannot be saved is left running, and holds up no other.
+func (m *Manager) SaveAll(ctx context.Context) (saved int, err error) {
+	m.mu.Lock()
+	m.observer = noObserver{}
+	workers := slices.DeleteFunc(slices.Collect(maps.Values(m.byName)), func(w *worker) bool { return w.record.Stage != lifecycle.Live })
+	m.mu.Unlock()
+
+	// All are paused first. On a full disk, one that ran on would take the room that another's save has set free.
+	var pausing sync.WaitGroup
+	for _, w := range workers {
+		defer w.letGo()
+		pausing.Go(func() { w.pauseForShutdown(ctx) })
+	}
+	pausing.Wait()
+
+	problems := make([]error, len(workers))
+	var saving errgroup.Group
+	saving.SetLimit(maxSaves)
+	for n, w := range workers {
+		saving.Go(func() error {
+			problems[n] = w.saveForShutdown(ctx)
+			return nil
+		})
+	}
+	_ = saving.Wait() // Each problem is kept above.
+
+	for n, w := range workers {
+		// The other saves may have left more room than they took.
+		if problems[n] != nil {
+			problems[n] = w.saveForShutdown(ctx)
+		}
+		if problems[n] != nil {
+			problems[n] = fmt.Errorf("save the VM of %s/%s: %w", w.record.Pod.Namespace, w.record.Pod.Name, problems[n])
+		}
+		if w.record.Stage == lifecycle.Saved {
+			saved++
+		} else if w.instance != nil {
+			_ = w.runOn(ctx) // The failed save has been reported.
+		}
+	}
+	return saved, errors.Join(problems...)
+}
+
+// pauseForShutdown leaves every failure for the save to meet again.
+func (w *worker) pauseForShutdown(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, stateTimeout)
+	defer cancel()
+	if w.adopt(ctx, Intent{}) == nil && w.instance != nil {
+		_ = w.instance.Pause(ctx)
+	}
+}
+
+// saveForShutdown may be repeated. It does nothing for a VM whose hypervisor has ended.
+func (w *worker) saveForShutdown(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
+	defer cancel()
+	in := Intent{Pod: w.record.Pod, Want: lifecycle.Run}
+	if w.instance == nil {
+		if err := w.adopt(ctx, in); err != nil || w.instance == nil {
+			return err
+		}
+	}
+	if w.record.Stage == lifecycle.Live {
+		if err := w.save(ctx, in); err != nil {
+			return err
+		}
+	}
+	return w.stop(ctx, in)
+}
+
+// noObserver stands for the cluster while that is not asked. Events are still logged.
+type noObserver struct{}
+
+func (noObserver) Changed(Pod)       {}
+func (noObserver) Event(Pod, Event)  {}
+func (noObserver) Ended(Pod, Status) {}
