@@ -1,0 +1,51 @@
+package cloudhypervisor
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"syscall"
+	"testing"
+
+	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/internal/vmproc"
+	"github.com/torpor/torpor/vm"
+)
+
+// Such a hypervisor has no environment, and no path on its command line.
+func TestAHypervisorOfAnEarlierReleaseIsFoundAfterItsDirectoryHasMoved(t *testing.T) {
+	binary, base, mount := testenv.CloudHypervisor(t), t.TempDir(), t.TempDir()
+	wrapper, state := filepath.Join(base, "cloud-hypervisor"), filepath.Join(base, "state")
+	testenv.Must(t, errors.Join(
+		os.WriteFile(wrapper, []byte("#!/bin/sh\nexec /usr/bin/env -i "+binary+` "$@"`), 0o700),
+		os.MkdirAll(state+"/vms/one/run", 0o700), os.Mkdir(state+"/vms/one/data", 0o700),
+		// Under the systemd unit, the state directory is a mount of its own.
+		syscall.Mount(state, mount, "", syscall.MS_BIND, "")))
+	t.Cleanup(func() { _ = syscall.Unmount(mount, syscall.MNT_DETACH) })
+
+	root := mount + "/vms"
+	run, data := root+"/one/run", root+"/one/data"
+	spec := vm.Spec{
+		Dir: run, ConsoleLog: run + "/console.log", CPUs: 1, MemoryBytes: 160 << 20,
+		MemoryFile: data + "/memory", Firmware: data + "/firmware", Disks: []vm.Disk{{Path: data + "/disk"}},
+	}
+	testenv.Must(t, errors.Join(os.WriteFile(spec.Firmware, greeter(), 0o600), sparse.Create(data+"/disk", 1<<20, func(*os.File) error { return nil })))
+	instance := testenv.Value(testenv.Value(New(t.Context(), wrapper))(t).Boot(t.Context(), spec))(t)
+	t.Cleanup(func() { _ = instance.Stop(t.Context()) })
+
+	findOne := func(now string) vmproc.Found {
+		t.Helper()
+		found := testenv.Value(vmproc.Find(root))(t)
+		if len(found) != 1 || found[0].Dir != run || found[0].Now != now {
+			t.Fatalf("found %+v, want one that is now in %q", found, now)
+		}
+		return found[0]
+	}
+	findOne(run)
+	testenv.Must(t, os.Rename(state+"/vms/one", state+"/aside"))
+	findOne(mount + "/aside/run")
+	testenv.Must(t, os.Rename(state+"/aside", base+"/away"))
+	testenv.Must(t, findOne("").Kill(t.Context()))
+	<-instance.Done()
+}
