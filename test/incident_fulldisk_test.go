@@ -74,5 +74,18 @@ func TestIncidentAFullDiskMakesAGuestWait(t *testing.T) {
 	free()
 	g.wake()
 	wantWriting()
+
+	// So it does when the host shuts down.
+	free = r.fill("node-2")
+	g.await("creating", waits)
+	_, err := r.onNode("save-guests")
+	testenv.Refused(t, err, "stop it first")
+	r.run("torpor-lab", "node", "stop", "node-2")
+	if said := testenv.Value(r.onNode("save-guests"))(t); !strings.Contains(said, "saved=1") || r.hypervisors() > 0 {
+		t.Errorf("%d hypervisors are left after:\n%s", r.hypervisors(), said)
+	}
+	free()
+	r.run("torpor-lab", "node", "start", "node-2", "--", "--oci-registry=")
+	wantWriting()
 	g.wantSh("dmesg | grep -c -i 'I/O error' || true", "0")
 }
