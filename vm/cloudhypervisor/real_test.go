@@ -168,7 +168,13 @@ func TestAGuestWaitsForAFullDiskAndGetsNoError(t *testing.T) {
 		t.Errorf("a guest that waits has the state %d, or is said to resume", state)
 	}
 
+	// A pause stays under way until the write is done, as when a hibernation sets room free.
+	brief, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+	defer cancel()
+	testenv.Refused(t, r.vm.Pause(brief), "no answer")
 	r.must(os.Remove(ballast))
+	r.cycle()
+	r.must(r.vm.Resume(t.Context()))
 	r.awaitConsole(fmt.Sprint("round ", strings.Count(r.console(), "round")+2))
 	if said := r.console(); strings.Contains(said, "corrupt") || strings.Contains(said, "I/O error") {
 		t.Error("the full disk has reached the guest")
