@@ -14,8 +14,10 @@ const ProbeMark = bridge.NoiseMark
 // Connection is one of a guest's, by TCP.
 type Connection = bridge.Connection
 
-// Ports is what Networks do for machines that may sleep.
+// Ports is what Networks do for machines that are paused or may sleep.
 type Ports interface {
+	CloseGate(card Card, queue *os.File) (Gate, error)
+	OpenGate(Card) error
 	Observe(card Card, address netip.Addr, known []Connection) (Activity, error)
 	Hold(card Card, address netip.Addr, tap *os.File, called func(by string)) (Hold, error)
 	Lease(Card) (address netip.Addr, ends time.Time)
@@ -36,6 +38,19 @@ type Hold interface {
 	Tap() (*os.File, error)
 	Close() error
 }
+
+// Gate is as bridge.Gate.
+type Gate interface {
+	Open() error
+}
+
+// CloseGate holds back the frames for the card's guest, as bridge.CloseGate does.
+func (n *Networks) CloseGate(c Card, queue *os.File) (Gate, error) {
+	return bridge.CloseGate(tapName(c.Owner), queue)
+}
+
+// OpenGate opens a gate that an earlier daemon may have left closed.
+func (n *Networks) OpenGate(c Card) error { return bridge.OpenGate(tapName(c.Owner)) }
 
 // Observe follows what the card's guest does on its tap.
 func (n *Networks) Observe(c Card, address netip.Addr, known []Connection) (Activity, error) {

@@ -1,5 +1,6 @@
 // Package bridge wires guests to a Linux bridge, one tap each. It confines a guest to
-// its own address, follows what it does, and stands in for it while it sleeps.
+// its own address, follows what it does, stands in for it while it sleeps, and holds
+// its frames back while it wakes.
 //
 // The bridge and its taps belong to the kernel and not to the daemon, so guests
 // keep their network while it is down. Every call may be repeated.
@@ -130,6 +131,7 @@ func (b *Bridge) Plug(tap string) error {
 	if err != nil {
 		return err
 	}
+	addGate(link.Attrs().Index)
 	if err := errors.Join(b.blendIn(link), netlink.LinkSetMaster(link, b.link), netlink.LinkSetUp(link)); err != nil {
 		return fmt.Errorf("plug %s into %s: %w", tap, b.link.Attrs().Name, err)
 	}

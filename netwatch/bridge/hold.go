@@ -107,13 +107,16 @@ func (h *Hold) answer(request arp.Packet) error {
 // Pad queues frames that mean nothing, for hypervisors that read one while their guest is
 // paused. Nothing that comes later is lost to those.
 func (h *Hold) Pad() error {
-	blank := slices.Concat(h.guest, gatewayMAC, binary.BigEndian.AppendUint16(nil, blankType), make([]byte, 46))
 	for range blanks {
-		if err := send(h.calls.conn, blank); err != nil {
+		if err := send(h.calls.conn, blankFor(h.guest)); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func blankFor(to net.HardwareAddr) []byte {
+	return slices.Concat(to, gatewayMAC, binary.BigEndian.AppendUint16(nil, blankType), make([]byte, 46))
 }
 
 // Shut keeps all but calls and blanks out of the queue. No hypervisor may have the tap.

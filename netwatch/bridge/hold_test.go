@@ -20,9 +20,6 @@ import (
 	"github.com/torpor/torpor/internal/testenv"
 )
 
-// virtioHeader is the length of that of a tap which no hypervisor has set up.
-const virtioHeader = 10
-
 func inbound(ports [2]uint16, edits ...func([]byte) []byte) []byte {
 	return frame(me, other, unix.ETH_P_IP, datagram(theirs, mine, ports, me, edits...))
 }

@@ -46,9 +46,11 @@ func sniff(tap string, only program) (*packet.Conn, error) {
 }
 
 // send puts a frame into the socket's tap. A full queue only means that the guest is not reading yet.
-func send(conn *packet.Conn, frame []byte) error {
+func send(conn *packet.Conn, frame []byte) error { return sendTo(conn, frame[toAt:fromAt], frame) }
+
+func sendTo(conn *packet.Conn, to net.HardwareAddr, frame []byte) error {
 	_ = conn.SetWriteDeadline(time.Now().Add(time.Second)) // Fails only once closed, as the write then does.
-	if _, err := conn.WriteTo(frame, &packet.Addr{HardwareAddr: frame[toAt:fromAt]}); !errors.Is(err, unix.ENOBUFS) {
+	if _, err := conn.WriteTo(frame, &packet.Addr{HardwareAddr: to}); !errors.Is(err, unix.ENOBUFS) {
 		return err
 	}
 	return nil

@@ -23,6 +23,8 @@ type Fake struct {
 	// open has the connections that guests really have.
 	open map[string][]hostnet.Connection
 	ends time.Time
+	// gated has the machines whose gate is closed.
+	gated map[string]bool
 }
 
 // listener is an Activity or a Hold.
@@ -106,6 +108,39 @@ func (f *Fake) Listeners() int {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return len(f.listeners)
+}
+
+// Gated reports whether frames for that machine's guest are held back.
+func (f *Fake) Gated(owner string) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.gated[owner]
+}
+
+type gate struct {
+	ports *Fake
+	card  hostnet.Card
+}
+
+func (g gate) Open() error { return g.ports.OpenGate(g.card) }
+
+// CloseGate implements hostnet.Ports.
+func (f *Fake) CloseGate(card hostnet.Card, _ *os.File) (hostnet.Gate, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.gated == nil {
+		f.gated = map[string]bool{}
+	}
+	f.gated[card.Owner] = true
+	return gate{f, card}, nil
+}
+
+// OpenGate implements hostnet.Ports.
+func (f *Fake) OpenGate(card hostnet.Card) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	delete(f.gated, card.Owner)
+	return nil
 }
 
 // Observe implements hostnet.Ports.

@@ -1,0 +1,180 @@
+package bridge
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/mdlayher/ethernet"
+	"github.com/mdlayher/packet"
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// A gate is a token bucket (the queueing discipline tbf) in front of a tap's own queue. It
+// stays there for the tap's whole life, and only its settings change, because the kernel
+// drops frames while it adds or removes a queueing discipline.
+const (
+	gateHandle = 0x7470 << 16
+	// gateBytes is how much may wait at a closed gate. Later frames are dropped.
+	gateBytes = 4 << 20
+
+	// virtioHeader is the length of the header that says which checksum and segmentation a frame still needs.
+	virtioHeader = 10
+	// maxTapRead covers the largest frame that a tap hands out, with any header.
+	maxTapRead = 1 << 17
+)
+
+// bucket is the setting of a gate.
+type bucket struct {
+	bytesPerSecond uint64
+	// size is the time in which the bucket fills.
+	size time.Duration
+	// minCost is the least number of bytes that a frame counts for.
+	minCost uint16
+}
+
+var (
+	// openBucket fills faster than any tap is read.
+	openBucket = bucket{bytesPerSecond: 1 << 37, size: 10 * time.Millisecond}
+	// closedBucket holds 48 KiB and charges 64 KiB for each frame, so none ever leaves.
+	closedBucket = bucket{bytesPerSecond: 16 << 10, size: 3 * time.Second, minCost: math.MaxUint16}
+)
+
+func (b bucket) set(index, flags int) error {
+	const (
+		ethernetLayer = 1
+		tick          = 64 * time.Nanosecond
+	)
+	settings := nl.TcTbfQopt{
+		Rate:  nl.TcRateSpec{Linklayer: ethernetLayer, Mpu: b.minCost, Rate: uint32(min(b.bytesPerSecond, math.MaxUint32))},
+		Limit: gateBytes, Buffer: uint32(b.size / tick),
+	}
+	options := nl.NewRtAttr(nl.TCA_OPTIONS, nil)
+	options.AddRtAttr(nl.TCA_TBF_PARMS, settings.Serialize())
+	options.AddRtAttr(nl.TCA_TBF_RATE64, nl.Uint64Attr(b.bytesPerSecond))
+	request := nl.NewNetlinkRequest(unix.RTM_NEWQDISC, flags|unix.NLM_F_ACK)
+	request.AddData(&nl.TcMsg{Ifindex: int32(index), Handle: gateHandle, Parent: netlink.HANDLE_ROOT})
+	request.AddData(nl.NewRtAttr(nl.TCA_KIND, nl.ZeroTerminated("tbf")))
+	request.AddData(options)
+	_, err := request.Execute(unix.NETLINK_ROUTE, 0)
+	return err
+}
+
+// addGate gives a tap an open gate, and leaves one that it has as it is.
+func addGate(index int) {
+	// A tap works without a gate, and CloseGate then says what is missing.
+	_ = openBucket.set(index, unix.NLM_F_CREATE|unix.NLM_F_EXCL)
+}
+
+// Gate is the closed gate of one tap. Frames for the guest wait at it in order.
+type Gate struct {
+	index int
+	conn  *packet.Conn
+	// taken are the frames that were in the tap's own queue, each after its virtio header.
+	taken [][]byte
+}
+
+// CloseGate keeps new frames from the guest behind tap until the gate is opened.
+//
+// If queue is not nil, it is a descriptor of that tap, which no hypervisor is reading. The
+// frames that already wait in it are then held back too, ahead of the new ones.
+func CloseGate(tap string, queue *os.File) (*Gate, error) {
+	g, err := findGate(tap)
+	if err != nil {
+		return nil, err
+	}
+	if err := closedBucket.set(g.index, 0); err != nil {
+		return nil, errors.Join(fmt.Errorf("close the gate of tap %s (this needs the kernel's sch_tbf): %w", tap, err), g.conn.Close())
+	}
+	if queue == nil {
+		return g, nil
+	}
+	if err := control(queue, g.take); err != nil {
+		return nil, errors.Join(fmt.Errorf("read the queue of tap %s: %w", tap, err), g.Open())
+	}
+	return g, nil
+}
+
+// OpenGate opens a gate that an earlier process may have left closed.
+func OpenGate(tap string) error {
+	g, err := findGate(tap)
+	if err != nil {
+		return err
+	}
+	return g.Open()
+}
+
+func findGate(tap string) (*Gate, error) {
+	link, err := netlink.LinkByName(tap)
+	if err != nil {
+		return nil, fmt.Errorf("find tap %s: %w", tap, err)
+	}
+	// With the protocol zero, the socket only sends.
+	conn, err := packet.Listen(&net.Interface{Index: link.Attrs().Index, Name: tap}, packet.Raw, 0, nil)
+	if err != nil {
+		return nil, fmt.Errorf("open a socket on %s (this needs CAP_NET_RAW): %w", tap, err)
+	}
+	g := &Gate{index: link.Attrs().Index, conn: conn}
+	if err := g.setOption(unix.PACKET_VNET_HDR, 1); err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	return g, nil
+}
+
+func (g *Gate) setOption(name, value int) error {
+	return control(g.conn, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_PACKET, name, value) })
+}
+
+// take empties a tap's queue. Nothing enters that while the gate is closed.
+func (g *Gate) take(tap int) error {
+	// Each hypervisor chooses the header's length. What follows the first ten bytes is unused here.
+	header, err := unix.IoctlGetUint32(tap, unix.TUNGETVNETHDRSZ)
+	if err != nil {
+		return err
+	}
+	for buf := make([]byte, maxTapRead); ; {
+		// The descriptor shares its mode with a hypervisor's, so a read might block.
+		waiting := []unix.PollFd{{Fd: int32(tap), Events: unix.POLLIN}}
+		_, err := unix.Poll(waiting, 0)
+		if errors.Is(err, unix.EINTR) {
+			continue
+		} else if err != nil || waiting[0].Revents&unix.POLLIN == 0 {
+			return err
+		}
+		n, err := unix.Read(tap, buf)
+		if errors.Is(err, unix.EAGAIN) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		if n >= int(header)+payloadAt {
+			g.taken = append(g.taken, slices.Concat(buf[:virtioHeader], buf[header:n]))
+		}
+	}
+}
+
+// Open passes on all that waits, in the order in which it came. It may be called once.
+func (g *Gate) Open() error {
+	// The frames that were taken go around the gate, and so stay ahead of those that wait at it.
+	err := g.setOption(unix.PACKET_QDISC_BYPASS, 1)
+	for _, frame := range g.taken {
+		if failed := g.send(frame); err == nil {
+			err = failed
+		}
+	}
+	err = errors.Join(err, g.setOption(unix.PACKET_QDISC_BYPASS, 0), openBucket.set(g.index, 0))
+	// The kernel looks at a changed bucket only when the next frame comes.
+	nudge := slices.Concat(make([]byte, virtioHeader), blankFor(ethernet.Broadcast))
+	return errors.Join(err, g.send(nudge), g.conn.Close())
+}
+
+// send takes a frame that follows its virtio header.
+func (g *Gate) send(frame []byte) error {
+	return sendTo(g.conn, frame[virtioHeader:][toAt:fromAt], frame)
+}
