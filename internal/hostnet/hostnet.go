@@ -43,8 +43,8 @@ type Networks struct {
 	ears ears
 }
 
-// tapName fits the 15 bytes of a link's name.
-func tapName(id string) string {
+// TapName is that of the machine with the given id. It fits the 15 bytes of a link's name.
+func TapName(id string) string {
 	sum := sha256.Sum256([]byte(id))
 	return fmt.Sprintf("tp%x", sum[:6])
 }
@@ -83,11 +83,11 @@ func (n *Networks) Reserve(c Card, prefer netip.Addr) (netip.Addr, error) {
 	// The machine may have been on another network until now.
 	others := func(owner string) bool { return owner != c.Owner }
 	if name == "" {
-		n.ears.close(tapName(c.Owner))
+		n.ears.close(TapName(c.Owner))
 		n.retainLearned(others)
 		return n.Pool.Reserve(c.Owner, c.MAC, prefer)
 	}
-	_, unplugged := net.InterfaceByName(tapName(c.Owner))
+	_, unplugged := net.InterfaceByName(TapName(c.Owner))
 	return n.Learned.Admit(c.Owner, name, c.MAC, unplugged == nil), n.retainOwn(others)
 }
 
@@ -129,7 +129,7 @@ func (n *Networks) Plug(c Card, address netip.Addr) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	tap := tapName(c.Owner)
+	tap := TapName(c.Owner)
 	if err := b.Plug(tap); err != nil {
 		return "", err
 	}
@@ -141,10 +141,10 @@ func (n *Networks) Plug(c Card, address netip.Addr) (string, error) {
 
 // Unplug removes the machine's tap.
 func (n *Networks) Unplug(id string) error {
-	if n.ears.close(tapName(id)); n.Learned != nil {
+	if n.ears.close(TapName(id)); n.Learned != nil {
 		n.Learned.Rest(id)
 	}
-	return bridge.Unplug(tapName(id))
+	return bridge.Unplug(TapName(id))
 }
 
 // Port is what is wrong with a card's tap. The zero one is also for what cannot be found out.
@@ -156,12 +156,12 @@ func (n *Networks) Check(c Card) Port {
 	if err != nil {
 		return Port{}
 	}
-	return b.Check(tapName(c.Owner))
+	return b.Check(TapName(c.Owner))
 }
 
 // Traffic returns the bytes that the machine's guest has received and sent since it was plugged in.
 func (n *Networks) Traffic(id string) (received, sent uint64, err error) {
-	return bridge.Traffic(tapName(id))
+	return bridge.Traffic(TapName(id))
 }
 
 // Watch reports on the card's address until ctx ends.
@@ -170,7 +170,7 @@ func (n *Networks) Watch(ctx context.Context, c Card, report func(netwatch.Evide
 		b, leases, err := n.find(c)
 		var port *bridge.Port
 		if err == nil {
-			port, err = b.Listen(tapName(c.Owner), c.MAC)
+			port, err = b.Listen(TapName(c.Owner), c.MAC)
 		}
 		if err == nil {
 			netwatch.Watch(ctx, c.MAC, leases, port, report)

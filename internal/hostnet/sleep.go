@@ -46,11 +46,11 @@ type Gate interface {
 
 // CloseGate holds back the frames for the card's guest, as bridge.CloseGate does.
 func (n *Networks) CloseGate(c Card, queue *os.File) (Gate, error) {
-	return bridge.CloseGate(tapName(c.Owner), queue)
+	return bridge.CloseGate(TapName(c.Owner), queue)
 }
 
 // OpenGate opens a gate that an earlier daemon may have left closed.
-func (n *Networks) OpenGate(c Card) error { return bridge.OpenGate(tapName(c.Owner)) }
+func (n *Networks) OpenGate(c Card) error { return bridge.OpenGate(TapName(c.Owner)) }
 
 // Observe follows what the card's guest does on its tap.
 func (n *Networks) Observe(c Card, address netip.Addr, known []Connection) (Activity, error) {
@@ -58,7 +58,7 @@ func (n *Networks) Observe(c Card, address netip.Addr, known []Connection) (Acti
 	if err != nil {
 		return nil, err
 	}
-	return b.Observe(tapName(c.Owner), c.MAC, address, known)
+	return b.Observe(TapName(c.Owner), c.MAC, address, known)
 }
 
 // Hold stands in for the card's guest. It takes over tap, and opens its own if that is nil.
@@ -68,7 +68,7 @@ func (n *Networks) Hold(c Card, address netip.Addr, tap *os.File, called func(by
 		_ = tap.Close() // It may be nil.
 		return nil, err
 	}
-	return b.Hold(tapName(c.Owner), tap, c.MAC, address, called)
+	return b.Hold(TapName(c.Owner), tap, c.MAC, address, called)
 }
 
 // Lease returns the card's address, and when that runs out if it is lent.

@@ -62,8 +62,10 @@ func (b bucket) set(index, flags int) error {
 	request.AddData(&nl.TcMsg{Ifindex: int32(index), Handle: gateHandle, Parent: netlink.HANDLE_ROOT})
 	request.AddData(nl.NewRtAttr(nl.TCA_KIND, nl.ZeroTerminated("tbf")))
 	request.AddData(options)
-	_, err := request.Execute(unix.NETLINK_ROUTE, 0)
-	return err
+	if _, err := request.Execute(unix.NETLINK_ROUTE, 0); err != nil {
+		return fmt.Errorf("set the tap's gate (this needs the kernel's sch_tbf): %w", err)
+	}
+	return nil
 }
 
 // addGate gives a tap an open gate, and leaves one that it has as it is.
@@ -90,7 +92,7 @@ func CloseGate(tap string, queue *os.File) (*Gate, error) {
 		return nil, err
 	}
 	if err := closedBucket.set(g.index, 0); err != nil {
-		return nil, errors.Join(fmt.Errorf("close the gate of tap %s (this needs the kernel's sch_tbf): %w", tap, err), g.conn.Close())
+		return nil, errors.Join(err, g.conn.Close())
 	}
 	if queue == nil {
 		return g, nil

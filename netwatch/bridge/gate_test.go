@@ -90,6 +90,7 @@ func TestAGateHoldsBackEveryFrameAndKeepsTheirOrder(t *testing.T) {
 
 func TestAGateThatWasLeftClosedIsOpenedByName(t *testing.T) {
 	s := newPretend(t, "left")
+	testenv.Must(t, OpenGate(s.tap)) // No hypervisor has the tap yet.
 	tap := s.openAsHypervisor()
 	testenv.Must(t, testenv.Value(CloseGate(s.tap, nil))(t).conn.Close())
 	s.sendNumbered(0, 10)
