@@ -14,6 +14,7 @@ type Call struct {
 	Stop   *Stop     `json:"stop,omitempty"`
 	Exec   *Exec     `json:"exec,omitempty"`
 	Attach *Attach   `json:"attach,omitempty"`
+	Clock  *Clock    `json:"clock,omitempty"`
 	// Time sets the clock of a guest that was paused.
 	Time time.Time `json:"time,omitzero"`
 	// Forward is a TCP port of the guest's loopback, or else of its own addresses.
@@ -24,6 +25,8 @@ type Call struct {
 type Answer struct {
 	Problem  string `json:"problem,omitempty"`
 	ExitCode uint8  `json:"exitCode,omitempty"`
+	// Time is the guest's, in the answer to Clock.
+	Time time.Time `json:"time,omitzero"`
 }
 
 // Logs asks for the command's output from a byte on, as Data that holds chunks.
@@ -39,7 +42,7 @@ type Stop struct {
 	Final bool `json:"final,omitempty"`
 }
 
-// Exec runs a program beside the command, as its user and with its environment.
+// Exec runs a program beside the command, with the user, limits and environment that the pod gives that.
 type Exec struct {
 	Args  []string     `json:"args"`
 	Stdin bool         `json:"stdin,omitempty"`

@@ -36,9 +36,6 @@ const readBuffer = 8 << 10
 // eagerAsks bounds the requests that a guest can prompt. It covers a boot of many minutes.
 const eagerAsks = 1000
 
-// staleAfter is the error that an agent leaves in its clock anyway.
-const staleAfter = time.Second
-
 // Dialer opens the stream to one guest's agent.
 type Dialer func(context.Context) (net.Conn, error)
 
@@ -92,11 +89,11 @@ func (l *Link) converse(ctx context.Context, conn net.Conn, setup Setup, report 
 	}
 	setup.Entropy = make([]byte, 64)
 	_, _ = rand.Read(setup.Entropy) // Never fails.
-	for again := true; ok && again; {
+	for attempt, stale := 0, true; ok && stale && attempt < clockAttempts; attempt++ {
 		seq++
 		began := time.Now()
 		status, ok = ask(ctx, conn, statuses, Request{Version: Version, Seq: seq, Setup: &setup})
-		again, setup.Booted = setup.Booted && time.Since(began) > staleAfter, false
+		stale = time.Since(began) > staleAfter
 	}
 	if ok && status.Version > 1 {
 		l.calls.Store(mux)

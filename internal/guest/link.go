@@ -25,50 +25,53 @@ type Link struct {
 	// calls is set while an agent that takes them has its setup.
 	calls atomic.Pointer[Mux]
 	pace  *rate.Limiter
+	// home caches homeDirectory.
+	home atomic.Pointer[string]
 }
 
 // Connected reports whether calls can be made.
 func (l *Link) Connected() bool { return l.calls.Load() != nil }
 
-// call returns a stream that the agent has accepted.
-func (l *Link) call(ctx context.Context, call Call) (*Stream, error) {
+// call returns a stream that the agent has accepted, and the answer with which it did.
+func (l *Link) call(ctx context.Context, call Call) (*Stream, Answer, error) {
+	var answer Answer
 	mux := l.calls.Load()
 	if mux == nil {
-		return nil, ErrNoAgent
+		return nil, answer, ErrNoAgent
 	}
 	most := maxSessions
-	if call.Supply != nil || call.Stop != nil || call.Logs != nil || call.Exec != nil && call.Exec.Tied {
+	if call.Supply != nil || call.Stop != nil || call.Logs != nil || call.Clock != nil || !call.Time.IsZero() || call.Exec != nil && call.Exec.Tied {
 		most = maxStreams
 	}
 	s, err := mux.open(ctx, most)
 	if err != nil {
-		return nil, err
+		return nil, answer, err
 	}
 	overdue := time.AfterFunc(Patience, s.Close)
 	if err = SendValue(s, call); err == nil {
-		_, err = s.answer(nil)
+		answer, err = s.answer(nil)
 	}
 	if !overdue.Stop() {
 		err = fmt.Errorf("the guest's agent did not answer within %s", Patience)
 	}
 	if err != nil {
 		s.Close()
-		return nil, err
+		return nil, answer, err
 	}
-	return s, nil
+	return s, answer, nil
 }
 
-func (s *Stream) answer(other func(Kind, []byte) error) (exitCode uint8, err error) {
+func (s *Stream) answer(other func(Kind, []byte) error) (Answer, error) {
 	answer, err := ReceiveValue[Answer](s, maxStatus, other)
 	if err == nil && answer.Problem != "" {
 		err = Refusal(answer.Problem)
 	}
-	return answer.ExitCode, err
+	return answer, err
 }
 
-// Tell makes a call that has nothing but its answer: Supply, Stop or Time.
+// Tell makes a call that has nothing but its answer: Supply, Stop, Time or Clock.
 func (l *Link) Tell(ctx context.Context, call Call) error {
-	s, err := l.call(ctx, call)
+	s, _, err := l.call(ctx, call)
 	if err == nil {
 		s.Close()
 	}
@@ -77,7 +80,7 @@ func (l *Link) Tell(ctx context.Context, call Call) error {
 
 // Logs gives each chunk to keep, for as long as that and the connection work.
 func (l *Link) Logs(ctx context.Context, from uint64, keep func(Chunk) error) error {
-	s, err := l.call(ctx, Call{Logs: &Logs{from}})
+	s, _, err := l.call(ctx, Call{Logs: &Logs{from}})
 	if err != nil {
 		return err
 	}
@@ -102,7 +105,7 @@ type Session struct {
 
 // Join makes a call that has input and output: Exec, Attach or Forward.
 func (l *Link) Join(ctx context.Context, call Call, session Session) (exitCode uint8, err error) {
-	s, err := l.call(ctx, call)
+	s, _, err := l.call(ctx, call)
 	if err != nil {
 		return 0, err
 	}
@@ -124,7 +127,7 @@ func (l *Link) Join(ctx context.Context, call Call, session Session) (exitCode u
 			}
 		}
 	}()
-	return s.answer(func(kind Kind, payload []byte) (err error) {
+	last, err := s.answer(func(kind Kind, payload []byte) (err error) {
 		switch {
 		case len(payload) == 0 || kind != Data && kind != Errors:
 			err = errors.New("the guest sent a malformed frame")
@@ -135,4 +138,5 @@ func (l *Link) Join(ctx context.Context, call Call, session Session) (exitCode u
 		}
 		return err
 	})
+	return last.ExitCode, err
 }

@@ -29,9 +29,13 @@ const (
 	VsockPort = 747
 )
 
-// Version is the protocol version. An agent of version 1 takes no calls, and its
-// command writes to the console.
-const Version = 2
+const (
+	// Version is the protocol version. An agent of version 1 takes no calls, and its
+	// command writes to the console. One of version 2 takes no Clock call.
+	Version = 3
+	// OwnEnvironmentVersion is the first in which Exec and hooks follow Setup.Pod.
+	OwnEnvironmentVersion = 3
+)
 
 // The longest lines that are read. A request, like a call, may carry a command
 // and its environment, which Linux itself limits to 2 MiB.
@@ -54,6 +58,9 @@ type Setup struct {
 
 	Time    time.Time `json:"time"`
 	Entropy []byte    `json:"entropy"`
+	// Pod is the UID of the one that the guest now runs for. The agent starts programs only
+	// with that pod's supplies.
+	Pod string `json:"pod,omitempty"`
 	// Address is the one reserved for the guest. A guest that holds another
 	// gives it up and asks for a new lease.
 	Address netip.Addr `json:"address,omitzero"`
@@ -68,7 +75,7 @@ type Setup struct {
 
 // Identity is what tells a copy of a guest from the original.
 type Identity struct {
-	// Pod is the UID of the one whose supplies the command's next start waits for.
+	// Pod is the same as Setup.Pod, for an agent of version 2.
 	Pod       string `json:"pod"`
 	MAC       string `json:"mac"`
 	Hostname  string `json:"hostname"`

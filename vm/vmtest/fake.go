@@ -35,6 +35,8 @@ type Fake struct {
 	faults map[string]error
 	// supplied has what the guest of each directory was last given, which a real one keeps in its memory.
 	supplied map[string]guest.Stamp
+	// programs has the arguments of each that a guest was asked to run.
+	programs [][]string
 }
 
 type fakeGuest struct {
@@ -46,6 +48,9 @@ type fakeGuest struct {
 	resumed int
 	agent   guest.Status
 	used    time.Duration
+	// behind is the error of the guest's clock, which stands still from pausedAt on.
+	behind   time.Duration
+	pausedAt time.Time
 }
 
 // NewFake returns a host with no VMs.
@@ -55,8 +60,9 @@ func NewFake() *Fake {
 
 // Fail makes the method of the given name return err, until err is nil. The
 // name "Run" makes guests pause again as soon as they are resumed, "Agent" keeps
-// their agents silent, "Terminate" has their commands ignore a signal, and "True"
-// fails `true`, which with `sleep 5` is all that they run.
+// their agents silent, "Terminate" has their commands ignore a signal, "Version"
+// gives them an agent of version 2, and "True" fails `true`, which with `sleep 5` and
+// `env` is all that they run.
 func (f *Fake) Fail(method string, err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -82,6 +88,32 @@ func (f *Fake) Work(used time.Duration) {
 	for _, g := range f.guests {
 		g.used += used
 	}
+}
+
+// Drift sets the clock of every guest back.
+func (f *Fake) Drift(by time.Duration) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, g := range f.guests {
+		g.behind += by
+	}
+}
+
+// ClockError returns how far the clock of the running guest in dir is behind.
+func (f *Fake) ClockError(dir string) (behind time.Duration, running bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if g := f.guests[dir]; g != nil && g.state == vm.Running {
+		return g.behind, true
+	}
+	return 0, false
+}
+
+// Programs lists the arguments of all that guests have been asked to run.
+func (f *Fake) Programs() [][]string {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return slices.Clone(f.programs)
 }
 
 // Dirs lists the directories in which a VM exists.
@@ -131,7 +163,8 @@ func (f *Fake) Restore(_ context.Context, spec vm.Spec, from vm.Saved) (vm.Insta
 		if string(memory) != string(state) {
 			return fmt.Errorf("device state %q does not belong to memory %q", state, memory)
 		}
-		g.agent.Supplied = f.supplied[spec.Dir]
+		// The fake does not save when it was paused, so any restore is an hour later.
+		g.agent.Supplied, g.behind = f.supplied[spec.Dir], time.Hour
 		_, err := fmt.Sscan(string(memory), &g.bootID, &g.resumed)
 		return err
 	})
@@ -194,7 +227,13 @@ func (g *fakeGuest) State(context.Context) (state vm.State, err error) {
 }
 
 func (g *fakeGuest) Pause(context.Context) error {
-	return g.do("Pause", func() error { g.state = vm.Paused; return nil })
+	return g.do("Pause", func() error {
+		if g.state == vm.Running {
+			g.pausedAt = time.Now()
+		}
+		g.state = vm.Paused
+		return nil
+	})
 }
 
 func (g *fakeGuest) Resume(ctx context.Context) error {
@@ -204,6 +243,9 @@ func (g *fakeGuest) Resume(ctx context.Context) error {
 	return g.do("Resume", func() error {
 		if err := ctx.Err(); err != nil {
 			return err
+		}
+		if !g.pausedAt.IsZero() {
+			g.behind, g.pausedAt = g.behind+time.Since(g.pausedAt), time.Time{}
 		}
 		if g.state = vm.Running; g.host.faults["Run"] != nil {
 			g.state = vm.Paused
@@ -262,17 +304,31 @@ func (g *fakeGuest) serve(conn net.Conn) {
 		if status.Version, status.BootID = guest.Version, g.bootID; status.Command == "" {
 			status.Command = guest.Running
 		}
+		if g.isOld() {
+			status.Version = 2
+		}
 		_ = guest.Send(conn, status)
 	}
 	calls := guest.NewMux(ctx, conn, func(s *guest.Stream) {
 		defer s.Close()
 		var answer guest.Answer
-		switch call, _ := guest.ReceiveValue[guest.Call](s, guest.MaxRequest, nil); {
+		call, _ := guest.ReceiveValue[guest.Call](s, guest.MaxRequest, nil)
+		var program string
+		if call.Exec != nil {
+			program = g.start(call.Exec.Args)
+		}
+		switch {
+		case call.Clock != nil && g.isOld():
+			answer.Problem = "the guest's agent is too old for this"
+		case call.Clock != nil || !call.Time.IsZero():
+			if g.do("Agent", func() error { answer.Time = g.adjustClock(call); return nil }) != nil {
+				<-s.Context().Done()
+			}
 		case call.Supply != nil:
 			say(func(status *guest.Status) { status.Supplied = call.Supply.Stamp })
-		case call.Exec != nil && slices.Equal(call.Exec.Args, []string{"true"}) && g.do("True", func() error { return nil }) == nil:
+		case program == "env", program == "true" && g.do("True", func() error { return nil }) == nil:
 			_ = guest.SendValue(s, answer) // It has started, and the next is its end.
-		case call.Exec != nil && slices.Equal(call.Exec.Args, []string{"sleep", "5"}):
+		case program == "sleep 5":
 			_ = guest.SendValue(s, answer)
 			select {
 			case <-time.After(5 * time.Second):
@@ -297,10 +353,34 @@ func (g *fakeGuest) serve(conn net.Conn) {
 			say(func(status *guest.Status) {
 				if status.Seq = request.Seq; request.Setup != nil {
 					status.MachineID = cmp.Or(request.Setup.Identity.MachineID, status.MachineID)
+					g.adjustClock(guest.Call{Time: request.Setup.Time})
 				}
 			})
 		}
 	}
+}
+
+func (g *fakeGuest) isOld() bool { return g.do("Version", func() error { return nil }) != nil }
+
+// start notes a program, and returns its command line without an `env -i` and its variables.
+func (g *fakeGuest) start(args []string) string {
+	g.host.mu.Lock()
+	defer g.host.mu.Unlock()
+	g.host.programs = append(g.host.programs, args)
+	if len(args) > 2 && args[0] == "env" && args[1] == "-i" {
+		args = slices.DeleteFunc(slices.Clone(args[2:]), func(arg string) bool { return strings.Contains(arg, "=") })
+	}
+	return strings.Join(args, " ")
+}
+
+// adjustClock answers a Time or a Clock call with the guest's time. It needs the host's lock.
+func (g *fakeGuest) adjustClock(call guest.Call) time.Time {
+	if call.Clock != nil {
+		g.behind -= call.Clock.Shift
+	} else {
+		g.behind = time.Since(call.Time)
+	}
+	return time.Now().Add(-g.behind)
 }
 
 func (g *fakeGuest) Usage() (usage vm.Usage, err error) {

@@ -7,6 +7,7 @@ package agent
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -32,8 +33,10 @@ type agent struct {
 	// random stays open, through the switch of the root and for every wake.
 	random int
 
-	mu      sync.Mutex
-	status  guest.Status
+	mu     sync.Mutex
+	status guest.Status
+	// pod is the UID of the one that the guest runs for, as of the last setup.
+	pod     string
 	changed chan struct{}
 	stream  atomic.Pointer[os.File]
 
@@ -161,12 +164,30 @@ func (a *agent) apply(setup guest.Setup) (unset string) {
 	if err := errors.Join(setClock(setup.Time), reseed(a.random, setup.Entropy)); err != nil {
 		unset = summary(err)
 	}
+	a.mu.Lock()
+	a.pod = cmp.Or(setup.Pod, setup.Identity.Pod, a.pod)
+	a.mu.Unlock()
 	select {
 	case <-a.setups:
 	default:
 	}
 	a.setups <- setup
 	return unset
+}
+
+func reseed(random int, entropy []byte) error {
+	_, err := unix.Write(random, entropy)
+	if err == nil {
+		err = unix.IoctlSetInt(random, unix.RNDRESEEDCRNG, 0)
+	}
+	return os.NewSyscallError("reseed the random generator", err)
+}
+
+// runsFor reports whether the guest runs for the pod with the given UID. Any will do until the node has named one.
+func (a *agent) runsFor(pod string) bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.pod == "" || a.pod == pod
 }
 
 func (a *agent) update(change func(*guest.Status)) {

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -26,6 +27,8 @@ func (a *agent) answer(s *guest.Stream) {
 	var answer guest.Answer
 	if err != nil {
 		answer.Problem = summary(err)
+	} else if call.Clock != nil {
+		answer.Time = time.Now()
 	}
 	_ = guest.SendValue(s, answer) // If no one is left to hear it, the session finds that out.
 	if rest != nil {
@@ -41,6 +44,8 @@ func (a *agent) accept(s *guest.Stream, call guest.Call) (session, error) {
 		return forward(s, call.Forward)
 	case !call.Time.IsZero():
 		return nil, setClock(call.Time)
+	case call.Clock != nil:
+		return nil, shiftClock(call.Clock.Shift)
 	case a.command == nil:
 		return nil, errors.New("the agent does not run this guest's command")
 	case call.Supply != nil:
@@ -60,11 +65,10 @@ func (a *agent) accept(s *guest.Stream, call guest.Call) (session, error) {
 func (a *agent) exec(s *guest.Stream, call guest.Exec) (session, error) {
 	var as guest.Workload
 	if a.command != nil {
-		current := a.command.running()
-		if current == nil {
-			return nil, errNotRunning
+		var err error
+		if as, err = a.command.sessionWorkload(); err != nil {
+			return nil, err
 		}
-		as = current.workload
 	}
 	as.Args, as.Stdin, as.TTY = call.Args, call.Stdin, call.TTY
 	p, err := a.children.start(as, call.Size)

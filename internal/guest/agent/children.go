@@ -9,7 +9,6 @@ import (
 	ossignal "os/signal"
 	"path/filepath"
 	"runtime"
-	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -18,8 +17,6 @@ import (
 
 	"github.com/torpor/torpor/internal/guest"
 )
-
-const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 // children are the programs that the agent has started. One goroutine waits for
 // them all, and for every orphan.
@@ -66,13 +63,7 @@ func (c *children) start(w guest.Workload, size guest.TerminalSize) (*program, e
 		return nil, err
 	}
 	hostname, _ := os.Hostname()
-	env := []string{"PATH=" + defaultPath, "HOME=" + home, "HOSTNAME=" + hostname}
-	if w.TTY {
-		env = append(env, "TERM=xterm")
-	}
-	// Later entries win.
-	env = (&exec.Cmd{Env: slices.Concat(env, w.Env)}).Environ()
-	dir := cmp.Or(w.Dir, "/")
+	env, dir := w.Environment(home, hostname), cmp.Or(w.Dir, "/")
 	path, err := lookPath(w.Args[0], dir, env)
 	if err != nil {
 		return nil, err

@@ -7,20 +7,34 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// setClock leaves a clock that is about right. A time that was slow to arrive lies
-// in the past, so one that is ahead is believed sooner.
+// A clock that is further behind or ahead than this is corrected in one step. Programs suffer
+// more from a step back than from a step forward.
+const maxBehind, maxAhead = 50 * time.Millisecond, 500 * time.Millisecond
+
+// setClock leaves a clock that is about right. A time that was slow to arrive lies in the
+// past, so the clock must be a whole second ahead of it to be set back.
 func setClock(now time.Time) error {
-	if ahead := time.Until(now); ahead < 50*time.Millisecond && ahead > -time.Second {
+	if behind := time.Until(now); behind < maxBehind && behind > -time.Second {
 		return nil
 	}
 	spec := unix.NsecToTimespec(now.UnixNano())
 	return os.NewSyscallError("set the clock", unix.ClockSettime(unix.CLOCK_REALTIME, &spec))
 }
 
-func reseed(random int, entropy []byte) error {
-	_, err := unix.Write(random, entropy)
-	if err == nil {
-		err = unix.IoctlSetInt(random, unix.RNDRESEEDCRNG, 0)
+// shiftClock corrects drift, unless a time service of the guest keeps the clock.
+func shiftClock(shift time.Duration) error {
+	if shift == 0 {
+		return nil
 	}
-	return os.NewSyscallError("reseed the random generator", err)
+	var state unix.Timex
+	if _, err := unix.Adjtimex(&state); err != nil || state.Status&unix.STA_UNSYNC == 0 {
+		return os.NewSyscallError("read the clock's state", err)
+	}
+	// The kernel works a small shift in by running the clock up to 0.05% faster or slower.
+	change := unix.Timex{Modes: unix.ADJ_OFFSET_SINGLESHOT, Offset: shift.Microseconds()}
+	if shift >= maxBehind || shift <= -maxAhead {
+		change = unix.Timex{Modes: unix.ADJ_SETOFFSET, Time: unix.NsecToTimeval(shift.Nanoseconds())}
+	}
+	_, err := unix.Adjtimex(&change)
+	return os.NewSyscallError("correct the clock", err)
 }

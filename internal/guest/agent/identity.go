@@ -63,9 +63,6 @@ func writeBusMachineID(id string) {
 func (s *supervisor) rename(id guest.Identity) error {
 	s.runs.Lock()
 	defer s.runs.Unlock()
-	if s.whole.Stamp.Pod != id.Pod && closed(s.supplied) {
-		s.supplied = make(chan struct{})
-	}
 	writeBusMachineID(id.MachineID)
 	s.files.writeEtc("hostname", id.Hostname+"\n")
 	if s.files.writeEtc("machine-id", id.MachineID+"\n"); s.files.written["machine-id"] != id.MachineID+"\n" {

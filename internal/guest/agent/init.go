@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -58,15 +57,18 @@ func PrepareKernel() error {
 	return nil
 }
 
-// awaitDevice polls find, because drivers announce devices after they load.
+// awaitDevice polls find for about two minutes, because drivers announce devices after they load.
+// It counts polls and not time: under Cloud Hypervisor, a hibernation during the boot would use up any deadline.
 func awaitDevice(what string, find func() bool) error {
-	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Minute)
-	defer cancel()
+	const polls = 1400
 	poll := backoff.Policy{First: 2 * time.Millisecond, Max: 100 * time.Millisecond}
-	if poll.Until(ctx, func() (bool, error) { return find(), nil }) != nil {
-		return fmt.Errorf("%s did not appear; does the kernel have the virtio drivers?", what)
+	for n := range polls {
+		if find() {
+			return nil
+		}
+		time.Sleep(poll.Delay(n))
 	}
-	return nil
+	return fmt.Errorf("%s did not appear; does the kernel have the virtio drivers?", what)
 }
 
 // SwitchRoot makes a file system the root of every process.

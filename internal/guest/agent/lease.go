@@ -165,7 +165,7 @@ func (c *leaseClient) hold(lease *nclient4.Lease) {
 			if c.wanted != c.taken || (setup.Address.IsValid() || setup.Lent) && !c.address.IP.Equal(setup.Address.AsSlice()) {
 				return
 			}
-			// The timer stood still while the guest was saved.
+			// Whether the timer ran while the guest was saved depends on the hypervisor, so the lease's age decides.
 			if c.lent && age() > term/2 {
 				renew.Reset(0)
 			}

@@ -37,6 +37,8 @@ type run struct {
 	children *children
 	journal  *journal
 	number   uint32
+	// pod is the UID of the one whose workload this is.
+	pod      string
 	workload guest.Workload
 	// kills is how many processes the kernel had killed for lack of memory before.
 	kills    string
@@ -48,8 +50,8 @@ type run struct {
 	viewers map[*guest.Stream]struct{}
 }
 
-func startRun(c *children, j *journal, number uint32, w guest.Workload) (*run, error) {
-	r := &run{children: c, journal: j, number: number, workload: w, kills: memoryKills(), drained: make(chan struct{}), viewers: map[*guest.Stream]struct{}{}}
+func startRun(c *children, j *journal, number uint32, pod string, w guest.Workload) (*run, error) {
+	r := &run{children: c, journal: j, number: number, pod: pod, workload: w, kills: memoryKills(), drained: make(chan struct{}), viewers: map[*guest.Stream]struct{}{}}
 	var err error
 	if r.program, err = c.start(w, guest.TerminalSize{}); err != nil {
 		return nil, err
@@ -72,7 +74,7 @@ func startRun(c *children, j *journal, number uint32, w guest.Workload) (*run, e
 // await returns once the command has ended, with an error if that was for its hook.
 func (r *run) await(settled func()) error {
 	settle := time.After(settleTime)
-	err := r.hook(r.workload.PostStart)
+	err := r.hook(r.workload.PostStart, r.workload)
 	if err != nil && r.running() {
 		err = r.hookFailed("postStart", err)
 		r.signal(unix.SIGKILL)
@@ -94,14 +96,14 @@ func (r *run) await(settled func()) error {
 	return err
 }
 
-// terminate runs the hook and sends the signal only once. The earliest deadline holds.
-func (r *run) terminate(grace time.Duration) {
+// terminate runs own's hook and sends the signal only once. The earliest deadline holds.
+func (r *run) terminate(own guest.Workload, grace time.Duration) {
 	first := !r.stopping.Swap(true)
 	go func() {
 		deadline := time.After(grace)
 		if first {
 			hooked := make(chan error, 1)
-			go func() { hooked <- r.hook(r.workload.PreStop) }()
+			go func() { hooked <- r.hook(own.PreStop, own) }()
 			select {
 			case err := <-hooked:
 				if err != nil && r.running() {
@@ -146,7 +148,7 @@ func stopSignal(text string) unix.Signal {
 }
 
 // hook ends with the command at the latest.
-func (r *run) hook(h *guest.Hook) error {
+func (r *run) hook(h *guest.Hook, as guest.Workload) error {
 	if h == nil {
 		return nil
 	}
@@ -158,7 +160,6 @@ func (r *run) hook(h *guest.Hook) error {
 	}()
 	switch {
 	case len(h.Args) > 0:
-		as := r.workload
 		as.Args, as.Stdin, as.TTY = h.Args, false, false
 		p, err := r.children.start(as, guest.TerminalSize{})
 		if err != nil {

@@ -27,7 +27,10 @@ const (
 // restartDelay follows a first restart that is at once.
 var restartDelay = backoff.Policy{First: 10 * time.Second, Max: 5 * time.Minute}
 
-var errNotRunning = errors.New("the command is not running")
+var (
+	errNotRunning  = errors.New("the command is not running")
+	errNotSupplied = errors.New("the guest does not have its pod's environment yet")
+)
 
 // supervisor runs the command under its restart policy, with or without a node.
 type supervisor struct {
@@ -41,14 +44,14 @@ type supervisor struct {
 	// runs keeps supplies and stops from crossing a start.
 	runs  sync.Mutex
 	whole guest.Supplies
-	// supplied is closed by whole supplies, and opened anew in a copy of the guest.
+	// supplied announces that whole has changed.
 	supplied chan struct{}
 	current  *run
 }
 
 func newSupervisor(a *agent) *supervisor {
 	return &supervisor{
-		agent: a, files: newFiles(), supplied: make(chan struct{}), final: make(chan struct{}),
+		agent: a, files: newFiles(), supplied: make(chan struct{}, 1), final: make(chan struct{}),
 		journal: &journal{moved: make(chan struct{}), unheard: func() { signal(a.changed) }},
 	}
 }
@@ -67,9 +70,8 @@ func (s *supervisor) supply(supplies guest.Supplies) error {
 	s.runs.Lock()
 	defer s.runs.Unlock()
 	if supplies.Workload != nil {
-		if s.whole = supplies; !closed(s.supplied) {
-			close(s.supplied)
-		}
+		s.whole = supplies
+		signal(s.supplied)
 	}
 	if err := s.files.refresh(supplies); err != nil {
 		return err
@@ -91,8 +93,40 @@ func (s *supervisor) stop(stop guest.Stop) {
 		close(s.final)
 	}
 	if s.current != nil && (stop.Final || s.current.number == stop.Run) {
-		s.current.terminate(stop.Grace)
+		// If the pod's own hook has not arrived, none is run.
+		own, _ := s.ownWorkload()
+		s.current.terminate(own, stop.Grace)
 	}
+}
+
+// hasOwnSupplies reports whether whole is for the pod that the guest now runs for. It needs the lock runs.
+func (s *supervisor) hasOwnSupplies() bool {
+	return s.whole.Workload != nil && s.runsFor(s.whole.Stamp.Pod)
+}
+
+// ownWorkload says how to start a program beside the current run. In a fork, a clone or a replacement
+// pod, that run began for another pod, of which the program gets nothing. It needs the lock runs.
+func (s *supervisor) ownWorkload() (guest.Workload, error) {
+	if s.runsFor(s.current.pod) {
+		return s.current.workload, nil
+	} else if !s.hasOwnSupplies() {
+		return guest.Workload{}, errNotSupplied
+	}
+	own := *s.whole.Workload
+	// The pod's working directory is made only when its own command starts.
+	if _, err := os.Stat(own.Dir); err != nil {
+		own.Dir = ""
+	}
+	return own, nil
+}
+
+func (s *supervisor) sessionWorkload() (guest.Workload, error) {
+	s.runs.Lock()
+	defer s.runs.Unlock()
+	if s.current == nil || !s.current.running() {
+		return guest.Workload{}, errNotRunning
+	}
+	return s.ownWorkload()
 }
 
 func (s *supervisor) running() *run {
@@ -176,10 +210,10 @@ func (s *supervisor) supervise(online <-chan struct{}) {
 
 func (s *supervisor) runOnce(number uint32) (again bool) {
 	s.runs.Lock()
-	for supplied := s.supplied; !closed(supplied) && !closed(s.final); supplied = s.supplied {
+	for !s.hasOwnSupplies() && !closed(s.final) {
 		s.runs.Unlock()
 		select {
-		case <-supplied:
+		case <-s.supplied:
 		case <-s.final:
 		}
 		s.runs.Lock()
@@ -195,7 +229,7 @@ func (s *supervisor) runOnce(number uint32) (again bool) {
 	var r *run
 	err := s.files.prepare(workload, s.whole.Mounts)
 	if err == nil {
-		r, err = startRun(s.children, s.journal, number, workload)
+		r, err = startRun(s.children, s.journal, number, s.whole.Stamp.Pod, workload)
 	}
 	s.current = r
 	s.runs.Unlock()
