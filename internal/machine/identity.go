@@ -51,6 +51,10 @@ type memory struct {
 	Agent bool `json:"agent,omitempty"`
 	// Started names the run that has passed its startup probe.
 	Started string `json:"started,omitempty"`
+	// Inherited names the run that was started for another pod, if its agent does not know that itself.
+	Inherited string `json:"inherited,omitempty"`
+	// Unhealthy is set once the VM is to be ended for failing a probe.
+	Unhealthy probeFailure `json:"unhealthy,omitzero"`
 	// FirstMAC is that of the guest which booted, if this is a copy of it.
 	FirstMAC string `json:"firstMac,omitempty"`
 	// Unnamed means that the copy has not yet said that it has its own identity.

@@ -12,7 +12,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/torpor/torpor/internal/backoff"
-	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/snapshot"
@@ -133,6 +132,7 @@ func (w *worker) fill(ctx, copying context.Context, l *loan) (err error) {
 	// A probe would take the pause for a failure.
 	t := w.watch
 	t.keep("probe", "", nil)
+	w.closeGate(false)
 	began := time.Now()
 	saving, cancel := context.WithTimeout(ctx, stepTimeout)
 	own, err := t.instance.Save(saving, l.dir)
@@ -144,8 +144,7 @@ func (w *worker) fill(ctx, copying context.Context, l *loan) (err error) {
 	}
 	resuming, cancel := context.WithTimeout(context.WithoutCancel(ctx), stateTimeout)
 	defer cancel()
-	_ = t.instance.Resume(resuming) // The next pass finds a guest that is still paused.
-	t.workers.Go(func() { _ = t.link.Tell(t.ctx, guest.Call{Time: time.Now()}) })
+	_ = w.resumeGated(resuming) // The next pass finds a guest that is still paused.
 	w.tell(r.Pod, false, "Copied", "the guest was paused for %s, to copy it for a fork or a template", time.Since(began).Round(time.Millisecond))
 	return err
 }

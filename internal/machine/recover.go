@@ -61,14 +61,12 @@ func (w *worker) recover(ctx context.Context, in Intent) error {
 
 // ending goes by the last words of a system's kernel, since a hypervisor exits alike in every case.
 func (w *worker) ending() ending {
-	var unhealthy bool
-	w.locked(func() { unhealthy = w.unhealthy })
 	var words []byte
 	if w.record.Machine.Config.System() {
 		words = lastBytes(w.path(runDir, consoleFile), 128)
 	}
 	switch {
-	case unhealthy:
+	case w.record.Machine.Memory.Unhealthy.Failed:
 		return ending{Killed, false, "the VM was ended for failing its probe; its disk is kept"}
 	case bytes.Contains(words, []byte("reboot: Power down")):
 		return ending{0, false, "the guest powered off"}

@@ -13,7 +13,7 @@ func (w *worker) resume(ctx context.Context, _ Intent) error {
 	if err := snapshot.Revoke(w.path(dataDir)); err != nil {
 		return err
 	}
-	err := w.instance.Resume(ctx)
+	err := w.resumeOnTime(ctx)
 	if errors.Is(err, vm.ErrDiskFull) {
 		w.stopProbes()
 		return because(lifecycle.Storage, err)

@@ -223,7 +223,7 @@ func (n *node) Supply(_ context.Context, pod machine.Pod, _ netip.Addr) (s machi
 	if n.change(func() { s.Stamp, err = guest.Stamp{Pod: pod.UID, Expires: n.token}, n.supplyErr }); err != nil {
 		return machine.Supplies{}, err
 	}
-	s.Workload = &guest.Workload{Hostname: pod.Name}
+	s.Workload = &guest.Workload{Hostname: pod.Name, Env: []string{"POD=" + pod.UID}}
 	return s, nil
 }
 

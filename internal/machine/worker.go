@@ -76,8 +76,6 @@ type worker struct {
 	secrets  map[secret]authn.Keychain
 	timeline []Moment
 	removal  removal
-	// unhealthy means that the VM was ended for failing a probe.
-	unhealthy bool
 	callers
 
 	// Written under the lock by the worker alone, which may read them without it.
@@ -113,6 +111,7 @@ type worker struct {
 	// The worker's alone.
 	instance vm.Instance
 	vigil    *vigil
+	gate     *packetGate
 	// resumed means that the guest was let run, and has not been seen running since.
 	resumed           bool
 	attempts, crashes int
