@@ -190,3 +190,42 @@ func TestAddressesReturnWhenTheirOwnersAreGone(t *testing.T) {
 		}
 	})
 }
+
+func TestASystemThatFailsItsProbeHasFailedHoweverItIsInterrupted(t *testing.T) {
+	live := &probe.Probe{Check: probe.Check{Args: []string{"true"}}, Period: time.Second, Timeout: time.Second, Failures: 1, Grace: time.Minute}
+	probed := func(in *machine.Intent) { in.Spec.Probes.Liveness, in.Spec.Restart = live, guest.Never }
+	powerOff := func(n *node, id string) {
+		testenv.Must(n, os.WriteFile(filepath.Join(n.config.Dir, id, "run", "console.log"), []byte("[ 9.1] reboot: Power down\r\n"), 0o600))
+		n.killVM()
+	}
+	for name, meanwhile := range map[string]func(n *node, id string){
+		"it shuts down while the daemon is away": func(n *node, id string) {
+			n.stop()
+			powerOff(n, id)
+			testenv.Must(n, n.start())
+		},
+		"it shuts down after a hibernation": func(n *node, id string) {
+			n.hibernate("a")
+			n.Set(pod("a", lifecycle.Run, probed))
+			time.Sleep(time.Second)
+			powerOff(n, id)
+		},
+		"it ignores the power button, and the daemon restarts": func(n *node, _ string) { n.restart() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			onFakeClock(t, func(n *node) {
+				n.boot = image.Kernel
+				n.run("a", probed)
+				n.host.Fail("True", errors.New("broken"))
+				id := n.await("a", lifecycle.Creating, "the liveness probe failed").ID
+				synctest.Wait()
+				n.host.Fail("True", nil)
+				meanwhile(n, id)
+				n.Set(pod("a", lifecycle.Run, probed))
+				if status := n.until("a", "ended", func(s machine.Status, _ bool) bool { return s.Finished }); status.ExitCode != machine.Killed {
+					n.Errorf("its exit code is %d", status.ExitCode)
+				}
+			})
+		})
+	}
+}

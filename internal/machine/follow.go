@@ -50,10 +50,14 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 	}
 	trimConsole(w.path(runDir, consoleFile))
 	w.resumeWithoutCluster(ctx, in)
-	if in.Want == lifecycle.Unknown && w.roused && w.presence == lifecycle.Running {
-		_ = w.ensureWatch(ctx, in) // It only sets the guest's clock, and the next pass tries again.
+	if w.record.Stage != lifecycle.Live || w.presence == lifecycle.Paused {
+		return lookAgain
 	}
-	if in.Want != lifecycle.Run && in.Want != lifecycle.Delete || w.record.Stage != lifecycle.Live || w.presence == lifecycle.Paused {
+	if in.Want != lifecycle.Run && in.Want != lifecycle.Delete {
+		// A guest needs the time also while its pod is unknown or its save fails. A new copy's setup needs its pod.
+		if w.presence == lifecycle.Running && !w.record.Machine.Memory.Unnamed {
+			_ = w.ensureWatch(ctx, in) // The next pass tries again.
+		}
 		return lookAgain
 	}
 	defer w.locked(w.announce)
@@ -71,6 +75,7 @@ func (w *worker) follow(ctx context.Context, in Intent) time.Duration {
 	w.terminate(in)
 	w.supply(in, now)
 	w.probe(in, now)
+	w.endUnhealthy(in)
 	if t, moved := w.watch, w.record.Machine.Memory.Moved; t.system {
 		t.keep("prompt", keyIf(!now.address.Confirmed), func(ctx context.Context) { w.prompt(ctx, t, moved) })
 	}

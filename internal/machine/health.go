@@ -35,10 +35,20 @@ func (s *stopwatch) count(change int) time.Duration {
 	return s.total
 }
 
-// probe begins once the address is confirmed, so that a late lease has no command killed.
+// probeFailure is a failed liveness or startup probe that ends the whole VM. It is stored before the
+// guest is asked to end, so that no later daemon or node takes a clean shutdown for a success.
+type probeFailure struct {
+	Failed bool `json:"failed,omitempty"`
+	// Grace is how long the guest gets to shut down.
+	Grace time.Duration `json:"grace,omitempty"`
+}
+
+// probe begins once the address is confirmed, so that a late lease has no command killed, and
+// once the guest has its own pod's environment.
 func (w *worker) probe(in Intent, now heard) {
 	t, set, run := w.watch, in.Spec.Probes, now.run(w.watch.system)
 	wanted := in.Want == lifecycle.Run && set != probe.Set{} && (t.system || now.agent.Command == guest.Running)
+	wanted = wanted && !w.record.Machine.Memory.Unhealthy.Failed && !now.suppliedForAnother(in.Pod)
 	described, _ := json.Marshal(set) // It is plain values.
 	key := keyIf(wanted, run, string(described))
 	if key != t.chores["probe"].key && wanted && !now.address.Confirmed {
@@ -47,7 +57,8 @@ func (w *worker) probe(in Intent, now heard) {
 	if set == (probe.Set{}) {
 		w.hearOf(func(h *heard) { h.probed = "" })
 	}
-	r := probe.Run{Target: probe.Target{Address: t.address, Exec: t.execProbe, Mark: hostnet.ProbeMark}, Started: w.record.Machine.Memory.Started == run}
+	exec := func(ctx context.Context, args []string) error { return w.execProbe(ctx, t, args) }
+	r := probe.Run{Target: probe.Target{Address: t.address, Exec: exec, Mark: hostnet.ProbeMark}, Started: w.record.Machine.Memory.Started == run}
 	r.Ready = now.probed == run && now.health == probe.Verdict{}
 	w.locked(func() { r.Began = w.began() })
 	t.keep("probe", key, func(ctx context.Context) {
@@ -80,25 +91,46 @@ func (w *worker) probe(in Intent, now heard) {
 		message := "the command is being stopped, because " + why
 		r.Report(probe.Verdict{Starting: failed == set.Startup, Unready: true, Problem: message})
 		w.tell(in.Pod, false, "Killing", "%s", message)
-		// The next run ends this chore. A guest that hangs has none, and is ended whole.
-		patience := failed.Grace
-		if !t.system {
-			patience += guest.Patience
+		if t.system {
+			w.hearOf(func(h *heard) { h.failure = probeFailure{Failed: true, Grace: failed.Grace} })
+			return
 		}
-		grace, cancel := context.WithTimeout(ctx, patience)
+		// The next run ends this chore. A guest that hangs has none, and is ended whole.
+		grace, cancel := context.WithTimeout(ctx, failed.Grace+guest.Patience)
 		defer cancel()
-		w.locked(func() { w.unhealthy = t.system })
 		t.askToEnd(grace, guest.Stop{Run: now.agent.Restarts, Grace: failed.Grace})
-		if <-grace.Done(); ctx.Err() == nil {
-			w.locked(func() { w.unhealthy = true })
+		<-grace.Done()
+		if ctx.Err() == nil {
+			w.hearOf(func(h *heard) { h.failure = probeFailure{Failed: true} })
+		}
+	})
+}
+
+// endUnhealthy ends a VM whose record says that it has failed its probe.
+func (w *worker) endUnhealthy(in Intent) {
+	t, failure := w.watch, w.record.Machine.Memory.Unhealthy
+	t.keep("unhealthy", keyIf(failure.Failed && in.Want == lifecycle.Run), func(ctx context.Context) {
+		if t.system {
+			grace, cancel := context.WithTimeout(ctx, failure.Grace)
+			defer cancel()
+			t.askToEnd(grace, guest.Stop{})
+		}
+		if ctx.Err() == nil {
 			_ = t.instance.Stop(ctx) // The worker sees how that went.
 		}
 	})
 }
 
-func (t *watch) execProbe(ctx context.Context, args []string) error {
-	said := &guest.Excerpt{}
-	code, err := t.link.Join(ctx, guest.Call{Exec: &guest.Exec{Args: args, Tied: true}}, guest.Session{Stdout: said, Stderr: said})
+func (w *worker) execProbe(ctx context.Context, t *watch, args []string) error {
+	call, err := w.withOwnEnvironment(ctx, t, guest.Exec{Args: args, Tied: true})
+	// Where nothing can replace the command's environment, a probe with that one is better than none.
+	if errors.Is(err, guest.ErrNoEnvProgram) {
+		err = nil
+	}
+	said, code := &guest.Excerpt{}, uint8(0)
+	if err == nil {
+		code, err = t.link.Join(ctx, guest.Call{Exec: &call}, guest.Session{Stdout: said, Stderr: said})
+	}
 	if _, refused := errors.AsType[guest.Refusal](err); err != nil && !refused {
 		return fmt.Errorf("%w: %w", probe.ErrNotMade, err)
 	} else if err == nil && code != 0 {

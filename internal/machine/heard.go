@@ -36,6 +36,8 @@ type heard struct {
 	probed string
 	// passing means that the last check of each probe has passed.
 	passing bool
+	// failure is set once a failed probe calls for the end of the whole VM.
+	failure probeFailure
 	// missing is what could not be supplied.
 	missing string
 	// idle means that it has been for as long as its pod asks.
@@ -101,6 +103,12 @@ func (w *worker) remember() (now heard) {
 	if now.probed == now.run(t.system) && !now.health.Starting {
 		r.Machine.Memory.Started = now.probed
 	}
+	if now.failure.Failed {
+		r.Machine.Memory.Unhealthy = now.failure
+	}
+	if now.agent.Version < guest.OwnEnvironmentVersion && now.suppliedForAnother(r.Pod) {
+		r.Machine.Memory.Inherited = now.run(t.system)
+	}
 	if r.Machine.Memory != w.record.Machine.Memory || r.Reruns != w.record.Reruns {
 		w.note(r)
 	}
@@ -139,6 +147,9 @@ func (w *worker) addHeard(f *lifecycle.Facts, pod *claimant) {
 	f.System, f.Restored = machine.Config.System(), machine.Memory.Restored
 	if f.Health = h.health; h.probed != h.run(f.System) {
 		f.Health = pod.Spec.Probes.Initial(machine.Memory.Started == h.run(f.System))
+	}
+	if machine.Memory.Unhealthy.Failed && f.Health.Problem == "" {
+		f.Health = probe.Verdict{Unready: true, Problem: "the VM is being ended, because it failed its probe"}
 	}
 	takesCalls := h.agent.Version > 1 && !f.System
 	if f.System {

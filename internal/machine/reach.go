@@ -24,7 +24,8 @@ var echoPoll = backoff.Policy{First: 5 * time.Millisecond, Max: 25 * time.Millis
 // Guest is a pod's running VM, for those who want in. Its calls end when the VM
 // hibernates or stops.
 type Guest struct {
-	watch *watch
+	worker *worker
+	watch  *watch
 	// console means that the command's input and output are the serial port's.
 	console bool
 }
@@ -72,7 +73,7 @@ func (m *Manager) Guest(uid string) (Guest, error) {
 	if w == nil || w.watch == nil {
 		return Guest{}, notRunning(report)
 	}
-	return Guest{w.watch, w.record.Machine.logsConsole()}, nil
+	return Guest{w, w.watch, w.record.Machine.logsConsole()}, nil
 }
 
 // Logs returns what writes the output of the command's current run, or of the one
@@ -138,6 +139,9 @@ func (g Guest) during(ctx context.Context, call func(context.Context) error) err
 // Exec runs a program beside the command.
 func (g Guest) Exec(ctx context.Context, exec guest.Exec, session guest.Session) (exitCode uint8, err error) {
 	err = g.during(ctx, func(ctx context.Context) (err error) {
+		if exec, err = g.worker.withOwnEnvironment(ctx, g.watch, exec); err != nil {
+			return err
+		}
 		exitCode, err = g.watch.link.Join(ctx, guest.Call{Exec: &exec}, session)
 		return err
 	})

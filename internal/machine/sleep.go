@@ -42,6 +42,8 @@ func (w *worker) doze(ctx context.Context, in Intent) error {
 	}
 	// What is written now is not left for the pause. A failure shows there.
 	_ = errors.Join(durable.Sync(w.path(dataDir, memoryFile)), durable.Sync(w.path(dataDir, diskFile)))
+	// Packets that wait at the gate have not been seen yet.
+	w.gate.await()
 	if w.needed(in) {
 		return nil
 	}
@@ -85,6 +87,8 @@ func (w *worker) saveIdle(ctx context.Context, in Intent) error {
 	} else if w.needed(in) {
 		return errNeeded // This hypervisor answers sooner than a new one.
 	}
+	// A renewal is not traffic, so one may have come since the guest was found idle.
+	w.followLease()
 	r.Snapshot.Asleep, r.Sleep = true, w.vigil.kept
 	w.locked(func() { r.Sleep.Began = w.began() })
 	return w.storeSaved(r)
@@ -190,6 +194,7 @@ func (w *worker) letGoOfHold() {
 }
 
 func (w *worker) letGoOfPort() {
+	w.gate.open()
 	w.letGoOfHold()
 	w.endVigil()
 }

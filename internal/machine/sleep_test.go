@@ -564,3 +564,39 @@ func TestASleepingVMIsNoCopyToDropAndItsLossIsSaid(t *testing.T) {
 		n.resume("a", memory)
 	})
 }
+
+func TestALeaseThatWasRenewedWhileFallingAsleepWakesNoGuestByItsOldTime(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.ports.Lend(time.Now().Add(time.Hour))
+		n.ports.Step = func(what string) error {
+			if what == "holds the port" {
+				n.ports.Lend(time.Now().Add(24 * time.Hour))
+			}
+			return nil
+		}
+		n.sleeper()
+		n.wantAfter(9*time.Hour, true)
+		n.wantEvents("AddressConfirmed", "Asleep")
+	})
+}
+
+func TestTheTimeLimitOfOneWakeDoesNotCountAgainstTheNextSleep(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.ports.Step = func(what string) error {
+			if what == "hands over the tap" || what == "pads the queue" {
+				time.Sleep(10 * time.Second)
+			}
+			return nil
+		}
+		n.run("a", func(in *machine.Intent) { in.Spec.SleepAfter = time.Second })
+		id := n.wantAfter(time.Minute, true).ID
+		n.ports.Send(id)
+		for range time.Minute / time.Second {
+			time.Sleep(time.Second)
+			if status, _ := n.Status("a"); status.State != lifecycle.Ready {
+				n.Fatalf("%+v", status)
+			}
+		}
+		n.wantMetric("torpor_sleeps_total", "slept", 2)
+	})
+}

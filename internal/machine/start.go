@@ -23,6 +23,7 @@ import (
 func (w *worker) driver() vm.Driver { return w.Driver(w.record.Machine.Platform.Hypervisor) }
 
 func (w *worker) adopt(ctx context.Context, _ Intent) error {
+	w.openAbandonedGate()
 	instance, err := w.driver().Adopt(ctx, w.path(runDir))
 	if errors.Is(err, vm.ErrAbsent) {
 		w.locked(func() { w.presence = lifecycle.Absent })
@@ -227,7 +228,6 @@ func (w *worker) start(ctx context.Context, r record, wanted Spec, create func(v
 		// Stopped here, so that this step's failure is what is shown and backed off.
 		return errors.Join(err, w.instance.Stop(context.Background()))
 	}
-	w.locked(func() { w.unhealthy = false })
 	w.expired = false
 	return nil
 }

@@ -131,7 +131,11 @@ func (w *worker) supply(in Intent, now heard) {
 	t.keep("supply", keyIf(now.agent.Version > 1 && !t.system && t.address.IsValid(), now.agent.BootID), func(ctx context.Context) {
 		for failures := 0; ; {
 			supplies, missing := w.supplier.Supply(ctx, in.Pod, t.address)
-			if made := supplies.with(config); made.Stamp.Pod != "" && made.Stamp.Digest != has {
+			made := supplies.with(config)
+			if made.Workload != nil {
+				t.workload.Store(made.Workload)
+			}
+			if made.Stamp.Pod != "" && made.Stamp.Digest != has {
 				if err := t.link.Tell(ctx, guest.Call{Supply: &made}); errors.Is(err, guest.ErrClosed) || errors.Is(err, guest.ErrNoAgent) {
 					pause(ctx, retryDelay.First) // The guest is going, or will answer again.
 					if ctx.Err() == nil {

@@ -20,8 +20,8 @@ const (
 	mostBurst = 250 * time.Millisecond
 	// So many connections outlast the daemon, and are stored at most so often.
 	keptConnections, storeConnections = 16, 10 * time.Second
-	// sleepShare is the percentage of a lent address's time in which its guest may sleep. Its
-	// timers stand still meanwhile, and it renews after half of that time by its own count.
+	// sleepShare is the percentage of a lent address's time in which its guest may sleep. It renews
+	// after half of that time by its own count, which under QEMU leaves out the time asleep.
 	sleepShare = 40
 
 	leaseDue = "its lease, which it must renew"
@@ -161,14 +161,20 @@ func (w *worker) keepForRecord(in Intent, open []hostnet.Connection) {
 	r, v := w.record, w.vigil
 	kept := &v.kept
 	kept.Allowed, kept.MilliCPURequest, kept.MilliCPULimit, kept.Began = true, in.Spec.MilliCPURequest, in.Spec.MilliCPULimit, r.Sleep.Began
-	if _, ends := w.Ports.Lease(r.card()); ends.IsZero() {
-		kept.LeaseEnds, kept.WakeBy = ends, ends
-	} else if !ends.Equal(kept.LeaseEnds) {
-		kept.LeaseEnds, kept.WakeBy = ends, time.Now().Add(time.Until(ends)/100*sleepShare).Round(0)
-	}
+	w.followLease()
 	kept.Connections = open[:min(len(open), keptConnections)]
 	if !r.Sleep.Allowed || !slices.Equal(kept.Connections, r.Sleep.Connections) && time.Since(v.stored) >= storeConnections {
 		r.Sleep, v.stored = *kept, time.Now()
 		w.note(r)
+	}
+}
+
+// followLease sets the time by which the guest must wake, whenever it has got a new lease.
+func (w *worker) followLease() {
+	kept := &w.vigil.kept
+	if _, ends := w.Ports.Lease(w.record.card()); ends.IsZero() {
+		kept.LeaseEnds, kept.WakeBy = ends, ends
+	} else if !ends.Equal(kept.LeaseEnds) {
+		kept.LeaseEnds, kept.WakeBy = ends, time.Now().Add(time.Until(ends)/100*sleepShare).Round(0)
 	}
 }

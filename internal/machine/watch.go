@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/torpor/torpor/internal/guest"
@@ -35,6 +36,10 @@ type watch struct {
 	// doubtful means that another server leases the address, and may have done so unseen.
 	doubtful bool
 	console  string
+	// resumed takes the gate of a guest that has been paused, to be opened once its clock is set.
+	resumed chan *packetGate
+	// workload is the latest that the pod gives the command.
+	workload atomic.Pointer[guest.Workload]
 
 	chores  map[string]chore
 	workers sync.WaitGroup
@@ -113,7 +118,7 @@ func (w *worker) ensureWatch(ctx context.Context, in Intent) error {
 	t := &watch{
 		began: time.Now(), checked: time.Now(), instance: w.instance, nic: nic, address: address, system: r.Machine.Config.System(),
 		doubtful: lent && (w.settling || r.Machine.Memory.Restored),
-		console:  w.path(runDir, consoleFile), chores: map[string]chore{},
+		console:  w.path(runDir, consoleFile), chores: map[string]chore{}, resumed: make(chan *packetGate, 1),
 	}
 	t.ctx, t.cancel = context.WithCancel(ctx)
 	w.locked(func() {
@@ -126,18 +131,23 @@ func (w *worker) ensureWatch(ctx context.Context, in Intent) error {
 			w.hearOf(func(h *heard) { h.address, h.asked = e, e.Address.IsValid() || e.Problem == "" })
 		})
 	})
-	setup := guest.Setup{Booted: w.launch.restored && (!t.system || r.Machine.Memory.Agent), Address: address, Lent: lent}
+	setup := guest.Setup{Booted: w.launch.restored && (!t.system || r.Machine.Memory.Agent), Pod: r.Pod.UID, Address: address, Lent: lent}
 	if r.Machine.Memory.Unnamed {
 		setup.Identity = guest.Identity{Pod: in.Pod.UID, MAC: r.Machine.MAC, Hostname: in.Spec.Advice.Hostname, MachineID: r.Machine.MachineID}
 	}
 	if w.launch.restored && !w.launch.slept && in.Spec.MustRestore && w.Remote != nil {
 		t.workers.Go(func() { w.helpUntag(t.ctx, in, r) })
 	}
+	t.workers.Go(t.keepClock)
+	gate := w.gate
 	t.workers.Go(func() {
 		if r.Machine.Version == 1 {
 			setup.Workload = w.firstWorkload(t.ctx, in.Pod, r.Machine)
 		}
-		t.link.Follow(t.ctx, t.instance.DialAgent, setup, func(s guest.Status) { w.hearOf(func(h *heard) { h.take(s) }) })
+		t.link.Follow(t.ctx, t.instance.DialAgent, setup, func(s guest.Status) {
+			w.hearOf(func(h *heard) { h.take(s) })
+			gate.open() // An agent reports only after its setup, which has the time.
+		})
 	})
 	return nil
 }
