@@ -3,7 +3,7 @@ package provider
 import (
 	"context"
 	"log/slog"
-	"regexp"
+	"strings"
 
 	"github.com/virtual-kubelet/virtual-kubelet/errdefs"
 	"github.com/virtual-kubelet/virtual-kubelet/node"
@@ -134,11 +134,11 @@ func (q quiet) Handle(ctx context.Context, record slog.Record) error {
 func (q quiet) WithAttrs(attrs []slog.Attr) slog.Handler { return quiet{q.Handler.WithAttrs(attrs)} }
 func (q quiet) WithGroup(name string) slog.Handler       { return quiet{q.Handler.WithGroup(name)} }
 
-// The library reports what goes wrong in a caller's session, who has been told, as if it were the node's fault.
+// The library reports what goes wrong with a forwarded port, of which the caller has been told, as if it were the node's fault.
 func init() {
 	standard := utilruntime.ErrorHandlers
 	utilruntime.ErrorHandlers = []utilruntime.ErrorHandler{func(ctx context.Context, err error, message string, pairs ...any) {
-		if err != nil && sessionError.MatchString(err.Error()) {
+		if err != nil && strings.HasPrefix(err.Error(), "error forwarding port") {
 			return
 		}
 		for _, handle := range standard {
@@ -146,5 +146,3 @@ func init() {
 		}
 	}}
 }
-
-var sessionError = regexp.MustCompile(`^error (executing command in container|attaching to container|forwarding port)`)

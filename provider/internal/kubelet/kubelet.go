@@ -70,9 +70,8 @@ func (s *Server) Run(ctx context.Context) error {
 
 func (s *Server) routes() http.Handler {
 	library := api.PodHandler(api.PodHandlerConfig{
-		RunInContainer: s.exec, AttachToContainer: s.attach, GetStatsSummary: s.summary, GetMetricsResource: s.resourceMetrics,
+		GetStatsSummary: s.summary, GetMetricsResource: s.resourceMetrics,
 		GetPodsFromKubernetes: func(context.Context) ([]*corev1.Pod, error) { return s.Pods.List(labels.Everything()) },
-		StreamIdleTimeout:     idleLimit, StreamCreationTimeout: setupLimit,
 	}, false)
 	healthy := http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "ok") })
 
@@ -83,8 +82,8 @@ func (s *Server) routes() http.Handler {
 	}{
 		"GET /containerLogs/{namespace}/{pod}/{container}": {http.HandlerFunc(s.logs), right{"get", "proxy", ""}},
 		// These need the right to create, also where a WebSocket begins with GET.
-		"/exec/{namespace}/{pod}/{container}":   {library, right{"create", "proxy", ""}},
-		"/attach/{namespace}/{pod}/{container}": {library, right{"create", "proxy", ""}},
+		"/exec/{namespace}/{pod}/{container}":   {http.HandlerFunc(s.exec), right{"create", "proxy", ""}},
+		"/attach/{namespace}/{pod}/{container}": {http.HandlerFunc(s.attach), right{"create", "proxy", ""}},
 		"/portForward/{namespace}/{pod}":        {http.HandlerFunc(s.portForward), right{"create", "proxy", ""}},
 		"GET /stats/summary":                    {library, right{"get", "stats", ""}},
 		"GET /metrics/resource":                 {library, right{"get", "metrics", ""}},

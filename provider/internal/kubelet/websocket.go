@@ -1,0 +1,93 @@
+package kubelet
+
+import (
+	"context"
+	"encoding/json"
+	"io"
+	"net/http"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/remotecommand"
+	"k8s.io/klog/v2"
+	"k8s.io/streaming/pkg/httpstream/wsstream"
+)
+
+const (
+	v4Binary = remotecommand.StreamProtocolV4Name
+	v4Base64 = "v4." + wsstream.Base64ChannelWebSocketProtocol
+
+	// idleChannel follows those of the protocol. No client uses it, so a read of it ends with the connection.
+	idleChannel = remotecommand.StreamResize + 1
+	// inputGrace is how long a program may go on with its input after the caller has closed the WebSocket.
+	// Before version 5, that is the only way to say that the input is complete.
+	inputGrace = 30 * time.Second
+)
+
+// openWebSocket agrees on one of the protocols, whose empty name stands for a caller that names none.
+func openWebSocket(w http.ResponseWriter, r *http.Request, channels []wsstream.ChannelType, protocols ...string) (conn *wsstream.Conn, protocol string, streams []io.ReadWriteCloser, err error) {
+	offered := map[string]wsstream.ChannelProtocolConfig{}
+	for _, name := range protocols {
+		offered[name] = wsstream.ChannelProtocolConfig{Binary: name != v4Base64 && name != wsstream.Base64ChannelWebSocketProtocol, Channels: channels}
+	}
+	conn = wsstream.NewConn(offered)
+	conn.SetIdleTimeout(idleLimit)
+	// The library would log the ordinary end of each connection as an error.
+	protocol, streams, err = conn.Open(w, r.WithContext(klog.NewContext(r.Context(), klog.Logger{})))
+	return conn, protocol, streams, err
+}
+
+// upgradeToWebSocket sends the status whole and last, since these clients parse each message by itself.
+// They take a connection that ends without one for a failure.
+func upgradeToWebSocket(w http.ResponseWriter, r *http.Request, want wanted) (c connection, upgraded bool) {
+	channels := []wsstream.ChannelType{
+		remotecommand.StreamStdIn: wsstream.IgnoreChannel, remotecommand.StreamStdOut: wsstream.WriteChannel, remotecommand.StreamStdErr: wsstream.WriteChannel,
+		remotecommand.StreamErr: wsstream.WriteChannel, remotecommand.StreamResize: wsstream.ReadChannel, idleChannel: wsstream.ReadChannel,
+	}
+	if want.stdin {
+		channels[remotecommand.StreamStdIn] = wsstream.ReadChannel
+	}
+	conn, protocol, streams, err := openWebSocket(w, r, channels,
+		remotecommand.StreamProtocolV5Name, v4Binary, v4Base64, wsstream.ChannelWebSocketProtocol, wsstream.Base64ChannelWebSocketProtocol, "")
+	if err != nil {
+		return c, false // The caller has been told.
+	}
+
+	outcome := streams[remotecommand.StreamErr]
+	first := io.Writer(outcome)
+	if want.stderr {
+		c.stderr = streams[remotecommand.StreamStdErr]
+		first = c.stderr
+	}
+	if want.stdout {
+		c.stdout = streams[remotecommand.StreamStdOut]
+		first = c.stdout
+	}
+	if want.stdin {
+		c.stdin = streams[remotecommand.StreamStdIn]
+	}
+	// As on a kubelet, an empty message on the first output says that the session has begun.
+	_, _ = first.Write(nil)
+
+	c.resize = streams[remotecommand.StreamResize]
+	c.awaitLeaving = func(ctx context.Context) {
+		_, _ = io.Copy(io.Discard, streams[idleChannel])
+		if want.stdin && !want.tty {
+			select {
+			case <-time.After(inputGrace):
+			case <-ctx.Done():
+			}
+		}
+	}
+	c.finish = func(status metav1.Status) {
+		defer conn.Close()
+		// A write fails only if the caller has gone.
+		if protocol == remotecommand.StreamProtocolV5Name || protocol == v4Binary || protocol == v4Base64 {
+			text, _ := json.Marshal(status) // It is plain values.
+			_, _ = outcome.Write(text)
+		} else if status.Status != metav1.StatusSuccess {
+			_, _ = io.WriteString(outcome, status.Message)
+		}
+	}
+	return c, true
+}
