@@ -59,7 +59,8 @@ func lifeCommands() []*cobra.Command {
 func install(ctx context.Context) error {
 	cache, err := lab.Install(ctx, os.Stdout)
 	if err == nil {
-		err = errors.Join(cache.InstallDebian(ctx, os.Stdout), cache.InstallPrometheus(ctx, os.Stdout), cache.InstallOldestRelease(ctx, ".", os.Stdout))
+		err = errors.Join(cache.InstallDebian(ctx, os.Stdout), cache.InstallPrometheus(ctx, os.Stdout),
+			cache.InstallClients(ctx, os.Stdout), cache.InstallOldestRelease(ctx, ".", os.Stdout))
 	}
 	if err != nil {
 		return err

@@ -30,7 +30,7 @@ func (d *doctor) checkNetwork() {
 	if err != nil {
 		d.fail("bridge", err, "choose another TORPOR_SUBNET or TORPOR_BRIDGE")
 	} else if err := d.rehearse(subnet); err != nil {
-		d.fail("bridge", err, "as root, run: modprobe -a tun bridge sch_ingress cls_bpf nf_tables nft_masq")
+		d.fail("bridge", err, "as root, run: modprobe -a tun bridge sch_ingress sch_tbf cls_bpf nf_tables nft_masq")
 	} else {
 		d.pass("bridge", "the kernel has bridges, taps and filters, and %s is free for %s", subnet, d.bridge)
 	}
@@ -60,7 +60,7 @@ func (d *doctor) rehearse(subnet netip.Prefix) error {
 			if d.nat {
 				err = b.Masquerade(d.natExcept)
 			}
-			return errors.Join(err, b.Plug("rehearsal"), b.Confine("rehearsal", net.HardwareAddr{2, 0, 0, 0, 0, 1}, subnet.Addr().Next().Next()))
+			return errors.Join(err, b.Plug("rehearsal"), b.Confine("rehearsal", net.HardwareAddr{2, 0, 0, 0, 0, 1}, subnet.Addr().Next().Next()), bridge.OpenGate("rehearsal"))
 		}()
 	}()
 	return <-result

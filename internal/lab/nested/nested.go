@@ -39,7 +39,7 @@ const (
 // drivers are loaded at the start, because that host cannot load any later.
 var drivers = []string{
 	"kvm_amd", "9pnet_virtio", "9p", "tun", "bridge", "veth",
-	"nf_tables", "nft_reject_ipv4", "nft_chain_nat", "nft_masq", "sch_ingress", "cls_bpf",
+	"nf_tables", "nft_reject_ipv4", "nft_chain_nat", "nft_masq", "sch_ingress", "sch_tbf", "cls_bpf",
 }
 
 type job struct {
