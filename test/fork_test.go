@@ -53,7 +53,13 @@ func (g *guest) stream() (flows func()) {
 func TestAForkIsItsParentWithAnIdentityOfItsOwn(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
-	parent := r.create("parent", "node-1")
+	parent := r.create("parent", "node-1", r.withContainer("env: [{name: WHO, value: parent}, {name: SECRET, value: hidden}]"))
+	// Sessions, probes and hooks have their own pod's environment, though the command has the parent's.
+	const whose = `echo "$WHO,$SECRET,$HOSTNAME"`
+	called := func(who string) func(*corev1.Pod) {
+		return r.withContainer(fmt.Sprintf(`{env: [{name: WHO, value: %[1]s}], readinessProbe: {exec: {command: [sh, -c, '[ "$WHO,$SECRET" = %[1]s, ]']}, timeoutSeconds: 60}, `+
+			`lifecycle: {preStop: {exec: {command: [sh, -c, '%s | nc %s 8082']}}}}`, who, whose, hub))
+	}
 	// One that comes early waits for its parent, and those that come elsewhere never find it.
 	early := r.create("early", "node-1", forkOf(parent))
 	stranger, far := r.create("stranger", "node-1", r.in("strangers"), forkOf(parent)), r.create("far", "node-2", forkOf(parent))
@@ -64,11 +70,13 @@ func TestAForkIsItsParentWithAnIdentityOfItsOwn(t *testing.T) {
 	flows()
 	memory := parent.remember("before")
 	parent.sh("echo parent >/on-disk")
-	one, two := r.create("one", "node-1", forkOf(parent)), r.create("two", "node-1", forkOf(parent))
+	one, two := r.create("one", "node-1", forkOf(parent), called("first")), r.create("two", "node-1", forkOf(parent), called("second"))
 	one.wantPage(memory)
 	two.wantPage(memory)
 	flows()
 	r.wantDistinct(parent, one, two)
+	one.wantSh(whose, "first,,one")
+	parent.wantSh(whose, "parent,hidden,parent")
 	one.sh("echo one >>/on-disk; sync")
 	own, was := one.remember("own"), one.identity()
 	for g, want := range map[*guest]string{parent: "parent", two: "parent", one: "parent\none"} {
@@ -86,7 +94,9 @@ func TestAForkIsItsParentWithAnIdentityOfItsOwn(t *testing.T) {
 
 	// A child needs neither its parent nor its siblings, and can be a parent itself, hibernated or awake.
 	parent.remove()
-	two.remove()
+	if said := r.overhear(hub+":8082", two.remove); said != "second,,two\n" {
+		t.Errorf("the fork's hook said %q", said)
+	}
 	awake := r.create("of-awake", "node-1", forkOf(one))
 	awake.wantPage(own)
 	awake.remove()
@@ -94,8 +104,9 @@ func TestAForkIsItsParentWithAnIdentityOfItsOwn(t *testing.T) {
 	r.create("of-hibernated", "node-1", forkOf(one)).wantPage(own)
 	one.await("hibernated", "")
 	one.remove()
-	one = r.create("one", "node-2", forkOf(parent))
+	one = r.create("one", "node-2", forkOf(parent), called("next"))
 	one.wantPage(own)
+	one.wantSh(whose, "next,,one")
 	if now := one.identity(); fmt.Sprint(now[:3]) != fmt.Sprint(was[:3]) {
 		t.Errorf("the child was %q, and wakes as %q", was, now)
 	}

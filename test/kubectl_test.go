@@ -37,6 +37,7 @@ func TestKubectlReachesIntoAGuest(t *testing.T) {
 		t.Run(name, func(t *testing.T) { do(t, &guest{newRig(t), g.pod}) })
 	}
 
+	g.setClockBack()
 	idleShell, idleConn := top.begin("exec", "inside", "-it", "--", "sh"), testenv.Value(new(net.Dialer).DialContext(top.ctx, "tcp", g.forward(82)))(t)
 	defer idleConn.Close()
 	echo := func(t *testing.T) {
@@ -110,6 +111,7 @@ func TestKubectlReachesIntoAGuest(t *testing.T) {
 		}
 		closed.expect("connection refused")
 	})
+	step("the official clients", func(_ *testing.T, g *guest) { g.wantClientsToWork() })
 	step("statistics", func(t *testing.T, g *guest) {
 		const proxy = "/api/v1/nodes/node-1/proxy"
 		read := func() stats.PodStats {
@@ -141,10 +143,16 @@ func TestKubectlReachesIntoAGuest(t *testing.T) {
 	<-idle
 	idleShell.insist("echo $((6 * 9))", "54")
 	echo(t)
+	address := g.pod.Status.PodIP
+	testenv.Eventually(t, func() error {
+		return same("the running guest's clock is right", top.clockError(address, time.Second) < time.Second, true)
+	})
+	g.setClockBack()
 	g.hibernate()
 	idleShell.expect("the VM hibernated")
 	top.wantRefusal("hibernated; wake it first", "exec", "inside", "--", "true")
 	g.wake()
+	top.wantRightTime(address, 5*time.Millisecond)
 	g.await("ready", "")
 	// The guest's kernel notes who has it reseed.
 	g.sh("mount -t tracefs none /sys/kernel/tracing; cd /sys/kernel/tracing; echo crng_reseed >set_ftrace_filter; echo function >current_tracer")

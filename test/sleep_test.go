@@ -46,6 +46,8 @@ func TestSleepEndsWithWhateverNeedsTheGuest(t *testing.T) {
 	})
 
 	g.wakes(func() { g.wantFirstTry(token) })
+	g.wakes(g.setClockBack)
+	g.wakes(func() { r.wantRightTime(g.pod.Status.PodIP, testenv.Patience) })
 	g.wakes(func() {
 		conn := g.dial("udp", 9)
 		testenv.Value(conn.Write([]byte("anyone there?")))(t)
