@@ -60,7 +60,7 @@ func TestASessionThatIsCutShortIsNeverASuccess(t *testing.T) {
 		}
 	}
 
-	for _, c := range []struct {
+	for n, c := range []struct {
 		name, says string
 		cut        func()
 	}{
@@ -83,8 +83,12 @@ func TestASessionThatIsCutShortIsNeverASuccess(t *testing.T) {
 			}
 			kubectls[len(kubectls)-1].insist(websockets, "heard "+websockets)
 		}
-		python, javaScript := g.python("hang"), g.javaScript("hang")
-		g.awaitSh("wc -l </dev/shm/hanging", fmt.Sprint(2*3+2+1))
+		// The other clients are slow to start. They see one cut without a status, and one with.
+		hanging, python, javaScript := 6, (*session)(nil), (*session)(nil)
+		if n%2 == 0 {
+			hanging, python, javaScript = 9, g.python("hang"), g.javaScript("hang")
+		}
+		g.awaitSh("wc -l </dev/shm/hanging", fmt.Sprint(hanging))
 
 		c.cut()
 		for _, s := range kubectls {
@@ -93,7 +97,9 @@ func TestASessionThatIsCutShortIsNeverASuccess(t *testing.T) {
 				t.Errorf("%s: kubectl %q with %s ends with %d (%v)", c.name, s.cmd.Args[1:], s.cmd.Env[len(s.cmd.Env)-1], code, err)
 			}
 		}
-		python.wantTranscript("failure", "failure")
-		javaScript.wantTranscript("failure")
+		if python != nil {
+			python.wantTranscript("failure", "failure")
+			javaScript.wantTranscript("failure")
+		}
 	}
 }
