@@ -15,7 +15,8 @@ import (
 )
 
 var (
-	redial = backoff.Policy{First: 20 * time.Millisecond, Max: 5 * time.Second}
+	// Under Cloud Hypervisor the first dial after a wake is often refused, and packets wait for the second.
+	redial = backoff.Policy{First: 2 * time.Millisecond, Max: 5 * time.Second}
 	resend = backoff.Policy{First: 400 * time.Millisecond, Max: 2 * time.Second}
 )
 
