@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/netwatch"
 	"github.com/torpor/torpor/vm"
 )
@@ -119,6 +120,9 @@ func (w *worker) ensureWatch(ctx context.Context, in Intent) error {
 		began: time.Now(), checked: time.Now(), instance: w.instance, nic: nic, address: address, system: r.Machine.Config.System(),
 		doubtful: lent && (w.settling || r.Machine.Memory.Restored),
 		console:  w.path(runDir, consoleFile), chores: map[string]chore{}, resumed: make(chan *packetGate, 1),
+	}
+	if in.Want == lifecycle.Unknown {
+		t.checked = time.Time{} // The tap may have been lost while no daemon ran, so the first look is not put off.
 	}
 	t.ctx, t.cancel = context.WithCancel(ctx)
 	w.locked(func() {
