@@ -16,6 +16,9 @@ jobs:
         with: {persist-credentials: false, fetch-depth: 0}
       - uses: actions/setup-go@v6
         with: {go-version-file: go.mod}
+      # The JavaScript client of the tests needs it.
+      - uses: actions/setup-node@v5
+        with: {node-version: 22}
       # Only root can run the tests of whole systems and of the package.
       - run: sudo env "PATH=$PATH" "GOCACHE=$(go env GOCACHE)" "GOMODCACHE=$(go env GOMODCACHE)" .ci/run
       - name: Let the caches be saved
