@@ -17,7 +17,7 @@ type Untouched struct{}
 func (Untouched) Reserve(_ Card, has netip.Addr) (netip.Addr, error) { return has, nil }
 
 // Plug returns the tap that the machine has.
-func (Untouched) Plug(c Card, _ netip.Addr) (string, error) { return tapName(c.Owner), nil }
+func (Untouched) Plug(c Card, _ netip.Addr) (string, error) { return TapName(c.Owner), nil }
 
 // Unplug leaves the tap, which the next start of the machine uses again.
 func (Untouched) Unplug(string) error { return nil }
