@@ -27,10 +27,11 @@ linters:
           deny:
             - {pkg: k8s.io, desc: "only provider, cmd and the lab know Kubernetes"}
         no-fake-ships:
-          files: ["!$test", "!**/porttest/**"]
+          files: ["!$test", "!**/porttest/**", "!**/machinetest/**"]
           deny:
             - {pkg: github.com/torpor/torpor/vm/vmtest, desc: "fakes are for tests"}
             - {pkg: github.com/torpor/torpor/internal/hostnet/porttest, desc: "fakes are for tests"}
+            - {pkg: github.com/torpor/torpor/internal/machine/machinetest, desc: "fakes are for tests"}
             - {pkg: github.com/torpor/torpor/internal/testenv, desc: "it is for tests"}
     forbidigo:
       # The pattern has no type, so that it also matches the rigs that embed a testing.TB.

@@ -131,7 +131,7 @@ func (w *worker) loadRepaired(id string) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if other := w.byPod[r.Pod.UID]; err != nil || r.vmName() != w.vmName || other != nil && other != w {
-		return nil //nolint:nilerr // The pod goes on waiting, and is told the cause that Open has found.
+		return nil // The pod goes on waiting, and is told the cause that Open has found.
 	}
 	if w.find(r.Pod.UID) == nil {
 		w.assign(&claimant{Intent: Intent{Pod: r.Pod, Want: lifecycle.Keep}, since: time.Now()}, w.name)

@@ -166,7 +166,7 @@ func (e Entry) without(machine string) Entry {
 func (e Entry) withCopy(c NodeCopy) Entry {
 	if listed, _ := e.copyOf(c.Machine); listed != c {
 		others := e.without(c.Machine).Copies
-		e.Copies = append(others[max(0, len(others)+1-maxCopies):], c)
+		e.Copies = slices.Concat(others[max(0, len(others)+1-maxCopies):], []NodeCopy{c})
 	}
 	return e
 }

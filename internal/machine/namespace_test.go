@@ -13,7 +13,6 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/testenv"
-	"github.com/torpor/torpor/snapshot"
 )
 
 // asReleased makes the node's records, and the cluster's Leases, what the oldest release has stored.
@@ -141,7 +140,7 @@ func TestALaterNamespaceStartsBlankUntilItIsHandedTheState(t *testing.T) {
 			one.leave("e", lifecycle.Release)
 			two.resume("f", earlier)
 			two.leave("f", lifecycle.Delete)
-			two.awaitAbsent(snapshot.HibernateTag, "desk")
+			two.awaitUntagged()
 		})
 	}
 }

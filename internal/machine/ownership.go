@@ -170,7 +170,7 @@ func (w *worker) yieldToNewer(ctx context.Context, s slot) error {
 	if w.presence != lifecycle.Absent || w.record.asleep() {
 		return because(lifecycle.StateElsewhere, errors.New("the VM's record is older than the cluster's, and its guest runs"))
 	}
-	next := s.Entry.withCopy(NodeCopy{Node: w.Node, Machine: s.Machine})
+	next := s.withCopy(NodeCopy{Node: w.Node, Machine: s.Machine})
 	next.Released = true
 	if _, err := w.writeEntry(ctx, s, next); err != nil {
 		return err
@@ -244,7 +244,7 @@ func (w *worker) entryFromTag(ctx context.Context, in Intent, r record) (Entry, 
 		return Entry{}, errForgotten
 	case t.unanswered():
 		return Entry{}, because(lifecycle.Registry, t.err)
-	case t.err != nil, t.ID == r.Snapshot.ID, r.ranPast(t.Snapshot), t.machine.MAC == r.Machine.MAC && t.Created.Before(r.Launched):
+	case !t.readable(), t.ID == r.Snapshot.ID, r.ranPast(t.Snapshot), t.machine.MAC == r.Machine.MAC && t.Created.Before(r.Launched):
 		return Entry{}, nil
 	}
 	if ours, err := w.inSameNamespace(ctx, r, t); err != nil || !ours {

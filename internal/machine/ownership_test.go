@@ -16,7 +16,6 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/testenv"
-	"github.com/torpor/torpor/snapshot"
 )
 
 // twoReviewing returns nodes that look at their Leases and tags all the time.
@@ -191,7 +190,7 @@ func TestAPodThatDeclaresADamagedSnapshotLostStartsBlank(t *testing.T) {
 		t.Error("a damaged snapshot woke")
 	}
 	two.leave("b", lifecycle.Delete)
-	two.awaitAbsent(snapshot.HibernateTag, "desk")
+	two.awaitUntagged()
 }
 
 func TestAWakeSaysThatItHasOverruledTheTag(t *testing.T) {
@@ -363,7 +362,7 @@ func TestOnlyACocoonSetTakesItsVMAlongWithItsTag(t *testing.T) {
 			two.untag()
 			two.awaitEmpty()
 			two.awaitNoLease()
-			two.awaitAbsent(snapshot.HibernateTag, "desk")
+			two.awaitUntagged()
 		})
 	}
 	t.Run("a new set at once", func(t *testing.T) {
@@ -392,7 +391,7 @@ func TestADeletedSetGetsItsLastSnapshotAndNotItsTagBack(t *testing.T) {
 	one.leave("a", lifecycle.Release, set, archived)
 	one.awaitEmpty()
 	one.awaitNoLease()
-	one.awaitAbsent(snapshot.HibernateTag, "desk")
+	one.awaitUntagged()
 	if two.run("heir", from(machine.Source{Template: "desk"})) != memory {
 		t.Error("the last snapshot is missing")
 	}

@@ -68,11 +68,12 @@ func (w *worker) savedAs(r record, stored snapshot.Stored) savedAs {
 // settleConflict finds another way for a snapshot whose tag holds one that the machine does not descend from.
 func (w *worker) settleConflict(ctx context.Context, in Intent, conflict error) error {
 	t := w.lookUpTag(ctx, in, w.record.repository())
-	if t.unanswered() {
+	switch {
+	case t.unanswered():
 		return t.failure()
-	} else if t.absent() {
+	case t.absent():
 		return errLookAgain
-	} else if t.err != nil {
+	case !t.readable():
 		return because(lifecycle.SnapshotConflict, fmt.Errorf("%w; two VMs have this name, and deleting the tag gives up the other", conflict))
 	}
 	// The Lease is read after the tag, so the tag cannot hold a newer snapshot than the Lease.

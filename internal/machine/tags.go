@@ -41,6 +41,8 @@ func (w *worker) lookUp(ctx context.Context, in Intent, repository, digest strin
 	return t
 }
 
+func (t tag) readable() bool { return t.err == nil }
+
 func (t tag) absent() bool { return errors.Is(t.err, snapshot.ErrAbsent) }
 
 // unanswered reports whether the lookup has proved nothing about the tag.
@@ -93,7 +95,7 @@ func (w *worker) inSameNamespace(ctx context.Context, r record, t tag) (bool, er
 // replacing returns the lineage that lets a machine with its name's newest state replace
 // the tag, if that holds anything of its own namespace.
 func (w *worker) replacing(ctx context.Context, r record, t tag) (snapshot.Lineage, error) {
-	if t.err != nil {
+	if !t.readable() {
 		return r.lineage(), nil
 	}
 	if ours, err := w.inSameNamespace(ctx, r, t); err != nil || !ours {

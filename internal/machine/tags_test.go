@@ -17,10 +17,10 @@ import (
 func archived(in *machine.Intent)  { in.Spec.Archive = true }
 func restoring(in *machine.Intent) { in.Spec.MustRestore = true }
 
-func (n *node) awaitAbsent(tag, name string) {
+func (n *node) awaitUntagged() {
 	n.Helper()
 	testenv.Eventually(n, func() error {
-		if _, err := n.config.Remote.At(tag).Lookup(n.Context(), name, ""); !errors.Is(err, snapshot.ErrAbsent) {
+		if _, err := n.config.Remote.Lookup(n.Context(), "desk", ""); !errors.Is(err, snapshot.ErrAbsent) {
 			return errors.Join(errors.New("the tag is still there"), err)
 		}
 		return nil
@@ -144,7 +144,7 @@ func TestARegistryThatKeepsTagsIsNamedAndHelped(t *testing.T) {
 	if one.run("c", restoring) != id {
 		t.Error("the guest lost its memory")
 	}
-	if one.awaitAbsent(snapshot.HibernateTag, "desk"); one.count("RegistryKeepsTags") != 1 {
+	if one.awaitUntagged(); one.count("RegistryKeepsTags") != 1 {
 		t.Error("no one was told")
 	}
 }

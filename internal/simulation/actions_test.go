@@ -213,7 +213,7 @@ func (h *history) heal() {
 	if fork := h.named(forkName); fork != nil && !fork.deleted {
 		h.edit(fork, "is deleted", func() { fork.deleted = true })
 	}
-	h.settle("every deleted pod is gone", settleWithin, func() bool {
+	h.settle("every deleted pod is gone", func() bool {
 		return !slices.ContainsFunc(h.cluster.pods, func(p *pod) bool { return p.deleted })
 	})
 }
@@ -226,7 +226,7 @@ func (h *history) finish() {
 	}
 	replaced := 0
 	reach := func(state lifecycle.State) {
-		h.settle("the pod is "+string(state), settleWithin, func() bool {
+		h.settle("the pod is "+string(state), func() bool {
 			if p.mustRestore && (h.truth().mayBeBlank() || h.lost(h.truth())) {
 				h.edit(p, "may start blank", func() { p.mustRestore = false })
 			}
@@ -249,14 +249,14 @@ func (h *history) finish() {
 	}
 	reach(lifecycle.Ready)
 	if status, _ := p.node.status(p.uid); p.sleepy {
-		h.settle("the guest sleeps", settleWithin, func() bool { status, _ = p.node.status(p.uid); return status.Sleep.Asleep && status.Sleep.Reason == "" })
+		h.settle("the guest sleeps", func() bool { status, _ = p.node.status(p.uid); return status.Sleep.Asleep && status.Sleep.Reason == "" })
 		if h.chance(2) {
 			p.node.daemon.call(status.ID)
-			h.settle("the guest has woken", settleWithin, func() bool { return len(p.node.guests()) > 0 })
+			h.settle("the guest has woken", func() bool { return len(p.node.guests()) > 0 })
 		}
 	}
 	h.edit(p, "is deleted", func() { p.deleted = true })
-	h.settle("the pod is gone", settleWithin, func() bool { return len(h.cluster.pods) == 0 })
+	h.settle("the pod is gone", func() bool { return len(h.cluster.pods) == 0 })
 
 	// An administrator discards what earlier namespaces have left, and what was set aside.
 	if h.checkSetAside(); len(h.truths) > 1 {
@@ -266,7 +266,7 @@ func (h *history) finish() {
 		h.discardSavedState(vmName)
 	}
 	h.discardSavedState(forkName) // It is kept if its pod was deleted just as it was saved.
-	h.settle("nothing is left", settleWithin, func() bool {
+	h.settle("nothing is left", func() bool {
 		h.removeSetAside()
 		return h.describe() == ""
 	})

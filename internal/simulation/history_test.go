@@ -241,17 +241,17 @@ func (h *history) run(steps int) {
 }
 
 // settle runs until holds does, with nothing else due.
-func (h *history) settle(what string, within time.Duration, holds func() bool) {
-	for deadline := time.Now().Add(within); ; {
+func (h *history) settle(what string, holds func() bool) {
+	for deadline := time.Now().Add(settleWithin); ; {
 		switch {
 		case h.step():
 			continue
 		case holds():
 			return
 		case time.Now().After(deadline):
-			h.violate("stuck: %s after the last fault, it is not so that %s", within, what)
+			h.violate("stuck: %s after the last fault, it is not so that %s", settleWithin, what)
 		}
-		h.pass(time.Second + time.Since(deadline.Add(-within))/4)
+		h.pass(time.Second + time.Since(deadline.Add(-settleWithin))/4)
 	}
 }
 
