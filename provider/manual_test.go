@@ -35,7 +35,7 @@ func TestTheManualListsExactlyTheAnnotationsAndReasons(t *testing.T) {
 }
 
 func TestEveryLinkInTheManualLeadsSomewhere(t *testing.T) {
-	for _, page := range append(testenv.Value(filepath.Glob("../docs/*.md"))(t), "../README.md", "../CONTRIBUTING.md") {
+	for _, page := range append(testenv.Value(filepath.Glob("../docs/*.md"))(t), "../README.md", "../CONTRIBUTING.md", "../CHANGELOG.md") {
 		for _, link := range matches(t, page, `\]\(([^):]+)\)`) {
 			file, anchor, _ := strings.Cut(link, "#")
 			target := page

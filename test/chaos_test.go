@@ -5,6 +5,7 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"net/http"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -25,11 +26,11 @@ var (
 
 // chaos counts what has been done.
 type chaos struct {
-	cycles, kills, cuts, fills atomic.Int64
+	cycles, kills, cuts, fills, untaggings atomic.Int64
 }
 
 func (c *chaos) enough() bool {
-	return c.cycles.Load() >= *chaosCycles && c.kills.Load() >= *chaosKills && c.cuts.Load() > 0 && c.fills.Load() > 0
+	return c.cycles.Load() >= *chaosCycles && c.kills.Load() >= *chaosKills && c.cuts.Load() > 0 && c.fills.Load() > 0 && c.untaggings.Load() > 0
 }
 
 // TestChaos is seeded in what each of its actors does. How they interleave is up to the host.
@@ -91,6 +92,7 @@ func TestChaos(t *testing.T) {
 	together(c.enough, map[string]func(context.Context, *rig, *rand.Rand){
 		"kills":      func(ctx context.Context, r *rig, random *rand.Rand) { c.kill(ctx, r, random, flags) },
 		"faults":     c.disturb,
+		"lost tags":  c.untag,
 		"duplicates": wantNoDuplicate,
 	})
 	// A kill would hide what a daemon leaks.
@@ -103,8 +105,8 @@ func TestChaos(t *testing.T) {
 		k.remove()
 	}
 	testenv.Eventually(t, func() error { return r.usage().within(baseline) })
-	t.Logf("in %s, %d guests went through %d cycles with %d kills, %d cuts and %d full disks, and then %d with none; %d began in sleep",
-		time.Since(began).Round(time.Second), len(keepers), faulted, c.kills.Load(), c.cuts.Load(), c.fills.Load(), c.cycles.Load()-faulted, asleep)
+	t.Logf("in %s, %d guests went through %d cycles with %d kills, %d cuts, %d full disks and %d lost tags, and then %d with none; %d began in sleep",
+		time.Since(began).Round(time.Second), len(keepers), faulted, c.kills.Load(), c.cuts.Load(), c.fills.Load(), c.untaggings.Load(), c.cycles.Load()-faulted, asleep)
 }
 
 // lapse is the length of a fault, or of the time between two. It reports whether there are to be more.
@@ -143,6 +145,15 @@ func (c *chaos) disturb(ctx context.Context, r *rig, random *rand.Rand) {
 			}
 			lapse(ctx, random, 4*time.Second)
 			end()
+		}
+	}
+}
+
+// untag deletes a guest's tag now and then, whether a node holds the VM or only the Lease remembers it.
+func (c *chaos) untag(ctx context.Context, r *rig, random *rand.Rand) {
+	for lapse(ctx, random, 10*time.Second) {
+		if testenv.Value(r.manifest(http.MethodDelete, fmt.Sprint("vk-default-keeper-", random.IntN(*chaosGuests)), "hibernate"))(r) {
+			c.untaggings.Add(1)
 		}
 	}
 }
