@@ -18,7 +18,7 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 	if in.Spec.Refusal != "" {
 		return because(lifecycle.InvalidPod, errors.New(in.Spec.Refusal))
 	}
-	s, err := w.beginSuccession(ctx, in)
+	s, err := w.newResolver(ctx, in)
 	if err == nil {
 		err = s.resolve(ctx)
 	}
@@ -43,7 +43,7 @@ func (w *worker) claim(ctx context.Context, in Intent) error {
 }
 
 // install writes the Lease and the record.
-func (w *worker) install(ctx context.Context, s *succession, r record) error {
+func (w *worker) install(ctx context.Context, s *resolver, r record) error {
 	// With its directory in place, the machine is not taken for one that the node has lost.
 	if err := os.MkdirAll(w.pathOf(r), 0o700); err != nil {
 		return err
@@ -88,7 +88,7 @@ func (w *worker) storeClaimed(r record) error {
 }
 
 // check says why the pod may not have the machine that was found for it.
-func (s *succession) check(ctx context.Context) error {
+func (s *resolver) check(ctx context.Context) error {
 	r, in := s.machine, s.in
 	if !r.used() && in.Spec.MustRestore && in.Spec.Loss != DeclareLost {
 		where := "no registry is set"
@@ -115,7 +115,7 @@ func (s *succession) check(ctx context.Context) error {
 		"the VM name %s has saved state that belongs to %.320q; set restore-from-hibernate to take it over, or choose another name", in.Spec.Name, last))
 }
 
-func (w *worker) tellOfClaim(s *succession) {
+func (w *worker) tellOfClaim(s *resolver) {
 	r, pod := w.record, s.in.Pod
 	w.Metrics.Claimed(r.used())
 	if s.earlier != "" && !r.used() {

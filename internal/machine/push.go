@@ -22,7 +22,7 @@ func (w *worker) push(ctx context.Context, in Intent) error {
 		return errLookAgain
 	}
 	if w.record.Snapshot.Untagged {
-		if err := w.honourDeletedSet(ctx, in, s); err != nil {
+		if err := w.keepSetDeleted(ctx, in, s); err != nil {
 			return err
 		}
 	}

@@ -13,8 +13,8 @@ import (
 	"github.com/torpor/torpor/snapshot"
 )
 
-// succession works out which state a pod continues. Nothing is changed until its result is installed.
-type succession struct {
+// resolver works out which state a pod continues.
+type resolver struct {
 	w  *worker
 	in Intent
 	// namespace is the pod's, and controller its top-level one.
@@ -36,8 +36,8 @@ type succession struct {
 	overruledTag *tag
 }
 
-func (w *worker) beginSuccession(ctx context.Context, in Intent) (*succession, error) {
-	s := &succession{w: w, in: in, machine: newRecord(in)}
+func (w *worker) newResolver(ctx context.Context, in Intent) (*resolver, error) {
+	s := &resolver{w: w, in: in, machine: newRecord(in)}
 	var err error
 	if s.namespace, err = w.Cluster.Namespace(ctx, w.namespace); err != nil {
 		return nil, because(lifecycle.Cluster, err)
@@ -64,7 +64,7 @@ func (w *worker) beginSuccession(ctx context.Context, in Intent) (*succession, e
 }
 
 // resolve sets the machine, or says what the pod waits for.
-func (s *succession) resolve(ctx context.Context) error {
+func (s *resolver) resolve(ctx context.Context) error {
 	if err := s.discardDeletedSets(ctx); err != nil {
 		return err
 	}
@@ -98,7 +98,7 @@ func (s *succession) resolve(ctx context.Context) error {
 }
 
 // discardDeletedSets applies cocoon-operator's way to discard a VM, and returns errLookAgain if it has.
-func (s *succession) discardDeletedSets(ctx context.Context) error {
+func (s *resolver) discardDeletedSets(ctx context.Context) error {
 	for n, e := range s.slot.lease.Entries {
 		if e.Owner == s.in.Spec.Owner || s.in.Spec.MustRestore && e.NamespaceUID == s.namespace.UID {
 			continue
@@ -113,7 +113,7 @@ func (s *succession) discardDeletedSets(ctx context.Context) error {
 }
 
 // findEarlierEntry makes that of an earlier namespace the pod's, if its own has no state and an administrator allows that.
-func (s *succession) findEarlierEntry(ctx context.Context) error {
+func (s *resolver) findEarlierEntry(ctx context.Context) error {
 	latest := s.slot.lease.find(Entry.hasState)
 	if s.entry.hasState() || !latest.exists() {
 		return nil
@@ -128,7 +128,7 @@ func (s *succession) findEarlierEntry(ctx context.Context) error {
 	return nil
 }
 
-func (s *succession) noteEarlier(ctx context.Context, uid string) (err error) {
+func (s *resolver) noteEarlier(ctx context.Context, uid string) (err error) {
 	if s.earlier == "" {
 		s.earlier = uid
 		s.handOver, err = s.w.Cluster.HandOver(ctx, s.namespace)
@@ -136,13 +136,13 @@ func (s *succession) noteEarlier(ctx context.Context, uid string) (err error) {
 	return because(lifecycle.Cluster, err)
 }
 
-func (s *succession) aboutEarlierState() string {
+func (s *resolver) aboutEarlierState() string {
 	return fmt.Sprintf("the saved state of the VM %s belongs to an earlier namespace named %s (UID %.64s), and stays as it is; a cluster administrator can hand it over with `%s`",
 		s.w.name, s.namespace.Name, s.earlier, s.handOver.Command)
 }
 
 // findOnNode sets the machine if this node has the entry's newest state.
-func (s *succession) findOnNode(ctx context.Context) (found bool, err error) {
+func (s *resolver) findOnNode(ctx context.Context) (found bool, err error) {
 	w, e := s.w, s.entry
 	// The pod of the machine that the node has kept is known to be going.
 	if e.Pod != w.record.Pod {
@@ -169,7 +169,7 @@ func (s *succession) findOnNode(ctx context.Context) (found bool, err error) {
 }
 
 // lookUpTags asks about the entry's repository, or else about all that the VM may have.
-func (s *succession) lookUpTags(ctx context.Context) []tag {
+func (s *resolver) lookUpTags(ctx context.Context) []tag {
 	repositories := s.w.repositories(cmp.Or(s.entry.HandedFrom, s.namespace.UID))
 	if s.entry.Repository != "" {
 		repositories = []string{s.entry.Repository}
@@ -184,7 +184,7 @@ func (s *succession) lookUpTags(ctx context.Context) []tag {
 }
 
 // ownerOf returns the UID of the namespace of the pod's name that owns a tag, if one does.
-func (s *succession) ownerOf(t tag) string {
+func (s *resolver) ownerOf(t tag) string {
 	if t.err != nil || t.machine.Namespace != s.namespace.Name {
 		return ""
 	}
@@ -196,7 +196,7 @@ func (s *succession) ownerOf(t tag) string {
 }
 
 // ownTag returns the one that the pod's namespace owns or has been handed, or else one that is absent.
-func (s *succession) ownTag(ctx context.Context, tags []tag) (tag, error) {
+func (s *resolver) ownTag(ctx context.Context, tags []tag) (tag, error) {
 	none := tag{repository: s.entry.Repository, err: errNoTag}
 	for _, t := range slices.Backward(tags) {
 		switch owner := s.ownerOf(t); {
@@ -230,7 +230,7 @@ func (s *succession) ownTag(ctx context.Context, tags []tag) (tag, error) {
 }
 
 // findInRegistry is for an entry whose state this node does not have. tagErr is why the tag could not be used.
-func (s *succession) findInRegistry(ctx context.Context, own tag, tagErr error) error {
+func (s *resolver) findInRegistry(ctx context.Context, own tag, tagErr error) error {
 	w, e, loss := s.w, s.entry, s.in.Spec.Loss
 	if own.unanswered() {
 		return tagErr
@@ -268,7 +268,7 @@ func (s *succession) findInRegistry(ctx context.Context, own tag, tagErr error) 
 }
 
 // worthInheriting reads the whole snapshot for a pod that would rather start blank than wait for a damaged one.
-func (s *succession) worthInheriting(ctx context.Context, t tag) (bool, error) {
+func (s *resolver) worthInheriting(ctx context.Context, t tag) (bool, error) {
 	if s.in.Spec.Loss != DeclareLost {
 		return true, nil
 	}
@@ -280,7 +280,7 @@ func (s *succession) worthInheriting(ctx context.Context, t tag) (bool, error) {
 }
 
 // inherit makes the machine the given snapshot.
-func (s *succession) inherit(t tag) {
+func (s *resolver) inherit(t tag) {
 	r := &s.machine
 	r.Stage, r.Machine, r.Parent, r.Reserved = lifecycle.Saved, t.machine, t.ID, true
 	r.Machine.Template = false
@@ -291,7 +291,7 @@ func (s *succession) inherit(t tag) {
 }
 
 // startBlank gives a blank machine its repository: that of the namespace's outdated tag, or else the first that is free.
-func (s *succession) startBlank(own tag, tags []tag) {
+func (s *resolver) startBlank(own tag, tags []tag) {
 	r := &s.machine
 	if own.repository != "" {
 		r.setRepository(own.repository)
@@ -308,7 +308,7 @@ func (s *succession) startBlank(own tag, tags []tag) {
 }
 
 // outOfReach is for a pod whose VM's newest state is neither here nor in the registry.
-func (s *succession) outOfReach(older time.Time) error {
+func (s *resolver) outOfReach(older time.Time) error {
 	w, e := s.w, s.entry
 	where := "is lost"
 	switch node := e.nodeWithNewest(w.Node); {

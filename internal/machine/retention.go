@@ -118,9 +118,9 @@ func (m *Manager) discardIfSetDeleted(ctx context.Context, remote *snapshot.Remo
 	return errLookAgain
 }
 
-// honourDeletedSet keeps a machine whose pod is leaving from putting back a tag that went with its
+// keepSetDeleted keeps a machine whose pod is leaving from putting back a tag that went with its
 // CocoonSet. It pushes the last snapshot that the set's policy asks for first.
-func (w *worker) honourDeletedSet(ctx context.Context, in Intent, s slot) error {
+func (w *worker) keepSetDeleted(ctx context.Context, in Intent, s slot) error {
 	if !in.Want.Leaving() {
 		return nil
 	}

@@ -155,7 +155,7 @@ func (w *worker) retag(ctx context.Context, in Intent, t tag) error {
 		return err
 	}
 	r := w.record
-	if err := w.honourDeletedSet(ctx, in, s); err != nil {
+	if err := w.keepSetDeleted(ctx, in, s); err != nil {
 		return err
 	}
 	lineage, err := w.replacing(ctx, r, t)
