@@ -150,7 +150,7 @@ func (w *worker) tendSleeper(in Intent) time.Duration {
 	return lookAgain
 }
 
-// rouse needs nothing of the cluster. The name's deed has said all along that the VM runs here.
+// rouse needs nothing of the cluster. The name's Lease has said all along that the VM runs here.
 func (w *worker) rouse(ctx context.Context, in Intent) error {
 	if err := w.driver().CanRestore(w.record.Machine.Platform); err != nil {
 		return unusable(err)

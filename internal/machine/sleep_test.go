@@ -454,7 +454,7 @@ func TestAWakeFromSleepNeverWaitsForTheCluster(t *testing.T) {
 			if n.restart(); heard {
 				n.Set(pod("a", lifecycle.Run, sleepy))
 			}
-			// A look at its deed is under way.
+			// A look at its Lease is under way.
 			time.Sleep(n.config.ReviewEvery)
 			n.ports.Send(id)
 			synctest.Wait()
