@@ -49,7 +49,7 @@ func TestADamagedRecordHoldsUpOnlyItsOwnVMUntilItIsRepaired(t *testing.T) {
 			}
 			n.Set(pod("a", lifecycle.Run))
 			n.await("a", lifecycle.Creating, says)
-			time.Sleep(time.Hour)
+			time.Sleep(20 * time.Minute)
 			if n.wantMetric("torpor_vms", "damaged", 1); len(n.host.Dirs()) != 2 || !slices.Equal(n.damaged(), []string{status.ID}) {
 				n.Errorf("the hypervisors are %q, and the damaged VMs %q", n.host.Dirs(), n.damaged())
 			}
@@ -92,7 +92,7 @@ func TestAHypervisorWhoseDirectoryIsGoneIsListedAndEndsBeforeAnotherStarts(t *te
 		testenv.Must(n, errors.Join(os.Rename(n.data(status, ".."), filepath.Join(n.TempDir(), "away")), n.start()))
 		n.Set(pod("a", lifecycle.Run))
 		n.await("a", lifecycle.Creating, "its hypervisor still runs")
-		time.Sleep(time.Hour)
+		time.Sleep(20 * time.Minute)
 		if _, leased := n.Lookup(n.macs[status.ID]); !leased || len(n.host.Dirs()) != 1 || len(n.damaged()) != 1 {
 			n.Fatal("the guest has lost its address, has ended or is not listed")
 		}
@@ -102,7 +102,7 @@ func TestAHypervisorWhoseDirectoryIsGoneIsListedAndEndsBeforeAnotherStarts(t *te
 		}
 		n.leave("a", lifecycle.Delete)
 		n.awaitEmpty()
-		time.Sleep(time.Hour)
+		time.Sleep(20 * time.Minute)
 		n.awaitNoLease()
 	}, func(c *machine.Config) { c.ReviewEvery = time.Minute })
 }

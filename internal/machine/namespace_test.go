@@ -168,7 +168,7 @@ func TestAnEarlierNamespacesOnlyCopyIsKeptAndCanBeHandedOver(t *testing.T) {
 			n.restart()
 			n.Sweep([]string{"b"})
 			n.leave("b", lifecycle.Delete)
-			time.Sleep(48 * time.Hour)
+			time.Sleep(3 * time.Hour)
 
 			n.cluster.GrantHandOver(namespace, "")
 			n.resume("c", earlier)

@@ -33,15 +33,15 @@ func TestAnOnlyCopyNeverExpires(t *testing.T) {
 		onFakeClock(t, func(n *node) {
 			memory := n.run("a")
 			n.leave("a", want)
-			time.Sleep(12 * time.Hour)
+			time.Sleep(time.Hour)
 			n.restart()
 			n.Sweep(nil)
-			time.Sleep(12 * time.Hour)
+			time.Sleep(time.Hour)
 			if n.wantMetric("torpor_vms", "unclaimed", 1); n.metric("torpor_snapshot_store_bytes", "only") == 0 {
 				n.Error("the copy is not counted as an only one")
 			}
 			n.resume("b", memory)
-		}, func(c *machine.Config) { c.KeepUnclaimed, c.ReviewEvery = time.Hour, time.Minute })
+		}, func(c *machine.Config) { c.KeepUnclaimed, c.ReviewEvery = 10*time.Minute, time.Minute })
 	}
 }
 
@@ -184,22 +184,22 @@ func TestASpareCopyIsKeptForItsTimeAcrossRestarts(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		memory := n.run("a")
 		n.leave("a", lifecycle.Keep)
-		time.Sleep(23 * time.Hour)
+		time.Sleep(50 * time.Minute)
 		n.resume("b", memory)
 
 		// A new pod starts the time anew, and a restart does not.
 		n.leave("b", lifecycle.Keep)
-		time.Sleep(23 * time.Hour)
+		time.Sleep(50 * time.Minute)
 		n.restart()
 		n.Sweep(nil)
-		time.Sleep(30 * time.Minute)
+		time.Sleep(5 * time.Minute)
 		n.wantMetric("torpor_vms", "unclaimed", 1)
-		if time.Sleep(time.Hour); n.kept() != "" {
+		if time.Sleep(10 * time.Minute); n.kept() != "" {
 			n.Error("it is kept after its time")
 		}
 		n.awaitEmpty()
 		n.resume("c", memory)
-	}, withRemote, func(c *machine.Config) { c.KeepUnclaimed, c.ReviewEvery = 24*time.Hour, 10*time.Minute })
+	}, withRemote, func(c *machine.Config) { c.KeepUnclaimed, c.ReviewEvery = time.Hour, time.Minute })
 }
 
 func TestAnIdleNodeWithManyHibernatedVMsAsksTheRegistryLittle(t *testing.T) {

@@ -109,7 +109,7 @@ func count(holds bool) int {
 
 func (h *history) harmRegistry(what string, harm func()) {
 	h.note(what)
-	h.store.harmed = true
+	h.store.harmed, h.wasLost = true, h.wasLost || h.anyLost()
 	if harm(); h.chance(3) {
 		h.wait(3 * reviewEvery)
 	}

@@ -28,6 +28,8 @@ type observer struct {
 	outcasts map[string]bool
 	// setAside has the directories that keep such a machine's state, and removed the machines that an administrator has removed.
 	setAside, removed map[string]bool
+	// wasLost is true if state was lost before the registry's last change, which may have brought it back.
+	wasLost bool
 	// forkedAt was the newest disk when the fork's pod was made.
 	forkedAt string
 }
