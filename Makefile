@@ -1,7 +1,7 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build package demo test-tools test test-end-to-end test-units test-simulation chaos test-operator bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
+.PHONY: build package demo test-tools test test-end-to-end test-units test-simulation simulate chaos test-operator bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -53,9 +53,13 @@ UNITS = $(filter-out %/torpor/test %/internal/simulation,$(shell go list ./...))
 test-units: test-tools
 	$(call strict,cloud-hypervisor) $(WITH_RACE) $(UNITS)
 
-# The race detector makes a history five times slower, so it gets a sample, with seeds that the full run does not have.
+# The race detector makes a history five times slower, so it gets a smaller sample, with seeds of its own.
 test-simulation: test-tools
 	$(call strict) $(WITH_RACE) ./internal/simulation -first=1000001 -histories=200
+	$(call strict) go test -count=1 -timeout=45m $(TESTFLAGS) ./internal/simulation -histories=1000
+
+# All 10,000 histories, which must also come across every hard case.
+simulate: test-tools
 	$(call strict) go test -count=1 -timeout=45m $(TESTFLAGS) ./internal/simulation
 
 # Cycles real guests while daemons are killed, the network is cut and disks fill. SEED picks another run.
