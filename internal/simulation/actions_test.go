@@ -258,6 +258,10 @@ func (h *history) finish() {
 	h.edit(p, "is deleted", func() { p.deleted = true })
 	h.settle("the pod is gone", func() bool { return len(h.cluster.pods) == 0 })
 
+	if h.checkSetAside(); len(h.setAside) > 0 {
+		h.wait(keepUnclaimed + 2*reviewEvery)
+	}
+
 	// An administrator discards what earlier namespaces have left, and what was set aside.
 	if h.checkSetAside(); len(h.truths) > 1 {
 		for _, t := range h.truths {
