@@ -8,7 +8,6 @@ import (
 
 	"github.com/virtual-kubelet/virtual-kubelet/node"
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/torpor/torpor/internal/backoff"
@@ -40,8 +39,7 @@ func (p *Provider) runNodeController(ctx context.Context) error {
 		node.WithNodeEnableLeaseV1(p.heartbeat.CoordinationV1().Leases(corev1.NamespaceNodeLease), node.DefaultLeaseDuration),
 		node.WithNodeStatusUpdateInterval(statusInterval),
 		node.WithNodeStatusUpdateErrorHandler(func(_ context.Context, err error) error {
-			// A 404 that is not the API server's own, such as a proxy's, says nothing of the Node.
-			if apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err) {
+			if isAbsent(err) {
 				cancel() // Only a new controller creates the Node again.
 			}
 			return err

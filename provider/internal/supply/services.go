@@ -53,7 +53,7 @@ func (s *Source) fetchServices(ctx context.Context, namespace string) ([]string,
 	entries := []string{}
 	if master, err := s.Client.CoreV1().Services(metav1.NamespaceDefault).Get(ctx, "kubernetes", metav1.GetOptions{}); err == nil {
 		entries = append(entries, serviceVariables(*master)...)
-	} else if !apierrors.IsNotFound(err) {
+	} else if !apierrors.IsNotFound(err) || apierrors.IsUnexpectedServerError(err) {
 		return nil, err
 	}
 	if namespace == "" {
