@@ -135,8 +135,8 @@ var ECR = Model{
 	},
 }
 
-// GHCR follows GitHub's documentation, and the answers that oras-project/rust-oci-client
-// quotes in issue 35 and fluxcd/pkg in pull request 328.
+// GHCR follows GitHub's documentation, and the answers that are quoted at
+// github.com/oras-project/rust-oci-client/issues/35 and github.com/fluxcd/pkg/pull/328.
 var GHCR = Model{
 	Name: "GHCR", CreatesRepositories: true, grant: grantToOwner, deleteAction: "push",
 	forbidden: &refusal{http.StatusForbidden, "DENIED", "permission_denied"},
@@ -171,9 +171,9 @@ var Harbor = Model{
 	},
 }
 
-// ArtifactRegistry follows Google's pages on the Docker API and on troubleshooting, and issue 102 of
-// opencontainers/distribution-spec. What Google calls a repository is the first two parts of a
-// path, which must exist. A push creates what is below it.
+// ArtifactRegistry follows Google's pages on the Docker API and on troubleshooting, and
+// github.com/opencontainers/distribution-spec/issues/102. What Google calls a repository is the
+// first two parts of a path, which must exist. A push creates what is below it.
 var ArtifactRegistry = Model{
 	Name: "ArtifactRegistry", CreatesRepositories: true, DeletesByTag: true, grant: grantToOwner, deleteAction: "push",
 	forbidden: &refusal{http.StatusForbidden, "DENIED", "Permission denied on resource (or it may not exist)"},
