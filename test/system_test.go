@@ -170,6 +170,10 @@ func TestADiskImageBootsByFirmwareWithItsSeed(t *testing.T) {
 	g.until("sure of its clock", func() bool { return !g.admitsItsClock() })
 	g.wantRightAfterAWake()
 
+	// A fork may catch dhclient's script just before that sets the hostname from the parent's lease.
+	// This service is always at that point, until it is restarted.
+	g.sh(`systemd-run --unit=dhclient-script sh -c 'mkdir /run/caught || exit 0; while sleep 0.5; do printf cloud >/proc/sys/kernel/hostname; done'
+		until [ -e /run/caught ]; do sleep 0.1; done`)
 	r.apply(strings.Replace(onNode(r.example("disk-image.yaml"), "node-2"), "cloud\n  annotations:", fmt.Sprintf("cloud-2\n  annotations:\n    %s: %s", forkAnnotation, g.vmName()), 1))
 	child := r.existing("cloud-2")
 	child.wantPage(token)

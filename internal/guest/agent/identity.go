@@ -48,7 +48,12 @@ func (a *agent) become(card netlink.Link, id guest.Identity) error {
 	if a.command != nil {
 		return a.command.rename(id)
 	}
-	return renameSystem(id)
+	if err := renameSystem(id); err != nil {
+		return err
+	}
+	a.restartNetworkServices()
+	// Until then, a DHCP client that was copied while it applied the parent's lease could set the old hostname again.
+	return os.NewSyscallError("set the hostname", unix.Sethostname([]byte(id.Hostname)))
 }
 
 // busMachineID is most often a link to the one in /etc.
@@ -77,10 +82,8 @@ func renameSystem(id guest.Identity) error {
 	return errors.Join(os.WriteFile("/etc/hostname", []byte(id.Hostname+"\n"), 0o644), os.WriteFile("/etc/machine-id", []byte(id.MachineID+"\n"), 0o444))
 }
 
-// leaveToSystem reports whether a system gets an address for its card by itself.
-// One whose configuration names the old MAC does not.
-func (a *agent) leaveToSystem(card netlink.Link) bool {
-	// One without systemd has nothing to restart.
+// restartNetworkServices does nothing in a system without systemd.
+func (a *agent) restartNetworkServices() {
 	if p, err := a.children.start(guest.Workload{Args: append([]string{"systemctl", "try-restart"}, rememberers...)}, guest.TerminalSize{}); err == nil {
 		for _, output := range p.outputs {
 			go p.pump(output, io.Discard)
@@ -90,6 +93,11 @@ func (a *agent) leaveToSystem(card netlink.Link) bool {
 		case <-time.After(restartTimeout):
 		}
 	}
+}
+
+// leaveToSystem reports whether a system gets an address for its card by itself.
+// One whose configuration names the old MAC does not.
+func leaveToSystem(card netlink.Link) bool {
 	_ = netlink.LinkSetUp(card) // The agent's own client says why if it cannot be.
 	ctx, cancel := context.WithTimeout(context.Background(), ownClientTime)
 	defer cancel()

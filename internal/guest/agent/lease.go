@@ -80,7 +80,7 @@ func (c *leaseClient) run(idle bool) {
 		err := c.findCard()
 		if err == nil && c.wanted != c.taken {
 			err = c.rename()
-			if idle = err == nil && c.command == nil && c.leaveToSystem(c.link); idle {
+			if idle = err == nil && c.command == nil && leaveToSystem(c.link); idle {
 				continue
 			}
 		}
@@ -116,7 +116,8 @@ func (c *leaseClient) remindSystem(known netip.Addr) {
 	}
 	held, _ := netlink.AddrList(card, netlink.FAMILY_V4)
 	if len(held) > 0 && !slices.ContainsFunc(held, func(a netlink.Addr) bool { return a.IP.Equal(known.AsSlice()) }) {
-		c.leaveToSystem(card)
+		c.restartNetworkServices()
+		leaveToSystem(card)
 	}
 }
 
