@@ -3,6 +3,7 @@ package guest
 import (
 	"context"
 	"errors"
+	"io"
 	"time"
 )
 
@@ -19,6 +20,15 @@ const (
 // still right when it arrives late.
 type Clock struct {
 	Shift time.Duration `json:"shift,omitempty"`
+}
+
+// SendClock writes a clock frame. A woken guest's packets wait for its clock, and the agent
+// answers this frame much sooner than a Setup, above all in an emulator that has just started.
+// An agent of version 2 ignores it.
+func SendClock(w io.Writer, now time.Time) error {
+	// The leading newline ends any torn line before the frame.
+	_, err := w.Write(append([]byte{'\n'}, encodeFrame(clock, uint64(now.UnixNano()), nil)...))
+	return err
 }
 
 // SetClock gives the time to a guest that has been paused. It waits for the agent until ctx ends.

@@ -76,10 +76,21 @@ func (l *Link) converse(ctx context.Context, conn net.Conn, setup Setup, report 
 	context.AfterFunc(ctx, func() { _ = conn.Close() })
 
 	statuses, mux := make(chan Status, 1), NewMux(ctx, conn, nil)
+	// A copy of a guest must also have fresh entropy before it sees a packet, so it waits for the Setup.
+	sent, early := time.Now(), setup.Booted && setup.Identity == Identity{}
+	mux.OnClock = func(echo time.Time) {
+		if early && echo.Equal(sent) && time.Since(sent) <= staleAfter {
+			l.onTime()
+		}
+	}
 	reader.Go(func() {
 		defer cancel()
 		readStatuses(ctx, conn, mux, statuses)
 	})
+
+	if early && SendClock(conn, sent) != nil {
+		return
+	}
 
 	// The time in a Setup goes stale in a buffer while a guest boots or is slow. So a
 	// booting guest first gets a bare request, and a late answer earns another Setup.
@@ -104,6 +115,7 @@ func (l *Link) converse(ctx context.Context, conn net.Conn, setup Setup, report 
 	for ok && status.Seq != 0 {
 		if status.Seq == seq {
 			report(status)
+			l.onTime()
 		}
 		if l.pace.Wait(ctx) != nil {
 			return
@@ -113,6 +125,12 @@ func (l *Link) converse(ctx context.Context, conn net.Conn, setup Setup, report 
 		case <-ctx.Done():
 			return
 		}
+	}
+}
+
+func (l *Link) onTime() {
+	if l.OnTime != nil {
+		l.OnTime()
 	}
 }
 

@@ -117,3 +117,54 @@ func TestAVersion1AgentIsUnderstood(t *testing.T) {
 		t.Errorf("%+v, %v", got, err)
 	}
 }
+
+func TestAWokenGuestIsOnTimeOnceItEchoesTheClock(t *testing.T) {
+	const setupTakes = staleAfter - time.Millisecond
+	echo := func(conn net.Conn, now time.Time) { _ = SendClock(conn, now) }
+	for name, c := range map[string]struct {
+		setup  Setup
+		answer func(net.Conn, time.Time)
+		want   time.Duration
+	}{
+		"a prompt echo":            {Setup{Booted: true}, echo, 0},
+		"an agent that ignores it": {Setup{Booted: true}, func(net.Conn, time.Time) {}, setupTakes},
+		"an echo of an earlier wake": {
+			Setup{Booted: true}, func(conn net.Conn, now time.Time) { echo(conn, now.Add(-time.Millisecond)) }, setupTakes,
+		},
+		"a late echo": {
+			Setup{Booted: true}, func(conn net.Conn, now time.Time) { time.Sleep(time.Second); echo(conn, now) }, time.Second + 2*setupTakes,
+		},
+		"a copy, which needs entropy too": {Setup{Booted: true, Identity: Identity{MachineID: "new"}}, echo, setupTakes},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			ctx, cancel := context.WithTimeout(t.Context(), followed)
+			defer cancel()
+			began, took := time.Now(), followed
+			link := Link{OnTime: func() { took = time.Since(began); cancel() }}
+			link.Follow(ctx, func(context.Context) (net.Conn, error) {
+				ours, theirs := net.Pipe()
+				mux := NewMux(ctx, theirs, nil)
+				mux.OnClock = func(now time.Time) { c.answer(theirs, now) }
+				go answerSlowly(theirs, mux, setupTakes)
+				return ours, nil
+			}, c.setup, func(Status) {})
+			if took != c.want {
+				t.Errorf("%s: on time after %s, want %s", name, took, c.want)
+			}
+		})
+	}
+}
+
+// answerSlowly acknowledges each request after a delay, and passes over its repetitions.
+func answerSlowly(conn net.Conn, mux *Mux, delay time.Duration) {
+	var last uint64
+	for lines := bufio.NewReader(conn); ; {
+		request, err := Receive[Request](lines, MaxRequest, mux, nil)
+		if err != nil {
+			return
+		} else if request.Seq != last {
+			last = request.Seq
+			time.AfterFunc(delay, func() { _ = Send(conn, Status{Seq: request.Seq}) })
+		}
+	}
+}

@@ -22,6 +22,10 @@ func (r Refusal) Error() string { return fmt.Sprintf("%.512s", string(r)) }
 
 // Link is the node's end of the protocol.
 type Link struct {
+	// OnTime, unless nil, is called by Follow as soon as the guest's clock is known to be set,
+	// and perhaps again later.
+	OnTime func()
+
 	// calls is set while an agent that takes them has its setup.
 	calls atomic.Pointer[Mux]
 	pace  *rate.Limiter

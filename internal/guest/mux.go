@@ -9,6 +9,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"sync"
+	"time"
 )
 
 const (
@@ -48,6 +49,9 @@ const (
 	// A JSON value is any number of parts, and a last one.
 	valuePart Kind = 'p'
 	valueEnd  Kind = 'v'
+	// A clock frame belongs to no stream. In place of the stream's number it has a time, in
+	// nanoseconds since 1970. The agent sets its clock to that time, and sends the frame back.
+	clock Kind = 'c'
 )
 
 var (
@@ -62,6 +66,9 @@ var ErrClosed = errors.New("the connection to the guest has ended")
 // that the other may send, so no stream holds up another and a guest cannot make
 // the node keep anything that it did not ask for.
 type Mux struct {
+	// OnClock, unless nil, is called with the time in each clock frame.
+	OnClock func(time.Time)
+
 	ctx    context.Context
 	outbox chan []byte
 	accept func(*Stream)
@@ -102,13 +109,17 @@ func (m *Mux) send(ctx context.Context, kind Kind, id uint64, payload []byte) er
 	if ctx.Err() != nil {
 		return ErrClosed
 	}
-	plain := append(binary.BigEndian.AppendUint64([]byte{frameMark, byte(kind)}, id), payload...)
 	select {
-	case m.outbox <- append(bytes.ReplaceAll(bytes.ReplaceAll(plain, escape, escapedEscape), newline, escapedNewline), '\n'):
+	case m.outbox <- encodeFrame(kind, id, payload):
 		return nil
 	case <-ctx.Done():
 		return ErrClosed
 	}
+}
+
+func encodeFrame(kind Kind, id uint64, payload []byte) []byte {
+	plain := append(binary.BigEndian.AppendUint64([]byte{frameMark, byte(kind)}, id), payload...)
+	return append(bytes.ReplaceAll(bytes.ReplaceAll(plain, escape, escapedEscape), newline, escapedNewline), '\n')
 }
 
 // add needs the lock.
@@ -143,6 +154,10 @@ func (m *Mux) deliver(line []byte) bool {
 		return false
 	}
 	kind, id := Kind(plain[0]), binary.BigEndian.Uint64(plain[1:])
+	if kind == clock && m.OnClock != nil {
+		m.OnClock(time.Unix(0, int64(id)))
+		return false // It counts against the sender's rate, as a status does.
+	}
 
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -143,14 +143,13 @@ func (w *worker) ensureWatch(ctx context.Context, in Intent) error {
 		t.workers.Go(func() { w.helpUntag(t.ctx, in, r) })
 	}
 	t.workers.Go(t.keepClock)
-	gate := w.gate
+	t.link.OnTime = w.gate.open
 	t.workers.Go(func() {
 		if r.Machine.Version == 1 {
 			setup.Workload = w.firstWorkload(t.ctx, in.Pod, r.Machine)
 		}
 		t.link.Follow(t.ctx, t.instance.DialAgent, setup, func(s guest.Status) {
 			w.hearOf(func(h *heard) { h.take(s) })
-			gate.open() // An agent reports only after its setup, which has the time.
 		})
 	})
 	return nil

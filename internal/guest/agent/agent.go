@@ -138,6 +138,12 @@ func (a *agent) serve(stream *os.File) {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	calls := guest.NewMux(ctx, stream, a.answer)
+	calls.OnClock = func(now time.Time) {
+		// The Setup that follows reports a failure, and makes up for a lost answer.
+		if setClock(now) == nil {
+			_ = guest.SendClock(stream, now)
+		}
+	}
 	for lines, ended := bufio.NewReaderSize(stream, guest.MaxPayload), 0; a.stream.Load() == stream; {
 		request, err := guest.Receive[guest.Request](lines, guest.MaxRequest, calls, nil)
 		// Either means that whoever made the calls so far is gone.
