@@ -146,7 +146,7 @@ type Stored struct {
 	Layers int
 	// Format is the artifact's version.
 	Format int
-	// DataBytes is the size of the pages that are not zero. Format 1 does not say.
+	// DataBytes is the size of the pages that are not zero.
 	DataBytes int64
 	// Key is the ID of the key that encrypts it, if any.
 	Key string
@@ -179,12 +179,10 @@ func (h head) check(key keyring.Key) (Stored, error) {
 	err := s.check()
 	switch {
 	case err != nil:
-	case h.manifest.ArtifactType == artifactTypeV1 && s.Format == 1 && key.ID == "":
-		err = s.takeLayersV1(h.manifest.Layers)
-	case h.manifest.ArtifactType == artifactType && s.Format == artifactVersion:
-		err = s.takeLayers(c, h.manifest.Layers)
-	default:
+	case s.Format != artifactVersion:
 		err = errors.New("its description is not of its manifest's version")
+	default:
+		err = s.takeLayers(c, h.manifest.Layers)
 	}
 	for _, l := range s.layers {
 		s.Bytes += l.Size

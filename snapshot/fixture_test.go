@@ -34,19 +34,6 @@ func (r *rig) wantMemory(want []byte) (dir string) {
 	return dir
 }
 
-func TestAVersion1ArtifactOpensAndIsReplaced(t *testing.T) {
-	r := newRig(t)
-	r.publishFixture("testdata/v1")
-	want := make([]byte, 20000)
-	copy(want[4096:], "first")
-	copy(want[19996:], "last")
-	dir := r.wantMemory(want)
-	if stored := testenv.Value(r.Push(t.Context(), "desk", dir, Lineage{Parent: "SNAPSHOT"}))(t); stored.Format != 2 {
-		t.Errorf("it was pushed in format %d", stored.Format)
-	}
-	r.wantMemory(want)
-}
-
 // The artifacts have two maps and a repeated piece, and their file a hole and a ragged end.
 func TestVersion2ArtifactsAndTheirLedgerOpen(t *testing.T) {
 	r := newRig(t)

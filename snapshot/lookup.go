@@ -100,8 +100,8 @@ func readHead(ctx context.Context, s *registry.Session, ref name.Reference) (hea
 		return h, errCocoon
 	case !strings.HasPrefix(kind, "application/vnd.torpor."):
 		return h, unreadable(fmt.Errorf("its artifact type is %.80q, which is not Torpor's", kind))
-	case kind != artifactType && kind != artifactTypeV1:
-		return h, unreadable(fmt.Errorf("its type %.80q was %w", kind, durable.ErrNewer))
+	case kind != artifactType:
+		return h, unreadable(fmt.Errorf("its type %.80q is unknown, and may have been %w", kind, durable.ErrNewer))
 	case size < 0 || size > maxDescription:
 		return h, unreadable(fmt.Errorf("its description is larger than %d MiB", maxDescription>>20))
 	}

@@ -65,10 +65,12 @@ func (p *pull) fill(ctx context.Context, dir string) (err error) {
 		return err
 	}
 	defer p.files.close()
-	if p.room, err = sparse.Room(dir); err != nil {
+	room, err := sparse.Room(dir)
+	if err != nil {
 		return err
-	} else if p.stored.DataBytes-p.files.allocated() > p.room {
-		return p.noRoom(dir)
+	}
+	if p.stored.DataBytes-p.files.allocated() > room {
+		return &os.PathError{Op: fmt.Sprintf("write more than the %d MiB that there is room for in", room>>20), Path: dir, Err: syscall.ENOSPC}
 	}
 	for n, f := range p.files {
 		if err := f.Truncate(p.stored.Files[n].Size); err != nil {
@@ -91,10 +93,6 @@ func (p *pull) fill(ctx context.Context, dir string) (err error) {
 		}
 	}
 	return durable.Write(filepath.Join(dir, descriptionFile), p.stored.Snapshot)
-}
-
-func (p *pull) noRoom(path string) error {
-	return &os.PathError{Op: fmt.Sprintf("write more than the %d MiB that there is room for in", p.room>>20), Path: path, Err: syscall.ENOSPC}
 }
 
 // claim empties dir unless it holds part of the same snapshot. Nothing in it was

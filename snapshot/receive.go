@@ -38,8 +38,6 @@ type pull struct {
 	meter    *meter
 	files    files
 	book     *ledger.Ledger
-	// room is how much may be written.
-	room int64
 
 	amendment []byte
 	// starts has the position of each pack's first piece in home, and then its length.
@@ -63,9 +61,6 @@ func (p *pull) read(ctx context.Context, b ledger.Blob, read func(io.Reader) err
 
 func (p *pull) fetch(ctx context.Context) (err error) {
 	p.meter.begin(Receiving, p.stored.Bytes)
-	if p.stored.Format == 1 {
-		return p.fetchV1(ctx)
-	}
 	p.starts = []int64{0}
 	for n, pack := range p.stored.packs {
 		p.starts = append(p.starts, p.starts[n]+pack.Pieces)

@@ -262,30 +262,3 @@ func FuzzAPullStaysWithinWhatItsDescriptionSays(f *testing.F) {
 		}
 	})
 }
-
-type bounded struct {
-	t         *testing.T
-	size, end int64
-}
-
-func (b *bounded) WriteAt(data []byte, offset int64) (int, error) {
-	if offset < b.end || offset+int64(len(data)) > b.size {
-		b.t.Fatalf("%d bytes were written at %d", len(data), offset)
-	}
-	b.end = offset + int64(len(data))
-	return len(data), nil
-}
-
-func FuzzAVersion1LayerWritesEachByteOfItsFileAtMostOnce(f *testing.F) {
-	for _, extents := range [][]extent{{{0, 4}, {100, 0}}, {{8, 4}, {8, 4}}, {{98, 4}}, {{math.MaxUint64 - 1, 4}}, {{0, math.MaxUint32}}} {
-		var stream []byte
-		for _, e := range extents {
-			stream = append(testenv.Value(binary.Append(stream, binary.BigEndian, e))(f), make([]byte, min(e.Length, 4))...)
-		}
-		f.Add(stream)
-	}
-	encoder := testenv.Value(zstd.NewWriter(nil))(f)
-	f.Fuzz(func(t *testing.T, stream []byte) {
-		_ = readLayer(bytes.NewReader(encoder.EncodeAll(stream, nil)), &bounded{t: t, size: 100}, 100)
-	})
-}

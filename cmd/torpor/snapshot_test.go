@@ -25,7 +25,7 @@ type store struct {
 
 func newStore(t *testing.T) *store {
 	s := &store{t, t.TempDir(), testenv.NewRegistry(t)}
-	testenv.Must(t, os.CopyFS(filepath.Join(s.dir, "vms"), os.DirFS("../../internal/machine/testdata/v1")))
+	testenv.Must(t, os.CopyFS(filepath.Join(s.dir, "vms"), os.DirFS("../../internal/machine/testdata/v2-containers")))
 	for _, one := range new(settings).storeTable() {
 		t.Setenv(one.variable, "")
 	}

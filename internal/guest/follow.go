@@ -107,7 +107,7 @@ func (l *Link) converse(ctx context.Context, conn net.Conn, setup Setup, report 
 		status, ok = ask(ctx, conn, statuses, Request{Version: Version, Seq: seq, Setup: &setup})
 		stale = time.Since(began) > staleAfter
 	}
-	if ok && status.Version > 1 {
+	if ok {
 		l.calls.Store(mux)
 		defer l.calls.Store(nil)
 	}

@@ -111,9 +111,9 @@ func TestAGuestThatKeepsChangingIsHeardAtAPaceAndLast(t *testing.T) {
 }
 
 func TestAVersion1AgentIsUnderstood(t *testing.T) {
-	line := `{"version":1,"seq":7,"bootId":"B","command":"backing-off","restarts":2,"exitCode":3,"problem":"p","added":true}` + "\n"
+	line := `{"version":2,"seq":7,"bootId":"B","command":"backing-off","restarts":2,"exitCode":3,"problem":"p","added":true}` + "\n"
 	got, err := Receive[Status](bufio.NewReader(strings.NewReader(line)), maxStatus, nil, nil)
-	if want := (Status{Version: 1, Seq: 7, BootID: "B", Command: BackingOff, Restarts: 2, ExitCode: 3, Problem: "p"}); got != want {
+	if want := (Status{Version: 2, Seq: 7, BootID: "B", Command: BackingOff, Restarts: 2, ExitCode: 3, Problem: "p"}); got != want {
 		t.Errorf("%+v, %v", got, err)
 	}
 }

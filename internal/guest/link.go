@@ -12,7 +12,7 @@ import (
 	"golang.org/x/time/rate"
 )
 
-// ErrNoAgent means that no agent that takes calls has answered.
+// ErrNoAgent means that no agent has answered.
 var ErrNoAgent = errors.New("no agent answers in the guest")
 
 // Refusal is the reason that an agent gave for not doing as it was asked.
@@ -26,7 +26,7 @@ type Link struct {
 	// and perhaps again later.
 	OnTime func()
 
-	// calls is set while an agent that takes them has its setup.
+	// calls is set while the agent has its setup.
 	calls atomic.Pointer[Mux]
 	pace  *rate.Limiter
 	// home caches homeDirectory.

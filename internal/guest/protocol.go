@@ -30,8 +30,7 @@ const (
 )
 
 const (
-	// Version is the protocol version. An agent of version 1 takes no calls, and its
-	// command writes to the console. One of version 2 takes no Clock call.
+	// Version is the protocol version. An agent of version 2 takes no Clock call.
 	Version = 3
 	// OwnEnvironmentVersion is the first in which Exec and hooks follow Setup.Pod.
 	OwnEnvironmentVersion = 3
@@ -69,8 +68,6 @@ type Setup struct {
 	Lent bool `json:"lent,omitempty"`
 	// Identity is sent to a copy of a guest, until its status has that machine id.
 	Identity Identity `json:"identity,omitzero"`
-	// Workload is for an agent of version 1, which uses the first that it gets.
-	Workload *Workload `json:"workload,omitempty"`
 }
 
 // Identity is what tells a copy of a guest from the original.

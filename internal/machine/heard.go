@@ -151,7 +151,7 @@ func (w *worker) addHeard(f *lifecycle.Facts, pod *claimant) {
 	if machine.Memory.Unhealthy.Failed && f.Health.Problem == "" {
 		f.Health = probe.Verdict{Unready: true, Problem: "the VM is being ended, because it failed its probe"}
 	}
-	takesCalls := h.agent.Version > 1 && !f.System
+	takesCalls := h.agent.Command != "" && !f.System
 	if f.System {
 		f.AgentDue = machine.Memory.Agent && h.agent.Command == ""
 		// Whatever an agent there says, the command is the whole system.

@@ -105,9 +105,12 @@ func (i identity) firstMAC() net.HardwareAddr {
 }
 
 // hasAgent reports whether a copy of the guest's memory could be given its own identity.
-func (i identity) hasAgent() bool { return i.Version > 1 && (!i.Config.System() || i.Memory.Agent) }
+func (i identity) hasAgent() bool { return !i.Config.System() || i.Memory.Agent }
 
 func (i identity) check() error {
+	if i.Version != identityVersion {
+		return fmt.Errorf("its machine has the format version %d, and this release reads version %d", i.Version, identityVersion)
+	}
 	if i.Memory.FirstMAC != "" && len(i.firstMAC()) != 6 || len(i.MachineID) > 32 {
 		return errors.New("its first MAC or its machine id is malformed")
 	}

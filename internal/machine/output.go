@@ -23,7 +23,7 @@ var consolePoll = backoff.Policy{First: 20 * time.Millisecond, Max: 500 * time.M
 // a wait for that ends.
 func (w *worker) collect(now heard) time.Duration {
 	t, dir, first := w.watch, w.path(logDir), w.record.Restarts
-	if run := first + w.record.Reruns; w.record.Machine.logsConsole() {
+	if run := first + w.record.Reruns; w.record.Machine.Config.System() {
 		t.keep("logs", strconv.Itoa(run), func(ctx context.Context) { copyConsole(ctx, t.console, dir, run) })
 		return lookAgain
 	}
@@ -44,9 +44,6 @@ func (w *worker) collect(now heard) time.Duration {
 	}
 	return lookAgain
 }
-
-// logsConsole reports whether the command's input and output are the serial port's.
-func (i identity) logsConsole() bool { return i.Config.System() || i.Version == 1 }
 
 // copyConsole makes one more pass when ctx has ended.
 func copyConsole(ctx context.Context, console, dir string, run int) {

@@ -26,8 +26,6 @@ var echoPoll = backoff.Policy{First: 5 * time.Millisecond, Max: 25 * time.Millis
 type Guest struct {
 	worker *worker
 	watch  *watch
-	// console means that the command's input and output are the serial port's.
-	console bool
 }
 
 // owner needs the lock.
@@ -73,7 +71,7 @@ func (m *Manager) Guest(uid string) (Guest, error) {
 	if w == nil || w.watch == nil {
 		return Guest{}, notRunning(report)
 	}
-	return Guest{w, w.watch, w.record.Machine.logsConsole()}, nil
+	return Guest{w, w.watch}, nil
 }
 
 // Logs returns what writes the output of the command's current run, or of the one
@@ -116,7 +114,7 @@ func (g Guest) during(ctx context.Context, call func(context.Context) error) err
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	// The agent's streams end by themselves, and it must not take that for the caller's leaving.
-	if g.console {
+	if g.watch.system {
 		defer context.AfterFunc(g.watch.ctx, cancel)()
 	}
 	err := call(ctx)
@@ -125,8 +123,6 @@ func (g Guest) during(ctx context.Context, call func(context.Context) error) err
 		return errors.New("the session has ended, because the VM hibernated or stopped, or its node restarted")
 	case errors.Is(err, guest.ErrNoAgent) && g.watch.system:
 		return errors.New("the guest is a system that runs no torpor-guest agent, which exec and cp need; kubectl attach reaches its serial console")
-	case errors.Is(err, guest.ErrNoAgent) && g.console:
-		return errors.New("the guest's agent is too old for this, until the VM next boots")
 	case errors.Is(err, guest.ErrNoAgent):
 		return errors.New("the guest's agent has not answered yet; try again")
 	case err != nil:
@@ -151,7 +147,7 @@ func (g Guest) Exec(ctx context.Context, exec guest.Exec, session guest.Session)
 // Attach joins the command, or the serial console of a system.
 func (g Guest) Attach(ctx context.Context, session guest.Session) error {
 	return g.during(ctx, func(ctx context.Context) error {
-		if !g.console {
+		if !g.watch.system {
 			_, err := g.watch.link.Join(ctx, guest.Call{Attach: &guest.Attach{Stdin: session.Stdin != nil}}, session)
 			return err
 		}
@@ -176,7 +172,7 @@ func (g Guest) Attach(ctx context.Context, session guest.Session) error {
 // Forward connects conn to a port: on the guest's loopback if it has an agent, and otherwise at its address.
 func (g Guest) Forward(ctx context.Context, port uint16, conn io.ReadWriter) error {
 	return g.during(ctx, func(ctx context.Context) error {
-		if !g.console || g.watch.link.Connected() {
+		if !g.watch.system || g.watch.link.Connected() {
 			_, err := g.watch.link.Join(ctx, guest.Call{Forward: port}, guest.Session{Stdin: conn, Stdout: conn})
 			return err
 		}

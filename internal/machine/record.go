@@ -20,8 +20,7 @@ import (
 )
 
 const (
-	recordVersion = 2
-	// A machine of version 1 has an agent that takes no calls, until it next boots.
+	recordVersion   = 2
 	identityVersion = 2
 )
 

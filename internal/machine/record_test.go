@@ -11,11 +11,7 @@ import (
 	"github.com/torpor/torpor/internal/testenv"
 )
 
-func withFixture(t *testing.T) func(*machine.Config) {
-	return func(c *machine.Config) { testenv.Must(t, os.CopyFS(c.Dir, os.DirFS("testdata/v1"))) }
-}
-
-func TestVersion1RecordsOpen(t *testing.T) {
+func TestVersion2RecordsOfContainerGuestsOpen(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		n.resume("uid-of-desk", "BOOT")
 		if status, _ := n.Status("uid-of-desk"); status.Address.String() != "10.9.0.4" || status.Restarts != 3 || status.ImageDigest != "sha256:0123" {
@@ -26,7 +22,7 @@ func TestVersion1RecordsOpen(t *testing.T) {
 		if status := n.await("uid-of-runner", lifecycle.Ready, ""); status.ID != "runner" || status.Restarts != 1 {
 			n.Errorf("%+v", status)
 		}
-	}, withFixture(t))
+	}, func(c *machine.Config) { testenv.Must(t, os.CopyFS(c.Dir, os.DirFS("testdata/v2-containers"))) })
 }
 
 func TestVersion2RecordsOpen(t *testing.T) {

@@ -24,7 +24,7 @@ var rebootDelay = backoff.Policy{First: time.Second, Max: 5 * time.Minute}
 
 // recover deals with a hypervisor that ended by itself. The disk is always kept.
 func (w *worker) recover(ctx context.Context, in Intent) error {
-	if w.record.Machine.logsConsole() {
+	if w.record.Machine.Config.System() {
 		// The daemon may have been away for its last words.
 		once, cancel := context.WithCancel(ctx)
 		cancel()

@@ -77,7 +77,7 @@ func (w *worker) boot(ctx context.Context, in Intent) error {
 	if len(in.Spec.Backends) > 0 {
 		driver = w.Driver(in.Spec.Backends[0])
 	}
-	r.Machine.Version, r.Machine.Platform, r.Machine.Address, r.Machine.Memory = identityVersion, driver.Platform().Booting(r.Machine.Windows), netip.Addr{}, memory{}
+	r.Machine.Platform, r.Machine.Address, r.Machine.Memory = driver.Platform().Booting(r.Machine.Windows), netip.Addr{}, memory{}
 	if err := errors.Join(w.placeBootFiles(ctx, r.Machine), w.prepare(ctx, in)); err != nil {
 		return err
 	}

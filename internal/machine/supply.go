@@ -128,7 +128,7 @@ func (s Supplies) seed(machine identity) map[string][]byte {
 // supply keeps a guest's supplies up to date.
 func (w *worker) supply(in Intent, now heard) {
 	t, config, has := w.watch, w.record.Machine.Config, now.agent.Supplied.Digest
-	t.keep("supply", keyIf(now.agent.Version > 1 && !t.system && t.address.IsValid(), now.agent.BootID), func(ctx context.Context) {
+	t.keep("supply", keyIf(now.agent.Command != "" && !t.system && t.address.IsValid(), now.agent.BootID), func(ctx context.Context) {
 		for failures := 0; ; {
 			supplies, missing := w.supplier.Supply(ctx, in.Pod, t.address)
 			made := supplies.with(config)
@@ -170,14 +170,4 @@ func (w *worker) supply(in Intent, now heard) {
 			}
 		}
 	})
-}
-
-// firstWorkload is for an agent that takes it with its setup, and may not have had one.
-func (w *worker) firstWorkload(ctx context.Context, pod Pod, machine identity) (workload *guest.Workload) {
-	_ = retryDelay.Until(ctx, func() (bool, error) {
-		supplies, _ := w.supplier.Supply(ctx, pod, machine.Address)
-		workload = supplies.with(machine.Config).Workload
-		return workload != nil, nil
-	})
-	return workload
 }

@@ -145,9 +145,6 @@ func (w *worker) ensureWatch(ctx context.Context, in Intent) error {
 	t.workers.Go(t.keepClock)
 	t.link.OnTime = w.gate.open
 	t.workers.Go(func() {
-		if r.Machine.Version == 1 {
-			setup.Workload = w.firstWorkload(t.ctx, in.Pod, r.Machine)
-		}
 		t.link.Follow(t.ctx, t.instance.DialAgent, setup, func(s guest.Status) {
 			w.hearOf(func(h *heard) { h.take(s) })
 		})
