@@ -1,7 +1,7 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build package demo test-tools test test-end-to-end test-units test-simulation simulate chaos test-operator bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
+.PHONY: build package demo test-tools test test-end-to-end test-units test-simulation simulate chaos test-operator test-guides bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -26,7 +26,7 @@ deploy/monitoring/prometheus-rule.yaml: deploy/monitoring/rules.yml
 demo: build
 	bin/torpor-lab demo
 
-# The parts that no target can provide on this machine. internal/testenv/skip.go lists all parts.
+# The parts that no target can provide on this machine. test/testenv/skip.go lists all parts.
 UNAVAILABLE = $(TORPOR_TEST_WITHOUT) \
 	$(if $(filter 0,$(shell id -u)),,root) \
 	$(if $(wildcard .git),,history) \
@@ -49,18 +49,18 @@ test-end-to-end: test-tools
 
 # The race detector needs cgo. By default it also delays the exit of every test binary by a second.
 WITH_RACE = CGO_ENABLED=1 GORACE=atexit_sleep_ms=0 go test -race -count=1 -p=1 -timeout=45m $(TESTFLAGS)
-UNITS = $(filter-out %/torpor/test %/internal/simulation,$(shell go list ./...))
+UNITS = $(filter-out %/torpor/test %/test/simulation %/test/guides,$(shell go list ./...))
 test-units: test-tools
 	$(call strict,cloud-hypervisor) $(WITH_RACE) $(UNITS)
 
 # The race detector makes a history five times slower, so it gets a smaller sample, with seeds of its own.
 test-simulation: test-tools
-	$(call strict) $(WITH_RACE) ./internal/simulation -first=1000001 -histories=200
-	$(call strict) go test -count=1 -timeout=45m $(TESTFLAGS) ./internal/simulation -histories=1000
+	$(call strict) $(WITH_RACE) ./test/simulation -first=1000001 -histories=200
+	$(call strict) go test -count=1 -timeout=45m $(TESTFLAGS) ./test/simulation -histories=1000
 
 # All 10,000 histories, which must also come across every hard case.
 simulate: test-tools
-	$(call strict) go test -count=1 -timeout=45m $(TESTFLAGS) ./internal/simulation
+	$(call strict) go test -count=1 -timeout=45m $(TESTFLAGS) ./test/simulation
 
 # Cycles real guests while daemons are killed, the network is cut and disks fill. SEED picks another run.
 SEED = 1
@@ -74,6 +74,10 @@ test-operator: build
 	bin/torpor-lab install
 	$(call strict) TORPOR_TEST_OPERATOR="$$(realpath "$$TORPOR_TEST_OPERATOR")" TORPOR_TEST_CRDS="$$(realpath "$$TORPOR_TEST_CRDS")" \
 		go test -count=1 -timeout=60m -v -run=TestFlowsOfTheRealOperator ./test
+
+# Runs the commands of the guides in docs/guides against a lab.
+test-guides: test-tools
+	$(call strict) go test -count=1 -timeout=30m -v ./test/guides
 
 # Measures the targets of docs/performance.md, and fails if one is missed. BENCH picks among them.
 BENCH = .

@@ -11,7 +11,7 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/base/backoff"
 )
 
 const (

@@ -16,8 +16,8 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
+	"github.com/torpor/torpor/internal/base/locks"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/turns"
 )
 
 const (
@@ -31,14 +31,14 @@ const (
 
 // NewCluster keeps the Lease of each VM name in the given namespace.
 func NewCluster(client kubernetes.Interface, leaseNamespace string) machine.Cluster {
-	return cluster{client, leaseNamespace, make(turns.Gate, maxClusterRequests)}
+	return cluster{client, leaseNamespace, make(locks.Semaphore, maxClusterRequests)}
 }
 
 // cluster uses no cache, because its answers decide who gets a VM's state.
 type cluster struct {
 	client         kubernetes.Interface
 	leaseNamespace string
-	requests       turns.Gate
+	requests       locks.Semaphore
 }
 
 // ask makes one request when it is its turn.

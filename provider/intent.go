@@ -15,12 +15,12 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/torpor/torpor/internal/backend"
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/guest/probe"
+	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/probe"
 	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/provider/internal/supply"
 	"github.com/torpor/torpor/snapshot"
@@ -89,7 +89,7 @@ func identify(pod *corev1.Pod) machine.Pod {
 // translator holds what the node contributes to a pod's meaning.
 type translator struct {
 	defaults machine.Size
-	backends backend.Set
+	backends hypervisor.Set
 	dns      supply.DNS
 	networks []string
 	cpuClass string

@@ -11,7 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/torpor/torpor/internal/hoststat"
+	"github.com/torpor/torpor/internal/host/hoststat"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/vm/cloudhypervisor"
 )

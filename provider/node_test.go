@@ -18,8 +18,8 @@ import (
 	"k8s.io/client-go/kubernetes/fake"
 	clienttesting "k8s.io/client-go/testing"
 
-	"github.com/torpor/torpor/internal/hoststat"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/internal/host/hoststat"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func nodeProvider(client *fake.Clientset) *Provider {

@@ -11,10 +11,10 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/torpor/torpor/internal/backend"
+	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 	"github.com/torpor/torpor/vm"
 	"github.com/torpor/torpor/vm/vmtest"
 )
@@ -72,7 +72,7 @@ func TestPodsThatTheOperatorSentAreUnderstood(t *testing.T) {
 		testenv.Without(t, testenv.ReferenceFiles, "missing: pods as cocoon-operator made them, in the directory of JSON files that TORPOR_TEST_OPERATOR_PODS names")
 	}
 	node := standard
-	node.backends = backend.Set{Default: "cloud-hypervisor", Drivers: map[string]vm.Driver{"cloud-hypervisor": vmtest.NewFake()}}
+	node.backends = hypervisor.Set{Default: "cloud-hypervisor", Drivers: map[string]vm.Driver{"cloud-hypervisor": vmtest.NewFake()}}
 	paths := testenv.Value(filepath.Glob(filepath.Join(dir, "*.json")))(t)
 	if len(paths) == 0 {
 		t.Fatal("there are none")

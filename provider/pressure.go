@@ -9,7 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/torpor/torpor/internal/hoststat"
+	"github.com/torpor/torpor/internal/host/hoststat"
 )
 
 // The thresholds and the transition period are a kubelet's defaults.

@@ -31,7 +31,7 @@ import (
 	"k8s.io/client-go/tools/record"
 	"k8s.io/client-go/util/workqueue"
 
-	"github.com/torpor/torpor/internal/backend"
+	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/provider/internal/kubelet"
 	"github.com/torpor/torpor/provider/internal/supply"
@@ -49,7 +49,7 @@ type Config struct {
 	Heartbeat kubernetes.Interface
 	Node      Node
 	Machines  *machine.Manager
-	Backends  backend.Set
+	Backends  hypervisor.Set
 	// Defaults sizes a VM whose pod does not.
 	Defaults machine.Size
 	DNS      DNS

@@ -14,11 +14,11 @@ import (
 	"k8s.io/apimachinery/pkg/util/strategicpatch"
 	"sigs.k8s.io/yaml"
 
-	"github.com/torpor/torpor/internal/backend"
+	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/test/testenv"
 	"github.com/torpor/torpor/vm"
 	"github.com/torpor/torpor/vm/vmtest"
 )
@@ -28,7 +28,7 @@ const plainPod = `{"metadata": {"namespace": "team", "name": "desk", "uid": "u1"
 
 var standard = translator{
 	defaults: machine.Size{CPUs: 1, MemoryBytes: 512 << 20, DiskBytes: 10 << 30},
-	backends: backend.Set{Default: "fake", Drivers: map[string]vm.Driver{"fake": vmtest.NewFake()}},
+	backends: hypervisor.Set{Default: "fake", Drivers: map[string]vm.Driver{"fake": vmtest.NewFake()}},
 }
 
 // podWith patches a plain pod with YAML.

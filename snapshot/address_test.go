@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestEachNameAndTagHasItsOwnValidTagInASingleRepository(t *testing.T) {

@@ -9,8 +9,8 @@ import (
 	"path/filepath"
 	"syscall"
 
-	"github.com/torpor/torpor/internal/durable"
-	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/internal/base/sparse"
 )
 
 // Describe returns the snapshot in a directory that is not trusted.

@@ -5,7 +5,7 @@ import (
 	"net/http"
 	"testing"
 
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestTagDigestFetchesNoManifest(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
 	"github.com/torpor/torpor/internal/registry"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 // publishFixture uploads every file in dir, and tags its manifest.
@@ -24,14 +24,13 @@ func (r *rig) publishFixture(dir string) {
 	})
 }
 
-func (r *rig) wantMemory(want []byte) (dir string) {
+func (r *rig) wantMemory(want []byte) {
 	r.Helper()
-	dir = filepath.Join(r.TempDir(), "pulled")
+	dir := filepath.Join(r.TempDir(), "pulled")
 	testenv.Must(r, r.pull("desk", dir))
 	if !bytes.Equal(testenv.Value(os.ReadFile(filepath.Join(dir, "memory")))(r), want) {
 		r.Fatal("the memory differs")
 	}
-	return dir
 }
 
 // The artifacts have two maps and a repeated piece, and their file a hole and a ragged end.

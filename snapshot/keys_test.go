@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/snapshot/internal/keyring"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestAKeyHidesEverythingAndKeepsReuse(t *testing.T) {

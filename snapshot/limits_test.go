@@ -9,10 +9,10 @@ import (
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/snapshot/internal/frame"
 	"github.com/torpor/torpor/snapshot/internal/ledger"
 	"github.com/torpor/torpor/snapshot/internal/repack"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 // ledgerOnly follows a push's decisions for data that does not compress, at sizes

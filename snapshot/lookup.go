@@ -15,7 +15,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/registry"
 	"github.com/torpor/torpor/snapshot/internal/keyring"
 	"github.com/torpor/torpor/snapshot/internal/ledger"

@@ -10,9 +10,9 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 
-	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/registry"
-	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/snapshot/internal/ledger"
 )
 

@@ -11,9 +11,9 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/crane"
 
-	"github.com/torpor/torpor/internal/sparse"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/snapshot/internal/ledger"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 // overhead is the most that a push of a small guest sends besides pages.

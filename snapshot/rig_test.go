@@ -14,8 +14,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/snapshot/internal/repack"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestMain(m *testing.M) { os.Exit(testenv.Main(m.Run)) }

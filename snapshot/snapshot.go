@@ -19,7 +19,7 @@ import (
 	"regexp"
 	"time"
 
-	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/base/durable"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/crane"
 
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestOnlyADescendantReplacesOrRetiresATag(t *testing.T) {

@@ -20,13 +20,13 @@ import (
 	"github.com/klauspost/compress/zstd"
 	"github.com/minio/minlz"
 
-	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/registry"
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/snapshot/internal/frame"
 	"github.com/torpor/torpor/snapshot/internal/keyring"
 	"github.com/torpor/torpor/snapshot/internal/ledger"
 	"github.com/torpor/torpor/snapshot/internal/pagemap"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 // forgery is an artifact whose digests are right, whatever else is wrong with it.

@@ -14,7 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/torpor/torpor/internal/lab/nested"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestNoBackendIsSubstitutedSilently(t *testing.T) {

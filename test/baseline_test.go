@@ -16,9 +16,9 @@ import (
 	"github.com/klauspost/compress/zstd"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/torpor/torpor/internal/sparse"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 const (

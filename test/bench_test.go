@@ -12,11 +12,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/torpor/torpor/internal/base/sparse"
 	protocol "github.com/torpor/torpor/internal/guest"
-	"github.com/torpor/torpor/internal/sparse"
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/netwatch/bridge"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/test/testenv"
 	"github.com/torpor/torpor/vm"
 	"github.com/torpor/torpor/vm/qemu"
 )

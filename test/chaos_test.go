@@ -14,7 +14,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 var (

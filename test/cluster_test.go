@@ -11,8 +11,8 @@ import (
 
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/machine/machinetest"
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/provider"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 // leaseNamespace is where the lab's nodes keep the Leases of VM names.

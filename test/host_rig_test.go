@@ -13,8 +13,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
 
-	"github.com/torpor/torpor/internal/process"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/internal/host/process"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 // space is the path of a node's network namespace.

@@ -15,7 +15,7 @@ import (
 	"testing"
 
 	"github.com/torpor/torpor/internal/lab"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 const (

@@ -13,7 +13,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/torpor/torpor/internal/lab"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 var outage = flag.Duration("outage", 0, "how long the outage goes on after the cluster has tainted the node; it evicts by default after 5m")

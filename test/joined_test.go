@@ -16,9 +16,9 @@ import (
 	"github.com/vishvananda/netlink"
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/torpor/torpor/internal/host/unixsock"
 	"github.com/torpor/torpor/internal/lab"
-	"github.com/torpor/torpor/internal/testenv"
-	"github.com/torpor/torpor/internal/unixsock"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 // lan is a bridge on node-2 that is not the node's.

@@ -19,7 +19,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
 
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 const examples = "../deploy/examples/"

@@ -19,9 +19,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/torpor/torpor/internal/host/sandbox"
 	"github.com/torpor/torpor/internal/lab"
-	"github.com/torpor/torpor/internal/sandbox"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 const inLabVariable = "TORPOR_TEST_LAB"

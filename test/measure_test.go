@@ -16,10 +16,10 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/lab"
-	"github.com/torpor/torpor/internal/sparse"
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestOperatingTheDoctorFindsEachFaultAndSaysHowToFixIt(t *testing.T) {

@@ -6,7 +6,7 @@ import (
 	"os"
 	"strings"
 
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 // manifest sends one request about a tag, as the operator does, and reports whether it was there.

@@ -13,7 +13,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/torpor/torpor/internal/lab"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 // hub is where the tests, the control plane and the registry are.

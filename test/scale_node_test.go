@@ -22,13 +22,13 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/clientcmd"
 
-	"github.com/torpor/torpor/internal/backend"
-	"github.com/torpor/torpor/internal/bootfiles"
-	"github.com/torpor/torpor/internal/hostnet"
+	"github.com/torpor/torpor/internal/guest/bootfiles"
+	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/shelf"
+	"github.com/torpor/torpor/internal/machine/fork/templates"
+	"github.com/torpor/torpor/internal/network"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/netwatch"
 	"github.com/torpor/torpor/netwatch/dhcp"
@@ -117,7 +117,7 @@ func (s *simulated) start() (err error) {
 	}
 	var shelfErr, remoteErr error
 	s.Pool, err = dhcp.OpenPool(filepath.Join(s.dir, "leases.json"), netip.MustParsePrefix("10.208.0.0/20"))
-	config.Shelf, shelfErr = shelf.Open(filepath.Join(s.dir, "templates"))
+	config.Shelf, shelfErr = templates.Open(filepath.Join(s.dir, "templates"))
 	config.Remote, remoteErr = snapshot.OpenRemote(os.Getenv("OCI_REGISTRY"), snapshot.Options{})
 	if err = errors.Join(err, shelfErr, remoteErr); err == nil {
 		s.machines, err = machine.Open(config)
@@ -129,7 +129,7 @@ func (s *simulated) start() (err error) {
 	node := provider.New(provider.Config{
 		Client: client, Heartbeat: kubernetes.NewForConfigOrDie(cluster), Machines: s.machines, Log: log, AdmitCluster: func(string) error { return nil },
 		Node:     provider.Node{Name: name, Address: netip.MustParseAddr(hub), Capacity: corev1.ResourceList{"memory": plenty, "pods": plenty}},
-		Backends: backend.Set{Default: "fake", Drivers: map[string]vm.Driver{"fake": s.guests}},
+		Backends: hypervisor.Set{Default: "fake", Drivers: map[string]vm.Driver{"fake": s.guests}},
 		Defaults: machine.Size{CPUs: 1, MemoryBytes: machine.MinMemory, DiskBytes: machine.MinDisk}, DNS: provider.DNS{Domain: "cluster.local"},
 	})
 	ctx, cancel := context.WithCancel(context.Background())
@@ -143,7 +143,7 @@ func (s *simulated) Make(_ context.Context, r image.Request) (image.Config, erro
 	return image.Config{Cmd: []string{"serve"}}, os.WriteFile(r.Disk, []byte(r.Reference), 0o600)
 }
 
-func (s *simulated) Reserve(card hostnet.Card, prefer netip.Addr) (netip.Addr, error) {
+func (s *simulated) Reserve(card network.Card, prefer netip.Addr) (netip.Addr, error) {
 	return s.Pool.Reserve(card.Owner, card.MAC, prefer)
 }
 
@@ -151,14 +151,14 @@ func (s *simulated) Release(id string) error {
 	return s.Retain(func(owner string) bool { return owner != id })
 }
 
-func (s *simulated) Lent(hostnet.Card) bool                               { return false }
-func (s *simulated) Advise(hostnet.Card, dhcp.Advice) error               { return nil }
-func (s *simulated) Plug(card hostnet.Card, _ netip.Addr) (string, error) { return card.Owner, nil }
+func (s *simulated) Lent(network.Card) bool                               { return false }
+func (s *simulated) Advise(network.Card, dhcp.Advice) error               { return nil }
+func (s *simulated) Plug(card network.Card, _ netip.Addr) (string, error) { return card.Owner, nil }
 func (s *simulated) Unplug(string) error                                  { return nil }
-func (s *simulated) Check(hostnet.Card) hostnet.Port                      { return hostnet.Port{} }
+func (s *simulated) Check(network.Card) network.Port                      { return network.Port{} }
 func (s *simulated) Traffic(string) (received, sent uint64, err error)    { return 0, 0, nil }
 
-func (s *simulated) Watch(ctx context.Context, card hostnet.Card, report func(netwatch.Evidence)) {
+func (s *simulated) Watch(ctx context.Context, card network.Card, report func(netwatch.Evidence)) {
 	netwatch.Watch(ctx, card.MAC, s.Pool, &simulatedPort{simulated: s, mac: card.MAC, answers: make(chan netip.Addr, 1)}, report)
 }
 

@@ -14,7 +14,7 @@ import (
 
 	"k8s.io/client-go/util/cert"
 
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 // ask calls a route of node-1's kubelet port.

@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/torpor/torpor/internal/lab"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 // The nodes of the upgrade test run on the hosts of node-1 and node-2. They have names and

@@ -11,8 +11,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/torpor/torpor/internal/accel"
-	"github.com/torpor/torpor/internal/bootfiles"
+	"github.com/torpor/torpor/internal/guest/bootfiles"
+	"github.com/torpor/torpor/internal/hypervisor/accel"
 	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/internal/lab/nested"
 	"github.com/torpor/torpor/internal/lab/tools"

@@ -11,8 +11,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/torpor/torpor/internal/host/sandbox"
 	"github.com/torpor/torpor/internal/lab"
-	"github.com/torpor/torpor/internal/sandbox"
 )
 
 // lifeCommands are those that make and end a lab, and so run outside it.

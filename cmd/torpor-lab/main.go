@@ -13,10 +13,10 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/torpor/torpor/internal/host/sandbox"
 	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/internal/lab/demo"
 	"github.com/torpor/torpor/internal/lab/nested"
-	"github.com/torpor/torpor/internal/sandbox"
 )
 
 // The halves of up and demo that run inside the lab.

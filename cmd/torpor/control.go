@@ -11,8 +11,8 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/torpor/torpor/internal/host/unixsock"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/unixsock"
 )
 
 // The control socket is in a directory that only the node's user can enter.

@@ -13,8 +13,8 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/torpor/torpor/internal/host/unixsock"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/unixsock"
 )
 
 // call returns the body of the running node's answer.

@@ -13,7 +13,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 
-	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/vm/cloudhypervisor"
 	"github.com/torpor/torpor/vm/qemu"
 )

@@ -14,10 +14,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/torpor/torpor/internal/accel"
-	"github.com/torpor/torpor/internal/backend"
+	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/internal/hypervisor"
+	"github.com/torpor/torpor/internal/hypervisor/accel"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/vm/cloudhypervisor"
 	"github.com/torpor/torpor/vm/qemu"
 )
@@ -41,7 +41,7 @@ func (d *doctor) checkKernel() {
 
 	var mounted unix.Statfs_t
 	switch where := filepath.Dir(d.cgroupPath()); {
-	case d.cgroup == backend.Off:
+	case d.cgroup == hypervisor.Off:
 		d.pass("cgroups", "they are turned off")
 	case unix.Statfs(where, &mounted) != nil || mounted.Type != unix.CGROUP2_SUPER_MAGIC:
 		d.doubt("cgroups", fmt.Errorf("%s is not of version 2, so pods' CPU and memory limits are not enforced", where), "boot with systemd.unified_cgroup_hierarchy=1")
@@ -101,7 +101,7 @@ func (d *doctor) checkGuests(ctx context.Context) {
 	}
 	d.pass("guest kernel", "Linux %s has the drivers that guests need", files.Release)
 
-	set, err := backend.Detect(ctx, d.backends, backend.Host{Files: files, Dir: filepath.Join(d.scratch, "probe"), Log: quiet})
+	set, err := hypervisor.Detect(ctx, d.backends, hypervisor.Host{Files: files, Dir: filepath.Join(d.scratch, "probe"), Log: quiet})
 	const getKVM = "turn on virtualisation in the firmware, or nested virtualisation for this VM, and load kvm_intel or kvm_amd"
 	fixes := map[string]string{
 		cloudhypervisor.Name: "put Cloud Hypervisor v53 on PATH or in TORPOR_CLOUD_HYPERVISOR; it needs KVM. Or set that to off.",
@@ -115,7 +115,7 @@ func (d *doctor) checkGuests(ctx context.Context) {
 		switch problem := set.Problem(name); {
 		case problem == nil:
 			d.pass(name, "version %s", set.Driver(name).Platform().Version)
-		case map[string]string{cloudhypervisor.Name: d.backends.CloudHypervisor, qemu.Name: d.backends.QEMU}[name] == backend.Off:
+		case map[string]string{cloudhypervisor.Name: d.backends.CloudHypervisor, qemu.Name: d.backends.QEMU}[name] == hypervisor.Off:
 			d.pass(name, "it is turned off")
 		default:
 			d.doubt(name, problem, fixes[name])

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 // wantFindings runs the checks of a registry as its owner. Each wanted finding is a verdict and a part of its text.

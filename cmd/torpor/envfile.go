@@ -7,7 +7,7 @@ import (
 	"regexp"
 	"strings"
 
-	"github.com/torpor/torpor/internal/textfile"
+	"github.com/torpor/torpor/internal/base/textfile"
 )
 
 const (

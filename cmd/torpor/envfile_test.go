@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/text/encoding/unicode"
 
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func saved(t *testing.T, text string) string {

@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/torpor/torpor/internal/bootfiles"
+	"github.com/torpor/torpor/internal/guest/bootfiles"
 )
 
 const guestProgram = "torpor-guest"

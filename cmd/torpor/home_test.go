@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestAStateDirectoryChangesHandsOnlyWithoutVMs(t *testing.T) {

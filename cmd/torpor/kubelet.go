@@ -17,7 +17,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/torpor/torpor/internal/textfile"
+	"github.com/torpor/torpor/internal/base/textfile"
 	"github.com/torpor/torpor/provider"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"k8s.io/client-go/util/cert"
 
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestARenewedCertificateIsServedAndAHalfWrittenOneIsNot(t *testing.T) {

@@ -18,9 +18,9 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
-	"github.com/torpor/torpor/internal/durable"
-	"github.com/torpor/torpor/internal/hostnet"
-	"github.com/torpor/torpor/internal/textfile"
+	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/internal/base/textfile"
+	"github.com/torpor/torpor/internal/network"
 	"github.com/torpor/torpor/netwatch/bridge"
 	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/netwatch/snoop"
@@ -128,8 +128,8 @@ func (s *settings) servesDHCP() bool {
 }
 
 // network opens the node's networks, and has tasks serve them.
-func (s *settings) network(ctx context.Context, tasks *errgroup.Group, subnet netip.Prefix, log *slog.Logger) (all *hostnet.Networks, err error) {
-	all = &hostnet.Networks{Bridges: map[string]string{}, Default: s.defaultNetwork}
+func (s *settings) network(ctx context.Context, tasks *errgroup.Group, subnet netip.Prefix, log *slog.Logger) (all *network.Networks, err error) {
+	all = &network.Networks{Bridges: map[string]string{}, Default: s.defaultNetwork}
 	joins := false
 	for name, link := range s.networks {
 		if all.Bridges[name] = ""; link != s.bridge {

@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/netwatch/bridge"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestTheSubnetIsTheSettingOrThePodCIDRLastSeen(t *testing.T) {

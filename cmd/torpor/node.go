@@ -19,16 +19,16 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/klog/v2"
 
-	"github.com/torpor/torpor/internal/backend"
-	"github.com/torpor/torpor/internal/cgroup"
-	"github.com/torpor/torpor/internal/hoststat"
+	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/internal/host/cgroup"
+	"github.com/torpor/torpor/internal/host/hoststat"
+	"github.com/torpor/torpor/internal/host/process"
+	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/process"
+	"github.com/torpor/torpor/internal/machine/fork/templates"
 	"github.com/torpor/torpor/internal/registry"
-	"github.com/torpor/torpor/internal/shelf"
-	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/provider"
 	"github.com/torpor/torpor/vm/cloudhypervisor"
@@ -151,13 +151,13 @@ func (s *settings) serve(ctx context.Context, tasks *errgroup.Group, restart con
 	}
 	defer network.Close()
 	config.Network, config.Ports, config.IdleMilliCPU = network, network, s.idleCPU.MilliValue()
-	if config.Shelf, err = shelf.Open(filepath.Join(s.stateDir, "templates")); err != nil {
+	if config.Shelf, err = templates.Open(filepath.Join(s.stateDir, "templates")); err != nil {
 		return err
 	}
 	if config.Cgroups, err = s.cgroups(log); err != nil {
 		return err
 	}
-	backends, err := backend.Detect(ctx, s.backends, backend.Host{Files: config.Boot, Dir: filepath.Join(s.stateDir, "probe"), Log: log})
+	backends, err := hypervisor.Detect(ctx, s.backends, hypervisor.Host{Files: config.Boot, Dir: filepath.Join(s.stateDir, "probe"), Log: log})
 	if err != nil {
 		return err
 	}
@@ -211,7 +211,7 @@ func (s *settings) cgroupPath() string {
 
 // cgroups insists only on a cgroup that was asked for.
 func (s *settings) cgroups(log *slog.Logger) (cgroup.Tree, error) {
-	if s.cgroup == backend.Off {
+	if s.cgroup == hypervisor.Off {
 		return "", nil
 	}
 	tree, err := cgroup.Open(s.cgroupPath())

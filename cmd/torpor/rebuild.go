@@ -6,7 +6,7 @@ import (
 	"log/slog"
 	"os"
 
-	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/base/durable"
 )
 
 // isDamage reports whether a file was read, and is neither valid nor from a newer release.

@@ -10,8 +10,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/netwatch/dhcp"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestADamagedFileIsSetAsideAndANewerOneIsRefused(t *testing.T) {

@@ -17,8 +17,8 @@ import (
 	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/api/resource"
 
-	"github.com/torpor/torpor/internal/backend"
-	"github.com/torpor/torpor/internal/bootfiles"
+	"github.com/torpor/torpor/internal/guest/bootfiles"
+	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/netwatch/snoop"
 	"github.com/torpor/torpor/provider"
@@ -55,7 +55,7 @@ type settings struct {
 	defaultNetwork                  string
 	leases                          snoop.Config
 
-	backends                    backend.Options
+	backends                    hypervisor.Options
 	cgroup                      string
 	qemuFirmware, cloudFirmware string
 	guest                       bootfiles.Sources
@@ -121,15 +121,15 @@ func (s *settings) table() []setting {
 		{"address-warning", "TORPOR_ADDRESS_WARNING", "45s", "how long a guest may take to confirm its address before a warning", into(&s.addressWarning, duration(time.Millisecond))},
 		{"address-deadline", "TORPOR_ADDRESS_DEADLINE", "0", "how long before its pod is marked failed, until it does confirm; 0 is never", into(&s.addressDeadline, duration(0))},
 
-		{"backend", "TORPOR_BACKEND", backend.Auto, "for pods that name none: cloud-hypervisor, qemu, or auto for the first of them that runs here",
-			into(&s.backends.Default, oneOf(backend.Auto, cloudhypervisor.Name, qemu.Name))},
+		{"backend", "TORPOR_BACKEND", hypervisor.Auto, "for pods that name none: cloud-hypervisor, qemu, or auto for the first of them that runs here",
+			into(&s.backends.Default, oneOf(hypervisor.Auto, cloudhypervisor.Name, qemu.Name))},
 		{"qemu-stands-in", "TORPOR_QEMU_STANDS_IN", "false", "give QEMU to pods that ask for Cloud Hypervisor, if that cannot run here", into(&s.backends.StandIn, boolean)},
 		{"cloud-hypervisor", "TORPOR_CLOUD_HYPERVISOR", "", "that program, or off; looked for on PATH if unset", into(&s.backends.CloudHypervisor, plain)},
 		{"qemu", "TORPOR_QEMU", "", "the program qemu-system-x86_64, or off; looked for on PATH if unset", into(&s.backends.QEMU, plain)},
 		{"cloud-hypervisor-firmware", "TORPOR_CLOUD_HYPERVISOR_FIRMWARE", "", "its UEFI firmware, for disk images; the distribution's CLOUDHV.fd if unset", into(&s.cloudFirmware, existing)},
 		{"qemu-firmware", "TORPOR_QEMU_FIRMWARE", "", "QEMU's, in one file; the distribution's OVMF.fd if unset", into(&s.qemuFirmware, existing)},
-		{"accelerator", "TORPOR_ACCELERATOR", backend.Auto, "kvm, tcg for emulation, or auto for KVM if a test guest runs under it",
-			into(&s.backends.Accelerator, oneOf(backend.Auto, qemu.KVM, qemu.TCG))},
+		{"accelerator", "TORPOR_ACCELERATOR", hypervisor.Auto, "kvm, tcg for emulation, or auto for KVM if a test guest runs under it",
+			into(&s.backends.Accelerator, oneOf(hypervisor.Auto, qemu.KVM, qemu.TCG))},
 		{"cgroup", "TORPOR_CGROUP", "", "the version 2 cgroup for hypervisors, or off; " + defaultCgroup + " if unset and the host allows it", into(&s.cgroup, plain)},
 		{"cgroup-parent", "COCOON_CGROUP_PARENT", "", "the same, by its path below " + cgroupRoot + ", if --cgroup is unset", into(&s.cgroupParent, relative)},
 		{"clone-dirs", "TORPOR_CLONE_DIRS", "", "directories below which pods may name a snapshot in clone-from-dir, with commas between", into(&s.cloneDirs, list(absolute))},

@@ -10,8 +10,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/metrics"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func parse(t *testing.T, env map[string]string, args ...string) (parsed *settings, err error) {

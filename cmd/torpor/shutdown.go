@@ -10,12 +10,12 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/spf13/cobra"
 
-	"github.com/torpor/torpor/internal/backend"
-	"github.com/torpor/torpor/internal/hostnet"
+	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/internal/host/process"
+	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/process"
-	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/internal/network"
 	"github.com/torpor/torpor/metrics"
 )
 
@@ -53,7 +53,7 @@ func saveGuests(ctx context.Context, s *settings) error {
 	defer lock.Close()
 
 	machines, err := machine.Open(machine.Config{
-		Dir: s.machines(), Driver: backend.AdoptOnly, Network: hostnet.Untouched{}, Reserve: sparse.Reserve,
+		Dir: s.machines(), Driver: hypervisor.AdoptOnly, Network: network.Untouched{}, Reserve: sparse.Reserve,
 		Metrics: metrics.New(prometheus.NewRegistry(), "", lifecycle.Reasons()), Log: log,
 	})
 	if err != nil {

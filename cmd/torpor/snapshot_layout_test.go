@@ -3,8 +3,8 @@ package main
 import (
 	"testing"
 
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestSnapshotCommandsFindVMsInASingleRepository(t *testing.T) {

@@ -10,8 +10,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestMain(m *testing.M) { os.Exit(testenv.Main(m.Run)) }

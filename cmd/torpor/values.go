@@ -19,7 +19,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/util/validation"
 
-	"github.com/torpor/torpor/internal/textfile"
+	"github.com/torpor/torpor/internal/base/textfile"
 	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/snapshot"
 )

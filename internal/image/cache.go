@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/base/durable"
 )
 
 const (
@@ -69,7 +69,7 @@ func (s *Store) entry(name string) (entry, error) {
 
 // add converts an image unless the store has it. Whether it fits depends on size.
 func (s *Store) add(ctx context.Context, name string, size int64, convert func(*entry) error) error {
-	release, err := s.turns.Take(ctx, name)
+	release, err := s.locks.Lock(ctx, name)
 	if err != nil {
 		return err
 	}
@@ -167,7 +167,7 @@ func (s *Store) prune(unused time.Duration) {
 		if !strings.HasSuffix(entry.Name(), cachedSuffix) {
 			continue
 		}
-		release, free := s.turns.Try(entry.Name())
+		release, free := s.locks.TryLock(entry.Name())
 		if !free {
 			continue
 		}

@@ -16,9 +16,9 @@ import (
 	"github.com/klauspost/compress/zstd"
 	"github.com/lima-vm/go-qcow2reader/image/qcow2"
 
-	"github.com/torpor/torpor/internal/durable"
-	"github.com/torpor/torpor/internal/process"
-	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/internal/host/process"
 )
 
 // The limits of a qcow2 file are QEMU's own.

@@ -6,7 +6,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestADiskHasTheSameFeaturesWhateverTheHostsDefaults(t *testing.T) {

@@ -19,9 +19,9 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/authn"
 
+	"github.com/torpor/torpor/internal/base/locks"
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/registry"
-	"github.com/torpor/torpor/internal/sparse"
-	"github.com/torpor/torpor/internal/turns"
 )
 
 // ErrUnusable marks an image that no retry turns into a disk.
@@ -90,7 +90,7 @@ type Store struct {
 	client *registry.Client
 	mke2fs string
 
-	turns turns.Turns
+	locks locks.KeyedMutex
 
 	mu sync.Mutex
 	// unusable spares work that would end as the last did.
@@ -135,7 +135,7 @@ func (s *Store) make(ctx context.Context, r Request) (Config, error) {
 	if err != nil {
 		return Config{}, err
 	}
-	release, err := s.turns.Take(ctx, name)
+	release, err := s.locks.Lock(ctx, name)
 	if err != nil {
 		return Config{}, err
 	}
@@ -197,7 +197,7 @@ func isInit(program string) bool {
 // obtain returns the name of an entry that is now in the store.
 func (s *Store) obtain(ctx context.Context, r Request) (name string, err error) {
 	// Those who want the same reference at once share one download.
-	release, err := s.turns.Take(ctx, "reference "+r.Reference)
+	release, err := s.locks.Lock(ctx, "reference "+r.Reference)
 	if err != nil {
 		return "", err
 	}

@@ -8,7 +8,7 @@ import (
 
 	"github.com/kdomanski/iso9660"
 
-	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/base/durable"
 )
 
 // seedLabel is how cloud-init's NoCloud source finds its disk.

@@ -8,7 +8,7 @@ import (
 	"os"
 	"syscall"
 
-	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/internal/base/sparse"
 )
 
 // checkRoom keeps an image, whose size its pod chooses, from taking the last

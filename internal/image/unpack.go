@@ -17,7 +17,7 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"golang.org/x/sys/unix"
 
-	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/internal/base/sparse"
 )
 
 const (

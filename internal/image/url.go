@@ -12,7 +12,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/internal/base/sparse"
 )
 
 // isURL tells the address of a disk image from the reference of an OCI image.

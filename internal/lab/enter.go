@@ -14,8 +14,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/torpor/torpor/internal/process"
-	"github.com/torpor/torpor/internal/sandbox"
+	"github.com/torpor/torpor/internal/host/process"
+	"github.com/torpor/torpor/internal/host/sandbox"
 )
 
 // workDirVariable carries the working directory across a change of mount namespace.

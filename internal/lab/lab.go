@@ -16,10 +16,10 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/internal/host/process"
+	"github.com/torpor/torpor/internal/host/sandbox"
 	"github.com/torpor/torpor/internal/lab/tools"
-	"github.com/torpor/torpor/internal/process"
-	"github.com/torpor/torpor/internal/sandbox"
 )
 
 const (

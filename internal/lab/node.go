@@ -18,8 +18,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 
+	"github.com/torpor/torpor/internal/host/process"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/process"
 	"github.com/torpor/torpor/vm"
 )
 

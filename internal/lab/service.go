@@ -10,8 +10,8 @@ import (
 	"os/exec"
 	"time"
 
-	"github.com/torpor/torpor/internal/backoff"
-	"github.com/torpor/torpor/internal/process"
+	"github.com/torpor/torpor/internal/base/backoff"
+	"github.com/torpor/torpor/internal/host/process"
 )
 
 // startLimit allows for a small machine that is busy with other work.

@@ -12,8 +12,8 @@ import (
 	"testing"
 
 	"github.com/torpor/torpor/internal/guest"
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/netwatch"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 // toggle is one yes-or-no fact.

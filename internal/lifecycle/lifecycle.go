@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/guest"
-	"github.com/torpor/torpor/internal/probe"
+	"github.com/torpor/torpor/internal/guest/probe"
 	"github.com/torpor/torpor/netwatch"
 )
 

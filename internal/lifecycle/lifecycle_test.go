@@ -8,7 +8,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/torpor/torpor/internal/guest"
-	"github.com/torpor/torpor/internal/probe"
+	"github.com/torpor/torpor/internal/guest/probe"
 	"github.com/torpor/torpor/netwatch"
 )
 

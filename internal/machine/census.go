@@ -4,9 +4,9 @@ import (
 	"os"
 	"time"
 
-	"github.com/torpor/torpor/internal/hoststat"
+	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/internal/host/hoststat"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/metrics"
 )
 

@@ -6,8 +6,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/torpor/torpor/internal/hostnet"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/network"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -59,7 +59,7 @@ func (w *worker) closeGate(paused bool) {
 	var queue *os.File
 	if sharer, can := w.instance.(vm.TapSharer); can && paused {
 		var err error
-		if queue, err = sharer.ShareTap(hostnet.TapName(w.record.ID)); err != nil {
+		if queue, err = sharer.ShareTap(network.TapName(w.record.ID)); err != nil {
 			w.Log.Warn("packets that wait for a guest may reach it before its clock is set", "vm", w.name, "error", err)
 		}
 		defer queue.Close()

@@ -11,17 +11,17 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/torpor/torpor/internal/hostnet"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/internal/network"
+	"github.com/torpor/torpor/test/testenv"
 	"github.com/torpor/torpor/vm"
 )
 
 // clockWatcher fails its test if packets could ever reach a running guest whose clock is wrong.
 // It looks whenever a guest is resumed, and whenever a gate opens.
 type clockWatcher struct {
-	hostnet.Ports
+	network.Ports
 	vm.Driver
 	node  *node
 	looks atomic.Int64
@@ -35,7 +35,7 @@ func (c *clockWatcher) look(id string) {
 }
 
 type watchedGate struct {
-	hostnet.Gate
+	network.Gate
 	look func()
 }
 
@@ -44,7 +44,7 @@ func (g watchedGate) Open() error {
 	return g.Gate.Open()
 }
 
-func (c *clockWatcher) CloseGate(card hostnet.Card, queue *os.File) (hostnet.Gate, error) {
+func (c *clockWatcher) CloseGate(card network.Card, queue *os.File) (network.Gate, error) {
 	gate, err := c.Ports.CloseGate(card, queue)
 	return watchedGate{gate, func() { c.look(card.Owner) }}, err
 }
@@ -220,7 +220,7 @@ func TestNoGateStaysClosedThroughARestart(t *testing.T) {
 			n.Error("a daemon that stops leaves the gate closed")
 		}
 		// This is what one that is killed leaves.
-		testenv.Value(n.ports.CloseGate(hostnet.Card{Owner: id}, nil))(n)
+		testenv.Value(n.ports.CloseGate(network.Card{Owner: id}, nil))(n)
 		testenv.Must(n, n.start())
 		synctest.Wait()
 		if n.ports.Gated(id) {

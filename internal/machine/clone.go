@@ -12,10 +12,10 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/snapshot"
 )
 

@@ -12,12 +12,12 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/guest/probe"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/probe"
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/netwatch/dhcp"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func graceOf(grace time.Duration) func(*machine.Intent) {

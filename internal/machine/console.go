@@ -9,9 +9,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/torpor/torpor/internal/backoff"
-	"github.com/torpor/torpor/internal/podlog"
-	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/internal/base/backoff"
+	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/internal/machine/monitor/podlog"
 	"github.com/torpor/torpor/vm"
 )
 

@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/torpor/torpor/internal/backoff"
-	"github.com/torpor/torpor/internal/durable"
-	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/internal/base/backoff"
+	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/snapshot"
 )
 

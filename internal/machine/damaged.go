@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/vmproc"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/vm/vmproc"
 )
 
 // damagedState is how listings and metrics show a VM that has no usable record.

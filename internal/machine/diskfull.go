@@ -4,10 +4,10 @@ import (
 	"context"
 	"time"
 
-	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/base/backoff"
+	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/internal/guest/probe"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/probe"
-	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/vm"
 )
 

@@ -6,9 +6,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/torpor/torpor/internal/guest/probe"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/probe"
 	"github.com/torpor/torpor/vm"
 )
 

@@ -9,7 +9,7 @@ import (
 
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 // execTrue runs that in a session, and returns what the guest was asked to run.

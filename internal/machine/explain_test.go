@@ -11,7 +11,7 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestAnAccountHasTheLastErrorAndABoundedTimeline(t *testing.T) {

@@ -11,9 +11,9 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/torpor/torpor/internal/guest"
-	"github.com/torpor/torpor/internal/hostnet"
+	"github.com/torpor/torpor/internal/guest/probe"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/probe"
+	"github.com/torpor/torpor/internal/network"
 )
 
 // stopwatch runs while anything is under way.
@@ -58,7 +58,7 @@ func (w *worker) probe(in Intent, now heard) {
 		w.hearOf(func(h *heard) { h.probed = "" })
 	}
 	exec := func(ctx context.Context, args []string) error { return w.execProbe(ctx, t, args) }
-	r := probe.Run{Target: probe.Target{Address: t.address, Exec: exec, Mark: hostnet.ProbeMark}, Started: w.record.Machine.Memory.Started == run}
+	r := probe.Run{Target: probe.Target{Address: t.address, Exec: exec, Mark: network.ProbeMark}, Started: w.record.Machine.Memory.Started == run}
 	r.Ready = now.probed == run && now.health == probe.Verdict{}
 	w.locked(func() { r.Began = w.began() })
 	t.keep("probe", key, func(ctx context.Context) {

@@ -8,8 +8,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm"
 )

@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/guest/probe"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/probe"
 	"github.com/torpor/torpor/netwatch/dhcp"
 )
 

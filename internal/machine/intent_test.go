@@ -11,10 +11,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/image"
-	"github.com/torpor/torpor/internal/sparse"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestPodAndImageCombineAsInKubernetes(t *testing.T) {

@@ -7,7 +7,7 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/base/backoff"
 )
 
 // reviewsPerCollection is how many times ReviewEvery passes between two looks at all of the node's Leases.

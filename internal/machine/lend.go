@@ -11,9 +11,9 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/base/backoff"
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/snapshot"
 )
 

@@ -20,12 +20,12 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/authn"
 
-	"github.com/torpor/torpor/internal/bootfiles"
-	"github.com/torpor/torpor/internal/cgroup"
-	"github.com/torpor/torpor/internal/hostnet"
+	"github.com/torpor/torpor/internal/guest/bootfiles"
+	"github.com/torpor/torpor/internal/host/cgroup"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/shelf"
+	"github.com/torpor/torpor/internal/machine/fork/templates"
+	"github.com/torpor/torpor/internal/network"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/netwatch"
 	"github.com/torpor/torpor/netwatch/dhcp"
@@ -36,16 +36,16 @@ import (
 // Network gives machines a port and an address. Every call may be repeated.
 type Network interface {
 	// Reserve returns no valid address while a card that is Lent has no lease.
-	Reserve(card hostnet.Card, prefer netip.Addr) (netip.Addr, error)
-	Lent(hostnet.Card) bool
-	Advise(hostnet.Card, dhcp.Advice) error
+	Reserve(card network.Card, prefer netip.Addr) (netip.Addr, error)
+	Lent(network.Card) bool
+	Advise(network.Card, dhcp.Advice) error
 	Release(id string) error
 	Retain(exists func(id string) bool) error
-	Plug(card hostnet.Card, address netip.Addr) (tap string, err error)
+	Plug(card network.Card, address netip.Addr) (tap string, err error)
 	Unplug(id string) error
-	Check(hostnet.Card) hostnet.Port
+	Check(network.Card) network.Port
 	Traffic(id string) (received, sent uint64, err error)
-	Watch(ctx context.Context, card hostnet.Card, report func(netwatch.Evidence))
+	Watch(ctx context.Context, card network.Card, report func(netwatch.Evidence))
 }
 
 // OrphanPolicy says what becomes of a VM that is not hibernated and has no pod at start-up.
@@ -90,11 +90,11 @@ type Config struct {
 	Firmware map[string]string
 	Network  Network
 	// Ports is nil where no machine can sleep. IdleMilliCPU is what an idle guest may use.
-	Ports        hostnet.Ports
+	Ports        network.Ports
 	IdleMilliCPU int64
 	Images       Images
 	// Shelf is on the file system of Dir.
-	Shelf *shelf.Shelf
+	Shelf *templates.Cache
 	// CloneDirs are those below which pods may name a snapshot.
 	CloneDirs []string
 	Orphans   OrphanPolicy

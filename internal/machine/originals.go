@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/shelf"
+	"github.com/torpor/torpor/internal/machine/fork/templates"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/snapshot"
 )
@@ -140,7 +140,7 @@ func (m *Manager) fromShelf(ctx context.Context, s snapshot.Snapshot, key string
 	if err := q.accept(o.machine); err != nil {
 		return err
 	}
-	item := shelf.Item{Key: key, Fetch: func(dir string) error { return m.transfers.images.Do(ctx, func() error { return fetch(dir) }) }}
+	item := templates.Item{Key: key, Fetch: func(dir string) error { return m.transfers.images.Do(ctx, func() error { return fetch(dir) }) }}
 	if q.refetch {
 		item.NotBefore = q.notBefore
 	}

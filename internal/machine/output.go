@@ -5,9 +5,9 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/base/backoff"
 	"github.com/torpor/torpor/internal/guest"
-	"github.com/torpor/torpor/internal/podlog"
+	"github.com/torpor/torpor/internal/machine/monitor/podlog"
 )
 
 const (

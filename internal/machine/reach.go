@@ -9,10 +9,10 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/base/backoff"
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/podlog"
+	"github.com/torpor/torpor/internal/machine/monitor/podlog"
 	"github.com/torpor/torpor/vm"
 )
 

@@ -11,10 +11,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/guest"
-	"github.com/torpor/torpor/internal/hostnet"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/network"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm"
 )
@@ -118,7 +118,7 @@ type sleep struct {
 	// Began is when the command's run did, as of the last sleep.
 	Began time.Time `json:"began,omitzero"`
 	// Connections are the guest's oldest.
-	Connections []hostnet.Connection `json:"connections,omitempty"`
+	Connections []network.Connection `json:"connections,omitempty"`
 	// WakeBy is when the guest must be awake, to renew the lease that ends at LeaseEnds.
 	LeaseEnds time.Time `json:"leaseEnds,omitzero"`
 	WakeBy    time.Time `json:"wakeBy,omitzero"`
@@ -158,8 +158,8 @@ func (r record) ranPast(s snapshot.Snapshot) bool {
 
 func (r record) lineage() snapshot.Lineage { return snapshot.Lineage{Writer: r.ID, Parent: r.Parent} }
 
-func (r record) card() hostnet.Card {
-	return hostnet.Card{Owner: r.ID, Network: r.Network, MAC: r.Machine.mac()}
+func (r record) card() network.Card {
+	return network.Card{Owner: r.ID, Network: r.Network, MAC: r.Machine.mac()}
 }
 
 var storedStages = []lifecycle.Stage{lifecycle.Blank, lifecycle.Cold, lifecycle.Live, lifecycle.Saved, lifecycle.Parting, lifecycle.Finished, lifecycle.Discarded}

@@ -8,7 +8,7 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestVersion2RecordsOfContainerGuestsOpen(t *testing.T) {

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/snapshot"
 )

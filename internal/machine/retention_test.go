@@ -21,9 +21,9 @@ import (
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func expiring(c *machine.Config) { c.KeepUnclaimed = time.Nanosecond }

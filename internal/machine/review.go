@@ -5,7 +5,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/base/backoff"
 	"github.com/torpor/torpor/internal/lifecycle"
 )
 

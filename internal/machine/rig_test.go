@@ -18,21 +18,21 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/torpor/torpor/internal/bootfiles"
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/guest"
-	"github.com/torpor/torpor/internal/hostnet"
-	"github.com/torpor/torpor/internal/hostnet/porttest"
+	"github.com/torpor/torpor/internal/guest/bootfiles"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/fork/templates"
 	"github.com/torpor/torpor/internal/machine/machinetest"
-	"github.com/torpor/torpor/internal/shelf"
-	"github.com/torpor/torpor/internal/sparse"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/internal/network"
+	"github.com/torpor/torpor/internal/network/porttest"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/netwatch"
 	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/test/testenv"
 	"github.com/torpor/torpor/vm"
 	"github.com/torpor/torpor/vm/vmtest"
 )
@@ -165,7 +165,7 @@ func (n *node) hypervisors(string) (all []machine.Hypervisor, err error) {
 func (n *node) start() error {
 	n.gathered = prometheus.NewRegistry()
 	n.config.Metrics = metrics.New(n.gathered, "fake", lifecycle.Reasons())
-	n.config.Shelf = testenv.Value(shelf.Open(filepath.Join(filepath.Dir(n.config.Dir), "templates")))(n)
+	n.config.Shelf = testenv.Value(templates.Open(filepath.Join(filepath.Dir(n.config.Dir), "templates")))(n)
 	manager, err := machine.Open(n.config)
 	if err != nil {
 		return err
@@ -227,7 +227,7 @@ func (n *node) Supply(_ context.Context, pod machine.Pod, _ netip.Addr) (s machi
 	return s, nil
 }
 
-func (n *node) Reserve(card hostnet.Card, prefer netip.Addr) (netip.Addr, error) {
+func (n *node) Reserve(card network.Card, prefer netip.Addr) (netip.Addr, error) {
 	n.change(func() { n.macs[card.Owner] = card.MAC })
 	return n.Pool.Reserve(card.Owner, card.MAC, prefer)
 }
@@ -236,20 +236,20 @@ func (n *node) Release(id string) error {
 	return n.Retain(func(owner string) bool { return owner != id })
 }
 
-func (n *node) Lent(hostnet.Card) bool { return false }
+func (n *node) Lent(network.Card) bool { return false }
 
-func (n *node) Advise(card hostnet.Card, advice dhcp.Advice) error {
+func (n *node) Advise(card network.Card, advice dhcp.Advice) error {
 	return n.Pool.Advise(card.MAC, advice)
 }
 
-func (n *node) Check(card hostnet.Card) (port hostnet.Port) {
+func (n *node) Check(card network.Card) (port network.Port) {
 	n.change(func() { port.Missing = !n.taps[card.Owner] })
 	return port
 }
 
 func (n *node) Traffic(string) (received, sent uint64, err error) { return 0, 0, nil }
 
-func (n *node) Plug(card hostnet.Card, _ netip.Addr) (string, error) {
+func (n *node) Plug(card network.Card, _ netip.Addr) (string, error) {
 	n.change(func() { n.taps[card.Owner] = true })
 	return card.Owner, nil
 }
@@ -259,13 +259,13 @@ func (n *node) Unplug(id string) error {
 	return nil
 }
 
-func (n *node) Watch(ctx context.Context, card hostnet.Card, report func(netwatch.Evidence)) {
+func (n *node) Watch(ctx context.Context, card network.Card, report func(netwatch.Evidence)) {
 	netwatch.Watch(ctx, card.MAC, n.Pool, port{n, card, make(chan netip.Addr, 1)}, report)
 }
 
 type port struct {
 	node    *node
-	card    hostnet.Card
+	card    network.Card
 	answers chan netip.Addr
 }
 

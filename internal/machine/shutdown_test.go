@@ -6,18 +6,18 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/torpor/torpor/internal/hostnet"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/internal/network"
 	"github.com/torpor/torpor/metrics"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 // shutDown stops the daemon, and saves its guests with no more than `torpor save-guests` has.
 func (n *node) shutDown() (saved int, err error) {
 	n.stop()
 	manager := testenv.Value(machine.Open(machine.Config{
-		Dir: n.config.Dir, Driver: n.config.Driver, Network: hostnet.Untouched{}, Reserve: n.config.Reserve,
+		Dir: n.config.Dir, Driver: n.config.Driver, Network: network.Untouched{}, Reserve: n.config.Reserve,
 		Metrics: metrics.New(prometheus.NewRegistry(), "", lifecycle.Reasons()), Log: n.config.Log,
 	}))(n)
 	return manager.SaveAll(n.Context())

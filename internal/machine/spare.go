@@ -6,7 +6,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/base/backoff"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/snapshot"

@@ -9,12 +9,12 @@ import (
 	"os"
 	"time"
 
-	"github.com/torpor/torpor/internal/cgroup"
-	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/host/cgroup"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm"
 )

@@ -19,8 +19,8 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/registry"
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/test/testenv"
 	"github.com/torpor/torpor/vm"
 )
 

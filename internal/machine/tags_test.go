@@ -10,8 +10,8 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func archived(in *machine.Intent)  { in.Spec.Archive = true }

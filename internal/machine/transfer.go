@@ -12,8 +12,8 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/authn"
 
+	"github.com/torpor/torpor/internal/base/locks"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/turns"
 	"github.com/torpor/torpor/snapshot"
 )
 
@@ -61,13 +61,13 @@ const maxTransfers = 4
 // transferSlots keeps the kinds apart, so that a slow download never holds up a hibernation or a wake.
 type transferSlots struct {
 	// images serves templates too.
-	images, pushes, pulls, verifications turns.Gate
+	images, pushes, pulls, verifications locks.Semaphore
 	// byImage has the pods of one image wait for each other before they take a slot.
-	byImage turns.Turns
+	byImage locks.KeyedMutex
 }
 
 func newTransferSlots() *transferSlots {
-	gate := func() turns.Gate { return make(turns.Gate, maxTransfers) }
+	gate := func() locks.Semaphore { return make(locks.Semaphore, maxTransfers) }
 	return &transferSlots{images: gate(), pushes: gate(), pulls: gate(), verifications: gate()}
 }
 
@@ -75,7 +75,7 @@ func newTransferSlots() *transferSlots {
 func (s *transferSlots) run(ctx context.Context, t task, work func() error) error {
 	switch t.step {
 	case lifecycle.Build:
-		release, err := s.byImage.Take(ctx, t.Spec.Image)
+		release, err := s.byImage.Lock(ctx, t.Spec.Image)
 		if err != nil {
 			return err
 		}

@@ -7,9 +7,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/torpor/torpor/internal/hostnet"
+	"github.com/torpor/torpor/internal/guest/probe"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/probe"
+	"github.com/torpor/torpor/internal/network"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -35,7 +35,7 @@ type sleeper interface {
 
 // vigil is kept over a guest that may sleep, also while it does.
 type vigil struct {
-	activity hostnet.Activity
+	activity network.Activity
 	address  netip.Addr
 	// kept is for the record.
 	kept   sleep
@@ -157,7 +157,7 @@ func (w *worker) works(after time.Duration) bool {
 }
 
 // keepForRecord stores what a later daemon could not find out.
-func (w *worker) keepForRecord(in Intent, open []hostnet.Connection) {
+func (w *worker) keepForRecord(in Intent, open []network.Connection) {
 	r, v := w.record, w.vigil
 	kept := &v.kept
 	kept.Allowed, kept.MilliCPURequest, kept.MilliCPULimit, kept.Began = true, in.Spec.MilliCPURequest, in.Spec.MilliCPULimit, r.Sleep.Began

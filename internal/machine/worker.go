@@ -9,10 +9,10 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/authn"
 
-	"github.com/torpor/torpor/internal/backoff"
-	"github.com/torpor/torpor/internal/durable"
-	"github.com/torpor/torpor/internal/hostnet"
+	"github.com/torpor/torpor/internal/base/backoff"
+	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/network"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -101,7 +101,7 @@ type worker struct {
 	// stopIdling is set while the machine is being copied or reviewed.
 	stopIdling context.CancelFunc
 	// hold has the port of a machine that sleeps, and shut means that it keeps noise out.
-	hold hostnet.Hold
+	hold network.Hold
 	shut bool
 	// roused means that the hypervisor was started to end a sleep.
 	roused bool

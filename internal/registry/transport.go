@@ -15,7 +15,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/base/backoff"
 )
 
 const (

@@ -23,7 +23,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/netwatch/internal/subscribers"
 )
 

@@ -10,9 +10,9 @@ import (
 	"os"
 	"time"
 
-	"github.com/torpor/torpor/internal/backoff"
-	"github.com/torpor/torpor/internal/textfile"
-	"github.com/torpor/torpor/internal/unixsock"
+	"github.com/torpor/torpor/internal/base/backoff"
+	"github.com/torpor/torpor/internal/base/textfile"
+	"github.com/torpor/torpor/internal/host/unixsock"
 )
 
 const (

@@ -22,7 +22,7 @@ import (
 
 	"github.com/insomniacslk/dhcp/dhcpv4"
 
-	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/netwatch/internal/subscribers"
 )
 

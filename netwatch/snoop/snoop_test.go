@@ -19,8 +19,8 @@ import (
 
 	"github.com/insomniacslk/dhcp/dhcpv4"
 
-	"github.com/torpor/torpor/internal/testenv"
-	"github.com/torpor/torpor/internal/unixsock"
+	"github.com/torpor/torpor/internal/host/unixsock"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 var desk, other = net.HardwareAddr{2, 0, 0, 0, 0, 1}, net.HardwareAddr{2, 0, 0, 0, 0, 2}

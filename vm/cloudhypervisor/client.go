@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/base/backoff"
 )
 
 // maxAnswer is a hundred times the largest real one.

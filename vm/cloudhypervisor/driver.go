@@ -13,9 +13,9 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/torpor/torpor/internal/unixsock"
-	"github.com/torpor/torpor/internal/vmproc"
+	"github.com/torpor/torpor/internal/host/unixsock"
 	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/vmproc"
 )
 
 // Name is the hypervisor of this driver's platform.

@@ -7,10 +7,10 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/torpor/torpor/internal/sparse"
-	"github.com/torpor/torpor/internal/testenv"
-	"github.com/torpor/torpor/internal/vmproc"
+	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/test/testenv"
 	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/vmproc"
 )
 
 // Such a hypervisor has no environment, and no path on its command line.

@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/guest"
-	"github.com/torpor/torpor/internal/unixsock"
-	"github.com/torpor/torpor/internal/vmproc"
+	"github.com/torpor/torpor/internal/host/unixsock"
 	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/vmproc"
 )
 
 // connectTimeout ends a connection attempt that a restore has made the guest forget.

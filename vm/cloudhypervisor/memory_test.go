@@ -12,9 +12,9 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
-	"github.com/torpor/torpor/internal/durable"
-	"github.com/torpor/torpor/internal/sparse"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 // The guest fills 40% of its memory and idles. Once its disk's first bytes say

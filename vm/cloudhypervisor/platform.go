@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/torpor/torpor/internal/vmproc"
 	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/vmproc"
 )
 
 const (

@@ -16,11 +16,11 @@ import (
 
 	"github.com/prometheus/procfs"
 
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/lab/nested"
-	"github.com/torpor/torpor/internal/sparse"
-	"github.com/torpor/torpor/internal/testenv"
-	"github.com/torpor/torpor/internal/vmproc"
+	"github.com/torpor/torpor/test/testenv"
 	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/vmproc"
 	"github.com/torpor/torpor/vm/vmtest"
 )
 

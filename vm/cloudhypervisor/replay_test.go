@@ -18,10 +18,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/torpor/torpor/internal/testenv"
-	"github.com/torpor/torpor/internal/unixsock"
-	"github.com/torpor/torpor/internal/vmproc"
+	"github.com/torpor/torpor/internal/host/unixsock"
+	"github.com/torpor/torpor/test/testenv"
 	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/vmproc"
 )
 
 const recording = "testdata/exchanges-v53.jsonl"

@@ -15,11 +15,11 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/guest"
-	"github.com/torpor/torpor/internal/sparse"
-	"github.com/torpor/torpor/internal/testenv"
 	"github.com/torpor/torpor/netwatch/bridge"
 	"github.com/torpor/torpor/netwatch/dhcp"
+	"github.com/torpor/torpor/test/testenv"
 	"github.com/torpor/torpor/vm"
 )
 

@@ -7,8 +7,8 @@ import (
 	"strings"
 
 	"github.com/torpor/torpor/internal/guest"
-	"github.com/torpor/torpor/internal/vmproc"
 	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/vmproc"
 )
 
 const ramID = "ram"

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 	"github.com/torpor/torpor/vm"
 	"github.com/torpor/torpor/vm/qemu"
 	"github.com/torpor/torpor/vm/vmtest"

@@ -7,11 +7,11 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/torpor/torpor/internal/backoff"
-	"github.com/torpor/torpor/internal/sparse"
-	"github.com/torpor/torpor/internal/unixsock"
-	"github.com/torpor/torpor/internal/vmproc"
+	"github.com/torpor/torpor/internal/base/backoff"
+	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/internal/host/unixsock"
 	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/vmproc"
 )
 
 // poll paces the waits for what takes QEMU a few milliseconds.

@@ -8,8 +8,8 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/torpor/torpor/internal/vmproc"
 	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/vmproc"
 )
 
 const (

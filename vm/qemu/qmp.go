@@ -7,7 +7,7 @@ import (
 	"net"
 	"syscall"
 
-	"github.com/torpor/torpor/internal/unixsock"
+	"github.com/torpor/torpor/internal/host/unixsock"
 )
 
 // monitor is one QMP conversation. Each operation opens its own, so a call

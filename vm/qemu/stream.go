@@ -10,7 +10,7 @@ import (
 	"os"
 	"strings"
 
-	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/internal/base/sparse"
 )
 
 // Parts of a migration stream, which QEMU keeps the same between releases.

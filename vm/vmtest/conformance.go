@@ -12,8 +12,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/guest"
-	"github.com/torpor/torpor/internal/sparse"
 	"github.com/torpor/torpor/vm"
 )
 

@@ -12,7 +12,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/base/backoff"
 	"github.com/torpor/torpor/internal/guest"
 )
 

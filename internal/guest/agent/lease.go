@@ -16,7 +16,7 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv4/nclient4"
 	"github.com/vishvananda/netlink"
 
-	"github.com/torpor/torpor/internal/backoff"
+	"github.com/torpor/torpor/internal/base/backoff"
 	"github.com/torpor/torpor/internal/guest"
 )
 

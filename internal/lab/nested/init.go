@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/guest/agent"
-	"github.com/torpor/torpor/internal/sandbox"
+	"github.com/torpor/torpor/internal/host/sandbox"
 )
 
 const (

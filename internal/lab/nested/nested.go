@@ -16,11 +16,11 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/torpor/torpor/internal/bootfiles"
-	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/internal/guest/bootfiles"
+	"github.com/torpor/torpor/internal/host/process"
 	"github.com/torpor/torpor/internal/lab/tools"
-	"github.com/torpor/torpor/internal/process"
-	"github.com/torpor/torpor/internal/sparse"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 
-	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/internal/base/sparse"
 )
 
 // The disk has a partition for the boot loader, and one for the root.

@@ -16,7 +16,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/torpor/torpor/internal/bootfiles"
+	"github.com/torpor/torpor/internal/guest/bootfiles"
 )
 
 // DirVariable overrides where the cache is.

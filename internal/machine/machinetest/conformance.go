@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 // Administrator changes what a cluster has. Its methods end the test if they fail.

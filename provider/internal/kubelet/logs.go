@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/podlog"
+	"github.com/torpor/torpor/internal/machine/monitor/podlog"
 	"github.com/torpor/torpor/provider/internal/supply"
 )
 

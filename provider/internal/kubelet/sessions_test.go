@@ -16,7 +16,7 @@ import (
 	"k8s.io/client-go/tools/remotecommand"
 
 	"github.com/torpor/torpor/internal/guest"
-	"github.com/torpor/torpor/internal/testenv"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func serve(t *testing.T, handler http.HandlerFunc) string {

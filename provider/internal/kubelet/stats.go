@@ -12,7 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
-	"github.com/torpor/torpor/internal/hoststat"
+	"github.com/torpor/torpor/internal/host/hoststat"
 	"github.com/torpor/torpor/vm"
 )
 

@@ -14,7 +14,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 
-	"github.com/torpor/torpor/internal/probe"
+	"github.com/torpor/torpor/internal/guest/probe"
 )
 
 // maxSeconds is ten years, and keeps a duration from overflowing.

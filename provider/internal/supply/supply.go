@@ -18,8 +18,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/kubernetes"
 
+	"github.com/torpor/torpor/internal/base/locks"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/turns"
 )
 
 const (
@@ -44,7 +44,7 @@ type Source struct {
 	Config
 	ctx      context.Context
 	watchers sync.WaitGroup
-	requests turns.Gate
+	requests locks.Semaphore
 	links    links
 
 	mu      sync.Mutex
@@ -64,7 +64,7 @@ type holder struct {
 
 // New returns a source that watches until ctx ends.
 func New(ctx context.Context, c Config) *Source {
-	return &Source{Config: c, ctx: ctx, requests: make(turns.Gate, maxRequests), pods: map[string]*holder{}, objects: map[reference]*object{}}
+	return &Source{Config: c, ctx: ctx, requests: make(locks.Semaphore, maxRequests), pods: map[string]*holder{}, objects: map[reference]*object{}}
 }
 
 // Wait returns once ctx has ended and every watch with it.

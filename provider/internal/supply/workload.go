@@ -13,7 +13,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/torpor/torpor/internal/guest"
-	"github.com/torpor/torpor/internal/probe"
+	"github.com/torpor/torpor/internal/guest/probe"
 )
 
 // capabilities are in the order of their numbers.

@@ -14,7 +14,7 @@ import (
 	"os"
 	"strings"
 
-	"github.com/torpor/torpor/internal/textfile"
+	"github.com/torpor/torpor/internal/base/textfile"
 )
 
 const (

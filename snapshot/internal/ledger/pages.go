@@ -5,7 +5,7 @@ import (
 	"os"
 	"slices"
 
-	"github.com/torpor/torpor/internal/durable"
+	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/snapshot/internal/pagemap"
 	"github.com/torpor/torpor/snapshot/internal/scratch"
 )

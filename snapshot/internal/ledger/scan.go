@@ -7,7 +7,7 @@ import (
 	"io"
 	"os"
 
-	"github.com/torpor/torpor/internal/sparse"
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/snapshot/internal/frame"
 	"github.com/torpor/torpor/snapshot/internal/pagemap"
 	"github.com/torpor/torpor/snapshot/internal/pipeline"

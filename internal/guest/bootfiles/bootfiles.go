@@ -1,0 +1,187 @@
+// Package bootfiles supplies the kernel and initramfs that guests boot.
+//
+// Both are stored under the digest of their content and never change, so a VM
+// keeps the pair it booted with through any upgrade of the host.
+package bootfiles
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"debug/elf"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/cavaliergopher/cpio"
+
+	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/internal/guest"
+)
+
+// Sources are the host files that Build reads.
+type Sources struct {
+	// Kernel is a bzImage. Empty means the newest in /boot.
+	Kernel string
+	// Modules is that kernel's module directory. Empty means
+	// ../lib/modules/<release> from the kernel's directory.
+	Modules string
+	// Init is the torpor-guest program.
+	Init string
+	// Drivers are loaded after a guest's own.
+	Drivers []Driver
+}
+
+// Files are the paths of a built pair.
+type Files struct {
+	Kernel, Initramfs string
+	// Release is the kernel's.
+	Release string
+}
+
+// Build stores a kernel and a matching initramfs in dir, and removes earlier ones.
+func Build(from Sources, dir string) (files Files, err error) {
+	if from.Kernel == "" {
+		if from.Kernel, err = NewestKernel("/"); err != nil {
+			return files, err
+		}
+	}
+	kernel, err := os.ReadFile(from.Kernel)
+	if err != nil {
+		return files, fmt.Errorf("read the guest kernel: %w", err)
+	}
+	release, err := kernelRelease(kernel)
+	if err != nil {
+		return files, fmt.Errorf("guest kernel %s: %w", from.Kernel, err)
+	}
+	if from.Modules == "" {
+		from.Modules = moduleDir(from.Kernel, release)
+	}
+	modules, err := loadModules(from.Modules, release, slices.Concat(guestDrivers, from.Drivers))
+	if err != nil {
+		return files, fmt.Errorf("modules of guest kernel %s: %w", release, err)
+	}
+	program, err := ReadInit(from.Init)
+	if err != nil {
+		return files, fmt.Errorf("guest init: %w", err)
+	}
+	initramfs, err := pack(program, modules)
+	if err != nil {
+		return files, err
+	}
+
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return files, err
+	}
+	if files.Kernel, err = store(dir, "kernel", kernel); err != nil {
+		return files, err
+	}
+	files.Release = release
+	files.Initramfs, err = store(dir, "initramfs", initramfs)
+	return files, err
+}
+
+// NewestKernel returns the most recently built kernel in root's boot directory.
+func NewestKernel(root string) (string, error) {
+	boot := filepath.Join(root, "boot")
+	entries, _ := os.ReadDir(boot)
+	var newest fs.FileInfo
+	for _, entry := range entries {
+		info, err := entry.Info()
+		if err == nil && strings.HasPrefix(info.Name(), "vmlinuz-") && (newest == nil || info.ModTime().After(newest.ModTime())) {
+			newest = info
+		}
+	}
+	if newest == nil {
+		return "", fmt.Errorf("no guest kernel: %s has no vmlinuz-*", boot)
+	}
+	return filepath.Join(boot, newest.Name()), nil
+}
+
+// kernelRelease reads the release from the header of the x86 boot protocol.
+func kernelRelease(image []byte) (string, error) {
+	const magicAt, versionAt, base = 0x202, 0x20e, 0x200
+	if len(image) > versionAt+2 && string(image[magicAt:magicAt+4]) == "HdrS" {
+		if at := base + int(binary.LittleEndian.Uint16(image[versionAt:])); at < len(image) {
+			if end := bytes.IndexAny(image[at:], " \x00"); end > 0 {
+				return string(image[at : at+end]), nil
+			}
+		}
+	}
+	return "", errors.New("not an x86 bzImage (a vmlinuz file)")
+}
+
+func moduleDir(kernel, release string) string {
+	root := filepath.Dir(filepath.Dir(kernel))
+	dir := filepath.Join(root, "usr/lib/modules", release)
+	if _, err := os.Stat(dir); err == nil {
+		return dir
+	}
+	return filepath.Join(root, "lib/modules", release)
+}
+
+// ReadInit reads a program that must run with no libraries beside it.
+func ReadInit(path string) ([]byte, error) {
+	program, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	parsed, err := elf.NewFile(bytes.NewReader(program))
+	if err != nil || parsed.Machine != elf.EM_X86_64 {
+		return nil, fmt.Errorf("%s is not an x86-64 program", path)
+	}
+	for _, segment := range parsed.Progs {
+		if segment.Type == elf.PT_INTERP {
+			return nil, fmt.Errorf("%s is linked dynamically; build it with CGO_ENABLED=0", path)
+		}
+	}
+	return program, nil
+}
+
+// pack leaves the archive uncompressed, which boots faster.
+func pack(program []byte, modules []module) ([]byte, error) {
+	var archive bytes.Buffer
+	w := cpio.NewWriter(&archive)
+	add := func(name string, mode cpio.FileMode, content []byte) error {
+		if err := w.WriteHeader(&cpio.Header{Name: name, Mode: mode, Size: int64(len(content))}); err != nil {
+			return err
+		}
+		_, err := w.Write(content)
+		return err
+	}
+	err := errors.Join(add("init", cpio.TypeReg|0o755, program), add(guest.ModuleDir, cpio.TypeDir|0o755, nil))
+	for n, m := range modules {
+		err = errors.Join(err, add(fmt.Sprintf("%s/%03d-%s.ko", guest.ModuleDir, n, m.name), cpio.TypeReg|0o644, m.image))
+	}
+	if err := errors.Join(err, w.Close()); err != nil {
+		return nil, fmt.Errorf("pack the initramfs: %w", err)
+	}
+	return archive.Bytes(), nil
+}
+
+// store keeps content as the only file of its kind. VMs hold hard links to the
+// ones they use.
+func store(dir, kind string, content []byte) (string, error) {
+	name := fmt.Sprintf("%s-%x", kind, sha256.Sum256(content))
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return "", err
+	}
+	present := false
+	for _, entry := range entries {
+		if entry.Name() == name {
+			present = true
+		} else if strings.HasPrefix(entry.Name(), kind+"-") {
+			err = errors.Join(err, os.Remove(filepath.Join(dir, entry.Name())))
+		}
+	}
+	path := filepath.Join(dir, name)
+	if err == nil && !present {
+		err = durable.WriteFile(path, content)
+	}
+	return path, err
+}

@@ -1,0 +1,44 @@
+package network
+
+import (
+	"context"
+	"net/netip"
+
+	"github.com/torpor/torpor/netwatch"
+	"github.com/torpor/torpor/netwatch/dhcp"
+)
+
+// Untouched is the network of a command that only saves guests while no daemon
+// runs. It takes every address and tap to be as the daemon left it, and changes
+// none, so it needs none of the network's settings.
+type Untouched struct{}
+
+// Reserve returns the address that the machine has.
+func (Untouched) Reserve(_ Card, has netip.Addr) (netip.Addr, error) { return has, nil }
+
+// Plug returns the tap that the machine has.
+func (Untouched) Plug(c Card, _ netip.Addr) (string, error) { return TapName(c.Owner), nil }
+
+// Unplug leaves the tap, which the next start of the machine uses again.
+func (Untouched) Unplug(string) error { return nil }
+
+// Lent reports false.
+func (Untouched) Lent(Card) bool { return false }
+
+// Advise leaves the last advice in place.
+func (Untouched) Advise(Card, dhcp.Advice) error { return nil }
+
+// Release keeps the address.
+func (Untouched) Release(string) error { return nil }
+
+// Retain keeps every address.
+func (Untouched) Retain(func(id string) bool) error { return nil }
+
+// Check finds nothing wrong.
+func (Untouched) Check(Card) Port { return Port{} }
+
+// Traffic counts nothing.
+func (Untouched) Traffic(string) (received, sent uint64, err error) { return 0, 0, nil }
+
+// Watch reports nothing.
+func (Untouched) Watch(context.Context, Card, func(netwatch.Evidence)) {}

@@ -1,0 +1,123 @@
+package simulation_test
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/test/testenv"
+)
+
+// api is one daemon's way to the cluster. Each of its calls is a step.
+type api struct{ *daemon }
+
+func request[T any](ctx context.Context, a api, what string, answer func() (T, error)) (none T, err error) {
+	if err := a.reach(ctx, &a.apiCut, what); err != nil {
+		return none, err
+	}
+	return answer()
+}
+
+func (a api) ReadLease(ctx context.Context, namespace, name string) (machine.Lease, error) {
+	return request(ctx, a, "reads the Lease of "+name, func() (machine.Lease, error) { return a.cluster.ReadLease(ctx, namespace, name) })
+}
+
+func (a api) ListLeases(ctx context.Context, filter machine.LeaseFilter) ([]machine.Lease, error) {
+	return request(ctx, a, "lists Leases"+filter.Name, func() ([]machine.Lease, error) { return a.cluster.ListLeases(ctx, filter) })
+}
+
+func (a api) WriteLease(ctx context.Context, next machine.Lease) (machine.Lease, error) {
+	written, err := request(ctx, a, "writes the Lease of "+next.Name, func() (machine.Lease, error) {
+		old, _ := a.cluster.ReadLease(ctx, next.Namespace, next.Name) // It never fails.
+		written, err := a.cluster.WriteLease(ctx, next)
+		if err == nil {
+			a.note("the Lease is now", describeLease(next))
+			a.leaseWritten(old, next)
+		}
+		return written, err
+	})
+	if err != nil {
+		return written, err
+	}
+	return written, a.reach(ctx, &a.apiCut, "hears that the Lease of "+next.Name+" is written")
+}
+
+// leaseWritten tells the observer of a hand-over, and of a change of holder.
+func (a api) leaseWritten(old, next machine.Lease) {
+	for _, e := range next.Entries {
+		n := slices.IndexFunc(old.Entries, func(before machine.Entry) bool {
+			return !before.Discarded && (before.NamespaceUID == e.NamespaceUID || before.NamespaceUID == e.HandedFrom)
+		})
+		if next.Name != vmName || e.Released {
+			continue
+		}
+		var before machine.Entry
+		if n >= 0 {
+			before = old.Entries[n]
+		}
+		if e.HandedFrom != "" && before.NamespaceUID != e.NamespaceUID {
+			a.handedOver(e.HandedFrom, e.NamespaceUID)
+		}
+		if before.Machine != e.Machine || before.Released {
+			a.nameTaken(a.node, takeover{
+				pod: e.Pod.UID, machine: e.Machine, disk: a.store.disks[e.Digest],
+				from: before.Machine, fromMayRun: before.Machine != "" && !before.Released && before.Snapshot == "",
+			})
+		}
+	}
+}
+
+func describeLease(lease machine.Lease) string {
+	text := "[" + lease.Name
+	for _, e := range lease.Entries {
+		text += fmt.Sprintf(" {%s: %s on %s for %s at %q in %q, released %t, discarded %t, recheck %t", e.NamespaceUID, short(e.Machine), e.Node, e.Pod.UID, short(e.Snapshot), e.Repository, e.Released, e.Discarded, e.Recheck)
+		for _, c := range e.Copies {
+			text += fmt.Sprintf(", copy %s on %s of %q discarded %t", short(c.Machine), c.Node, short(c.Snapshot), c.Discarded)
+		}
+		text += "}"
+	}
+	return text + "]"
+}
+
+func (h *history) describeLeases() (all []string) {
+	for _, lease := range h.cluster.Leases() {
+		all = append(all, "Lease "+describeLease(lease))
+	}
+	return all
+}
+
+// discardSavedState does what `torpor snapshot rm --force` does to the cluster's record of a VM name, in every namespace.
+func (h *history) discardSavedState(name string) {
+	for {
+		all := testenv.Value(machine.AllRecorded(h.Context(), h.cluster))(h)
+		n := slices.IndexFunc(all, func(r machine.Recorded) bool { return strings.HasPrefix(r.Name, name) })
+		if n < 0 {
+			return
+		}
+		testenv.Must(h, all[n].Discard(h.Context(), h.cluster))
+	}
+}
+
+func (a api) Namespace(ctx context.Context, name string) (machine.Namespace, error) {
+	return request(ctx, a, "reads the namespace", func() (machine.Namespace, error) { return a.cluster.Namespace(ctx, name) })
+}
+
+func (a api) HandOver(ctx context.Context, to machine.Namespace) (machine.HandOver, error) {
+	return request(ctx, a, "looks for a hand-over", func() (machine.HandOver, error) { return a.cluster.HandOver(ctx, to) })
+}
+
+func (a api) PodExists(ctx context.Context, id machine.Pod) (bool, error) {
+	return request(ctx, a, "asks about "+id.UID, func() (bool, error) {
+		return slices.ContainsFunc(a.cluster.pods, func(p *pod) bool { return p.uid == id.UID && !p.deleted }), nil
+	})
+}
+
+func (a api) TopController(ctx context.Context, namespace, controller string) (string, error) {
+	return a.cluster.TopController(ctx, namespace, controller)
+}
+
+func (a api) SetDeleted(ctx context.Context, namespace, controller, uid string) (bool, error) {
+	return request(ctx, a, "asks about "+controller, func() (bool, error) { return a.cluster.SetDeleted(ctx, namespace, controller, uid) })
+}

@@ -1,0 +1,203 @@
+package vmproc
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/prometheus/procfs"
+
+	"github.com/torpor/torpor/internal/host/process"
+	"github.com/torpor/torpor/internal/host/unixsock"
+)
+
+const (
+	// dirVariable, in a hypervisor's environment, is the directory that it was
+	// started with. Unlike a file, it lasts exactly as long as the process.
+	dirVariable = "TORPOR_VM_DIR"
+	// runDir is the name of a hypervisor's directory within that of its VM.
+	runDir = "run"
+	// askTimeout bounds the wait for a hypervisor that has to be asked for its files.
+	askTimeout = 2 * time.Second
+)
+
+// Found is a running hypervisor. It holds nothing that must be released.
+type Found struct {
+	// Dir is the directory that it was started with, root/ID/run.
+	Dir string
+	// PID is its process number.
+	PID int
+	// Now is where that directory is today. It equals Dir unless someone has moved
+	// it. It is empty if the directory was deleted, or moved out of the mount
+	// through which the hypervisor opened it, as systemd's StateDirectory= is one.
+	Now string
+	// Deleted is true if the directory no longer exists anywhere.
+	Deleted bool
+
+	lock    os.FileInfo
+	started uint64
+}
+
+// Find lists the hypervisors that this user started in a directory root/ID/run,
+// also if that has since been moved or deleted.
+//
+// It misses one case: a Cloud Hypervisor without dirVariable whose directory was
+// first moved out of root and then deleted.
+func Find(root string) ([]Found, error) {
+	all, err := procfs.AllProcs()
+	if err != nil {
+		return nil, fmt.Errorf("list the host's processes: %w", err)
+	}
+	var hypervisors []Found
+	for _, proc := range all {
+		if found, ok := identify(proc, root); ok {
+			hypervisors = append(hypervisors, found)
+		}
+	}
+	return hypervisors, nil
+}
+
+// Kill ends the hypervisor and waits for its exit. It succeeds if that has
+// already exited, and never signals another process that has taken its number.
+func (f Found) Kill(ctx context.Context) error {
+	pinned, lock, err := process.Owner(f.PID)
+	if errors.Is(err, process.ErrAbsent) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer pinned.Release()
+	if !os.SameFile(lock, f.lock) || startTime(f.PID) != f.started {
+		return nil
+	}
+	return pinned.Stop(ctx, syscall.SIGKILL)
+}
+
+// startTime is zero for a process that has exited.
+func startTime(pid int) uint64 {
+	proc, err := procfs.NewProc(pid)
+	if err != nil {
+		return 0
+	}
+	stat, _ := proc.Stat()
+	return stat.Starttime
+}
+
+// identify takes a process that cannot be read for one that has exited or is
+// another user's.
+func identify(proc procfs.Proc, root string) (Found, bool) {
+	found := Found{PID: proc.PID}
+	pinned, lock, err := process.Owner(proc.PID)
+	if err != nil {
+		return found, false
+	}
+	pinned.Release()
+	found.lock, found.started = lock, startTime(proc.PID)
+
+	keyboard, _ := os.Readlink(procPath(proc, "fd", fmt.Sprint(keyboardFD)))
+	status, err := proc.NewStatus()
+	if err != nil || status.UIDs[0] != uint64(os.Getuid()) || filepath.Base(keyboard) != "ptmx" && !strings.HasPrefix(keyboard, "/dev/pts/") {
+		return found, false
+	}
+
+	lockPath, _ := os.Readlink(procPath(proc, "fd", fmt.Sprint(process.LockFD)))
+	lockPath, found.Deleted = strings.CutSuffix(lockPath, " (deleted)")
+	if sameFile(lockPath, lock) {
+		found.Now = filepath.Dir(lockPath)
+	}
+
+	vmDir := filepath.Dir(startedIn(proc, found.Now, lockPath))
+	if !isRoot(proc, filepath.Dir(vmDir), root) {
+		return found, false
+	}
+	found.Dir = filepath.Join(root, filepath.Base(vmDir), runDir)
+	if sameFile(filepath.Join(found.Dir, filepath.Base(lockPath)), lock) {
+		found.Now = found.Dir // The kernel's path has no symbolic links, and root may.
+	}
+	return found, true
+}
+
+func procPath(proc procfs.Proc, parts ...string) string {
+	return filepath.Join("/proc", fmt.Sprint(proc.PID), filepath.Join(parts...))
+}
+
+func sameFile(path string, want os.FileInfo) bool {
+	got, err := os.Stat(path)
+	return err == nil && os.SameFile(got, want)
+}
+
+// isRoot reports whether dir, as the process sees it, is root. A node in another
+// container may use the same path for another directory.
+func isRoot(proc procfs.Proc, dir, root string) bool {
+	theirs, err := os.Stat(procPath(proc, "root", dir))
+	if err != nil {
+		return dir == filepath.Clean(root)
+	}
+	return sameFile(root, theirs)
+}
+
+var memoryArgument = regexp.MustCompile(`^memory-backend-file,.*?,mem-path=(.*)$`)
+
+// startedIn returns a directory directly below that of the process's VM, by the
+// path that it had at the start. A hypervisor without dirVariable, which an
+// earlier release started, gives that away by the paths of its guest's files.
+func startedIn(proc procfs.Proc, now, lockPath string) string {
+	environment, _ := proc.Environ()
+	for _, variable := range environment {
+		if dir, ok := strings.CutPrefix(variable, dirVariable+"="); ok {
+			return dir
+		}
+	}
+	arguments, _ := proc.CmdLine()
+	for _, argument := range arguments {
+		if match := memoryArgument.FindStringSubmatch(argument); match != nil {
+			return filepath.Dir(strings.ReplaceAll(match[1], ",,", ","))
+		}
+	}
+	if now != "" {
+		if memory, err := os.Readlink(filepath.Join(now, memoryLink)); err == nil {
+			return filepath.Dir(memory)
+		}
+	}
+	if slices.Contains(arguments, "path=api.sock") {
+		if disk, err := askForDisk(procPath(proc, "cwd", "api.sock")); err == nil {
+			return filepath.Dir(disk)
+		}
+	}
+	return filepath.Dir(lockPath)
+}
+
+// askForDisk returns the path with which a Cloud Hypervisor opened its first disk.
+func askForDisk(socket string) (string, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), askTimeout)
+	defer cancel()
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://localhost/api/v1/vm.info", nil)
+	if err != nil {
+		return "", err
+	}
+	response, err := unixsock.Transport(socket).RoundTrip(request)
+	if err != nil {
+		return "", err
+	}
+	defer response.Body.Close()
+	var info struct {
+		Config struct{ Disks []struct{ Path string } }
+	}
+	if err := json.NewDecoder(io.LimitReader(response.Body, 1<<20)).Decode(&info); err != nil {
+		return "", err
+	}
+	if len(info.Config.Disks) == 0 {
+		return "", errors.New("the VM has no disk")
+	}
+	return info.Config.Disks[0].Path, nil
+}

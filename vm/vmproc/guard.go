@@ -1,0 +1,70 @@
+package vmproc
+
+import (
+	"context"
+	"errors"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/vmproc/diskguard"
+)
+
+// cgroupLink tells whoever has to start a hypervisor's disk guard again where it belongs.
+const cgroupLink = "cgroup.link"
+
+// StartGuarded is Start for a hypervisor whose writes are to wait while the disk is full.
+func StartGuarded(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, prepare func(*Process) error) (*Process, error) {
+	link := filepath.Join(spec.Dir, cgroupLink)
+	err := os.RemoveAll(link)
+	if err == nil && spec.Cgroup != "" {
+		err = os.Symlink(spec.Cgroup, link)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return start(ctx, spec, cmd, diskguard.StartFiltered, func(p *Process) error {
+		guard, err := p.openGuard()
+		if err != nil {
+			return err
+		}
+		defer guard.Close()
+		// The two start side by side, so that a wake takes no longer.
+		guarded := make(chan error, 1)
+		go func() { guarded <- p.ensure(ctx, guard) }()
+		err = prepare(p)
+		return errors.Join(err, <-guarded)
+	})
+}
+
+func (p *Process) openGuard() (*diskguard.Guard, error) {
+	if p.proc == nil {
+		return nil, diskguard.ErrUnguarded
+	}
+	return diskguard.Open(p.proc)
+}
+
+func (p *Process) ensure(ctx context.Context, guard *diskguard.Guard) error {
+	// A guard without its cgroup or its log is better than none.
+	cgroup, _ := os.Readlink(filepath.Join(p.Dir, cgroupLink))
+	log, err := os.OpenFile(filepath.Join(p.Dir, LogFile), os.O_WRONLY|os.O_APPEND, 0)
+	if err == nil {
+		defer log.Close()
+	}
+	return guard.Ensure(ctx, cgroup, log)
+}
+
+// WriteWaits reports whether a write of a guarded hypervisor is waiting for room
+// on the disk. It first replaces a guard that has been killed.
+func (p *Process) WriteWaits(ctx context.Context) bool {
+	guard, err := p.openGuard()
+	if err != nil {
+		return false
+	}
+	defer guard.Close()
+	if guard.PID() == 0 {
+		_ = p.ensure(ctx, guard) // Writes wait meanwhile, and the next call tries again.
+	}
+	return guard.Waiting()
+}

@@ -1,0 +1,161 @@
+// Package vmproc is what every driver does alike: keep a hypervisor's process
+// and memory file, and compare hosts.
+package vmproc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/torpor/torpor/internal/base/backoff"
+	"github.com/torpor/torpor/internal/host/process"
+	"github.com/torpor/torpor/vm"
+)
+
+const (
+	// LogFile receives what a hypervisor says.
+	LogFile = "hypervisor.log"
+	// maxLog bounds a log that a guest can make its hypervisor write.
+	maxLog = 1 << 20
+)
+
+var poll = backoff.Policy{First: 2 * time.Millisecond, Max: 20 * time.Millisecond}
+
+// Process is a hypervisor and its directory.
+type Process struct {
+	Dir  string
+	proc *process.Process
+}
+
+// Adopt returns vm.ErrAbsent if no hypervisor runs in dir.
+func Adopt(dir string) (*Process, error) {
+	proc, err := process.Find(dir)
+	if errors.Is(err, process.ErrAbsent) {
+		return nil, vm.ErrAbsent
+	} else if err != nil {
+		return nil, err
+	}
+	return &Process{dir, proc}, nil
+}
+
+func vacant(dir string) error {
+	running, err := Adopt(dir)
+	if errors.Is(err, vm.ErrAbsent) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	running.Release()
+	return fmt.Errorf("start a VM in %s: %w", dir, process.ErrRunning)
+}
+
+// Start runs cmd and then prepare. If either fails, no process is left, and the
+// error has the hypervisor's last words.
+func Start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, prepare func(*Process) error) (*Process, error) {
+	return start(ctx, spec, cmd, process.Start, prepare)
+}
+
+func start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, run func(string, *exec.Cmd) (*process.Process, error), prepare func(*Process) error) (*Process, error) {
+	if err := noteMemory(spec); err != nil {
+		return nil, err
+	}
+	log, err := os.OpenFile(filepath.Join(spec.Dir, LogFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC|os.O_APPEND, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	defer log.Close()
+	cmd.Stderr = log
+	release, err := wireConsole(cmd, spec.ConsoleLog)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	cmd.Env = []string{dirVariable + "=" + spec.Dir} // The daemon's environment may hold credentials.
+	if spec.Cgroup != "" {
+		cgroup, err := os.Open(spec.Cgroup)
+		if err != nil {
+			return nil, err
+		}
+		defer cgroup.Close()
+		cmd.SysProcAttr = &syscall.SysProcAttr{UseCgroupFD: true, CgroupFD: int(cgroup.Fd())}
+	}
+	proc, err := run(spec.Dir, cmd)
+	if err != nil {
+		return nil, err
+	}
+
+	p := &Process{spec.Dir, proc}
+	if err := prepare(p); err != nil {
+		err = errors.Join(err, p.Stop(context.WithoutCancel(ctx)))
+		p.Release()
+		if said, _ := os.ReadFile(log.Name()); len(said) > 0 {
+			err = fmt.Errorf("%w; it said %q", err, strings.TrimSpace(string(said[max(0, len(said)-600):])))
+		}
+		return nil, err
+	}
+	return p, nil
+}
+
+// OpenTaps lists the taps that a spec hands over, in the order of their cards.
+func OpenTaps(spec vm.Spec) (taps []*os.File) {
+	for _, nic := range spec.NICs {
+		if nic.Open != nil {
+			taps = append(taps, nic.Open)
+		}
+	}
+	return taps
+}
+
+// Await polls until something holds, or the process has exited.
+func (p *Process) Await(ctx context.Context, holds func() bool) error {
+	return poll.Until(ctx, func() (bool, error) {
+		if p.exited() {
+			return false, errExited
+		}
+		return holds(), nil
+	})
+}
+
+var errExited = errors.New("the process exited")
+
+func (p *Process) exited() bool {
+	select {
+	case <-p.Done():
+		return true
+	default:
+		return false
+	}
+}
+
+// Trim empties the named log if it is long. A failure leaves it for the next call.
+func (p *Process) Trim(name string) {
+	path := filepath.Join(p.Dir, name)
+	if info, err := os.Stat(path); err == nil && info.Size() > maxLog {
+		_ = os.Truncate(path, 0)
+	}
+}
+
+// Stop implements vm.Instance.
+func (p *Process) Stop(ctx context.Context) error {
+	guard, err := p.openGuard()
+	if err != nil {
+		return p.proc.Stop(ctx, syscall.SIGKILL)
+	}
+	defer guard.Close()
+	if err := p.proc.Stop(ctx, syscall.SIGKILL); err != nil {
+		return err
+	}
+	return guard.AwaitExit(ctx)
+}
+
+// Done implements vm.Instance.
+func (p *Process) Done() <-chan struct{} { return p.proc.Done() }
+
+// Release implements vm.Instance.
+func (p *Process) Release() { p.proc.Release() }
