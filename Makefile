@@ -79,7 +79,7 @@ test-operator: build
 test-guides: test-tools
 	$(call strict) go test -count=1 -timeout=30m -v ./test/guides
 
-# Measures the targets of docs/performance.md, and fails if one is missed. BENCH picks among them.
+# Measures the targets of docs/reference/performance.md, and fails if one is missed. BENCH picks among them.
 BENCH = .
 bench: build
 	bin/torpor-lab install
@@ -97,7 +97,7 @@ test-cloud-hypervisor: need-cloud-hypervisor build
 	$(WITH_KVM) -v ./vm/cloudhypervisor ./vm/qemu
 	$(WITH_KVM) -v -run='$(STORY)' ./test
 
-# Measures the memory arrangements of docs/performance.md.
+# Measures the memory arrangements of docs/reference/performance.md.
 bench-cloud-hypervisor: need-cloud-hypervisor build
 	$(WITH_KVM) -v -run='^$$' -bench=. -benchtime=3x $(TESTFLAGS) ./vm/cloudhypervisor
 

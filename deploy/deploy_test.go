@@ -37,7 +37,7 @@ func TestEveryAlertIsTestedAndHasARunbookEntry(t *testing.T) {
 	alerts := names(`- alert: (\w+)`, "monitoring/rules.yml")
 	for what, listed := range map[string][]string{
 		"links": names(`troubleshooting.md#(\w+)`, "monitoring/rules.yml"), "tests": names(`- name: (\w+)`, "monitoring/rules_test.yml"),
-		"runbook": names(`### (Torpor\w+)`, "../docs/troubleshooting.md"),
+		"runbook": names(`### (Torpor\w+)`, "../docs/guides/troubleshooting.md"),
 	} {
 		if len(alerts) == 0 || !slices.Equal(listed, alerts) {
 			t.Errorf("the alerts are %q, and the %s %q", alerts, what, listed)

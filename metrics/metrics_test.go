@@ -29,7 +29,7 @@ func TestEverySeriesExistsBeforeAnythingHappens(t *testing.T) {
 			t.Errorf("the buckets of %s do not span milliseconds to half an hour", name)
 		}
 	}
-	testenv.WantListed(t, "../docs/metrics.md", "## Series", names)
+	testenv.WantListed(t, "../docs/reference/metrics.md", "## Series", names)
 	const want = `cocoon_vk_clone_from_dir_total result
 cocoon_vk_hibernate_evidence_total verdict
 cocoon_vk_hibernate_total namespace phase result

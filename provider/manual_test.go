@@ -4,6 +4,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -21,10 +22,10 @@ func matches(t *testing.T, path, pattern string) (all []string) {
 
 func TestTheManualListsExactlyTheAnnotationsAndReasons(t *testing.T) {
 	keys := append(matches(t, "keys.go", `= "(.+)"`), machine.RestoreOlderAnnotation, machine.DeclareLostAnnotation)
-	testenv.WantListed(t, "../docs/annotations.md", "# Annotations", keys)
-	testenv.WantListed(t, "../docs/pods.md", "## Reasons", lifecycle.Reasons())
+	testenv.WantListed(t, "../docs/reference/annotations.md", "# Annotations", keys)
+	testenv.WantListed(t, "../docs/concepts/pods.md", "## Reasons", lifecycle.Reasons())
 
-	manual := string(testenv.Value(os.ReadFile("../docs/pods.md"))(t))
+	manual := string(testenv.Value(os.ReadFile("../docs/concepts/pods.md"))(t))
 	for _, path := range testenv.Value(filepath.Glob("../internal/machine/*.go"))(t) {
 		for _, event := range matches(t, path, `tell\([^"\n]*(?:true|false), "(\w+)"`) {
 			if !strings.Contains(manual, "`"+event+"`") {
@@ -35,7 +36,7 @@ func TestTheManualListsExactlyTheAnnotationsAndReasons(t *testing.T) {
 }
 
 func TestEveryLinkInTheManualLeadsSomewhere(t *testing.T) {
-	for _, page := range append(testenv.Value(filepath.Glob("../docs/*.md"))(t), "../README.md", "../CONTRIBUTING.md", "../CHANGELOG.md") {
+	for _, page := range slices.Concat(testenv.Value(filepath.Glob("../*.md"))(t), testenv.Value(filepath.Glob("../docs/*.md"))(t), testenv.Value(filepath.Glob("../docs/*/*.md"))(t)) {
 		for _, link := range matches(t, page, `\]\(([^):]+)\)`) {
 			file, anchor, _ := strings.Cut(link, "#")
 			target := page

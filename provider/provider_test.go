@@ -148,7 +148,7 @@ func TestADaemonSetThatAsksForTheNodeByNameRuns(t *testing.T) {
 
 // A field that a newer API adds must get a row, and with it a decision.
 func TestTheManualSaysWhatBecomesOfEveryField(t *testing.T) {
-	manual := string(testenv.Value(os.ReadFile("../docs/support.md"))(t))
+	manual := string(testenv.Value(os.ReadFile("../docs/reference/support.md"))(t))
 	for _, kind := range []reflect.Type{
 		reflect.TypeFor[corev1.PodSpec](), reflect.TypeFor[corev1.Container](), reflect.TypeFor[corev1.PodSecurityContext](),
 		reflect.TypeFor[corev1.SecurityContext](), reflect.TypeFor[corev1.VolumeMount](), reflect.TypeFor[corev1.Lifecycle](),
@@ -157,7 +157,7 @@ func TestTheManualSaysWhatBecomesOfEveryField(t *testing.T) {
 	} {
 		for field := range kind.Fields() {
 			if name, _, _ := strings.Cut(field.Tag.Get("json"), ","); !strings.Contains(manual, "`"+name+"`") {
-				t.Errorf("docs/support.md lacks %s of %s", name, kind.Name())
+				t.Errorf("docs/reference/support.md lacks %s of %s", name, kind.Name())
 			}
 		}
 	}

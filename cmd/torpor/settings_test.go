@@ -75,7 +75,7 @@ func TestTheManualListsExactlyTheSettings(t *testing.T) {
 		}
 		rows += fmt.Sprintf("| `--%s` | `%s` | %s| %s |\n", one.flag, one.variable, fallback, one.help)
 	}
-	if !strings.HasSuffix(string(testenv.Value(os.ReadFile("../../docs/configuration.md"))(t)), "---|\n"+rows) {
+	if !strings.HasSuffix(string(testenv.Value(os.ReadFile("../../docs/reference/configuration.md"))(t)), "---|\n"+rows) {
 		t.Errorf("the manual's rows must be:\n%s", rows)
 	}
 }
@@ -98,7 +98,7 @@ func TestVKCocoonsVariablesAreUsedOrReportedOnce(t *testing.T) {
 	}
 	var said strings.Builder
 	reportRetired(slog.New(slog.NewTextHandler(&said, nil)))
-	manual := string(testenv.Value(os.ReadFile("../../docs/migrating-from-vk-cocoon.md"))(t))
+	manual := string(testenv.Value(os.ReadFile("../../docs/guides/migrating-from-vk-cocoon.md"))(t))
 	for n, name := range append(names, metrics.Retired()...) {
 		if strings.Count(said.String(), name) != min(n, 1) || strings.Contains(said.String(), "hunter2") || !strings.Contains(manual, strings.TrimPrefix(name, "cocoon_vk_")+"`") {
 			t.Errorf("%s is not in the manual, or not once in:\n%s", name, &said)

@@ -14,7 +14,7 @@ tests:
           - exp_labels: {severity: critical, job: torpor, instance: a, node: a}
             exp_annotations:
               summary: The daemon on a does not answer. Its guests run on, and none starts, hibernates or wakes.
-              runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torpordown
+              runbook_url: https://github.com/torpor/torpor/blob/main/docs/guides/troubleshooting.md#torpordown
       - {alertname: TorporDown, eval_time: 12m}
   - name: TorporAddressOverdue
     interval: 1m
@@ -30,7 +30,7 @@ tests:
           - exp_labels: {severity: warning, job: torpor, instance: a, node: a, vm: v, pod: desk, namespace: team, state: creating, reason: AwaitingAddress}
             exp_annotations:
               summary: team/desk on a has not confirmed its address.
-              runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torporaddressoverdue
+              runbook_url: https://github.com/torpor/torpor/blob/main/docs/guides/troubleshooting.md#torporaddressoverdue
       - {alertname: TorporAddressOverdue, eval_time: 3m}
   - name: TorporPushBacklog
     interval: 1m
@@ -44,7 +44,7 @@ tests:
           - exp_labels: {severity: warning, job: torpor, instance: a, node: a, vm: v, pod: desk, namespace: team, state: hibernating}
             exp_annotations:
               summary: team/desk on a has been hibernating for 12m 0s.
-              runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torporpushbacklog
+              runbook_url: https://github.com/torpor/torpor/blob/main/docs/guides/troubleshooting.md#torporpushbacklog
       - {alertname: TorporPushBacklog, eval_time: 13m}
   - name: TorporOnlyCopyIsLocal
     interval: 1m
@@ -59,7 +59,7 @@ tests:
           - exp_labels: {severity: warning, job: torpor, instance: a, node: a, copy: only}
             exp_annotations:
               summary: Saved VMs of 1GiB exist only on a.
-              runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torporonlycopyislocal
+              runbook_url: https://github.com/torpor/torpor/blob/main/docs/guides/troubleshooting.md#torporonlycopyislocal
       - {alertname: TorporOnlyCopyIsLocal, eval_time: 72m}
   - name: TorporDiskLow
     interval: 1m
@@ -74,7 +74,7 @@ tests:
           - exp_labels: {severity: critical, job: torpor, instance: a, node: a}
             exp_annotations:
               summary: The state directory on a has 5% free.
-              runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torpordisklow
+              runbook_url: https://github.com/torpor/torpor/blob/main/docs/guides/troubleshooting.md#torpordisklow
       - {alertname: TorporDiskLow, eval_time: 12m}
   - name: TorporCrashLoop
     interval: 1m
@@ -89,7 +89,7 @@ tests:
           - exp_labels: {severity: warning, job: torpor, instance: a, node: a, vm: v, pod: desk, namespace: team}
             exp_annotations:
               summary: team/desk on a keeps restarting.
-              runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torporcrashloop
+              runbook_url: https://github.com/torpor/torpor/blob/main/docs/guides/troubleshooting.md#torporcrashloop
       - {alertname: TorporCrashLoop, eval_time: 23m}
   - name: TorporOrphans
     interval: 1m
@@ -104,7 +104,7 @@ tests:
           - exp_labels: {severity: info, job: torpor, instance: a, node: a, state: unclaimed}
             exp_annotations:
               summary: a keeps 2 VMs that have no pod.
-              runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torpororphans
+              runbook_url: https://github.com/torpor/torpor/blob/main/docs/guides/troubleshooting.md#torpororphans
       - {alertname: TorporOrphans, eval_time: 72m}
   - name: TorporDamagedVM
     interval: 1m
@@ -118,7 +118,7 @@ tests:
           - exp_labels: {severity: warning, job: torpor, instance: a, node: a, state: damaged}
             exp_annotations:
               summary: a has 2 VMs whose record is damaged or gone.
-              runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torpordamagedvm
+              runbook_url: https://github.com/torpor/torpor/blob/main/docs/guides/troubleshooting.md#torpordamagedvm
       - {alertname: TorporDamagedVM, eval_time: 9m}
   - name: TorporVMStuck
     interval: 1m
@@ -133,5 +133,5 @@ tests:
           - exp_labels: {severity: warning, job: torpor, instance: a, node: a, vm: v, pod: desk, namespace: team, state: failed}
             exp_annotations:
               summary: team/desk on a is failed, and has not been ready for 16m 0s.
-              runbook_url: https://github.com/torpor/torpor/blob/main/docs/troubleshooting.md#torporvmstuck
+              runbook_url: https://github.com/torpor/torpor/blob/main/docs/guides/troubleshooting.md#torporvmstuck
       - {alertname: TorporVMStuck, eval_time: 18m}
