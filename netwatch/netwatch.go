@@ -1,8 +1,7 @@
 // Package netwatch finds out which address a guest has, and on what evidence.
 //
-// A lease is only a hint. An address is confirmed when the guest answers for it
-// on its own port. There is no deadline: a guest that answers after hours is
-// confirmed as promptly as one that answers at once.
+// A DHCP lease is only a hint. An address is confirmed when the guest answers for it on its own tap.
+// There is no deadline, so a guest that first answers after hours is still confirmed.
 package netwatch
 
 import (
@@ -17,27 +16,26 @@ import (
 const (
 	// recheck is the pause between checks of a confirmed guest.
 	recheck = 5 * time.Second
-	// A confirmed guest is doubted only after this many checks in a row went
-	// unanswered. Counting checks and not time keeps a stalled host from blaming
-	// its guests.
+	// patience is how many checks in a row may go unanswered before a guest is no longer confirmed.
+	// Counting checks rather than time keeps a stalled host from blaming its guests.
 	patience = 4
 )
 
-// search paces the checks of a guest that is not confirmed.
+// search is the back-off between checks of a guest that is not confirmed.
 var search = backoff.Policy{First: 25 * time.Millisecond, Max: 3 * time.Second}
 
-// Leases says which address a card should have.
+// Leases says which address a NIC should have.
 type Leases interface {
 	// Lookup returns the address leased to mac.
 	Lookup(mac net.HardwareAddr) (netip.Addr, bool)
-	// Subscribe calls changed, which must not block, whenever the card's lease
-	// is made, used or ended, until cancel is called.
+	// Subscribe calls changed whenever the NIC's lease is made, used or ended, until cancel is called.
+	// The changed function must not block.
 	Subscribe(mac net.HardwareAddr, changed func()) (cancel func())
 }
 
-// Port is the host's end of one guest's card.
-type Port interface {
-	// Ask sends the guest one question: is this address yours?
+// Prober asks one guest which address it has.
+type Prober interface {
+	// Ask asks the guest once whether it has the address.
 	Ask(netip.Addr) error
 	// Answers yields each address that the guest itself claims in reply.
 	Answers() <-chan netip.Addr
@@ -49,12 +47,12 @@ type Evidence struct {
 	Address netip.Addr
 	// Confirmed means that the guest answers for Address.
 	Confirmed bool
-	// Problem is why the guest could not be asked, if it could not.
+	// Problem is set if the guest could not be asked, and says why.
 	Problem string
 }
 
 // Watch calls report with the first evidence and with each change, until ctx ends.
-func Watch(ctx context.Context, mac net.HardwareAddr, leases Leases, port Port, report func(Evidence)) {
+func Watch(ctx context.Context, mac net.HardwareAddr, leases Leases, prober Prober, report func(Evidence)) {
 	changed := make(chan struct{}, 1)
 	defer leases.Subscribe(mac, func() {
 		select {
@@ -80,7 +78,7 @@ func Watch(ctx context.Context, mac net.HardwareAddr, leases Leases, port Port, 
 			check.Reset(0)
 			continue
 
-		case claimed := <-port.Answers():
+		case claimed := <-prober.Answers():
 			if !claimed.IsValid() || claimed != now.Address {
 				continue
 			}
@@ -94,7 +92,7 @@ func Watch(ctx context.Context, mac net.HardwareAddr, leases Leases, port Port, 
 			now.Confirmed = now.Confirmed && unanswered < patience
 			now.Problem = ""
 			if now.Address.IsValid() {
-				if err := port.Ask(now.Address); err != nil {
+				if err := prober.Ask(now.Address); err != nil {
 					now.Problem = err.Error()
 				}
 			}

@@ -1,6 +1,5 @@
-// Command torpor-guest is the init process and agent of a Torpor guest. The
-// node packs it into the initramfs. A system that boots by itself can run it as
-// a service. It is not meant to be run on a host.
+// Command torpor-guest is the init process and agent of a Torpor guest. The node packs it into the
+// initramfs. A full-OS guest can run it as a service instead. It is not meant to be run on a host.
 package main
 
 import (

@@ -6,8 +6,8 @@ import (
 	"time"
 )
 
-// Call is the first value on a stream, and has one field set. The agent answers
-// at once. After Exec, Attach, Forward and Logs it answers again at their end.
+// Call is the first value on a stream, and has exactly one field set. The agent answers at once. For
+// Exec, Attach, Forward and Logs, it answers again when the call ends.
 type Call struct {
 	Supply *Supplies `json:"supply,omitempty"`
 	Logs   *Logs     `json:"logs,omitempty"`
@@ -17,19 +17,19 @@ type Call struct {
 	Clock  *Clock    `json:"clock,omitempty"`
 	// Time sets the clock of a guest that was paused.
 	Time time.Time `json:"time,omitzero"`
-	// Forward is a TCP port of the guest's loopback, or else of its own addresses.
+	// Forward is a TCP port to connect to, on the guest's loopback or else on its own addresses.
 	Forward uint16 `json:"forward,omitempty"`
 }
 
-// Answer has a Problem if a call failed.
+// Answer is the agent's reply to a Call. Problem is set if the call failed.
 type Answer struct {
 	Problem  string `json:"problem,omitempty"`
 	ExitCode uint8  `json:"exitCode,omitempty"`
-	// Time is the guest's, in the answer to Clock.
+	// Time is the guest's clock, in the answer to a Clock call.
 	Time time.Time `json:"time,omitzero"`
 }
 
-// Logs asks for the command's output from a byte on, as Data that holds chunks.
+// Logs asks for the command's output from a byte offset. Each Data frame of the reply holds one Chunk.
 type Logs struct {
 	From uint64 `json:"from"`
 }
@@ -38,21 +38,22 @@ type Logs struct {
 type Stop struct {
 	Run   uint32        `json:"run"`
 	Grace time.Duration `json:"grace"`
-	// Final ends whichever run there is, and no other follows.
+	// Final stops the current run, whatever its number, and prevents any restart.
 	Final bool `json:"final,omitempty"`
 }
 
-// Exec runs a program beside the command, with the user, limits and environment that the pod gives that.
+// Exec runs a program beside the command, with the command's user, limits and environment.
 type Exec struct {
 	Args  []string     `json:"args"`
 	Stdin bool         `json:"stdin,omitempty"`
 	TTY   bool         `json:"tty,omitempty"`
 	Size  TerminalSize `json:"size,omitzero"`
-	// Tied kills the program when its stream ends. Otherwise it only loses its input and output.
+	// Tied kills the program when its stream ends. Without it, the program only loses its input and
+	// output.
 	Tied bool `json:"tied,omitempty"`
 }
 
-// Attach joins the command's own input and output.
+// Attach connects to the command's own input and output.
 type Attach struct {
 	Stdin bool `json:"stdin,omitempty"`
 }
@@ -69,9 +70,9 @@ type Chunk struct {
 	Data []byte
 }
 
-// ChunkHeader is sent in this order, big-endian.
+// ChunkHeader precedes a chunk's data. Its fields are sent in order, big-endian.
 type ChunkHeader struct {
-	// Offset counts the bytes since boot.
+	// Offset is the number of bytes that the command wrote before this chunk, since boot.
 	Offset   uint64
 	UnixNano int64
 	Run      uint32
@@ -80,15 +81,17 @@ type ChunkHeader struct {
 // MaxChunk bounds a chunk's data.
 const MaxChunk = 16 << 10
 
-// Encode gives the payload of one frame.
+// Encode returns the chunk as the payload of one frame.
 func (c Chunk) Encode() []byte {
-	header, _ := binary.Append(nil, binary.BigEndian, c.ChunkHeader) // It has a fixed size.
+	// Encoding a fixed-size value cannot fail.
+	header, _ := binary.Append(nil, binary.BigEndian, c.ChunkHeader)
 	return append(header, c.Data...)
 }
 
 func decodeChunk(payload []byte) (c Chunk, err error) {
 	n, err := binary.Decode(payload, binary.BigEndian, &c.ChunkHeader)
-	if c.Data = payload[n:]; err != nil || len(c.Data) == 0 || len(c.Data) > MaxChunk {
+	c.Data = payload[n:]
+	if err != nil || len(c.Data) == 0 || len(c.Data) > MaxChunk {
 		return c, errors.New("the guest sent a malformed chunk of its log")
 	}
 	return c, nil

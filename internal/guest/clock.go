@@ -8,30 +8,32 @@ import (
 )
 
 const (
-	// staleAfter is how long a time may take to reach the agent and still count as right.
+	// staleAfter is how long a timestamp may take to reach the agent and still count as accurate.
 	staleAfter = 500 * time.Millisecond
-	// clockAttempts bounds how often the time is sent to a guest that is always slower than that.
+	// clockAttempts limits how often the time is sent to a guest that always answers later than
+	// staleAfter.
 	clockAttempts = 3
-	// driftTolerance is the error that CorrectClock leaves.
+	// driftTolerance is the largest error that CorrectClock leaves uncorrected.
 	driftTolerance = 5 * time.Millisecond
 )
 
-// Clock reads the guest's clock, after moving it by Shift. Unlike a time, a shift is
-// still right when it arrives late.
+// Clock moves the guest's clock by Shift, and then reads it. Unlike an absolute time, a shift is still
+// correct when it arrives late.
 type Clock struct {
 	Shift time.Duration `json:"shift,omitempty"`
 }
 
-// SendClock writes a clock frame. A woken guest's packets wait for its clock, and the agent
-// answers this frame much sooner than a Setup, above all in an emulator that has just started.
-// An agent of version 2 ignores it.
+// SendClock writes a clock frame. A woken guest's packets are held back until its clock is set, and
+// the agent handles this frame much faster than a Setup, especially in an emulator that has just
+// started. An agent of version 2 ignores the frame.
 func SendClock(w io.Writer, now time.Time) error {
 	// The leading newline ends any torn line before the frame.
 	_, err := w.Write(append([]byte{'\n'}, encodeFrame(clock, uint64(now.UnixNano()), nil)...))
 	return err
 }
 
-// SetClock gives the time to a guest that has been paused. It waits for the agent until ctx ends.
+// SetClock sets the clock of a guest that has been paused. It retries until the agent answers or ctx
+// ends.
 func (l *Link) SetClock(ctx context.Context) error {
 	answers := 0
 	return redial.Until(ctx, func() (bool, error) {
@@ -53,7 +55,8 @@ func (l *Link) CorrectClock(ctx context.Context) error {
 	s, answer, err := l.call(ctx, Call{Clock: &Clock{}})
 	answered := time.Now()
 	if _, refused := errors.AsType[Refusal](err); refused {
-		// An agent of version 2 can only be told the time, and a slow one would get it late.
+		// An agent of version 2 accepts only an absolute time. Skip a slow guest, which would get that
+		// time late.
 		if answered.Sub(asked) > staleAfter {
 			return nil
 		}
@@ -63,7 +66,8 @@ func (l *Link) CorrectClock(ctx context.Context) error {
 	}
 	s.Close()
 
-	// The guest read its clock between those two moments. Only an error beyond them is certain.
+	// The guest read its clock between asked and answered, so only an offset outside that interval is
+	// a certain error.
 	shift := max(asked.Sub(answer.Time), 0) + min(answered.Sub(answer.Time), 0)
 	if shift.Abs() <= driftTolerance {
 		return nil

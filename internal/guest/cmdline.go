@@ -8,18 +8,19 @@ var plainName = regexp.MustCompile(`^[a-z0-9.-]{1,64}$`)
 // the order of their names.
 const ModuleDir = "modules"
 
-// DisklessCmdline boots a guest that only answers the protocol.
+// DisklessCmdline boots a guest whose agent only answers the protocol.
 //
-// A panic reboots at once, which ends the hypervisor. The timer check is off
-// because it panics when a busy host delays the guest's first interrupts.
+// A panic reboots at once, which ends the hypervisor. The kernel's timer check is off because it
+// panics when a busy host delays the guest's first interrupts.
 const DisklessCmdline = "console=ttyS0 quiet panic=-1 no_timer_check"
 
 // Cmdline boots a guest whose first disk is its root. The kernel hands what
 // follows "--" to the agent.
 const Cmdline = DisklessCmdline + " -- /dev/vda"
 
-// SystemCmdline boots a system that has its own kernel and init. Its card has the
-// same name under every hypervisor. Only a copy of another has a machine id.
+// SystemCmdline returns the kernel command line of a full-OS guest. It turns off predictable interface
+// names, so that the NIC has the same name under every hypervisor. machineID is set only for a fork or
+// a clone.
 func SystemCmdline(hostname, machineID string) string {
 	line := "console=ttyS0 panic=-1 no_timer_check root=/dev/vda rw net.ifnames=0"
 	if plainName.MatchString(hostname) {

@@ -12,10 +12,11 @@ import (
 
 const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-// ErrNoEnvProgram means that an agent of version 2 cannot be made to use another environment.
+// ErrNoEnvProgram means that WithEnvironment cannot work, because the image has no env program.
 var ErrNoEnvProgram = errors.New("the command was started for another pod, and this guest's older agent needs the program env to run anything with this pod's environment; add env to the image, or restart the command")
 
-// Environment is all that a program of the workload gets: the defaults, overridden by the workload's own.
+// Environment returns the complete environment of the workload's programs, which is the defaults
+// overridden by w.Env.
 func (w Workload) Environment(home, hostname string) []string {
 	defaults := []string{"PATH=" + defaultPath, "HOME=" + home, "HOSTNAME=" + hostname}
 	if w.TTY {
@@ -24,10 +25,11 @@ func (w Workload) Environment(home, hostname string) []string {
 	return (&exec.Cmd{Env: slices.Concat(defaults, w.Env)}).Environ()
 }
 
-// WithEnvironment rewrites a call for an agent of version 2, which gives every program the
-// environment of the running command. The image's env program replaces that with own's.
+// WithEnvironment rewrites a call for an agent of version 2, which gives every program the environment
+// of the running command. The new call uses the image's env program to replace that with the
+// environment of own.
 func (l *Link) WithEnvironment(ctx context.Context, call Exec, own Workload) (Exec, error) {
-	// The env program would take such a name for a variable, run nothing, and succeed.
+	// The env program would treat such a name as a variable, run nothing, and exit with success.
 	if len(call.Args) == 0 || strings.Contains(call.Args[0], "=") {
 		return call, Refusal(`this guest's older agent cannot run a program whose name is empty or contains "="`)
 	}
@@ -40,7 +42,8 @@ func (l *Link) WithEnvironment(ctx context.Context, call Exec, own Workload) (Ex
 	return call, nil
 }
 
-// homeDirectory is that of the user as whom the agent runs programs. Only the guest knows its users.
+// homeDirectory asks the guest for the home directory of the command's user, which the node cannot
+// look up itself.
 func (l *Link) homeDirectory(ctx context.Context) (string, error) {
 	if known := l.home.Load(); known != nil {
 		return *known, nil

@@ -9,8 +9,8 @@ import (
 
 const maxExcerpt = 256
 
-// Excerpt keeps the start of what a probe's or a hook's program says. It slows one
-// that goes on, which must not keep its reader busy.
+// Excerpt keeps the start of the output of a probe or a hook. Once it is full it slows down writes, so
+// that a program which prints without end cannot keep its reader busy.
 type Excerpt struct {
 	mu   sync.Mutex
 	text []byte
@@ -20,13 +20,14 @@ func (e *Excerpt) Write(p []byte) (int, error) {
 	e.mu.Lock()
 	full := len(e.text) == maxExcerpt
 	e.text = append(e.text, p[:min(len(p), maxExcerpt-len(e.text))]...)
-	if e.mu.Unlock(); full {
+	e.mu.Unlock()
+	if full {
 		time.Sleep(time.Millisecond)
 	}
 	return len(p), nil
 }
 
-// Failure describes an exit with a code other than zero.
+// Failure returns an error with a non-zero exit code and the output that was kept.
 func (e *Excerpt) Failure(code uint8) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()

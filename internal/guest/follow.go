@@ -15,39 +15,40 @@ import (
 )
 
 var (
-	// Under Cloud Hypervisor the first dial after a wake is often refused, and packets wait for the second.
+	// redial starts short, because under Cloud Hypervisor the first dial after a wake is often
+	// refused, and the guest's packets are held back until one succeeds.
 	redial = backoff.Policy{First: 2 * time.Millisecond, Max: 5 * time.Second}
 	resend = backoff.Policy{First: 400 * time.Millisecond, Max: 2 * time.Second}
 )
 
-// A guest is not trusted, so it gets only so much of the node's attention, beyond
-// what the node's own calls ask for.
+// A guest is not trusted, so the node limits the rate of everything that it did not ask for.
 const (
 	bytesPerSecond = 64 << 10
 	// Each status may cost the node a write to its disk and one to the API server.
 	statusEvery = 3 * time.Second
 	statusBurst = 50
-	// Patience is how long it may take to answer a call, or to read what it is sent.
+	// Patience is how long a peer may take to answer a call, or to read what it is sent.
 	Patience = 30 * time.Second
 )
 
-// readBuffer is small, since every guest has one for as long as it runs.
+// readBuffer is small, because the node keeps one for every running guest.
 const readBuffer = 8 << 10
 
-// eagerAsks bounds the requests that a guest can prompt. It covers a boot of many minutes.
+// eagerAsks limits how often a guest can make the node resend a request at once. It is enough for a
+// boot of many minutes.
 const eagerAsks = 1000
 
 // Dialer opens the stream to one guest's agent.
 type Dialer func(context.Context) (net.Conn, error)
 
-// Follow sends setup to the agent, with the time and fresh entropy, and then
-// reports each status until ctx ends. It waits for the agent without limit and
-// reconnects as needed. Report must not wait for a call.
+// Follow sends setup to the agent, with the time and fresh entropy, and then reports each status until
+// ctx ends. It waits for the agent without limit and reconnects as needed. The report function must
+// not wait for a call on this Link.
 func (l *Link) Follow(ctx context.Context, dial Dialer, setup Setup, report func(Status)) {
 	l.pace = rate.NewLimiter(rate.Every(statusEvery), statusBurst)
 	for n := 0; ; n++ {
 		if conn, err := dial(ctx); err == nil {
-			l.converse(ctx, impatient{conn}, setup, report)
+			l.followConn(ctx, timeoutConn{conn}, setup, report)
 		}
 		if redial.Sleep(ctx, n) != nil {
 			return
@@ -55,11 +56,12 @@ func (l *Link) Follow(ctx context.Context, dial Dialer, setup Setup, report func
 	}
 }
 
-// impatient hangs up on a guest that does not read.
-type impatient struct{ net.Conn }
+// timeoutConn closes the connection to a guest that stops reading.
+type timeoutConn struct{ net.Conn }
 
-func (c impatient) Write(p []byte) (int, error) {
-	_ = c.SetWriteDeadline(time.Now().Add(Patience)) // Fails only once closed, as the write then does.
+func (c timeoutConn) Write(p []byte) (int, error) {
+	// This fails only on a closed connection, and then the write fails too.
+	_ = c.SetWriteDeadline(time.Now().Add(Patience))
 	n, err := c.Conn.Write(p)
 	if err != nil {
 		_ = c.Close()
@@ -67,8 +69,8 @@ func (c impatient) Write(p []byte) (int, error) {
 	return n, err
 }
 
-// converse returns when the stream breaks or ctx ends.
-func (l *Link) converse(ctx context.Context, conn net.Conn, setup Setup, report func(Status)) {
+// followConn does the work of Follow on one connection. It returns when that breaks or ctx ends.
+func (l *Link) followConn(ctx context.Context, conn net.Conn, setup Setup, report func(Status)) {
 	var reader sync.WaitGroup
 	defer reader.Wait()
 	ctx, cancel := context.WithCancel(ctx)
@@ -76,8 +78,10 @@ func (l *Link) converse(ctx context.Context, conn net.Conn, setup Setup, report 
 	context.AfterFunc(ctx, func() { _ = conn.Close() })
 
 	statuses, mux := make(chan Status, 1), NewMux(ctx, conn, nil)
-	// A copy of a guest must also have fresh entropy before it sees a packet, so it waits for the Setup.
-	sent, early := time.Now(), setup.Booted && setup.Identity == Identity{}
+	// Set the clock ahead of the Setup, except in a fork or a clone. Those must also get fresh entropy
+	// before they see a packet.
+	sent := time.Now()
+	early := setup.Booted && setup.Identity == Identity{}
 	mux.OnClock = func(echo time.Time) {
 		if early && echo.Equal(sent) && time.Since(sent) <= staleAfter {
 			l.onTime()
@@ -88,19 +92,22 @@ func (l *Link) converse(ctx context.Context, conn net.Conn, setup Setup, report 
 		readStatuses(ctx, conn, mux, statuses)
 	})
 
-	if early && SendClock(conn, sent) != nil {
-		return
+	if early {
+		if err := SendClock(conn, sent); err != nil {
+			return
+		}
 	}
 
-	// The time in a Setup goes stale in a buffer while a guest boots or is slow. So a
-	// booting guest first gets a bare request, and a late answer earns another Setup.
+	// The time in a Setup goes stale while it waits for a slow or booting guest. So a booting guest
+	// first gets a request without a Setup, and the Setup is sent again if its answer is late.
 	seq := mathrand.Uint64N(1<<52) + 1
 	status, ok := Status{}, true
 	if !setup.Booted {
 		_, ok = ask(ctx, conn, statuses, Request{Version: Version, Seq: seq})
 	}
 	setup.Entropy = make([]byte, 64)
-	_, _ = rand.Read(setup.Entropy) // Never fails.
+	// crypto/rand.Read never fails.
+	_, _ = rand.Read(setup.Entropy)
 	for attempt, stale := 0, true; ok && stale && attempt < clockAttempts; attempt++ {
 		seq++
 		began := time.Now()
@@ -111,13 +118,14 @@ func (l *Link) converse(ctx context.Context, conn net.Conn, setup Setup, report 
 		l.calls.Store(mux)
 		defer l.calls.Store(nil)
 	}
-	// An agent that has been started anew has no number yet, and needs its setup.
+	// A status with Seq zero comes from a restarted agent. Returning makes Follow reconnect and send
+	// it a Setup.
 	for ok && status.Seq != 0 {
 		if status.Seq == seq {
 			report(status)
 			l.onTime()
 		}
-		if l.pace.Wait(ctx) != nil {
+		if err := l.pace.Wait(ctx); err != nil {
 			return
 		}
 		select {
@@ -140,7 +148,7 @@ func ask(ctx context.Context, conn net.Conn, statuses <-chan Status, request Req
 		if request.Setup != nil {
 			request.Setup.Time = time.Now()
 		}
-		if Send(conn, request) != nil {
+		if err := Send(conn, request); err != nil {
 			return Status{}, false
 		}
 		for again := time.After(resend.Delay(n)); again != nil; {
@@ -149,7 +157,8 @@ func ask(ctx context.Context, conn net.Conn, statuses <-chan Status, request Req
 				if status.Seq == request.Seq {
 					return status, true
 				}
-				if status.Seq == 0 && n < eagerAsks { // The agent has just started to listen.
+				// Seq zero means that the agent has just started to listen, so resend at once.
+				if status.Seq == 0 && n < eagerAsks {
 					again = nil
 				}
 			case <-again:
@@ -161,10 +170,11 @@ func ask(ctx context.Context, conn net.Conn, statuses <-chan Status, request Req
 	}
 }
 
-// readStatuses leaves only the latest in statuses.
+// readStatuses reads from conn until that fails. The statuses channel holds only the latest status.
 func readStatuses(ctx context.Context, conn net.Conn, mux *Mux, statuses chan Status) {
 	bytes := rate.NewLimiter(bytesPerSecond, 2*maxFrame)
-	for lines := bufio.NewReaderSize(conn, readBuffer); ; {
+	lines := bufio.NewReaderSize(conn, readBuffer)
+	for {
 		status, err := Receive[Status](lines, maxStatus, mux, func(n int) error { return bytes.WaitN(ctx, n) })
 		if err != nil {
 			return

@@ -15,18 +15,18 @@ import (
 // ErrNoAgent means that no agent has answered.
 var ErrNoAgent = errors.New("no agent answers in the guest")
 
-// Refusal is the reason that an agent gave for not doing as it was asked.
+// Refusal is an error that the agent returned for a call.
 type Refusal string
 
 func (r Refusal) Error() string { return fmt.Sprintf("%.512s", string(r)) }
 
 // Link is the node's end of the protocol.
 type Link struct {
-	// OnTime, unless nil, is called by Follow as soon as the guest's clock is known to be set,
-	// and perhaps again later.
+	// OnTime is optional. Follow calls it as soon as the guest's clock is known to be set, and may
+	// call it again later.
 	OnTime func()
 
-	// calls is set while the agent has its setup.
+	// calls is set while the agent is connected and has acknowledged its Setup.
 	calls atomic.Pointer[Mux]
 	pace  *rate.Limiter
 	// home caches homeDirectory.
@@ -36,15 +36,17 @@ type Link struct {
 // Connected reports whether calls can be made.
 func (l *Link) Connected() bool { return l.calls.Load() != nil }
 
-// call returns a stream that the agent has accepted, and the answer with which it did.
+// call opens a stream, sends call, and returns the stream with the agent's first answer.
 func (l *Link) call(ctx context.Context, call Call) (*Stream, Answer, error) {
 	var answer Answer
 	mux := l.calls.Load()
 	if mux == nil {
 		return nil, answer, ErrNoAgent
 	}
+	// The node's own calls may use the streams that are reserved beyond users' sessions.
 	most := maxSessions
-	if call.Supply != nil || call.Stop != nil || call.Logs != nil || call.Clock != nil || !call.Time.IsZero() || call.Exec != nil && call.Exec.Tied {
+	tied := call.Exec != nil && call.Exec.Tied
+	if call.Supply != nil || call.Stop != nil || call.Logs != nil || call.Clock != nil || !call.Time.IsZero() || tied {
 		most = maxStreams
 	}
 	s, err := mux.open(ctx, most)
@@ -52,10 +54,11 @@ func (l *Link) call(ctx context.Context, call Call) (*Stream, Answer, error) {
 		return nil, answer, err
 	}
 	overdue := time.AfterFunc(Patience, s.Close)
-	if err = SendValue(s, call); err == nil {
+	err = SendValue(s, call)
+	if err == nil {
 		answer, err = s.answer(nil)
 	}
-	if !overdue.Stop() {
+	if inTime := overdue.Stop(); !inTime {
 		err = fmt.Errorf("the guest's agent did not answer within %s", Patience)
 	}
 	if err != nil {
@@ -73,7 +76,7 @@ func (s *Stream) answer(other func(Kind, []byte) error) (Answer, error) {
 	return answer, err
 }
 
-// Tell makes a call that has nothing but its answer: Supply, Stop, Time or Clock.
+// Tell makes a call that has no input or output: Supply, Stop, Time or Clock.
 func (l *Link) Tell(ctx context.Context, call Call) error {
 	s, _, err := l.call(ctx, call)
 	if err == nil {
@@ -82,7 +85,7 @@ func (l *Link) Tell(ctx context.Context, call Call) error {
 	return err
 }
 
-// Logs gives each chunk to keep, for as long as that and the connection work.
+// Logs passes each chunk of the command's output to keep, until keep or the connection fails.
 func (l *Link) Logs(ctx context.Context, from uint64, keep func(Chunk) error) error {
 	s, _, err := l.call(ctx, Call{Logs: &Logs{from}})
 	if err != nil {
@@ -99,7 +102,7 @@ func (l *Link) Logs(ctx context.Context, from uint64, keep func(Chunk) error) er
 	return err
 }
 
-// Session is the caller's side of a program or a connection. Any part may be nil.
+// Session holds the caller's streams for an exec, an attach or a port forward. Any field may be nil.
 type Session struct {
 	// Stdin is read until it ends, which may be after the call has returned.
 	Stdin          io.Reader
@@ -124,7 +127,8 @@ func (l *Link) Join(ctx context.Context, call Call, session Session) (exitCode u
 		for {
 			select {
 			case size := <-session.Sizes:
-				payload, _ := binary.Append(nil, binary.BigEndian, size) // It has a fixed size.
+				// Encoding a fixed-size value cannot fail.
+				payload, _ := binary.Append(nil, binary.BigEndian, size)
 				_ = s.Send(Resize, payload)
 			case <-s.ctx.Done():
 				return

@@ -15,13 +15,15 @@ import (
 const (
 	// MaxPayload is the most that one frame carries.
 	MaxPayload = 32 << 10
-	// Window is how many frames of a stream may be unread. A reader acknowledges half at a time.
+	// Window is how many frames of a stream may be unacknowledged. A reader acknowledges half a window
+	// at a time.
 	Window = 16
-	// maxSessions is how many calls one guest may have under way, and maxStreams
-	// leaves room beyond them for the node's own.
+	// maxSessions limits the exec, attach and port-forward calls to one guest. maxStreams is higher,
+	// to leave room for the node's own calls.
 	maxSessions, maxStreams = 256, 272
 
-	// A frame is frameMark, and then its kind, stream and payload with no newline in them.
+	// A frame is one line. It has frameMark, and then its kind, stream id and payload with newlines
+	// escaped.
 	frameMark   = '#'
 	frameHeader = 1 + 8
 	maxFrame    = 2 + 2*(frameHeader+MaxPayload)
@@ -30,7 +32,7 @@ const (
 // Kind says what a frame holds.
 type Kind byte
 
-// The kinds that a stream's users send.
+// These are the kinds of frame that users of a Stream send.
 const (
 	// Data is standard input or output, or the bytes of a connection.
 	Data Kind = 'd'
@@ -38,7 +40,7 @@ const (
 	Errors Kind = 'e'
 	// End means that no more Data follows from its sender.
 	End Kind = 'z'
-	// Resize has a terminal's rows and columns.
+	// Resize carries a TerminalSize.
 	Resize Kind = 'r'
 )
 
@@ -46,11 +48,11 @@ const (
 	opening      Kind = 'o'
 	acknowledged Kind = 'a'
 	closing      Kind = 'x'
-	// A JSON value is any number of parts, and a last one.
+	// A JSON value is sent as any number of valuePart frames and one valueEnd frame.
 	valuePart Kind = 'p'
 	valueEnd  Kind = 'v'
-	// A clock frame belongs to no stream. In place of the stream's number it has a time, in
-	// nanoseconds since 1970. The agent sets its clock to that time, and sends the frame back.
+	// A clock frame belongs to no stream. In place of the stream id it has a time, in nanoseconds
+	// since 1970. The agent sets its clock to that time, and sends the frame back.
 	clock Kind = 'c'
 )
 
@@ -62,11 +64,11 @@ var (
 // ErrClosed is the error of a stream that has ended.
 var ErrClosed = errors.New("the connection to the guest has ended")
 
-// Mux carries streams. Only the node opens them, and each side has room for all
-// that the other may send, so no stream holds up another and a guest cannot make
-// the node keep anything that it did not ask for.
+// Mux multiplexes streams over one connection. Only the node opens streams, and each side buffers a
+// full window for each of them. So one stream cannot block another, and a guest cannot make the node
+// store data that it did not ask for.
 type Mux struct {
-	// OnClock, unless nil, is called with the time in each clock frame.
+	// OnClock is optional, and is called with the time in each clock frame.
 	OnClock func(time.Time)
 
 	ctx    context.Context
@@ -75,18 +77,21 @@ type Mux struct {
 
 	mu      sync.Mutex
 	streams map[uint64]*Stream
-	// late is how many frames may still be on their way to streams that have ended.
+	// late is the number of frames that may still be in flight to closed streams. Those do not count
+	// against the sender's rate.
 	late int
 }
 
-// NewMux writes to w until ctx ends. Accept is nil on the node.
+// NewMux returns a Mux that writes to w until ctx ends. It calls accept for each stream that the peer
+// opens. The node passes nil.
 func NewMux(ctx context.Context, w io.Writer, accept func(*Stream)) *Mux {
 	m := &Mux{ctx: ctx, outbox: make(chan []byte), accept: accept, streams: map[uint64]*Stream{}, late: 4 * Window}
 	go func() {
 		for {
 			select {
 			case line := <-m.outbox:
-				_, _ = w.Write(line) // Whoever reads sees the connection fail.
+				// A broken connection is noticed and reported by its reader.
+				_, _ = w.Write(line)
 			case <-ctx.Done():
 				return
 			}
@@ -122,7 +127,7 @@ func encodeFrame(kind Kind, id uint64, payload []byte) []byte {
 	return append(bytes.ReplaceAll(bytes.ReplaceAll(plain, escape, escapedEscape), newline, escapedNewline), '\n')
 }
 
-// add needs the lock.
+// add registers a new stream. The caller must hold mu.
 func (m *Mux) add(id uint64) *Stream {
 	s := &Stream{mux: m, id: id, inbox: make(chan frame, Window), unread: make(chan struct{}, Window)}
 	s.ctx, s.end = context.WithCancel(m.ctx)
@@ -130,12 +135,12 @@ func (m *Mux) add(id uint64) *Stream {
 	return s
 }
 
-// open returns a stream that ends with ctx at the latest.
+// open starts a stream, unless most streams are already open. The stream is closed when ctx ends.
 func (m *Mux) open(ctx context.Context, most int) (*Stream, error) {
 	m.mu.Lock()
 	if len(m.streams) >= most {
 		m.mu.Unlock()
-		return nil, fmt.Errorf("the guest has %d sessions and forwarded connections already", maxSessions)
+		return nil, fmt.Errorf("the guest has %d sessions and forwarded connections already; close one and try again", maxSessions)
 	}
 	s := m.add(rand.Uint64())
 	m.mu.Unlock()
@@ -144,7 +149,8 @@ func (m *Mux) open(ctx context.Context, most int) (*Stream, error) {
 	return s, m.send(s.ctx, opening, s.id, nil)
 }
 
-// deliver reports whether line is a frame that its sender had a right to send.
+// deliver routes line to its stream if it is a frame. It reports whether the frame was expected, and
+// so is exempt from the sender's rate limit.
 func (m *Mux) deliver(line []byte) bool {
 	if len(line) == 0 || line[0] != frameMark {
 		return false
@@ -156,7 +162,8 @@ func (m *Mux) deliver(line []byte) bool {
 	kind, id := Kind(plain[0]), binary.BigEndian.Uint64(plain[1:])
 	if kind == clock && m.OnClock != nil {
 		m.OnClock(time.Unix(0, int64(id)))
-		return false // It counts against the sender's rate, as a status does.
+		// A clock frame counts against the sender's rate, as a status does.
+		return false
 	}
 
 	m.mu.Lock()

@@ -1,15 +1,14 @@
 // Package guest is the protocol between a node and the agent in its guests.
 //
-// Each side sends its whole state as one line of JSON, so a lost or torn line
-// needs no repair: the next one replaces it. The stream has no sessions and
-// carries on across hibernation, so the agent echoes the number of the last
-// request and the node believes only statuses that postdate its own.
+// Each side sends its whole state as one line of JSON, so a lost or torn line needs no repair: the
+// next one replaces it. The byte stream can carry on across a hibernation. The agent therefore echoes
+// the number of the last request, and the node ignores statuses from before its own request.
 //
-// Calls, such as running a program, have streams of their own, whose frames are
-// lines among the others. They end when the node connects anew.
+// Calls, such as running a program, have streams of their own, whose frames are lines on the same
+// connection. They end when the node reconnects.
 //
-// A hibernated guest keeps the agent it booted with. Fields may be added, but
-// never change meaning.
+// A hibernated guest keeps the agent that it booted with. Fields may be added, but must never change
+// their meaning.
 package guest
 
 import (
@@ -23,21 +22,22 @@ import (
 
 // The agent listens on whichever of these its VM has.
 const (
-	// PortName is that of a virtio-serial port.
+	// PortName is the name of the agent's virtio-serial port.
 	PortName = "torpor.agent"
 	// VsockPort is below 1024, so no unprivileged process of the guest can take it.
 	VsockPort = 747
 )
 
 const (
-	// Version is the protocol version. An agent of version 2 takes no Clock call.
+	// Version is the protocol version. An agent of version 2 does not support the Clock call.
 	Version = 3
-	// OwnEnvironmentVersion is the first in which Exec and hooks follow Setup.Pod.
+	// OwnEnvironmentVersion is the first version in which Exec and hooks use the environment of
+	// Setup.Pod.
 	OwnEnvironmentVersion = 3
 )
 
-// The longest lines that are read. A request, like a call, may carry a command
-// and its environment, which Linux itself limits to 2 MiB.
+// These limit the length of a message. A request or a call may carry a command and its environment,
+// which Linux itself limits to 2 MiB.
 const (
 	MaxRequest = 8 << 20
 	maxStatus  = 32 << 10
@@ -52,25 +52,25 @@ type Request struct {
 
 // Setup is sent after every boot, wake and restart of the daemon.
 type Setup struct {
-	// Booted stays on the node. It says that the agent is likely to listen already.
+	// Booted tells Follow that the agent is probably listening already. It is not sent.
 	Booted bool `json:"-"`
 
 	Time    time.Time `json:"time"`
 	Entropy []byte    `json:"entropy"`
-	// Pod is the UID of the one that the guest now runs for. The agent starts programs only
-	// with that pod's supplies.
+	// Pod is the UID of the pod that the guest now runs for. The agent starts programs only with that
+	// pod's config.
 	Pod string `json:"pod,omitempty"`
-	// Address is the one reserved for the guest. A guest that holds another
-	// gives it up and asks for a new lease.
+	// Address is the address reserved for the guest. A guest that holds another one gives it up and
+	// asks for a new lease.
 	Address netip.Addr `json:"address,omitzero"`
-	// Lent means that another server leases the address, for a limited time. The guest
-	// renews its lease, or asks for a new one if the node knows of none.
+	// Lent is true if an external DHCP server leases the address, for a limited time. The guest renews
+	// its lease, or asks for a new one if the node knows of none.
 	Lent bool `json:"lent,omitempty"`
-	// Identity is sent to a copy of a guest, until its status has that machine id.
+	// Identity is sent to a forked or cloned guest until its status reports that machine id.
 	Identity Identity `json:"identity,omitzero"`
 }
 
-// Identity is what tells a copy of a guest from the original.
+// Identity is what distinguishes a forked or cloned guest from its source.
 type Identity struct {
 	// Pod is the same as Setup.Pod, for an agent of version 2.
 	Pod       string `json:"pod"`
@@ -82,7 +82,7 @@ type Identity struct {
 // RestartPolicy says which exits are followed by another start.
 type RestartPolicy string
 
-// The restart policies. The empty one means Always.
+// These are the restart policies. The empty one means Always.
 const (
 	Always    RestartPolicy = "Always"
 	OnFailure RestartPolicy = "OnFailure"
@@ -107,41 +107,42 @@ type Status struct {
 	// Problem says why the guest or its command could not start.
 	Problem string `json:"problem,omitempty"`
 
-	// Started is when the current run began, and Last is the one that ended with ExitCode.
+	// Started is when the current run began. Last describes the run that ended with ExitCode.
 	Started time.Time `json:"started,omitzero"`
 	Last    Exit      `json:"last,omitzero"`
-	// Logged is how many bytes the command has written since boot. A change is sent
-	// only while no one reads them.
-	Logged   uint64 `json:"logged,omitempty"`
-	Supplied Stamp  `json:"supplied,omitzero"`
-	// Unset says why the clock or the random generator is not as the last Setup asked.
+	// Logged is how many bytes the command has written since boot. A change triggers a status only
+	// while no Logs call is reading them.
+	Logged uint64 `json:"logged,omitempty"`
+	// Supplied identifies the pod config that the guest has.
+	Supplied Stamp `json:"supplied,omitzero"`
+	// Unset says why the last Setup could not set the clock or reseed the random number generator.
 	Unset string `json:"unset,omitempty"`
-	// MachineID is that of the last Identity that the guest has taken on whole.
+	// MachineID is the machine id of the last Identity that the guest has fully applied.
 	MachineID string `json:"machineId,omitempty"`
 }
 
-// MaxMessage bounds what a command leaves as its last words.
+// MaxMessage limits the size of a command's termination message.
 const MaxMessage = 4096
 
 // Exit describes a run that has ended.
 type Exit struct {
 	Started time.Time `json:"started,omitzero"`
 	Ended   time.Time `json:"ended,omitzero"`
-	// OutOfMemory means that the guest's kernel killed it for that.
+	// OutOfMemory is true if the guest's kernel killed the command for lack of memory.
 	OutOfMemory bool   `json:"outOfMemory,omitempty"`
 	Message     string `json:"message,omitempty"`
 }
 
-// CommandState is how far the workload has come.
+// CommandState is the state of the pod's command.
 type CommandState string
 
-// The command's states. The empty one means that the agent has not answered.
+// These are the command's states. The empty one means that the agent has not answered.
 const (
 	Starting CommandState = "starting"
 	Running  CommandState = "running"
 	// BackingOff means that the command exited and will be started again.
 	BackingOff CommandState = "backing-off"
-	// Exited means that it will not, and that the disk has been synced.
+	// Exited means that the command will not be started again, and that the disk has been synced.
 	Exited CommandState = "exited"
 )
 
@@ -155,9 +156,9 @@ func Send[T Request | Status](w io.Writer, message T) error {
 	return err
 }
 
-// Receive returns the next whole message. It gives frames to mux, and passes over
-// lines that are torn, malformed or longer than limit. Pay is called for every byte
-// but those of frames that were asked for. Mux and pay may be nil.
+// Receive returns the next complete message. It passes frames to mux, and skips lines that are torn,
+// malformed or longer than limit. It calls pay, for rate limiting, with the size of everything except
+// frames that mux expected. Both mux and pay may be nil.
 func Receive[T Request | Status](r *bufio.Reader, limit int, mux *Mux, pay func(bytes int) error) (message T, err error) {
 	var line []byte
 	for {
@@ -168,12 +169,16 @@ func Receive[T Request | Status](r *bufio.Reader, limit int, mux *Mux, pay func(
 		}
 		cost := len(part)
 		if len(line) <= max(limit, maxFrame) {
-			if line, cost = append(line, part...), 0; ended || len(line) > max(limit, maxFrame) {
+			line = append(line, part...)
+			cost = 0
+			if ended || len(line) > max(limit, maxFrame) {
 				cost = len(line)
 			}
 		}
-		if ended && mux != nil && len(line) <= maxFrame && mux.deliver(line[:len(line)-1]) {
-			cost = 0
+		if ended && mux != nil && len(line) <= maxFrame {
+			if expected := mux.deliver(line[:len(line)-1]); expected {
+				cost = 0
+			}
 		}
 		if cost > 0 && pay != nil {
 			if err := pay(cost); err != nil {

@@ -13,7 +13,7 @@ type frame struct {
 	payload []byte
 }
 
-// Stream is one call. One goroutine may receive from it while any number send.
+// Stream carries one call. One goroutine may receive from it while any number send.
 type Stream struct {
 	mux  *Mux
 	id   uint64
@@ -33,7 +33,7 @@ func (s *Stream) Context() context.Context { return s.ctx }
 // Left reports whether the other side closed the stream, as opposed to losing its connection.
 func (s *Stream) Left() bool { return s.left.Load() }
 
-// Send waits while the other side is behind.
+// Send sends payload as one or more frames. It blocks while the window is full.
 func (s *Stream) Send(kind Kind, payload []byte) error {
 	for first := true; first || len(payload) > 0; first = false {
 		select {
@@ -50,7 +50,8 @@ func (s *Stream) Send(kind Kind, payload []byte) error {
 	return nil
 }
 
-// Receive returns all that was sent before the stream ended, and then ErrClosed.
+// Receive returns the next frame. After the stream has ended, it returns the remaining frames and then
+// ErrClosed.
 func (s *Stream) Receive() (Kind, []byte, error) {
 	var f frame
 	select {
@@ -61,18 +62,21 @@ func (s *Stream) Receive() (Kind, []byte, error) {
 		}
 		f = <-s.inbox
 	}
-	if s.received++; s.received%(Window/2) == 0 {
-		_ = s.mux.send(s.ctx, acknowledged, s.id, nil) // A stream that has ended needs none.
+	s.received++
+	if s.received%(Window/2) == 0 {
+		// This fails only if the stream has ended, and then no acknowledgement is needed.
+		_ = s.mux.send(s.ctx, acknowledged, s.id, nil)
 	}
 	return f.kind, f.payload, nil
 }
 
-// Close does not block, and may be repeated.
+// Close ends the stream. It does not block, and may be called more than once.
 func (s *Stream) Close() {
 	m := s.mux
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if s.end(); m.streams[s.id] == s {
+	s.end()
+	if m.streams[s.id] == s {
 		delete(m.streams, s.id)
 		m.late = min(m.late+Window+4, maxStreams*Window)
 		go func() { _ = m.send(m.ctx, closing, s.id, nil) }()
@@ -92,7 +96,7 @@ func (w Writer) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// SendValue sends one that may span frames.
+// SendValue sends value as JSON, in as many frames as it needs.
 func SendValue[T Call | Answer](s *Stream, value T) error {
 	text, err := json.Marshal(value)
 	if err != nil {
@@ -107,15 +111,18 @@ func SendValue[T Call | Answer](s *Stream, value T) error {
 	return s.Send(valueEnd, text)
 }
 
-// ReceiveValue gives the frames that come before the value to other, unless that is nil.
+// ReceiveValue reads a JSON value of up to limit bytes. It passes frames of any other kind to other,
+// and fails on them if other is nil.
 func ReceiveValue[T Call | Answer](s *Stream, limit int, other func(Kind, []byte) error) (value T, err error) {
-	for text := []byte(nil); ; {
+	var text []byte
+	for {
 		kind, payload, err := s.Receive()
 		switch {
 		case err != nil:
 			return value, err
 		case kind == valuePart || kind == valueEnd:
-			if text = append(text, payload...); len(text) > limit || len(payload) == 0 {
+			text = append(text, payload...)
+			if len(text) > limit || len(payload) == 0 {
 				return value, fmt.Errorf("a message is empty, or longer than %d KiB", limit>>10)
 			} else if kind == valueEnd {
 				return value, json.Unmarshal(text, &value)

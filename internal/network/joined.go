@@ -10,61 +10,65 @@ import (
 	"github.com/torpor/torpor/netwatch/snoop"
 )
 
-// ears listen for leases on the taps of joined bridges, from before each guest runs.
-type ears struct {
+// snoopers listen for DHCP replies on the taps of joined bridges. Each starts before its guest runs,
+// so that it misses no reply.
+type snoopers struct {
 	mu    sync.Mutex
-	byTap map[string]ear
+	byTap map[string]snooper
 }
 
-type ear struct {
+type snooper struct {
 	io.Closer
-	// index tells a tap from an earlier one of its name.
+	// index is the tap's interface index, which distinguishes it from an earlier tap of the same name.
 	index int
 }
 
-func (e *ears) open(tap string, mac net.HardwareAddr, leases *snoop.Table) error {
+func (s *snoopers) open(tap string, mac net.HardwareAddr, leases *snoop.Table) error {
 	link, err := net.InterfaceByName(tap)
 	if err != nil {
 		return err
 	}
-	e.mu.Lock()
-	same := e.byTap[tap].index == link.Index
-	if e.mu.Unlock(); same {
+	s.mu.Lock()
+	same := s.byTap[tap].index == link.Index
+	s.mu.Unlock()
+	if same {
 		return nil
 	}
-	e.close(tap)
-	closer, err := bridge.Overhear(tap, func(message []byte) { leases.Hear(mac, message) })
+	s.close(tap)
+	closer, err := bridge.SnoopDHCP(tap, func(message []byte) { leases.HandleReply(mac, message) })
 	if err != nil {
 		return err
 	}
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.byTap == nil {
-		e.byTap = map[string]ear{}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.byTap == nil {
+		s.byTap = map[string]snooper{}
 	}
-	e.byTap[tap] = ear{closer, link.Index}
+	s.byTap[tap] = snooper{closer, link.Index}
 	return nil
 }
 
-func (e *ears) close(tap string) {
-	e.mu.Lock()
-	old, has := e.byTap[tap]
-	delete(e.byTap, tap)
-	if e.mu.Unlock(); has {
+func (s *snoopers) close(tap string) {
+	s.mu.Lock()
+	old, has := s.byTap[tap]
+	delete(s.byTap, tap)
+	s.mu.Unlock()
+	if has {
 		_ = old.Close()
 	}
 }
 
-func (e *ears) closeAll() {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	for _, old := range e.byTap {
+func (s *snoopers) closeAll() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, old := range s.byTap {
 		_ = old.Close()
 	}
-	e.byTap = nil
+	s.byTap = nil
 }
 
-// orNone is the address to which a port without a lease is confined.
+// orNone returns 0.0.0.0 in place of a missing address. A tap is confined to that until its guest has
+// a lease.
 func orNone(address netip.Addr) netip.Addr {
 	if !address.IsValid() {
 		return netip.IPv4Unspecified()

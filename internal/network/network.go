@@ -1,5 +1,5 @@
-// Package network joins bridges, leases and netwatch into the networks that machines
-// use: a port and an address for each, which one that sleeps keeps.
+// Package network gives each VM a tap and an address, which the VM keeps while it sleeps. It builds on
+// the bridges, DHCP leases and address checks of package netwatch.
 package network
 
 import (
@@ -20,36 +20,39 @@ import (
 
 var relisten = backoff.Policy{First: 100 * time.Millisecond, Max: 5 * time.Second}
 
-// Card is a machine's place on a network. Every call for one may be repeated.
+// Card identifies a VM's NIC on a network. Every method that takes one is idempotent.
 type Card struct {
-	// Owner is the machine's id.
+	// Owner is the VM's id.
 	Owner string
-	// Network is a name among Bridges, or empty for the default.
+	// Network is a key of Networks.Bridges, or empty for the default network.
 	Network string
 	MAC     net.HardwareAddr
 }
 
-// Networks are the node's own bridge, whose addresses come from its pool, and those that it joins.
+// Networks are the networks of one node. On its own bridge, the node leases addresses from its pool.
+// On a joined bridge, which someone else manages, an external DHCP server leases them.
 type Networks struct {
-	// Pool and Bridge are nil if no network is the node's own.
+	// Pool and Bridge are nil if the node has no bridge of its own.
 	Pool   *dhcp.Pool
 	Bridge *bridge.Bridge
-	// Bridges has the joined one of each name. The empty one is the node's own.
+	// Bridges maps each network's name to the bridge that it joins. An empty value means the node's
+	// own bridge.
 	Bridges map[string]string
 	Default string
-	// Learned is nil if the node joins none.
+	// Learned holds the leases from external DHCP servers. It is nil if the node joins no bridge.
 	Learned *snoop.Table
 
-	ears ears
+	snoopers snoopers
 }
 
-// TapName is that of the machine with the given id. It fits the 15 bytes of a link's name.
+// TapName returns the name of the tap of the VM with the given id. It fits the kernel's limit of 15
+// bytes.
 func TapName(id string) string {
 	sum := sha256.Sum256([]byte(id))
 	return fmt.Sprintf("tp%x", sum[:6])
 }
 
-// joined returns the name of the card's bridge, unless that is the node's own.
+// joined returns the name of the joined bridge that the NIC is on, or "" for the node's own bridge.
 func (n *Networks) joined(c Card) (string, error) {
 	network := cmp.Or(c.Network, n.Default)
 	name, known := n.Bridges[network]
@@ -68,22 +71,23 @@ func (n *Networks) find(c Card) (*bridge.Bridge, netwatch.Leases, error) {
 	return b, n.Learned, err
 }
 
-// Lent reports whether another server leases the card's address.
+// Lent reports whether an external DHCP server leases the NIC's address.
 func (n *Networks) Lent(c Card) bool {
 	name, _ := n.joined(c)
 	return name != ""
 }
 
-// Reserve returns the card's address. One that is lent is not valid until the server has named it.
+// Reserve returns the NIC's address. On a joined bridge, the address is invalid until the external
+// server has leased one.
 func (n *Networks) Reserve(c Card, prefer netip.Addr) (netip.Addr, error) {
 	name, err := n.joined(c)
 	if err != nil {
 		return netip.Addr{}, err
 	}
-	// The machine may have been on another network until now.
+	// Release the VM's address on the other kind of network, in case it has just moved from there.
 	others := func(owner string) bool { return owner != c.Owner }
 	if name == "" {
-		n.ears.close(TapName(c.Owner))
+		n.snoopers.close(TapName(c.Owner))
 		n.retainLearned(others)
 		return n.Pool.Reserve(c.Owner, c.MAC, prefer)
 	}
@@ -91,7 +95,7 @@ func (n *Networks) Reserve(c Card, prefer netip.Addr) (netip.Addr, error) {
 	return n.Learned.Admit(c.Owner, name, c.MAC, unplugged == nil), n.retainOwn(others)
 }
 
-// Advise sets what the node's own server tells the guest.
+// Advise sets the DHCP options that the node's own server sends to the guest.
 func (n *Networks) Advise(c Card, advice dhcp.Advice) error {
 	if n.Lent(c) {
 		return nil
@@ -99,12 +103,12 @@ func (n *Networks) Advise(c Card, advice dhcp.Advice) error {
 	return n.Pool.Advise(c.MAC, advice)
 }
 
-// Release frees the address of the machine with the given id.
+// Release frees the address of the VM with the given id.
 func (n *Networks) Release(id string) error {
 	return n.Retain(func(owner string) bool { return owner != id })
 }
 
-// Retain frees those of machines that do not exist.
+// Retain frees the addresses of all VMs for which exists returns false.
 func (n *Networks) Retain(exists func(id string) bool) error {
 	n.retainLearned(exists)
 	return n.retainOwn(exists)
@@ -123,7 +127,8 @@ func (n *Networks) retainOwn(exists func(string) bool) error {
 	return n.Pool.Retain(exists)
 }
 
-// Plug returns the card's tap, which carries only its MAC and the given address.
+// Plug creates the NIC's tap and returns its name. The guest can send on it only from its own MAC and
+// the given address.
 func (n *Networks) Plug(c Card, address netip.Addr) (string, error) {
 	b, _, err := n.find(c)
 	if err != nil {
@@ -133,24 +138,27 @@ func (n *Networks) Plug(c Card, address netip.Addr) (string, error) {
 	if err := b.Plug(tap); err != nil {
 		return "", err
 	}
-	if err = b.Confine(tap, c.MAC, orNone(address)); err == nil && n.Lent(c) {
-		err = n.ears.open(tap, c.MAC, n.Learned)
+	err = b.Confine(tap, c.MAC, orNone(address))
+	if err == nil && n.Lent(c) {
+		err = n.snoopers.open(tap, c.MAC, n.Learned)
 	}
 	return tap, err
 }
 
-// Unplug removes the machine's tap.
+// Unplug removes the VM's tap.
 func (n *Networks) Unplug(id string) error {
-	if n.ears.close(TapName(id)); n.Learned != nil {
-		n.Learned.Rest(id)
+	n.snoopers.close(TapName(id))
+	if n.Learned != nil {
+		n.Learned.MarkStopped(id)
 	}
 	return bridge.Unplug(TapName(id))
 }
 
-// Port is what is wrong with a card's tap. The zero one is also for what cannot be found out.
+// Port describes what is wrong with a NIC's tap. It is zero if nothing is, or if that cannot be found
+// out.
 type Port = bridge.Condition
 
-// Check looks at the card's tap.
+// Check inspects the NIC's tap.
 func (n *Networks) Check(c Card) Port {
 	b, _, err := n.find(c)
 	if err != nil {
@@ -159,30 +167,30 @@ func (n *Networks) Check(c Card) Port {
 	return b.Check(TapName(c.Owner))
 }
 
-// Traffic returns the bytes that the machine's guest has received and sent since it was plugged in.
+// Traffic returns the bytes that the VM has received and sent since its tap was created.
 func (n *Networks) Traffic(id string) (received, sent uint64, err error) {
 	return bridge.Traffic(TapName(id))
 }
 
-// Watch reports on the card's address until ctx ends.
+// Watch reports evidence of the NIC's address until ctx ends.
 func (n *Networks) Watch(ctx context.Context, c Card, report func(netwatch.Evidence)) {
 	for attempt := 0; ; attempt++ {
 		b, leases, err := n.find(c)
-		var port *bridge.Port
+		var prober *bridge.Prober
 		if err == nil {
-			port, err = b.Listen(TapName(c.Owner), c.MAC)
+			prober, err = b.Listen(TapName(c.Owner), c.MAC)
 		}
 		if err == nil {
-			netwatch.Watch(ctx, c.MAC, leases, port, report)
-			_ = port.Close()
+			netwatch.Watch(ctx, c.MAC, leases, prober, report)
+			_ = prober.Close()
 			return
 		}
 		report(netwatch.Evidence{Problem: err.Error()})
-		if relisten.Sleep(ctx, attempt) != nil {
+		if err := relisten.Sleep(ctx, attempt); err != nil {
 			return
 		}
 	}
 }
 
-// Close stops listening, and leaves every guest its port.
-func (n *Networks) Close() { n.ears.closeAll() }
+// Close stops listening for DHCP replies. It leaves all taps in place.
+func (n *Networks) Close() { n.snoopers.closeAll() }

@@ -11,10 +11,10 @@ import (
 // ProbeMark keeps the packets of a probe from counting as activity, and from waking a guest.
 const ProbeMark = bridge.NoiseMark
 
-// Connection is one of a guest's, by TCP.
+// Connection is a TCP connection of a guest.
 type Connection = bridge.Connection
 
-// Ports is what Networks do for machines that are paused or may sleep.
+// Ports are the operations of Networks on the taps of VMs that are paused or may sleep.
 type Ports interface {
 	CloseGate(card Card, queue *os.File) (Gate, error)
 	OpenGate(Card) error
@@ -23,7 +23,7 @@ type Ports interface {
 	Lease(Card) (address netip.Addr, ends time.Time)
 }
 
-// Activity is as bridge.Activity.
+// Activity tracks a running guest's traffic. See bridge.Activity.
 type Activity interface {
 	Traffic() (latest string)
 	Connections() []Connection
@@ -31,7 +31,7 @@ type Activity interface {
 	Close() error
 }
 
-// Hold is as bridge.Hold.
+// Hold keeps the tap of a sleeping guest. See bridge.Hold.
 type Hold interface {
 	Pad() error
 	Shut() error
@@ -39,12 +39,12 @@ type Hold interface {
 	Close() error
 }
 
-// Gate is as bridge.Gate.
+// Gate holds back frames for a waking guest. See bridge.Gate.
 type Gate interface {
 	Open() error
 }
 
-// CloseGate holds back the frames for the card's guest, as bridge.CloseGate does.
+// CloseGate holds back the frames for the NIC's guest. See bridge.CloseGate.
 func (n *Networks) CloseGate(c Card, queue *os.File) (Gate, error) {
 	return bridge.CloseGate(TapName(c.Owner), queue)
 }
@@ -52,7 +52,7 @@ func (n *Networks) CloseGate(c Card, queue *os.File) (Gate, error) {
 // OpenGate opens a gate that an earlier daemon may have left closed.
 func (n *Networks) OpenGate(c Card) error { return bridge.OpenGate(TapName(c.Owner)) }
 
-// Observe follows what the card's guest does on its tap.
+// Observe starts to track the traffic and connections on the NIC's tap.
 func (n *Networks) Observe(c Card, address netip.Addr, known []Connection) (Activity, error) {
 	b, _, err := n.find(c)
 	if err != nil {
@@ -61,17 +61,20 @@ func (n *Networks) Observe(c Card, address netip.Addr, known []Connection) (Acti
 	return b.Observe(TapName(c.Owner), c.MAC, address, known)
 }
 
-// Hold stands in for the card's guest. It takes over tap, and opens its own if that is nil.
+// Hold keeps the NIC's tap while its guest sleeps. It takes ownership of tap, or opens the tap itself
+// if that is nil.
 func (n *Networks) Hold(c Card, address netip.Addr, tap *os.File, called func(by string)) (Hold, error) {
 	b, _, err := n.find(c)
 	if err != nil {
-		_ = tap.Close() // It may be nil.
+		// Closing a nil file only returns an error.
+		_ = tap.Close()
 		return nil, err
 	}
 	return b.Hold(TapName(c.Owner), tap, c.MAC, address, called)
 }
 
-// Lease returns the card's address, and when that runs out if it is lent.
+// Lease returns the NIC's address. If an external server leased it, Lease also returns when it
+// expires.
 func (n *Networks) Lease(c Card) (address netip.Addr, ends time.Time) {
 	if n.Lent(c) {
 		address, _ = n.Learned.Lookup(c.MAC)

@@ -8,24 +8,23 @@ import (
 	"github.com/torpor/torpor/netwatch/dhcp"
 )
 
-// Untouched is the network of a command that only saves guests while no daemon
-// runs. It takes every address and tap to be as the daemon left it, and changes
-// none, so it needs none of the network's settings.
+// Untouched is the network for commands that save guests while no daemon runs. It assumes that every
+// address and tap is as the daemon left it and changes nothing, so it needs no network settings.
 type Untouched struct{}
 
-// Reserve returns the address that the machine has.
+// Reserve returns the address that the VM already has.
 func (Untouched) Reserve(_ Card, has netip.Addr) (netip.Addr, error) { return has, nil }
 
-// Plug returns the tap that the machine has.
+// Plug returns the name of the VM's existing tap.
 func (Untouched) Plug(c Card, _ netip.Addr) (string, error) { return TapName(c.Owner), nil }
 
-// Unplug leaves the tap, which the next start of the machine uses again.
+// Unplug leaves the tap in place for the VM's next start.
 func (Untouched) Unplug(string) error { return nil }
 
 // Lent reports false.
 func (Untouched) Lent(Card) bool { return false }
 
-// Advise leaves the last advice in place.
+// Advise leaves the DHCP options unchanged.
 func (Untouched) Advise(Card, dhcp.Advice) error { return nil }
 
 // Release keeps the address.

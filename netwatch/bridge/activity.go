@@ -17,48 +17,55 @@ import (
 
 const (
 	maxConnections = 4096
-	// forgetAfter ends a connection whose close was missed, in a guest whose firewall sends no reset.
+	// forgetAfter is when a silent connection is dropped. It covers a missed close in a guest whose
+	// firewall sends no reset.
 	forgetAfter = 24 * time.Hour
-	// sampleBytes is all the room for copies of traffic. The kernel drops the rest at no cost to the node.
+	// sampleBytes is the size of the socket buffer for copies of traffic. The kernel drops what does
+	// not fit, at no cost to the daemon.
 	sampleBytes = 16 << 10
-	// These bound the reads and writes that a guest or its callers can cause.
+	// These limit the reads and writes that a guest or its peers can make the daemon do.
 	drainPause, maxDrain, maxChallenges = 20 * time.Millisecond, 512, 256
 )
 
-// A challenge starts a TIME-WAIT over, so in the end they are further apart than that lasts.
+// challengeAgain is the back-off between challenges. Each one restarts a connection's TIME-WAIT, so
+// the delay must grow longer than that state lasts.
 var challengeAgain = backoff.Policy{First: time.Second, Max: 10 * time.Minute}
 
-// Activity follows what a running guest does on its tap, without standing in the way.
+// Activity tracks a running guest's traffic and TCP connections from copies of the frames on its tap.
 //
-// Broadcasts, multicasts, ARP, DHCP, and what has NoiseMark or answers it, are not activity.
+// Broadcasts, multicasts, ARP, DHCP, packets with NoiseMark and the replies to those do not count as
+// activity.
 type Activity struct {
-	host, guest    net.HardwareAddr
-	address        netip.Addr
+	host, guest net.HardwareAddr
+	address     netip.Addr
+	// samples receives some of the traffic, and edges every packet that opens or closes a connection.
 	samples, edges *packet.Conn
 	closed         chan struct{}
 
 	mu     sync.Mutex
 	latest string
-	open   map[Connection]*standing
+	open   map[Connection]*connState
 }
 
-type standing struct {
+type connState struct {
 	opened, seen, challengeAt time.Time
 	challenges                int
 }
 
-// Observe begins with the connections that were known before. It learns others as they
-// open, or carry data.
+// Observe starts to track a guest, beginning with the known connections. It learns of others when they
+// open or carry data.
 func (b *Bridge) Observe(tap string, guest net.HardwareAddr, address netip.Addr, known []Connection) (*Activity, error) {
-	a := &Activity{host: b.link.Attrs().HardwareAddr, guest: guest, address: address, closed: make(chan struct{}), open: map[Connection]*standing{}}
+	a := &Activity{host: b.link.Attrs().HardwareAddr, guest: guest, address: address, closed: make(chan struct{}), open: map[Connection]*connState{}}
 	for _, c := range known {
 		a.note(c)
 	}
 	var err error
-	if a.samples, err = sniff(tap, all(when(toGuest, calling), beginning)); err != nil {
+	a.samples, err = sniff(tap, all(when(toGuest, wantsReply), guestInitiated))
+	if err != nil {
 		return nil, err
 	}
-	if a.edges, err = sniff(tap, opensOrEnds); err != nil {
+	a.edges, err = sniff(tap, opensOrEnds)
+	if err != nil {
 		return nil, errors.Join(err, a.samples.Close())
 	}
 	go a.follow()
@@ -69,7 +76,8 @@ func (b *Bridge) Observe(tap string, guest net.HardwareAddr, address netip.Addr,
 	return a, nil
 }
 
-// follow keeps room for the next connection. Traffic alone never wakes it.
+// follow drains the sockets whenever a connection opens or closes, so that no such packet is dropped.
+// Other traffic never wakes it.
 func (a *Activity) follow() {
 	defer close(a.closed)
 	raw, err := a.edges.SyscallConn()
@@ -84,14 +92,16 @@ func (a *Activity) follow() {
 	}
 }
 
-// drain needs the lock. Data comes first, since it was sent before the close that follows it.
+// drain reads both sockets. It reads data first, so that a connection's earlier data cannot reopen it
+// after its close. The caller must hold mu.
 func (a *Activity) drain() {
-	a.read(a.samples, func(h heading) {
-		if a.latest = h.String(); h.flags&psh != 0 || a.open[h.Connection] != nil && h.flags != 0 {
+	a.read(a.samples, func(h packetInfo) {
+		a.latest = h.String()
+		if h.flags&psh != 0 || a.open[h.Connection] != nil && h.flags != 0 {
 			a.note(h.Connection)
 		}
 	})
-	a.read(a.edges, func(h heading) {
+	a.read(a.edges, func(h packetInfo) {
 		if h.flags&(fin|rst) != 0 {
 			delete(a.open, h.Connection)
 		} else if h.flags != 0 {
@@ -100,23 +110,24 @@ func (a *Activity) drain() {
 	})
 }
 
-// read does not wait.
-func (a *Activity) read(from *packet.Conn, take func(heading)) {
+// read passes the frames queued on a socket to take, without blocking.
+func (a *Activity) read(from *packet.Conn, take func(packetInfo)) {
 	var frame [maxHeaders]byte
-	_ = control(from, func(fd int) error { // An error is the end of what there is.
+	// An error means that the queue is empty.
+	_ = control(from, func(fd int) error {
 		for range maxDrain {
 			n, err := unix.Read(fd, frame[:])
 			if err != nil {
 				return err
 			}
-			take(headingOf(frame[:n], a.guest))
+			take(parseHeaders(frame[:n], a.guest))
 		}
 		return nil
 	})
 }
 
 func (a *Activity) note(c Connection) {
-	s := standing{opened: time.Now(), seen: time.Now(), challengeAt: time.Now().Add(challengeAgain.First)}
+	s := connState{opened: time.Now(), seen: time.Now(), challengeAt: time.Now().Add(challengeAgain.First)}
 	if known := a.open[c]; known != nil {
 		s.opened = known.opened
 	} else if len(a.open) >= maxConnections {
@@ -125,8 +136,8 @@ func (a *Activity) note(c Connection) {
 	a.open[c] = &s
 }
 
-// Traffic describes a packet that has passed since the last call, and is empty if none has.
-// It has seen every frame that a hypervisor has read.
+// Traffic describes a packet that has passed since the last call, or returns "" if none has. It covers
+// every frame that the hypervisor has read so far.
 func (a *Activity) Traffic() (latest string) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -135,32 +146,34 @@ func (a *Activity) Traffic() (latest string) {
 	return latest
 }
 
-// Connections lists those that are open, the oldest first.
+// Connections returns the open connections, oldest first.
 func (a *Activity) Connections() []Connection {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.drain()
-	maps.DeleteFunc(a.open, func(_ Connection, s *standing) bool { return time.Since(s.seen) > forgetAfter })
+	maps.DeleteFunc(a.open, func(_ Connection, s *connState) bool { return time.Since(s.seen) > forgetAfter })
 	return slices.SortedFunc(maps.Keys(a.open), func(one, other Connection) int { return a.open[one].opened.Compare(a.open[other].opened) })
 }
 
-// Challenge asks the guest about connections that have been silent, each less and less
-// often. One that it no longer has then leaves Connections.
+// Challenge asks the guest about silent connections, with a back-off for each. If the guest no longer
+// has one, its reset removes that from Connections.
 func (a *Activity) Challenge() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	left := maxChallenges
 	for c, s := range a.open {
 		if left > 0 && time.Now().After(s.challengeAt) {
-			left, s.challenges = left-1, s.challenges+1
+			left--
+			s.challenges++
 			s.challengeAt = time.Now().Add(challengeAgain.Delay(s.challenges))
-			// A socket gets no copy of its own frames, so this is no traffic.
+			// A packet socket gets no copy of its own frames, so the challenge does not count as
+			// traffic.
 			_ = send(a.samples, challenge(c, a.host, a.guest, a.address))
 		}
 	}
 }
 
-// Close stops following.
+// Close stops the tracking.
 func (a *Activity) Close() error {
 	err := errors.Join(a.edges.Close(), a.samples.Close())
 	<-a.closed

@@ -1,9 +1,9 @@
-// Package bridge wires guests to a Linux bridge, one tap each. It confines a guest to
-// its own address, follows what it does, stands in for it while it sleeps, and holds
-// its frames back while it wakes.
+// Package bridge connects guests to a Linux bridge, with one tap each. It confines a guest to its own
+// address, tracks its traffic, answers ARP for it while it sleeps, and holds its frames back while it
+// wakes.
 //
-// The bridge and its taps belong to the kernel and not to the daemon, so guests
-// keep their network while it is down. Every call may be repeated.
+// The bridge and its taps belong to the kernel rather than the daemon, so guests keep their network
+// while the daemon is down. Every call is idempotent.
 package bridge
 
 import (
@@ -17,9 +17,8 @@ import (
 	"github.com/vishvananda/netlink"
 )
 
-// gatewayMAC is the same on every node, so a guest that wakes elsewhere finds
-// its gateway where it left it. Without a fixed one, a bridge borrows the MAC of
-// a port and changes it as taps come and go.
+// gatewayMAC is the same on every node, so a guest's ARP cache is still right when it wakes on another
+// one. Without a fixed MAC, a bridge uses that of one of its ports and changes it as taps come and go.
 var gatewayMAC = net.HardwareAddr{0x02, 0x74, 0x70, 0x00, 0x00, 0x01}
 
 const settings = "/proc/sys/net/ipv4/"
@@ -32,8 +31,7 @@ type Bridge struct {
 	joined  bool
 }
 
-// Open creates the bridge if needed, gives it the gateway's address and no
-// other, and lets the host route for it.
+// Open creates the bridge if needed, makes gateway its only address, and turns on IP forwarding.
 func Open(name string, gateway netip.Prefix) (*Bridge, error) {
 	if err := CheckUnused(name, gateway.Masked()); err != nil {
 		return nil, err
@@ -46,14 +44,16 @@ func Open(name string, gateway netip.Prefix) (*Bridge, error) {
 	if err := errors.Join(netlink.AddrReplace(link, address), netlink.LinkSetUp(link)); err != nil {
 		return nil, fmt.Errorf("set up bridge %s: %w", name, err)
 	}
-	held, _ := netlink.AddrList(link, netlink.FAMILY_V4) // One that is missed goes at the next start.
+	// If listing fails, old addresses are removed at the next start.
+	held, _ := netlink.AddrList(link, netlink.FAMILY_V4)
 	for _, earlier := range held {
 		if !earlier.Equal(*address) {
-			// Removing an address can take later ones of its subnet with it.
+			// Add the address again, because removing a primary address also removes the others in its
+			// subnet.
 			err = errors.Join(err, netlink.AddrDel(link, &earlier), netlink.AddrReplace(link, address))
 		}
 	}
-	if err := errors.Join(err, tune("ip_forward", "1"), hearStrays(name)); err != nil {
+	if err := errors.Join(err, tune("ip_forward", "1"), loosenRPFilter(name)); err != nil {
 		return nil, fmt.Errorf("route for guests: %w", err)
 	}
 	return &Bridge{link: link, gateway: gateway.Addr(), subnet: gateway.Masked()}, nil
@@ -64,7 +64,8 @@ func setting(name string) string {
 	return strings.TrimSpace(string(now))
 }
 
-// tune writes only what differs, since a container may not write at all.
+// tune sets a sysctl unless it already has the value, because /proc/sys may be read-only in a
+// container.
 func tune(name, value string) error {
 	if setting(name) == value {
 		return nil
@@ -72,18 +73,17 @@ func tune(name, value string) error {
 	return os.WriteFile(settings+name, []byte(value), 0)
 }
 
-// hearStrays lets in the DHCP request of a guest that still has the address of
-// another subnet. Of the host's and the link's check of sources the higher
-// number applies, and 2 is the loose one.
-func hearStrays(link string) error {
+// loosenRPFilter admits DHCP requests from a guest that still has an address in another subnet. The
+// kernel applies the higher of the host's and the link's rp_filter, where 0 is off and 2 is loose.
+func loosenRPFilter(link string) error {
 	if setting("conf/all/rp_filter") == "0" {
 		return tune("conf/"+link+"/rp_filter", "0")
 	}
 	return tune("conf/"+link+"/rp_filter", "2")
 }
 
-// CheckUnused refuses a subnet that would cut the host off from a network that
-// is not on the named bridge.
+// CheckUnused fails if subnet overlaps an address of the host that is not on the named bridge, because
+// the host would lose that network.
 func CheckUnused(name string, subnet netip.Prefix) error {
 	addresses, err := netlink.AddrList(nil, netlink.FAMILY_V4)
 	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
@@ -121,7 +121,7 @@ func isAbsent(err error) bool {
 	return absent
 }
 
-// Plug makes tap a port of the bridge, ready for a hypervisor to open.
+// Plug creates tap if needed and attaches it to the bridge, ready for a hypervisor to open.
 func (b *Bridge) Plug(tap string) error {
 	link, err := ensure(&netlink.Tuntap{
 		LinkAttrs: netlink.LinkAttrs{Name: tap},

@@ -13,13 +13,13 @@ import (
 // Condition is what is known to be wrong with a tap.
 type Condition struct {
 	Missing bool
-	// Idle means that no process has it open.
+	// Idle is true if no process has the tap open.
 	Idle bool
-	// Altered means that it is down, on no or another bridge, or without a filter.
+	// Altered is true if the tap is down, is not on its bridge, or has lost a filter.
 	Altered bool
 }
 
-// Check looks at a tap that was plugged in and confined.
+// Check inspects a tap on which Plug and Confine were called.
 func (b *Bridge) Check(tap string) (c Condition) {
 	link, err := netlink.LinkByName(tap)
 	if err != nil {
@@ -27,7 +27,8 @@ func (b *Bridge) Check(tap string) (c Condition) {
 	}
 	has := link.Attrs()
 	up := has.Flags&net.FlagUp != 0
-	c.Idle, c.Altered = up && has.RawFlags&unix.IFF_LOWER_UP == 0, !up || has.MasterIndex != b.link.Attrs().Index
+	c.Idle = up && has.RawFlags&unix.IFF_LOWER_UP == 0
+	c.Altered = !up || has.MasterIndex != b.link.Attrs().Index
 	for _, direction := range []uint32{netlink.HANDLE_MIN_INGRESS, netlink.HANDLE_MIN_EGRESS} {
 		filters, err := netlink.FilterList(link, direction)
 		c.Altered = c.Altered || err == nil && len(filters) == 0
@@ -35,7 +36,8 @@ func (b *Bridge) Check(tap string) (c Condition) {
 	return c
 }
 
-// Intact is false only if the bridge is known to be no longer as Open left it.
+// Intact reports whether the bridge is still as Open left it. It returns true if that cannot be found
+// out.
 func (b *Bridge) Intact() bool {
 	link, err := netlink.LinkByName(b.link.Attrs().Name)
 	if err != nil {
@@ -46,7 +48,8 @@ func (b *Bridge) Intact() bool {
 		(err != nil || slices.ContainsFunc(held, func(a netlink.Addr) bool { return a.IP.Equal(b.gateway.AsSlice()) }))
 }
 
-// Masquerades is false only if the rules of Masquerade, with so many exceptions, are known to be incomplete.
+// Masquerades reports whether the NAT rules are complete, for the given number of exceptions. It
+// returns true if that cannot be found out.
 func (b *Bridge) Masquerades(exceptions int) bool {
 	conn, err := nftables.New()
 	if err != nil {

@@ -14,12 +14,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Confine lets the guest behind tap send only IPv4 and ARP, under the given MAC
-// and address, and hear only what is meant for it or for all. It may ask for a
-// lease, and neither serve one nor overhear another's.
+// Confine filters tap so that its guest can send only IPv4 and ARP from the given MAC and address, and
+// receives only broadcasts, multicasts and its own frames. The guest can ask for a DHCP lease, but can
+// neither serve one nor see another guest's.
 //
-// The filters belong to the tap, so they outlast the daemon and any reload of
-// the host's firewall, and end with the tap.
+// The filters are attached to the tap, so they survive a restart of the daemon or of the host's
+// firewall, and disappear with the tap.
 func (b *Bridge) Confine(tap string, mac net.HardwareAddr, address netip.Addr) error {
 	if len(mac) != len(gatewayMAC) || bytes.Equal(mac, gatewayMAC) || !address.Is4() {
 		return fmt.Errorf("no guest can have the MAC %s and the address %s", mac, address)
@@ -31,7 +31,7 @@ func (b *Bridge) Confine(tap string, mac net.HardwareAddr, address netip.Addr) e
 	index := link.Attrs().Index
 	err = netlink.QdiscAdd(&netlink.Clsact{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: index, Handle: netlink.MakeHandle(0xffff, 0), Parent: netlink.HANDLE_CLSACT}})
 	if err == nil || errors.Is(err, unix.EEXIST) {
-		err = errors.Join(setFilter(index, netlink.HANDLE_MIN_INGRESS, maySend(mac, address)), setFilter(index, netlink.HANDLE_MIN_EGRESS, mayHear(mac)))
+		err = errors.Join(setFilter(index, netlink.HANDLE_MIN_INGRESS, maySend(mac, address)), setFilter(index, netlink.HANDLE_MIN_EGRESS, mayReceive(mac)))
 	}
 	if err != nil {
 		return fmt.Errorf("filter tap %s (this needs the kernel's sch_ingress and cls_bpf): %w", tap, err)
@@ -39,8 +39,8 @@ func (b *Bridge) Confine(tap string, mac net.HardwareAddr, address netip.Addr) e
 	return nil
 }
 
-// setFilter replaces the filter in one step. Package netlink sets only extended
-// programs, which take more privilege than the bridge does.
+// setFilter atomically replaces a tap's classic BPF filter. It builds the request itself because
+// package netlink supports only eBPF, which needs more privilege than the rest of the bridge.
 func setFilter(index int, direction uint32, filter program) error {
 	raw, err := bpf.Assemble(filter)
 	if err != nil {
@@ -62,9 +62,10 @@ func setFilter(index int, direction uint32, filter program) error {
 	return err
 }
 
+// maySend returns the filter for frames from the guest.
 func maySend(mac net.HardwareAddr, address netip.Addr) program {
-	// A request is whole, since a later fragment could name any card. A client that has
-	// lost its lease has no address, or asks everyone from the old one.
+	// A DHCP request must not be fragmented, because a later fragment could name any MAC. It may come
+	// from 0.0.0.0, or be broadcast from an old address, as a client that has lost its lease does.
 	whole := all(program{bpf.LoadAbsolute{Off: ipFragmentAt, Size: 2}, bpf.JumpIf{Cond: bpf.JumpBitsNotSet, Val: moreFragments, SkipTrue: 1}}, drop)
 	request := all(whole, ownLease(mac), when(has(ipFromAt, net.IPv4zero.To4()), pass), when(has(ipToAt, net.IPv4bcast.To4()), pass))
 	return all(
@@ -72,18 +73,20 @@ func maySend(mac net.HardwareAddr, address netip.Addr) program {
 		need(test{{bpf.LoadExtension{Num: bpf.ExtVLANTagPresent}, 0}}),
 		when(is(typeAt, 2, unix.ETH_P_ARP), all(
 			atLeast(arpEnd), need(has(payloadAt, []byte(arpForIPv4))), need(has(arpSenderAt, mac)),
-			when(has(arpAddressAt, net.IPv4zero.To4()), pass), // A probe for a conflict.
+			when(has(arpAddressAt, net.IPv4zero.To4()), pass), // An ARP probe for an address conflict comes from 0.0.0.0.
 			need(has(arpAddressAt, address.AsSlice())), pass)),
 		need(is(typeAt, 2, unix.ETH_P_IP)),
 		ifUDP(all(when(port(udpFromAt, serverPort), drop), when(port(udpToAt, clientPort), drop), when(port(udpToAt, serverPort), request))),
 		need(has(ipFromAt, address.AsSlice())), pass)
 }
 
-func mayHear(mac net.HardwareAddr) program {
+// mayReceive returns the filter for frames to the guest.
+func mayReceive(mac net.HardwareAddr) program {
 	return all(
 		when(is(typeAt, 2, unix.ETH_P_IP), all(atLeast(ipEnd), ifUDP(all(when(port(udpToAt, serverPort), drop), when(port(udpToAt, clientPort), ownLease(mac)))))),
 		when(has(toAt, mac), pass),
-		// A bridge floods what is meant for a card that it has not heard from.
+		// Drop unicasts for other MACs, which a bridge floods to all ports while it has not learned
+		// them.
 		program{bpf.LoadAbsolute{Off: toAt, Size: 1}, bpf.JumpIf{Cond: bpf.JumpBitsSet, Val: 1, SkipTrue: 1}}, drop,
 		pass)
 }
@@ -95,9 +98,10 @@ func ifUDP(then program) program {
 	return when(is(ipProtocolAt, 1, unix.IPPROTO_UDP), all(first, then))
 }
 
+// ownLease drops a DHCP message unless its client hardware address is mac.
 func ownLease(mac net.HardwareAddr) program {
-	return all(atLeastIndexed(dhcpCardEnd), need(test{
-		{bpf.LoadIndirect{Off: dhcpCardAt, Size: 4}, binary.BigEndian.Uint32(mac)},
-		{bpf.LoadIndirect{Off: dhcpCardAt + 4, Size: 2}, uint32(binary.BigEndian.Uint16(mac[4:]))},
+	return all(atLeastIndexed(dhcpMACEnd), need(test{
+		{bpf.LoadIndirect{Off: dhcpMACAt, Size: 4}, binary.BigEndian.Uint32(mac)},
+		{bpf.LoadIndirect{Off: dhcpMACAt + 4, Size: 2}, uint32(binary.BigEndian.Uint16(mac[4:]))},
 	}))
 }

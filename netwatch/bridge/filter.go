@@ -10,19 +10,21 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Places in a frame. Those of UDP, DHCP, TCP and ICMP come after the length of the IP header.
+// These are offsets in an Ethernet frame. The length of the IP header must be added to those of UDP,
+// DHCP, TCP and ICMP.
 const (
 	toAt, fromAt, typeAt, payloadAt = 0, 6, 12, 14
 
 	arpSenderAt, arpAddressAt, arpTargetAt, arpEnd = payloadAt + 8, payloadAt + 14, payloadAt + 24, payloadAt + 28
-	// arpForIPv4 is how ARP begins when those places hold.
+	// arpForIPv4 is the start of an ARP packet for Ethernet and IPv4. The ARP offsets are valid only
+	// for such packets.
 	arpForIPv4 = "\x00\x01\x08\x00\x06\x04"
 
 	ipFragmentAt, ipProtocolAt, ipFromAt, ipToAt, ipEnd = payloadAt + 6, payloadAt + 9, payloadAt + 12, payloadAt + 16, payloadAt + 20
 	moreFragments, fragmentOffset                       = 0x2000, 0x1fff
 
 	udpFromAt, udpToAt, udpEnd = payloadAt, payloadAt + 2, payloadAt + 8
-	dhcpCardAt, dhcpCardEnd    = udpEnd + 28, udpEnd + 34
+	dhcpMACAt, dhcpMACEnd      = udpEnd + 28, udpEnd + 34
 	serverPort, clientPort     = 67, 68
 
 	tcpFlagsAt, tcpEnd      = payloadAt + 13, payloadAt + 20
@@ -31,10 +33,12 @@ const (
 	icmpTypeAt, echoRequest = payloadAt, 8
 )
 
-// program is classic BPF. One that reads beyond a frame ends with zero. For a socket
-// that skips the frame. For a tap it passes it, so there each place is first checked to exist.
+// program is a classic BPF program. A load beyond the end of the frame makes it return zero. A socket
+// filter then skips the frame, but a tap's filter passes it, so those filters check the length before
+// each load.
 type program []bpf.Instruction
 
+// pass and drop are the verdicts of a tap's filter. keep and skip are those of a socket filter.
 var (
 	pass = program{bpf.RetConstant{Val: uint32(netlink.TC_ACT_OK)}}
 	drop = program{bpf.RetConstant{Val: uint32(netlink.TC_ACT_SHOT)}}
@@ -42,13 +46,13 @@ var (
 	keep = program{bpf.RetConstant{Val: math.MaxInt32}}
 	skip = program{bpf.RetConstant{}}
 
-	// toGuest holds for what leaves through a tap.
+	// toGuest matches frames that the host sends through a tap.
 	toGuest = test{{bpf.LoadExtension{Num: bpf.ExtType}, unix.PACKET_OUTGOING}}
 )
 
 func all(parts ...program) program { return slices.Concat(parts...) }
 
-// test holds if each load gives its value.
+// test matches a frame if each load yields its value.
 type test []struct {
 	load  bpf.Instruction
 	value uint32
@@ -74,7 +78,7 @@ func when(t test, then program) program {
 	return then
 }
 
-// whenAny runs then if what is loaded has one of the bits.
+// whenAny runs then if the loaded value has any of the given bits.
 func whenAny(load bpf.Instruction, bits uint32, then program) program {
 	return all(program{load, bpf.JumpIf{Cond: bpf.JumpBitsSet, Val: bits, SkipFalse: uint8(len(then))}}, then)
 }

@@ -11,33 +11,34 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// NoiseMark is the socket mark of what the host sends to a guest only to check on it. It has
-// none of the bits that kube-proxy and the common network plug-ins use.
+// NoiseMark is the socket mark of packets that the host sends only to check on a guest, such as
+// probes. It avoids the bits that kube-proxy and the common CNI plugins use.
 const NoiseMark = 0x74
 
 var (
 	tcpFlags = bpf.LoadIndirect{Off: tcpFlagsAt, Size: 1}
 	noise    = test{{bpf.LoadExtension{Num: bpf.ExtMark}, NoiseMark}}
 
-	// calling is what someone wants a guest to answer. A reset wants none.
-	calling = unicast(all(
+	// wantsReply keeps the packets that a guest is expected to answer. It skips probes, DHCP replies
+	// and TCP resets.
+	wantsReply = unicast(all(
 		when(noise, skip),
 		laterFragment(keep),
 		when(carries(unix.IPPROTO_UDP), when(port(udpToAt, clientPort), skip)),
 		when(carries(unix.IPPROTO_TCP), whenAny(tcpFlags, rst, skip)),
 		keep))
 
-	// beginning is what a guest sends unasked. The rest may answer noise, and otherwise has
-	// traffic in the other direction.
-	beginning = unicast(all(
+	// guestInitiated keeps the packets that a guest sends on its own initiative. Anything else either
+	// answers a probe, or answers a packet that has already been counted.
+	guestInitiated = unicast(all(
 		laterFragment(keep),
 		when(carries(unix.IPPROTO_UDP), when(port(udpToAt, serverPort), skip)),
 		when(carries(unix.IPPROTO_TCP), whenAny(tcpFlags, ack|rst, skip)),
 		when(carries(unix.IPPROTO_ICMP), all(when(test{{bpf.LoadIndirect{Off: icmpTypeAt, Size: 1}, echoRequest}}, keep), skip)),
 		keep))
 
-	// opensOrEnds is what does so to a connection. A peer that has only finished sending may
-	// still wait for the guest's answer, unless it is a probe.
+	// opensOrEnds keeps the packets that open or close a TCP connection. It skips a peer's FIN,
+	// because that peer may still wait for the guest's reply, unless the peer is a probe.
 	opensOrEnds = unicast(all(
 		laterFragment(skip),
 		when(carries(unix.IPPROTO_TCP), all(
@@ -47,33 +48,34 @@ var (
 		skip))
 )
 
-// unicast runs then on IPv4 for one card, and skips the rest.
+// unicast runs then on unicast IPv4 frames, and skips all others.
 func unicast(then program) program {
 	return all(whenAny(bpf.LoadAbsolute{Off: toAt, Size: 1}, 1, skip), when(is(typeAt, 2, unix.ETH_P_IP), then), skip)
 }
 
-// laterFragment runs then on one, and otherwise sets the index register.
+// laterFragment runs then on IP fragments other than the first. For other packets, it loads the length
+// of the IP header into the index register.
 func laterFragment(then program) program {
 	return all(whenAny(bpf.LoadAbsolute{Off: ipFragmentAt, Size: 2}, fragmentOffset, then), program{bpf.LoadMemShift{Off: payloadAt}})
 }
 
 func carries(protocol uint32) test { return is(ipProtocolAt, 1, protocol) }
 
-// Connection is one of a guest's, by TCP.
+// Connection is a TCP connection of a guest.
 type Connection struct {
 	Peer netip.AddrPort `json:"peer"`
-	// Port is the guest's.
+	// Port is the guest's own port.
 	Port uint16 `json:"port"`
 }
 
-// heading is what the headers of an IPv4 frame say. Ports and flags are zero where it has none.
-type heading struct {
+// packetInfo summarises the headers of an IPv4 frame. Ports and flags are zero if the packet has none.
+type packetInfo struct {
 	Connection
 	protocol, flags byte
 	inbound         bool
 }
 
-func headingOf(frame []byte, guest net.HardwareAddr) (h heading) {
+func parseHeaders(frame []byte, guest net.HardwareAddr) (h packetInfo) {
 	if len(frame) < ipEnd {
 		return h
 	}
@@ -82,18 +84,23 @@ func headingOf(frame []byte, guest net.HardwareAddr) (h heading) {
 	h.protocol, h.inbound = frame[ipProtocolAt], bytes.Equal(frame[toAt:fromAt], guest)
 	rest := frame[min(len(frame), 4*int(frame[payloadAt]&0xf)):]
 	first := binary.BigEndian.Uint16(frame[ipFragmentAt:])&fragmentOffset == 0
-	if isTCP := h.protocol == unix.IPPROTO_TCP; first && (isTCP && len(rest) >= tcpEnd || h.protocol == unix.IPPROTO_UDP && len(rest) >= udpEnd) {
-		if fromPort, toPort = binary.BigEndian.Uint16(rest[udpFromAt:]), binary.BigEndian.Uint16(rest[udpToAt:]); isTCP {
+	isTCP := h.protocol == unix.IPPROTO_TCP
+	hasPorts := isTCP && len(rest) >= tcpEnd || h.protocol == unix.IPPROTO_UDP && len(rest) >= udpEnd
+	if first && hasPorts {
+		fromPort = binary.BigEndian.Uint16(rest[udpFromAt:])
+		toPort = binary.BigEndian.Uint16(rest[udpToAt:])
+		if isTCP {
 			h.flags = rest[tcpFlagsAt]
 		}
 	}
-	if h.Connection = (Connection{netip.AddrPortFrom(to, toPort), fromPort}); h.inbound {
+	h.Connection = Connection{netip.AddrPortFrom(to, toPort), fromPort}
+	if h.inbound {
 		h.Connection = Connection{netip.AddrPortFrom(from, fromPort), toPort}
 	}
 	return h
 }
 
-func (h heading) String() string {
+func (h packetInfo) String() string {
 	name, known := map[byte]string{unix.IPPROTO_TCP: "TCP", unix.IPPROTO_UDP: "UDP", unix.IPPROTO_ICMP: "ICMP"}[h.protocol]
 	if !known {
 		name = fmt.Sprint("IP protocol ", h.protocol)
@@ -110,8 +117,8 @@ func (h heading) String() string {
 	}
 }
 
-// challenge is an empty segment outside the connection's window. A guest that has the
-// connection only repeats its last acknowledgement, and one that has not sends a reset.
+// challenge builds an empty TCP segment outside the connection's window. A guest that has the
+// connection repeats its last ACK, and one that does not sends a reset.
 func challenge(c Connection, from, to net.HardwareAddr, address netip.Addr) []byte {
 	frame := make([]byte, ipEnd+tcpEnd-payloadAt)
 	ip, tcp := frame[payloadAt:ipEnd], frame[ipEnd:]
@@ -129,7 +136,7 @@ func challenge(c Connection, from, to net.HardwareAddr, address netip.Addr) []by
 	return frame
 }
 
-// checksum is that of RFC 1071, for an even number of bytes.
+// checksum computes the Internet checksum (RFC 1071) of an even number of bytes.
 func checksum(data []byte, sum int) uint16 {
 	for ; len(data) > 0; data = data[2:] {
 		sum += int(binary.BigEndian.Uint16(data))

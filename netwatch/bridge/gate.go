@@ -16,15 +16,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A gate is a token bucket (the queueing discipline tbf) in front of a tap's own queue. It
-// stays there for the tap's whole life, and only its settings change, because the kernel
-// drops frames while it adds or removes a queueing discipline.
+// A gate is a token bucket (the tbf qdisc) in front of a tap's own queue. It stays for the tap's whole
+// life and only its settings change, because the kernel drops frames while it adds or removes a qdisc.
 const (
 	gateHandle = 0x7470 << 16
 	// gateBytes is how much may wait at a closed gate. Later frames are dropped.
 	gateBytes = 4 << 20
 
-	// virtioHeader is the length of the header that says which checksum and segmentation a frame still needs.
+	// virtioHeader is the length of the virtio-net header, which describes a frame's checksum and
+	// segmentation offloads.
 	virtioHeader = 10
 	// maxTapRead covers the largest frame that a tap hands out, with any header.
 	maxTapRead = 1 << 17
@@ -33,9 +33,9 @@ const (
 // bucket is the setting of a gate.
 type bucket struct {
 	bytesPerSecond uint64
-	// size is the time in which the bucket fills.
+	// size is the bucket's capacity, as the time that it takes to fill.
 	size time.Duration
-	// minCost is the least number of bytes that a frame counts for.
+	// minCost is the least number of bytes that a frame is charged.
 	minCost uint16
 }
 
@@ -68,9 +68,10 @@ func (b bucket) set(index, flags int) error {
 	return nil
 }
 
-// addGate gives a tap an open gate, and leaves one that it has as it is.
+// addGate gives a tap an open gate, unless it already has a gate.
 func addGate(index int) {
-	// A tap works without a gate, and CloseGate then says what is missing.
+	// The error is ignored because a tap works without a gate. CloseGate reports the missing kernel
+	// support.
 	_ = openBucket.set(index, unix.NLM_F_CREATE|unix.NLM_F_EXCL)
 }
 
@@ -78,14 +79,14 @@ func addGate(index int) {
 type Gate struct {
 	index int
 	conn  *packet.Conn
-	// taken are the frames that were in the tap's own queue, each after its virtio header.
+	// taken holds the frames that were in the tap's own queue, each prefixed with its virtio header.
 	taken [][]byte
 }
 
-// CloseGate keeps new frames from the guest behind tap until the gate is opened.
+// CloseGate holds back new frames for the guest behind tap until the gate is opened.
 //
-// If queue is not nil, it is a descriptor of that tap, which no hypervisor is reading. The
-// frames that already wait in it are then held back too, ahead of the new ones.
+// If queue is not nil, it must be a descriptor of that tap which no hypervisor is reading. The frames
+// already queued in it are then held back too, ahead of the new ones.
 func CloseGate(tap string, queue *os.File) (*Gate, error) {
 	g, err := findGate(tap)
 	if err != nil {
@@ -117,7 +118,7 @@ func findGate(tap string) (*Gate, error) {
 	if err != nil {
 		return nil, fmt.Errorf("find tap %s: %w", tap, err)
 	}
-	// With the protocol zero, the socket only sends.
+	// With protocol zero, the socket receives nothing and is used only to send.
 	conn, err := packet.Listen(&net.Interface{Index: link.Attrs().Index, Name: tap}, packet.Raw, 0, nil)
 	if err != nil {
 		return nil, fmt.Errorf("open a socket on %s (this needs CAP_NET_RAW): %w", tap, err)
@@ -133,15 +134,18 @@ func (g *Gate) setOption(name, value int) error {
 	return control(g.conn, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_PACKET, name, value) })
 }
 
-// take empties a tap's queue. Nothing enters that while the gate is closed.
+// take moves the frames in a tap's queue to g.taken. No new ones enter the queue while the gate is
+// closed.
 func (g *Gate) take(tap int) error {
-	// Each hypervisor chooses the header's length. What follows the first ten bytes is unused here.
+	// The header's length depends on the hypervisor. Only its first virtioHeader bytes are needed
+	// here.
 	header, err := unix.IoctlGetUint32(tap, unix.TUNGETVNETHDRSZ)
 	if err != nil {
 		return err
 	}
 	for buf := make([]byte, maxTapRead); ; {
-		// The descriptor shares its mode with a hypervisor's, so a read might block.
+		// Poll first, because the descriptor shares its blocking mode with the hypervisor's and a read
+		// might block.
 		waiting := []unix.PollFd{{Fd: int32(tap), Events: unix.POLLIN}}
 		_, err := unix.Poll(waiting, 0)
 		if errors.Is(err, unix.EINTR) {
@@ -161,9 +165,9 @@ func (g *Gate) take(tap int) error {
 	}
 }
 
-// Open passes on all that waits, in the order in which it came. It may be called once.
+// Open delivers all waiting frames in their original order. It may be called only once.
 func (g *Gate) Open() error {
-	// The frames that were taken go around the gate, and so stay ahead of those that wait at it.
+	// The frames from the tap's queue bypass the gate, so they stay ahead of those that wait at it.
 	err := g.setOption(unix.PACKET_QDISC_BYPASS, 1)
 	for _, frame := range g.taken {
 		if failed := g.send(frame); err == nil {
@@ -171,12 +175,13 @@ func (g *Gate) Open() error {
 		}
 	}
 	err = errors.Join(err, g.setOption(unix.PACKET_QDISC_BYPASS, 0), openBucket.set(g.index, 0))
-	// The kernel looks at a changed bucket only when the next frame comes.
+	// Send a blank frame, because the kernel notices a changed bucket only when the next frame
+	// arrives.
 	nudge := slices.Concat(make([]byte, virtioHeader), blankFor(ethernet.Broadcast))
 	return errors.Join(err, g.send(nudge), g.conn.Close())
 }
 
-// send takes a frame that follows its virtio header.
+// send sends a frame that is prefixed with its virtio header.
 func (g *Gate) send(frame []byte) error {
 	return sendTo(g.conn, frame[virtioHeader:][toAt:fromAt], frame)
 }

@@ -34,7 +34,7 @@ func (s *pretend) openAsHypervisor() *os.File {
 func (s *pretend) datagrams(tap *os.File) (ports []int) {
 	frames, _ := s.waiting(tap)
 	for _, wire := range frames {
-		if h := headingOf(wire, me); h.inbound && h.protocol == unix.IPPROTO_UDP {
+		if h := parseHeaders(wire, me); h.inbound && h.protocol == unix.IPPROTO_UDP {
 			ports = append(ports, int(h.Peer.Port()))
 		}
 	}
@@ -111,7 +111,7 @@ func TestAGateKeepsAFrameThatIsStillToBeSegmented(t *testing.T) {
 	testenv.Must(t, control(tap, func(fd int) error {
 		return errors.Join(unix.IoctlSetPointerInt(fd, unix.TUNSETVNETHDRSZ, hypervisorHeader), unix.IoctlSetInt(fd, unix.TUNSETOFFLOAD, unix.TUN_F_CSUM|unix.TUN_F_TSO4))
 	}))
-	wire := append(challenge(Connection{Peer: headingOf(inbound(web), me).Peer, Port: 80}, other, me, mine), bytes.Repeat([]byte("data"), 10_000)...)
+	wire := append(challenge(Connection{Peer: parseHeaders(inbound(web), me).Peer, Port: 80}, other, me, mine), bytes.Repeat([]byte("data"), 10_000)...)
 	binary.BigEndian.PutUint16(wire[payloadAt+2:], uint16(len(wire)-payloadAt))
 	header := testenv.Value(binary.Append([]byte{needsChecksum, tcpv4}, binary.NativeEndian, [4]uint16{ipEnd + 20, segmentSize, ipEnd, 16}))(t)
 	sender := testenv.Value(findGate(s.tap))(t)

@@ -16,26 +16,28 @@ import (
 )
 
 const (
-	// blanks is how many hypervisors may each lose a frame before one that matters is next.
+	// blanks is the number of frames that Pad queues. Each hypervisor that starts may lose one.
 	blanks = 16
-	// blankType is set aside for local experiments, so a guest ignores it.
+	// blankType is an EtherType reserved for local experiments, which a guest ignores.
 	blankType = 0x88b5
 )
 
-// Hold stands in for a guest that has no hypervisor. It answers ARP, and keeps the tap
-// open. So frames wait in the tap's own queue, for the next hypervisor to read in order.
-// The queue is as long as the link's, and a frame that finds it full is dropped.
+// Hold keeps the tap of a sleeping guest open, and answers ARP for the guest. Frames therefore wait in
+// the tap's own queue, and the next hypervisor reads them in order. The queue has the link's
+// txqueuelen, and drops frames when it is full.
 type Hold struct {
-	// They are two, so that a flood of one kind crowds out none of the other.
-	asks, calls *listener
-	tap         *os.File
-	guest       net.HardwareAddr
-	address     netip.Addr
-	shut        bool
+	// ARP and other packets have separate listeners, so that a flood of one kind cannot crowd out the
+	// other.
+	arpRequests, calls *listener
+	tap                *os.File
+	guest              net.HardwareAddr
+	address            netip.Addr
+	shut               bool
 }
 
-// Hold takes over the hypervisor's descriptor of the tap. Without one, it opens the tap, and
-// pads and shuts it. Called describes packets that wait for the guest, and must not block.
+// Hold takes ownership of open, a descriptor of the tap. If that is nil, it opens the tap itself and
+// calls Shut and Pad. It passes a description of packets that arrive for the guest to called, which
+// must not block.
 func (b *Bridge) Hold(tap string, open *os.File, guest net.HardwareAddr, address netip.Addr, called func(by string)) (*Hold, error) {
 	h := &Hold{tap: open, guest: guest, address: address}
 	if err := h.open(tap, called); err != nil {
@@ -47,15 +49,16 @@ func (b *Bridge) Hold(tap string, open *os.File, guest net.HardwareAddr, address
 func (h *Hold) open(tap string, called func(by string)) (err error) {
 	anew := h.tap == nil
 	if anew {
-		if h.tap, err = openTap(tap); err == nil {
+		h.tap, err = openTap(tap)
+		if err == nil {
 			err = h.Shut()
 		}
 	}
 	if err == nil {
-		h.calls, err = listen(tap, all(when(toGuest, calling), skip), maxHeaders, func(wire []byte) { called(headingOf(wire, h.guest).String()) })
+		h.calls, err = listen(tap, all(when(toGuest, wantsReply), skip), maxHeaders, func(wire []byte) { called(parseHeaders(wire, h.guest).String()) })
 	}
 	if err == nil {
-		// A tap that has just been opened has no queueing discipline yet.
+		// Bypass the qdisc, because that of a tap which has just been opened is not active yet.
 		err = control(h.calls.conn, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_QDISC_BYPASS, 1) })
 	}
 	if err == nil && anew {
@@ -63,9 +66,10 @@ func (h *Hold) open(tap string, called func(by string)) (err error) {
 	}
 	if err == nil {
 		asking := when(toGuest, when(is(typeAt, 2, unix.ETH_P_ARP), when(has(arpTargetAt, h.address.AsSlice()), keep)))
-		h.asks, err = listen(tap, all(asking, skip), maxHeaders, func(wire []byte) {
+		h.arpRequests, err = listen(tap, all(asking, skip), maxHeaders, func(wire []byte) {
 			if _, request, ok := parseARP(wire); ok && request.Operation == arp.OperationRequest {
-				_ = h.answer(request) // Whoever gets no answer asks again.
+				// A peer that gets no ARP reply asks again.
+				_ = h.answer(request)
 			}
 		})
 	}
@@ -81,7 +85,8 @@ func openTap(name string) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	// The kernel would look for the filter of a holder that died at the same address in this process.
+	// IFF_NOFILTER keeps the kernel from reattaching a dead daemon's filter, which it would read from
+	// the same address in this process.
 	request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR | unix.IFF_NOFILTER)
 	if err := unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err != nil {
 		return nil, errors.Join(err, unix.Close(fd))
@@ -95,7 +100,7 @@ func (h *Hold) answer(request arp.Packet) error {
 		return err
 	}
 	return control(h.tap, func(fd int) error {
-		// Each hypervisor chooses the length of the header, which as zeros asks for no offload.
+		// The header's length depends on the hypervisor. A header of zeros requests no offloads.
 		header, err := unix.IoctlGetUint32(fd, unix.TUNGETVNETHDRSZ)
 		if err == nil {
 			_, err = unix.Write(fd, append(make([]byte, header), reply...))
@@ -104,8 +109,8 @@ func (h *Hold) answer(request arp.Packet) error {
 	})
 }
 
-// Pad queues frames that mean nothing, for hypervisors that read one while their guest is
-// paused. Nothing that comes later is lost to those.
+// Pad queues blank frames. A hypervisor may read and lose a frame while its guest is paused, and the
+// blanks keep that from being a real one.
 func (h *Hold) Pad() error {
 	for range blanks {
 		if err := send(h.calls.conn, blankFor(h.guest)); err != nil {
@@ -119,10 +124,11 @@ func blankFor(to net.HardwareAddr) []byte {
 	return slices.Concat(to, gatewayMAC, binary.BigEndian.AppendUint16(nil, blankType), make([]byte, 46))
 }
 
-// Shut keeps all but calls and blanks out of the queue. No hypervisor may have the tap.
+// Shut filters the tap's queue, so that only blanks and packets that expect a reply enter it. It must
+// not be called while a hypervisor has the tap.
 func (h *Hold) Shut() error {
 	blank := when(is(typeAt, 2, blankType), when(has(fromAt, gatewayMAC), keep))
-	raw, err := bpf.Assemble(all(blank, calling))
+	raw, err := bpf.Assemble(all(blank, wantsReply))
 	if err != nil {
 		return err
 	}
@@ -137,7 +143,7 @@ func (h *Hold) Shut() error {
 	return err
 }
 
-// Tap undoes Shut, and returns the tap for a hypervisor to share.
+// Tap removes the filter that Shut added, and returns the tap for a hypervisor to use.
 func (h *Hold) Tap() (*os.File, error) {
 	if h.shut {
 		if err := control(h.tap, func(fd int) error { return unix.IoctlSetInt(fd, unix.TUNDETACHFILTER, 0) }); err != nil {
@@ -148,10 +154,10 @@ func (h *Hold) Tap() (*os.File, error) {
 	return h.tap, nil
 }
 
-// Close drops the frames that wait, unless a hypervisor has the tap.
+// Close releases the tap. The queued frames are dropped unless a hypervisor has the tap open.
 func (h *Hold) Close() error {
 	_, err := h.Tap()
-	for _, l := range []*listener{h.calls, h.asks} {
+	for _, l := range []*listener{h.calls, h.arpRequests} {
 		if l != nil {
 			err = errors.Join(err, l.Close())
 		}

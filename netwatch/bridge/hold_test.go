@@ -167,7 +167,7 @@ func TestAHoldKeepsOnlyCallsInOrderAndAnswersARP(t *testing.T) {
 	}
 	// The first holder dies, and leaves its filter on the tap.
 	dead := open()
-	testenv.Must(t, errors.Join(dead.calls.Close(), dead.asks.Close(), dead.tap.Close()))
+	testenv.Must(t, errors.Join(dead.calls.Close(), dead.arpRequests.Close(), dead.tap.Close()))
 	h := open()
 	awaitLink(t, s.tap)
 

@@ -9,11 +9,11 @@ import (
 	"github.com/vishvananda/netlink"
 )
 
-// nobody asks on a bridge where the host has no address. A question from 0.0.0.0
-// would make a guest that is checking its new address take that for a rival's.
-var nobody = netip.MustParseAddr("169.254.254.254")
+// fallbackSender is the sender of ARP requests on a bridge where the host has no address. A request
+// from 0.0.0.0 would look like an address conflict to a guest that is checking its new address.
+var fallbackSender = netip.MustParseAddr("169.254.254.254")
 
-// Join returns a bridge that someone else keeps, as it is now, and changes nothing.
+// Join returns an existing bridge that someone else manages. It changes nothing.
 func Join(name string) (*Bridge, error) {
 	link, err := netlink.LinkByName(name)
 	if isAbsent(err) {
@@ -24,15 +24,15 @@ func Join(name string) (*Bridge, error) {
 	if link.Type() != "bridge" {
 		return nil, fmt.Errorf("link %s is a %s and not a bridge", name, link.Type())
 	}
-	b := &Bridge{link: link, gateway: nobody, joined: true}
+	b := &Bridge{link: link, gateway: fallbackSender, joined: true}
 	if held, _ := netlink.AddrList(link, netlink.FAMILY_V4); len(held) > 0 {
 		b.gateway, _ = netip.AddrFromSlice(held[0].IP.To4())
 	}
 	return b, nil
 }
 
-// current returns the bridge as it is now, with tap in it. The owner of one that was
-// joined may have changed its MAC or address, or made it anew.
+// current looks a joined bridge up again, and reattaches tap if needed. The bridge's owner may have
+// changed its MAC or address, or recreated it.
 func (b *Bridge) current(tap string) (*Bridge, error) {
 	if !b.joined {
 		return b, nil
@@ -44,8 +44,8 @@ func (b *Bridge) current(tap string) (*Bridge, error) {
 	return now, err
 }
 
-// blendIn keeps a tap from changing its bridge, which takes the lowest MAC and MTU
-// of its ports unless it was given its own.
+// blendIn gives a tap the bridge's MTU and a high MAC, so that attaching it changes neither. A bridge
+// takes the lowest MAC and MTU of its ports unless it was given its own.
 func (b *Bridge) blendIn(tap netlink.Link) (err error) {
 	has, bridge := tap.Attrs(), b.link.Attrs()
 	if has.MasterIndex == bridge.Index {

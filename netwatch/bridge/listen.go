@@ -15,19 +15,20 @@ import (
 )
 
 const (
-	// readPause bounds what a guest that floods its port costs the node, after a burst.
+	// readPause is the delay between reads after a burst. It limits the CPU that a guest can cost the
+	// node by flooding its tap.
 	readPause, readBurst = 5 * time.Millisecond, 16
-	// maxHeaders covers ARP, and IP with every option up to the flags of TCP.
+	// maxHeaders is enough for ARP, and for an IP header with every option followed by the TCP flags.
 	maxHeaders = 128
 )
 
-// listener reads some of the frames that pass a tap.
+// listener reads the frames on a tap that match a filter.
 type listener struct {
 	conn   *packet.Conn
 	closed chan struct{}
 }
 
-// sniff returns a socket that gets a copy of some of the frames that pass a tap.
+// sniff returns a socket that gets a copy of each frame on a tap that the filter keeps.
 func sniff(tap string, only program) (*packet.Conn, error) {
 	link, err := net.InterfaceByName(tap)
 	if err != nil {
@@ -37,7 +38,8 @@ func sniff(tap string, only program) (*packet.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	// The bridge takes a port's frames before any one protocol sees them.
+	// Listen for all protocols, because the bridge takes a port's frames before sockets of a single
+	// protocol see them.
 	conn, err := packet.Listen(link, packet.Raw, unix.ETH_P_ALL, &packet.Config{Filter: filter})
 	if err != nil {
 		return nil, fmt.Errorf("listen on %s (this needs CAP_NET_RAW): %w", tap, err)
@@ -45,11 +47,13 @@ func sniff(tap string, only program) (*packet.Conn, error) {
 	return conn, nil
 }
 
-// send puts a frame into the socket's tap. A full queue only means that the guest is not reading yet.
+// send writes a frame to the socket's tap. A full queue is not an error, because it only means that
+// the guest is not reading yet.
 func send(conn *packet.Conn, frame []byte) error { return sendTo(conn, frame[toAt:fromAt], frame) }
 
 func sendTo(conn *packet.Conn, to net.HardwareAddr, frame []byte) error {
-	_ = conn.SetWriteDeadline(time.Now().Add(time.Second)) // Fails only once closed, as the write then does.
+	// This fails only on a closed socket, and then the write fails too.
+	_ = conn.SetWriteDeadline(time.Now().Add(time.Second))
 	if _, err := conn.WriteTo(frame, &packet.Addr{HardwareAddr: to}); !errors.Is(err, unix.ENOBUFS) {
 		return err
 	}
@@ -71,12 +75,14 @@ func listen(tap string, only program, size int, take func(frame []byte)) (*liste
 	if err != nil {
 		return nil, err
 	}
-	l, pace := &listener{conn, make(chan struct{})}, rate.NewLimiter(rate.Every(readPause), readBurst)
+	l := &listener{conn, make(chan struct{})}
+	pace := rate.NewLimiter(rate.Every(readPause), readBurst)
 	go func() {
 		defer close(l.closed)
 		for buf := make([]byte, size); ; time.Sleep(pace.Reserve().Delay()) {
 			n, _, err := conn.ReadFrom(buf)
-			// Any other error comes from the link, and passes when it is up again.
+			// Stop only when the socket is closed. Other errors come from the link, and end when it is
+			// up again.
 			if errors.Is(err, unix.EBADF) || errors.Is(err, os.ErrClosed) || errors.Is(err, net.ErrClosed) {
 				return
 			} else if err == nil {

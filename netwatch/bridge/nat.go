@@ -9,21 +9,22 @@ import (
 	"github.com/google/nftables/expr"
 )
 
-// Where an IPv4 header has its addresses.
+// These are the offsets of the addresses in an IPv4 header.
 const sourceAt, destinationAt = 12, 16
 
-// The chain has so many rules beside its exceptions.
+// ownRules is the number of rules in natChain, not counting the exceptions.
 const natChain, ownRules = "leaving", 3
 
-// Masquerade lets guests reach other networks under the host's address. The
-// given networks see a guest's own.
+// Masquerade sets up NAT, so that guests reach other networks from the host's address. The networks in
+// except see the guest's own address.
 func (b *Bridge) Masquerade(except []netip.Prefix) error {
 	err := b.replaceTable(func(conn *nftables.Conn, table *nftables.Table) {
 		conn.AddTable(table)
 		chain := conn.AddChain(&nftables.Chain{
 			Table: table, Name: natChain, Type: nftables.ChainTypeNAT, Hooknum: nftables.ChainHookPostrouting, Priority: nftables.ChainPriorityNATSource,
 		})
-		// Broadcasts and multicasts between guests pass here too, where bridged traffic is filtered.
+		// Exempt broadcasts and multicasts too. On a host with br_netfilter, those between guests pass
+		// through this chain.
 		for _, network := range append([]netip.Prefix{b.subnet, netip.MustParsePrefix("224.0.0.0/3")}, except...) {
 			conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: append(within(destinationAt, network), &expr.Verdict{Kind: expr.VerdictReturn})})
 		}
@@ -44,7 +45,7 @@ func (b *Bridge) table() *nftables.Table {
 	return &nftables.Table{Family: nftables.TableFamilyIPv4, Name: "torpor-" + b.link.Attrs().Name}
 }
 
-// replaceTable does so in one transaction.
+// replaceTable deletes the bridge's nftables table and runs fill, in one transaction.
 func (b *Bridge) replaceTable(fill func(*nftables.Conn, *nftables.Table)) error {
 	conn, err := nftables.New()
 	if err != nil {

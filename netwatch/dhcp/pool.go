@@ -1,10 +1,9 @@
 // Package dhcp leases addresses to a node's guests.
 //
-// The node reserves an address for a card before its guest starts, and the
-// reservation is on disk before anyone hears of it. It lasts until it is
-// released, however long the guest stays saved. The server only tells guests what
-// was reserved, so no request can use up or take over an address. A guest that
-// declines its address gets a free one in its place.
+// The node reserves an address for a NIC before its guest starts, and writes the reservation to disk
+// before it is used. A reservation lasts until it is released, however long the guest stays saved. The
+// server only tells guests what was reserved, so no request can use up or take over an address. A
+// guest that declines its address gets a free one instead.
 package dhcp
 
 import (
@@ -27,7 +26,7 @@ import (
 	"github.com/torpor/torpor/netwatch/internal/subscribers"
 )
 
-// The sizes of subnet that a pool accepts.
+// These are the prefix lengths that a pool accepts.
 const (
 	widestSubnet    = 16
 	narrowestSubnet = 30
@@ -35,8 +34,8 @@ const (
 
 const (
 	tableVersion = 1
-	// shunned is how long a declined address is given out only if there is no other.
-	shunned = 10 * time.Minute
+	// declinedFor is how long a declined address is leased only if no other is free.
+	declinedFor = 10 * time.Minute
 )
 
 // ErrExhausted means that every address is reserved.
@@ -55,14 +54,14 @@ type lease struct {
 	Advice  Advice     `json:"advice,omitzero"`
 }
 
-// Advice is what one guest is told beside its address.
+// Advice holds the DHCP options of one guest, apart from its address.
 type Advice struct {
 	Hostname string `json:"hostname,omitempty"`
-	// Servers, unless there are none, replace the server's own name servers.
+	// Servers replace the default name servers, if any are given.
 	Servers []netip.Addr `json:"servers,omitempty"`
 	Search  []string     `json:"search,omitempty"`
-	// Renew, unless zero, has the guest ask again that soon, and ask everyone after
-	// half as long again. A guest that nothing else reaches then learns that it has moved.
+	// Renew, if set, is the lease's renewal time, and the rebinding time is 1.5 times that. A short
+	// one lets a guest without an agent find out that it has moved.
 	Renew time.Duration `json:"renew,omitempty"`
 }
 
@@ -71,18 +70,19 @@ type Pool struct {
 	path   string
 	subnet netip.Prefix
 
-	// writing orders changes. It is apart from mu so that a slow disk delays no
-	// answer to a guest.
+	// writing serialises changes. It is separate from mu so that a slow disk does not delay replies to
+	// guests.
 	writing sync.Mutex
-	// declined holds when a guest last found each address in use.
+	// declined records when a guest last declined each address.
 	declined map[netip.Addr]time.Time
 
-	mu          sync.Mutex
-	byMAC       map[string]lease // Replaced, never changed.
+	mu sync.Mutex
+	// byMAC is replaced as a whole and never modified, so readers may keep it.
+	byMAC       map[string]lease
 	subscribers subscribers.Set
 }
 
-// CheckSubnet says why a pool cannot use subnet.
+// CheckSubnet returns an error if a pool cannot use subnet.
 func CheckSubnet(subnet netip.Prefix) error {
 	if !subnet.Addr().Is4() || !subnet.Addr().IsGlobalUnicast() || subnet.Bits() < widestSubnet || subnet.Bits() > narrowestSubnet {
 		return fmt.Errorf("%s is not an IPv4 unicast subnet between /%d and /%d", subnet, widestSubnet, narrowestSubnet)
@@ -118,36 +118,38 @@ func (p *Pool) Gateway() netip.Prefix {
 	return netip.PrefixFrom(p.subnet.Addr().Next(), p.subnet.Bits())
 }
 
-// usable excludes the subnet's own address, the gateway and the broadcast address.
+// usable reports whether a guest may have the address. That excludes the network, gateway and
+// broadcast addresses.
 func (p *Pool) usable(a netip.Addr) bool {
 	return p.subnet.Contains(a) && p.subnet.Contains(a.Next()) && a.Compare(p.Gateway().Addr()) > 0
 }
 
-// Reserve returns the address of owner's card. A card without one in this
-// subnet gets prefer, if that is free, and otherwise any.
+// Reserve returns the address of owner's NIC. A NIC that has none in this subnet gets prefer if that
+// is free, and otherwise any free address.
 func (p *Pool) Reserve(owner string, mac net.HardwareAddr, prefer netip.Addr) (netip.Addr, error) {
 	p.writing.Lock()
 	defer p.writing.Unlock()
 	held, ok := p.leases()[mac.String()]
 	if ok && held.Owner != owner {
-		return netip.Addr{}, fmt.Errorf("VM %s already has a card with the MAC %s", held.Owner, mac)
+		return netip.Addr{}, fmt.Errorf("VM %s already has a NIC with the MAC %s", held.Owner, mac)
 	} else if ok && p.usable(held.Address) {
 		return held.Address, nil
 	}
 	return p.assign(lease{Owner: owner, MAC: mac.String(), Advice: held.Advice}, prefer)
 }
 
-// assign gives l an address that no card has.
+// assign gives l a free address and stores it.
 func (p *Pool) assign(l lease, prefer netip.Addr) (netip.Addr, error) {
 	taken := map[netip.Addr]bool{}
 	for _, other := range p.leases() {
 		taken[other.Address] = true
 	}
-	maps.DeleteFunc(p.declined, func(_ netip.Addr, when time.Time) bool { return time.Since(when) > shunned })
+	maps.DeleteFunc(p.declined, func(_ netip.Addr, when time.Time) bool { return time.Since(when) > declinedFor })
 	l.Address = netip.Addr{}
 	for address := range p.candidates(l.MAC, prefer) {
 		if p.usable(address) && !taken[address] {
-			if l.Address = address; p.declined[address].IsZero() {
+			l.Address = address
+			if p.declined[address].IsZero() {
 				break
 			}
 		}
@@ -162,8 +164,8 @@ func (p *Pool) assign(l lease, prefer netip.Addr) (netip.Addr, error) {
 	return l.Address, nil
 }
 
-// candidates go round the subnet from the card's hash. That makes it unlikely that
-// a new guest gets the address of one that has just left and may return.
+// candidates yields first, and then every address of the subnet, starting from a hash of the MAC. The
+// hash makes it unlikely that a new guest gets the address of one that has just left and may return.
 func (p *Pool) candidates(mac string, first netip.Addr) iter.Seq[netip.Addr] {
 	size := uint32(1) << (32 - p.subnet.Bits())
 	base, start := binary.BigEndian.Uint32(p.subnet.Addr().AsSlice()), crc32.ChecksumIEEE([]byte(mac))
@@ -174,7 +176,7 @@ func (p *Pool) candidates(mac string, first netip.Addr) iter.Seq[netip.Addr] {
 	}
 }
 
-// decline moves a card off its address. If no other is free, it keeps that one.
+// decline gives a NIC another address. If no other is free, the NIC keeps the one that it has.
 func (p *Pool) decline(mac string, address netip.Addr) error {
 	p.writing.Lock()
 	defer p.writing.Unlock()
@@ -187,13 +189,13 @@ func (p *Pool) decline(mac string, address netip.Addr) error {
 	return err
 }
 
-// Advise sets what the guest behind a reserved card is told from now on.
+// Advise sets the DHCP options for a NIC that has a reservation.
 func (p *Pool) Advise(mac net.HardwareAddr, advice Advice) error {
 	p.writing.Lock()
 	defer p.writing.Unlock()
 	held, ok := p.leases()[mac.String()]
 	if !ok {
-		return fmt.Errorf("the card %s has no reservation", mac)
+		return fmt.Errorf("the NIC %s has no reservation", mac)
 	} else if reflect.DeepEqual(held.Advice, advice) {
 		return nil
 	}
@@ -201,7 +203,7 @@ func (p *Pool) Advise(mac net.HardwareAddr, advice Advice) error {
 	return p.put(held)
 }
 
-// Retain frees whatever is held by an owner that does not exist.
+// Retain frees the addresses of all owners for which exists returns false.
 func (p *Pool) Retain(exists func(owner string) bool) error {
 	p.writing.Lock()
 	defer p.writing.Unlock()

@@ -20,13 +20,14 @@ import (
 )
 
 const (
-	// leaseTime only tells a guest how often to renew; nothing expires here. It
-	// is long so that a guest keeps its address while the daemon is down.
+	// leaseTime only tells a guest how often to renew, because the pool never expires a lease. It is
+	// long so that a guest keeps its address while the daemon is down.
 	leaseTime = 7 * 24 * time.Hour
-	// requestsPerSecond is what one guest is answered. An exchange takes two.
+	// requestsPerSecond limits the replies to one guest. Getting a lease takes two.
 	requestsPerSecond = 20
 	maxRequest        = 4096
-	// declineEvery is how often a guest may have its address changed, as RFC 2131 has clients wait.
+	// declineEvery limits how often a guest can have its address changed. RFC 2131 tells clients to
+	// wait this long.
 	declineEvery = 10 * time.Second
 )
 
@@ -36,14 +37,14 @@ type Server struct {
 	dns    []netip.Addr
 	conn   net.PacketConn
 	strays strays
-	// declines are apart from requests, because they wait for the disk.
+	// declines are handled outside the request loop, because they write to the disk.
 	declines chan lease
 
 	mu     sync.Mutex
 	limits map[string]limits
 }
 
-// limits are those of one card.
+// limits are the rate limits of one NIC.
 type limits struct{ requests, declines *rate.Limiter }
 
 // Listen opens the DHCP port on the named link. Guests are told to use the
@@ -51,8 +52,10 @@ type limits struct{ requests, declines *rate.Limiter }
 func Listen(link string, pool *Pool, dns []netip.Addr) (*Server, error) {
 	s := &Server{pool: pool, dns: dns, limits: map[string]limits{}, declines: make(chan lease, 16)}
 	var err error
-	if s.conn, err = server4.NewIPv4UDPConn(link, &net.UDPAddr{Port: dhcpv4.ServerPort}); err == nil {
-		if s.strays, err = listenForStrays(link, pool.Gateway().Addr()); err != nil {
+	s.conn, err = server4.NewIPv4UDPConn(link, &net.UDPAddr{Port: dhcpv4.ServerPort})
+	if err == nil {
+		s.strays, err = listenForStrays(link, pool.Gateway().Addr())
+		if err != nil {
 			_ = s.conn.Close()
 		}
 	}
@@ -70,7 +73,8 @@ func (s *Server) Run(ctx context.Context, log *slog.Logger) error {
 	for {
 		select {
 		case l := <-s.declines:
-			log.Warn("a guest declined its address, as if another host had it", "mac", l.MAC, "address", l.Address, "error", s.pool.decline(l.MAC, l.Address))
+			err := s.pool.decline(l.MAC, l.Address)
+			log.Warn("a guest declined its address, as if another host had it", "mac", l.MAC, "address", l.Address, "error", err)
 		case <-ctx.Done():
 			_ = errors.Join(s.conn.Close(), s.strays.Close())
 			return tasks.Wait()
@@ -82,7 +86,7 @@ func (s *Server) serve(ctx context.Context, from net.PacketConn, log *slog.Logge
 	for buf := make([]byte, maxRequest); ; {
 		n, _, err := from.ReadFrom(buf)
 		if ctx.Err() != nil {
-			return nil //nolint:nilerr // The port was closed for that.
+			return nil //nolint:nilerr // Run closed the socket because ctx ended.
 		} else if err != nil && !errors.Is(err, unix.ENETDOWN) {
 			return fmt.Errorf("read a DHCP request: %w", err)
 		}
@@ -94,7 +98,7 @@ func (s *Server) serve(ctx context.Context, from net.PacketConn, log *slog.Logge
 		if reply == nil {
 			continue
 		}
-		// A guest that has no address yet, or the wrong one, hears only broadcasts.
+		// A guest that has no address yet, or the wrong one, receives only broadcasts.
 		to := &net.UDPAddr{IP: net.IPv4bcast, Port: dhcpv4.ClientPort}
 		if !reply.ClientIPAddr.IsUnspecified() {
 			to.IP = reply.ClientIPAddr
@@ -107,7 +111,8 @@ func (s *Server) serve(ctx context.Context, from net.PacketConn, log *slog.Logge
 	}
 }
 
-// answer returns nil for a request that has no answer, or is not this server's to answer.
+// answer returns the reply to a request. It returns nil if none is due, or if the NIC has no
+// reservation here.
 func (s *Server) answer(request *dhcpv4.DHCPv4) *dhcpv4.DHCPv4 {
 	held := s.pool.leases()[request.ClientHWAddr.String()]
 	if !s.pool.usable(held.Address) || request.OpCode != dhcpv4.OpcodeBootRequest || !s.limitsOf(held.MAC).requests.Allow() {
@@ -129,17 +134,19 @@ func (s *Server) answer(request *dhcpv4.DHCPv4) *dhcpv4.DHCPv4 {
 	case asked == dhcpv4.MessageTypeRequest && wanted.Equal(address):
 		content = append(content, grant(held)...)
 	case asked == dhcpv4.MessageTypeRequest:
-		// A guest that woke on another network must hear that its address is gone.
+		// A guest that woke on another network must be told that its address is gone.
 		kind, content = dhcpv4.MessageTypeNak, nil
 	case asked == dhcpv4.MessageTypeInform && wanted.Equal(address):
 	case asked == dhcpv4.MessageTypeDecline && wanted.Equal(address) && s.limitsOf(held.MAC).declines.Allow():
 		select {
 		case s.declines <- held:
-		default: // The guest is offered the same address, and declines again.
+		default:
+			// The queue is full. The guest is offered the same address, and declines again.
 		}
 		return nil
 	default:
-		return nil // A release frees nothing, since the address is the VM's for as long as that exists.
+		// A DHCPRELEASE frees nothing, because a VM keeps its address for as long as it exists.
+		return nil
 	}
 	reply, err := dhcpv4.NewReplyFromRequest(request,
 		append(content, dhcpv4.WithMessageType(kind), dhcpv4.WithOption(dhcpv4.OptServerIdentifier(gateway)))...)
@@ -160,7 +167,7 @@ func (s *Server) limitsOf(mac string) limits {
 	return s.limits[mac]
 }
 
-// network is what a guest needs to know beside its address.
+// network returns the DHCP options for the netmask, router, name servers, search domains and hostname.
 func (s *Server) network(advice Advice) []dhcpv4.Modifier {
 	content := []dhcpv4.Modifier{dhcpv4.WithNetmask(net.CIDRMask(s.pool.subnet.Bits(), 32)), dhcpv4.WithRouter(s.pool.Gateway().Addr().AsSlice())}
 	if len(advice.Servers) == 0 {
@@ -177,7 +184,8 @@ func (s *Server) network(advice Advice) []dhcpv4.Modifier {
 	}
 	var search []string
 	for _, domain := range advice.Search {
-		if domain = strings.TrimSuffix(domain, "."); domain != "" {
+		domain = strings.TrimSuffix(domain, ".")
+		if domain != "" {
 			search = append(search, domain)
 		}
 	}

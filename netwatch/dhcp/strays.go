@@ -11,11 +11,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// headers is the length of an IP header without options, and of a UDP header.
+// headers is the length of an IP header without options plus a UDP header.
 const headers = 20 + 8
 
-// strays hears requests that are sent to the server's own address from no address,
-// which Linux drops before any UDP socket. systemd-networkd declines that way.
+// strays receives requests that are sent from 0.0.0.0 to the server's own address. Linux drops those
+// before they reach a UDP socket, but systemd-networkd sends its DHCPDECLINE that way.
 type strays struct{ net.PacketConn }
 
 func listenForStrays(link string, server netip.Addr) (strays, error) {
@@ -24,7 +24,13 @@ func listenForStrays(link string, server netip.Addr) (strays, error) {
 		at    uint32
 		size  int
 		value uint32
-	}{{12, 4, 0}, {16, 4, binary.BigEndian.Uint32(server.AsSlice())}, {0, 1, 0x45}, {9, 1, unix.IPPROTO_UDP}, {22, 2, dhcpv4.ServerPort}} {
+	}{
+		{12, 4, 0}, // The source is 0.0.0.0.
+		{16, 4, binary.BigEndian.Uint32(server.AsSlice())}, // The destination is the server.
+		{0, 1, 0x45}, // The header is IPv4 without options.
+		{9, 1, unix.IPPROTO_UDP},
+		{22, 2, dhcpv4.ServerPort},
+	} {
 		program = append(program, bpf.LoadAbsolute{Off: field.at, Size: field.size}, bpf.JumpIf{Val: field.value, SkipTrue: 1}, bpf.RetConstant{})
 	}
 	filter, err := bpf.Assemble(append(program, bpf.RetConstant{Val: maxRequest}))

@@ -17,20 +17,21 @@ import (
 
 const (
 	maxLeaseFile = 32 << 20
-	// giveBackFor is how long the node tries. A lease has most often run out by then.
+	// giveBackFor is how long the node retries releasing a lease. Most leases have expired by then.
 	giveBackFor    = 24 * time.Hour
 	controlTimeout = 10 * time.Second
 )
 
 var giveBackAgain = backoff.Policy{First: tick, Max: 15 * time.Second}
 
-// leaseFile is opened by name each time, since it is replaced by rename.
+// leaseFile is cocoon-net's lease file. It is reopened for each read, because cocoon-net replaces it
+// by renaming.
 type leaseFile struct {
 	path string
 	last os.FileInfo
 }
 
-// read returns nil unless the file has changed and is whole.
+// read returns the leases by MAC. It returns nil if the file is missing, unchanged or incomplete.
 func (f *leaseFile) read() (map[string]lease, error) {
 	info, err := os.Stat(f.path)
 	if errors.Is(err, os.ErrNotExist) {
@@ -49,7 +50,7 @@ func (f *leaseFile) read() (map[string]lease, error) {
 	}
 	listed := map[string]lease{}
 	for _, entry := range entries {
-		// One bad entry hides no other.
+		// Skip a malformed entry, so that it does not hide the others.
 		var l lease
 		if json.Unmarshal(entry, &l) != nil {
 			continue
@@ -61,10 +62,11 @@ func (f *leaseFile) read() (map[string]lease, error) {
 	return listed, nil
 }
 
+// giveBack releases the leases of deleted VMs to cocoon-net, and retries until ctx ends.
 func (t *Table) giveBack(ctx context.Context) {
 	for failures := 0; giveBackAgain.Sleep(ctx, failures) == nil; {
 		t.mu.Lock()
-		var left []*card
+		var left []*nic
 		for _, c := range t.byMAC {
 			if c.Owner == "" {
 				left = append(left, c)
@@ -74,7 +76,7 @@ func (t *Table) giveBack(ctx context.Context) {
 		failed := false
 		for _, c := range left {
 			var err error
-			// Its guest may have come back meanwhile.
+			// Skip a MAC that has a lease again, because its guest has come back.
 			if _, has := t.Lookup(mustMAC(c.MAC)); !has && !failed {
 				err = t.release(ctx, c.MAC)
 			}
@@ -89,13 +91,14 @@ func (t *Table) giveBack(ctx context.Context) {
 				t.config.Log.Warn("cannot give a lease back; retrying", "mac", c.MAC, "error", err)
 			}
 		}
-		if failures++; !failed {
+		failures++
+		if !failed {
 			failures = 0
 		}
 	}
 }
 
-// mustMAC is for one that has been parsed before.
+// mustMAC parses a MAC that is already known to be valid.
 func mustMAC(text string) net.HardwareAddr {
 	mac, _ := net.ParseMAC(text)
 	return mac
@@ -106,7 +109,8 @@ func absent(path string) bool {
 	return errors.Is(err, os.ErrNotExist)
 }
 
-// release does nothing on a host that shows no sign of cocoon-net.
+// release asks cocoon-net to free a lease. It does nothing on a host that has neither cocoon-net's
+// socket nor its lease file.
 func (t *Table) release(ctx context.Context, mac string) (err error) {
 	if t.config.ControlSocket == "" || absent(t.config.ControlSocket) && absent(t.config.LeaseFile) {
 		return nil

@@ -1,9 +1,8 @@
-// Package snoop knows which addresses other people's DHCP servers have leased to
-// a node's guests.
+// Package snoop tracks the addresses that external DHCP servers have leased to a node's guests.
 //
-// It learns them from the replies that pass a guest's port, and from cocoon-net's
-// lease file. The latest news counts. A lease is only a hint for package netwatch
-// to confirm, so one that is stale or lost costs a new request and nothing else.
+// It learns them from the replies that pass through a guest's tap, and from cocoon-net's lease file.
+// The most recent information wins. A lease is only a hint that package netwatch confirms, so a stale
+// or lost one costs no more than a new DHCP request.
 package snoop
 
 import (
@@ -28,40 +27,42 @@ import (
 
 const (
 	tableVersion = 1
-	// tick paces every look at a file and every write, which a guest could otherwise drive.
+	// tick is how often the lease file is read and the table is stored. A guest therefore cannot drive
+	// disk I/O.
 	tick = time.Second
 )
 
-// Config is what a table works with.
+// Config holds the settings of a Table.
 type Config struct {
-	// Path is the table's own file.
+	// Path is the file in which the table is stored.
 	Path string
-	// LeaseFile and ControlSocket are cocoon-net's, and need not exist.
+	// LeaseFile and ControlSocket belong to cocoon-net, and need not exist.
 	LeaseFile, ControlSocket string
-	// Released hears how each request to that socket went.
+	// Released is called with the result of each request to ControlSocket.
 	Released func(error)
 	Log      *slog.Logger
 }
 
-// stored is the table's format.
+// stored is the format of the table's file.
 type stored struct {
-	Version int    `json:"version"`
-	Cards   []card `json:"cards"`
+	Version int   `json:"version"`
+	Cards   []nic `json:"cards"`
 }
 
-type card struct {
-	// Owner is empty once the lease is only to be given back.
+type nic struct {
+	// Owner is the VM's id. It is empty once the VM is gone and the lease only has to be released.
 	Owner   string `json:"owner,omitempty"`
 	Network string `json:"network"`
 	lease
 	awake bool
-	// server gave the lease, if that was heard. Outdated is an entry of the file that is
-	// known to be wrong, and denied a lease whose address a running guest has.
+	// server is the DHCP server that granted the lease, if its reply was seen. outdated is an entry of
+	// the lease file that is known to be wrong. denied is a lease that cannot be used yet, because a
+	// running guest has its address.
 	server           net.IP
 	outdated, denied lease
 }
 
-// lease is also an entry of cocoon-net's file.
+// lease has the same format as an entry of cocoon-net's lease file.
 type lease struct {
 	MAC     string     `json:"mac"`
 	Address netip.Addr `json:"ip,omitzero"`
@@ -77,10 +78,10 @@ type Table struct {
 	config Config
 
 	mu          sync.Mutex
-	byMAC       map[string]*card
+	byMAC       map[string]*nic
 	unstored    bool
 	subscribers subscribers.Set
-	// listed is the lease file as it was last read whole.
+	// listed holds the entries of the lease file, as of its last successful read.
 	listed map[string]lease
 }
 
@@ -90,7 +91,7 @@ func Open(config Config) (*Table, error) {
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return nil, fmt.Errorf("read the leases of joined networks: %w", err)
 	}
-	t := &Table{config: config, byMAC: map[string]*card{}}
+	t := &Table{config: config, byMAC: map[string]*nic{}}
 	for _, c := range found.Cards {
 		if mac, err := net.ParseMAC(c.MAC); err == nil && (c.Address.Is4() || !c.Address.IsValid()) {
 			c.MAC = mac.String()
@@ -100,30 +101,34 @@ func Open(config Config) (*Table, error) {
 	return t, nil
 }
 
-// Admit follows owner's card on the named network, and returns its address if
-// one is known. A guest that has been running may have renewed its lease unseen,
-// so only one that has not loses an expired lease.
+// Admit starts to track owner's NIC on the named network, and returns its address if one is known. An
+// expired lease is dropped only if the guest is not running, because a running guest may have renewed
+// it unseen.
 func (t *Table) Admit(owner, network string, mac net.HardwareAddr, running bool) netip.Addr {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	c := t.byMAC[mac.String()]
 	if c == nil || c.Owner != owner || c.Network != network || !running && c.Expiry.Before(time.Now()) {
-		fresh := &card{Owner: owner, Network: network, lease: lease{MAC: mac.String()}}
+		fresh := &nic{Owner: owner, Network: network, lease: lease{MAC: mac.String()}}
 		if c != nil && c.Network != network {
 			fresh.outdated = t.listed[c.MAC]
 		} else if c != nil {
 			fresh.outdated, fresh.denied = c.outdated, c.denied
 		}
-		c, t.byMAC[fresh.MAC], t.unstored = fresh, fresh, true
+		c = fresh
+		t.byMAC[c.MAC] = c
+		t.unstored = true
 	}
-	if c.awake = true; !c.Address.IsValid() && !t.listed[c.MAC].same(c.outdated) {
+	c.awake = true
+	if !c.Address.IsValid() && !t.listed[c.MAC].same(c.outdated) {
 		t.offer(c, t.listed[c.MAC])
 	}
 	return c.Address
 }
 
-// Rest says that owner's guest no longer runs. It keeps its lease, unless the server gives that to another.
-func (t *Table) Rest(owner string) {
+// MarkStopped records that owner's guest no longer runs. It keeps its lease, unless the server gives
+// the address to another guest.
+func (t *Table) MarkStopped(owner string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, c := range t.byMAC {
@@ -131,8 +136,8 @@ func (t *Table) Rest(owner string) {
 	}
 }
 
-// Hear takes a DHCP message that was sent to the card.
-func (t *Table) Hear(mac net.HardwareAddr, message []byte) {
+// HandleReply updates the NIC's lease from a DHCP message that was sent to it.
+func (t *Table) HandleReply(mac net.HardwareAddr, message []byte) {
 	reply, err := dhcpv4.FromBytes(message)
 	if err != nil || reply.OpCode != dhcpv4.OpcodeBootReply || !slices.Equal(reply.ClientHWAddr, mac) {
 		return
@@ -142,7 +147,8 @@ func (t *Table) Hear(mac net.HardwareAddr, message []byte) {
 	switch c := t.byMAC[mac.String()]; {
 	case c == nil || c.Owner == "":
 	case reply.MessageType() == dhcpv4.MessageTypeNak:
-		// A renewal is sent to all, and a second server may object to what is not its own.
+		// Ignore a NAK from another server. A renewal is broadcast, and a second server may reject a
+		// lease that it did not grant.
 		if c.server == nil || c.server.Equal(reply.ServerIdentifier()) {
 			c.outdated = t.listed[c.MAC]
 			t.set(c, lease{})
@@ -154,9 +160,9 @@ func (t *Table) Hear(mac net.HardwareAddr, message []byte) {
 	}
 }
 
-// offer needs the lock. A server that goes by the name which a client gives itself
-// can be made to hand over a neighbour's address, so a running guest's is never taken.
-func (t *Table) offer(c *card, l lease) {
+// offer gives c the lease, unless a running guest has that address. A guest could otherwise take its
+// neighbour's address from a server that trusts the client identifier. The caller must hold mu.
+func (t *Table) offer(c *nic, l lease) {
 	if !l.Address.Is4() || !l.Address.IsGlobalUnicast() || !l.Expiry.After(time.Now()) {
 		return
 	}
@@ -175,13 +181,15 @@ func (t *Table) offer(c *card, l lease) {
 	t.set(c, l)
 }
 
-func (t *Table) set(c *card, l lease) {
-	c.Address, c.Expiry, t.unstored = l.Address, l.Expiry, true
+func (t *Table) set(c *nic, l lease) {
+	c.Address, c.Expiry = l.Address, l.Expiry
+	t.unstored = true
 	c.denied, c.server = lease{}, nil
 	t.subscribers.Notify(c.MAC)
 }
 
-// Retain gives back the leases of owners that do not exist, as soon as their server listens.
+// Retain marks the leases of owners that no longer exist for release. Run releases them as soon as
+// their server answers.
 func (t *Table) Retain(exists func(owner string) bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -197,15 +205,15 @@ func (t *Table) Retain(exists func(owner string) bool) {
 func (t *Table) Lookup(mac net.HardwareAddr) (netip.Addr, bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	address := cmp.Or(t.byMAC[mac.String()], &card{}).Address
+	address := cmp.Or(t.byMAC[mac.String()], &nic{}).Address
 	return address, address.IsValid()
 }
 
-// Expiry returns when the card's lease runs out, if it has one.
+// Expiry returns when the NIC's lease expires, or zero if it has none.
 func (t *Table) Expiry(mac net.HardwareAddr) time.Time {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return cmp.Or(t.byMAC[mac.String()], &card{}).Expiry
+	return cmp.Or(t.byMAC[mac.String()], &nic{}).Expiry
 }
 
 // Subscribe implements netwatch.Leases.
@@ -213,19 +221,22 @@ func (t *Table) Subscribe(mac net.HardwareAddr, changed func()) (cancel func()) 
 	return t.subscribers.Add(mac, changed)
 }
 
-// Run follows the lease file, gives leases back and stores the table, until ctx ends.
+// Run polls the lease file, releases leases and stores the table, until ctx ends.
 func (t *Table) Run(ctx context.Context) {
 	var giver sync.WaitGroup
 	defer giver.Wait()
 	giver.Go(func() { t.giveBack(ctx) })
 	file, said := leaseFile{path: t.config.LeaseFile}, ""
-	for ticks, last := time.Tick(tick), false; ; {
+	ticks := time.Tick(tick)
+	last := false
+	for {
 		listed, err := file.read()
 		if listed != nil {
 			t.list(listed)
 		}
 		t.offerDenied()
-		if err = errors.Join(err, t.store()); err != nil && err.Error() != said {
+		err = errors.Join(err, t.store())
+		if err != nil && err.Error() != said {
 			said = err.Error()
 			t.config.Log.Warn("the leases of joined networks may be out of date", "error", err)
 		}
@@ -248,7 +259,8 @@ func (t *Table) offerDenied() {
 	}
 }
 
-// list takes what is new in the file, and newer than what a card has.
+// list applies the entries of the lease file that have changed. On the first read, it applies only
+// those that expire later than the stored lease.
 func (t *Table) list(listed map[string]lease) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -263,12 +275,14 @@ func (t *Table) list(listed map[string]lease) {
 func (t *Table) store() error {
 	t.mu.Lock()
 	now, needed := stored{Version: tableVersion}, t.unstored
-	if t.unstored = false; needed {
+	t.unstored = false
+	if needed {
 		for _, mac := range slices.Sorted(maps.Keys(t.byMAC)) {
 			now.Cards = append(now.Cards, *t.byMAC[mac])
 		}
 	}
-	if t.mu.Unlock(); !needed {
+	t.mu.Unlock()
+	if !needed {
 		return nil
 	}
 	err := durable.Write(t.config.Path, now)

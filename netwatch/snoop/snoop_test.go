@@ -53,7 +53,7 @@ func reply(kind dhcpv4.MessageType, to net.HardwareAddr, address string) []byte 
 }
 
 func (r rig) ack(to net.HardwareAddr, address string) {
-	r.Hear(to, reply(dhcpv4.MessageTypeAck, to, address))
+	r.HandleReply(to, reply(dhcpv4.MessageTypeAck, to, address))
 }
 
 func (r rig) want(mac net.HardwareAddr, want, after string) {
@@ -72,13 +72,13 @@ func TestOnlyAnAcknowledgementToTheCardIsALease(t *testing.T) {
 		"an offer": reply(dhcpv4.MessageTypeOffer, desk, "10.9.0.4"), "another's": reply(dhcpv4.MessageTypeAck, other, "10.9.0.4"), "half of one": whole[:100], "nothing": nil,
 		"no address": reply(dhcpv4.MessageTypeAck, desk, "0.0.0.0"), "loopback": reply(dhcpv4.MessageTypeAck, desk, "127.0.0.1"),
 	} {
-		r.Hear(desk, message)
+		r.HandleReply(desk, message)
 		r.want(desk, "", what)
 	}
-	r.Hear(desk, whole)
-	r.Hear(desk, bytes.Replace(reply(dhcpv4.MessageTypeNak, desk, "0.0.0.0"), []byte{10, 9, 0, 1}, []byte{10, 9, 0, 2}, 1))
+	r.HandleReply(desk, whole)
+	r.HandleReply(desk, bytes.Replace(reply(dhcpv4.MessageTypeNak, desk, "0.0.0.0"), []byte{10, 9, 0, 1}, []byte{10, 9, 0, 2}, 1))
 	r.want(desk, "10.9.0.4", "an acknowledgement, and another server's refusal")
-	r.Hear(desk, reply(dhcpv4.MessageTypeNak, desk, "0.0.0.0"))
+	r.HandleReply(desk, reply(dhcpv4.MessageTypeNak, desk, "0.0.0.0"))
 	if r.want(desk, "", "a refusal"); changes != 2 {
 		t.Errorf("%d changes were announced", changes)
 	}
@@ -93,7 +93,7 @@ func TestARunningGuestKeepsItsAddressAndAHibernatedOneMayLoseIt(t *testing.T) {
 		r.ack(desk, "10.9.0.4")
 		r.ack(other, "10.9.0.4")
 		r.want(other, "", "a running guest's address was leased again")
-		r.Rest("desk")
+		r.MarkStopped("desk")
 		time.Sleep(2 * tick)
 		r.want(desk, "", "it hibernated")
 		r.want(other, "10.9.0.4", "its holder hibernated")
@@ -139,7 +139,7 @@ func TestTheLeaseFileIsFollowedWhateverItHolds(t *testing.T) {
 		r.ack(desk, "10.9.0.7")
 		write(stale + ",{}]")
 		r.want(desk, "10.9.0.7", "another entry changed")
-		r.Hear(desk, reply(dhcpv4.MessageTypeNak, desk, "0.0.0.0"))
+		r.HandleReply(desk, reply(dhcpv4.MessageTypeNak, desk, "0.0.0.0"))
 		if r.Admit("desk", "lan0", desk, true).IsValid() || r.Admit("desk", "lan1", desk, true).IsValid() {
 			t.Error("the entry counts after a refusal, or on another network")
 		}

@@ -13,25 +13,25 @@ import (
 	"github.com/torpor/torpor/internal/base/backoff"
 )
 
-// maxAnswer is a hundred times the largest real one.
+// maxAnswer limits the size of a response. It is a hundred times the largest real one.
 const maxAnswer = 4 << 20
 
 var busy = backoff.Policy{First: 10 * time.Millisecond, Max: time.Second}
 
-// client speaks to one hypervisor. Requests are served one at a time, so one
-// that gets no answer may only be waiting its turn, and may still be carried out.
+// client calls the REST API of one hypervisor. The hypervisor serves one request at a time, so a
+// request that timed out may only be queued, and may still be carried out.
 type client struct{ transport http.RoundTripper }
 
-// refusal is an answer other than success. Its status says little: a call in the
-// wrong state gets 500, and not the 405 of the specification.
-type refusal struct {
+// apiError is an error response from the API. Its status is of little use: a call made in the wrong
+// state gets 500, although the specification says 405.
+type apiError struct {
 	action string
 	status int
-	// causes goes from the general to the particular.
+	// causes is the hypervisor's chain of errors, outermost first.
 	causes string
 }
 
-func (r *refusal) Error() string { return fmt.Sprintf("%s: %d: %.600s", r.action, r.status, r.causes) }
+func (r *apiError) Error() string { return fmt.Sprintf("%s: %d: %.600s", r.action, r.status, r.causes) }
 
 func (c client) exchange(ctx context.Context, method, action string, body []byte) ([]byte, error) {
 	for attempt := 0; ; attempt++ {
@@ -54,15 +54,17 @@ func (c client) exchange(ctx context.Context, method, action string, body []byte
 		case response.StatusCode/100 == 2:
 			return answer, nil
 		case response.StatusCode == http.StatusServiceUnavailable && busy.Sleep(ctx, attempt) == nil:
-			continue // Its connections are taken, by requests given up while it was busy.
+			// The hypervisor is out of connections, because abandoned requests still hold them.
+			continue
 		}
 		causes := []string{string(answer)}
-		_ = json.Unmarshal(answer, &causes) // Anything else is shown as it is.
-		return nil, &refusal{action, response.StatusCode, strings.Join(causes, ": ")}
+		// A body that is not a JSON list is shown unchanged.
+		_ = json.Unmarshal(answer, &causes)
+		return nil, &apiError{action, response.StatusCode, strings.Join(causes, ": ")}
 	}
 }
 
-// act is for the actions that refuse any body, even an empty object.
+// act sends an action without a body. Such actions reject even an empty object.
 func (c client) act(ctx context.Context, action string) error {
 	_, err := c.exchange(ctx, http.MethodPut, action, nil)
 	return err
@@ -94,7 +96,8 @@ type vmmPing struct {
 type vmInfo struct {
 	State  string   `json:"state"`
 	Config vmConfig `json:"config"`
-	// DeviceTree keeps a device until the guest has ejected it. Config drops it when asked to.
+	// DeviceTree lists a device until the guest has ejected it. Config drops the device as soon as its
+	// removal is requested.
 	DeviceTree map[string]json.RawMessage `json:"device_tree"`
 }
 
@@ -108,13 +111,14 @@ type snapshotConfig struct {
 
 type restoreConfig struct {
 	SourceURL string `json:"source_url"`
-	// Mode is only ever set to measure the arrangement that the driver does not use.
+	// Mode is set only by tests, to measure a restore mode that the driver does not use.
 	Mode string `json:"memory_restore_mode,omitempty"`
-	// Cards take the descriptors that come with the request, in order. The specification lacks this field.
-	Cards []cardDescriptors `json:"net_fds,omitempty"`
+	// NICs are assigned the file descriptors sent with the request, in order. The hypervisor accepts
+	// this field although its specification omits it.
+	NICs []nicDescriptors `json:"net_fds,omitempty"`
 }
 
-type cardDescriptors struct {
+type nicDescriptors struct {
 	ID    string `json:"id"`
 	Count int    `json:"num_fds"`
 }

@@ -10,9 +10,9 @@ import (
 
 const (
 	hugePageSize = 2 << 20
-	// guestCID is private to each VM, since its vsock ends in a Unix socket.
+	// guestCID can be the same for every VM, because each vsock device ends in its own Unix socket.
 	guestCID = 3
-	// maxAddressBits is the most that the hypervisor gives a guest by default.
+	// maxAddressBits is the widest physical address that the hypervisor gives a guest by default.
 	maxAddressBits = 46
 )
 
@@ -45,7 +45,8 @@ type memoryConfig struct {
 	Shared       bool  `json:"shared,omitempty"`
 	HugePages    bool  `json:"hugepages,omitempty"`
 	HugePageSize int64 `json:"hugepage_size,omitempty"`
-	// THP is off for a file, where it makes each first touch read megabytes.
+	// THP (transparent huge pages) is off for file-backed memory, where it would make the first access
+	// to each page read megabytes.
 	THP     bool         `json:"thp"`
 	Reserve bool         `json:"reserve,omitempty"`
 	Zones   []zoneConfig `json:"zones,omitempty"`
@@ -76,7 +77,8 @@ type netConfig struct {
 	ID  string `json:"id"`
 	Tap string `json:"tap,omitempty"`
 	MAC string `json:"mac"`
-	// Descriptors only says how many the card has. A restore is sent the real ones.
+	// Descriptors holds one placeholder for each file descriptor of the NIC. The real descriptors are
+	// sent with the restore request.
 	Descriptors []int `json:"fds,omitempty"`
 }
 
@@ -95,26 +97,29 @@ type landlockRule struct {
 	Access string `json:"access"`
 }
 
-// configure describes a VM, for booting and for restoring alike. The
-// configuration in a hypervisor's snapshot names host files, so it is never kept.
+// configure builds a VM's configuration, for both a boot and a restore. The configuration in the
+// hypervisor's own snapshot names files on the host, so the driver never keeps it.
 //
 // The devices and their ids are part of the snapshot format.
 func configure(spec vm.Spec, landlock bool) vmConfig {
 	c := vmConfig{
-		// Nesting stays off, as it widens what a guest can attack.
+		// Nested virtualisation stays off, because it widens the host's attack surface.
 		CPUs: cpusConfig{Boot: spec.CPUs, Max: spec.CPUs},
-		// A shared file is left out of snapshots, and mapped again by a restore.
+		// The hypervisor leaves a shared memory file out of its snapshot, and maps it again on
+		// restore.
 		Memory:  memoryConfig{Zones: []zoneConfig{{ID: "ram", Size: spec.MemoryBytes, File: spec.MemoryFile, Shared: !spec.CopyOnWrite}}},
 		Payload: payloadConfig{Kernel: payloadLink, Initramfs: spec.Initramfs, Cmdline: spec.Cmdline},
-		// Tty is the process's input and output. The mode File would truncate.
+		// The mode Tty uses the process's standard input and output. The mode File would truncate the
+		// log.
 		Serial:  consoleConfig{Mode: "Tty"},
 		Console: consoleConfig{Mode: "Off"},
-		// Relative to the working directory, to keep the socket's name short.
+		// The path is relative to the working directory, because a socket's path must be short.
 		Vsock:    vsockConfig{ID: "vsock", CID: guestCID, Socket: vsockSocket},
 		Landlock: landlock,
 	}
 	if spec.HugePages {
-		// Unless they are reserved, a shortage kills the guest later instead of failing its start.
+		// Without Reserve, a shortage of huge pages would kill the guest later instead of failing its
+		// start.
 		c.Memory = memoryConfig{Size: spec.MemoryBytes, Shared: true, HugePages: true, HugePageSize: hugePageSize, Reserve: true}
 	}
 	if spec.Firmware != "" {
@@ -125,26 +130,28 @@ func configure(spec vm.Spec, landlock bool) vmConfig {
 	}
 	for n, disk := range spec.Disks {
 		id := fmt.Sprint("disk", n)
-		// The default serial number comes from the file's inode, which a move changes.
+		// The default serial number comes from the file's inode, which changes when the VM moves.
 		c.Disks = append(c.Disks, diskConfig{ID: id, Path: disk.Path, ImageType: "Raw", Serial: id})
 	}
 	for _, nic := range spec.NICs {
-		c.Net = append(c.Net, card(nic))
+		c.Net = append(c.Net, nicConfig(nic))
 	}
 	if landlock {
-		// The files named above are allowed without a rule. Opening a tap reads its flags from sysfs.
+		// Landlock allows the files in the configuration without a rule. The sysfs rule is needed
+		// because the hypervisor reads a tap's flags there.
 		c.LandlockRules = []landlockRule{{filepath.Join(spec.Dir, workDir), "rw"}, {"/dev/net/tun", "rw"}, {"/sys/devices/virtual/net", "r"}}
 	}
 	return c
 }
 
-func card(nic vm.NIC) netConfig {
-	config := netConfig{ID: cardID(nic.MadeWith()), Tap: nic.Tap, MAC: nic.MAC.String()}
+func nicConfig(nic vm.NIC) netConfig {
+	config := netConfig{ID: nicID(nic.MadeWith()), Tap: nic.Tap, MAC: nic.MAC.String()}
 	if nic.Open != nil {
 		config.Tap, config.Descriptors = "", []int{-1}
 	}
 	return config
 }
 
-// cardID does not depend on when the card was added.
-func cardID(mac net.HardwareAddr) string { return fmt.Sprintf("net%x", []byte(mac)) }
+// nicID derives a device id from the MAC, so that the id does not depend on the order in which NICs
+// were added.
+func nicID(mac net.HardwareAddr) string { return fmt.Sprintf("net%x", []byte(mac)) }

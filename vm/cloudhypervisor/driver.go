@@ -18,35 +18,36 @@ import (
 	"github.com/torpor/torpor/vm/vmproc"
 )
 
-// Name is the hypervisor of this driver's platform.
+// Name identifies this driver in vm.Platform.Hypervisor.
 const Name = "cloud-hypervisor"
 
-// Files in a VM's directory. The hypervisor may write only below workDir, so it
-// cannot redirect the others.
+// These files are in a VM's directory. The hypervisor may write only below workDir, so it cannot
+// replace the others with links.
 const (
 	workDir    = "vmm"
 	eventsFile = "events.json"
-	// pausingFile exists from the request for a pause until it is known to have worked.
+	// pausingFile exists from the moment a pause is requested until the pause has succeeded.
 	pausingFile = "pausing"
 )
 
-// Files in workDir.
+// These files are in workDir.
 const (
 	apiSocket   = "api.sock"
 	vsockSocket = "vsock.sock"
-	// payloadLink leads to the kernel or firmware while the VM boots, and is then
-	// removed. The hypervisor has no option to exit when its guest reboots, but
-	// does so when it cannot read that file again.
+	// payloadLink points to the kernel or firmware while the VM boots, and is then removed. The
+	// hypervisor has no option to exit when its guest reboots, but it does exit when it cannot read
+	// that file again.
 	payloadLink = "payload"
 	exchangeDir = "snapshot"
 )
 
-// Files in a hypervisor's snapshot, and the one of them that is kept.
+// The hypervisor writes the first three files as its snapshot. The driver keeps only the device state,
+// under the name stateFile.
 const (
-	theirConfig = "config.json"
-	theirState  = "state.json"
-	theirMemory = "memory-ranges"
-	stateFile   = "cloud-hypervisor.state"
+	snapshotConfigFile = "config.json"
+	snapshotStateFile  = "state.json"
+	snapshotMemoryFile = "memory-ranges"
+	stateFile          = "cloud-hypervisor.state"
 )
 
 type driver struct {
@@ -54,12 +55,12 @@ type driver struct {
 	platform vm.Platform
 	landlock bool
 	tsc      hostTSC
-	// connect reaches the API socket at a path.
+	// connect returns a transport to the API socket at path.
 	connect func(path string) http.RoundTripper
 }
 
-// New returns a driver for the given binary, if its version is supported. It does
-// not check that KVM works: only a guest that runs proves that.
+// New returns a driver for the given binary, if its version is supported. It does not check that KVM
+// works, because only running a guest can prove that.
 func New(ctx context.Context, binary string) (vm.Driver, error) {
 	path, err := exec.LookPath(binary)
 	if err == nil {
@@ -69,7 +70,8 @@ func New(ctx context.Context, binary string) (vm.Driver, error) {
 		return nil, fmt.Errorf("find Cloud Hypervisor: %w", err)
 	}
 	d := &driver{binary: path, landlock: hasLandlock(), connect: unixsock.Transport}
-	if d.platform, err = inspect(ctx, path); err != nil {
+	d.platform, err = inspect(ctx, path)
+	if err != nil {
 		return nil, err
 	}
 	d.tsc = readHostTSC()
@@ -86,8 +88,8 @@ func (d *driver) Boot(ctx context.Context, spec vm.Spec) (vm.Instance, error) {
 	return d.launch(ctx, spec, func(i *instance) error { return i.boot(ctx, spec, configure(spec, d.landlock)) })
 }
 
-// boot lets the guest run for the moment between two requests, since the API
-// cannot start one paused.
+// boot creates the VM and pauses it. The API cannot start a VM paused, so the guest runs briefly
+// between the two requests.
 func (i *instance) boot(ctx context.Context, spec vm.Spec, config vmConfig) error {
 	if err := os.Symlink(cmp.Or(spec.Firmware, spec.Kernel), i.work(payloadLink)); err != nil {
 		return err
@@ -109,8 +111,8 @@ func (d *driver) Restore(ctx context.Context, spec vm.Spec, from vm.Saved) (vm.I
 		return nil, err
 	}
 	config := configure(spec, d.landlock)
-	// The hypervisor puts its ACPI devices at the top of the address space, so on a
-	// host with wider addresses they would not be where the guest knows them.
+	// The hypervisor puts its ACPI devices at the top of the address space. On a host with wider
+	// addresses they would move, so the guest keeps the width that it booted with.
 	if bits := from.Platform.AddressBits; bits > 0 && bits < d.platform.AddressBits && !spec.Windows {
 		config.CPUs.AddressBits = bits
 	}
@@ -126,21 +128,22 @@ func (i *instance) restore(ctx context.Context, spec vm.Spec, config vmConfig, f
 	defer os.RemoveAll(dir)
 	err = errors.Join(
 		os.Mkdir(dir, 0o700),
-		os.WriteFile(filepath.Join(dir, theirConfig), encoded, 0o600),
-		os.Symlink(filepath.Join(from, stateFile), filepath.Join(dir, theirState)),
-		os.Symlink(spec.MemoryFile, filepath.Join(dir, theirMemory)))
+		os.WriteFile(filepath.Join(dir, snapshotConfigFile), encoded, 0o600),
+		os.Symlink(filepath.Join(from, stateFile), filepath.Join(dir, snapshotStateFile)),
+		os.Symlink(spec.MemoryFile, filepath.Join(dir, snapshotMemoryFile)))
 	if err != nil {
 		return err
 	}
 	request := restoreConfig{SourceURL: "file://" + dir, Mode: mode}
-	for _, card := range config.Net {
-		if len(card.Descriptors) > 0 {
-			request.Cards = append(request.Cards, cardDescriptors{card.ID, len(card.Descriptors)})
+	for _, nic := range config.Net {
+		if len(nic.Descriptors) > 0 {
+			request.NICs = append(request.NICs, nicDescriptors{nic.ID, len(nic.Descriptors)})
 		}
 	}
 	err = put(unixsock.Enclosing(ctx, vmproc.OpenTaps(spec)), i.api, "vm.restore", request)
-	// Its own comparison of processors is finer than CanRestore's, and also comes first.
-	if refused, ok := errors.AsType[*refusal](err); ok && strings.Contains(refused.causes, "cpu feature compatibility") {
+	// The hypervisor compares CPU features more strictly than CanRestore does, before it restores
+	// anything.
+	if refused, ok := errors.AsType[*apiError](err); ok && strings.Contains(refused.causes, "cpu feature compatibility") {
 		return fmt.Errorf("%w: %w", vm.ErrIncompatible, err)
 	}
 	return err
@@ -154,7 +157,7 @@ func (d *driver) Adopt(_ context.Context, dir string) (vm.Instance, error) {
 	return d.instance(proc), nil
 }
 
-// Adopt is that of a driver, and needs no Cloud Hypervisor to be installed.
+// Adopt is like vm.Driver.Adopt, but works without Cloud Hypervisor being installed.
 func Adopt(ctx context.Context, dir string) (vm.Instance, error) {
 	return (&driver{connect: unixsock.Transport}).Adopt(ctx, dir)
 }
@@ -165,7 +168,7 @@ func (d *driver) instance(proc *vmproc.Process) *instance {
 
 // launch starts a hypervisor without a VM, waits for its API, and runs create.
 func (d *driver) launch(ctx context.Context, spec vm.Spec, create func(*instance) error) (vm.Instance, error) {
-	// The hypervisor fails on a socket that an earlier one left.
+	// The hypervisor does not start if an earlier one left its socket behind.
 	work := filepath.Join(spec.Dir, workDir)
 	if err := errors.Join(os.RemoveAll(work), os.RemoveAll(filepath.Join(spec.Dir, pausingFile)), os.Mkdir(work, 0o700)); err != nil {
 		return nil, err
@@ -179,11 +182,16 @@ func (d *driver) launch(ctx context.Context, spec vm.Spec, create func(*instance
 	//nolint:noctx // The VM outlives every context.
 	cmd := exec.Command(d.binary, "--api-socket", "path="+apiSocket, "--event-monitor", fmt.Sprint("fd=", vmproc.FirstExtraFD), "--seccomp", "true")
 	cmd.Dir, cmd.ExtraFiles = work, []*os.File{events}
-	// Cloud Hypervisor hands every failed write to its guest, and has no setting to pause instead.
+	// Cloud Hypervisor passes every failed write on to its guest and cannot pause instead, so it needs
+	// the disk guard.
 	proc, err := vmproc.StartGuarded(ctx, spec, cmd, func(proc *vmproc.Process) error {
 		i := d.instance(proc)
 		var ping vmmPing
-		if err := proc.Await(ctx, func() bool { ping, err = get[vmmPing](ctx, i.api, "vmm.ping"); return err == nil }); err != nil {
+		answers := func() bool {
+			ping, err = get[vmmPing](ctx, i.api, "vmm.ping")
+			return err == nil
+		}
+		if err := proc.Await(ctx, answers); err != nil {
 			return err
 		}
 		// The binary may have been upgraded under a running daemon.

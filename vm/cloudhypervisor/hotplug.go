@@ -14,37 +14,41 @@ import (
 	"github.com/torpor/torpor/vm"
 )
 
-// eventPatience is how long an event is awaited before the API is asked. The
-// hypervisor drops one that it cannot write.
+// eventPatience is how long RemoveNIC waits for an event before it asks the API again. The hypervisor
+// drops events that it cannot write.
 const eventPatience = 30 * time.Second
 
 var _ vm.Hotplugger = (*instance)(nil)
 
-// hasCard reports whether the guest has a card, and whether it has been asked to give it up.
-func (i *instance) hasCard(ctx context.Context, id string) (present, leaving bool, err error) {
+// hasNIC reports whether the guest has the NIC, and whether its removal has been requested.
+func (i *instance) hasNIC(ctx context.Context, id string) (present, leaving bool, err error) {
 	info, err := get[vmInfo](ctx, i.api, "vm.info")
 	_, present = info.DeviceTree[id]
-	return present, present && !slices.ContainsFunc(info.Config.Net, func(n netConfig) bool { return n.ID == id }), err
+	configured := slices.ContainsFunc(info.Config.Net, func(n netConfig) bool { return n.ID == id })
+	return present, present && !configured, err
 }
 
 func (i *instance) AddNIC(ctx context.Context, nic vm.NIC) error {
-	switch present, leaving, err := i.hasCard(ctx, card(nic).ID); {
+	present, leaving, err := i.hasNIC(ctx, nicConfig(nic).ID)
+	switch {
 	case leaving:
-		return fmt.Errorf("the guest is still giving up its card %s", nic.MAC)
+		return fmt.Errorf("the guest is still giving up its NIC %s; try again when it has", nic.MAC)
 	case present || err != nil:
 		return err
 	default:
-		return put(ctx, i.api, "vm.add-net", card(nic))
+		return put(ctx, i.api, "vm.add-net", nicConfig(nic))
 	}
 }
 
 func (i *instance) RemoveNIC(ctx context.Context, mac net.HardwareAddr) error {
-	for id := cardID(mac); ; {
-		// An earlier card of that id must not pass for this one.
+	id := nicID(mac)
+	for {
+		// Clear old events, so that the removal of an earlier NIC with this id is not mistaken for
+		// this one.
 		if err := os.Truncate(filepath.Join(i.Dir, eventsFile), 0); err != nil {
 			return err
 		}
-		present, leaving, err := i.hasCard(ctx, id)
+		present, leaving, err := i.hasNIC(ctx, id)
 		if !present || err != nil {
 			return err
 		}
@@ -59,19 +63,21 @@ func (i *instance) RemoveNIC(ctx context.Context, mac net.HardwareAddr) error {
 		if err == nil {
 			return nil
 		} else if ctx.Err() != nil || !errors.Is(err, context.DeadlineExceeded) {
-			return fmt.Errorf("wait for the guest to give up its card %s: %w", mac, err)
+			return fmt.Errorf("wait for the guest to give up its NIC %s: %w", mac, err)
 		}
 	}
 }
 
-// happened reads the event monitor's file, whose last entry may be unfinished.
+// happened reports whether the hypervisor has logged the named event for a device. The last entry of
+// the event file may be incomplete.
 func (i *instance) happened(name, id string) bool {
 	f, err := os.Open(filepath.Join(i.Dir, eventsFile))
 	if err != nil {
 		return false
 	}
 	defer f.Close()
-	for events := json.NewDecoder(f); ; {
+	events := json.NewDecoder(f)
+	for {
 		var event struct {
 			Event      string   `json:"event"`
 			Properties deviceID `json:"properties"`

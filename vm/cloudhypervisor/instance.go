@@ -17,7 +17,8 @@ import (
 	"github.com/torpor/torpor/vm/vmproc"
 )
 
-// connectTimeout ends a connection attempt that a restore has made the guest forget.
+// connectTimeout limits a vsock handshake, because a restore can make the guest forget one that was in
+// progress.
 const connectTimeout = 5 * time.Second
 
 type instance struct {
@@ -40,20 +41,23 @@ func (i *instance) State(ctx context.Context) (vm.State, error) {
 	return state, err
 }
 
-// WaitsForDisk implements vm.DiskWaiter. The guest's processors keep running meanwhile.
+// WaitsForDisk implements vm.DiskWaiter. The guest's vCPUs keep running while its write waits.
 func (i *instance) WaitsForDisk(ctx context.Context) bool { return i.WriteWaits(ctx) }
 
+// halfPaused reports whether a pause was requested and has not been seen to succeed.
 func (i *instance) halfPaused() bool {
 	_, err := os.Stat(filepath.Join(i.Dir, pausingFile))
 	return err == nil
 }
 
+// reported returns the state that the hypervisor reports.
 func (i *instance) reported(ctx context.Context) (vm.State, error) {
 	info, err := get[vmInfo](ctx, i.api, "vm.info")
-	refused, answered := errors.AsType[*refusal](err)
+	refused, answered := errors.AsType[*apiError](err)
 	switch {
 	case answered && refused.status == http.StatusNotFound:
-		return vm.Broken, nil // Whoever started the process died before it had a VM.
+		// The daemon that started the hypervisor died before it created the VM.
+		return vm.Broken, nil
 	case err != nil:
 		return vm.Unknown, err
 	case info.State == "Running":
@@ -65,9 +69,9 @@ func (i *instance) reported(ctx context.Context) (vm.State, error) {
 	}
 }
 
-// Pause asks until it has worked. The hypervisor gives up on a processor after
-// a second and on a disk after thirty, which a slow disk can exceed. It then
-// leaves the guest stopped, calls it running, and refuses to resume it.
+// Pause retries until the VM is paused. The hypervisor waits only one second for a vCPU and thirty for
+// a disk, and a slow disk can exceed both. After such a failure the guest is stopped, but the
+// hypervisor reports it as running and refuses to resume it.
 func (i *instance) Pause(ctx context.Context) error {
 	marker := filepath.Join(i.Dir, pausingFile)
 	if err := os.WriteFile(marker, nil, 0o600); err != nil {
@@ -99,12 +103,13 @@ func (i *instance) Resume(ctx context.Context) error {
 
 func (i *instance) PressPower(ctx context.Context) error { return i.api.act(ctx, "vm.power-button") }
 
-// ask looks at the state after a refusal, because a request for the state that
-// the VM is in fails like any other.
+// ask requests a change of state. The hypervisor refuses a request for the state that the VM is
+// already in, so after an error ask checks whether the VM is in the wanted state.
 func (i *instance) ask(ctx context.Context, action string, want vm.State) (state vm.State, err error) {
 	err = i.api.act(ctx, action)
-	if _, refused := errors.AsType[*refusal](err); refused {
-		if state, _ = i.reported(ctx); state == want {
+	if _, refused := errors.AsType[*apiError](err); refused {
+		state, _ = i.reported(ctx)
+		if state == want {
 			return state, nil
 		}
 	}
@@ -115,8 +120,8 @@ func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
 	if err := i.Pause(ctx); err != nil {
 		return nil, err
 	}
-	// The directory must exist and be empty. The files are whole only once the
-	// request is answered; the event "snapshotted" comes earlier.
+	// The hypervisor needs an existing, empty directory. Its files are complete only when it has
+	// answered the request; the event "snapshotted" comes too early.
 	theirs := i.work(exchangeDir)
 	defer os.RemoveAll(theirs)
 	if err := errors.Join(os.RemoveAll(theirs), os.Mkdir(theirs, 0o700)); err != nil {
@@ -126,11 +131,11 @@ func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
 		return nil, err
 	}
 
-	// Memory is written only if it is not in the memory file already.
-	if info, err := os.Lstat(filepath.Join(theirs, theirMemory)); err == nil && info.Size() > 0 {
+	// The hypervisor writes out the RAM only if that is not a shared mapping of the memory file.
+	if info, err := os.Lstat(filepath.Join(theirs, snapshotMemoryFile)); err == nil && info.Size() > 0 {
 		memoryFile, err := i.MemoryFile()
 		if err == nil {
-			err = take(filepath.Join(theirs, theirMemory), memoryFile)
+			err = take(filepath.Join(theirs, snapshotMemoryFile), memoryFile)
 		}
 		if err != nil {
 			return nil, err
@@ -138,7 +143,7 @@ func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
 	}
 	private, err := i.Private()
 	if err == nil {
-		err = take(filepath.Join(theirs, theirState), filepath.Join(dir, stateFile))
+		err = take(filepath.Join(theirs, snapshotStateFile), filepath.Join(dir, stateFile))
 	}
 	if err == nil && private {
 		err = forgetRanges(filepath.Join(dir, stateFile))
@@ -146,7 +151,8 @@ func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
 	return []string{stateFile}, err
 }
 
-// take moves a file out of the hypervisor's reach, and refuses a link in its place.
+// take moves a file out of the hypervisor's directory. It fails unless the file is a regular one,
+// because a compromised hypervisor could have left a symbolic link.
 func take(from, to string) error {
 	if err := os.Rename(from, to); err != nil {
 		return err
@@ -167,12 +173,15 @@ func (i *instance) DialAgent(ctx context.Context) (net.Conn, error) {
 	unwatch := context.AfterFunc(ctx, func() { _ = conn.Close() })
 
 	_, err = fmt.Fprintf(conn, "CONNECT %d\n", guest.VsockPort)
-	// One byte at a time, since the agent's own words follow.
+	// Read the reply one byte at a time, so that none of the agent's data after it is consumed.
 	var answer strings.Builder
-	for b := []byte{0}; err == nil && b[0] != '\n' && answer.Len() < 32; answer.Write(b) {
+	b := []byte{0}
+	for err == nil && b[0] != '\n' && answer.Len() < 32 {
 		_, err = conn.Read(b)
+		answer.Write(b)
 	}
-	if !unwatch() || err != nil || !strings.HasPrefix(answer.String(), "OK ") {
+	timedOut := !unwatch()
+	if timedOut || err != nil || !strings.HasPrefix(answer.String(), "OK ") {
 		return nil, errors.Join(errors.New("the guest's agent does not listen"), err, conn.Close())
 	}
 	return conn, nil

@@ -14,10 +14,11 @@ import (
 )
 
 const (
-	// supportedMajor is the first release whose pause completes disk writes, and
-	// the only one that the driver has been run against.
+	// supportedMajor is the first release that completes disk writes when it pauses, and the only one
+	// that the driver has been tested with.
 	supportedMajor = "53"
-	// landlockABI, of Linux 6.2, is what the hypervisor insists on once asked for Landlock.
+	// landlockABI is the Landlock version, from Linux 6.2, that the hypervisor requires when Landlock
+	// is enabled.
 	landlockABI = 3
 )
 

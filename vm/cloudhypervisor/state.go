@@ -6,8 +6,8 @@ import (
 	"os"
 )
 
-// forgetRanges makes saved state say that its memory is all in the memory file,
-// as that of a shared mapping does. A restore would otherwise copy every page onto itself.
+// forgetRanges edits saved device state to say that all RAM is in the memory file, as it is for a
+// shared mapping. Otherwise a restore would copy every page onto itself.
 func forgetRanges(path string) error {
 	state, err := os.ReadFile(path)
 	if err != nil {
@@ -30,7 +30,7 @@ func forgetRanges(path string) error {
 	return os.WriteFile(path, state, 0o600)
 }
 
-// edit changes the value at a path of keys, and leaves every other as it is written.
+// edit replaces the JSON value at a path of keys, and leaves all other values as they are written.
 func edit(document []byte, keys []string, change func([]byte) ([]byte, error)) ([]byte, error) {
 	if len(keys) == 0 {
 		return change(document)

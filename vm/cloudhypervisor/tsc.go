@@ -8,14 +8,14 @@ import (
 	"github.com/torpor/torpor/vm"
 )
 
-// From the kernel's linux/kvm.h.
+// These constants come from the kernel's linux/kvm.h.
 const (
 	kvmCreateVM       = 0xae01
 	kvmCheckExtension = 0xae03
 	kvmCreateVCPU     = 0xae41
 	kvmGetTSCKHz      = 0xaea3
 	kvmCapTSCControl  = 60
-	// tscTolerancePPM is the difference that KVM ignores by default.
+	// tscTolerancePPM is the difference in frequency that KVM ignores by default.
 	tscTolerancePPM = 250
 )
 
@@ -23,11 +23,11 @@ const (
 type hostTSC struct {
 	// kHz is zero if it is not known.
 	kHz int
-	// scales means that the processor can give a guest any other frequency.
+	// scales is true if the CPU can scale the counter to any frequency.
 	scales bool
 }
 
-// readHostTSC asks KVM about a processor that never runs.
+// readHostTSC creates a vCPU that never runs, and asks KVM for its TSC frequency.
 func readHostTSC() hostTSC {
 	ask := func(fd int, request, argument uintptr) (int, bool) {
 		for {
@@ -60,8 +60,8 @@ func readHostTSC() hostTSC {
 	return hostTSC{kHz, scales > 0}
 }
 
-// canRun refuses what KVM would. A restore sets the frequency that the guest booted
-// with. Without scaling, KVM can make the counter faster than the host's, but not slower.
+// canRun rejects a saved TSC frequency that KVM would reject. A restore sets the frequency that the
+// guest booted with. Without scaling, KVM can make the counter faster than the host's, but not slower.
 func (h hostTSC) canRun(savedKHz int) error {
 	if h.scales || savedKHz == 0 || savedKHz >= h.kHz*(1e6-tscTolerancePPM)/1e6 {
 		return nil

@@ -28,7 +28,7 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform) []string {
 	}
 	args := []string{
 		"-S", "-nodefaults", "-no-user-config", "-display", "none",
-		// A guest that reboots or panics ends the process, which is an event.
+		// QEMU exits when the guest reboots or panics, so that the daemon notices.
 		"-no-reboot",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
 		"-machine", p.Machine + ",memory-backend=" + ramID + ",sata=off,smbus=off,vmport=off",
@@ -37,7 +37,7 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform) []string {
 		"-smp", strconv.Itoa(spec.CPUs),
 		"-m", fmt.Sprintf("%dB", spec.MemoryBytes),
 		"-object", fmt.Sprintf("memory-backend-file,id=%s,share=%s,size=%d,mem-path=%s", ramID, share, spec.MemoryBytes, escape(spec.MemoryFile)),
-		// Sockets are relative to the working directory, to keep their names short.
+		// Socket paths are relative to the working directory, because they must be short.
 		"-qmp", "unix:" + qmpSocket + ",server=on,wait=off",
 		"-chardev", "stdio,id=console,signal=off",
 		"-serial", "chardev:console",
@@ -47,15 +47,16 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform) []string {
 		"-device", "virtio-rng-pci",
 	}
 	if spec.Firmware != "" {
-		// As a ROM, it keeps no variables, and so starts the first disk's default loader.
+		// Firmware loaded as a ROM keeps no variables, so it starts the first disk's default boot
+		// loader.
 		args = append(args, "-bios", spec.Firmware)
 	} else {
 		args = append(args, "-kernel", spec.Kernel, "-initrd", spec.Initramfs, "-append", spec.Cmdline)
 	}
 	for n, disk := range spec.Disks {
 		args = append(args,
-			// A write that finds the host's disk full pauses the guest.
-			// A restore would empty the host's cache of the disk, as if another host had written to it.
+			// With werror=enospc, a write that finds the host's disk full pauses the guest. Without
+			// drop-cache=off, a restore would drop the disk from the host's page cache.
 			"-drive", fmt.Sprintf("if=none,id=disk%d,format=raw,werror=enospc,discard=unmap,file.driver=file,file.drop-cache=off,file.filename=%s", n, escape(disk.Path)),
 			"-device", fmt.Sprintf("virtio-blk-pci,drive=disk%d", n))
 	}
@@ -66,7 +67,8 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform) []string {
 		}
 		args = append(args,
 			"-netdev", fmt.Sprintf("tap,id=net%d,%s", n, tap),
-			// No boot ROM: its size differs between builds and is part of saved state.
+			// The NIC has no boot ROM, because the ROM's size is part of the saved state and differs
+			// between QEMU builds.
 			"-device", fmt.Sprintf("virtio-net-pci,netdev=net%d,mac=%s,romfile=", n, nic.MAC))
 	}
 	if spec.Generation {
@@ -75,17 +77,18 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform) []string {
 	return args
 }
 
-// emulator bounds translated code, which otherwise takes up to a gigabyte beside the guest.
+// emulator returns the options for TCG. They limit the cache of translated code, which can otherwise
+// take a gigabyte for each guest.
 func (d *driver) emulator() string {
 	const options = TCG + ",tb-size=128"
 	var major, minor int
-	// Before 8.1, a thread for each processor can run stale code while a kernel
-	// patches itself, and the guest panics.
+	// Before QEMU 8.1, multi-threaded TCG can run stale code while a kernel patches itself, which
+	// makes the guest panic.
 	if _, err := fmt.Sscanf(d.platform.Version, "%d.%d", &major, &minor); err != nil || major*100+minor < 801 {
 		return options + ",thread=single"
 	}
 	return options
 }
 
-// escape keeps a value from ending its option.
+// escape doubles commas, so that a value cannot end its QEMU option early.
 func escape(value string) string { return strings.ReplaceAll(value, ",", ",,") }

@@ -12,19 +12,19 @@ import (
 	"github.com/torpor/torpor/vm/vmproc"
 )
 
-// Name is the hypervisor of this driver's platform.
+// Name identifies this driver in vm.Platform.Hypervisor.
 const Name = "qemu"
 
-// Program is what its binary is usually called.
+// Program is the usual name of the QEMU binary.
 const Program = "qemu-system-x86_64"
 
-// The accelerators that New accepts.
+// These are the accelerators that New accepts.
 const (
 	KVM = "kvm"
 	TCG = "tcg"
 )
 
-// Files in a VM's directory.
+// These files are in a VM's directory.
 const (
 	qmpSocket   = "qmp.sock"
 	agentSocket = "agent.sock"
@@ -37,18 +37,20 @@ type driver struct {
 	machines []string
 }
 
-// New returns a driver for the given QEMU binary and accelerator. It does not
-// check that KVM works: only a guest that runs proves that.
+// New returns a driver for the given QEMU binary and accelerator. It does not check that KVM works,
+// because only running a guest can prove that.
 func New(ctx context.Context, binary, accelerator string) (vm.Driver, error) {
 	path, err := exec.LookPath(binary)
 	if err != nil {
 		return nil, fmt.Errorf("find QEMU (Debian's qemu-system-x86): %w", err)
 	}
 	d := &driver{}
-	if d.binary, err = filepath.Abs(path); err != nil {
+	d.binary, err = filepath.Abs(path)
+	if err != nil {
 		return nil, err
 	}
-	if d.platform, d.machines, err = inspect(ctx, d.binary, accelerator); err != nil {
+	d.platform, d.machines, err = inspect(ctx, d.binary, accelerator)
+	if err != nil {
 		return nil, err
 	}
 	return d, nil
@@ -86,7 +88,7 @@ func supported(spec vm.Spec) error {
 
 func (*driver) Adopt(ctx context.Context, dir string) (vm.Instance, error) { return Adopt(ctx, dir) }
 
-// Adopt is that of a driver, and needs no QEMU to be installed.
+// Adopt is like vm.Driver.Adopt, but works without QEMU being installed.
 func Adopt(_ context.Context, dir string) (vm.Instance, error) {
 	proc, err := vmproc.Adopt(dir)
 	if err != nil {
@@ -101,7 +103,11 @@ func (d *driver) launch(ctx context.Context, spec vm.Spec, args []string, prepar
 	cmd.Dir, cmd.ExtraFiles = spec.Dir, vmproc.OpenTaps(spec)
 	proc, err := vmproc.Start(ctx, spec, cmd, func(proc *vmproc.Process) error {
 		i := &instance{proc}
-		if err := proc.Await(ctx, func() bool { _, err := i.State(ctx); return err == nil }); err != nil {
+		answers := func() bool {
+			_, err := i.State(ctx)
+			return err == nil
+		}
+		if err := proc.Await(ctx, answers); err != nil {
 			return err
 		}
 		return prepare(i)

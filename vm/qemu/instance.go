@@ -14,13 +14,14 @@ import (
 	"github.com/torpor/torpor/vm/vmproc"
 )
 
-// poll paces the waits for what takes QEMU a few milliseconds.
+// poll is the back-off for operations that take QEMU a few milliseconds.
 var poll = backoff.Policy{First: 2 * time.Millisecond, Max: 20 * time.Millisecond}
 
 const (
-	// diskFullStatus is that of a guest which QEMU has stopped at a failed write. It repeats the write on "cont".
+	// diskFullStatus is the run state of a guest that QEMU has paused at a failed write. QEMU retries
+	// the write on "cont".
 	diskFullStatus = "io-error"
-	// roomToResume is what must be free before such a guest is let run.
+	// roomToResume is the free disk space that such a guest needs before it is resumed.
 	roomToResume = 16 << 20
 )
 
@@ -73,7 +74,7 @@ func (i *instance) Resume(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		// Without room the guest would seem to run, and stop again at once.
+		// Without free space, the guest would appear to run and then pause again at once.
 		if now.Status == diskFullStatus && !sparse.CanAllocate(i.Dir, roomToResume) {
 			return vm.ErrDiskFull
 		}
@@ -83,7 +84,8 @@ func (i *instance) Resume(ctx context.Context) error {
 
 // WaitsForDisk implements vm.DiskWaiter.
 func (i *instance) WaitsForDisk(ctx context.Context) (waits bool) {
-	_ = i.talk(ctx, func(m *monitor) error { // A QEMU that does not answer is not known to wait.
+	// If QEMU does not answer, the guest is not known to be waiting.
+	_ = i.talk(ctx, func(m *monitor) error {
 		now, err := m.call("query-status", nil)
 		waits = now.Status == diskFullStatus
 		return err

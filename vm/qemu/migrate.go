@@ -15,7 +15,7 @@ import (
 // stateFile holds a migration stream without the guest's RAM.
 const stateFile = "qemu.state"
 
-// skipRAM leaves shared memory out of the stream. Both ends must set it.
+// skipRAM leaves shared memory out of the migration stream. Both the save and the restore must set it.
 var skipRAM = &parameters{Capabilities: []capability{{Name: "x-ignore-shared", State: true}}}
 
 var unthrottled = &parameters{Bandwidth: 1 << 40}
@@ -62,7 +62,8 @@ func (i *instance) receive(ctx context.Context, conn net.Conn, path string) erro
 	return errors.Join(err, f.Close())
 }
 
-// takeMemory replaces a memory file that others may map.
+// takeMemory saves the RAM of a copy-on-write guest to a new file, and renames that over the memory
+// file. Other VMs that map the old file are not affected.
 func (i *instance) takeMemory(stream io.Reader, state io.Writer) error {
 	shared, err := i.MemoryFile()
 	if err != nil {
@@ -92,7 +93,7 @@ func (i *instance) load(ctx context.Context, dir string) error {
 		}
 		defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 		_, err = io.Copy(conn, f)
-		// Closing shows QEMU where a shortened stream ends.
+		// Closing the connection makes QEMU fail on a truncated stream instead of waiting for more.
 		if err := errors.Join(err, conn.Close()); err != nil {
 			return fmt.Errorf("send device state: %w", err)
 		}
@@ -100,8 +101,9 @@ func (i *instance) load(ctx context.Context, dir string) error {
 	})
 }
 
-// startMigration returns this end of the stream. QEMU is handed the other, since it would
-// finish connecting only when its main loop is idle, and that spins once a tap has been deleted.
+// startMigration starts a migration over a socket pair, and returns the driver's end. QEMU is handed a
+// connected socket because it finishes connecting only when its main loop is idle, and that loop spins
+// once a tap has been deleted.
 func startMigration(m *monitor, direction string) (net.Conn, error) {
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
@@ -122,7 +124,7 @@ func startMigration(m *monitor, direction string) (net.Conn, error) {
 	return net.FileConn(ours)
 }
 
-// awaitMigration waits for success, and for the run state that follows it.
+// awaitMigration waits until the migration has succeeded and QEMU has left its migration run state.
 func awaitMigration(ctx context.Context, m *monitor) error {
 	err := poll.Until(ctx, func() (bool, error) {
 		now, err := m.call("query-migrate", nil)
@@ -144,7 +146,7 @@ func awaitRunState(ctx context.Context, m *monitor) error {
 	})
 }
 
-// abandonSave ends a save whose caller died or gave up.
+// abandonSave cancels a migration left over from a Save whose caller died or timed out.
 func abandonSave(ctx context.Context, m *monitor) error {
 	err := poll.Until(ctx, func() (bool, error) {
 		now, err := m.call("query-migrate", nil)
@@ -169,7 +171,7 @@ func pauseForSave(ctx context.Context, m *monitor) error {
 	if err != nil {
 		return err
 	}
-	// QEMU refuses to save twice in one pause, and only running clears that.
+	// QEMU refuses to save twice in one pause, so the guest has to run briefly first.
 	if now.Status == "postmigrate" {
 		if err := m.run("cont", nil); err != nil {
 			return err

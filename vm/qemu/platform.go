@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// oldestMajor is the first series with every option that arguments uses.
+	// oldestMajor is the first QEMU release that has every option which the driver uses.
 	oldestMajor = 6
 	// emulatedCPU is a named model, so it means the same in every QEMU release.
 	// It covers x86-64-v2, which current distributions need.
@@ -22,22 +22,24 @@ const (
 
 var (
 	versionLine = regexp.MustCompile(`version ((\d+)\.\d+\.\d+)`)
-	// Only versioned boards keep their saved state loadable across releases.
-	// QEMU lists the newest first.
+	// Only versioned machine types keep their saved state loadable across releases. QEMU lists the
+	// newest first.
 	boardLine = regexp.MustCompile(`(?m)^pc-q35-\d+\.\d+\b`)
 )
 
-// inspect returns the platform of new VMs and every board the binary offers.
+// inspect returns the platform of new VMs, and every machine type that the binary offers.
 func inspect(ctx context.Context, binary, accelerator string) (vm.Platform, []string, error) {
 	p := vm.Platform{Hypervisor: Name, Accelerator: accelerator, CPU: emulatedCPU}
 	switch accelerator {
 	case TCG:
 	case KVM:
 		var err error
-		if p.CPU, p.Features, err = vmproc.HostCPU(); err != nil {
+		p.CPU, p.Features, err = vmproc.HostCPU()
+		if err != nil {
 			return p, nil, err
 		}
-		// The TSC frequency is left out: QEMU continues a guest at whichever the host has.
+		// The TSC frequency is left out, because QEMU restores a guest at whatever frequency the host
+		// has.
 		p.AddressBits = vmproc.HostAddressBits()
 	default:
 		return p, nil, fmt.Errorf("accelerator %q is neither %s nor %s", accelerator, KVM, TCG)
@@ -56,7 +58,8 @@ func inspect(ctx context.Context, binary, accelerator string) (vm.Platform, []st
 		return p, nil, fmt.Errorf("%s is QEMU %s; Torpor needs %d.0 or later", binary, p.Version, oldestMajor)
 	}
 
-	if out, err = exec.CommandContext(ctx, binary, "-machine", "help").Output(); err != nil {
+	out, err = exec.CommandContext(ctx, binary, "-machine", "help").Output()
+	if err != nil {
 		return p, nil, fmt.Errorf("%s -machine help: %w", binary, err)
 	}
 	boards := boardLine.FindAllString(string(out), -1)
@@ -73,10 +76,10 @@ func (d *driver) CanRestore(saved vm.Platform) error {
 	case err != nil:
 		return err
 	case saved.CPU != here.CPU:
-		// QEMU does not check that the guest can bear another model.
+		// QEMU does not check that a guest can continue on another CPU model.
 		return vmproc.Differs("processor", saved.CPU, here.CPU)
 	case !slices.Contains(d.machines, saved.Machine):
-		// This also keeps a snapshot's text off the command line.
+		// This check also keeps arbitrary text in a snapshot from reaching QEMU's command line.
 		return vmproc.Differs("machine type", saved.Machine, here.Machine)
 	default:
 		return nil

@@ -10,8 +10,8 @@ import (
 	"github.com/torpor/torpor/internal/host/unixsock"
 )
 
-// monitor is one QMP conversation. Each operation opens its own, so a call
-// that timed out cannot leave an answer behind for the next.
+// monitor is one QMP connection. Each operation opens its own, so that a late reply to a call that
+// timed out cannot be read by the next call.
 type monitor struct {
 	conn    *net.UnixConn
 	replies *json.Decoder
@@ -52,7 +52,8 @@ func dialMonitor(ctx context.Context, path string) (*monitor, error) {
 	}
 	m := &monitor{conn: conn.(*net.UnixConn), replies: json.NewDecoder(conn)}
 	m.unwatch = context.AfterFunc(ctx, func() { _ = conn.Close() })
-	// A command sent before the greeting can be dropped with the last client's input.
+	// Wait for the greeting, because QEMU can drop an earlier command along with the previous client's
+	// input.
 	var greeting struct{ QMP json.RawMessage }
 	for err == nil && greeting.QMP == nil {
 		err = m.replies.Decode(&greeting)
@@ -77,7 +78,7 @@ func (m *monitor) run(name string, args *parameters) error {
 	return err
 }
 
-// call sends the given descriptors along.
+// call runs a command and returns its result. It passes the given file descriptors to QEMU.
 func (m *monitor) call(name string, args *parameters, descriptors ...int) (result, error) {
 	request, err := json.Marshal(command{Execute: name, ID: name, Arguments: args})
 	if err != nil {
@@ -98,10 +99,12 @@ func (m *monitor) call(name string, args *parameters, descriptors ...int) (resul
 				Desc string `json:"desc"`
 			} `json:"error"`
 		}
-		switch err := m.replies.Decode(&reply); {
+		err := m.replies.Decode(&reply)
+		switch {
 		case err != nil:
 			return result{}, fmt.Errorf("await the answer to %s: %w", name, err)
-		case reply.ID != name: // An event, or an answer meant for a client that died.
+		case reply.ID != name:
+			// Skip events, and replies that were meant for an earlier client.
 		case reply.Error != nil:
 			return result{}, fmt.Errorf("%s: %s", name, reply.Error.Desc)
 		default:

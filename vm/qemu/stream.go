@@ -13,52 +13,66 @@ import (
 	"github.com/torpor/torpor/internal/base/sparse"
 )
 
-// Parts of a migration stream, which QEMU keeps the same between releases.
+// These constants describe the migration stream, whose format is stable across QEMU releases.
 const (
-	sectionPart, sectionEnd, streamCommand, sectionFooter = 0x02, 0x03, 0x08, 0x7e
+	sectionPart   = 0x02
+	sectionEnd    = 0x03
+	streamCommand = 0x08
+	sectionFooter = 0x7e
 
-	// A record of the RAM section begins with an offset, whose low bits are these.
-	zeroPage, blockList, wholePage, endOfPart, sameBlock, flushed = 0x02, 0x04, 0x08, 0x10, 0x20, 0x200
+	// Each record of the RAM section begins with an offset that has these flags in its low bits.
+	zeroPage  = 0x02
+	blockList = 0x04
+	wholePage = 0x08
+	endOfPart = 0x10
+	sameBlock = 0x20
+	flushed   = 0x200
 
 	pageSize = 4096
-	// ramSection is how that section, which is the first, names itself.
+	// ramSection is the length-prefixed name of the RAM section, which comes first in the stream.
 	ramSection = "\x03ram"
 )
 
-// splitter takes the guest's RAM out of a stream. QEMU leaves out only RAM that is
-// mapped shared, and what remains here is the stream that it then sends.
+// splitter separates the guest's RAM from the device state in a migration stream. QEMU itself omits
+// only RAM that is mapped shared. The device state that splitter writes is the stream that QEMU would
+// have sent for such a mapping.
 type splitter struct {
 	in     *bufio.Reader
 	state  *bufio.Writer
 	memory *os.File
-	// err is the first, after which every read gives zeros.
+	// err is the first error. Once it is set, every read returns zeros.
 	err error
-	// record is what has been read and not yet passed on.
+	// record holds the bytes that have been read but not yet written to state.
 	record []byte
 
 	inRAM bool
-	// missing counts the pages that have not come, and seen has a bit for each of the others.
+	// missing counts the pages that have not arrived. seen has one bit set for each page that has.
 	missing int64
 	seen    []byte
-	// run holds consecutive pages that belong at runAt.
+	// run holds consecutive pages that are yet to be written at the offset runAt.
 	run   []byte
 	runAt int64
 }
 
-// split fails unless the stream has every page of the RAM.
+// split writes the stream's RAM to memory and everything else to state. It fails unless the stream has
+// every page of the RAM.
 func split(stream io.Reader, state io.Writer, memory *os.File) error {
 	s := &splitter{in: bufio.NewReaderSize(stream, sparse.MaxRun), state: bufio.NewWriter(state), memory: memory, missing: -1}
 	for s.err == nil && !bytes.HasSuffix(s.record, []byte(ramSection)) {
-		if s.read(1); len(s.record) > pageSize {
+		s.read(1)
+		if len(s.record) > pageSize {
 			s.fail("no RAM section at its start")
 		}
 	}
-	s.read(8) // Its instance and version.
+	// Skip the section's instance id and version.
+	s.read(8)
 	for kind := uint64(sectionPart); s.err == nil; {
-		if s.part(); kind == sectionEnd {
+		s.part()
+		if kind == sectionEnd {
 			break
 		}
-		if s.number(1) != sectionFooter {
+		footer := s.number(1)
+		if footer != sectionFooter {
 			s.fail("no footer")
 		}
 		s.read(4)
@@ -66,11 +80,13 @@ func split(stream io.Reader, state io.Writer, memory *os.File) error {
 			s.read(2)
 			s.read(s.number(2))
 		}
-		if s.read(4); kind != sectionPart && kind != sectionEnd {
+		s.read(4)
+		if kind != sectionPart && kind != sectionEnd {
 			s.fail("a section of type %d", kind)
 		}
 	}
-	if s.writeRun(); s.missing != 0 {
+	s.writeRun()
+	if s.missing != 0 {
 		s.fail("not all of the RAM")
 	}
 	if s.err == nil {
@@ -100,11 +116,12 @@ func (s *splitter) number(size uint64) uint64 {
 	return binary.BigEndian.Uint64(padded[:])
 }
 
-// block reads the name of one, and reports whether that is the guest's RAM and not a ROM.
+// block reads the name of a memory block, and reports whether it is the guest's RAM rather than a ROM.
 func (s *splitter) block() bool {
 	return strings.TrimPrefix(string(s.read(s.number(1))), "/objects/") == ramID
 }
 
+// pass writes the bytes read so far to the device state.
 func (s *splitter) pass() {
 	_, _ = s.state.Write(s.record) // Flush reports any error.
 	s.record = s.record[:0]
@@ -131,7 +148,8 @@ func (s *splitter) part() {
 			if flags&zeroPage != 0 {
 				size = 1
 			}
-			if content := s.read(size); s.inRAM {
+			content := s.read(size)
+			if s.inRAM {
 				s.page(offset, content)
 				s.record = s.record[:0]
 			}
@@ -143,16 +161,20 @@ func (s *splitter) part() {
 
 func (s *splitter) blocks(total int64) {
 	for total > 0 && s.err == nil {
-		isRAM, size := s.block(), int64(s.number(8))
-		s.read(8) // Its address.
-		if total -= size; isRAM {
-			s.missing, s.seen = size/pageSize, make([]byte, size/pageSize/8+1)
+		isRAM := s.block()
+		size := int64(s.number(8))
+		// Skip the block's address.
+		s.read(8)
+		total -= size
+		if isRAM {
+			s.missing = size / pageSize
+			s.seen = make([]byte, size/pageSize/8+1)
 			s.err = errors.Join(s.err, s.memory.Truncate(size))
 		}
 	}
 }
 
-// page takes a page, or the one byte that stands for a page of zeros.
+// page stores one page of RAM. Content is a single byte if the page is all zeros.
 func (s *splitter) page(offset int64, content []byte) {
 	n, bit := offset/pageSize/8, byte(1)<<(offset/pageSize&7)
 	if n < 0 || n >= int64(len(s.seen)) {
@@ -161,7 +183,8 @@ func (s *splitter) page(offset int64, content []byte) {
 	}
 	if s.seen[n]&bit == 0 {
 		s.seen[n] |= bit
-		if s.missing--; len(content) < pageSize {
+		s.missing--
+		if len(content) < pageSize {
 			return
 		}
 	} else if len(content) < pageSize {

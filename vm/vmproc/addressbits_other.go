@@ -2,5 +2,5 @@
 
 package vmproc
 
-// HostAddressBits is zero, for unknown, since guests are only emulated here.
+// HostAddressBits returns zero, which means unknown. Guests are only emulated on this architecture.
 func HostAddressBits() int { return 0 }

@@ -15,10 +15,10 @@ import (
 )
 
 const (
-	// keyboardFD is where a hypervisor keeps the other end of its own input, so that
-	// any later daemon finds it there.
+	// keyboardFD is the descriptor in which a hypervisor holds the writing end of its own console
+	// input, so that a restarted daemon can find it.
 	keyboardFD = process.LockFD + 1
-	// FirstExtraFD is that of a command's first extra file.
+	// FirstExtraFD is the descriptor number that a hypervisor gets for the first of cmd.ExtraFiles.
 	FirstExtraFD = keyboardFD + 1
 )
 
@@ -38,7 +38,8 @@ func wireConsole(cmd *exec.Cmd, log string) (release func(), err error) {
 		release()
 		return nil, err
 	}
-	cmd.Stdin, cmd.Stdout, cmd.ExtraFiles = input, output, append([]*os.File{keyboard}, cmd.ExtraFiles...)
+	cmd.Stdin, cmd.Stdout = input, output
+	cmd.ExtraFiles = append([]*os.File{keyboard}, cmd.ExtraFiles...)
 	return release, nil
 }
 

@@ -22,24 +22,24 @@ import (
 )
 
 const (
-	// dirVariable, in a hypervisor's environment, is the directory that it was
-	// started with. Unlike a file, it lasts exactly as long as the process.
+	// dirVariable is the environment variable that holds the directory in which a hypervisor was
+	// started. Unlike a file, it lasts exactly as long as the process.
 	dirVariable = "TORPOR_VM_DIR"
-	// runDir is the name of a hypervisor's directory within that of its VM.
+	// runDir is the name of the hypervisor's directory inside the VM's directory.
 	runDir = "run"
-	// askTimeout bounds the wait for a hypervisor that has to be asked for its files.
+	// askTimeout limits the wait for a hypervisor that has to be asked for the path of its disk.
 	askTimeout = 2 * time.Second
 )
 
 // Found is a running hypervisor. It holds nothing that must be released.
 type Found struct {
-	// Dir is the directory that it was started with, root/ID/run.
+	// Dir is the directory that the hypervisor was started in, root/ID/run.
 	Dir string
-	// PID is its process number.
+	// PID is the hypervisor's process ID.
 	PID int
-	// Now is where that directory is today. It equals Dir unless someone has moved
-	// it. It is empty if the directory was deleted, or moved out of the mount
-	// through which the hypervisor opened it, as systemd's StateDirectory= is one.
+	// Now is the current path of that directory. It equals Dir unless someone has moved the directory.
+	// It is empty if the directory was deleted, or was moved out of the mount through which the
+	// hypervisor opened it. systemd's StateDirectory= is such a mount.
 	Now string
 	// Deleted is true if the directory no longer exists anywhere.
 	Deleted bool
@@ -67,8 +67,8 @@ func Find(root string) ([]Found, error) {
 	return hypervisors, nil
 }
 
-// Kill ends the hypervisor and waits for its exit. It succeeds if that has
-// already exited, and never signals another process that has taken its number.
+// Kill ends the hypervisor and waits for it to exit. It succeeds if the hypervisor has already exited,
+// and never signals another process that has reused the PID.
 func (f Found) Kill(ctx context.Context) error {
 	pinned, lock, err := process.Owner(f.PID)
 	if errors.Is(err, process.ErrAbsent) {
@@ -83,7 +83,7 @@ func (f Found) Kill(ctx context.Context) error {
 	return pinned.Stop(ctx, syscall.SIGKILL)
 }
 
-// startTime is zero for a process that has exited.
+// startTime returns when a process started, or zero if it has exited.
 func startTime(pid int) uint64 {
 	proc, err := procfs.NewProc(pid)
 	if err != nil {
@@ -93,8 +93,8 @@ func startTime(pid int) uint64 {
 	return stat.Starttime
 }
 
-// identify takes a process that cannot be read for one that has exited or is
-// another user's.
+// identify reports whether proc is a hypervisor of a VM under root. It assumes that an unreadable
+// process has exited or belongs to another user.
 func identify(proc procfs.Proc, root string) (Found, bool) {
 	found := Found{PID: proc.PID}
 	pinned, lock, err := process.Owner(proc.PID)
@@ -106,7 +106,8 @@ func identify(proc procfs.Proc, root string) (Found, bool) {
 
 	keyboard, _ := os.Readlink(procPath(proc, "fd", fmt.Sprint(keyboardFD)))
 	status, err := proc.NewStatus()
-	if err != nil || status.UIDs[0] != uint64(os.Getuid()) || filepath.Base(keyboard) != "ptmx" && !strings.HasPrefix(keyboard, "/dev/pts/") {
+	hasConsole := filepath.Base(keyboard) == "ptmx" || strings.HasPrefix(keyboard, "/dev/pts/")
+	if err != nil || status.UIDs[0] != uint64(os.Getuid()) || !hasConsole {
 		return found, false
 	}
 
@@ -122,7 +123,8 @@ func identify(proc procfs.Proc, root string) (Found, bool) {
 	}
 	found.Dir = filepath.Join(root, filepath.Base(vmDir), runDir)
 	if sameFile(filepath.Join(found.Dir, filepath.Base(lockPath)), lock) {
-		found.Now = found.Dir // The kernel's path has no symbolic links, and root may.
+		// Prefer the caller's spelling of the path, since the kernel's has symbolic links resolved.
+		found.Now = found.Dir
 	}
 	return found, true
 }
@@ -148,9 +150,9 @@ func isRoot(proc procfs.Proc, dir, root string) bool {
 
 var memoryArgument = regexp.MustCompile(`^memory-backend-file,.*?,mem-path=(.*)$`)
 
-// startedIn returns a directory directly below that of the process's VM, by the
-// path that it had at the start. A hypervisor without dirVariable, which an
-// earlier release started, gives that away by the paths of its guest's files.
+// startedIn returns the original path of a directory directly inside the VM's directory. A hypervisor
+// that an earlier release started has no dirVariable, so the path is then taken from its guest's
+// memory file or disk.
 func startedIn(proc procfs.Proc, now, lockPath string) string {
 	environment, _ := proc.Environ()
 	for _, variable := range environment {

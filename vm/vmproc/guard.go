@@ -11,10 +11,10 @@ import (
 	"github.com/torpor/torpor/vm/vmproc/diskguard"
 )
 
-// cgroupLink tells whoever has to start a hypervisor's disk guard again where it belongs.
+// cgroupLink points to the VM's cgroup, so that a restarted disk guard can be placed in it.
 const cgroupLink = "cgroup.link"
 
-// StartGuarded is Start for a hypervisor whose writes are to wait while the disk is full.
+// StartGuarded is like Start, but the hypervisor's writes wait while the disk is full.
 func StartGuarded(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, prepare func(*Process) error) (*Process, error) {
 	link := filepath.Join(spec.Dir, cgroupLink)
 	err := os.RemoveAll(link)
@@ -30,7 +30,7 @@ func StartGuarded(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, prepare func
 			return err
 		}
 		defer guard.Close()
-		// The two start side by side, so that a wake takes no longer.
+		// The guard starts in parallel with prepare, so that it does not slow down a wake.
 		guarded := make(chan error, 1)
 		go func() { guarded <- p.ensure(ctx, guard) }()
 		err = prepare(p)
@@ -46,7 +46,7 @@ func (p *Process) openGuard() (*diskguard.Guard, error) {
 }
 
 func (p *Process) ensure(ctx context.Context, guard *diskguard.Guard) error {
-	// A guard without its cgroup or its log is better than none.
+	// Errors are ignored here, because a guard without its cgroup or log is better than no guard.
 	cgroup, _ := os.Readlink(filepath.Join(p.Dir, cgroupLink))
 	log, err := os.OpenFile(filepath.Join(p.Dir, LogFile), os.O_WRONLY|os.O_APPEND, 0)
 	if err == nil {
@@ -55,8 +55,8 @@ func (p *Process) ensure(ctx context.Context, guard *diskguard.Guard) error {
 	return guard.Ensure(ctx, cgroup, log)
 }
 
-// WriteWaits reports whether a write of a guarded hypervisor is waiting for room
-// on the disk. It first replaces a guard that has been killed.
+// WriteWaits reports whether a write of a guarded hypervisor is waiting for free space. If the guard
+// has been killed, it first starts a new one.
 func (p *Process) WriteWaits(ctx context.Context) bool {
 	guard, err := p.openGuard()
 	if err != nil {
@@ -64,7 +64,8 @@ func (p *Process) WriteWaits(ctx context.Context) bool {
 	}
 	defer guard.Close()
 	if guard.PID() == 0 {
-		_ = p.ensure(ctx, guard) // Writes wait meanwhile, and the next call tries again.
+		// If this fails, writes keep waiting and the next call tries again.
+		_ = p.ensure(ctx, guard)
 	}
 	return guard.Waiting()
 }

@@ -28,7 +28,8 @@ func (p *Process) Usage() (vm.Usage, error) {
 // ShareTap implements vm.TapSharer.
 func (p *Process) ShareTap(name string) (*os.File, error) {
 	isTap := func(process, fd string) bool {
-		info, _ := os.ReadFile(fmt.Sprintf("/proc/%s/fdinfo/%s", process, fd)) // One that has been closed is no tap.
+		// A descriptor that has been closed reads as empty, and does not match.
+		info, _ := os.ReadFile(fmt.Sprintf("/proc/%s/fdinfo/%s", process, fd))
 		return strings.Contains(string(info), "\niff:\t"+name+"\n")
 	}
 	pid := strconv.Itoa(p.proc.PID())
@@ -42,7 +43,8 @@ func (p *Process) ShareTap(name string) (*os.File, error) {
 			if err != nil || isTap("self", fmt.Sprint(tap.Fd())) {
 				return tap, err
 			}
-			_ = tap.Close() // The number has changed hands.
+			// The hypervisor has reused the descriptor's number for something else.
+			_ = tap.Close()
 		}
 	}
 	return nil, fmt.Errorf("the hypervisor does not have the tap %s open", name)

@@ -10,13 +10,14 @@ import (
 	"github.com/torpor/torpor/vm"
 )
 
-// These tell whoever adopts a hypervisor where its guest's memory is.
+// These files tell a daemon that adopts a hypervisor where the guest's memory is, and how it is
+// mapped.
 const (
 	memoryLink  = "memory.link"
 	privateFile = "memory.private"
 )
 
-// FreshMemory readies an empty memory file, and fails if a VM already runs.
+// FreshMemory prepares an empty memory file. It fails if a VM already runs in spec.Dir.
 func FreshMemory(spec vm.Spec) error {
 	if spec.CopyOnWrite {
 		return fmt.Errorf("%w: only a saved VM has memory to share", errors.ErrUnsupported)
@@ -30,12 +31,12 @@ func FreshMemory(spec vm.Spec) error {
 	return sparse.Reserve(spec.MemoryFile, spec.MemoryBytes)
 }
 
-// SavedMemory readies the memory file of a saved VM, and fails if a VM already runs.
+// SavedMemory prepares the memory file of a saved VM. It fails if a VM already runs in spec.Dir.
 func SavedMemory(spec vm.Spec) error {
 	if err := vacant(spec.Dir); err != nil {
 		return err
 	}
-	// A hypervisor would make up missing memory with zeros, or die on touching it.
+	// If the file were too short, a hypervisor would fill the rest with zeros or crash on touching it.
 	if info, err := os.Stat(spec.MemoryFile); err != nil {
 		return err
 	} else if info.Size() != spec.MemoryBytes {
@@ -56,10 +57,10 @@ func noteMemory(spec vm.Spec) error {
 	return err
 }
 
-// MemoryFile is that of the spec with which the process started.
+// MemoryFile returns the Spec.MemoryFile that the hypervisor was started with.
 func (p *Process) MemoryFile() (string, error) { return os.Readlink(filepath.Join(p.Dir, memoryLink)) }
 
-// Private reports whether the process maps that file without writing to it.
+// Private reports whether the hypervisor maps its memory file copy-on-write.
 func (p *Process) Private() (bool, error) {
 	_, err := os.Stat(filepath.Join(p.Dir, privateFile))
 	if errors.Is(err, os.ErrNotExist) {

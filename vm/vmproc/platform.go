@@ -12,8 +12,8 @@ import (
 
 var (
 	cpuLine = regexp.MustCompile(`(?m)^(vendor_id|cpu family|model|flags)\s*: (.*)$`)
-	// instructionSet picks what a guest's programs choose at their start and then
-	// rely on. The other flags come and go with the host's kernel and microcode.
+	// instructionSet matches the CPU flags that a guest's programs detect at start and then rely on.
+	// Other flags change with the host's kernel and microcode, and are ignored.
 	instructionSet = regexp.MustCompile(`^(sse\w*|ssse3|pni|avx\w*|amx_\w+|fma4?|f16c|bmi[12]|abm|adx|popcnt|movbe|cx16|` +
 		`v?aes|v?pclmulqdq|sha_ni|gfni|rdrand|rdseed|rdtscp|rdpid|fsgsbase|xsave\w*|clflushopt|clwb|movdir\w+|serialize|pku|pdpe1gb)$`)
 )
@@ -39,7 +39,7 @@ func describeCPU(cpuinfo string) (name, features string) {
 	return strings.Join(parts, "-"), features
 }
 
-// Compatible makes the checks that every hypervisor needs.
+// Compatible checks what every hypervisor requires of a host before it restores saved state there.
 func Compatible(saved, here vm.Platform) error {
 	vendor := func(p vm.Platform) string {
 		name, _, _ := strings.Cut(strings.TrimPrefix(p.CPU, "host-"), "-")
@@ -63,7 +63,8 @@ func Compatible(saved, here vm.Platform) error {
 	}
 }
 
-// Differs is the refusal of a snapshot for one difference.
+// Differs returns a vm.ErrIncompatible that names one difference between the saved platform and this
+// node.
 func Differs(what, there, here string) error {
 	return fmt.Errorf("%w: saved with %s %.80q, and this node has %q", vm.ErrIncompatible, what, there, here)
 }

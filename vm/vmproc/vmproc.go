@@ -1,5 +1,5 @@
-// Package vmproc is what every driver does alike: keep a hypervisor's process
-// and memory file, and compare hosts.
+// Package vmproc holds what all drivers share. It manages a hypervisor's process and memory file, and
+// checks whether saved state fits this host.
 package vmproc
 
 import (
@@ -19,9 +19,9 @@ import (
 )
 
 const (
-	// LogFile receives what a hypervisor says.
+	// LogFile receives the hypervisor's standard error.
 	LogFile = "hypervisor.log"
-	// maxLog bounds a log that a guest can make its hypervisor write.
+	// maxLog limits the size of a log, because a guest can make its hypervisor log without end.
 	maxLog = 1 << 20
 )
 
@@ -33,7 +33,7 @@ type Process struct {
 	proc *process.Process
 }
 
-// Adopt returns vm.ErrAbsent if no hypervisor runs in dir.
+// Adopt returns the hypervisor that runs in dir, or vm.ErrAbsent.
 func Adopt(dir string) (*Process, error) {
 	proc, err := process.Find(dir)
 	if errors.Is(err, process.ErrAbsent) {
@@ -44,6 +44,7 @@ func Adopt(dir string) (*Process, error) {
 	return &Process{dir, proc}, nil
 }
 
+// vacant fails if a hypervisor runs in dir.
 func vacant(dir string) error {
 	running, err := Adopt(dir)
 	if errors.Is(err, vm.ErrAbsent) {
@@ -55,8 +56,8 @@ func vacant(dir string) error {
 	return fmt.Errorf("start a VM in %s: %w", dir, process.ErrRunning)
 }
 
-// Start runs cmd and then prepare. If either fails, no process is left, and the
-// error has the hypervisor's last words.
+// Start runs cmd and then prepare. If either fails, no process is left behind, and the error includes
+// the end of the hypervisor's log.
 func Start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, prepare func(*Process) error) (*Process, error) {
 	return start(ctx, spec, cmd, process.Start, prepare)
 }
@@ -76,7 +77,8 @@ func start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, run func(string, *e
 		return nil, err
 	}
 	defer release()
-	cmd.Env = []string{dirVariable + "=" + spec.Dir} // The daemon's environment may hold credentials.
+	// The hypervisor inherits nothing, because the daemon's environment may hold credentials.
+	cmd.Env = []string{dirVariable + "=" + spec.Dir}
 	if spec.Cgroup != "" {
 		cgroup, err := os.Open(spec.Cgroup)
 		if err != nil {
@@ -102,7 +104,7 @@ func start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, run func(string, *e
 	return p, nil
 }
 
-// OpenTaps lists the taps that a spec hands over, in the order of their cards.
+// OpenTaps returns the already open taps in spec, in the order of their NICs.
 func OpenTaps(spec vm.Spec) (taps []*os.File) {
 	for _, nic := range spec.NICs {
 		if nic.Open != nil {
@@ -112,7 +114,7 @@ func OpenTaps(spec vm.Spec) (taps []*os.File) {
 	return taps
 }
 
-// Await polls until something holds, or the process has exited.
+// Await polls until holds returns true. It fails if the process exits first.
 func (p *Process) Await(ctx context.Context, holds func() bool) error {
 	return poll.Until(ctx, func() (bool, error) {
 		if p.exited() {
@@ -133,7 +135,7 @@ func (p *Process) exited() bool {
 	}
 }
 
-// Trim empties the named log if it is long. A failure leaves it for the next call.
+// Trim empties the named log if it exceeds maxLog. If that fails, the next call tries again.
 func (p *Process) Trim(name string) {
 	path := filepath.Join(p.Dir, name)
 	if info, err := os.Stat(path); err == nil && info.Size() > maxLog {

@@ -1,5 +1,5 @@
-// Package vmtest holds every driver to the contract of package vm, and has a
-// fake driver, for faults and scale, that passes the same suite.
+// Package vmtest has the conformance suite for drivers of package vm. It also has a fake driver, for
+// tests of faults and scale, that passes the same suite.
 package vmtest
 
 import (
@@ -21,12 +21,12 @@ import (
 type Subject struct {
 	// Open returns the driver as a newly started daemon would get it.
 	Open func(*testing.T) vm.Driver
-	// Kernel and Initramfs boot torpor-guest.
+	// Kernel and Initramfs are boot files whose init is torpor-guest.
 	Kernel, Initramfs string
 }
 
-// Conformance runs the suite. A guest proves that it kept its memory by
-// repeating the random boot id that its agent holds nowhere else.
+// Conformance runs the suite. A guest proves that it kept its memory by reporting the same random boot
+// id, which its agent holds only in memory.
 func Conformance(t *testing.T, subject Subject) {
 	for _, c := range []struct {
 		name string
@@ -68,7 +68,8 @@ func (r *rig) must(err error) {
 }
 
 func (r *rig) newSpec() vm.Spec {
-	// Too long for a socket address, and with characters that end an option.
+	// The path is too long for a socket address, and has characters that must be escaped in a
+	// hypervisor's options.
 	dir := filepath.Join(r.TempDir(), `a directory, with "quotes" and file=other, whose name alone is nearly as long as a socket address`)
 	r.must(os.Mkdir(dir, 0o700))
 	disk := filepath.Join(dir, "disk")
@@ -204,7 +205,7 @@ func saveAndMove(r *rig) {
 		r.must(sparse.Copy(r.ctx, filepath.Join(r.spec.Dir, name), filepath.Join(from, name)))
 	}
 	r.must(os.RemoveAll(from))
-	// A restore that is never resumed uses nothing up.
+	// A restore that is never resumed must leave the saved state valid.
 	r.must(r.restore().Stop(r.ctx))
 	r.wantGuest(r.restore(), id)
 }
@@ -235,7 +236,7 @@ func (r *rig) checksum(path string) uint32 {
 	return sum.Sum32()
 }
 
-// branch restores a copy of the saved VM, which borrows its memory file.
+// branch restores a copy of the saved VM that shares its memory file copy-on-write.
 func (r *rig) branch(from vm.Spec, files []string) vm.Instance {
 	r.spec = r.newSpec()
 	r.spec.CopyOnWrite = true
@@ -268,7 +269,8 @@ func copyOnWrite(r *rig) {
 	grandchild := r.branch(child, files)
 	r.wantGuest(grandchild, id)
 	r.must(grandchild.Stop(r.ctx))
-	r.spec, r.spec.CopyOnWrite = child, false
+	r.spec = child
+	r.spec.CopyOnWrite = false
 	r.wantGuest(r.restore(), id)
 }
 

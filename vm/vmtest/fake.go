@@ -23,19 +23,19 @@ const fakeState = "fake.state"
 
 var errExited = errors.New("the process has exited")
 
-// Fake is a host whose VMs are values in memory. It makes no process and no
-// socket, so it works under a fake clock.
+// Fake is a driver whose VMs are values in memory. It starts no process and opens no socket, so it
+// works under a fake clock.
 //
-// A guest's memory file holds its boot id and how often it has been resumed,
-// and its device state holds the same, so state and memory from different
-// moments do not restore.
+// A guest's memory file and its device state both hold its boot id and how often it has been resumed.
+// Restore therefore fails if the two were saved at different moments.
 type Fake struct {
 	mu     sync.Mutex
 	guests map[string]*fakeGuest
 	faults map[string]error
-	// supplied has what the guest of each directory was last given, which a real one keeps in its memory.
+	// supplied holds the pod config that the guest in each directory had when it was saved. A real
+	// guest keeps that in its memory.
 	supplied map[string]guest.Stamp
-	// programs has the arguments of each that a guest was asked to run.
+	// programs holds the arguments of every Exec call.
 	programs [][]string
 }
 
@@ -48,7 +48,8 @@ type fakeGuest struct {
 	resumed int
 	agent   guest.Status
 	used    time.Duration
-	// behind is the error of the guest's clock, which stands still from pausedAt on.
+	// behind is how far the guest's clock is behind. The clock stands still from pausedAt until the
+	// guest resumes.
 	behind   time.Duration
 	pausedAt time.Time
 }
@@ -58,18 +59,21 @@ func NewFake() *Fake {
 	return &Fake{guests: map[string]*fakeGuest{}, faults: map[string]error{}, supplied: map[string]guest.Stamp{}}
 }
 
-// Fail makes the method of the given name return err, until err is nil. The
-// name "Run" makes guests pause again as soon as they are resumed, "Agent" keeps
-// their agents silent, "Terminate" has their commands ignore a signal, "Version"
-// gives them an agent of version 2, and "True" fails `true`, which with `sleep 5` and
-// `env` is all that they run.
+// Fail makes the named method return err, until it is called again with nil. These other
+// names inject faults into the guests:
+//
+//   - "Run" makes them pause again as soon as they are resumed.
+//   - "Agent" keeps their agents silent.
+//   - "Terminate" makes their commands ignore the stop signal.
+//   - "Version" gives them an agent of version 2.
+//   - "True" makes `true` fail. The only other programs that they run are `sleep 5` and `env`.
 func (f *Fake) Fail(method string, err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.faults[method] = err
 }
 
-// Guest returns the boot id of the running guest with the given card, if any.
+// Guest returns the boot id of the running guest with the given MAC, if there is one.
 func (f *Fake) Guest(mac net.HardwareAddr) (bootID string, running bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -109,7 +113,7 @@ func (f *Fake) ClockError(dir string) (behind time.Duration, running bool) {
 	return 0, false
 }
 
-// Programs lists the arguments of all that guests have been asked to run.
+// Programs returns the arguments of every program that guests have been asked to run.
 func (f *Fake) Programs() [][]string {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -163,7 +167,8 @@ func (f *Fake) Restore(_ context.Context, spec vm.Spec, from vm.Saved) (vm.Insta
 		if string(memory) != string(state) {
 			return fmt.Errorf("device state %q does not belong to memory %q", state, memory)
 		}
-		// The fake does not save when it was paused, so any restore is an hour later.
+		// The fake does not save when it was paused, so a restored guest's clock is always an hour
+		// behind.
 		g.agent.Supplied, g.behind = f.supplied[spec.Dir], time.Hour
 		_, err := fmt.Sscan(string(memory), &g.bootID, &g.resumed)
 		return err
@@ -245,12 +250,15 @@ func (g *fakeGuest) Resume(ctx context.Context) error {
 			return err
 		}
 		if !g.pausedAt.IsZero() {
-			g.behind, g.pausedAt = g.behind+time.Since(g.pausedAt), time.Time{}
+			g.behind += time.Since(g.pausedAt)
+			g.pausedAt = time.Time{}
 		}
-		if g.state = vm.Running; g.host.faults["Run"] != nil {
+		g.state = vm.Running
+		if g.host.faults["Run"] != nil {
 			g.state = vm.Paused
 		}
-		if g.resumed++; g.spec.CopyOnWrite {
+		g.resumed++
+		if g.spec.CopyOnWrite {
 			return nil
 		}
 		return g.write(g.spec.MemoryFile)
@@ -262,7 +270,8 @@ func (g *fakeGuest) Save(ctx context.Context, dir string) ([]string, error) {
 		return nil, err
 	}
 	return []string{fakeState}, g.do("Save", func() (err error) {
-		if g.host.supplied[g.spec.Dir] = g.agent.Supplied; g.spec.CopyOnWrite {
+		g.host.supplied[g.spec.Dir] = g.agent.Supplied
+		if g.spec.CopyOnWrite {
 			err = errors.Join(os.Remove(g.spec.MemoryFile), g.write(g.spec.MemoryFile))
 		}
 		return errors.Join(err, g.write(filepath.Join(dir, fakeState)))
@@ -291,17 +300,23 @@ func (g *fakeGuest) DialAgent(context.Context) (net.Conn, error) {
 	return node, nil
 }
 
-// serve answers as an agent whose command runs until it is stopped, and until the node hangs up.
+// serve acts as an agent whose command runs until it is stopped. It returns when the node disconnects.
 func (g *fakeGuest) serve(conn net.Conn) {
 	defer conn.Close()
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	say := func(change func(*guest.Status)) {
 		var status guest.Status
-		if g.do("Agent", func() error { change(&g.agent); status = g.agent; return nil }) != nil {
+		err := g.do("Agent", func() error {
+			change(&g.agent)
+			status = g.agent
+			return nil
+		})
+		if err != nil {
 			return
 		}
-		if status.Version, status.BootID = guest.Version, g.bootID; status.Command == "" {
+		status.Version, status.BootID = guest.Version, g.bootID
+		if status.Command == "" {
 			status.Command = guest.Running
 		}
 		if g.isOld() {
@@ -321,13 +336,18 @@ func (g *fakeGuest) serve(conn net.Conn) {
 		case call.Clock != nil && g.isOld():
 			answer.Problem = "the guest's agent is too old for this"
 		case call.Clock != nil || !call.Time.IsZero():
-			if g.do("Agent", func() error { answer.Time = g.adjustClock(call); return nil }) != nil {
+			err := g.do("Agent", func() error {
+				answer.Time = g.adjustClock(call)
+				return nil
+			})
+			if err != nil {
 				<-s.Context().Done()
 			}
 		case call.Supply != nil:
 			say(func(status *guest.Status) { status.Supplied = call.Supply.Stamp })
 		case program == "env", program == "true" && g.do("True", func() error { return nil }) == nil:
-			_ = guest.SendValue(s, answer) // It has started, and the next is its end.
+			// The first answer says that the program has started, and the second that it has exited.
+			_ = guest.SendValue(s, answer)
 		case program == "sleep 5":
 			_ = guest.SendValue(s, answer)
 			select {
@@ -351,7 +371,8 @@ func (g *fakeGuest) serve(conn net.Conn) {
 		}
 		if state, _ := g.State(ctx); state == vm.Running {
 			say(func(status *guest.Status) {
-				if status.Seq = request.Seq; request.Setup != nil {
+				status.Seq = request.Seq
+				if request.Setup != nil {
 					status.MachineID = cmp.Or(request.Setup.Identity.MachineID, status.MachineID)
 					g.adjustClock(guest.Call{Time: request.Setup.Time})
 				}
@@ -362,7 +383,7 @@ func (g *fakeGuest) serve(conn net.Conn) {
 
 func (g *fakeGuest) isOld() bool { return g.do("Version", func() error { return nil }) != nil }
 
-// start notes a program, and returns its command line without an `env -i` and its variables.
+// start records an Exec call, and returns its command line without any leading `env -i` and variables.
 func (g *fakeGuest) start(args []string) string {
 	g.host.mu.Lock()
 	defer g.host.mu.Unlock()
@@ -373,7 +394,8 @@ func (g *fakeGuest) start(args []string) string {
 	return strings.Join(args, " ")
 }
 
-// adjustClock answers a Time or a Clock call with the guest's time. It needs the host's lock.
+// adjustClock applies a Time or a Clock call, and returns the guest's time. The caller must hold the
+// Fake's lock.
 func (g *fakeGuest) adjustClock(call guest.Call) time.Time {
 	if call.Clock != nil {
 		g.behind -= call.Clock.Shift
@@ -388,7 +410,7 @@ func (g *fakeGuest) Usage() (usage vm.Usage, err error) {
 	return usage, err
 }
 
-// ShareTap has no descriptor to give.
+// ShareTap returns a nil file, because a fake guest has no tap.
 func (g *fakeGuest) ShareTap(string) (*os.File, error) {
 	return nil, g.do("ShareTap", func() error { return nil })
 }

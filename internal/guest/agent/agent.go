@@ -1,8 +1,7 @@
-// Package agent answers the node from inside a guest.
+// Package agent is the program inside a guest that answers the node.
 //
-// As the guest's first process it also mounts the root disk, gets an address and
-// runs the workload. It never gives up on the network, and reports a problem
-// instead of dying of it.
+// When it runs as the guest's init, it also mounts the root disk, gets an address and runs the pod's
+// command. It retries the network without limit, and reports problems to the node instead of exiting.
 package agent
 
 import (
@@ -24,30 +23,32 @@ import (
 	"github.com/torpor/torpor/internal/guest"
 )
 
-// reread starts short, because a hibernation follows closely on the node's hanging up.
+// reread is the back-off for reading a serial port that has no node connected. It starts short,
+// because a hibernation follows soon after the node disconnects.
 var reread = backoff.Policy{First: 2 * time.Millisecond, Max: 50 * time.Millisecond}
 
 type agent struct {
-	// sending keeps statuses in order.
+	// sending is held while a status is sent, so that statuses arrive in order.
 	sending sync.Mutex
-	// random stays open, through the switch of the root and for every wake.
+	// random is /dev/urandom. It is opened once, before the root is switched, and used at every wake.
 	random int
 
 	mu     sync.Mutex
 	status guest.Status
-	// pod is the UID of the one that the guest runs for, as of the last setup.
+	// pod is the UID of the pod that the guest runs for, as of the last Setup.
 	pod     string
 	changed chan struct{}
 	stream  atomic.Pointer[os.File]
 
-	setups   chan guest.Setup // Holds the latest.
+	// setups holds the latest Setup until the DHCP client reads it.
+	setups   chan guest.Setup
 	children *children
-	// command is nil in a system that has its own init.
+	// command is nil in a full-OS guest, which has its own init.
 	command *supervisor
 }
 
-// Init boots the guest on rootDevice and returns only if it cannot reach the
-// node. With no device it does nothing but answer.
+// Init runs the agent as the guest's init, with rootDevice as its root. It returns only if it cannot
+// reach the node. If rootDevice is empty, the agent only answers the protocol.
 func Init(rootDevice string) error {
 	if err := PrepareKernel(); err != nil {
 		return err
@@ -68,13 +69,14 @@ func Init(rootDevice string) error {
 	return a.listen(connect)
 }
 
-// Serve answers as a service of a system that boots by itself.
+// Serve runs the agent as a service of a full-OS guest.
 func Serve() error {
 	a, connect, err := open(guest.Running)
 	if err != nil {
 		return err
 	}
-	// The system has its own DHCP client, so this one waits until the guest is a copy.
+	// A full-OS guest has its own DHCP client, so the agent's stays idle until the guest is forked or
+	// cloned.
 	go (&leaseClient{agent: a, online: make(chan struct{})}).run(true)
 	return a.listen(connect)
 }
@@ -101,11 +103,12 @@ func (a *agent) boot(rootDevice string) error {
 	if err := awaitDevice(rootDevice, func() bool { _, err := os.Stat(rootDevice); return err == nil }); err != nil {
 		return err
 	}
-	// The inode tables are holes, which already read as zeros.
+	// The inode tables are holes in the disk file and already read as zeros, so ext4 need not
+	// initialise them.
 	if err := SwitchRoot(rootDevice, "ext4", 0, "noinit_itable"); err != nil {
 		return err
 	}
-	if err := errors.Join(a.command.files.open(), a.command.standIn()); err != nil {
+	if err := errors.Join(a.command.files.open(), a.command.proxyInit()); err != nil {
 		return err
 	}
 	client, err := newLeaseClient(a)
@@ -113,7 +116,7 @@ func (a *agent) boot(rootDevice string) error {
 		return err
 	}
 	go client.run(false)
-	// A container's command expects its network from the first instruction.
+	// The command waits for an address, because a container expects a working network when it starts.
 	a.command.supervise(client.online)
 	return nil
 }
@@ -125,7 +128,7 @@ func (a *agent) listen(connect connector) error {
 		if err != nil {
 			return err
 		}
-		// A node has one stream at a time, so an earlier one is dead.
+		// The node keeps only one stream open, so any earlier one is dead.
 		if earlier := a.stream.Swap(stream); earlier != nil {
 			_ = earlier.Close()
 		}
@@ -139,34 +142,43 @@ func (a *agent) serve(stream *os.File) {
 	defer cancel()
 	calls := guest.NewMux(ctx, stream, a.answer)
 	calls.OnClock = func(now time.Time) {
-		// The Setup that follows reports a failure, and makes up for a lost answer.
+		// Errors are ignored here. The Setup that follows reports a failure to set the clock, and also
+		// makes up for a lost reply.
 		if setClock(now) == nil {
 			_ = guest.SendClock(stream, now)
 		}
 	}
-	for lines, ended := bufio.NewReaderSize(stream, guest.MaxPayload), 0; a.stream.Load() == stream; {
-		request, err := guest.Receive[guest.Request](lines, guest.MaxRequest, calls, nil)
-		// Either means that whoever made the calls so far is gone.
+	reader := bufio.NewReaderSize(stream, guest.MaxPayload)
+	failedReads := 0
+	for a.stream.Load() == stream {
+		request, err := guest.Receive[guest.Request](reader, guest.MaxRequest, calls, nil)
+		// Both a new request and a read error mean that the node which opened the current calls is
+		// gone.
 		calls.Reset()
 		if err != nil {
-			// A serial port reads as ended for as long as no node is connected.
-			time.Sleep(reread.Delay(ended))
-			ended++
+			// A serial port returns EOF for as long as no node is connected.
+			time.Sleep(reread.Delay(failedReads))
+			failedReads++
 			continue
 		}
+		failedReads = 0
 		unset := ""
-		if ended = 0; request.Setup != nil {
+		if request.Setup != nil {
 			unset = a.apply(*request.Setup)
 		}
 		a.mu.Lock()
 		a.status.Seq, a.status.Unset = request.Seq, unset
 		a.mu.Unlock()
-		a.send() // A wake waits for this, so it is not left to another goroutine.
+		// Send the status from this goroutine, because a wake is waiting for it.
+		a.send()
 	}
 }
 
+// apply sets the clock, reseeds the random number generator and passes setup on to the DHCP client. It
+// returns the value for Status.Unset.
 func (a *agent) apply(setup guest.Setup) (unset string) {
-	// The generator comes first, since a copy's DHCP client draws on it.
+	// Reseed before the DHCP client sees the Setup, so that forks do not pick the same transaction
+	// ids.
 	if err := errors.Join(setClock(setup.Time), reseed(a.random, setup.Entropy)); err != nil {
 		unset = summary(err)
 	}
@@ -189,7 +201,8 @@ func reseed(random int, entropy []byte) error {
 	return os.NewSyscallError("reseed the random generator", err)
 }
 
-// runsFor reports whether the guest runs for the pod with the given UID. Any will do until the node has named one.
+// runsFor reports whether the guest runs for the pod with the given UID. It is true for every pod
+// until the node has named one.
 func (a *agent) runsFor(pod string) bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -226,7 +239,8 @@ func (a *agent) send() {
 		status.Logged = a.command.journal.length()
 	}
 	if stream := a.stream.Load(); stream != nil {
-		_ = guest.Send(stream, status) // A node that missed this one asks again.
+		// A node that misses a status asks for it again.
+		_ = guest.Send(stream, status)
 	}
 }
 

@@ -14,7 +14,7 @@ import (
 func TestOutputWaitsOnceForANodeThatIsAway(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		announced := 0
-		j := &journal{moved: make(chan struct{}), unheard: func() { announced++ }}
+		j := &journal{moved: make(chan struct{}), onUnread: func() { announced++ }}
 		log, began := &lines{journal: j, run: 3}, time.Now()
 		for range 100_000 {
 			_, _ = log.Write([]byte("a line that is "))

@@ -14,7 +14,7 @@ import (
 	"github.com/torpor/torpor/internal/guest"
 )
 
-// session is the rest of a call that has been accepted.
+// session serves an accepted call until it ends, and returns its exit code.
 type session func() (exitCode uint8)
 
 func (a *agent) answer(s *guest.Stream) {
@@ -30,9 +30,11 @@ func (a *agent) answer(s *guest.Stream) {
 	} else if call.Clock != nil {
 		answer.Time = time.Now()
 	}
-	_ = guest.SendValue(s, answer) // If no one is left to hear it, the session finds that out.
+	// If the node is gone, the session notices that by itself.
+	_ = guest.SendValue(s, answer)
 	if rest != nil {
-		_ = guest.SendValue(s, guest.Answer{ExitCode: rest()})
+		code := rest()
+		_ = guest.SendValue(s, guest.Answer{ExitCode: code})
 	}
 }
 
@@ -56,7 +58,10 @@ func (a *agent) accept(s *guest.Stream, call guest.Call) (session, error) {
 	case call.Attach != nil:
 		return a.command.attach(s, *call.Attach)
 	case call.Logs != nil:
-		return func() uint8 { a.command.journal.send(s, call.Logs.From); return 0 }, nil
+		return func() uint8 {
+			a.command.journal.send(s, call.Logs.From)
+			return 0
+		}, nil
 	default:
 		return nil, errors.New("the guest's agent is too old for this")
 	}
@@ -66,7 +71,8 @@ func (a *agent) exec(s *guest.Stream, call guest.Exec) (session, error) {
 	var as guest.Workload
 	if a.command != nil {
 		var err error
-		if as, err = a.command.sessionWorkload(); err != nil {
+		as, err = a.command.sessionWorkload()
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -78,7 +84,8 @@ func (a *agent) exec(s *guest.Stream, call guest.Exec) (session, error) {
 	return func() uint8 {
 		go func() {
 			feed(s, p, call.Stdin, p.endInput)
-			if p.endInput(); call.Tied {
+			p.endInput()
+			if call.Tied {
 				p.signalGroup(unix.SIGKILL)
 			}
 			if p.running() {
@@ -99,7 +106,8 @@ func (a *agent) exec(s *guest.Stream, call guest.Exec) (session, error) {
 	}, nil
 }
 
-// feed passes on a caller's input until the stream ends.
+// feed passes the caller's input and terminal sizes to p until the stream ends. It calls ended when
+// the caller closes its input.
 func feed(s *guest.Stream, p *program, stdin bool, ended func()) {
 	for {
 		kind, payload, err := s.Receive()
@@ -119,7 +127,8 @@ func feed(s *guest.Stream, p *program, stdin bool, ended func()) {
 	}
 }
 
-// forward tries each address on which a program of the guest may listen.
+// forward connects to a TCP port of the guest. It tries loopback first, and then the guest's own
+// addresses.
 func forward(s *guest.Stream, port uint16) (session, error) {
 	hosts := []string{"127.0.0.1", "::1"}
 	own, _ := net.InterfaceAddrs()
@@ -132,7 +141,10 @@ func forward(s *guest.Stream, port uint16) (session, error) {
 	for _, host := range hosts {
 		conn, err := new(net.Dialer).DialContext(s.Context(), "tcp", net.JoinHostPort(host, fmt.Sprint(port)))
 		if err == nil {
-			return func() uint8 { relay(s, conn.(*net.TCPConn)); return 0 }, nil
+			return func() uint8 {
+				relay(s, conn.(*net.TCPConn))
+				return 0
+			}, nil
 		} else if first == nil {
 			first = err
 		}

@@ -18,8 +18,8 @@ import (
 	"github.com/torpor/torpor/internal/guest"
 )
 
-// children are the programs that the agent has started. One goroutine waits for
-// them all, and for every orphan.
+// children tracks the programs that the agent has started. One goroutine reaps them all, and also
+// every orphan.
 type children struct {
 	mu    sync.Mutex
 	byPID map[int]*program
@@ -45,7 +45,8 @@ func (c *children) reapOne() bool {
 	var status unix.WaitStatus
 	pid, _ := unix.Wait4(-1, &status, unix.WNOHANG, nil)
 	if p := c.byPID[pid]; p != nil {
-		if p.code = uint8(status.ExitStatus()); status.Signaled() {
+		p.code = uint8(status.ExitStatus())
+		if status.Signaled() {
 			p.code = 128 + uint8(status.Signal())
 		}
 		delete(c.byPID, pid)
@@ -89,8 +90,8 @@ func (c *children) start(w guest.Workload, size guest.TerminalSize) (*program, e
 	return p, nil
 }
 
-// forkLimited puts the limits on a thread of its own, whose child inherits them.
-// The thread is not unlocked, so it ends there.
+// forkLimited starts a program with the given security limits. It applies them to a dedicated thread,
+// whose child inherits them. The thread is never unlocked, so Go destroys it afterwards.
 func forkLimited(limits guest.Security, path string, args []string, attributes *syscall.ProcAttr) (pid int, err error) {
 	done := make(chan struct{})
 	go func() {
@@ -100,7 +101,7 @@ func forkLimited(limits guest.Security, path string, args []string, attributes *
 			err = unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
 		}
 		for capability := range 64 {
-			// EINVAL is a capability that this kernel lacks.
+			// EINVAL means that this kernel does not have the capability, so there is nothing to drop.
 			if limits.Dropped>>capability&1 == 1 {
 				if failed := unix.Prctl(unix.PR_CAPBSET_DROP, uintptr(capability), 0, 0, 0); !errors.Is(failed, unix.EINVAL) {
 					err = cmp.Or(err, failed)
@@ -115,7 +116,7 @@ func forkLimited(limits guest.Security, path string, args []string, attributes *
 	return pid, err
 }
 
-// lookPath searches the program's own PATH, and not the agent's.
+// lookPath finds a program in the PATH of env, rather than in the agent's own.
 func lookPath(name, dir string, env []string) (string, error) {
 	if strings.Contains(name, "/") {
 		return name, nil

@@ -20,22 +20,24 @@ import (
 )
 
 const (
-	// stagingDir is in memory, so no Secret reaches the disk. Only root may enter it or keptDir.
+	// stagingDir is a tmpfs, so that no Secret reaches the disk. keptDir holds the volumes that are on
+	// the disk. Only root may enter either.
 	stagingDir  = "/dev/.torpor"
 	keptDir     = "/.torpor"
 	messageFile = stagingDir + "/message"
-	// dataLink leads to a volume's current files, under the name that a kubelet gives it.
+	// dataLink points to the current version of a volume's files. A kubelet uses the same name.
 	dataLink = "..data"
 )
 
-// files are the command's volumes, and the files that a container runtime supplies.
+// files manages the command's volumes, and the files in /etc that a container runtime provides.
 type files struct {
 	opened chan struct{}
-	// etc can be written to even while the root is read-only.
+	// etc is a path to /etc that stays writable while the root is read-only.
 	etc string
-	// written is what each file in etc was last given.
+	// written holds the content that was last written to each file in etc.
 	written map[string]string
-	// latest and staged are by path, since a successor's volumes may have other names.
+	// latest holds the newest mounts from the node, and staged those whose files have been written.
+	// Both are keyed by mount path, because a replacement pod may give its volumes other names.
 	latest, staged map[string]guest.Mount
 	mounted        []string
 }
@@ -55,11 +57,11 @@ func (f *files) open() error {
 	return nil
 }
 
-// refresh changes what may change under a running command.
-func (f *files) refresh(supplies guest.Supplies) (err error) {
-	f.writeEtc("hosts", supplies.Hosts)
-	f.writeEtc("resolv.conf", supplies.Resolver)
-	for _, m := range supplies.Mounts {
+// refresh updates the files that may change while the command runs.
+func (f *files) refresh(config guest.Supplies) (err error) {
+	f.writeEtc("hosts", config.Hosts)
+	f.writeEtc("resolv.conf", config.Resolver)
+	for _, m := range config.Mounts {
 		f.latest[m.Path] = m
 		if old, inUse := f.staged[m.Path]; inUse && m.Medium == guest.OfFiles && old.SubPath == "" {
 			m.SubPath = ""
@@ -70,14 +72,16 @@ func (f *files) refresh(supplies guest.Supplies) (err error) {
 	return err
 }
 
-// writeEtc replaces a file, which in an image is often a dangling link, but leaves
-// the guest's own edits until there is something new. A full disk must not keep
-// the guest from starting.
+// writeEtc replaces a file in /etc, unless the content is the same as last time, so the guest's own
+// edits last until the node sends something new. It renames a new file into place, because the image
+// often has a dangling link there. Errors are only logged, so that a full disk does not keep the guest
+// from starting.
 func (f *files) writeEtc(name, content string) {
 	if old, has := f.written[name]; has && old == content {
 		return
 	}
-	_ = os.WriteFile(filepath.Join(stagingDir, name), []byte(content), 0o644) // For a volume that covers /etc.
+	// This copy is bind-mounted if a volume covers /etc.
+	_ = os.WriteFile(filepath.Join(stagingDir, name), []byte(content), 0o644)
 	path := filepath.Join(f.etc, name)
 	err := errors.Join(os.MkdirAll(f.etc, 0o755), os.WriteFile(path+".new", []byte(content), 0o644))
 	if err == nil {
@@ -90,10 +94,11 @@ func (f *files) writeEtc(name, content string) {
 	f.written[name] = content
 }
 
-// prepare sets the guest up for a start of the command.
+// prepare sets up the hostname, sysctls and mounts before each start of the command.
 func (f *files) prepare(w guest.Workload, mounts []guest.Mount) error {
 	for _, path := range slices.Backward(f.mounted) {
-		_ = unix.Unmount(path, unix.MNT_DETACH) // The command may have done so itself.
+		// This fails if the command has already unmounted it.
+		_ = unix.Unmount(path, unix.MNT_DETACH)
 	}
 	f.mounted = nil
 	if err := errors.Join(setReadOnly("/", false), os.NewSyscallError("set the hostname", unix.Sethostname([]byte(w.Hostname)))); err != nil {
@@ -109,11 +114,13 @@ func (f *files) prepare(w guest.Workload, mounts []guest.Mount) error {
 		return err
 	}
 
-	// A mount comes after the one that it is in, and none is read-only until all have their places.
+	// Mount parents before the paths inside them. Make mounts read-only last, once every mount point
+	// exists.
 	mounts = slices.SortedStableFunc(slices.Values(mounts), func(a, b guest.Mount) int { return cmp.Compare(len(a.Path), len(b.Path)) })
 	var readOnly []string
 	for _, m := range mounts {
-		// Over a file of another volume, it must not follow the link to a version that goes.
+		// If the mount point is a link into another volume's files, remove the link. Its target
+		// disappears at that volume's next update.
 		if to, _ := os.Readlink(m.Path); strings.HasPrefix(to, dataLink+"/") {
 			_ = os.Remove(m.Path)
 		}
@@ -155,7 +162,7 @@ func setReadOnly(path string, readOnly bool) error {
 }
 
 func (f *files) bind(source, path string) error {
-	// Such as /var/run, which may lead to a directory that the image lacks.
+	// Resolve links first. For example, /var/run may point to a directory that the image lacks.
 	target, err := securejoin.SecureJoin("/", path)
 	if err != nil {
 		return err
@@ -174,7 +181,7 @@ func (f *files) bind(source, path string) error {
 	return err
 }
 
-// source makes a volume if needed, and returns the part of it to mount.
+// source creates a volume if needed, and returns the path within it to mount.
 func (f *files) source(m guest.Mount) (dir string, err error) {
 	switch m.Medium {
 	case guest.OfFiles:
@@ -198,7 +205,8 @@ func (f *files) source(m guest.Mount) (dir string, err error) {
 	return dir, makeShared(dir, m.Group)
 }
 
-// makeShared leaves whatever exists as it is.
+// makeShared creates dir and its missing parents as writable for everyone. It leaves existing
+// directories unchanged.
 func makeShared(dir string, group uint32) error {
 	if _, err := os.Stat(dir); err == nil {
 		return nil
@@ -213,8 +221,8 @@ func share(dir string, mode os.FileMode, group uint32) error {
 	return errors.Join(os.Chown(dir, 0, int(group)), os.Chmod(dir, mode))
 }
 
-// stage replaces all of a volume's files in one step, as a kubelet does: each name
-// leads through one link, which is swapped.
+// stage replaces all of a volume's files atomically, as a kubelet does. Each name is a link through
+// dataLink, and that one link is swapped.
 func (f *files) stage(m guest.Mount) (dir string, err error) {
 	dir = filepath.Join(stagingDir, fmt.Sprintf("files-%.8x", sha256.Sum256([]byte(m.Path))))
 	old, has := f.staged[m.Path]
@@ -243,7 +251,8 @@ func (f *files) stage(m guest.Mount) (dir string, err error) {
 	}
 	for _, name := range append(topNames(old), earlier) {
 		if name != "" && !slices.Contains(names, name) {
-			_ = os.RemoveAll(filepath.Join(dir, name)) // What is mounted over stays.
+			// This fails for a name that has something mounted on it, which then stays.
+			_ = os.RemoveAll(filepath.Join(dir, name))
 		}
 	}
 	f.staged[m.Path] = m

@@ -48,17 +48,19 @@ func PrepareKernel() error {
 		if err != nil {
 			return err
 		}
-		// ENODEV is a driver for a processor feature that this guest lacks.
+		// ENODEV means that the module needs a CPU feature which this guest lacks.
 		if err := unix.InitModule(image, ""); err != nil && !errors.Is(err, unix.EEXIST) && !errors.Is(err, unix.ENODEV) {
 			return fmt.Errorf("load %s: %w", path, err)
 		}
-		_ = os.Remove(path) // Only frees guest memory.
+		// Removing the file only frees guest memory, so an error does not matter.
+		_ = os.Remove(path)
 	}
 	return nil
 }
 
-// awaitDevice polls find for about two minutes, because drivers announce devices after they load.
-// It counts polls and not time: under Cloud Hypervisor, a hibernation during the boot would use up any deadline.
+// awaitDevice polls find for about two minutes, because devices appear some time after their drivers
+// load. It counts polls rather than time, because under Cloud Hypervisor a hibernation during the boot
+// would use up any deadline.
 func awaitDevice(what string, find func() bool) error {
 	const polls = 1400
 	poll := backoff.Policy{First: 2 * time.Millisecond, Max: 100 * time.Millisecond}
@@ -97,7 +99,8 @@ func SwitchRoot(source, kind string, flags uintptr, options string) error {
 			return err
 		}
 	}
-	// Container images expect to bind any port and to ping as any user, and to meet no small limit.
+	// Container images expect generous limits, and to be able to bind any port and to ping as any
+	// user.
 	return errors.Join(
 		unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 1 << 16, Max: 1 << 20}),
 		unix.Setrlimit(unix.RLIMIT_NPROC, &unix.Rlimit{Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY}),

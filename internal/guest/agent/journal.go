@@ -11,26 +11,29 @@ import (
 )
 
 const (
-	// journalSize is how much output the guest keeps for a node that is away, or new to it.
+	// journalSize is how much output the guest keeps for a node that is disconnected, or that it has
+	// just moved to.
 	journalSize = 1 << 20
-	chunkCost   = 64
-	// stallLimit is how long output waits for the node, before the oldest makes way.
+	// chunkCost is the bookkeeping overhead that each chunk counts against journalSize.
+	chunkCost = 64
+	// stallLimit is how long a write to a full journal waits for the node before the oldest output is
+	// dropped.
 	stallLimit = 5 * time.Second
 )
 
-// journal is the end of the command's output.
+// journal holds the most recent output of the command.
 type journal struct {
-	// unheard is called when there is output and no one to read it.
-	unheard func()
+	// onUnread is called to tell the node that there may be output which no one is reading.
+	onUnread func()
 
 	mu     sync.Mutex
 	chunks []guest.Chunk
 	cost   int
-	// end counts the bytes written, and sent those that a node has taken.
+	// end counts the bytes written since boot, and sent counts those that have been sent to a node.
 	end, sent uint64
 	readers   int
 	announced bool
-	// stalled means that the node has taken nothing for too long.
+	// stalled is true once the node has read nothing for stallLimit.
 	stalled bool
 	// moved is closed and replaced when end or sent changes.
 	moved chan struct{}
@@ -42,7 +45,7 @@ func (j *journal) length() uint64 {
 	return j.end
 }
 
-// move needs the lock.
+// move wakes everyone who waits for end or sent to change. The caller must hold mu.
 func (j *journal) move() {
 	close(j.moved)
 	j.moved = make(chan struct{})
@@ -52,9 +55,11 @@ func (j *journal) add(run uint32, data []byte) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	for j.cost+len(data) > journalSize {
-		// What is still on its way is lost if the node hangs up. A full journal has many more chunks than that.
+		// Keep the last window of sent chunks, because they may still be in flight and are lost if the
+		// node disconnects. A full journal always has many more chunks than a window.
 		if oldest := j.chunks[0]; j.chunks[guest.Window+2].Offset < j.sent || j.stalled {
-			j.chunks, j.cost = j.chunks[1:], j.cost-len(oldest.Data)-chunkCost
+			j.chunks = j.chunks[1:]
+			j.cost -= len(oldest.Data) + chunkCost
 			continue
 		}
 		moved, sent := j.moved, j.sent
@@ -68,14 +73,16 @@ func (j *journal) add(run uint32, data []byte) {
 		}
 	}
 	j.chunks = append(j.chunks, guest.Chunk{ChunkHeader: guest.ChunkHeader{Offset: j.end, UnixNano: time.Now().UnixNano(), Run: run}, Data: slices.Clone(data)})
-	j.cost, j.end = j.cost+len(data)+chunkCost, j.end+uint64(len(data))
-	if j.move(); j.readers == 0 && !j.announced {
+	j.cost += len(data) + chunkCost
+	j.end += uint64(len(data))
+	j.move()
+	if j.readers == 0 && !j.announced {
 		j.announced = true
-		j.unheard()
+		j.onUnread()
 	}
 }
 
-// send returns when the stream ends.
+// send streams the output from the given offset, until the stream ends.
 func (j *journal) send(s *guest.Stream, from uint64) {
 	j.mu.Lock()
 	j.readers++
@@ -95,18 +102,19 @@ func (j *journal) send(s *guest.Stream, from uint64) {
 		} else {
 			chunk := j.chunks[n]
 			j.mu.Unlock()
-			if s.Send(guest.Data, chunk.Encode()) == nil {
+			if err := s.Send(guest.Data, chunk.Encode()); err == nil {
 				from = chunk.Offset + uint64(len(chunk.Data))
 			}
 		}
 		j.mu.Lock()
 	}
-	j.readers, j.announced = j.readers-1, false
+	j.readers--
+	j.announced = false
 	j.mu.Unlock()
-	j.unheard()
+	j.onUnread()
 }
 
-// tail returns the last bytes of a run.
+// tail returns up to the last most bytes of a run's output.
 func (j *journal) tail(run uint32, most int) (text []byte) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -119,7 +127,8 @@ func (j *journal) tail(run uint32, most int) (text []byte) {
 	return text[max(len(text)-most, 0):]
 }
 
-// lines keeps one output's lines whole, so that they do not mix with the other's.
+// lines writes whole lines to the journal, so that standard output and standard error do not mix
+// within a line.
 type lines struct {
 	journal *journal
 	run     uint32
@@ -127,7 +136,8 @@ type lines struct {
 }
 
 func (l *lines) Write(p []byte) (int, error) {
-	for l.pending = append(l.pending, p...); ; {
+	l.pending = append(l.pending, p...)
+	for {
 		n := bytes.LastIndexByte(l.pending[:min(len(l.pending), guest.MaxChunk)], '\n') + 1
 		if n == 0 && len(l.pending) < guest.MaxChunk {
 			return len(p), nil

@@ -26,22 +26,24 @@ const (
 	renewRetry    = time.Minute
 )
 
-// The cap is low because a request costs nothing and someone is waiting.
+// askAgain is the back-off between DHCP requests. Its cap is low, because a request is cheap and the
+// pod is waiting.
 var askAgain = backoff.Policy{First: 50 * time.Millisecond, Max: time.Second}
 
 var askMTU = dhcpv4.WithRequestedOptions(dhcpv4.OptionInterfaceMTU)
 
-// leaseClient keeps the guest's card: its address, and in a copy its MAC.
+// leaseClient is the agent's DHCP client. It also gives a forked or cloned guest its new identity.
 type leaseClient struct {
 	*agent
-	link   netlink.Link
-	online chan struct{} // Closed at the first address.
-	// address is what the card was last given.
+	link netlink.Link
+	// online is closed when the guest first has an address.
+	online chan struct{}
+	// address is the address that was last set on the NIC.
 	address *netlink.Addr
-	// wanted is the node's word, and taken what the guest has.
+	// wanted is the identity that the node asked for, and taken is the one that the guest has.
 	wanted, taken guest.Identity
-	// lent means that the server is not the node.
-	lent bool
+	// external is true if the DHCP server is not the node's own.
+	external bool
 }
 
 func newLeaseClient(a *agent) (*leaseClient, error) {
@@ -62,25 +64,28 @@ func newLeaseClient(a *agent) (*leaseClient, error) {
 	return c, nil
 }
 
-// run never returns. If idle, it does nothing until the guest is to be another.
+// run keeps the guest's address, and never returns. If idle is true, it leaves that to the guest's own
+// DHCP client until the guest gets a new identity.
 func (c *leaseClient) run(idle bool) {
 	announce := sync.OnceFunc(func() { close(c.online) })
 	for failures := 0; ; failures++ {
 		for idle && c.wanted == c.taken {
 			setup := <-c.setups
-			if c.hear(setup); setup.Lent && c.wanted == c.taken {
-				c.remindSystem(setup.Address)
+			c.record(setup)
+			if setup.Lent && c.wanted == c.taken {
+				c.restartOwnClient(setup.Address)
 			}
 		}
 		select {
 		case setup := <-c.setups:
-			c.hear(setup)
+			c.record(setup)
 		default:
 		}
-		err := c.findCard()
+		err := c.findNIC()
 		if err == nil && c.wanted != c.taken {
 			err = c.rename()
-			if idle = err == nil && c.command == nil && leaveToSystem(c.link); idle {
+			idle = err == nil && c.command == nil && awaitOwnClient(c.link)
+			if idle {
 				continue
 			}
 		}
@@ -104,35 +109,39 @@ func (c *leaseClient) run(idle bool) {
 	}
 }
 
-func (c *leaseClient) hear(setup guest.Setup) {
-	c.wanted, c.lent = cmp.Or(setup.Identity, c.wanted), setup.Lent
+func (c *leaseClient) record(setup guest.Setup) {
+	c.wanted = cmp.Or(setup.Identity, c.wanted)
+	c.external = setup.Lent
 }
 
-// remindSystem has one that clings to another address than the node knows of ask anew.
-func (c *leaseClient) remindSystem(known netip.Addr) {
-	card, err := firstCard()
+// restartOwnClient makes a full-OS guest ask for a new lease, if it holds an address other than the
+// one that the node knows.
+func (c *leaseClient) restartOwnClient(known netip.Addr) {
+	nic, err := firstNIC()
 	if err != nil {
 		return
 	}
-	held, _ := netlink.AddrList(card, netlink.FAMILY_V4)
+	held, _ := netlink.AddrList(nic, netlink.FAMILY_V4)
 	if len(held) > 0 && !slices.ContainsFunc(held, func(a netlink.Addr) bool { return a.IP.Equal(known.AsSlice()) }) {
 		c.restartNetworkServices()
-		leaveToSystem(card)
+		awaitOwnClient(nic)
 	}
 }
 
-// findCard is for a system, whose card the node may swap.
-func (c *leaseClient) findCard() (err error) {
-	if c.command == nil {
-		if c.link, err = firstCard(); err == nil {
-			err = netlink.LinkSetUp(c.link)
-		}
+// findNIC looks up the NIC of a full-OS guest again, because the node may have swapped it.
+func (c *leaseClient) findNIC() (err error) {
+	if c.command != nil {
+		return nil
 	}
-	return err
+	c.link, err = firstNIC()
+	if err != nil {
+		return err
+	}
+	return netlink.LinkSetUp(c.link)
 }
 
 func (c *leaseClient) rename() error {
-	if err := c.become(c.link, c.wanted); err != nil {
+	if err := c.assumeIdentity(c.link, c.wanted); err != nil {
 		c.update(func(s *guest.Status) { s.Problem = summary(err) })
 		return err
 	}
@@ -141,8 +150,8 @@ func (c *leaseClient) rename() error {
 	return nil
 }
 
-// firstCard finds a system's, whatever that has named it.
-func firstCard() (netlink.Link, error) {
+// firstNIC returns the guest's first Ethernet device, whatever its name.
+func firstNIC() (netlink.Link, error) {
 	links, err := netlink.LinkList()
 	for _, link := range links {
 		if link.Type() == "device" && link.Attrs().EncapType == "ether" {
@@ -152,8 +161,8 @@ func firstCard() (netlink.Link, error) {
 	return nil, errors.Join(errors.New("the guest has no network card"), err)
 }
 
-// hold renews the lease, and returns when the address may no longer be the guest's.
-// The node's silence is not a refusal, since it keeps a lease for as long as its VM exists.
+// hold renews the lease, and returns when the address may no longer belong to the guest. An unanswered
+// renewal does not end a lease from the node, which keeps it for as long as the VM exists.
 func (c *leaseClient) hold(lease *nclient4.Lease) {
 	term := max(lease.ACK.IPAddressLeaseTime(time.Hour)/2, renewRetry)
 	age := func() time.Duration { return time.Now().Round(0).Sub(lease.CreationTime.Round(0)).Abs() }
@@ -162,21 +171,24 @@ func (c *leaseClient) hold(lease *nclient4.Lease) {
 	for {
 		select {
 		case setup := <-c.setups:
-			c.hear(setup)
-			if c.wanted != c.taken || (setup.Address.IsValid() || setup.Lent) && !c.address.IP.Equal(setup.Address.AsSlice()) {
+			c.record(setup)
+			mustMatch := setup.Address.IsValid() || setup.Lent
+			if c.wanted != c.taken || mustMatch && !c.address.IP.Equal(setup.Address.AsSlice()) {
 				return
 			}
-			// Whether the timer ran while the guest was saved depends on the hypervisor, so the lease's age decides.
-			if c.lent && age() > term/2 {
+			// Whether timers run while a guest is saved depends on the hypervisor, so go by the
+			// lease's age on the wall clock.
+			if c.external && age() > term/2 {
 				renew.Reset(0)
 			}
 		case <-renew.C:
 			renewed, err := c.exchange(lease)
 			switch _, refused := errors.AsType[*nclient4.ErrNak](err); {
 			case refused:
-				_ = netlink.AddrDel(c.link, c.address) // The command may have done so.
+				// This fails if the command has already removed the address.
+				_ = netlink.AddrDel(c.link, c.address)
 				return
-			case err != nil && c.lent && age() > term*7/4:
+			case err != nil && c.external && age() > term*7/4:
 				return
 			case err != nil:
 				renew.Reset(renewRetry)
@@ -188,8 +200,8 @@ func (c *leaseClient) hold(lease *nclient4.Lease) {
 	}
 }
 
-// exchange renews held, or gets a new lease if it is nil. The socket lives only
-// that long, because it sees every IP packet.
+// exchange renews held, or gets a new lease if held is nil. The raw socket is open only during the
+// exchange, because it receives every IP packet.
 func (c *leaseClient) exchange(held *nclient4.Lease) (*nclient4.Lease, error) {
 	client, err := nclient4.New(c.link.Attrs().Name, nclient4.WithTimeout(answerTimeout), nclient4.WithRetry(1))
 	if err != nil {
@@ -205,17 +217,20 @@ func (c *leaseClient) exchange(held *nclient4.Lease) (*nclient4.Lease, error) {
 func (c *leaseClient) configure(ack *dhcpv4.DHCPv4) error {
 	address := &netlink.Addr{IPNet: &net.IPNet{IP: ack.YourIPAddr, Mask: ack.SubnetMask()}}
 	if c.address != nil && !c.address.Equal(*address) {
-		_ = netlink.AddrDel(c.link, c.address) // The command may have done so.
+		// This fails if the command has already removed the address.
+		_ = netlink.AddrDel(c.link, c.address)
 	}
 	if err := netlink.AddrReplace(c.link, address); err != nil {
 		return fmt.Errorf("set address %s: %w", address, err)
 	}
 	c.address = address
 	if mtu, err := dhcpv4.GetUint16(dhcpv4.OptionInterfaceMTU, ack.Options); err == nil {
-		_ = netlink.LinkSetMTU(c.link, int(mtu)) // The card keeps its own if it cannot have that.
+		// The NIC keeps its MTU if it does not support this one.
+		_ = netlink.LinkSetMTU(c.link, int(mtu))
 	}
 	if routers := ack.Router(); len(routers) > 0 {
-		// A server that gives out single addresses names a router outside them.
+		// The route is on-link, because a server that leases /32 addresses names a router outside the
+		// subnet.
 		route := &netlink.Route{LinkIndex: c.link.Attrs().Index, Gw: routers[0], Flags: int(netlink.FLAG_ONLINK)}
 		if err := netlink.RouteReplace(route); err != nil {
 			return fmt.Errorf("route via %s: %w", routers[0], err)

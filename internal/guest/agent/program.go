@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	// What a program leaves running may hold its output open. That is passed on only
-	// while more comes within linger, and up to what a pipe can have held.
+	// A program's children may hold its output open after it exits. Their output is passed on only
+	// while more arrives within linger, and only up to maxLinger, the most that a pipe can hold.
 	linger    = time.Second
 	maxLinger = 1 << 20
 )
@@ -23,7 +23,7 @@ const (
 // program is a process, and the agent's ends of its input and output.
 type program struct {
 	pid int
-	// input is nil if it has none. With a terminal it is also the one output.
+	// input is nil if the program has no standard input. With a terminal, it is also the only output.
 	input   *os.File
 	outputs map[guest.Kind]*os.File
 	tty     bool
@@ -32,16 +32,18 @@ type program struct {
 	code   uint8
 }
 
-// wire returns the process's ends, which belong to its user so that it can open them again.
+// wire creates the program's standard streams, and returns the program's ends of them. Those belong to
+// its user, so that it can reopen them through /dev/stdout and the like.
 func (p *program) wire(w guest.Workload, user int) (theirs [3]*os.File, err error) {
 	p.outputs = map[guest.Kind]*os.File{}
-	if p.tty = w.TTY; p.tty {
+	p.tty = w.TTY
+	if p.tty {
 		master, terminal, err := pty.Open()
 		if err != nil {
 			return theirs, err
 		}
 		defer master.Close()
-		// Only a file that starts out so has deadlines.
+		// Go supports deadlines only on a file that is non-blocking when it is wrapped.
 		fd, err := unix.FcntlInt(master.Fd(), unix.F_DUPFD_CLOEXEC, 0)
 		if err == nil {
 			err = unix.SetNonblock(fd, true)
@@ -52,7 +54,8 @@ func (p *program) wire(w guest.Workload, user int) (theirs [3]*os.File, err erro
 	}
 	if w.Stdin {
 		theirs[0], p.input, err = os.Pipe()
-		_ = theirs[0].Chown(user, -1) // Fails only where the pipe did.
+		// If the pipe could not be made, err already says so.
+		_ = theirs[0].Chown(user, -1)
 	} else {
 		theirs[0], err = os.Open(os.DevNull)
 	}
@@ -70,14 +73,15 @@ func closeAll(files ...*os.File) {
 	}
 }
 
-// write gives up with ctx on a program that does not read.
+// write sends data to the program's input. It gives up when ctx ends, in case the program does not
+// read.
 func (p *program) write(ctx context.Context, data []byte) {
 	_ = p.input.SetWriteDeadline(time.Time{})
 	defer context.AfterFunc(ctx, func() { _ = p.input.SetWriteDeadline(time.Now()) })()
 	_, _ = p.input.Write(data)
 }
 
-// endInput leaves a terminal open, since that is the output too.
+// endInput closes the program's input. A terminal stays open, because it is also the output.
 func (p *program) endInput() {
 	if !p.tty {
 		closeAll(p.input)
@@ -108,7 +112,8 @@ func (p *program) signalGroup(signal unix.Signal) {
 	}
 }
 
-// pump copies one output until it or the program has ended, or to fails.
+// pump copies one output of the program. It returns when the output or the program has ended, or when
+// a write fails.
 func (p *program) pump(from *os.File, to io.Writer) {
 	go func() {
 		<-p.exited
@@ -127,8 +132,12 @@ func (p *program) pump(from *os.File, to io.Writer) {
 			}
 			continue
 		} else if err != nil {
-			// Closing a terminal would hang up on a program that has only closed its output.
-			go func() { <-p.exited; closeAll(from) }()
+			// Close only after the exit, because closing a terminal would hang up a program that has
+			// merely closed its output.
+			go func() {
+				<-p.exited
+				closeAll(from)
+			}()
 			return
 		}
 		if _, err := to.Write(buf[:n]); err != nil {
@@ -139,7 +148,7 @@ func (p *program) pump(from *os.File, to io.Writer) {
 			late += max(n, maxLinger/256)
 		}
 	}
-	// What lives on must not die of a closed pipe.
+	// Keep discarding output, so that surviving children are not killed by SIGPIPE.
 	go func() {
 		defer closeAll(from)
 		for err := error(nil); err == nil || errors.Is(err, os.ErrDeadlineExceeded); {

@@ -22,12 +22,14 @@ import (
 )
 
 const (
-	// settleTime is how long the command must live to count as running, so one
-	// that fails at once never shows as Ready.
+	// settleTime is how long the command must live to count as running, so that one which fails at
+	// once never makes the pod Ready.
 	settleTime = time.Second
-	// afterHook is the least time that a command gets when its hook has used up the grace period.
+	// afterHook is the extra time that a command gets when its preStop hook has used up the grace
+	// period.
 	afterHook = 2 * time.Second
-	// maxLogMessage is how much of its output stands in for a command's last words.
+	// maxLogMessage limits the output that is used as a termination message when the command wrote
+	// none.
 	maxLogMessage = 2048
 )
 
@@ -37,30 +39,31 @@ type run struct {
 	children *children
 	journal  *journal
 	number   uint32
-	// pod is the UID of the one whose workload this is.
+	// pod is the UID of the pod that this run was started for.
 	pod      string
 	workload guest.Workload
-	// kills is how many processes the kernel had killed for lack of memory before.
+	// kills is the kernel's count of OOM kills when the run started.
 	kills    string
 	stopping atomic.Bool
 	// drained is closed when all output has been passed on.
 	drained chan struct{}
 
-	mu      sync.Mutex
-	viewers map[*guest.Stream]struct{}
+	mu       sync.Mutex
+	attached map[*guest.Stream]struct{}
 }
 
 func startRun(c *children, j *journal, number uint32, pod string, w guest.Workload) (*run, error) {
-	r := &run{children: c, journal: j, number: number, pod: pod, workload: w, kills: memoryKills(), drained: make(chan struct{}), viewers: map[*guest.Stream]struct{}{}}
+	r := &run{children: c, journal: j, number: number, pod: pod, workload: w, kills: memoryKills(), drained: make(chan struct{}), attached: map[*guest.Stream]struct{}{}}
 	var err error
-	if r.program, err = c.start(w, guest.TerminalSize{}); err != nil {
+	r.program, err = c.start(w, guest.TerminalSize{})
+	if err != nil {
 		return nil, err
 	}
 	var pumps sync.WaitGroup
 	for kind, output := range r.outputs {
 		pumps.Go(func() {
 			log := &lines{journal: j, run: number}
-			r.pump(output, io.MultiWriter(log, shown{r, kind}))
+			r.pump(output, io.MultiWriter(log, attachWriter{r, kind}))
 			log.flush()
 		})
 	}
@@ -71,7 +74,8 @@ func startRun(c *children, j *journal, number uint32, pod string, w guest.Worklo
 	return r, nil
 }
 
-// await returns once the command has ended, with an error if that was for its hook.
+// await runs the postStart hook and waits for the command to exit. It calls settled once the command
+// counts as running. It returns an error if it killed the command because the hook failed.
 func (r *run) await(settled func()) error {
 	settle := time.After(settleTime)
 	err := r.hook(r.workload.PostStart, r.workload)
@@ -87,8 +91,8 @@ func (r *run) await(settled func()) error {
 		}
 	}
 	<-r.exited
-	// As in a container, the rest ends with the command. This is process 1
-	// of the guest, so the signal reaches nothing else.
+	// As in a container, all other processes end with the command. The agent is process 1, which this
+	// signal spares.
 	_ = unix.Kill(-1, unix.SIGKILL)
 	<-r.drained
 	r.hangUp()
@@ -96,7 +100,8 @@ func (r *run) await(settled func()) error {
 	return err
 }
 
-// terminate runs own's hook and sends the signal only once. The earliest deadline holds.
+// terminate runs the preStop hook of own, sends the stop signal, and kills the command after the grace
+// period. A repeated call only adds a deadline, and the earliest deadline applies.
 func (r *run) terminate(own guest.Workload, grace time.Duration) {
 	first := !r.stopping.Swap(true)
 	go func() {
@@ -128,9 +133,10 @@ func (r *run) hookFailed(name string, err error) error {
 	return err
 }
 
-// stopSignal reads one as Docker does. One that it does not know is SIGTERM.
+// stopSignal parses a signal's name or number as Docker does. It returns SIGTERM for one that it does
+// not know.
 func stopSignal(text string) unix.Signal {
-	// The C library keeps the first two real-time signals.
+	// The C library reserves the first two real-time signals, so SIGRTMIN is 34.
 	const firstRealTime, lastRealTime = 34, 64
 	name := strings.TrimPrefix(strings.ToUpper(text), "SIG")
 	number := int(unix.SignalNum("SIG" + name))
@@ -147,7 +153,7 @@ func stopSignal(text string) unix.Signal {
 	return unix.Signal(number)
 }
 
-// hook ends with the command at the latest.
+// hook runs a lifecycle hook. It stops waiting for the hook when the command exits.
 func (r *run) hook(h *guest.Hook, as guest.Workload) error {
 	if h == nil {
 		return nil
@@ -185,7 +191,7 @@ func (r *run) hook(h *guest.Hook, as guest.Workload) error {
 		}
 		context.AfterFunc(ctx, func() { _ = conn.Close() })
 		_, err = io.WriteString(conn, h.Request)
-		// As on a kubelet, any answer will do.
+		// As on a kubelet, any response counts as success.
 		_, unanswered := conn.Read(make([]byte, 4096))
 		return errors.Join(err, unanswered)
 	default:
@@ -200,7 +206,7 @@ func (r *run) hook(h *guest.Hook, as guest.Workload) error {
 func (r *run) attach(s *guest.Stream, call guest.Attach) session {
 	return func() uint8 {
 		r.mu.Lock()
-		r.viewers[s] = struct{}{}
+		r.attached[s] = struct{}{}
 		r.mu.Unlock()
 		stdin := call.Stdin && r.workload.Stdin
 		leave := func() {
@@ -210,9 +216,11 @@ func (r *run) attach(s *guest.Stream, call guest.Attach) session {
 		}
 		go func() {
 			feed(s, r.program, stdin, leave)
-			// A hibernation ends the stream too, and must not end the command.
+			// Act only if the client itself left. A hibernation also ends the stream, and must not end
+			// the command.
 			if s.Left() && stdin && r.workload.StdinOnce {
-				if r.endInput(); r.tty {
+				r.endInput()
+				if r.tty {
 					r.signalGroup(unix.SIGHUP)
 				}
 			}
@@ -223,24 +231,24 @@ func (r *run) attach(s *guest.Stream, call guest.Attach) session {
 		}
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		delete(r.viewers, s)
+		delete(r.attached, s)
 		return 0
 	}
 }
 
-// shown passes one output to those who are attached, and drops any who hold it up.
-type shown struct {
+// attachWriter copies one output to all attached clients, and disconnects any that stop reading.
+type attachWriter struct {
 	*run
 	kind guest.Kind
 }
 
-func (s shown) Write(p []byte) (int, error) {
+func (s attachWriter) Write(p []byte) (int, error) {
 	s.mu.Lock()
-	viewers := slices.Collect(maps.Keys(s.viewers))
+	attached := slices.Collect(maps.Keys(s.attached))
 	s.mu.Unlock()
-	for _, viewer := range viewers {
-		stalled := time.AfterFunc(guest.Patience, viewer.Close)
-		_ = viewer.Send(s.kind, p)
+	for _, client := range attached {
+		stalled := time.AfterFunc(guest.Patience, client.Close)
+		_ = client.Send(s.kind, p)
 		stalled.Stop()
 	}
 	return len(p), nil
@@ -257,7 +265,7 @@ func (r *run) outOfMemory() bool {
 	return r.code == 128+uint8(unix.SIGKILL) && memoryKills() != r.kills
 }
 
-func (r *run) lastWords() string {
+func (r *run) terminationMessage() string {
 	var words []byte
 	if f, err := os.OpenFile(messageFile, os.O_RDONLY|unix.O_NONBLOCK, 0); err == nil {
 		words, _ = io.ReadAll(io.LimitReader(f, guest.MaxMessage))

@@ -20,11 +20,12 @@ import (
 const (
 	// cannotStart is the exit code that container runtimes report for this.
 	cannotStart = 128
-	// A run this long resets the delay between restarts, as on a kubelet.
+	// healthyRun is how long the command must run for its restart back-off to be reset, as on a
+	// kubelet.
 	healthyRun = 10 * time.Minute
 )
 
-// restartDelay follows a first restart that is at once.
+// restartDelay is the back-off between restarts. The first restart is immediate.
 var restartDelay = backoff.Policy{First: 10 * time.Second, Max: 5 * time.Minute}
 
 var (
@@ -38,13 +39,15 @@ type supervisor struct {
 	journal *journal
 	files   *files
 
-	// final is closed by the last Stop.
+	// final is closed by a Stop with Final set, after which the command is not started again.
 	final chan struct{}
 
-	// runs keeps supplies and stops from crossing a start.
-	runs  sync.Mutex
-	whole guest.Supplies
-	// supplied announces that whole has changed.
+	// runs is held while the command starts, so that a new pod config or a Stop cannot interleave with
+	// that.
+	runs sync.Mutex
+	// config is the last pod config that was complete.
+	config guest.Supplies
+	// supplied signals that config has changed.
 	supplied chan struct{}
 	current  *run
 }
@@ -52,7 +55,7 @@ type supervisor struct {
 func newSupervisor(a *agent) *supervisor {
 	return &supervisor{
 		agent: a, files: newFiles(), supplied: make(chan struct{}, 1), final: make(chan struct{}),
-		journal: &journal{moved: make(chan struct{}), unheard: func() { signal(a.changed) }},
+		journal: &journal{moved: make(chan struct{}), onUnread: func() { signal(a.changed) }},
 	}
 }
 
@@ -65,23 +68,25 @@ func closed(c <-chan struct{}) bool {
 	}
 }
 
-func (s *supervisor) supply(supplies guest.Supplies) error {
+func (s *supervisor) supply(config guest.Supplies) error {
 	<-s.files.opened
 	s.runs.Lock()
 	defer s.runs.Unlock()
-	if supplies.Workload != nil {
-		s.whole = supplies
+	if config.Workload != nil {
+		s.config = config
 		signal(s.supplied)
 	}
-	if err := s.files.refresh(supplies); err != nil {
+	if err := s.files.refresh(config); err != nil {
 		return err
 	}
 	s.update(func(status *guest.Status) {
-		// What is left out of these is still that of the last whole ones.
-		if supplies.Workload == nil {
-			supplies.Stamp.Pod, supplies.Stamp.Expires = status.Supplied.Pod, cmp.Or(supplies.Stamp.Expires, status.Supplied.Expires)
+		// An incomplete pod config keeps the pod of the last complete one, and its expiry unless it
+		// brings its own.
+		if config.Workload == nil {
+			config.Stamp.Pod = status.Supplied.Pod
+			config.Stamp.Expires = cmp.Or(config.Stamp.Expires, status.Supplied.Expires)
 		}
-		status.Supplied = supplies.Stamp
+		status.Supplied = config.Stamp
 	})
 	return nil
 }
@@ -93,27 +98,30 @@ func (s *supervisor) stop(stop guest.Stop) {
 		close(s.final)
 	}
 	if s.current != nil && (stop.Final || s.current.number == stop.Run) {
-		// If the pod's own hook has not arrived, none is run.
+		// If the current pod's config has not arrived, no preStop hook is run.
 		own, _ := s.ownWorkload()
 		s.current.terminate(own, stop.Grace)
 	}
 }
 
-// hasOwnSupplies reports whether whole is for the pod that the guest now runs for. It needs the lock runs.
-func (s *supervisor) hasOwnSupplies() bool {
-	return s.whole.Workload != nil && s.runsFor(s.whole.Stamp.Pod)
+// hasOwnConfig reports whether config belongs to the pod that the guest now runs for. The caller must
+// hold runs.
+func (s *supervisor) hasOwnConfig() bool {
+	return s.config.Workload != nil && s.runsFor(s.config.Stamp.Pod)
 }
 
-// ownWorkload says how to start a program beside the current run. In a fork, a clone or a replacement
-// pod, that run began for another pod, of which the program gets nothing. It needs the lock runs.
+// ownWorkload returns the settings for an exec or a hook. After a fork, a clone or a replacement, the
+// running command was started for another pod, and that pod's environment must not be used. The caller
+// must hold runs.
 func (s *supervisor) ownWorkload() (guest.Workload, error) {
 	if s.runsFor(s.current.pod) {
 		return s.current.workload, nil
-	} else if !s.hasOwnSupplies() {
+	} else if !s.hasOwnConfig() {
 		return guest.Workload{}, errNotSupplied
 	}
-	own := *s.whole.Workload
-	// The pod's working directory is made only when its own command starts.
+	own := *s.config.Workload
+	// The pod's working directory may not exist yet, because it is created when the pod's own command
+	// starts.
 	if _, err := os.Stat(own.Dir); err != nil {
 		own.Dir = ""
 	}
@@ -145,9 +153,10 @@ func (s *supervisor) attach(stream *guest.Stream, call guest.Attach) (session, e
 	return nil, errNotRunning
 }
 
-// standIn passes on to the command what programs address to a container's process 1:
-// signals, which would otherwise end the agent and the VM, and output.
-func (s *supervisor) standIn() error {
+// proxyInit makes process 1 behave as it does in a container. It forwards signals to the command,
+// since they would otherwise end the agent and the VM. It also adds whatever is written to process 1's
+// output to the command's log.
+func (s *supervisor) proxyInit() error {
 	signals := make(chan os.Signal, 16)
 	ossignal.Notify(signals, unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGABRT, unix.SIGTERM, unix.SIGUSR1, unix.SIGUSR2, unix.SIGWINCH)
 	go func() {
@@ -170,7 +179,9 @@ func (s *supervisor) standIn() error {
 	}
 	defer to.Close()
 	go func() {
-		for output, buf := (&lines{journal: s.journal}), make([]byte, guest.MaxChunk); ; {
+		output := &lines{journal: s.journal}
+		buf := make([]byte, guest.MaxChunk)
+		for {
 			n, err := from.Read(buf)
 			if err != nil {
 				return
@@ -184,7 +195,7 @@ func (s *supervisor) standIn() error {
 	return errors.Join(debug.SetCrashOutput(own, debug.CrashOptions{}), unix.Dup2(int(to.Fd()), 1), unix.Dup2(int(to.Fd()), 2))
 }
 
-// supervise returns when no run follows.
+// supervise starts the command once the guest is online, and restarts it until no further run is due.
 func (s *supervisor) supervise(online <-chan struct{}) {
 	defer s.update(func(status *guest.Status) { status.Command = guest.Exited })
 	select {
@@ -210,7 +221,7 @@ func (s *supervisor) supervise(online <-chan struct{}) {
 
 func (s *supervisor) runOnce(number uint32) (again bool) {
 	s.runs.Lock()
-	for !s.hasOwnSupplies() && !closed(s.final) {
+	for !s.hasOwnConfig() && !closed(s.final) {
 		s.runs.Unlock()
 		select {
 		case <-s.supplied:
@@ -222,14 +233,15 @@ func (s *supervisor) runOnce(number uint32) (again bool) {
 		s.runs.Unlock()
 		return false
 	}
-	workload, exit := *s.whole.Workload, guest.Exit{Started: time.Now()}
+	workload, exit := *s.config.Workload, guest.Exit{Started: time.Now()}
 	s.update(func(status *guest.Status) {
-		status.Command, status.Problem, status.Restarts, status.Started = guest.Starting, "", number, exit.Started
+		status.Command, status.Problem = guest.Starting, ""
+		status.Restarts, status.Started = number, exit.Started
 	})
 	var r *run
-	err := s.files.prepare(workload, s.whole.Mounts)
+	err := s.files.prepare(workload, s.config.Mounts)
 	if err == nil {
-		r, err = startRun(s.children, s.journal, number, s.whole.Stamp.Pod, workload)
+		r, err = startRun(s.children, s.journal, number, s.config.Stamp.Pod, workload)
 	}
 	s.current = r
 	s.runs.Unlock()
@@ -237,18 +249,23 @@ func (s *supervisor) runOnce(number uint32) (again bool) {
 	code, stopped := uint8(cannotStart), false
 	if err == nil {
 		err = r.await(func() { s.update(func(status *guest.Status) { status.Command = guest.Running }) })
-		code, stopped, exit.OutOfMemory, exit.Message = r.code, r.stopping.Load(), r.outOfMemory(), r.lastWords()
+		code, stopped = r.code, r.stopping.Load()
+		exit.OutOfMemory = r.outOfMemory()
+		exit.Message = r.terminationMessage()
 	}
 	problem := ""
 	if err != nil {
 		slog.Error("cannot start the command", "error", err)
 		problem = summary(err)
 	}
-	exit.Ended, exit.Message = time.Now(), cmp.Or(exit.Message, problem)
-	// One that failed its probe has failed, however well it ends.
+	exit.Ended = time.Now()
+	exit.Message = cmp.Or(exit.Message, problem)
+	// A command that was stopped for failing a probe counts as failed, whatever its exit code.
 	again = !closed(s.final) && (workload.Restart.Restarts(int(code)) || stopped && workload.Restart != guest.Never)
 	s.update(func(status *guest.Status) {
-		if status.Command, status.ExitCode, status.Problem, status.Last = guest.Exited, code, problem, exit; again {
+		status.Command, status.ExitCode = guest.Exited, code
+		status.Problem, status.Last = problem, exit
+		if again {
 			status.Command = guest.BackingOff
 		}
 	})

@@ -17,7 +17,8 @@ type connector func() (*os.File, error)
 
 func findTransport() (connect connector, err error) {
 	err = awaitDevice("the agent's port", func() bool {
-		if connect = serialPort(); connect == nil {
+		connect = serialPort()
+		if connect == nil {
 			connect = vsockListener()
 		}
 		return connect != nil
@@ -25,14 +26,15 @@ func findTransport() (connect connector, err error) {
 	return connect, err
 }
 
-// serialPort is one stream that lasts for ever.
+// serialPort returns a connector for the agent's virtio-serial port, or nil if there is none. The port
+// is a single stream that lasts as long as the guest.
 func serialPort() connector {
 	names, _ := filepath.Glob("/sys/class/virtio-ports/*/name")
 	for _, path := range names {
 		if name, _ := os.ReadFile(path); strings.TrimSpace(string(name)) != guest.PortName {
 			continue
 		}
-		// Opened in blocking mode: to a poller, a port without a node looks closed.
+		// Open the port in blocking mode, because to a poller a port without a node looks closed.
 		device := "/dev/" + filepath.Base(filepath.Dir(path))
 		if fd, err := unix.Open(device, unix.O_RDWR|unix.O_CLOEXEC, 0); err == nil {
 			once := make(chan *os.File, 1)
@@ -43,7 +45,8 @@ func serialPort() connector {
 	return nil
 }
 
-// vsockListener outlasts a hibernation, which resets its connections.
+// vsockListener returns a connector for vsock, or nil if the guest has no such device. A hibernation
+// resets the connections, but the listener survives it.
 func vsockListener() connector {
 	if devices, _ := filepath.Glob("/sys/bus/virtio/drivers/vmw_vsock_virtio_transport/virtio*"); len(devices) == 0 {
 		return nil
@@ -52,7 +55,8 @@ func vsockListener() connector {
 	if err != nil {
 		return nil
 	}
-	if errors.Join(unix.Bind(listener, &unix.SockaddrVM{CID: unix.VMADDR_CID_ANY, Port: guest.VsockPort}), unix.Listen(listener, 16)) != nil {
+	address := &unix.SockaddrVM{CID: unix.VMADDR_CID_ANY, Port: guest.VsockPort}
+	if err := errors.Join(unix.Bind(listener, address), unix.Listen(listener, 16)); err != nil {
 		_ = unix.Close(listener)
 		return nil
 	}

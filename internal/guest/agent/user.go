@@ -13,13 +13,15 @@ import (
 	"github.com/torpor/torpor/internal/guest"
 )
 
-// lookupUser resolves "user[:group]" in the image. A number need not be listed there.
+// lookupUser resolves "user[:group]" in the image, and returns the credentials and the home directory.
+// A numeric id need not be listed in the image.
 func lookupUser(spec string, limits guest.Security) (*syscall.Credential, string, error) {
 	name, group, _ := strings.Cut(spec, ":")
 	name = cmp.Or(name, "0")
 	account, err := user.Lookup(name)
 	if _, numeric := parseID(name); numeric {
-		if account, err = user.LookupId(name); err != nil {
+		account, err = user.LookupId(name)
+		if err != nil {
 			account, err = &user.User{Uid: name, Gid: "0", HomeDir: "/"}, nil
 		}
 	}

@@ -1,7 +1,7 @@
-// Package bootfiles supplies the kernel and initramfs that guests boot.
+// Package bootfiles builds the kernel and initramfs that guests boot.
 //
-// Both are stored under the digest of their content and never change, so a VM
-// keeps the pair it booted with through any upgrade of the host.
+// Both are stored under the digest of their content and never change, so a VM keeps the pair that it
+// booted with through any upgrade of the host.
 package bootfiles
 
 import (
@@ -32,21 +32,22 @@ type Sources struct {
 	Modules string
 	// Init is the torpor-guest program.
 	Init string
-	// Drivers are loaded after a guest's own.
+	// Drivers are additional modules, which are loaded after those that every guest needs.
 	Drivers []Driver
 }
 
-// Files are the paths of a built pair.
+// Files are the paths of a kernel and its initramfs.
 type Files struct {
 	Kernel, Initramfs string
-	// Release is the kernel's.
+	// Release is the kernel's release, as uname -r prints it.
 	Release string
 }
 
 // Build stores a kernel and a matching initramfs in dir, and removes earlier ones.
 func Build(from Sources, dir string) (files Files, err error) {
 	if from.Kernel == "" {
-		if from.Kernel, err = NewestKernel("/"); err != nil {
+		from.Kernel, err = NewestKernel("/")
+		if err != nil {
 			return files, err
 		}
 	}
@@ -77,7 +78,8 @@ func Build(from Sources, dir string) (files Files, err error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return files, err
 	}
-	if files.Kernel, err = store(dir, "kernel", kernel); err != nil {
+	files.Kernel, err = store(dir, "kernel", kernel)
+	if err != nil {
 		return files, err
 	}
 	files.Release = release
@@ -124,7 +126,7 @@ func moduleDir(kernel, release string) string {
 	return filepath.Join(root, "lib/modules", release)
 }
 
-// ReadInit reads a program that must run with no libraries beside it.
+// ReadInit reads the guest's init program, and checks that it is a statically linked x86-64 binary.
 func ReadInit(path string) ([]byte, error) {
 	program, err := os.ReadFile(path)
 	if err != nil {
@@ -142,7 +144,7 @@ func ReadInit(path string) ([]byte, error) {
 	return program, nil
 }
 
-// pack leaves the archive uncompressed, which boots faster.
+// pack builds the initramfs. It is not compressed, because that boots faster.
 func pack(program []byte, modules []module) ([]byte, error) {
 	var archive bytes.Buffer
 	w := cpio.NewWriter(&archive)
@@ -163,8 +165,8 @@ func pack(program []byte, modules []module) ([]byte, error) {
 	return archive.Bytes(), nil
 }
 
-// store keeps content as the only file of its kind. VMs hold hard links to the
-// ones they use.
+// store writes content to dir and removes older files of the same kind. VMs keep hard links to the
+// files that they use.
 func store(dir, kind string, content []byte) (string, error) {
 	name := fmt.Sprintf("%s-%x", kind, sha256.Sum256(content))
 	entries, err := os.ReadDir(dir)

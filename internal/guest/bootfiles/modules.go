@@ -21,8 +21,8 @@ type Driver struct {
 	Optional bool
 }
 
-// guestDrivers are those that a guest uses. ext4 asks for its checksum by name
-// at mount time, so that dependency is not recorded in the module.
+// guestDrivers are the modules that every guest loads. crc32c_generic is listed because ext4 requests
+// it by name at mount time, so the module does not record that dependency.
 var guestDrivers = []Driver{
 	{"virtio_pci", false},
 	{"virtio_rng", true},
@@ -114,7 +114,7 @@ func (s *moduleSet) add(name string) error {
 	return nil
 }
 
-// readModule undoes whichever compression the distribution chose.
+// readModule reads a module and decompresses it, whichever format the distribution uses.
 func readModule(path string) ([]byte, error) {
 	f, err := os.Open(path)
 	if err != nil {

@@ -25,13 +25,13 @@ const (
 	maxAnswer = 64 << 10
 )
 
-// ErrNotMade marks a probe that says nothing of the command.
+// ErrNotMade marks a probe that the node could not run. It counts as neither a success nor a failure.
 var ErrNotMade = errors.New("could not be made")
 
 // Protocol is how a port is checked.
 type Protocol string
 
-// The protocols.
+// These are the protocols that a Check can use.
 const (
 	TCP   Protocol = "tcp"
 	HTTP  Protocol = "http"
@@ -39,21 +39,22 @@ const (
 	GRPC  Protocol = "grpc"
 )
 
-// Check runs a program if it has Args, and otherwise asks a port.
+// Check is the action of a probe. It runs a program if Args is set, and otherwise connects to Port.
 type Check struct {
 	Args     []string
 	Protocol Protocol
 	Port     uint16
-	// Path is that of an HTTP request, or the name of a gRPC service.
+	// Path is the path of an HTTP request, or the name of a gRPC service.
 	Path    string
 	Headers http.Header
 }
 
-// Target is a guest.
+// Target is the guest that is probed.
 type Target struct {
 	Address netip.Addr
 	Exec    func(ctx context.Context, args []string) error
-	// Mark is put on each packet of a check, where the process may.
+	// Mark is the socket mark (SO_MARK) of a check's packets. It is left off if the process lacks the
+	// privilege.
 	Mark int
 }
 
@@ -72,7 +73,8 @@ func (t Target) check(ctx context.Context, c Check, timeout time.Duration) (err 
 		err = t.Exec(ctx, c.Args)
 	case c.Protocol == TCP:
 		var conn net.Conn
-		if conn, err = t.dial(ctx, "tcp", netip.AddrPortFrom(t.Address, c.Port).String()); err == nil {
+		conn, err = t.dial(ctx, "tcp", netip.AddrPortFrom(t.Address, c.Port).String())
+		if err == nil {
 			_ = conn.Close()
 		}
 	case c.Protocol == GRPC:
@@ -80,7 +82,8 @@ func (t Target) check(ctx context.Context, c Check, timeout time.Duration) (err 
 	default:
 		err = t.get(ctx, c)
 	}
-	// The node's own port would make every message differ.
+	// Drop the addresses from the error, because the node's random source port would make every
+	// message differ.
 	if failed, ok := errors.AsType[*net.OpError](err); ok {
 		err = failed.Err
 	}
@@ -93,7 +96,7 @@ func (t Target) check(ctx context.Context, c Check, timeout time.Duration) (err 
 	return err
 }
 
-// Request is that of an HTTP check. Whatever its path says, it goes to address.
+// Request builds the request of an HTTP check. It always goes to address, whatever the path contains.
 func (c Check) Request(ctx context.Context, address netip.Addr) (*http.Request, error) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, fmt.Sprintf("%s://%s/%s", c.Protocol, netip.AddrPortFrom(address, c.Port), strings.TrimPrefix(c.Path, "/")), nil)
 	if err != nil {
@@ -108,7 +111,7 @@ func (c Check) Request(ctx context.Context, address netip.Addr) (*http.Request, 
 func (t Target) transport() *http.Transport {
 	return &http.Transport{
 		DialContext: t.dial, DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxAnswer,
-		// As on a kubelet, since a pod's address is in no certificate.
+		// Like a kubelet, skip verification, because no certificate names a pod's address.
 		TLSClientConfig: &tls.Config{InsecureSkipVerify: true},
 	}
 }
@@ -120,7 +123,8 @@ func (t Target) get(ctx context.Context, c Check) error {
 	}
 	client := http.Client{Transport: t.transport(), CheckRedirect: func(next *http.Request, before []*http.Request) error {
 		if next.URL.Hostname() != t.Address.String() {
-			return http.ErrUseLastResponse // A guest must not send the node elsewhere.
+			// A guest must not be able to redirect the node to another host.
+			return http.ErrUseLastResponse
 		} else if len(before) >= maxRedirects {
 			return fmt.Errorf("over %d redirects", maxRedirects)
 		}
@@ -131,14 +135,16 @@ func (t Target) get(ctx context.Context, c Check) error {
 		return err
 	}
 	defer response.Body.Close()
-	_, _ = io.CopyN(io.Discard, response.Body, maxAnswer) // Some servers complain of a client that leaves early.
+	// Read the body, because some servers log an error when a client leaves early.
+	_, _ = io.CopyN(io.Discard, response.Body, maxAnswer)
 	if response.StatusCode < http.StatusOK || response.StatusCode >= http.StatusBadRequest {
 		return fmt.Errorf("HTTP status %d", response.StatusCode)
 	}
 	return nil
 }
 
-// health makes the one call of gRPC's health service. Each of its messages has one field.
+// health calls grpc.health.v1.Health/Check. The request and the response have one field each, so they
+// are encoded here without a gRPC library.
 func (t Target) health(ctx context.Context, c Check) error {
 	const nameField, serving = "\x0a", "\x00\x00\x00\x00\x02\x08\x01"
 	message := append(binary.AppendUvarint([]byte(nameField), uint64(len(c.Path))), c.Path...)

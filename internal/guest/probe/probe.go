@@ -1,8 +1,8 @@
-// Package probe asks a guest whether its command has started, is ready and is
-// alive, on a kubelet's schedule.
+// Package probe runs a pod's startup, readiness and liveness probes against its guest, on the same
+// schedule as a kubelet.
 //
-// A probe that could not be made is no failure, so trouble on the node never
-// has a command killed.
+// A probe that the node could not run is not a failure, so trouble on the node never gets a command
+// killed.
 package probe
 
 import (
@@ -17,54 +17,57 @@ import (
 type Probe struct {
 	Check
 	InitialDelay, Period, Timeout time.Duration
-	// Successes and Failures in a row change the verdict.
+	// Successes and Failures are how many results in a row it takes to change the verdict.
 	Successes, Failures int
-	// Grace is how long a command that has failed the probe gets to end.
+	// Grace is the termination grace period of a command that has failed this probe.
 	Grace time.Duration
 }
 
-// Set has those of one command. Any may be nil.
+// Set holds the probes of one command. Any of them may be nil.
 type Set struct{ Startup, Readiness, Liveness *Probe }
 
-// Verdict is zero for a command that is ready.
+// Verdict is the combined result of the probes. It is zero for a command that is ready.
 type Verdict struct {
-	// Pending means that a probe that counts has no result yet.
+	// Pending is true while the startup or readiness probe has no result yet.
 	Pending bool
 	// Starting and Unready mean that the startup or the readiness probe has not passed.
 	Starting, Unready bool
 	Problem           string
 }
 
-// Initial is the verdict before any probe.
+// Initial returns the verdict before any probe has run.
 func (s Set) Initial(started bool) Verdict {
 	v := Verdict{Starting: s.Startup != nil && !started, Unready: s.Readiness != nil}
 	v.Pending = v.Starting || v.Unready
 	return v
 }
 
-// Run is the run of a command that is probed.
+// Run describes one run of the command to probe.
 type Run struct {
 	Target
 	Began time.Time
-	// Started means that it has passed the startup probe before.
+	// Started is true if this run has already passed its startup probe.
 	Started bool
-	// Ready means that it was, when an earlier watch of this run ended.
+	// Ready is true if this run was ready when an earlier Watch of it ended.
 	Ready bool
-	// Report hears each new verdict, and Failed each failure.
+	// Report is called with each new verdict, and Failed with each failed check.
 	Report func(Verdict)
 	Failed func(of *Probe, message string)
-	// Checking, unless nil, hears of the start and the end of each check.
+	// Checking is optional. It is called when a check starts, and its result is called when the check
+	// ends.
 	Checking func() (ended func())
-	// Passing, unless nil, hears whether the last check of every probe has passed.
+	// Passing is optional. It is told whether the latest check of every probe has passed.
 	Passing func(bool)
 }
 
-// Watch returns the probe that the command has failed for good and how, or nil when ctx ends.
+// Watch runs the probes until the startup or liveness probe reaches its failure threshold, and returns
+// that probe and its last problem. It returns nil when ctx ends.
 func (s Set) Watch(ctx context.Context, r Run) (failed *Probe, problem string) {
 	if v := s.Initial(r.Started); v.Starting {
 		v.Pending = false
 		last := r.repeat(ctx, "startup", s.Startup, r.Began, func(result streak) bool {
-			if v.Problem = result.problem; result.successes == 0 {
+			v.Problem = result.problem
+			if result.successes == 0 {
 				r.Report(v)
 			}
 			return result.successes == 0 && result.failures < s.Startup.Failures
@@ -82,10 +85,13 @@ func (s Set) Watch(ctx context.Context, r Run) (failed *Probe, problem string) {
 	defer readiness.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	if p, v := s.Readiness, (Verdict{Unready: !r.Ready}); p != nil {
+	if p := s.Readiness; p != nil {
+		v := Verdict{Unready: !r.Ready}
 		readiness.Go(func() {
 			r.repeat(ctx, "readiness", p, r.Began, func(result streak) bool {
-				v.Unready, v.Problem = result.successes < p.Successes && v.Unready || result.failures >= p.Failures, ""
+				stillUnready := v.Unready && result.successes < p.Successes
+				v.Unready = stillUnready || result.failures >= p.Failures
+				v.Problem = ""
 				if v.Unready {
 					v.Problem = result.problem
 				}
@@ -99,7 +105,8 @@ func (s Set) Watch(ctx context.Context, r Run) (failed *Probe, problem string) {
 		<-ctx.Done()
 		return nil, ""
 	}
-	// A guest that has just woken is slow to answer, so it gets the delay again.
+	// A guest that has just woken is slow to answer, so the initial delay starts again with each
+	// Watch.
 	last := r.repeat(ctx, "liveness", s.Liveness, time.Now(), func(result streak) bool {
 		passed(ofLiveness, result)
 		return result.failures < s.Liveness.Failures
@@ -112,7 +119,8 @@ func (s Set) Watch(ctx context.Context, r Run) (failed *Probe, problem string) {
 
 const ofReadiness, ofLiveness = 0, 1
 
-// tally takes the results of the two probes that go on.
+// tally returns a function that records the results of the readiness and liveness probes, and tells
+// whether both pass.
 func (s Set) tally(tell func(all bool)) func(of int, result streak) {
 	if tell == nil {
 		return func(int, streak) {}
@@ -128,13 +136,14 @@ func (s Set) tally(tell func(all bool)) func(of int, result streak) {
 	}
 }
 
-// streak counts the latest results that were alike.
+// streak counts consecutive successes or consecutive failures.
 type streak struct {
 	successes, failures int
 	problem             string
 }
 
-// repeat probes for as long as judge says so, and returns the last result.
+// repeat runs a probe on its schedule until judge returns false or ctx ends, and returns the last
+// result.
 func (r Run) repeat(ctx context.Context, kind string, p *Probe, from time.Time, judge func(streak) bool) (result streak) {
 	for next := from.Add(p.InitialDelay); ; {
 		select {

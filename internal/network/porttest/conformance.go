@@ -1,5 +1,5 @@
-// Package porttest holds networks to what a machine that may sleep needs of them, and
-// has a fake, for faults and scale, that passes the same suite.
+// Package porttest has the conformance suite for network.Ports, which sleeping VMs rely on. It also
+// has a fake, for tests of faults and scale, that passes the same suite.
 package porttest
 
 import (
@@ -20,9 +20,9 @@ type Subject struct {
 	Ports   network.Ports
 	Card    network.Card
 	Address netip.Addr
-	// Tap returns another descriptor of the guest's.
+	// Tap returns a new descriptor for the guest's tap.
 	Tap func() *os.File
-	// Send has a datagram pass that tap, to the guest's port 9.
+	// Send sends a datagram through the tap to the guest's port 9.
 	Send func()
 	// Connect opens a connection to the guest.
 	Connect func() (c network.Connection, end func())
@@ -30,14 +30,15 @@ type Subject struct {
 
 // Conformance runs the suite.
 func Conformance(t *testing.T, s Subject) {
-	// The guest has never had this one.
+	// The guest never had this connection, so a challenge must remove it.
 	stale := network.Connection{Peer: netip.AddrPortFrom(s.Address.Prev(), 1), Port: 2}
 	activity := testenv.Value(s.Ports.Observe(s.Card, s.Address, []network.Connection{stale}))(t)
 	defer activity.Close()
 	await := func(meanwhile func(), want ...network.Connection) {
 		t.Helper()
 		testenv.Eventually(t, func() error {
-			if meanwhile(); !slices.Equal(activity.Connections(), want) {
+			meanwhile()
+			if !slices.Equal(activity.Connections(), want) {
 				return fmt.Errorf("the connections are %v, want %v", activity.Connections(), want)
 			}
 			return nil
@@ -45,7 +46,9 @@ func Conformance(t *testing.T, s Subject) {
 	}
 
 	s.Send()
-	if first, second := activity.Traffic(), activity.Traffic(); !strings.HasSuffix(first, "to port 9") || second != "" {
+	first := activity.Traffic()
+	second := activity.Traffic()
+	if !strings.HasSuffix(first, "to port 9") || second != "" {
 		t.Errorf("one datagram is reported as %q and then %q", first, second)
 	}
 	open, end := s.Connect()
@@ -65,7 +68,7 @@ func Conformance(t *testing.T, s Subject) {
 	for by := ""; !strings.HasSuffix(by, "to port 9"); {
 		testenv.Eventually(t, func() error {
 			if len(calls) == 0 {
-				return errors.New("a datagram is no call")
+				return errors.New("the hold did not report a datagram")
 			}
 			return nil
 		})
@@ -74,8 +77,9 @@ func Conformance(t *testing.T, s Subject) {
 	testenv.Value(hold.Tap())(t)
 	testenv.Must(t, hold.Close())
 	before := len(calls)
-	if s.Send(); len(calls) > before {
-		t.Error("a hold that is closed still calls")
+	s.Send()
+	if len(calls) > before {
+		t.Error("a closed hold still reports packets")
 	}
 	if address, ends := s.Ports.Lease(s.Card); address != s.Address || !ends.IsZero() {
 		t.Errorf("the lease is of %s until %s", address, ends)

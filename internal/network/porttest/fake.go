@@ -11,19 +11,19 @@ import (
 	"github.com/torpor/torpor/internal/network"
 )
 
-// Fake is a network of values in memory, so it works under a fake clock.
+// Fake implements network.Ports with values in memory, so it works under a fake clock.
 type Fake struct {
-	// Lookup is where addresses come from.
+	// Lookup returns the address of a MAC.
 	Lookup func(net.HardwareAddr) (netip.Addr, bool)
-	// Step, unless nil, comes before each change of a hold, and may fail it.
+	// Step is optional. It is called before each operation on a hold, and can make that fail.
 	Step func(what string) error
 
 	mu        sync.Mutex
 	listeners []*listener
-	// open has the connections that guests really have.
+	// open holds the connections that each guest really has.
 	open map[string][]network.Connection
 	ends time.Time
-	// gated has the machines whose gate is closed.
+	// gated holds the VMs whose gate is closed.
 	gated map[string]bool
 }
 
@@ -59,11 +59,12 @@ func (f *Fake) add(l *listener) *listener {
 	return l
 }
 
-// Send has a datagram pass the tap of the machine with the given id, and reports whether that is held.
+// Send sends a datagram to the VM with the given id, and reports whether its tap is held.
 func (f *Fake) Send(owner string) (held bool) {
 	const datagram = "UDP from a test to port 9"
 	f.each(owner, func(l *listener) {
-		if l.latest = datagram; l.called != nil {
+		l.latest = datagram
+		if l.called != nil {
 			l.called(datagram)
 			held = true
 		}
@@ -71,13 +72,13 @@ func (f *Fake) Send(owner string) (held bool) {
 	return held
 }
 
-// Held reports whether the node answers for that machine's guest.
+// Held reports whether the node holds the VM's tap in place of its guest.
 func (f *Fake) Held(owner string) (held bool) {
 	f.each(owner, func(l *listener) { held = held || l.called != nil })
 	return held
 }
 
-// Connect opens a connection to that machine's guest.
+// Connect opens a connection to the VM.
 func (f *Fake) Connect(owner string) (c network.Connection, end func()) {
 	f.mu.Lock()
 	if f.open == nil {
@@ -96,7 +97,7 @@ func (f *Fake) Connect(owner string) (c network.Connection, end func()) {
 	}
 }
 
-// Lend has every lease run out at the given time.
+// Lend makes every lease expire at the given time, as an external server's would.
 func (f *Fake) Lend(ends time.Time) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -110,7 +111,7 @@ func (f *Fake) Listeners() int {
 	return len(f.listeners)
 }
 
-// Gated reports whether frames for that machine's guest are held back.
+// Gated reports whether frames for the VM are held back.
 func (f *Fake) Gated(owner string) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()

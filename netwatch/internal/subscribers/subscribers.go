@@ -1,4 +1,4 @@
-// Package subscribers tells those who follow a card's lease that it has changed.
+// Package subscribers notifies callers when the lease of a NIC changes.
 package subscribers
 
 import (
@@ -6,13 +6,13 @@ import (
 	"sync"
 )
 
-// Set is ready as it is.
+// Set holds the subscribers of all NICs. Its zero value is ready to use.
 type Set struct {
 	mu    sync.Mutex
 	macOf map[*func()]string
 }
 
-// Add is netwatch.Leases' Subscribe.
+// Add implements the Subscribe method of netwatch.Leases.
 func (s *Set) Add(mac net.HardwareAddr, changed func()) (cancel func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -27,7 +27,7 @@ func (s *Set) Add(mac net.HardwareAddr, changed func()) (cancel func()) {
 	}
 }
 
-// Notify calls those of one card.
+// Notify calls the subscribers of one NIC.
 func (s *Set) Notify(mac string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -1,15 +1,15 @@
-// Package diskguard makes a hypervisor's disk writes wait while the host's disk
-// is full, for a hypervisor that would otherwise fail them.
+// Package diskguard makes a hypervisor's disk writes wait while the host's disk is full, for a
+// hypervisor that would otherwise fail them.
 //
-// A seccomp filter stops each pwritev and fallocate of the hypervisor before it
-// has any effect. A small process beside it, the guard, makes the call in its
-// place, repeats it for as long as there is no room, and hands back the result.
-// So nothing depends on noticing a full disk in time, or on the daemon.
+// A seccomp filter stops each pwritev and fallocate call of the hypervisor before it has any effect. A
+// small helper process, the guard, makes the call instead, retries it for as long as the disk is full,
+// and returns the result. This works without the daemon, and without anyone having to notice a full
+// disk in time.
 //
-// The hypervisor keeps a copy of the filter's descriptor. If the guard is killed,
-// writes therefore wait too, until Ensure has started another.
+// The hypervisor keeps a copy of the filter's descriptor. If the guard is killed, writes therefore
+// wait until Ensure has started another guard.
 //
-// The guard is the calling program, started again under another name.
+// The guard is the calling program, executed again under another name.
 package diskguard
 
 import (
@@ -30,14 +30,14 @@ import (
 	"github.com/torpor/torpor/internal/host/process"
 )
 
-// A guarded hypervisor keeps these descriptors without using them, so that any
-// later daemon finds them there.
+// A guarded hypervisor holds these descriptors without using them, so that a restarted daemon can find
+// them.
 const (
 	listenerFD = 16
 	sharedFD   = 17
 )
 
-// programName is what the guard is called in a list of processes.
+// programName is the guard's argv[0].
 const programName = "torpor-disk-guard"
 
 // ErrUnguarded means that the process was started without the filter, or has exited.
@@ -45,8 +45,8 @@ var ErrUnguarded = errors.New("the hypervisor has no disk guard")
 
 var poll = backoff.Policy{First: time.Millisecond, Max: 20 * time.Millisecond}
 
-// StartFiltered is process.Start for a hypervisor whose writes go through a
-// guard. They wait until Ensure has started one.
+// StartFiltered is like process.Start, but routes the hypervisor's writes through a guard. The writes
+// wait until Ensure has started the guard.
 func StartFiltered(dir string, cmd *exec.Cmd) (proc *process.Process, err error) {
 	shared, err := newSharedFile()
 	if err != nil {
@@ -57,11 +57,12 @@ func StartFiltered(dir string, cmd *exec.Cmd) (proc *process.Process, err error)
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		// A filter binds only the thread that installs it, and that thread's children.
-		// The thread stays locked, so that Go retires it with this goroutine.
+		// A seccomp filter applies only to the thread that installs it and to that thread's children.
+		// The thread stays locked, so that Go destroys it when this goroutine ends.
 		runtime.LockOSThread()
 		var listener *os.File
-		if listener, err = installFilter(); err != nil {
+		listener, err = installFilter()
+		if err != nil {
 			return
 		}
 		defer listener.Close()
@@ -92,7 +93,8 @@ type Guard struct {
 	shared     *os.File
 }
 
-// Open returns ErrUnguarded unless StartFiltered started the hypervisor.
+// Open returns a handle on the hypervisor's guard. It returns ErrUnguarded unless StartFiltered
+// started the hypervisor.
 func Open(hypervisor *process.Process) (*Guard, error) {
 	link, _ := os.Readlink(fmt.Sprintf("/proc/%d/fd/%d", hypervisor.PID(), listenerFD))
 	if link != "anon_inode:seccomp notify" {
@@ -105,27 +107,28 @@ func Open(hypervisor *process.Process) (*Guard, error) {
 	return &Guard{hypervisor, shared}, nil
 }
 
-// Close frees the handle, and leaves the guard as it is.
+// Close frees the handle and leaves the guard running.
 func (g *Guard) Close() { _ = g.shared.Close() }
 
-// PID is that of the running guard, and zero if there is none.
+// PID returns the process ID of the guard, or zero if none is running.
 func (g *Guard) PID() int {
 	lock := unix.Flock_t{Type: unix.F_WRLCK}
-	if unix.FcntlFlock(g.shared.Fd(), unix.F_GETLK, &lock) != nil || lock.Type == unix.F_UNLCK {
+	err := unix.FcntlFlock(g.shared.Fd(), unix.F_GETLK, &lock)
+	if err != nil || lock.Type == unix.F_UNLCK {
 		return 0
 	}
 	return int(lock.Pid)
 }
 
-// Waiting reports whether a write is waiting for room.
+// Waiting reports whether a write is waiting for free space.
 func (g *Guard) Waiting() bool {
 	var flag [1]byte
 	_, err := g.shared.ReadAt(flag[:], int64(unsafe.Offsetof(sharedState{}.waiting)))
 	return err == nil && flag[0] != 0
 }
 
-// Ensure starts the guard unless it runs, in the given cgroup unless that is
-// empty, and returns once it is at work. What it says goes to log, unless that is nil.
+// Ensure starts the guard unless it is running, and returns once it serves writes. The guard starts in
+// cgroup and writes its errors to log. Both are optional.
 func (g *Guard) Ensure(ctx context.Context, cgroup string, log *os.File) error {
 	if g.PID() != 0 {
 		return nil
@@ -137,13 +140,17 @@ func (g *Guard) Ensure(ctx context.Context, cgroup string, log *os.File) error {
 	defer listener.Close()
 
 	cmd := exec.Command("/proc/self/exe") //nolint:noctx // The guard lives as long as the hypervisor.
-	cmd.Args, cmd.Env, cmd.Dir = []string{programName, strconv.Itoa(g.hypervisor.PID())}, []string{"GOMAXPROCS=1"}, "/"
-	cmd.ExtraFiles, cmd.SysProcAttr = []*os.File{listener, g.shared}, &syscall.SysProcAttr{Setsid: true}
+	cmd.Args = []string{programName, strconv.Itoa(g.hypervisor.PID())}
+	cmd.Env = []string{"GOMAXPROCS=1"}
+	cmd.Dir = "/"
+	cmd.ExtraFiles = []*os.File{listener, g.shared}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	if log != nil {
 		cmd.Stderr = log
 	}
 	if cgroup != "" {
-		// The cache of the guest's disk is charged to whoever writes it.
+		// The kernel charges the page cache of the guest's disk to the writer, so the guard must be in
+		// the VM's cgroup.
 		dir, err := os.Open(cgroup)
 		if err != nil {
 			return err
@@ -158,7 +165,8 @@ func (g *Guard) Ensure(ctx context.Context, cgroup string, log *os.File) error {
 	return poll.Until(ctx, func() (bool, error) {
 		select {
 		case <-exited:
-			if g.PID() == 0 { // Otherwise it has given way to one that started at the same time.
+			// A guard also exits if another one started at the same time, which is not a failure.
+			if g.PID() == 0 {
 				return false, errors.New("the disk guard ended at its start")
 			}
 		default:
@@ -167,7 +175,8 @@ func (g *Guard) Ensure(ctx context.Context, cgroup string, log *os.File) error {
 	})
 }
 
-// AwaitExit waits for the guard of a hypervisor that has exited. No write follows after that.
+// AwaitExit waits until the guard of an exited hypervisor has exited too. After that, nothing more is
+// written to the VM's disks.
 func (g *Guard) AwaitExit(ctx context.Context) error {
 	return poll.Until(ctx, func() (bool, error) { return g.PID() == 0, nil })
 }

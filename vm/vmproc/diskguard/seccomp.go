@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// request is the kernel's struct seccomp_notif: a system call that has been stopped.
+// request is the kernel's struct seccomp_notif, which describes an intercepted system call.
 type request struct {
 	id      uint64
 	thread  uint32
@@ -29,10 +29,11 @@ type response struct {
 	flags uint32
 }
 
-// installFilter binds the calling thread, and returns the descriptor on which its calls arrive.
+// installFilter installs the filter on the calling thread, and returns the descriptor on which
+// intercepted calls arrive.
 //
-// The filter is no sandbox. It also hides io_uring and AIO, whose writes it could
-// not see, and Cloud Hypervisor then falls back to pwritev.
+// The filter is not a sandbox. It disables io_uring and AIO only because it cannot see their writes.
+// Cloud Hypervisor then falls back to pwritev.
 func installFilter() (*os.File, error) {
 	const loadSyscallNumber = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS
 	filter := []unix.SockFilter{{Code: loadSyscallNumber}}
@@ -65,9 +66,11 @@ func installFilter() (*os.File, error) {
 // listener is the descriptor that installFilter returned.
 type listener int
 
-// receive overwrites r. It fails with ENOENT if the call was withdrawn meanwhile.
+// receive reads the next request into r. It fails with ENOENT if the call was interrupted in the
+// meantime.
 func (l listener) receive(r *request) error {
-	*r = request{} // The kernel insists on it.
+	// The kernel requires a zeroed struct.
+	*r = request{}
 	return l.ioctl(unix.SECCOMP_IOCTL_NOTIF_RECV, unsafe.Pointer(r))
 }
 
@@ -76,13 +79,14 @@ func (l listener) pending(id uint64) bool {
 	return l.ioctl(unix.SECCOMP_IOCTL_NOTIF_ID_VALID, unsafe.Pointer(&id)) == nil
 }
 
-// answer can fail only if the caller no longer waits, which needs no action.
+// answer completes an intercepted call. It can fail only if the caller no longer waits, so the error
+// is ignored.
 func (l listener) answer(r response) {
 	_ = l.ioctl(unix.SECCOMP_IOCTL_NOTIF_SEND, unsafe.Pointer(&r))
 }
 
-// switchDirectly has Linux 6.6 and later pass the processor straight between the
-// hypervisor and the guard, which is only faster.
+// switchDirectly asks Linux 6.6 and later to hand the CPU directly between the hypervisor and the
+// guard. It is only an optimisation, so the error is ignored.
 func (l listener) switchDirectly() {
 	_ = unix.IoctlSetInt(int(l), unix.SECCOMP_IOCTL_NOTIF_SET_FLAGS, unix.SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP)
 }

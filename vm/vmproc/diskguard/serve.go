@@ -15,25 +15,26 @@ import (
 const (
 	// The guard inherits these descriptors.
 	ownListenerFD, ownSharedFD = 3, 4
-	// retryInterval is how often a write that found no room is tried again.
+	// retryInterval is how often a write is retried while the disk is full.
 	retryInterval = 500 * time.Millisecond
-	// chunkBytes is the most of a write that the guard holds at once.
+	// chunkBytes is the size of the buffer through which the guard copies a write.
 	chunkBytes = 256 << 10
 	// maxSegments is the kernel's limit for one pwritev.
 	maxSegments = 1024
 )
 
-// sharedState is in memory that outlives a guard, and takes no room on the disk.
-// The running guard holds a lock on it.
+// sharedState lives in a memfd, which outlives a guard and needs no disk space. The running guard
+// holds a lock on it.
 type sharedState struct {
-	// current is the request being served. The kernel hands each out only once, and
-	// writes it straight here, so a new guard can finish that of one that was killed.
+	// current is the request being served. The kernel delivers each request only once and writes it
+	// directly here, so a new guard can finish the request of one that was killed.
 	current request
-	// waiting is 1 while the current request has found no room.
+	// waiting is 1 while the current request waits for free space.
 	waiting byte
 }
 
-// The guard never reaches main, so every program that can start a hypervisor can also be its guard.
+// init runs the guard in place of main, so every program that can start a hypervisor can also act as
+// its guard.
 func init() {
 	if len(os.Args) != 2 || os.Args[0] != programName {
 		return
@@ -45,8 +46,8 @@ func init() {
 	os.Exit(0)
 }
 
-// server is the guard's process. It uses only the hypervisor's own descriptors
-// and memory, so it does nothing for the hypervisor that this could not do itself.
+// server is the state of the guard process. It uses only the hypervisor's own descriptors and memory,
+// so it gives the hypervisor no additional privileges.
 type server struct {
 	listener   listener
 	shared     *sharedState
@@ -55,16 +56,19 @@ type server struct {
 	chunk      [chunkBytes]byte
 }
 
-// serve returns when the hypervisor has exited.
+// serve performs the writes of the hypervisor with the given PID, until that exits.
 func serve(hypervisor string) (err error) {
 	signal.Ignore(unix.SIGHUP, unix.SIGINT, unix.SIGTERM)
-	_ = os.WriteFile("/proc/self/comm", []byte("disk-guard"), 0) // It would be listed as "exe".
+	// Without a name, ps would list the guard as "exe".
+	_ = os.WriteFile("/proc/self/comm", []byte("disk-guard"), 0)
 
 	s := &server{listener: ownListenerFD}
-	if s.pid, err = strconv.Atoi(hypervisor); err != nil {
+	s.pid, err = strconv.Atoi(hypervisor)
+	if err != nil {
 		return err
 	}
-	if s.pidfd, err = unix.PidfdOpen(s.pid, 0); err != nil {
+	s.pidfd, err = unix.PidfdOpen(s.pid, 0)
+	if err != nil {
 		return fmt.Errorf("open the hypervisor's process: %w", err)
 	}
 	memory, err := unix.Mmap(ownSharedFD, 0, int(unsafe.Sizeof(sharedState{})), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
@@ -72,7 +76,8 @@ func serve(hypervisor string) (err error) {
 		return fmt.Errorf("map the shared memory: %w", err)
 	}
 	s.shared = (*sharedState)(unsafe.Pointer(&memory[0]))
-	// No memory is at address zero, so any other error means that none can be read.
+	// Reading address zero must fail with EFAULT. Any other result means that the guard may not read
+	// the hypervisor's memory.
 	if err := s.read(s.chunk[:1], []unix.RemoteIovec{{Len: 1}}); !errors.Is(err, unix.EFAULT) {
 		return fmt.Errorf("read the hypervisor's memory (this needs CAP_SYS_PTRACE): %w", err)
 	}
@@ -92,7 +97,8 @@ func serve(hypervisor string) (err error) {
 			return nil
 		}
 		if err == nil && events[1].Revents&unix.POLLIN != 0 {
-			if err = s.listener.receive(&s.shared.current); err == nil {
+			err = s.listener.receive(&s.shared.current)
+			if err == nil {
 				s.handle(s.shared.current)
 			}
 		}
@@ -104,7 +110,7 @@ func serve(hypervisor string) (err error) {
 
 func (s *server) handle(r request) {
 	if unix.Tgkill(s.pid, int(r.thread), 0) != nil {
-		// A child of the hypervisor has inherited the filter, and makes its own calls.
+		// The caller is a child process that inherited the filter. Let it make the call itself.
 		s.listener.answer(response{id: r.id, flags: unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE})
 		return
 	}
@@ -117,7 +123,7 @@ func (s *server) handle(r request) {
 	}
 }
 
-// perform makes the hypervisor's call. Every error is a unix.Errno.
+// perform makes the intercepted call on the hypervisor's behalf. Every error is a unix.Errno.
 func (s *server) perform(r request) (written int64, err error) {
 	fd, err := unix.PidfdGetfd(s.pidfd, int(r.args[0]), 0)
 	if err != nil {
@@ -139,10 +145,11 @@ func (s *server) perform(r request) (written int64, err error) {
 	}
 	for len(segments) > 0 {
 		var data []byte
-		if data, segments, err = s.nextChunk(segments); err != nil {
+		data, segments, err = s.nextChunk(segments)
+		if err != nil {
 			return 0, err
 		}
-		// Cloud Hypervisor would take a short write for a whole one.
+		// Write everything, because Cloud Hypervisor would treat a short write as a complete one.
 		for len(data) > 0 {
 			var n int
 			err := s.untilRoom(r, func() (err error) {
@@ -152,13 +159,14 @@ func (s *server) perform(r request) (written int64, err error) {
 			if err != nil {
 				return 0, err
 			}
-			data, written = data[n:], written+int64(n)
+			data = data[n:]
+			written += int64(n)
 		}
 	}
 	return written, nil
 }
 
-// nextChunk copies the start of what the segments hold, and returns the segments that are left.
+// nextChunk copies up to chunkBytes from the start of segments, and returns the segments that remain.
 func (s *server) nextChunk(segments []unix.RemoteIovec) (data []byte, rest []unix.RemoteIovec, err error) {
 	size, whole := 0, 0
 	for ; whole < len(segments) && size < chunkBytes; whole++ {
@@ -175,7 +183,8 @@ func (s *server) nextChunk(segments []unix.RemoteIovec) (data []byte, rest []uni
 	}
 	// The chunk ends within a segment.
 	err = s.read(s.chunk[:], segments[:whole+1])
-	rest[0].Base, rest[0].Len = rest[0].Base+uintptr(chunkBytes-size), rest[0].Len-(chunkBytes-size)
+	rest[0].Base += uintptr(chunkBytes - size)
+	rest[0].Len -= chunkBytes - size
 	return s.chunk[:], rest, err
 }
 
@@ -191,10 +200,12 @@ func (s *server) read(data []byte, from []unix.RemoteIovec) error {
 	return err
 }
 
-// untilRoom repeats a call while the disk or a quota is full, and the hypervisor still waits for it.
+// untilRoom retries call while the disk or a quota is full and the hypervisor still waits for the
+// result.
 func (s *server) untilRoom(r request, call func() error) error {
 	for s.listener.pending(r.id) {
-		switch err := call(); {
+		err := call()
+		switch {
 		case errors.Is(err, unix.EINTR):
 		case errors.Is(err, unix.ENOSPC), errors.Is(err, unix.EDQUOT):
 			s.shared.waiting = 1

@@ -2,11 +2,12 @@ package guest
 
 import "time"
 
-// Supplies are what a guest gets from its pod and the cluster. Files change at
-// once, and the rest at the command's next start.
+// Supplies is the pod config: what a guest gets from its pod and the cluster. Files are updated at
+// once, and the rest applies at the command's next start.
 type Supplies struct {
 	Stamp Stamp `json:"stamp"`
-	// Workload is nil while some part is missing. What is there still replaces older files.
+	// Workload is nil while part of the config, such as a Secret, is missing. The files that are
+	// present still replace older ones.
 	Workload *Workload `json:"workload,omitempty"`
 	Mounts   []Mount   `json:"mounts,omitempty"`
 	// Hosts and Resolver are the contents of /etc/hosts and /etc/resolv.conf.
@@ -14,16 +15,16 @@ type Supplies struct {
 	Resolver string `json:"resolver"`
 }
 
-// Stamp tells supplies apart.
+// Stamp identifies one version of a pod config.
 type Stamp struct {
-	// Pod is the UID of the one that they are for.
+	// Pod is the UID of the pod that the config belongs to.
 	Pod    string `json:"pod"`
 	Digest string `json:"digest"`
-	// Expires is when a token among them does, if there is one.
+	// Expires is when a token in the config expires. It is zero if there is no token.
 	Expires time.Time `json:"expires,omitzero"`
 }
 
-// Workload is the command that a guest exists to run.
+// Workload is the pod's command, and how to run it.
 type Workload struct {
 	Hostname string   `json:"hostname"`
 	Args     []string `json:"args"`
@@ -33,7 +34,8 @@ type Workload struct {
 	User    string        `json:"user,omitempty"`
 	Restart RestartPolicy `json:"restart,omitempty"`
 
-	// Stdin is kept open for those who attach, and with StdinOnce until the first has left.
+	// Stdin keeps standard input open for attach. With StdinOnce, it is closed when the first client
+	// leaves.
 	Stdin     bool `json:"stdin,omitempty"`
 	StdinOnce bool `json:"stdinOnce,omitempty"`
 	TTY       bool `json:"tty,omitempty"`
@@ -43,13 +45,13 @@ type Workload struct {
 	PreStop   *Hook    `json:"preStop,omitempty"`
 	// StopSignal is a name or a number. The default is SIGTERM.
 	StopSignal string `json:"stopSignal,omitempty"`
-	// MessageFile is where the command may leave its last words. With MessageFromLog,
-	// the end of its output stands in for them when it fails.
+	// MessageFile is where the command may write its termination message. With MessageFromLog, a
+	// command that fails without writing one gets the end of its output instead.
 	MessageFile    string `json:"messageFile,omitempty"`
 	MessageFromLog bool   `json:"messageFromLog,omitempty"`
 }
 
-// Security limits the command, and whatever is run beside it.
+// Security limits the command, and every exec and hook.
 type Security struct {
 	NonRoot      bool `json:"nonRoot,omitempty"`
 	ReadOnlyRoot bool `json:"readOnlyRoot,omitempty"`
@@ -59,11 +61,11 @@ type Security struct {
 	// Groups are added to those that the image gives the user, or with OnlyGroups replace them.
 	Groups     []uint32 `json:"groups,omitempty"`
 	OnlyGroups bool     `json:"onlyGroups,omitempty"`
-	// Sysctls are by their path below /proc/sys.
+	// Sysctls are keyed by their path below /proc/sys.
 	Sysctls map[string]string `json:"sysctls,omitempty"`
 }
 
-// Hook is one of a program to run, an HTTP request to send, and a time to sleep.
+// Hook is a lifecycle hook. It runs a program, sends an HTTP request or sleeps.
 type Hook struct {
 	Args    []string      `json:"args,omitempty"`
 	Address string        `json:"address,omitempty"`
@@ -71,7 +73,7 @@ type Hook struct {
 	Sleep   time.Duration `json:"sleep,omitempty"`
 }
 
-// Medium is what a volume is made of.
+// Medium is the kind of storage behind a volume.
 type Medium string
 
 const (
@@ -79,7 +81,7 @@ const (
 	OnDisk Medium = "disk"
 	// InMemory starts empty, and lasts until the guest reboots.
 	InMemory Medium = "memory"
-	// OfFiles has what the node sends, in memory and read-only.
+	// OfFiles holds the files that the node sends, in memory and read-only.
 	OfFiles Medium = "files"
 )
 
@@ -91,14 +93,14 @@ type Mount struct {
 	ReadOnly bool   `json:"readOnly,omitempty"`
 
 	Medium Medium `json:"medium"`
-	// Bytes limits one that is in memory, unless it is zero.
+	// Bytes limits the size of an InMemory volume. Zero means no limit.
 	Bytes int64 `json:"bytes,omitempty"`
-	// Group owns the volume and all in it.
+	// Group owns the volume and everything in it.
 	Group uint32 `json:"group,omitempty"`
 	Files []File `json:"files,omitempty"`
 }
 
-// File has a relative path that stays within its volume.
+// File is one file of an OfFiles volume. Its path is relative and stays within the volume.
 type File struct {
 	Path    string `json:"path"`
 	Mode    uint32 `json:"mode"`

@@ -18,11 +18,11 @@ var toClient = all(
 
 const maxReply = 1600
 
-// Overhear calls heard with each DHCP message that a server sends through tap,
-// until the result is closed. The slice is reused.
-func Overhear(tap string, heard func(message []byte)) (io.Closer, error) {
+// SnoopDHCP calls heard with each DHCP message that a server sends through tap, until the returned
+// Closer is closed. The message is valid only during the call.
+func SnoopDHCP(tap string, heard func(message []byte)) (io.Closer, error) {
 	return listen(tap, toClient, maxReply, func(frame []byte) {
-		// The filter has seen both headers.
+		// The filter has already checked that the IP header and the UDP ports are present.
 		udp := frame[payloadAt+4*int(frame[payloadAt]&0xf):]
 		if len(udp) >= 8 {
 			heard(udp[8:min(len(udp), max(8, int(binary.BigEndian.Uint16(udp[4:]))))])

@@ -11,13 +11,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// fromGuest passes the ARP frames that came in through the tap. What leaves
-// through it may be a neighbour's forgery.
+// fromGuest keeps the ARP frames that the guest itself sent. Those going to the guest may have been
+// forged by a neighbour.
 var fromGuest = all(when(toGuest, skip), when(is(typeAt, 2, unix.ETH_P_ARP), keep), skip)
 
-// Port asks one guest by ARP, which a guest's firewall does not block. It
-// implements netwatch.Port.
-type Port struct {
+// Prober checks a guest's address by ARP, which a guest's firewall does not block. It implements
+// netwatch.Prober.
+type Prober struct {
 	*listener
 	bridge  *Bridge
 	tap     string
@@ -25,18 +25,19 @@ type Port struct {
 	answers chan netip.Addr
 }
 
-// Listen opens the port of the guest that has the given MAC behind tap.
-func (b *Bridge) Listen(tap string, guest net.HardwareAddr) (*Port, error) {
-	p := &Port{bridge: b, tap: tap, guest: guest, answers: make(chan netip.Addr, 4)}
+// Listen returns a Prober for the guest that has the given MAC behind tap.
+func (b *Bridge) Listen(tap string, guest net.HardwareAddr) (*Prober, error) {
+	p := &Prober{bridge: b, tap: tap, guest: guest, answers: make(chan netip.Addr, 4)}
 	var err error
-	if p.listener, err = listen(tap, fromGuest, maxHeaders, p.take); err != nil {
+	p.listener, err = listen(tap, fromGuest, maxHeaders, p.take)
+	if err != nil {
 		return nil, err
 	}
 	return p, nil
 }
 
 // Ask sends one ARP request.
-func (p *Port) Ask(address netip.Addr) error {
+func (p *Prober) Ask(address netip.Addr) error {
 	b, err := p.bridge.current(p.tap)
 	if err != nil {
 		return err
@@ -53,9 +54,9 @@ func (p *Port) Ask(address netip.Addr) error {
 }
 
 // Answers yields the address in each ARP reply that carries the guest's own MAC.
-func (p *Port) Answers() <-chan netip.Addr { return p.answers }
+func (p *Prober) Answers() <-chan netip.Addr { return p.answers }
 
-func (p *Port) take(wire []byte) {
+func (p *Prober) take(wire []byte) {
 	frame, reply, ok := parseARP(wire)
 	if ok && reply.Operation == arp.OperationReply && bytes.Equal(frame.Source, p.guest) && bytes.Equal(reply.SenderHardwareAddr, p.guest) {
 		select {
@@ -71,7 +72,8 @@ func arpFrame(operation arp.Operation, from net.HardwareAddr, sender netip.Addr,
 		return nil, err
 	}
 	frame := ethernet.Frame{Destination: to, Source: from, EtherType: ethernet.EtherTypeARP}
-	if frame.Payload, err = message.MarshalBinary(); err != nil {
+	frame.Payload, err = message.MarshalBinary()
+	if err != nil {
 		return nil, err
 	}
 	return frame.MarshalBinary()
