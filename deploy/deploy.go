@@ -12,10 +12,10 @@ import (
 )
 
 var (
-	// Manifests are those for `kubectl apply -k`.
+	// Manifests holds the files for `kubectl apply -k`.
 	//go:embed kustomization.yaml rbac.yaml account.yaml
 	Manifests embed.FS
-	// RBAC is what a node may do.
+	// RBAC is the manifest of a node's roles and bindings.
 	//go:embed rbac.yaml
 	RBAC string
 	// ExamplePod runs the lab's image as a VM.
@@ -23,7 +23,7 @@ var (
 	ExamplePod string
 )
 
-// ContentsRole is the one that a cluster may bind in some namespaces only.
+// ContentsRole is the role that a cluster may choose to bind in only some namespaces.
 const ContentsRole = "torpor-pod-contents"
 
 // Right is one verb on one resource, from the named role.
@@ -32,10 +32,11 @@ type Right struct {
 	authorizationv1.ResourceAttributes
 }
 
-// Rights lists all that RBAC gives.
+// Rights lists every permission that the RBAC manifest grants.
 func Rights() (rights []Right, err error) {
 	for document := range strings.SplitSeq(RBAC, "\n---\n") {
-		var role rbacv1.Role // Other kinds have no rules.
+		// Documents of other kinds decode as a Role without rules.
+		var role rbacv1.Role
 		if err := yaml.Unmarshal([]byte(document), &role); err != nil {
 			return nil, err
 		}

@@ -7,7 +7,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 )
 
-// Retired lists the metrics of the agent that Torpor replaces which describe nothing here.
+// Retired lists the metrics of vk-cocoon that have no meaning in Torpor and are not exported.
 func Retired() []string {
 	return []string{
 		"cocoon_vk_snapshot_peer_restore_total", "cocoon_vk_snapshot_peer_restore_duration_seconds", "cocoon_vk_postclone_retry_attempts",
@@ -15,10 +15,10 @@ func Retired() []string {
 	}
 }
 
-// Attempt is something whose successes and failures are counted.
+// Attempt is an operation whose successes and failures are counted.
 type Attempt string
 
-// The attempts. Each has the counter cocoon_vk_<attempt>_total.
+// These are the operations. Each has a counter named cocoon_vk_<attempt>_total.
 const (
 	Save         Attempt = "snapshot_save"
 	Push         Attempt = "snapshot_push"
@@ -39,7 +39,7 @@ func result(succeeded bool) string {
 	return failed
 }
 
-// inherited are the counters that dashboards of that agent read.
+// inherited holds the metrics that dashboards made for vk-cocoon read.
 type inherited struct {
 	attempts                                              map[Attempt]*prometheus.CounterVec
 	pods, hibernations, waits, renames, evidence, resumed *prometheus.CounterVec
@@ -95,12 +95,13 @@ func newInherited(with promauto.Factory, reasons []string) inherited {
 	return i
 }
 
-// Attempted counts one.
+// Attempted counts one attempt at an operation.
 func (m *Metrics) Attempted(what Attempt, succeeded bool) {
 	m.attempts[what].WithLabelValues(result(succeeded)).Inc()
 }
 
-// Served counts an attempt to "create", "update" or "delete" a pod's VM. Only one that failed has a reason.
+// Served counts an attempt to "create", "update" or "delete" a pod's VM. The reason is empty if it
+// succeeded.
 func (m *Metrics) Served(op, reason string) {
 	m.pods.WithLabelValues(op, result(reason == ""), reason).Inc()
 }
@@ -110,12 +111,12 @@ func (m *Metrics) Hibernating(namespace, phase string, succeeded bool) {
 	m.hibernations.WithLabelValues(namespace, phase, result(succeeded)).Inc()
 }
 
-// Awaited counts a woken guest that has confirmed its address, or is overdue to.
+// Awaited counts a woken guest that has confirmed its address, or is late in doing so.
 func (m *Metrics) Awaited(namespace string, confirmed bool) {
 	m.waits.WithLabelValues(namespace, result(confirmed)).Inc()
 }
 
-// Renamed counts a copy of a guest that has taken on its identity, or has said why it cannot.
+// Renamed counts a forked or cloned guest that has applied its new identity, or has failed to.
 func (m *Metrics) Renamed(succeeded bool) {
 	m.renames.WithLabelValues("linux", result(succeeded)).Inc()
 }
@@ -131,10 +132,10 @@ func (m *Metrics) Resumed(op string) { m.resumed.WithLabelValues(op).Inc() }
 // Orphaned counts a VM that is not hibernated and has no pod.
 func (m *Metrics) Orphaned() { m.orphans.Inc() }
 
-// Unanswered counts a hypervisor's silence.
+// Unanswered counts a request that a hypervisor did not answer in time.
 func (m *Metrics) Unanswered() { m.unanswered.Inc() }
 
-// Probed records one probe of a pod.
+// Probed records the duration of one probe of a pod.
 func (m *Metrics) Probed(namespace string, took time.Duration) {
 	m.probes.WithLabelValues(namespace).Observe(took.Seconds())
 }

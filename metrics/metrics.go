@@ -1,9 +1,8 @@
-// Package metrics is what a node tells Prometheus.
+// Package metrics defines the Prometheus metrics of a node.
 //
-// Names that start with cocoon_vk_ are those of the agent that Torpor replaces,
-// so existing dashboards keep working. Every series but those of one VM, or of another
-// namespace than the default, exists from start-up. So an alert sees the first failure
-// as a rise from zero.
+// Names that start with cocoon_vk_ come from vk-cocoon, the agent that Torpor replaces, so existing
+// dashboards keep working. Every series exists from start-up, except those of a single VM or of a
+// namespace other than default. An alert therefore sees the first failure as a rise from zero.
 package metrics
 
 import (
@@ -13,7 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 )
 
-// seconds covers a local wake as well as the push of a large VM.
+// seconds are the histogram buckets. They range from a local wake to the push of a large VM.
 var seconds = []float64{.005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 20, 30, 45, 60, 120, 300, 600, 1200, 1800, 3600}
 
 // Metrics records what happens to a node's VMs.
@@ -28,8 +27,8 @@ type Metrics struct {
 	registerer                             prometheus.Registerer
 }
 
-// New registers the metrics of a node whose default is the named hypervisor, and
-// whose VMs can fail for the given reasons.
+// New registers a node's metrics. Backend is the node's default hypervisor, and reasons lists all
+// failure reasons.
 func New(registerer prometheus.Registerer, backend string, reasons []string) *Metrics {
 	with := promauto.With(registerer)
 	histogram := func(name, help string, labels ...string) *prometheus.HistogramVec {
@@ -82,7 +81,7 @@ func (m *Metrics) Saved(namespace string, took time.Duration) {
 	m.save.WithLabelValues(namespace).Observe(took.Seconds())
 }
 
-// Pushed records a snapshot stored in the registry, and the bytes that it took.
+// Pushed records the duration of a push and the bytes that it uploaded.
 func (m *Metrics) Pushed(namespace string, took time.Duration, bytes int64) {
 	m.push.WithLabelValues(namespace).Observe(took.Seconds())
 	m.transferred.WithLabelValues("push").Add(float64(bytes))
@@ -99,24 +98,24 @@ func (m *Metrics) Interrupted(direction string, bytes int64) {
 	m.transferred.WithLabelValues(direction).Add(float64(bytes))
 }
 
-// Logical records the size of the snapshot of a finished "push" or "pull".
+// Logical records the uncompressed size of a snapshot after a finished "push" or "pull".
 func (m *Metrics) Logical(direction string, bytes int64) {
 	m.logical.WithLabelValues(direction).Add(float64(bytes))
 }
 
-// Changed records new pages that the registry took.
+// Changed records the size of the new pages that a push uploaded.
 func (m *Metrics) Changed(bytes int64) { m.changed.Add(float64(bytes)) }
 
-// Hibernated records a guest's way from its pause to the registry.
+// Hibernated records the time from pausing a guest until its snapshot is in the registry.
 func (m *Metrics) Hibernated(took time.Duration) { m.hibernate.Observe(took.Seconds()) }
 
-// Store is what saved VMs take on a node, in bytes.
+// Store is the disk space that saved VMs use on a node, in bytes.
 type Store struct {
 	// Spare copies have been pushed, and Only copies have not.
 	Spare, Only, Budget int64
 }
 
-// Stored replaces the figures of the local store.
+// Stored sets the gauges of the local snapshot store.
 func (m *Metrics) Stored(s Store) {
 	m.stored.WithLabelValues("spare").Set(float64(s.Spare))
 	m.stored.WithLabelValues("only").Set(float64(s.Only))
@@ -142,15 +141,15 @@ func (m *Metrics) Woke(pulled bool, took time.Duration) {
 	m.wake.WithLabelValues(source).Observe(took.Seconds())
 }
 
-// Dozed records an idle guest that was paused, and either slept or was needed meanwhile.
+// Dozed counts an idle guest that was paused, by whether it went to sleep or was needed again first.
 func (m *Metrics) Dozed(slept bool) {
 	m.sleeps.WithLabelValues(map[bool]string{true: "slept", false: "needed"}[slept]).Inc()
 }
 
-// Roused records a guest that has answered after a sleep.
+// Roused records how long a guest took to answer after it was woken from sleep.
 func (m *Metrics) Roused(took time.Duration) { m.wake.WithLabelValues("sleep").Observe(took.Seconds()) }
 
-// Confirmed records the end of a wait for an address.
+// Confirmed records how long a guest took to confirm its address.
 func (m *Metrics) Confirmed(waited time.Duration) { m.addressWait.Observe(waited.Seconds()) }
 
 // Failed counts a failed attempt.

@@ -16,7 +16,7 @@ import (
 	"github.com/torpor/torpor/snapshot/internal/frame"
 	"github.com/torpor/torpor/snapshot/internal/keyring"
 	"github.com/torpor/torpor/snapshot/internal/layout"
-	"github.com/torpor/torpor/snapshot/internal/ledger"
+	"github.com/torpor/torpor/snapshot/internal/pageindex"
 	"github.com/torpor/torpor/snapshot/internal/pagemap"
 	"github.com/torpor/torpor/snapshot/internal/repack"
 )
@@ -28,69 +28,74 @@ const (
 	mapType         = "application/vnd.torpor.map.v2"
 	packType        = "application/vnd.torpor.pack.v2"
 
-	// The manifest repeats these, so that a tag whose config is lost still has an owner.
+	// These annotations repeat the config's ID and writer, so that a tag whose config blob is lost
+	// still has a known owner.
 	idAnnotation     = "torpor.vm/snapshot-id"
 	writerAnnotation = "torpor.vm/snapshot-writer"
 
-	pageSize    = pagemap.PageSize
-	framePieces = frame.MaxData / pageSize
+	pageSize   = pagemap.PageSize
+	framePages = frame.MaxData / pageSize
 
 	maxLayers = 100
 	maxMaps   = 2
 	maxBlob   = 2 << 30
-	// maxPages is a tebibyte that is not zero.
+	// maxPages limits a snapshot to 1 TiB of non-zero pages.
 	maxPages = 1 << 28
-	// maxAmendment keeps the index of a small change small.
+	// maxAmendment limits the size of an amendment to the page map. Beyond it, a push sends a new
+	// whole map.
 	maxAmendment = 384 << 10
 )
 
-// formatLimits leaves room for the frame that ends a pack.
-var formatLimits = repack.Limits{Packs: maxLayers - maxMaps, MinBytes: 32 << 20, MaxBytes: maxBlob - frame.MaxStored, StreamPieces: 48 << 20 / pageSize}
+// formatLimits are the limits on packs. MaxBytes leaves room for one more frame, because a pack ends
+// only after it has reached that size.
+var formatLimits = repack.Limits{Packs: maxLayers - maxMaps, MinBytes: 32 << 20, MaxBytes: maxBlob - frame.MaxStored, StreamPages: 48 << 20 / pageSize}
 
-// maxRuns is how many a snapshot's maps may have together.
+// maxRuns returns how many runs a snapshot's maps may have in total.
 func maxRuns(pages int64) int64 { return 2*pages + 1<<16 }
 
-// config is an artifact's. An encrypted one shows only which snapshot it is, so
-// that lineage needs no key, and has a whole config in Sealed.
+// config is the config blob of an artifact. With encryption, only the fields that identify the
+// snapshot are in the clear, so that lineage can be checked without a key. The complete config is then
+// in Sealed.
 type config struct {
 	Snapshot
 	Key    string `json:"key,omitempty"`
 	Sealed []byte `json:"sealed,omitempty"`
 
-	// Pages counts those that are not zero.
+	// Pages is the number of non-zero pages in the files.
 	Pages int64 `json:"pages,omitempty"`
-	// Layers repeats the manifest's, which a key does not protect. Maps come first.
+	// Layers repeats the manifest's list of layers, because encryption does not authenticate the
+	// manifest. Maps come first.
 	Layers []layer `json:"layers,omitempty"`
 }
 
-// layer is a pack if it has pieces, and otherwise a map.
+// layer describes a pack if it has pages, and otherwise a map.
 type layer struct {
 	Digest v1.Hash `json:"digest"`
 	Size   int64   `json:"size"`
 	First  uint64  `json:"first,omitempty"`
-	Pieces int64   `json:"pieces,omitempty"`
+	Pages  int64   `json:"pieces,omitempty"`
 }
 
 func (l layer) descriptor() v1.Descriptor {
-	if l.Pieces == 0 {
+	if l.Pages == 0 {
 		return v1.Descriptor{MediaType: mapType, Digest: l.Digest, Size: l.Size}
 	}
 	return v1.Descriptor{MediaType: packType, Digest: l.Digest, Size: l.Size}
 }
 
-func describe(s Snapshot, pages int64, maps []ledger.Blob, packs []ledger.Pack) config {
+func describe(s Snapshot, pages int64, maps []pageindex.Blob, packs []pageindex.Pack) config {
 	c := config{Snapshot: s, Pages: pages}
 	c.Version = artifactVersion
 	for _, m := range maps {
 		c.Layers = append(c.Layers, layer{Digest: m.Digest, Size: m.Size})
 	}
 	for _, p := range layout.NewPacks(packs) {
-		c.Layers = append(c.Layers, layer{p.Digest, p.Size, p.First, p.Pieces})
+		c.Layers = append(c.Layers, layer{p.Digest, p.Size, p.First, p.Pages})
 	}
 	return c
 }
 
-func (c config) manifest(blob ledger.Blob) v1.Manifest {
+func (c config) manifest(blob pageindex.Blob) v1.Manifest {
 	m := v1.Manifest{
 		SchemaVersion: 2, MediaType: types.OCIManifestSchema1, ArtifactType: artifactType,
 		Config:      v1.Descriptor{MediaType: configType, Digest: blob.Digest, Size: blob.Size},
@@ -102,9 +107,11 @@ func (c config) manifest(blob ledger.Blob) v1.Manifest {
 	return m
 }
 
-// seal returns what to store of a config whose JSON is plain.
+// seal returns the bytes to store for c, given its JSON. They are encrypted unless key is the zero
+// Key.
 func (c config) seal(plain []byte, key keyring.Key) (stored []byte, err error) {
-	if stored = plain; key.ID != "" {
+	stored = plain
+	if key.ID != "" {
 		var sealed bytes.Buffer
 		if err := frame.Write(&sealed, key.ForConfig(), bytes.NewReader(plain)); err != nil {
 			return nil, err
@@ -139,21 +146,21 @@ func (c config) unseal(key keyring.Key) (config, error) {
 // Stored is a snapshot in a registry.
 type Stored struct {
 	Snapshot
-	// Digest names its manifest.
+	// Digest is the digest of the snapshot's manifest.
 	Digest string
-	// Bytes is the size of its layers, and Layers their number.
+	// Bytes is the total size of its layers, and Layers is their number.
 	Bytes  int64
 	Layers int
 	// Format is the artifact's version.
 	Format int
-	// DataBytes is the size of the pages that are not zero.
+	// DataBytes is the total size of its non-zero pages.
 	DataBytes int64
 	// Key is the ID of the key that encrypts it, if any.
 	Key string
 
 	key    keyring.Key
-	layers []ledger.Blob
-	// packs are the last of the layers.
+	layers []pageindex.Blob
+	// packs describes the layers that follow the maps.
 	packs layout.Packs
 }
 
@@ -162,14 +169,15 @@ func (h head) open(ring keyring.Ring) (Stored, error) {
 	if err != nil {
 		return Stored{}, err
 	}
-	if h.config, err = h.config.unseal(key); err != nil {
+	h.config, err = h.config.unseal(key)
+	if err != nil {
 		return Stored{}, fmt.Errorf("its description: %w", err)
 	}
 	return h.check(key)
 }
 
-// check does all that can be done with an unsealed config, and so bounds the
-// work that the layers can cause.
+// check validates the manifest and the decrypted config. That limits the work which the layers can
+// cause, before any is fetched.
 func (h head) check(key keyring.Key) (Stored, error) {
 	c := h.config
 	s := Stored{
@@ -208,24 +216,25 @@ func (s *Stored) takeLayers(c config, listed []v1.Descriptor) error {
 	}
 	s.DataBytes = c.Pages * pageSize
 
-	next, pieces := uint64(pagemap.Zero+1), int64(0)
+	next, storedPages := uint64(pagemap.Zero+1), int64(0)
 	for n, l := range c.Layers {
-		blob := ledger.Blob{Digest: l.Digest, Size: l.Size, Key: s.Key}
+		blob := pageindex.Blob{Digest: l.Digest, Size: l.Size, Key: s.Key}
 		switch {
 		case l.Digest.Algorithm != "sha256" || slices.Contains(s.layers, blob):
 			return fmt.Errorf("layer %d has no SHA-256 digest of its own", n)
 		case l.Size < frame.SaltSize || l.Size > maxBlob:
 			return fmt.Errorf("layer %d has %d bytes, and may have up to %d GiB", n, l.Size, maxBlob>>30)
-		case l.Pieces == 0 && (n >= maxMaps || len(s.packs) > 0), l.Pieces != 0 && n == 0:
+		case l.Pages == 0 && (n >= maxMaps || len(s.packs) > 0), l.Pages != 0 && n == 0:
 			return errors.New("its layers are not one or two maps and then packs")
-		case l.Pieces == 0:
-		case l.Pieces < 0 || l.Pieces > repack.MaxPieces(c.Pages)-pieces:
-			return fmt.Errorf("its packs hold far more pieces than its %d pages need", c.Pages)
+		case l.Pages == 0:
+		case l.Pages < 0 || l.Pages > repack.MaxStoredPages(c.Pages)-storedPages:
+			return fmt.Errorf("its packs hold far more stored pages than its %d pages need", c.Pages)
 		case l.First < next || l.First >= pagemap.Limit:
-			return fmt.Errorf("the pieces of layer %d are out of order or out of range", n)
+			return fmt.Errorf("the stored pages of layer %d are out of order or out of range", n)
 		default:
-			s.packs = append(s.packs, ledger.Pack{Blob: blob, First: l.First, Pieces: l.Pieces})
-			next, pieces = l.First+uint64(l.Pieces), pieces+l.Pieces
+			s.packs = append(s.packs, pageindex.Pack{Blob: blob, First: l.First, Pages: l.Pages})
+			next = l.First + uint64(l.Pages)
+			storedPages += l.Pages
 		}
 		s.layers = append(s.layers, blob)
 	}

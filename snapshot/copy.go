@@ -13,7 +13,7 @@ import (
 	"github.com/torpor/torpor/internal/base/sparse"
 )
 
-// Describe returns the snapshot in a directory that is not trusted.
+// Describe reads the description of the snapshot in an untrusted directory.
 func Describe(from *os.Root) (Snapshot, error) {
 	if _, err := from.Lstat("memory-ranges"); err == nil {
 		return Snapshot{}, errCocoon
@@ -32,7 +32,7 @@ func Describe(from *os.Root) (Snapshot, error) {
 	return decode(data)
 }
 
-// Copy fills dir with the snapshot that Describe returned. No link leads out of from.
+// Copy copies the snapshot that Describe returned into dir. It follows no link out of from.
 func Copy(ctx context.Context, dir string, from *os.Root, s Snapshot) error {
 	for _, file := range s.Files {
 		if err := copyFile(ctx, dir, from, file); err != nil {
@@ -61,9 +61,10 @@ func copyFile(ctx context.Context, dir string, from *os.Root, file File) error {
 	return durable.Sync(path)
 }
 
-// openPlain does not wait for the writer of a pipe.
+// openPlain opens a regular file. It uses O_NONBLOCK so that a named pipe cannot make it hang.
 func openPlain(root *os.Root, name string) (f *os.File, size int64, err error) {
-	if f, err = root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0); err != nil {
+	f, err = root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
 		return nil, 0, err
 	}
 	info, err := f.Stat()

@@ -10,13 +10,12 @@ import (
 	"github.com/torpor/torpor/internal/registry"
 )
 
-// TagDigest returns the digest of the manifest that the VM's tag names. It sends
-// a HEAD request, which hosted registries meter far less than the GET of Lookup,
-// and makes at most three requests with the ping and the login.
+// TagDigest returns the digest of the manifest that the VM's tag names. It uses a HEAD request, which
+// hosted registries rate-limit far less than the GET of Lookup. With the ping and the login, it makes
+// at most three requests.
 //
-// The answer to a HEAD has no body, so a proxy's 404 looks like the registry's,
-// and the ErrAbsent returned here proves nothing. Any result other than the
-// expected digest is only a reason to call Lookup.
+// A response to HEAD has no body, so a proxy's 404 looks like the registry's, and ErrAbsent proves
+// nothing here. Call Lookup for any result other than the expected digest.
 func (r *Remote) TagDigest(ctx context.Context, vm string) (digest string, err error) {
 	access, err := r.access(vm, transport.PullScope)
 	if err != nil {

@@ -188,7 +188,7 @@ func (s *tokens) guard(w http.ResponseWriter, request *http.Request) bool {
 
 func TestCredentialsAreTriedInTurnAndRenewed(t *testing.T) {
 	r := newRig(t)
-	r.limits.StreamPieces = maxPages // With several streams, one could expire another's new token.
+	r.limits.StreamPages = maxPages // With several streams, one could expire another's new token.
 	server := &tokens{address: r.server.Address}
 	r.server.Break(server.guard)
 	g := newGuest(t, 1, 3*mib).save("me")

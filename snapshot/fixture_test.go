@@ -34,7 +34,7 @@ func (r *rig) wantMemory(want []byte) {
 }
 
 // The artifacts have two maps and a repeated piece, and their file a hole and a ragged end.
-func TestVersion2ArtifactsAndTheirLedgerOpen(t *testing.T) {
+func TestVersion2ArtifactsAndTheirPageIndexOpen(t *testing.T) {
 	r := newRig(t)
 	want := testenv.Value(os.ReadFile("testdata/v2/node/memory"))(t)
 	r.useKeys(key(1))

@@ -8,26 +8,27 @@ import (
 	"path/filepath"
 
 	"github.com/torpor/torpor/internal/base/sparse"
-	"github.com/torpor/torpor/snapshot/internal/ledger"
+	"github.com/torpor/torpor/snapshot/internal/pageindex"
 )
 
-// Seal says what can be proven of a snapshot's files.
+// Seal says how much is known about the integrity of a snapshot's files.
 type Seal int
 
 const (
-	// Unsealed means that only their lengths are known.
+	// Unsealed means that the files have no page index, so only their sizes can be checked.
 	Unsealed Seal = iota
-	// Sealed means that their content is indexed, and has not been written to since.
+	// Sealed means that the files are indexed, and have not been modified since.
 	Sealed
-	// Touched means that they may differ from their index, which Index would find out.
+	// Touched means that the files were modified after they were indexed. Index finds out whether
+	// their content changed.
 	Touched
 )
 
-// local is a snapshot's directory as it was at one moment.
+// local is the state of a snapshot's directory when it was opened.
 type local struct {
 	Snapshot
 	dir   string
-	stamp ledger.Stamp
+	stamp pageindex.Stamp
 	seal  Seal
 }
 
@@ -42,7 +43,7 @@ func openLocal(dir string) (local, error) {
 	if err != nil {
 		return local{}, fmt.Errorf("%s: %w", dir, err)
 	}
-	l := local{Snapshot: s, dir: dir, stamp: ledger.Stamp{Snapshot: s.ID}}
+	l := local{Snapshot: s, dir: dir, stamp: pageindex.Stamp{Snapshot: s.ID}}
 	for _, file := range s.Files {
 		info, err := os.Stat(filepath.Join(dir, file.Name))
 		switch {
@@ -56,16 +57,16 @@ func openLocal(dir string) (local, error) {
 		l.stamp.Modified = append(l.stamp.Modified, info.ModTime().UnixNano())
 	}
 
-	book, err := ledger.Find(dir)
-	var indexed ledger.Stamp
+	index, err := pageindex.Find(dir)
+	var indexed pageindex.Stamp
 	if err == nil {
-		if cause, damaged := book.Damage(l.stamp); damaged {
+		if cause, damaged := index.Damage(l.stamp); damaged {
 			return local{}, l.damaged(cause)
 		}
-		indexed, err = book.Stamp()
+		indexed, err = index.Stamp()
 	}
 	switch {
-	case err != nil && !errors.Is(err, ledger.ErrAbsent):
+	case err != nil && !errors.Is(err, pageindex.ErrAbsent):
 		return local{}, err
 	case indexed.Equal(l.stamp):
 		l.seal = Sealed
@@ -79,90 +80,92 @@ func (l local) damaged(cause string) error {
 	return fmt.Errorf("%s: %w: %s", l.dir, ErrUnreadable, cause)
 }
 
-// Inspect is Open, and also returns the seal. Its cost does not depend on the snapshot's size.
+// Inspect is like Open, and also returns the Seal. Its cost does not depend on the snapshot's size.
 func Inspect(dir string) (Snapshot, Seal, error) {
 	l, err := openLocal(dir)
 	return l.Snapshot, l.seal, err
 }
 
-// Unseal must come before a hypervisor opens the files, since even one that never
-// lets its guest run may write to them.
+// Unseal drops the index of the snapshot's files. Call it before a hypervisor opens them, because it
+// may write to them even if its guest never runs.
 func Unseal(dir string) error {
-	book, err := ledger.Find(dir)
-	if errors.Is(err, ledger.ErrAbsent) {
+	index, err := pageindex.Find(dir)
+	if errors.Is(err, pageindex.ErrAbsent) {
 		return nil
 	} else if err != nil {
 		return err
 	}
-	return book.DropIndex()
+	return index.DropPages()
 }
 
-// Forget makes the next push from dir rely on no blob that was sent before.
+// Forget makes the next push from dir upload everything, instead of reusing earlier blobs.
 func Forget(dir string) error {
-	book, err := ledger.Open(dir)
+	index, err := pageindex.Open(dir)
 	if err != nil {
 		return err
 	}
-	return book.Forget()
+	return index.Forget()
 }
 
-// Index seals the snapshot in dir. Touched files that differ from their index
-// are ErrUnreadable, also to Open, until they are put back. Progress may be nil.
+// Index seals the snapshot in dir. If Touched files differ from their index, it returns ErrUnreadable,
+// and so does Open until the files are restored. Progress may be nil.
 func Index(ctx context.Context, dir string, progress func(Progress)) error {
 	l, err := openLocal(dir)
 	if err != nil || l.seal == Sealed {
 		return err
 	}
-	book, err := ledger.Open(dir)
+	index, err := pageindex.Open(dir)
 	if err != nil {
 		return err
 	}
-	return l.index(ctx, book, &meter{report: progress})
+	return l.buildIndex(ctx, index, &meter{report: progress})
 }
 
-func (l local) index(ctx context.Context, book *ledger.Ledger, m *meter) error {
-	draft, err := book.Draft()
+func (l local) buildIndex(ctx context.Context, index *pageindex.Index, m *meter) error {
+	draft, err := index.Draft()
 	if err != nil {
 		return err
 	}
 	defer draft.Close()
-	if _, err := l.scan(ctx, book, m, draft.AddPages); err != nil {
+	if _, err := l.scan(ctx, index, m, draft.AddPages); err != nil {
 		return err
 	}
-	return draft.KeepAsIndex(l.stamp)
+	return draft.KeepAsPages(l.stamp)
 }
 
-// Verify reads the whole snapshot in dir, and reports whether there was an index
-// to compare it with. A difference has the effect that it has in Index.
+// Verify reads the whole snapshot in dir and compares it with its page index. It reports whether there
+// was an index to compare with. A difference is handled as in Index.
 func Verify(ctx context.Context, dir string, progress func(Progress)) (compared bool, err error) {
 	l, err := openLocal(dir)
 	if err != nil || l.seal == Unsealed {
 		return false, err
 	}
-	book, err := ledger.Find(dir)
+	index, err := pageindex.Find(dir)
 	if err != nil {
 		return false, err
 	}
-	return l.scan(ctx, book, &meter{report: progress}, func([]ledger.Page) error { return nil })
+	return l.scan(ctx, index, &meter{report: progress}, func([]pageindex.Page) error { return nil })
 }
 
-// scan passes on the pages of the files, and compares them with the index if there is one.
-func (l local) scan(ctx context.Context, book *ledger.Ledger, m *meter, use func([]ledger.Page) error) (compared bool, err error) {
+// scan hashes the pages of the files and passes them to use. It also compares them with the page
+// index, if there is one.
+func (l local) scan(ctx context.Context, index *pageindex.Index, m *meter, use func([]pageindex.Page) error) (compared bool, err error) {
 	files, err := openFiles(l.dir, l.Files, os.O_RDONLY)
 	if err != nil {
 		return false, err
 	}
 	defer files.close()
-	want, free, err := book.Index(l.ID)
-	if compared = err == nil; compared {
+	want, free, err := index.Pages(l.ID)
+	compared = err == nil
+	if compared {
 		defer free()
-	} else if !errors.Is(err, ledger.ErrAbsent) {
+	} else if !errors.Is(err, pageindex.ErrAbsent) {
 		return false, err
 	}
 
 	m.begin(Scanning, files.allocated())
-	var differs *ledger.Page
-	err = book.Scan(ctx, files, func(pages []ledger.Page, read int64) error {
+	var differs *pageindex.Page
+	err = index.Scan(ctx, files, func(pages []pageindex.Page, read int64) error {
 		m.add(Progress{Done: read})
 		for n := 0; compared && differs == nil && n < len(pages); n++ {
 			switch {
@@ -186,18 +189,18 @@ func (l local) scan(ctx context.Context, book *ledger.Ledger, m *meter, use func
 		differs = &want[0]
 	}
 	if differs != nil {
-		return true, l.differs(book, *differs)
+		return true, l.differs(index, *differs)
 	}
 	return compared, nil
 }
 
-// differs records that a page is not as indexed.
-func (l local) differs(book *ledger.Ledger, page ledger.Page) error {
+// differs records that a page does not match the index, and returns the error for that.
+func (l local) differs(index *pageindex.Index, page pageindex.Page) error {
 	cause := fmt.Sprintf("%s differs from what was saved, at byte %d", l.Files[page.At.File()].Name, page.At.Offset())
-	return errors.Join(l.damaged(cause), book.NoteDamage(l.stamp, cause))
+	return errors.Join(l.damaged(cause), index.NoteDamage(l.stamp, cause))
 }
 
-// files are those of a snapshot, in the order of its description.
+// files are the open files of a snapshot, in the order of its description.
 type files []*os.File
 
 func openFiles(dir string, listed []File, flags int) (opened files, err error) {
@@ -214,7 +217,8 @@ func openFiles(dir string, listed []File, flags int) (opened files, err error) {
 
 func (fs files) close() {
 	for _, f := range fs {
-		_ = f.Close() // Whoever writes, syncs.
+		// Writers call Sync first, which reports any error.
+		_ = f.Close()
 	}
 }
 
@@ -227,14 +231,14 @@ func (fs files) allocated() (bytes int64) {
 	return bytes
 }
 
-// Inherit lets the first push from dir reuse the blobs that are known in from,
-// which must not be pushed meanwhile.
+// Inherit copies the page index of the snapshot in from, so that the first push from dir can reuse its
+// blobs. No push from that directory may run at the same time.
 func Inherit(dir, from string) error {
-	book, err := ledger.Find(from)
-	if errors.Is(err, ledger.ErrAbsent) {
+	index, err := pageindex.Find(from)
+	if errors.Is(err, pageindex.ErrAbsent) {
 		return nil
 	} else if err != nil {
 		return err
 	}
-	return book.CopyTo(dir)
+	return index.CopyTo(dir)
 }

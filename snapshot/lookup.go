@@ -18,33 +18,34 @@ import (
 	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/registry"
 	"github.com/torpor/torpor/snapshot/internal/keyring"
-	"github.com/torpor/torpor/snapshot/internal/ledger"
+	"github.com/torpor/torpor/snapshot/internal/pageindex"
 )
 
-// ErrDamaged marks a snapshot of which the registry lacks a blob, or gave one
-// that did not match its digest. A later attempt may fare better.
+// ErrDamaged marks a snapshot with a blob that is missing from the registry or does not match its
+// digest. A later attempt may succeed.
 var ErrDamaged = registry.ErrDamaged
 
 const cocoonTypes = "application/vnd.cocoonstack.snapshot."
 
 var errCocoon = fmt.Errorf("%w: it is in vk-cocoon's format, which only a vk-cocoon node can resume, and Torpor leaves it as it is", ErrUnreadable)
 
-// Lookup returns the VM's snapshot with the given digest or, if that is empty,
-// the one that its tag names. With ErrDamaged, only its ID and Writer are set,
-// and with ErrUnreadable only its Key.
+// Lookup returns the VM's snapshot with the given digest, or the one that its tag names if digest is
+// empty. With ErrDamaged only the result's ID and Writer are set, and with ErrUnreadable only its Key.
 func (r *Remote) Lookup(ctx context.Context, vm, digest string) (stored Stored, err error) {
 	access, err := r.access(vm, transport.PullScope)
 	if err != nil {
 		return stored, fmt.Errorf("look up %s: %w", r.Reference(vm), err)
 	}
-	access.MayCreate = true // Otherwise Quay would never say that a new VM has no snapshot.
+	// Without MayCreate, Quay answers 401 for a new VM instead of saying that it has no snapshot.
+	access.MayCreate = true
 	err = r.client.Use(ctx, access, func(s *registry.Session) error {
 		var ref name.Reference = s.Repository.Tag(r.tagOf(vm))
 		if digest != "" {
 			ref = s.Repository.Digest(digest)
 		}
 		h, err := readHead(ctx, s, ref)
-		if stored = (Stored{}); errors.Is(err, ErrDamaged) {
+		stored = Stored{}
+		if errors.Is(err, ErrDamaged) {
 			stored.ID, stored.Writer = h.config.ID, h.config.Writer
 		}
 		if err != nil {
@@ -54,7 +55,8 @@ func (r *Remote) Lookup(ctx context.Context, vm, digest string) (stored Stored, 
 		if err != nil {
 			return err
 		}
-		if stored, err = h.open(ring); err != nil {
+		stored, err = h.open(ring)
+		if err != nil {
 			stored = Stored{Key: h.config.Key}
 		}
 		return unreadable(err)
@@ -72,7 +74,7 @@ func unreadable(err error) error {
 	return fmt.Errorf("%w: %w", ErrUnreadable, err)
 }
 
-// head is what can be read of an artifact without a key.
+// head is an artifact's manifest and config, which can be read without a key.
 type head struct {
 	digest   string
 	manifest v1.Manifest
@@ -118,18 +120,18 @@ func readHead(ctx context.Context, s *registry.Session, ref name.Reference) (hea
 	return h, unreadable(err)
 }
 
-// absence is ErrAbsent with the answer that proves it, which counts for nothing
-// if the registry gave it to a stranger.
+// absence is ErrAbsent together with the registry's response. The registry client needs that response,
+// because it distrusts a 404 that was given to an anonymous request.
 type absence struct{ answer error }
 
 func (absence) Error() string     { return ErrAbsent.Error() }
 func (a absence) Unwrap() []error { return []error{ErrAbsent, a.answer} }
 
-// Confirm returns ErrDamaged unless the registry has every blob of a snapshot
-// that Lookup returned. Unlike Verify, it fetches none of them.
+// Confirm returns ErrDamaged unless the registry has every blob of a snapshot that Lookup returned.
+// Unlike Verify, it downloads none of them.
 func (r *Remote) Confirm(ctx context.Context, vm string, stored Stored) error {
 	err := r.use(ctx, vm, transport.PullScope, func(s *registry.Session) error {
-		lost, err := lacking(ctx, r.requests, stored.layers, func(b ledger.Blob) (bool, error) { return s.Has(ctx, b.Digest, b.Size) })
+		lost, err := lacking(ctx, r.requests, stored.layers, func(b pageindex.Blob) (bool, error) { return s.Has(ctx, b.Digest, b.Size) })
 		if err == nil && len(lost) > 0 {
 			err = fmt.Errorf("%w: blob %s is missing", ErrDamaged, lost[0].Digest)
 		}
@@ -141,8 +143,8 @@ func (r *Remote) Confirm(ctx context.Context, vm string, stored Stored) error {
 	return nil
 }
 
-// lacking returns the blobs of which has is false.
-func lacking(ctx context.Context, requests int, blobs []ledger.Blob, has func(ledger.Blob) (bool, error)) ([]ledger.Blob, error) {
+// lacking returns the blobs for which has returns false. It checks them in parallel.
+func lacking(ctx context.Context, requests int, blobs []pageindex.Blob, has func(pageindex.Blob) (bool, error)) ([]pageindex.Blob, error) {
 	asking, ctx := errgroup.WithContext(ctx)
 	asking.SetLimit(requests)
 	lost := slices.Clone(blobs)
@@ -153,11 +155,11 @@ func lacking(ctx context.Context, requests int, blobs []ledger.Blob, has func(le
 			}
 			held, err := has(blob)
 			if held {
-				lost[n] = ledger.Blob{}
+				lost[n] = pageindex.Blob{}
 			}
 			return err
 		})
 	}
 	err := asking.Wait()
-	return slices.DeleteFunc(lost, func(b ledger.Blob) bool { return b == ledger.Blob{} }), err
+	return slices.DeleteFunc(lost, func(b pageindex.Blob) bool { return b == pageindex.Blob{} }), err
 }

@@ -15,8 +15,8 @@ import (
 	"github.com/torpor/torpor/internal/registry"
 )
 
-// Names lists the VM names that may have a snapshot. With a repository for each VM
-// it needs the catalog, which many hosted registries do not serve.
+// Names lists the VM names that may have a snapshot. With RepositoryPerVM it needs the registry's
+// catalog, which many hosted registries do not serve.
 func (r *Remote) Names(ctx context.Context) (names []string, err error) {
 	access, err := r.access("vm", transport.PullScope)
 	if err != nil {
@@ -40,7 +40,7 @@ func (r *Remote) Names(ctx context.Context) (names []string, err error) {
 	return names, nil
 }
 
-// namesInCatalog lists the repositories beside the session's.
+// namesInCatalog lists the repositories that have the same parent as the session's repository.
 func namesInCatalog(ctx context.Context, s *registry.Session) (names []string, err error) {
 	own := s.Repository.RepositoryStr()
 	parent := own[:strings.LastIndex(own, "/")+1]
@@ -63,7 +63,8 @@ func (r *Remote) namesInTags(ctx context.Context, s *registry.Session) (names []
 	for _, joined := range tags {
 		vm, tag := splitTag(joined)
 		if vm == "" && tag != "" && strings.HasPrefix(r.tag, tag) {
-			if vm, err = nameInManifest(ctx, s, s.Repository.Tag(joined)); err != nil {
+			vm, err = nameInManifest(ctx, s, s.Repository.Tag(joined))
+			if err != nil {
 				return nil, err
 			}
 		}
@@ -74,7 +75,7 @@ func (r *Remote) namesInTags(ctx context.Context, s *registry.Session) (names []
 	return names, nil
 }
 
-// nameInManifest returns the name that a shortened tag stands for, or none if the manifest does not say.
+// nameInManifest returns the VM name that a shortened tag stands for, or "" if the manifest has none.
 func nameInManifest(ctx context.Context, s *registry.Session, tag name.Tag) (string, error) {
 	found, err := remote.Get(tag, s.Options(ctx)...)
 	if registry.IsAbsent(err) {
@@ -83,6 +84,7 @@ func nameInManifest(ctx context.Context, s *registry.Session, tag name.Tag) (str
 		return "", err
 	}
 	var manifest v1.Manifest
-	_ = json.Unmarshal(found.Manifest, &manifest) // What cannot be read is not Torpor's, and has no name.
+	// A manifest that cannot be parsed is not Torpor's, and yields no name.
+	_ = json.Unmarshal(found.Manifest, &manifest)
 	return manifest.Annotations[nameAnnotation], nil
 }

@@ -2,10 +2,10 @@ package snapshot
 
 import "sync"
 
-// Phase is a part of a transfer. Its text is fit to show.
+// Phase is a stage of a transfer. Its text is meant to be shown to users.
 type Phase string
 
-// The phases. A push may repack, or send more than once.
+// These are the phases. A push may go through Sending and Repacking more than once.
 const (
 	Scanning  Phase = "reading pages"
 	Sending   Phase = "sending new pages"
@@ -13,18 +13,19 @@ const (
 	Receiving Phase = "receiving"
 )
 
-// Progress is how far one call has come.
+// Progress describes how far a transfer has come.
 type Progress struct {
 	Phase Phase
-	// Done and Total are bytes of this phase. A scan skips holes, and may end short of its total.
+	// Done and Total count the bytes of this phase. A scan skips holes, and may end short of its
+	// total.
 	Done, Total int64
-	// Changed is the size of the new pages that the registry has taken.
+	// Changed is the size of the new pages that have been uploaded.
 	Changed int64
-	// Moved is what has gone to or come from the registry.
+	// Moved is the number of bytes sent to or received from the registry.
 	Moved int64
 }
 
-// meter adds up the work of several goroutines, and reports it from one at a time.
+// meter adds up the progress of several goroutines, and calls report from one at a time.
 type meter struct {
 	mu     sync.Mutex
 	now    Progress
@@ -37,19 +38,22 @@ func (m *meter) begin(phase Phase, total int64) {
 
 func (m *meter) add(more Progress) {
 	m.update(func(p *Progress) {
-		p.Done, p.Changed, p.Moved = min(p.Done+more.Done, p.Total), p.Changed+more.Changed, p.Moved+more.Moved
+		p.Done = min(p.Done+more.Done, p.Total)
+		p.Changed += more.Changed
+		p.Moved += more.Moved
 	})
 }
 
 func (m *meter) update(change func(*Progress)) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if change(&m.now); m.report != nil {
+	change(&m.now)
+	if m.report != nil {
 		m.report(m.now)
 	}
 }
 
-// tally counts what is written to it.
+// tally is a Writer that only reports the size of each write.
 type tally func(bytes int64)
 
 func (t tally) Write(p []byte) (int, error) {

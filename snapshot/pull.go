@@ -13,19 +13,19 @@ import (
 	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/registry"
-	"github.com/torpor/torpor/snapshot/internal/ledger"
+	"github.com/torpor/torpor/snapshot/internal/pageindex"
 )
 
 const (
-	// PartialSuffix names the directory of an unfinished pull, after that of its
-	// snapshot. It may be removed while no pull runs.
+	// PartialSuffix is appended to a snapshot's directory to name that of an unfinished pull. Such a
+	// directory may be removed while no pull runs.
 	PartialSuffix = ".partial"
-	// pullingFile says what such a directory holds.
+	// pullingFile records which snapshot a partial directory holds.
 	pullingFile = ".pulling"
 )
 
-// Pull replaces dir with a snapshot that Lookup returned. On failure, whatever
-// dir held is left as it was, and the next attempt keeps the packs that arrived.
+// Pull replaces dir with a snapshot that Lookup returned. If the download fails, dir is unchanged, and
+// the next attempt reuses the packs that arrived.
 func (r *Remote) Pull(ctx context.Context, vm string, stored Stored, dir string) error {
 	partial := dir + PartialSuffix
 	err := r.use(ctx, vm, transport.PullScope, func(s *registry.Session) error { return r.newPull(s, stored).fill(ctx, partial) })
@@ -41,7 +41,7 @@ func (r *Remote) Pull(ctx context.Context, vm string, stored Stored, dir string)
 	return durable.Rename(partial, dir)
 }
 
-// Verify checks all that Pull would, and writes nothing.
+// Verify downloads and checks a snapshot as Pull does, but writes nothing.
 func (r *Remote) Verify(ctx context.Context, vm string, stored Stored) error {
 	if err := r.use(ctx, vm, transport.PullScope, func(s *registry.Session) error { return r.newPull(s, stored).fetch(ctx) }); err != nil {
 		return fmt.Errorf("verify %s: %w", r.Reference(vm), err)
@@ -53,7 +53,7 @@ func (r *Remote) newPull(s *registry.Session, stored Stored) *pull {
 	return &pull{blobs: s, origin: s.Repository.Name(), requests: r.requests, stored: stored, meter: &meter{report: r.caller.Progress}}
 }
 
-// fill makes dir the snapshot.
+// fill downloads the snapshot into dir.
 func (p *pull) fill(ctx context.Context, dir string) (err error) {
 	if p.stored.Format == 0 {
 		return errors.New("the snapshot is not one that Lookup returned")
@@ -61,7 +61,8 @@ func (p *pull) fill(ctx context.Context, dir string) (err error) {
 	if err := claim(dir, p.stored.Digest); err != nil {
 		return err
 	}
-	if p.files, err = openFiles(dir, p.stored.Files, os.O_RDWR|os.O_CREATE); err != nil {
+	p.files, err = openFiles(dir, p.stored.Files, os.O_RDWR|os.O_CREATE)
+	if err != nil {
 		return err
 	}
 	defer p.files.close()
@@ -77,14 +78,16 @@ func (p *pull) fill(ctx context.Context, dir string) (err error) {
 			return err
 		}
 	}
-	if p.book, err = ledger.Open(dir); err != nil {
+	p.index, err = pageindex.Open(dir)
+	if err != nil {
 		return err
 	}
 	if err := p.fetch(ctx); err != nil {
 		return err
 	}
-	// A sync that has failed once reports nothing the second time, so from here on a failure starts over.
-	if err := errors.Join(p.book.SetOrigin(p.origin), os.Remove(filepath.Join(dir, pullingFile))); err != nil {
+	// Remove pullingFile before syncing, so that the next attempt starts over if a sync fails. The
+	// kernel reports a failed write only once, so a second sync would wrongly succeed.
+	if err := errors.Join(p.index.SetOrigin(p.origin), os.Remove(filepath.Join(dir, pullingFile))); err != nil {
 		return err
 	}
 	for _, f := range p.files {
@@ -95,8 +98,8 @@ func (p *pull) fill(ctx context.Context, dir string) (err error) {
 	return durable.Write(filepath.Join(dir, descriptionFile), p.stored.Snapshot)
 }
 
-// claim empties dir unless it holds part of the same snapshot. Nothing in it was
-// synced, so it is trusted only until the host restarts.
+// claim empties dir unless it holds part of the same snapshot. A partial download is not synced, so it
+// is reused only within one boot of the host.
 func claim(dir, digest string) error {
 	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	want := fmt.Sprintln(digest, string(boot))

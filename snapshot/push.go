@@ -17,17 +17,18 @@ import (
 	"github.com/torpor/torpor/internal/registry"
 	"github.com/torpor/torpor/snapshot/internal/keyring"
 	"github.com/torpor/torpor/snapshot/internal/layout"
-	"github.com/torpor/torpor/snapshot/internal/ledger"
+	"github.com/torpor/torpor/snapshot/internal/pageindex"
 	"github.com/torpor/torpor/snapshot/internal/repack"
 )
 
-// maxRounds ends a push to a registry that keeps losing blobs.
+// maxRounds limits the attempts of a push to a registry that keeps losing blobs.
 const maxRounds = 6
 
 // ErrNoRepository marks a push to a registry that does not create repositories by itself.
 var ErrNoRepository = errors.New("the repository does not exist, and the registry creates none")
 
-// push is one attempt. What it finishes is in the ledger for the next.
+// push is one attempt to upload a snapshot. It records each finished blob in the page index, so that
+// the next attempt can reuse it.
 type push struct {
 	local
 	lineage  Lineage
@@ -35,28 +36,29 @@ type push struct {
 	label    func(*v1.Manifest)
 	requests int
 	limits   repack.Limits
-	book     *ledger.Ledger
+	index    *pageindex.Index
 	key      keyring.Key
 	meter    *meter
 	files    files
-	pages    []ledger.Page
-	// origin is another repository that has the ledger's blobs, if there is one.
+	pages    []pageindex.Page
+	// origin is another repository that has the blobs in the page index, if there is one. They are
+	// mounted from there.
 	origin *name.Repository
 
 	session *registry.Session
 	layout  *layout.Layout
-	// taken are all the ledger's packs, and used those that the snapshot needs.
-	taken []ledger.Pack
+	// taken lists all packs in the page index, and used lists those that this snapshot needs.
+	taken []pageindex.Pack
 	used  []usedPack
 }
 
 type usedPack struct {
-	ledger.Pack
+	pageindex.Pack
 	usage repack.Usage
 }
 
-// Push uploads what the registry lacks of the snapshot in dir, and then moves the
-// VM's tag to it. It seals the snapshot even if the registry is down.
+// Push uploads the parts of the snapshot in dir that the registry lacks, and then moves the VM's tag
+// to it. It seals the snapshot even if the registry is down.
 func (r *Remote) Push(ctx context.Context, vm, dir string, lineage Lineage) (Stored, error) {
 	stored, err := r.push(ctx, vm, dir, lineage)
 	if registry.LacksRepository(err) {
@@ -79,10 +81,12 @@ func (r *Remote) push(ctx context.Context, vm, dir string, lineage Lineage) (sto
 	}
 	p := &push{lineage: lineage, tag: r.tagOf(vm), requests: r.requests, limits: r.limits, meter: &meter{report: r.caller.Progress}}
 	p.label = func(manifest *v1.Manifest) { r.label(manifest, vm) }
-	if p.local, err = openLocal(dir); err != nil {
+	p.local, err = openLocal(dir)
+	if err != nil {
 		return stored, err
 	}
-	if p.book, err = ledger.Open(dir); err != nil {
+	p.index, err = pageindex.Open(dir)
+	if err != nil {
 		return stored, err
 	}
 	free, err := p.readIndex(ctx)
@@ -98,13 +102,14 @@ func (r *Remote) push(ctx context.Context, vm, dir string, lineage Lineage) (sto
 		return stored, err
 	}
 	p.key = ring[0]
-	if p.files, err = openFiles(dir, p.Files, os.O_RDONLY); err != nil {
+	p.files, err = openFiles(dir, p.Files, os.O_RDONLY)
+	if err != nil {
 		return stored, err
 	}
 	defer p.files.close()
 
 	var scopes []string
-	if from, err := name.NewRepository(p.book.Origin()); err == nil && from.RegistryStr() == ref.Context().RegistryStr() && from.Name() != ref.Context().Name() {
+	if from, err := name.NewRepository(p.index.Origin()); err == nil && from.RegistryStr() == ref.Context().RegistryStr() && from.Name() != ref.Context().Name() {
 		p.origin, scopes = &from, []string{from.Scope(transport.PullScope)}
 	}
 	err = r.use(ctx, vm, transport.PushScope, func(s *registry.Session) (err error) {
@@ -115,32 +120,37 @@ func (r *Remote) push(ctx context.Context, vm, dir string, lineage Lineage) (sto
 	return stored, err
 }
 
-// readIndex makes the index unless it is there and whole.
+// readIndex loads the snapshot's pages from the page index. It scans the files first if the index is
+// missing, damaged or out of date.
 func (p *push) readIndex(ctx context.Context) (free func(), err error) {
 	if p.seal == Sealed {
-		if p.pages, free, err = p.book.Index(p.ID); !errors.Is(err, ledger.ErrAbsent) {
+		p.pages, free, err = p.index.Pages(p.ID)
+		if !errors.Is(err, pageindex.ErrAbsent) {
 			return free, err
 		}
 	}
-	if err := p.index(ctx, p.book, p.meter); err != nil {
+	if err := p.buildIndex(ctx, p.index, p.meter); err != nil {
 		return nil, err
 	}
-	p.pages, free, err = p.book.Index(p.ID)
+	p.pages, free, err = p.index.Pages(p.ID)
 	return free, err
 }
 
 func (p *push) run(ctx context.Context) (Stored, error) {
-	// The tag is asked about now to save the upload's cost, and later because that takes long.
-	var held []ledger.Pack
+	// Check the tag now, to avoid a useless upload. publish checks it again, because the upload can
+	// take long.
+	var held []pageindex.Pack
 	var preparing errgroup.Group
 	preparing.Go(func() (err error) {
-		if err = p.lineage.mayReplace(ctx, p.session, p.tag); err == nil {
+		err = p.lineage.mayReplace(ctx, p.session, p.tag)
+		if err == nil {
 			held, err = p.findPacks(ctx)
 		}
 		return err
 	})
 	var err error
-	if p.layout, err = layout.New(p.book.Scratch(), p.pages); err == nil {
+	p.layout, err = layout.New(p.index.Scratch(), p.pages)
+	if err == nil {
 		defer p.layout.Close()
 	}
 	if err := cmp.Or(preparing.Wait(), err); err != nil {
@@ -160,10 +170,12 @@ func (p *push) run(ctx context.Context) (Stored, error) {
 			return Stored{}, err
 		}
 		var given []int
-		if given, streams, err = p.limits.Plan(p.usage()); err != nil {
+		given, streams, err = p.limits.Plan(p.usage())
+		if err != nil {
 			return Stored{}, err
 		}
-		if phase, changed = Repacking, 0; len(given) > 0 {
+		phase, changed = Repacking, 0
+		if len(given) > 0 {
 			p.giveUp(given)
 			continue
 		}
@@ -178,8 +190,9 @@ func (p *push) run(ctx context.Context) (Stored, error) {
 	return Stored{}, fmt.Errorf("%w, %d times over", errLost, maxRounds)
 }
 
-// holds reports whether a blob from the ledger can be part of the snapshot.
-func (p *push) holds(ctx context.Context, b ledger.Blob) (bool, error) {
+// holds reports whether a blob from the page index can be reused. It must have the current key and be
+// in the repository, or be mountable there.
+func (p *push) holds(ctx context.Context, b pageindex.Blob) (bool, error) {
 	if b.Key != p.key.ID {
 		return false, nil
 	}
@@ -191,36 +204,38 @@ func (p *push) holds(ctx context.Context, b ledger.Blob) (bool, error) {
 	return p.session.Has(ctx, b.Digest, b.Size)
 }
 
-func blobsOf(packs []ledger.Pack) (blobs []ledger.Blob) {
+func blobsOf(packs []pageindex.Pack) (blobs []pageindex.Blob) {
 	for _, pack := range packs {
 		blobs = append(blobs, pack.Blob)
 	}
 	return blobs
 }
 
-// findPacks returns those that the ledger knows and the repository has.
-func (p *push) findPacks(ctx context.Context) (held []ledger.Pack, err error) {
-	if p.taken, err = p.book.Packs(); err != nil {
-		return nil, err
-	}
-	lost, err := lacking(ctx, p.requests, blobsOf(p.taken), func(b ledger.Blob) (bool, error) { return p.holds(ctx, b) })
+// findPacks returns the packs in the page index that can be reused, and drops the others from it.
+func (p *push) findPacks(ctx context.Context) (held []pageindex.Pack, err error) {
+	p.taken, err = p.index.Packs()
 	if err != nil {
 		return nil, err
 	}
-	p.taken = slices.DeleteFunc(p.taken, func(pack ledger.Pack) bool { return slices.Contains(lost, pack.Blob) })
-	return p.taken, p.book.Retain(p.taken)
+	lost, err := lacking(ctx, p.requests, blobsOf(p.taken), func(b pageindex.Blob) (bool, error) { return p.holds(ctx, b) })
+	if err != nil {
+		return nil, err
+	}
+	p.taken = slices.DeleteFunc(p.taken, func(pack pageindex.Pack) bool { return slices.Contains(lost, pack.Blob) })
+	return p.taken, p.index.Retain(p.taken)
 }
 
-// reuse prefers newer packs, which an interrupted repack made to replace older ones.
-func (p *push) reuse(held []ledger.Pack) error {
+// reuse assigns the snapshot's pages to existing packs. It prefers newer packs, because an interrupted
+// repack wrote those to replace older ones.
+func (p *push) reuse(held []pageindex.Pack) error {
 	p.used = nil
 	for _, pack := range held {
-		err := p.book.Pieces(pack, func(pieces []ledger.Piece) {
-			if usage := p.layout.Offer(pack, pieces); usage.LivePieces > 0 {
+		err := p.index.PackPages(pack, func(storedPages []pageindex.StoredPage) {
+			if usage := p.layout.Offer(pack, storedPages); usage.LivePages > 0 {
 				p.used = append(p.used, usedPack{pack, usage})
 			}
 		})
-		if err != nil && !errors.Is(err, ledger.ErrAbsent) {
+		if err != nil && !errors.Is(err, pageindex.ErrAbsent) {
 			return err
 		}
 	}
@@ -238,25 +253,27 @@ func (p *push) usage() (all []repack.Usage) {
 	return all
 }
 
-func (p *push) packs() (all []ledger.Pack) {
+func (p *push) packs() (all []pageindex.Pack) {
 	for _, pack := range p.used {
 		all = append(all, pack.Pack)
 	}
 	return all
 }
 
-// giveUp leaves the pieces of the used packs at the given positions to be sent again.
+// giveUp stops using the packs at the given positions in p.used. Their pages are then sent again.
 func (p *push) giveUp(positions []int) {
-	var given []ledger.Pack
+	var given []pageindex.Pack
 	for _, n := range slices.Backward(slices.Sorted(slices.Values(positions))) {
-		given, p.used = append(given, p.used[n].Pack), slices.Delete(p.used, n, n+1)
+		given = append(given, p.used[n].Pack)
+		p.used = slices.Delete(p.used, n, n+1)
 	}
 	p.layout.Withdraw(given)
 }
 
 var errLost = errors.New("the registry lost a blob that it had taken")
 
-// publish moves the tag, or gives up the packs that the registry has lost and returns errLost.
+// publish uploads the maps and the config, and moves the tag. If the registry has lost a blob, it
+// gives up the lost packs and returns errLost.
 func (p *push) publish(ctx context.Context) (Stored, error) {
 	maps, err := p.sendMaps(ctx)
 	if err != nil {
@@ -269,18 +286,18 @@ func (p *push) publish(ctx context.Context) (Stored, error) {
 	}
 	h.manifest = h.config.manifest(described)
 	p.label(&h.manifest)
-	// What this release could not pull must not take the tag.
+	// Never tag a snapshot that this release could not pull.
 	stored, err := h.check(p.key)
 	if err != nil {
 		return Stored{}, err
 	}
 
-	var lost []ledger.Blob
+	var lost []pageindex.Blob
 	var asking errgroup.Group
 	asking.Go(func() error { return p.lineage.mayReplace(ctx, p.session, p.tag) })
 	asking.Go(func() (err error) {
-		has := func(b ledger.Blob) (bool, error) { return p.session.Has(ctx, b.Digest, b.Size) }
-		lost, err = lacking(ctx, p.requests, slices.Concat(blobsOf(p.packs()), maps, []ledger.Blob{described}), has)
+		has := func(b pageindex.Blob) (bool, error) { return p.session.Has(ctx, b.Digest, b.Size) }
+		lost, err = lacking(ctx, p.requests, slices.Concat(blobsOf(p.packs()), maps, []pageindex.Blob{described}), has)
 		return err
 	})
 	if err := asking.Wait(); err != nil {
@@ -306,5 +323,5 @@ func (p *push) publish(ctx context.Context) (Stored, error) {
 	p.meter.add(Progress{Moved: int64(len(raw))})
 	digest, err := partial.Digest(raw)
 	stored.Digest = digest.String()
-	return stored, errors.Join(err, p.book.Retain(p.packs()), p.book.SetOrigin(p.session.Repository.Name()))
+	return stored, errors.Join(err, p.index.Retain(p.packs()), p.index.SetOrigin(p.session.Repository.Name()))
 }

@@ -19,19 +19,19 @@ import (
 const (
 	// HibernateTag names a VM's newest snapshot.
 	HibernateTag = "hibernate"
-	// LatestTag is what a template without a tag means.
+	// LatestTag is the tag of a template that is named without one.
 	LatestTag = "latest"
 
-	// MaxName is the longest VM name. With the longest prefix it fits the 255
-	// bytes that registries allow a repository.
+	// MaxName is the length limit of a VM name. Together with the longest prefix, it fits the 255
+	// bytes that registries allow for a repository.
 	MaxName   = 150
 	maxPrefix = 100
 )
 
-// component is one part of a repository's path, as the distribution specification has it.
+// component matches one part of a repository's path, as the OCI distribution specification defines it.
 var component = regexp.MustCompile(`^[a-z0-9]+((\.|_|__|-+)[a-z0-9]+)*$`)
 
-// CheckName says why a VM of this name could not have a repository.
+// CheckName returns an error if a VM name is not valid as part of a repository's path.
 func CheckName(vm string) error {
 	if len(vm) > MaxName || !component.MatchString(vm) {
 		return fmt.Errorf("%.160q must be up to %d lower-case letters and digits, with '.', '_' or '-' between them", vm, MaxName)
@@ -39,8 +39,8 @@ func CheckName(vm string) error {
 	return nil
 }
 
-// KeyIDs reads a key file, and returns the ID of each key in order. That of the
-// line "unencrypted" is empty.
+// KeyIDs reads a key file, and returns the ID of each key in order. The line "unencrypted" has the
+// empty ID.
 func KeyIDs(path string) (ids []string, err error) {
 	ring, err := keyring.Read(path)
 	for _, key := range ring {
@@ -49,7 +49,8 @@ func KeyIDs(path string) (ids []string, err error) {
 	return ids, err
 }
 
-// Remote keeps the newest snapshot of each VM under the tag hibernate, in the place that its Layout gives.
+// Remote stores snapshots in a registry. The newest snapshot of each VM has the tag hibernate, in the
+// repository that the Layout determines.
 type Remote struct {
 	prefix   string
 	layout   Layout
@@ -61,24 +62,24 @@ type Remote struct {
 	caller   Caller
 }
 
-// Options may all be left out.
+// Options configure a Remote. All of them are optional.
 type Options struct {
 	// Layout is RepositoryPerVM by default.
 	Layout Layout
 	// Insecure lists the hosts that may be reached by plain HTTP.
 	Insecure []string
-	// RootCAs replaces the host's.
+	// RootCAs replaces the host's certificate authorities.
 	RootCAs *x509.CertPool
 	// KeyFile turns encryption on. It is read for each call, so keys can change
 	// at any time.
 	KeyFile string
-	// Transport, unless nil, carries every request, and RootCAs does not count.
+	// Transport, if set, carries every request, and RootCAs is then ignored.
 	Transport http.RoundTripper
-	// Requests is how many a transfer has under way. The default is 8.
+	// Requests is how many requests a transfer makes in parallel. The default is 8.
 	Requests int
 }
 
-// Caller is what differs between the users of a Remote.
+// Caller holds the settings that differ between users of one Remote.
 type Caller struct {
 	// Keychains are tried in order after Docker's configuration.
 	Keychains []authn.Keychain
@@ -86,7 +87,8 @@ type Caller struct {
 	Progress func(Progress)
 }
 
-// OpenRemote checks prefix, which is host[:port][/path], and makes no call.
+// OpenRemote returns a Remote for prefix, which is host[:port][/path]. It validates the prefix but
+// does not contact the registry.
 func OpenRemote(prefix string, o Options) (*Remote, error) {
 	r := &Remote{
 		prefix: strings.TrimRight(prefix, "/"), tag: HibernateTag, keyFile: o.KeyFile, limits: formatLimits, requests: cmp.Or(o.Requests, 8),
@@ -96,7 +98,8 @@ func OpenRemote(prefix string, o Options) (*Remote, error) {
 	if strings.Contains(prefix, "://") {
 		return nil, fmt.Errorf("%q must be host[:port][/path], without a scheme", prefix)
 	}
-	// Otherwise guests' memory would go to Docker Hub for want of a dot.
+	// A first part without a dot or a port would be taken as a Docker Hub name, and guests' memory
+	// would be pushed there.
 	parts := strings.Split(r.prefix, "/")
 	if !strings.ContainsAny(parts[0], ".:") && parts[0] != "localhost" {
 		return nil, fmt.Errorf("%q must start with a host name that has a dot or a port", prefix)
@@ -117,14 +120,14 @@ func OpenRemote(prefix string, o Options) (*Remote, error) {
 	return r, nil
 }
 
-// For returns the same remote, on behalf of a caller.
+// For returns a copy of the remote that acts for the given caller.
 func (r *Remote) For(c Caller) *Remote {
 	other := *r
 	other.caller = c
 	return &other
 }
 
-// At returns the same remote, for another tag than hibernate. A name there may have slashes.
+// At returns a copy of the remote that uses another tag than hibernate. Names may then have slashes.
 func (r *Remote) At(tag string) *Remote {
 	other := *r
 	other.tag = tag
@@ -134,14 +137,14 @@ func (r *Remote) At(tag string) *Remote {
 // Template is a snapshot below a remote's prefix that new VMs start from.
 type Template struct {
 	Name, Tag string
-	// Digest, unless empty, counts instead of the tag.
+	// Digest, if set, takes precedence over Tag.
 	Digest string
 }
 
 var templateForm = regexp.MustCompile(`^([^:@]+)(?::(\w[\w.-]{0,127}))?(?:@(sha256:[0-9a-f]{64}))?$`)
 
-// ParseTemplate reads name[:tag][@digest], which may begin with the remote's prefix. It
-// also reads what Reference returns, unless that has a shortened tag.
+// ParseTemplate parses name[:tag][@digest], which may begin with the remote's prefix. It also accepts
+// the result of Reference, unless its tag was shortened.
 func (r *Remote) ParseTemplate(text string) (Template, error) {
 	short := strings.TrimPrefix(text, r.prefix+"/")
 	if joined, whole := strings.CutPrefix(text, r.prefix+":"); whole && r.layout == SingleRepository {

@@ -12,7 +12,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/crane"
 
 	"github.com/torpor/torpor/internal/base/sparse"
-	"github.com/torpor/torpor/snapshot/internal/ledger"
+	"github.com/torpor/torpor/snapshot/internal/pageindex"
 	"github.com/torpor/torpor/test/testenv"
 )
 
@@ -211,12 +211,12 @@ func TestAnEmptySnapshotIsStillOne(t *testing.T) {
 }
 
 // A power cut can leave any of the ledger's files empty, short or wrong.
-func TestATornLedgerCostsOnlyALargerPush(t *testing.T) {
+func TestATornPageIndexCostsOnlyALargerPush(t *testing.T) {
 	r := newRig(t)
 	g := newGuest(t, 1, 2*mib)
 	for round := range 12 {
 		r.hibernate(g)
-		paths := testenv.Value(filepath.Glob(filepath.Join(g.dir, ledger.Dir, "*")))(t)
+		paths := testenv.Value(filepath.Glob(filepath.Join(g.dir, pageindex.Dir, "*")))(t)
 		for _, path := range paths {
 			switch size := testenv.Value(os.Stat(path))(t).Size(); g.random.IntN(len(paths)) {
 			case 0:

@@ -25,7 +25,7 @@ const mib = 1 << 20
 var mine = Lineage{Writer: "me"}
 
 // smallLimits makes a few megabytes need as many packs as gigabytes do.
-var smallLimits = repack.Limits{Packs: 12, MinBytes: mib, MaxBytes: 2 * mib, StreamPieces: 2 * mib / pageSize}
+var smallLimits = repack.Limits{Packs: 12, MinBytes: mib, MaxBytes: 2 * mib, StreamPages: 2 * mib / pageSize}
 
 type rig struct {
 	*testing.T

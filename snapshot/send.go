@@ -12,31 +12,31 @@ import (
 
 	"github.com/torpor/torpor/snapshot/internal/frame"
 	"github.com/torpor/torpor/snapshot/internal/layout"
-	"github.com/torpor/torpor/snapshot/internal/ledger"
+	"github.com/torpor/torpor/snapshot/internal/pageindex"
 	"github.com/torpor/torpor/snapshot/internal/pagemap"
 	"github.com/torpor/torpor/snapshot/internal/pipeline"
 	"github.com/torpor/torpor/snapshot/internal/repack"
 )
 
-func (p *push) upload(ctx context.Context, write func(io.Writer) error) (b ledger.Blob, err error) {
+func (p *push) upload(ctx context.Context, write func(io.Writer) error) (b pageindex.Blob, err error) {
 	moved := tally(func(n int64) { p.meter.add(Progress{Moved: n}) })
 	b.Key = p.key.ID
 	b.Digest, b.Size, err = p.session.Upload(ctx, func(w io.Writer) error { return write(io.MultiWriter(w, moved)) })
 	return b, err
 }
 
-// depth is how many frames each of so many streams works on.
+// depth returns how many frames each stream may process at once.
 func depth(streams int) int { return max(2, 2*pipeline.Workers()/streams) }
 
-// sendPacks sends every unplaced page, of which so many have changed. Packs go
-// straight to the registry, so a push needs no room on the disk for them.
+// sendPacks uploads every unplaced page. Of those, changed is the number that are new rather than
+// repacked. Packs are streamed to the registry, so a push needs no disk space for them.
 func (p *push) sendPacks(ctx context.Context, phase Phase, streams int, changed int64) error {
 	if p.layout.Unplaced == 0 {
 		return nil
 	}
 	p.meter.begin(phase, p.layout.Unplaced*pageSize)
 	size := p.limits.PackBytes(repack.Sum(p.usage()).LiveBytes + p.layout.Unplaced*pageSize)
-	// One stream's failure does not end the others, whose packs the next attempt can use.
+	// When one stream fails the others continue, so that the next attempt can reuse their packs.
 	var sending errgroup.Group
 	sending.SetLimit(p.requests)
 	var mu sync.Mutex
@@ -51,9 +51,9 @@ func (p *push) sendPacks(ctx context.Context, phase Phase, streams int, changed 
 				stream = rest
 				mu.Lock()
 				p.taken = append(p.taken, pack)
-				p.used = append(p.used, usedPack{pack, repack.Usage{Bytes: pack.Size, LiveBytes: pack.Size, Pieces: pack.Pieces, LivePieces: pack.Pieces}})
-				p.meter.add(Progress{Changed: min(changed, pack.Pieces) * pageSize})
-				changed = max(0, changed-pack.Pieces)
+				p.used = append(p.used, usedPack{pack, repack.Usage{Bytes: pack.Size, LiveBytes: pack.Size, Pages: pack.Pages, LivePages: pack.Pages}})
+				p.meter.add(Progress{Changed: min(changed, pack.Pages) * pageSize})
+				changed = max(0, changed-pack.Pages)
 				mu.Unlock()
 			}
 			return nil
@@ -64,23 +64,26 @@ func (p *push) sendPacks(ctx context.Context, phase Phase, streams int, changed 
 
 // packed is a frame that is ready to send.
 type packed struct {
-	stored []byte
-	pieces []ledger.Piece
-	rest   layout.Stream
+	stored      []byte
+	storedPages []pageindex.StoredPage
+	rest        layout.Stream
 }
 
 var errFull = errors.New("full")
 
-// sendPack sends the start of a stream, until the pack has the given size.
-func (p *push) sendPack(ctx context.Context, stream layout.Stream, size int64, depth int) (pack ledger.Pack, rest layout.Stream, err error) {
-	var table *ledger.Draft
+// sendPack uploads pages from the start of a stream until the pack reaches size, and returns the rest
+// of the stream.
+func (p *push) sendPack(ctx context.Context, stream layout.Stream, size int64, depth int) (pack pageindex.Pack, rest layout.Stream, err error) {
+	var table *pageindex.Draft
 	defer func() { table.Close() }()
 	rest = stream
 	pack.Blob, err = p.upload(ctx, func(w io.Writer) (err error) {
+		// This function runs again if the upload restarts, so first undo the previous attempt.
 		table.Close()
 		p.meter.add(Progress{Done: -int64(rest.Next-stream.Next) * pageSize})
 		rest = stream
-		if table, err = p.book.Draft(); err != nil {
+		table, err = p.index.Draft()
+		if err != nil {
 			return err
 		}
 		codec, err := frame.Begin(w, p.key)
@@ -89,8 +92,9 @@ func (p *push) sendPack(ctx context.Context, stream layout.Stream, size int64, d
 		}
 		frames := func(yield func(pipeline.Job[packed]) bool) {
 			for n, left := uint64(0), stream; left.Next < left.End; n++ {
-				pages, after := p.layout.Take(left, framePieces)
-				if left = after; !yield(func() (packed, error) { return p.pack(codec, n, pages, after) }) {
+				pages, after := p.layout.Take(left, framePages)
+				left = after
+				if !yield(func() (packed, error) { return p.pack(codec, n, pages, after) }) {
 					return
 				}
 			}
@@ -101,11 +105,13 @@ func (p *push) sendPack(ctx context.Context, stream layout.Stream, size int64, d
 			if _, err := w.Write(f.stored); err != nil {
 				return err
 			}
-			if err := table.Add(f.pieces); err != nil {
+			if err := table.Add(f.storedPages); err != nil {
 				return err
 			}
-			p.meter.add(Progress{Done: int64(len(f.pieces)) * pageSize})
-			if rest, written = f.rest, written+int64(len(f.stored)); written >= size {
+			p.meter.add(Progress{Done: int64(len(f.storedPages)) * pageSize})
+			rest = f.rest
+			written += int64(len(f.stored))
+			if written >= size {
 				return errFull
 			}
 			return nil
@@ -118,12 +124,13 @@ func (p *push) sendPack(ctx context.Context, stream layout.Stream, size int64, d
 	if err != nil {
 		return pack, rest, err
 	}
-	pack.First, pack.Pieces = stream.Next, int64(rest.Next-stream.Next)
+	pack.First, pack.Pages = stream.Next, int64(rest.Next-stream.Next)
 	return pack, rest, table.KeepAsPack(pack)
 }
 
-// pack makes frame n of the given pages, which must still be as they were indexed.
-func (p *push) pack(codec frame.Codec, n uint64, pages []ledger.Page, rest layout.Stream) (packed, error) {
+// pack reads the given pages and encodes them as frame n. It fails if a page no longer matches the
+// index.
+func (p *push) pack(codec frame.Codec, n uint64, pages []pageindex.Page, rest layout.Stream) (packed, error) {
 	data := frame.Buffer()[:len(pages)*pageSize]
 	defer frame.Recycle(data)
 	for start, end := 0, 1; start < len(pages); start, end = end, end+1 {
@@ -131,21 +138,21 @@ func (p *push) pack(codec frame.Codec, n uint64, pages []ledger.Page, rest layou
 		for end < len(pages) && pages[end].At == pages[end-1].At+1 && pages[end].At.File() == at.File() {
 			end++
 		}
-		if err := ledger.ReadPages(p.files[at.File()], data[start*pageSize:end*pageSize], at.Offset()); err != nil {
+		if err := pageindex.ReadPages(p.files[at.File()], data[start*pageSize:end*pageSize], at.Offset()); err != nil {
 			return packed{}, err
 		}
 	}
 	f := packed{stored: codec.Encode(n, data), rest: rest}
-	f.pieces = p.book.Describe(data, len(f.stored))
+	f.storedPages = p.index.Describe(data, len(f.stored))
 	for n, page := range pages {
-		if f.pieces[n].Address != page.Address {
-			return packed{}, p.differs(p.book, page)
+		if f.storedPages[n].Address != page.Address {
+			return packed{}, p.differs(p.index, page)
 		}
 	}
 	return f, nil
 }
 
-// capped refuses to grow beyond its room.
+// capped is a buffer that fails a write which would exceed room.
 type capped struct {
 	data []byte
 	room int
@@ -159,42 +166,45 @@ func (c *capped) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// sendMaps amends the last whole map while that is cheap, and otherwise sends a new one.
-func (p *push) sendMaps(ctx context.Context) (maps []ledger.Blob, err error) {
+// sendMaps reuses the last whole map and uploads an amendment to it, if that is small. Otherwise it
+// uploads a new whole map.
+func (p *push) sendMaps(ctx context.Context) (maps []pageindex.Blob, err error) {
 	var amendment capped
-	err = p.book.Base(func(base ledger.Base, whole []byte) error {
+	err = p.index.Base(func(base pageindex.Base, whole []byte) error {
 		amendment.room = min(maxAmendment, len(whole)/2)
 		old := pagemap.NewReader(bytes.NewReader(whole), base.Runs)
 		runs, err := pagemap.Write(&amendment, pagemap.Diff(old, p.layout.Runs()))
 		if errors.Join(err, old.Err) != nil || base.Runs+runs > maxRuns(int64(len(p.pages))) {
-			return ledger.ErrAbsent
+			return pageindex.ErrAbsent
 		}
 		held, err := p.holds(ctx, base.Blob)
-		if maps = []ledger.Blob{base.Blob}; err == nil && !held {
-			return ledger.ErrAbsent
+		maps = []pageindex.Blob{base.Blob}
+		if err == nil && !held {
+			return pageindex.ErrAbsent
 		}
 		return err
 	})
-	if errors.Is(err, ledger.ErrAbsent) {
+	if errors.Is(err, pageindex.ErrAbsent) {
 		base, err := p.sendBase(ctx)
-		return []ledger.Blob{base}, err
+		return []pageindex.Blob{base}, err
 	} else if err != nil || len(amendment.data) == 0 {
 		return maps, err
 	}
-	blob, err := p.sendOnce(ctx, ledger.Amendment, amendment.data, func(w io.Writer) error {
+	blob, err := p.sendOnce(ctx, pageindex.Amendment, amendment.data, func(w io.Writer) error {
 		return frame.Write(w, p.key, bytes.NewReader(amendment.data))
 	})
 	return append(maps, blob), err
 }
 
-func (p *push) sendBase(ctx context.Context) (ledger.Blob, error) {
-	draft, err := p.book.Draft()
+func (p *push) sendBase(ctx context.Context) (pageindex.Blob, error) {
+	draft, err := p.index.Draft()
 	if err != nil {
-		return ledger.Blob{}, err
+		return pageindex.Blob{}, err
 	}
 	defer draft.Close()
-	var base ledger.Base
-	if base.Runs, err = pagemap.Write(draft, p.layout.Runs()); err != nil {
+	var base pageindex.Base
+	base.Runs, err = pagemap.Write(draft, p.layout.Runs())
+	if err != nil {
 		return base.Blob, err
 	}
 	base.Blob, err = p.upload(ctx, func(w io.Writer) error {
@@ -210,24 +220,24 @@ func (p *push) sendBase(ctx context.Context) (ledger.Blob, error) {
 	return base.Blob, draft.KeepAsBase(base)
 }
 
-func (p *push) sendConfig(ctx context.Context, c config) (ledger.Blob, error) {
+func (p *push) sendConfig(ctx context.Context, c config) (pageindex.Blob, error) {
 	plain, err := json.Marshal(c)
 	if err != nil {
-		return ledger.Blob{}, err
+		return pageindex.Blob{}, err
 	}
 	stored, err := c.seal(plain, p.key)
 	if err != nil {
-		return ledger.Blob{}, err
+		return pageindex.Blob{}, err
 	}
-	return p.sendOnce(ctx, ledger.Config, plain, func(w io.Writer) error {
+	return p.sendOnce(ctx, pageindex.Config, plain, func(w io.Writer) error {
 		_, err := w.Write(stored)
 		return err
 	})
 }
 
 // sendOnce uploads a small blob, unless an earlier attempt has sent the same content.
-func (p *push) sendOnce(ctx context.Context, kind ledger.Note, content []byte, write func(io.Writer) error) (ledger.Blob, error) {
-	if blob, sent := p.book.Recall(kind, content); sent {
+func (p *push) sendOnce(ctx context.Context, kind pageindex.Note, content []byte, write func(io.Writer) error) (pageindex.Blob, error) {
+	if blob, sent := p.index.Recall(kind, content); sent {
 		if held, err := p.holds(ctx, blob); held || err != nil {
 			return blob, err
 		}
@@ -236,5 +246,5 @@ func (p *push) sendOnce(ctx context.Context, kind ledger.Note, content []byte, w
 	if err != nil {
 		return blob, err
 	}
-	return blob, p.book.Remember(kind, content, blob)
+	return blob, p.index.Remember(kind, content, blob)
 }

@@ -1,12 +1,11 @@
-// Package snapshot stores saved machines locally and in OCI registries.
+// Package snapshot stores saved VMs locally and in OCI registries.
 //
-// A snapshot is a flat directory of files and a description of them. The
-// description is written last, on disk as in a registry, so an interrupted
-// write leaves garbage but no broken snapshot. What comes from a registry is
-// untrusted: it chooses no path, and is verified before it replaces anything.
+// A snapshot is a flat directory of files and a description of them. The description is written last,
+// on disk as in a registry, so an interrupted write leaves garbage but no broken snapshot. Data from a
+// registry is untrusted: it cannot choose a path, and is verified before it replaces anything.
 //
-// A push sends only the pages that the registry lacks. It learns which those are
-// from a ledger in the directory, which outlasts Revoke and which Pull fills.
+// A push sends only the pages that the registry lacks. It finds them with a page index in the
+// snapshot's directory, which survives Revoke and which Pull fills in.
 package snapshot
 
 import (
@@ -41,15 +40,15 @@ var (
 
 var fileName = regexp.MustCompile(`^[a-z0-9][a-z0-9._-]{0,63}$`)
 
-// Snapshot describes a machine as it was saved once.
+// Snapshot describes one saved state of a VM.
 type Snapshot struct {
 	Version int `json:"version"`
 	// ID is random, and differs for every save.
 	ID string `json:"id"`
-	// Writer identifies the machine that was saved.
+	// Writer is the id of the VM that was saved.
 	Writer  string    `json:"writer"`
 	Created time.Time `json:"created"`
-	// Machine is what its writer needs in order to run the files again.
+	// Machine describes the VM, so that it can be run again. This package does not interpret it.
 	Machine json.RawMessage `json:"machine"`
 	Files   []File          `json:"files"`
 }
@@ -57,11 +56,11 @@ type Snapshot struct {
 // File is one file of a snapshot.
 type File struct {
 	Name string `json:"name"`
-	// Size includes the holes.
+	// Size is the file's length, including holes.
 	Size int64 `json:"size"`
 }
 
-// Commit makes the named files in dir a snapshot, in place and durably. They
+// Commit syncs the named files in dir and writes their description, which makes them a snapshot. They
 // must not change until Revoke.
 func Commit(dir, writer string, machine json.RawMessage, names []string) (Snapshot, error) {
 	s := Snapshot{Version: version, ID: rand.Text(), Writer: writer, Created: time.Now().UTC(), Machine: machine}
@@ -82,7 +81,8 @@ func Commit(dir, writer string, machine json.RawMessage, names []string) (Snapsh
 	return s, durable.Write(filepath.Join(dir, descriptionFile), s)
 }
 
-// Revoke durably ends the snapshot in dir, if there is one, and leaves its files.
+// Revoke durably removes the description in dir, if there is one. The files stay, but are no longer a
+// snapshot.
 func Revoke(dir string) error {
 	if err := os.RemoveAll(filepath.Join(dir, descriptionFile)); err != nil {
 		return err
@@ -90,7 +90,7 @@ func Revoke(dir string) error {
 	return durable.Sync(dir)
 }
 
-// Open returns the snapshot in dir. One that lacks a file is absent.
+// Open returns the snapshot in dir. It returns ErrAbsent if the description or any file is missing.
 func Open(dir string) (Snapshot, error) {
 	l, err := openLocal(dir)
 	return l.Snapshot, err

@@ -19,7 +19,8 @@ import (
 	"github.com/torpor/torpor/internal/registry"
 )
 
-// retiredType stands in for a deleted snapshot where a registry deletes nothing.
+// retiredType is the type of an empty artifact that overwrites a snapshot in a registry which cannot
+// delete.
 const retiredType = "application/vnd.torpor.retired.v1+json"
 
 // ErrConflict means that a tag holds state that this VM does not descend from.
@@ -28,15 +29,16 @@ var ErrConflict = errors.New("the tag holds other state, which is not overwritte
 // ErrImmutable means that the registry will not let a tag be moved.
 var ErrImmutable = errors.New("the registry does not let the tag change; turn off immutable tags for this repository")
 
-// Lineage says which snapshots a machine has run past, and so may replace.
+// Lineage says which snapshots a VM descends from, and may therefore replace.
 type Lineage struct {
-	// Writer is the machine itself.
+	// Writer is the VM's own id.
 	Writer string
-	// Parent is the ID of the snapshot from which it was started, if any.
+	// Parent is the ID of the snapshot that the VM was started from, if any.
 	Parent string
 }
 
-// superseded returns the tag's snapshot, if there is one and the lineage has run past it.
+// superseded returns the tag's snapshot. It returns ErrConflict unless the VM descends from that
+// snapshot.
 func (by Lineage) superseded(ctx context.Context, s *registry.Session, tag string) (head, error) {
 	held, err := readHead(ctx, s, s.Repository.Tag(tag))
 	if errors.Is(err, ErrUnreadable) {
@@ -74,14 +76,17 @@ func moveTag(ctx context.Context, s *registry.Session, tag string, manifest v1.M
 	return raw, err
 }
 
-// Retag moves the VM's tag to the snapshot with the given digest, which its repository has.
+// Retag moves the VM's tag to the snapshot with the given digest, which must be in the same
+// repository.
 func (r *Remote) Retag(ctx context.Context, vm, digest string, lineage Lineage) error {
 	err := r.use(ctx, vm, transport.PushScope, func(s *registry.Session) error {
 		found, err := readHead(ctx, s, s.Repository.Digest(digest))
-		if err = cmp.Or(err, lineage.mayReplace(ctx, s, r.tagOf(vm))); err != nil {
+		err = cmp.Or(err, lineage.mayReplace(ctx, s, r.tagOf(vm)))
+		if err != nil {
 			return err
 		}
-		// With the same digest, a second tag would go where the first is deleted by that.
+		// Give this tag a manifest of its own, so that deleting another tag by digest does not remove
+		// it too.
 		if r.tag != HibernateTag {
 			annotate(&found.manifest, tagAnnotation, r.tag)
 			r.label(&found.manifest, vm)
@@ -95,11 +100,13 @@ func (r *Remote) Retag(ctx context.Context, vm, digest string, lineage Lineage) 
 	return nil
 }
 
-// DeletesByTag finds out whether the registry does, by asking it to delete a tag that does not exist.
+// DeletesByTag reports whether the registry supports deleting by tag. It finds out by deleting a tag
+// that does not exist.
 func (r *Remote) DeletesByTag(ctx context.Context, vm string) (does bool, err error) {
 	err = r.use(ctx, vm, transport.DeleteScope, func(s *registry.Session) error {
 		err := remote.Delete(s.Repository.Tag("absent-"+rand.Text()), s.Options(ctx)...)
-		if does = !registry.IsUnsupported(err); !does || registry.IsAbsent(err) {
+		does = !registry.IsUnsupported(err)
+		if !does || registry.IsAbsent(err) {
 			return nil
 		}
 		return err
@@ -107,8 +114,8 @@ func (r *Remote) DeletesByTag(ctx context.Context, vm string) (does bool, err er
 	return does, err
 }
 
-// Retire removes the VM's tag if the lineage has run past it, so that no later
-// pod mistakes it for the newest state. Any other snapshot stays.
+// Retire removes the VM's tag if the VM descends from its snapshot, so that no later pod mistakes that
+// for the newest state. Any other snapshot is left alone.
 func (r *Remote) Retire(ctx context.Context, vm string, lineage Lineage) error {
 	retire := func(s *registry.Session) error {
 		return untag(ctx, s, r.tagOf(vm), func() (head, error) { return lineage.superseded(ctx, s, r.tagOf(vm)) })
@@ -138,14 +145,16 @@ func (r *Remote) Remove(ctx context.Context, vm string) error {
 	return nil
 }
 
-// untag tries one way after another, until look fails.
+// untag removes a tag. It calls look before and after each way of deleting, and stops with look's
+// error, which is ErrAbsent once the tag is gone. If nothing deletes the tag, it overwrites it with a
+// retired artifact.
 func untag(ctx context.Context, s *registry.Session, tag string, look func() (head, error)) error {
 	held, err := look()
 	if err != nil {
 		return err
 	}
-	// Some registries delete only by tag, some only by digest, and some not at all.
-	// The digest comes second, because it takes the manifest's other tags along.
+	// Some registries delete only by tag, some only by digest, and some not at all. The digest is
+	// tried second, because that also removes the manifest's other tags.
 	for _, target := range []name.Reference{s.Repository.Tag(tag), s.Repository.Digest(held.digest)} {
 		if err := remote.Delete(target, s.Options(ctx)...); err != nil && !registry.IsRefused(err) {
 			return err

@@ -24,7 +24,7 @@ import (
 	"github.com/torpor/torpor/internal/registry"
 	"github.com/torpor/torpor/snapshot/internal/frame"
 	"github.com/torpor/torpor/snapshot/internal/keyring"
-	"github.com/torpor/torpor/snapshot/internal/ledger"
+	"github.com/torpor/torpor/snapshot/internal/pageindex"
 	"github.com/torpor/torpor/snapshot/internal/pagemap"
 	"github.com/torpor/torpor/test/testenv"
 )
@@ -52,8 +52,8 @@ func encoded(runs ...pagemap.Run) []byte {
 
 func mapOf(runs ...pagemap.Run) []byte { return framed(encoded(runs...)) }
 
-func run(at pagemap.Place, count, piece uint64) pagemap.Run {
-	return pagemap.Run{At: at, Count: count, Piece: piece}
+func run(at pagemap.Place, count, number uint64) pagemap.Run {
+	return pagemap.Run{At: at, Count: count, Number: number}
 }
 
 // honest has two pages of ones in a file of four.
@@ -61,14 +61,14 @@ func honest() *forgery {
 	return &forgery{
 		config: config{
 			Snapshot: Snapshot{Version: artifactVersion, ID: "forged", Machine: []byte("{}"), Files: []File{{"memory", 4 * pageSize}}},
-			Pages:    2, Layers: []layer{{}, {First: 1, Pieces: 2}},
+			Pages:    2, Layers: []layer{{}, {First: 1, Pages: 2}},
 		},
 		blobs: [][]byte{mapOf(run(1, 2, 1)), framed(bytes.Repeat([]byte{1}, 2*pageSize))},
 		edit:  func(*v1.Manifest) {},
 	}
 }
 
-func (r *rig) upload(s *registry.Session, content []byte) (b ledger.Blob) {
+func (r *rig) upload(s *registry.Session, content []byte) (b pageindex.Blob) {
 	var err error
 	b.Digest, b.Size, err = s.Upload(r.Context(), func(w io.Writer) error {
 		_, err := w.Write(content)
@@ -114,9 +114,9 @@ func TestAnUntrustedArtifactIsRefusedByCause(t *testing.T) {
 	oneFrame := func(stored []byte) []byte {
 		return append(binary.BigEndian.AppendUint32(make([]byte, frame.SaltSize), uint32(len(stored))), stored...)
 	}
-	manyRuns := func(count int, piece uint64) (runs []pagemap.Run) {
+	manyRuns := func(count int, number uint64) (runs []pagemap.Run) {
 		for n := range count {
-			runs = append(runs, run(pagemap.Place(2*n), 1, piece))
+			runs = append(runs, run(pagemap.Place(2*n), 1, number))
 		}
 		return runs
 	}
@@ -141,16 +141,16 @@ func TestAnUntrustedArtifactIsRefusedByCause(t *testing.T) {
 		{"not allowed", func(f *forgery) { f.Files[0].Name = "../memory" }},
 		{"not allowed", func(f *forgery) { f.Files[0].Name = "/etc/passwd" }},
 		{"not allowed", func(f *forgery) { f.Files[0].Name = descriptionFile }},
-		{"not allowed", func(f *forgery) { f.Files[0].Name = ledger.Dir }},
+		{"not allowed", func(f *forgery) { f.Files[0].Name = pageindex.Dir }},
 		{"repeated", func(f *forgery) { f.Files = append(f.Files, f.Files[0]) }},
 		{"up to 16 TiB", func(f *forgery) { f.Files[0].Size = math.MaxInt64 }},
 		{"may have 4", func(f *forgery) { f.Pages = 5 }},
 		{"may have 268435456", func(f *forgery) { f.Files[0].Size, f.Pages = 16<<40, 1<<32 }},
 		{"up to 2 GiB", func(f *forgery) { f.Layers[1].Size = 3 << 30 }},
-		{"far more pieces", func(f *forgery) { f.Layers[1].Pieces = math.MaxInt64 }},
+		{"far more stored pages", func(f *forgery) { f.Layers[1].Pages = math.MaxInt64 }},
 		{"out of range", func(f *forgery) { f.Layers[1].First = math.MaxUint64 }},
 		{"of its own", func(f *forgery) {
-			f.Layers, f.blobs = append(f.Layers, layer{First: 9, Pieces: 2}), append(f.blobs, f.blobs[1])
+			f.Layers, f.blobs = append(f.Layers, layer{First: 9, Pages: 2}), append(f.blobs, f.blobs[1])
 		}},
 		{"and then packs", func(f *forgery) { f.Layers, f.blobs = f.Layers[1:], f.blobs[1:] }},
 		{"may have 100", func(f *forgery) {
@@ -175,8 +175,8 @@ func TestAnUntrustedArtifactIsRefusedByCause(t *testing.T) {
 			f.blobs[1] = oneFrame(encoder.EncodeAll(testenv.Value(minlz.Encode(nil, make([]byte, 8*mib), minlz.LevelFastest))(t), nil))
 		}},
 		{"larger than any may be", func(f *forgery) { f.blobs[1] = oneFrame(make([]byte, mib)) }},
-		{"for 2 pieces", func(f *forgery) { f.blobs[1] = framed(make([]byte, 3*pageSize)) }},
-		{"does not hold 2 pieces", func(f *forgery) { f.blobs[1] = append(f.blobs[1], f.blobs[1][frame.SaltSize:]...) }},
+		{"for 2 pages", func(f *forgery) { f.blobs[1] = framed(make([]byte, 3*pageSize)) }},
+		{"does not hold 2 pages", func(f *forgery) { f.blobs[1] = append(f.blobs[1], f.blobs[1][frame.SaltSize:]...) }},
 		{"cut short", func(f *forgery) { f.blobs[1] = f.blobs[1][:len(f.blobs[1])-1] }},
 	} {
 		f, parent := honest(), t.TempDir()
@@ -240,7 +240,7 @@ func FuzzAPullStaysWithinWhatItsDescriptionSays(f *testing.F) {
 		if err != nil {
 			return
 		}
-		stored, err := head{digest: "any", config: c, manifest: c.manifest(ledger.Blob{})}.open(keyring.Ring{{}})
+		stored, err := head{digest: "any", config: c, manifest: c.manifest(pageindex.Blob{})}.open(keyring.Ring{{}})
 		if err != nil || stored.DataBytes > 16*mib {
 			return
 		}

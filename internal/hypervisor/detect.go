@@ -17,29 +17,29 @@ import (
 )
 
 const (
-	// Auto lets the host decide a back end or an accelerator.
+	// Auto chooses the hypervisor or the accelerator from what works on the host.
 	Auto = "auto"
-	// Off rules a hypervisor out, in place of its program.
+	// Off disables a hypervisor when it is given in place of the program's path.
 	Off = "off"
 )
 
-// Options are a node's settings. Its errors name them.
+// Options are the node's hypervisor settings. Errors from Detect name the matching flags.
 type Options struct {
-	// CloudHypervisor and QEMU are programs. One that is not named is looked for
-	// on PATH, and may be absent.
+	// CloudHypervisor and QEMU are the paths of the programs. If one is empty, the program is looked
+	// up on PATH and need not be installed.
 	CloudHypervisor, QEMU string
 	Default, Accelerator  string
 	StandIn               bool
 }
 
-// Host is where test guests run.
+// Host holds what is needed to run test guests.
 type Host struct {
 	Files bootfiles.Files
 	Dir   string
 	Log   *slog.Logger
 }
 
-// Detect fails if the default back end cannot run guests.
+// Detect finds out which hypervisors can run guests. It fails if the default one cannot.
 func Detect(ctx context.Context, o Options, host Host) (Set, error) {
 	emulated, qemuErr := find(o.QEMU, qemu.Program, func(program string) (vm.Driver, error) { return qemu.New(ctx, program, qemu.TCG) })
 	if qemuErr != nil && o.QEMU != "" && o.QEMU != Off {
@@ -54,11 +54,13 @@ func Detect(ctx context.Context, o Options, host Host) (Set, error) {
 		qemu.Name: cannotRun(qemu.Name, qemuErr), cloudhypervisor.Name: cannotRun(cloudhypervisor.Name, cloudErr),
 	}}
 	reasons := map[string]string{}
-	// try puts driver in the set if a guest runs under it, and otherwise fallback, if there is one.
+	// try adds driver to the set if a guest runs under KVM with it. Otherwise it adds fallback, if
+	// that is not nil.
 	try := func(driver, fallback vm.Driver) error {
 		name := driver.Platform().Hypervisor
 		verdict, err := host.probe(ctx, o, driver, emulated)
-		switch reasons[name] = verdict.Reason; {
+		reasons[name] = verdict.Reason
+		switch {
 		case verdict.KVM:
 			set.Drivers[name] = driver
 		case fallback != nil && o.Accelerator != qemu.KVM:
@@ -109,7 +111,7 @@ func (h Host) probe(ctx context.Context, o Options, kvm, emulated vm.Driver) (ac
 	}
 	device, err := os.OpenFile("/dev/kvm", os.O_RDWR, 0)
 	if err != nil {
-		return accel.Verdict{Reason: "KVM is not available: " + err.Error()}, nil //nolint:nilerr // It is the verdict.
+		return accel.Verdict{Reason: "KVM is not available: " + err.Error()}, nil //nolint:nilerr // A missing KVM is a verdict, not a failure.
 	}
 	_ = device.Close()
 	name := kvm.Platform().Hypervisor

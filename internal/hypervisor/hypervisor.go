@@ -1,5 +1,5 @@
-// Package hypervisor finds out which hypervisors run on this host, and which of
-// them a pod may get. One never stands in for another unless a setting says so.
+// Package hypervisor finds out which hypervisors run on this host, and which of them a pod may use.
+// One hypervisor never replaces another unless a setting allows it.
 package hypervisor
 
 import (
@@ -16,17 +16,17 @@ import (
 
 // Set holds a driver for every hypervisor, usable or not.
 type Set struct {
-	// Default is that of a pod that names none.
+	// Default is the hypervisor for pods that do not name one.
 	Default string
 	// StandIn lets QEMU run the pods that ask for Cloud Hypervisor, if that is unusable.
 	StandIn bool
-	// Reason says why the default's guests run under KVM, or why they do not.
+	// Reason says why the default hypervisor does or does not use KVM.
 	Reason  string
 	Drivers map[string]vm.Driver
 }
 
-// Driver returns the named driver. For any other name it returns the default,
-// which refuses that hypervisor's snapshots.
+// Driver returns the named driver. For an unknown name it returns the default driver, which rejects
+// that hypervisor's snapshots.
 func (s Set) Driver(name string) vm.Driver {
 	if driver, known := s.Drivers[name]; known {
 		return driver
@@ -34,7 +34,7 @@ func (s Set) Driver(name string) vm.Driver {
 	return s.Drivers[s.Default]
 }
 
-// Problem says why the named hypervisor cannot run guests here.
+// Problem returns why the named hypervisor cannot run guests here, or nil if it can.
 func (s Set) Problem(name string) error {
 	if u, ok := s.Drivers[name].(unusable); ok {
 		return u.problem
@@ -42,8 +42,8 @@ func (s Set) Problem(name string) error {
 	return nil
 }
 
-// For returns the hypervisors that may run a pod which asks for the named one.
-// A new VM gets the first.
+// For returns the hypervisors that may run a pod which asks for the named one. A new VM uses the
+// first.
 func (s Set) For(asked string) ([]string, error) {
 	_, known := s.Drivers[asked]
 	switch problem := s.Problem(asked); {
@@ -65,7 +65,8 @@ func (s Set) For(asked string) ([]string, error) {
 	}
 }
 
-// unusable starts no VM, but takes back those that were started when it could.
+// unusable is the driver of a hypervisor that cannot run here. It starts no VMs, but still adopts
+// those that are already running.
 type unusable struct {
 	name    string
 	problem error
@@ -80,8 +81,8 @@ func cannotRun(name string, why error) unusable {
 	return u
 }
 
-// AdoptOnly returns a driver that takes back the named hypervisor's guests, and
-// starts none. It needs no program to be installed, and runs no test guest.
+// AdoptOnly returns a driver that adopts the named hypervisor's VMs but starts none. It needs no
+// installed program and runs no test guest.
 func AdoptOnly(name string) vm.Driver { return cannotRun(name, errors.New("the daemon is stopped")) }
 
 func (u unusable) Platform() vm.Platform { return vm.Platform{Hypervisor: u.name} }

@@ -17,25 +17,28 @@ import (
 )
 
 const (
-	// keepUnused is how long a converted image stays without a VM made from it.
+	// keepUnused is how long an unused image stays in the cache, and keepWhenFull how long when the
+	// disk is full.
 	keepUnused   = 7 * 24 * time.Hour
 	keepWhenFull = 10 * time.Minute
-	// verdictHolds is how long an image counts as unusable before it is fetched again.
+	// verdictHolds is how long an unusable image is remembered before it is fetched again.
 	verdictHolds = 15 * time.Minute
-	// cachedSuffix carries the version of the conversion. Anything else is pruned.
+	// cachedSuffix ends the name of every cache entry, and changes with the conversion's version. Open
+	// removes everything else.
 	cachedSuffix = ".v2"
 	cacheVersion = 1
 )
 
-// An entry's directory has its description, and either a tree of files with an
-// ext4 disk of each size that was asked for, or a raw disk.
+// An entry's directory holds its description, and either a raw disk or a file tree. A tree also has an
+// ext4 disk for each size that was requested.
 const (
 	entryFile = "image.json"
 	rootDir   = "root"
 	rawDisk   = "disk.raw"
 
 	formattedSuffix = ".ext4"
-	// formatVersion is in a disk's name, so that one with other features is not used again.
+	// formatVersion is part of an ext4 disk's name, so that disks made with other ext4 features are
+	// not reused.
 	formatVersion = ".v2"
 )
 
@@ -44,7 +47,8 @@ type entry struct {
 	Version int    `json:"version"`
 	Config  Config `json:"config"`
 	Disk    bool   `json:"disk,omitempty"`
-	// Kernel and Initramfs are plain files in the tree, if it can boot by itself.
+	// Kernel and Initramfs are paths within the tree. They are set if the image can boot as a full-OS
+	// guest.
 	Kernel    string `json:"kernel,omitempty"`
 	Initramfs string `json:"initramfs,omitempty"`
 
@@ -53,13 +57,13 @@ type entry struct {
 
 func (e entry) path(parts ...string) string { return filepath.Join(e.dir, filepath.Join(parts...)) }
 
-// entryName keeps sources apart. One that could only repeat another's manifest
-// would otherwise get that one's layers, or hold up or spoil their conversion.
+// entryName includes the source as well as the digest. Otherwise a registry that only copies another's
+// manifest could obtain its cached layers, or block or corrupt their conversion.
 func entryName(source, digest string) string {
 	return fmt.Sprintf("%s-%.8x%s", strings.ReplaceAll(digest, ":", "-"), sha256.Sum256([]byte(source)), cachedSuffix)
 }
 
-// entry also counts as a use.
+// entry reads a cache entry, and marks it as recently used.
 func (s *Store) entry(name string) (entry, error) {
 	dir := filepath.Join(s.dir, name)
 	e, err := durable.Read[entry](filepath.Join(dir, entryFile), cacheVersion)
@@ -67,7 +71,8 @@ func (s *Store) entry(name string) (entry, error) {
 	return e, errors.Join(err, os.Chtimes(dir, time.Time{}, time.Now()))
 }
 
-// add converts an image unless the store has it. Whether it fits depends on size.
+// add converts an image unless it is already cached. A failure is remembered for each disk size,
+// because a larger disk may fit the image.
 func (s *Store) add(ctx context.Context, name string, size int64, convert func(*entry) error) error {
 	release, err := s.locks.Lock(ctx, name)
 	if err != nil {
@@ -79,7 +84,8 @@ func (s *Store) add(ctx context.Context, name string, size int64, convert func(*
 	}
 	return s.once(fmt.Sprint(name, " ", size), func() error {
 		e := entry{Version: cacheVersion}
-		if e.dir, err = os.MkdirTemp(s.dir, "converting-"); err != nil {
+		e.dir, err = os.MkdirTemp(s.dir, "converting-")
+		if err != nil {
 			return err
 		}
 		defer os.RemoveAll(e.dir)
@@ -94,7 +100,7 @@ func (s *Store) add(ctx context.Context, name string, size int64, convert func(*
 	})
 }
 
-// syncAll flushes the whole file system, which is far quicker than each file of a tree.
+// syncAll syncs the whole file system, which is much faster than syncing each file of a tree.
 func syncAll(dir string) error {
 	f, err := os.Open(dir)
 	if err != nil {
@@ -109,12 +115,14 @@ type verdict struct {
 	reached time.Time
 }
 
-// once does not soon repeat work that has found an image unusable.
+// once runs work, unless it recently returned ErrUnusable for the same key. It then returns that error
+// again.
 func (s *Store) once(key string, work func() error) error {
 	s.mu.Lock()
 	maps.DeleteFunc(s.unusable, func(_ string, v verdict) bool { return time.Since(v.reached) > verdictHolds })
 	known, has := s.unusable[key]
-	if s.mu.Unlock(); has {
+	s.mu.Unlock()
+	if has {
 		return known.error
 	}
 	err := work()
@@ -126,11 +134,11 @@ func (s *Store) once(key string, work func() error) error {
 	return err
 }
 
-// origin is what a reference last stood for.
+// origin records which cache entry an image reference last resolved to.
 type origin struct {
 	Version int    `json:"version"`
 	Entry   string `json:"entry"`
-	// ETag and Modified let a web server say that nothing has changed.
+	// ETag and Modified are the validators for a conditional request to a web server.
 	ETag     string `json:"etag,omitempty"`
 	Modified string `json:"modified,omitempty"`
 }
@@ -139,7 +147,7 @@ func (s *Store) originFile(owner, reference string) string {
 	return filepath.Join(s.dir, fmt.Sprintf("name-%x%s", sha256.Sum256([]byte(owner+"\x00"+reference)), cachedSuffix))
 }
 
-// recall returns nothing unless the image is still in the store.
+// recall returns the origin of a reference, or the zero origin if its image is no longer cached.
 func (s *Store) recall(owner, reference string) origin {
 	known, err := durable.Read[origin](s.originFile(owner, reference), cacheVersion)
 	if err == nil {
@@ -156,7 +164,8 @@ func (s *Store) remember(owner, reference string, known origin) error {
 	return durable.Write(s.originFile(owner, reference), known)
 }
 
-// prune removes what has gone unused for so long. What it cannot remove only takes space.
+// prune removes entries and disks that have been unused for the given time. Errors are ignored,
+// because leftovers only take space.
 func (s *Store) prune(unused time.Duration) {
 	old := func(path string) bool {
 		info, err := os.Lstat(path)
@@ -173,7 +182,7 @@ func (s *Store) prune(unused time.Duration) {
 		}
 		dir := filepath.Join(s.dir, entry.Name())
 		if old(dir) {
-			// The description goes first, so that half a tree never passes for an image.
+			// Remove the description first, so that a half-deleted tree is never taken for an image.
 			_ = errors.Join(os.Remove(filepath.Join(dir, entryFile)), os.RemoveAll(dir))
 		}
 		parts, _ := os.ReadDir(dir)

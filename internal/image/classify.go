@@ -15,7 +15,7 @@ import (
 // classify finds out how an unpacked image can boot.
 func (e *entry) classify(ctx context.Context, size int64) error {
 	root := e.path(rootDir)
-	// Some name a command that does not exist, to quiet tools that want one.
+	// Some disk images name a command that does not exist, only to satisfy tools that require one.
 	runsNothing := len(e.Config.Entrypoint)+len(e.Config.Cmd) == 0 || len(list(root, ".")) == 1
 	if disks := list(root, diskDir); len(disks) == 1 && runsNothing {
 		if file, info := plainFile(root, diskDir, disks[0].Name()); info != nil {
@@ -44,7 +44,7 @@ func (e *entry) classify(ctx context.Context, size int64) error {
 	return nil
 }
 
-// list and plainFile follow links as the guest would.
+// list reads a directory of the image, resolving links as the guest would.
 func list(root, dir string) []fs.DirEntry {
 	path, err := securejoin.SecureJoin(root, dir)
 	if info, statErr := os.Lstat(path); err != nil || statErr != nil || !info.IsDir() {
@@ -54,7 +54,8 @@ func list(root, dir string) []fs.DirEntry {
 	return entries
 }
 
-// plainFile returns no information for anything else, such as a device.
+// plainFile resolves a path as the guest would, and returns it relative to root. The FileInfo is nil
+// unless it is a regular file.
 func plainFile(root string, parts ...string) (within string, info fs.FileInfo) {
 	path, err := securejoin.SecureJoin(root, filepath.Join(parts...))
 	if err == nil {

@@ -21,7 +21,7 @@ import (
 	"github.com/torpor/torpor/internal/host/process"
 )
 
-// The limits of a qcow2 file are QEMU's own.
+// These are the limits that QEMU puts on a qcow2 file.
 const (
 	maxClusterBits = 21
 	maxL1Entries   = 4 << 20
@@ -38,13 +38,14 @@ func init() {
 	})
 }
 
-// filling reads a whole cluster, since the library stops at the end of a stream.
+// filling makes each Read fill its buffer, because the qcow2 library reads a compressed cluster with a
+// single call.
 type filling struct{ io.ReadCloser }
 
 func (f filling) Read(p []byte) (int, error) { return io.ReadFull(f.ReadCloser, p) }
 
-// convertDisk consumes a qcow2 or raw file, and leaves a raw one of at most the
-// given size. The format is looked at here, once, and never by a hypervisor.
+// convertDisk turns a qcow2 or raw file into a raw one, and may move the source to do so. A qcow2 disk
+// must not exceed size. The format is detected only here, so a hypervisor never has to probe it.
 func convertDisk(ctx context.Context, from, to string, size int64) error {
 	f, err := os.Open(from)
 	if err != nil {
@@ -80,7 +81,8 @@ func expand(ctx context.Context, from *os.File, header qcow2.HeaderFieldsV2, to 
 	case header.Size > uint64(size):
 		return fmt.Errorf("%w, to at least %d MiB", tooLarge(size), header.Size>>20)
 	}
-	// Without its name, the file cannot lead the library to another.
+	// Hide the file's name from the library, so that it cannot open other files that the image refers
+	// to.
 	source, err := qcow2.Open(struct{ io.ReaderAt }{from}, nil)
 	if err == nil {
 		err = source.Readable()
@@ -106,7 +108,7 @@ func expand(ctx context.Context, from *os.File, header qcow2.HeaderFieldsV2, to 
 	})
 }
 
-// checkPartitioned looks for the signature that both kinds of partition table begin with.
+// checkPartitioned checks for the boot signature, which both MBR and GPT disks have.
 func checkPartitioned(path string) error {
 	f, err := os.Open(path)
 	if err != nil {
@@ -120,7 +122,7 @@ func checkPartitioned(path string) error {
 	return nil
 }
 
-// copyDisk leaves the rest of a larger disk for the guest to take.
+// copyDisk copies a raw disk and extends it to size. The guest grows its own partitions.
 func copyDisk(ctx context.Context, to, from string, size int64) error {
 	info, err := os.Stat(from)
 	if err != nil {
@@ -134,13 +136,13 @@ func copyDisk(ctx context.Context, to, from string, size int64) error {
 	return errors.Join(os.Truncate(to, size), durable.Sync(to))
 }
 
-// ext4Features begins with "none", which drops the host's defaults. Those follow
-// the host's kernel, and may have features that a guest's cannot mount, such as
-// orphan_file before Linux 5.15. Linux 3.18 has all of these.
+// ext4Features begins with "none" to drop the host's defaults. Those follow the host's kernel, and may
+// include features that a guest's kernel cannot mount, such as orphan_file before Linux 5.15. Linux
+// 3.18 supports all that are listed.
 const ext4Features = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg," +
 	"sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
 
-// format makes an ext4 disk of a tree.
+// format builds an ext4 disk from a file tree.
 func (s *Store) format(ctx context.Context, root string, size int64, path string) error {
 	work, err := os.MkdirTemp(s.dir, "formatting-")
 	if err != nil {
@@ -151,7 +153,7 @@ func (s *Store) format(ctx context.Context, root string, size int64, path string
 	if err := sparse.Create(disk, size, func(*os.File) error { return nil }); err != nil {
 		return err
 	}
-	// The file is one hole, so nothing in it needs to be cleared.
+	// The file is all holes, so mke2fs need not zero anything.
 	cmd := exec.CommandContext(ctx, s.mke2fs, "-q", "-t", "ext4", "-b", "4096", "-I", "256", "-m", "0", "-O", ext4Features,
 		"-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard", "-d", root, disk)
 	cmd.Env = append(os.Environ(), "LC_ALL=C")

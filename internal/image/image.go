@@ -1,8 +1,7 @@
 // Package image turns container images and disk images into root disks.
 //
-// An image is fetched and converted once for each digest, and every VM gets a
-// private copy. Images are untrusted: nothing in one reaches outside the disk,
-// and no file that one names is opened.
+// An image is fetched and converted once for each digest, and every VM gets a private copy. Images are
+// untrusted: nothing in one can write outside its disk, and no host file that one names is opened.
 package image
 
 import (
@@ -24,32 +23,32 @@ import (
 	"github.com/torpor/torpor/internal/registry"
 )
 
-// ErrUnusable marks an image that no retry turns into a disk.
+// ErrUnusable marks an image that cannot be turned into a disk. Retrying does not help.
 var ErrUnusable = errors.New("unusable image")
 
 // Boot is how a VM starts.
 type Boot string
 
 const (
-	// Container has the node's kernel, and torpor-guest as its first process.
+	// Container boots the node's guest kernel, with torpor-guest as init.
 	Container Boot = "container"
-	// Kernel has the image's own kernel and init.
+	// Kernel boots the image's own kernel and init.
 	Kernel Boot = "kernel"
-	// Firmware has UEFI firmware start what is on a disk image.
+	// Firmware boots a disk image through UEFI firmware.
 	Firmware Boot = "firmware"
 )
 
-// Pull says when the source of an image is asked for it.
+// Pull is an image pull policy, as in Kubernetes.
 type Pull string
 
-// The policies. The empty one means Always.
+// These are the pull policies. The empty one means Always.
 const (
 	Always       Pull = "Always"
 	IfNotPresent Pull = "IfNotPresent"
 	Never        Pull = "Never"
 )
 
-// Config is what an image says about itself.
+// Config is the metadata of an image.
 type Config struct {
 	Digest string `json:"digest"`
 	// Boot is empty for a container.
@@ -62,25 +61,28 @@ type Config struct {
 	StopSignal string   `json:"stopSignal,omitempty"`
 }
 
-// System reports whether the image starts as a whole operating system.
+// System reports whether the image boots as a full-OS guest.
 func (c Config) System() bool { return c.Boot != "" }
 
 // Request asks for one VM's files.
 type Request struct {
 	// Reference is that of an OCI image, or the URL of a disk image.
 	Reference string
-	// An image is present only for an Owner who was allowed to fetch it.
+	// Owner scopes the cache. An image counts as present only for an owner who has been allowed to
+	// pull it.
 	Owner     string
 	Pull      Pull
 	Keychains []authn.Keychain
-	// Boot is found from the image if it is empty. HasCommand then means a container.
+	// Boot is detected from the image if it is empty. With HasCommand, an image that could boot its
+	// own kernel runs as a container.
 	Boot       Boot
 	HasCommand bool
-	// Accept, unless nil, may refuse the image before any file is written.
+	// Accept is optional, and can reject the image before the VM's files are written.
 	Accept func(Config) error
 
 	Size int64
-	// Disk is always written. Kernel and Initramfs are for an image that boots its own.
+	// Disk, Kernel and Initramfs are the paths to write. The last two are written only for an image
+	// that boots its own kernel.
 	Disk, Kernel, Initramfs string
 }
 
@@ -93,11 +95,12 @@ type Store struct {
 	locks locks.KeyedMutex
 
 	mu sync.Mutex
-	// unusable spares work that would end as the last did.
+	// unusable remembers recent ErrUnusable results, so that retries do not repeat the work.
 	unusable map[string]verdict
 }
 
-// Open clears dir of unfinished work. Only one store may use it at a time.
+// Open returns the store in dir, and removes unfinished work from it. Only one store may use a
+// directory at a time.
 func Open(dir string, client *registry.Client) (*Store, error) {
 	mke2fs, err := exec.LookPath("mke2fs")
 	if err != nil {
@@ -117,7 +120,7 @@ func Open(dir string, client *registry.Client) (*Store, error) {
 	return s, err
 }
 
-// Make writes the files that a request names.
+// Make fetches the image if needed, and writes the files that the request names.
 func (s *Store) Make(ctx context.Context, r Request) (Config, error) {
 	s.prune(keepUnused)
 	config, err := s.make(ctx, r)
@@ -144,7 +147,8 @@ func (s *Store) make(ctx context.Context, r Request) (Config, error) {
 	if err != nil {
 		return Config{}, err
 	}
-	if e.Config.Boot, err = e.choose(r); err == nil && r.Accept != nil {
+	e.Config.Boot, err = e.choose(r)
+	if err == nil && r.Accept != nil {
 		err = r.Accept(e.Config)
 	}
 	if err != nil {
@@ -155,7 +159,8 @@ func (s *Store) make(ctx context.Context, r Request) (Config, error) {
 		return e.Config, copyDisk(ctx, r.Disk, e.path(rawDisk), r.Size)
 	}
 	formatted := e.path(fmt.Sprint(r.Size, formatVersion, formattedSuffix))
-	if os.Chtimes(formatted, time.Time{}, time.Now()) != nil {
+	// Marking the disk as recently used fails if it has not been built yet.
+	if err := os.Chtimes(formatted, time.Time{}, time.Now()); err != nil {
 		if err := s.once(formatted, func() error { return s.format(ctx, e.path(rootDir), r.Size, formatted) }); err != nil {
 			return Config{}, err
 		}
@@ -170,9 +175,9 @@ func (s *Store) make(ctx context.Context, r Request) (Config, error) {
 	return e.Config, sparse.Copy(ctx, r.Disk, formatted)
 }
 
-// choose returns the empty way for a container.
+// choose decides how the image boots. It returns the empty Boot for a container.
 func (e entry) choose(r Request) (Boot, error) {
-	// An image that merely has a kernel among its files names a program of its own.
+	// An image with an entrypoint of its own is a container, even if it has a kernel among its files.
 	startsInit := len(e.Config.Entrypoint) == 0 || isInit(e.Config.Entrypoint[0])
 	switch {
 	case e.Disk && (r.Boot == "" || r.Boot == Firmware):
@@ -194,9 +199,9 @@ func isInit(program string) bool {
 	return filepath.Base(program) == "init" || filepath.Base(program) == "systemd"
 }
 
-// obtain returns the name of an entry that is now in the store.
+// obtain fetches the image as its pull policy requires, and returns the name of its cache entry.
 func (s *Store) obtain(ctx context.Context, r Request) (name string, err error) {
-	// Those who want the same reference at once share one download.
+	// The lock makes concurrent requests for one reference share a download.
 	release, err := s.locks.Lock(ctx, "reference "+r.Reference)
 	if err != nil {
 		return "", err

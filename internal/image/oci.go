@@ -19,7 +19,8 @@ const (
 	diskDir = "disk"
 )
 
-// pull asks the registry even for an image that is converted, since only it can give permission.
+// pull fetches an OCI image. It contacts the registry even for a cached image, because only the
+// registry can authorise the pull.
 func (s *Store) pull(ctx context.Context, r Request) (name string, err error) {
 	ref, err := s.client.Parse(r.Reference)
 	if err != nil {

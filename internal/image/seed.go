@@ -11,13 +11,13 @@ import (
 	"github.com/torpor/torpor/internal/base/durable"
 )
 
-// seedLabel is how cloud-init's NoCloud source finds its disk.
+// seedLabel is the volume label by which cloud-init's NoCloud source finds its disk.
 const seedLabel = "CIDATA"
 
-// seedName is what the disk keeps as it is.
+// seedName matches the file names that ISO 9660 stores unchanged.
 var seedName = regexp.MustCompile(`^[a-z0-9_-]{1,28}$`)
 
-// WriteSeed makes a small disk of files.
+// WriteSeed writes a cloud-init seed, which is an ISO 9660 disk with the given files.
 func WriteSeed(path string, files map[string][]byte) (err error) {
 	w, err := iso9660.NewWriter()
 	if err != nil {
@@ -36,7 +36,8 @@ func WriteSeed(path string, files map[string][]byte) (err error) {
 	if err := w.WriteTo(&disk, seedLabel); err != nil {
 		return err
 	}
-	// Programs that tell file systems apart read well beyond so small a one.
+	// Pad the disk, because programs that detect file systems read well beyond the end of such a small
+	// one.
 	disk.Write(make([]byte, 1<<20))
 	return durable.WriteFile(path, disk.Bytes())
 }

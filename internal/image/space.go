@@ -11,8 +11,8 @@ import (
 	"github.com/torpor/torpor/internal/base/sparse"
 )
 
-// checkRoom keeps an image, whose size its pod chooses, from taking the last
-// thirty-second of the file system from the guests that run.
+// checkRoom fails if less than 1/32 of the file system is free. A pod chooses its image's size, and
+// must not be able to fill the disk that running guests need.
 func checkRoom(path string) error {
 	if size, free, err := sparse.Space(path); err == nil && free < size/32 {
 		return fmt.Errorf("the node's disk is nearly full: %w", syscall.ENOSPC)
@@ -20,13 +20,14 @@ func checkRoom(path string) error {
 	return nil
 }
 
-// errTooLong is that of a reader with more than it may have.
+// errTooLong means that fill read more than its limit.
 var errTooLong = errors.New("it is longer than it may be")
 
-// fill writes what a reader has to an empty file, with holes for its zeros.
+// fill copies up to most bytes into an empty file, and leaves holes for zero pages.
 func fill(out *os.File, from io.Reader, buf []byte, most int64) error {
 	for at := int64(0); at <= most; {
-		// Unlike io.ReadFull, this tells a short last chunk from a broken connection.
+		// io.ReadFull is not used, because it reports a short last chunk and a broken connection with
+		// the same error.
 		n, ended := 0, error(nil)
 		for n < len(buf) && ended == nil {
 			var more int
@@ -34,7 +35,8 @@ func fill(out *os.File, from io.Reader, buf []byte, most int64) error {
 			n += more
 		}
 		err := cmp.Or(checkRoom(out.Name()), sparse.Write(out, at, buf[:n]))
-		if at += int64(n); err == nil && errors.Is(ended, io.EOF) {
+		at += int64(n)
+		if err == nil && errors.Is(ended, io.EOF) {
 			return out.Truncate(at)
 		} else if err := cmp.Or(err, ended); err != nil {
 			return err

@@ -26,23 +26,23 @@ const (
 
 	maxEntries = 4_000_000
 	dirSize    = 4096
-	// Later layers may delete what earlier ones wrote, so together they may hold
-	// more than the disk does.
+	// layersPerDisk limits the layers' total size, as a multiple of the disk's. It is above one
+	// because later layers may delete what earlier ones wrote.
 	layersPerDisk = 4
-	// maxPadding is what may follow the end of a layer's archive.
+	// maxPadding limits the data that may follow the end of a layer's archive.
 	maxPadding = 16 << 20
-	// maxAttributeNames is what ext4 holds of one file's extended attributes.
+	// maxAttributeNames is the space that ext4 has for one file's extended attributes.
 	maxAttributeNames = 4096
 )
 
 var linuxAttributes = []string{"user", "security", "system", "trusted"}
 
-// tree is a directory that layers are applied to. Only this code writes to it,
-// so a path that was resolved inside it stays inside it.
+// tree is a directory that layers are applied to. Nothing else writes to it, so a path that was
+// resolved to be inside it stays inside it.
 type tree struct {
 	root           string
 	bytes, entries int64
-	// added holds what the current layer wrote, which its own whiteouts spare.
+	// added holds the paths that the current layer wrote. Its own whiteouts do not remove them.
 	added map[string]bool
 	buf   []byte
 }
@@ -73,8 +73,9 @@ func (t *tree) apply(ctx context.Context, archive io.Reader) error {
 	for entries := tar.NewReader(archive); ctx.Err() == nil; {
 		header, err := entries.Next()
 		if errors.Is(err, io.EOF) {
-			// Only at its end has a layer been checked against its digest.
-			if _, err = io.CopyN(io.Discard, archive, maxPadding); errors.Is(err, io.EOF) {
+			// Read to the end, because only then is the layer checked against its digest.
+			_, err = io.CopyN(io.Discard, archive, maxPadding)
+			if errors.Is(err, io.EOF) {
 				return nil
 			}
 			return errors.Join(errors.New("the layer does not end after its archive"), err)
@@ -91,9 +92,10 @@ func (t *tree) apply(ctx context.Context, archive io.Reader) error {
 	return ctx.Err()
 }
 
-// charge counts one entry of the given size.
+// charge counts one entry of the given size against the tree's limits.
 func (t *tree) charge(size int64) error {
-	if t.entries--; t.entries < 0 || size > t.bytes {
+	t.entries--
+	if t.entries < 0 || size > t.bytes {
 		return fmt.Errorf("%w: it holds over %d files, or is too large for the disk; raise ephemeral-storage", ErrUnusable, maxEntries)
 	}
 	t.bytes -= max(size, 0)
@@ -157,7 +159,7 @@ func (t *tree) applyEntry(header *tar.Header, content io.Reader) error {
 	return setAttributes(target, header)
 }
 
-// makeDirs creates the directories that a layer only implies, whatever the umask.
+// makeDirs creates dir and its missing parents with mode 0755, whatever the umask.
 func (t *tree) makeDirs(dir string) error {
 	if _, err := os.Lstat(dir); !errors.Is(err, os.ErrNotExist) {
 		return err
@@ -171,7 +173,7 @@ func (t *tree) makeDirs(dir string) error {
 func (t *tree) create(target string, header *tar.Header, content io.Reader) (created bool, err error) {
 	node := func(kind uint32) (bool, error) {
 		err := unix.Mknod(target, kind, int(unix.Mkdev(uint32(header.Devmajor), uint32(header.Devminor))))
-		// Only the host's real root can make devices. Guests get theirs from the kernel.
+		// Skip devices if the node may not create them. The guest's kernel provides its own.
 		if errors.Is(err, unix.EPERM) {
 			return false, nil
 		}
@@ -201,8 +203,8 @@ func (t *tree) create(target string, header *tar.Header, content io.Reader) (cre
 
 func setAttributes(target string, header *tar.Header) error {
 	mode := uint32(header.Mode) & 0o7777
-	// In a user namespace that lacks the owner, the file stays root's. It must
-	// not then lend root's identity.
+	// In a user namespace that does not map the owner, the file stays owned by root. It must then lose
+	// its setuid and setgid bits.
 	if err := os.Lchown(target, header.Uid, header.Gid); errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPERM) {
 		mode &^= unix.S_ISUID | unix.S_ISGID
 	} else if err != nil {
@@ -220,20 +222,24 @@ func setAttributes(target string, header *tar.Header) error {
 	return unix.UtimesNanoAt(unix.AT_FDCWD, target, []unix.Timespec{stamp, stamp}, unix.AT_SYMLINK_NOFOLLOW)
 }
 
-// setExtended comes after the change of owner, which clears a file's capabilities.
+// setExtended replaces a file's extended attributes. It must run after chown, which clears file
+// capabilities.
 func setExtended(target string, header *tar.Header) error {
-	// A directory may have a lower layer's, and a new file those that its directory hands down.
+	// First remove the attributes that came from a lower layer or were inherited from the parent
+	// directory.
 	names := make([]byte, maxAttributeNames)
 	n, _ := unix.Llistxattr(target, names)
 	for name := range strings.FieldsFuncSeq(string(names[:max(n, 0)]), func(r rune) bool { return r == 0 }) {
-		_ = unix.Lremovexattr(target, name) // A host's security label stays.
+		// This fails for the host's security label, which then stays.
+		_ = unix.Lremovexattr(target, name)
 	}
 	for key, value := range header.PAXRecords {
 		name, is := strings.CutPrefix(key, "SCHILY.xattr.")
 		if !is {
 			continue
 		}
-		// Some are only for the host's real root, and some kinds exist only on other systems.
+		// Skip attributes that only the host's real root may set, and those of other operating
+		// systems.
 		err := unix.Lsetxattr(target, name, []byte(value), 0)
 		if kind, _, _ := strings.Cut(name, "."); err != nil && !errors.Is(err, unix.EPERM) && slices.Contains(linuxAttributes, kind) {
 			return fmt.Errorf("keep its extended attribute %.100q in the state directory: %w", name, err)

@@ -15,13 +15,13 @@ import (
 	"github.com/torpor/torpor/internal/base/sparse"
 )
 
-// isURL tells the address of a disk image from the reference of an OCI image.
+// isURL reports whether reference is the URL of a disk image rather than an OCI reference.
 func isURL(reference string) bool {
 	scheme, _, _ := strings.Cut(strings.ToLower(reference), "://")
 	return (scheme == "http" || scheme == "https") && strings.Contains(reference, "://")
 }
 
-// Redact leaves out of a URL what may give access to it.
+// Redact removes the credentials and the query from a URL. It returns other references unchanged.
 func Redact(reference string) string {
 	if !isURL(reference) {
 		return reference
@@ -33,8 +33,8 @@ func Redact(reference string) string {
 	return reference
 }
 
-// download fetches a disk image, unless the server says that the node has it.
-// A URL that ends in #sha256=HEX must have that content.
+// download fetches a disk image, unless the server says that the cached one is current. If the URL
+// ends in #sha256=HEX, the content must have that checksum.
 func (s *Store) download(ctx context.Context, r Request) (origin, error) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, r.Reference, nil)
 	if err != nil {
@@ -44,7 +44,7 @@ func (s *Store) download(ctx context.Context, r Request) (origin, error) {
 	if request.URL.Fragment != "" && !pinned {
 		return origin{}, fmt.Errorf("%w: only #sha256= and a checksum may follow a URL", ErrUnusable)
 	}
-	// Whoever has the URL may have its content, so what is known of it is everyone's.
+	// Anyone who has the URL can download it, so all owners share its cache entry.
 	const everyone = "/"
 	known := s.recall(everyone, r.Reference)
 	for header, value := range map[string]string{"If-None-Match": known.ETag, "If-Modified-Since": known.Modified} {
@@ -98,7 +98,8 @@ func withoutURL(err error) error {
 	return err
 }
 
-// receive allows for the tables of a qcow2 file that is as full as its disk.
+// receive saves a response to path and returns its digest. The size limit is a little above the
+// disk's, to allow for the tables of a full qcow2 file.
 func receive(path string, response *http.Response, size int64) (digest string, err error) {
 	most := size + size/64 + 8<<20
 	if response.ContentLength > most {

@@ -20,7 +20,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 )
 
-// ErrDamaged marks a blob that is missing, or is not what its digest and size say.
+// ErrDamaged marks a blob that is missing, or does not match its digest and size.
 var ErrDamaged = errors.New("the registry's copy is damaged")
 
 var errNotMounted = errors.New("the registry did not mount the blob")
@@ -38,8 +38,8 @@ func (s *Session) Has(ctx context.Context, digest v1.Hash, size int64) (bool, er
 	return err == nil && (held == size || held < 0), err
 }
 
-// Mount reports whether the repository has the blob after asking for that of
-// another in the same registry.
+// Mount asks the registry to mount a blob from another of its repositories, and reports whether this
+// repository then has it.
 func (s *Session) Mount(ctx context.Context, from name.Repository, digest v1.Hash, size int64) (bool, error) {
 	layer := &remote.MountableLayer{Layer: &blob{digest: digest, size: size}, Reference: from.Digest(digest.String())}
 	err := remote.WriteLayer(s.Repository, layer, s.Options(ctx)...)
@@ -60,14 +60,15 @@ func (s *Session) stream(ctx context.Context, write func(io.Writer) error) (v1.H
 	return b.digest, b.size, cmp.Or(b.failure, err)
 }
 
-// blob is a layer whose digest is known only once it has been read, or one that
-// can only be mounted.
+// blob is a layer for package remote to upload. Its digest is known only after it has been read. If
+// write is nil, the blob can only be mounted.
 type blob struct {
-	v1.Layer // An upload needs none of the rest.
+	// Layer is nil, because an upload calls none of its other methods.
+	v1.Layer
 
 	mu    sync.Mutex
 	write func(io.Writer) error
-	// reading and writing are the two ends of the latest attempt.
+	// reading and writing are the pipe and the goroutine of the latest upload attempt.
 	reading *io.PipeReader
 	writing sync.WaitGroup
 
@@ -76,7 +77,7 @@ type blob struct {
 	failure error
 }
 
-// stop needs the lock, and makes the attempt's results safe to read.
+// stop ends the latest attempt, after which its results are safe to read. The caller must hold mu.
 func (b *blob) stop() {
 	if b.reading != nil {
 		_ = b.reading.Close()
@@ -89,7 +90,8 @@ func (b *blob) MediaType() (types.MediaType, error) { return types.OCILayer, nil
 func (b *blob) Digest() (v1.Hash, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.stop(); b.digest.Hex == "" {
+	b.stop()
+	if b.digest.Hex == "" {
 		return v1.Hash{}, stream.ErrNotComputed
 	}
 	return b.digest, nil
@@ -108,10 +110,12 @@ func (b *blob) Compressed() (io.ReadCloser, error) {
 	}
 	b.stop()
 	r, w := io.Pipe()
-	b.reading, b.digest, b.size, b.failure = r, v1.Hash{}, 0, nil
+	b.reading = r
+	b.digest, b.size, b.failure = v1.Hash{}, 0, nil
 	write := b.write
 	b.writing.Go(func() {
-		// An empty write waits for a reader, so a body that is never sent costs nothing.
+		// This empty write blocks until someone reads, so no work is done for a body that is never
+		// sent.
 		if _, err := w.Write(nil); err != nil {
 			return
 		}
@@ -134,9 +138,9 @@ func (c *counter) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// Read gives read the blob, and succeeds only if all of it matched its digest and
-// size. So that damage is not blamed on the blob's author, it reads on to the end
-// after an error that blames says is of that kind.
+// Read passes a blob to read, and succeeds only if the whole blob matches its digest and size. If read
+// fails with an error for which blames is true, Read still checks the rest, so that a damaged download
+// is not reported as a malformed blob.
 func (s *Session) Read(ctx context.Context, digest v1.Hash, size int64, read func(io.Reader) error, blames func(error) bool) error {
 	layer, err := remote.Layer(s.Repository.Digest(digest.String()), s.Options(ctx)...)
 	if err != nil {
@@ -150,7 +154,8 @@ func (s *Session) Read(ctx context.Context, digest v1.Hash, size int64, read fun
 	}
 	defer body.Close()
 	checked := &measured{from: bufio.NewReaderSize(body, 64<<10), left: size}
-	if err = read(checked); err == nil || blames(err) {
+	err = read(checked)
+	if err == nil || blames(err) {
 		_, _ = io.Copy(io.Discard, checked)
 	}
 	if checked.err != nil {
@@ -159,7 +164,7 @@ func (s *Session) Read(ctx context.Context, digest v1.Hash, size int64, read fun
 	return err
 }
 
-// measured remembers why a blob did not arrive whole.
+// measured checks a blob's size as it is read, and remembers why the blob did not arrive intact.
 type measured struct {
 	from io.Reader
 	left int64
@@ -171,10 +176,12 @@ func (m *measured) Read(p []byte) (int, error) {
 		return 0, m.err
 	}
 	n, err := m.from.Read(p)
-	switch m.left -= int64(n); {
+	m.left -= int64(n)
+	switch {
 	case m.left < 0 || errors.Is(err, io.EOF) && m.left > 0:
 		m.err = fmt.Errorf("%w: it does not have the size that its manifest gives", ErrDamaged)
-	case err != nil && strings.HasPrefix(err.Error(), "error verifying"): // The library's type is internal.
+	case err != nil && strings.HasPrefix(err.Error(), "error verifying"):
+		// The library's error type is internal, so only its text can be matched.
 		m.err = fmt.Errorf("%w: it does not match its digest", ErrDamaged)
 	case err != nil && !errors.Is(err, io.EOF):
 		m.err = err

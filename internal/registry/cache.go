@@ -5,7 +5,8 @@ import (
 	"time"
 )
 
-// maxCached bounds each of a client's caches. It is several times the number of VMs that a node holds.
+// maxCached limits the entries in each of a client's caches. It is several times the number of VMs
+// that a node holds.
 const maxCached = 4096
 
 // cache keeps values until they expire. Its zero value is ready for use.
@@ -29,7 +30,7 @@ func (c *cache[K, V]) get(key K) (value V, found bool) {
 	return entry.value, true
 }
 
-// put makes room, if it must, by dropping the entry that expires first.
+// put stores a value. If the cache is full, it first drops the entry that expires soonest.
 func (c *cache[K, V]) put(key K, value V, lifetime time.Duration) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

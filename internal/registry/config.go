@@ -11,12 +11,12 @@ import (
 	"github.com/google/go-containerregistry/pkg/name"
 )
 
-// Logins maps patterns such as *.example.com:5000/team to credentials. It is a
-// keychain that matches as a kubelet does: the longest pattern that fits wins.
+// Logins maps patterns such as *.example.com:5000/team to credentials. It is a keychain in which the
+// longest matching pattern wins, as on a kubelet.
 type Logins map[string]authn.AuthConfig
 
-// ParseLogins reads Docker's config.json, or the older .dockercfg. Its error
-// repeats nothing of the text.
+// ParseLogins parses Docker's config.json, or the older .dockercfg. Its error never includes the text,
+// which holds passwords.
 func ParseLogins(text []byte) (Logins, error) {
 	text = bytes.TrimPrefix(text, []byte("\ufeff"))
 	var file struct {
@@ -39,7 +39,7 @@ func (l Logins) Resolve(target authn.Resource) (authn.Authenticator, error) {
 	return auth, nil
 }
 
-// normal drops what `docker login` writes around a registry's name.
+// normal removes the scheme and API path that `docker login` writes around a registry's name.
 func normal(pattern string) string {
 	pattern = strings.TrimPrefix(strings.TrimPrefix(pattern, "https://"), "http://")
 	host, rest, _ := strings.Cut(pattern+"/", "/")
@@ -52,7 +52,7 @@ func normal(pattern string) string {
 func matches(pattern, repository string) bool {
 	wantHost, wantPath, _ := strings.Cut(pattern+"/", "/")
 	host, rest, _ := strings.Cut(repository+"/", "/")
-	// A star stays within one label, and does not cover the port.
+	// A wildcard matches within one DNS label, and never matches the port.
 	labels := strings.NewReplacer(".", "/", ":", "/:")
 	fits, _ := path.Match(labels.Replace(wantHost), labels.Replace(host))
 	return (fits || wantHost == host) && strings.HasPrefix(rest, wantPath)

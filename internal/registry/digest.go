@@ -18,37 +18,42 @@ import (
 const (
 	// challengeLifetime is how long a registry's answer to a ping is reused.
 	challengeLifetime = time.Hour
-	// A token that states no lifetime has the shorter one, as the specification says. None is kept beyond the longer.
+	// A token without a stated lifetime lasts defaultTokenSeconds, as the specification says. No token
+	// is cached for longer than maxTokenSeconds.
 	defaultTokenSeconds, maxTokenSeconds = 60, 3600
 )
 
 // ErrNotFound is a 404 without a body, which may come from a proxy as well as from the registry.
 var ErrNotFound = errors.New("the answer is 404 Not Found")
 
-// TagDigest asks with a HEAD request which manifest a tag names.
+// TagDigest returns the digest of a tag's manifest, using a HEAD request.
 //
-// It is for polling, and makes at most three requests: a ping, a login and the HEAD. It reuses
-// the answers to the first two, tries a single credential, and does not wait out throttling. A
-// caller that gets an error turns to Use, which also finds the credential for the next call.
+// It is meant for polling, and makes at most three requests: a ping, a login and the HEAD. It caches
+// the first two, tries only one credential, and does not retry when throttled. After an error the
+// caller should fall back to Use, which also finds the right credential for the next call.
 func (c *Client) TagDigest(ctx context.Context, a Access, tag string) (v1.Hash, error) {
 	login, host := c.likelyCredential(ctx, a), a.Repository.RegistryStr()
 	challenge, known := c.challenges.get(host)
 	if !known {
 		var err error
-		if challenge, err = transport.Ping(ctx, a.Repository.Registry, c.polling); err != nil {
+		challenge, err = transport.Ping(ctx, a.Repository.Registry, c.polling)
+		if err != nil {
 			return v1.Hash{}, err
 		}
 		c.challenges.put(host, challenge, challengeLifetime)
-		c.tokens.drop(login.key) // If the old token were refused, its replacement would take a fourth request.
+		// Drop the cached token, because replacing it after a refusal would take a fourth request.
+		c.tokens.drop(login.key)
 	}
 	digest, err := c.headAs(ctx, a, login, challenge, tag)
 	if err != nil && !errors.Is(err, ErrNotFound) {
-		c.challenges.drop(host) // The registry may have changed how it wants to be reached.
+		// The registry may have changed its protocol or authentication, so ping it again next time.
+		c.challenges.drop(host)
 	}
 	return digest, err
 }
 
-// likelyCredential returns the first that the repository has not denied, or else none.
+// likelyCredential returns the first credential that the repository has not denied, or else the
+// anonymous one.
 func (c *Client) likelyCredential(ctx context.Context, a Access) credential {
 	for login, err := range c.credentials(ctx, a) {
 		if _, denied := c.denials.get(login.key); err == nil && !denied {
@@ -86,7 +91,8 @@ func (c *Client) headAs(ctx context.Context, a Access, login credential, challen
 }
 
 func (c *Client) head(ctx context.Context, a Access, auth authn.Authenticator, plainHTTP bool, tag string) (v1.Hash, error) {
-	// For an empty challenge, the library adds the credential to requests for the registry's host and never logs in by itself.
+	// With an empty challenge, the library adds the credential to requests for the registry's host,
+	// and never logs in by itself.
 	authorized, err := transport.FromToken(a.Repository.Registry, auth, c.polling, &transport.Challenge{}, nil)
 	if err != nil {
 		return v1.Hash{}, err

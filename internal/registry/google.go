@@ -15,8 +15,8 @@ import (
 
 const tokenTimeout = 15 * time.Second
 
-// googleKeychain gives Google's registries the host's application default
-// credentials. The library's own would keep its first failure for good.
+// googleKeychain uses the host's application default credentials for Google's registries. The
+// library's own keychain is not used because it caches its first failure forever.
 type googleKeychain struct {
 	mu    sync.Mutex
 	found authn.Authenticator
@@ -28,15 +28,17 @@ func (k *googleKeychain) Resolve(target authn.Resource) (authn.Authenticator, er
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	// A token that cannot be renewed may be that of a key which has been replaced.
+	// If the token cannot be renewed, look for credentials again, because the key may have been
+	// replaced.
 	if k.found != nil {
 		if _, err := k.found.Authorization(); err == nil {
 			return k.found, nil
 		}
 	}
-	// The context outlives this call, in every renewal of the token.
+	// Use a background context, because the library keeps it for every renewal of the token.
 	found, err := google.NewEnvAuthenticator(context.WithValue(context.Background(), oauth2.HTTPClient, &http.Client{Timeout: tokenTimeout}))
-	if k.found = nil; err != nil && os.Getenv("GOOGLE_APPLICATION_CREDENTIALS") == "" {
+	k.found = nil
+	if err != nil && os.Getenv("GOOGLE_APPLICATION_CREDENTIALS") == "" {
 		return authn.Anonymous, nil
 	} else if err == nil {
 		k.found = found

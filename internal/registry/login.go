@@ -18,39 +18,39 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 )
 
-// denialLifetime is how long TagDigest passes over a credential that was denied, unless it works again meanwhile.
+// denialLifetime is how long TagDigest skips a credential that was denied, unless Use succeeds with it
+// first.
 const denialLifetime = 24 * time.Hour
 
-// Access is what a caller is about to do.
+// Access describes the repository and the permissions that a caller needs.
 type Access struct {
 	Repository name.Repository
-	// Scopes are asked of a token server. The default is to pull the repository.
+	// Scopes are requested from the token server. The default is to pull from the repository.
 	Scopes []string
 	// Keychains are tried in order after Docker's configuration and Google's.
 	Keychains []authn.Keychain
-	// MayCreate lets a pull that gets a 401 be repeated with a token for pushing.
+	// MayCreate retries a pull that gets a 401 with a token for pushing.
 	//
-	// Quay gives the same 401 for a repository that does not exist and for one that the
-	// caller may not read. But it creates a missing repository when it is asked for such a
-	// token, and then answers a plain 404. Whoever lacks the right still gets a 401.
+	// Quay answers 401 both for a repository that does not exist and for one that the caller may not
+	// read. When it is asked for a push token it creates the missing repository, and then answers 404.
+	// A caller without permission still gets a 401.
 	MayCreate bool
 }
 
-// Session is a repository that has been logged in to.
+// Session is an authenticated connection to one repository.
 type Session struct {
 	Repository name.Repository
 	client     *Client
 	transport  http.RoundTripper
 }
 
-// Options configures a call of package remote.
+// Options returns the options for calling package remote in this session.
 func (s *Session) Options(ctx context.Context) []remote.Option {
 	return []remote.Option{remote.WithContext(ctx), remote.WithTransport(s.transport), remote.WithRetryBackoff(remote.Backoff{Steps: 1})}
 }
 
-// Use calls use with one credential after another, until the registry does not
-// deny it. Having none comes last. Each call logs in anew, so a credential that
-// has been revoked stops working at once.
+// Use calls use with each credential in turn, until the registry accepts one. It tries anonymous
+// access last. Every call logs in again, so a revoked credential stops working at once.
 func (c *Client) Use(ctx context.Context, a Access, use func(*Session) error) error {
 	if len(a.Scopes) == 0 {
 		a.Scopes = []string{a.Repository.Scope(transport.PullScope)}
@@ -61,7 +61,8 @@ func (c *Client) Use(ctx context.Context, a Access, use func(*Session) error) er
 			unread = errors.Join(unread, fmt.Errorf("credentials were left out: %s", err.Error()))
 			continue
 		}
-		if denied = c.useAs(ctx, a, login.auth, use); !isDenied(denied) {
+		denied = c.useAs(ctx, a, login.auth, use)
+		if !isDenied(denied) {
 			c.denials.drop(login.key)
 			return denied
 		}
@@ -71,7 +72,8 @@ func (c *Client) Use(ctx context.Context, a Access, use func(*Session) error) er
 	if isDenied(err) {
 		return errors.Join(cmp.Or(denied, err), unread)
 	}
-	// Some registries tell a stranger that a private repository does not exist.
+	// Some registries tell an anonymous client that a private repository does not exist. If this one
+	// requires a login, report the credentials' errors instead.
 	if doubt := errors.Join(denied, unread); doubt != nil && IsAbsent(err) {
 		if challenge, err := transport.Ping(ctx, a.Repository.Registry, c.transport); err != nil || challenge.Scheme != "" {
 			return doubt
@@ -100,7 +102,8 @@ func (c *Client) useAs(ctx context.Context, a Access, auth authn.Authenticator, 
 
 func (c *Client) logIn(ctx context.Context, repository name.Repository, auth authn.Authenticator, scopes []string) (*Session, error) {
 	loggedIn, err := transport.NewWithContext(ctx, repository.Registry, auth, c.sessions, scopes)
-	// Some token servers require the action "delete". Quay's rejects it, and lets whoever may push delete.
+	// Some token servers require the action "delete". Quay's rejects that action, and allows deleting
+	// with a push token.
 	if at := slices.Index(scopes, repository.Scope(transport.DeleteScope)); at >= 0 && answered(err, http.StatusBadRequest) {
 		return c.logIn(ctx, repository, auth, slices.Replace(slices.Clone(scopes), at, at+1, repository.Scope(transport.PushScope)))
 	}
@@ -126,8 +129,8 @@ func newLoginKey(repository name.Repository, secrets authn.AuthConfig) loginKey 
 	}))
 }
 
-// credentials yields those that fit the repository, and an error for each keychain that cannot
-// be read. It reads a keychain only when it gets there, since that may fetch a Secret.
+// credentials yields each credential that matches the repository, and an error for each keychain that
+// cannot be read. It reads keychains lazily, because reading one may fetch a Secret.
 func (c *Client) credentials(ctx context.Context, a Access) iter.Seq2[credential, error] {
 	return func(yield func(credential, error) bool) {
 		for _, keychain := range slices.Concat([]authn.Keychain{authn.DefaultKeychain, &c.google}, a.Keychains) {

@@ -10,11 +10,12 @@ import (
 
 var redirects = []int{http.StatusMovedPermanently, http.StatusFound, http.StatusSeeOther, http.StatusTemporaryRedirect, http.StatusPermanentRedirect}
 
-// privateStores follows the redirect of a blob to an object store on a private address.
+// privateStores follows a blob's redirect to an object store at a private address.
 //
-// The library refuses all such redirects, so that a registry on the internet, which any pod can
-// name, cannot send the node into its own network. That reason does not apply to the registry that
-// the administrator chose, nor to one inside that network. Other redirects are left to the library.
+// The library refuses all such redirects. Any pod can name a registry on the internet, and that
+// registry must not be able to send the node into its own network. That risk does not apply to the
+// registry that the administrator chose, nor to one inside that network. Other redirects are left to
+// the library.
 type privateStores struct {
 	next    http.RoundTripper
 	trusted bool
@@ -26,7 +27,7 @@ func (p privateStores) RoundTrip(request *http.Request) (*http.Response, error) 
 	}
 	var peer netip.AddrPort
 	trace := &httptrace.ClientTrace{GotConn: func(got httptrace.GotConnInfo) {
-		// The address of a proxy says nothing of the registry's.
+		// Leave peer unset behind a proxy, whose address says nothing about the registry's.
 		if proxy, err := http.ProxyFromEnvironment(request); proxy == nil && err == nil {
 			peer, _ = netip.ParseAddrPort(got.Conn.RemoteAddr().String())
 		}
@@ -41,24 +42,27 @@ func (p privateStores) RoundTrip(request *http.Request) (*http.Response, error) 
 	}
 	_ = response.Body.Close()
 
-	// The URL is signed, and the registry's credentials are not for the store.
+	// The store's URL is signed, and the registry's credentials must not be sent to it.
 	redirected := request.Clone(request.Context())
 	redirected.URL, redirected.Host = target, ""
 	redirected.Header.Del("Authorization")
-	if response, err = p.next.RoundTrip(redirected); err != nil {
+	response, err = p.next.RoundTrip(redirected)
+	if err != nil {
 		return nil, err
 	}
-	// The library would resolve a further redirect against the registry's URL.
+	// Make any further redirect absolute, because the library would resolve it against the registry's
+	// URL.
 	if further, err := response.Location(); err == nil {
 		response.Header.Set("Location", further.String())
 	}
 	return response, nil
 }
 
-// allows reports whether host is a private address to which a registry at the given one may
-// send the node. A link-local address is never among them.
+// allows reports whether host is a private address to which the registry may redirect the node. It
+// never allows a link-local address.
 func (p privateStores) allows(registry netip.Addr, host string) bool {
-	store, _ := netip.ParseAddr(host) // A name gives the zero address, which is neither private nor loopback.
+	// A host name parses as the zero address, which is neither private nor loopback.
+	store, _ := netip.ParseAddr(host)
 	store, registry = store.Unmap(), registry.Unmap()
 	if p.trusted || registry.IsLoopback() {
 		return store.IsPrivate() || store.IsLoopback()

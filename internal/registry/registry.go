@@ -1,9 +1,8 @@
-// Package registry is how the node talks to OCI registries, for images and for
-// snapshots alike.
+// Package registry is the node's client for OCI registries, for both images and snapshots.
 //
-// A call waits out throttling for a while, and is otherwise tried once, because
-// its caller retries without end and shows each error meanwhile. A transfer has
-// no time limit, but one that stalls is ended.
+// A request is retried for a while if it is throttled. Other failures are returned at once, because
+// callers retry without limit and report each error in the meantime. A transfer has no time limit, but
+// fails if it stalls.
 package registry
 
 import (
@@ -20,52 +19,55 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 )
 
-// Options may all be left out.
+// Options configure a Client. All of them are optional.
 type Options struct {
-	// Insecure lists the host:port pairs that may use plain HTTP, as loopback and
-	// private IPv4 addresses may.
+	// Insecure lists the host:port pairs that may use plain HTTP. Loopback and private IPv4 addresses
+	// always may.
 	Insecure []string
-	// RootCAs replaces the host's.
+	// RootCAs replaces the host's certificate authorities.
 	RootCAs *x509.CertPool
-	// Stall is how long nothing may move. The default leaves a registry time to
-	// store a large blob before it answers.
+	// Stall is how long a connection may go without progress. The default gives a registry time to
+	// commit a large blob before it answers.
 	Stall time.Duration
-	// Transport, unless nil, takes the place of the network.
+	// Transport, if set, carries every request in place of the default transport.
 	Transport http.RoundTripper
-	// Trusted says that the administrator chose the registries, and no pod.
+	// Trusted is true if the administrator chose the registries, rather than a pod.
 	Trusted bool
 }
 
-// Client reaches registries.
+// Client talks to registries. It is safe for concurrent use.
 type Client struct {
 	insecure []string
-	// transport waits out throttling. sessions also follows blobs to private stores, and polling does neither.
+	// transport retries throttled requests. sessions also follows blob redirects to private stores.
+	// polling does neither.
 	transport, sessions, polling http.RoundTripper
 	google                       googleKeychain
 
-	// chunks has the size in which each host that needs it takes uploads.
+	// chunks holds the chunk size for each host that needs chunked uploads.
 	chunks cache[string, int]
-	// Only TagDigest reads these: each host's answer to a ping, tokens for pulling, and credentials that were denied.
+	// These caches are read only by TagDigest. They hold each host's answer to a ping, pull tokens,
+	// and credentials that were denied.
 	challenges cache[string, *transport.Challenge]
 	tokens     cache[loginKey, authn.Authenticator]
 	denials    cache[loginKey, struct{}]
 }
 
-// New makes no call.
+// New returns a client. It does not contact any registry.
 func New(o Options) *Client {
 	if o.Transport == nil {
 		o.Transport = newTransport(o.RootCAs, cmp.Or(o.Stall, 5*time.Minute))
 	}
 	named := func(t http.RoundTripper) http.RoundTripper { return transport.NewUserAgent(t, "torpor") }
 	return &Client{
-		insecure: o.Insecure, transport: named(patient{o.Transport}), sessions: named(privateStores{patient{o.Transport}, o.Trusted}), polling: named(o.Transport),
+		insecure: o.Insecure, transport: named(throttleRetrier{o.Transport}), sessions: named(privateStores{throttleRetrier{o.Transport}, o.Trusted}), polling: named(o.Transport),
 	}
 }
 
-// Transport is for other downloads, which then have the same authorities and limits.
+// Transport returns the client's transport, so that other downloads can use the same certificate
+// authorities and limits.
 func (c *Client) Transport() http.RoundTripper { return c.transport }
 
-// Parse reads a reference as Docker does.
+// Parse parses an image reference as Docker does.
 func (c *Client) Parse(text string) (name.Reference, error) {
 	ref, err := name.ParseReference(text)
 	if err == nil && slices.Contains(c.insecure, ref.Context().RegistryStr()) {
@@ -86,8 +88,8 @@ func coded(err error, codes ...transport.ErrorCode) bool {
 
 func isDenied(err error) bool { return answered(err, http.StatusUnauthorized, http.StatusForbidden) }
 
-// IsAbsent reports whether a registry itself said that a manifest does not
-// exist. A bare 404 may come from a proxy that has lost its way, and is not that.
+// IsAbsent reports whether the registry itself said that a manifest does not exist. A 404 without an
+// error code does not count, because it may come from a misconfigured proxy.
 func IsAbsent(err error) bool {
 	// NOT_FOUND is Harbor's code, and TAG_EXPIRED is Quay's for a tag that was deleted.
 	return answered(err, http.StatusNotFound) && coded(err, transport.ManifestUnknownErrorCode, transport.NameUnknownErrorCode, "NOT_FOUND", "TAG_EXPIRED")
@@ -104,7 +106,7 @@ func IsRefused(err error) bool {
 	return ok && !answer.Temporary() && answer.StatusCode/100 == 4
 }
 
-// IsUnsupported reports whether it does no such thing for anyone.
+// IsUnsupported reports whether a registry does not support the request at all.
 func IsUnsupported(err error) bool {
 	return answered(err, http.StatusBadRequest, http.StatusMethodNotAllowed)
 }
@@ -113,7 +115,8 @@ func IsUnsupported(err error) bool {
 func LacksRepository(err error) bool { return coded(err, transport.NameUnknownErrorCode) }
 
 // IsImmutable reports whether a registry refused to change a tag because it is immutable. There is no
-// standard code for that, but each of Quay, ECR, Harbor and Artifact Registry uses the word.
+// standard code for that, but Quay, ECR, Harbor and Artifact Registry all use the word in their
+// message.
 func IsImmutable(err error) bool {
 	answer, ok := errors.AsType[*transport.Error](err)
 	return ok && slices.ContainsFunc(answer.Errors, func(d transport.Diagnostic) bool { return strings.Contains(strings.ToLower(d.String()), "immutab") })

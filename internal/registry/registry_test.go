@@ -44,7 +44,7 @@ func (a answering) RoundTrip(r *http.Request) (*http.Response, error) { return a
 
 func get(t *testing.T, path string, answer answering) *http.Response {
 	request, _ := http.NewRequestWithContext(t.Context(), http.MethodGet, "https://r.example"+path, nil)
-	response, err := patient{answer}.RoundTrip(request)
+	response, err := throttleRetrier{answer}.RoundTrip(request)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -20,16 +20,18 @@ import (
 
 const (
 	dialTimeout = 15 * time.Second
-	// maxManifest is what the distribution specification asks registries to take.
+	// maxManifest is the manifest size that the OCI distribution specification asks registries to
+	// accept.
 	maxManifest = 4 << 20
-	// A throttled request is repeated so often, and waits at most so long each time.
+	// A throttled request is retried up to maxThrottled times, and Retry-After is honoured up to
+	// maxRetryAfter.
 	maxThrottled  = 6
 	maxRetryAfter = time.Minute
 )
 
 var throttleDelay = backoff.Policy{First: 50 * time.Millisecond, Max: 2 * time.Second}
 
-// ErrHugeManifest ends the reading of one.
+// ErrHugeManifest is returned when reading a manifest that exceeds the size limit.
 var ErrHugeManifest = fmt.Errorf("the manifest is larger than %d MiB", maxManifest>>20)
 
 func newTransport(roots *x509.CertPool, stall time.Duration) http.RoundTripper {
@@ -41,7 +43,7 @@ func newTransport(roots *x509.CertPool, stall time.Duration) http.RoundTripper {
 			if err != nil {
 				return nil, err
 			}
-			return movingConn{conn, stall}, nil
+			return stallConn{conn, stall}, nil
 		},
 		TLSClientConfig:     &tls.Config{RootCAs: roots},
 		TLSHandshakeTimeout: dialTimeout,
@@ -50,7 +52,8 @@ func newTransport(roots *x509.CertPool, stall time.Duration) http.RoundTripper {
 	}
 }
 
-// notLinkLocal keeps a name in a pod from leading the node to a cloud's metadata service.
+// notLinkLocal refuses link-local addresses, so that an image reference in a pod cannot reach a
+// cloud's metadata service.
 func notLinkLocal(_, address string, _ syscall.RawConn) error {
 	if to, err := netip.ParseAddrPort(address); err != nil || to.Addr().Unmap().IsLinkLocalUnicast() {
 		return errors.New("the node fetches nothing from a link-local address")
@@ -58,27 +61,28 @@ func notLinkLocal(_, address string, _ syscall.RawConn) error {
 	return nil
 }
 
-// movingConn fails once nothing has moved in either direction for too long.
-type movingConn struct {
+// stallConn fails when no data has moved in either direction for the stall time.
+type stallConn struct {
 	net.Conn
 	stall time.Duration
 }
 
-func (c movingConn) Read(p []byte) (int, error) {
-	_ = c.SetDeadline(time.Now().Add(c.stall)) // Fails only once closed, as the read then does.
+func (c stallConn) Read(p []byte) (int, error) {
+	// This fails only on a closed connection, and then the read fails too.
+	_ = c.SetDeadline(time.Now().Add(c.stall))
 	return c.Conn.Read(p)
 }
 
-func (c movingConn) Write(p []byte) (int, error) {
+func (c stallConn) Write(p []byte) (int, error) {
 	_ = c.SetDeadline(time.Now().Add(c.stall))
 	return c.Conn.Write(p)
 }
 
-// patient repeats a throttled request, since a transfer of many requests would
-// otherwise never get past a rate limit.
-type patient struct{ next http.RoundTripper }
+// throttleRetrier retries throttled requests. Without it, a transfer of many requests would never get
+// past a rate limit.
+type throttleRetrier struct{ next http.RoundTripper }
 
-func (p patient) RoundTrip(request *http.Request) (*http.Response, error) {
+func (p throttleRetrier) RoundTrip(request *http.Request) (*http.Response, error) {
 	ctx := request.Context()
 	for attempt := 0; ; attempt++ {
 		response, err := p.send(request)
@@ -100,13 +104,14 @@ func (p patient) RoundTrip(request *http.Request) (*http.Response, error) {
 	}
 }
 
-// send starts the body afresh. The library repeats a request after renewing its
-// token, with a body that has been read.
-func (p patient) send(request *http.Request) (response *http.Response, err error) {
+// send rewinds the request's body first. After renewing its token, the library resends a request whose
+// body has already been read.
+func (p throttleRetrier) send(request *http.Request) (response *http.Response, err error) {
 	if request.Body != nil && request.GetBody != nil {
 		_ = request.Body.Close()
 		request = request.Clone(request.Context())
-		if request.Body, err = request.GetBody(); err != nil {
+		request.Body, err = request.GetBody()
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -117,7 +122,8 @@ func retryAfter(header string) time.Duration {
 	if date, err := http.ParseTime(header); err == nil {
 		return max(time.Until(date), 0)
 	}
-	seconds, _ := strconv.ParseUint(header, 10, 16) // Zero if absent, and the most if too large.
+	// ParseUint returns zero for a missing header, and its maximum for a value that is too large.
+	seconds, _ := strconv.ParseUint(header, 10, 16)
 	return time.Duration(seconds) * time.Second
 }
 

@@ -17,22 +17,23 @@ import (
 )
 
 const (
-	// An upload in chunks holds one in memory. Their size is halved from the first to the smallest until one fits.
+	// A chunked upload holds one chunk in memory. The size starts at firstChunk, and is halved down to
+	// smallestChunk until the registry accepts it.
 	firstChunk, smallestChunk = 8 << 20, 256 << 10
-	// largestChunk bounds the minimum that a registry can ask for.
+	// largestChunk caps the minimum chunk size that a registry can demand.
 	largestChunk = 32 << 20
-	// chunkLifetime is how long later uploads to the registry begin with a size that has worked.
+	// chunkLifetime is how long a chunk size that worked is reused for the same registry.
 	chunkLifetime = time.Hour
 	// statusOriginTimeout is Cloudflare's answer to a request that takes too long.
 	statusOriginTimeout = 524
 )
 
-// Upload stores what write writes, as it is written. It calls write again if the
-// upload must start over, and no call is still running when it returns.
+// Upload streams the output of write to the registry as one blob. It calls write again if the upload
+// must start over, and no call is still running when it returns.
 //
-// A blob goes in a single request, the only way that all registries take: Artifact Registry
-// allows no second chunk, and GHCR's largest chunk is smaller than ECR's smallest. Only
-// if something cuts that request off does the blob go in chunks.
+// A blob is sent in a single request, which is the only way that all registries accept: Artifact
+// Registry allows no second chunk, and GHCR's largest chunk is smaller than ECR's smallest. Upload
+// falls back to chunks only if that request is cut off.
 func (s *Session) Upload(ctx context.Context, write func(io.Writer) error) (v1.Hash, int64, error) {
 	host := s.Repository.RegistryStr()
 	chunk, _ := s.client.chunks.get(host)
@@ -40,7 +41,8 @@ func (s *Session) Upload(ctx context.Context, write func(io.Writer) error) (v1.H
 	for {
 		digest, size, written, err := s.uploadOnce(ctx, chunk, write)
 		if err == nil {
-			// A blob that fits one chunk does not show that the registry takes several.
+			// Remember the size only if the blob took several chunks, which proves that the registry
+			// accepts them.
 			if first != nil && size > int64(chunk) {
 				s.client.chunks.put(host, chunk, chunkLifetime)
 			}
@@ -56,13 +58,15 @@ func (s *Session) Upload(ctx context.Context, write func(io.Writer) error) (v1.H
 		if first == nil {
 			first = err
 		}
-		if chunk /= 2; chunk == 0 {
+		chunk /= 2
+		if chunk == 0 {
 			chunk = firstChunk
 		}
 	}
 }
 
-// uploadOnce uses chunks of the given size, or a single request if that is zero. It also says how far write came.
+// uploadOnce makes one attempt, with chunks of the given size or a single request if that is zero. It
+// also returns how many bytes write produced.
 func (s *Session) uploadOnce(ctx context.Context, chunk int, write func(io.Writer) error) (digest v1.Hash, size int64, written counter, err error) {
 	counted := func(w io.Writer) error { return write(io.MultiWriter(&written, w)) }
 	if chunk == 0 {
@@ -73,14 +77,15 @@ func (s *Session) uploadOnce(ctx context.Context, chunk int, write func(io.Write
 	return digest, size, written, err
 }
 
-// isCutOff reports whether a request with a blob's bytes may have failed for its size or its duration.
+// isCutOff reports whether an upload request may have failed because of its size or duration.
 func isCutOff(err error) bool {
 	if answer, ok := errors.AsType[*transport.Error](err); ok {
 		return answer.Request != nil && answer.Request.Method == http.MethodPatch && answered(err,
 			http.StatusRequestEntityTooLarge, http.StatusRequestedRangeNotSatisfiable,
 			http.StatusRequestTimeout, http.StatusBadGateway, http.StatusGatewayTimeout, statusOriginTimeout)
 	}
-	// A proxy may just close the connection. A time-out is the node's own, after a stall.
+	// A proxy may simply close the connection. A timeout does not count, because that is the node's
+	// own stall limit.
 	broken, ok := errors.AsType[*url.Error](err)
 	return ok && broken.Op == "Patch" && !broken.Timeout()
 }
@@ -93,7 +98,8 @@ func (s *Session) sendChunks(ctx context.Context, chunk int, write func(io.Write
 	if err != nil {
 		return v1.Hash{}, 0, err
 	}
-	least, _ := strconv.Atoi(header.Get("OCI-Chunk-Min-Length")) // It is zero if the registry has no minimum.
+	// The result is zero if the registry states no minimum.
+	least, _ := strconv.Atoi(header.Get("OCI-Chunk-Min-Length"))
 	u.chunk = max(chunk, min(least, largestChunk))
 
 	sum := sha256.New()
@@ -111,7 +117,8 @@ func (s *Session) sendChunks(ctx context.Context, chunk int, write func(io.Write
 	return digest, u.sent, err
 }
 
-// chunkedUpload sends what is written to it as PATCH requests with a range each, which the library cannot.
+// chunkedUpload sends what is written to it as ranged PATCH requests, which the library does not
+// support.
 type chunkedUpload struct {
 	ctx       context.Context
 	transport http.RoundTripper
@@ -129,7 +136,8 @@ func (u *chunkedUpload) Write(p []byte) (written int, err error) {
 		}
 		n := min(len(p)-written, u.chunk-len(u.pending))
 		u.pending = append(u.pending, p[written:written+n]...)
-		if written += n; len(u.pending) == u.chunk {
+		written += n
+		if len(u.pending) == u.chunk {
 			err = u.flush()
 		}
 	}
@@ -142,8 +150,10 @@ func (u *chunkedUpload) flush() error {
 	}
 	// ECR answers 201, and older registries 204.
 	_, err := u.send(http.MethodPatch, u.pending, http.StatusAccepted, http.StatusCreated, http.StatusNoContent)
-	// The buffer is not reused, because the transport may still read that of a request which was answered early.
-	u.sent, u.pending = u.sent+int64(len(u.pending)), nil
+	// Do not reuse the buffer, because the transport may still be reading it if the registry answered
+	// early.
+	u.sent += int64(len(u.pending))
+	u.pending = nil
 	return err
 }
 
@@ -159,7 +169,8 @@ func (u *chunkedUpload) send(method string, body []byte, statuses ...int) (http.
 	}
 	response, err := (&http.Client{Transport: u.transport}).Do(request)
 	if failed, ok := errors.AsType[*url.Error](err); ok {
-		failed.URL = u.location.Scheme + "://" + u.location.Host + u.location.Path // The query may hold a signature.
+		// Leave the query out of the error, because it may hold a signature.
+		failed.URL = u.location.Scheme + "://" + u.location.Host + u.location.Path
 	}
 	if err != nil {
 		return nil, err
@@ -168,7 +179,8 @@ func (u *chunkedUpload) send(method string, body []byte, statuses ...int) (http.
 	if err := transport.CheckError(response, statuses...); err != nil || method == http.MethodPut {
 		return nil, err
 	}
-	if u.location, err = response.Location(); err != nil {
+	u.location, err = response.Location()
+	if err != nil {
 		return nil, fmt.Errorf("the answer to an upload's %s does not say where to continue: %w", method, err)
 	}
 	return response.Header, nil

@@ -1,5 +1,5 @@
-// Package backoff spaces out attempts. It never gives up: that is the caller's
-// decision.
+// Package backoff computes delays between retries. It never gives up by itself, because that is the
+// caller's decision.
 package backoff
 
 import (
@@ -13,8 +13,8 @@ type Policy struct {
 	First, Max time.Duration
 }
 
-// Delay is the pause after attempt n, counted from zero. Up to a quarter is
-// taken off at random, so that callers who failed together drift apart.
+// Delay returns the pause after attempt n, counted from zero. Up to a quarter is subtracted at random,
+// so that callers which failed together do not retry together.
 func (p Policy) Delay(n int) time.Duration {
 	d := p.First
 	for ; n > 0 && d < p.Max; n-- {
@@ -46,7 +46,7 @@ func (p Policy) Until(ctx context.Context, done func() (bool, error)) error {
 	}
 }
 
-// UntilNext returns the time to a multiple of period, which is more than a tenth of that
+// UntilNext returns the time until the next multiple of period that is more than a tenth of a period
 // away. Timers that use it fire together, and so wake an idle process only once.
 func UntilNext(period time.Duration) time.Duration {
 	return time.Until(time.Now().Add(period + period/10).Truncate(period))

@@ -1,7 +1,7 @@
 // Package durable reads and writes small versioned JSON files.
 //
-// A write is whole or absent after a crash, and a file from a newer release is
-// refused instead of being half understood.
+// After a crash, a file has either its old or its new content. A file from a newer release is rejected
+// rather than partly understood.
 package durable
 
 import (
@@ -14,8 +14,8 @@ import (
 	"path/filepath"
 )
 
-// MaxSize bounds a document. The largest real one, a full lease table, is a
-// few megabytes.
+// MaxSize limits the size of a document. The largest real one, a full table of DHCP leases, is a few
+// megabytes.
 const MaxSize = 32 << 20
 
 // ErrNewer marks a document whose version this release does not know.
@@ -72,22 +72,23 @@ func Read[T any](path string, newest int) (T, error) {
 	if err != nil {
 		return doc, err
 	}
-	if doc, err = Decode[T](data, newest); err != nil {
+	doc, err = Decode[T](data, newest)
+	if err != nil {
 		return doc, fmt.Errorf("%s: %w", path, err)
 	}
 	return doc, nil
 }
 
-// Decode is Read for a document already in memory.
+// Decode is like Read for a document that is already in memory.
 func Decode[T any](data []byte, newest int) (T, error) {
 	var doc T
 	if len(data) > MaxSize {
 		return doc, fmt.Errorf("larger than the limit of %d bytes", MaxSize)
 	}
-	// A file repaired in a Windows editor gains a byte-order mark.
+	// A file that was edited on Windows may have a byte-order mark.
 	data = bytes.TrimPrefix(data, []byte("\ufeff"))
 
-	// The version is read alone first: a newer layout may not decode at all.
+	// Read only the version first, because a newer format may not decode at all.
 	var head struct {
 		Version int `json:"version"`
 	}

@@ -1,4 +1,4 @@
-// Package locks has the two kinds of lock that the standard library lacks. A wait for either ends with its context.
+// Package locks has a keyed mutex and a semaphore. Waiting for either can be cancelled with a context.
 package locks
 
 import (
@@ -29,7 +29,7 @@ func (m *KeyedMutex) Lock(ctx context.Context, key string) (unlock func(), err e
 	}
 }
 
-// TryLock is Lock without the wait.
+// TryLock is like Lock, but reports failure instead of waiting.
 func (m *KeyedMutex) TryLock(key string) (unlock func(), locked bool) {
 	unlock, _ = m.tryLock(key)
 	return unlock, unlock != nil
@@ -68,8 +68,8 @@ func (s Semaphore) Do(ctx context.Context, work func() error) error {
 	}
 }
 
-// Within is Do with a time limit that begins at admission. If the wait counted too, a long
-// enough queue would fail every caller in it, again and again.
+// Within is like Do, with a time limit that starts at admission. If the wait counted too, every caller
+// in a long queue would time out on every retry.
 func (s Semaphore) Within(ctx context.Context, limit time.Duration, work func(context.Context) error) error {
 	return s.Do(ctx, func() error {
 		ctx, cancel := context.WithTimeout(ctx, limit)

@@ -1,5 +1,5 @@
-// Package sparse handles files that are mostly holes, such as guest memory and
-// disks, at a cost that follows their data and not their length.
+// Package sparse handles files that are mostly holes, such as guest memory and disks. The cost of its
+// operations depends on the amount of data, not on the file's length.
 package sparse
 
 import (
@@ -24,12 +24,13 @@ var zeroPage [pageSize]byte
 // Extent is a part of a file that is not a hole.
 type Extent struct{ Start, End int64 }
 
-// Extents yields them in order, or an error and no more.
+// Extents yields the extents of f in order. It stops after an error.
 func Extents(f *os.File) iter.Seq2[Extent, error] {
 	return func(yield func(Extent, error) bool) {
 		for e := (Extent{}); ; {
 			var err error
-			if e.Start, err = f.Seek(e.End, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
+			e.Start, err = f.Seek(e.End, unix.SEEK_DATA)
+			if errors.Is(err, unix.ENXIO) {
 				return
 			} else if err == nil {
 				e.End, err = f.Seek(e.Start, unix.SEEK_HOLE)
@@ -65,7 +66,7 @@ func Walk(ctx context.Context, f *os.File, visit func(offset int64, data []byte)
 	return nil
 }
 
-// Runs is Walk for a chunk in memory that belongs at the given offset.
+// Runs is like Walk for a chunk in memory that belongs at the given offset.
 func Runs(offset int64, chunk []byte, visit func(int64, []byte) error) error {
 	isZero := func(at int) bool {
 		page := chunk[at:min(at+pageSize, len(chunk))]
@@ -85,7 +86,8 @@ func Runs(offset int64, chunk []byte, visit func(int64, []byte) error) error {
 	return nil
 }
 
-// Write leaves the zero pages of a chunk as holes, in a file that has no data there yet.
+// Write writes a chunk and leaves its zero pages as holes. The file must have no data in that range
+// yet.
 func Write(f *os.File, offset int64, chunk []byte) error {
 	return Runs(offset, chunk, func(at int64, data []byte) error {
 		_, err := f.WriteAt(data, at)
@@ -104,13 +106,13 @@ func Copy(ctx context.Context, dst, src string) error {
 	return duplicate(ctx, dst, in, func(int64) error { return nil }, (*os.File).Sync)
 }
 
-// Duplicate is Copy without the sync. It leaves some of the disk to running guests.
+// Duplicate is like Copy, but does not sync. It fails with ENOSPC if the copy would exceed Room.
 func Duplicate(ctx context.Context, dst string, in *os.File) error {
 	return duplicate(ctx, dst, in, func(bytes int64) error { return Fits(dst, bytes) }, (*os.File).Close)
 }
 
-// DuplicateApart is Duplicate for a file that is mapped for writing. The two share no
-// blocks, since a write to a shared block needs a new one, which a full disk cannot give.
+// DuplicateApart is like Duplicate, but never shares blocks. Use it for a file that is mapped for
+// writing, because a write to a shared block must allocate a new one, which fails on a full disk.
 func DuplicateApart(ctx context.Context, dst, src string) error {
 	in, err := os.Open(src)
 	if err != nil {
@@ -129,13 +131,14 @@ func DuplicateApart(ctx context.Context, dst, src string) error {
 	})
 }
 
-// Room is what a copy may take of path's file system. Running guests share that, so some stays theirs.
+// Room returns the space that a copy may use on path's file system. It leaves 1/16 of the free space
+// for running guests.
 func Room(path string) (int64, error) {
 	_, free, err := Space(path)
 	return free - free/16, err
 }
 
-// Fits returns ENOSPC unless there is Room for so many bytes.
+// Fits returns ENOSPC if the given number of bytes exceeds Room.
 func Fits(path string, bytes int64) error {
 	room, err := Room(path)
 	if err == nil && bytes > room {
@@ -144,9 +147,9 @@ func Fits(path string, bytes int64) error {
 	return err
 }
 
-// CanAllocate reports whether so many bytes can be written in dir now. It tries,
-// because the free space that a file system reports leaves out both quotas and
-// the blocks that it keeps for root.
+// CanAllocate reports whether the given number of bytes can be written in dir now. It tries an
+// allocation, because the free space that a file system reports ignores both quotas and the blocks
+// reserved for root.
 func CanAllocate(dir string, bytes int64) bool {
 	f, err := os.OpenFile(dir, os.O_WRONLY|unix.O_TMPFILE, 0o600)
 	if err == nil {
@@ -160,7 +163,8 @@ func CanAllocate(dir string, bytes int64) bool {
 	return !errors.Is(err, unix.ENOSPC) && !errors.Is(err, unix.EDQUOT)
 }
 
-// allocate is fallocate from the start of a file. On tmpfs, any signal interrupts that.
+// allocate calls fallocate from the start of a file. It retries on EINTR, which any signal causes on
+// tmpfs.
 func allocate(f *os.File, mode uint32, bytes int64) error {
 	for {
 		if err := unix.Fallocate(int(f.Fd()), mode, 0, bytes); !errors.Is(err, unix.EINTR) {
@@ -207,14 +211,14 @@ func copyData(ctx context.Context, out, in *os.File) error {
 	})
 }
 
-// Create makes path one hole of the given size, lets fill write into it, and
-// syncs it.
+// Create makes path an empty sparse file of the given size, lets fill write to it, and syncs it.
 func Create(path string, size int64, fill func(*os.File) error) error {
 	return create(path, size, (*os.File).Sync, fill)
 }
 
 func create(path string, size int64, finish, fill func(*os.File) error) error {
-	// An earlier file may have other names, which must keep its content.
+	// Remove an existing file instead of truncating it, because its other hard links must keep their
+	// content.
 	if err := os.Remove(path); err != nil && !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
@@ -241,7 +245,8 @@ func Reserve(path string, size int64) error {
 		return err
 	}
 	defer f.Close()
-	// On XFS, a block that is shared with a copy needs room of its own too.
+	// On XFS, blocks that are shared with a copy must be unshared too, or writing to them needs space
+	// later.
 	err = allocate(f, unix.FALLOC_FL_UNSHARE_RANGE, size)
 	if errors.Is(err, unix.EOPNOTSUPP) {
 		err = allocate(f, 0, size)
@@ -255,7 +260,7 @@ func Reserve(path string, size int64) error {
 	return nil
 }
 
-// Allocated is the space that a file takes.
+// Allocated returns the disk space that a file uses.
 func Allocated(info os.FileInfo) int64 {
 	if stat, ok := info.Sys().(*syscall.Stat_t); ok {
 		return stat.Blocks * 512

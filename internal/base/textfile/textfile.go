@@ -1,4 +1,4 @@
-// Package textfile reads small files that people have saved, on any system.
+// Package textfile reads small text files that may have been saved on any operating system.
 package textfile
 
 import (
@@ -11,8 +11,8 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// Read returns UTF-8 with plain line feeds. Windows editors add a byte-order
-// mark, and PowerShell writes UTF-16.
+// Read returns a file of up to most bytes as UTF-8 with Unix line endings. It handles the byte-order
+// mark that Windows editors add, and the UTF-16 that PowerShell writes.
 func Read(path string, most int64) (string, error) {
 	f, err := os.Open(path)
 	if err != nil {

@@ -13,22 +13,23 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A quota is given in microseconds of each period, and the kernel takes none below the least.
+// A CPU quota is given in microseconds per period. The kernel rejects a quota below leastQuota.
 const (
 	period     = 100_000
 	leastQuota = 1000
 )
 
-// Tree is the cgroup that holds those of the hypervisors. The empty one makes none.
+// Tree is the path of the parent of all hypervisors' cgroups. With the empty Tree, no cgroups are
+// used.
 type Tree string
 
-// Limits are those of one hypervisor. A zero CPU limit is none.
+// Limits are the resource limits of one hypervisor. A zero CPU limit means no limit.
 type Limits struct {
 	MilliCPURequest, MilliCPULimit int64
 	MemoryBytes                    int64
 }
 
-// Open creates the cgroup at path, and says why if the host does not allow it.
+// Open creates the cgroup at path, and enables the cpu and memory controllers for its children.
 func Open(path string) (Tree, error) {
 	var parent unix.Statfs_t
 	if err := unix.Statfs(filepath.Dir(path), &parent); err != nil || parent.Type != unix.CGROUP2_SUPER_MAGIC {
@@ -38,7 +39,8 @@ func Open(path string) (Tree, error) {
 		return "", err
 	}
 	delegate := func(dir string) error { return set(dir, "cgroup.subtree_control", "+cpu +memory") }
-	if delegate(path) != nil {
+	if err := delegate(path); err != nil {
+		// The controllers may have to be enabled in the parent first.
 		if err := errors.Join(delegate(filepath.Dir(path)), delegate(path)); err != nil {
 			return "", errors.Join(fmt.Errorf("turn on the cpu and memory controllers: %w", err), os.Remove(path))
 		}
@@ -50,7 +52,7 @@ func set(dir, name, value string) error {
 	return os.WriteFile(filepath.Join(dir, name), []byte(value), 0o644)
 }
 
-// Ensure returns the cgroup of the given name, with the given limits.
+// Ensure creates the named cgroup if needed, sets its limits, and returns its path.
 func (t Tree) Ensure(name string, l Limits) (string, error) {
 	if t == "" {
 		return "", nil
@@ -59,7 +61,8 @@ func (t Tree) Ensure(name string, l Limits) (string, error) {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return "", err
 	}
-	// A kubelet's shares, mapped linearly onto the weights 1 to 10000.
+	// Compute CPU shares as a kubelet does. They are mapped linearly onto the weights 1 to 10000
+	// below.
 	shares := min(max(l.MilliCPURequest*1024/1000, 2), 262144)
 	quota := "max"
 	if l.MilliCPULimit > 0 {
@@ -71,7 +74,7 @@ func (t Tree) Ensure(name string, l Limits) (string, error) {
 		set(dir, "memory.max", strconv.FormatInt(l.MemoryBytes, 10)))
 }
 
-// Remove may be repeated.
+// Remove deletes the named cgroup. It succeeds if there is none.
 func (t Tree) Remove(name string) error {
 	if t == "" {
 		return nil
@@ -82,8 +85,8 @@ func (t Tree) Remove(name string) error {
 	return nil
 }
 
-// Throttled returns for how long, and in how many periods, the named cgroup's CPU
-// limit has held it back. Without a cgroup there is no limit.
+// Throttled returns for how long, and in how many periods, the named cgroup has been throttled by its
+// CPU limit. It returns zeros if there is no cgroup.
 func (t Tree) Throttled(name string) (total time.Duration, periods uint64) {
 	if t == "" {
 		return 0, 0

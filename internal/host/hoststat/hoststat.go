@@ -1,4 +1,4 @@
-// Package hoststat reads what the whole host uses.
+// Package hoststat reads the resource usage of the whole host.
 package hoststat
 
 import (
@@ -9,16 +9,16 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Usage is the host's at one moment.
+// Usage is the host's resource usage at one moment.
 type Usage struct {
 	Booted time.Time
-	// CPU is the time used since then.
+	// CPU is the CPU time used since boot.
 	CPU                     time.Duration
 	MemoryUsed, MemoryTotal int64
 }
 
-// Read counts memory as a kubelet does. What the kernel calls available includes
-// guests' memory, which is in files.
+// Read returns the host's usage. It counts used memory as a kubelet does, because the kernel's
+// MemAvailable treats guests' file-backed memory as available.
 func Read() (Usage, error) {
 	proc, err := procfs.NewDefaultFS()
 	if err != nil {
@@ -40,11 +40,11 @@ func Read() (Usage, error) {
 	}, nil
 }
 
-// Room is what the host has left.
+// Room describes the host's free memory and disk space.
 type Room struct {
-	// FreeMemory is as the function of that name has it.
+	// FreeMemory is the result of the function FreeMemory.
 	FreeMemory int64
-	// The rest describes one file system. Inodes is zero if that has no fixed number of them.
+	// The other fields describe one file system. Inodes is zero if it has no fixed number of inodes.
 	Bytes, FreeBytes, Inodes, FreeInodes int64
 }
 
@@ -61,7 +61,7 @@ func ReadRoom(dir string) (Room, error) {
 	}, err
 }
 
-// FreeMemory is what the kernel calls available, less the files that are mapped, as guests' memory is.
+// FreeMemory returns the kernel's MemAvailable minus mapped files, which include the guests' memory.
 func FreeMemory() (int64, error) {
 	proc, err := procfs.NewDefaultFS()
 	if err != nil {
@@ -71,6 +71,6 @@ func FreeMemory() (int64, error) {
 	if err != nil {
 		return 0, err
 	}
-	// Shared memory is mapped too, and is not among what is available.
+	// Mapped also counts shared memory, which MemAvailable already excludes.
 	return int64(*memory.MemAvailableBytes) - max(0, int64(*memory.MappedBytes)-int64(*memory.ShmemBytes)), nil
 }

@@ -1,9 +1,9 @@
-// Package process runs programs that outlive their parent, and finds them again.
-// RunTied is for the few that must not.
+// Package process runs programs that outlive their parent, and finds them again. RunTied is for the
+// few that must not outlive it.
 //
-// Each program owns a directory and inherits a lock on a file in it. The kernel
-// holds that lock from before the program starts until it has exited, so "is it
-// running?" never rests on a process number or on a file written afterwards.
+// Each program owns a directory and inherits a lock on a file in it. The kernel holds that lock from
+// before the program starts until it has exited. Whether a program is running therefore never depends
+// on a PID, or on a file that is written after its start.
 package process
 
 import (
@@ -21,8 +21,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// LockFD is the descriptor under which a program inherits its lock. It must
-// keep it open, and keep it from its own children.
+// LockFD is the descriptor in which a program inherits its lock. The program must keep it open, and
+// must not pass it on to its children.
 const LockFD = 3
 
 const (
@@ -37,8 +37,7 @@ var (
 	ErrRunning = errors.New("already running")
 )
 
-// Process is a handle that stays tied to one process, even if its number is
-// reused.
+// Process is a handle that keeps referring to one process, even if its PID is reused.
 type Process struct {
 	pid   int
 	pidfd *os.File
@@ -61,14 +60,14 @@ func Start(dir string, cmd *exec.Cmd) (*Process, error) {
 	if err := cmd.Start(); err != nil {
 		return nil, err
 	}
-	// Only a hint that saves Find a search, so a failure here costs nothing.
+	// The PID file is only a hint that saves Find a search, so an error is ignored.
 	_ = os.WriteFile(filepath.Join(dir, pidFile), []byte(strconv.Itoa(cmd.Process.Pid)), 0o600)
 
 	return reap(cmd)
 }
 
-// StartUnowned runs a program that has no directory, and that ends by itself.
-// The channel is closed when it has.
+// StartUnowned starts a program that has no directory and exits by itself. The channel is closed when
+// it exits.
 func StartUnowned(cmd *exec.Cmd) (exited <-chan struct{}, err error) {
 	if err := cmd.Start(); err != nil {
 		return nil, err
@@ -84,7 +83,7 @@ func StartUnowned(cmd *exec.Cmd) (exited <-chan struct{}, err error) {
 	return p.done, nil
 }
 
-// reap returns a handle on a child that has just started, and collects its exit.
+// reap returns a handle on a child that has just started, and waits for the child in the background.
 func reap(cmd *exec.Cmd) (*Process, error) {
 	p, err := open(cmd.Process.Pid)
 	if err != nil {
@@ -92,7 +91,8 @@ func reap(cmd *exec.Cmd) (*Process, error) {
 	}
 	go func() {
 		exited := p.awaitExit()
-		_ = cmd.Wait() // Reaps the child. How it ended is in its own log.
+		// The exit status is not needed, because the child's own log says how it ended.
+		_ = cmd.Wait()
 		if exited {
 			close(p.done)
 		}
@@ -106,7 +106,8 @@ func RunTied(cmd *exec.Cmd) error {
 		cmd.SysProcAttr = &syscall.SysProcAttr{}
 	}
 	cmd.SysProcAttr.Pdeathsig = syscall.SIGKILL
-	runtime.LockOSThread() // The signal follows the thread that started the child.
+	// Pdeathsig fires when the thread that started the child exits, so keep that thread alive.
+	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	return cmd.Run()
 }
@@ -127,8 +128,8 @@ func Lock(dir string) (*os.File, error) {
 	return lock, nil
 }
 
-// Find returns the program that Start made the owner of dir. Any error other
-// than ErrAbsent leaves the question open.
+// Find returns the program that Start made the owner of dir. After any error other than ErrAbsent, it
+// is unknown whether one is running.
 func Find(dir string) (*Process, error) {
 	lock, err := os.Open(filepath.Join(dir, lockFile))
 	if errors.Is(err, os.ErrNotExist) {
@@ -166,7 +167,8 @@ func Find(dir string) (*Process, error) {
 	return nil, fmt.Errorf("%s is locked by a process that is exiting or not visible from here", dir)
 }
 
-// openHolder returns the numbered process if it was started with the lock.
+// openHolder returns the process with the given PID if it was started with the lock, and otherwise
+// nil.
 func openHolder(number string, lock os.FileInfo) *Process {
 	pid, err := strconv.Atoi(number)
 	if err != nil || pid == os.Getpid() {
@@ -177,7 +179,7 @@ func openHolder(number string, lock os.FileInfo) *Process {
 		if err != nil || !os.SameFile(got, lock) {
 			return false
 		}
-		// Another caller of Find also has the file open, but only to read.
+		// Another caller of Find may have the file open too, but only for reading.
 		link, err := os.Lstat(fmt.Sprintf("/proc/%d/fd/%d", pid, LockFD))
 		return err == nil && link.Mode()&0o200 != 0
 	}
@@ -188,7 +190,8 @@ func openHolder(number string, lock os.FileInfo) *Process {
 	if err != nil {
 		return nil
 	}
-	if !holds() { // The number changed hands before it was pinned.
+	// Check again, in case the PID was reused before the pidfd was opened.
+	if !holds() {
 		p.Release()
 		return nil
 	}
@@ -200,8 +203,8 @@ func openHolder(number string, lock os.FileInfo) *Process {
 	return p
 }
 
-// Owner returns the numbered process if Start ran it, whatever has since become
-// of its directory, or else ErrAbsent. The FileInfo is that of its lock.
+// Owner returns the process with the given PID and the FileInfo of its lock, even if its directory has
+// been moved or deleted. It returns ErrAbsent unless Start ran that process.
 func Owner(pid int) (*Process, os.FileInfo, error) {
 	info, err := os.ReadFile(fmt.Sprintf("/proc/%d/fdinfo/%d", pid, LockFD))
 	if err != nil || !bytes.Contains(info, []byte(" OFDLCK ")) {
@@ -226,8 +229,8 @@ func open(pid int) (*Process, error) {
 	return &Process{pid: pid, pidfd: os.NewFile(uintptr(fd), "pidfd"), done: make(chan struct{})}, nil
 }
 
-// awaitExit parks in the runtime's poller, so it costs no thread. It returns
-// false if the handle is released first.
+// awaitExit waits in the runtime's poller, so it does not occupy a thread. It returns false if the
+// handle is released before the process exits.
 func (p *Process) awaitExit() bool {
 	conn, err := p.pidfd.SyscallConn()
 	if err != nil {
@@ -243,7 +246,7 @@ func (p *Process) awaitExit() bool {
 	}) == nil
 }
 
-// PID is the process's number in the caller's namespace.
+// PID returns the process ID in the caller's namespace.
 func (p *Process) PID() int { return p.pid }
 
 // Done is closed once the process has exited.
@@ -270,18 +273,20 @@ func (p *Process) Stop(ctx context.Context, sig syscall.Signal) error {
 	}
 }
 
-// Descriptor returns a copy of one of the process's own.
+// Descriptor duplicates one of the process's file descriptors. The name is used for the file and in
+// errors.
 func (p *Process) Descriptor(number int, name string) (*os.File, error) {
 	conn, err := p.pidfd.SyscallConn()
 	if err != nil {
 		return nil, err
 	}
 	var fd int
-	if closed := conn.Control(func(pidfd uintptr) { fd, err = unix.PidfdGetfd(int(pidfd), number, 0) }); closed != nil || err != nil {
+	closed := conn.Control(func(pidfd uintptr) { fd, err = unix.PidfdGetfd(int(pidfd), number, 0) })
+	if closed != nil || err != nil {
 		return nil, fmt.Errorf("take %s from process %d (this needs CAP_SYS_PTRACE): %w", name, p.pid, errors.Join(closed, err))
 	}
 	return os.NewFile(uintptr(fd), name), nil
 }
 
-// Release frees the handle and leaves the process as it is.
+// Release frees the handle and leaves the process running.
 func (p *Process) Release() { _ = p.pidfd.Close() }

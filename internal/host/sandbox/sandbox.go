@@ -1,6 +1,5 @@
-// Package sandbox runs a program in network, mount and process namespaces of
-// its own. Inside there is no route out, and everything ends with the first
-// process.
+// Package sandbox runs a program in its own network, mount and PID namespaces. The sandbox has no
+// route out, and all its processes end with the first one.
 package sandbox
 
 import (
@@ -41,7 +40,7 @@ func Prepare() error {
 	return netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}})
 }
 
-// Check says why this user cannot run guests in a sandbox.
+// Check returns an error if this user cannot run guests in a sandbox.
 func Check(ctx context.Context) error {
 	tun, err := os.OpenFile("/dev/net/tun", os.O_RDWR, 0)
 	if err != nil {
@@ -59,12 +58,12 @@ func Check(ctx context.Context) error {
 	return nil
 }
 
-// Sudo is the command line that runs this program again as root, with the same
-// arguments and settings.
+// Sudo returns the command line that runs this program again as root, with the same arguments and
+// settings.
 func Sudo(options ...string) ([]string, error) {
 	sudo, err := exec.LookPath("sudo")
 	if err != nil {
-		return nil, errors.New("there is no sudo")
+		return nil, errors.New("there is no sudo; install it, or run this as root")
 	}
 	self, err := os.Executable()
 	if err != nil {
@@ -81,7 +80,8 @@ func Sudo(options ...string) ([]string, error) {
 	return append(append(line, self), os.Args[1:]...), nil
 }
 
-// ExitCode is the code with which a wrapper passes on how its child ended.
+// ExitCode returns the exit code that a wrapper should use, given the error from running its child. It
+// prints any error that is not an exit status.
 func ExitCode(err error) int {
 	exit, ok := errors.AsType[*exec.ExitError](err)
 	switch {

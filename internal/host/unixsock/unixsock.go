@@ -1,5 +1,5 @@
-// Package unixsock reaches Unix sockets in directories of any depth. A socket
-// address holds only 108 bytes, so the directory is named by a descriptor.
+// Package unixsock uses Unix sockets at paths of any length. A socket address holds only 108 bytes, so
+// the socket's directory is referred to through /proc/self/fd.
 package unixsock
 
 import (
@@ -19,32 +19,33 @@ func Dial(ctx context.Context, path string) (net.Conn, error) {
 	})
 }
 
-// Transport sends each request to the socket at path, on a connection of its own,
-// since a hypervisor has room for few.
+// Transport sends HTTP requests to the socket at path. It closes the connection after each request,
+// because a hypervisor accepts only a few connections.
 func Transport(path string) http.RoundTripper {
 	return &http.Transport{DisableKeepAlives: true, DisableCompression: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
 		conn, err := Dial(ctx, path)
-		if files, _ := ctx.Value(enclosed{}).([]*os.File); err == nil && len(files) > 0 {
-			return &enclosing{conn, files}, nil
+		if files, _ := ctx.Value(filesKey{}).([]*os.File); err == nil && len(files) > 0 {
+			return &filesConn{conn, files}, nil
 		}
 		return conn, err
 	}}
 }
 
-type enclosed struct{}
+type filesKey struct{}
 
-// Enclosing has a Transport send the files along with a request that is made with the result.
+// Enclosing returns a context that makes a Transport pass the given file descriptors along with the
+// request.
 func Enclosing(ctx context.Context, files []*os.File) context.Context {
-	return context.WithValue(ctx, enclosed{}, files)
+	return context.WithValue(ctx, filesKey{}, files)
 }
 
-// enclosing sends them with its first bytes.
-type enclosing struct {
+// filesConn sends file descriptors with its first write.
+type filesConn struct {
 	net.Conn
 	files []*os.File
 }
 
-func (c *enclosing) Write(p []byte) (int, error) {
+func (c *filesConn) Write(p []byte) (int, error) {
 	if len(c.files) == 0 {
 		return c.Conn.Write(p)
 	}
@@ -66,7 +67,8 @@ func Listen(path string) (*net.UnixListener, error) {
 	return viaDir(path, func(short string) (*net.UnixListener, error) {
 		l, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: short})
 		if err == nil {
-			// By then the descriptor's number may name another directory.
+			// Do not unlink on close, because by then the descriptor number in the path may refer to
+			// another directory.
 			l.SetUnlinkOnClose(false)
 		}
 		return l, err
@@ -79,7 +81,8 @@ func viaDir[T any](path string, open func(short string) (T, error)) (sock T, err
 		return sock, err
 	}
 	defer dir.Close()
-	if sock, err = open(fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), filepath.Base(path))); err != nil {
+	sock, err = open(fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), filepath.Base(path)))
+	if err != nil {
 		return sock, fmt.Errorf("socket %s: %w", path, err)
 	}
 	return sock, nil

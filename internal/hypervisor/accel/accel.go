@@ -1,7 +1,7 @@
 // Package accel decides whether guests run under KVM or by emulation.
 //
-// A /dev/kvm that opens proves nothing: on some nested hosts guests hang under
-// it. KVM is used only after a real guest has answered under it.
+// Being able to open /dev/kvm is not enough, because on some nested hosts guests hang under it. KVM is
+// used only after a test guest has answered under it.
 package accel
 
 import (
@@ -25,36 +25,36 @@ import (
 const (
 	verdictVersion = 1
 	probeMemory    = 160 << 20
-	// probeLimit ends a probe that emulation gives no measure for.
+	// probeLimit is the longest time that a test guest may take to answer.
 	probeLimit = 3 * time.Minute
 )
 
 // Verdict is the outcome of a probe.
 type Verdict struct {
 	Version int `json:"version"`
-	// Boot identifies the boot of the host, and Programs the hypervisor and the guest kernel.
+	// Boot is the host's boot id. Programs identifies the hypervisor's version and the guest kernel.
 	Boot     string `json:"boot"`
 	Programs string `json:"programs"`
-	// KVM means that a guest ran under it.
+	// KVM is true if a guest ran under KVM.
 	KVM    bool   `json:"kvm"`
 	Reason string `json:"reason"`
 }
 
-// Probe boots a guest without a disk under each driver.
+// Probe tests KVM by booting a diskless guest under each of its drivers.
 type Probe struct {
 	// Emulated may be nil.
 	KVM, Emulated vm.Driver
 	Files         bootfiles.Files
-	// Dir belongs to the probe.
+	// Dir is a directory for the probe's own use.
 	Dir string
 	Log *slog.Logger
 }
 
-// Run returns the verdict.
+// Run returns the verdict, from the cache if it can.
 //
-// That KVM works is kept until the host reboots, so no later hiccup strands
-// snapshots. That it hangs is kept too, because finding out is slow. Any other
-// failure is tried once more, and again at the next start.
+// A success is cached until the host reboots, so that a later transient failure cannot switch the node
+// to emulation and strand its snapshots. A hang is cached too, because detecting one is slow. Any
+// other failure is retried once, and is not cached.
 func (p Probe) Run(ctx context.Context) (Verdict, error) {
 	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err != nil {
@@ -62,7 +62,7 @@ func (p Probe) Run(ctx context.Context) (Verdict, error) {
 	}
 	verdict := Verdict{Version: verdictVersion, Boot: strings.TrimSpace(string(boot)), Programs: p.KVM.Platform().Version + " " + filepath.Base(p.Files.Kernel)}
 	path := filepath.Join(p.Dir, "verdict.json")
-	// One that cannot be read is only a probe to repeat.
+	// If the cached verdict cannot be read, probe again.
 	if kept, err := durable.Read[Verdict](path, verdictVersion); err == nil && kept.Boot == verdict.Boot && (kept.KVM || kept.Programs == verdict.Programs) {
 		return kept, nil
 	}
@@ -78,7 +78,8 @@ func (p Probe) Run(ctx context.Context) (Verdict, error) {
 	case failure == nil:
 		verdict.KVM, verdict.Reason = true, "a test guest ran under KVM"
 	default:
-		if verdict.Reason = failure.Error(); errors.Is(failure, errFailed) {
+		verdict.Reason = failure.Error()
+		if errors.Is(failure, errFailed) {
 			return verdict, nil
 		}
 	}
@@ -90,8 +91,8 @@ var (
 	errFailed  = errors.New("a test guest failed under KVM")
 )
 
-// race returns why KVM does not work. Emulation sets the time limit, so the
-// limit suits the host and its load.
+// race boots a guest under KVM and one under emulation, and returns an error if KVM does not work. The
+// emulated boot sets the time limit for KVM, so the limit adapts to the host and its load.
 func (p Probe) race(ctx context.Context) error {
 	var guests sync.WaitGroup
 	defer guests.Wait()
@@ -120,7 +121,8 @@ func (p Probe) race(ctx context.Context) error {
 	case emulatedErr = <-emulated:
 		var late <-chan time.Time
 		if emulatedErr == nil {
-			late = time.After(max(time.Since(began), time.Second)) // A near tie proves no hang.
+			// Give KVM twice as long as emulation took, because a near tie does not prove a hang.
+			late = time.After(max(time.Since(began), time.Second))
 		}
 		select {
 		case kvmErr = <-kvm:
@@ -138,10 +140,12 @@ func (p Probe) race(ctx context.Context) error {
 	}
 }
 
-// Boot succeeds if a guest's agent answers, and leaves nothing behind.
+// Boot boots a test guest in dir, and succeeds if its agent answers. It removes the guest and the
+// directory afterwards.
 func Boot(ctx context.Context, driver vm.Driver, files bootfiles.Files, dir string) error {
 	stop := func(instance vm.Instance) {
-		_ = instance.Stop(context.WithoutCancel(ctx)) // If it survives, the next probe finds it.
+		// If the guest survives, the next probe adopts and stops it.
+		_ = instance.Stop(context.WithoutCancel(ctx))
 		instance.Release()
 	}
 	if left, err := driver.Adopt(ctx, dir); err == nil {

@@ -1,12 +1,11 @@
 // Package frame compresses and encrypts the blobs of a snapshot.
 //
-// A blob is a random salt and then frames, each a 32-bit length and that many
-// bytes. Frames do not depend on each other, so they are coded in parallel, and
-// none can expand beyond MaxData.
+// A blob is a random salt followed by frames, each of which is a 32-bit length and that many bytes.
+// Frames are independent, so they are coded in parallel, and none can expand beyond MaxData.
 //
-// A frame is a MinLZ block inside a zstd frame. MinLZ finds the repeats and
-// leaves zstd little but entropy coding, which together takes half the time of
-// the fastest zstd alone, for 10% more bytes of programs and 30% more of text.
+// A frame is a MinLZ block inside a zstd frame. MinLZ finds the repeats, and leaves zstd little more
+// than entropy coding. That takes half the time of the fastest zstd level alone, and the output is 10%
+// larger for programs and 30% larger for text.
 package frame
 
 import (
@@ -26,11 +25,11 @@ import (
 )
 
 const (
-	// MaxData is the most that a frame holds.
+	// MaxData is the largest amount of data in a frame.
 	MaxData = 512 << 10
-	// MaxStored is the most that it takes in a blob.
+	// MaxStored is the largest size of an encoded frame.
 	MaxStored = MaxData + 1024
-	// SaltSize is what a blob takes besides its frames.
+	// SaltSize is the size of the salt at the start of a blob.
 	SaltSize = 32
 
 	lengthSize = 4
@@ -39,7 +38,8 @@ const (
 // ErrMalformed marks a blob that breaks the format.
 var ErrMalformed = errors.New("malformed blob")
 
-// The options are valid, so neither fails. A blob's digest does the work of zstd's checksum.
+// The constructors' errors are ignored because the options are constant and valid. zstd's checksum is
+// off because the blob's digest already covers the data.
 var (
 	encoder = sync.OnceValue(func() *zstd.Encoder {
 		e, _ := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderCRC(false), zstd.WithAllLitEntropyCompression(true),
@@ -53,33 +53,36 @@ var (
 	buffers = sync.Pool{New: func() any { return new([MaxStored]byte) }}
 )
 
-// Buffer returns empty room for a frame, in either form.
+// Buffer returns an empty buffer that can hold an encoded or a decoded frame.
 func Buffer() []byte { return buffers.Get().(*[MaxStored]byte)[:0] }
 
-// Recycle takes back what Buffer, Encode, Next or Decode returned.
+// Recycle releases a buffer that Buffer, Encode, Next or Decode returned.
 func Recycle(buffer []byte) {
 	if cap(buffer) == MaxStored {
 		buffers.Put((*[MaxStored]byte)(buffer[:MaxStored]))
 	}
 }
 
-// Codec codes the frames of one blob, which are numbered from zero.
+// Codec encodes and decodes the frames of one blob, which are numbered from zero.
 type Codec struct{ aead cipher.AEAD }
 
-// Begin starts a blob. Its salt also gives it a digest that no damaged blob has.
+// Begin starts a blob by writing its salt. The salt also gives every upload a new digest, so a
+// registry cannot substitute a damaged copy that it already has.
 func Begin(w io.Writer, key keyring.Key) (c Codec, err error) {
 	salt := make([]byte, SaltSize)
-	_, _ = rand.Read(salt) // Never fails.
-	if c.aead, err = key.Cipher(salt); err == nil {
+	// crypto/rand.Read never fails.
+	_, _ = rand.Read(salt)
+	c.aead, err = key.Cipher(salt)
+	if err == nil {
 		_, err = w.Write(salt)
 	}
 	return c, err
 }
 
-// Open reads the start of a blob.
+// Open reads a blob's salt, and returns the codec for its frames.
 func Open(r io.Reader, key keyring.Key) (c Codec, err error) {
 	salt := make([]byte, SaltSize)
-	if _, err = io.ReadFull(r, salt); err != nil {
+	if _, err := io.ReadFull(r, salt); err != nil {
 		return c, cutShort(err)
 	}
 	c.aead, err = key.Cipher(salt)
@@ -95,9 +98,11 @@ func cutShort(err error) error {
 
 func nonce(n uint64) []byte { return binary.BigEndian.AppendUint64(make([]byte, 4, 12), n) }
 
-// Encode returns frame n with its length. A number must not be used twice.
+// Encode returns frame n, prefixed with its length. n is the encryption nonce, so it must not be used
+// twice in a blob.
 func (c Codec) Encode(n uint64, data []byte) []byte {
-	block, _ := minlz.Encode(Buffer(), data, minlz.LevelFastest) // Fails only for far more than MaxData.
+	// Encoding fails only for inputs far larger than MaxData.
+	block, _ := minlz.Encode(Buffer(), data, minlz.LevelFastest)
 	defer Recycle(block)
 	out := encoder().EncodeAll(block, Buffer()[:lengthSize])
 	if c.aead != nil {
@@ -128,14 +133,16 @@ func Next(r io.Reader) ([]byte, error) {
 func (c Codec) Decode(n uint64, stored []byte) (data []byte, err error) {
 	defer Recycle(stored)
 	if c.aead != nil {
-		if stored, err = c.aead.Open(stored[:0], nonce(n), stored, nil); err != nil {
+		stored, err = c.aead.Open(stored[:0], nonce(n), stored, nil)
+		if err != nil {
 			return nil, fmt.Errorf("%w: frame %d was changed, or is not encrypted with the key that it names", ErrMalformed, n)
 		}
 	}
 	block, err := decoder().DecodeAll(stored, Buffer())
 	defer Recycle(block)
 	if err == nil {
-		// Decode would also take other formats, and allocate whatever a block claims.
+		// Check the header first, because minlz.Decode also accepts other formats and allocates
+		// whatever size a block claims.
 		if ours, size, _ := minlz.IsMinLZ(block); !ours || size == 0 || size > MaxData {
 			err = errors.New("it is not a MinLZ block of such a size")
 		} else {

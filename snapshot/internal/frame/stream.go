@@ -8,7 +8,7 @@ import (
 	"github.com/torpor/torpor/snapshot/internal/keyring"
 )
 
-// Write makes one blob of all that data yields.
+// Write encodes everything from data as one blob.
 func Write(w io.Writer, key keyring.Key, data io.Reader) error {
 	codec, err := Begin(w, key)
 	if err != nil {
@@ -53,7 +53,8 @@ func (r *reader) Read(p []byte) (int, error) {
 		if err != nil {
 			return 0, err
 		}
-		if r.data, err = r.codec.Decode(r.n, stored); err != nil {
+		r.data, err = r.codec.Decode(r.n, stored)
+		if err != nil {
 			return 0, err
 		}
 		r.n++

@@ -1,5 +1,5 @@
-// Package keyring reads the file of keys that encrypt snapshots. No error
-// repeats anything that the file holds.
+// Package keyring reads the file of keys that encrypt snapshots. Its errors never include the file's
+// content.
 package keyring
 
 import (
@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	// Unencrypted is the line that stands for the absence of a key.
+	// Unencrypted is the line in a key file that stands for no encryption.
 	Unencrypted = "unencrypted"
 
 	keySize = 32
@@ -33,14 +33,14 @@ type Key struct {
 	config bool
 }
 
-// ForConfig returns the key as it seals a config. A guest chooses what its packs
-// hold, so a pack must never pass for one.
+// ForConfig returns the variant of the key that encrypts configs. A guest chooses the content of its
+// packs, so a pack must never decrypt as a config.
 func (k Key) ForConfig() Key {
 	k.config = true
 	return k
 }
 
-// Ring lists the keys that open snapshots. New ones get the first.
+// Ring lists the keys that can decrypt snapshots. New snapshots are encrypted with the first.
 type Ring []Key
 
 // Read returns a ring that is never empty. Without a path, it holds the zero Key.
@@ -62,7 +62,8 @@ func Read(path string) (Ring, error) {
 func parse(text string) (ring Ring, err error) {
 	for n, line := range strings.Split(text, "\n") {
 		line, _, _ = strings.Cut(line, "#")
-		switch line = strings.TrimSpace(line); {
+		line = strings.TrimSpace(line)
+		switch {
 		case line == "":
 		case strings.EqualFold(line, Unencrypted):
 			ring = append(ring, Key{})
@@ -98,7 +99,7 @@ func (r Ring) Find(id string) (Key, error) {
 	return Key{}, fmt.Errorf("it is encrypted with the key %.32q, and opens once the file in --snapshot-key-file has that key", id)
 }
 
-// Cipher returns AES-256-GCM under a key of the salt's own, or nil for the zero Key.
+// Cipher returns AES-256-GCM under a key derived from the salt, or nil for the zero Key.
 func (k Key) Cipher(salt []byte) (cipher.AEAD, error) {
 	if k.ID == "" {
 		return nil, nil
@@ -115,6 +116,7 @@ func (k Key) Cipher(salt []byte) (cipher.AEAD, error) {
 }
 
 func (k Key) derive(salt []byte, purpose string) []byte {
-	key, _ := hkdf.Key(sha256.New, k.secret, salt, purpose, keySize) // Fails only for other sizes.
+	// HKDF fails only for an invalid key size.
+	key, _ := hkdf.Key(sha256.New, k.secret, salt, purpose, keySize)
 	return key
 }

@@ -1,5 +1,5 @@
-// Package layout gives each page of a snapshot a piece: one that a registry
-// already has if there is one, and one piece for all pages that are alike.
+// Package layout assigns a stored page to each page of a snapshot. It reuses a stored page that the
+// registry already has if it can, and stores identical pages only once.
 package layout
 
 import (
@@ -7,9 +7,10 @@ import (
 	"iter"
 	"math/bits"
 	"slices"
+	"sort"
 
 	"github.com/torpor/torpor/snapshot/internal/frame"
-	"github.com/torpor/torpor/snapshot/internal/ledger"
+	"github.com/torpor/torpor/snapshot/internal/pageindex"
 	"github.com/torpor/torpor/snapshot/internal/pagemap"
 	"github.com/torpor/torpor/snapshot/internal/repack"
 	"github.com/torpor/torpor/snapshot/internal/scratch"
@@ -17,30 +18,33 @@ import (
 
 const (
 	unplaced = 0
-	// likeRow marks a page that repeats an earlier one, whose row is in the other bits.
+	// likeRow marks a page that is a duplicate of an earlier one. The other bits hold that page's row,
+	// which is its position in Layout.pages.
 	likeRow = 1 << 63
 )
 
-// Layout is one snapshot's.
+// Layout is the assignment for one snapshot.
 type Layout struct {
-	// Unplaced counts the different pages that have no piece yet.
+	// Unplaced counts the distinct pages that have no stored page yet.
 	Unplaced int64
 
-	pages []ledger.Page
-	// piece has an entry for each page.
-	piece []uint64
-	// slots is a hash table of the first row with each address, plus one.
+	pages []pageindex.Page
+	// number holds, for each page, the number of its stored page, unplaced, or a likeRow reference.
+	number []uint64
+	// slots is a hash table from an address to the first row that has it, plus one.
 	slots []uint32
 	free  [2]func()
 }
 
-// New starts with every page unplaced. There must be fewer than 2^31.
-func New(scratchDir string, pages []ledger.Page) (l *Layout, err error) {
+// New returns a layout in which every page is unplaced. There must be fewer than 2^31 pages.
+func New(scratchDir string, pages []pageindex.Page) (l *Layout, err error) {
 	l = &Layout{pages: pages}
-	if l.piece, l.free[0], err = scratch.Array[uint64](scratchDir, int64(len(pages))); err != nil {
+	l.number, l.free[0], err = scratch.Array[uint64](scratchDir, int64(len(pages)))
+	if err != nil {
 		return nil, err
 	}
-	if l.slots, l.free[1], err = scratch.Array[uint32](scratchDir, int64(len(pages))*2+1); err != nil {
+	l.slots, l.free[1], err = scratch.Array[uint32](scratchDir, int64(len(pages))*2+1)
+	if err != nil {
 		l.free[0]()
 		return nil, err
 	}
@@ -49,7 +53,7 @@ func New(scratchDir string, pages []ledger.Page) (l *Layout, err error) {
 			*slot = uint32(row + 1)
 			l.Unplaced++
 		} else {
-			l.piece[row] = likeRow | uint64(*slot-1)
+			l.number[row] = likeRow | uint64(*slot-1)
 		}
 	}
 	return l, nil
@@ -62,99 +66,102 @@ func (l *Layout) Close() {
 }
 
 // find returns the address's slot, or the empty one where it belongs.
-func (l *Layout) find(address ledger.Address) *uint32 {
+func (l *Layout) find(address pageindex.Address) *uint32 {
 	n, _ := bits.Mul64(binary.LittleEndian.Uint64(address[:]), uint64(len(l.slots)))
 	for l.slots[n] != 0 && l.pages[l.slots[n]-1].Address != address {
-		if n++; n == uint64(len(l.slots)) {
+		n++
+		if n == uint64(len(l.slots)) {
 			n = 0
 		}
 	}
 	return &l.slots[n]
 }
 
-// Offer uses a pack's pieces for the pages that lack one, and says how much of it that took.
-func (l *Layout) Offer(pack ledger.Pack, pieces []ledger.Piece) repack.Usage {
-	usage := repack.Usage{Bytes: pack.Size, LiveBytes: frame.SaltSize, Pieces: pack.Pieces}
-	// Most pieces follow each other as their pages do, which spares the lookup.
+// Offer assigns a pack's stored pages to the unplaced pages that match them, and returns how much of
+// the pack is used.
+func (l *Layout) Offer(pack pageindex.Pack, storedPages []pageindex.StoredPage) repack.Usage {
+	usage := repack.Usage{Bytes: pack.Size, LiveBytes: frame.SaltSize, Pages: pack.Pages}
+	// Stored pages are mostly in the same order as the pages, so try the next row before the hash
+	// table.
 	row := 0
-	for n := range pieces {
-		if row >= len(l.pages) || l.pages[row].Address != pieces[n].Address || l.piece[row]&likeRow != 0 {
-			slot := *l.find(pieces[n].Address)
+	for n := range storedPages {
+		if row >= len(l.pages) || l.pages[row].Address != storedPages[n].Address || l.number[row]&likeRow != 0 {
+			slot := *l.find(storedPages[n].Address)
 			if slot == 0 {
 				row++
 				continue
 			}
 			row = int(slot - 1)
 		}
-		if l.piece[row] == unplaced {
-			l.piece[row] = pack.First + uint64(n)
+		if l.number[row] == unplaced {
+			l.number[row] = pack.First + uint64(n)
 			l.Unplaced--
-			usage.LivePieces++
-			usage.LiveBytes += int64(pieces[n].Cost)
+			usage.LivePages++
+			usage.LiveBytes += int64(storedPages[n].Cost)
 		}
 		row++
 	}
 	return usage
 }
 
-// Repeats counts, by a pack's first piece, the pages that repeat one of its pieces.
-func (l *Layout) Repeats(packs []ledger.Pack) map[uint64]int64 {
+// Repeats counts the duplicate pages that refer to each pack. The result is keyed by Pack.First.
+func (l *Layout) Repeats(packs []pageindex.Pack) map[uint64]int64 {
 	index, repeats := NewPacks(packs), map[uint64]int64{}
-	for _, piece := range l.piece {
-		if piece&likeRow == 0 {
+	for _, number := range l.number {
+		if number&likeRow == 0 {
 			continue
 		}
-		if n, in := index.Find(l.piece[piece&^likeRow]); in {
+		if n, in := index.Find(l.number[number&^likeRow]); in {
 			repeats[index[n].First]++
 		}
 	}
 	return repeats
 }
 
-// Withdraw leaves the pages that use the given packs unplaced.
-func (l *Layout) Withdraw(packs []ledger.Pack) {
+// Withdraw makes the pages that use the given packs unplaced again.
+func (l *Layout) Withdraw(packs []pageindex.Pack) {
 	if len(packs) == 0 {
 		return
 	}
 	index := NewPacks(packs)
-	for row, piece := range l.piece {
-		if _, in := index.Find(piece); in {
-			l.piece[row] = unplaced
+	for row, number := range l.number {
+		if _, in := index.Find(number); in {
+			l.number[row] = unplaced
 			l.Unplaced++
 		}
 	}
 }
 
-// Stream is consecutive pieces that are still to be sent.
+// Stream is a range of consecutive stored pages that have yet to be uploaded.
 type Stream struct {
 	Next, End uint64
 	row       int
 }
 
-// Place gives every unplaced page a number that none of the taken packs has, and
-// shares them out among at most so many streams.
-func (l *Layout) Place(taken []ledger.Pack, streams int) (shares []Stream) {
+// Place gives every unplaced page a number that is in none of the taken packs, and divides those pages
+// among at most the given number of streams.
+func (l *Layout) Place(taken []pageindex.Pack, streams int) (shares []Stream) {
 	next, count := NewPacks(taken).gap(uint64(l.Unplaced)), uint64(l.Unplaced)
 	each, end := (count+uint64(streams)-1)/uint64(streams), next+count
 	for row := 0; next < end; row++ {
-		if l.piece[row] != unplaced {
+		if l.number[row] != unplaced {
 			continue
 		}
 		if len(shares) == 0 || next == shares[len(shares)-1].End {
 			shares = append(shares, Stream{next, min(next+each, end), row})
 		}
-		l.piece[row] = next
+		l.number[row] = next
 		next++
 	}
 	l.Unplaced = 0
 	return shares
 }
 
-// Take returns the pages of a stream's next pieces, and the rest of the stream.
-func (l *Layout) Take(s Stream, most int) (pages []ledger.Page, rest Stream) {
-	pages = make([]ledger.Page, 0, most)
+// Take returns up to most pages from the start of a stream, and the rest of the stream.
+func (l *Layout) Take(s Stream, most int) (pages []pageindex.Page, rest Stream) {
+	pages = make([]pageindex.Page, 0, most)
 	for ; len(pages) < most && s.Next < s.End; s.row++ {
-		if l.piece[s.row] == s.Next {
+		if l.number[s.row] == s.Next {
 			pages = append(pages, l.pages[s.row])
 			s.Next++
 		}
@@ -162,42 +169,35 @@ func (l *Layout) Take(s Stream, most int) (pages []ledger.Page, rest Stream) {
 	return pages, s
 }
 
-// Runs is the snapshot's map, once every page is placed.
+// Runs returns the snapshot's page map. Every page must have been placed.
 func (l *Layout) Runs() iter.Seq[pagemap.Run] {
 	return pagemap.Join(func(yield func(pagemap.Run) bool) {
-		for row, piece := range l.piece {
-			if piece&likeRow != 0 {
-				piece = l.piece[piece&^likeRow]
+		for row, number := range l.number {
+			if number&likeRow != 0 {
+				number = l.number[number&^likeRow]
 			}
-			if !yield(pagemap.Run{At: l.pages[row].At, Count: 1, Piece: piece}) {
+			if !yield(pagemap.Run{At: l.pages[row].At, Count: 1, Number: number}) {
 				return
 			}
 		}
 	})
 }
 
-// Packs is sorted by piece.
-type Packs []ledger.Pack
+// Packs is a list of packs, sorted by their first stored page.
+type Packs []pageindex.Pack
 
 // NewPacks sorts a copy of packs.
-func NewPacks(packs []ledger.Pack) Packs {
-	return slices.SortedFunc(slices.Values(packs), func(a, b ledger.Pack) int { return int(int64(a.First - b.First)) })
+func NewPacks(packs []pageindex.Pack) Packs {
+	return slices.SortedFunc(slices.Values(packs), func(a, b pageindex.Pack) int { return int(int64(a.First - b.First)) })
 }
 
-// Find returns the position of the pack that has the piece, if one does.
-func (p Packs) Find(piece uint64) (int, bool) {
-	low, high := 0, len(p)
-	for low < high {
-		if middle := (low + high) / 2; p[middle].End() <= piece {
-			low = middle + 1
-		} else {
-			high = middle
-		}
-	}
-	return low, low < len(p) && p[low].First <= piece
+// Find returns the position of the pack that holds the numbered stored page, if there is one.
+func (p Packs) Find(number uint64) (int, bool) {
+	n := sort.Search(len(p), func(n int) bool { return p[n].End() > number })
+	return n, n < len(p) && p[n].First <= number
 }
 
-// gap returns the lowest number from which so many are free.
+// gap returns the start of the lowest range of count numbers that no pack uses.
 func (p Packs) gap(count uint64) uint64 {
 	first := uint64(pagemap.Zero + 1)
 	for _, pack := range p {

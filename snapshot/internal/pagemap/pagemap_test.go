@@ -24,9 +24,9 @@ func (m model) runs() iter.Seq[Run] {
 func (m model) scramble(random *rand.Rand) {
 	for range random.IntN(8) {
 		// Near the end of a file, which no run may cross.
-		at, piece, clears := At(random.IntN(2)+1, 0)-30+Place(random.IntN(60)), random.Uint64N(50)+1, random.IntN(3) == 0
+		at, number, clears := At(random.IntN(2)+1, 0)-30+Place(random.IntN(60)), random.Uint64N(50)+1, random.IntN(3) == 0
 		for n := range random.Uint64N(20) {
-			if m[at+Place(n)] = piece + n; clears {
+			if m[at+Place(n)] = number + n; clears {
 				delete(m, at+Place(n))
 			}
 		}
@@ -59,7 +59,7 @@ func TestAnAmendmentHasOnlyTheChangesAndRestoresThem(t *testing.T) {
 				t.Fatalf("seed %d: %v spans files", seed, run)
 			}
 			for n := range run.Count {
-				got[run.At+Place(n)] = run.Piece + n
+				got[run.At+Place(n)] = run.Number + n
 			}
 		}
 		if !maps.Equal(got, want) {
@@ -73,7 +73,7 @@ func FuzzAnyMapsYieldAscendingRunsInRange(f *testing.F) {
 	f.Fuzz(func(t *testing.T, base, amendment []byte) {
 		end := Place(0)
 		for run := range Amend(NewReader(bytes.NewReader(base), 100), NewReader(bytes.NewReader(amendment), 100)) {
-			if run.At < end || run.Count == 0 || run.End() >= Limit || run.Piece == Zero || run.Piece >= Limit {
+			if run.At < end || run.Count == 0 || run.End() >= Limit || run.Number == Zero || run.Number >= Limit {
 				t.Fatalf("%v after %d", run, end)
 			}
 			end = run.End()

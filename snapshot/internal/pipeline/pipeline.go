@@ -1,5 +1,5 @@
-// Package pipeline does jobs at once and uses their results in order, with a
-// bounded number of them in memory.
+// Package pipeline runs jobs in parallel and consumes their results in order, with a bounded number of
+// results in memory.
 package pipeline
 
 import (
@@ -8,7 +8,7 @@ import (
 	"runtime"
 )
 
-// Workers is how many processors a transfer uses. The rest are the guests'.
+// Workers returns how many CPUs a transfer may use. The cap leaves the rest to guests.
 func Workers() int { return min(runtime.GOMAXPROCS(0), 8) }
 
 // Job makes one result.
@@ -19,8 +19,8 @@ func Failed[T any](err error) Job[T] {
 	return func() (none T, _ error) { return none, err }
 }
 
-// Run keeps up to depth jobs under way, and stops at the first error. No job is
-// still running when it returns.
+// Run keeps up to depth jobs running, passes their results to use in order, and stops at the first
+// error. No job is still running when it returns.
 func Run[T any](ctx context.Context, depth int, jobs iter.Seq[Job[T]], use func(T) error) error {
 	type result struct {
 		value T
@@ -35,7 +35,8 @@ func Run[T any](ctx context.Context, depth int, jobs iter.Seq[Job[T]], use func(
 	shorten := func(to int) error {
 		for len(queue) > to {
 			first := <-queue[0]
-			if queue = queue[1:]; first.err != nil {
+			queue = queue[1:]
+			if first.err != nil {
 				return first.err
 			}
 			if err := use(first.value); err != nil {

@@ -1,5 +1,5 @@
-// Package scratch keeps arrays that grow with a snapshot in files, where the
-// kernel can page them out, so that a transfer's heap does not grow with them.
+// Package scratch backs large arrays with files, which the kernel can page out. A transfer's heap
+// therefore does not grow with the snapshot.
 package scratch
 
 import (
@@ -12,11 +12,11 @@ import (
 	"github.com/torpor/torpor/internal/base/sparse"
 )
 
-// small is the most that is not worth a file.
+// small is the size up to which an array is allocated on the heap.
 const small = 4 << 20
 
-// Array returns n zeros, which last until free is called. A large array takes
-// space in dir, and a crash leaves no trace of it.
+// Array returns n zeros, which are valid until free is called. A large array is an unlinked file in
+// dir, so a crash leaves nothing behind.
 func Array[T uint32 | uint64](dir string, n int64) (array []T, free func(), err error) {
 	size := n * int64(unsafe.Sizeof(T(0)))
 	if size <= small {
@@ -34,15 +34,16 @@ func Array[T uint32 | uint64](dir string, n int64) (array []T, free func(), err 
 	return As[T](data), free, err
 }
 
-// Map maps the first size bytes of f, of which there must be some.
+// Map maps the first size bytes of f. Size must be positive.
 func Map(f *os.File, size int64, protection int) (data []byte, free func(), err error) {
-	if data, err = unix.Mmap(int(f.Fd()), 0, int(size), protection, unix.MAP_SHARED); err != nil {
+	data, err = unix.Mmap(int(f.Fd()), 0, int(size), protection, unix.MAP_SHARED)
+	if err != nil {
 		return nil, nil, &os.PathError{Op: "mmap", Path: f.Name(), Err: err}
 	}
 	return data, func() { _ = unix.Munmap(data) }, nil
 }
 
-// As views aligned bytes as values that hold no pointers.
+// As reinterprets bytes as a slice of T. The bytes must be aligned for T, and T must hold no pointers.
 func As[T any](data []byte) []T {
 	var one T
 	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(data))), uintptr(len(data))/unsafe.Sizeof(one))

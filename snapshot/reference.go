@@ -9,18 +9,19 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 )
 
-// Layout says how names and tags map to a registry's repositories.
+// Layout says how VM names and tags map to a registry's repositories.
 type Layout string
 
 const (
-	// RepositoryPerVM keeps a snapshot as <prefix>/<name>:<tag>, where cocoon-operator looks for it.
+	// RepositoryPerVM stores a snapshot as <prefix>/<name>:<tag>, where cocoon-operator looks for it.
 	RepositoryPerVM Layout = "per-vm"
-	// SingleRepository keeps it as <prefix>:<name>..<tag>, for registries that create no repository on a push.
+	// SingleRepository stores a snapshot as <prefix>:<name>..<tag>, for registries that do not create
+	// repositories on push.
 	SingleRepository Layout = "single"
 )
 
-// In a single repository, these marks join the parts of a tag. No name contains
-// any of them, since a name has a letter or digit on both sides of each dot.
+// In a single repository, these separators join the parts of a tag. They cannot occur in a name, where
+// every dot has a letter or digit on both sides.
 const (
 	beforeTag  = ".."
 	forSlash   = "._"
@@ -29,19 +30,20 @@ const (
 
 const (
 	maxTag = 128
-	// A tag that would be too long keeps this many characters of the name, of a hash and of the tag.
+	// shortenedPart is how many characters of the name, of a hash and of the tag are kept when a tag
+	// would be too long.
 	shortenedPart = 40
 
-	// A manifest with these annotations differs from that of every other name and tag, so
-	// a registry that deletes only by digest takes no second tag along.
+	// These annotations make the manifest unique to its name and tag. Deleting it by digest, which
+	// some registries require, then removes no other tag.
 	nameAnnotation = "torpor.vm/name"
 	tagAnnotation  = "torpor.vm/tag"
 )
 
-// Layout returns the one in use.
+// Layout returns the layout that the remote uses.
 func (r *Remote) Layout() Layout { return r.layout }
 
-// Reference is where the named VM's snapshot is kept.
+// Reference returns the registry reference of the named VM's snapshot.
 func (r *Remote) Reference(vm string) string {
 	if r.layout == SingleRepository {
 		return r.prefix + ":" + r.tagOf(vm)
@@ -63,16 +65,17 @@ func (r *Remote) tagOf(vm string) string {
 	return fmt.Sprintf("%s%s%x%s%.*s", start, beforeHash, hash[:shortenedPart/2], beforeTag, shortenedPart, r.tag)
 }
 
-// splitTag undoes tagOf. The name is empty if the tag was shortened, or is not of that form.
+// splitTag reverses tagOf. The name is empty if the tag was shortened or has another form.
 func splitTag(joined string) (vm, tag string) {
 	flat, tag, found := strings.Cut(joined, beforeTag)
-	if vm = strings.ReplaceAll(flat, forSlash, "/"); !found || checkPath(vm) != nil {
+	vm = strings.ReplaceAll(flat, forSlash, "/")
+	if !found || checkPath(vm) != nil {
 		return "", tag
 	}
 	return vm, tag
 }
 
-// label writes the VM's name and the tag into a manifest that shares its repository with those of other VMs.
+// label adds the VM's name and the tag to a manifest, if all VMs share one repository.
 func (r *Remote) label(manifest *v1.Manifest, vm string) {
 	if r.layout == SingleRepository {
 		annotate(manifest, nameAnnotation, vm)

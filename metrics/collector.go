@@ -6,34 +6,36 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 )
 
-// Census is a count of a node's VMs, and of what they use.
+// Census is the state and resource usage of a node's VMs at the time of one scrape.
 type Census struct {
-	// ByState has an entry for every state, also those without a VM.
+	// ByState counts the VMs in each lifecycle state. It has an entry for every state, even an empty
+	// one.
 	ByState map[string]int
-	// AddressOverdue counts guests that are late to confirm their address.
+	// AddressOverdue counts the guests that are late in confirming their address.
 	AddressOverdue int
-	// Pods has each that is in one of those states.
+	// Pods lists the pods that ByState counts.
 	Pods []Pod
-	// Running has each VM whose guest runs.
+	// Running holds the usage of each VM whose guest is running.
 	Running []Usage
-	// Host is left out if it is zero.
+	// Host is not exported if it is zero.
 	Host Host
 }
 
-// Pod is how things stand with one.
+// Pod is the state of one pod.
 type Pod struct {
 	VM, Pod, Namespace string
-	// Counted is false while Restarts may be zero only because the guest has not been heard.
+	// Counted is false while Restarts is not known, because the guest has not reported it yet.
 	Restarts int
 	Counted  bool
-	// State is empty while it is as asked for. Otherwise Pending is how long it has not been.
+	// State is empty while the pod is in the state that it asks for. Otherwise Pending is how long it
+	// has not been.
 	State, Reason string
 	Pending       time.Duration
-	// MaySleep means that it allows that, and Asleep that its VM does.
+	// MaySleep is true if the pod allows its VM to sleep, and Asleep is true while the VM does.
 	MaySleep, Asleep bool
 }
 
-// Usage is that of one VM since its hypervisor started.
+// Usage is the resource usage of one VM since its hypervisor started.
 type Usage struct {
 	VM, Pod, Namespace, Backend string
 
@@ -42,13 +44,13 @@ type Usage struct {
 	MemoryBytes, DiskBytes           int64
 }
 
-// Host is what the whole host uses, and the file system of the VMs.
+// Host is the resource usage of the whole host, and of the file system that holds the VMs.
 type Host struct {
 	CPU                                   time.Duration
 	MemoryUsed, StorageFree, StorageTotal int64
 }
 
-// series is one metric of a T.
+// series is a metric whose value is read from a T.
 type series[T any] struct {
 	*prometheus.Desc
 	kind  prometheus.ValueType
@@ -93,7 +95,8 @@ var (
 	}
 )
 
-// Count calls take at every scrape, so the gauges cannot drift from the VMs, and a VM's series end with it.
+// Count registers a collector that calls take at every scrape. The gauges therefore always match the
+// VMs, and a VM's series disappear with it.
 func (m *Metrics) Count(take func() Census) { m.registerer.MustRegister(censusCollector(take)) }
 
 type censusCollector func() Census
@@ -120,7 +123,8 @@ func (take censusCollector) Collect(samples chan<- prometheus.Metric) {
 		samples <- prometheus.MustNewConstMetric(vmsDesc, gauges, float64(count), state)
 	}
 	samples <- prometheus.MustNewConstMetric(overdueDesc, gauges, float64(census.AddressOverdue))
-	// A pod and its namesake may both be there for a moment, and a series twice would fail the scrape.
+	// A pod and its replacement may both exist for a moment, and a duplicate series would fail the
+	// scrape.
 	seen, sleepers := map[Pod]bool{}, 0.0
 	for _, p := range census.Pods {
 		if name := (Pod{VM: p.VM, Pod: p.Pod, Namespace: p.Namespace}); !seen[name] {
@@ -128,7 +132,11 @@ func (take censusCollector) Collect(samples chan<- prometheus.Metric) {
 			if p.Counted {
 				samples <- prometheus.MustNewConstMetric(restartsDesc, counts, float64(p.Restarts), p.VM, p.Pod, p.Namespace)
 			}
-			if asleep := map[bool]float64{true: 1}[p.Asleep]; p.MaySleep {
+			if p.MaySleep {
+				asleep := 0.0
+				if p.Asleep {
+					asleep = 1
+				}
 				sleepers += asleep
 				samples <- prometheus.MustNewConstMetric(asleepDesc, gauges, asleep, p.VM, p.Pod, p.Namespace)
 			}

@@ -1,4 +1,4 @@
-package ledger
+package pageindex
 
 import (
 	"bufio"
@@ -18,8 +18,8 @@ import (
 	"github.com/torpor/torpor/snapshot/internal/scratch"
 )
 
-// A table is a file of rows as a little-endian processor has them, a label in
-// JSON, the label's length, and a CRC-32C of all that.
+// A table is a file that holds little-endian rows, a JSON label, the label's length, and a CRC-32C of
+// all those.
 const (
 	tableVersion = 1
 	tailSize     = 8
@@ -31,32 +31,32 @@ var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
 type label[T any] struct {
 	Version int `json:"version"`
-	// Ledger tells a table that was made under another key.
-	Ledger string `json:"ledger"`
-	About  T      `json:"about"`
+	// Index identifies the index's key, so that a table made under another key is rejected.
+	Index string `json:"ledger"`
+	About T      `json:"about"`
 }
 
-func (l *Ledger) id() string {
-	address := l.Address(nil)
+func (x *Index) id() string {
+	address := x.Address(nil)
 	return hex.EncodeToString(address[:8])
 }
 
 // Draft is a table being written.
 type Draft struct {
 	*bufio.Writer
-	ledger *Ledger
-	file   *os.File
-	sum    hash.Hash32
+	index *Index
+	file  *os.File
+	sum   hash.Hash32
 }
 
 // Draft starts a table. The caller must Close it.
-func (l *Ledger) Draft() (*Draft, error) {
-	f, err := os.CreateTemp(l.dir, draftPrefix)
+func (x *Index) Draft() (*Draft, error) {
+	f, err := os.CreateTemp(x.dir, draftPrefix)
 	if err != nil {
 		return nil, err
 	}
 	sum := crc32.New(castagnoli)
-	return &Draft{bufio.NewWriterSize(io.MultiWriter(f, sum), 64<<10), l, f, sum}, nil
+	return &Draft{bufio.NewWriterSize(io.MultiWriter(f, sum), 64<<10), x, f, sum}, nil
 }
 
 // Close removes a draft that was not kept. It may be called on nil.
@@ -67,13 +67,13 @@ func (d *Draft) Close() {
 	}
 }
 
-// Written returns what the draft holds so far.
+// Written returns a reader for what has been written to the draft so far.
 func (d *Draft) Written() (io.Reader, error) {
 	return io.NewSectionReader(d.file, 0, math.MaxInt64), d.Flush()
 }
 
 func keep[T any](d *Draft, name string, about T) error {
-	text, err := json.Marshal(label[T]{tableVersion, d.ledger.id(), about})
+	text, err := json.Marshal(label[T]{tableVersion, d.index.id(), about})
 	if err != nil {
 		return err
 	}
@@ -84,14 +84,14 @@ func keep[T any](d *Draft, name string, about T) error {
 	if _, err := d.file.Write(binary.LittleEndian.AppendUint32(nil, d.sum.Sum32())); err != nil {
 		return err
 	}
-	// Renaming over a file would make ext4 write this one out first.
-	if err := os.RemoveAll(d.ledger.path(name)); err != nil {
+	// Remove the old table first, because renaming over a file makes ext4 flush the new one.
+	if err := os.RemoveAll(d.index.path(name)); err != nil {
 		return err
 	}
-	return os.Rename(d.file.Name(), d.ledger.path(name))
+	return os.Rename(d.file.Name(), d.index.path(name))
 }
 
-// table is an open one.
+// table is an open table, mapped into memory.
 type table[T any] struct {
 	about T
 	rows  []byte
@@ -99,9 +99,10 @@ type table[T any] struct {
 	free  func()
 }
 
-// openTable reads only the label, so its cost does not depend on the rows.
-func openTable[T any](l *Ledger, name string) (*table[T], error) {
-	f, err := os.Open(l.path(name))
+// openTable reads only a table's label and does not verify the checksum, so its cost does not depend
+// on the number of rows.
+func openTable[T any](x *Index, name string) (*table[T], error) {
+	f, err := os.Open(x.path(name))
 	if errors.Is(err, os.ErrNotExist) {
 		return nil, ErrAbsent
 	} else if err != nil {
@@ -115,12 +116,13 @@ func openTable[T any](l *Ledger, name string) (*table[T], error) {
 		return nil, ErrAbsent
 	}
 	t := &table[T]{}
-	if t.whole, t.free, err = scratch.Map(f, size, unix.PROT_READ); err != nil {
+	t.whole, t.free, err = scratch.Map(f, size, unix.PROT_READ)
+	if err != nil {
 		return nil, err
 	}
 	end := size - tailSize
 	if length := int64(binary.LittleEndian.Uint32(t.whole[end:])); length <= min(end, maxLabel) {
-		if found, err := durable.Decode[label[T]](t.whole[end-length:end], tableVersion); err == nil && found.Ledger == l.id() {
+		if found, err := durable.Decode[label[T]](t.whole[end-length:end], tableVersion); err == nil && found.Index == x.id() {
 			t.about, t.rows = found.About, t.whole[:end-length]
 			return t, nil
 		}
@@ -129,9 +131,9 @@ func openTable[T any](l *Ledger, name string) (*table[T], error) {
 	return nil, ErrAbsent
 }
 
-// readTable is openTable for a caller that uses the rows.
-func readTable[T any](l *Ledger, name string) (*table[T], error) {
-	t, err := openTable[T](l, name)
+// readTable is like openTable, and also verifies the checksum. Callers that use the rows need it.
+func readTable[T any](x *Index, name string) (*table[T], error) {
+	t, err := openTable[T](x, name)
 	if err != nil {
 		return nil, err
 	}

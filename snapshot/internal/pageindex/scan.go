@@ -1,4 +1,4 @@
-package ledger
+package pageindex
 
 import (
 	"bytes"
@@ -15,13 +15,14 @@ import (
 
 const (
 	jobBytes = 4 << 20
-	// readBytes is hashed while it is still in the processor's cache.
+	// readBytes is the size of one read. It is small enough to be hashed while it is still in the
+	// CPU's cache.
 	readBytes = 128 << 10
 )
 
 var zeroPage [pagemap.PageSize]byte
 
-// stretch is whole pages of one file.
+// stretch is a range of whole pages in one file.
 type stretch struct {
 	file       int
 	start, end int64
@@ -32,16 +33,16 @@ type scanned struct {
 	bytes int64
 }
 
-// Scan passes on, in order, the pages that are not zero, and how many bytes it
-// read to find them. It does not read holes.
-func (l *Ledger) Scan(ctx context.Context, files []*os.File, use func(pages []Page, bytes int64) error) error {
+// Scan hashes the non-zero pages of the files, and passes them to use in order, with the number of
+// bytes read. It skips holes.
+func (x *Index) Scan(ctx context.Context, files []*os.File, use func(pages []Page, bytes int64) error) error {
 	jobs := func(yield func(pipeline.Job[scanned]) bool) {
 		var batch []stretch
 		var size int64
 		flush := func() bool {
 			taken := batch
 			batch, size = nil, 0
-			return yield(func() (scanned, error) { return l.scan(files, taken) })
+			return yield(func() (scanned, error) { return x.scan(files, taken) })
 		}
 		for n, f := range files {
 			done := int64(0)
@@ -52,9 +53,12 @@ func (l *Ledger) Scan(ctx context.Context, files []*os.File, use func(pages []Pa
 				}
 				// A file system's blocks may be smaller than a page.
 				start := max(done, extent.Start/pagemap.PageSize*pagemap.PageSize)
-				for done = (extent.End + pagemap.PageSize - 1) / pagemap.PageSize * pagemap.PageSize; start < done; {
+				done = (extent.End + pagemap.PageSize - 1) / pagemap.PageSize * pagemap.PageSize
+				for start < done {
 					end := min(done, start+jobBytes-size)
-					batch, size, start = append(batch, stretch{n, start, end}), size+end-start, end
+					batch = append(batch, stretch{n, start, end})
+					size += end - start
+					start = end
 					if size == jobBytes && !flush() {
 						return
 					}
@@ -66,7 +70,7 @@ func (l *Ledger) Scan(ctx context.Context, files []*os.File, use func(pages []Pa
 	return pipeline.Run(ctx, 2*pipeline.Workers(), jobs, func(s scanned) error { return use(s.pages, s.bytes) })
 }
 
-func (l *Ledger) scan(files []*os.File, batch []stretch) (scanned, error) {
+func (x *Index) scan(files []*os.File, batch []stretch) (scanned, error) {
 	buffer := frame.Buffer()
 	defer frame.Recycle(buffer)
 	found := scanned{pages: make([]Page, 0, jobBytes/pagemap.PageSize)}
@@ -79,7 +83,7 @@ func (l *Ledger) scan(files []*os.File, batch []stretch) (scanned, error) {
 			}
 			for ; len(data) > 0; data, offset = data[pagemap.PageSize:], offset+pagemap.PageSize {
 				if page := data[:pagemap.PageSize]; !bytes.Equal(page, zeroPage[:]) {
-					found.pages = append(found.pages, Page{pagemap.At(s.file, offset), l.Address(page)})
+					found.pages = append(found.pages, Page{pagemap.At(s.file, offset), x.Address(page)})
 				}
 			}
 		}
@@ -87,7 +91,7 @@ func (l *Ledger) scan(files []*os.File, batch []stretch) (scanned, error) {
 	return found, nil
 }
 
-// ReadPages fills data, with zeros beyond the end of the file.
+// ReadPages fills data from the file at offset, with zeros for any part beyond its end.
 func ReadPages(f *os.File, data []byte, offset int64) error {
 	n, err := f.ReadAt(data, offset)
 	if errors.Is(err, io.EOF) {

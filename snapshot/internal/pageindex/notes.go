@@ -1,0 +1,63 @@
+package pageindex
+
+import (
+	"bytes"
+	"errors"
+	"os"
+)
+
+// Base is the blob of a whole page map, which later snapshots can amend.
+type Base struct {
+	Blob
+	Runs int64 `json:"runs"`
+}
+
+// KeepAsBase stores the draft, which holds a page map, as the base.
+func (d *Draft) KeepAsBase(b Base) error { return keep(d, baseFile, b) }
+
+// Base calls use with the base and its encoded map, or returns ErrAbsent.
+func (x *Index) Base(use func(Base, []byte) error) error {
+	t, err := readTable[Base](x, baseFile)
+	if err != nil {
+		return err
+	}
+	defer t.free()
+	return use(t.about, t.rows)
+}
+
+// Note is a kind of small blob. The index remembers the last one of each kind that was uploaded.
+type Note string
+
+// These are the kinds of Note.
+const (
+	Amendment Note = "amendment"
+	Config    Note = "config"
+)
+
+// Remember records that content was uploaded as b.
+func (x *Index) Remember(kind Note, content []byte, b Blob) error {
+	d, err := x.Draft()
+	if err != nil {
+		return err
+	}
+	defer d.Close()
+	address := x.Address(content)
+	_, _ = d.Write(address[:]) // keep reports any error.
+	return keep(d, string(kind), b)
+}
+
+// Recall returns the last blob of a kind, and reports whether it had the given content.
+func (x *Index) Recall(kind Note, content []byte) (Blob, bool) {
+	t, err := readTable[Blob](x, string(kind))
+	if err != nil {
+		return Blob{}, false
+	}
+	defer t.free()
+	address := x.Address(content)
+	return t.about, bytes.Equal(t.rows, address[:])
+}
+
+// Forget drops every record of uploaded blobs, so that the next push uploads everything.
+func (x *Index) Forget() error {
+	return errors.Join(x.Retain(nil), os.RemoveAll(x.path(baseFile)), os.RemoveAll(x.path(string(Amendment))), os.RemoveAll(x.path(string(Config))))
+}

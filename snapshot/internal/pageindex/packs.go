@@ -1,0 +1,117 @@
+package pageindex
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+
+	"github.com/torpor/torpor/snapshot/internal/scratch"
+)
+
+const (
+	packPrefix = "pack-"
+	baseFile   = "base"
+)
+
+// Blob is a blob that has been uploaded to a registry.
+type Blob struct {
+	Digest v1.Hash `json:"digest"`
+	Size   int64   `json:"size"`
+	// Key is the ID of the key that encrypts it, if any.
+	Key string `json:"key,omitempty"`
+}
+
+// Pack is a blob of consecutively numbered stored pages.
+type Pack struct {
+	Blob
+	First uint64    `json:"first"`
+	Pages int64     `json:"pieces"`
+	Noted time.Time `json:"noted"`
+}
+
+// End returns the number after the pack's last stored page.
+func (p Pack) End() uint64 { return p.First + uint64(p.Pages) }
+
+func (p Pack) file() string { return packPrefix + p.Digest.Hex }
+
+// Add appends to the draft of a pack's table.
+func (d *Draft) Add(storedPages []StoredPage) error {
+	_, err := d.Write(scratch.Bytes(storedPages))
+	return err
+}
+
+// KeepAsPack stores the draft as the list of a pack's stored pages.
+func (d *Draft) KeepAsPack(p Pack) error {
+	p.Noted = time.Now()
+	return keep(d, p.file(), p)
+}
+
+// Packs returns the known packs, newest first.
+func (x *Index) Packs() (packs []Pack, err error) {
+	entries, err := os.ReadDir(x.dir)
+	if err != nil {
+		return nil, err
+	}
+	for _, entry := range entries {
+		if !strings.HasPrefix(entry.Name(), packPrefix) {
+			continue
+		}
+		t, err := openTable[Pack](x, entry.Name())
+		if errors.Is(err, ErrAbsent) {
+			continue
+		} else if err != nil {
+			return nil, err
+		}
+		packs = append(packs, t.about)
+		t.free()
+	}
+	slices.SortFunc(packs, func(a, b Pack) int { return b.Noted.Compare(a.Noted) })
+	return packs, nil
+}
+
+// PackPages calls use with the stored pages of a pack, or returns ErrAbsent.
+func (x *Index) PackPages(p Pack, use func([]StoredPage)) error {
+	t, err := readTable[Pack](x, p.file())
+	if err != nil {
+		return err
+	}
+	defer t.free()
+	use(scratch.As[StoredPage](t.rows))
+	return nil
+}
+
+// Retain forgets all packs except the given ones, and removes drafts that a crash left behind. No
+// draft may be open.
+func (x *Index) Retain(packs []Pack) error {
+	entries, err := os.ReadDir(x.dir)
+	for _, entry := range entries {
+		name := entry.Name()
+		wanted := slices.ContainsFunc(packs, func(p Pack) bool { return p.file() == name })
+		if !wanted && (strings.HasPrefix(name, packPrefix) || strings.HasPrefix(name, draftPrefix)) {
+			err = errors.Join(err, os.Remove(x.path(name)))
+		}
+	}
+	return err
+}
+
+// CopyTo gives the snapshot in dir an index that knows the same packs. Tables are never modified in
+// place, so the two indexes share them as hard links.
+func (x *Index) CopyTo(dir string) error {
+	other := &Index{dir: filepath.Join(dir, Dir)}
+	entries, err := os.ReadDir(x.dir)
+	err = errors.Join(err, os.RemoveAll(other.dir), os.Mkdir(other.dir, 0o700))
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		if name := entry.Name(); strings.HasPrefix(name, packPrefix) || name == baseFile {
+			err = errors.Join(err, os.Link(x.path(name), other.path(name)))
+		}
+	}
+	return errors.Join(err, other.SetOrigin(x.Origin()), os.WriteFile(other.path(keyFile), x.key, 0o600))
+}
