@@ -9,20 +9,20 @@ rules:
     verbs: [get, create]
   - apiGroups: [""]
     resources: [pods]
-    # patch lifts their default tolerations.
+    # The node patches pods to lift their default tolerations.
     verbs: [get, list, watch, patch, delete]
-  # A UID tells a namespace from an earlier one of the same name, and that of kube-system one cluster from another.
+  # A namespace's UID distinguishes it from an earlier one of the same name. The UID of kube-system identifies the cluster.
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [get]
-  # For a pod's top-level controller, such as the Deployment above its ReplicaSet.
+  # The node looks up a pod's top-level controller, such as the Deployment above its ReplicaSet.
   - apiGroups: [apps]
     resources: [replicasets]
     verbs: [get]
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [get]
-  # A tag that is deleted together with its CocoonSet is not put back.
+  # The node checks a CocoonSet, so that it does not restore a tag that was deleted together with it.
   - apiGroups: [cocoonset.cocoonstack.io]
     resources: [cocoonsets]
     verbs: [get]
@@ -32,11 +32,11 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create, patch]
-  # For service variables.
+  # Services provide the service environment variables of pods.
   - apiGroups: [""]
     resources: [services]
     verbs: [get, list]
-  # For the callers of the kubelet port, and the authority of their certificates.
+  # The node authenticates and authorises callers of the kubelet port, and reads the CA of their certificates.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]
@@ -107,7 +107,7 @@ subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}
   - {kind: ServiceAccount, name: torpor-node, namespace: torpor-vms}
 ---
-# For what pods name. A node asks for nothing else, but its credentials reach every
+# This role covers the objects that pods refer to. A node reads no others, but its credentials reach every
 # Secret and can act as every service account, so guard them as an administrator's.
 # To narrow that, replace the binding with a RoleBinding in each namespace that has VMs.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -10,7 +10,7 @@ import (
 	"github.com/torpor/torpor/test/testenv"
 )
 
-// These names are a promise, and an alert needs each from start-up.
+// Dashboards rely on these names, and alerts need each series to exist from start-up.
 func TestEverySeriesExistsBeforeAnythingHappens(t *testing.T) {
 	registry := prometheus.NewPedanticRegistry()
 	New(registry, "qemu", []string{"RegistryError"}).Count(func() Census {

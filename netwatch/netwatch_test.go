@@ -42,7 +42,8 @@ func (w *world) Subscribe(_ net.HardwareAddr, changed func()) func() {
 
 func (w *world) Ask(netip.Addr) (err error) {
 	w.with(func() {
-		if w.asked, err = w.asked+1, w.broken; w.claims.IsValid() && len(w.answers) == 0 {
+		w.asked, err = w.asked+1, w.broken
+		if w.claims.IsValid() && len(w.answers) == 0 {
 			w.answers <- w.claims
 		}
 	})

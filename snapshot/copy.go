@@ -40,7 +40,7 @@ func Copy(ctx context.Context, dir string, from *os.Root, s Snapshot) error {
 		}
 	}
 	if now, err := Describe(from); err != nil || now.ID != s.ID {
-		return errors.Join(fmt.Errorf("%s was changed meanwhile", from.Name()), err)
+		return errors.Join(fmt.Errorf("%s changed while it was being copied", from.Name()), err)
 	}
 	return durable.Write(filepath.Join(dir, descriptionFile), s)
 }

@@ -40,7 +40,7 @@ func TestAnInterruptedPushKeepsTheOldSnapshotAndResendsNothing(t *testing.T) {
 	g.wantIn(g.dir)
 	r.wantStored("desk", old)
 
-	// The guest is even woken in between.
+	// The guest is also woken between the attempts.
 	r.restart()
 	g.scramble(g.page(2))
 	seen = r.watch(when(http.MethodPut, "/manifests/", unavailable))
@@ -129,7 +129,7 @@ func TestAStalledTransferEnds(t *testing.T) {
 	g.scramble(g.memory[:mib])
 	g.save("me")
 	r.client = registry.New(registry.Options{Stall: 300 * time.Millisecond})
-	// Whichever request a busy machine delays, only a time-out can end these.
+	// These requests hang, so only a timeout can end them, however slow the test machine is.
 	r.server.Break(func(w http.ResponseWriter, request *http.Request) bool {
 		if request.Method != http.MethodPatch && (request.Method != http.MethodGet || !strings.Contains(request.URL.Path, stored.packs[0].Digest.Hex)) {
 			return false
@@ -156,7 +156,7 @@ func TestAStalledTransferEnds(t *testing.T) {
 type tokens struct {
 	address string
 	mu      sync.Mutex
-	// current is the oldest token that is still good.
+	// current is the oldest token that is still valid.
 	current, issued int
 }
 
@@ -198,7 +198,8 @@ func TestCredentialsAreTriedInTurnAndRenewed(t *testing.T) {
 
 	r.caller.Keychains = []authn.Keychain{login("wrong")}
 	_, err := r.Push(t.Context(), "desk", g.dir, mine)
-	if testenv.Refused(t, err, "401"); strings.Contains(err.Error(), "wrong") {
+	testenv.Refused(t, err, "401")
+	if strings.Contains(err.Error(), "wrong") {
 		t.Errorf("the password is shown: %v", err)
 	}
 	r.caller.Keychains = append(r.caller.Keychains, login("right"))
@@ -274,7 +275,8 @@ func TestABlobThatTheRegistryDiscardsIsSentAgain(t *testing.T) {
 			return false
 		}))
 		g.scramble(g.disk[:pageSize])
-		if stored, _ = r.hibernate(g); seen.bytes() < int(lost.Size)-overhead || seen.bytes() > int(lost.Size)+2*overhead {
+		stored, _ = r.hibernate(g)
+		if seen.bytes() < int(lost.Size)-overhead || seen.bytes() > int(lost.Size)+2*overhead {
 			t.Errorf("%s: %d bytes were sent for a pack of %d", name, seen.bytes(), lost.Size)
 		}
 		testenv.Must(t, r.Confirm(t.Context(), "desk", stored))
@@ -341,7 +343,7 @@ func TestDamageOnTheNodeIsFoundAndNeverPushed(t *testing.T) {
 		testenv.Must(t, Index(t.Context(), g.dir, nil))
 	}
 
-	// A disk that rots leaves the file's time as it was.
+	// Silent corruption of a disk does not change the file's modification time.
 	for name, notice := range map[string]func() error{
 		"verify": func() error { _, err := Verify(t.Context(), g.dir, nil); return err },
 		"push":   func() error { _, _, err := r.try(g); return err },

@@ -33,7 +33,7 @@ func (r *rig) wantMemory(want []byte) {
 	}
 }
 
-// The artifacts have two maps and a repeated piece, and their file a hole and a ragged end.
+// The artifacts have two maps and a duplicate page. Their file has a hole, and ends within a page.
 func TestVersion2ArtifactsAndTheirPageIndexOpen(t *testing.T) {
 	r := newRig(t)
 	want := testenv.Value(os.ReadFile("testdata/v2/node/memory"))(t)

@@ -86,7 +86,7 @@ func TestCheckingATagTakesAtMostThreeRequests(t *testing.T) {
 		hosted.ExpireTokens()
 		check("with an expired token", r.Remote, "desk", desk, 3)
 
-		// The owner's token is cached now, and must serve no one else.
+		// The owner's token is cached now, and must not be used for anyone else.
 		check("as an outsider", r.For(loggedIn(hosted, testenv.Outsider)), "desk", "", 3)
 		check("as the owner again", r.Remote, "desk", desk, 3)
 		check("without credentials", r.For(Caller{}), "desk", "", 3)
@@ -108,7 +108,7 @@ func TestCheckingATagTakesAtMostThreeRequests(t *testing.T) {
 
 func TestABlobGetsPastALimitOnRequests(t *testing.T) {
 	t.Parallel()
-	// cutOff ends a request that is larger than 1 MiB, as a limit on its duration does on a slow link.
+	// cutOff ends any request larger than 1 MiB, as a proxy's time limit would on a slow link.
 	cutOff := func(end testenv.Fault) func(*testenv.Hosted) {
 		return func(hosted *testenv.Hosted) {
 			hosted.Break(func(w http.ResponseWriter, request *http.Request) bool {
@@ -140,7 +140,8 @@ func TestABlobGetsPastALimitOnRequests(t *testing.T) {
 			r.push("desk", g)
 			r.wantStored("desk", g)
 
-			// The next upload begins with the size that worked, so none is abandoned.
+			// The next upload must start with the chunk size that worked, so that no request is
+			// abandoned.
 			g.scramble(g.memory[:c.size])
 			hosted.Requests()
 			r.push("desk", g.save("me"))
@@ -180,7 +181,7 @@ func TestASingleRepositoryKeepsNamesAndTagsApart(t *testing.T) {
 		}
 		long := strings.Repeat("a", MaxName-1)
 		names := []string{long + "a", long + "b", "desk", "desk__team"}
-		// All get the same snapshot, so only their names tell their manifests apart.
+		// All VMs push the same snapshot, so their manifests differ only in the name.
 		g := newGuest(r.T, 1, 4*pageSize).save("me")
 		var digest string
 		for _, vm := range names {

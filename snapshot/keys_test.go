@@ -50,7 +50,8 @@ func TestKeysRotate(t *testing.T) {
 	refused := func(says string) {
 		t.Helper()
 		err := r.pull("desk", t.TempDir())
-		if testenv.Refused(t, err, says); !errors.Is(err, ErrUnreadable) || strings.Contains(err.Error(), key(1)) {
+		testenv.Refused(t, err, says)
+		if !errors.Is(err, ErrUnreadable) || strings.Contains(err.Error(), key(1)) {
 			t.Error(err)
 		}
 	}
@@ -68,7 +69,7 @@ func TestKeysRotate(t *testing.T) {
 	r.useKeys(key(2), key(1))
 	g.dir = r.wantStored("desk", g)
 
-	// A VM that is on the node needs no old key to replace its snapshot.
+	// A node that has the VM can replace its snapshot without the old key.
 	r.useKeys(key(2))
 	r.hibernate(g)
 	r.wantStored("desk", g)

@@ -15,8 +15,7 @@ import (
 	"github.com/torpor/torpor/test/testenv"
 )
 
-// packModel follows a push's decisions for data that does not compress, at sizes
-// that no test could write.
+// packModel simulates a push's decisions for incompressible data, at sizes that no test could write.
 type packModel struct {
 	packs []repack.Usage
 	sent  int64
@@ -46,7 +45,8 @@ func (l *packModel) push(t *testing.T, changed int64) {
 	l.send(changed, formatLimits.Streams(changed/pageSize))
 	for range maxRounds {
 		given, streams, err := formatLimits.Plan(l.packs)
-		if testenv.Must(t, err); len(given) == 0 {
+		testenv.Must(t, err)
+		if len(given) == 0 {
 			return
 		}
 		l.send(l.giveUp(given), streams)

@@ -183,7 +183,7 @@ func (l local) scan(ctx context.Context, index *pageindex.Index, m *meter, use f
 		return false, err
 	}
 	if now, err := openLocal(l.dir); err != nil || !now.stamp.Equal(l.stamp) || now.seal != l.seal {
-		return false, errors.Join(&os.PathError{Op: "read", Path: l.dir, Err: errors.New("the snapshot was changed or woken meanwhile")}, err)
+		return false, errors.Join(&os.PathError{Op: "read", Path: l.dir, Err: errors.New("the snapshot was changed, or its VM was woken, while it was being read")}, err)
 	}
 	if differs == nil && len(want) > 0 {
 		differs = &want[0]

@@ -185,9 +185,9 @@ func (p *push) run(ctx context.Context) (Stored, error) {
 		phase = Sending
 	}
 	if phase == Repacking {
-		return Stored{}, fmt.Errorf("it does not fit %d packs yet", p.limits.Packs)
+		return Stored{}, fmt.Errorf("the snapshot does not fit in %d packs yet; the next push continues to repack it", p.limits.Packs)
 	}
-	return Stored{}, fmt.Errorf("%w, %d times over", errLost, maxRounds)
+	return Stored{}, fmt.Errorf("%w, %d times in a row; check whether the registry's garbage collection removes new blobs", errLost, maxRounds)
 }
 
 // holds reports whether a blob from the page index can be reused. It must have the current key and be

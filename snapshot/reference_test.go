@@ -26,7 +26,8 @@ func TestEachNameAndTagHasItsOwnValidTagInASingleRepository(t *testing.T) {
 	}
 }
 
-// Stored snapshots are found by these, so they never change. The hash is that of the name, a colon and the tag.
+// Stored snapshots are found by these tags, so they must never change. The hash covers the name, a
+// colon and the tag.
 func TestTagsInASingleRepositoryStayAsTheyAre(t *testing.T) {
 	r := testenv.Value(OpenRemote("r.example/vms", Options{Layout: SingleRepository}))(t)
 	for vm, want := range map[string]string{

@@ -38,7 +38,7 @@ func TestAPushSendsOnlyContentThatIsNew(t *testing.T) {
 		c.change()
 		seen := r.watch(nil)
 		_, done := r.hibernate(g)
-		// A push may also merge the tiny packs of those before it.
+		// A push may also merge the tiny packs of earlier pushes.
 		if done.Changed != int64(c.pages*pageSize) || seen.bytes() > (c.pages+3)*pageSize+overhead || done.Moved != int64(seen.bytes()) {
 			t.Errorf("%s: %d bytes arrived for %d new pages; reported: %+v", c.what, seen.bytes(), c.pages, done)
 		}
@@ -60,7 +60,7 @@ func TestAnotherNodeAndAForkReuseWhatTheyPulled(t *testing.T) {
 		if mounts := seen.count(http.MethodPost, "mount="); seen.bytes() > pageSize+overhead || vm == "child" && mounts == 0 {
 			t.Errorf("%s: %d bytes were sent, and %d blobs mounted", vm, seen.bytes(), mounts)
 		}
-		// Each has storage of its own.
+		// The copies must not share storage.
 		parent.wantIn(parent.dir)
 		defer r.wantStored(vm, g)
 	}
@@ -95,7 +95,7 @@ func TestASnapshotNeedsNoOtherTagAndCraneMovesIt(t *testing.T) {
 	r.wantStored("moved", g)
 }
 
-// dull fills a page with something unique that compresses to nearly nothing.
+// dull fills a page with unique content that compresses to almost nothing.
 func (g *guest) dull(page []byte) {
 	clear(page)
 	binary.BigEndian.PutUint64(page[64:], g.random.Uint64())
@@ -133,7 +133,8 @@ func TestLimitsHoldAfterAnyNumberOfCycles(t *testing.T) {
 		},
 		"the costly pages die": func(g *guest, cycle int) {
 			for n := cycle % 2; n < len(g.memory)/pageSize; n += 2 {
-				if g.dull(g.page(n)); cycle%8 == 0 {
+				g.dull(g.page(n))
+				if cycle%8 == 0 {
 					g.scramble(g.page(n))
 					g.dull(g.page(n + 1))
 				}
@@ -193,7 +194,8 @@ func TestAHugeSparseDiskCostsOnlyItsData(t *testing.T) {
 	testenv.Must(t, r.pull("desk", pulled))
 	f, end := testenv.Value(os.Open(filepath.Join(pulled, "disk")))(t), make([]byte, 3)
 	defer f.Close()
-	if testenv.Value(f.ReadAt(end, size-3))(t); string(end) != "far" || stored.DataBytes != pageSize || (files{f}).allocated() > mib {
+	testenv.Value(f.ReadAt(end, size-3))(t)
+	if string(end) != "far" || stored.DataBytes != pageSize || (files{f}).allocated() > mib {
 		t.Errorf("it ends with %q, and has %d bytes of data", end, stored.DataBytes)
 	}
 }
@@ -210,7 +212,7 @@ func TestAnEmptySnapshotIsStillOne(t *testing.T) {
 	r.wantStored("desk", g)
 }
 
-// A power cut can leave any of the ledger's files empty, short or wrong.
+// A power cut can leave any file of the page index empty, short or wrong.
 func TestATornPageIndexCostsOnlyALargerPush(t *testing.T) {
 	r := newRig(t)
 	g := newGuest(t, 1, 2*mib)

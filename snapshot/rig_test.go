@@ -40,7 +40,7 @@ func newRig(t *testing.T) *rig {
 	return r
 }
 
-// restart forgets all that is not on disk.
+// restart drops all state that is not on disk, as a restart of the daemon would.
 func (r *rig) restart() {
 	var keyFile string
 	if r.Remote != nil {
@@ -66,7 +66,8 @@ type guest struct {
 	noise        *rand.ChaCha8
 }
 
-// newGuest has so many bytes of noise, with holes and a ragged end.
+// newGuest returns a guest with the given amount of random data. Its files have holes, and end within
+// a page.
 func newGuest(t *testing.T, seed byte, noise int) *guest {
 	g := &guest{T: t, dir: t.TempDir(), memory: make([]byte, 2*noise+123), disk: make([]byte, mib), noise: rand.NewChaCha8([32]byte{seed})}
 	g.random = rand.New(g.noise)
@@ -128,7 +129,7 @@ func (r *rig) pull(vm, dir string) error {
 	return r.Pull(r.Context(), vm, stored, dir)
 }
 
-// wantStored pulls as another node would, and returns where to.
+// wantStored pulls the snapshot as another node would, checks it against g, and returns its directory.
 func (r *rig) wantStored(vm string, g *guest) (dir string) {
 	r.Helper()
 	dir = filepath.Join(r.TempDir(), "pulled")
@@ -137,14 +138,14 @@ func (r *rig) wantStored(vm string, g *guest) (dir string) {
 	return dir
 }
 
-// traffic is what reached the registry, counted in front of it.
+// traffic counts the requests and bytes that reach the registry.
 type traffic struct {
 	mu       sync.Mutex
 	received bytes.Buffer
 	requests []string
 }
 
-// watch counts from now on, behind the fault if there is one.
+// watch starts to count traffic, and applies the fault if there is one.
 func (r *rig) watch(fault testenv.Fault) *traffic {
 	seen := &traffic{}
 	r.server.Break(func(w http.ResponseWriter, request *http.Request) bool {
@@ -186,7 +187,7 @@ func when(method, part string, fault testenv.Fault) testenv.Fault {
 	}
 }
 
-// after lets so many requests pass first.
+// after lets the given number of requests pass before it applies the fault.
 func after(passing int, fault testenv.Fault) testenv.Fault {
 	var mu sync.Mutex
 	return func(w http.ResponseWriter, request *http.Request) bool {

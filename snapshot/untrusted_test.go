@@ -29,12 +29,12 @@ import (
 	"github.com/torpor/torpor/test/testenv"
 )
 
-// forgery is an artifact whose digests are right, whatever else is wrong with it.
+// forgery is an artifact with correct digests, whose content a test can make invalid.
 type forgery struct {
 	config
 	// blobs has the content of each layer.
 	blobs [][]byte
-	// edit has the last word on the manifest.
+	// edit changes the manifest last, just before it is published.
 	edit func(*v1.Manifest)
 }
 
@@ -56,7 +56,7 @@ func run(at pagemap.Place, count, number uint64) pagemap.Run {
 	return pagemap.Run{At: at, Count: count, Number: number}
 }
 
-// honest has two pages of ones in a file of four.
+// honest returns a valid artifact, with two pages of ones in a file of four pages.
 func honest() *forgery {
 	return &forgery{
 		config: config{
@@ -90,7 +90,8 @@ func (r *rig) forge(f *forgery) {
 	r.publish(func(s *registry.Session) v1.Manifest {
 		for n, content := range f.blobs {
 			b := r.upload(s, content)
-			if f.Layers[n].Digest = b.Digest; f.Layers[n].Size == 0 {
+			f.Layers[n].Digest = b.Digest
+			if f.Layers[n].Size == 0 {
 				f.Layers[n].Size = b.Size
 			}
 		}
@@ -107,7 +108,8 @@ func TestAnUntrustedArtifactIsRefusedByCause(t *testing.T) {
 
 	encoder := testenv.Value(zstd.NewWriter(nil))(t)
 	bomb := encoder.EncodeAll(make([]byte, 64*mib), nil)
-	var unsized bytes.Buffer // A stream does not declare how large it is.
+	// A zstd stream does not declare its size.
+	var unsized bytes.Buffer
 	stream := testenv.Value(zstd.NewWriter(&unsized, zstd.WithWindowSize(64<<10)))(t)
 	testenv.Value(stream.Write(make([]byte, 64*mib)))(t)
 	testenv.Must(t, stream.Close())
@@ -220,10 +222,10 @@ func TestWithoutTheKeyNothingCanBeChanged(t *testing.T) {
 	}
 }
 
-// shelf gives the decoder whatever it is told to, as a registry would whose author is hostile.
-type shelf map[v1.Hash][]byte
+// blobMap serves arbitrary blobs to the decoder, as a hostile registry could.
+type blobMap map[v1.Hash][]byte
 
-func (s shelf) Read(_ context.Context, digest v1.Hash, _ int64, read func(io.Reader) error, _ func(error) bool) error {
+func (s blobMap) Read(_ context.Context, digest v1.Hash, _ int64, read func(io.Reader) error, _ func(error) bool) error {
 	return read(bytes.NewReader(s[digest]))
 }
 
@@ -244,7 +246,7 @@ func FuzzAPullStaysWithinWhatItsDescriptionSays(f *testing.F) {
 		if err != nil || stored.DataBytes > 16*mib {
 			return
 		}
-		blobs := shelf{hash(0): framed(base), hash(1): framed(amendment), hash(2): pack}
+		blobs := blobMap{hash(0): framed(base), hash(1): framed(amendment), hash(2): pack}
 		verified := (&pull{blobs: blobs, requests: 8, stored: stored, meter: &meter{}}).fetch(t.Context())
 		if verified != nil && !errors.Is(verified, ErrUnreadable) {
 			t.Fatal(verified)

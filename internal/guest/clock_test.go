@@ -8,7 +8,7 @@ import (
 
 func TestOnlyTheCertainPartOfADriftIsCorrected(t *testing.T) {
 	for name, c := range map[string]struct {
-		// The request takes there, and its answer back.
+		// there and back are the delays of the request and of its answer.
 		behind, there, back, want time.Duration
 	}{
 		"behind":                    {behind: time.Minute},

@@ -10,7 +10,7 @@ import (
 	"testing"
 )
 
-// inheriting runs this machine's programs as an agent of version 2 does, with the command's environment.
+// inheriting runs programs on the host as an agent of version 2 would, with the command's environment.
 func inheriting(_ net.Conn, s *Stream, call Call) {
 	cmd := exec.CommandContext(s.Context(), call.Exec.Args[0], call.Exec.Args[1:]...)
 	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "HOME=/home/user", "WHO=parent", "SECRET=hidden"}

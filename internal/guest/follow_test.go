@@ -37,7 +37,8 @@ func TestOnlyAnswersToTheCurrentSetupAreBelieved(t *testing.T) {
 			if err != nil {
 				return
 			}
-			// What a hibernation left in the stream, and then too long a line.
+			// Send a stale status, as a hibernation can leave in the stream, and then a line that is
+			// too long.
 			_, _ = io.WriteString(conn, `{"seq":1,"bootId":"stale"}`+"\n"+`{"seq":`+strings.Repeat("1", 2*maxStatus))
 			id := "before the setup"
 			if request.Setup != nil && len(request.Setup.Entropy) > 0 && time.Since(request.Setup.Time) < time.Second {
@@ -155,7 +156,7 @@ func TestAWokenGuestIsOnTimeOnceItEchoesTheClock(t *testing.T) {
 	}
 }
 
-// answerSlowly acknowledges each request after a delay, and passes over its repetitions.
+// answerSlowly acknowledges each request after a delay, and skips repeats of it.
 func answerSlowly(conn net.Conn, mux *Mux, delay time.Duration) {
 	var last uint64
 	for lines := bufio.NewReader(conn); ; {

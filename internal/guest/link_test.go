@@ -15,7 +15,7 @@ import (
 	"time"
 )
 
-// linked runs test against an agent that gives each call to answer.
+// linked runs test with a Link to a fake agent that passes each call to answer.
 func linked(t *testing.T, answer func(net.Conn, *Stream, Call), test func(*testing.T, *Link)) {
 	synctest.Test(t, func(t *testing.T) {
 		agent := func(conn net.Conn) {
@@ -101,7 +101,7 @@ func TestAHostileAgentCostsACallAndNoMore(t *testing.T) {
 		"invalid char":    func(_ net.Conn, s *Stream) { _ = s.Send(valueEnd, []byte("}")) },
 		"has ended": func(_ net.Conn, s *Stream) {
 			accept(s)
-			for range 100 * Window { // Without waiting to be acknowledged.
+			for range 100 * Window { // Send without waiting for acknowledgements.
 				_ = s.mux.send(s.mux.ctx, Data, s.id, []byte("x"))
 			}
 		},

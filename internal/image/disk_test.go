@@ -26,7 +26,8 @@ import (
 	"github.com/torpor/torpor/test/testenv"
 )
 
-// someDisk has a partition table's signature, noise, text and holes, and no round size.
+// someDisk returns a disk with a partition table's signature, random data, text and holes. Its size is
+// not a round number.
 func someDisk() []byte {
 	disk := make([]byte, 9<<20+1024)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(disk[:100_000])
@@ -46,7 +47,7 @@ func asQcow2(t *testing.T, disk []byte, options ...string) []byte {
 	return testenv.Value(os.ReadFile(to))(t)
 }
 
-// site serves whatever content is set, and counts the times that it sends it.
+// site is a web server that serves its current content, and counts the downloads.
 type site struct {
 	*httptest.Server
 	content atomic.Pointer[[]byte]
@@ -58,7 +59,8 @@ func newSite(t *testing.T, content []byte) *site {
 	s.content.Store(&content)
 	s.Server = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		tag := fmt.Sprintf(`"%x"`, sha256.Sum256(*s.content.Load()))
-		if w.Header().Set("ETag", tag); r.Header.Get("If-None-Match") != tag {
+		w.Header().Set("ETag", tag)
+		if r.Header.Get("If-None-Match") != tag {
 			s.sent.Add(1)
 		}
 		http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(*s.content.Load()))
@@ -88,7 +90,7 @@ func TestADiskImageComesFromAURLOrAContainerDisk(t *testing.T) {
 		testenv.Must(t, w.WriteHeader(&tar.Header{Name: "disk/any name", Uid: 107, Mode: 0o440, Size: int64(len(content))}))
 		testenv.Value(w.Write(content))(t)
 		testenv.Must(t, w.Close())
-		// As in KubeVirt's own.
+		// KubeVirt's own disk images have this entrypoint.
 		img := testenv.Value(mutate.Config(withLayer(t, empty.Image, archive.Bytes()), v1.Config{Entrypoint: []string{"no-entrypoint"}}))(t)
 		r.wantDisk(Request{Reference: r.push("disk", img)}, disk)
 	}
@@ -101,7 +103,8 @@ func TestAURLIsFetchedOnceUntilItChanges(t *testing.T) {
 	for n := range 4 {
 		all.Go(func() { r.wantDisk(Request{Reference: s.URL, Owner: fmt.Sprint(n)}, disk) })
 	}
-	if all.Wait(); s.sent.Load() != 1 {
+	all.Wait()
+	if s.sent.Load() != 1 {
 		t.Errorf("it was sent %d times", s.sent.Load())
 	}
 	pinned := fmt.Sprintf("%s/#sha256=%X", s.URL, sha256.Sum256(disk))
@@ -147,7 +150,8 @@ func TestABadDiskImageIsRefused(t *testing.T) {
 	defer broken.Close()
 	for path, says := range map[string]string{"/gone": "404", "/half": "unexpected EOF"} {
 		_, _, err := r.make(Request{Reference: strings.Replace(broken.URL, "//", "//me:hunter2@", 1) + path + "?signature=hunter2"})
-		if testenv.Refused(t, err, says); errors.Is(err, ErrUnusable) || strings.Contains(err.Error(), "hunter2") {
+		testenv.Refused(t, err, says)
+		if errors.Is(err, ErrUnusable) || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("%v is final, or has a secret", err)
 		}
 	}

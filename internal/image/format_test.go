@@ -24,7 +24,7 @@ func TestADiskHasTheSameFeaturesWhateverTheHostsDefaults(t *testing.T) {
 	store := testenv.Value(Open(t.TempDir(), nil))(t)
 	testenv.Must(t, store.format(t.Context(), t.TempDir(), diskSize, disk))
 
-	// The superblock's three feature words, as ext4's documentation lays them out.
+	// features holds the three feature words of an ext4 superblock.
 	type features struct{ Compatible, Incompatible, ReadOnly uint32 }
 	var got features
 	testenv.Value(binary.Decode(testenv.Value(os.ReadFile(disk))(t)[1024+0x5c:], binary.LittleEndian, &got))(t)

@@ -81,7 +81,7 @@ func (r rig) push(tag string, img v1.Image) string {
 	return reference
 }
 
-// make returns the directory of the files that it asked for.
+// make makes a VM's files from the request, and returns their directory.
 func (r rig) make(request Request) (Config, string, error) {
 	dir := r.t.TempDir()
 	request.Size, request.Disk, request.Kernel, request.Initramfs = diskSize, dir+"/disk", dir+"/kernel", dir+"/initramfs"
@@ -146,7 +146,7 @@ func TestAnImageIsConvertedOnceAndCopiedPrivately(t *testing.T) {
 	img := testenv.Value(mutate.Config(imageOf(t, "hello=needle"), v1.Config{Cmd: []string{"run"}}))(t)
 	reference, layer := push("1", img), testenv.Value(img.Manifest())(t).Layers[0].Digest.String()
 
-	// Whole and well formed, but not what the digest names.
+	// This layer is well formed, but does not match the digest.
 	forged := testenv.Value(imageOf(t, "hello=noodle").Layers())(t)[0]
 	server.Break(func(w http.ResponseWriter, r *http.Request) bool {
 		if strings.HasSuffix(r.URL.Path, layer) {
@@ -174,10 +174,12 @@ func TestAnImageIsConvertedOnceAndCopiedPrivately(t *testing.T) {
 			if err != nil || config.Cmd[0] != "run" || int64(len(disk)) != size || !bytes.Contains(disk, []byte("needle")) {
 				t.Errorf("disk %d: %+v, %v", n, config, err)
 			}
-			_ = os.Truncate(path, 0) // No other disk may notice.
+			// Truncating one disk must not affect the others.
+			_ = os.Truncate(path, 0)
 		})
 	}
-	if all.Wait(); fetched.Load() != 1 || len(testenv.Value(filepath.Glob(store.dir+"/[^n]*"))(t)) != 1 {
+	all.Wait()
+	if fetched.Load() != 1 || len(testenv.Value(filepath.Glob(store.dir+"/[^n]*"))(t)) != 1 {
 		t.Errorf("the layer was fetched %d times, or work was left behind", fetched.Load())
 	}
 
@@ -262,7 +264,8 @@ func TestAnImageBootsItsOwnKernelOnlyIfItIsASystem(t *testing.T) {
 }
 
 func TestWhatAFileIsSurvivesOnTheDisk(t *testing.T) {
-	testenv.Debian(t) // Only the host's real root has one, and can make such files.
+	// Only the host's real root has the Debian system, and can create such files.
+	testenv.Debian(t)
 	attributes := func(pairs ...string) map[string]string {
 		records := map[string]string{}
 		for pair := range slices.Chunk(pairs, 2) {
@@ -346,7 +349,8 @@ func TestAnImageCannotFillTheNode(t *testing.T) {
 		testenv.Must(t, os.Chtimes(filepath.Join(dir, entry.Name()), time.Time{}, time.Now().Add(-time.Hour)))
 	}
 	_, _, err = r.make(Request{Reference: r.push("huge", imageOf(t, "a="+strings.Repeat("x", 70<<20)))})
-	if testenv.Refused(t, err, "nearly full"); errors.Is(err, ErrUnusable) || len(testenv.Value(os.ReadDir(dir))(t)) > 0 {
+	testenv.Refused(t, err, "nearly full")
+	if errors.Is(err, ErrUnusable) || len(testenv.Value(os.ReadDir(dir))(t)) > 0 {
 		t.Errorf("%v is final, or an unused image still takes space", err)
 	}
 }

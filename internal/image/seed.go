@@ -26,7 +26,7 @@ func WriteSeed(path string, files map[string][]byte) (err error) {
 	defer func() { err = errors.Join(err, w.Cleanup()) }()
 	for name, content := range files {
 		if !seedName.MatchString(name) {
-			return fmt.Errorf("a file on the seed is named by up to 28 small letters, digits, '-' and '_', and not %.100q", name)
+			return fmt.Errorf("%.100q cannot be a file on the cloud-init seed; use a name of up to 28 lower-case letters, digits, '-' and '_'", name)
 		}
 		if err := w.AddFile(bytes.NewReader(content), name); err != nil {
 			return err

@@ -21,7 +21,7 @@ func checkRoom(path string) error {
 }
 
 // errTooLong means that fill read more than its limit.
-var errTooLong = errors.New("it is longer than it may be")
+var errTooLong = errors.New("the file exceeds its size limit")
 
 // fill copies up to most bytes into an empty file, and leaves holes for zero pages.
 func fill(out *os.File, from io.Reader, buf []byte, most int64) error {

@@ -78,7 +78,7 @@ func (t *tree) apply(ctx context.Context, archive io.Reader) error {
 			if errors.Is(err, io.EOF) {
 				return nil
 			}
-			return errors.Join(errors.New("the layer does not end after its archive"), err)
+			return errors.Join(errors.New("the layer has extra data or is damaged after the end of its archive"), err)
 		} else if err != nil {
 			return err
 		}

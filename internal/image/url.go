@@ -76,7 +76,7 @@ func (s *Store) download(ctx context.Context, r Request) (origin, error) {
 		if err != nil {
 			return err
 		} else if pinned && digest != "sha256:"+sum {
-			return fmt.Errorf("%w: its content has the checksum %s", ErrUnusable, digest)
+			return fmt.Errorf("%w: its content has the checksum %s, which differs from the #sha256= in its URL", ErrUnusable, digest)
 		}
 		known.Entry = entryName("URL", digest)
 		return s.add(ctx, known.Entry, r.Size, func(e *entry) error {

@@ -30,14 +30,15 @@ import (
 
 func TestMain(m *testing.M) { os.Exit(testenv.Main(m.Run)) }
 
-// client is a real one, run from the Debian system with /run/setup as its files.
+// client is a real DHCP client. It runs from the Debian system, with its files in /run/setup.
 type client struct {
 	files map[string]string
 	line  string
-	// renew is for a client that does not take the server's word on when to.
+	// renew is the signal that forces a renewal, for a client that ignores the server's renewal time.
 	renew   syscall.Signal
 	release func(*host)
-	// slow is how long it checks an address for conflicts, before which it must not renew.
+	// slow is how long the client checks an address for conflicts. It must not be made to renew before
+	// that.
 	slow time.Duration
 }
 
@@ -74,14 +75,14 @@ var clients = map[string]client{
 	},
 }
 
-// host stands in for a guest: a network namespace whose card is wired to a tap
-// of the bridge, through the test.
+// host stands in for a guest. It is a network namespace whose frames the test relays to a tap of the
+// bridge.
 type host struct {
 	*testing.T
 	setup, space string
 	process      *os.Process
 	links        *netlink.Handle
-	// deaf loses the requests that are sent to the server alone.
+	// deaf drops the requests that are unicast to the server.
 	deaf     atomic.Bool
 	released atomic.Bool
 	// inUse is an address for which another host answers.
@@ -138,7 +139,8 @@ func (h *host) relay(from, to *os.File) {
 }
 
 func (h *host) start(line string) {
-	// A read-only /sys tells systemd-networkd not to wait for udev, and it asks for no lease without a machine id.
+	// A read-only /sys tells systemd-networkd not to wait for udev. It also needs a machine id before
+	// it asks for a lease.
 	const enter = `root=$0; mount --bind -o ro "$root" "$root" && mount -t proc proc "$root/proc" && mount -t sysfs -o ro sysfs "$root/sys" &&
 		mount --rbind /dev "$root/dev" && mount -t tmpfs run "$root/run" && mkdir -p "$root/run/setup" "$root/run/systemd/network" &&
 		mount --bind "$1" "$root/run/setup" && mount --bind "$1" "$root/run/systemd/network" &&
@@ -151,7 +153,7 @@ func (h *host) start(line string) {
 
 func (h *host) signal(signal syscall.Signal) { testenv.Must(h, h.process.Signal(signal)) }
 
-// await waits for messages that follow each other, and forgets those up to them.
+// await waits for a sequence of consecutive messages, and discards everything up to its end.
 func (h *host) await(messages string) {
 	h.Helper()
 	testenv.Eventually(h, func() error {
@@ -238,7 +240,7 @@ func throughEveryState(t *testing.T, n int, c client) {
 	h.await("RENEW ACK")
 	h.deaf.Store(true)
 	if c.renew != 0 {
-		// udhcpc asks everyone at once when it cannot send to the server.
+		// Add a route, because udhcpc broadcasts at once when it cannot reach the server.
 		testenv.Must(t, h.links.RouteAdd(gateway))
 	}
 	h.await("REBIND ACK")

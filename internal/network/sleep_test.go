@@ -72,7 +72,7 @@ func TestTheRealNetworkConforms(t *testing.T) {
 		Connect: func() (network.Connection, func()) {
 			near, far := dial("tcp", 80), testenv.Value(listener.Accept())(t)
 			return network.Connection{Peer: netip.MustParseAddrPort(near.LocalAddr().String()), Port: 80}, func() {
-				// It has come through every challenge unharmed.
+				// The connection must still work after all the challenges.
 				testenv.Value(near.Write([]byte{0}))(t)
 				testenv.Value(far.Read([]byte{0}))(t)
 				testenv.Must(t, errors.Join(near.Close(), far.Close()))

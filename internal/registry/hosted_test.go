@@ -16,7 +16,8 @@ import (
 
 func TestMain(m *testing.M) { os.Exit(testenv.Main(m.Run)) }
 
-// Images come through a client that is not trusted, which goes by the address that it reached the registry at.
+// Images are pulled with an untrusted client, which decides by the address at which it reached the
+// registry.
 func TestAPrivateRegistryThatAPodNamesMayRedirectToItsStore(t *testing.T) {
 	hosted := testenv.NewHosted(t, testenv.Harbor)
 	repository := testenv.Value(name.NewRepository(hosted.Address + "/project/image"))(t)

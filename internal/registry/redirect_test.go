@@ -24,7 +24,8 @@ func TestOnlyAChosenOrPrivateRegistryMayRedirectToAPrivateStore(t *testing.T) {
 		{true, "10.0.0.5", "0.0.0.0", false},
 		{true, "10.0.0.5", "store.example", false},
 	} {
-		registry, _ := netip.ParseAddr(c.registry) // Behind a proxy it is unknown.
+		// Behind a proxy, the registry's address is unknown.
+		registry, _ := netip.ParseAddr(c.registry)
 		if allowed := (privateStores{trusted: c.trusted}).allows(registry, c.store); allowed != c.allowed {
 			t.Errorf("%+v: got %t", c, allowed)
 		}

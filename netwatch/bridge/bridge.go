@@ -102,7 +102,7 @@ func ensure(want netlink.Link) (netlink.Link, error) {
 	name := want.Attrs().Name
 	link, err := netlink.LinkByName(name)
 	if isAbsent(err) {
-		if err = netlink.LinkAdd(want); err != nil {
+		if err := netlink.LinkAdd(want); err != nil {
 			return nil, fmt.Errorf("create %s %s (this needs CAP_NET_ADMIN): %w", want.Type(), name, err)
 		}
 		link, err = netlink.LinkByName(name)
@@ -111,7 +111,7 @@ func ensure(want netlink.Link) (netlink.Link, error) {
 		return nil, fmt.Errorf("find link %s: %w", name, err)
 	}
 	if link.Type() != want.Type() {
-		return nil, fmt.Errorf("link %s exists, but is a %s and not a %s", name, link.Type(), want.Type())
+		return nil, fmt.Errorf("link %s exists, but is a %s and not a %s; remove it or use another name", name, link.Type(), want.Type())
 	}
 	return link, nil
 }

@@ -32,7 +32,7 @@ func TestOnlyTheGuestItselfIsHeard(t *testing.T) {
 	}
 	guest, port := testenv.Tap(t, "desk"), testenv.Value(b.Listen("desk", mac))(t)
 
-	// A neighbour's forgery reaches the guest from the host's side of the tap.
+	// A frame that a neighbour forged would reach the guest from the host's side of the tap.
 	towards := testenv.Value(packet.Listen(testenv.Value(net.InterfaceByName("desk"))(t), packet.Raw, 0, nil))(t)
 	defer towards.Close()
 	testenv.Eventually(t, func() error {

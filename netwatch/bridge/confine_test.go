@@ -38,14 +38,14 @@ func frame(to, from net.HardwareAddr, kind uint16, payload []byte) []byte {
 	return slices.Concat(to, from, binary.BigEndian.AppendUint16(nil, kind), payload)
 }
 
-// datagram has the given card where DHCP has its client's.
-func datagram(from, to netip.Addr, ports [2]uint16, card net.HardwareAddr, edits ...func(header []byte) []byte) []byte {
+// datagram builds a UDP packet that has the given MAC where DHCP has the client's hardware address.
+func datagram(from, to netip.Addr, ports [2]uint16, clientMAC net.HardwareAddr, edits ...func(header []byte) []byte) []byte {
 	header := slices.Concat([]byte{0x45, 0, 0, 0, 0, 0, 0, 0, 64, unix.IPPROTO_UDP, 0, 0}, from.AsSlice(), to.AsSlice())
 	for _, edit := range edits {
 		header = edit(header)
 	}
 	udp, _ := binary.Append(nil, binary.BigEndian, [4]uint16{ports[0], ports[1], 42})
-	whole := slices.Concat(header, udp, make([]byte, 28), card)
+	whole := slices.Concat(header, udp, make([]byte, 28), clientMAC)
 	binary.BigEndian.PutUint16(whole[2:], uint16(len(whole)))
 	sum := 0
 	for pair := range slices.Chunk(whole[:len(header)], 2) {
@@ -55,7 +55,8 @@ func datagram(from, to netip.Addr, ports [2]uint16, card net.HardwareAddr, edits
 	return whole
 }
 
-// crosses reports whether a frame arrives before a later one that always does.
+// crosses reports whether a frame passes the filter. It sends a marker frame afterwards, which always
+// passes, so that it need not wait for a timeout.
 func crosses(t *testing.T, send func([]byte) error, receive *os.File, wire, marker []byte) bool {
 	testenv.Must(t, errors.Join(send(wire), send(marker), receive.SetReadDeadline(time.Now().Add(testenv.Patience))))
 	for buf, crossed := make([]byte, 2048), false; ; {

@@ -15,8 +15,8 @@ import (
 	"github.com/torpor/torpor/test/testenv"
 )
 
-// openAsHypervisor returns the tap, once frames reach it.
-func (s *pretend) openAsHypervisor() *os.File {
+// openAsHypervisor opens the tap as a hypervisor would, and waits until frames reach it.
+func (s *fakeGuest) openAsHypervisor() *os.File {
 	tap := testenv.Value(openTap(s.tap))(s)
 	s.Cleanup(func() { _ = tap.Close() })
 	awaitLink(s.T, s.tap)
@@ -30,8 +30,8 @@ func (s *pretend) openAsHypervisor() *os.File {
 	return tap
 }
 
-// datagrams returns the source ports of those in the tap's queue.
-func (s *pretend) datagrams(tap *os.File) (ports []int) {
+// datagrams returns the source ports of the datagrams in the tap's queue.
+func (s *fakeGuest) datagrams(tap *os.File) (ports []int) {
 	frames, _ := s.waiting(tap)
 	for _, wire := range frames {
 		if h := parseHeaders(wire, me); h.inbound && h.protocol == unix.IPPROTO_UDP {
@@ -41,17 +41,18 @@ func (s *pretend) datagrams(tap *os.File) (ports []int) {
 	return ports
 }
 
-func (s *pretend) sendNumbered(from, to int) {
+func (s *fakeGuest) sendNumbered(from, to int) {
 	for n := from; n < to; n++ {
 		s.send(0, inbound([2]uint16{uint16(1000 + n), 80}))
 	}
 }
 
-func (s *pretend) wantNumbered(tap *os.File, count int) {
+func (s *fakeGuest) wantNumbered(tap *os.File, count int) {
 	s.Helper()
 	var got []int
 	testenv.Eventually(s, func() error {
-		if got = append(got, s.datagrams(tap)...); len(got) < count {
+		got = append(got, s.datagrams(tap)...)
+		if len(got) < count {
 			return fmt.Errorf("%d of %d frames have come", len(got), count)
 		}
 		return nil
@@ -64,18 +65,18 @@ func (s *pretend) wantNumbered(tap *os.File, count int) {
 }
 
 func TestAGateHoldsBackEveryFrameAndKeepsTheirOrder(t *testing.T) {
-	s := newPretend(t, "gated")
+	s := newFakeGuest(t, "gated")
 	tap := s.openAsHypervisor()
-	// A frame at the gate counts against the buffer of a sender on the same host.
+	// Frames that wait at the gate count against the send buffer of a sender on the same host.
 	testenv.Must(t, control(s.towards, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, 1<<20) }))
 	for range 20 {
 		s.sendNumbered(0, 500)
-		// Frames go on coming while the gate closes, and while it opens.
+		// Keep sending frames while the gate closes and while it opens.
 		var sender sync.WaitGroup
 		sender.Go(func() { s.sendNumbered(500, 600) })
 		gate := testenv.Value(CloseGate(s.tap, tap))(t)
 		sender.Wait()
-		// The node plugs a tap in again whenever it takes up a guest.
+		// The node calls Plug again whenever it adopts a guest.
 		testenv.Must(t, s.Plug(s.tap))
 		s.sendNumbered(600, 650)
 		if early := s.datagrams(tap); len(early) > 0 {
@@ -89,7 +90,7 @@ func TestAGateHoldsBackEveryFrameAndKeepsTheirOrder(t *testing.T) {
 }
 
 func TestAGateThatWasLeftClosedIsOpenedByName(t *testing.T) {
-	s := newPretend(t, "left")
+	s := newFakeGuest(t, "left")
 	testenv.Must(t, OpenGate(s.tap)) // No hypervisor has the tap yet.
 	tap := s.openAsHypervisor()
 	testenv.Must(t, testenv.Value(CloseGate(s.tap, nil))(t).conn.Close())
@@ -106,7 +107,7 @@ func TestAGateThatWasLeftClosedIsOpenedByName(t *testing.T) {
 
 func TestAGateKeepsAFrameThatIsStillToBeSegmented(t *testing.T) {
 	const hypervisorHeader, needsChecksum, tcpv4, segmentSize = 12, 1, 1, 1400
-	s := newPretend(t, "offloaded")
+	s := newFakeGuest(t, "offloaded")
 	tap := s.openAsHypervisor()
 	testenv.Must(t, control(tap, func(fd int) error {
 		return errors.Join(unix.IoctlSetPointerInt(fd, unix.TUNSETVNETHDRSZ, hypervisorHeader), unix.IoctlSetInt(fd, unix.TUNSETOFFLOAD, unix.TUN_F_CSUM|unix.TUN_F_TSO4))

@@ -28,7 +28,7 @@ func outbound(ports [2]uint16) []byte {
 	return frame(other, me, unix.ETH_P_IP, datagram(mine, theirs, ports, me))
 }
 
-// as makes a datagram's frame one of another protocol, with the given byte at a place in that one's header.
+// as changes a datagram's frame to another IP protocol, and sets one byte of that protocol's header.
 func as(protocol byte, at int, value byte, wire []byte) []byte {
 	wire[ipProtocolAt], wire[ipEnd+at-payloadAt] = protocol, value
 	return wire
@@ -36,29 +36,29 @@ func as(protocol byte, at int, value byte, wire []byte) []byte {
 
 func segment(flags byte, wire []byte) []byte { return as(unix.IPPROTO_TCP, tcpFlagsAt, flags, wire) }
 
-// pretend is the tap of no real guest, and a socket that sends into it.
-type pretend struct {
+// fakeGuest is a tap without a real guest, and a socket that sends into it.
+type fakeGuest struct {
 	*testing.T
 	*Bridge
 	tap     string
 	towards *packet.Conn
 }
 
-func newPretend(t *testing.T, tap string) *pretend {
+func newFakeGuest(t *testing.T, tap string) *fakeGuest {
 	testenv.Isolated(t)
-	s := &pretend{T: t, Bridge: testenv.Value(Open("sleepers", netip.MustParsePrefix("10.3.0.1/24")))(t), tap: tap}
+	s := &fakeGuest{T: t, Bridge: testenv.Value(Open("sleepers", netip.MustParsePrefix("10.3.0.1/24")))(t), tap: tap}
 	testenv.Must(t, errors.Join(s.Plug(tap), s.Confine(tap, me, mine)))
 	s.towards = testenv.Value(sniff(tap, fromGuest))(t)
 	t.Cleanup(func() { testenv.Must(t, errors.Join(s.towards.Close(), Unplug(tap))) })
 	return s
 }
 
-func (s *pretend) send(mark int, wire []byte) {
+func (s *fakeGuest) send(mark int, wire []byte) {
 	testenv.Must(s, errors.Join(control(s.towards, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MARK, mark) }), send(s.towards, wire)))
 }
 
 // waiting returns the frames in a tap's queue, without the blanks.
-func (s *pretend) waiting(tap *os.File) (frames [][]byte, blanks int) {
+func (s *fakeGuest) waiting(tap *os.File) (frames [][]byte, blanks int) {
 	_ = control(tap, func(fd int) error {
 		for {
 			buf := make([]byte, 2048)
@@ -75,8 +75,9 @@ func (s *pretend) waiting(tap *os.File) (frames [][]byte, blanks int) {
 	return frames, blanks
 }
 
-// wantARPAnswered asks for a stranger's address and then for the guest's, and wants only that answered.
-func (s *pretend) wantARPAnswered() {
+// wantARPAnswered asks for an unrelated address and then for the guest's, and checks that only the
+// second is answered.
+func (s *fakeGuest) wantARPAnswered() {
 	s.Helper()
 	for _, target := range []netip.Addr{addressOf(9), mine} {
 		s.send(0, testenv.Value(arpFrame(arp.OperationRequest, other, theirs, ethernet.Broadcast, target))(s))
@@ -84,7 +85,8 @@ func (s *pretend) wantARPAnswered() {
 	buf := make([]byte, maxHeaders)
 	testenv.Must(s, s.towards.SetReadDeadline(time.Now().Add(testenv.Patience)))
 	n, _, err := s.towards.ReadFrom(buf)
-	if testenv.Must(s, err); !bytes.Equal(buf[:n], testenv.Value(arpFrame(arp.OperationReply, me, mine, other, theirs))(s)) {
+	testenv.Must(s, err)
+	if !bytes.Equal(buf[:n], testenv.Value(arpFrame(arp.OperationReply, me, mine, other, theirs))(s)) {
 		s.Errorf("the answer is %x", buf[:n])
 	}
 }
@@ -110,13 +112,14 @@ var towardsAGuest = map[string]struct {
 }
 
 func TestOnlyTrafficThatMattersIsActivity(t *testing.T) {
-	s := newPretend(t, "awake")
+	s := newFakeGuest(t, "awake")
 	guest := testenv.Tap(t, s.tap)
 	awaitLink(t, s.tap)
 	a := testenv.Value(s.Observe(s.tap, me, mine, nil))(t)
 	defer a.Close()
 	for name, c := range towardsAGuest {
-		if s.send(c.mark, c.wire); a.Traffic() != c.is {
+		s.send(c.mark, c.wire)
+		if a.Traffic() != c.is {
 			t.Errorf("hearing %s is not %q", name, c.is)
 		}
 	}
@@ -132,21 +135,23 @@ func TestOnlyTrafficThatMattersIsActivity(t *testing.T) {
 		"a renewal":            {outbound([2]uint16{clientPort, serverPort}), ""},
 		"a broadcast":          {append(slices.Clone(ethernet.Broadcast), outbound(web)[fromAt:]...), ""},
 	} {
-		if testenv.Value(guest.Write(c.wire))(t); a.Traffic() != c.is {
+		testenv.Value(guest.Write(c.wire))(t)
+		if a.Traffic() != c.is {
 			t.Errorf("sending %s is not %q", name, c.is)
 		}
 	}
 
-	// A caller that has finished sending still waits for its answer, and a probe does not.
+	// A client that has finished sending still waits for the reply, but a probe does not.
 	for mark, want := range map[int]int{0: 1, NoiseMark: 0} {
 		s.send(0, segment(rst, inbound(web)))
 		testenv.Value(guest.Write(segment(syn|ack, outbound([2]uint16{web[1], web[0]}))))(t)
-		if s.send(mark, segment(fin|ack, inbound(web))); len(a.Connections()) != want {
+		s.send(mark, segment(fin|ack, inbound(web)))
+		if len(a.Connections()) != want {
 			t.Errorf("after a FIN with the mark %d, the connections are %v", mark, a.Connections())
 		}
 	}
 
-	// A guest may send anything, and open without end.
+	// A guest may send malformed frames, and open any number of connections.
 	random := rand.New(rand.NewPCG(1, 2))
 	for n := range 2 * maxConnections {
 		opening, garbled := segment(syn|ack, outbound([2]uint16{80, uint16(n)})), segment(syn|ack, outbound(web))
@@ -161,7 +166,7 @@ func TestOnlyTrafficThatMattersIsActivity(t *testing.T) {
 }
 
 func TestAHoldKeepsOnlyCallsInOrderAndAnswersARP(t *testing.T) {
-	s, calls := newPretend(t, "asleep"), make(chan string, 2000)
+	s, calls := newFakeGuest(t, "asleep"), make(chan string, 2000)
 	open := func() *Hold {
 		return testenv.Value(s.Hold(s.tap, nil, me, mine, func(by string) { calls <- by }))(t)
 	}
@@ -173,20 +178,24 @@ func TestAHoldKeepsOnlyCallsInOrderAndAnswersARP(t *testing.T) {
 
 	var want [][]byte
 	for name, c := range towardsAGuest {
-		if s.send(c.mark, c.wire); c.is != "" {
-			if want = append(want, c.wire); <-calls != c.is {
+		s.send(c.mark, c.wire)
+		if c.is != "" {
+			want = append(want, c.wire)
+			if <-calls != c.is {
 				t.Errorf("%s is not a call by %s", name, c.is)
 			}
 		}
 	}
-	if s.wantARPAnswered(); len(calls) > 0 {
+	s.wantARPAnswered()
+	if len(calls) > 0 {
 		t.Errorf("%d calls are too many", len(calls))
 	}
 
 	room := testenv.Value(netlink.LinkByName(s.tap))(t).Attrs().TxQLen - blanks
 	for n := range room + 100 {
 		wire := inbound([2]uint16{uint16(n), 80})
-		if s.send(0, wire); len(want) < room {
+		s.send(0, wire)
+		if len(want) < room {
 			want = append(want, wire)
 		}
 	}
@@ -194,7 +203,7 @@ func TestAHoldKeepsOnlyCallsInOrderAndAnswersARP(t *testing.T) {
 		t.Errorf("%d blanks and %d frames wait, in room for %d, or not in order", padding, len(got), room)
 	}
 
-	// A hypervisor hears everything again, whether it shares the tap or opens it.
+	// The filter must be gone for a hypervisor, whether it shares the tap or opens it.
 	tap, noise := testenv.Value(h.Tap())(t), towardsAGuest["a broadcast"].wire
 	s.send(0, noise)
 	if got, _ := s.waiting(tap); !slices.ContainsFunc(got, func(wire []byte) bool { return bytes.Equal(wire, noise) }) {
@@ -205,7 +214,7 @@ func TestAHoldKeepsOnlyCallsInOrderAndAnswersARP(t *testing.T) {
 }
 
 func TestCallsThatPileUpKeepNoAnswerFromARP(t *testing.T) {
-	s, goOn := newPretend(t, "flooded"), make(chan struct{})
+	s, goOn := newFakeGuest(t, "flooded"), make(chan struct{})
 	h := testenv.Value(s.Hold(s.tap, nil, me, mine, func(string) { <-goOn }))(t)
 	defer h.Close()
 	defer close(goOn)
@@ -215,7 +224,7 @@ func TestCallsThatPileUpKeepNoAnswerFromARP(t *testing.T) {
 	}
 	s.wantARPAnswered()
 
-	// The node's own question is answered too, so a guest that is slow to save is not doubted.
+	// The node's own ARP check is answered too, so a guest that is slow to save stays confirmed.
 	port := testenv.Value(s.Listen(s.tap, me))(t)
 	defer port.Close()
 	testenv.Must(t, port.Ask(mine))

@@ -106,7 +106,7 @@ func OpenPool(path string, subnet netip.Prefix) (*Pool, error) {
 		mac, err := net.ParseMAC(l.MAC)
 		l.MAC = mac.String()
 		if _, twice := p.byMAC[l.MAC]; err != nil || twice || !l.Address.Is4() || taken[l.Address] {
-			return nil, fmt.Errorf("read DHCP leases: %s: the entry of %q is malformed or repeats another", path, l.Owner)
+			return nil, fmt.Errorf("read DHCP leases: %s: the entry of %q is malformed or repeats another; correct or remove that entry", path, l.Owner)
 		}
 		p.byMAC[l.MAC], taken[l.Address] = l, true
 	}
@@ -155,7 +155,7 @@ func (p *Pool) assign(l lease, prefer netip.Addr) (netip.Addr, error) {
 		}
 	}
 	if !l.Address.IsValid() {
-		return netip.Addr{}, fmt.Errorf("%w in %s", ErrExhausted, p.subnet)
+		return netip.Addr{}, fmt.Errorf("%w in %s; delete VMs that are no longer needed, or use a larger subnet", ErrExhausted, p.subnet)
 	}
 	if err := p.put(l); err != nil {
 		return netip.Addr{}, err

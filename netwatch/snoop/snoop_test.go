@@ -79,7 +79,8 @@ func TestOnlyAnAcknowledgementToTheCardIsALease(t *testing.T) {
 	r.HandleReply(desk, bytes.Replace(reply(dhcpv4.MessageTypeNak, desk, "0.0.0.0"), []byte{10, 9, 0, 1}, []byte{10, 9, 0, 2}, 1))
 	r.want(desk, "10.9.0.4", "an acknowledgement, and another server's refusal")
 	r.HandleReply(desk, reply(dhcpv4.MessageTypeNak, desk, "0.0.0.0"))
-	if r.want(desk, "", "a refusal"); changes != 2 {
+	r.want(desk, "", "a refusal")
+	if changes != 2 {
 		t.Errorf("%d changes were announced", changes)
 	}
 }
@@ -104,7 +105,8 @@ func TestARunningGuestKeepsItsAddressAndAHibernatedOneMayLoseIt(t *testing.T) {
 		if !r.Admit("other", "lan0", other, true).IsValid() || r.Admit("other", "lan0", other, false).IsValid() {
 			t.Error("an expired lease must hold for a guest that has run on, and only for that")
 		}
-		if r.ack(other, "10.9.0.5"); r.Admit("other", "lan1", other, true).IsValid() {
+		r.ack(other, "10.9.0.5")
+		if r.Admit("other", "lan1", other, true).IsValid() {
 			t.Error("a lease holds on another network")
 		}
 	})
@@ -133,7 +135,7 @@ func TestTheLeaseFileIsFollowedWhateverItHolds(t *testing.T) {
 			r.want(desk, c[1], fmt.Sprintf("%.60q", c[0]))
 		}
 
-		// An entry that has not changed is older than what the port has heard since.
+		// An unchanged entry of the lease file must not override a newer reply seen on the tap.
 		stale := "[" + entry("10.9.0.5", 24*time.Hour)
 		write(stale + "]")
 		r.ack(desk, "10.9.0.7")

@@ -13,7 +13,7 @@ import (
 	"github.com/torpor/torpor/vm/vmproc"
 )
 
-// Such a hypervisor has no environment, and no path on its command line.
+// A hypervisor of an earlier release has no environment, and no path on its command line.
 func TestAHypervisorOfAnEarlierReleaseIsFoundAfterItsDirectoryHasMoved(t *testing.T) {
 	binary, base, mount := testenv.CloudHypervisor(t), t.TempDir(), t.TempDir()
 	wrapper, state := filepath.Join(base, "cloud-hypervisor"), filepath.Join(base, "state")

@@ -23,13 +23,13 @@ const workload = `dd if=/dev/zero of=/dev/shm/fill bs=1M count=%d 2>/dev/null; e
 until dd if=/dev/vda bs=512 count=1 iflag=direct 2>/dev/null | grep -q busy; do sleep 5; done
 while :; do dd if=/dev/zero of=/dev/shm/fill bs=1M count=32 conv=notrunc 2>/dev/null; echo round; done`
 
-// window is how long the kernel lets a page stay dirty.
+// window is how long the kernel lets a page stay dirty before it writes it back.
 const window = 30 * time.Second
 
 // arrangement is one place for a guest's RAM.
 type arrangement struct {
 	name string
-	// inTmpfs and anonymous both keep it off the disk while the guest runs.
+	// With either inTmpfs or anonymous, the RAM is not on the disk while the guest runs.
 	inTmpfs, anonymous bool
 	modes              []string
 }
@@ -124,7 +124,8 @@ func (m *measured) save() (pause, safe time.Duration) {
 // cycles wakes the guest from a cold page cache.
 func (m *measured) cycles(b *testing.B, mode string) {
 	totals := map[string]float64{}
-	m.save() // The first also writes what the boot has left.
+	// The first save also writes the pages that the boot dirtied.
+	m.save()
 	m.restore(m.config(), mode)
 	for b.Loop() {
 		pause, safe := m.save()

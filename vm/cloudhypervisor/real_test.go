@@ -63,7 +63,7 @@ func TestABusyHypervisorIsNotADeadOne(t *testing.T) {
 		}
 		return nil
 	})
-	// More requests are given up than it has connections for.
+	// Abandon more requests than the hypervisor has connections.
 	for range 15 {
 		ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
 		state, err := r.vm.State(ctx)
@@ -100,7 +100,7 @@ func TestAForeignProcessorIsRefused(t *testing.T) {
 	r.boot()
 	testenv.Value(r.vm.Save(t.Context(), r.spec.Dir))(t)
 	r.must(r.vm.Stop(t.Context()))
-	// Claims every feature of the first leaf, which no host has.
+	// Make the snapshot claim every feature of CPUID leaf 1, which no host has.
 	path := filepath.Join(r.spec.Dir, stateFile)
 	state := string(testenv.Value(os.ReadFile(path))(t))
 	r.must(os.WriteFile(path, []byte(cpuidLeaf1.ReplaceAllString(state, `${1}4294967295`)), 0o600))
@@ -129,13 +129,13 @@ func TestAGuestFromAHostWithNarrowerAddressesKeepsItsDevices(t *testing.T) {
 	if r.run() != id {
 		t.Fatal("the guest lost its memory")
 	}
-	// The guest gives up a card through the ACPI devices.
+	// Ejecting a NIC needs the ACPI devices, so it proves that they are where the guest expects.
 	ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
 	defer cancel()
 	r.must(r.vm.RemoveNIC(ctx, nic(1).MAC))
 }
 
-// No daemon takes part here, and the disk is filled in one call.
+// The test runs no daemon, and fills the disk with a single call.
 func TestAGuestWaitsForAFullDiskAndGetsNoError(t *testing.T) {
 	r := realRig(t)
 	small := testenv.SmallDisk(t, 32<<20)
@@ -168,7 +168,7 @@ func TestAGuestWaitsForAFullDiskAndGetsNoError(t *testing.T) {
 		t.Errorf("a guest that waits has the state %d, or is said to resume", state)
 	}
 
-	// A pause stays under way until the write is done, as when a hibernation sets room free.
+	// A pause must stay pending until the write completes, which happens when space is freed.
 	brief, cancel := context.WithTimeout(t.Context(), 2*time.Second)
 	defer cancel()
 	testenv.Refused(t, r.vm.Pause(brief), "no answer")

@@ -28,7 +28,7 @@ const recording = "testdata/exchanges-v53.jsonl"
 
 var record = flag.Bool("record", false, "rewrite "+recording+" from the real binary")
 
-// exchange is one request and all that came of it. $DIR stands for the VM's directory.
+// exchange is one recorded request and its results. $DIR stands for the VM's directory.
 type exchange struct {
 	Call    string          `json:"call"`
 	Request json.RawMessage `json:"request,omitempty"`
@@ -40,7 +40,8 @@ type exchange struct {
 	Events string `json:"events,omitempty"`
 }
 
-// script is every operation of the driver. awaitGuest is called where a real guest must be up.
+// script runs every operation of the driver. It calls awaitGuest wherever a real guest must have
+// booted.
 func script(r *rig, awaitGuest, removed func()) {
 	ctx := r.Context()
 	wantState := func(want vm.State) {
@@ -69,7 +70,7 @@ func script(r *rig, awaitGuest, removed func()) {
 	removed()
 	r.must(r.vm.RemoveNIC(ctx, nic(1).MAC))
 
-	// The guest keeps the card that it got later, on the tap that the first has freed.
+	// The guest keeps its second NIC, which is restored on the tap that the first one freed.
 	r.spec.NICs = []vm.NIC{{Tap: nic(1).Tap, MAC: nic(2).MAC}}
 	r.must(r.vm.Pause(ctx))
 	r.cycle()
@@ -151,7 +152,7 @@ func recorded(t *testing.T) (exchanges []exchange) {
 	return exchanges
 }
 
-// stub is a program that reports the given version, and otherwise only exists.
+// stub returns a program that reports the given version and does nothing else.
 func stub(t *testing.T, version string) string {
 	path := filepath.Join(t.TempDir(), "cloud-hypervisor")
 	text := "#!/bin/sh\n[ \"$1\" = --version ] && exec echo '" + version + "'\nexec /bin/sleep 600\n"

@@ -36,7 +36,7 @@ type specification struct {
 	Components struct{ Schemas map[string]schema }
 }
 
-// check is stricter than the specification, in that a field must be known.
+// check validates a value against a schema. Unlike the specification, it rejects unknown fields.
 func (s specification) check(at string, value json.RawMessage, want schema) (problems []string) {
 	if want.Ref != "" {
 		want = s.Components.Schemas[path.Base(want.Ref)]

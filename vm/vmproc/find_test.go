@@ -18,7 +18,7 @@ func TestMain(m *testing.M) { os.Exit(testenv.Main(m.Run)) }
 // starter starts a hypervisor whose guest never runs.
 type starter func(*testing.T, vm.Spec) <-chan struct{}
 
-// startQEMU runs the real one, through env(1) with the given arguments.
+// startQEMU runs the real QEMU through env(1), with the given arguments for env.
 func startQEMU(env string) starter {
 	return func(t *testing.T, spec vm.Spec) <-chan struct{} {
 		testenv.Tools(t)
@@ -74,7 +74,7 @@ func TestAHypervisorIsFoundWhateverBecomesOfItsDirectory(t *testing.T) {
 			testenv.Must(t, os.RemoveAll(away))
 			found := findOne(t, root, spec.Dir, "", true)
 
-			// Its number now belongs to another hypervisor, as far as this copy knows.
+			// Simulate a PID that has been reused by another hypervisor.
 			reused := found
 			reused.PID = testenv.Value(vmproc.Find(filepath.Join(base, "another node")))(t)[0].PID
 			testenv.Must(t, reused.Kill(t.Context()))

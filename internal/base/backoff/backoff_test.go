@@ -12,7 +12,8 @@ func TestDelayDoublesToItsCapWithJitter(t *testing.T) {
 		seen := map[time.Duration]bool{}
 		for range 100 {
 			d := p.Delay(attempt)
-			if seen[d] = true; d > full || d < full*3/4 {
+			seen[d] = true
+			if d > full || d < full*3/4 {
 				t.Fatalf("attempt %d waits %s, want a little under %s", attempt, d, full)
 			}
 		}

@@ -19,7 +19,8 @@ func TestTheWaitAtAGateUsesUpNoOnesTime(t *testing.T) {
 				}
 			})
 		}
-		if all.Wait(); time.Since(began) != 50*time.Second {
+		all.Wait()
+		if time.Since(began) != 50*time.Second {
 			t.Errorf("100 seconds of work took %s, two at a time", time.Since(began))
 		}
 	})

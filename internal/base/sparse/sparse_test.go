@@ -41,7 +41,8 @@ func TestCopyKeepsHoles(t *testing.T) {
 	}))
 	testenv.Must(t, sparse.Copy(t.Context(), to, from))
 	var stat syscall.Stat_t
-	if testenv.Must(t, syscall.Stat(to, &stat)); stat.Size != 1<<40 || stat.Blocks*512 > 1<<20 {
+	testenv.Must(t, syscall.Stat(to, &stat))
+	if stat.Size != 1<<40 || stat.Blocks*512 > 1<<20 {
 		t.Errorf("%d bytes in %d blocks", stat.Size, stat.Blocks)
 	}
 }

@@ -21,7 +21,8 @@ import (
 
 func TestMain(m *testing.M) { os.Exit(testenv.Main(m.Run)) }
 
-// scripted has one result for each second: + passes, - fails, ? cannot be made, and t times out.
+// scripted returns a probe with one result for each second: + passes, - fails, ? cannot be run, and t
+// times out.
 func scripted(results string, successes, failures int) *Probe {
 	return &Probe{Check: Check{Args: []string{results}}, Period: time.Second, Timeout: time.Second / 2, Successes: successes, Failures: failures}
 }
@@ -122,7 +123,7 @@ func TestAPortIsAskedAndNoOneElse(t *testing.T) {
 	}
 }
 
-// etcd has the health service of gRPC's own library.
+// The test uses etcd, because it serves the health service of the official gRPC library.
 func TestARealGRPCServerIsAsked(t *testing.T) {
 	testenv.Tools(t)
 	const url = "http://127.0.0.1:2379"

@@ -26,8 +26,9 @@ func TestKVMIsUsedOnlyWhenAGuestAnswers(t *testing.T) {
 			if verdict.KVM != (fails == "") || !strings.Contains(verdict.Reason, says) || len(kvm.Dirs())+len(emulated.Dirs()) != 0 {
 				t.Errorf("%+v, leaving %v and %v", verdict, kvm.Dirs(), emulated.Dirs())
 			}
-			// Only a failure to start is not kept.
-			if kvm.Fail(fails, nil); fails == "" {
+			// Every verdict is cached, except a failure to start.
+			kvm.Fail(fails, nil)
+			if fails == "" {
 				kvm.Fail("Boot", errors.New("a hiccup"))
 				probe.Files.Kernel = "upgraded"
 			}

@@ -38,7 +38,8 @@ func TestABadKeyFileIsRefusedWithoutShowingIt(t *testing.T) {
 		"": "no key", "# none\n": "no key", "\n" + inBase64[4:]: "line 2", inHex + "01": "line 1", "hunter2": "word unencrypted", strings.Repeat("#", 1<<17): "larger than 64 KiB",
 	} {
 		_, err := read(t, text)
-		if testenv.Refused(t, err, says, "keys"); strings.Contains(err.Error(), "AQEB") || strings.Contains(err.Error(), "hunter2") {
+		testenv.Refused(t, err, says, "keys")
+		if strings.Contains(err.Error(), "AQEB") || strings.Contains(err.Error(), "hunter2") {
 			t.Error(err)
 		}
 	}

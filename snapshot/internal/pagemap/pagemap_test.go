@@ -23,10 +23,11 @@ func (m model) runs() iter.Seq[Run] {
 
 func (m model) scramble(random *rand.Rand) {
 	for range random.IntN(8) {
-		// Near the end of a file, which no run may cross.
+		// Start near the end of a file, because no run may cross into the next file.
 		at, number, clears := At(random.IntN(2)+1, 0)-30+Place(random.IntN(60)), random.Uint64N(50)+1, random.IntN(3) == 0
 		for n := range random.Uint64N(20) {
-			if m[at+Place(n)] = number + n; clears {
+			m[at+Place(n)] = number + n
+			if clears {
 				delete(m, at+Place(n))
 			}
 		}

@@ -124,7 +124,7 @@ func (l Limits) Plan(packs []Usage) (given []int, streams int, err error) {
 	c := choose(packs)
 	live, size := c.now.LiveBytes, l.PackBytes(c.now.LiveBytes)
 	if most := int64(l.Packs) * l.MaxBytes / 8 * 7; live > most {
-		return nil, 0, fmt.Errorf("it takes %d GiB even when compressed, and a snapshot may take %d", live>>30, most>>30)
+		return nil, 0, fmt.Errorf("it takes %d GiB even when compressed, and a snapshot may take %d GiB", live>>30, most>>30)
 	}
 	if float64(c.now.Bytes) > tolerated*float64(live) {
 		c.giveUp(func(p Usage) float64 { return float64(p.LiveBytes) / float64(p.Bytes) },

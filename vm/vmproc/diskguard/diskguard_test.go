@@ -33,7 +33,8 @@ func TestMain(m *testing.M) {
 	os.Exit(testenv.Main(m.Run))
 }
 
-// segments has some that are empty, some that fill the guard's buffer exactly, and some that span it.
+// segments returns write segments that are empty, that fill the guard's buffer exactly, and that
+// exceed it.
 func segments() (all [][]byte) {
 	random := rand.NewChaCha8([32]byte{})
 	for _, size := range []int{256 << 10, 0, 512, 1<<20 + 7, 4096, 4096, 300 << 10, 0} {
