@@ -3,11 +3,8 @@ package main
 import (
 	"bytes"
 	"context"
-	"errors"
 	"fmt"
 	"io"
-	"net/http"
-	"net/url"
 	"os"
 
 	"github.com/spf13/cobra"
@@ -17,19 +14,12 @@ import (
 // leaveKey is Ctrl-].
 const leaveKey = 0x1d
 
-func (v *vms) console(cmd *cobra.Command, names []string) error {
-	body, err := v.call(cmd.Context(), http.MethodPost, "/v1/console", url.Values{"vm": names})
+func (v *vmCLI) console(cmd *cobra.Command, names []string) error {
+	conn, err := v.client().Console(cmd.Context(), names[0])
 	if err != nil {
 		return err
 	}
-	defer body.Close()
-	conn, duplex := body.(interface {
-		io.Writer
-		CloseWrite() error
-	})
-	if !duplex {
-		return errors.New("the node did not open the console")
-	}
+	defer conn.Close()
 	keys := cmd.InOrStdin()
 	if file, is := keys.(*os.File); is && term.IsTerminal(int(file.Fd())) {
 		fmt.Fprintln(v.aside, "Ctrl-] leaves the console. Only a whole system offers a login there.")
@@ -44,8 +34,8 @@ func (v *vms) console(cmd *cobra.Command, names []string) error {
 		_, _ = io.Copy(conn, keys)
 		_ = conn.CloseWrite() // The node then hangs up.
 	}()
-	defer context.AfterFunc(cmd.Context(), func() { _ = body.Close() })()
-	if _, err = io.Copy(v.results, body); cmd.Context().Err() == nil {
+	defer context.AfterFunc(cmd.Context(), func() { _ = conn.Close() })()
+	if _, err = io.Copy(v.results, conn); cmd.Context().Err() == nil {
 		return err
 	}
 	return nil

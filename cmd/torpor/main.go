@@ -31,7 +31,7 @@ func main() {
 	if info, ok := debug.ReadBuildInfo(); ok {
 		root.Version = cmp.Or(version, info.Main.Version)
 	}
-	root.AddCommand(nodeCommand(runNode), doctorCommand(), vmCommand(), snapshotCommand(), saveGuestsCommand(), kubeconfigCommand())
+	root.AddCommand(nodeCommand(), doctorCommand(), vmCommand(), snapshotCommand(), saveGuestsCommand(), kubeconfigCommand())
 	if err := root.ExecuteContext(ctx); err != nil {
 		fmt.Fprintln(os.Stderr, "torpor:", printable(err))
 		os.Exit(1)

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/node/config"
 )
 
 var formats = []string{"table", "json"}
@@ -30,7 +31,7 @@ func (o *output) declare(cmd *cobra.Command) {
 
 func (o *output) begin(cmd *cobra.Command) (err error) {
 	o.results, o.aside = cmd.OutOrStdout(), cmd.ErrOrStderr()
-	if o.format, err = oneOf(formats...)(o.format); err != nil {
+	if o.format, err = config.OneOf(formats...)(o.format); err != nil {
 		return fmt.Errorf("--output: %w", err)
 	}
 	return nil

@@ -7,29 +7,27 @@ import (
 	"fmt"
 	"math"
 	"os"
-	"slices"
 	"strconv"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/node/config"
+	"github.com/torpor/torpor/internal/node/snapshots"
 	"github.com/torpor/torpor/snapshot"
 )
 
-// snapshots is one run of a snapshot command.
-type snapshots struct {
-	settings
+// snapshotCLI holds the flags of one run of a snapshot command.
+type snapshotCLI struct {
 	output
+	store                     snapshots.Store
 	local, force, all, dryRun bool
 	toDir                     string
-	// records is the cluster, once a survey has read its Leases. Until then recordsErr says why not.
-	records    machine.Cluster
-	recordsErr error
 }
 
 func snapshotCommand() *cobra.Command {
-	s := &snapshots{settings: settings{stateDir: defaultStateDir}}
+	s := &snapshotCLI{store: snapshots.Store{Settings: config.New()}}
 	cmd := &cobra.Command{
 		Use:   "snapshot",
 		Short: "List, check and remove hibernated VMs, on this node and in the registry, and publish templates",
@@ -42,13 +40,14 @@ func snapshotCommand() *cobra.Command {
 	flags := cmd.PersistentFlags()
 	s.declare(cmd)
 	flags.BoolVar(&s.bars, "progress", term.IsTerminal(int(os.Stderr.Fd())), "draw progress bars; on by default on a terminal")
-	apply := declare(flags, slices.Concat(s.storeTable(), s.clusterTable()))
+	apply := s.store.DeclareSnapshots(flags)
 
 	add := func(use, short string, args cobra.PositionalArgs, run func(context.Context, []string) error) *cobra.Command {
-		sub := &cobra.Command{Use: use, Short: short, Args: args, PreRunE: apply, RunE: func(cmd *cobra.Command, names []string) error {
-			if err := s.begin(cmd); err != nil {
+		sub := &cobra.Command{Use: use, Short: short, Args: args, RunE: func(cmd *cobra.Command, names []string) error {
+			if err := cmp.Or(apply(), s.begin(cmd)); err != nil {
 				return err
 			}
+			s.store.Warn, s.store.Progress = s.warn, s.bar
 			return run(cmd.Context(), names)
 		}}
 		cmd.AddCommand(sub)
@@ -71,11 +70,6 @@ func snapshotCommand() *cobra.Command {
 	return cmd
 }
 
-// clusterTable lists the settings that say where the Leases are.
-func (s *snapshots) clusterTable() []setting {
-	return slices.DeleteFunc(s.table(), func(one setting) bool { return one.flag != "kubeconfig" && one.flag != "lease-namespace" })
-}
-
 func counted(least, most int) cobra.PositionalArgs {
 	return func(cmd *cobra.Command, args []string) error {
 		if len(args) < least || len(args) > most {
@@ -85,11 +79,11 @@ func counted(least, most int) cobra.PositionalArgs {
 	}
 }
 
-func (s *snapshots) keys(context.Context, []string) error {
-	if s.registry.KeyFile == "" {
+func (s *snapshotCLI) keys(context.Context, []string) error {
+	if s.store.Registry.KeyFile == "" {
 		return errors.New("no key file is set; see --snapshot-key-file")
 	}
-	ids, err := snapshot.KeyIDs(s.registry.KeyFile)
+	ids, err := snapshot.KeyIDs(s.store.Registry.KeyFile)
 	if err != nil {
 		return err
 	}
@@ -101,42 +95,78 @@ func (s *snapshots) keys(context.Context, []string) error {
 	return show(s.output, ids, rows)
 }
 
-// listings also returns an error if a copy could not be looked at.
-func (s *snapshots) listings(found []holding) (listed []listing, err error) {
-	listed = []listing{}
-	for _, h := range found {
-		l := s.listing(h)
-		listed = append(listed, l)
-		for _, c := range l.copies() {
-			if c.State == unknown && err == nil {
-				err = errors.New(c.Problem)
-			}
-		}
-	}
-	return listed, err
-}
-
-func (s *snapshots) list(ctx context.Context, names []string) error {
-	found, err := s.survey(ctx, names, s.warn)
-	if err != nil {
+func (s *snapshotCLI) list(ctx context.Context, names []string) error {
+	listings, err := s.store.List(ctx, names)
+	if listings == nil {
 		return err
 	}
-	listed, err := s.listings(found)
 	rows := [][]string{listingHeader}
-	for _, l := range listed {
-		rows = append(rows, l.row())
+	for _, l := range listings {
+		rows = append(rows, listingRow(l))
 	}
-	return errors.Join(show(s.output, listed, rows), err)
+	return errors.Join(show(s.output, listings, rows), err)
 }
 
-func (s *snapshots) inspect(ctx context.Context, names []string) error {
-	found, err := s.survey(ctx, names, s.warn)
+func (s *snapshotCLI) inspect(ctx context.Context, names []string) error {
+	listings, err := s.store.List(ctx, names)
+	if listings == nil {
+		return err
+	}
+	for _, c := range listings[0].Copies() {
+		c.Machine, c.Files = c.Snapshot.Machine, c.Snapshot.Files
+	}
+	return errors.Join(show(s.output, listings[0], listingDetails(listings[0])), err)
+}
+
+func (s *snapshotCLI) verify(ctx context.Context, names []string) error {
+	if s.local {
+		s.store.Remote = nil
+	}
+	outcomes, err := s.store.Verify(ctx, names)
 	if err != nil {
 		return err
 	}
-	listed, err := s.listings(found)
-	for _, c := range listed[0].copies() {
-		c.Machine, c.Files = c.snapshot.Machine, c.snapshot.Files
+	return s.showOutcomes(outcomes)
+}
+
+func (s *snapshotCLI) remove(ctx context.Context, names []string) error {
+	outcomes, err := s.store.Remove(ctx, names, snapshots.RemoveOptions{Local: s.local, Force: s.force})
+	if err != nil {
+		return err
 	}
-	return errors.Join(show(s.output, listed[0], listed[0].details()), err)
+	return s.showOutcomes(outcomes)
+}
+
+func (s *snapshotCLI) collect(ctx context.Context, _ []string) error {
+	result, err := s.store.Collect(ctx, snapshots.CollectOptions{All: s.all, DryRun: s.dryRun})
+	if err != nil {
+		return err
+	}
+	err = s.showOutcomes(result.Outcomes)
+	summary := "Freed %s; saved VMs take %s.\n"
+	if s.dryRun {
+		summary = "This would free %s, and leave %s of saved VMs.\n"
+	}
+	fmt.Fprintf(s.aside, summary, machine.Bytes(result.FreedBytes), machine.Bytes(result.RemainingBytes))
+	return err
+}
+
+func (s *snapshotCLI) publish(ctx context.Context, args []string) (err error) {
+	if (len(args) == 2) == (s.toDir != "") {
+		return errors.New("give either the template's name or --to-dir")
+	}
+	var result snapshots.Published
+	var rows [][]string
+	if s.toDir != "" {
+		result, err = s.store.PublishToDir(ctx, args[0], s.toDir)
+		rows = [][]string{{"TEMPLATE"}, {result.Template}}
+	} else {
+		result, err = s.store.Publish(ctx, args[0], args[1], s.force)
+		rows = [][]string{{"TEMPLATE", "SIZE", "DIGEST"}, {result.Template, machine.Bytes(result.Bytes), result.Digest}}
+	}
+	if err != nil {
+		return err
+	}
+	fmt.Fprintln(s.aside, "Pods of every namespace can now read all that was in this VM's memory and on its disk, its Secrets and tokens too.")
+	return show(s.output, result, rows)
 }

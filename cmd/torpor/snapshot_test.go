@@ -7,9 +7,11 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
+	"github.com/torpor/torpor/internal/node/snapshots"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/test/testenv"
 )
@@ -26,8 +28,9 @@ type store struct {
 func newStore(t *testing.T) *store {
 	s := &store{t, t.TempDir(), testenv.NewRegistry(t)}
 	testenv.Must(t, os.CopyFS(filepath.Join(s.dir, "vms"), os.DirFS("../../internal/machine/testdata/v2-containers")))
-	for _, one := range new(settings).storeTable() {
-		t.Setenv(one.variable, "")
+	// The help of each setting ends with its variable, in brackets.
+	for _, match := range regexp.MustCompile(`\[([A-Z_]+)\]`).FindAllStringSubmatch(snapshotCommand().PersistentFlags().FlagUsages(), -1) {
+		t.Setenv(match[1], "")
 	}
 	t.Setenv("KUBECONFIG", os.DevNull)
 	t.Setenv("TORPOR_ENV_FILE", os.DevNull)
@@ -88,7 +91,7 @@ func TestListAndInspect(t *testing.T) {
 	s.want("ls -o yaml", false, "--output", "table, json")
 
 	results, _, err := s.run("inspect desk -o json")
-	var shown listing
+	var shown snapshots.Listing
 	testenv.Must(t, err)
 	testenv.Must(t, json.Unmarshal([]byte(results), &shown))
 	if shown.Node.ID == "" || shown.Node.ID != shown.Registry.ID || len(shown.Registry.Files) != 5 || !bytes.Contains(shown.Registry.Machine, []byte("team")) {

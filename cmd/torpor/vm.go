@@ -6,8 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"net/http"
-	"net/url"
 	"slices"
 	"strings"
 	"time"
@@ -16,17 +14,19 @@ import (
 	durations "k8s.io/apimachinery/pkg/util/duration"
 
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/node/admin"
+	"github.com/torpor/torpor/internal/node/config"
 )
 
-// vms is one run of a vm command.
-type vms struct {
-	settings
+// vmCLI is one run of a vm command.
+type vmCLI struct {
 	output
-	force bool
+	settings *config.Settings
+	force    bool
 }
 
 func vmCommand() *cobra.Command {
-	v := &vms{settings: settings{stateDir: defaultStateDir}}
+	v := &vmCLI{settings: config.New()}
 	cmd := &cobra.Command{
 		Use:   "vm",
 		Short: "Look at the VMs of this node, join their consoles, and remove them",
@@ -37,16 +37,16 @@ func vmCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	v.declare(cmd)
-	apply := declare(cmd.PersistentFlags(), v.placeTable())
+	apply := v.settings.DeclareStateDir(cmd.PersistentFlags())
 	add := func(use, short string, least, most int, run func(*cobra.Command, []string) error) *cobra.Command {
-		sub := &cobra.Command{Use: use, Short: short, Args: counted(least, most), PreRunE: apply, RunE: func(cmd *cobra.Command, names []string) error {
-			if err := v.begin(cmd); err != nil {
+		sub := &cobra.Command{Use: use, Short: short, Args: counted(least, most), RunE: func(cmd *cobra.Command, names []string) error {
+			if err := cmp.Or(apply(), v.begin(cmd)); err != nil {
 				return err
 			}
 			return run(cmd, names)
 		}}
 		sub.ValidArgsFunction = func(cmd *cobra.Command, given []string, begun string) ([]string, cobra.ShellCompDirective) {
-			if len(given) >= most || apply(cmd, nil) != nil {
+			if len(given) >= most || apply() != nil {
 				return nil, cobra.ShellCompDirectiveNoFileComp
 			}
 			return v.complete(cmd.Context(), given, begun), cobra.ShellCompDirectiveNoFileComp
@@ -62,64 +62,65 @@ func vmCommand() *cobra.Command {
 	return cmd
 }
 
-func (v *vms) complete(ctx context.Context, given []string, begun string) (pods []string) {
+func (v *vmCLI) client() admin.Client { return admin.Client{StateDir: v.settings.StateDir} }
+
+func (v *vmCLI) complete(ctx context.Context, given []string, begun string) (pods []string) {
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
 	defer cancel()
-	// Without an answer there is nothing to offer.
-	_ = ask(ctx, &v.settings, http.MethodGet, "/v1/vms", nil, func(all []machine.Account) error {
-		for _, a := range all {
-			if strings.HasPrefix(a.Pod, begun) && !slices.Contains(given, a.Pod) {
-				pods = append(pods, cobra.CompletionWithDesc(a.Pod, a.State))
-			}
+	all, _ := v.client().List(ctx) // If the node does not answer, there is nothing to offer.
+	for _, a := range all {
+		if strings.HasPrefix(a.Pod, begun) && !slices.Contains(given, a.Pod) {
+			pods = append(pods, cobra.CompletionWithDesc(a.Pod, a.State))
 		}
-		return nil
-	})
+	}
 	return pods
 }
 
 func age(since time.Time) string { return durations.HumanDuration(time.Since(since)) }
 
-func (v *vms) list(cmd *cobra.Command, _ []string) error {
-	return ask(cmd.Context(), &v.settings, http.MethodGet, "/v1/vms", nil, func(all []machine.Account) error {
-		rows := [][]string{{"POD", "VM", "STATE", "REASON", "FOR", "ADDRESS"}}
-		for _, a := range all {
-			rows = append(rows, []string{a.Pod, a.Name, a.State, cmp.Or(a.Reason, "-"), age(a.Since), cmp.Or(a.Address, "-")})
-		}
-		return show(v.output, all, rows)
-	})
+func (v *vmCLI) list(cmd *cobra.Command, _ []string) error {
+	all, err := v.client().List(cmd.Context())
+	if err != nil {
+		return err
+	}
+	rows := [][]string{{"POD", "VM", "STATE", "REASON", "FOR", "ADDRESS"}}
+	for _, a := range all {
+		rows = append(rows, []string{a.Pod, a.Name, a.State, cmp.Or(a.Reason, "-"), age(a.Since), cmp.Or(a.Address, "-")})
+	}
+	return show(v.output, all, rows)
 }
 
-func (v *vms) describe(cmd *cobra.Command, names []string) error {
-	return ask(cmd.Context(), &v.settings, http.MethodGet, "/v1/vm", url.Values{"vm": names}, func(a machine.Account) error {
-		rows := [][]string{{"Pod:", a.Pod}, {"VM:", a.Name}, {"State:", strings.TrimSuffix(a.State+", "+a.Reason, ", ") + ", for " + age(a.Since)}}
-		if a.Awaited != "" {
-			rows = append(rows, []string{"Why:", a.Awaited})
-		}
-		rows = append(rows, []string{"Evidence:", ""})
-		for _, fact := range a.Evidence {
-			rows = append(rows, []string{"- " + fact.Label + ":", fact.Text})
-		}
-		rows = append(rows, []string{"Timeline:", ""})
-		for _, m := range a.Timeline {
-			rows = append(rows, []string{"- " + age(m.Time) + " ago", strings.TrimSuffix(m.What+": "+m.Message, ": ")})
-		}
-		return show(v.output, a, rows)
-	})
+func (v *vmCLI) describe(cmd *cobra.Command, names []string) error {
+	a, err := v.client().Describe(cmd.Context(), names[0])
+	if err != nil {
+		return err
+	}
+	rows := [][]string{{"Pod:", a.Pod}, {"VM:", a.Name}, {"State:", strings.TrimSuffix(a.State+", "+a.Reason, ", ") + ", for " + age(a.Since)}}
+	if a.Awaited != "" {
+		rows = append(rows, []string{"Why:", a.Awaited})
+	}
+	rows = append(rows, []string{"Evidence:", ""})
+	for _, fact := range a.Evidence {
+		rows = append(rows, []string{"- " + fact.Label + ":", fact.Text})
+	}
+	rows = append(rows, []string{"Timeline:", ""})
+	for _, m := range a.Timeline {
+		rows = append(rows, []string{"- " + age(m.Time) + " ago", strings.TrimSuffix(m.What+": "+m.Message, ": ")})
+	}
+	return show(v.output, a, rows)
 }
 
-func (v *vms) remove(cmd *cobra.Command, names []string) (problems error) {
-	removed, rows := []machine.Account{}, [][]string(nil)
+func (v *vmCLI) remove(cmd *cobra.Command, names []string) (problems error) {
+	removed := []machine.Account{}
+	var rows [][]string
 	for _, name := range names {
-		query := url.Values{"vm": {name}}
-		if v.force {
-			query.Set("force", "true")
-		}
-		if err := ask(cmd.Context(), &v.settings, http.MethodDelete, "/v1/vm", query, func(a machine.Account) error {
-			removed, rows = append(removed, a), append(rows, []string{"removed " + a.Name + ", of the pod " + a.Pod})
-			return nil
-		}); err != nil {
+		a, err := v.client().Remove(cmd.Context(), name, v.force)
+		if err != nil {
 			problems = errors.Join(problems, fmt.Errorf("%.200s: %w", name, err))
+			continue
 		}
+		removed = append(removed, a)
+		rows = append(rows, []string{"removed " + a.Name + ", of the pod " + a.Pod})
 	}
 	return errors.Join(show(v.output, removed, rows), problems)
 }

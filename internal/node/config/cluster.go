@@ -1,0 +1,55 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/torpor/torpor/provider"
+)
+
+// cluster fails on a file that is named and missing, where client-go would look elsewhere.
+func (s *Settings) restConfig() (*rest.Config, error) {
+	rules := &clientcmd.ClientConfigLoadingRules{Precedence: []string{clientcmd.RecommendedHomeFile}}
+	if s.Kubeconfig != "" {
+		rules.Precedence = filepath.SplitList(s.Kubeconfig)
+		for _, path := range rules.Precedence {
+			if _, err := os.Stat(path); err != nil && path != "" {
+				return nil, err
+			}
+		}
+	}
+	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{})
+	// With a space before it, a server would silently get no credentials.
+	raw, _ := loader.RawConfig() // The next call has the same error.
+	for _, cluster := range raw.Clusters {
+		cluster.Server = strings.TrimSpace(cluster.Server)
+	}
+	config, err := loader.ClientConfig()
+	if clientcmd.IsEmptyConfig(err) {
+		return nil, errors.New("no cluster is configured")
+	} else if err != nil {
+		return nil, err
+	}
+	config.BearerToken = strings.TrimSpace(config.BearerToken)
+	provider.Tune(config)
+	return config, nil
+}
+
+// client returns one with a rate limit of its own.
+func (s *Settings) Client() (client kubernetes.Interface, err error) {
+	config, err := s.restConfig()
+	if err == nil {
+		client, err = kubernetes.NewForConfig(config)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("--kubeconfig (KUBECONFIG): %w", err)
+	}
+	return client, nil
+}

@@ -1,0 +1,106 @@
+// Package config reads a node's settings from flags, variables and the environment file, and resolves those that
+// are unset from the host.
+//
+// A flag overrides a variable, a variable the file, and the file the default. Every bad value is reported at
+// once, with the names of its flag and its variable.
+package config
+
+import (
+	"cmp"
+	"crypto/x509"
+	"log/slog"
+	"net/netip"
+	"path/filepath"
+	"time"
+
+	"k8s.io/apimachinery/pkg/api/resource"
+
+	"github.com/torpor/torpor/internal/guest/bootfiles"
+	"github.com/torpor/torpor/internal/hypervisor"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/node/statedir"
+	"github.com/torpor/torpor/netwatch/snoop"
+	"github.com/torpor/torpor/provider"
+	"github.com/torpor/torpor/snapshot"
+)
+
+// DefaultStateDir is the state directory of a node whose settings name none.
+const DefaultStateDir = "/var/lib/torpor"
+
+const (
+	cgroupRoot    = "/sys/fs/cgroup"
+	defaultCgroup = cgroupRoot + "/torpor"
+)
+
+// The kubelet port uses vk-cocoon's certificate and key if they exist and no others are set.
+const (
+	DefaultCertificate = "/etc/cocoon/vk/tls/vk-kubelet.crt"
+	DefaultKey         = "/etc/cocoon/vk/tls/vk-kubelet.key"
+)
+
+// These are the values of --kubelet-auth.
+const (
+	AuthWebhook = "webhook"
+	AuthNone    = "none"
+)
+
+// Settings is the parsed configuration of a node. The tables in settings.go describe each field.
+// A field that is zero after parsing is either detected from the host or turns its feature off.
+type Settings struct {
+	Node                            provider.Node
+	cpu, memory, storage, hugepages *resource.Quantity
+	pods                            int
+
+	Kubeconfig, LeaseNamespace   string
+	MetricsAddress, PprofAddress string
+	LogLevel                     slog.Level
+	Kubelet                      Kubelet
+
+	StateDir string
+	Registry snapshot.Options
+	Remote   *snapshot.Remote
+	budget   *resource.Quantity
+
+	Bridge                          string
+	Subnet                          netip.Prefix
+	NAT                             bool
+	NATExcept                       []netip.Prefix
+	GuestDNS                        []netip.Addr
+	DNS                             provider.DNS
+	AddressWarning, AddressDeadline time.Duration
+	Networks                        map[string]string
+	DefaultNetwork                  string
+	Leases                          snoop.Config
+
+	Backends                    hypervisor.Options
+	Cgroup, cgroupParent        string
+	qemuFirmware, cloudFirmware string
+	Guest                       bootfiles.Sources
+	Defaults                    machine.Size
+	IdleCPU                     *resource.Quantity
+	CloneDirs                   []string
+	ReviewEvery, KeepUnclaimed  time.Duration
+	EvictionToleration          int
+	Orphans                     string
+}
+
+// Kubelet holds the settings of the kubelet port.
+type Kubelet struct {
+	Port                   int
+	Certificate, Key, Auth string
+	ClientCAs              *x509.CertPool
+}
+
+// New returns settings for one of the Declare methods to fill in.
+func New() *Settings { return &Settings{StateDir: DefaultStateDir} }
+
+// VMDir returns the directory that has a subdirectory for each VM.
+func (s *Settings) VMDir() string { return statedir.VMs(s.StateDir) }
+
+// CgroupPath returns the cgroup below which hypervisors run.
+func (s *Settings) CgroupPath() string {
+	if s.Cgroup == "" && s.cgroupParent != "" {
+		return filepath.Join(cgroupRoot, s.cgroupParent)
+	}
+	return cmp.Or(s.Cgroup, defaultCgroup)
+}

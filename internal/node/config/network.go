@@ -1,0 +1,115 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/internal/base/textfile"
+	"github.com/torpor/torpor/internal/node/statedir"
+	"github.com/torpor/torpor/netwatch/dhcp"
+	"github.com/torpor/torpor/provider"
+)
+
+const (
+	fallbackSubnet = "10.213.0.0/20"
+	// subnetFile stores the Node's podCIDR, so that the node can start while the API server is down.
+	subnetFile    = "subnet.json"
+	subnetVersion = 1
+	maxResolver   = 1 << 20
+)
+
+// hostResolvers are tried in order. The second has the servers behind systemd's local one.
+var hostResolvers = []string{"/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"}
+
+type storedSubnet struct {
+	Version int          `json:"version"`
+	Subnet  netip.Prefix `json:"subnet"`
+}
+
+// guestSubnet is the setting, else the podCIDR last seen, else the fallback.
+func (s *Settings) GuestSubnet() (netip.Prefix, error) {
+	if s.Subnet.IsValid() {
+		return s.Subnet, nil
+	}
+	stored, err := durable.Read[storedSubnet](filepath.Join(s.StateDir, subnetFile), subnetVersion)
+	if errors.Is(err, os.ErrNotExist) {
+		return netip.ParsePrefix(fallbackSubnet)
+	}
+	if statedir.IsDamage(err) || err == nil && dhcp.CheckSubnet(stored.Subnet) != nil {
+		return s.subnetOfBridge()
+	}
+	return stored.Subnet, err
+}
+
+// StoreSubnet records the Node's podCIDR, which GuestSubnet returns from then on.
+func (s *Settings) StoreSubnet(subnet netip.Prefix) error {
+	return durable.Write(filepath.Join(s.StateDir, subnetFile), storedSubnet{subnetVersion, subnet})
+}
+
+// subnetOfBridge stands in for a damaged subnet file. The bridge outlives the daemon, and has the subnet that its guests are in.
+func (s *Settings) subnetOfBridge() (netip.Prefix, error) {
+	var addresses []net.Addr
+	if link, err := net.InterfaceByName(s.Bridge); err == nil {
+		addresses, _ = link.Addrs() // With none, the Node's podCIDR soon replaces the fallback.
+	}
+	for _, address := range addresses {
+		if gateway, err := netip.ParsePrefix(address.String()); err == nil && dhcp.CheckSubnet(gateway.Masked()) == nil {
+			return gateway.Masked(), nil
+		}
+	}
+	return netip.ParsePrefix(fallbackSubnet)
+}
+
+func networks(text string) (map[string]string, error) {
+	pairs, err := list(plain)(text)
+	if err != nil {
+		return nil, err
+	}
+	bridges := map[string]string{}
+	for _, pair := range pairs {
+		name, link, has := strings.Cut(pair, "=")
+		if _, twice := bridges[name]; !has || name == "" || twice {
+			return nil, fmt.Errorf("%.64q is not name=bridge, or repeats a name", pair)
+		}
+		if bridges[name], err = linkName(link); err != nil {
+			return nil, fmt.Errorf("the bridge of %.64q: %w", name, err)
+		}
+	}
+	return bridges, nil
+}
+
+func (s *Settings) setDefaultNetwork(name string) error {
+	if s.DefaultNetwork = name; s.Networks[name] == "" {
+		return errors.New("it is not among --networks")
+	}
+	return nil
+}
+
+// servesDHCP reports whether any pod can be on the node's own bridge.
+func (s *Settings) ServesDHCP() bool {
+	return s.DefaultNetwork == "" || slices.Contains(slices.Collect(maps.Values(s.Networks)), s.Bridge)
+}
+
+// GuestResolver returns the resolver of pods that do not use the cluster's DNS.
+func (s *Settings) GuestResolver() provider.Resolver { return s.resolverFrom(hostResolvers) }
+
+// resolverFrom is the setting, or else the host's without the servers that guests cannot reach.
+func (s *Settings) resolverFrom(files []string) provider.Resolver {
+	for _, path := range files {
+		text, _ := textfile.Read(path, maxResolver) // One that cannot be read has no servers.
+		host := provider.ParseResolver(text)
+		host.Servers = slices.DeleteFunc(host.Servers, func(a netip.Addr) bool { return !a.Is4() || a.IsLoopback() })
+		if len(s.GuestDNS) == 0 && len(host.Servers) > 0 {
+			return host
+		}
+	}
+	return provider.Resolver{Servers: s.GuestDNS}
+}

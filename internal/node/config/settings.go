@@ -1,0 +1,171 @@
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/pflag"
+
+	"github.com/torpor/torpor/internal/hypervisor"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/vm/cloudhypervisor"
+	"github.com/torpor/torpor/vm/qemu"
+)
+
+// setting is one flag and its environment variable. The flag wins.
+type setting struct {
+	flag, variable, fallback, help string
+	set                            func(text string) error
+}
+
+func into[T any](field *T, parse func(string) (T, error)) func(string) error {
+	return func(text string) (err error) {
+		*field, err = parse(text)
+		return err
+	}
+}
+
+// table lists the settings in the order in which they are applied.
+func (s *Settings) table() []setting {
+	return slices.Concat(s.stateDirTable(), []setting{
+		{"node-name", "VK_NODE_NAME", "cocoon-pool", "the Node's name, which no other host may use", into(&s.Node.Name, nodeName)},
+		{"node-pool", "VK_NODE_POOL", "default", "the label cocoonstack.io/pool", into(&s.Node.Pool, labelValue)},
+		{"snapshot-cpu-class", "VK_SNAPSHOT_CPU_CLASS", "", "the label cocoonstack.io/snapshot-cpu-class", into(&s.Node.CPUClass, labelValue)},
+		{"provider-id", "VK_PROVIDER_ID", "", "the Node's providerID", into(&s.Node.ProviderID, plain)},
+		{"node-ip", "VK_NODE_IP", "", "the Node's address; detected if unset", into(&s.Node.Address, address)},
+		{"node-cpu", "VK_NODE_CPU", "", "CPU capacity; detected if unset", into(&s.cpu, quantity("1m", "1M"))},
+		{"node-mem", "VK_NODE_MEM", "", "memory capacity; detected if unset", into(&s.memory, quantity("1Mi", "1Pi"))},
+		{"node-storage", "VK_NODE_STORAGE", "", "ephemeral-storage capacity; that of the state directory if unset", into(&s.storage, quantity("1Mi", "1Ei"))},
+		{"node-hugepages", "VK_NODE_HUGEPAGES", "", "capacity in huge pages, as a size; detected if unset", into(&s.hugepages, quantity("0", "1Pi"))},
+		{"node-pods", "VK_NODE_PODS", "256", "how many pods the node takes", into(&s.pods, integer(1, 65533))},
+		{"reserve-percent", "VK_RESERVE_PERCENT", "20", "the share of CPU, memory and storage that pods are not offered", into(&s.Node.ReservePercent, integer(0, 99))},
+
+		{"kubeconfig", "KUBECONFIG", "", "kubeconfig files, separated by colons; if unset, ~/.kube/config or the pod's own account", into(&s.Kubeconfig, plain)},
+		{"metrics-addr", "VK_METRICS_ADDR", ":9091", "where /metrics, /healthz and /readyz are served", into(&s.MetricsAddress, listenAddress)},
+		{"pprof-addr", "TORPOR_PPROF_ADDR", "", "where /debug/pprof/ is served to anyone, such as 127.0.0.1:6060; nowhere if unset", into(&s.PprofAddress, listenAddress)},
+		{"kubelet-port", "VK_KUBELET_PORT", "10250", "where logs, exec and statistics are served, on every address", into(&s.Kubelet.Port, integer(1, 65535))},
+		{"tls-cert", "VK_TLS_CERT", "", "that port's certificate; if unset, " + DefaultCertificate + " or else a self-signed one", into(&s.Kubelet.Certificate, existing)},
+		{"tls-key", "VK_TLS_KEY", "", "its key; " + DefaultKey + " if unset", into(&s.Kubelet.Key, existing)},
+		{"client-ca", "TORPOR_CLIENT_CA", "", "a PEM file of the authorities for that port's callers; the API server's own if unset", into(&s.Kubelet.ClientCAs, onlyAuthorities)},
+		{"kubelet-auth", "TORPOR_KUBELET_AUTH", AuthWebhook, "webhook to ask the cluster about each caller, or none to let anyone in", into(&s.Kubelet.Auth, OneOf(AuthWebhook, AuthNone))},
+		{"log-level", "VK_LOG_LEVEL", "info", "debug, info, warn or error", into(&s.LogLevel, logLevel)},
+	}, s.registryTable(), []setting{
+		{"bridge", "TORPOR_BRIDGE", "torpor0", "the bridge that the node creates for its guests", into(&s.Bridge, linkName)},
+		{"subnet", "TORPOR_SUBNET", "", "the guests' IPv4 subnet, from /16 to /30; if unset, the Node's podCIDR or else " + fallbackSubnet, into(&s.Subnet, subnet)},
+		{"nat", "TORPOR_NAT", "true", "let guests reach other networks under the host's address", into(&s.NAT, boolean)},
+		{"nat-except", "TORPOR_NAT_EXCEPT", "", "networks that see a guest's own address all the same, with commas between", into(&s.NATExcept, list(network4))},
+		{"cluster-dns", "TORPOR_CLUSTER_DNS", "", "the cluster's name servers, for dnsPolicy ClusterFirst, with commas between", into(&s.DNS.Cluster, list(address4))},
+		{"cluster-domain", "TORPOR_CLUSTER_DOMAIN", "cluster.local", "the cluster's domain", into(&s.DNS.Domain, domain)},
+		{"guest-dns", "TORPOR_GUEST_DNS", "", "the name servers of other pods, with commas between; the host's if unset", into(&s.GuestDNS, list(address4))},
+		{"networks", "TORPOR_NETWORKS", "", "networks that pods may name, as name=bridge with commas between; a bridge other than --bridge has its own DHCP server", into(&s.Networks, networks)},
+		{"default-network", "TORPOR_DEFAULT_NETWORK", "", "the one of them for pods that name none; the node's own bridge if unset", s.setDefaultNetwork},
+		{"leases-path", "VK_LEASES_PATH", "/var/lib/cocoon/net/leases.json", "cocoon-net's lease file, which need not exist", into(&s.Leases.LeaseFile, absolute)},
+		{"cocoon-net-control-socket", "VK_COCOON_NET_CONTROL_SOCKET", "/run/cocoon-net/control.sock", "where its leases are given back", into(&s.Leases.ControlSocket, absolute)},
+		{"address-warning", "TORPOR_ADDRESS_WARNING", "45s", "how long a guest may take to confirm its address before a warning", into(&s.AddressWarning, duration(time.Millisecond))},
+		{"address-deadline", "TORPOR_ADDRESS_DEADLINE", "0", "how long before its pod is marked failed, until it does confirm; 0 is never", into(&s.AddressDeadline, duration(0))},
+
+		{"backend", "TORPOR_BACKEND", hypervisor.Auto, "for pods that name none: cloud-hypervisor, qemu, or auto for the first of them that runs here",
+			into(&s.Backends.Default, OneOf(hypervisor.Auto, cloudhypervisor.Name, qemu.Name))},
+		{"qemu-stands-in", "TORPOR_QEMU_STANDS_IN", "false", "give QEMU to pods that ask for Cloud Hypervisor, if that cannot run here", into(&s.Backends.StandIn, boolean)},
+		{"cloud-hypervisor", "TORPOR_CLOUD_HYPERVISOR", "", "that program, or off; looked for on PATH if unset", into(&s.Backends.CloudHypervisor, plain)},
+		{"qemu", "TORPOR_QEMU", "", "the program qemu-system-x86_64, or off; looked for on PATH if unset", into(&s.Backends.QEMU, plain)},
+		{"cloud-hypervisor-firmware", "TORPOR_CLOUD_HYPERVISOR_FIRMWARE", "", "its UEFI firmware, for disk images; the distribution's CLOUDHV.fd if unset", into(&s.cloudFirmware, existing)},
+		{"qemu-firmware", "TORPOR_QEMU_FIRMWARE", "", "QEMU's, in one file; the distribution's OVMF.fd if unset", into(&s.qemuFirmware, existing)},
+		{"accelerator", "TORPOR_ACCELERATOR", hypervisor.Auto, "kvm, tcg for emulation, or auto for KVM if a test guest runs under it",
+			into(&s.Backends.Accelerator, OneOf(hypervisor.Auto, qemu.KVM, qemu.TCG))},
+		{"cgroup", "TORPOR_CGROUP", "", "the version 2 cgroup for hypervisors, or off; " + defaultCgroup + " if unset and the host allows it", into(&s.Cgroup, plain)},
+		{"cgroup-parent", "COCOON_CGROUP_PARENT", "", "the same, by its path below " + cgroupRoot + ", if --cgroup is unset", into(&s.cgroupParent, relative)},
+		{"clone-dirs", "TORPOR_CLONE_DIRS", "", "directories below which pods may name a snapshot in clone-from-dir, with commas between", into(&s.CloneDirs, list(absolute))},
+		{"orphan-policy", "VK_ORPHAN_POLICY", string(machine.AlertOrphans), "for a VM that is not hibernated and has no pod at start-up: alert or keep to hibernate it, with or without a warning, or destroy",
+			into(&s.Orphans, OneOf(string(machine.AlertOrphans), string(machine.KeepOrphans), string(machine.DestroyOrphans)))},
+		{"eviction-toleration-seconds", "EVICTION_TOLERATION_SECONDS", "0", "how long pods that chose no time stay through an outage of the node; 0 is for ever", into(&s.EvictionToleration, integer(0, math.MaxInt32))},
+		{"keep-unclaimed", "TORPOR_KEEP_UNCLAIMED", "720h", "how long the node keeps a spare copy of a VM whose pod has gone; 0 is for ever", into(&s.KeepUnclaimed, duration(0))},
+		{"review-every", "TORPOR_REVIEW_EVERY", "1m", "how often a hibernated or kept VM is checked against the registry and other nodes", into(&s.ReviewEvery, duration(100*time.Millisecond))},
+		{"idle-cpu", "TORPOR_IDLE_CPU", "100m", "how much CPU a VM may use and still count as idle, if its pod lets it sleep", into(&s.IdleCPU, quantity("1m", "255"))},
+		{"lease-namespace", "TORPOR_LEASE_NAMESPACE", AccountNamespace, "where all nodes keep the Lease of each VM name", into(&s.LeaseNamespace, namespace)},
+		{"guest-kernel", "TORPOR_GUEST_KERNEL", "", "the guests' kernel; the newest /boot/vmlinuz-* if unset", into(&s.Guest.Kernel, existing)},
+		{"guest-modules", "TORPOR_GUEST_MODULES", "", "that kernel's modules; ../lib/modules/RELEASE from it if unset", into(&s.Guest.Modules, existing)},
+		{"guest-init", "TORPOR_GUEST_INIT", "", "the torpor-guest program; if unset, the one beside torpor, or else one that it builds", into(&s.Guest.Init, existing)},
+		{"default-cpus", "TORPOR_DEFAULT_CPUS", "1", "CPUs of a VM whose pod names none", into(&s.Defaults.CPUs, integer(1, machine.MaxCPUs))},
+		{"default-memory", "TORPOR_DEFAULT_MEMORY", "512Mi", "memory of a VM whose pod names none", into(&s.Defaults.MemoryBytes, size(machine.MinMemory, machine.MaxMemory))},
+		{"default-disk", "TORPOR_DEFAULT_DISK", "10Gi", "disk of a VM whose pod names none; only what is written takes space", into(&s.Defaults.DiskBytes, size(machine.MinDisk, machine.MaxDisk))},
+	})
+}
+
+// stateDirTable lists those that every command on a node takes.
+func (s *Settings) stateDirTable() []setting {
+	return []setting{
+		{"env-file", "TORPOR_ENV_FILE", DefaultEnvFile, "has variables for the other settings, one NAME=value a line", loadEnvFile},
+		{"cocoon-root-dir", "COCOON_ROOT_DIR", "", "makes its subdirectory torpor the state directory, if --state-dir is unset", func(text string) error {
+			return into(&s.StateDir, absolute)(filepath.Join(text, "torpor"))
+		}},
+		{"state-dir", "TORPOR_STATE_DIR", "", "holds records, disks, memory, snapshots and leases; " + DefaultStateDir + " if unset", into(&s.StateDir, absolute)},
+	}
+}
+
+func (s *Settings) registryTable() []setting {
+	return []setting{
+		{"snapshot-budget", "TORPOR_SNAPSHOT_BUDGET", "", "what saved VMs may take in the state directory before spare copies are dropped; half the file system if unset", into(&s.budget, wholeBytes)},
+		{"snapshot-key-file", "TORPOR_SNAPSHOT_KEY_FILE", "", "keys that encrypt snapshots in the registry, one a line; the first is for new ones", into(&s.Registry.KeyFile, keyFile)},
+		{"registry-ca", "TORPOR_REGISTRY_CA", "", "a PEM file of authorities to trust for registries, beside the host's", into(&s.Registry.RootCAs, authorities)},
+		{"insecure-registries", "TORPOR_INSECURE_REGISTRIES", "", "registries that may use plain HTTP, as host[:port] with commas between", into(&s.Registry.Insecure, list(registryHost))},
+		{"snapshot-transfer-concurrency", "SNAPSHOT_TRANSFER_CONCURRENCY", "8", "how many requests one push or pull has under way", into(&s.Registry.Requests, integer(1, 64))},
+		{"registry-layout", "TORPOR_REGISTRY_LAYOUT", string(snapshot.RepositoryPerVM), "per-vm for a repository for each VM below --oci-registry, or single to keep all in that one repository",
+			into(&s.Registry.Layout, registryLayout)},
+		{"oci-registry", "OCI_REGISTRY", "", "host[:port][/path] for snapshots; if unset, hibernation is local", func(text string) (err error) {
+			s.Remote, err = snapshot.OpenRemote(text, s.Registry)
+			return err
+		}},
+	}
+}
+
+// DeclareAll adds a flag for every setting of a node. Call the returned function once the flags are parsed.
+func (s *Settings) DeclareAll(flags *pflag.FlagSet) (apply func() error) {
+	apply = declare(flags, s.table())
+	for _, flag := range []string{"qemu-stands-in", "nat"} {
+		flags.Lookup(flag).NoOptDefVal = "true"
+	}
+	return apply
+}
+
+// DeclareStateDir is like DeclareAll, for only the settings that locate the state directory.
+func (s *Settings) DeclareStateDir(flags *pflag.FlagSet) (apply func() error) {
+	return declare(flags, s.stateDirTable())
+}
+
+// DeclareSnapshots is like DeclareAll, for only the settings that locate snapshots and their ownership Leases.
+func (s *Settings) DeclareSnapshots(flags *pflag.FlagSet) (apply func() error) {
+	cluster := slices.DeleteFunc(s.table(), func(one setting) bool { return one.flag != "kubeconfig" && one.flag != "lease-namespace" })
+	return declare(flags, slices.Concat(s.stateDirTable(), s.registryTable(), cluster))
+}
+
+// declare adds a flag for each setting, and returns what applies them all.
+func declare(flags *pflag.FlagSet, table []setting) func() error {
+	for _, one := range table {
+		flags.String(one.flag, one.fallback, fmt.Sprintf("%s [%s]", one.help, one.variable))
+	}
+	flags.SortFlags = false
+	return func() (problems error) {
+		for _, one := range table {
+			flag := flags.Lookup(one.flag)
+			text := Variable(one.variable)
+			if flag.Changed {
+				text = strings.TrimSpace(flag.Value.String())
+			}
+			if text = cmp.Or(text, one.fallback); text == "" {
+				continue
+			}
+			if err := one.set(text); err != nil {
+				problems = errors.Join(problems, fmt.Errorf("bad value %.200q for --%s (%s): %w", text, one.flag, one.variable, err))
+			}
+		}
+		return problems
+	}
+}

@@ -1,0 +1,81 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	authorizationv1 "k8s.io/api/authorization/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/torpor/torpor/deploy"
+	"github.com/torpor/torpor/internal/node/config"
+	"github.com/torpor/torpor/internal/node/statedir"
+)
+
+func (d *doctor) checkCluster(ctx context.Context) {
+	const credentials = "as an administrator, write `torpor kubeconfig` to the file that KUBECONFIG names"
+	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+	defer cancel()
+	client, err := d.Client()
+	if err != nil {
+		d.fail("api server", err, credentials)
+		return
+	}
+	needed, optional, err := d.lacking(ctx, client)
+	if err != nil {
+		d.fail("api server", err, "check that this host reaches the kubeconfig's server; for new credentials, "+credentials)
+		return
+	}
+	d.pass("api server", "it answers, and knows the credentials")
+	const apply = "apply the manifests with `kubectl apply -k`; then, "
+	switch everything, _ := may(ctx, client, authorizationv1.ResourceAttributes{Verb: "*", Group: "*", Resource: "*"}); {
+	case len(needed) > 0:
+		d.fail("permissions", errors.New("the node may not "+strings.Join(needed, ", ")), apply+credentials)
+	case len(optional) > 0:
+		d.warn("permissions", errors.New("in some or all namespaces, the node may not "+strings.Join(optional, ", ")), "bind the role "+deploy.ContentsRole+" in each namespace that has VMs")
+	case everything:
+		d.warn("permissions", errors.New("the node's credentials are an administrator's"), apply+credentials)
+	default:
+		d.pass("permissions", "the node has all that it needs")
+	}
+
+	owner, err := statedir.ReadOwner(d.StateDir, d.Node.Name)
+	if system, unread := client.CoreV1().Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{}); err == nil && unread == nil {
+		err = owner.CheckCluster(string(system.UID))
+	} else if err == nil && len(needed) == 0 {
+		d.warn("state directory", fmt.Errorf("it is not known whether its VMs are this cluster's: %w", unread), "run the doctor again")
+	}
+	if err != nil {
+		d.fail("state directory", err, "use the name and the cluster that its VMs belong to")
+	}
+}
+
+// lacking lists the rights of the shipped roles that the node does not have.
+func (d *doctor) lacking(ctx context.Context, client kubernetes.Interface) (needed, optional []string, err error) {
+	rights, err := deploy.Rights()
+	for _, right := range rights {
+		if right.Namespace == config.AccountNamespace {
+			right.Namespace = d.LeaseNamespace
+		}
+		text := strings.TrimSuffix(right.Verb+" "+strings.TrimSuffix(right.Resource+"/"+right.Subresource, "/")+" in "+right.Namespace, " in ")
+		switch allowed, err := may(ctx, client, right.ResourceAttributes); {
+		case err != nil:
+			return nil, nil, err
+		case allowed:
+		case right.Role == deploy.ContentsRole:
+			optional = append(optional, text)
+		default:
+			needed = append(needed, text)
+		}
+	}
+	return needed, optional, err
+}
+
+func may(ctx context.Context, client kubernetes.Interface, what authorizationv1.ResourceAttributes) (bool, error) {
+	review, err := client.AuthorizationV1().SelfSubjectAccessReviews().Create(ctx,
+		&authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &what}}, metav1.CreateOptions{})
+	return err == nil && review.Status.Allowed, err
+}

@@ -1,0 +1,135 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/internal/hypervisor"
+	"github.com/torpor/torpor/internal/hypervisor/accel"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/node/config"
+	"github.com/torpor/torpor/vm/cloudhypervisor"
+	"github.com/torpor/torpor/vm/qemu"
+)
+
+// zfsMagic is the file system type that statfs gives for ZFS.
+const zfsMagic = 0x2fc12fc1
+
+func (d *doctor) checkKernel() {
+	var host unix.Utsname
+	var major, minor int
+	_ = unix.Uname(&host) // It cannot fail.
+	release := unix.ByteSliceToString(host.Release[:])
+	if _, _ = fmt.Sscanf(release, "%d.%d", &major, &minor); major*1000+minor < 5010 {
+		d.fail("kernel", fmt.Errorf("the host runs Linux %s", release), "upgrade to 5.10 or later")
+	} else {
+		d.pass("kernel", "the host runs Linux %s", release)
+	}
+	if os.Geteuid() != 0 {
+		d.fail("privileges", errors.New("a node needs root, and so do the checks below"), "use sudo")
+	}
+
+	var mounted unix.Statfs_t
+	switch where := filepath.Dir(d.CgroupPath()); {
+	case d.Cgroup == hypervisor.Off:
+		d.pass("cgroups", "they are turned off")
+	case unix.Statfs(where, &mounted) != nil || mounted.Type != unix.CGROUP2_SUPER_MAGIC:
+		d.warn("cgroups", fmt.Errorf("%s is not of version 2, so pods' CPU and memory limits are not enforced", where), "boot with systemd.unified_cgroup_hierarchy=1")
+	default:
+		d.pass("cgroups", "they are of version 2")
+	}
+}
+
+func (d *doctor) checkDisk(ctx context.Context) {
+	const move = "set TORPOR_STATE_DIR to a directory on a local disk with ext4 or XFS"
+	dir := nearest(d.StateDir)
+	var mounted unix.Statfs_t
+	size, free, err := sparse.Space(dir)
+	if err = cmp.Or(err, unix.Statfs(dir, &mounted)); err == nil {
+		d.scratch, err = os.MkdirTemp(dir, ".torpor-doctor-")
+	}
+	if err == nil {
+		err = sparse.Reserve(filepath.Join(d.scratch, "reserved"), 1<<20)
+	}
+	room := fmt.Sprintf("%s has %s free, of %s", dir, machine.Bytes(free), machine.Bytes(size))
+	const freeUp = "free some with `torpor snapshot gc --all`, or "
+	switch {
+	case err != nil:
+		d.fail("disk", err, "check its rights and free space, or "+move)
+	case free < 2*d.Defaults.MemoryBytes:
+		d.fail("disk", fmt.Errorf("%s, and a VM takes as much as its RAM beside what its disk holds", room), freeUp+move)
+	case mounted.Type == unix.TMPFS_MAGIC || mounted.Type == unix.NFS_SUPER_MAGIC:
+		d.warn("disk", fmt.Errorf("%s is in memory or on NFS, where VMs are not safe", dir), move)
+	case mounted.Type == unix.BTRFS_SUPER_MAGIC || mounted.Type == zfsMagic:
+		d.warn("disk", fmt.Errorf("%s is on Btrfs or ZFS, which cannot reserve room for a guest's memory, so a full disk can end guests", dir), move)
+	case free < size/10:
+		d.warn("disk", errors.New(room), freeUp+"grow the file system")
+	default:
+		d.pass("disk", "%s", room)
+	}
+	// Only systemd knows what drop-ins allow. Without an answer there is no unit to hinder.
+	allowed, _ := exec.CommandContext(ctx, "systemctl", "show", "--property=ProtectSystem,ReadWritePaths", "torpor").Output()
+	writable := func(path string) bool {
+		return strings.HasPrefix(d.StateDir+"/", strings.TrimLeft(strings.TrimPrefix(path, "ReadWritePaths="), "-+")+"/")
+	}
+	if paths := strings.Fields(string(allowed)); slices.Contains(paths, "ProtectSystem=strict") && !slices.ContainsFunc(append(paths, config.DefaultStateDir), func(path string) bool {
+		return strings.Contains(path, "/") && writable(path)
+	}) {
+		d.fail("unit", fmt.Errorf("torpor.service may not write to %s", d.StateDir), "make that directory, and with `systemctl edit torpor` add [Service] and ReadWritePaths="+d.StateDir)
+	}
+}
+
+func (d *doctor) checkGuests(ctx context.Context) {
+	if _, err := exec.LookPath("mke2fs"); err != nil {
+		d.fail("mke2fs", err, "install e2fsprogs, and have /usr/sbin on PATH")
+	}
+	quiet := slog.New(slog.DiscardHandler)
+	files, err := d.BootFiles(ctx, d.scratch, quiet)
+	if err != nil {
+		d.fail("guest kernel", err, "install linux-image-cloud-amd64 or linux-image-virtual, or name a kernel in TORPOR_GUEST_KERNEL; keep torpor-guest beside torpor")
+		return
+	}
+	d.pass("guest kernel", "Linux %s has the drivers that guests need", files.Release)
+
+	set, err := hypervisor.Detect(ctx, d.Backends, hypervisor.Host{Files: files, Dir: filepath.Join(d.scratch, "probe"), Log: quiet})
+	const getKVM = "turn on virtualisation in the firmware, or nested virtualisation for this VM, and load kvm_intel or kvm_amd"
+	fixes := map[string]string{
+		cloudhypervisor.Name: "put Cloud Hypervisor v53 on PATH or in TORPOR_CLOUD_HYPERVISOR; it needs KVM. Or set that to off.",
+		qemu.Name:            "install qemu-system-x86, or set TORPOR_QEMU to off",
+	}
+	if err != nil {
+		d.fail("hypervisor", err, "install qemu-system-x86 or Cloud Hypervisor v53; for KVM, "+getKVM)
+		return
+	}
+	for _, name := range []string{cloudhypervisor.Name, qemu.Name} {
+		switch problem := set.Problem(name); {
+		case problem == nil:
+			d.pass(name, "version %s", set.Driver(name).Platform().Version)
+		case map[string]string{cloudhypervisor.Name: d.Backends.CloudHypervisor, qemu.Name: d.Backends.QEMU}[name] == hypervisor.Off:
+			d.pass(name, "it is turned off")
+		default:
+			d.warn(name, problem, fixes[name])
+		}
+	}
+
+	// Detection has run a guest only where KVM was in question.
+	driver := set.Driver(set.Default)
+	if driver.Platform().Accelerator == qemu.KVM {
+		d.pass("kvm", "%s", set.Reason)
+	} else if err := accel.Boot(ctx, driver, files, filepath.Join(d.scratch, "guest")); err != nil {
+		d.fail("kvm", fmt.Errorf("%s, and an emulated test guest fails too: %w", set.Reason, err), "try another kernel in TORPOR_GUEST_KERNEL")
+	} else {
+		d.warn("kvm", fmt.Errorf("%s; an emulated one runs, which is slow", set.Reason), "leave TORPOR_ACCELERATOR at auto, "+getKVM)
+	}
+}

@@ -1,0 +1,76 @@
+package node
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+
+	"github.com/google/go-containerregistry/pkg/authn"
+
+	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/internal/host/cgroup"
+	"github.com/torpor/torpor/internal/host/hoststat"
+	"github.com/torpor/torpor/internal/hypervisor"
+	"github.com/torpor/torpor/internal/image"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/fork/templates"
+	"github.com/torpor/torpor/internal/registry"
+	"github.com/torpor/torpor/provider"
+)
+
+// machineConfig opens the storage and the cgroup that VMs need. The caller adds the network, the drivers and
+// the metrics.
+func (d *daemon) machineConfig(ctx context.Context) (c machine.Config, err error) {
+	c = machine.Config{
+		Dir:             d.VMDir(),
+		Node:            d.Node.Name,
+		Cluster:         provider.NewCluster(d.client, d.LeaseNamespace),
+		Remote:          d.Remote,
+		Firmware:        d.Firmware(),
+		AddressWarning:  d.AddressWarning,
+		AddressDeadline: d.AddressDeadline,
+		CloneDirs:       d.CloneDirs,
+		Orphans:         machine.OrphanPolicy(d.Orphans),
+		ReviewEvery:     d.ReviewEvery,
+		KeepUnclaimed:   d.KeepUnclaimed,
+		IdleMilliCPU:    d.IdleCPU.MilliValue(),
+		Hypervisors:     machine.HostHypervisors,
+		FreeMemory:      hoststat.FreeMemory,
+		Reserve:         sparse.Reserve,
+		PullSecret:      func(namespace, name string) authn.Keychain { return provider.PullSecret(d.client, namespace, name) },
+		Log:             d.log,
+	}
+	c.Budget, err = d.BudgetBytes()
+	if err != nil {
+		return c, err
+	}
+	c.Boot, err = d.BootFiles(ctx, d.StateDir, d.log)
+	if err != nil {
+		return c, err
+	}
+	registries := registry.New(registry.Options{Insecure: d.Registry.Insecure, RootCAs: d.Registry.RootCAs})
+	c.Images, err = image.Open(filepath.Join(d.StateDir, "images"), registries)
+	if err != nil {
+		return c, err
+	}
+	c.Shelf, err = templates.Open(filepath.Join(d.StateDir, "templates"))
+	if err != nil {
+		return c, err
+	}
+	c.Cgroups, err = d.cgroups()
+	return c, err
+}
+
+// cgroups insists only on a cgroup that was asked for.
+func (d *daemon) cgroups() (cgroup.Tree, error) {
+	if d.Cgroup == hypervisor.Off {
+		return "", nil
+	}
+	tree, err := cgroup.Open(d.CgroupPath())
+	if err != nil && d.Cgroup != "" {
+		return "", fmt.Errorf("--cgroup (TORPOR_CGROUP): %w", err)
+	} else if err != nil {
+		d.log.Warn("hypervisors get no cgroups, so CPU and memory limits are not enforced", "reason", err)
+	}
+	return tree, nil
+}

@@ -1,0 +1,129 @@
+package node
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/network"
+	"github.com/torpor/torpor/internal/node/statedir"
+	"github.com/torpor/torpor/netwatch/bridge"
+	"github.com/torpor/torpor/netwatch/dhcp"
+	"github.com/torpor/torpor/netwatch/snoop"
+)
+
+// bridgeCheck is how often the node checks that its bridge and its NAT rules are intact.
+const bridgeCheck = 5 * time.Second
+
+// followPodCIDR returns what hears of the Node's podCIDR, and calls restart once a new one is stored.
+func (d *daemon) followPodCIDR(current netip.Prefix) func(netip.Prefix) {
+	var refused netip.Prefix
+	return func(assigned netip.Prefix) {
+		if d.Subnet.IsValid() || assigned == current || !d.ServesDHCP() {
+			return
+		}
+		err := cmp.Or(dhcp.CheckSubnet(assigned), bridge.CheckUnused(d.Bridge, assigned))
+		if err == nil {
+			err = d.StoreSubnet(assigned)
+		}
+		if err == nil {
+			d.log.Info("guests move to the Node's podCIDR", "subnet", assigned.String())
+			d.restart(errRestart)
+		} else if assigned != refused {
+			refused = assigned
+			d.log.Error("cannot use the Node's podCIDR; set --subnet", "subnet", current.String(), "error", err)
+		}
+	}
+}
+
+// network opens the node's networks, and has tasks serve them.
+func (d *daemon) openNetworks(ctx context.Context, subnet netip.Prefix) (all *network.Networks, err error) {
+	all = &network.Networks{Bridges: map[string]string{}, Default: d.DefaultNetwork}
+	joins := false
+	for name, link := range d.Networks {
+		if all.Bridges[name] = ""; link != d.Bridge {
+			all.Bridges[name], joins = link, true
+		}
+	}
+	if joins {
+		d.Leases.Path, d.Leases.Log = filepath.Join(d.StateDir, "lent.json"), d.log
+		if all.Learned, err = statedir.OpenOrRebuild(d.Leases.Path, d.log, func() (*snoop.Table, error) { return snoop.Open(d.Leases) }); err != nil {
+			return nil, err
+		}
+	}
+	if !joins && os.Getenv("VK_LEASES_PATH")+os.Getenv("VK_COCOON_NET_CONTROL_SOCKET") != "" {
+		d.log.Warn("cocoon-net's lease file and socket are not used, because --networks names no bridge to join")
+	}
+	if !d.ServesDHCP() {
+		return all, nil
+	}
+
+	table := filepath.Join(d.StateDir, "leases.json")
+	if all.Pool, err = statedir.OpenOrRebuild(table, d.log, func() (*dhcp.Pool, error) { return dhcp.OpenPool(table, subnet) }); err != nil {
+		return nil, err
+	}
+	if all.Bridge, err = bridge.Open(d.Bridge, all.Pool.Gateway()); err != nil {
+		return nil, fmt.Errorf("--bridge (TORPOR_BRIDGE) or --subnet (TORPOR_SUBNET): %w", err)
+	}
+	if err := d.applyNAT(all.Bridge); err != nil {
+		return nil, fmt.Errorf("--nat (TORPOR_NAT): %w", err)
+	}
+	server, err := dhcp.Listen(d.Bridge, all.Pool, d.DNS.Default.Servers)
+	if err == nil {
+		d.tasks.Go(func() error { return server.Run(ctx, d.log) })
+	}
+	return all, err
+}
+
+// applyNAT adds or removes the bridge's rules for NAT, as the setting says.
+func (d *daemon) applyNAT(b *bridge.Bridge) error {
+	if d.NAT {
+		return b.Masquerade(d.NATExcept)
+	}
+	err := b.Unmasquerade()
+	// A kernel without netfilter's netlink socket, or without nftables for IPv4, has no rule to remove.
+	if errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EAFNOSUPPORT) {
+		return nil
+	}
+	return err
+}
+
+// maintainNetworks starts the tasks that keep the networks working until ctx ends.
+func (d *daemon) maintainNetworks(ctx context.Context, all *network.Networks) {
+	if all.Bridge != nil {
+		d.tasks.Go(func() error {
+			d.guardBridge(ctx, all.Bridge)
+			return nil
+		})
+	}
+	if all.Learned != nil {
+		d.tasks.Go(func() error {
+			all.Learned.Run(ctx)
+			return nil
+		})
+	}
+}
+
+// guardBridge puts back what someone removes of the node's own network.
+func (d *daemon) guardBridge(ctx context.Context, b *bridge.Bridge) {
+	for ticks := time.Tick(bridgeCheck); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticks:
+		}
+		if !b.Intact() {
+			d.log.Warn("the bridge has been removed or changed, and is set up anew", "bridge", d.Bridge)
+			d.restart(errRestart)
+		} else if d.NAT && !b.Masquerades(len(d.NATExcept)) {
+			d.log.Warn("the rules for NAT have been removed or changed, and are set up anew", "error", b.Masquerade(d.NATExcept))
+		}
+	}
+}

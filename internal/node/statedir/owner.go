@@ -1,0 +1,77 @@
+// Package statedir guards the files that a node keeps for itself in its state directory.
+//
+// A directory that has VMs never passes to another node name or cluster. A damaged file whose content the node
+// can find out again is set aside and rebuilt, and a file from a newer release is refused.
+package statedir
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/torpor/torpor/internal/base/durable"
+)
+
+const (
+	ownerFile    = "node.json"
+	ownerVersion = 1
+)
+
+// Owner says whose a state directory is. One that has no VMs may change hands.
+type Owner struct {
+	Version int `json:"version"`
+	// Host is random, and tells this directory from another under the same name.
+	Host string `json:"host"`
+	Node string `json:"node"`
+	// Cluster is the UID of its namespace kube-system.
+	Cluster string `json:"cluster,omitempty"`
+
+	// claimant is the name of the node that has opened dir.
+	dir, claimant string
+}
+
+// ReadOwner returns the owner of the state directory dir, for a node with the given name. It fails if the
+// directory has another node's VMs.
+func ReadOwner(dir, nodeName string) (*Owner, error) {
+	path := filepath.Join(dir, ownerFile)
+	o, err := durable.Read[Owner](path, ownerVersion)
+	if errors.Is(err, os.ErrNotExist) || IsDamage(err) {
+		o = Owner{Version: ownerVersion, Host: rand.Text()}
+	} else if err != nil {
+		return nil, err
+	}
+	o.dir, o.claimant = dir, nodeName
+	if o.Node != "" && o.Node != nodeName && o.hasVMs() {
+		return nil, fmt.Errorf("--node-name (VK_NODE_NAME): %s has the VMs of the node %q; use that name, or remove %s if this is meant", dir, o.Node, path)
+	}
+	return &o, nil
+}
+
+// VMs returns the directory that has a subdirectory for each VM.
+func VMs(dir string) string { return filepath.Join(dir, "vms") }
+
+func (o *Owner) path() string { return filepath.Join(o.dir, ownerFile) }
+
+func (o *Owner) hasVMs() bool {
+	entries, err := os.ReadDir(VMs(o.dir))
+	return len(entries) > 0 || err != nil && !errors.Is(err, os.ErrNotExist)
+}
+
+// CheckCluster fails if the directory has VMs of another.
+func (o *Owner) CheckCluster(uid string) error {
+	if o.Cluster != "" && o.Cluster != uid && o.hasVMs() {
+		return fmt.Errorf("--kubeconfig (KUBECONFIG): %s has VMs of another cluster; point the node there, or remove %s if this is meant", o.dir, o.path())
+	}
+	return nil
+}
+
+// Claim makes the directory this one's, if it may be.
+func (o *Owner) Claim(uid string) error {
+	if err := o.CheckCluster(uid); err != nil || o.Cluster == uid && o.Node == o.claimant {
+		return err
+	}
+	o.Cluster, o.Node = uid, o.claimant
+	return durable.Write(o.path(), o)
+}
