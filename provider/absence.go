@@ -8,6 +8,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/provider/internal/podspec"
 )
 
 const (
@@ -42,7 +43,7 @@ func (a *absence) answered() {
 
 func (a *absence) want(pod *corev1.Pod) lifecycle.Want {
 	if pod.DeletionTimestamp == nil {
-		return wantOf(pod, false)
+		return podspec.Want(pod, false)
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -56,7 +57,7 @@ func (a *absence) want(pod *corev1.Pod) lifecycle.Want {
 	if a.unheard[pod.UID] {
 		return lifecycle.Keep
 	}
-	return wantOf(pod, true)
+	return podspec.Want(pod, true)
 }
 
 func (a *absence) forget(uid types.UID) {

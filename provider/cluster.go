@@ -3,7 +3,6 @@ package provider
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -18,6 +17,7 @@ import (
 
 	"github.com/torpor/torpor/internal/base/locks"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/provider/internal/apicall"
 )
 
 const (
@@ -43,7 +43,7 @@ type cluster struct {
 
 // ask makes one request when it is its turn.
 func ask[T any](ctx context.Context, c cluster, request func(context.Context) (T, error)) (answer T, err error) {
-	err = c.requests.Within(ctx, requestTimeout, func(ctx context.Context) (err error) {
+	err = c.requests.Within(ctx, apicall.Timeout, func(ctx context.Context) (err error) {
 		answer, err = request(ctx)
 		return err
 	})
@@ -53,18 +53,11 @@ func ask[T any](ctx context.Context, c cluster, request func(context.Context) (T
 	return answer, err
 }
 
-// isAbsent reports whether the API server itself has said that an object does not exist.
-// A 404 that names no object may come from a proxy that has lost its way.
-func isAbsent(err error) bool {
-	status, is := errors.AsType[*apierrors.StatusError](err)
-	return is && apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err) && status.ErrStatus.Details != nil && status.ErrStatus.Details.Name != ""
-}
-
 func (c cluster) Namespace(ctx context.Context, name string) (machine.Namespace, error) {
 	found, err := ask(ctx, c, func(ctx context.Context) (*corev1.Namespace, error) {
 		return c.client.CoreV1().Namespaces().Get(ctx, name, metav1.GetOptions{})
 	})
-	if isAbsent(err) {
+	if apicall.IsAbsent(err) {
 		return machine.Namespace{}, nil
 	} else if err != nil {
 		return machine.Namespace{}, fmt.Errorf("read the pod's namespace: %w", err)
@@ -78,7 +71,7 @@ func (c cluster) HandOver(ctx context.Context, to machine.Namespace) (machine.Ha
 	found, err := ask(ctx, c, func(ctx context.Context) (*corev1.ConfigMap, error) {
 		return c.client.CoreV1().ConfigMaps(c.leaseNamespace).Get(ctx, name, metav1.GetOptions{})
 	})
-	if isAbsent(err) {
+	if apicall.IsAbsent(err) {
 		return handOver, nil
 	} else if err != nil {
 		return handOver, fmt.Errorf("find out whether earlier state has been handed over: %w", err)
@@ -91,7 +84,7 @@ func (c cluster) PodExists(ctx context.Context, id machine.Pod) (bool, error) {
 	pod, err := ask(ctx, c, func(ctx context.Context) (*corev1.Pod, error) {
 		return c.client.CoreV1().Pods(id.Namespace).Get(ctx, id.Name, metav1.GetOptions{})
 	})
-	if isAbsent(err) {
+	if apicall.IsAbsent(err) {
 		return false, nil
 	} else if err != nil {
 		return false, fmt.Errorf("find out whether the pod %.253s still has the VM name: %w", id.Name, err)
@@ -115,7 +108,7 @@ func (c cluster) TopController(ctx context.Context, namespace, controller string
 	default:
 		return controller, nil
 	}
-	if isAbsent(err) {
+	if apicall.IsAbsent(err) {
 		return controller, nil
 	} else if err != nil {
 		return "", fmt.Errorf("find the controller of %.320s: %w", controller, err)
@@ -135,7 +128,7 @@ func (c cluster) SetDeleted(ctx context.Context, namespace, controller, uid stri
 	set, err := getJSON[metav1.PartialObjectMetadata](ctx, c, apis.Get().AbsPath("apis", cocoonSetGroup, "v1").Namespace(namespace).Resource("cocoonsets").Name(name))
 	if err == nil {
 		return string(set.UID) != uid || set.DeletionTimestamp != nil, nil
-	} else if isAbsent(err) {
+	} else if apicall.IsAbsent(err) {
 		return true, nil
 	}
 	// Without the operator's CRD, the API server answers as a lost proxy would. Its list of groups tells them apart.

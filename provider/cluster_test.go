@@ -4,15 +4,11 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
-	"strings"
 	"testing"
 
-	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
-	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 )
 
@@ -42,23 +38,6 @@ func TestAProxys404IsNoAnswer(t *testing.T) {
 			if err == nil {
 				t.Errorf("%s takes a 404 with a %s for an answer", call, name)
 			}
-		}
-	}
-}
-
-func TestAValueThatIsNotUnderstoodNeverLeadsToADiscard(t *testing.T) {
-	for _, c := range []struct {
-		key, value string
-		want       lifecycle.Want
-	}{
-		{keepAnnotation, "yes", lifecycle.Keep}, {keepAnnotation, "1", lifecycle.Keep}, {keepAnnotation, " False ", lifecycle.Delete},
-		{hibernateAnnotation, "on", lifecycle.Keep}, {hibernateAnnotation, "TRUE", lifecycle.Release},
-		{policyAnnotation, "allways", lifecycle.Keep}, {policyAnnotation, "Always", lifecycle.Delete},
-		{managedAnnotation, "yes", lifecycle.Keep}, {forcePullAnnotation, "yes", lifecycle.Delete},
-	} {
-		pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{c.key: c.value}}}
-		if got := wantOf(pod, true); got != c.want || got == lifecycle.Keep && !strings.Contains(fmt.Sprint(ignoredIn(pod)), "the VM is kept") {
-			t.Errorf("%s: %q gives the want %d, and the warnings %q", c.key, c.value, got, ignoredIn(pod))
 		}
 	}
 }

@@ -16,6 +16,8 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
+
+	"github.com/torpor/torpor/provider/internal/apicall"
 )
 
 // podInformer follows the pods of one node. It reconnects by itself, because
@@ -95,7 +97,7 @@ func withoutHindsight(now *corev1.PodList, known cache.Store) watch.FilterFunc {
 func untilAnswered[T any](ctx context.Context, request func() (T, error)) (T, error) {
 	for attempt := 0; ; attempt++ {
 		answer, err := request()
-		if _, unreached := errors.AsType[*url.Error](err); !unreached || reconnect.Sleep(ctx, attempt) != nil {
+		if _, unreached := errors.AsType[*url.Error](err); !unreached || apicall.Reconnect.Sleep(ctx, attempt) != nil {
 			return answer, err
 		}
 	}

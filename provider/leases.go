@@ -16,6 +16,7 @@ import (
 
 	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/provider/internal/apicall"
 )
 
 const (
@@ -45,7 +46,7 @@ func (c cluster) ReadLease(ctx context.Context, namespace, name string) (machine
 	stored, err := ask(ctx, c, func(ctx context.Context) (*coordinationv1.Lease, error) {
 		return c.client.CoordinationV1().Leases(c.leaseNamespace).Get(ctx, leaseName(namespace, name), metav1.GetOptions{})
 	})
-	if isAbsent(err) {
+	if apicall.IsAbsent(err) {
 		return machine.Lease{Namespace: namespace, Name: name}, nil
 	} else if err != nil {
 		return machine.Lease{}, fmt.Errorf("read the VM name's Lease: %w", err)
@@ -151,7 +152,7 @@ func (c cluster) WriteLease(ctx context.Context, lease machine.Lease) (machine.L
 		}
 	})
 	switch {
-	case apierrors.IsConflict(err), apierrors.IsAlreadyExists(err), isAbsent(err) && lease.Version != "":
+	case apierrors.IsConflict(err), apierrors.IsAlreadyExists(err), apicall.IsAbsent(err) && lease.Version != "":
 		return machine.Lease{}, machine.ErrLeaseChanged
 	case err != nil:
 		return machine.Lease{}, fmt.Errorf("write the VM name's Lease: %w", err)

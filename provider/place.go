@@ -11,6 +11,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/torpor/torpor/provider/internal/apicall"
+	"github.com/torpor/torpor/provider/internal/keys"
 )
 
 // checkPlace waits for the API server, and fails if this is the wrong cluster or if
@@ -29,24 +32,24 @@ func (p *Provider) checkPlace(ctx context.Context) error {
 		if attempt%10 == 0 && ctx.Err() == nil {
 			p.log.Warn("cannot take the node's place in the cluster; retrying", "error", err)
 		}
-		if err := reconnect.Sleep(ctx, attempt); err != nil {
+		if err := apicall.Reconnect.Sleep(ctx, attempt); err != nil {
 			return err
 		}
 	}
 }
 
 func (p *Provider) lookAtPlace(ctx context.Context, other *heartbeat) (wrong, err error) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	ctx, cancel := context.WithTimeout(ctx, apicall.Timeout)
 	defer cancel()
 	system, err := p.client.CoreV1().Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
 	if err != nil {
 		return nil, err
 	}
 	node, err := p.client.CoreV1().Nodes().Get(ctx, p.node.Name, metav1.GetOptions{})
-	if err != nil && !isAbsent(err) {
+	if err != nil && !apicall.IsAbsent(err) {
 		return nil, err
 	}
-	if err == nil && node.Annotations[hostAnnotation] != "" && node.Annotations[hostAnnotation] != p.node.Host && isReady(node) {
+	if err == nil && node.Annotations[keys.HostAnnotation] != "" && node.Annotations[keys.HostAnnotation] != p.node.Host && isReady(node) {
 		if beats, err := p.listen(ctx, other); err != nil {
 			return nil, err
 		} else if beats {
@@ -75,7 +78,7 @@ type heartbeat struct {
 func (p *Provider) listen(ctx context.Context, first *heartbeat) (beats bool, err error) {
 	lease, err := p.client.CoordinationV1().Leases(corev1.NamespaceNodeLease).Get(ctx, p.node.Name, metav1.GetOptions{})
 	switch {
-	case isAbsent(err):
+	case apicall.IsAbsent(err):
 		return false, nil
 	case err != nil:
 		return false, err

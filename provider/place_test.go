@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes/fake"
 
+	"github.com/torpor/torpor/provider/internal/keys"
 	"github.com/torpor/torpor/test/testenv"
 )
 
@@ -19,7 +20,7 @@ func TestAHostTakesOverANameOnlyOnceTheOtherIsSilent(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			lease := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Namespace: corev1.NamespaceNodeLease, Name: "n", ResourceVersion: "1"}}
 			client := fake.NewSimpleClientset(lease, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: metav1.NamespaceSystem}}, &corev1.Node{
-				ObjectMeta: metav1.ObjectMeta{Name: "n", Annotations: map[string]string{hostAnnotation: "other"}},
+				ObjectMeta: metav1.ObjectMeta{Name: "n", Annotations: map[string]string{keys.HostAnnotation: "other"}},
 				Status:     corev1.NodeStatus{Conditions: []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}}},
 			})
 			time.AfterFunc(30*time.Second, func() {

@@ -13,6 +13,8 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/provider/internal/podspec"
+	"github.com/torpor/torpor/provider/internal/podstatus"
 )
 
 // follow hands over every pod's intent from now on. The cache must be whole,
@@ -81,14 +83,14 @@ func (p *Provider) handOver(name cache.ObjectName) {
 		return // It is gone, and departed hears of that.
 	}
 	_, known := p.machines.Status(string(pod.UID))
-	if known || !hasEnded(pod) && !isStatic(pod) {
-		in := p.translator.intent(pod, p.absence.want(pod))
+	if known || !podstatus.HasEnded(pod) && !podspec.IsStatic(pod) {
+		in := p.translator.Intent(pod, p.absence.want(pod))
 		if !known && !in.Want.Leaving() {
-			p.noteIgnored(pod, ignoredIn(pod))
+			p.noteIgnored(pod, podspec.Ignored(pod))
 		}
 		p.machines.Set(in)
 	}
-	if hasEnded(pod) {
+	if podstatus.HasEnded(pod) {
 		p.supplies.Forget(string(pod.UID))
 	}
 	p.supplies.Edited(string(pod.UID))
@@ -98,7 +100,7 @@ func (p *Provider) handOver(name cache.ObjectName) {
 // current returns nil for a pod that is gone or has ended.
 func (p *Provider) current(id machine.Pod) *corev1.Pod {
 	pod, err := p.pods.Lister().Pods(id.Namespace).Get(id.Name)
-	if err != nil || string(pod.UID) != id.UID || hasEnded(pod) {
+	if err != nil || string(pod.UID) != id.UID || podstatus.HasEnded(pod) {
 		return nil
 	}
 	return pod
@@ -114,7 +116,7 @@ func (p *Provider) departed(pod *corev1.Pod) {
 	if pod.DeletionTimestamp != nil {
 		want = p.absence.want(pod)
 	}
-	p.machines.Set(p.translator.intent(pod, want))
+	p.machines.Set(p.translator.Intent(pod, want))
 	p.ended.Delete(string(pod.UID))
 	p.stale.Add(cache.MetaObjectToName(pod))
 	p.supplies.Forget(string(pod.UID))
@@ -122,10 +124,10 @@ func (p *Provider) departed(pod *corev1.Pod) {
 
 // noteEdits tells the owner of edits that have no effect.
 func (p *Provider) noteEdits(old, pod *corev1.Pod) {
-	before := ignoredIn(old)
-	names := slices.DeleteFunc(ignoredIn(pod), func(name string) bool { return slices.Contains(before, name) })
+	before := podspec.Ignored(old)
+	names := slices.DeleteFunc(podspec.Ignored(pod), func(name string) bool { return slices.Contains(before, name) })
 	if status, _ := p.machines.Status(string(pod.UID)); status.Used {
-		was, now := p.translator.intent(old, lifecycle.Run).Spec, p.translator.intent(pod, lifecycle.Run).Spec
+		was, now := p.translator.Intent(old, lifecycle.Run).Spec, p.translator.Intent(pod, lifecycle.Run).Spec
 		if was.Image != now.Image || was.Size != now.Size || was.Name != now.Name || was.Network != now.Network {
 			names = append(names, "a new image, size, network or name for a VM that has state")
 		}
@@ -142,6 +144,6 @@ func (p *Provider) noteEdits(old, pod *corev1.Pod) {
 func (p *Provider) noteIgnored(pod *corev1.Pod, names []string) {
 	if len(names) > 0 {
 		message := lifecycle.Clean(fmt.Sprintf("this node ignores %s", strings.Join(names, ", ")))
-		p.observer.Event(identify(pod), machine.Event{Warning: true, Reason: "Ignored", Message: message})
+		p.observer.Event(podspec.Identify(pod), machine.Event{Warning: true, Reason: "Ignored", Message: message})
 	}
 }

@@ -34,7 +34,9 @@ import (
 	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/provider/internal/kubelet"
-	"github.com/torpor/torpor/provider/internal/supply"
+	"github.com/torpor/torpor/provider/internal/nodestatus"
+	"github.com/torpor/torpor/provider/internal/podconfig"
+	"github.com/torpor/torpor/provider/internal/podspec"
 )
 
 // Tune readies a client's configuration for a node. Its limit lets every pod of a full one change at once.
@@ -67,16 +69,18 @@ type Config struct {
 }
 
 type (
+	// Node describes the host to the cluster.
+	Node = nodestatus.Node
 	// DNS is how pods find names.
-	DNS = supply.DNS
+	DNS = podconfig.DNS
 	// Resolver is what a resolv.conf says.
-	Resolver = supply.Resolver
+	Resolver = podconfig.Resolver
 	// KubeletPort is where and for whom the kubelet API is served.
 	KubeletPort = kubelet.Port
 )
 
 // ParseResolver reads the text of a resolv.conf.
-func ParseResolver(text string) Resolver { return supply.ParseResolver(text) }
+func ParseResolver(text string) Resolver { return podconfig.ParseResolver(text) }
 
 // Provider runs one virtual node.
 type Provider struct {
@@ -84,13 +88,13 @@ type Provider struct {
 	node              Node
 	machines          *machine.Manager
 	log               *slog.Logger
-	translator        translator
+	translator        podspec.Translator
 	factory           informers.SharedInformerFactory
 	pods              coreinformers.PodInformer
 	// stale holds the pods whose status may need writing.
 	stale        workqueue.TypedRateLimitingInterface[cache.ObjectName]
 	observer     observer
-	supplies     *supply.Source
+	supplies     *podconfig.Source
 	kubelet      KubeletPort
 	podCIDR      func(netip.Prefix)
 	admitCluster func(uid string) error
@@ -103,7 +107,6 @@ type Provider struct {
 	// ended has the last status of deleted pods that are still there, by UID.
 	ended    sync.Map
 	absence  absence
-	pressure *pressure
 	synced   atomic.Bool
 	unlifted rate.Sometimes
 	contact  atomic.Pointer[error]
@@ -119,13 +122,12 @@ func New(c Config) *Provider {
 		node:         c.Node,
 		machines:     c.Machines,
 		log:          c.Log,
-		translator:   translator{defaults: c.Defaults, backends: c.Backends, dns: c.DNS, networks: c.Networks, cpuClass: c.Node.CPUClass},
+		translator:   podspec.Translator{Defaults: c.Defaults, Backends: c.Backends, DNS: c.DNS, Networks: c.Networks, CPUClass: c.Node.CPUClass},
 		kubelet:      c.Kubelet,
 		podCIDR:      c.PodCIDR,
 		admitCluster: c.AdmitCluster,
 		toleration:   int64(c.EvictionToleration),
 		factory:      factory,
-		pressure:     newPressure(),
 		unlifted:     rate.Sometimes{Interval: time.Minute},
 		pods:         factory.Core().V1().Pods(),
 	}
@@ -159,8 +161,8 @@ func (p *Provider) Run(ctx context.Context) error {
 	events.StartRecordingToSink(&coreclient.EventSinkImpl{Interface: p.client.CoreV1().Events("")})
 	p.observer = observer{p, p.stale, events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "torpor", Host: p.node.Name})}
 
-	p.supplies = supply.New(ctx, supply.Config{Client: p.client, Host: p.node.Address, DNS: p.translator.dns, Pod: p.current, Size: func(pod *corev1.Pod) machine.Size {
-		size, _ := p.translator.size(pod) // A pod without one has no VM.
+	p.supplies = podconfig.New(ctx, podconfig.Config{Client: p.client, Host: p.node.Address, DNS: p.translator.DNS, Pod: p.current, Size: func(pod *corev1.Pod) machine.Size {
+		size, _ := p.translator.Size(pod) // A pod without one has no VM.
 		return size
 	}})
 
@@ -182,11 +184,8 @@ func (p *Provider) Run(ctx context.Context) error {
 	} else if err != nil {
 		return err
 	}
-	if p.node.Room != nil {
-		p.pressure.update(p.node.Room) // So that a restart does not clear a condition that still holds.
-		tasks.Go(func() { p.pressure.watch(ctx, p.node.Room) })
-	}
-	tasks.Go(func() { p.keepRegistered(ctx) })
+	reporter := nodestatus.New(nodestatus.Config{Client: p.heartbeat, Node: p.node, Backends: p.translator.Backends, KubeletPort: p.kubelet.Number(), Log: p.log})
+	tasks.Go(func() { reporter.Run(ctx) })
 	tasks.Go(func() { p.checkContact(ctx) })
 	for range publishers {
 		tasks.Go(func() { p.publishAll(ctx) })

@@ -12,6 +12,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/torpor/torpor/internal/registry"
+	"github.com/torpor/torpor/provider/internal/apicall"
 )
 
 // PullSecret returns the credentials in one of a pod's imagePullSecrets. The
@@ -41,7 +42,7 @@ func (s *pullSecret) ResolveContext(ctx context.Context, target authn.Resource) 
 }
 
 func (s *pullSecret) read(ctx context.Context) (registry.Logins, error) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	ctx, cancel := context.WithTimeout(ctx, apicall.Timeout)
 	defer cancel()
 	secret, err := s.client.CoreV1().Secrets(s.namespace).Get(ctx, s.name, metav1.GetOptions{})
 	if err != nil {

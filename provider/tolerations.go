@@ -9,6 +9,10 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/torpor/torpor/provider/internal/apicall"
+	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/internal/podstatus"
 )
 
 // defaultToleration is what the API server gives a pod that has none for an outage of its node.
@@ -20,7 +24,7 @@ func (p *Provider) lift(ctx context.Context, pod *corev1.Pod) (*corev1.Pod, erro
 	if patch == nil {
 		return pod, nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout/3)
+	ctx, cancel := context.WithTimeout(ctx, apicall.Timeout/3)
 	defer cancel()
 	lifted, err := p.client.CoreV1().Pods(pod.Namespace).Patch(ctx, pod.Name, types.MergePatchType, patch, metav1.PatchOptions{})
 	if err == nil {
@@ -37,7 +41,7 @@ func (p *Provider) lift(ctx context.Context, pod *corev1.Pod) (*corev1.Pod, erro
 // tolerationPatch returns nil unless the pod has that default, or what the node has put in
 // its place under another setting. A second toleration would not help, as the shortest counts.
 func (p *Provider) tolerationPatch(pod *corev1.Pod) []byte {
-	if pod.DeletionTimestamp != nil || hasEnded(pod) {
+	if pod.DeletionTimestamp != nil || podstatus.HasEnded(pod) {
 		return nil
 	}
 	var applied struct {
@@ -45,7 +49,7 @@ func (p *Provider) tolerationPatch(pod *corev1.Pod) []byte {
 	}
 	_ = json.Unmarshal([]byte(pod.Annotations[corev1.LastAppliedConfigAnnotation]), &applied) // Most pods have none.
 	var lifted map[string]int64
-	if json.Unmarshal([]byte(pod.Annotations[tolerationAnnotation]), &lifted) != nil || lifted == nil {
+	if json.Unmarshal([]byte(pod.Annotations[keys.TolerationAnnotation]), &lifted) != nil || lifted == nil {
 		lifted = map[string]int64{}
 	}
 	var wanted *int64
@@ -82,7 +86,7 @@ func (p *Provider) tolerationPatch(pod *corev1.Pod) []byte {
 		} `json:"spec"`
 	}
 	note, _ := json.Marshal(lifted) // These are plain values.
-	patch.Metadata.UID, patch.Metadata.ResourceVersion, patch.Metadata.Annotations = pod.UID, pod.ResourceVersion, map[string]string{tolerationAnnotation: string(note)}
+	patch.Metadata.UID, patch.Metadata.ResourceVersion, patch.Metadata.Annotations = pod.UID, pod.ResourceVersion, map[string]string{keys.TolerationAnnotation: string(note)}
 	patch.Spec.Tolerations = tolerations
 	text, _ := json.Marshal(patch)
 	return text

@@ -8,6 +8,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/internal/podtest"
 	"github.com/torpor/torpor/test/testenv"
 )
 
@@ -41,15 +43,15 @@ func TestOnlyTheClustersDefaultTolerationsAreLifted(t *testing.T) {
 		with(toleration("unreachable", 60), notReady):              "60 ever",
 		with(toleration("not-ready", 0), toleration("other", 300)): "0 300",
 		with(notReady, toleration("other", 5), unreachable):        "ever 5 ever",
-		with(notReady, unreachable) + annotation(corev1.LastAppliedConfigAnnotation, `{"spec": {"tolerations": [`+notReady+`]}}`): "300 ever",
-		with(notReady, unreachable) + annotation(tolerationAnnotation, "null"):                                                    "ever ever",
+		with(notReady, unreachable) + podtest.Annotation(corev1.LastAppliedConfigAnnotation, `{"spec": {"tolerations": [`+notReady+`]}}`): "300 ever",
+		with(notReady, unreachable) + podtest.Annotation(keys.TolerationAnnotation, "null"):                                               "ever ever",
 	} {
-		if got := under(0, podWith(t, patch)); got != want {
+		if got := under(0, podtest.With(t, patch)); got != want {
 			t.Errorf("%s gives %s, want %s", patch, got, want)
 		}
 	}
 
-	pod := podWith(t, with(notReady, unreachable))
+	pod := podtest.With(t, with(notReady, unreachable))
 	got := under(900, pod) + ", " + under(0, pod) + ", " + under(60, pod)
 	pod.Spec.Tolerations[1].TolerationSeconds = new(int64(300)) // Its owner's edit.
 	if got += ", " + under(0, pod); got != "900 900, ever ever, 60 60, ever 300" {

@@ -42,6 +42,18 @@ type Port struct {
 	Open bool
 }
 
+// Number returns the TCP port, or zero if there is no listener.
+func (p Port) Number() int {
+	if p.Listener == nil {
+		return 0
+	}
+	address, ok := p.Listener.Addr().(*net.TCPAddr)
+	if !ok {
+		return 0
+	}
+	return address.Port
+}
+
 // Server is the API of one node.
 type Server struct {
 	Port

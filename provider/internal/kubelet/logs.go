@@ -10,7 +10,7 @@ import (
 
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/machine/monitor/podlog"
-	"github.com/torpor/torpor/provider/internal/supply"
+	"github.com/torpor/torpor/provider/internal/podconfig"
 )
 
 // logs is not the library's route, which cannot tell --tail=0 from no --tail.
@@ -57,7 +57,7 @@ func (p *parameters) query() podlog.Query {
 		q.MaxBytes = *most
 	}
 	if ago := p.number("sinceSeconds"); ago != nil {
-		q.Since = time.Now().Add(-supply.Seconds(*ago))
+		q.Since = time.Now().Add(-podconfig.Seconds(*ago))
 	}
 	var err error
 	if p.Has("sinceTime") {

@@ -1,4 +1,8 @@
-package provider
+// Package podstatus renders a VM's status as its pod's status and annotations.
+//
+// Its functions are pure. They change only the fields that the node owns, and rendering the same status twice
+// gives no second patch.
+package podstatus
 
 import (
 	"cmp"
@@ -12,11 +16,13 @@ import (
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/internal/podspec"
 )
 
-// withStatus returns a copy of pod in which every field that the node owns
+// Render returns a copy of pod in which every field that the node owns
 // says what the machine's status does. It touches no other field.
-func withStatus(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time) *corev1.Pod {
+func Render(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time) *corev1.Pod {
 	pod = pod.DeepCopy()
 	var id, ip, bytes string
 	if s.Live {
@@ -29,10 +35,10 @@ func withStatus(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time)
 		bytes = strconv.FormatInt(s.SnapshotBytes, 10)
 	}
 	for key, value := range map[string]string{
-		stateAnnotation: string(s.State), messageAnnotation: s.Message, observedAnnotation: s.Generation,
-		backendKey: s.Hypervisor, idAnnotation: id, ipAnnotation: ip, snapshotAnnotation: s.Snapshot, snapshotBytesAnnotation: bytes,
+		keys.StateAnnotation: string(s.State), keys.MessageAnnotation: s.Message, keys.ObservedAnnotation: s.Generation,
+		keys.Backend: s.Hypervisor, keys.IDAnnotation: id, keys.IPAnnotation: ip, keys.SnapshotAnnotation: s.Snapshot, keys.SnapshotBytesAnnotation: bytes,
 	} {
-		if s.Reason == external && (key == idAnnotation || key == ipAnnotation) {
+		if s.Reason == external && (key == keys.IDAnnotation || key == keys.IPAnnotation) {
 			continue // The operator's.
 		}
 		if value == "" {
@@ -65,7 +71,7 @@ func withStatus(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time)
 		for _, stage := range []struct {
 			kind    corev1.PodConditionType
 			reached bool
-		}{{runningCondition, s.Live}, {addressCondition, s.Address.IsValid()}} {
+		}{{keys.RunningCondition, s.Live}, {keys.AddressCondition, s.Address.IsValid()}} {
 			if stage.reached {
 				setCondition(status, stage.kind, ready, now)
 			} else {
@@ -78,17 +84,17 @@ func withStatus(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time)
 		ready = unready
 	}
 	setCondition(status, corev1.ContainersReady, ready, now)
-	closed := func(gate corev1.PodReadinessGate) bool { return !isTrue(pod, gate.ConditionType) }
+	closed := func(gate corev1.PodReadinessGate) bool { return !podspec.HasCondition(pod, gate.ConditionType) }
 	if s.State == lifecycle.Ready && slices.ContainsFunc(pod.Spec.ReadinessGates, closed) {
 		ready = corev1.PodCondition{Status: corev1.ConditionFalse, Reason: "ReadinessGatesNotReady"}
 	}
 	setCondition(status, corev1.PodReady, ready, now)
-	offerCondition(status, syncedCondition, s.Unsynced != "", corev1.PodCondition{Status: corev1.ConditionFalse, Reason: "NotSet", Message: s.Unsynced}, now)
+	offerCondition(status, keys.SyncedCondition, s.Unsynced != "", corev1.PodCondition{Status: corev1.ConditionFalse, Reason: "NotSet", Message: s.Unsynced}, now)
 	asleep := corev1.PodCondition{Status: corev1.ConditionFalse}
 	if s.Sleep.Asleep {
 		asleep = corev1.PodCondition{Status: corev1.ConditionTrue, Reason: cmp.Or(string(s.Sleep.Reason), "Idle"), Message: s.Sleep.Message}
 	}
-	offerCondition(status, asleepCondition, s.Sleep.Allowed, asleep, now)
+	offerCondition(status, keys.AsleepCondition, s.Sleep.Allowed, asleep, now)
 	return pod
 }
 
@@ -169,4 +175,20 @@ func setCondition(status *corev1.PodStatus, kind corev1.PodConditionType, condit
 		condition.LastTransitionTime = old.LastTransitionTime
 	}
 	status.Conditions[n] = condition
+}
+
+// external marks the status of a pod that stands for a VM which runs elsewhere.
+const external lifecycle.Reason = "External"
+
+// Static is Ready whatever is asked. The pod gets no podIP, since anyone who can
+// write its annotation could then have the cluster send requests anywhere.
+func Static(pod *corev1.Pod) machine.Status {
+	return machine.Status{
+		Report:     lifecycle.Report{State: lifecycle.Ready, Reason: external, Running: true, Started: true},
+		Generation: podspec.Generation(pod), Launched: pod.CreationTimestamp.Time,
+	}
+}
+
+func HasEnded(pod *corev1.Pod) bool {
+	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
 }

@@ -1,4 +1,4 @@
-package provider
+package nodestatus
 
 import (
 	"context"

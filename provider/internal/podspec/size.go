@@ -1,4 +1,4 @@
-package provider
+package podspec
 
 import (
 	"cmp"
@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/provider/internal/keys"
 )
 
 // sizeStep is a huge page, to which every hypervisor can align memory.
@@ -28,8 +29,8 @@ func resourcesOf(pod *corev1.Pod) (limits, requests corev1.ResourceList) {
 	return limits, requests
 }
 
-// size takes each resource from its limit, else its request, else the node's default.
-func (t translator) size(pod *corev1.Pod) (machine.Size, error) {
+// Size takes each resource from its limit, else its request, else the node's default.
+func (t Translator) Size(pod *corev1.Pod) (machine.Size, error) {
 	limits, requests := resourcesOf(pod)
 	asked := func(name corev1.ResourceName, fallback int64) float64 {
 		for _, list := range []corev1.ResourceList{limits, requests} {
@@ -39,23 +40,23 @@ func (t translator) size(pod *corev1.Pod) (machine.Size, error) {
 		}
 		return float64(fallback)
 	}
-	cpus := math.Ceil(asked(corev1.ResourceCPU, int64(t.defaults.CPUs)) - 1e-6)
-	memory := asked(corev1.ResourceMemory, t.defaults.MemoryBytes)
+	cpus := math.Ceil(asked(corev1.ResourceCPU, int64(t.Defaults.CPUs)) - 1e-6)
+	memory := asked(corev1.ResourceMemory, t.Defaults.MemoryBytes)
 	huge := asked(corev1.ResourceHugePagesPrefix+"2Mi", 0)
 	if asked(corev1.ResourceHugePagesPrefix+"1Gi", 0) > 0 || huge > 0 && huge < machine.MinMemory {
-		return t.defaults, fmt.Errorf("resources: huge pages must be hugepages-2Mi, and hold the guest's whole memory of at least %d MiB", machine.MinMemory>>20)
+		return t.Defaults, fmt.Errorf("resources: huge pages must be hugepages-2Mi, and hold the guest's whole memory of at least %d MiB", machine.MinMemory>>20)
 	}
 	memory = cmp.Or(huge, memory)
-	disk := asked(corev1.ResourceEphemeralStorage, t.defaults.DiskBytes)
-	if text := strings.TrimSpace(pod.Annotations[storageAnnotation]); text != "" {
+	disk := asked(corev1.ResourceEphemeralStorage, t.Defaults.DiskBytes)
+	if text := strings.TrimSpace(pod.Annotations[keys.StorageAnnotation]); text != "" {
 		q, err := resource.ParseQuantity(fmt.Sprintf("%.32s", text))
 		if err != nil || q.Sign() <= 0 {
-			return t.defaults, fmt.Errorf("%s: %.32q is not a size such as 20Gi", storageAnnotation, text)
+			return t.Defaults, fmt.Errorf("%s: %.32q is not a size such as 20Gi", keys.StorageAnnotation, text)
 		}
 		disk = q.AsApproximateFloat64()
 	}
 	if cpus > machine.MaxCPUs || memory > machine.MaxMemory || disk > machine.MaxDisk {
-		return t.defaults, fmt.Errorf("resources: a VM has at most %d CPUs, %d TiB of memory and %d TiB of disk",
+		return t.Defaults, fmt.Errorf("resources: a VM has at most %d CPUs, %d TiB of memory and %d TiB of disk",
 			machine.MaxCPUs, machine.MaxMemory>>40, machine.MaxDisk>>40)
 	}
 	round := func(bytes, least float64) int64 { return int64(math.Ceil(max(bytes, least)/sizeStep)) * sizeStep }

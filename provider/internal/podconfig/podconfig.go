@@ -1,9 +1,9 @@
-// Package supply gathers what a pod takes from the cluster: its environment, the
+// Package podconfig gathers what a pod takes from the cluster: its environment, the
 // files of its volumes, and its names.
 //
 // Each Secret and ConfigMap is watched by name, and only while a pod on the node
 // names it. Nothing that comes from one is stored, logged or put in an error.
-package supply
+package podconfig
 
 import (
 	"context"

@@ -1,4 +1,4 @@
-package provider
+package nodestatus
 
 import (
 	"context"
@@ -19,11 +19,15 @@ import (
 	clienttesting "k8s.io/client-go/testing"
 
 	"github.com/torpor/torpor/internal/host/hoststat"
+	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/test/testenv"
+	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/vmtest"
 )
 
-func nodeProvider(client *fake.Clientset) *Provider {
-	return New(Config{Client: client, Node: Node{Name: "n", Capacity: corev1.ResourceList{}}, Backends: standard.backends, Log: slog.New(slog.DiscardHandler)})
+func newReporter(client *fake.Clientset) *Reporter {
+	backends := hypervisor.Set{Default: "fake", Drivers: map[string]vm.Driver{"fake": vmtest.NewFake()}}
+	return New(Config{Client: client, Node: Node{Name: "n", Capacity: corev1.ResourceList{}}, Backends: backends, Log: slog.New(slog.DiscardHandler)})
 }
 
 func TestPressureShowsAtOnceAndClearsOnlyAfterFiveQuietMinutes(t *testing.T) {
@@ -43,7 +47,7 @@ func TestPressureShowsAtOnceAndClearsOnlyAfterFiveQuietMinutes(t *testing.T) {
 			var room atomic.Pointer[hoststat.Room]
 			room.Store(&plenty)
 
-			p := nodeProvider(client)
+			p := newReporter(client)
 			ctx, cancel := context.WithCancel(t.Context())
 			var tasks sync.WaitGroup
 			defer tasks.Wait()
@@ -97,7 +101,7 @@ func TestOnlyTheAPIServersOwn404MeansThatTheNodeIsGone(t *testing.T) {
 			})
 			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 			defer cancel()
-			err := nodeProvider(client).runNodeController(ctx)
+			err := newReporter(client).runNodeController(ctx)
 			if ended := ctx.Err() == nil; ended != gone {
 				t.Errorf("after %q, the controller has ended: %t, with %v", answer, ended, err)
 			}

@@ -1,4 +1,4 @@
-package provider
+package podspec
 
 import (
 	"cmp"
@@ -14,7 +14,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/provider/internal/supply"
+	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/internal/podconfig"
 )
 
 const (
@@ -73,8 +74,8 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 		refusals = append(refusals, "remove "+strings.Join(names, ", "))
 	}
 	if owner := metav1.GetControllerOf(pod); owner != nil && owner.Kind == "DaemonSet" &&
-		!slices.ContainsFunc(spec.Tolerations, func(t corev1.Toleration) bool { return t.Key == taintKey }) {
-		refusals = append(refusals, "a DaemonSet gets a VM only if it tolerates "+taintKey+" by name")
+		!slices.ContainsFunc(spec.Tolerations, func(t corev1.Toleration) bool { return t.Key == keys.Taint }) {
+		refusals = append(refusals, "a DaemonSet gets a VM only if it tolerates "+keys.Taint+" by name")
 	}
 	return refusals
 }
@@ -88,7 +89,7 @@ func sourcesIn(pod *corev1.Pod) int {
 		}
 	}
 	for _, volume := range pod.Spec.Volumes {
-		if files := supply.Projection(volume); files != nil {
+		if files := podconfig.Projection(volume); files != nil {
 			count += len(files.Sources)
 		}
 	}
@@ -99,7 +100,7 @@ func sourcesIn(pod *corev1.Pod) int {
 func unsupportedVolumes(pod *corev1.Pod) (names []string) {
 	for _, volume := range pod.Spec.Volumes {
 		var kinds []string
-		switch empty, files := volume.EmptyDir, supply.Projection(volume); {
+		switch empty, files := volume.EmptyDir, podconfig.Projection(volume); {
 		case files != nil:
 			for _, source := range files.Sources {
 				if source.Secret == nil && source.ConfigMap == nil && source.DownwardAPI == nil && source.ServiceAccountToken == nil {
@@ -157,16 +158,16 @@ func agentNeededFor(pod *corev1.Pod) []string {
 		{"dnsConfig.options", spec.DNSConfig != nil && len(spec.DNSConfig.Options) > 0},
 		{"volumeMounts, but for one of files at " + machine.SeedPath, slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool {
 			isSeed := path.Clean(m.MountPath) == machine.SeedPath && m.SubPath+m.SubPathExpr == "" &&
-				slices.ContainsFunc(spec.Volumes, func(v corev1.Volume) bool { return v.Name == m.Name && supply.Projection(v) != nil })
+				slices.ContainsFunc(spec.Volumes, func(v corev1.Volume) bool { return v.Name == m.Name && podconfig.Projection(v) != nil })
 			return !isSeed && !strings.HasPrefix(m.Name, tokenPrefix)
 		})},
 	})
 }
 
-// ignoredIn names what cannot be refused, because a pod gains it while it runs.
-func ignoredIn(pod *corev1.Pod) []string {
+// Ignored names what cannot be refused, because a pod gains it while it runs.
+func Ignored(pod *corev1.Pod) []string {
 	names := usedOf([]feature{{"ephemeralContainers", len(pod.Spec.EphemeralContainers) > 0}})
-	for _, key := range []string{hibernateAnnotation, restoreAnnotation, keepAnnotation, forcePullAnnotation, machine.RestoreOlderAnnotation, machine.DeclareLostAnnotation} {
+	for _, key := range []string{keys.HibernateAnnotation, keys.RestoreAnnotation, keys.KeepAnnotation, keys.ForcePullAnnotation, machine.RestoreOlderAnnotation, machine.DeclareLostAnnotation} {
 		if unclearFlag(pod, key) {
 			names = append(names, fmt.Sprintf(`%s: %.20q (only "true" counts)`, key, strings.TrimSpace(pod.Annotations[key])))
 		}
@@ -175,7 +176,7 @@ func ignoredIn(pod *corev1.Pod) []string {
 		names = append(names, "a deletion's usual effect: the VM is kept then, because an annotation that decides its fate is not understood")
 	}
 	if _, understood := sleepAfter(pod); !understood {
-		names = append(names, fmt.Sprintf("%s: %.20q (only a time of %s or more in s, m and h counts, such as 90s, 5m or 24h)", sleepAnnotation, pod.Annotations[sleepAnnotation], leastSleepAfter))
+		names = append(names, fmt.Sprintf("%s: %.20q (only a time of %s or more in s, m and h counts, such as 90s, 5m or 24h)", keys.SleepAnnotation, pod.Annotations[keys.SleepAnnotation], leastSleepAfter))
 	}
 	return names
 }

@@ -1,4 +1,4 @@
-package supply
+package podconfig
 
 import (
 	"context"

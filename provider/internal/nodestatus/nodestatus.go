@@ -1,18 +1,26 @@
-package provider
+// Package nodestatus registers the Node, renews its Lease and reports its capacity and conditions.
+//
+// It outlasts any outage of the API server, and creates the Node again if someone deletes it.
+package nodestatus
 
 import (
+	"context"
 	"fmt"
-	"net"
+	"log/slog"
 	"net/netip"
 	"runtime"
+	"sync"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
 
 	"github.com/torpor/torpor/internal/host/hoststat"
+	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/provider/internal/keys"
 	"github.com/torpor/torpor/vm/cloudhypervisor"
 )
 
@@ -20,8 +28,7 @@ const (
 	// kubeletVersion is the release whose kubelet the node stands in for.
 	kubeletVersion = "v1.34.0-torpor"
 	// statusInterval is also how long the node may stay NotReady after an outage.
-	statusInterval  = 10 * time.Second
-	contactInterval = 5 * time.Second
+	statusInterval = 10 * time.Second
 )
 
 // Node is what the node says of itself.
@@ -42,44 +49,69 @@ type Node struct {
 	Room func() (hoststat.Room, error)
 }
 
-func (p *Provider) nodeObject(readySince metav1.Time) *corev1.Node {
-	n, backends := p.node, p.translator.backends
+// Config is what a Reporter needs.
+type Config struct {
+	Client   kubernetes.Interface
+	Node     Node
+	Backends hypervisor.Set
+	// KubeletPort is zero if the kubelet API is not served.
+	KubeletPort int
+	Log         *slog.Logger
+}
+
+// Reporter maintains one Node.
+type Reporter struct {
+	Config
+	pressure *pressure
+}
+
+// New returns a Reporter that does nothing until it is run.
+func New(c Config) *Reporter { return &Reporter{Config: c, pressure: newPressure()} }
+
+// Run keeps the Node registered and its status current until ctx ends.
+func (r *Reporter) Run(ctx context.Context) {
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	if r.Node.Room != nil {
+		// Measuring before the first report keeps a restart from clearing a condition that still holds.
+		r.pressure.update(r.Node.Room)
+		tasks.Go(func() { r.pressure.watch(ctx, r.Node.Room) })
+	}
+	r.keepRegistered(ctx)
+}
+
+func (r *Reporter) nodeObject(readySince metav1.Time) *corev1.Node {
+	n, backends := r.Node, r.Backends
 	platform := backends.Driver(backends.Default).Platform()
-	annotations := map[string]string{acceleratorAnnotation: lifecycle.Clean(backends.Reason)}
+	annotations := map[string]string{keys.AcceleratorAnnotation: lifecycle.Clean(backends.Reason)}
 	if problem := backends.Problem(cloudhypervisor.Name); problem != nil {
-		annotations[backendReasonAnnotation] = lifecycle.Clean(problem.Error())
+		annotations[keys.BackendReasonAnnotation] = lifecycle.Clean(problem.Error())
 	}
 	if n.Host != "" {
-		annotations[hostAnnotation] = n.Host
+		annotations[keys.HostAnnotation] = n.Host
 	}
 	labels := map[string]string{
 		corev1.LabelHostname:   n.Name,
 		corev1.LabelOSStable:   "linux",
 		corev1.LabelArchStable: runtime.GOARCH,
 		"type":                 "virtual-kubelet",
-		nodeRoleLabel:          "",
-		poolLabel:              n.Pool,
-		acceleratorLabel:       platform.Accelerator,
-		backendKey:             platform.Hypervisor,
+		keys.NodeRoleLabel:     "",
+		keys.PoolLabel:         n.Pool,
+		keys.AcceleratorLabel:  platform.Accelerator,
+		keys.Backend:           platform.Hypervisor,
 	}
 	if n.CPUClass != "" {
-		labels[cpuClassLabel] = n.CPUClass
+		labels[keys.CPUClassLabel] = n.CPUClass
 	}
-	memoryPressure, diskPressure := p.pressure.conditions()
-	var endpoints corev1.NodeDaemonEndpoints
-	if p.kubelet.Listener != nil {
-		if address, is := p.kubelet.Listener.Addr().(*net.TCPAddr); is {
-			endpoints.KubeletEndpoint.Port = int32(address.Port)
-		}
-	}
+	memoryPressure, diskPressure := r.pressure.conditions()
 	return &corev1.Node{
 		ObjectMeta: metav1.ObjectMeta{Name: n.Name, Labels: labels, Annotations: annotations},
 		Spec: corev1.NodeSpec{
 			ProviderID: n.ProviderID,
-			Taints:     []corev1.Taint{{Key: taintKey, Value: "cocoon", Effect: corev1.TaintEffectNoSchedule}},
+			Taints:     []corev1.Taint{{Key: keys.Taint, Value: "cocoon", Effect: corev1.TaintEffectNoSchedule}},
 		},
 		Status: corev1.NodeStatus{
-			DaemonEndpoints: endpoints,
+			DaemonEndpoints: corev1.NodeDaemonEndpoints{KubeletEndpoint: corev1.DaemonEndpoint{Port: int32(r.KubeletPort)}},
 			Capacity:        n.Capacity.DeepCopy(),
 			Allocatable:     n.allocatable(),
 			Addresses:       []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: n.Address.String()}},

@@ -1,0 +1,60 @@
+// Package keys names the annotations, labels, conditions and taint that the node reads or writes on pods and on
+// its Node. Users and cocoon-operator depend on them, so none may change, and the manual lists each.
+package keys
+
+// What pods say to the node. Those under cocoonstack.io are cocoon-operator's.
+const (
+	NameAnnotation       = "vm.cocoonstack.io/name"
+	HibernateAnnotation  = "vm.cocoonstack.io/hibernate"
+	RestoreAnnotation    = "vm.cocoonstack.io/restore-from-hibernate"
+	KeepAnnotation       = "vm.cocoonstack.io/keep-snapshot-on-delete"
+	BackendAnnotation    = "vm.cocoonstack.io/backend"
+	ForkAnnotation       = "vm.cocoonstack.io/fork-from"
+	CloneDirAnnotation   = "vm.cocoonstack.io/clone-from-dir"
+	ProbePortAnnotation  = "vm.cocoonstack.io/probe-port"
+	ImageAnnotation      = "cocoonset.cocoonstack.io/image"
+	ModeAnnotation       = "cocoonset.cocoonstack.io/mode"
+	OSAnnotation         = "cocoonset.cocoonstack.io/os"
+	StorageAnnotation    = "cocoonset.cocoonstack.io/storage"
+	NetworkAnnotation    = "cocoonset.cocoonstack.io/network"
+	ForcePullAnnotation  = "cocoonset.cocoonstack.io/force-pull"
+	PolicyAnnotation     = "cocoonset.cocoonstack.io/snapshot-policy"
+	ManagedAnnotation    = "cocoonset.cocoonstack.io/managed"
+	BootAnnotation       = "torpor.vm/boot"
+	SleepAnnotation      = "torpor.vm/sleep-after"
+	GenerationAnnotation = "cocoonset.cocoonstack.io/generation"
+	RoleLabel            = "cocoonset.cocoonstack.io/role"
+)
+
+// What the node says on pods. None of these decides what becomes of a VM.
+const (
+	IDAnnotation       = "vm.cocoonstack.io/id"
+	IPAnnotation       = "vm.cocoonstack.io/ip"
+	StateAnnotation    = "vm.cocoonstack.io/lifecycle-state"
+	MessageAnnotation  = "vm.cocoonstack.io/lifecycle-state-message"
+	ObservedAnnotation = "vm.cocoonstack.io/lifecycle-observed-generation"
+	// Backend is also the Node's label for its default.
+	Backend                 = "torpor.vm/backend"
+	SnapshotAnnotation      = "torpor.vm/snapshot"
+	SnapshotBytesAnnotation = "torpor.vm/snapshot-bytes"
+	// TolerationAnnotation has, for each taint, the seconds that the node has put in place of the default.
+	TolerationAnnotation = "torpor.vm/eviction-toleration"
+	RunningCondition     = "torpor.vm/GuestRunning"
+	AddressCondition     = "torpor.vm/AddressConfirmed"
+	// AsleepCondition is there only on a pod whose VM may sleep.
+	AsleepCondition = "torpor.vm/Asleep"
+	// SyncedCondition is there only while it is false.
+	SyncedCondition = "torpor.vm/ClockAndEntropySet"
+)
+
+// What the node says of itself.
+const (
+	PoolLabel               = "cocoonstack.io/pool"
+	CPUClassLabel           = "cocoonstack.io/snapshot-cpu-class"
+	NodeRoleLabel           = "node-role.kubernetes.io/cocoon-vm"
+	AcceleratorLabel        = "torpor.vm/accelerator"
+	AcceleratorAnnotation   = "torpor.vm/accelerator-reason"
+	BackendReasonAnnotation = "torpor.vm/backend-reason"
+	HostAnnotation          = "torpor.vm/host"
+	Taint                   = "virtual-kubelet.io/provider"
+)

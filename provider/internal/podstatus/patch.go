@@ -1,0 +1,54 @@
+package podstatus
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/strategicpatch"
+
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/provider/internal/keys"
+)
+
+// brief is how long a step must last to be shown.
+const brief = time.Second
+
+// Due returns when a status may be written at the earliest.
+func Due(pod *corev1.Pod, status machine.Status) time.Time {
+	echoed := pod.Annotations[keys.ObservedAnnotation] == status.Generation
+	switch {
+	case pod.Annotations[keys.StateAnnotation] != string(status.State), status.Address.IsValid() && pod.Status.PodIP == "":
+	case echoed && (status.State == lifecycle.Creating || status.State == lifecycle.Hibernating):
+		// A wake passes through several steps within moments, and only one that lasts is worth a write.
+		return status.Steady.Add(brief)
+	case !echoed && status.State == lifecycle.Hibernated:
+		// cocoon-operator writes Suspending for a new generation. If the echo comes before its cache
+		// has that, it finds no difference to Suspended, and its set stays Suspending.
+		return status.Asked.Add(brief)
+	}
+	return time.Time{}
+}
+
+// Patch returns nil if nothing differs. The patch applies only to that
+// very version of that very pod.
+func Patch(have, want *corev1.Pod) ([]byte, error) {
+	owned := func(pod *corev1.Pod, meta metav1.ObjectMeta) ([]byte, error) {
+		meta.Annotations = pod.Annotations
+		return json.Marshal(corev1.Pod{ObjectMeta: meta, Status: pod.Status})
+	}
+	before, beforeErr := owned(have, metav1.ObjectMeta{})
+	after, afterErr := owned(want, metav1.ObjectMeta{})
+	if err := errors.Join(beforeErr, afterErr); err != nil || bytes.Equal(before, after) {
+		return nil, err
+	}
+	after, err := owned(want, metav1.ObjectMeta{UID: have.UID, ResourceVersion: have.ResourceVersion})
+	if err != nil {
+		return nil, err
+	}
+	return strategicpatch.CreateTwoWayMergePatch(before, after, corev1.Pod{})
+}
