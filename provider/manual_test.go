@@ -21,7 +21,7 @@ func matches(t *testing.T, path, pattern string) (all []string) {
 }
 
 func TestTheManualListsExactlyTheAnnotationsAndReasons(t *testing.T) {
-	keys := append(matches(t, "keys.go", `= "(.+)"`), machine.RestoreOlderAnnotation, machine.DeclareLostAnnotation)
+	keys := append(matches(t, "internal/keys/keys.go", `= "(.+)"`), machine.RestoreOlderAnnotation, machine.DeclareLostAnnotation)
 	testenv.WantListed(t, "../docs/reference/annotations.md", "# Annotations", keys)
 	testenv.WantListed(t, "../docs/concepts/pods.md", "## Reasons", lifecycle.Reasons())
 
