@@ -68,10 +68,16 @@ type Server struct {
 
 // Run serves until ctx ends.
 func (s *Server) Run(ctx context.Context) error {
+	routes, err := s.routes()
+	if err != nil {
+		return err
+	}
 	server := &http.Server{
-		Handler: s.routes(), ReadHeaderTimeout: setupLimit, IdleTimeout: 3 * setupLimit,
-		TLSConfig: &tls.Config{MinVersion: tls.VersionTLS12, GetCertificate: s.Certificate, ClientAuth: tls.RequestClientCert},
-		ErrorLog:  slog.NewLogLogger(s.Log.Handler(), slog.LevelDebug),
+		Handler:           routes,
+		ReadHeaderTimeout: setupLimit,
+		IdleTimeout:       3 * setupLimit,
+		TLSConfig:         &tls.Config{MinVersion: tls.VersionTLS12, GetCertificate: s.Certificate, ClientAuth: tls.RequestClientCert},
+		ErrorLog:          slog.NewLogLogger(s.Log.Handler(), slog.LevelDebug),
 	}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 	if err := server.ServeTLS(netutil.LimitListener(s.Listener, maxConnections), "", ""); !errors.Is(err, http.ErrServerClosed) {
@@ -80,32 +86,36 @@ func (s *Server) Run(ctx context.Context) error {
 	return nil
 }
 
-func (s *Server) routes() http.Handler {
+func (s *Server) routes() (http.Handler, error) {
 	library := api.PodHandler(api.PodHandlerConfig{
 		GetStatsSummary: s.summary, GetMetricsResource: s.resourceMetrics,
 		GetPodsFromKubernetes: func(context.Context) ([]*corev1.Pod, error) { return s.Pods.List(labels.Everything()) },
 	}, false)
-	healthy := http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "ok") })
+	healthy := func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "ok") }
 
-	routes, gate := http.NewServeMux(), newGate(s)
-	for pattern, route := range map[string]struct {
-		handler http.Handler
-		right   right
-	}{
-		"GET /containerLogs/{namespace}/{pod}/{container}": {http.HandlerFunc(s.logs), right{"get", "proxy", ""}},
-		// These need the right to create, also where a WebSocket begins with GET.
-		"/exec/{namespace}/{pod}/{container}":   {http.HandlerFunc(s.exec), right{"create", "proxy", ""}},
-		"/attach/{namespace}/{pod}/{container}": {http.HandlerFunc(s.attach), right{"create", "proxy", ""}},
-		"/portForward/{namespace}/{pod}":        {http.HandlerFunc(s.portForward), right{"create", "proxy", ""}},
-		"GET /stats/summary":                    {library, right{"get", "stats", ""}},
-		"GET /metrics/resource":                 {library, right{"get", "metrics", ""}},
-		"GET /pods":                             {library, right{"get", "proxy", "pods"}},
-		"GET /healthz":                          {healthy, right{"get", "proxy", "healthz"}},
-		"/":                                     {http.NotFoundHandler(), right{"get", "proxy", ""}},
-	} {
-		routes.Handle(pattern, gate.guard(route.right, route.handler))
+	auth, err := newAuth(s)
+	if err != nil {
+		return nil, err
 	}
-	return routes
+	routes := http.NewServeMux()
+	route := func(pattern string, need permission, handler http.HandlerFunc) {
+		if s.Open {
+			routes.Handle(pattern, handler)
+		} else {
+			routes.Handle(pattern, auth.require(need, handler))
+		}
+	}
+	route("GET /containerLogs/{namespace}/{pod}/{container}", needs("get", "proxy"), s.logs)
+	// Sessions need the verb create even over a WebSocket, which begins with a GET.
+	route("/exec/{namespace}/{pod}/{container}", needs("create", "proxy"), s.exec)
+	route("/attach/{namespace}/{pod}/{container}", needs("create", "proxy"), s.attach)
+	route("/portForward/{namespace}/{pod}", needs("create", "proxy"), s.portForward)
+	route("GET /stats/summary", needs("get", "stats"), library.ServeHTTP)
+	route("GET /metrics/resource", needs("get", "metrics"), library.ServeHTTP)
+	route("GET /pods", needs("get", "proxy", "pods"), library.ServeHTTP)
+	route("GET /healthz", needs("get", "proxy", "healthz"), healthy)
+	route("/", needs("get", "proxy"), http.NotFound)
+	return routes, nil
 }
 
 // find returns the pod that has the named container. Any will do for the empty name.
