@@ -22,14 +22,15 @@ import (
 
 const (
 	maxClusterRequests = 16
-	// handOverPrefix, with a namespace's UID, names the ConfigMap that gives it the state of earlier
-	// namespaces. It lies beside the Leases, where only a cluster administrator can write.
+	// handOverPrefix and a namespace's UID form the name of a ConfigMap that grants that namespace the VMs of
+	// earlier namespaces with its name. The ConfigMap is in the Leases' namespace, where only a cluster
+	// administrator can write.
 	handOverPrefix = "hand-over-"
 	handOverFrom   = "from"
 	cocoonSetGroup = "cocoonset.cocoonstack.io"
 )
 
-// NewCluster keeps the Lease of each VM name in the given namespace.
+// NewCluster returns the API server as the workers see it. It keeps the ownership Leases in leaseNamespace.
 func NewCluster(client kubernetes.Interface, leaseNamespace string) machine.Cluster {
 	return cluster{client, leaseNamespace, make(locks.Semaphore, maxClusterRequests)}
 }
@@ -41,8 +42,8 @@ type cluster struct {
 	requests       locks.Semaphore
 }
 
-// ask makes one request when it is its turn.
-func ask[T any](ctx context.Context, c cluster, request func(context.Context) (T, error)) (answer T, err error) {
+// call makes one request, within the limits on concurrency and time.
+func call[T any](ctx context.Context, c cluster, request func(context.Context) (T, error)) (answer T, err error) {
 	err = c.requests.Within(ctx, apicall.Timeout, func(ctx context.Context) (err error) {
 		answer, err = request(ctx)
 		return err
@@ -54,12 +55,13 @@ func ask[T any](ctx context.Context, c cluster, request func(context.Context) (T
 }
 
 func (c cluster) Namespace(ctx context.Context, name string) (machine.Namespace, error) {
-	found, err := ask(ctx, c, func(ctx context.Context) (*corev1.Namespace, error) {
+	found, err := call(ctx, c, func(ctx context.Context) (*corev1.Namespace, error) {
 		return c.client.CoreV1().Namespaces().Get(ctx, name, metav1.GetOptions{})
 	})
 	if apicall.IsAbsent(err) {
 		return machine.Namespace{}, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return machine.Namespace{}, fmt.Errorf("read the pod's namespace: %w", err)
 	}
 	return machine.Namespace{Name: name, UID: string(found.UID), Created: found.CreationTimestamp.Time}, nil
@@ -68,41 +70,45 @@ func (c cluster) Namespace(ctx context.Context, name string) (machine.Namespace,
 func (c cluster) HandOver(ctx context.Context, to machine.Namespace) (machine.HandOver, error) {
 	name := handOverPrefix + to.UID
 	handOver := machine.HandOver{Command: fmt.Sprintf("kubectl --namespace %s create configmap %s", c.leaseNamespace, name)}
-	found, err := ask(ctx, c, func(ctx context.Context) (*corev1.ConfigMap, error) {
+	found, err := call(ctx, c, func(ctx context.Context) (*corev1.ConfigMap, error) {
 		return c.client.CoreV1().ConfigMaps(c.leaseNamespace).Get(ctx, name, metav1.GetOptions{})
 	})
 	if apicall.IsAbsent(err) {
 		return handOver, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return handOver, fmt.Errorf("find out whether earlier state has been handed over: %w", err)
 	}
-	handOver.Granted, handOver.From = true, strings.TrimSpace(found.Data[handOverFrom])
+	handOver.Granted = true
+	handOver.From = strings.TrimSpace(found.Data[handOverFrom])
 	return handOver, nil
 }
 
 func (c cluster) PodExists(ctx context.Context, id machine.Pod) (bool, error) {
-	pod, err := ask(ctx, c, func(ctx context.Context) (*corev1.Pod, error) {
+	pod, err := call(ctx, c, func(ctx context.Context) (*corev1.Pod, error) {
 		return c.client.CoreV1().Pods(id.Namespace).Get(ctx, id.Name, metav1.GetOptions{})
 	})
 	if apicall.IsAbsent(err) {
 		return false, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return false, fmt.Errorf("find out whether the pod %.253s still has the VM name: %w", id.Name, err)
 	}
 	return string(pod.UID) == id.UID && pod.DeletionTimestamp == nil, nil
 }
 
-// TopController looks above the two kinds whose names change when their own controller makes a new one.
+// TopController returns the controller of a ReplicaSet or Job, because a Deployment or CronJob replaces those with
+// differently named ones. Any other controller is its own top.
 func (c cluster) TopController(ctx context.Context, namespace, controller string) (string, error) {
 	var object metav1.Object
 	var err error
 	switch kind, name, _ := strings.Cut(controller, "/"); kind {
 	case "ReplicaSet":
-		object, err = ask(ctx, c, func(ctx context.Context) (*appsv1.ReplicaSet, error) {
+		object, err = call(ctx, c, func(ctx context.Context) (*appsv1.ReplicaSet, error) {
 			return c.client.AppsV1().ReplicaSets(namespace).Get(ctx, name, metav1.GetOptions{})
 		})
 	case "Job":
-		object, err = ask(ctx, c, func(ctx context.Context) (*batchv1.Job, error) {
+		object, err = call(ctx, c, func(ctx context.Context) (*batchv1.Job, error) {
 			return c.client.BatchV1().Jobs(namespace).Get(ctx, name, metav1.GetOptions{})
 		})
 	default:
@@ -110,7 +116,8 @@ func (c cluster) TopController(ctx context.Context, namespace, controller string
 	}
 	if apicall.IsAbsent(err) {
 		return controller, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return "", fmt.Errorf("find the controller of %.320s: %w", controller, err)
 	}
 	if top := metav1.GetControllerOf(object); top != nil {
@@ -119,6 +126,7 @@ func (c cluster) TopController(ctx context.Context, namespace, controller string
 	return controller, nil
 }
 
+// SetDeleted reports whether the controller is a CocoonSet that has been deleted.
 func (c cluster) SetDeleted(ctx context.Context, namespace, controller, uid string) (bool, error) {
 	name, isSet := strings.CutPrefix(controller, "CocoonSet/")
 	if !isSet {
@@ -128,12 +136,14 @@ func (c cluster) SetDeleted(ctx context.Context, namespace, controller, uid stri
 	set, err := getJSON[metav1.PartialObjectMetadata](ctx, c, apis.Get().AbsPath("apis", cocoonSetGroup, "v1").Namespace(namespace).Resource("cocoonsets").Name(name))
 	if err == nil {
 		return string(set.UID) != uid || set.DeletionTimestamp != nil, nil
-	} else if apicall.IsAbsent(err) {
+	}
+	if apicall.IsAbsent(err) {
 		return true, nil
 	}
-	// Without the operator's CRD, the API server answers as a lost proxy would. Its list of groups tells them apart.
+	// If the operator's CRD is not installed, the API server's 404 looks like a proxy's. The list of API groups
+	// tells them apart.
 	if apierrors.IsNotFound(err) {
-		list, _ := getJSON[metav1.APIGroupList](ctx, c, apis.Get().AbsPath("apis")) // Without an answer it is empty.
+		list, _ := getJSON[metav1.APIGroupList](ctx, c, apis.Get().AbsPath("apis")) // After an error the list is empty.
 		if len(list.Groups) > 0 && !slices.ContainsFunc(list.Groups, func(g metav1.APIGroup) bool { return g.Name == cocoonSetGroup }) {
 			return true, nil
 		}
@@ -142,12 +152,12 @@ func (c cluster) SetDeleted(ctx context.Context, namespace, controller, uid stri
 }
 
 func getJSON[T metav1.PartialObjectMetadata | metav1.APIGroupList](ctx context.Context, c cluster, request *rest.Request) (T, error) {
-	return ask(ctx, c, func(ctx context.Context) (object T, err error) {
+	return call(ctx, c, func(ctx context.Context) (object T, err error) {
 		result := request.SetHeader("Accept", "application/json").Do(ctx)
 		if err := result.Error(); err != nil {
 			return object, err
 		}
-		text, _ := result.Raw() // Its error is the one above.
+		text, _ := result.Raw() // Raw returns the error that was checked above.
 		err = json.Unmarshal(text, &object)
 		return object, err
 	})

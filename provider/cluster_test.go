@@ -33,7 +33,7 @@ func TestAProxys404IsNoAnswer(t *testing.T) {
 		_, errs["PodExists"] = c.PodExists(ctx, machine.Pod{Namespace: "team", Name: "desk"})
 		_, errs["TopController"] = c.TopController(ctx, "team", "ReplicaSet/web-1")
 		_, errs["SetDeleted"] = c.SetDeleted(ctx, "team", "CocoonSet/seat", "s")
-		_, errs["the heartbeat"] = (&Provider{client: client, node: Node{Name: "node-1"}}).listen(ctx, new(heartbeat))
+		_, errs["the heartbeat"] = (&Provider{client: client, node: Node{Name: "node-1"}}).leaseIsRenewed(ctx, new(heartbeat))
 		for call, err := range errs {
 			if err == nil {
 				t.Errorf("%s takes a 404 with a %s for an answer", call, name)

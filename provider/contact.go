@@ -15,26 +15,31 @@ import (
 // contactInterval is how often the node checks that it reaches the API server.
 const contactInterval = 5 * time.Second
 
-// checkContact keeps the answer for Ready, so that no caller of it drives the API server.
+// checkContact polls the Node until ctx ends. It stores the result for Ready, so that readiness probes cause no
+// requests to the API server.
 func (p *Provider) checkContact(ctx context.Context) {
-	for failures := 0; ; {
+	failures := 0
+	for {
 		attempt, cancel := context.WithTimeout(ctx, contactInterval)
 		found, err := p.heartbeat.CoreV1().Nodes().Get(attempt, p.node.Name, metav1.GetOptions{ResourceVersion: "0"})
 		cancel()
 		pause := contactInterval
 		if err != nil {
-			err, pause = fmt.Errorf("the node cannot find itself in the cluster: %w", err), apicall.Reconnect.Delay(failures)
+			err = fmt.Errorf("the node cannot find itself in the cluster: %w", err)
+			pause = apicall.Reconnect.Delay(failures)
 			failures++
 		} else {
 			failures = 0
-			if p.absence.answered(); !p.tellPodCIDR(found) && time.Since(found.CreationTimestamp.Time).Abs() < contactInterval {
+			p.outage.answered()
+			hasCIDR := p.reportPodCIDR(found)
+			if !hasCIDR && time.Since(found.CreationTimestamp.Time).Abs() < contactInterval {
 				pause = apicall.Reconnect.First // A new Node gets its podCIDR within moments, if at all.
 			}
 		}
 		if ctx.Err() != nil {
 			return
 		}
-		p.contact.Store(&err)
+		p.contactErr.Store(&err)
 		select {
 		case <-ctx.Done():
 			return
@@ -43,7 +48,8 @@ func (p *Provider) checkContact(ctx context.Context) {
 	}
 }
 
-func (p *Provider) tellPodCIDR(node *corev1.Node) (has bool) {
+// reportPodCIDR passes the Node's IPv4 podCIDR to the callback, and reports whether it did.
+func (p *Provider) reportPodCIDR(node *corev1.Node) (has bool) {
 	for _, text := range node.Spec.PodCIDRs {
 		if subnet, err := netip.ParsePrefix(text); err == nil && subnet.Addr().Is4() && p.podCIDR != nil {
 			p.podCIDR(subnet.Masked())

@@ -20,14 +20,15 @@ import (
 	"github.com/torpor/torpor/provider/internal/apicall"
 )
 
-// podInformer follows the pods of one node. It reconnects by itself, because
-// client-go would leave the node deaf for up to a minute after an outage.
+// podInformer returns the constructor of an informer for one node's pods. The informer reconnects by itself,
+// because client-go's back-off would leave the node without events for up to a minute after an outage.
 func podInformer(node string) func(kubernetes.Interface, time.Duration) cache.SharedIndexInformer {
 	return func(client kubernetes.Interface, resync time.Duration) cache.SharedIndexInformer {
-		pods, here := client.CoreV1().Pods(metav1.NamespaceAll), fields.OneTermEqualSelector("spec.nodeName", node).String()
+		pods := client.CoreV1().Pods(metav1.NamespaceAll)
+		onThisNode := fields.OneTermEqualSelector("spec.nodeName", node).String()
 		var informer cache.SharedIndexInformer
 		list := func(ctx context.Context, options metav1.ListOptions) (*corev1.PodList, error) {
-			options.FieldSelector = here
+			options.FieldSelector = onThisNode
 			return untilAnswered(ctx, func() (*corev1.PodList, error) { return pods.List(ctx, options) })
 		}
 		justListed := false
@@ -37,11 +38,14 @@ func podInformer(node string) func(kubernetes.Interface, time.Duration) cache.Sh
 				return list(ctx, options)
 			},
 			WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-				options.FieldSelector = here
+				options.FieldSelector = onThisNode
 				return untilAnswered(ctx, func() (_ watch.Interface, err error) {
-					now, resumed := &corev1.PodList{}, !justListed && options.SendInitialEvents == nil
-					if justListed = false; resumed {
-						if now, err = list(ctx, metav1.ListOptions{ResourceVersion: options.ResourceVersion}); err != nil {
+					current := &corev1.PodList{}
+					resumed := !justListed && options.SendInitialEvents == nil
+					justListed = false
+					if resumed {
+						current, err = list(ctx, metav1.ListOptions{ResourceVersion: options.ResourceVersion})
+						if err != nil {
 							return nil, err
 						}
 					}
@@ -49,13 +53,13 @@ func podInformer(node string) func(kubernetes.Interface, time.Duration) cache.Sh
 					if err != nil {
 						return nil, err
 					}
-					return watch.Filter(changes, withoutHindsight(now, informer.GetStore())), nil
+					return watch.Filter(changes, hideMissedDeletions(current, informer.GetStore())), nil
 				})
 			},
 		}, &corev1.Pod{}, resync, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc})
-		// They are half of a pod's size, and of no use here.
-		_ = informer.SetTransform(func(object any) (any, error) { // It fails only once started.
-			if pod, is := object.(*corev1.Pod); is && pod.ManagedFields != nil {
+		// Managed fields are half of a pod's size, and the node does not use them.
+		_ = informer.SetTransform(func(object any) (any, error) { // SetTransform fails only after the informer has started.
+			if pod, ok := object.(*corev1.Pod); ok && pod.ManagedFields != nil {
 				pod.ManagedFields = nil
 			}
 			return object, nil
@@ -64,21 +68,21 @@ func podInformer(node string) func(kubernetes.Interface, time.Duration) cache.Sh
 	}
 }
 
-// withoutHindsight hides how pods came to their end before the given list, which a
-// resumed watch would replay. Whoever removes a pod from a node that is out of reach
-// wants it to run elsewhere, so such a pod only vanishes, as it was last known.
-func withoutHindsight(now *corev1.PodList, known cache.Store) watch.FilterFunc {
-	left := sets.New[types.UID]()
-	for _, pod := range now.Items {
-		left.Insert(pod.UID)
+// hideMissedDeletions filters the events that a resumed watch replays for pods that were already gone when current
+// was listed. Whoever deletes a pod from an unreachable node wants it to run elsewhere, and does not want its VM
+// discarded. So such a pod disappears in its last known form, without a deletion timestamp.
+func hideMissedDeletions(current *corev1.PodList, known cache.Store) watch.FilterFunc {
+	remaining := sets.New[types.UID]()
+	for _, pod := range current.Items {
+		remaining.Insert(pod.UID)
 	}
-	until, _ := strconv.ParseUint(now.ResourceVersion, 10, 64) // Zero hides nothing.
+	listVersion, _ := strconv.ParseUint(current.ResourceVersion, 10, 64) // If the version does not parse, nothing is hidden.
 	return func(event watch.Event) (watch.Event, bool) {
-		pod, is := event.Object.(*corev1.Pod)
-		if !is || event.Type == watch.Bookmark || left.Has(pod.UID) {
+		pod, ok := event.Object.(*corev1.Pod)
+		if !ok || event.Type == watch.Bookmark || remaining.Has(pod.UID) {
 			return event, true
 		}
-		if version, err := strconv.ParseUint(pod.ResourceVersion, 10, 64); err != nil || version > until {
+		if version, err := strconv.ParseUint(pod.ResourceVersion, 10, 64); err != nil || version > listVersion {
 			return event, true
 		}
 		cached, _, _ := known.Get(pod) // A pod always has a key.
@@ -92,12 +96,15 @@ func withoutHindsight(now *corev1.PodList, known cache.Store) watch.FilterFunc {
 	}
 }
 
-// untilAnswered repeats a request that did not reach the API server. One that
-// the server refused is left to client-go's slower pace.
+// untilAnswered repeats a request until it reaches the API server. A request that the server refuses is left to
+// client-go's slower back-off.
 func untilAnswered[T any](ctx context.Context, request func() (T, error)) (T, error) {
 	for attempt := 0; ; attempt++ {
 		answer, err := request()
-		if _, unreached := errors.AsType[*url.Error](err); !unreached || apicall.Reconnect.Sleep(ctx, attempt) != nil {
+		if _, unreached := errors.AsType[*url.Error](err); !unreached {
+			return answer, err
+		}
+		if cancelled := apicall.Reconnect.Sleep(ctx, attempt); cancelled != nil {
 			return answer, err
 		}
 	}

@@ -24,7 +24,7 @@ func TestAPodThatWentWhileTheNodeWasAwayOnlyVanishes(t *testing.T) {
 	known := cache.NewStore(cache.MetaNamespaceKeyFunc)
 	testenv.Must(t, known.Add(version("forced", "1", false)))
 	testenv.Must(t, known.Add(version("heard", "2", true)))
-	filter := withoutHindsight(&corev1.PodList{ListMeta: metav1.ListMeta{ResourceVersion: "20"}, Items: []corev1.Pod{*version("graceful", "9", true)}}, known)
+	filter := hideMissedDeletions(&corev1.PodList{ListMeta: metav1.ListMeta{ResourceVersion: "20"}, Items: []corev1.Pod{*version("graceful", "9", true)}}, known)
 	for _, c := range []struct {
 		kind    watch.EventType
 		pod     *corev1.Pod

@@ -23,7 +23,7 @@ const (
 	leaseAnnotation = "torpor.vm/deed"
 	leaseVersion    = 2
 
-	// The labels of a Lease: its VM's namespace, a hash of the VM name, and one for each node that it names.
+	// A Lease is labelled with its VM's namespace, a hash of the VM name, and each node that it mentions.
 	namespaceLabel  = "torpor.vm/namespace"
 	nameLabel       = "torpor.vm/name-hash"
 	nodeLabelPrefix = "node.torpor.vm/"
@@ -43,12 +43,13 @@ func hashOf(text string) string { return fmt.Sprintf("%.16x", sha256.Sum256([]by
 func leaseName(namespace, name string) string { return "vm-" + hashOf(namespace+"/"+name) }
 
 func (c cluster) ReadLease(ctx context.Context, namespace, name string) (machine.Lease, error) {
-	stored, err := ask(ctx, c, func(ctx context.Context) (*coordinationv1.Lease, error) {
+	stored, err := call(ctx, c, func(ctx context.Context) (*coordinationv1.Lease, error) {
 		return c.client.CoordinationV1().Leases(c.leaseNamespace).Get(ctx, leaseName(namespace, name), metav1.GetOptions{})
 	})
 	if apicall.IsAbsent(err) {
 		return machine.Lease{Namespace: namespace, Name: name}, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return machine.Lease{}, fmt.Errorf("read the VM name's Lease: %w", err)
 	}
 	lease, err := decodeLease(stored)
@@ -56,7 +57,7 @@ func (c cluster) ReadLease(ctx context.Context, namespace, name string) (machine
 	return lease, err
 }
 
-// ListLeases leaves out one that cannot be decoded, which holds up only its own VM.
+// ListLeases skips a Lease that cannot be decoded, so that it blocks only its own VM.
 func (c cluster) ListLeases(ctx context.Context, filter machine.LeaseFilter) (all []machine.Lease, err error) {
 	wanted := labels.Set{}
 	if filter.Name != "" {
@@ -65,8 +66,9 @@ func (c cluster) ListLeases(ctx context.Context, filter machine.LeaseFilter) (al
 	if filter.Node != "" {
 		wanted[nodeLabelPrefix+filter.Node] = "true"
 	}
-	for options := (metav1.ListOptions{LabelSelector: wanted.String(), Limit: leasesPerPage}); ; {
-		page, err := ask(ctx, c, func(ctx context.Context) (*coordinationv1.LeaseList, error) {
+	options := metav1.ListOptions{LabelSelector: wanted.String(), Limit: leasesPerPage}
+	for {
+		page, err := call(ctx, c, func(ctx context.Context) (*coordinationv1.LeaseList, error) {
 			return c.client.CoordinationV1().Leases(c.leaseNamespace).List(ctx, options)
 		})
 		if err != nil {
@@ -77,9 +79,10 @@ func (c cluster) ListLeases(ctx context.Context, filter machine.LeaseFilter) (al
 				all = append(all, lease)
 			}
 		}
-		if options.Continue = page.Continue; options.Continue == "" {
+		if page.Continue == "" {
 			return all, nil
 		}
+		options.Continue = page.Continue
 	}
 }
 
@@ -88,11 +91,13 @@ func decodeLease(stored *coordinationv1.Lease) (machine.Lease, error) {
 	lease := machine.Lease{Namespace: stored.Labels[namespaceLabel], Version: versionOf(stored)}
 	s, err := durable.Decode[storedLease](text, leaseVersion)
 	if err == nil && s.Version == 1 {
-		// Version 1 is one entry, with no namespace UID. It has no node once the state is lost.
+		// Version 1 holds one entry, without a namespace UID. An entry without a node means that the state was
+		// lost.
 		var only machine.Entry
 		only, err = durable.Decode[machine.Entry](text, 1)
 		only.Released = only.Node == ""
-		s.Entries, lease.Created = []machine.Entry{only}, stored.CreationTimestamp.Time
+		s.Entries = []machine.Entry{only}
+		lease.Created = stored.CreationTimestamp.Time
 	}
 	if err == nil && len(s.Entries) == 0 {
 		err = errors.New("it has no entry")
@@ -114,13 +119,15 @@ func versionOf(stored *coordinationv1.Lease) string {
 }
 
 func encodeLease(lease machine.Lease) *coordinationv1.Lease {
-	text, _ := json.Marshal(storedLease{leaseVersion, lease.Name, lease.Entries}) // These are plain values.
-	// Without its UID, an update would create a Lease that has been deleted meanwhile.
+	text, _ := json.Marshal(storedLease{leaseVersion, lease.Name, lease.Entries}) // Plain values always encode.
+	// Without the UID, an update would recreate a Lease that has been deleted since it was read.
 	uid, version, _ := strings.Cut(lease.Version, " ")
 	stored := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{
-		Name: leaseName(lease.Namespace, lease.Name), UID: types.UID(uid), ResourceVersion: version,
-		Labels:      map[string]string{namespaceLabel: lease.Namespace, nameLabel: hashOf(lease.Name)},
-		Annotations: map[string]string{leaseAnnotation: string(text)},
+		Name:            leaseName(lease.Namespace, lease.Name),
+		UID:             types.UID(uid),
+		ResourceVersion: version,
+		Labels:          map[string]string{namespaceLabel: lease.Namespace, nameLabel: hashOf(lease.Name)},
+		Annotations:     map[string]string{leaseAnnotation: string(text)},
 	}}
 	for _, e := range lease.Entries {
 		if e.Node != "" {
@@ -136,10 +143,12 @@ func encodeLease(lease machine.Lease) *coordinationv1.Lease {
 	return stored
 }
 
-// WriteLease sets no time to renew or expire, since a node that is silent still has its VMs.
+// WriteLease creates, updates or deletes the Lease, unless it has changed since it was read. It sets no renewal or
+// expiry time, because a silent node still has its VMs.
 func (c cluster) WriteLease(ctx context.Context, lease machine.Lease) (machine.Lease, error) {
-	next, leases := encodeLease(lease), c.client.CoordinationV1().Leases(c.leaseNamespace)
-	stored, err := ask(ctx, c, func(ctx context.Context) (*coordinationv1.Lease, error) {
+	next := encodeLease(lease)
+	leases := c.client.CoordinationV1().Leases(c.leaseNamespace)
+	stored, err := call(ctx, c, func(ctx context.Context) (*coordinationv1.Lease, error) {
 		switch {
 		case len(lease.Entries) == 0 && lease.Version == "":
 			return nil, nil

@@ -17,36 +17,36 @@ import (
 	"github.com/torpor/torpor/provider/internal/podstatus"
 )
 
-// follow hands over every pod's intent from now on. The cache must be whole,
-// because a machine whose pod is missing from it is hibernated.
+// watchPods passes every pod's intent to the manager from now on. The cache must have synced, because a VM whose
+// pod is missing from it is hibernated.
 //
-// The library's pod controller is not enough for this: it matches pods by name,
-// and misses deletions and changes of status.
-func (p *Provider) follow() error {
+// The library's pod controller is not enough for this: it matches pods by name, and misses deletions and changes
+// of status.
+func (p *Provider) watchPods() error {
 	_, err := p.pods.Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc: func(added any) { p.handOver(cache.MetaObjectToName(added.(*corev1.Pod))) },
+		AddFunc: func(added any) { p.syncPod(cache.MetaObjectToName(added.(*corev1.Pod))) },
 		UpdateFunc: func(before, after any) {
 			old, pod := before.(*corev1.Pod), after.(*corev1.Pod)
 			if old.UID != pod.UID {
-				p.departed(old)
+				p.podRemoved(old)
 			} else {
-				p.noteEdits(old, pod)
+				p.warnOfEdits(old, pod)
 			}
-			p.handOver(cache.MetaObjectToName(pod))
+			p.syncPod(cache.MetaObjectToName(pod))
 		},
 		DeleteFunc: func(deleted any) {
-			if missed, unseen := deleted.(cache.DeletedFinalStateUnknown); unseen {
-				deleted = missed.Obj
+			if tombstone, ok := deleted.(cache.DeletedFinalStateUnknown); ok {
+				deleted = tombstone.Obj
 			}
 			if pod, ok := deleted.(*corev1.Pod); ok {
-				p.departed(pod)
+				p.podRemoved(pod)
 			}
 		},
 	})
 	if err != nil {
 		return err
 	}
-	// Listed after the handler is in place, so that no deletion falls between them.
+	// The pods are listed after the handler is in place, so that no deletion is missed in between.
 	pods, err := p.pods.Lister().List(labels.Everything())
 	if err != nil {
 		return err
@@ -59,45 +59,48 @@ func (p *Provider) follow() error {
 	return nil
 }
 
-// resync covers a change of status that was missed. The informer's would have the library compare every pod, which is slow.
+// resync queues every pod for the publisher once a minute, in case a change of status was missed. The informer's
+// own resync would make the library compare every pod, which is slow.
 func (p *Provider) resync(ctx context.Context) {
-	for ticks := time.Tick(time.Minute); ; {
+	ticks := time.Tick(time.Minute)
+	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-ticks:
 		}
-		pods, _ := p.pods.Lister().List(labels.Everything()) // A cache does not fail.
+		pods, _ := p.pods.Lister().List(labels.Everything()) // Listing a cache cannot fail.
 		for _, pod := range pods {
-			p.stale.Add(cache.MetaObjectToName(pod))
+			p.statusQueue.Add(cache.MetaObjectToName(pod))
 		}
 	}
 }
 
-// handOver passes on the newest version of the named pod, whichever event prompted it.
-func (p *Provider) handOver(name cache.ObjectName) {
-	p.handing.Lock()
-	defer p.handing.Unlock()
+// syncPod passes the intent of the named pod to the manager. It reads the newest cached version, whichever event
+// caused the call.
+func (p *Provider) syncPod(name cache.ObjectName) {
+	p.syncMu.Lock()
+	defer p.syncMu.Unlock()
 	pod, err := p.pods.Lister().Pods(name.Namespace).Get(name.Name)
 	if err != nil {
-		return // It is gone, and departed hears of that.
+		return // The pod is gone, and podRemoved deals with that.
 	}
 	_, known := p.machines.Status(string(pod.UID))
 	if known || !podstatus.HasEnded(pod) && !podspec.IsStatic(pod) {
-		in := p.translator.Intent(pod, p.absence.want(pod))
+		in := p.translator.Intent(pod, p.outage.want(pod))
 		if !known && !in.Want.Leaving() {
-			p.noteIgnored(pod, podspec.Ignored(pod))
+			p.warnIgnored(pod, podspec.Ignored(pod))
 		}
 		p.machines.Set(in)
 	}
 	if podstatus.HasEnded(pod) {
-		p.supplies.Forget(string(pod.UID))
+		p.podConfigs.Forget(string(pod.UID))
 	}
-	p.supplies.Edited(string(pod.UID))
-	p.stale.Add(name)
+	p.podConfigs.Edited(string(pod.UID))
+	p.statusQueue.Add(name)
 }
 
-// current returns nil for a pod that is gone or has ended.
+// current returns the cached pod, or nil if it is gone or has ended.
 func (p *Provider) current(id machine.Pod) *corev1.Pod {
 	pod, err := p.pods.Lister().Pods(id.Namespace).Get(id.Name)
 	if err != nil || string(pod.UID) != id.UID || podstatus.HasEnded(pod) {
@@ -106,28 +109,29 @@ func (p *Provider) current(id machine.Pod) *corev1.Pod {
 	return pod
 }
 
-// departed deals with a pod that no longer exists. Unless its deletion was seen,
-// no one is known to have asked for it.
-func (p *Provider) departed(pod *corev1.Pod) {
-	p.handing.Lock()
-	defer p.handing.Unlock()
-	defer p.absence.forget(pod.UID)
+// podRemoved handles a pod that no longer exists. If the node never saw it terminating, nobody is known to have
+// asked for the VM's deletion, so the VM is kept.
+func (p *Provider) podRemoved(pod *corev1.Pod) {
+	p.syncMu.Lock()
+	defer p.syncMu.Unlock()
+	defer p.outage.forget(pod.UID)
 	want := lifecycle.Keep
 	if pod.DeletionTimestamp != nil {
-		want = p.absence.want(pod)
+		want = p.outage.want(pod)
 	}
 	p.machines.Set(p.translator.Intent(pod, want))
 	p.ended.Delete(string(pod.UID))
-	p.stale.Add(cache.MetaObjectToName(pod))
-	p.supplies.Forget(string(pod.UID))
+	p.statusQueue.Add(cache.MetaObjectToName(pod))
+	p.podConfigs.Forget(string(pod.UID))
 }
 
-// noteEdits tells the owner of edits that have no effect.
-func (p *Provider) noteEdits(old, pod *corev1.Pod) {
+// warnOfEdits records an event about edits to a pod that have no effect.
+func (p *Provider) warnOfEdits(old, pod *corev1.Pod) {
 	before := podspec.Ignored(old)
 	names := slices.DeleteFunc(podspec.Ignored(pod), func(name string) bool { return slices.Contains(before, name) })
 	if status, _ := p.machines.Status(string(pod.UID)); status.Used {
-		was, now := p.translator.Intent(old, lifecycle.Run).Spec, p.translator.Intent(pod, lifecycle.Run).Spec
+		was := p.translator.Intent(old, lifecycle.Run).Spec
+		now := p.translator.Intent(pod, lifecycle.Run).Spec
 		if was.Image != now.Image || was.Size != now.Size || was.Name != now.Name || was.Network != now.Network {
 			names = append(names, "a new image, size, network or name for a VM that has state")
 		}
@@ -138,10 +142,10 @@ func (p *Provider) noteEdits(old, pod *corev1.Pod) {
 			names = append(names, "a new back end until the VM next boots")
 		}
 	}
-	p.noteIgnored(pod, names)
+	p.warnIgnored(pod, names)
 }
 
-func (p *Provider) noteIgnored(pod *corev1.Pod, names []string) {
+func (p *Provider) warnIgnored(pod *corev1.Pod, names []string) {
 	if len(names) > 0 {
 		message := lifecycle.Clean(fmt.Sprintf("this node ignores %s", strings.Join(names, ", ")))
 		p.observer.Event(podspec.Identify(pod), machine.Event{Warning: true, Reason: "Ignored", Message: message})

@@ -1,8 +1,8 @@
-// Package provider is the Kubernetes edge of a node: it turns pods into intent,
-// and what is known of machines into pod status.
+// Package provider connects a node's VMs to Kubernetes. It passes each pod's intent to the VM's worker, and
+// publishes the worker's status on the pod. The translations in both directions are in the packages below it.
 //
-// Pods are told apart by UID. The node changes only the fields that it owns,
-// only when they differ, and removes a pod only when its VM has been dealt with.
+// Pods are identified by UID. The node changes only the fields that it owns, and only when they differ. It
+// removes a terminating pod only after the pod's VM has been saved or discarded.
 package provider
 
 import (
@@ -20,7 +20,6 @@ import (
 	vkslog "github.com/virtual-kubelet/virtual-kubelet/log/slog"
 	"golang.org/x/time/rate"
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/informers"
 	coreinformers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
@@ -39,31 +38,37 @@ import (
 	"github.com/torpor/torpor/provider/internal/podspec"
 )
 
-// Tune readies a client's configuration for a node. Its limit lets every pod of a full one change at once.
+// Tune sets a client configuration's rate limit and user agent. The limit lets every pod of a full node change at
+// once.
 func Tune(config *rest.Config) {
-	config.QPS, config.Burst, config.UserAgent = 200, 2000, "torpor"
+	config.QPS = 200
+	config.Burst = 2000
+	config.UserAgent = "torpor"
 }
 
-// Config is what a provider works with.
+// Config is what a Provider needs.
 type Config struct {
 	Client kubernetes.Interface
-	// Heartbeat, unless nil, serves the Node, so that its Lease never queues behind pods.
+	// Heartbeat is an optional second client for the Node, so that renewing its Lease never waits behind pod
+	// updates.
 	Heartbeat kubernetes.Interface
 	Node      Node
 	Machines  *machine.Manager
 	Backends  hypervisor.Set
-	// Defaults sizes a VM whose pod does not.
+	// Defaults is the size of a VM whose pod names no resources.
 	Defaults machine.Size
 	DNS      DNS
-	// Networks are the names that pods may ask for.
+	// Networks are the names of the networks that pods may ask for.
 	Networks []string
-	// Kubelet is not served without a listener.
+	// Kubelet is the port for the kubelet API, which is not served if the port has no listener.
 	Kubelet KubeletPort
-	// AdmitCluster, unless nil, hears the cluster's UID before the node does anything there. Its error ends Run.
+	// AdmitCluster is optional. It is called with the cluster's UID before the node changes anything there, and
+	// its error ends Run.
 	AdmitCluster func(uid string) error
-	// EvictionToleration replaces the cluster's default on pods, in seconds. Zero is for ever.
+	// EvictionToleration replaces the cluster's default toleration of an unreachable node on pods. It is in
+	// seconds, and zero means for ever.
 	EvictionToleration int
-	// PodCIDR, unless nil, hears the Node's every few seconds, if it has one for IPv4.
+	// PodCIDR is optional. It is called every few seconds with the Node's IPv4 podCIDR, if there is one.
 	PodCIDR func(netip.Prefix)
 	Log     *slog.Logger
 }
@@ -71,11 +76,11 @@ type Config struct {
 type (
 	// Node describes the host to the cluster.
 	Node = nodestatus.Node
-	// DNS is how pods find names.
+	// DNS is the node's configuration of name resolution for pods.
 	DNS = podconfig.DNS
-	// Resolver is what a resolv.conf says.
+	// Resolver is the content of a resolv.conf.
 	Resolver = podconfig.Resolver
-	// KubeletPort is where and for whom the kubelet API is served.
+	// KubeletPort says where the kubelet API is served, and how its callers are checked.
 	KubeletPort = kubelet.Port
 )
 
@@ -91,53 +96,53 @@ type Provider struct {
 	translator        podspec.Translator
 	factory           informers.SharedInformerFactory
 	pods              coreinformers.PodInformer
-	// stale holds the pods whose status may need writing.
-	stale        workqueue.TypedRateLimitingInterface[cache.ObjectName]
+	// statusQueue holds the pods whose status may need to be written.
+	statusQueue  workqueue.TypedRateLimitingInterface[cache.ObjectName]
 	observer     observer
-	supplies     *podconfig.Source
+	podConfigs   *podconfig.Source
 	kubelet      KubeletPort
 	podCIDR      func(netip.Prefix)
 	admitCluster func(uid string) error
 	toleration   int64
 
-	// handing keeps an older version of a pod from being handed over after a newer one.
-	handing sync.Mutex
-	// written has, by name, each pod as this node has written it, until the cache has that too.
+	// syncMu keeps an older version of a pod from reaching the manager after a newer one.
+	syncMu sync.Mutex
+	// written maps a pod's name to the pod as this node last wrote it, until the cache has caught up.
 	written sync.Map
-	// ended has the last status of deleted pods that are still there, by UID.
-	ended    sync.Map
-	absence  absence
-	synced   atomic.Bool
-	unlifted rate.Sometimes
-	contact  atomic.Pointer[error]
+	// ended maps the UID of a terminating pod to the last status of its VM.
+	ended             sync.Map
+	outage            outage
+	synced            atomic.Bool
+	tolerationWarning rate.Sometimes
+	contactErr        atomic.Pointer[error]
 }
 
-// New makes no call.
+// New returns a provider. It makes no request until it is run.
 func New(c Config) *Provider {
 	factory := informers.NewSharedInformerFactory(c.Client, 0)
 	factory.InformerFor(&corev1.Pod{}, podInformer(c.Node.Name))
 	p := &Provider{
-		client:       c.Client,
-		heartbeat:    cmp.Or(c.Heartbeat, c.Client),
-		node:         c.Node,
-		machines:     c.Machines,
-		log:          c.Log,
-		translator:   podspec.Translator{Defaults: c.Defaults, Backends: c.Backends, DNS: c.DNS, Networks: c.Networks, CPUClass: c.Node.CPUClass},
-		kubelet:      c.Kubelet,
-		podCIDR:      c.PodCIDR,
-		admitCluster: c.AdmitCluster,
-		toleration:   int64(c.EvictionToleration),
-		factory:      factory,
-		unlifted:     rate.Sometimes{Interval: time.Minute},
-		pods:         factory.Core().V1().Pods(),
+		client:            c.Client,
+		heartbeat:         cmp.Or(c.Heartbeat, c.Client),
+		node:              c.Node,
+		machines:          c.Machines,
+		log:               c.Log,
+		translator:        podspec.Translator{Defaults: c.Defaults, Backends: c.Backends, DNS: c.DNS, Networks: c.Networks, CPUClass: c.Node.CPUClass},
+		kubelet:           c.Kubelet,
+		podCIDR:           c.PodCIDR,
+		admitCluster:      c.AdmitCluster,
+		toleration:        int64(c.EvictionToleration),
+		factory:           factory,
+		tolerationWarning: rate.Sometimes{Interval: time.Minute},
+		pods:              factory.Core().V1().Pods(),
 	}
-	p.contact.Store(new(errors.New("the node has not registered yet")))
+	p.contactErr.Store(new(errors.New("the node has not registered yet")))
 	return p
 }
 
-// Ready says why the node cannot take pods.
+// Ready returns nil if the node can take pods, and otherwise the reason why it cannot.
 func (p *Provider) Ready() error {
-	if err := *p.contact.Load(); err != nil {
+	if err := *p.contactErr.Load(); err != nil {
 		return err
 	}
 	if !p.synced.Load() {
@@ -146,30 +151,38 @@ func (p *Provider) Ready() error {
 	return nil
 }
 
-// Run works until ctx ends, and may be called once. It outlasts any outage of
-// the API server, also at start-up.
+// Run runs the node until ctx ends, and may be called once. It outlasts any outage of the API server, also at
+// start-up.
 func (p *Provider) Run(ctx context.Context) error {
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
-	ctx, cancel := context.WithCancel(vklog.WithLogger(ctx, vkslog.FromSlog(slog.New(quiet{p.log.Handler()}))))
+	ctx = vklog.WithLogger(ctx, vkslog.FromSlog(slog.New(libraryLog{p.log.Handler()})))
+	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
-	p.stale = workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](50*time.Millisecond, 3*time.Second))
-	defer p.stale.ShutDown()
-	// By default, a pod that hibernates a few times would get one event in five minutes.
+	retries := workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](50*time.Millisecond, 3*time.Second)
+	p.statusQueue = workqueue.NewTypedRateLimitingQueue(retries)
+	defer p.statusQueue.ShutDown()
+	// With the default rate limit, a pod that hibernates a few times would get only one event in five minutes.
 	events := record.NewBroadcaster(record.WithCorrelatorOptions(record.CorrelatorOptions{BurstSize: 200, QPS: 0.2}))
 	events.StartRecordingToSink(&coreclient.EventSinkImpl{Interface: p.client.CoreV1().Events("")})
-	p.observer = observer{p, p.stale, events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "torpor", Host: p.node.Name})}
+	p.observer = observer{p, p.statusQueue, events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "torpor", Host: p.node.Name})}
 
-	p.supplies = podconfig.New(ctx, podconfig.Config{Client: p.client, Host: p.node.Address, DNS: p.translator.DNS, Pod: p.current, Size: func(pod *corev1.Pod) machine.Size {
-		size, _ := p.translator.Size(pod) // A pod without one has no VM.
-		return size
-	}})
+	p.podConfigs = podconfig.New(ctx, podconfig.Config{
+		Client: p.client,
+		Host:   p.node.Address,
+		DNS:    p.translator.DNS,
+		Pod:    p.current,
+		Size: func(pod *corev1.Pod) machine.Size {
+			size, _ := p.translator.Size(pod) // A pod whose size is invalid gets no VM.
+			return size
+		},
+	})
 
 	tasks.Go(func() {
 		defer events.Shutdown()
-		defer p.supplies.Wait()
-		p.machines.Run(ctx, p.observer, p.supplies)
+		defer p.podConfigs.Wait()
+		p.machines.Run(ctx, p.observer, p.podConfigs)
 	})
 	if p.kubelet.Listener != nil {
 		server := &kubelet.Server{Port: p.kubelet, Node: p.node.Name, Client: p.client, Pods: p.pods.Lister(), Machines: p.machines, Log: p.log}
@@ -179,16 +192,18 @@ func (p *Provider) Run(ctx context.Context) error {
 			}
 		})
 	}
-	if err := p.checkPlace(ctx); errors.Is(err, context.Canceled) {
+	err := p.checkIdentity(ctx)
+	if errors.Is(err, context.Canceled) {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	reporter := nodestatus.New(nodestatus.Config{Client: p.heartbeat, Node: p.node, Backends: p.translator.Backends, KubeletPort: p.kubelet.Number(), Log: p.log})
 	tasks.Go(func() { reporter.Run(ctx) })
 	tasks.Go(func() { p.checkContact(ctx) })
 	for range publishers {
-		tasks.Go(func() { p.publishAll(ctx) })
+		tasks.Go(func() { p.runPublisher(ctx) })
 	}
 
 	informer := p.pods.Informer()
@@ -196,38 +211,14 @@ func (p *Provider) Run(ctx context.Context) error {
 	if !cache.WaitForCacheSync(ctx.Done(), informer.HasSynced) {
 		return nil
 	}
-	if err := p.follow(); err != nil {
+	if err := p.watchPods(); err != nil {
 		return fmt.Errorf("follow pods: %w", err)
 	}
 	p.synced.Store(true)
 	tasks.Go(func() { p.resync(ctx) })
-	if err := p.runPodController(ctx); ctx.Err() == nil {
+	err = p.runPodController(ctx)
+	if ctx.Err() == nil {
 		return fmt.Errorf("run the pod controller: %w", err)
 	}
 	return nil
-}
-
-// observer passes on what machines have to say.
-type observer struct {
-	provider *Provider
-	stale    workqueue.TypedInterface[cache.ObjectName]
-	recorder record.EventRecorder
-}
-
-func (o observer) Changed(pod machine.Pod) { o.stale.Add(cache.NewObjectName(pod.Namespace, pod.Name)) }
-
-func (o observer) Ended(pod machine.Pod, last machine.Status) {
-	// Stored first, so that a pod which goes meanwhile leaves nothing.
-	if o.provider.ended.Store(pod.UID, last); o.provider.current(pod) == nil {
-		o.provider.ended.Delete(pod.UID)
-	}
-}
-
-func (o observer) Event(pod machine.Pod, event machine.Event) {
-	kind := corev1.EventTypeNormal
-	if event.Warning {
-		kind = corev1.EventTypeWarning
-	}
-	about := &corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: types.UID(pod.UID)}
-	o.recorder.Event(about, kind, event.Reason, event.Message)
 }

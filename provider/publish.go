@@ -20,30 +20,32 @@ import (
 	"github.com/torpor/torpor/provider/internal/podstatus"
 )
 
-const (
-	publishers = 8
-)
+// publishers is how many pods are written at once.
+const publishers = 8
 
-// publishAll is the only writer of pods. It retries without end.
-func (p *Provider) publishAll(ctx context.Context) {
+// runPublisher writes the status of queued pods until the queue shuts down. Publishers are the only writers of
+// pods, and retry without limit.
+func (p *Provider) runPublisher(ctx context.Context) {
 	for {
-		name, closed := p.stale.Get()
+		name, closed := p.statusQueue.Get()
 		if closed {
 			return
 		}
-		if err := p.publishNamed(ctx, name); err == nil || apicall.IsAbsent(err) {
-			p.stale.Forget(name)
+		err := p.publishNamed(ctx, name)
+		if err == nil || apicall.IsAbsent(err) {
+			p.statusQueue.Forget(name)
 		} else if ctx.Err() == nil {
-			// A conflict is routine. Otherwise the first failure and every tenth say enough.
-			if !apierrors.IsConflict(err) && p.stale.NumRequeues(name)%10 == 0 {
+			// Conflicts are routine. Of other failures, the first and every tenth are logged.
+			if !apierrors.IsConflict(err) && p.statusQueue.NumRequeues(name)%10 == 0 {
 				p.log.Warn("cannot update a pod; retrying", "pod", name.String(), "error", err)
 			}
-			p.stale.AddRateLimited(name)
+			p.statusQueue.AddRateLimited(name)
 		}
-		p.stale.Done(name)
+		p.statusQueue.Done(name)
 	}
 }
 
+// publishNamed publishes the status of a pod, starting from the newest version of it that the node knows.
 func (p *Provider) publishNamed(ctx context.Context, name cache.ObjectName) error {
 	ctx, cancel := context.WithTimeout(ctx, apicall.Timeout)
 	defer cancel()
@@ -61,7 +63,7 @@ func (p *Provider) publishNamed(ctx context.Context, name cache.ObjectName) erro
 	if err := p.publish(ctx, pod); !apierrors.IsConflict(err) {
 		return err
 	}
-	// The cache is behind someone else's write.
+	// Someone else has written the pod, and the cache does not have that version yet.
 	fresh, err := p.client.CoreV1().Pods(name.Namespace).Get(ctx, name.Name, metav1.GetOptions{})
 	if err != nil || fresh.UID != pod.UID {
 		return err
@@ -74,32 +76,33 @@ func (p *Provider) publish(ctx context.Context, pod *corev1.Pod) error {
 	if pod.DeletionTimestamp != nil && (!known || status.Gone) {
 		return p.remove(ctx, pod)
 	}
-	// Its status must not wait for this, which a policy or a webhook of the cluster's may hinder.
-	lifted, err := p.lift(ctx, pod)
+	// An admission policy or webhook may block this patch, so its failure must not keep the status from being
+	// written.
+	extended, err := p.extendTolerations(ctx, pod)
 	if apierrors.IsConflict(err) {
 		return err
 	}
-	return cmp.Or(p.show(ctx, lifted, status, known), err)
+	return cmp.Or(p.publishStatus(ctx, extended, status, known), err)
 }
 
-func (p *Provider) show(ctx context.Context, pod *corev1.Pod, status machine.Status, known bool) error {
+func (p *Provider) publishStatus(ctx context.Context, pod *corev1.Pod, status machine.Status, known bool) error {
 	if !known && podspec.IsStatic(pod) && !podstatus.HasEnded(pod) {
 		return p.write(ctx, pod, podstatus.Static(pod))
 	}
-	// The API server lets no pod that has ended seem to go on.
+	// The API server does not let a pod leave a terminal phase.
 	if !known || status.Withheld || podstatus.HasEnded(pod) && !status.Finished {
 		return nil
 	}
 	if wait := time.Until(podstatus.Due(pod, status)); wait > 0 {
-		p.stale.AddAfter(cache.MetaObjectToName(pod), wait)
+		p.statusQueue.AddAfter(cache.MetaObjectToName(pod), wait)
 		return nil
 	}
 	return p.write(ctx, pod, status)
 }
 
-// remove ends a terminating pod whose VM has been dealt with.
+// remove deletes a terminating pod whose VM has been saved or discarded.
 func (p *Provider) remove(ctx context.Context, pod *corev1.Pod) error {
-	// A finalizer keeps the pod, and a Job's waits for a terminal phase.
+	// A finalizer keeps the pod after its deletion, and a Job removes its finalizer only in a terminal phase.
 	if len(pod.Finalizers) > 0 && !podstatus.HasEnded(pod) {
 		final := machine.Status{Generation: podspec.Generation(pod), Ended: time.Now()}
 		final.Report = lifecycle.Report{Finished: true, ExitCode: machine.Killed, Reason: "Deleted"}
@@ -119,11 +122,12 @@ func (p *Provider) remove(ctx context.Context, pod *corev1.Pod) error {
 }
 
 func (p *Provider) write(ctx context.Context, pod *corev1.Pod, status machine.Status) error {
-	patch, err := podstatus.Patch(pod, podstatus.Render(pod, status, p.node.Address.String(), time.Now()))
+	rendered := podstatus.Render(pod, status, p.node.Address.String(), time.Now())
+	patch, err := podstatus.Patch(pod, rendered)
 	if patch == nil {
 		return err
 	}
-	// Annotations go through the status subresource too, so that both change at once.
+	// The annotations go through the status subresource too, so that they and the status change together.
 	patched, err := p.client.CoreV1().Pods(pod.Namespace).Patch(ctx, pod.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status")
 	if err != nil {
 		return err

@@ -15,9 +15,9 @@ import (
 	"github.com/torpor/torpor/provider/internal/apicall"
 )
 
-// PullSecret returns the credentials in one of a pod's imagePullSecrets. The
-// Secret is read whenever they are needed. When it cannot be, what it last held
-// stands, so that a VM can be saved while its namespace is being deleted.
+// PullSecret returns the credentials in one of a pod's imagePullSecrets. The Secret is read each time they are
+// needed. If it cannot be read, its last content is used, so that a VM can be saved while its namespace is being
+// deleted.
 func PullSecret(client kubernetes.Interface, namespace, name string) authn.Keychain {
 	return &pullSecret{client: client, namespace: namespace, name: name}
 }

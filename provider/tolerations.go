@@ -9,37 +9,42 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/ptr"
 
 	"github.com/torpor/torpor/provider/internal/apicall"
 	"github.com/torpor/torpor/provider/internal/keys"
 	"github.com/torpor/torpor/provider/internal/podstatus"
 )
 
-// defaultToleration is what the API server gives a pod that has none for an outage of its node.
+// defaultToleration is the number of seconds that the API server lets a pod stay on an unreachable node, unless
+// the pod says otherwise.
 const defaultToleration = 300
 
-// lift returns the pod as it is afterwards, and an error only if another attempt may work.
-func (p *Provider) lift(ctx context.Context, pod *corev1.Pod) (*corev1.Pod, error) {
+// extendTolerations replaces a pod's default tolerations of an outage with the node's setting. It returns the pod
+// as it is afterwards, and an error only if another attempt may succeed.
+func (p *Provider) extendTolerations(ctx context.Context, pod *corev1.Pod) (*corev1.Pod, error) {
 	patch := p.tolerationPatch(pod)
 	if patch == nil {
 		return pod, nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, apicall.Timeout/3)
 	defer cancel()
-	lifted, err := p.client.CoreV1().Pods(pod.Namespace).Patch(ctx, pod.Name, types.MergePatchType, patch, metav1.PatchOptions{})
+	extended, err := p.client.CoreV1().Pods(pod.Namespace).Patch(ctx, pod.Name, types.MergePatchType, patch, metav1.PatchOptions{})
 	if err == nil {
-		return lifted, nil
-	} else if !apierrors.IsForbidden(err) && !apierrors.IsInvalid(err) && !apierrors.IsBadRequest(err) {
+		return extended, nil
+	}
+	if !apierrors.IsForbidden(err) && !apierrors.IsInvalid(err) && !apierrors.IsBadRequest(err) {
 		return pod, err
 	}
-	p.unlifted.Do(func() {
+	p.tolerationWarning.Do(func() {
 		p.log.Warn("cannot lift a pod's default tolerations, so an outage evicts it", "pod", pod.Namespace+"/"+pod.Name, "error", err)
 	})
 	return pod, nil
 }
 
-// tolerationPatch returns nil unless the pod has that default, or what the node has put in
-// its place under another setting. A second toleration would not help, as the shortest counts.
+// tolerationPatch returns the patch for extendTolerations, or nil if none is needed. It changes only a toleration
+// that has the default time, or the time that the node gave it under an earlier setting. Adding a second
+// toleration would not work, because the shortest one counts.
 func (p *Provider) tolerationPatch(pod *corev1.Pod) []byte {
 	if pod.DeletionTimestamp != nil || podstatus.HasEnded(pod) {
 		return nil
@@ -47,29 +52,33 @@ func (p *Provider) tolerationPatch(pod *corev1.Pod) []byte {
 	var applied struct {
 		Spec struct{ Tolerations []corev1.Toleration }
 	}
-	_ = json.Unmarshal([]byte(pod.Annotations[corev1.LastAppliedConfigAnnotation]), &applied) // Most pods have none.
-	var lifted map[string]int64
-	if json.Unmarshal([]byte(pod.Annotations[keys.TolerationAnnotation]), &lifted) != nil || lifted == nil {
-		lifted = map[string]int64{}
+	_ = json.Unmarshal([]byte(pod.Annotations[corev1.LastAppliedConfigAnnotation]), &applied) // Most pods do not have this annotation.
+	var extended map[string]int64
+	err := json.Unmarshal([]byte(pod.Annotations[keys.TolerationAnnotation]), &extended)
+	if err != nil || extended == nil {
+		extended = map[string]int64{}
 	}
 	var wanted *int64
 	if p.toleration > 0 {
 		wanted = &p.toleration
 	}
 
-	tolerations, changed := slices.Clone(pod.Spec.Tolerations), false
+	tolerations := slices.Clone(pod.Spec.Tolerations)
+	changed := false
 	for n := range tolerations {
 		t := &tolerations[n]
-		has := int64(0)
-		if t.TolerationSeconds != nil {
-			has = *t.TolerationSeconds
-		}
-		forOutage := (t.Key == corev1.TaintNodeNotReady || t.Key == corev1.TaintNodeUnreachable) && t.Operator == corev1.TolerationOpExists && t.Effect == corev1.TaintEffectNoExecute
+		seconds := ptr.Deref(t.TolerationSeconds, 0)
+		forOutage := (t.Key == corev1.TaintNodeNotReady || t.Key == corev1.TaintNodeUnreachable) &&
+			t.Operator == corev1.TolerationOpExists && t.Effect == corev1.TaintEffectNoExecute
 		chosen := slices.ContainsFunc(applied.Spec.Tolerations, func(own corev1.Toleration) bool { return own.MatchToleration(t) })
-		set, marked := lifted[t.Key]
-		unchosen := marked && has == set || !marked && has == defaultToleration
-		if forOutage && !chosen && unchosen && has != p.toleration {
-			t.TolerationSeconds, lifted[t.Key], changed = wanted, p.toleration, true
+		expected, ok := extended[t.Key]
+		if !ok {
+			expected = defaultToleration
+		}
+		if forOutage && !chosen && seconds == expected && seconds != p.toleration {
+			t.TolerationSeconds = wanted
+			extended[t.Key] = p.toleration
+			changed = true
 		}
 	}
 	if !changed {
@@ -85,8 +94,10 @@ func (p *Provider) tolerationPatch(pod *corev1.Pod) []byte {
 			Tolerations []corev1.Toleration `json:"tolerations"`
 		} `json:"spec"`
 	}
-	note, _ := json.Marshal(lifted) // These are plain values.
-	patch.Metadata.UID, patch.Metadata.ResourceVersion, patch.Metadata.Annotations = pod.UID, pod.ResourceVersion, map[string]string{keys.TolerationAnnotation: string(note)}
+	note, _ := json.Marshal(extended) // Plain values always encode.
+	patch.Metadata.UID = pod.UID
+	patch.Metadata.ResourceVersion = pod.ResourceVersion
+	patch.Metadata.Annotations = map[string]string{keys.TolerationAnnotation: string(note)}
 	patch.Spec.Tolerations = tolerations
 	text, _ := json.Marshal(patch)
 	return text

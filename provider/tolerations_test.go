@@ -54,7 +54,8 @@ func TestOnlyTheClustersDefaultTolerationsAreLifted(t *testing.T) {
 	pod := podtest.With(t, with(notReady, unreachable))
 	got := under(900, pod) + ", " + under(0, pod) + ", " + under(60, pod)
 	pod.Spec.Tolerations[1].TolerationSeconds = new(int64(300)) // Its owner's edit.
-	if got += ", " + under(0, pod); got != "900 900, ever ever, 60 60, ever 300" {
+	got += ", " + under(0, pod)
+	if got != "900 900, ever ever, 60 60, ever 300" {
 		t.Errorf("as the setting changes, the pod has %s", got)
 	}
 }

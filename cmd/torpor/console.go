@@ -11,7 +11,7 @@ import (
 	"golang.org/x/term"
 )
 
-// leaveKey is Ctrl-].
+// leaveKey is Ctrl-], which disconnects from the console.
 const leaveKey = 0x1d
 
 func (v *vmCLI) console(cmd *cobra.Command, names []string) error {
@@ -21,8 +21,8 @@ func (v *vmCLI) console(cmd *cobra.Command, names []string) error {
 	}
 	defer conn.Close()
 	keys := cmd.InOrStdin()
-	if file, is := keys.(*os.File); is && term.IsTerminal(int(file.Fd())) {
-		fmt.Fprintln(v.aside, "Ctrl-] leaves the console. Only a whole system offers a login there.")
+	if file, ok := keys.(*os.File); ok && term.IsTerminal(int(file.Fd())) {
+		fmt.Fprintln(v.stderr, "Ctrl-] leaves the console. Only a whole system offers a login there.")
 		before, err := term.MakeRaw(int(file.Fd()))
 		if err != nil {
 			return err
@@ -32,15 +32,17 @@ func (v *vmCLI) console(cmd *cobra.Command, names []string) error {
 	}
 	go func() {
 		_, _ = io.Copy(conn, keys)
-		_ = conn.CloseWrite() // The node then hangs up.
+		_ = conn.CloseWrite() // The node answers this by disconnecting.
 	}()
 	defer context.AfterFunc(cmd.Context(), func() { _ = conn.Close() })()
-	if _, err = io.Copy(v.results, conn); cmd.Context().Err() == nil {
-		return err
+	_, err = io.Copy(v.stdout, conn)
+	if cmd.Context().Err() != nil {
+		return nil
 	}
-	return nil
+	return err
 }
 
+// untilLeaveKey is a reader that ends at the first leaveKey.
 type untilLeaveKey struct{ io.Reader }
 
 func (u untilLeaveKey) Read(p []byte) (int, error) {

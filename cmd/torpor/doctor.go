@@ -38,8 +38,8 @@ func (o output) printFinding(f doctor.Finding) {
 	if o.format == "json" {
 		return
 	}
-	fmt.Fprintf(o.results, "%-8s %-17s %s\n", f.Verdict, f.Check, f.Detail)
+	fmt.Fprintf(o.stdout, "%-8s %-17s %s\n", f.Verdict, f.Check, f.Detail)
 	if f.Fix != "" {
-		fmt.Fprintf(o.results, "%-26s Fix: %s\n", "", f.Fix)
+		fmt.Fprintf(o.stdout, "%-26s Fix: %s\n", "", f.Fix)
 	}
 }

@@ -16,7 +16,7 @@ func kubeconfigCommand() *cobra.Command {
 			"Apply the manifests first. Whoever has the result can read every Secret, so keep it to root.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			text, err := s.NodeCredentials(cmd.Context(), server, output{aside: cmd.ErrOrStderr()}.warn)
+			text, err := s.NodeCredentials(cmd.Context(), server, output{stderr: cmd.ErrOrStderr()}.warn)
 			if err == nil {
 				_, err = cmd.OutOrStdout().Write(text)
 			}

@@ -1,4 +1,5 @@
-// Command torpor is the node agent that runs Kubernetes pods as VMs.
+// Command torpor is the node agent that runs Kubernetes pods as VMs. It only parses arguments and prints results,
+// and leaves the work to internal/node.
 package main
 
 import (
@@ -16,7 +17,7 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 )
 
-// version is a package's, which its build sets.
+// version is set by the linker when a package is built.
 var version string
 
 func main() {
@@ -38,7 +39,8 @@ func main() {
 	}
 }
 
-// printable keeps an error's lines, and nothing else that a registry's text could do to a terminal.
+// printable removes control characters from an error but keeps its lines. The text may come from a registry, and
+// must not control the terminal.
 func printable(err error) string {
 	lines := strings.Split(err.Error(), "\n")
 	for n, line := range lines {

@@ -17,36 +17,40 @@ import (
 
 var formats = []string{"table", "json"}
 
-// output is where a command's results go. Warnings and bars stay out of them.
+// output prints a command's results to stdout, and its warnings and progress bars to stderr.
 type output struct {
-	results, aside io.Writer
+	stdout, stderr io.Writer
 	format         string
 	bars           bool
 }
 
+// declare adds the flag --output to a command and its subcommands.
 func (o *output) declare(cmd *cobra.Command) {
 	cmd.PersistentFlags().StringVarP(&o.format, "output", "o", formats[0], strings.Join(formats, " or "))
-	_ = cmd.RegisterFlagCompletionFunc("output", cobra.FixedCompletions(formats, cobra.ShellCompDirectiveNoFileComp)) // The flag is there.
+	_ = cmd.RegisterFlagCompletionFunc("output", cobra.FixedCompletions(formats, cobra.ShellCompDirectiveNoFileComp)) // The flag exists, so this cannot fail.
 }
 
+// begin checks the flag --output. Call it before printing anything.
 func (o *output) begin(cmd *cobra.Command) (err error) {
-	o.results, o.aside = cmd.OutOrStdout(), cmd.ErrOrStderr()
-	if o.format, err = config.OneOf(formats...)(o.format); err != nil {
+	o.stdout, o.stderr = cmd.OutOrStdout(), cmd.ErrOrStderr()
+	o.format, err = config.OneOf(formats...)(o.format)
+	if err != nil {
 		return fmt.Errorf("--output: %w", err)
 	}
 	return nil
 }
 
-func (o output) warn(err error) { fmt.Fprintln(o.aside, "warning:", lifecycle.Clean(err.Error())) }
+func (o output) warn(err error) { fmt.Fprintln(o.stderr, "warning:", lifecycle.Clean(err.Error())) }
 
-// show prints value as JSON, or else the rows, in which a registry's text stays text.
+// show prints value as JSON or the rows as a table, as --output says. It removes control characters from the
+// cells.
 func show[T any](o output, value T, rows [][]string) error {
 	if o.format == "json" {
-		encoder := json.NewEncoder(o.results)
+		encoder := json.NewEncoder(o.stdout)
 		encoder.SetIndent("", "  ")
 		return encoder.Encode(value)
 	}
-	table := tabwriter.NewWriter(o.results, 0, 0, 3, ' ', 0)
+	table := tabwriter.NewWriter(o.stdout, 0, 0, 3, ' ', 0)
 	for _, row := range rows {
 		cells := make([]string, len(row))
 		for n, cell := range row {
@@ -57,12 +61,12 @@ func show[T any](o output, value T, rows [][]string) error {
 	return table.Flush()
 }
 
-// bar returns what moves a progress bar, and what removes it.
+// bar returns a function that moves a progress bar and one that removes it.
 func (o output) bar(label string) (move func(done, total int64), end func()) {
 	var bar *progressbar.ProgressBar
 	move = func(done, total int64) {
 		if bar == nil && o.bars && total > 0 {
-			bar = progressbar.NewOptions64(total, progressbar.OptionSetWriter(o.aside), progressbar.OptionSetDescription(label),
+			bar = progressbar.NewOptions64(total, progressbar.OptionSetWriter(o.stderr), progressbar.OptionSetDescription(label),
 				progressbar.OptionShowBytes(true), progressbar.OptionUseIECUnits(true), progressbar.OptionSetWidth(20),
 				progressbar.OptionThrottle(100*time.Millisecond), progressbar.OptionSetRenderBlankState(true), progressbar.OptionClearOnFinish())
 		}

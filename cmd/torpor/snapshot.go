@@ -54,23 +54,24 @@ func snapshotCommand() *cobra.Command {
 		return sub
 	}
 	add("ls [VM...]", "List snapshots", cobra.ArbitraryArgs, s.list).Aliases = []string{"list"}
-	add("inspect VM", "Show what a snapshot holds, and where it is", counted(1, 1), s.inspect)
+	add("inspect VM", "Show what a snapshot holds, and where it is", argCount(1, 1), s.inspect)
 	add("verify [VM...]", "Read every byte of each copy, and have the node replace a damaged one from the other", cobra.ArbitraryArgs, s.verify).
 		Flags().BoolVar(&s.local, "local", false, "only the node's copy")
-	rm := add("rm VM...", "Discard a VM's saved state: on every node, in the registry and in the cluster's record", counted(1, math.MaxInt), s.remove).Flags()
+	rm := add("rm VM...", "Discard a VM's saved state: on every node, in the registry and in the cluster's record", argCount(1, math.MaxInt), s.remove).Flags()
 	rm.BoolVar(&s.local, "local", false, "only the node's copy")
 	rm.BoolVar(&s.force, "force", false, "even if that gives up the VM's state for good")
-	gc := add("gc", "Drop spare copies from the node, the oldest first, until it is within its budget", counted(0, 0), s.collect).Flags()
+	gc := add("gc", "Drop spare copies from the node, the oldest first, until it is within its budget", argCount(0, 0), s.collect).Flags()
 	gc.BoolVar(&s.all, "all", false, "drop every spare copy")
 	gc.BoolVar(&s.dryRun, "dry-run", false, "only say what would be dropped")
-	publish := add("publish NAMESPACE/POD [TEMPLATE[:TAG]]", "Make a template of a pod's VM as it is now, or of the VM with the given name, which pods of every namespace can clone", counted(1, 2), s.publish).Flags()
+	publish := add("publish NAMESPACE/POD [TEMPLATE[:TAG]]", "Make a template of a pod's VM as it is now, or of the VM with the given name, which pods of every namespace can clone", argCount(1, 2), s.publish).Flags()
 	publish.StringVar(&s.toDir, "to-dir", "", "write it to this new directory, for clone-from-dir, instead of the registry")
 	publish.BoolVar(&s.force, "force", false, "even if the tag holds a deleted VM's last snapshot")
-	add("keys", "Show the ID of each key in the key file", counted(0, 0), s.keys)
+	add("keys", "Show the ID of each key in the key file", argCount(0, 0), s.keys)
 	return cmd
 }
 
-func counted(least, most int) cobra.PositionalArgs {
+// argCount checks the number of arguments, and shows the usage if it is wrong.
+func argCount(least, most int) cobra.PositionalArgs {
 	return func(cmd *cobra.Command, args []string) error {
 		if len(args) < least || len(args) > most {
 			return fmt.Errorf("usage: %s", cmd.UseLine())
@@ -147,7 +148,7 @@ func (s *snapshotCLI) collect(ctx context.Context, _ []string) error {
 	if s.dryRun {
 		summary = "This would free %s, and leave %s of saved VMs.\n"
 	}
-	fmt.Fprintf(s.aside, summary, machine.Bytes(result.FreedBytes), machine.Bytes(result.RemainingBytes))
+	fmt.Fprintf(s.stderr, summary, machine.Bytes(result.FreedBytes), machine.Bytes(result.RemainingBytes))
 	return err
 }
 
@@ -167,6 +168,6 @@ func (s *snapshotCLI) publish(ctx context.Context, args []string) (err error) {
 	if err != nil {
 		return err
 	}
-	fmt.Fprintln(s.aside, "Pods of every namespace can now read all that was in this VM's memory and on its disk, its Secrets and tokens too.")
+	fmt.Fprintln(s.stderr, "Pods of every namespace can now read all that was in this VM's memory and on its disk, its Secrets and tokens too.")
 	return show(s.output, result, rows)
 }

@@ -20,7 +20,8 @@ func timeText(t time.Time) string {
 func copySummary(c *snapshots.Copy) string {
 	if c == nil {
 		return "-"
-	} else if c.Bytes == 0 {
+	}
+	if c.Bytes == 0 {
 		return c.State
 	}
 	return fmt.Sprintf("%s (%s)", machine.Bytes(c.Bytes), c.State)
@@ -50,7 +51,7 @@ func listingRow(l snapshots.Listing) []string {
 	return []string{l.Name, podText(l), timeText(saved), copySummary(l.Node), copySummary(l.Registry), keyText(l.Registry), cmp.Or(l.NodeName, "-")}
 }
 
-// details describes a snapshot once, where both copies are of the same.
+// listingDetails returns the rows of inspect. If both copies hold the same snapshot, it is described once.
 func listingDetails(l snapshots.Listing) [][]string {
 	rows := [][]string{{"Name:", l.Name}, {"Pod:", podText(l)}, {"Node:", cmp.Or(l.NodeName, "-")}}
 	add := func(label, format string, args ...any) {

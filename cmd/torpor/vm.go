@@ -18,7 +18,7 @@ import (
 	"github.com/torpor/torpor/internal/node/config"
 )
 
-// vmCLI is one run of a vm command.
+// vmCLI holds the flags of one run of a vm command.
 type vmCLI struct {
 	output
 	settings *config.Settings
@@ -39,17 +39,17 @@ func vmCommand() *cobra.Command {
 	v.declare(cmd)
 	apply := v.settings.DeclareStateDir(cmd.PersistentFlags())
 	add := func(use, short string, least, most int, run func(*cobra.Command, []string) error) *cobra.Command {
-		sub := &cobra.Command{Use: use, Short: short, Args: counted(least, most), RunE: func(cmd *cobra.Command, names []string) error {
+		sub := &cobra.Command{Use: use, Short: short, Args: argCount(least, most), RunE: func(cmd *cobra.Command, names []string) error {
 			if err := cmp.Or(apply(), v.begin(cmd)); err != nil {
 				return err
 			}
 			return run(cmd, names)
 		}}
-		sub.ValidArgsFunction = func(cmd *cobra.Command, given []string, begun string) ([]string, cobra.ShellCompDirective) {
+		sub.ValidArgsFunction = func(cmd *cobra.Command, given []string, prefix string) ([]string, cobra.ShellCompDirective) {
 			if len(given) >= most || apply() != nil {
 				return nil, cobra.ShellCompDirectiveNoFileComp
 			}
-			return v.complete(cmd.Context(), given, begun), cobra.ShellCompDirectiveNoFileComp
+			return v.complete(cmd.Context(), given, prefix), cobra.ShellCompDirectiveNoFileComp
 		}
 		cmd.AddCommand(sub)
 		return sub
@@ -64,12 +64,13 @@ func vmCommand() *cobra.Command {
 
 func (v *vmCLI) client() admin.Client { return admin.Client{StateDir: v.settings.StateDir} }
 
-func (v *vmCLI) complete(ctx context.Context, given []string, begun string) (pods []string) {
+// complete returns the pods that shell completion offers.
+func (v *vmCLI) complete(ctx context.Context, given []string, prefix string) (pods []string) {
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
 	defer cancel()
 	all, _ := v.client().List(ctx) // If the node does not answer, there is nothing to offer.
 	for _, a := range all {
-		if strings.HasPrefix(a.Pod, begun) && !slices.Contains(given, a.Pod) {
+		if strings.HasPrefix(a.Pod, prefix) && !slices.Contains(given, a.Pod) {
 			pods = append(pods, cobra.CompletionWithDesc(a.Pod, a.State))
 		}
 	}
@@ -95,7 +96,8 @@ func (v *vmCLI) describe(cmd *cobra.Command, names []string) error {
 	if err != nil {
 		return err
 	}
-	rows := [][]string{{"Pod:", a.Pod}, {"VM:", a.Name}, {"State:", strings.TrimSuffix(a.State+", "+a.Reason, ", ") + ", for " + age(a.Since)}}
+	state := strings.TrimSuffix(a.State+", "+a.Reason, ", ") + ", for " + age(a.Since)
+	rows := [][]string{{"Pod:", a.Pod}, {"VM:", a.Name}, {"State:", state}}
 	if a.Awaited != "" {
 		rows = append(rows, []string{"Why:", a.Awaited})
 	}

@@ -25,29 +25,38 @@ import (
 // rereadCertificate is how long it takes at most until a renewed certificate is served.
 const rereadCertificate = 10 * time.Second
 
+// kubeletPort opens the port on which the kubelet API is served.
 func (d *daemon) kubeletPort(ctx context.Context) (port provider.KubeletPort, err error) {
-	k := d.Kubelet
-	port.ClientCAs, port.Open = k.ClientCAs, k.Auth == config.AuthNone
+	port.ClientCAs = d.Kubelet.ClientCAs
+	port.Open = d.Kubelet.Auth == config.AuthNone
 	if port.Open {
 		d.log.Warn("anyone who reaches the kubelet port can run commands in every guest; see --kubelet-auth")
 	}
-	if _, absent := os.Stat(config.DefaultCertificate); k.Certificate+k.Key == "" && errors.Is(absent, os.ErrNotExist) {
-		port.Certificate, err = selfSigned(d.Node)
-	} else {
-		port.Certificate, err = fromFiles(cmp.Or(k.Certificate, config.DefaultCertificate), cmp.Or(k.Key, config.DefaultKey), d.log)
-	}
+	port.Certificate, err = d.servingCertificate()
 	if err != nil {
 		return port, fmt.Errorf("--tls-cert (VK_TLS_CERT) and --tls-key (VK_TLS_KEY): %w", err)
 	}
-	if port.Listener, err = new(net.ListenConfig).Listen(ctx, "tcp", fmt.Sprint(":", k.Port)); err != nil {
+	port.Listener, err = new(net.ListenConfig).Listen(ctx, "tcp", fmt.Sprint(":", d.Kubelet.Port))
+	if err != nil {
 		return port, fmt.Errorf("--kubelet-port (VK_KUBELET_PORT): %w", err)
 	}
 	return port, nil
 }
 
+// servingCertificate uses the configured files, or else the default files, or else a self-signed certificate.
+func (d *daemon) servingCertificate() (certificateSource, error) {
+	k := d.Kubelet
+	_, err := os.Stat(config.DefaultCertificate)
+	if k.Certificate == "" && k.Key == "" && errors.Is(err, os.ErrNotExist) {
+		return selfSigned(d.Node)
+	}
+	return fromFiles(cmp.Or(k.Certificate, config.DefaultCertificate), cmp.Or(k.Key, config.DefaultKey), d.log)
+}
+
 type certificateSource = func(*tls.ClientHelloInfo) (*tls.Certificate, error)
 
-// fromFiles keeps the last good pair while the files are being replaced.
+// fromFiles serves the certificate and key in the given files, and notices when they are renewed. While the files
+// cannot be loaded, as in the middle of a renewal, it serves the last good pair.
 func fromFiles(certificate, key string, log *slog.Logger) (certificateSource, error) {
 	load := func() (*tls.Certificate, error) {
 		public, publicErr := textfile.Read(certificate, config.MaxPEMFile)
@@ -76,15 +85,19 @@ func fromFiles(certificate, key string, log *slog.Logger) (certificateSource, er
 	}, err
 }
 
-// selfSigned is what a kubelet falls back to as well. It is made anew at each start.
+// selfSigned makes a new certificate for the node's name and address, as a kubelet does when it is given none.
 func selfSigned(node provider.Node) (certificateSource, error) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
 		return nil, err
 	}
 	template := &x509.Certificate{
-		Subject: pkix.Name{CommonName: node.Name}, DNSNames: []string{node.Name}, IPAddresses: []net.IP{node.Address.AsSlice()},
-		NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().AddDate(10, 0, 0), ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
+		Subject:     pkix.Name{CommonName: node.Name},
+		DNSNames:    []string{node.Name},
+		IPAddresses: []net.IP{node.Address.AsSlice()},
+		NotBefore:   time.Now().Add(-time.Hour),
+		NotAfter:    time.Now().AddDate(10, 0, 0),
+		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
 	}
 	signed, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	pair := &tls.Certificate{Certificate: [][]byte{signed}, PrivateKey: key}

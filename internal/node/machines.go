@@ -61,7 +61,7 @@ func (d *daemon) machineConfig(ctx context.Context) (c machine.Config, err error
 	return c, err
 }
 
-// cgroups insists only on a cgroup that was asked for.
+// cgroups opens the cgroup for hypervisors. A failure is fatal only if --cgroup names the cgroup.
 func (d *daemon) cgroups() (cgroup.Tree, error) {
 	if d.Cgroup == hypervisor.Off {
 		return "", nil
@@ -69,7 +69,8 @@ func (d *daemon) cgroups() (cgroup.Tree, error) {
 	tree, err := cgroup.Open(d.CgroupPath())
 	if err != nil && d.Cgroup != "" {
 		return "", fmt.Errorf("--cgroup (TORPOR_CGROUP): %w", err)
-	} else if err != nil {
+	}
+	if err != nil {
 		d.log.Warn("hypervisors get no cgroups, so CPU and memory limits are not enforced", "reason", err)
 	}
 	return tree, nil

@@ -22,7 +22,8 @@ import (
 // bridgeCheck is how often the node checks that its bridge and its NAT rules are intact.
 const bridgeCheck = 5 * time.Second
 
-// followPodCIDR returns what hears of the Node's podCIDR, and calls restart once a new one is stored.
+// followPodCIDR returns the callback that receives the Node's podCIDR. If guests should move to that subnet, the
+// callback stores it and restarts the node's services.
 func (d *daemon) followPodCIDR(current netip.Prefix) func(netip.Prefix) {
 	var refused netip.Prefix
 	return func(assigned netip.Prefix) {
@@ -43,43 +44,50 @@ func (d *daemon) followPodCIDR(current netip.Prefix) func(netip.Prefix) {
 	}
 }
 
-// network opens the node's networks, and has tasks serve them.
+// openNetworks sets up the node's own bridge with its DHCP server, and tracks addresses on other bridges.
 func (d *daemon) openNetworks(ctx context.Context, subnet netip.Prefix) (all *network.Networks, err error) {
 	all = &network.Networks{Bridges: map[string]string{}, Default: d.DefaultNetwork}
-	joins := false
+	joinsOthers := false
 	for name, link := range d.Networks {
-		if all.Bridges[name] = ""; link != d.Bridge {
-			all.Bridges[name], joins = link, true
+		if link == d.Bridge {
+			link = "" // The empty name stands for the node's own bridge.
+		} else {
+			joinsOthers = true
 		}
+		all.Bridges[name] = link
 	}
-	if joins {
-		d.Leases.Path, d.Leases.Log = filepath.Join(d.StateDir, "lent.json"), d.log
-		if all.Learned, err = statedir.OpenOrRebuild(d.Leases.Path, d.log, func() (*snoop.Table, error) { return snoop.Open(d.Leases) }); err != nil {
+	if joinsOthers {
+		d.Leases.Path = filepath.Join(d.StateDir, "lent.json")
+		d.Leases.Log = d.log
+		all.Learned, err = statedir.OpenOrRebuild(d.Leases.Path, d.log, func() (*snoop.Table, error) { return snoop.Open(d.Leases) })
+		if err != nil {
 			return nil, err
 		}
-	}
-	if !joins && os.Getenv("VK_LEASES_PATH")+os.Getenv("VK_COCOON_NET_CONTROL_SOCKET") != "" {
+	} else if os.Getenv("VK_LEASES_PATH") != "" || os.Getenv("VK_COCOON_NET_CONTROL_SOCKET") != "" {
 		d.log.Warn("cocoon-net's lease file and socket are not used, because --networks names no bridge to join")
 	}
 	if !d.ServesDHCP() {
 		return all, nil
 	}
 
-	table := filepath.Join(d.StateDir, "leases.json")
-	if all.Pool, err = statedir.OpenOrRebuild(table, d.log, func() (*dhcp.Pool, error) { return dhcp.OpenPool(table, subnet) }); err != nil {
+	leaseFile := filepath.Join(d.StateDir, "leases.json")
+	all.Pool, err = statedir.OpenOrRebuild(leaseFile, d.log, func() (*dhcp.Pool, error) { return dhcp.OpenPool(leaseFile, subnet) })
+	if err != nil {
 		return nil, err
 	}
-	if all.Bridge, err = bridge.Open(d.Bridge, all.Pool.Gateway()); err != nil {
+	all.Bridge, err = bridge.Open(d.Bridge, all.Pool.Gateway())
+	if err != nil {
 		return nil, fmt.Errorf("--bridge (TORPOR_BRIDGE) or --subnet (TORPOR_SUBNET): %w", err)
 	}
 	if err := d.applyNAT(all.Bridge); err != nil {
 		return nil, fmt.Errorf("--nat (TORPOR_NAT): %w", err)
 	}
 	server, err := dhcp.Listen(d.Bridge, all.Pool, d.DNS.Default.Servers)
-	if err == nil {
-		d.tasks.Go(func() error { return server.Run(ctx, d.log) })
+	if err != nil {
+		return nil, err
 	}
-	return all, err
+	d.tasks.Go(func() error { return server.Run(ctx, d.log) })
+	return all, nil
 }
 
 // applyNAT adds or removes the bridge's rules for NAT, as the setting says.
@@ -88,7 +96,7 @@ func (d *daemon) applyNAT(b *bridge.Bridge) error {
 		return b.Masquerade(d.NATExcept)
 	}
 	err := b.Unmasquerade()
-	// A kernel without netfilter's netlink socket, or without nftables for IPv4, has no rule to remove.
+	// A kernel that lacks netfilter's netlink socket, or nftables for IPv4, has no rule to remove.
 	if errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EAFNOSUPPORT) {
 		return nil
 	}
@@ -111,9 +119,10 @@ func (d *daemon) maintainNetworks(ctx context.Context, all *network.Networks) {
 	}
 }
 
-// guardBridge puts back what someone removes of the node's own network.
+// guardBridge repairs the node's own bridge and its NAT rules if someone removes or changes them.
 func (d *daemon) guardBridge(ctx context.Context, b *bridge.Bridge) {
-	for ticks := time.Tick(bridgeCheck); ; {
+	ticks := time.Tick(bridgeCheck)
+	for {
 		select {
 		case <-ctx.Done():
 			return
@@ -123,7 +132,8 @@ func (d *daemon) guardBridge(ctx context.Context, b *bridge.Bridge) {
 			d.log.Warn("the bridge has been removed or changed, and is set up anew", "bridge", d.Bridge)
 			d.restart(errRestart)
 		} else if d.NAT && !b.Masquerades(len(d.NATExcept)) {
-			d.log.Warn("the rules for NAT have been removed or changed, and are set up anew", "error", b.Masquerade(d.NATExcept))
+			err := b.Masquerade(d.NATExcept)
+			d.log.Warn("the rules for NAT have been removed or changed, and are set up anew", "error", err)
 		}
 	}
 }

@@ -19,7 +19,7 @@ const (
 	maxScrapes = 16
 )
 
-// web serves metrics and health, from before the node is ready.
+// web is a plain HTTP server. The one for metrics and health checks answers from before the node is ready.
 type web struct {
 	listener net.Listener
 	routes   *http.ServeMux
@@ -51,7 +51,7 @@ func listenForMetrics(ctx context.Context, address string, gatherer prometheus.G
 	w := &web{listener: listener, routes: http.NewServeMux()}
 	w.ready.Store(new(func() error { return errors.New("the node is starting") }))
 	w.routes.Handle("GET /metrics", promhttp.HandlerFor(gatherer, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}))
-	// Health does not depend on the cluster, because a restart mends no outage.
+	// Liveness does not depend on the cluster, because restarting the node does not end an outage.
 	w.routes.HandleFunc("GET /healthz", func(out http.ResponseWriter, _ *http.Request) { fmt.Fprintln(out, "ok") })
 	w.routes.HandleFunc("GET /readyz", func(out http.ResponseWriter, _ *http.Request) {
 		if err := w.problem(); err != nil {
@@ -63,7 +63,7 @@ func listenForMetrics(ctx context.Context, address string, gatherer prometheus.G
 	return w, nil
 }
 
-// problem says why the node is not ready.
+// problem returns the reason why the node is not ready, or nil.
 func (w *web) problem() error { return (*w.ready.Load())() }
 
 func listenForProfiles(ctx context.Context, address string) (*web, error) {

@@ -79,7 +79,7 @@ func (c Client) WithTemplate(ctx context.Context, name string, use func(dir stri
 	return use(template.Dir)
 }
 
-// call returns the body of the running node's answer.
+// call sends a request to the node, and returns the body of a successful answer.
 func (c Client) call(ctx context.Context, method, path string, query url.Values) (io.ReadCloser, error) {
 	request, err := http.NewRequestWithContext(ctx, method, "http://node"+path+"?"+query.Encode(), nil)
 	if err != nil {

@@ -74,7 +74,10 @@ func newHandler(ctx context.Context, machines *machine.Manager, ready func() err
 	}
 	route("POST /v1/template", func(out http.ResponseWriter, request *http.Request, name string) error {
 		return machines.Template(request.Context(), name, func(dir string) error {
-			if json.NewEncoder(out).Encode(templateReply{dir}) == nil && http.NewResponseController(out).Flush() == nil {
+			// Neither fails unless the client has gone, and then the template is not needed.
+			encodeErr := json.NewEncoder(out).Encode(templateReply{dir})
+			flushErr := http.NewResponseController(out).Flush()
+			if encodeErr == nil && flushErr == nil {
 				<-request.Context().Done()
 			}
 			return nil
@@ -101,7 +104,7 @@ func newHandler(ctx context.Context, machines *machine.Manager, ready func() err
 		return json.NewEncoder(out).Encode(account)
 	})
 	route("POST /v1/console", func(out http.ResponseWriter, _ *http.Request, name string) error {
-		join, err := machines.Console(name)
+		attach, err := machines.Console(name)
 		if err != nil {
 			return err
 		}
@@ -111,7 +114,7 @@ func newHandler(ctx context.Context, machines *machine.Manager, ready func() err
 		}
 		defer conn.Close()
 		fmt.Fprint(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: console\r\n\r\n")
-		if err := join(ctx, buffered, conn); err != nil {
+		if err := attach(ctx, buffered, conn); err != nil {
 			fmt.Fprintf(conn, "\r\ntorpor: %v\r\n", err)
 		}
 		return nil

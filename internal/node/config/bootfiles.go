@@ -20,7 +20,7 @@ import (
 
 const guestProgram = "torpor-guest"
 
-// bootFiles keeps them, and whatever it has to build, below dir.
+// BootFiles prepares the guests' kernel and initramfs below dir.
 func (s *Settings) BootFiles(ctx context.Context, dir string, log *slog.Logger) (files bootfiles.Files, err error) {
 	from := s.Guest
 	if from.Init == "" {
@@ -35,8 +35,8 @@ func (s *Settings) BootFiles(ctx context.Context, dir string, log *slog.Logger) 
 	return files, nil
 }
 
-// guestInit returns the one beside this program. `go install` leaves none there, or one
-// that needs the host's libraries, so it is then built from the same version.
+// guestInit returns the path of torpor-guest, which is normally beside this program. After `go install` it is
+// missing or dynamically linked, so guestInit then builds the same version below dir.
 func guestInit(ctx context.Context, dir string, log *slog.Logger) (string, error) {
 	self, err := os.Executable()
 	if err != nil {
@@ -44,10 +44,11 @@ func guestInit(ctx context.Context, dir string, log *slog.Logger) (string, error
 	}
 	beside := filepath.Join(filepath.Dir(self), guestProgram)
 	_, unusable := bootfiles.ReadInit(beside)
-	info, known := debug.ReadBuildInfo()
 	if unusable == nil {
 		return beside, nil
-	} else if !known || info.Main.Sum == "" || runtime.GOARCH != "amd64" {
+	}
+	info, known := debug.ReadBuildInfo()
+	if !known || info.Main.Sum == "" || runtime.GOARCH != "amd64" {
 		return "", fmt.Errorf("%w; build %s with CGO_ENABLED=0 GOARCH=amd64, and keep it beside torpor", unusable, guestProgram)
 	}
 
@@ -57,15 +58,18 @@ func guestInit(ctx context.Context, dir string, log *slog.Logger) (string, error
 	}
 	target := info.Main.Path + "/cmd/" + guestProgram + "@" + info.Main.Version
 	log.Info("building the guests' init", "package", target)
-	goProgram, _ := exec.LookPath("go") // sudo leaves the usual place out of PATH.
+	goProgram, _ := exec.LookPath("go") // sudo leaves Go's usual directory out of PATH.
 	cmd := exec.CommandContext(ctx, cmp.Or(goProgram, "/usr/local/go/bin/go"), "install", target)
-	cmd.Dir, cmd.Env = "/", append(os.Environ(), "CGO_ENABLED=0", "GOBIN="+filepath.Dir(built))
-	// A service has no home that Go's caches can be written to.
+	cmd.Dir = "/"
+	cmd.Env = append(os.Environ(), "CGO_ENABLED=0", "GOBIN="+filepath.Dir(built))
+	// A systemd service has no writable home for Go's caches.
 	if unix.Access(os.Getenv("HOME"), unix.W_OK) != nil {
 		cmd.Env = append(cmd.Env, "HOME="+dir)
 	}
-	if said, err := cmd.CombinedOutput(); err != nil {
-		return "", errors.Join(unusable, fmt.Errorf("build it: %w: %s", err, strings.TrimSpace(string(said[max(0, len(said)-1000):]))),
+	output, err := cmd.CombinedOutput()
+	if err != nil {
+		tail := strings.TrimSpace(string(output[max(0, len(output)-1000):]))
+		return "", errors.Join(unusable, fmt.Errorf("build it: %w: %s", err, tail),
 			fmt.Errorf("run `CGO_ENABLED=0 go install %s`, and keep the result beside torpor", target))
 	}
 	return built, nil

@@ -14,7 +14,8 @@ import (
 	"github.com/torpor/torpor/provider"
 )
 
-// cluster fails on a file that is named and missing, where client-go would look elsewhere.
+// restConfig loads the kubeconfig. It fails if a named file is missing, where client-go would silently look
+// elsewhere.
 func (s *Settings) restConfig() (*rest.Config, error) {
 	rules := &clientcmd.ClientConfigLoadingRules{Precedence: []string{clientcmd.RecommendedHomeFile}}
 	if s.Kubeconfig != "" {
@@ -26,15 +27,16 @@ func (s *Settings) restConfig() (*rest.Config, error) {
 		}
 	}
 	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{})
-	// With a space before it, a server would silently get no credentials.
-	raw, _ := loader.RawConfig() // The next call has the same error.
+	// client-go silently sends no credentials to a server whose URL begins with a space.
+	raw, _ := loader.RawConfig() // ClientConfig returns the same error below.
 	for _, cluster := range raw.Clusters {
 		cluster.Server = strings.TrimSpace(cluster.Server)
 	}
 	config, err := loader.ClientConfig()
 	if clientcmd.IsEmptyConfig(err) {
 		return nil, errors.New("no cluster is configured")
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, err
 	}
 	config.BearerToken = strings.TrimSpace(config.BearerToken)
@@ -42,7 +44,7 @@ func (s *Settings) restConfig() (*rest.Config, error) {
 	return config, nil
 }
 
-// client returns one with a rate limit of its own.
+// Client returns a new client for the API server. Each client has its own rate limit.
 func (s *Settings) Client() (client kubernetes.Interface, err error) {
 	config, err := s.restConfig()
 	if err == nil {

@@ -29,7 +29,8 @@ func (s *Settings) NodeCredentials(ctx context.Context, server string, warn func
 	secret, err := client.CoreV1().Secrets(AccountNamespace).Get(ctx, accountSecret, metav1.GetOptions{})
 	if err != nil {
 		return nil, fmt.Errorf("%w; apply the manifests with kubectl apply -k, as an administrator", err)
-	} else if len(secret.Data[corev1.ServiceAccountTokenKey]) == 0 {
+	}
+	if len(secret.Data[corev1.ServiceAccountTokenKey]) == 0 {
 		return nil, errors.New("the cluster has not issued the account's token yet; try again")
 	}
 	admin, err := s.restConfig()
@@ -38,17 +39,26 @@ func (s *Settings) NodeCredentials(ctx context.Context, server string, warn func
 	}
 	if admin.CAFile != "" {
 		admin.CAData, err = os.ReadFile(admin.CAFile)
+		if err != nil {
+			return nil, err
+		}
 	}
 	if server == "" {
-		if server = admin.Host; strings.Contains(server, "//127.") || strings.Contains(server, "//localhost") || strings.Contains(server, "//[::1]") {
+		server = admin.Host
+		if strings.Contains(server, "//127.") || strings.Contains(server, "//localhost") || strings.Contains(server, "//[::1]") {
 			warn(fmt.Errorf("only this machine reaches %s; for other hosts, give --server", server))
 		}
 	}
-	text, writeErr := clientcmd.Write(kubeconfig.Config{
-		Clusters:       map[string]*kubeconfig.Cluster{"cluster": {Server: server, CertificateAuthorityData: admin.CAData, TLSServerName: admin.ServerName, InsecureSkipTLSVerify: admin.Insecure}},
+	cluster := &kubeconfig.Cluster{
+		Server:                   server,
+		CertificateAuthorityData: admin.CAData,
+		TLSServerName:            admin.ServerName,
+		InsecureSkipTLSVerify:    admin.Insecure,
+	}
+	return clientcmd.Write(kubeconfig.Config{
+		Clusters:       map[string]*kubeconfig.Cluster{"cluster": cluster},
 		AuthInfos:      map[string]*kubeconfig.AuthInfo{accountSecret: {Token: string(secret.Data[corev1.ServiceAccountTokenKey])}},
 		Contexts:       map[string]*kubeconfig.Context{"torpor": {Cluster: "cluster", AuthInfo: accountSecret}},
 		CurrentContext: "torpor",
 	})
-	return text, errors.Join(err, writeErr)
 }

@@ -12,14 +12,16 @@ import (
 	"github.com/vishvananda/netlink"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/utils/ptr"
 
 	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/vm/cloudhypervisor"
 	"github.com/torpor/torpor/vm/qemu"
 )
 
-// capacity is what the settings say, and for the rest what the host has. hugeBytes is
-// how much of that memory is in huge pages. A setting is taken for ordinary memory only.
+// Capacity returns the Node's capacity, from the settings or else from the host. hugeBytes is the part of the
+// detected memory that is set aside as huge pages. It is zero if --node-mem is set, which counts ordinary memory
+// only.
 func (s *Settings) Capacity() (capacity corev1.ResourceList, hugeBytes int64, err error) {
 	proc, err := procfs.NewDefaultFS()
 	if err != nil {
@@ -35,10 +37,11 @@ func (s *Settings) Capacity() (capacity corev1.ResourceList, hugeBytes int64, er
 	}
 	bytes := func(n uint64) *resource.Quantity { return resource.NewQuantity(int64(n), resource.BinarySI) }
 	// A kernel without huge pages lists neither figure.
-	pageSize, pages := *cmp.Or(memory.HugepagesizeBytes, new(uint64(2<<20))), *cmp.Or(memory.HugePagesTotal, new(uint64(0)))
+	pageSize := ptr.Deref(memory.HugepagesizeBytes, 2<<20)
+	pages := ptr.Deref(memory.HugePagesTotal, 0)
 	hugepages := corev1.ResourceName(corev1.ResourceHugePagesPrefix + bytes(pageSize).String())
 	if s.memory == nil {
-		hugeBytes = int64(*cmp.Or(memory.HugetlbBytes, new(pages*pageSize))) // Hugetlb counts pages of every size.
+		hugeBytes = int64(ptr.Deref(memory.HugetlbBytes, pages*pageSize)) // Hugetlb counts pages of every size.
 	}
 	return corev1.ResourceList{
 		corev1.ResourceCPU:              *cmp.Or(s.cpu, resource.NewQuantity(int64(runtime.NumCPU()), resource.DecimalSI)),
@@ -49,6 +52,7 @@ func (s *Settings) Capacity() (capacity corev1.ResourceList, hugeBytes int64, er
 	}, hugeBytes, nil
 }
 
+// BudgetBytes returns how much space saved VMs may take before spare copies are dropped.
 func (s *Settings) BudgetBytes() (int64, error) {
 	if s.budget != nil {
 		return s.budget.Value(), nil
@@ -57,14 +61,14 @@ func (s *Settings) BudgetBytes() (int64, error) {
 	return disk / 2, err
 }
 
-// HostAddress is the one from which the host would reach the world, or else its
-// first that is not the guests' gateway. Nothing is sent.
+// HostAddress returns the source address of the host's default route, or else its first address outside the
+// guests' subnet. It sends no packet.
 func HostAddress(guests netip.Prefix) (netip.Addr, error) {
 	var candidates []net.IP
 	if routes, err := netlink.RouteGet(net.IPv4(192, 0, 2, 1)); err == nil && len(routes) > 0 {
 		candidates = append(candidates, routes[0].Src)
 	}
-	all, _ := netlink.AddrList(nil, netlink.FAMILY_ALL) // With none, the error below says what to do.
+	all, _ := netlink.AddrList(nil, netlink.FAMILY_ALL) // If this fails, the error below says what to do.
 	for _, one := range all {
 		candidates = append(candidates, one.IP)
 	}
@@ -76,7 +80,7 @@ func HostAddress(guests netip.Prefix) (netip.Addr, error) {
 	return netip.Addr{}, errors.New("the host has no address to show; set --node-ip (VK_NODE_IP)")
 }
 
-// firmware is what the settings name, and for the rest what the distribution has.
+// Firmware returns the path of each hypervisor's UEFI firmware, from the settings or else from the distribution.
 func (s *Settings) Firmware() map[string]string {
 	found := map[string]string{cloudhypervisor.Name: s.cloudFirmware, qemu.Name: s.qemuFirmware}
 	for hypervisor, name := range map[string]string{cloudhypervisor.Name: "CLOUDHV.fd", qemu.Name: "OVMF.fd"} {

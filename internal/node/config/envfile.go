@@ -10,44 +10,56 @@ import (
 	"github.com/torpor/torpor/internal/base/textfile"
 )
 
+// DefaultEnvFile is the environment file that is read if it exists and no other is named.
+const DefaultEnvFile = "/etc/torpor/torpor.env"
+
 const (
-	DefaultEnvFile = "/etc/torpor/torpor.env"
-	maxEnvFile     = 1 << 20
-	byteOrderMark  = "\ufeff"
+	maxEnvFile    = 1 << 20
+	byteOrderMark = "\ufeff"
 )
 
 var (
-	assignment = regexp.MustCompile(`^(?:export\s+)?([A-Za-z_]\w*)\s*=\s*(.*)$`)
-	// A value is in double quotes, in single ones or in none, and a comment may follow it.
-	assigned = regexp.MustCompile(`^(?:"([^"]*)"|'([^']*)'|([^"'“”‘’#].*?))?(?:(?:^|\s+)#.*)?$`)
+	assignmentPattern = regexp.MustCompile(`^(?:export\s+)?([A-Za-z_]\w*)\s*=\s*(.*)$`)
+	// valuePattern matches a value in double quotes, in single quotes or in none, and an optional comment after
+	// it.
+	valuePattern = regexp.MustCompile(`^(?:"([^"]*)"|'([^']*)'|([^"'“”‘’#].*?))?(?:(?:^|\s+)#.*)?$`)
+	ownVariable  = regexp.MustCompile(`^(TORPOR|VK)_`)
+	labVariable  = regexp.MustCompile(`^TORPOR_(TEST|LAB|TOOLS)_`)
 )
 
-// loadEnvFile sets each of its variables that is empty. No error has a value, which may be secret.
+// loadEnvFile sets each variable in the file that is still empty in the environment. Its errors never show a
+// value, which may be a secret.
 func loadEnvFile(path string) error {
 	text, err := textfile.Read(path, maxEnvFile)
 	if errors.Is(err, os.ErrNotExist) && path == DefaultEnvFile {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
-	values, lines := map[string]string{}, map[string]int{}
+	values := map[string]string{}
+	lineOf := map[string]int{}
 	for n, line := range strings.Split(text, "\n") {
-		// Files that were joined have a mark each.
-		if line = strings.TrimSpace(strings.TrimPrefix(line, byteOrderMark)); line == "" || line[0] == '#' || line[0] == ';' {
+		// A file that was concatenated from several can have a byte order mark on any line.
+		line = strings.TrimSpace(strings.TrimPrefix(line, byteOrderMark))
+		if line == "" || line[0] == '#' || line[0] == ';' {
 			continue
 		}
-		pair := assignment.FindStringSubmatch(strings.ReplaceAll(line, "\u00a0", " "))
+		pair := assignmentPattern.FindStringSubmatch(strings.ReplaceAll(line, "\u00a0", " "))
 		if pair == nil || strings.ContainsRune(line, 0) {
 			return fmt.Errorf("line %d is not NAME=value in UTF-8", n+1)
 		}
-		value := assigned.FindStringSubmatch(pair[2])
-		if value == nil {
-			return fmt.Errorf("line %d: the value of %s must be wholly in a pair of straight quotes, or in none", n+1, pair[1])
+		name := pair[1]
+		forms := valuePattern.FindStringSubmatch(pair[2])
+		if forms == nil {
+			return fmt.Errorf("line %d: the value of %s must be wholly in a pair of straight quotes, or in none", n+1, name)
 		}
-		if first, twice := lines[pair[1]]; twice && values[pair[1]] != strings.Join(value[1:], "") {
-			return fmt.Errorf("lines %d and %d give %s different values", first, n+1, pair[1])
+		value := strings.Join(forms[1:], "") // At most one of the three forms has matched.
+		if earlier, ok := lineOf[name]; ok && values[name] != value {
+			return fmt.Errorf("lines %d and %d give %s different values", earlier, n+1, name)
 		}
-		values[pair[1]], lines[pair[1]] = strings.Join(value[1:], ""), n+1
+		values[name] = value
+		lineOf[name] = n + 1
 	}
 	for name, value := range values {
 		if Variable(name) == "" {
@@ -57,7 +69,8 @@ func loadEnvFile(path string) error {
 	return err
 }
 
-// variable undoes what other readers of an environment file leave of it.
+// Variable returns the value of an environment variable. It removes the quotes, spaces and byte order mark that
+// other programs leave in when they load an environment file.
 func Variable(name string) string {
 	text, set := os.LookupEnv(name)
 	if !set {
@@ -70,7 +83,7 @@ func Variable(name string) string {
 	return text
 }
 
-// UnknownVariables lists those that look like settings, and are none.
+// UnknownVariables lists the environment variables that look like settings but are not, such as misspelt ones.
 func UnknownVariables() (names []string) {
 	known := map[string]bool{}
 	for _, one := range new(Settings).table() {
@@ -83,11 +96,11 @@ func UnknownVariables() (names []string) {
 	}
 	for _, entry := range os.Environ() {
 		name, _, _ := strings.Cut(entry, "=")
-		if upper := strings.ToUpper(name); !known[name] && (known[upper] || ownVariable.MatchString(upper) && !labVariable.MatchString(name)) {
+		upper := strings.ToUpper(name)
+		looksLikeSetting := known[upper] || ownVariable.MatchString(upper) && !labVariable.MatchString(name)
+		if looksLikeSetting && !known[name] {
 			names = append(names, name)
 		}
 	}
 	return names
 }
-
-var ownVariable, labVariable = regexp.MustCompile(`^(TORPOR|VK)_`), regexp.MustCompile(`^TORPOR_(TEST|LAB|TOOLS)_`)

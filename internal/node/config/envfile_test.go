@@ -50,7 +50,8 @@ func TestABadLineIsNamedWithoutItsValue(t *testing.T) {
 		strings.Repeat("#", maxEnvFile+1):          "larger than",
 	} {
 		_, err := parse(t, nil, "--env-file="+saved(t, text))
-		if testenv.Refused(t, err, "--env-file", says); strings.Contains(err.Error(), "hunter2") {
+		testenv.Refused(t, err, "--env-file", says)
+		if strings.Contains(err.Error(), "hunter2") {
 			t.Error(err)
 		}
 	}

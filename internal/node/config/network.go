@@ -26,7 +26,7 @@ const (
 	maxResolver   = 1 << 20
 )
 
-// hostResolvers are tried in order. The second has the servers behind systemd's local one.
+// hostResolvers are tried in order. The second lists the real servers behind systemd's local stub.
 var hostResolvers = []string{"/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"}
 
 type storedSubnet struct {
@@ -34,7 +34,7 @@ type storedSubnet struct {
 	Subnet  netip.Prefix `json:"subnet"`
 }
 
-// guestSubnet is the setting, else the podCIDR last seen, else the fallback.
+// GuestSubnet returns --subnet if that is set, or else the podCIDR that was last stored, or else a fallback.
 func (s *Settings) GuestSubnet() (netip.Prefix, error) {
 	if s.Subnet.IsValid() {
 		return s.Subnet, nil
@@ -54,11 +54,12 @@ func (s *Settings) StoreSubnet(subnet netip.Prefix) error {
 	return durable.Write(filepath.Join(s.StateDir, subnetFile), storedSubnet{subnetVersion, subnet})
 }
 
-// subnetOfBridge stands in for a damaged subnet file. The bridge outlives the daemon, and has the subnet that its guests are in.
+// subnetOfBridge recovers the subnet when its file is damaged. The bridge outlives the daemon, so it still has the
+// subnet that running guests are in.
 func (s *Settings) subnetOfBridge() (netip.Prefix, error) {
 	var addresses []net.Addr
 	if link, err := net.InterfaceByName(s.Bridge); err == nil {
-		addresses, _ = link.Addrs() // With none, the Node's podCIDR soon replaces the fallback.
+		addresses, _ = link.Addrs() // If this fails, the Node's podCIDR soon replaces the fallback.
 	}
 	for _, address := range addresses {
 		if gateway, err := netip.ParsePrefix(address.String()); err == nil && dhcp.CheckSubnet(gateway.Masked()) == nil {
@@ -68,6 +69,7 @@ func (s *Settings) subnetOfBridge() (netip.Prefix, error) {
 	return netip.ParsePrefix(fallbackSubnet)
 }
 
+// networks parses a list of name=bridge pairs.
 func networks(text string) (map[string]string, error) {
 	pairs, err := list(plain)(text)
 	if err != nil {
@@ -79,7 +81,8 @@ func networks(text string) (map[string]string, error) {
 		if _, twice := bridges[name]; !has || name == "" || twice {
 			return nil, fmt.Errorf("%.64q is not name=bridge, or repeats a name", pair)
 		}
-		if bridges[name], err = linkName(link); err != nil {
+		bridges[name], err = linkName(link)
+		if err != nil {
 			return nil, fmt.Errorf("the bridge of %.64q: %w", name, err)
 		}
 	}
@@ -87,13 +90,14 @@ func networks(text string) (map[string]string, error) {
 }
 
 func (s *Settings) setDefaultNetwork(name string) error {
-	if s.DefaultNetwork = name; s.Networks[name] == "" {
+	s.DefaultNetwork = name
+	if s.Networks[name] == "" {
 		return errors.New("it is not among --networks")
 	}
 	return nil
 }
 
-// servesDHCP reports whether any pod can be on the node's own bridge.
+// ServesDHCP reports whether any pod can be on the node's own bridge, where the node is the DHCP server.
 func (s *Settings) ServesDHCP() bool {
 	return s.DefaultNetwork == "" || slices.Contains(slices.Collect(maps.Values(s.Networks)), s.Bridge)
 }
@@ -101,10 +105,11 @@ func (s *Settings) ServesDHCP() bool {
 // GuestResolver returns the resolver of pods that do not use the cluster's DNS.
 func (s *Settings) GuestResolver() provider.Resolver { return s.resolverFrom(hostResolvers) }
 
-// resolverFrom is the setting, or else the host's without the servers that guests cannot reach.
+// resolverFrom returns --guest-dns if that is set. Otherwise it returns the first of the resolv.conf files that
+// has a server which guests can reach.
 func (s *Settings) resolverFrom(files []string) provider.Resolver {
 	for _, path := range files {
-		text, _ := textfile.Read(path, maxResolver) // One that cannot be read has no servers.
+		text, _ := textfile.Read(path, maxResolver) // A file that cannot be read counts as empty.
 		host := provider.ParseResolver(text)
 		host.Servers = slices.DeleteFunc(host.Servers, func(a netip.Addr) bool { return !a.Is4() || a.IsLoopback() })
 		if len(s.GuestDNS) == 0 && len(host.Servers) > 0 {

@@ -22,7 +22,7 @@ var retired = []struct {
 	{[]string{"SNAPSHOT_MEMORY_BUDGET_MIB", "SNAPSHOT_PULL_BUDGET_MIB"}, "transfers stream, in a little memory whatever their size"},
 }
 
-// ReportRetired shows no value, since one is a password.
+// ReportRetired warns of each retired variable that is set. It logs no values, because one of them is a password.
 func ReportRetired(log *slog.Logger) {
 	for _, group := range retired {
 		for _, variable := range group.variables {

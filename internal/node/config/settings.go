@@ -19,12 +19,14 @@ import (
 	"github.com/torpor/torpor/vm/qemu"
 )
 
-// setting is one flag and its environment variable. The flag wins.
+// setting is one flag and its environment variable. To add a setting, add a field to Settings and a row to a
+// table.
 type setting struct {
-	flag, variable, fallback, help string
-	set                            func(text string) error
+	flag, variable, byDefault, help string
+	set                             func(text string) error
 }
 
+// into returns a setter that parses its text into field.
 func into[T any](field *T, parse func(string) (T, error)) func(string) error {
 	return func(text string) (err error) {
 		*field, err = parse(text)
@@ -99,7 +101,7 @@ func (s *Settings) table() []setting {
 	})
 }
 
-// stateDirTable lists those that every command on a node takes.
+// stateDirTable lists the settings that locate the state directory, which every command on a node takes.
 func (s *Settings) stateDirTable() []setting {
 	return []setting{
 		{"env-file", "TORPOR_ENV_FILE", DefaultEnvFile, "has variables for the other settings, one NAME=value a line", loadEnvFile},
@@ -110,6 +112,7 @@ func (s *Settings) stateDirTable() []setting {
 	}
 }
 
+// registryTable lists the settings for snapshots and their registry. The last one uses the others.
 func (s *Settings) registryTable() []setting {
 	return []setting{
 		{"snapshot-budget", "TORPOR_SNAPSHOT_BUDGET", "", "what saved VMs may take in the state directory before spare copies are dropped; half the file system if unset", into(&s.budget, wholeBytes)},
@@ -146,10 +149,10 @@ func (s *Settings) DeclareSnapshots(flags *pflag.FlagSet) (apply func() error) {
 	return declare(flags, slices.Concat(s.stateDirTable(), s.registryTable(), cluster))
 }
 
-// declare adds a flag for each setting, and returns what applies them all.
+// declare adds a flag for each setting, and returns a function that applies them all.
 func declare(flags *pflag.FlagSet, table []setting) func() error {
 	for _, one := range table {
-		flags.String(one.flag, one.fallback, fmt.Sprintf("%s [%s]", one.help, one.variable))
+		flags.String(one.flag, one.byDefault, fmt.Sprintf("%s [%s]", one.help, one.variable))
 	}
 	flags.SortFlags = false
 	return func() (problems error) {
@@ -159,7 +162,8 @@ func declare(flags *pflag.FlagSet, table []setting) func() error {
 			if flag.Changed {
 				text = strings.TrimSpace(flag.Value.String())
 			}
-			if text = cmp.Or(text, one.fallback); text == "" {
+			text = cmp.Or(text, one.byDefault)
+			if text == "" {
 				continue
 			}
 			if err := one.set(text); err != nil {

@@ -68,11 +68,11 @@ func TestABadValueIsNamed(t *testing.T) {
 func TestTheManualListsExactlyTheSettings(t *testing.T) {
 	var rows string
 	for _, one := range new(Settings).table() {
-		fallback := ""
-		if one.fallback != "" {
-			fallback = "`" + one.fallback + "` "
+		byDefault := ""
+		if one.byDefault != "" {
+			byDefault = "`" + one.byDefault + "` "
 		}
-		rows += fmt.Sprintf("| `--%s` | `%s` | %s| %s |\n", one.flag, one.variable, fallback, one.help)
+		rows += fmt.Sprintf("| `--%s` | `%s` | %s| %s |\n", one.flag, one.variable, byDefault, one.help)
 	}
 	if !strings.HasSuffix(string(testenv.Value(os.ReadFile("../../../docs/reference/configuration.md"))(t)), "---|\n"+rows) {
 		t.Errorf("the manual's rows must be:\n%s", rows)
@@ -84,7 +84,8 @@ func TestVKCocoonsVariablesAreUsedOrReportedOnce(t *testing.T) {
 	if s.StateDir != "/data/cocoon/torpor" || s.cgroupParent != "cocoon.slice" || s.Registry.Requests != 2 || s.Orphans != "alert" {
 		t.Errorf("%+v", s)
 	}
-	if s = testenv.Value(parse(t, map[string]string{"COCOON_ROOT_DIR": "/data/cocoon", "TORPOR_STATE_DIR": "/own"}))(t); s.StateDir != "/own" {
+	s = testenv.Value(parse(t, map[string]string{"COCOON_ROOT_DIR": "/data/cocoon", "TORPOR_STATE_DIR": "/own"}))(t)
+	if s.StateDir != "/own" {
 		t.Error(s.StateDir)
 	}
 

@@ -24,10 +24,11 @@ import (
 	"github.com/torpor/torpor/snapshot"
 )
 
-// maxList keeps a list of name servers within one DHCP option.
+// maxList is the most entries in a list. That many name servers fit in one DHCP option.
 const maxList = 63
 
-// MaxPEMFile is many times a bundle of all the public ones.
+// MaxPEMFile is the largest PEM file that is read. It is many times the size of a bundle of all public
+// authorities.
 const MaxPEMFile = 4 << 20
 
 func plain(text string) (string, error) { return text, nil }
@@ -46,7 +47,7 @@ func keyFile(text string) (string, error) {
 	return absolute(text)
 }
 
-// authorities adds to the host's.
+// authorities returns the host's certificate authorities together with those in a file.
 func authorities(path string) (*x509.CertPool, error) {
 	pool, err := x509.SystemCertPool()
 	if err != nil {
@@ -78,7 +79,7 @@ func labelValue(text string) (string, error) {
 	return text, firstOf(validation.IsValidLabelValue(text))
 }
 
-// nodeName is also the value of the hostname label.
+// nodeName also checks that the name is a valid label value, because it becomes the hostname label.
 func nodeName(text string) (string, error) {
 	return text, firstOf(append(validation.IsDNS1123Subdomain(text), validation.IsValidLabelValue(text)...))
 }
@@ -97,6 +98,7 @@ func linkName(text string) (string, error) {
 	return text, nil
 }
 
+// OneOf returns a parser that accepts one of the choices, in any case.
 func OneOf(choices ...string) func(string) (string, error) {
 	return func(text string) (string, error) {
 		if !slices.Contains(choices, strings.ToLower(text)) {
@@ -112,10 +114,12 @@ func registryLayout(text string) (snapshot.Layout, error) {
 }
 
 func logLevel(text string) (level slog.Level, err error) {
-	if text, err = OneOf("debug", "info", "warn", "warning", "error")(text); err != nil {
+	text, err = OneOf("debug", "info", "warn", "warning", "error")(text)
+	if err != nil {
 		return level, err
 	}
-	return level, level.UnmarshalText([]byte(strings.TrimSuffix(text, "ing")))
+	err = level.UnmarshalText([]byte(strings.Replace(text, "warning", "warn", 1)))
+	return level, err
 }
 
 func boolean(text string) (bool, error) {
@@ -149,7 +153,7 @@ func duration(least time.Duration) func(string) (time.Duration, error) {
 func quantity(least, most string) func(string) (*resource.Quantity, error) {
 	return func(text string) (*resource.Quantity, error) {
 		q, err := resource.ParseQuantity(text)
-		// Compared as floats, since an absurd exponent makes exact arithmetic endless.
+		// The values are compared as floats, because exact arithmetic takes very long with a huge exponent.
 		low, high := resource.MustParse(least), resource.MustParse(most)
 		if value := q.AsApproximateFloat64(); err != nil || value < low.AsApproximateFloat64() || value > high.AsApproximateFloat64() {
 			return nil, fmt.Errorf("want a Kubernetes quantity from %s to %s", least, most)
@@ -158,7 +162,7 @@ func quantity(least, most string) func(string) (*resource.Quantity, error) {
 	}
 }
 
-// wholeBytes refuses 100m, which is a tenth of a byte.
+// wholeBytes parses a size. It refuses the suffix m, since 100m is a tenth of a byte and not 100 megabytes.
 func wholeBytes(text string) (*resource.Quantity, error) {
 	q, err := quantity("0", "1Ei")(text)
 	if err != nil || strings.HasSuffix(text, "m") {
@@ -243,7 +247,8 @@ func list[T any](parse func(string) (T, error)) func(string) ([]T, error) {
 }
 
 func relative(text string) (string, error) {
-	if text = strings.TrimPrefix(text, "/"); !filepath.IsLocal(text) {
+	text = strings.TrimPrefix(text, "/")
+	if !filepath.IsLocal(text) {
 		return "", errors.New("it must be a path that does not lead upwards")
 	}
 	return text, nil

@@ -24,44 +24,61 @@ func (d *doctor) checkCluster(ctx context.Context) {
 		d.fail("api server", err, credentials)
 		return
 	}
-	needed, optional, err := d.lacking(ctx, client)
+	needed, optional, err := d.missingRights(ctx, client)
 	if err != nil {
 		d.fail("api server", err, "check that this host reaches the kubeconfig's server; for new credentials, "+credentials)
 		return
 	}
 	d.pass("api server", "it answers, and knows the credentials")
 	const apply = "apply the manifests with `kubectl apply -k`; then, "
-	switch everything, _ := may(ctx, client, authorizationv1.ResourceAttributes{Verb: "*", Group: "*", Resource: "*"}); {
+	isAdmin, _ := may(ctx, client, authorizationv1.ResourceAttributes{Verb: "*", Group: "*", Resource: "*"})
+	switch {
 	case len(needed) > 0:
 		d.fail("permissions", errors.New("the node may not "+strings.Join(needed, ", ")), apply+credentials)
 	case len(optional) > 0:
 		d.warn("permissions", errors.New("in some or all namespaces, the node may not "+strings.Join(optional, ", ")), "bind the role "+deploy.ContentsRole+" in each namespace that has VMs")
-	case everything:
+	case isAdmin:
 		d.warn("permissions", errors.New("the node's credentials are an administrator's"), apply+credentials)
 	default:
 		d.pass("permissions", "the node has all that it needs")
 	}
+	d.checkOwner(ctx, client, len(needed) == 0)
+}
 
+// checkOwner checks that the state directory has no VMs of another node or cluster.
+// If the node lacks rights, that has been reported, and a failure to identify the cluster is not reported again.
+func (d *doctor) checkOwner(ctx context.Context, client kubernetes.Interface, hasRights bool) {
+	const check, fix = "state directory", "use the name and the cluster that its VMs belong to"
 	owner, err := statedir.ReadOwner(d.StateDir, d.Node.Name)
-	if system, unread := client.CoreV1().Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{}); err == nil && unread == nil {
-		err = owner.CheckCluster(string(system.UID))
-	} else if err == nil && len(needed) == 0 {
-		d.warn("state directory", fmt.Errorf("it is not known whether its VMs are this cluster's: %w", unread), "run the doctor again")
-	}
 	if err != nil {
-		d.fail("state directory", err, "use the name and the cluster that its VMs belong to")
+		d.fail(check, err, fix)
+		return
+	}
+	system, err := client.CoreV1().Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
+	if err != nil {
+		if hasRights {
+			d.warn(check, fmt.Errorf("it is not known whether its VMs are this cluster's: %w", err), "run the doctor again")
+		}
+		return
+	}
+	if err := owner.CheckCluster(string(system.UID)); err != nil {
+		d.fail(check, err, fix)
 	}
 }
 
-// lacking lists the rights of the shipped roles that the node does not have.
-func (d *doctor) lacking(ctx context.Context, client kubernetes.Interface) (needed, optional []string, err error) {
+// missingRights lists the rights in the shipped roles that the node's credentials lack.
+func (d *doctor) missingRights(ctx context.Context, client kubernetes.Interface) (needed, optional []string, err error) {
 	rights, err := deploy.Rights()
 	for _, right := range rights {
 		if right.Namespace == config.AccountNamespace {
 			right.Namespace = d.LeaseNamespace
 		}
-		text := strings.TrimSuffix(right.Verb+" "+strings.TrimSuffix(right.Resource+"/"+right.Subresource, "/")+" in "+right.Namespace, " in ")
-		switch allowed, err := may(ctx, client, right.ResourceAttributes); {
+		text := right.Verb + " " + strings.TrimSuffix(right.Resource+"/"+right.Subresource, "/")
+		if right.Namespace != "" {
+			text += " in " + right.Namespace
+		}
+		allowed, err := may(ctx, client, right.ResourceAttributes)
+		switch {
 		case err != nil:
 			return nil, nil, err
 		case allowed:

@@ -30,7 +30,7 @@ const (
 // askTimeout bounds one check of the cluster or the registry.
 const askTimeout = 30 * time.Second
 
-// Finding is the result of one check. Its JSON is a promise.
+// Finding is the result of one check. Its JSON form is a stable interface.
 type Finding struct {
 	Check   string  `json:"check"`
 	Verdict Verdict `json:"verdict"`
@@ -38,11 +38,11 @@ type Finding struct {
 	Fix     string  `json:"fix,omitempty"`
 }
 
-// doctor is one run of that command.
+// doctor holds the state of one Run.
 type doctor struct {
 	*config.Settings
 	onFinding func(Finding)
-	// scratch is on the file system that the state directory is or will be on.
+	// scratch is a temporary directory on the state directory's file system. It is empty if none could be made.
 	scratch  string
 	findings []Finding
 }
@@ -75,7 +75,9 @@ func (d *doctor) examine(ctx context.Context) {
 		d.pass("settings", "the node is %s", d.Node.Name)
 	}
 	d.checkKernel()
-	if d.checkDisk(ctx); d.scratch != "" {
+	d.checkDisk(ctx)
+	d.checkUnit(ctx)
+	if d.scratch != "" {
 		defer os.RemoveAll(d.scratch)
 		d.checkGuests(ctx)
 	}
@@ -105,10 +107,10 @@ func (d *doctor) fail(check string, err error, fix string) {
 	d.add(Finding{check, Failed, err.Error(), fix})
 }
 
-// nearest returns the directory, or else the closest above it that exists.
+// nearest returns dir if it exists, or else its closest ancestor that does.
 func nearest(dir string) string {
-	for _, err := os.Stat(dir); errors.Is(err, os.ErrNotExist); _, err = os.Stat(dir) {
-		dir = filepath.Dir(dir)
+	if _, err := os.Stat(dir); errors.Is(err, os.ErrNotExist) {
+		return nearest(filepath.Dir(dir))
 	}
 	return dir
 }

@@ -31,7 +31,8 @@ func (d *doctor) checkKernel() {
 	var major, minor int
 	_ = unix.Uname(&host) // It cannot fail.
 	release := unix.ByteSliceToString(host.Release[:])
-	if _, _ = fmt.Sscanf(release, "%d.%d", &major, &minor); major*1000+minor < 5010 {
+	_, _ = fmt.Sscanf(release, "%d.%d", &major, &minor) // A release that does not parse counts as too old.
+	if major < 5 || major == 5 && minor < 10 {
 		d.fail("kernel", fmt.Errorf("the host runs Linux %s", release), "upgrade to 5.10 or later")
 	} else {
 		d.pass("kernel", "the host runs Linux %s", release)
@@ -41,10 +42,12 @@ func (d *doctor) checkKernel() {
 	}
 
 	var mounted unix.Statfs_t
-	switch where := filepath.Dir(d.CgroupPath()); {
+	where := filepath.Dir(d.CgroupPath())
+	err := unix.Statfs(where, &mounted)
+	switch {
 	case d.Cgroup == hypervisor.Off:
 		d.pass("cgroups", "they are turned off")
-	case unix.Statfs(where, &mounted) != nil || mounted.Type != unix.CGROUP2_SUPER_MAGIC:
+	case err != nil || mounted.Type != unix.CGROUP2_SUPER_MAGIC:
 		d.warn("cgroups", fmt.Errorf("%s is not of version 2, so pods' CPU and memory limits are not enforced", where), "boot with systemd.unified_cgroup_hierarchy=1")
 	default:
 		d.pass("cgroups", "they are of version 2")
@@ -56,7 +59,8 @@ func (d *doctor) checkDisk(ctx context.Context) {
 	dir := nearest(d.StateDir)
 	var mounted unix.Statfs_t
 	size, free, err := sparse.Space(dir)
-	if err = cmp.Or(err, unix.Statfs(dir, &mounted)); err == nil {
+	err = cmp.Or(err, unix.Statfs(dir, &mounted))
+	if err == nil {
 		d.scratch, err = os.MkdirTemp(dir, ".torpor-doctor-")
 	}
 	if err == nil {
@@ -78,14 +82,21 @@ func (d *doctor) checkDisk(ctx context.Context) {
 	default:
 		d.pass("disk", "%s", room)
 	}
-	// Only systemd knows what drop-ins allow. Without an answer there is no unit to hinder.
-	allowed, _ := exec.CommandContext(ctx, "systemctl", "show", "--property=ProtectSystem,ReadWritePaths", "torpor").Output()
-	writable := func(path string) bool {
-		return strings.HasPrefix(d.StateDir+"/", strings.TrimLeft(strings.TrimPrefix(path, "ReadWritePaths="), "-+")+"/")
+}
+
+// checkUnit checks that systemd lets the daemon write to the state directory.
+func (d *doctor) checkUnit(ctx context.Context) {
+	// Only systemd knows what the unit's drop-ins allow. If it does not answer, no unit confines the daemon.
+	output, _ := exec.CommandContext(ctx, "systemctl", "show", "--property=ProtectSystem,ReadWritePaths", "torpor").Output()
+	words := strings.Fields(string(output))
+	if !slices.Contains(words, "ProtectSystem=strict") {
+		return
 	}
-	if paths := strings.Fields(string(allowed)); slices.Contains(paths, "ProtectSystem=strict") && !slices.ContainsFunc(append(paths, config.DefaultStateDir), func(path string) bool {
-		return strings.Contains(path, "/") && writable(path)
-	}) {
+	coversStateDir := func(word string) bool {
+		path := strings.TrimLeft(strings.TrimPrefix(word, "ReadWritePaths="), "-+")
+		return strings.Contains(path, "/") && strings.HasPrefix(d.StateDir+"/", path+"/")
+	}
+	if !slices.ContainsFunc(append(words, config.DefaultStateDir), coversStateDir) {
 		d.fail("unit", fmt.Errorf("torpor.service may not write to %s", d.StateDir), "make that directory, and with `systemctl edit torpor` add [Service] and ReadWritePaths="+d.StateDir)
 	}
 }
@@ -112,18 +123,19 @@ func (d *doctor) checkGuests(ctx context.Context) {
 		d.fail("hypervisor", err, "install qemu-system-x86 or Cloud Hypervisor v53; for KVM, "+getKVM)
 		return
 	}
+	programs := map[string]string{cloudhypervisor.Name: d.Backends.CloudHypervisor, qemu.Name: d.Backends.QEMU}
 	for _, name := range []string{cloudhypervisor.Name, qemu.Name} {
 		switch problem := set.Problem(name); {
 		case problem == nil:
 			d.pass(name, "version %s", set.Driver(name).Platform().Version)
-		case map[string]string{cloudhypervisor.Name: d.Backends.CloudHypervisor, qemu.Name: d.Backends.QEMU}[name] == hypervisor.Off:
+		case programs[name] == hypervisor.Off:
 			d.pass(name, "it is turned off")
 		default:
 			d.warn(name, problem, fixes[name])
 		}
 	}
 
-	// Detection has run a guest only where KVM was in question.
+	// Detection boots a test guest only to try KVM, so an emulated guest is tried here.
 	driver := set.Driver(set.Default)
 	if driver.Platform().Accelerator == qemu.KVM {
 		d.pass("kvm", "%s", set.Reason)

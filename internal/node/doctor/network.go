@@ -45,29 +45,36 @@ func (d *doctor) checkNetwork() {
 	}
 }
 
-// rehearse sets a guest's port up in a network namespace that ends with its thread.
+// rehearse sets up a bridge and a tap as the node would, in a network namespace of its own.
 func (d *doctor) rehearse(subnet netip.Prefix) error {
 	result := make(chan error)
 	go func() {
+		// The thread is never unlocked, so it ends with the goroutine, and the namespace with it.
 		runtime.LockOSThread()
-		result <- func() error {
-			if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
-				return fmt.Errorf("make a network namespace to try it in: %w", err)
-			}
-			b, err := bridge.Open(d.Bridge, netip.PrefixFrom(subnet.Addr().Next(), subnet.Bits()))
-			if err != nil {
-				return err
-			}
-			if d.NAT {
-				err = b.Masquerade(d.NATExcept)
-			}
-			return errors.Join(err, b.Plug("rehearsal"), b.Confine("rehearsal", net.HardwareAddr{2, 0, 0, 0, 0, 1}, subnet.Addr().Next().Next()), bridge.OpenGate("rehearsal"))
-		}()
+		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
+			result <- fmt.Errorf("make a network namespace to try it in: %w", err)
+			return
+		}
+		result <- d.setUpTap(subnet)
 	}()
 	return <-result
 }
 
-// checkFirewall looks for chains that drop by default, in a table with no rule for the bridge.
+func (d *doctor) setUpTap(subnet netip.Prefix) error {
+	const tap = "rehearsal"
+	gateway := subnet.Addr().Next()
+	b, err := bridge.Open(d.Bridge, netip.PrefixFrom(gateway, subnet.Bits()))
+	if err != nil {
+		return err
+	}
+	if d.NAT {
+		err = b.Masquerade(d.NATExcept)
+	}
+	mac := net.HardwareAddr{2, 0, 0, 0, 0, 1}
+	return errors.Join(err, b.Plug(tap), b.Confine(tap, mac, gateway.Next()), bridge.OpenGate(tap))
+}
+
+// checkFirewall looks for chains that drop packets by default, in tables that have no rule for the bridge.
 func (d *doctor) checkFirewall() {
 	fix := fmt.Sprintf("accept forwarding from and to %[1]s, and UDP port 67 from it: iptables -I FORWARD -i %[1]s -j ACCEPT; "+
 		"iptables -I FORWARD -o %[1]s -j ACCEPT; iptables -I INPUT -i %[1]s -p udp --dport 67 -j ACCEPT, or the same in the host's own firewall", d.Bridge)
@@ -78,19 +85,20 @@ func (d *doctor) checkFirewall() {
 		return
 	}
 	var dropping []string
-	aware := map[nftables.Table]bool{}
+	mentionsBridge := map[nftables.Table]bool{}
 	for _, chain := range chains {
-		rules, _ := conn.GetRules(chain.Table, chain) // Those that cannot be read count as none.
-		aware[*chain.Table] = aware[*chain.Table] || slices.ContainsFunc(rules, d.namesBridge)
+		rules, _ := conn.GetRules(chain.Table, chain) // Rules that cannot be read count as absent.
+		mentionsBridge[*chain.Table] = mentionsBridge[*chain.Table] || slices.ContainsFunc(rules, d.namesBridge)
 	}
 	for _, chain := range chains {
 		forIPv4 := chain.Table.Family == nftables.TableFamilyIPv4 || chain.Table.Family == nftables.TableFamilyINet
-		if forIPv4 && chain.Policy != nil && *chain.Policy == nftables.ChainPolicyDrop && !aware[*chain.Table] &&
+		if forIPv4 && chain.Policy != nil && *chain.Policy == nftables.ChainPolicyDrop && !mentionsBridge[*chain.Table] &&
 			(*chain.Hooknum == *nftables.ChainHookForward || *chain.Hooknum == *nftables.ChainHookInput) {
 			dropping = append(dropping, chain.Table.Name+" "+chain.Name)
 		}
 	}
-	switch legacy, _ := os.ReadFile("/proc/thread-self/net/ip_tables_names"); {
+	legacy, _ := os.ReadFile("/proc/thread-self/net/ip_tables_names") // The file is absent without iptables-legacy.
+	switch {
 	case len(dropping) > 0:
 		d.warn("firewall", fmt.Errorf("these chains drop by default, and have no rule for %s: %s", d.Bridge, strings.Join(dropping, ", ")), fix)
 	case strings.Contains(string(legacy), "filter"):
@@ -102,25 +110,30 @@ func (d *doctor) checkFirewall() {
 
 func (d *doctor) namesBridge(rule *nftables.Rule) bool {
 	return slices.ContainsFunc(rule.Exprs, func(e expr.Any) bool {
-		compared, is := e.(*expr.Cmp)
-		return is && strings.TrimRight(string(compared.Data), "\x00") == d.Bridge
+		compared, ok := e.(*expr.Cmp)
+		return ok && strings.TrimRight(string(compared.Data), "\x00") == d.Bridge
 	})
 }
 
 func (d *doctor) checkPorts(ctx context.Context) {
 	asking, cancel := context.WithTimeout(ctx, askTimeout/3)
 	defer cancel()
-	if _, err := (admin.Client{StateDir: d.StateDir}).List(asking); err == nil {
+	_, err := admin.Client{StateDir: d.StateDir}.List(asking)
+	if err == nil {
 		d.pass("daemon", "it runs")
 		return
-	} else if asking.Err() != nil {
+	}
+	if asking.Err() != nil {
 		d.fail("daemon", errors.New("it runs, and does not answer"), "run `systemctl restart torpor`; guests keep running")
 		return
 	}
-	for _, port := range [][2]string{{"VK_METRICS_ADDR", d.MetricsAddress}, {"VK_KUBELET_PORT", fmt.Sprint(":", d.Kubelet.Port)}} {
-		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", port[1])
+	for _, port := range []struct{ variable, address string }{
+		{"VK_METRICS_ADDR", d.MetricsAddress},
+		{"VK_KUBELET_PORT", fmt.Sprint(":", d.Kubelet.Port)},
+	} {
+		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", port.address)
 		if err != nil {
-			d.fail("ports", err, "stop what has that port, such as a kubelet, or set "+port[0])
+			d.fail("ports", err, "stop what has that port, such as a kubelet, or set "+port.variable)
 			return
 		}
 		_ = listener.Close()

@@ -16,18 +16,18 @@ import (
 
 const (
 	doctorRepository = "torpor-doctor"
-	// reachFix is for a registry that cannot be reached or logged in to.
+	// reachFix is the advice for a registry that cannot be reached or logged in to.
 	reachFix = "check OCI_REGISTRY; log in as root with `docker login` or `crane auth login`; name a private authority in TORPOR_REGISTRY_CA, or a host without TLS in TORPOR_INSECURE_REGISTRIES"
 )
 
-// checkRegistry takes a small snapshot through all that a VM's goes through.
+// checkRegistry pushes, pulls, overwrites and deletes a small snapshot, as the node does with a VM's.
 func (d *doctor) checkRegistry(ctx context.Context) {
 	if d.Remote == nil {
 		d.warn("registry", errors.New("none is set, so a hibernated VM has only its copy on this node"), "set OCI_REGISTRY; cocoon-operator needs one")
 		return
 	}
-	// The tag is this run's own, so that hosts can be checked at the same time. It begins as a
-	// VM's does, so that a registry's rules for tags treat both alike.
+	// The tag is random, so that several hosts can be checked at once. It begins like a VM's tag, so that a
+	// registry's rules for tags apply to both.
 	remote := d.Remote.At(snapshot.HibernateTag + "-check-" + strings.ToLower(rand.Text()))
 	if !d.checkPush(ctx, remote) {
 		return
@@ -40,7 +40,7 @@ func (d *doctor) checkRegistry(ctx context.Context) {
 	}
 }
 
-// pushSample pushes a new snapshot, and returns what its only file holds.
+// pushSample pushes a new snapshot that has one file, and returns that file's content.
 func (d *doctor) pushSample(ctx context.Context, remote *snapshot.Remote) (stored snapshot.Stored, content []byte, err error) {
 	dir, err := os.MkdirTemp(d.scratch, "sent-")
 	if err != nil {
@@ -69,7 +69,8 @@ func (d *doctor) checkPush(ctx context.Context, remote *snapshot.Remote) bool {
 	if errors.Is(err, snapshot.ErrNoRepository) {
 		d.fail("registry push", err, "create the repository that OCI_REGISTRY names and set TORPOR_REGISTRY_LAYOUT=single, or let the registry create repositories on a push")
 		return false
-	} else if err != nil {
+	}
+	if err != nil {
 		d.fail("registry push", err, reachFix)
 		return false
 	}
@@ -88,7 +89,7 @@ func (d *doctor) checkPush(ctx context.Context, remote *snapshot.Remote) bool {
 	return true
 }
 
-// checkOverwrite does what a second hibernation does, and then what the node does to keep an eye on it.
+// checkOverwrite does what a second hibernation does, and then the HEAD request with which the node checks a tag.
 func (d *doctor) checkOverwrite(ctx context.Context, remote *snapshot.Remote) {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
@@ -120,7 +121,8 @@ func (d *doctor) checkDelete(ctx context.Context, remote *snapshot.Remote) {
 			removeErr = errors.Join(errors.New("the registry does not say that the deleted snapshot is gone"), lookupErr)
 		}
 	}
-	switch err = errors.Join(removeErr, err); {
+	err = errors.Join(removeErr, err)
+	switch {
 	case removeErr != nil:
 		d.fail("registry delete", err, "let the node's credentials delete, and turn off immutable tags")
 	case remote.Layout() == snapshot.SingleRepository:

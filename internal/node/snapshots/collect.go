@@ -27,13 +27,15 @@ func (s *Store) Collect(ctx context.Context, options CollectOptions) (Collected,
 	copies, err := machine.Copies(s.VMDir())
 	if err != nil && len(copies) == 0 {
 		return Collected{}, fmt.Errorf("--state-dir (TORPOR_STATE_DIR): %w", err)
-	} else if err != nil {
+	}
+	if err != nil {
 		s.Warn(err)
 	}
 	budget, err := s.BudgetBytes()
 	if err != nil {
 		return Collected{}, err
-	} else if options.All {
+	}
+	if options.All {
 		budget = 0
 	}
 	var all outcomes

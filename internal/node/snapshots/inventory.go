@@ -16,35 +16,39 @@ import (
 	"github.com/torpor/torpor/snapshot"
 )
 
-// vmState is what the node and the registry have under one VM name.
+// vmState is what the node, the registry and the cluster know about one VM name.
 type vmState struct {
 	name string
-	// local is nil if the node does not know the name.
+	// local is this node's copy. It is nil if the node does not know the name.
 	local *machine.Copy
-	// stored is valid if lookup is nil.
-	stored snapshot.Stored
-	lookup error
-	// recorded is nil if the cluster has no entry for the VM, or could not be asked.
+	// stored is the registry's snapshot. It is valid only if lookupErr is nil.
+	stored    snapshot.Stored
+	lookupErr error
+	// recorded is the VM's entry in its ownership Lease. It is nil if there is none, or the cluster could not be
+	// asked.
 	recorded *machine.Recorded
 }
 
+// onNode reports whether this node has saved state of the VM.
 func (v vmState) onNode() bool {
 	return v.local != nil && v.local.Saved && (v.local.Absence == nil || v.local.Bytes > 0)
 }
 
-func (v vmState) inRegistry() bool { return !errors.Is(v.lookup, snapshot.ErrAbsent) }
+// inRegistry reports true unless the registry has said that it has no snapshot.
+func (v vmState) inRegistry() bool { return !errors.Is(v.lookupErr, snapshot.ErrAbsent) }
 
-// outdated means that the VM on this node has run past the registry's snapshot.
+// outdated reports whether the VM on this node has run since the registry's snapshot was taken.
 func (v vmState) outdated() bool {
-	return v.lookup == nil && v.local != nil && v.local.RanPast(v.stored.Snapshot)
+	return v.lookupErr == nil && v.local != nil && v.local.RanPast(v.stored.Snapshot)
 }
 
-// elsewhere reports whether the cluster's record has the VM on another node.
+// elsewhere reports whether the ownership Lease says that another node has the VM.
 func (v vmState) elsewhere() bool {
 	return v.recorded != nil && v.recorded.Node() != "" && !v.recorded.HeldBy(v.local)
 }
 
-// remembered reports whether the cluster knows of saved state that neither this node nor the registry may have.
+// remembered reports whether the ownership Lease records saved state, which this node and the registry may both
+// lack.
 func (v vmState) remembered() bool {
 	return v.recorded != nil && (v.recorded.Node() == "" || v.recorded.Newest() != "")
 }
@@ -52,87 +56,53 @@ func (v vmState) remembered() bool {
 // clusterTimeout is how long a command waits for the Leases before it goes on without them.
 const clusterTimeout = 10 * time.Second
 
-// readLeases returns what the cluster has recorded, and nothing if it cannot be asked.
+// readLeases returns the entries of all ownership Leases. If the cluster cannot be asked, it sets clusterErr.
 func (s *Store) readLeases(ctx context.Context) (all []machine.Recorded) {
 	ctx, cancel := context.WithTimeout(ctx, clusterTimeout)
 	defer cancel()
 	client, err := s.Client()
 	if err == nil {
-		cluster := provider.NewCluster(client, s.LeaseNamespace)
-		if all, err = machine.AllRecorded(ctx, cluster); err == nil {
-			s.cluster = cluster
-		}
+		s.cluster = provider.NewCluster(client, s.LeaseNamespace)
+		all, err = machine.AllRecorded(ctx, s.cluster)
 	}
 	s.clusterErr = err
 	return all
 }
 
-// survey looks up the given names, or else all that the node and the registry
-// know. What keeps that list from being whole goes to warn.
+// survey returns the state of the named VMs, or of all that have saved state if there are no names. Problems that
+// make the list incomplete go to s.Warn.
 func (s *Store) survey(ctx context.Context, names []string) ([]vmState, error) {
 	for _, name := range names {
 		if err := snapshot.CheckName(name); err != nil {
 			return nil, fmt.Errorf("give a VM name, as in the first column of `torpor snapshot ls`: %w", err)
 		}
 	}
-	// A machine that is no node can still look at a registry.
+	// A host that is not a node can still list a registry.
 	copies, err := machine.Copies(s.VMDir())
 	if errors.Is(err, os.ErrNotExist) {
 		err = fmt.Errorf("%s is not a node's state directory (--state-dir), so no node's copies are seen", s.StateDir)
 	}
 	if err != nil && len(copies) == 0 && s.Remote == nil {
 		return nil, err
-	} else if err != nil {
+	}
+	if err != nil {
 		s.Warn(err)
 	}
 	records := s.readLeases(ctx)
 	all := len(names) == 0
 	if all {
-		for _, r := range records {
-			names = append(names, r.Name)
-		}
-		for _, c := range copies {
-			names = append(names, c.Name)
-		}
+		names = s.allNames(ctx, copies, records)
 	}
-	if all && s.Remote != nil {
-		more, err := s.Remote.Names(ctx)
-		if names = append(names, more...); err != nil {
-			s.Warn(fmt.Errorf("only this node's VMs are listed: %w", err))
-		}
-	}
-
-	names = slices.Compact(slices.Sorted(slices.Values(names)))
-	found := make([]vmState, len(names))
-	var looking errgroup.Group
-	looking.SetLimit(8)
-	for n, name := range names {
-		v := &found[n]
-		v.name, v.lookup = name, snapshot.ErrAbsent
-		for at, c := range copies {
-			if c.Name == name && (v.local == nil || v.local.Displaced) {
-				v.local = &copies[at]
-			}
-		}
-		if s.Remote != nil {
-			looking.Go(func() error {
-				v.stored, v.lookup = s.Remote.Lookup(ctx, name, "")
-				return ctx.Err()
-			})
-		}
-	}
-	if err := looking.Wait(); err != nil {
+	found, err := s.lookUp(ctx, slices.Compact(slices.Sorted(slices.Values(names))), copies, records)
+	if err != nil {
 		return nil, err
-	}
-	for n, v := range found {
-		found[n].recorded = machine.FindRecorded(records, v.name, v.local, v.stored.Snapshot)
 	}
 	if s.clusterErr != nil && slices.ContainsFunc(found, func(v vmState) bool { return v.local == nil && v.inRegistry() }) {
 		s.Warn(fmt.Errorf("the pods and nodes of other nodes' VMs are not known: %w", s.clusterErr))
 	}
 	var missing []string
 	found = slices.DeleteFunc(found, func(v vmState) bool {
-		// A VM that only runs elsewhere has no snapshot to list, and can still be named.
+		// A VM that only runs on another node has no snapshot to list, but a command may still name it.
 		nothing := !v.onNode() && !v.inRegistry() && !v.remembered() && (all || !v.elsewhere())
 		if nothing {
 			missing = append(missing, v.name)
@@ -143,4 +113,47 @@ func (s *Store) survey(ctx context.Context, names []string) ([]vmState, error) {
 		return nil, fmt.Errorf("there is no snapshot of %s; `torpor snapshot ls` lists the VM names", strings.Join(missing, ", "))
 	}
 	return found, nil
+}
+
+// allNames returns every VM name that the cluster, the node or the registry knows, with duplicates.
+func (s *Store) allNames(ctx context.Context, copies []machine.Copy, records []machine.Recorded) (names []string) {
+	for _, r := range records {
+		names = append(names, r.Name)
+	}
+	for _, c := range copies {
+		names = append(names, c.Name)
+	}
+	if s.Remote == nil {
+		return names
+	}
+	stored, err := s.Remote.Names(ctx)
+	if err != nil {
+		s.Warn(fmt.Errorf("only this node's VMs are listed: %w", err))
+	}
+	return append(names, stored...)
+}
+
+// lookUp asks the registry about each name, and matches the answer with the node's copy and the Lease's entry.
+func (s *Store) lookUp(ctx context.Context, names []string, copies []machine.Copy, records []machine.Recorded) ([]vmState, error) {
+	found := make([]vmState, len(names))
+	var lookups errgroup.Group
+	lookups.SetLimit(8)
+	for n, name := range names {
+		lookups.Go(func() error {
+			v := vmState{name: name, lookupErr: snapshot.ErrAbsent}
+			for at, c := range copies {
+				if c.Name == name && (v.local == nil || v.local.Displaced) {
+					v.local = &copies[at]
+				}
+			}
+			if s.Remote != nil {
+				v.stored, v.lookupErr = s.Remote.Lookup(ctx, name, "")
+			}
+			v.recorded = machine.FindRecorded(records, name, v.local, v.stored.Snapshot)
+			found[n] = v
+			return ctx.Err()
+		})
+	}
+	err := lookups.Wait()
+	return found, err
 }

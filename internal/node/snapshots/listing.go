@@ -9,20 +9,21 @@ import (
 	"github.com/torpor/torpor/snapshot"
 )
 
-// Listing is a holding as it is shown. Its JSON is a promise.
+// Listing describes the saved state of one VM. Its JSON form is a stable interface.
 type Listing struct {
 	Name string `json:"name"`
 	Pod  string `json:"pod,omitempty"`
-	// NodeName is the node that has the VM, if the cluster's record names one.
+	// NodeName is the node that has the VM, if the ownership Lease names one.
 	NodeName string `json:"nodeName,omitempty"`
-	// Unclaimed is since when that pod has been gone.
+	// Unclaimed is the time since which the VM has had no pod.
 	Unclaimed time.Time `json:"unclaimed,omitzero"`
 	Node      *Copy     `json:"node,omitempty"`
 	Registry  *Copy     `json:"registry,omitempty"`
 }
 
+// Copy describes a VM's saved state in one place, which is the node or the registry.
 type Copy struct {
-	// State is one word, and Problem says more about a bad one.
+	// State is one word. If it is a bad one, Problem has the details.
 	State    string `json:"state"`
 	Problem  string `json:"problem,omitempty"`
 	Location string `json:"location"`
@@ -37,7 +38,7 @@ type Copy struct {
 	DataBytes int64  `json:"dataBytes,omitempty"`
 	Key       string `json:"key,omitempty"`
 
-	// Only inspect shows these.
+	// Machine and Files are set only for torpor snapshot inspect.
 	Machine json.RawMessage `json:"machine,omitempty"`
 	Files   []snapshot.File `json:"files,omitempty"`
 
@@ -66,17 +67,19 @@ const unknown = "unknown"
 func (s *Store) describe(v vmState) Listing {
 	l := Listing{Name: v.name}
 	if v.local != nil {
-		l.Pod, l.Unclaimed = v.local.Pod.Namespace+"/"+v.local.Pod.Name, v.local.Left
+		l.Pod = v.local.Pod.Namespace + "/" + v.local.Pod.Name
+		l.Unclaimed = v.local.Left
 	}
 	if r := v.recorded; r != nil {
 		l.NodeName = r.Node()
 		if pod := r.Pod(); pod.Name != "" && (v.local == nil || v.elsewhere()) {
-			l.Pod, l.Unclaimed = pod.Namespace+"/"+pod.Name, time.Time{}
+			l.Pod = pod.Namespace + "/" + pod.Name
+			l.Unclaimed = time.Time{}
 		}
 	}
 	if v.onNode() {
 		state := "only"
-		if v.local.Pushed != "" && (s.Remote == nil || v.lookup == nil && v.stored.ID == v.local.ID) {
+		if v.local.Pushed != "" && (s.Remote == nil || v.lookupErr == nil && v.stored.ID == v.local.ID) {
 			state = "spare"
 		}
 		l.Node = newCopy(state, v.local.Dir, v.local.Bytes, v.local.Snapshot, v.local.Absence)
@@ -86,10 +89,14 @@ func (s *Store) describe(v vmState) Listing {
 		if v.outdated() || v.recorded != nil && v.recorded.Newest() != v.stored.ID {
 			state = "outdated"
 		}
-		c := newCopy(state, s.Remote.Reference(v.name), v.stored.Bytes, v.stored.Snapshot, v.lookup)
-		c.Digest, c.Format, c.Layers, c.DataBytes, c.Key = v.stored.Digest, v.stored.Format, v.stored.Layers, v.stored.DataBytes, v.stored.Key
-		if v.lookup != nil && c.Key != "" {
-			c.State = unknown // Most likely the command was not given the key.
+		c := newCopy(state, s.Remote.Reference(v.name), v.stored.Bytes, v.stored.Snapshot, v.lookupErr)
+		c.Digest = v.stored.Digest
+		c.Format = v.stored.Format
+		c.Layers = v.stored.Layers
+		c.DataBytes = v.stored.DataBytes
+		c.Key = v.stored.Key
+		if v.lookupErr != nil && c.Key != "" {
+			c.State = unknown // The likely cause is that the command was not given the key.
 		}
 		l.Registry = c
 	} else if v.remembered() && s.Remote != nil {
@@ -98,6 +105,7 @@ func (s *Store) describe(v vmState) Listing {
 	return l
 }
 
+// Copies returns the node's copy and the registry's, as far as they exist.
 func (l Listing) Copies() (copies []*Copy) {
 	for _, c := range []*Copy{l.Node, l.Registry} {
 		if c != nil {

@@ -13,7 +13,7 @@ import (
 	"github.com/torpor/torpor/snapshot"
 )
 
-// Published says where a template is.
+// Published says where a template was written. Its JSON form is a stable interface.
 type Published struct {
 	Template string `json:"template"`
 	Digest   string `json:"digest,omitempty"`
@@ -55,28 +55,29 @@ func (s *Store) toRegistry(ctx context.Context, reference string, force bool, re
 	t, err := s.Remote.ParseTemplate(reference)
 	if err != nil {
 		return nil, err
-	} else if t.Digest != "" || t.Tag == snapshot.HibernateTag {
+	}
+	if t.Digest != "" || t.Tag == snapshot.HibernateTag {
 		return nil, fmt.Errorf("a template is published under a tag other than %s, and without a digest", snapshot.HibernateTag)
 	}
 	remote := s.Remote.At(t.Tag)
 	result.Template = remote.Reference(t.Name)
-	held, err := remote.Lookup(ctx, t.Name, "")
+	current, err := remote.Lookup(ctx, t.Name, "")
 	switch {
 	case errors.Is(err, snapshot.ErrAbsent), errors.Is(err, snapshot.ErrDamaged) && force:
 	case errors.Is(err, snapshot.ErrUnreadable):
 		return nil, fmt.Errorf("%w; choose another name or tag", err)
 	case err != nil:
 		return nil, err
-	case !machine.IsTemplate(held.Snapshot) && !force:
+	case !machine.IsTemplate(current.Snapshot) && !force:
 		return nil, fmt.Errorf("%s holds a VM's last snapshot; add --force to replace that", result.Template)
 	}
 	return func(dir string) error {
-		own, err := snapshot.Open(dir)
+		template, err := snapshot.Open(dir)
 		if err != nil {
 			return err
 		}
 		return s.withProgress(t.Name, func(progress func(snapshot.Progress)) error {
-			stored, err := remote.For(snapshot.Caller{Progress: progress}).Push(ctx, t.Name, dir, snapshot.Lineage{Writer: own.Writer, Parent: held.ID})
+			stored, err := remote.For(snapshot.Caller{Progress: progress}).Push(ctx, t.Name, dir, snapshot.Lineage{Writer: template.Writer, Parent: current.ID})
 			result.Digest, result.Bytes = stored.Digest, stored.Bytes
 			return err
 		})
@@ -94,9 +95,9 @@ func copyTemplate(ctx context.Context, source, target string) error {
 		return err
 	}
 	defer from.Close()
-	own, err := snapshot.Describe(from)
+	template, err := snapshot.Describe(from)
 	if err == nil {
-		err = snapshot.Copy(ctx, draft, from, own)
+		err = snapshot.Copy(ctx, draft, from, template)
 	}
 	if err != nil {
 		return err

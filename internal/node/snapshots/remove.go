@@ -43,7 +43,7 @@ func (s *Store) removeLocal(ctx context.Context, v vmState, force bool, all *out
 	err := s.withRegistry(ctx, *v.local, v.local.Drop)
 	switch {
 	case !errors.Is(err, machine.ErrMayBeOnlyCopy):
-	case v.outdated(), force && v.local.Pushed == "" && v.inRegistry() && v.lookup != nil:
+	case v.outdated(), force && v.local.Pushed == "" && v.inRegistry() && v.lookupErr != nil:
 		err = errors.New("an older snapshot in the registry could then pass for the newest; leave out --local to remove both")
 	case force:
 		err = v.local.ForceDrop(ctx)
@@ -53,11 +53,12 @@ func (s *Store) removeLocal(ctx context.Context, v vmState, force bool, all *out
 	all.add(v.name, onNode, "removed", v.local.Bytes, err)
 }
 
-// removeEverywhere discards a VM's saved state. Of a VM that runs on this node it removes only the outdated tag.
+// removeEverywhere discards a VM's saved state. If the VM runs on this node, it removes only the outdated tag.
 func (s *Store) removeEverywhere(ctx context.Context, v vmState, force bool, all *outcomes) {
 	runsHere := v.local != nil && !v.local.Saved
 	recorded := v.recorded != nil && !runsHere
-	// The cluster's record goes first, so that no pod starts from the rest, and no node pushes its copy again.
+	// The Lease is updated first, so that no pod starts from the remaining copies and no node pushes its copy
+	// again.
 	discard := func() error {
 		if recorded {
 			if err := v.recorded.Discard(ctx, s.cluster); err != nil {
@@ -86,7 +87,7 @@ func (s *Store) removeEverywhere(ctx context.Context, v vmState, force bool, all
 	}
 }
 
-// checkRemovable says why the state may not go, or not from here.
+// checkRemovable returns the reason why the state must not be removed, or not with these settings.
 func (s *Store) checkRemovable(ctx context.Context, v vmState, force bool) error {
 	saved := v.local != nil && v.local.Saved
 	switch {

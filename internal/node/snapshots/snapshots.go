@@ -19,7 +19,7 @@ type Store struct {
 	// Progress is called at the start of each transfer. It returns functions that report its progress and its end.
 	Progress func(label string) (move func(done, total int64), end func())
 
-	// cluster is set once a survey has read the ownership Leases. If that failed, clusterErr says why.
+	// cluster is set by a survey. If the survey could not read the ownership Leases, clusterErr says why.
 	cluster    machine.Cluster
 	clusterErr error
 }
@@ -34,7 +34,7 @@ const (
 // Failed is the result of an operation that did not succeed on a copy.
 const Failed = "failed"
 
-// Outcome is what became of one copy. Its JSON is a promise.
+// Outcome is what an operation did to one copy. Its JSON form is a stable interface.
 type Outcome struct {
 	Name   string `json:"name"`
 	Copy   string `json:"copy"`
@@ -45,7 +45,7 @@ type Outcome struct {
 
 type outcomes []Outcome
 
-// add records result, or the error in its place.
+// add appends an outcome with the given result, or a failed one if err is not nil, and returns it.
 func (o *outcomes) add(name, where, result string, bytes int64, err error) *Outcome {
 	one := Outcome{Name: name, Copy: where, Result: result, Bytes: bytes}
 	if err != nil {
@@ -55,14 +55,14 @@ func (o *outcomes) add(name, where, result string, bytes int64, err error) *Outc
 	return &(*o)[len(*o)-1]
 }
 
-// withProgress draws a bar while do runs.
+// withProgress reports progress under label while do runs.
 func (s *Store) withProgress(label string, do func(func(snapshot.Progress)) error) error {
 	move, end := s.Progress(label)
 	defer end()
 	return do(func(p snapshot.Progress) { move(p.Done, p.Total) })
 }
 
-// withRegistry draws a bar while do reads the registry's copy. It gives do nil if there is no registry.
+// withRegistry calls do with a registry client that reports progress, or with nil if no registry is set.
 func (s *Store) withRegistry(ctx context.Context, c machine.Copy, do func(context.Context, *snapshot.Remote) error) error {
 	if s.Remote == nil {
 		return do(ctx, nil)

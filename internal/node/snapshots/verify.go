@@ -16,37 +16,47 @@ func (s *Store) Verify(ctx context.Context, names []string) ([]Outcome, error) {
 	}
 	var all outcomes
 	for _, v := range found {
-		whole := false
-		if v.onNode() {
-			compared := false
-			err := s.withProgress(v.name+" on the node", func(progress func(snapshot.Progress)) (err error) {
-				compared, err = snapshot.Verify(ctx, v.local.Dir, progress)
-				return err
-			})
-			if o := all.add(v.name, onNode, "ok", v.local.Bytes, err); err == nil && !compared {
-				o.Result, o.Detail = "unchecked", "it has no index yet, so only the lengths of its files are known to be right"
-			} else if err != nil && v.local.Pushed != "" {
-				o.Detail += "; the next wake pulls the registry's copy"
-			}
-			whole = err == nil
-		}
-		if !v.inRegistry() {
-			continue
-		}
-		if err = v.lookup; err == nil {
-			err = s.withProgress(v.name+" in the registry", func(progress func(snapshot.Progress)) error {
-				return s.Remote.For(snapshot.Caller{Progress: progress}).Verify(ctx, v.name, v.stored)
-			})
-		}
-		o := all.add(v.name, inRegistry, "ok", v.stored.Bytes, err)
-		// Later snapshots would reuse the damaged blob. Another node's snapshot is not this one's to mend.
-		if errors.Is(err, snapshot.ErrDamaged) && v.local != nil && (v.local.RanPast(v.stored.Snapshot) || whole && v.stored.ID == v.local.ID) {
-			if err := v.local.Resend(ctx); err != nil {
-				o.Detail += "; " + err.Error()
-			} else {
-				o.Detail += "; the node will push its own copy again"
-			}
+		localIntact := v.onNode() && s.verifyLocal(ctx, v, &all)
+		if v.inRegistry() {
+			s.verifyStored(ctx, v, localIntact, &all)
 		}
 	}
 	return all, nil
+}
+
+func (s *Store) verifyLocal(ctx context.Context, v vmState, all *outcomes) (intact bool) {
+	compared := false
+	err := s.withProgress(v.name+" on the node", func(progress func(snapshot.Progress)) (err error) {
+		compared, err = snapshot.Verify(ctx, v.local.Dir, progress)
+		return err
+	})
+	o := all.add(v.name, onNode, "ok", v.local.Bytes, err)
+	if err == nil && !compared {
+		o.Result = "unchecked"
+		o.Detail = "it has no index yet, so only the lengths of its files are known to be right"
+	} else if err != nil && v.local.Pushed != "" {
+		o.Detail += "; the next wake pulls the registry's copy"
+	}
+	return err == nil
+}
+
+func (s *Store) verifyStored(ctx context.Context, v vmState, localIntact bool, all *outcomes) {
+	err := v.lookupErr
+	if err == nil {
+		err = s.withProgress(v.name+" in the registry", func(progress func(snapshot.Progress)) error {
+			return s.Remote.For(snapshot.Caller{Progress: progress}).Verify(ctx, v.name, v.stored)
+		})
+	}
+	o := all.add(v.name, inRegistry, "ok", v.stored.Bytes, err)
+	// Later snapshots would reuse the damaged blob, so the node must push everything again. It may do that only
+	// if it has the same state intact, or a newer one.
+	canRepair := v.local != nil && (v.local.RanPast(v.stored.Snapshot) || localIntact && v.stored.ID == v.local.ID)
+	if !errors.Is(err, snapshot.ErrDamaged) || !canRepair {
+		return
+	}
+	if err := v.local.Resend(ctx); err != nil {
+		o.Detail += "; " + err.Error()
+	} else {
+		o.Detail += "; the node will push its own copy again"
+	}
 }

@@ -19,13 +19,13 @@ const (
 	ownerVersion = 1
 )
 
-// Owner says whose a state directory is. One that has no VMs may change hands.
+// Owner records which node and cluster a state directory belongs to. A directory without VMs may change its owner.
 type Owner struct {
 	Version int `json:"version"`
-	// Host is random, and tells this directory from another under the same name.
+	// Host is a random ID. It tells this directory from another host's that uses the same node name.
 	Host string `json:"host"`
 	Node string `json:"node"`
-	// Cluster is the UID of its namespace kube-system.
+	// Cluster is the UID of the cluster's kube-system namespace.
 	Cluster string `json:"cluster,omitempty"`
 
 	// claimant is the name of the node that has opened dir.
@@ -54,12 +54,13 @@ func VMs(dir string) string { return filepath.Join(dir, "vms") }
 
 func (o *Owner) path() string { return filepath.Join(o.dir, ownerFile) }
 
+// hasVMs also reports true if the directory cannot be read.
 func (o *Owner) hasVMs() bool {
 	entries, err := os.ReadDir(VMs(o.dir))
 	return len(entries) > 0 || err != nil && !errors.Is(err, os.ErrNotExist)
 }
 
-// CheckCluster fails if the directory has VMs of another.
+// CheckCluster fails if the directory has VMs that belong to a cluster other than the one with the given UID.
 func (o *Owner) CheckCluster(uid string) error {
 	if o.Cluster != "" && o.Cluster != uid && o.hasVMs() {
 		return fmt.Errorf("--kubeconfig (KUBECONFIG): %s has VMs of another cluster; point the node there, or remove %s if this is meant", o.dir, o.path())
@@ -67,10 +68,13 @@ func (o *Owner) CheckCluster(uid string) error {
 	return nil
 }
 
-// Claim makes the directory this one's, if it may be.
+// Claim records this node and the given cluster as the directory's owner, unless CheckCluster fails.
 func (o *Owner) Claim(uid string) error {
-	if err := o.CheckCluster(uid); err != nil || o.Cluster == uid && o.Node == o.claimant {
+	if err := o.CheckCluster(uid); err != nil {
 		return err
+	}
+	if o.Cluster == uid && o.Node == o.claimant {
+		return nil
 	}
 	o.Cluster, o.Node = uid, o.claimant
 	return durable.Write(o.path(), o)

@@ -9,17 +9,21 @@ import (
 	"github.com/torpor/torpor/internal/base/durable"
 )
 
-// IsDamage reports whether a file was read, and is neither valid nor from a newer release.
+// IsDamage reports whether an error means that a file could be read, but is neither valid nor from a newer
+// release.
 func IsDamage(err error) bool {
 	_, unread := errors.AsType[*fs.PathError](err)
 	return err != nil && !unread && !errors.Is(err, durable.ErrNewer)
 }
 
-// OpenOrRebuild is for a file whose content the node can find out again. If it is damaged,
-// it is renamed to PATH.damaged, and open is called once more.
+// OpenOrRebuild opens a file whose content the node can find out again. If the file is damaged, it is renamed to
+// PATH.damaged and open is called once more.
 func OpenOrRebuild[T any](path string, log *slog.Logger, open func() (T, error)) (T, error) {
 	opened, err := open()
-	if !IsDamage(err) || os.Rename(path, path+".damaged") != nil {
+	if !IsDamage(err) {
+		return opened, err
+	}
+	if renameErr := os.Rename(path, path+".damaged"); renameErr != nil {
 		return opened, err
 	}
 	log.Warn("a damaged file is set aside, and is rebuilt", "path", path, "error", err)

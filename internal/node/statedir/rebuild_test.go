@@ -26,7 +26,10 @@ func TestADamagedFileIsSetAsideAndANewerOneIsRefused(t *testing.T) {
 		if says != "" {
 			testenv.Refused(t, err, says)
 			testenv.Value(os.Stat(path))(t)
-		} else if testenv.Must(t, err); string(testenv.Value(os.ReadFile(path+".damaged"))(t)) != text {
+			continue
+		}
+		testenv.Must(t, err)
+		if string(testenv.Value(os.ReadFile(path+".damaged"))(t)) != text {
 			t.Errorf("%q was not kept", text)
 		}
 	}

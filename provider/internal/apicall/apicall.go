@@ -17,8 +17,8 @@ const Timeout = 15 * time.Second
 // Reconnect is the back-off for requests that are repeated until the API server answers.
 var Reconnect = backoff.Policy{First: 100 * time.Millisecond, Max: 5 * time.Second}
 
-// IsAbsent reports whether the API server itself has said that an object does not exist.
-// A 404 that names no object may come from a proxy that has lost its way.
+// IsAbsent reports whether the API server itself has said that an object does not exist. A 404 that names no
+// object may come from a misconfigured proxy, and proves nothing.
 func IsAbsent(err error) bool {
 	status, is := errors.AsType[*apierrors.StatusError](err)
 	return is && apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err) && status.ErrStatus.Details != nil && status.ErrStatus.Details.Name != ""

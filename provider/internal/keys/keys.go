@@ -2,7 +2,7 @@
 // its Node. Users and cocoon-operator depend on them, so none may change, and the manual lists each.
 package keys
 
-// What pods say to the node. Those under cocoonstack.io are cocoon-operator's.
+// The node reads these keys on pods. Those under cocoonstack.io are defined by cocoon-operator.
 const (
 	NameAnnotation       = "vm.cocoonstack.io/name"
 	HibernateAnnotation  = "vm.cocoonstack.io/hibernate"
@@ -26,28 +26,28 @@ const (
 	RoleLabel            = "cocoonset.cocoonstack.io/role"
 )
 
-// What the node says on pods. None of these decides what becomes of a VM.
+// The node writes these keys on pods. None of them decides what happens to a VM.
 const (
 	IDAnnotation       = "vm.cocoonstack.io/id"
 	IPAnnotation       = "vm.cocoonstack.io/ip"
 	StateAnnotation    = "vm.cocoonstack.io/lifecycle-state"
 	MessageAnnotation  = "vm.cocoonstack.io/lifecycle-state-message"
 	ObservedAnnotation = "vm.cocoonstack.io/lifecycle-observed-generation"
-	// Backend is also the Node's label for its default.
+	// Backend names the VM's hypervisor. It is also the Node's label for its default hypervisor.
 	Backend                 = "torpor.vm/backend"
 	SnapshotAnnotation      = "torpor.vm/snapshot"
 	SnapshotBytesAnnotation = "torpor.vm/snapshot-bytes"
-	// TolerationAnnotation has, for each taint, the seconds that the node has put in place of the default.
+	// TolerationAnnotation records, for each taint, the seconds that the node has put in place of the default.
 	TolerationAnnotation = "torpor.vm/eviction-toleration"
 	RunningCondition     = "torpor.vm/GuestRunning"
 	AddressCondition     = "torpor.vm/AddressConfirmed"
-	// AsleepCondition is there only on a pod whose VM may sleep.
+	// AsleepCondition is present only on a pod whose VM may sleep.
 	AsleepCondition = "torpor.vm/Asleep"
-	// SyncedCondition is there only while it is false.
+	// SyncedCondition is present only while it is false.
 	SyncedCondition = "torpor.vm/ClockAndEntropySet"
 )
 
-// What the node says of itself.
+// The node writes these keys on its Node.
 const (
 	PoolLabel               = "cocoonstack.io/pool"
 	CPUClassLabel           = "cocoonstack.io/snapshot-cpu-class"

@@ -1,7 +1,7 @@
 // Package kubelet serves the kubelet's API: logs, exec, attach, port forwarding and statistics.
 //
-// Every route needs TLS, a caller whom the cluster knows, and the cluster's leave.
-// None shows what a pod takes from a Secret.
+// Every route needs TLS and a caller whom the cluster authenticates and authorizes. No route shows what a pod
+// takes from a Secret.
 package kubelet
 
 import (
@@ -26,19 +26,19 @@ import (
 )
 
 const (
-	// idleLimit ends a session in which nothing has moved, as on a kubelet.
+	// idleLimit ends a session that has had no traffic for that long, as on a kubelet.
 	idleLimit      = 4 * time.Hour
 	setupLimit     = 30 * time.Second
 	maxConnections = 4096
 )
 
-// Port is where and for whom the API is served.
+// Port says where the API is served, and how its callers are checked.
 type Port struct {
 	Listener    net.Listener
 	Certificate func(*tls.ClientHelloInfo) (*tls.Certificate, error)
-	// ClientCAs, unless nil, replaces the authorities that the API server trusts for its own clients.
+	// ClientCAs are the authorities for client certificates. If it is nil, the API server's own are used.
 	ClientCAs *x509.CertPool
-	// Open lets anyone in.
+	// Open turns authentication and authorization off.
 	Open bool
 }
 
@@ -54,7 +54,7 @@ func (p Port) Number() int {
 	return address.Port
 }
 
-// Server is the API of one node.
+// Server serves the kubelet API of one node.
 type Server struct {
 	Port
 	Node     string
@@ -118,12 +118,13 @@ func (s *Server) routes() (http.Handler, error) {
 	return routes, nil
 }
 
-// find returns the pod that has the named container. Any will do for the empty name.
+// find returns the named pod. Unless container is empty, it also checks that the pod runs that container.
 func (s *Server) find(namespace, name, container string) (*corev1.Pod, error) {
 	pod, err := s.Pods.Pods(namespace).Get(name)
 	if err != nil {
 		return nil, fmt.Errorf("this node has no pod %.253q in %.63q", name, namespace)
-	} else if container != "" && container != pod.Spec.Containers[0].Name {
+	}
+	if container != "" && container != pod.Spec.Containers[0].Name {
 		return nil, fmt.Errorf("the pod runs no container %.63q", container)
 	}
 	return pod, nil

@@ -13,7 +13,8 @@ import (
 	"github.com/torpor/torpor/provider/internal/podconfig"
 )
 
-// logs is not the library's route, which cannot tell --tail=0 from no --tail.
+// logs serves a container's log. The library's handler is not used, because it cannot tell --tail=0 from no
+// --tail.
 func (s *Server) logs(w http.ResponseWriter, r *http.Request) {
 	name, container := r.PathValue("pod"), r.PathValue("container")
 	pod, err := s.find(r.PathValue("namespace"), name, container)
@@ -22,7 +23,9 @@ func (s *Server) logs(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	values := parameters{Values: r.URL.Query()}
-	query, previous, follow := values.query(), values.flag("previous"), values.flag("follow")
+	query := values.query()
+	previous := values.flag("previous")
+	follow := values.flag("follow")
 	if err := values.problems; err != nil {
 		http.Error(w, err.Error(), http.StatusBadRequest)
 		return
@@ -39,13 +42,13 @@ func (s *Server) logs(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Content-Type", "text/plain")
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	out := flushed{w, http.NewResponseController(w)}
-	_ = out.Flush() // A follower waits for the headers.
+	_ = out.Flush() // A client that follows the log waits for the headers.
 	if err := write(r.Context(), out); err != nil && r.Context().Err() == nil {
 		fmt.Fprintln(out, "torpor: cannot read the log:", err)
 	}
 }
 
-// parameters collects what is wrong with those that are read.
+// parameters parses query parameters, and collects the problems with those that have been read.
 type parameters struct {
 	url.Values
 	problems error
@@ -89,6 +92,7 @@ func (p *parameters) number(name string) *int64 {
 	return &value
 }
 
+// flushed sends each write to the client at once, and gives up on a client that stops reading.
 type flushed struct {
 	http.ResponseWriter
 	*http.ResponseController

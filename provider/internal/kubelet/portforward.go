@@ -39,8 +39,8 @@ func (s *Server) portForward(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// forwardOverSPDY gives the library one limit for both of its, which it swaps, and ends
-// every connection with the request.
+// forwardOverSPDY uses the library's handler. It passes the same value for both time-outs, because the library
+// swaps them, and it ends every forwarded connection when the request ends.
 func forwardOverSPDY(w http.ResponseWriter, r *http.Request, forward forwarder) {
 	ctx, cancel := context.WithCancel(r.Context())
 	defer cancel()
@@ -52,8 +52,8 @@ func forwardOverSPDY(w http.ResponseWriter, r *http.Request, forward forwarder) 
 	}, api.WithPortForwardStreamIdleTimeout(idleLimit), api.WithPortForwardCreationTimeout(idleLimit))(w, r)
 }
 
-// forwardOverWebSocket makes one connection to each port that the request names. The library
-// does not read those, and would close the WebSocket without a word.
+// forwardOverWebSocket makes one connection to each port that the request names. The library's handler does not
+// read those ports, and would close the WebSocket without an error.
 func forwardOverWebSocket(w http.ResponseWriter, r *http.Request, forward forwarder) {
 	ports, err := requestedPorts(r)
 	if err != nil {
@@ -66,7 +66,7 @@ func forwardOverWebSocket(w http.ResponseWriter, r *http.Request, forward forwar
 	}
 	conn, _, streams, err := openWebSocket(w, r, channels, v4Binary, v4Base64, "")
 	if err != nil {
-		return // The caller has been told.
+		return // The library has sent the error to the caller.
 	}
 	defer conn.Close()
 
@@ -80,7 +80,8 @@ func forwardOverWebSocket(w http.ResponseWriter, r *http.Request, forward forwar
 		connections.Go(func() {
 			ctx, cancel := context.WithCancel(r.Context())
 			defer cancel()
-			// What the caller still sends to this port must not hold up the others.
+			// Closing the channel keeps data that the caller still sends to this port from blocking the other
+			// ports.
 			defer data.Close()
 			if err := forward(ctx, port, cancelAtEnd{data, cancel}); err != nil {
 				_, _ = fmt.Fprintf(problems, "error forwarding port %d: %v", port, err)
@@ -90,8 +91,8 @@ func forwardOverWebSocket(w http.ResponseWriter, r *http.Request, forward forwar
 	connections.Wait()
 }
 
-// cancelAtEnd is a channel that cannot be closed in one direction. The end of its data means that
-// the caller has gone, and a guest that keeps its side open must not be kept awake by that.
+// cancelAtEnd cancels a forward when the caller's data ends. A WebSocket channel cannot be half closed, so the end
+// means that the caller has gone, and a guest that keeps its side open must not stay awake for it.
 type cancelAtEnd struct {
 	io.ReadWriter
 	cancel context.CancelFunc
@@ -117,7 +118,8 @@ func requestedPorts(r *http.Request) (ports []uint16, err error) {
 	}
 	if len(ports) == 0 {
 		return nil, errors.New("the request names no port")
-	} else if len(ports) > maxWebSocketPorts {
+	}
+	if len(ports) > maxWebSocketPorts {
 		return nil, fmt.Errorf("the request names %d ports, and one WebSocket carries at most %d", len(ports), maxWebSocketPorts)
 	}
 	return ports, nil

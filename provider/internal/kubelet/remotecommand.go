@@ -22,15 +22,16 @@ import (
 // maxResizeBytes is how much a session may send about its terminal's size. The rest is ignored.
 const maxResizeBytes = 1 << 20
 
-// wanted is the set of streams that a caller asks for.
-type wanted struct{ stdin, stdout, stderr, tty bool }
+// streamOptions says which streams a caller asks for.
+type streamOptions struct{ stdin, stdout, stderr, tty bool }
 
-// connection is a caller's, over SPDY or a WebSocket. A stream that was not asked for is nil.
+// connection is an upgraded connection from a caller, over SPDY or a WebSocket. A stream that was not asked for is
+// nil.
 type connection struct {
 	stdin, resize  io.Reader
 	stdout, stderr io.Writer
-	// awaitLeaving returns when the caller has gone, or ctx ends.
-	awaitLeaving func(ctx context.Context)
+	// waitForDisconnect returns when the caller has gone, or ctx ends.
+	waitForDisconnect func(ctx context.Context)
 	// finish tells the caller how the session ended, and closes the connection.
 	finish func(metav1.Status)
 }
@@ -41,7 +42,7 @@ type program func(ctx context.Context, session guest.Session, tty bool) (exitCod
 // serveSession upgrades a request for exec or attach, and connects it to run.
 func serveSession(w http.ResponseWriter, r *http.Request, run program) {
 	has := func(parameter string) bool { return r.URL.Query().Get(parameter) == "1" }
-	want := wanted{stdin: has(corev1.ExecStdinParam), stdout: has(corev1.ExecStdoutParam), tty: has(corev1.ExecTTYParam)}
+	want := streamOptions{stdin: has(corev1.ExecStdinParam), stdout: has(corev1.ExecStdoutParam), tty: has(corev1.ExecTTYParam)}
 	want.stderr = has(corev1.ExecStderrParam) && !want.tty // A terminal has only one output.
 	if !want.stdin && !want.stdout && !want.stderr {
 		http.Error(w, "the request asks for none of input, output and error", http.StatusBadRequest)
@@ -60,20 +61,24 @@ func serveSession(w http.ResponseWriter, r *http.Request, run program) {
 	ctx, cancel := context.WithCancel(context.WithoutCancel(r.Context()))
 	defer cancel()
 	go func() {
-		conn.awaitLeaving(ctx)
+		conn.waitForDisconnect(ctx)
 		cancel()
 	}()
 	sizes := make(chan guest.TerminalSize, 1)
 	if conn.resize != nil {
 		go readSizes(conn.resize, sizes)
 	}
-	conn.finish(statusOf(run(ctx, guest.Session{Stdin: conn.stdin, Stdout: conn.stdout, Stderr: conn.stderr, Sizes: sizes}, want.tty)))
+	session := guest.Session{Stdin: conn.stdin, Stdout: conn.stdout, Stderr: conn.stderr, Sizes: sizes}
+	exitCode, err := run(ctx, session, want.tty)
+	conn.finish(statusOf(exitCode, err))
 }
 
-// readSizes leaves only the latest in sizes, so that a session which takes none holds nothing up.
+// readSizes decodes terminal sizes and keeps only the latest in sizes, so that a session which reads none blocks
+// nothing.
 func readSizes(from io.Reader, sizes chan guest.TerminalSize) {
 	var size struct{ Width, Height uint16 }
-	for decoder := json.NewDecoder(io.LimitReader(from, maxResizeBytes)); decoder.Decode(&size) == nil; {
+	decoder := json.NewDecoder(io.LimitReader(from, maxResizeBytes))
+	for decoder.Decode(&size) == nil {
 		select {
 		case <-sizes:
 		default:

@@ -12,12 +12,13 @@ import (
 	"github.com/torpor/torpor/internal/machine"
 )
 
-// sizeWait is how long a program with a terminal waits to start at the caller's size.
+// sizeWait is how long exec waits for the caller's terminal size before it starts the program without one.
 const sizeWait = time.Second
 
 // enter wakes the guest of the pod that a request names, and keeps it awake until leave is called.
 func (s *Server) enter(ctx context.Context, r *http.Request) (pod *corev1.Pod, g machine.Guest, leave func(), err error) {
-	if pod, err = s.find(r.PathValue("namespace"), r.PathValue("pod"), r.PathValue("container")); err == nil {
+	pod, err = s.find(r.PathValue("namespace"), r.PathValue("pod"), r.PathValue("container"))
+	if err == nil {
 		g, leave, err = s.Machines.Enter(ctx, string(pod.UID))
 	}
 	return pod, g, leave, err

@@ -20,13 +20,14 @@ import (
 // is an error that quotes this text. In a finished status it is an unknown field, which is ignored.
 const statusOpening = `{"note":"the connection to the node was lost before the session ended",`
 
-// maxSPDYStreams is the number of kinds: error, input, two outputs and the terminal's size.
+// maxSPDYStreams is the number of stream types: error, stdin, stdout, stderr and resize.
 const maxSPDYStreams = 5
 
-// upgradeToSPDY accepts no protocol before version 4, in which success cannot be told from a broken connection.
-func upgradeToSPDY(w http.ResponseWriter, r *http.Request, want wanted) (c connection, upgraded bool) {
+// upgradeToSPDY accepts only version 4 of the protocol and later. In earlier ones, success looks like a broken
+// connection.
+func upgradeToSPDY(w http.ResponseWriter, r *http.Request, want streamOptions) (c connection, upgraded bool) {
 	if _, err := httpstream.Handshake(r, w, []string{remotecommand.StreamProtocolV5Name, remotecommand.StreamProtocolV4Name}); err != nil {
-		return c, false // The caller has been told.
+		return c, false // The library has sent the error to the caller.
 	}
 	offers := make(chan offer, maxSPDYStreams)
 	conn := spdy.NewResponseUpgrader().UpgradeResponse(w, r, func(stream httpstream.Stream, accepted <-chan struct{}) error {
@@ -49,7 +50,7 @@ func upgradeToSPDY(w http.ResponseWriter, r *http.Request, want wanted) (c conne
 	return connection{
 		stdin: streams[corev1.StreamTypeStdin], resize: streams[corev1.StreamTypeResize],
 		stdout: streams[corev1.StreamTypeStdout], stderr: streams[corev1.StreamTypeStderr],
-		awaitLeaving: func(ctx context.Context) {
+		waitForDisconnect: func(ctx context.Context) {
 			select {
 			case <-conn.CloseChan():
 			case <-ctx.Done():
@@ -66,7 +67,7 @@ type offer struct {
 }
 
 // collectStreams returns the wanted streams by their type, and begins the status on the error stream.
-func collectStreams(conn httpstream.Connection, offers <-chan offer, want wanted) (streams map[string]httpstream.Stream, complete bool) {
+func collectStreams(conn httpstream.Connection, offers <-chan offer, want streamOptions) (streams map[string]httpstream.Stream, complete bool) {
 	missing := map[string]bool{corev1.StreamTypeError: true}
 	for kind, asked := range map[string]bool{
 		corev1.StreamTypeStdin: want.stdin, corev1.StreamTypeStdout: want.stdout, corev1.StreamTypeStderr: want.stderr, corev1.StreamTypeResize: want.tty,
@@ -76,7 +77,8 @@ func collectStreams(conn httpstream.Connection, offers <-chan offer, want wanted
 		}
 	}
 	streams = map[string]httpstream.Stream{}
-	for overdue := time.After(setupLimit); len(missing) > 0; {
+	overdue := time.After(setupLimit)
+	for len(missing) > 0 {
 		select {
 		case <-overdue:
 			return nil, false
@@ -86,7 +88,7 @@ func collectStreams(conn httpstream.Connection, offers <-chan offer, want wanted
 			<-next.accepted
 			kind := next.stream.Headers().Get(corev1.StreamType)
 			if !missing[kind] {
-				_ = next.stream.Close() // A caller that reads it finds its end at once.
+				_ = next.stream.Close() // The stream was not asked for, so the caller reads its end at once.
 				continue
 			}
 			streams[kind] = next.stream
@@ -102,11 +104,11 @@ func collectStreams(conn httpstream.Connection, offers <-chan offer, want wanted
 	return streams, true
 }
 
-// finishSPDY lets the caller hang up first. If the node did, input that is still on its way
-// would have the kernel reset the connection and drop the last of the output.
+// finishSPDY completes the status and waits for the caller to disconnect. If the node closed first, input that is
+// still in flight would make the kernel reset the connection and drop the last of the output.
 func finishSPDY(conn httpstream.Connection, streams map[string]httpstream.Stream, status metav1.Status) {
 	defer conn.Close()
-	text, _ := json.Marshal(status) // It is plain values.
+	text, _ := json.Marshal(status) // Plain values always encode.
 	// A write fails only if the caller has gone.
 	_, _ = streams[corev1.StreamTypeError].Write(text[len("{"):])
 	for kind, stream := range streams {

@@ -31,6 +31,7 @@ type sample struct {
 	cores *uint64
 }
 
+// of returns the CPU rate since the last sample under key, or nil if there is no such sample.
 func (r *rates) of(key string, now sample) (nanoCores *uint64) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -48,12 +49,17 @@ func (r *rates) of(key string, now sample) (nanoCores *uint64) {
 }
 
 func (s *Server) measure(key string, usage vm.Usage) (*stats.CPUStats, *stats.MemoryStats) {
-	now, bytes := metav1.Now(), new(uint64(usage.MemoryBytes))
-	return &stats.CPUStats{Time: now, UsageCoreNanoSeconds: new(uint64(usage.CPU)), UsageNanoCores: s.rates.of(key, sample{time: now.Time, used: usage.CPU})},
-		&stats.MemoryStats{Time: now, UsageBytes: bytes, WorkingSetBytes: bytes}
+	now := metav1.Now()
+	cpu := &stats.CPUStats{
+		Time:                 now,
+		UsageCoreNanoSeconds: new(uint64(usage.CPU)),
+		UsageNanoCores:       s.rates.of(key, sample{time: now.Time, used: usage.CPU}),
+	}
+	bytes := new(uint64(usage.MemoryBytes))
+	return cpu, &stats.MemoryStats{Time: now, UsageBytes: bytes, WorkingSetBytes: bytes}
 }
 
-// summary has the host, and each pod whose VM runs.
+// summary returns the usage of the host and of each pod whose VM is running.
 func (s *Server) summary(context.Context) (*stats.Summary, error) {
 	node, err := s.host()
 	if err != nil {
@@ -90,7 +96,7 @@ func (s *Server) host() (node stats.NodeStats, err error) {
 	return node, nil
 }
 
-// resourceMetrics is the summary under the names that metrics-server reads.
+// resourceMetrics returns the summary under the metric names that metrics-server reads.
 func (s *Server) resourceMetrics(ctx context.Context) ([]*dto.MetricFamily, error) {
 	summary, err := s.summary(ctx)
 	if err != nil {

@@ -17,14 +17,16 @@ const (
 	v4Binary = remotecommand.StreamProtocolV4Name
 	v4Base64 = "v4." + wsstream.Base64ChannelWebSocketProtocol
 
-	// idleChannel follows those of the protocol. No client uses it, so a read of it ends with the connection.
+	// idleChannel is an extra channel after those of the protocol. No client writes to it, so a read returns only
+	// when the connection ends.
 	idleChannel = remotecommand.StreamResize + 1
 	// inputGrace is how long a program may go on with its input after the caller has closed the WebSocket.
 	// Before version 5, that is the only way to say that the input is complete.
 	inputGrace = 30 * time.Second
 )
 
-// openWebSocket agrees on one of the protocols, whose empty name stands for a caller that names none.
+// openWebSocket upgrades the request with one of the protocols. The empty name stands for a caller that names
+// none.
 func openWebSocket(w http.ResponseWriter, r *http.Request, channels []wsstream.ChannelType, protocols ...string) (conn *wsstream.Conn, protocol string, streams []io.ReadWriteCloser, err error) {
 	offered := map[string]wsstream.ChannelProtocolConfig{}
 	for _, name := range protocols {
@@ -37,9 +39,9 @@ func openWebSocket(w http.ResponseWriter, r *http.Request, channels []wsstream.C
 	return conn, protocol, streams, err
 }
 
-// upgradeToWebSocket sends the status whole and last, since these clients parse each message by itself.
-// They take a connection that ends without one for a failure.
-func upgradeToWebSocket(w http.ResponseWriter, r *http.Request, want wanted) (c connection, upgraded bool) {
+// upgradeToWebSocket opens a session over a WebSocket. It sends the status in one message at the end, because
+// these clients parse each message separately. They treat a connection that ends without a status as a failure.
+func upgradeToWebSocket(w http.ResponseWriter, r *http.Request, want streamOptions) (c connection, upgraded bool) {
 	channels := []wsstream.ChannelType{
 		remotecommand.StreamStdIn: wsstream.IgnoreChannel, remotecommand.StreamStdOut: wsstream.WriteChannel, remotecommand.StreamStdErr: wsstream.WriteChannel,
 		remotecommand.StreamErr: wsstream.WriteChannel, remotecommand.StreamResize: wsstream.ReadChannel, idleChannel: wsstream.ReadChannel,
@@ -50,7 +52,7 @@ func upgradeToWebSocket(w http.ResponseWriter, r *http.Request, want wanted) (c 
 	conn, protocol, streams, err := openWebSocket(w, r, channels,
 		remotecommand.StreamProtocolV5Name, v4Binary, v4Base64, wsstream.ChannelWebSocketProtocol, wsstream.Base64ChannelWebSocketProtocol, "")
 	if err != nil {
-		return c, false // The caller has been told.
+		return c, false // The library has sent the error to the caller.
 	}
 
 	outcome := streams[remotecommand.StreamErr]
@@ -70,7 +72,7 @@ func upgradeToWebSocket(w http.ResponseWriter, r *http.Request, want wanted) (c 
 	_, _ = first.Write(nil)
 
 	c.resize = streams[remotecommand.StreamResize]
-	c.awaitLeaving = func(ctx context.Context) {
+	c.waitForDisconnect = func(ctx context.Context) {
 		_, _ = io.Copy(io.Discard, streams[idleChannel])
 		if want.stdin && !want.tty {
 			select {
@@ -83,7 +85,7 @@ func upgradeToWebSocket(w http.ResponseWriter, r *http.Request, want wanted) (c 
 		defer conn.Close()
 		// A write fails only if the caller has gone.
 		if protocol == remotecommand.StreamProtocolV5Name || protocol == v4Binary || protocol == v4Base64 {
-			text, _ := json.Marshal(status) // It is plain values.
+			text, _ := json.Marshal(status) // Plain values always encode.
 			_, _ = outcome.Write(text)
 		} else if status.Status != metav1.StatusSuccess {
 			_, _ = io.WriteString(outcome, status.Message)

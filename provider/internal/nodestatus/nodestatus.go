@@ -25,27 +25,28 @@ import (
 )
 
 const (
-	// kubeletVersion is the release whose kubelet the node stands in for.
+	// kubeletVersion is the Kubernetes release whose kubelet the node imitates.
 	kubeletVersion = "v1.34.0-torpor"
-	// statusInterval is also how long the node may stay NotReady after an outage.
+	// statusInterval is how often the status is written, and so how long the node may stay NotReady after an
+	// outage.
 	statusInterval = 10 * time.Second
 )
 
-// Node is what the node says of itself.
+// Node describes the host to the cluster.
 type Node struct {
 	Name, Pool string
 	// CPUClass and ProviderID are optional.
 	CPUClass, ProviderID string
-	// Host, unless empty, tells this host from another that has the same name.
+	// Host is an optional ID that tells this host from another with the same node name.
 	Host     string
 	Address  netip.Addr
 	Capacity corev1.ResourceList
-	// ReservePercent of CPU, memory and storage is not offered to pods.
+	// ReservePercent is the share of CPU, memory and storage that is not offered to pods.
 	ReservePercent int
 	// HugePageBytes is the part of the memory capacity that is set aside as huge
 	// pages. It is not offered as ordinary memory too.
 	HugePageBytes int64
-	// Room, unless nil, measures the host for the pressure conditions.
+	// Room is optional, and measures the host's free memory and disk for the pressure conditions.
 	Room func() (hoststat.Room, error)
 }
 
@@ -123,15 +124,17 @@ func (r *Reporter) nodeObject(readySince metav1.Time) *corev1.Node {
 				{Type: corev1.NodeReady, Status: corev1.ConditionTrue, Reason: "TorporReady", Message: "the node takes pods", LastTransitionTime: readySince},
 				memoryPressure,
 				diskPressure,
-				// After an outage the cluster leaves this Unknown, unless the node sets it.
+				// After an outage, the cluster leaves this condition Unknown unless the node sets it.
 				{Type: corev1.NodePIDPressure, Status: corev1.ConditionFalse, Reason: "NeverEvicts", Message: "the node evicts no pods", LastTransitionTime: readySince},
 			},
 		},
 	}
 }
 
+// allocatable returns the capacity less the reserve. Sizes are rounded down to whole KiB.
 func (n Node) allocatable() corev1.ResourceList {
-	offered, percent := n.Capacity.DeepCopy(), int64(100-n.ReservePercent)
+	offered := n.Capacity.DeepCopy()
+	percent := int64(100 - n.ReservePercent)
 	offered[corev1.ResourceCPU] = *resource.NewMilliQuantity(n.Capacity.Cpu().MilliValue()*percent/100, resource.DecimalSI)
 	for name, bytes := range map[corev1.ResourceName]int64{
 		corev1.ResourceMemory:           max(n.Capacity.Memory().Value()-n.HugePageBytes, 0),

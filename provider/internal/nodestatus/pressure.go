@@ -8,6 +8,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/torpor/torpor/internal/host/hoststat"
 )
@@ -25,7 +26,7 @@ const (
 // pressure derives the Node's MemoryPressure and DiskPressure. The cluster turns
 // them into NoSchedule taints, which keep new pods away and evict none.
 type pressure struct {
-	// changed has a value while the conditions may be newer than the Node's.
+	// changed is signalled when the conditions may differ from those on the Node.
 	changed chan struct{}
 
 	mu           sync.Mutex
@@ -45,18 +46,9 @@ func newPressure() *pressure {
 	return &pressure{changed: make(chan struct{}, 1), memory: shortage{since: now}, disk: shortage{since: now}}
 }
 
-// watch measures until ctx ends.
+// watch measures the host periodically until ctx ends.
 func (p *pressure) watch(ctx context.Context, measure func() (hoststat.Room, error)) {
-	ticker := time.NewTicker(pressureInterval)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-ticker.C:
-			p.update(measure)
-		}
-	}
+	wait.UntilWithContext(ctx, func(context.Context) { p.update(measure) }, pressureInterval)
 }
 
 // update leaves the conditions as they are if the host cannot be measured.
@@ -77,7 +69,8 @@ func (p *pressure) update(measure func() (hoststat.Room, error)) {
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	memoryChanged, diskChanged := p.memory.observe(memory), p.disk.observe(disk)
+	memoryChanged := p.memory.observe(memory)
+	diskChanged := p.disk.observe(disk)
 	if memoryChanged || diskChanged {
 		select {
 		case p.changed <- struct{}{}:
@@ -86,7 +79,8 @@ func (p *pressure) update(measure func() (hoststat.Room, error)) {
 	}
 }
 
-// observe takes the empty cause for enough room, and reports whether the condition has changed.
+// observe records one measurement, in which an empty cause means that there is enough room. It reports whether the
+// condition has changed.
 func (s *shortage) observe(cause string) (changed bool) {
 	now := time.Now()
 	if cause != "" {
@@ -97,7 +91,8 @@ func (s *shortage) observe(cause string) (changed bool) {
 	if (cause == "") != (s.cause == "") {
 		s.since = now
 	}
-	changed, s.cause = cause != s.cause, cause
+	changed = cause != s.cause
+	s.cause = cause
 	return changed
 }
 

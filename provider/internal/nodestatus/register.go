@@ -11,7 +11,7 @@ import (
 	"github.com/torpor/torpor/provider/internal/apicall"
 )
 
-// keepRegistered runs the library's node controller, anew whenever it ends.
+// keepRegistered runs the library's node controller, and starts it again whenever it ends.
 func (r *Reporter) keepRegistered(ctx context.Context) {
 	for attempt := 0; ; attempt++ {
 		err := r.runNodeController(ctx)
@@ -21,7 +21,7 @@ func (r *Reporter) keepRegistered(ctx context.Context) {
 		if attempt%10 == 0 {
 			r.Log.Warn("cannot register the node; retrying", "error", err)
 		}
-		if apicall.Reconnect.Sleep(ctx, attempt) != nil {
+		if cancelled := apicall.Reconnect.Sleep(ctx, attempt); cancelled != nil {
 			return
 		}
 	}
@@ -49,7 +49,7 @@ func (r *Reporter) runNodeController(ctx context.Context) error {
 	return fmt.Errorf("the Node %s was deleted", r.Node.Name)
 }
 
-// nodeUpdates hands the library's controller the Node anew when its conditions change.
+// nodeUpdates passes the Node to the library's controller whenever its conditions change.
 type nodeUpdates struct {
 	node.NaiveNodeProvider
 	reporter   *Reporter

@@ -1,6 +1,7 @@
 package podconfig
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -13,19 +14,19 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 )
 
-func (g gathering) downward(field *corev1.ObjectFieldSelector, amount *corev1.ResourceFieldSelector) (string, error) {
+func (b builder) downward(field *corev1.ObjectFieldSelector, amount *corev1.ResourceFieldSelector) (string, error) {
 	switch {
 	case field != nil:
-		return g.field(field.FieldPath)
+		return b.field(field.FieldPath)
 	case amount != nil:
-		return g.resource(amount)
+		return b.resource(amount)
 	default:
 		return "", errors.New("its source is not supported")
 	}
 }
 
-func (g gathering) field(path string) (string, error) {
-	pod := g.pod
+func (b builder) field(path string) (string, error) {
+	pod := b.pod
 	for name, pairs := range map[string]map[string]string{"metadata.labels": pod.Labels, "metadata.annotations": pod.Annotations} {
 		if key, one := strings.CutPrefix(path, name+"['"); one {
 			return pairs[strings.TrimSuffix(key, "']")], nil
@@ -40,8 +41,8 @@ func (g gathering) field(path string) (string, error) {
 	value, known := map[string]string{
 		"metadata.name": pod.Name, "metadata.namespace": pod.Namespace, "metadata.uid": string(pod.UID),
 		"spec.nodeName": pod.Spec.NodeName, "spec.serviceAccountName": pod.Spec.ServiceAccountName,
-		"status.hostIP": g.Host.String(), "status.hostIPs": g.Host.String(),
-		"status.podIP": g.address.String(), "status.podIPs": g.address.String(),
+		"status.hostIP": b.Host.String(), "status.hostIPs": b.Host.String(),
+		"status.podIP": b.address.String(), "status.podIPs": b.address.String(),
 	}[path]
 	if !known {
 		return "", fmt.Errorf("the field %.100q is not supported", path)
@@ -49,21 +50,24 @@ func (g gathering) field(path string) (string, error) {
 	return value, nil
 }
 
-// resource gives the VM's size for a limit that is not set, where a kubelet gives the node's.
-func (g gathering) resource(ref *corev1.ResourceFieldSelector) (string, error) {
+// resource returns a request or limit in units of its divisor. For a limit that is not set it returns the VM's
+// size, where a kubelet returns the node's.
+func (b builder) resource(ref *corev1.ResourceFieldSelector) (string, error) {
 	side, name, _ := strings.Cut(ref.Resource, ".")
-	amount := g.container.Resources.Requests[corev1.ResourceName(name)]
+	amount := b.container.Resources.Requests[corev1.ResourceName(name)]
 	if side == "limits" {
-		if amount = g.container.Resources.Limits[corev1.ResourceName(name)]; amount.IsZero() {
-			size := g.Size(g.pod)
-			amount = *resource.NewQuantity(map[string]int64{"cpu": int64(size.CPUs), "memory": size.MemoryBytes, "ephemeral-storage": size.DiskBytes}[name], resource.DecimalSI)
+		amount = b.container.Resources.Limits[corev1.ResourceName(name)]
+		if amount.IsZero() {
+			size := b.Size(b.pod)
+			ofVM := map[string]int64{"cpu": int64(size.CPUs), "memory": size.MemoryBytes, "ephemeral-storage": size.DiskBytes}
+			amount = *resource.NewQuantity(ofVM[name], resource.DecimalSI)
 		}
 	}
-	value, divisor := float64(amount.Value()), float64(max(ref.Divisor.Value(), 1))
+	value := amount.Value()
+	divisor := max(ref.Divisor.Value(), 1)
 	if name == "cpu" {
-		if value, divisor = float64(amount.MilliValue()), float64(ref.Divisor.MilliValue()); divisor == 0 {
-			divisor = 1000
-		}
+		value = amount.MilliValue()
+		divisor = cmp.Or(ref.Divisor.MilliValue(), 1000)
 	}
-	return strconv.FormatFloat(math.Ceil(value/divisor), 'f', 0, 64), nil
+	return strconv.FormatFloat(math.Ceil(float64(value)/float64(divisor)), 'f', 0, 64), nil
 }

@@ -20,14 +20,17 @@ var variableReference = regexp.MustCompile(`\$\$|\$\([^)]*\)`)
 type variables struct {
 	entries []string
 	values  map[string]string
-	room    int
+	// room is how many bytes are left of maxCommand. It is negative once that is exceeded.
+	room int
 }
 
 func newVariables() *variables { return &variables{values: map[string]string{}, room: maxCommand} }
 
 func (v *variables) set(name, value string) {
-	if v.room -= len(name) + len(value); v.room >= 0 {
-		v.values[name], v.entries = value, append(v.entries, name+"="+value)
+	v.room -= len(name) + len(value)
+	if v.room >= 0 {
+		v.values[name] = value
+		v.entries = append(v.entries, name+"="+value)
 	}
 }
 
@@ -39,7 +42,8 @@ func (v *variables) expand(text string) string {
 			return "$"
 		}
 		value, known := v.values[match[2:len(match)-1]]
-		if room -= len(value); room < 0 {
+		room -= len(value)
+		if room < 0 {
 			v.room = room
 		}
 		if !known || room < 0 {
@@ -52,7 +56,8 @@ func (v *variables) expand(text string) string {
 func (v *variables) expandAll(words []string) (expanded []string) {
 	for _, word := range words {
 		word = v.expand(word)
-		expanded, v.room = append(expanded, word), v.room-len(word)
+		expanded = append(expanded, word)
+		v.room -= len(word)
 	}
 	return expanded
 }
@@ -68,7 +73,8 @@ func (v *variables) check() error {
 	return nil
 }
 
-// CheckCommand says why a container's command cannot run, whatever the cluster adds to it.
+// CheckCommand returns an error if a container's command and literal variables are invalid by themselves, before
+// any values from the cluster are added.
 func CheckCommand(container *corev1.Container) error {
 	v := newVariables()
 	for _, variable := range container.Env {
@@ -78,31 +84,37 @@ func CheckCommand(container *corev1.Container) error {
 	return v.check()
 }
 
-func (g gathering) environment() (*variables, error) {
+func (b builder) environment() (*variables, error) {
 	v := newVariables()
-	problems := g.linkServices()
-	for _, entry := range g.services {
+	problems := b.loadServiceVariables()
+	for _, entry := range b.services {
 		name, value, _ := strings.Cut(entry, "=")
 		v.set(name, value)
 	}
-	for _, from := range g.container.EnvFrom {
-		found, err := &content{}, error(nil)
+	for _, from := range b.container.EnvFrom {
+		found := &content{}
+		var err error
 		if ref := from.SecretRef; ref != nil {
-			found, err = g.read(secret, ref.Name, ref.Optional)
+			found, err = b.read(secret, ref.Name, ref.Optional)
 		} else if ref := from.ConfigMapRef; ref != nil {
-			found, err = g.read(configMap, ref.Name, ref.Optional)
+			found, err = b.read(configMap, ref.Name, ref.Optional)
 		}
-		if problems = errors.Join(problems, missing("envFrom", err)); err == nil {
-			for _, key := range slices.Sorted(maps.Keys(found.text)) {
-				v.set(from.Prefix+key, string(found.text[key]))
-			}
+		if err != nil {
+			problems = errors.Join(problems, wrap("envFrom", err))
+			continue
+		}
+		for _, key := range slices.Sorted(maps.Keys(found.text)) {
+			v.set(from.Prefix+key, string(found.text[key]))
 		}
 	}
-	for _, variable := range g.container.Env {
+	for _, variable := range b.container.Env {
 		if variable.ValueFrom == nil {
 			v.set(variable.Name, v.expand(variable.Value))
-		} else if value, has, err := g.valueFrom(variable.ValueFrom); err != nil {
-			problems = errors.Join(problems, missing(fmt.Sprintf("the variable %.253q", variable.Name), err))
+			continue
+		}
+		value, has, err := b.valueFrom(variable.ValueFrom)
+		if err != nil {
+			problems = errors.Join(problems, wrap(fmt.Sprintf("the variable %.253q", variable.Name), err))
 		} else if has {
 			v.set(variable.Name, value)
 		}
@@ -110,9 +122,9 @@ func (g gathering) environment() (*variables, error) {
 	return v, problems
 }
 
-func (g gathering) valueFrom(from *corev1.EnvVarSource) (value string, has bool, err error) {
+func (b builder) valueFrom(from *corev1.EnvVarSource) (value string, has bool, err error) {
 	key := func(of kind, name, key string, optional *bool) (string, bool, error) {
-		found, err := g.read(of, name, optional)
+		found, err := b.read(of, name, optional)
 		if err != nil {
 			return "", false, err
 		}
@@ -124,9 +136,10 @@ func (g gathering) valueFrom(from *corev1.EnvVarSource) (value string, has bool,
 	}
 	if ref := from.SecretKeyRef; ref != nil {
 		return key(secret, ref.Name, ref.Key, ref.Optional)
-	} else if ref := from.ConfigMapKeyRef; ref != nil {
+	}
+	if ref := from.ConfigMapKeyRef; ref != nil {
 		return key(configMap, ref.Name, ref.Key, ref.Optional)
 	}
-	value, err = g.downward(from.FieldRef, from.ResourceFieldRef)
+	value, err = b.downward(from.FieldRef, from.ResourceFieldRef)
 	return value, true, err
 }

@@ -33,7 +33,7 @@ type reference struct {
 
 func (r reference) String() string { return fmt.Sprintf("the %s %.253q", r.kind, r.name) }
 
-// content is that of an object. Binary is for files only.
+// content is the data of a Secret or ConfigMap. A ConfigMap's binary data may become files, but not variables.
 type content struct{ text, binary map[string][]byte }
 
 func (c *content) files() map[string][]byte {
@@ -43,45 +43,47 @@ func (c *content) files() map[string][]byte {
 	return all
 }
 
-// object is one that is watched. The source's lock guards it.
+// object is a Secret or ConfigMap that is being watched. Source.mu guards its fields.
 type object struct {
-	users map[*holder]bool
+	users map[*podCache]bool
 	stop  func()
-	// asked is closed by the first answer or failure.
+	// asked is closed after the first answer or failure.
 	asked chan struct{}
-	// Without content, a nil problem proves that there is no such object.
+	// If content and problem are both nil, the API server has said that the object does not exist.
 	content *content
 	problem error
 }
 
-// read returns empty content for an optional object that does not exist.
-func (g gathering) read(of kind, name string, optional *bool) (*content, error) {
-	ref := reference{of, g.pod.Namespace, name}
-	g.mu.Lock()
-	o := g.objects[ref]
-	if g.pods[string(g.pod.UID)] != g.holder {
-		g.mu.Unlock()
+// read returns an object's content, and starts to watch it if no pod does yet. An optional object that does not
+// exist has empty content.
+func (b builder) read(of kind, name string, optional *bool) (*content, error) {
+	ref := reference{of, b.pod.Namespace, name}
+	b.mu.Lock()
+	o := b.objects[ref]
+	if b.pods[string(b.pod.UID)] != b.podCache {
+		b.mu.Unlock()
 		return nil, errors.New("the pod is gone")
-	} else if o == nil {
-		ctx, stop := context.WithCancel(g.Source.ctx)
-		o = &object{users: map[*holder]bool{}, stop: stop, asked: make(chan struct{}), problem: errors.New("the API server has not answered")}
-		g.objects[ref] = o
-		g.watchers.Go(func() { g.follow(ctx, ref, o) })
 	}
-	o.users[g.holder] = true
-	g.mu.Unlock()
+	if o == nil {
+		ctx, stop := context.WithCancel(b.Source.ctx)
+		o = &object{users: map[*podCache]bool{}, stop: stop, asked: make(chan struct{}), problem: errors.New("the API server has not answered")}
+		b.objects[ref] = o
+		b.watchers.Go(func() { b.follow(ctx, ref, o) })
+	}
+	o.users[b.podCache] = true
+	b.mu.Unlock()
 
 	select {
 	case <-o.asked:
-	case <-g.ctx.Done():
+	case <-b.ctx.Done():
 	}
-	g.mu.Lock()
-	defer g.mu.Unlock()
+	b.mu.Lock()
+	defer b.mu.Unlock()
 	switch {
 	case o.content != nil:
 		return o.content, nil
 	case o.problem != nil:
-		return nil, missing(ref.String(), o.problem)
+		return nil, wrap(ref.String(), o.problem)
 	case isSet(optional):
 		return &content{}, nil
 	default:
@@ -91,14 +93,16 @@ func (g gathering) read(of kind, name string, optional *bool) (*content, error) 
 
 func isSet(flag *bool) bool { return flag != nil && *flag }
 
-// follow keeps what was last seen through an outage.
+// follow keeps an object up to date until ctx ends. During an outage, the object keeps its last content.
 func (s *Source) follow(ctx context.Context, ref reference, o *object) {
 	answered, known := false, false
 	set := func(found runtime.Object, err error) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		if err == nil {
-			o.content, o.problem, known = contentOf(found), nil, true
+			o.content = contentOf(found)
+			o.problem = nil
+			known = true
 			for user := range o.users {
 				user.signal()
 			}
@@ -118,19 +122,21 @@ func (s *Source) follow(ctx context.Context, ref reference, o *object) {
 		if time.Since(began) > rewatch.Max {
 			attempt = 0
 		}
-		if rewatch.Sleep(ctx, attempt) != nil {
+		if cancelled := rewatch.Sleep(ctx, attempt); cancelled != nil {
 			return
 		}
 	}
 }
 
-// listAndWatch reports nil for an object that does not exist.
+// listAndWatch calls report with each version of an object until the watch ends. It passes nil if the object does
+// not exist.
 func (s *Source) listAndWatch(ctx context.Context, ref reference, report func(runtime.Object)) error {
-	secrets, configMaps := s.Client.CoreV1().Secrets(ref.namespace), s.Client.CoreV1().ConfigMaps(ref.namespace)
+	secrets := s.Client.CoreV1().Secrets(ref.namespace)
+	configMaps := s.Client.CoreV1().ConfigMaps(ref.namespace)
 	options := metav1.SingleObject(metav1.ObjectMeta{Name: ref.name})
 	var list runtime.Object
 	startWatch := secrets.Watch
-	err := s.requests.Within(ctx, patience, func(ctx context.Context) (err error) {
+	err := s.requests.Within(ctx, requestTimeout, func(ctx context.Context) (err error) {
 		if ref.kind == secret {
 			list, err = secrets.List(ctx, options)
 		} else {
@@ -147,7 +153,11 @@ func (s *Source) listAndWatch(ctx context.Context, ref reference, report func(ru
 	if err := cmp.Or(err, itemsErr); err != nil {
 		return err
 	}
-	report(append(items, nil)[0])
+	if len(items) == 0 {
+		report(nil)
+	} else {
+		report(items[0])
+	}
 
 	changes, err := startWatch(ctx, options)
 	if err != nil {

@@ -1,5 +1,5 @@
 // Package podconfig gathers what a pod takes from the cluster: its environment, the
-// files of its volumes, and its names.
+// files of its volumes, and its DNS configuration.
 //
 // Each Secret and ConfigMap is watched by name, and only while a pod on the node
 // names it. Nothing that comes from one is stored, logged or put in an error.
@@ -23,18 +23,18 @@ import (
 )
 
 const (
-	// patience is how long one request waits for the API server, and maxRequests how many do at once.
-	patience    = 15 * time.Second
-	maxRequests = 8
-	maxProblems = 8
+	// requestTimeout bounds one request to the API server, and maxRequests is how many run at once.
+	requestTimeout = 15 * time.Second
+	maxRequests    = 8
+	maxProblems    = 8
 )
 
-// Config is what a source works with.
+// Config is what a Source needs.
 type Config struct {
 	Client kubernetes.Interface
 	Host   netip.Addr
 	DNS    DNS
-	// Pod returns nil for one that is not on the node.
+	// Pod returns the current version of a pod, or nil if it is not on the node.
 	Pod  func(machine.Pod) *corev1.Pod
 	Size func(*corev1.Pod) machine.Size
 }
@@ -42,21 +42,22 @@ type Config struct {
 // Source implements machine.Supplier.
 type Source struct {
 	Config
-	ctx      context.Context
-	watchers sync.WaitGroup
-	requests locks.Semaphore
-	links    links
+	ctx          context.Context
+	watchers     sync.WaitGroup
+	requests     locks.Semaphore
+	serviceCache serviceCache
 
 	mu      sync.Mutex
-	pods    map[string]*holder
+	pods    map[string]*podCache
 	objects map[reference]*object
 }
 
-// holder is what is kept for one pod, also while its VM is saved, so that a wake asks for nothing.
-type holder struct {
+// podCache holds what has been fetched for one pod. It is kept while the pod's VM is saved, so that a wake makes
+// no request.
+type podCache struct {
 	changed chan struct{}
 
-	// busy guards the rest.
+	// busy guards the fields below.
 	busy     sync.Mutex
 	tokens   map[string]*token
 	services []string
@@ -64,20 +65,20 @@ type holder struct {
 
 // New returns a source that watches until ctx ends.
 func New(ctx context.Context, c Config) *Source {
-	return &Source{Config: c, ctx: ctx, requests: make(locks.Semaphore, maxRequests), pods: map[string]*holder{}, objects: map[reference]*object{}}
+	return &Source{Config: c, ctx: ctx, requests: make(locks.Semaphore, maxRequests), pods: map[string]*podCache{}, objects: map[reference]*object{}}
 }
 
-// Wait returns once ctx has ended and every watch with it.
+// Wait returns once the source's context has ended and all its watches have stopped.
 func (s *Source) Wait() { s.watchers.Wait() }
 
-func (h *holder) signal() {
+func (h *podCache) signal() {
 	select {
 	case h.changed <- struct{}{}:
 	default:
 	}
 }
 
-// Edited says that a pod's labels or annotations may have changed.
+// Edited signals that a pod's labels or annotations may have changed, which its downward API volumes show.
 func (s *Source) Edited(uid string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -93,17 +94,18 @@ func (s *Source) Forget(uid string) {
 	h := s.pods[uid]
 	delete(s.pods, uid)
 	for name, o := range s.objects {
-		if delete(o.users, h); len(o.users) == 0 {
+		delete(o.users, h)
+		if len(o.users) == 0 {
 			o.stop()
 			delete(s.objects, name)
 		}
 	}
 }
 
-// gathering is one call of Supply.
-type gathering struct {
+// builder holds the state of one call of Supply.
+type builder struct {
 	*Source
-	*holder
+	*podCache
 	ctx       context.Context
 	pod       *corev1.Pod
 	container *corev1.Container
@@ -112,44 +114,49 @@ type gathering struct {
 
 // Supply implements machine.Supplier.
 func (s *Source) Supply(ctx context.Context, id machine.Pod, address netip.Addr) (machine.Supplies, error) {
-	// Looked up under the lock, so that a pod which has just been forgotten leaves nothing.
+	// The pod is looked up under the lock, so that no cache entry is made for a pod that has just been forgotten.
 	s.mu.Lock()
-	g := gathering{Source: s, ctx: ctx, pod: s.Pod(id), holder: s.pods[id.UID], address: address}
-	if g.pod != nil && g.holder == nil {
-		g.holder = &holder{changed: make(chan struct{}, 1), tokens: map[string]*token{}}
-		s.pods[id.UID] = g.holder
+	b := builder{Source: s, ctx: ctx, pod: s.Pod(id), podCache: s.pods[id.UID], address: address}
+	if b.pod != nil && b.podCache == nil {
+		b.podCache = &podCache{changed: make(chan struct{}, 1), tokens: map[string]*token{}}
+		s.pods[id.UID] = b.podCache
 	}
 	s.mu.Unlock()
-	if g.pod == nil {
+	if b.pod == nil {
 		return machine.Supplies{}, errors.New("the pod is gone")
 	}
-	g.busy.Lock()
-	defer g.busy.Unlock()
-	g.container = &g.pod.Spec.Containers[0]
+	b.busy.Lock()
+	defer b.busy.Unlock()
+	b.container = &b.pod.Spec.Containers[0]
 
-	supplies := machine.Supplies{Changed: g.changed}
-	supplies.Stamp.Pod, supplies.Hosts, supplies.Resolver = id.UID, s.DNS.hosts(g.pod, address), s.DNS.For(g.pod).String()
-	vars, envErr := g.environment()
+	supplies := machine.Supplies{Changed: b.changed}
+	supplies.Stamp.Pod = id.UID
+	supplies.Hosts = s.DNS.hosts(b.pod, address)
+	supplies.Resolver = s.DNS.For(b.pod).String()
+	vars, envErr := b.environment()
 	if envErr == nil {
-		supplies.Command, supplies.Args = vars.expandAll(g.container.Command), vars.expandAll(g.container.Args)
+		supplies.Command = vars.expandAll(b.container.Command)
+		supplies.Args = vars.expandAll(b.container.Args)
 		envErr = vars.check()
 	}
 	if envErr != nil {
 		vars = nil
 	}
 	var mountErr error
-	supplies.Mounts, supplies.Stamp.Expires, mountErr = g.mounts(vars)
-	workload, workloadErr := Workload(g.pod, s.DNS, address)
+	supplies.Mounts, supplies.Stamp.Expires, mountErr = b.mounts(vars)
+	workload, workloadErr := Workload(b.pod, s.DNS, address)
 	if err := errors.Join(mountErr, workloadErr, envErr); err != nil {
-		return supplies, errors.New(strings.Join(distinct(strings.Split(err.Error(), "\n"), maxProblems), "\n"))
+		problems := distinct(strings.Split(err.Error(), "\n"), maxProblems)
+		return supplies, errors.New(strings.Join(problems, "\n"))
 	}
 	workload.Env = slices.Clone(vars.entries)
-	_, supplies.Group = userOf(g.pod)
+	_, supplies.Group = userOf(b.pod)
 	supplies.Workload = &workload
 	return supplies, nil
 }
 
-func missing(what string, err error) error {
+// wrap prefixes an error with what it is about. It returns nil for nil.
+func wrap(what string, err error) error {
 	if err == nil {
 		return nil
 	}

@@ -83,7 +83,8 @@ func TestAFailureIsNotAbsenceAndShowsNoSecret(t *testing.T) {
 			`{name: v, mountPath: /1}, {name: v, mountPath: /2}, {name: v, mountPath: /3}, {name: v, mountPath: /4}, {name: v, mountPath: /5}]}]}`,
 	} {
 		supplies, err := supplier(t, client, spec)()
-		if testenv.Refused(t, err, says); supplies.Workload != nil || len(supplies.Mounts) == 1 || strings.Contains(err.Error(), "hunter2") {
+		testenv.Refused(t, err, says)
+		if supplies.Workload != nil || len(supplies.Mounts) == 1 || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("%v comes with a command to run or a mount of a whole volume, or shows a value", err)
 		}
 	}

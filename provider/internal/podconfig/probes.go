@@ -13,6 +13,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
+	"k8s.io/utils/ptr"
 
 	"github.com/torpor/torpor/internal/guest/probe"
 )
@@ -20,15 +21,16 @@ import (
 // maxSeconds is ten years, and keeps a duration from overflowing.
 const maxSeconds = 10 * 365 * 24 * 3600
 
-// Seconds converts a field of a pod.
+// Seconds converts a number of seconds from a pod to a duration that is neither negative nor able to overflow.
 func Seconds(n int64) time.Duration { return time.Duration(min(max(n, 0), maxSeconds)) * time.Second }
 
-// Grace is how long the pod's command gets to end.
+// Grace returns how long the pod's command may take to end after it is signalled.
 func Grace(pod *corev1.Pod) time.Duration {
-	return Seconds(*cmp.Or(pod.DeletionGracePeriodSeconds, pod.Spec.TerminationGracePeriodSeconds, new(int64(corev1.DefaultTerminationGracePeriodSeconds))))
+	seconds := cmp.Or(pod.DeletionGracePeriodSeconds, pod.Spec.TerminationGracePeriodSeconds)
+	return Seconds(ptr.Deref(seconds, corev1.DefaultTerminationGracePeriodSeconds))
 }
 
-// Probes returns those of the pod's container.
+// Probes returns the probes of the pod's container.
 func Probes(pod *corev1.Pod) (set probe.Set, problems error) {
 	c := &pod.Spec.Containers[0]
 	one := func(name string, from *corev1.Probe) *probe.Probe {
@@ -36,23 +38,32 @@ func Probes(pod *corev1.Pod) (set probe.Set, problems error) {
 			return nil
 		}
 		p := &probe.Probe{
-			InitialDelay: Seconds(int64(from.InitialDelaySeconds)), Period: Seconds(int64(max(from.PeriodSeconds, 1))), Timeout: Seconds(int64(max(from.TimeoutSeconds, 1))),
-			Successes: int(max(from.SuccessThreshold, 1)), Failures: int(max(from.FailureThreshold, 1)), Grace: Grace(pod),
+			InitialDelay: Seconds(int64(from.InitialDelaySeconds)),
+			Period:       Seconds(int64(max(from.PeriodSeconds, 1))),
+			Timeout:      Seconds(int64(max(from.TimeoutSeconds, 1))),
+			Successes:    int(max(from.SuccessThreshold, 1)),
+			Failures:     int(max(from.FailureThreshold, 1)),
+			Grace:        Grace(pod),
 		}
 		if own := from.TerminationGracePeriodSeconds; own != nil {
 			p.Grace = Seconds(*own)
 		}
 		var err error
 		p.Check, err = checkOf(from.ProbeHandler, c)
-		// As on a kubelet, only variables that the pod itself gives a value are known here.
+		// As on a kubelet, a probe's command can refer only to variables that have a literal value in the pod.
 		v := newVariables()
 		for _, variable := range c.Env {
 			v.set(variable.Name, variable.Value)
 		}
-		p.Args, problems = v.expandAll(p.Args), errors.Join(problems, missing(name, err))
+		p.Args = v.expandAll(p.Args)
+		problems = errors.Join(problems, wrap(name, err))
 		return p
 	}
-	set = probe.Set{Startup: one("startupProbe", c.StartupProbe), Readiness: one("readinessProbe", c.ReadinessProbe), Liveness: one("livenessProbe", c.LivenessProbe)}
+	set = probe.Set{
+		Startup:   one("startupProbe", c.StartupProbe),
+		Readiness: one("readinessProbe", c.ReadinessProbe),
+		Liveness:  one("livenessProbe", c.LivenessProbe),
+	}
 	return set, problems
 }
 
@@ -62,9 +73,9 @@ func checkOf(from corev1.ProbeHandler, c *corev1.Container) (check probe.Check, 
 	switch {
 	case from.Exec != nil:
 		return probe.Check{Args: from.Exec.Command}, nil
-	case from.HTTPGet != nil && *cmp.Or(from.HTTPGet.Protocol, new(corev1.HTTPProtocolHTTP1)) != corev1.HTTPProtocolHTTP1:
+	case from.HTTPGet != nil && ptr.Deref(from.HTTPGet.Protocol, corev1.HTTPProtocolHTTP1) != corev1.HTTPProtocolHTTP1:
 		return check, errors.New("remove its protocol, since the node probes by HTTP/1.1")
-	case from.GRPC != nil && *cmp.Or(from.GRPC.Mode, new(corev1.GRPCProbeModePlaintext)) != corev1.GRPCProbeModePlaintext:
+	case from.GRPC != nil && ptr.Deref(from.GRPC.Mode, corev1.GRPCProbeModePlaintext) != corev1.GRPCProbeModePlaintext:
 		return check, errors.New("remove its mode, since the node probes gRPC without TLS")
 	case from.HTTPGet != nil:
 		get := from.HTTPGet
@@ -77,9 +88,11 @@ func checkOf(from corev1.ProbeHandler, c *corev1.Container) (check probe.Check, 
 			return check, fmt.Errorf("its path %.100q is not that of a URL", get.Path)
 		}
 	case from.TCPSocket != nil:
-		host, port, check.Protocol = from.TCPSocket.Host, from.TCPSocket.Port, probe.TCP
+		host, port = from.TCPSocket.Host, from.TCPSocket.Port
+		check.Protocol = probe.TCP
 	case from.GRPC != nil:
-		port, check.Protocol, check.Path = intstr.FromInt32(from.GRPC.Port), probe.GRPC, *cmp.Or(from.GRPC.Service, new(""))
+		port = intstr.FromInt32(from.GRPC.Port)
+		check = probe.Check{Protocol: probe.GRPC, Path: ptr.Deref(from.GRPC.Service, "")}
 	default:
 		return check, errors.New("its kind is not supported")
 	}

@@ -11,42 +11,57 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
 )
 
-// links has the last service variables that were fetched, which serve each pod that was waiting by then.
-type links struct {
+// serviceCache holds the service variables that were fetched last. Pods that start together share one request.
+type serviceCache struct {
 	mu sync.Mutex
-	// namespace is empty for a pod that wants no links.
+	// namespace is empty if the variables were for a pod that turns service links off.
 	namespace string
 	asked     time.Time
 	entries   []string
 }
 
-// linkServices asks once for each pod, since the variables are those of its start.
-func (g gathering) linkServices() error {
-	if g.services != nil {
+// get returns the variables for a namespace if they were requested after the given time, and otherwise nil.
+func (c *serviceCache) get(namespace string, after time.Time) []string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.namespace != namespace || !c.asked.After(after) {
 		return nil
 	}
-	namespace, began, last := g.pod.Namespace, time.Now(), &g.links
-	if on := g.pod.Spec.EnableServiceLinks; on != nil && !*on {
+	return c.entries
+}
+
+func (c *serviceCache) put(namespace string, asked time.Time, entries []string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.namespace, c.asked, c.entries = namespace, asked, entries
+}
+
+// loadServiceVariables fetches them once for each pod, because a pod sees the Services that existed at its start.
+func (b builder) loadServiceVariables() error {
+	if b.services != nil {
+		return nil
+	}
+	namespace := b.pod.Namespace
+	if !ptr.Deref(b.pod.Spec.EnableServiceLinks, true) {
 		namespace = ""
 	}
-	return missing("the service variables", g.requests.Within(g.ctx, patience, func(ctx context.Context) (err error) {
-		last.mu.Lock()
-		if last.namespace == namespace && last.asked.After(began) {
-			g.services = last.entries
-		}
-		if last.mu.Unlock(); g.services != nil {
+	began := time.Now()
+	err := b.requests.Within(b.ctx, requestTimeout, func(ctx context.Context) (err error) {
+		b.services = b.serviceCache.get(namespace, began)
+		if b.services != nil {
 			return nil
 		}
 		asked := time.Now()
-		if g.services, err = g.fetchServices(ctx, namespace); err == nil {
-			last.mu.Lock()
-			defer last.mu.Unlock()
-			last.namespace, last.asked, last.entries = namespace, asked, g.services
+		b.services, err = b.fetchServices(ctx, namespace)
+		if err == nil {
+			b.serviceCache.put(namespace, asked, b.services)
 		}
 		return err
-	}))
+	})
+	return wrap("the service variables", err)
 }
 
 func (s *Source) fetchServices(ctx context.Context, namespace string) ([]string, error) {
@@ -69,7 +84,8 @@ func (s *Source) fetchServices(ctx context.Context, namespace string) ([]string,
 	return entries, nil
 }
 
-// serviceVariables include those of Docker's links.
+// serviceVariables returns the variables that a kubelet sets for a Service, including those in the style of Docker
+// links.
 func serviceVariables(service corev1.Service) (entries []string) {
 	ip, ports := service.Spec.ClusterIP, service.Spec.Ports
 	if ip == "" || ip == corev1.ClusterIPNone || len(ports) == 0 {
@@ -80,8 +96,10 @@ func serviceVariables(service corev1.Service) (entries []string) {
 	}
 	add("SERVICE_HOST", ip)
 	for n, port := range ports {
-		number, protocol := fmt.Sprint(port.Port), strings.ToLower(string(port.Protocol))
-		link, url := "PORT_"+number+"_"+protocol, protocol+"://"+net.JoinHostPort(ip, number)
+		number := fmt.Sprint(port.Port)
+		protocol := strings.ToLower(string(port.Protocol))
+		link := "PORT_" + number + "_" + protocol
+		url := protocol + "://" + net.JoinHostPort(ip, number)
 		if n == 0 {
 			add("SERVICE_PORT", number)
 			add("PORT", url)

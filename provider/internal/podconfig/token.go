@@ -17,45 +17,51 @@ const (
 	tokenRetry  = 10 * time.Second
 )
 
+// token returns a service account token that is bound to the pod. If it cannot be renewed, the old one is used
+// until it expires.
 type token struct {
 	text           string
 	renew, expires time.Time
 }
 
 // token returns one that is bound to the pod. Until it expires, an old one outlasts a failure to replace it.
-func (g gathering) token(want *corev1.ServiceAccountTokenProjection) (token, error) {
+func (b builder) token(want *corev1.ServiceAccountTokenProjection) (token, error) {
 	spec := authenticationv1.TokenRequestSpec{
 		ExpirationSeconds: cmp.Or(want.ExpirationSeconds, new(int64(time.Hour/time.Second))),
-		BoundObjectRef:    &authenticationv1.BoundObjectReference{APIVersion: "v1", Kind: "Pod", Name: g.pod.Name, UID: g.pod.UID},
+		BoundObjectRef:    &authenticationv1.BoundObjectReference{APIVersion: "v1", Kind: "Pod", Name: b.pod.Name, UID: b.pod.UID},
 	}
 	if want.Audience != "" {
 		spec.Audiences = []string{want.Audience}
 	}
 	key := fmt.Sprint(*spec.ExpirationSeconds, " ", want.Audience)
-	held := g.tokens[key]
+	held := b.tokens[key]
 	if held != nil && time.Now().Before(held.renew) {
 		return *held, nil
 	}
 
 	next := tokenRetry
 	var issued *authenticationv1.TokenRequest
-	err := g.requests.Within(g.ctx, patience, func(ctx context.Context) (err error) {
-		issued, err = g.Client.CoreV1().ServiceAccounts(g.pod.Namespace).CreateToken(ctx, g.pod.Spec.ServiceAccountName, &authenticationv1.TokenRequest{Spec: spec}, metav1.CreateOptions{})
+	err := b.requests.Within(b.ctx, requestTimeout, func(ctx context.Context) (err error) {
+		accounts := b.Client.CoreV1().ServiceAccounts(b.pod.Namespace)
+		issued, err = accounts.CreateToken(ctx, b.pod.Spec.ServiceAccountName, &authenticationv1.TokenRequest{Spec: spec}, metav1.CreateOptions{})
 		return err
 	})
 	switch {
 	case err == nil:
-		// Counted on the node's clock, whatever the API server's says.
+		// The lifetime is counted on the node's clock, which may differ from the API server's.
 		life := time.Duration(min(*cmp.Or(issued.Spec.ExpirationSeconds, spec.ExpirationSeconds), 1<<32)) * time.Second
-		held, next = &token{text: issued.Status.Token, expires: time.Now().Add(life).Truncate(time.Second)}, min(life/5*4, oldestToken)
+		held = &token{text: issued.Status.Token, expires: time.Now().Add(life).Truncate(time.Second)}
+		next = min(life/5*4, oldestToken)
 	case held == nil || time.Now().After(held.expires):
-		delete(g.tokens, key)
-		return token{}, missing("the service account's token", err)
+		delete(b.tokens, key)
+		return token{}, wrap("the service account's token", err)
 	}
-	held.renew, g.tokens[key] = time.Now().Add(next), held
-	time.AfterFunc(next, signaller(g.changed))
+	held.renew = time.Now().Add(next)
+	b.tokens[key] = held
+	time.AfterFunc(next, notifier(b.changed))
 	return *held, nil
 }
 
-// signaller holds on to nothing else of a pod that may be long gone.
-func signaller(changed chan struct{}) func() { return (&holder{changed: changed}).signal }
+// notifier returns a function that signals changed. A timer can hold it without keeping a deleted pod's tokens in
+// memory.
+func notifier(changed chan struct{}) func() { return (&podCache{changed: changed}).signal }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
 
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/machine"
@@ -20,40 +21,45 @@ const (
 	// maxFiles bounds the files of all of a pod's mounts. Each counts as its name, its content and fileCost.
 	maxFiles = 4 << 20
 	fileCost = 64
-	// defaultMode is that of the API server.
+	// defaultMode is the file mode that the API server gives a volume by default.
 	defaultMode = 0o644
 )
 
-// mounts leaves out those whose files or whose subPath cannot be had. Variables may be nil.
-// Expires is when the first token in the others does.
-func (g gathering) mounts(v *variables) (mounts []guest.Mount, expires time.Time, problems error) {
+// mounts returns the container's mounts, except those whose files or subPath cannot be resolved. If v is nil, it
+// also leaves out those with a subPathExpr. expires is when the first token in the returned mounts expires.
+func (b builder) mounts(v *variables) (mounts []guest.Mount, expires time.Time, problems error) {
 	room := maxFiles
-	for _, at := range g.container.VolumeMounts {
-		n := slices.IndexFunc(g.pod.Spec.Volumes, func(v corev1.Volume) bool { return v.Name == at.Name })
+	for _, at := range b.container.VolumeMounts {
+		n := slices.IndexFunc(b.pod.Spec.Volumes, func(v corev1.Volume) bool { return v.Name == at.Name })
 		if n < 0 {
-			continue // The API server refuses that.
+			continue // The API server refuses a mount without a volume.
 		}
 		mount := guest.Mount{Path: path.Clean("/" + at.MountPath), Volume: at.Name, SubPath: at.SubPath, ReadOnly: at.ReadOnly, Medium: guest.OfFiles}
 		if at.SubPathExpr != "" {
 			if v == nil {
 				continue
 			}
-			if mount.SubPath = v.expand(at.SubPathExpr); !filepath.IsLocal(mount.SubPath) || variableReference.MatchString(mount.SubPath) {
+			mount.SubPath = v.expand(at.SubPathExpr)
+			if !filepath.IsLocal(mount.SubPath) || variableReference.MatchString(mount.SubPath) {
 				problems = errors.Join(problems, fmt.Errorf("the subPathExpr %.253q names a variable that is not set, or leads out of its volume", at.SubPathExpr))
 				continue
 			}
 		}
-		if s := g.pod.Spec.SecurityContext; s != nil && s.FSGroup != nil {
+		if s := b.pod.Spec.SecurityContext; s != nil && s.FSGroup != nil {
 			mount.Group = uint32(*s.FSGroup)
 		}
 		var err error
 		var until time.Time
-		if empty := g.pod.Spec.Volumes[n].EmptyDir; empty == nil {
-			mount.Files, until, err = g.files(Projection(g.pod.Spec.Volumes[n]), mount.Group != 0)
-		} else if mount.Medium = guest.OnDisk; empty.Medium == corev1.StorageMediumMemory {
-			if mount.Medium = guest.InMemory; empty.SizeLimit != nil {
-				mount.Bytes = int64(min(empty.SizeLimit.AsApproximateFloat64(), machine.MaxMemory))
+		switch volume := b.pod.Spec.Volumes[n]; {
+		case volume.EmptyDir == nil:
+			mount.Files, until, err = b.files(Projection(volume), mount.Group != 0)
+		case volume.EmptyDir.Medium == corev1.StorageMediumMemory:
+			mount.Medium = guest.InMemory
+			if limit := volume.EmptyDir.SizeLimit; limit != nil {
+				mount.Bytes = int64(min(limit.AsApproximateFloat64(), machine.MaxMemory))
 			}
+		default:
+			mount.Medium = guest.OnDisk
 		}
 		size := 0
 		for _, file := range mount.Files {
@@ -63,15 +69,17 @@ func (g gathering) mounts(v *variables) (mounts []guest.Mount, expires time.Time
 			err = fmt.Errorf("with it, the pod's volumes hold over %d MiB", maxFiles>>20)
 		}
 		if err != nil {
-			problems = errors.Join(problems, missing("the volume "+at.Name, err))
+			problems = errors.Join(problems, wrap("the volume "+at.Name, err))
 			continue
 		}
-		mounts, room, expires = append(mounts, mount), room-size, earlier(expires, until)
+		mounts = append(mounts, mount)
+		room -= size
+		expires = earlier(expires, until)
 	}
 	return mounts, expires, problems
 }
 
-// earlier takes zero for never.
+// earlier returns the earlier of two times, where zero means never.
 func earlier(a, b time.Time) time.Time {
 	if a.IsZero() || !b.IsZero() && b.Before(a) {
 		return b
@@ -79,7 +87,8 @@ func earlier(a, b time.Time) time.Time {
 	return a
 }
 
-// Projection returns any volume of files as a projected one, and nil for every other.
+// Projection returns a ConfigMap, Secret, downward API or projected volume in projected form. It returns nil for
+// other kinds.
 func Projection(v corev1.Volume) *corev1.ProjectedVolumeSource {
 	one := func(mode *int32, user *int64, source corev1.VolumeProjection) *corev1.ProjectedVolumeSource {
 		return &corev1.ProjectedVolumeSource{DefaultMode: mode, DefaultUser: user, Sources: []corev1.VolumeProjection{source}}
@@ -87,10 +96,13 @@ func Projection(v corev1.Volume) *corev1.ProjectedVolumeSource {
 	switch {
 	case v.ConfigMap != nil:
 		from := v.ConfigMap
-		return one(from.DefaultMode, from.DefaultUser, corev1.VolumeProjection{ConfigMap: &corev1.ConfigMapProjection{LocalObjectReference: from.LocalObjectReference, Items: from.Items, Optional: from.Optional}})
+		source := &corev1.ConfigMapProjection{LocalObjectReference: from.LocalObjectReference, Items: from.Items, Optional: from.Optional}
+		return one(from.DefaultMode, from.DefaultUser, corev1.VolumeProjection{ConfigMap: source})
 	case v.Secret != nil:
 		from := v.Secret
-		return one(from.DefaultMode, from.DefaultUser, corev1.VolumeProjection{Secret: &corev1.SecretProjection{LocalObjectReference: corev1.LocalObjectReference{Name: from.SecretName}, Items: from.Items, Optional: from.Optional}})
+		source := &corev1.SecretProjection{Items: from.Items, Optional: from.Optional}
+		source.Name = from.SecretName
+		return one(from.DefaultMode, from.DefaultUser, corev1.VolumeProjection{Secret: source})
 	case v.DownwardAPI != nil:
 		return one(v.DownwardAPI.DefaultMode, v.DownwardAPI.DefaultUser, corev1.VolumeProjection{DownwardAPI: &corev1.DownwardAPIProjection{Items: v.DownwardAPI.Items}})
 	default:
@@ -98,20 +110,25 @@ func Projection(v corev1.Volume) *corev1.ProjectedVolumeSource {
 	}
 }
 
-func (g gathering) files(volume *corev1.ProjectedVolumeSource, shared bool) (files []guest.File, expires time.Time, problems error) {
+func (b builder) files(volume *corev1.ProjectedVolumeSource, shared bool) (files []guest.File, expires time.Time, problems error) {
 	if volume == nil {
 		return nil, expires, errors.New("its kind is not supported")
 	}
 	byPath := map[string]guest.File{}
 	add := func(name string, mode *int32, user *int64, content []byte) {
-		file := guest.File{Path: path.Clean(name), Mode: uint32(*cmp.Or(mode, volume.DefaultMode, new(int32(defaultMode)))) & 0o777, Content: content}
-		if file.Owner = uint32(*cmp.Or(user, volume.DefaultUser, new(int64))); shared {
+		file := guest.File{
+			Path:    path.Clean(name),
+			Mode:    uint32(ptr.Deref(cmp.Or(mode, volume.DefaultMode), defaultMode)) & 0o777,
+			Owner:   uint32(ptr.Deref(cmp.Or(user, volume.DefaultUser), 0)),
+			Content: content,
+		}
+		if shared {
 			file.Mode |= 0o440
 		}
 		byPath[file.Path] = file
 	}
 	keys := func(of kind, name string, items []corev1.KeyToPath, optional *bool) error {
-		found, err := g.read(of, name, optional)
+		found, err := b.read(of, name, optional)
 		if err != nil {
 			return err
 		}
@@ -140,16 +157,17 @@ func (g gathering) files(volume *corev1.ProjectedVolumeSource, shared bool) (fil
 			err = keys(configMap, source.ConfigMap.Name, source.ConfigMap.Items, source.ConfigMap.Optional)
 		case source.DownwardAPI != nil:
 			for _, item := range source.DownwardAPI.Items {
-				value, failed := g.downward(item.FieldRef, item.ResourceFieldRef)
+				value, failed := b.downward(item.FieldRef, item.ResourceFieldRef)
 				add(item.Path, item.Mode, item.User, []byte(value))
 				err = errors.Join(err, failed)
 			}
 		case source.ServiceAccountToken != nil:
 			var held token
-			held, err = g.token(source.ServiceAccountToken)
+			held, err = b.token(source.ServiceAccountToken)
 			expires = earlier(expires, held.expires)
-			// The command's user can read it under any mode.
-			add(source.ServiceAccountToken.Path, nil, cmp.Or(source.ServiceAccountToken.User, volume.DefaultUser, security(g.pod).RunAsUser), []byte(held.text))
+			// The token belongs to the command's user, who can then read it under any mode.
+			owner := cmp.Or(source.ServiceAccountToken.User, volume.DefaultUser, containerSecurity(b.pod).RunAsUser)
+			add(source.ServiceAccountToken.Path, nil, owner, []byte(held.text))
 		}
 		problems = errors.Join(problems, err)
 	}

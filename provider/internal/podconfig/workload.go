@@ -11,44 +11,52 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
 
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/guest/probe"
 )
 
-// capabilities are in the order of their numbers.
+// capabilities lists Linux's capabilities in the order of their numbers.
 var capabilities = strings.Fields(`CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KILL SETGID SETUID SETPCAP LINUX_IMMUTABLE
 	NET_BIND_SERVICE NET_BROADCAST NET_ADMIN NET_RAW IPC_LOCK IPC_OWNER SYS_MODULE SYS_RAWIO SYS_CHROOT SYS_PTRACE SYS_PACCT SYS_ADMIN
 	SYS_BOOT SYS_NICE SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG MKNOD LEASE AUDIT_WRITE AUDIT_CONTROL SETFCAP MAC_OVERRIDE MAC_ADMIN SYSLOG
 	WAKE_ALARM BLOCK_SUSPEND AUDIT_READ PERFMON BPF CHECKPOINT_RESTORE`)
 
-// Workload is all that the pod itself says of its command, but for the words and the environment.
+// Workload returns how the pod's command is to run. It leaves out the command line and the environment, which may
+// need values from the cluster.
 func Workload(pod *corev1.Pod, dns DNS, address netip.Addr) (guest.Workload, error) {
 	c := &pod.Spec.Containers[0]
 	w := guest.Workload{
-		Dir: c.WorkingDir, Restart: guest.RestartPolicy(pod.Spec.RestartPolicy), Stdin: c.Stdin, StdinOnce: c.StdinOnce, TTY: c.TTY,
-		MessageFile: c.TerminationMessagePath, MessageFromLog: c.TerminationMessagePolicy == corev1.TerminationMessageFallbackToLogsOnError,
+		Dir:            c.WorkingDir,
+		Restart:        guest.RestartPolicy(pod.Spec.RestartPolicy),
+		Stdin:          c.Stdin,
+		StdinOnce:      c.StdinOnce,
+		TTY:            c.TTY,
+		MessageFile:    c.TerminationMessagePath,
+		MessageFromLog: c.TerminationMessagePolicy == corev1.TerminationMessageFallbackToLogsOnError,
 	}
 	var nameErr, limitErr, startErr, stopErr error
 	w.User, _ = userOf(pod)
 	w.Hostname, nameErr = dns.Hostname(pod)
-	w.Security, limitErr = limitsOf(pod)
+	w.Security, limitErr = securityOf(pod)
 	if life := c.Lifecycle; life != nil {
 		w.PostStart, startErr = hookOf(life.PostStart, c, address)
 		w.PreStop, stopErr = hookOf(life.PreStop, c, address)
-		w.StopSignal = string(*cmp.Or(life.StopSignal, new(corev1.Signal)))
+		w.StopSignal = string(ptr.Deref(life.StopSignal, ""))
 	}
-	return w, errors.Join(nameErr, limitErr, missing("postStart", startErr), missing("preStop", stopErr))
+	return w, errors.Join(nameErr, limitErr, wrap("postStart", startErr), wrap("preStop", stopErr))
 }
 
-// security is the container's, with the pod's where it says nothing.
-func security(pod *corev1.Pod) corev1.SecurityContext {
-	own := *cmp.Or(pod.Spec.Containers[0].SecurityContext, &corev1.SecurityContext{})
-	if all := pod.Spec.SecurityContext; all != nil {
-		own.RunAsUser, own.RunAsGroup = cmp.Or(own.RunAsUser, all.RunAsUser), cmp.Or(own.RunAsGroup, all.RunAsGroup)
-		own.RunAsNonRoot = cmp.Or(own.RunAsNonRoot, all.RunAsNonRoot)
+// containerSecurity returns the container's security context, with the pod's user and group as defaults.
+func containerSecurity(pod *corev1.Pod) corev1.SecurityContext {
+	ofContainer := *cmp.Or(pod.Spec.Containers[0].SecurityContext, &corev1.SecurityContext{})
+	if ofPod := pod.Spec.SecurityContext; ofPod != nil {
+		ofContainer.RunAsUser = cmp.Or(ofContainer.RunAsUser, ofPod.RunAsUser)
+		ofContainer.RunAsGroup = cmp.Or(ofContainer.RunAsGroup, ofPod.RunAsGroup)
+		ofContainer.RunAsNonRoot = cmp.Or(ofContainer.RunAsNonRoot, ofPod.RunAsNonRoot)
 	}
-	return own
+	return ofContainer
 }
 
 func userOf(pod *corev1.Pod) (user, group string) {
@@ -58,46 +66,49 @@ func userOf(pod *corev1.Pod) (user, group string) {
 		}
 		return strconv.FormatInt(*id, 10)
 	}
-	s := security(pod)
+	s := containerSecurity(pod)
 	return text(s.RunAsUser), text(s.RunAsGroup)
 }
 
-func limitsOf(pod *corev1.Pod) (guest.Security, error) {
-	own, all := security(pod), cmp.Or(pod.Spec.SecurityContext, &corev1.PodSecurityContext{})
+func securityOf(pod *corev1.Pod) (guest.Security, error) {
+	ofContainer := containerSecurity(pod)
+	ofPod := cmp.Or(pod.Spec.SecurityContext, &corev1.PodSecurityContext{})
 	limits := guest.Security{
-		NonRoot: isSet(own.RunAsNonRoot), ReadOnlyRoot: isSet(own.ReadOnlyRootFilesystem),
-		NoEscalation: own.AllowPrivilegeEscalation != nil && !*own.AllowPrivilegeEscalation,
-		OnlyGroups:   all.SupplementalGroupsPolicy != nil && *all.SupplementalGroupsPolicy == corev1.SupplementalGroupsPolicyStrict,
+		NonRoot:      isSet(ofContainer.RunAsNonRoot),
+		ReadOnlyRoot: isSet(ofContainer.ReadOnlyRootFilesystem),
+		NoEscalation: !ptr.Deref(ofContainer.AllowPrivilegeEscalation, true),
+		OnlyGroups:   ptr.Deref(ofPod.SupplementalGroupsPolicy, "") == corev1.SupplementalGroupsPolicyStrict,
 	}
-	if all.FSGroup != nil {
-		limits.Groups = append(limits.Groups, uint32(*all.FSGroup))
+	if ofPod.FSGroup != nil {
+		limits.Groups = append(limits.Groups, uint32(*ofPod.FSGroup))
 	}
-	for _, group := range all.SupplementalGroups {
+	for _, group := range ofPod.SupplementalGroups {
 		limits.Groups = append(limits.Groups, uint32(group))
 	}
-	for _, sysctl := range all.Sysctls {
+	for _, sysctl := range ofPod.Sysctls {
 		if limits.Sysctls == nil {
 			limits.Sysctls = map[string]string{}
 		}
-		// The first separator says which of the two is one.
+		// A sysctl's name may use dots or slashes as separators, and the first of them in the name says which.
 		name := sysctl.Name
 		if n := strings.IndexAny(name, "./"); n >= 0 && name[n] == '.' {
 			name = strings.NewReplacer(".", "/", "/", ".").Replace(name)
 		}
 		limits.Sysctls[name] = sysctl.Value
 	}
-	if own.Capabilities == nil || isSet(own.Privileged) {
+	if ofContainer.Capabilities == nil || isSet(ofContainer.Privileged) {
 		return limits, nil
 	}
-	dropped, dropErr := bitsOf(own.Capabilities.Drop)
-	added, addErr := bitsOf(own.Capabilities.Add)
-	if limits.Dropped = dropped &^ added; added == everything {
+	dropped, dropErr := bitsOf(ofContainer.Capabilities.Drop)
+	added, addErr := bitsOf(ofContainer.Capabilities.Add)
+	limits.Dropped = dropped &^ added
+	if added == allCapabilities {
 		limits.Dropped = dropped
 	}
 	return limits, errors.Join(dropErr, addErr)
 }
 
-const everything = ^uint64(0)
+const allCapabilities = ^uint64(0)
 
 func bitsOf(names []corev1.Capability) (bits uint64, err error) {
 	for _, name := range names {
@@ -105,7 +116,7 @@ func bitsOf(names []corev1.Capability) (bits uint64, err error) {
 		if n := slices.Index(capabilities, plain); n >= 0 {
 			bits |= 1 << n
 		} else if plain == "ALL" {
-			bits = everything
+			bits = allCapabilities
 		} else {
 			return 0, fmt.Errorf("capabilities: %.40q is none that Linux has", name)
 		}
@@ -116,13 +127,15 @@ func bitsOf(names []corev1.Capability) (bits uint64, err error) {
 func hookOf(from *corev1.LifecycleHandler, c *corev1.Container, address netip.Addr) (*guest.Hook, error) {
 	if from == nil {
 		return nil, nil
-	} else if from.Sleep != nil {
+	}
+	if from.Sleep != nil {
 		return &guest.Hook{Sleep: Seconds(from.Sleep.Seconds)}, nil
 	}
 	check, err := checkOf(corev1.ProbeHandler{Exec: from.Exec, HTTPGet: from.HTTPGet}, c)
 	if err != nil || len(check.Args) > 0 {
 		return &guest.Hook{Args: check.Args}, err
-	} else if check.Protocol != probe.HTTP {
+	}
+	if check.Protocol != probe.HTTP {
 		return nil, errors.New("a hook is exec, sleep, or httpGet by plain HTTP")
 	}
 	request, err := check.Request(context.Background(), address)

@@ -32,66 +32,25 @@ import (
 )
 
 const (
-	// portPeriod is that of the probe for an annotation's port.
+	// portPeriod is the period and the time-out of the readiness probe that the probe-port annotation adds.
 	portPeriod = 2 * time.Second
-	// leastSleepAfter keeps a guest from spending its time falling asleep and waking.
-	leastSleepAfter = time.Second
+	// minSleepAfter keeps a guest from spending all its time going to sleep and waking.
+	minSleepAfter = time.Second
 )
 
-// flag reads an annotation such as hibernate. A value that is neither true nor
-// false counts as absent, and Ignored names it.
-func flag(pod *corev1.Pod, key string) bool {
-	return strings.EqualFold(strings.TrimSpace(pod.Annotations[key]), "true")
-}
-
-// sleepAfter returns zero for a pod that does not ask for sleep, or not in a way that is understood.
-func sleepAfter(pod *corev1.Pod) (after time.Duration, understood bool) {
-	after, err := time.ParseDuration(cmp.Or(word(pod, keys.SleepAnnotation), "0"))
-	if err != nil || after != 0 && after < leastSleepAfter {
-		return 0, false
-	}
-	return after, true
-}
-
-// Want tells a deliberate delete from a pod that is only being taken away.
-func Want(pod *corev1.Pod, deleted bool) lifecycle.Want {
-	switch hibernates := flag(pod, keys.HibernateAnnotation); {
-	case !deleted && hibernates:
-		return lifecycle.Hibernate
-	case !deleted:
-		return lifecycle.Run
-	case HasCondition(pod, corev1.DisruptionTarget), flag(pod, keys.KeepAnnotation), fateUnclear(pod):
-		return lifecycle.Keep
-	case hibernates:
-		return lifecycle.Release
-	default:
-		return lifecycle.Delete
-	}
-}
-
-// unclearFlag reports whether an annotation such as hibernate is set, and neither true nor false.
-func unclearFlag(pod *corev1.Pod, key string) bool {
-	return !slices.Contains([]string{"", "true", "false"}, word(pod, key))
-}
-
-// fateUnclear reports whether an annotation that could save a deleted pod's VM has a value that is not understood.
-func fateUnclear(pod *corev1.Pod) bool {
-	policy := word(pod, keys.PolicyAnnotation)
-	return unclearFlag(pod, keys.KeepAnnotation) || unclearFlag(pod, keys.HibernateAnnotation) ||
-		policy == "" && unclearFlag(pod, keys.ManagedAnnotation) || policy != "" && !slices.Contains(snapshotPolicies, policy)
-}
-
+// HasCondition reports whether the pod has the condition with the status True.
 func HasCondition(pod *corev1.Pod, kind corev1.PodConditionType) bool {
 	return slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
 		return c.Type == kind && c.Status == corev1.ConditionTrue
 	})
 }
 
+// Identify returns the identity by which workers know the pod.
 func Identify(pod *corev1.Pod) machine.Pod {
 	return machine.Pod{UID: string(pod.UID), Namespace: pod.Namespace, Name: pod.Name}
 }
 
-// Translator holds what the node contributes to a pod's meaning.
+// Translator holds the settings of the node that affect what a pod means.
 type Translator struct {
 	Defaults machine.Size
 	Backends hypervisor.Set
@@ -100,16 +59,17 @@ type Translator struct {
 	CPUClass string
 }
 
+// Intent translates a pod. If the node cannot run the pod, the spec's Refusal lists every reason.
 func (t Translator) Intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent {
-	container := pod.Spec.Containers[0] // The API server requires one.
+	container := pod.Spec.Containers[0] // The API server requires at least one container.
 	spec := machine.Spec{
 		Name:         vmName(pod),
 		Created:      pod.CreationTimestamp.UTC(),
-		MustRestore:  flag(pod, keys.RestoreAnnotation),
+		MustRestore:  isTrue(pod, keys.RestoreAnnotation),
 		Image:        imageOf(pod),
 		AskedBackend: pod.Annotations[keys.BackendAnnotation],
 		Pull:         image.Pull(container.ImagePullPolicy),
-		Boot:         image.Boot(strings.ToLower(strings.TrimSpace(pod.Annotations[keys.BootAnnotation]))),
+		Boot:         image.Boot(normalized(pod, keys.BootAnnotation)),
 		HasCommand:   len(container.Command)+len(container.Args) > 0,
 		NeedsAgent:   agentNeededFor(pod),
 		Restart:      guest.RestartPolicy(pod.Spec.RestartPolicy),
@@ -117,13 +77,14 @@ func (t Translator) Intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent 
 	}
 	spec.SleepAfter, _ = sleepAfter(pod)
 	if owner := metav1.GetControllerOf(pod); owner != nil {
-		spec.Owner, spec.Controller = string(owner.UID), owner.Kind+"/"+owner.Name
+		spec.Owner = string(owner.UID)
+		spec.Controller = owner.Kind + "/" + owner.Name
 	}
-	// With both, the older snapshot comes first, since it gives up less.
-	if flag(pod, machine.DeclareLostAnnotation) {
+	// If both annotations are set, restoring the older snapshot wins, because it gives up less.
+	if isTrue(pod, machine.DeclareLostAnnotation) {
 		spec.Loss = machine.DeclareLost
 	}
-	if flag(pod, machine.RestoreOlderAnnotation) {
+	if isTrue(pod, machine.RestoreOlderAnnotation) {
 		spec.Loss = machine.RestoreOlder
 	}
 	for _, secret := range pod.Spec.ImagePullSecrets[:min(len(pod.Spec.ImagePullSecrets), maxPullSecrets)] {
@@ -131,15 +92,16 @@ func (t Translator) Intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent 
 	}
 
 	limits, requests := resourcesOf(pod)
-	// No VM has more processors than this, and a larger number could overflow.
+	// No VM has more CPUs than MaxCPUs, and a larger number could overflow.
 	milli := func(list corev1.ResourceList) int64 {
 		return int64(math.Round(1000 * min(list.Cpu().AsApproximateFloat64(), machine.MaxCPUs)))
 	}
 	spec.MilliCPURequest, spec.MilliCPULimit = milli(requests), milli(limits)
 
-	refusals := slices.Concat(unsupportedIn(pod), t.readOperators(pod, &spec))
+	refusals := slices.Concat(unsupportedIn(pod), t.applyOperatorKeys(pod, &spec))
 	var err error
-	if spec.Backends, err = t.Backends.For(spec.AskedBackend); err != nil {
+	spec.Backends, err = t.Backends.For(spec.AskedBackend)
+	if err != nil {
 		refusals = append(refusals, fmt.Sprintf("%s: %v", keys.BackendAnnotation, err))
 	}
 	if err := machine.CheckName(spec.Name); err != nil {
@@ -170,12 +132,13 @@ func imageOf(pod *corev1.Pod) string {
 	return strings.TrimSpace(cmp.Or(pod.Annotations[keys.ImageAnnotation], pod.Spec.Containers[0].Image))
 }
 
+// Generation returns the generation that cocoon-operator has put on the pod, or "0".
 func Generation(pod *corev1.Pod) string {
-	generation, _ := strconv.ParseInt(strings.TrimSpace(pod.Annotations[keys.GenerationAnnotation]), 10, 64) // Zero when absent.
+	generation, _ := strconv.ParseInt(strings.TrimSpace(pod.Annotations[keys.GenerationAnnotation]), 10, 64) // An absent or invalid value counts as zero.
 	return strconv.FormatInt(generation, 10)
 }
 
-// vmName follows the operator's rule for pods that have no name from it.
+// vmName returns the name in the pod's annotation, or else derives one by cocoon-operator's rule.
 func vmName(pod *corev1.Pod) string {
 	if name := pod.Annotations[keys.NameAnnotation]; name != "" {
 		return name
@@ -188,7 +151,7 @@ func vmName(pod *corev1.Pod) string {
 	return fmt.Sprintf("%s-%x", strings.TrimRight(name[:snapshot.MaxName-17], "-."), sum[:8])
 }
 
-// probesOf adds one for the operator's port, if the pod has no readiness probe of its own.
+// probesOf returns the pod's probes. The probe-port annotation adds a readiness probe if the pod has none.
 func probesOf(pod *corev1.Pod) (probe.Set, error) {
 	set, err := podconfig.Probes(pod)
 	if text := strings.TrimSpace(pod.Annotations[keys.ProbePortAnnotation]); text != "" && set.Readiness == nil {
@@ -196,7 +159,13 @@ func probesOf(pod *corev1.Pod) (probe.Set, error) {
 		if bad != nil || port == 0 {
 			return set, errors.Join(err, fmt.Errorf("%s: %.20q is not a port", keys.ProbePortAnnotation, text))
 		}
-		set.Readiness = &probe.Probe{Check: probe.Check{Protocol: probe.TCP, Port: uint16(port)}, Period: portPeriod, Timeout: portPeriod, Successes: 1, Failures: 3}
+		set.Readiness = &probe.Probe{
+			Check:     probe.Check{Protocol: probe.TCP, Port: uint16(port)},
+			Period:    portPeriod,
+			Timeout:   portPeriod,
+			Successes: 1,
+			Failures:  3,
+		}
 	}
 	return set, err
 }

@@ -14,10 +14,11 @@ import (
 	"github.com/torpor/torpor/provider/internal/keys"
 )
 
-// sizeStep is a huge page, to which every hypervisor can align memory.
+// sizeStep is the size of a huge page. Sizes are rounded up to it, because every hypervisor accepts that
+// alignment.
 const sizeStep = 2 << 20
 
-// resourcesOf prefers the container's to those of the whole pod.
+// resourcesOf merges the pod's resources with its container's, which take precedence.
 func resourcesOf(pod *corev1.Pod) (limits, requests corev1.ResourceList) {
 	limits, requests = corev1.ResourceList{}, corev1.ResourceList{}
 	for _, from := range []*corev1.ResourceRequirements{pod.Spec.Resources, &pod.Spec.Containers[0].Resources} {
@@ -29,7 +30,8 @@ func resourcesOf(pod *corev1.Pod) (limits, requests corev1.ResourceList) {
 	return limits, requests
 }
 
-// Size takes each resource from its limit, else its request, else the node's default.
+// Size returns the size of the pod's VM. Each resource comes from its limit, or else its request, or else the
+// node's default.
 func (t Translator) Size(pod *corev1.Pod) (machine.Size, error) {
 	limits, requests := resourcesOf(pod)
 	asked := func(name corev1.ResourceName, fallback int64) float64 {
@@ -60,5 +62,10 @@ func (t Translator) Size(pod *corev1.Pod) (machine.Size, error) {
 			machine.MaxCPUs, machine.MaxMemory>>40, machine.MaxDisk>>40)
 	}
 	round := func(bytes, least float64) int64 { return int64(math.Ceil(max(bytes, least)/sizeStep)) * sizeStep }
-	return machine.Size{CPUs: max(int(cpus), 1), MemoryBytes: round(memory, machine.MinMemory), DiskBytes: round(disk, machine.MinDisk), HugePages: huge > 0}, nil
+	return machine.Size{
+		CPUs:        max(int(cpus), 1),
+		MemoryBytes: round(memory, machine.MinMemory),
+		DiskBytes:   round(disk, machine.MinDisk),
+		HugePages:   huge > 0,
+	}, nil
 }

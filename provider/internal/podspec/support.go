@@ -31,7 +31,7 @@ type feature struct {
 	used bool
 }
 
-func usedOf(features []feature) (names []string) {
+func namesInUse(features []feature) (names []string) {
 	for _, f := range features {
 		if f.used {
 			names = append(names, f.name)
@@ -40,13 +40,16 @@ func usedOf(features []feature) (names []string) {
 	return names
 }
 
-// unsupportedIn names what a pod would be wrong without.
+// unsupportedIn returns a refusal for the fields that the node cannot honour, and whose omission would change the
+// pod's meaning.
 func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 	spec, c := pod.Spec, pod.Spec.Containers[0]
-	all, own := cmp.Or(spec.SecurityContext, &corev1.PodSecurityContext{}), cmp.Or(c.SecurityContext, &corev1.SecurityContext{})
-	seccomp, appArmor := cmp.Or(own.SeccompProfile, all.SeccompProfile), cmp.Or(own.AppArmorProfile, all.AppArmorProfile)
-	seLinux := cmp.Or(own.SELinuxOptions, all.SELinuxOptions)
-	names := slices.Concat(usedOf([]feature{
+	ofPod := cmp.Or(spec.SecurityContext, &corev1.PodSecurityContext{})
+	ofContainer := cmp.Or(c.SecurityContext, &corev1.SecurityContext{})
+	seccomp := cmp.Or(ofContainer.SeccompProfile, ofPod.SeccompProfile)
+	appArmor := cmp.Or(ofContainer.AppArmorProfile, ofPod.AppArmorProfile)
+	seLinux := cmp.Or(ofContainer.SELinuxOptions, ofPod.SELinuxOptions)
+	names := slices.Concat(namesInUse([]feature{
 		{"more than one container", len(spec.Containers) > 1},
 		{"initContainers", len(spec.InitContainers) > 0},
 		{"hostNetwork", spec.HostNetwork},
@@ -54,7 +57,7 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 		{"hostIPC", spec.HostIPC},
 		{"hostPort", slices.ContainsFunc(c.Ports, func(p corev1.ContainerPort) bool { return p.HostPort != 0 })},
 		{fmt.Sprintf("all but %d imagePullSecrets", maxPullSecrets), len(spec.ImagePullSecrets) > maxPullSecrets},
-		{fmt.Sprintf("all but %d mounts and references to Secrets and ConfigMaps", maxSources), sourcesIn(pod) > maxSources},
+		{fmt.Sprintf("all but %d mounts and references to Secrets and ConfigMaps", maxSources), countSources(pod) > maxSources},
 		{"resourceClaims", len(spec.ResourceClaims) > 0},
 		{"runtimeClassName", spec.RuntimeClassName != nil},
 		{"activeDeadlineSeconds (a Job's own works)", spec.ActiveDeadlineSeconds != nil},
@@ -80,7 +83,7 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 	return refusals
 }
 
-func sourcesIn(pod *corev1.Pod) int {
+func countSources(pod *corev1.Pod) int {
 	c := pod.Spec.Containers[0]
 	count := len(c.VolumeMounts) + len(c.EnvFrom)
 	for _, variable := range c.Env {
@@ -96,7 +99,8 @@ func sourcesIn(pod *corev1.Pod) int {
 	return count
 }
 
-// unsupportedVolumes goes by what is known to work, so that a new kind is refused too.
+// unsupportedVolumes names the volumes that the node cannot provide. It accepts only known kinds, so that a kind
+// from a newer API is refused too.
 func unsupportedVolumes(pod *corev1.Pod) (names []string) {
 	for _, volume := range pod.Spec.Volumes {
 		var kinds []string
@@ -104,11 +108,11 @@ func unsupportedVolumes(pod *corev1.Pod) (names []string) {
 		case files != nil:
 			for _, source := range files.Sources {
 				if source.Secret == nil && source.ConfigMap == nil && source.DownwardAPI == nil && source.ServiceAccountToken == nil {
-					kinds = append(kinds, fieldIn(source))
+					kinds = append(kinds, sourceName(source))
 				}
 			}
 		case empty == nil:
-			kinds = append(kinds, fieldIn(volume.VolumeSource))
+			kinds = append(kinds, sourceName(volume.VolumeSource))
 		case empty.Mode != nil:
 			kinds = append(kinds, "the mode")
 		case empty.Medium == corev1.StorageMediumMemory:
@@ -124,10 +128,10 @@ func unsupportedVolumes(pod *corev1.Pod) (names []string) {
 	return names
 }
 
-// fieldIn names the one field of a source that is set.
-func fieldIn[T corev1.VolumeSource | corev1.VolumeProjection](source T) string {
+// sourceName returns the JSON name of the field that is set in a volume's source.
+func sourceName[T corev1.VolumeSource | corev1.VolumeProjection](source T) string {
 	var fields map[string]json.RawMessage
-	text, _ := json.Marshal(source) // It is plain values.
+	text, _ := json.Marshal(source) // Plain values always encode.
 	_ = json.Unmarshal(text, &fields)
 	return cmp.Or(strings.Join(slices.Sorted(maps.Keys(fields)), " and "), "the unknown source")
 }
@@ -142,11 +146,12 @@ func unsupportedResources(pod *corev1.Pod) (names []string) {
 	return names
 }
 
-// agentNeededFor names what a system that boots by itself would be wrong without.
+// agentNeededFor names the fields that only Torpor's guest agent can honour. A full-OS guest has no agent, so it
+// is refused if there are any.
 func agentNeededFor(pod *corev1.Pod) []string {
 	spec, c := pod.Spec, pod.Spec.Containers[0]
 	runs := func(p *corev1.Probe) bool { return p != nil && p.Exec != nil }
-	return usedOf([]feature{
+	return namesInUse([]feature{
 		{"command", len(c.Command) > 0},
 		{"args", len(c.Args) > 0},
 		{"workingDir", c.WorkingDir != ""},
@@ -164,19 +169,20 @@ func agentNeededFor(pod *corev1.Pod) []string {
 	})
 }
 
-// Ignored names what cannot be refused, because a pod gains it while it runs.
+// Ignored names what the node ignores in a pod. These cannot be refused, because they can be added while the pod
+// runs.
 func Ignored(pod *corev1.Pod) []string {
-	names := usedOf([]feature{{"ephemeralContainers", len(pod.Spec.EphemeralContainers) > 0}})
+	names := namesInUse([]feature{{"ephemeralContainers", len(pod.Spec.EphemeralContainers) > 0}})
 	for _, key := range []string{keys.HibernateAnnotation, keys.RestoreAnnotation, keys.KeepAnnotation, keys.ForcePullAnnotation, machine.RestoreOlderAnnotation, machine.DeclareLostAnnotation} {
-		if unclearFlag(pod, key) {
+		if isInvalidFlag(pod, key) {
 			names = append(names, fmt.Sprintf(`%s: %.20q (only "true" counts)`, key, strings.TrimSpace(pod.Annotations[key])))
 		}
 	}
-	if fateUnclear(pod) {
+	if deletionIsAmbiguous(pod) {
 		names = append(names, "a deletion's usual effect: the VM is kept then, because an annotation that decides its fate is not understood")
 	}
 	if _, understood := sleepAfter(pod); !understood {
-		names = append(names, fmt.Sprintf("%s: %.20q (only a time of %s or more in s, m and h counts, such as 90s, 5m or 24h)", keys.SleepAnnotation, pod.Annotations[keys.SleepAnnotation], leastSleepAfter))
+		names = append(names, fmt.Sprintf("%s: %.20q (only a time of %s or more in s, m and h counts, such as 90s, 5m or 24h)", keys.SleepAnnotation, pod.Annotations[keys.SleepAnnotation], minSleepAfter))
 	}
 	return names
 }

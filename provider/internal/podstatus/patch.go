@@ -18,24 +18,25 @@ import (
 // brief is how long a step must last to be shown.
 const brief = time.Second
 
-// Due returns when a status may be written at the earliest.
+// Due returns the earliest time at which a status may be written. That is the zero time for most.
 func Due(pod *corev1.Pod, status machine.Status) time.Time {
 	echoed := pod.Annotations[keys.ObservedAnnotation] == status.Generation
 	switch {
 	case pod.Annotations[keys.StateAnnotation] != string(status.State), status.Address.IsValid() && pod.Status.PodIP == "":
 	case echoed && (status.State == lifecycle.Creating || status.State == lifecycle.Hibernating):
-		// A wake passes through several steps within moments, and only one that lasts is worth a write.
+		// A wake passes through several steps within moments, and only a step that lasts is worth a write.
 		return status.Steady.Add(brief)
 	case !echoed && status.State == lifecycle.Hibernated:
-		// cocoon-operator writes Suspending for a new generation. If the echo comes before its cache
-		// has that, it finds no difference to Suspended, and its set stays Suspending.
+		// cocoon-operator marks its set as Suspending for each new generation. If the pod reports that generation
+		// before the operator's cache has that write, the operator sees nothing to change, and the set stays
+		// Suspending.
 		return status.Asked.Add(brief)
 	}
 	return time.Time{}
 }
 
-// Patch returns nil if nothing differs. The patch applies only to that
-// very version of that very pod.
+// Patch returns a strategic merge patch from one pod's annotations and status to another's, or nil if they are
+// equal. The patch applies only to the UID and resource version of have.
 func Patch(have, want *corev1.Pod) ([]byte, error) {
 	owned := func(pod *corev1.Pod, meta metav1.ObjectMeta) ([]byte, error) {
 		meta.Annotations = pod.Annotations

@@ -6,7 +6,6 @@ package podstatus
 
 import (
 	"cmp"
-	"slices"
 	"strconv"
 	"time"
 
@@ -20,10 +19,17 @@ import (
 	"github.com/torpor/torpor/provider/internal/podspec"
 )
 
-// Render returns a copy of pod in which every field that the node owns
-// says what the machine's status does. It touches no other field.
+// Render returns a copy of pod in which every field that the node owns reflects the VM's status. It changes no
+// other field.
 func Render(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time) *corev1.Pod {
 	pod = pod.DeepCopy()
+	setAnnotations(pod, s)
+	setStatusFields(pod, s, hostIP, now)
+	setConditions(pod, s, now)
+	return pod
+}
+
+func setAnnotations(pod *corev1.Pod, s machine.Status) {
 	var id, ip, bytes string
 	if s.Live {
 		id = s.ID
@@ -35,11 +41,17 @@ func Render(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time) *co
 		bytes = strconv.FormatInt(s.SnapshotBytes, 10)
 	}
 	for key, value := range map[string]string{
-		keys.StateAnnotation: string(s.State), keys.MessageAnnotation: s.Message, keys.ObservedAnnotation: s.Generation,
-		keys.Backend: s.Hypervisor, keys.IDAnnotation: id, keys.IPAnnotation: ip, keys.SnapshotAnnotation: s.Snapshot, keys.SnapshotBytesAnnotation: bytes,
+		keys.StateAnnotation:         string(s.State),
+		keys.MessageAnnotation:       s.Message,
+		keys.ObservedAnnotation:      s.Generation,
+		keys.Backend:                 s.Hypervisor,
+		keys.IDAnnotation:            id,
+		keys.IPAnnotation:            ip,
+		keys.SnapshotAnnotation:      s.Snapshot,
+		keys.SnapshotBytesAnnotation: bytes,
 	} {
 		if s.Reason == external && (key == keys.IDAnnotation || key == keys.IPAnnotation) {
-			continue // The operator's.
+			continue // The operator writes these two on a static pod.
 		}
 		if value == "" {
 			delete(pod.Annotations, key)
@@ -47,59 +59,30 @@ func Render(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time) *co
 			metav1.SetMetaDataAnnotation(&pod.ObjectMeta, key, value)
 		}
 	}
+}
 
+func setStatusFields(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time) {
 	status := &pod.Status
-	status.Phase, status.Reason, status.Message = phaseOf(s), "", ""
-	status.HostIP, status.HostIPs = hostIP, []corev1.HostIP{{IP: hostIP}}
-	status.PodIP, status.PodIPs = ip, nil
-	if ip != "" {
-		status.PodIPs = []corev1.PodIP{{IP: ip}}
+	status.Phase = phaseOf(s)
+	status.Reason, status.Message = "", ""
+	status.HostIP = hostIP
+	status.HostIPs = []corev1.HostIP{{IP: hostIP}}
+	status.PodIP, status.PodIPs = "", nil
+	if s.Address.IsValid() {
+		status.PodIP = s.Address.String()
+		status.PodIPs = []corev1.PodIP{{IP: status.PodIP}}
 	}
 	status.StartTime = cmp.Or(status.StartTime, &metav1.Time{Time: now})
-	status.ContainerStatuses, status.EphemeralContainerStatuses = containerStatuses(pod, s), nil
+	status.ContainerStatuses = containerStatuses(pod, s)
+	status.EphemeralContainerStatuses = nil
 	for _, extra := range pod.Spec.EphemeralContainers {
 		refused := &corev1.ContainerStateWaiting{Reason: string(lifecycle.InvalidPod), Message: "this node runs no ephemeralContainers; use kubectl exec"}
 		status.EphemeralContainerStatuses = append(status.EphemeralContainerStatuses,
 			corev1.ContainerStatus{Name: extra.Name, Image: extra.Image, State: corev1.ContainerState{Waiting: refused}})
 	}
-
-	ready := corev1.PodCondition{Status: corev1.ConditionTrue}
-	setCondition(status, corev1.PodInitialized, ready, now)
-	// The stages on the way, of which the first that is false has the cause.
-	unready := corev1.PodCondition{Status: corev1.ConditionFalse, Reason: string(s.Reason), Message: s.Message}
-	if cause := unready; s.Reason != external {
-		for _, stage := range []struct {
-			kind    corev1.PodConditionType
-			reached bool
-		}{{keys.RunningCondition, s.Live}, {keys.AddressCondition, s.Address.IsValid()}} {
-			if stage.reached {
-				setCondition(status, stage.kind, ready, now)
-			} else {
-				setCondition(status, stage.kind, cause, now)
-				cause.Message = ""
-			}
-		}
-	}
-	if s.State != lifecycle.Ready {
-		ready = unready
-	}
-	setCondition(status, corev1.ContainersReady, ready, now)
-	closed := func(gate corev1.PodReadinessGate) bool { return !podspec.HasCondition(pod, gate.ConditionType) }
-	if s.State == lifecycle.Ready && slices.ContainsFunc(pod.Spec.ReadinessGates, closed) {
-		ready = corev1.PodCondition{Status: corev1.ConditionFalse, Reason: "ReadinessGatesNotReady"}
-	}
-	setCondition(status, corev1.PodReady, ready, now)
-	offerCondition(status, keys.SyncedCondition, s.Unsynced != "", corev1.PodCondition{Status: corev1.ConditionFalse, Reason: "NotSet", Message: s.Unsynced}, now)
-	asleep := corev1.PodCondition{Status: corev1.ConditionFalse}
-	if s.Sleep.Asleep {
-		asleep = corev1.PodCondition{Status: corev1.ConditionTrue, Reason: cmp.Or(string(s.Sleep.Reason), "Idle"), Message: s.Sleep.Message}
-	}
-	offerCondition(status, keys.AsleepCondition, s.Sleep.Allowed, asleep, now)
-	return pod
 }
 
-// phaseOf is terminal only for a machine that has ended, because Kubernetes
-// never takes such a pod back.
+// phaseOf is terminal only for a VM that has ended for good, because a pod can never leave a terminal phase.
 func phaseOf(s machine.Status) corev1.PodPhase {
 	switch {
 	case s.Finished && s.ExitCode == 0:
@@ -120,8 +103,15 @@ func containerStatuses(pod *corev1.Pod, s machine.Status) (statuses []corev1.Con
 	}
 	switch {
 	case s.Finished:
-		exit := guest.Exit{Started: cmp.Or(s.Last.Started, s.Launched), Ended: cmp.Or(s.Last.Ended, s.Ended), OutOfMemory: s.Last.OutOfMemory, Message: s.Last.Message}
-		if state.Terminated, last = terminated(exit, s.ExitCode), (corev1.ContainerState{}); !exit.OutOfMemory {
+		exit := guest.Exit{
+			Started:     cmp.Or(s.Last.Started, s.Launched),
+			Ended:       cmp.Or(s.Last.Ended, s.Ended),
+			OutOfMemory: s.Last.OutOfMemory,
+			Message:     s.Last.Message,
+		}
+		state.Terminated = terminated(exit, s.ExitCode)
+		last = corev1.ContainerState{}
+		if !exit.OutOfMemory {
 			state.Terminated.Reason = string(s.Reason)
 		}
 	case s.Running:
@@ -129,14 +119,15 @@ func containerStatuses(pod *corev1.Pod, s machine.Status) (statuses []corev1.Con
 	default:
 		state.Waiting = &corev1.ContainerStateWaiting{Reason: string(s.Reason), Message: s.Message}
 	}
-	// Only a refused pod has more than one.
+	// Only a refused pod has more than one container.
 	for _, container := range pod.Spec.Containers {
 		status := corev1.ContainerStatus{
 			Name: container.Name, Image: container.Image, ImageID: s.ImageDigest, State: state, LastTerminationState: last,
 			Ready: s.State == lifecycle.Ready, Started: new(s.Started), RestartCount: int32(s.Restarts),
 		}
 		if s.Used {
-			status.Image, status.ContainerID = s.Image, s.Hypervisor+"://"+s.ID
+			status.Image = s.Image
+			status.ContainerID = s.Hypervisor + "://" + s.ID
 		}
 		statuses = append(statuses, status)
 	}
@@ -155,33 +146,11 @@ func terminated(exit guest.Exit, code uint8) *corev1.ContainerStateTerminated {
 	}
 }
 
-// offerCondition is for one that a pod has only at times.
-func offerCondition(status *corev1.PodStatus, kind corev1.PodConditionType, has bool, condition corev1.PodCondition, now time.Time) {
-	if has {
-		setCondition(status, kind, condition, now)
-	} else {
-		status.Conditions = slices.DeleteFunc(status.Conditions, func(c corev1.PodCondition) bool { return c.Type == kind })
-	}
-}
-
-func setCondition(status *corev1.PodStatus, kind corev1.PodConditionType, condition corev1.PodCondition, now time.Time) {
-	condition.Type, condition.LastTransitionTime = kind, metav1.NewTime(now)
-	n := slices.IndexFunc(status.Conditions, func(c corev1.PodCondition) bool { return c.Type == kind })
-	if n < 0 {
-		status.Conditions = append(status.Conditions, condition)
-		return
-	}
-	if old := status.Conditions[n]; old.Status == condition.Status {
-		condition.LastTransitionTime = old.LastTransitionTime
-	}
-	status.Conditions[n] = condition
-}
-
-// external marks the status of a pod that stands for a VM which runs elsewhere.
+// external is the reason in the status of a static pod, which represents a VM that runs elsewhere.
 const external lifecycle.Reason = "External"
 
-// Static is Ready whatever is asked. The pod gets no podIP, since anyone who can
-// write its annotation could then have the cluster send requests anywhere.
+// Static returns the status of a static pod, which is always Ready. The pod gets no podIP, because anyone who can
+// write its annotations could then make the cluster send requests to any address.
 func Static(pod *corev1.Pod) machine.Status {
 	return machine.Status{
 		Report:     lifecycle.Report{State: lifecycle.Ready, Reason: external, Running: true, Started: true},
@@ -189,6 +158,7 @@ func Static(pod *corev1.Pod) machine.Status {
 	}
 }
 
+// HasEnded reports whether the pod is in a terminal phase.
 func HasEnded(pod *corev1.Pod) bool {
 	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
 }

@@ -24,13 +24,15 @@ func TestAHostTakesOverANameOnlyOnceTheOtherIsSilent(t *testing.T) {
 				Status:     corev1.NodeStatus{Conditions: []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}}},
 			})
 			time.AfterFunc(30*time.Second, func() {
-				if lease.ResourceVersion = "2"; renews {
+				lease.ResourceVersion = "2"
+				if renews {
 					_, _ = client.CoordinationV1().Leases(lease.Namespace).Update(t.Context(), lease, metav1.UpdateOptions{})
 				}
 			})
 			p := New(Config{Client: client, Node: Node{Name: "n", Host: "this"}, AdmitCluster: func(string) error { return nil }, Log: slog.New(slog.DiscardHandler)})
 			began := time.Now()
-			if err := p.checkPlace(t.Context()); renews {
+			err := p.checkIdentity(t.Context())
+			if renews {
 				testenv.Refused(t, err, "another state directory")
 			} else if waited := time.Since(began); err != nil || waited < 40*time.Second || waited > time.Minute {
 				t.Errorf("after %s: %v", waited, err)

@@ -16,19 +16,19 @@ import (
 	"github.com/torpor/torpor/provider/internal/keys"
 )
 
-// checkPlace waits for the API server, and fails if this is the wrong cluster or if
-// another host has the node's name. In either case every VM would seem to have lost its pod.
-func (p *Provider) checkPlace(ctx context.Context) error {
+// checkIdentity waits for the API server. It fails if the state directory belongs to another cluster, or if
+// another host runs under the node's name. In either case, every VM would seem to have lost its pod.
+func (p *Provider) checkIdentity(ctx context.Context) error {
 	var other heartbeat
 	for attempt := 0; ; attempt++ {
-		wrong, err := p.lookAtPlace(ctx, &other)
+		mismatch, err := p.tryIdentity(ctx, &other)
 		if err == nil {
-			return wrong
+			return mismatch
 		}
 		if apierrors.IsForbidden(err) {
 			err = fmt.Errorf("%w; apply deploy/rbac.yaml", err)
 		}
-		p.contact.Store(new(fmt.Errorf("the node cannot take its place in the cluster yet: %w", err)))
+		p.contactErr.Store(new(fmt.Errorf("the node cannot take its place in the cluster yet: %w", err)))
 		if attempt%10 == 0 && ctx.Err() == nil {
 			p.log.Warn("cannot take the node's place in the cluster; retrying", "error", err)
 		}
@@ -38,7 +38,8 @@ func (p *Provider) checkPlace(ctx context.Context) error {
 	}
 }
 
-func (p *Provider) lookAtPlace(ctx context.Context, other *heartbeat) (wrong, err error) {
+// tryIdentity makes one attempt. It returns mismatch if the node must not run, and err if that is not known yet.
+func (p *Provider) tryIdentity(ctx context.Context, other *heartbeat) (mismatch, err error) {
 	ctx, cancel := context.WithTimeout(ctx, apicall.Timeout)
 	defer cancel()
 	system, err := p.client.CoreV1().Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
@@ -50,9 +51,11 @@ func (p *Provider) lookAtPlace(ctx context.Context, other *heartbeat) (wrong, er
 		return nil, err
 	}
 	if err == nil && node.Annotations[keys.HostAnnotation] != "" && node.Annotations[keys.HostAnnotation] != p.node.Host && isReady(node) {
-		if beats, err := p.listen(ctx, other); err != nil {
+		renewed, err := p.leaseIsRenewed(ctx, other)
+		if err != nil {
 			return nil, err
-		} else if beats {
+		}
+		if renewed {
 			return fmt.Errorf("--node-name (VK_NODE_NAME): a daemon with another state directory is the node %s; give this one another name", p.node.Name), nil
 		}
 	}
@@ -68,14 +71,15 @@ func isReady(node *corev1.Node) bool {
 	})
 }
 
-// heartbeat is the version of a Node's Lease, and when this daemon first saw it.
+// heartbeat is a resource version of the Node's Lease, and the time at which this daemon first saw it.
 type heartbeat struct {
 	version string
 	seen    time.Time
 }
 
-// listen fails until it is known whether someone renews the Node's Lease. It compares no clocks.
-func (p *Provider) listen(ctx context.Context, first *heartbeat) (beats bool, err error) {
+// leaseIsRenewed reports whether another daemon renews the Node's Lease. It returns an error until it has watched
+// the Lease for long enough to know. It does not compare the two hosts' clocks.
+func (p *Provider) leaseIsRenewed(ctx context.Context, first *heartbeat) (renewed bool, err error) {
 	lease, err := p.client.CoordinationV1().Leases(corev1.NamespaceNodeLease).Get(ctx, p.node.Name, metav1.GetOptions{})
 	switch {
 	case apicall.IsAbsent(err):

@@ -8,16 +8,17 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
 )
 
-// What a resolver and the kernel take.
+// These are the limits of the C library's resolver and of the kernel.
 const (
 	maxServers  = 3
 	maxSearches = 32
 	maxHostname = 64
 )
 
-// Resolver is what resolv.conf says.
+// Resolver is the content of a resolv.conf.
 type Resolver struct {
 	Servers         []netip.Addr
 	Search, Options []string
@@ -56,21 +57,22 @@ func (r Resolver) String() string {
 	return text.String()
 }
 
-// DNS is how a node's pods find names.
+// DNS is a node's configuration of name resolution for pods.
 type DNS struct {
-	// Cluster has the cluster's servers. Without any, every pod gets Default.
+	// Cluster lists the cluster's name servers. If there are none, every pod gets Default.
 	Cluster []netip.Addr
 	Domain  string
 	Default Resolver
 }
 
-// For follows the pod's dnsPolicy and dnsConfig.
+// For returns the resolver that a pod's dnsPolicy and dnsConfig ask for.
 func (d DNS) For(pod *corev1.Pod) Resolver {
 	r := d.Default
 	if policy := pod.Spec.DNSPolicy; policy == corev1.DNSNone {
 		r = Resolver{}
 	} else if policy != corev1.DNSDefault && len(d.Cluster) > 0 {
-		r = Resolver{d.Cluster, append([]string{pod.Namespace + ".svc." + d.Domain, "svc." + d.Domain, d.Domain}, r.Search...), []string{"ndots:5"}}
+		clusterDomains := []string{pod.Namespace + ".svc." + d.Domain, "svc." + d.Domain, d.Domain}
+		r = Resolver{Servers: d.Cluster, Search: append(clusterDomains, r.Search...), Options: []string{"ndots:5"}}
 	}
 	r = Resolver{slices.Clone(r.Servers), slices.Clone(r.Search), slices.Clone(r.Options)}
 	if own := pod.Spec.DNSConfig; own != nil {
@@ -82,13 +84,15 @@ func (d DNS) For(pod *corev1.Pod) Resolver {
 		r.Search = append(r.Search, own.Searches...)
 		for _, option := range own.Options {
 			r.Options = slices.DeleteFunc(r.Options, func(other string) bool { return strings.HasPrefix(other+":", option.Name+":") })
-			r.Options = append(r.Options, strings.TrimSuffix(option.Name+":"+*cmp.Or(option.Value, new("")), ":"))
+			r.Options = append(r.Options, strings.TrimSuffix(option.Name+":"+ptr.Deref(option.Value, ""), ":"))
 		}
 	}
-	r.Servers, r.Search = distinct(r.Servers, maxServers), distinct(r.Search, maxSearches)
+	r.Servers = distinct(r.Servers, maxServers)
+	r.Search = distinct(r.Search, maxSearches)
 	return r
 }
 
+// distinct removes duplicates and keeps at most the first few values, in order.
 func distinct[T comparable](all []T, most int) (kept []T) {
 	for _, one := range all {
 		if !slices.Contains(kept, one) && len(kept) < most {
@@ -98,7 +102,7 @@ func distinct[T comparable](all []T, most int) (kept []T) {
 	return kept
 }
 
-// names returns the pod's name in its domain too, if it has one.
+// names returns the pod's hostname, and its fully qualified name if it has a subdomain.
 func (d DNS) names(pod *corev1.Pod) (short, full string) {
 	if override := pod.Spec.HostnameOverride; override != nil {
 		return *override, ""
@@ -110,17 +114,19 @@ func (d DNS) names(pod *corev1.Pod) (short, full string) {
 	return short, full
 }
 
-// Hostname is what the guest's kernel is to have.
+// Hostname returns the hostname to set in the guest's kernel.
 func (d DNS) Hostname(pod *corev1.Pod) (string, error) {
 	short, full := d.names(pod)
 	if full == "" || !isSet(pod.Spec.SetHostnameAsFQDN) {
 		return short, nil
-	} else if len(full) > maxHostname {
+	}
+	if len(full) > maxHostname {
 		return short, fmt.Errorf("setHostnameAsFQDN: %s has over %d characters", full, maxHostname)
 	}
 	return full, nil
 }
 
+// hosts returns the content of the guest's /etc/hosts.
 func (d DNS) hosts(pod *corev1.Pod, address netip.Addr) string {
 	short, full := d.names(pod)
 	var text strings.Builder

@@ -16,8 +16,8 @@ import (
 	"k8s.io/client-go/tools/cache"
 )
 
-// runPodController runs the virtual-kubelet library's controller, with callbacks
-// that cannot block or fail and a client that cannot do harm.
+// runPodController runs the virtual-kubelet library's pod controller. Its callbacks never block or fail, and its
+// client cannot write to pods, so the publisher stays the only writer.
 func (p *Provider) runPodController(ctx context.Context) error {
 	core := p.factory.Core().V1()
 	controller, err := node.NewPodController(node.PodControllerConfig{
@@ -25,7 +25,8 @@ func (p *Provider) runPodController(ctx context.Context) error {
 		PodInformer:   p.pods,
 		Provider:      callbacks{p},
 		EventRecorder: noEvents{},
-		// Required, but never started: they would watch the whole cluster's Secrets.
+		// The library requires these informers. They are never started, because they would watch the whole
+		// cluster.
 		ConfigMapInformer:         core.ConfigMaps(),
 		SecretInformer:            core.Secrets(),
 		ServiceInformer:           core.Services(),
@@ -37,18 +38,19 @@ func (p *Provider) runPodController(ctx context.Context) error {
 	return controller.Run(ctx, 1)
 }
 
-// callbacks all do the same, because the library's choice among them rests on
-// names and on stale copies.
+// callbacks implements the library's provider interface. Create, update and delete all resync the pod, because the
+// library chooses among them by pod name and from stale copies.
 type callbacks struct{ provider *Provider }
 
 func (c callbacks) CreatePod(_ context.Context, pod *corev1.Pod) error {
-	c.provider.handOver(cache.MetaObjectToName(pod))
+	c.provider.syncPod(cache.MetaObjectToName(pod))
 	return nil
 }
 
 func (c callbacks) UpdatePod(ctx context.Context, pod *corev1.Pod) error {
 	return c.CreatePod(ctx, pod)
 }
+
 func (c callbacks) DeletePod(ctx context.Context, pod *corev1.Pod) error {
 	return c.CreatePod(ctx, pod)
 }
@@ -80,11 +82,11 @@ func (c callbacks) GetPods(ctx context.Context) (pods []*corev1.Pod, err error) 
 	return pods, err
 }
 
-// NotifyPods never calls back, since the library would write whole stale pods.
-// Without this method it would poll instead.
+// NotifyPods never calls back, because the library would then write whole stale pods. Without this method, the
+// library would poll for status instead.
 func (callbacks) NotifyPods(context.Context, func(*corev1.Pod)) {}
 
-// guardedClient turns the library's writes into a prompt for the publisher.
+// guardedClient replaces each of the library's writes to a pod with a request to publish that pod's status.
 type guardedClient struct{ provider *Provider }
 
 func (g guardedClient) Pods(namespace string) coreclient.PodInterface {
@@ -98,43 +100,46 @@ type guardedPods struct {
 }
 
 func (g guardedPods) UpdateStatus(_ context.Context, pod *corev1.Pod, _ metav1.UpdateOptions) (*corev1.Pod, error) {
-	g.provider.stale.Add(cache.MetaObjectToName(pod))
+	g.provider.statusQueue.Add(cache.MetaObjectToName(pod))
 	return pod, nil
 }
 
-// Delete is called for a hibernating pod before its snapshot is safe.
+// Delete must not delete, because the library calls it for a hibernating pod before its snapshot is safe.
 func (g guardedPods) Delete(_ context.Context, name string, _ metav1.DeleteOptions) error {
-	g.provider.stale.Add(cache.NewObjectName(g.namespace, name))
+	g.provider.statusQueue.Add(cache.NewObjectName(g.namespace, name))
 	return nil
 }
 
-// noEvents drops the library's events, which report a callback's return as the pod's success.
+// noEvents drops the library's events, which would report a pod as started as soon as a callback returns.
 type noEvents struct{}
 
 func (noEvents) Event(runtime.Object, string, string, string)                                      {}
 func (noEvents) Eventf(runtime.Object, string, string, string, ...any)                             {}
 func (noEvents) AnnotatedEventf(runtime.Object, map[string]string, string, string, string, ...any) {}
 
-// quiet passes on the library's errors. Its lesser messages describe work that
-// it does not do here, and show only at the debug level.
-type quiet struct{ slog.Handler }
+// libraryLog passes on the library's errors. Its other messages describe work that it does not really do here, so
+// they show only at the debug level.
+type libraryLog struct{ slog.Handler }
 
-func (q quiet) Enabled(ctx context.Context, level slog.Level) bool {
+func (q libraryLog) Enabled(ctx context.Context, level slog.Level) bool {
 	return level >= slog.LevelError || q.Handler.Enabled(ctx, slog.LevelDebug)
 }
 
-// Handle drops the news of a deletion that guardedPods prevents.
-func (q quiet) Handle(ctx context.Context, record slog.Record) error {
+// Handle drops the message about a deletion that guardedPods prevents.
+func (q libraryLog) Handle(ctx context.Context, record slog.Record) error {
 	if record.Message == "Force deleting pod in running state" {
 		return nil
 	}
 	return q.Handler.Handle(ctx, record)
 }
 
-func (q quiet) WithAttrs(attrs []slog.Attr) slog.Handler { return quiet{q.Handler.WithAttrs(attrs)} }
-func (q quiet) WithGroup(name string) slog.Handler       { return quiet{q.Handler.WithGroup(name)} }
+func (q libraryLog) WithAttrs(attrs []slog.Attr) slog.Handler {
+	return libraryLog{q.Handler.WithAttrs(attrs)}
+}
+func (q libraryLog) WithGroup(name string) slog.Handler { return libraryLog{q.Handler.WithGroup(name)} }
 
-// The library reports what goes wrong with a forwarded port, of which the caller has been told, as if it were the node's fault.
+// The library logs a failed port forward as an error of the node's, although the caller has already been told.
+// This filters those errors out.
 func init() {
 	standard := utilruntime.ErrorHandlers
 	utilruntime.ErrorHandlers = []utilruntime.ErrorHandler{func(ctx context.Context, err error, message string, pairs ...any) {

@@ -14,23 +14,23 @@ import (
 
 func TestAPodThatWasRemovedByForceFromAFrozenNodeKeepsItsVM(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var a absence
+		var o outage
 		want := func(uid string, grace int64, want lifecycle.Want) {
 			t.Helper()
-			if got := a.want(&corev1.Pod{ObjectMeta: metav1.ObjectMeta{UID: types.UID(uid), DeletionTimestamp: &metav1.Time{}, DeletionGracePeriodSeconds: &grace}}); got != want {
+			if got := o.want(&corev1.Pod{ObjectMeta: metav1.ObjectMeta{UID: types.UID(uid), DeletionTimestamp: &metav1.Time{}, DeletionGracePeriodSeconds: &grace}}); got != want {
 				t.Errorf("%s wants %d", uid, got)
 			}
 		}
-		a.answered()
+		o.answered()
 		want("heard", 0, lifecycle.Delete)
 		want("graceful", 30, lifecycle.Delete)
 		time.Sleep(time.Minute)
 		want("graceful", 0, lifecycle.Delete)
 		want("patient", 30, lifecycle.Delete)
 		want("first", 0, lifecycle.Keep)
-		a.answered()
+		o.answered()
 		want("second", 0, lifecycle.Keep)
-		time.Sleep(catchingUp)
+		time.Sleep(catchUpTime)
 		want("first", 0, lifecycle.Keep)
 		want("later", 0, lifecycle.Delete)
 	})
