@@ -25,7 +25,7 @@ func (p *Provider) checkContact(ctx context.Context) {
 		cancel()
 		pause := contactInterval
 		if err != nil {
-			err = fmt.Errorf("the node cannot find itself in the cluster: %w", err)
+			err = fmt.Errorf("the node cannot read its Node from the API server: %w", err)
 			pause = apicall.Reconnect.Delay(failures)
 			failures++
 		} else {

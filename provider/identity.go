@@ -28,9 +28,9 @@ func (p *Provider) checkIdentity(ctx context.Context) error {
 		if apierrors.IsForbidden(err) {
 			err = fmt.Errorf("%w; apply deploy/rbac.yaml", err)
 		}
-		p.contactErr.Store(new(fmt.Errorf("the node cannot take its place in the cluster yet: %w", err)))
+		p.contactErr.Store(new(fmt.Errorf("the node cannot confirm its cluster and its name yet: %w", err)))
 		if attempt%10 == 0 && ctx.Err() == nil {
-			p.log.Warn("cannot take the node's place in the cluster; retrying", "error", err)
+			p.log.Warn("cannot confirm the node's cluster and name; retrying", "error", err)
 		}
 		if err := apicall.Reconnect.Sleep(ctx, attempt); err != nil {
 			return err
@@ -56,7 +56,7 @@ func (p *Provider) tryIdentity(ctx context.Context, other *heartbeat) (mismatch,
 			return nil, err
 		}
 		if renewed {
-			return fmt.Errorf("--node-name (VK_NODE_NAME): a daemon with another state directory is the node %s; give this one another name", p.node.Name), nil
+			return fmt.Errorf("--node-name (VK_NODE_NAME): a daemon with another state directory already runs as the node %s; stop it, or give this one another name", p.node.Name), nil
 		}
 	}
 	if p.admitCluster == nil {
@@ -93,5 +93,5 @@ func (p *Provider) leaseIsRenewed(ctx context.Context, first *heartbeat) (renewe
 	case time.Since(first.seen) > node.DefaultLeaseDuration*time.Second:
 		return false, nil
 	}
-	return false, errors.New("a daemon with another state directory has had its name, and may still run")
+	return false, errors.New("a daemon with another state directory has used this node name; waiting to see whether it still runs")
 }

@@ -37,7 +37,7 @@ func (p *Provider) extendTolerations(ctx context.Context, pod *corev1.Pod) (*cor
 		return pod, err
 	}
 	p.tolerationWarning.Do(func() {
-		p.log.Warn("cannot lift a pod's default tolerations, so an outage evicts it", "pod", pod.Namespace+"/"+pod.Name, "error", err)
+		p.log.Warn("cannot extend a pod's default tolerations, so an outage of the node evicts it; allow the node to patch pods", "pod", pod.Namespace+"/"+pod.Name, "error", err)
 	})
 	return pod, nil
 }

@@ -22,7 +22,7 @@ func (v *vmCLI) console(cmd *cobra.Command, names []string) error {
 	defer conn.Close()
 	keys := cmd.InOrStdin()
 	if file, ok := keys.(*os.File); ok && term.IsTerminal(int(file.Fd())) {
-		fmt.Fprintln(v.stderr, "Ctrl-] leaves the console. Only a whole system offers a login there.")
+		fmt.Fprintln(v.stderr, "Ctrl-] leaves the console. Only a guest that boots a full OS has a login prompt.")
 		before, err := term.MakeRaw(int(file.Fd()))
 		if err != nil {
 			return err

@@ -15,9 +15,9 @@ func doctorCommand() *cobra.Command {
 	var out output
 	cmd := &cobra.Command{
 		Use:   "doctor",
-		Short: "Check that this host can be a node, and say how to fix what stands in the way",
-		Long: "Check that this host can be a node, and say how to fix what stands in the way.\n\n" +
-			"It takes the node's settings, is safe beside a running node, and exits with 1 if a check has failed.\n" +
+		Short: "Check that this host can be a node, and say how to fix each problem",
+		Long: "Check that this host can be a node, and say how to fix each problem.\n\n" +
+			"It takes the same settings as torpor node, is safe beside a running node, and exits with 1 if a check fails.\n" +
 			"It runs a test guest, and pushes, pulls, overwrites and deletes a snapshot under the name torpor-doctor.",
 		Args: cobra.NoArgs,
 	}

@@ -11,9 +11,9 @@ func kubeconfigCommand() *cobra.Command {
 	var server string
 	cmd := &cobra.Command{
 		Use:   "kubeconfig",
-		Short: "Print credentials for nodes, using an administrator's",
-		Long: "Print credentials for nodes, using an administrator's from KUBECONFIG or ~/.kube/config.\n\n" +
-			"Apply the manifests first. Whoever has the result can read every Secret, so keep it to root.",
+		Short: "Print a kubeconfig for nodes",
+		Long: "Print a kubeconfig for nodes. This needs an administrator's credentials, from KUBECONFIG or ~/.kube/config.\n\n" +
+			"Apply Torpor's manifests first. The result can read every Secret, so store it where only root can read it.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			text, err := s.NodeCredentials(cmd.Context(), server, output{stderr: cmd.ErrOrStderr()}.warn)
@@ -23,7 +23,7 @@ func kubeconfigCommand() *cobra.Command {
 			return err
 		},
 	}
-	cmd.Flags().StringVar(&s.Kubeconfig, "kubeconfig", config.Variable("KUBECONFIG"), "the administrator's")
-	cmd.Flags().StringVar(&server, "server", "", "the API server's URL for nodes, if it is not the administrator's")
+	cmd.Flags().StringVar(&s.Kubeconfig, "kubeconfig", config.Variable("KUBECONFIG"), "the administrator's kubeconfig")
+	cmd.Flags().StringVar(&server, "server", "", "the URL at which nodes reach the API server; the one in the administrator's kubeconfig if unset")
 	return cmd
 }

@@ -26,7 +26,7 @@ type output struct {
 
 // declare adds the flag --output to a command and its subcommands.
 func (o *output) declare(cmd *cobra.Command) {
-	cmd.PersistentFlags().StringVarP(&o.format, "output", "o", formats[0], strings.Join(formats, " or "))
+	cmd.PersistentFlags().StringVarP(&o.format, "output", "o", formats[0], "the output format: "+strings.Join(formats, " or "))
 	_ = cmd.RegisterFlagCompletionFunc("output", cobra.FixedCompletions(formats, cobra.ShellCompDirectiveNoFileComp)) // The flag exists, so this cannot fail.
 }
 

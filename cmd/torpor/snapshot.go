@@ -32,8 +32,8 @@ func snapshotCommand() *cobra.Command {
 		Use:   "snapshot",
 		Short: "List, check and remove hibernated VMs, on this node and in the registry, and publish templates",
 		Long: "List, check and remove hibernated VMs, on this node and in the registry, and publish templates.\n\n" +
-			"Give these commands the node's settings. They are safe while the node runs. With a kubeconfig they\n" +
-			"also know of VMs on other nodes. Only publish needs the node to run.",
+			"Run these commands with the node's settings. They are safe while the node runs. With a kubeconfig they\n" +
+			"also cover VMs on other nodes. Only publish needs the node to be running.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
@@ -56,16 +56,16 @@ func snapshotCommand() *cobra.Command {
 	add("ls [VM...]", "List snapshots", cobra.ArbitraryArgs, s.list).Aliases = []string{"list"}
 	add("inspect VM", "Show what a snapshot holds, and where it is", argCount(1, 1), s.inspect)
 	add("verify [VM...]", "Read every byte of each copy, and have the node replace a damaged one from the other", cobra.ArbitraryArgs, s.verify).
-		Flags().BoolVar(&s.local, "local", false, "only the node's copy")
-	rm := add("rm VM...", "Discard a VM's saved state: on every node, in the registry and in the cluster's record", argCount(1, math.MaxInt), s.remove).Flags()
-	rm.BoolVar(&s.local, "local", false, "only the node's copy")
-	rm.BoolVar(&s.force, "force", false, "even if that gives up the VM's state for good")
-	gc := add("gc", "Drop spare copies from the node, the oldest first, until it is within its budget", argCount(0, 0), s.collect).Flags()
+		Flags().BoolVar(&s.local, "local", false, "verify only this node's copy")
+	rm := add("rm VM...", "Discard a VM's saved state: on every node, in the registry and in its ownership Lease", argCount(1, math.MaxInt), s.remove).Flags()
+	rm.BoolVar(&s.local, "local", false, "remove only this node's copy")
+	rm.BoolVar(&s.force, "force", false, "remove even the last copy, which loses the VM's state permanently")
+	gc := add("gc", "Drop local copies that the registry also has, the oldest first, until the node is within --snapshot-budget", argCount(0, 0), s.collect).Flags()
 	gc.BoolVar(&s.all, "all", false, "drop every spare copy")
-	gc.BoolVar(&s.dryRun, "dry-run", false, "only say what would be dropped")
-	publish := add("publish NAMESPACE/POD [TEMPLATE[:TAG]]", "Make a template of a pod's VM as it is now, or of the VM with the given name, which pods of every namespace can clone", argCount(1, 2), s.publish).Flags()
-	publish.StringVar(&s.toDir, "to-dir", "", "write it to this new directory, for clone-from-dir, instead of the registry")
-	publish.BoolVar(&s.force, "force", false, "even if the tag holds a deleted VM's last snapshot")
+	gc.BoolVar(&s.dryRun, "dry-run", false, "show what would be dropped, and drop nothing")
+	publish := add("publish NAMESPACE/POD [TEMPLATE[:TAG]]", "Publish a VM's current state as a template that pods in every namespace can clone; a VM name may replace the pod", argCount(1, 2), s.publish).Flags()
+	publish.StringVar(&s.toDir, "to-dir", "", "write the template to this new directory, for clone-from-dir, instead of the registry")
+	publish.BoolVar(&s.force, "force", false, "replace the tag even if it holds a deleted VM's last snapshot")
 	add("keys", "Show the ID of each key in the key file", argCount(0, 0), s.keys)
 	return cmd
 }
@@ -82,7 +82,7 @@ func argCount(least, most int) cobra.PositionalArgs {
 
 func (s *snapshotCLI) keys(context.Context, []string) error {
 	if s.store.Registry.KeyFile == "" {
-		return errors.New("no key file is set; see --snapshot-key-file")
+		return errors.New("no key file is set; name one with --snapshot-key-file")
 	}
 	ids, err := snapshot.KeyIDs(s.store.Registry.KeyFile)
 	if err != nil {

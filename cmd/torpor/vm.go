@@ -29,10 +29,10 @@ func vmCommand() *cobra.Command {
 	v := &vmCLI{settings: config.New()}
 	cmd := &cobra.Command{
 		Use:   "vm",
-		Short: "Look at the VMs of this node, join their consoles, and remove them",
-		Long: "Look at the VMs of this node, join their consoles, and remove them.\n\n" +
+		Short: "Inspect the VMs on this node, attach to their consoles, and remove them",
+		Long: "Inspect the VMs on this node, attach to their consoles, and remove them.\n\n" +
 			"These commands ask the running daemon, need root, and work while the API server is down.\n" +
-			"A VM is named by its pod, as NAMESPACE/POD, or by its own name or id.",
+			"Name a VM by its pod, as NAMESPACE/POD, or by its own name or ID.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
@@ -55,10 +55,10 @@ func vmCommand() *cobra.Command {
 		return sub
 	}
 	add("ls", "List the VMs", 0, 0, v.list).Aliases = []string{"list"}
-	add("describe VM", "Say what a VM waits for, on what evidence, and how it came to that", 1, 1, v.describe)
-	add("console VM", "Show the end of a VM's serial console, and join it until Ctrl-] or the end of the input", 1, 1, v.console)
-	add("rm VM...", "Remove a VM that has no pod and is in the registry from this node", 1, math.MaxInt, v.remove).
-		Flags().BoolVar(&v.force, "force", false, "whatever it is: give up its state for good, also in the registry, and end its pod")
+	add("describe VM", "Show a VM's state, what it is waiting for, and its recent history", 1, 1, v.describe)
+	add("console VM", "Attach to a VM's serial console, starting with its recent output; Ctrl-] detaches", 1, 1, v.console)
+	add("rm VM...", "Remove a VM from this node, if it has no pod and the registry has its state", 1, math.MaxInt, v.remove).
+		Flags().BoolVar(&v.force, "force", false, "remove any VM: discard its state permanently, also in the registry, and end its pod")
 	return cmd
 }
 

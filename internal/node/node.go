@@ -76,7 +76,7 @@ func Run(ctx context.Context, s *config.Settings) error {
 	}
 	config.ReportRetired(log)
 	if unknown := config.UnknownVariables(); len(unknown) > 0 {
-		log.Warn("some variables look like settings, and are none", "variables", strings.Join(unknown, ","))
+		log.Warn("some variables look like settings, and are ignored; check their spelling against `torpor node --help`", "variables", strings.Join(unknown, ","))
 	}
 
 	for ctx.Err() == nil {
@@ -100,7 +100,7 @@ func lockStateDir(dir string) (*os.File, error) {
 	}
 	lock, err := process.Lock(dir)
 	if errors.Is(err, process.ErrRunning) {
-		return nil, fmt.Errorf("another node uses %s", dir)
+		return nil, fmt.Errorf("another node uses %s; stop it, or choose another directory", dir)
 	}
 	return lock, err
 }

@@ -59,7 +59,7 @@ func (c Client) Console(ctx context.Context, name string) (Console, error) {
 	}
 	console, ok := body.(Console)
 	if !ok {
-		return nil, errors.Join(errors.New("the node did not open the console"), body.Close())
+		return nil, errors.Join(errors.New("the node did not open the console; see its log"), body.Close())
 	}
 	return console, nil
 }

@@ -34,7 +34,7 @@ func (s *Settings) restConfig() (*rest.Config, error) {
 	}
 	config, err := loader.ClientConfig()
 	if clientcmd.IsEmptyConfig(err) {
-		return nil, errors.New("no cluster is configured")
+		return nil, errors.New("no cluster is configured; name a kubeconfig file")
 	}
 	if err != nil {
 		return nil, err

@@ -31,7 +31,7 @@ func (s *Settings) NodeCredentials(ctx context.Context, server string, warn func
 		return nil, fmt.Errorf("%w; apply the manifests with kubectl apply -k, as an administrator", err)
 	}
 	if len(secret.Data[corev1.ServiceAccountTokenKey]) == 0 {
-		return nil, errors.New("the cluster has not issued the account's token yet; try again")
+		return nil, errors.New("the cluster has not issued the account's token yet; try again in a few seconds")
 	}
 	admin, err := s.restConfig()
 	if err != nil {

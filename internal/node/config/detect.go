@@ -77,7 +77,7 @@ func HostAddress(guests netip.Prefix) (netip.Addr, error) {
 			return a.Unmap(), nil
 		}
 	}
-	return netip.Addr{}, errors.New("the host has no address to show; set --node-ip (VK_NODE_IP)")
+	return netip.Addr{}, errors.New("cannot detect the host's IP address; set --node-ip (VK_NODE_IP)")
 }
 
 // Firmware returns the path of each hypervisor's UEFI firmware, from the settings or else from the distribution.

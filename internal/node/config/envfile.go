@@ -52,11 +52,11 @@ func loadEnvFile(path string) error {
 		name := pair[1]
 		forms := valuePattern.FindStringSubmatch(pair[2])
 		if forms == nil {
-			return fmt.Errorf("line %d: the value of %s must be wholly in a pair of straight quotes, or in none", n+1, name)
+			return fmt.Errorf("line %d: the value of %s has unmatched or curly quotes; put the whole value in straight quotes, or use none", n+1, name)
 		}
 		value := strings.Join(forms[1:], "") // At most one of the three forms has matched.
 		if earlier, ok := lineOf[name]; ok && values[name] != value {
-			return fmt.Errorf("lines %d and %d give %s different values", earlier, n+1, name)
+			return fmt.Errorf("lines %d and %d give %s different values; remove one of them", earlier, n+1, name)
 		}
 		values[name] = value
 		lineOf[name] = n + 1

@@ -18,7 +18,7 @@ var retired = []struct {
 	{[]string{"VK_PEER_ADDR"}, "snapshots move only through the registry"},
 	{[]string{"VK_STAGING_DIR", "VK_COCOON_SNAPSHOT_DIR"}, "a VM's own files in the state directory are its snapshot"},
 	{[]string{"VK_RESTORE_MODE"}, "a wake always maps the guest's memory"},
-	{[]string{"SNAPSHOT_ZSTD_LEVEL", "SNAPSHOT_CHUNK_SIZE_MIB"}, "the snapshot format fixes its compression and its pieces"},
+	{[]string{"SNAPSHOT_ZSTD_LEVEL", "SNAPSHOT_CHUNK_SIZE_MIB"}, "the snapshot format fixes its compression and its chunk size"},
 	{[]string{"SNAPSHOT_MEMORY_BUDGET_MIB", "SNAPSHOT_PULL_BUDGET_MIB"}, "transfers stream, in a little memory whatever their size"},
 }
 

@@ -46,11 +46,11 @@ func (d *doctor) checkKernel() {
 	err := unix.Statfs(where, &mounted)
 	switch {
 	case d.Cgroup == hypervisor.Off:
-		d.pass("cgroups", "they are turned off")
+		d.pass("cgroups", "cgroups are turned off")
 	case err != nil || mounted.Type != unix.CGROUP2_SUPER_MAGIC:
-		d.warn("cgroups", fmt.Errorf("%s is not of version 2, so pods' CPU and memory limits are not enforced", where), "boot with systemd.unified_cgroup_hierarchy=1")
+		d.warn("cgroups", fmt.Errorf("%s is not a cgroup v2 mount, so pods' CPU and memory limits are not enforced", where), "boot with systemd.unified_cgroup_hierarchy=1")
 	default:
-		d.pass("cgroups", "they are of version 2")
+		d.pass("cgroups", "the host uses cgroup v2")
 	}
 }
 
@@ -70,7 +70,7 @@ func (d *doctor) checkDisk(ctx context.Context) {
 	const freeUp = "free some with `torpor snapshot gc --all`, or "
 	switch {
 	case err != nil:
-		d.fail("disk", err, "check its rights and free space, or "+move)
+		d.fail("disk", err, "check its permissions and free space, or "+move)
 	case free < 2*d.Defaults.MemoryBytes:
 		d.fail("disk", fmt.Errorf("%s, and a VM takes as much as its RAM beside what its disk holds", room), freeUp+move)
 	case mounted.Type == unix.TMPFS_MAGIC || mounted.Type == unix.NFS_SUPER_MAGIC:

@@ -38,7 +38,7 @@ func (s *Store) PublishToDir(ctx context.Context, vm, dir string) (Published, er
 		return Published{}, err
 	}
 	if _, err := os.Lstat(target); err == nil {
-		return Published{}, fmt.Errorf("--to-dir: %s exists", target)
+		return Published{}, fmt.Errorf("--to-dir: %s exists; name a new directory", target)
 	}
 	if _, err := os.Stat(filepath.Dir(target)); err != nil {
 		return Published{}, fmt.Errorf("--to-dir: %w", err)
@@ -50,14 +50,14 @@ func (s *Store) PublishToDir(ctx context.Context, vm, dir string) (Published, er
 // toRegistry checks that the tag may be replaced, before the VM is paused. It returns the function that pushes.
 func (s *Store) toRegistry(ctx context.Context, reference string, force bool, result *Published) (func(dir string) error, error) {
 	if s.Remote == nil {
-		return nil, errors.New("no registry is set; see --oci-registry, or --to-dir")
+		return nil, errors.New("no registry is set; set --oci-registry, or write the template to a directory with --to-dir")
 	}
 	t, err := s.Remote.ParseTemplate(reference)
 	if err != nil {
 		return nil, err
 	}
 	if t.Digest != "" || t.Tag == snapshot.HibernateTag {
-		return nil, fmt.Errorf("a template is published under a tag other than %s, and without a digest", snapshot.HibernateTag)
+		return nil, fmt.Errorf("a template cannot have a digest or the tag %s; give it another tag", snapshot.HibernateTag)
 	}
 	remote := s.Remote.At(t.Tag)
 	result.Template = remote.Reference(t.Name)

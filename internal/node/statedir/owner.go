@@ -44,7 +44,7 @@ func ReadOwner(dir, nodeName string) (*Owner, error) {
 	}
 	o.dir, o.claimant = dir, nodeName
 	if o.Node != "" && o.Node != nodeName && o.hasVMs() {
-		return nil, fmt.Errorf("--node-name (VK_NODE_NAME): %s has the VMs of the node %q; use that name, or remove %s if this is meant", dir, o.Node, path)
+		return nil, fmt.Errorf("--node-name (VK_NODE_NAME): %s has the VMs of the node %q; use that name, or remove %s if the change is intended", dir, o.Node, path)
 	}
 	return &o, nil
 }
@@ -63,7 +63,7 @@ func (o *Owner) hasVMs() bool {
 // CheckCluster fails if the directory has VMs that belong to a cluster other than the one with the given UID.
 func (o *Owner) CheckCluster(uid string) error {
 	if o.Cluster != "" && o.Cluster != uid && o.hasVMs() {
-		return fmt.Errorf("--kubeconfig (KUBECONFIG): %s has VMs of another cluster; point the node there, or remove %s if this is meant", o.dir, o.path())
+		return fmt.Errorf("--kubeconfig (KUBECONFIG): %s has VMs of another cluster; use that cluster's kubeconfig, or remove %s if the change is intended", o.dir, o.path())
 	}
 	return nil
 }

@@ -67,7 +67,7 @@ func (p *parameters) query() podlog.Query {
 		q.Since, err = time.Parse(time.RFC3339, p.Get("sinceTime"))
 	}
 	p.require(err == nil, "sinceTime", "a time such as 2030-01-02T15:04:05Z")
-	p.require(!p.Has("stream") || p.Get("stream") == "All", "stream", "All, since the node does not keep the two apart")
+	p.require(!p.Has("stream") || p.Get("stream") == "All", "stream", "All, since the node does not keep stdout and stderr apart")
 	return q
 }
 

@@ -121,7 +121,7 @@ func (d DNS) Hostname(pod *corev1.Pod) (string, error) {
 		return short, nil
 	}
 	if len(full) > maxHostname {
-		return short, fmt.Errorf("setHostnameAsFQDN: %s has over %d characters", full, maxHostname)
+		return short, fmt.Errorf("setHostnameAsFQDN: %s has over %d characters; shorten the hostname or the subdomain", full, maxHostname)
 	}
 	return full, nil
 }

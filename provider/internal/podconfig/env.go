@@ -64,7 +64,7 @@ func (v *variables) expandAll(words []string) (expanded []string) {
 
 func (v *variables) check() error {
 	if v.room < 0 {
-		return errors.New("command, args and env together are larger than 1 MiB")
+		return errors.New("command, args and env together are larger than 1 MiB; mount large values as files")
 	}
 	if n := slices.IndexFunc(v.entries, func(entry string) bool { return strings.ContainsRune(entry, 0) }); n >= 0 {
 		name, _, _ := strings.Cut(v.entries[n], "=")

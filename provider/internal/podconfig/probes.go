@@ -85,7 +85,7 @@ func checkOf(from corev1.ProbeHandler, c *corev1.Container) (check probe.Check, 
 			check.Headers.Add(header.Name, header.Value)
 		}
 		if _, err := check.Request(context.Background(), netip.IPv4Unspecified()); err != nil {
-			return check, fmt.Errorf("its path %.100q is not that of a URL", get.Path)
+			return check, fmt.Errorf("its path %.100q is not a valid URL path", get.Path)
 		}
 	case from.TCPSocket != nil:
 		host, port = from.TCPSocket.Host, from.TCPSocket.Port
@@ -97,7 +97,7 @@ func checkOf(from corev1.ProbeHandler, c *corev1.Container) (check probe.Check, 
 		return check, errors.New("its kind is not supported")
 	}
 	if host != "" {
-		return check, errors.New("remove its host, since the node asks only the pod's own address")
+		return check, errors.New("remove its host, since the node probes only the pod's own address")
 	}
 	if n := slices.IndexFunc(c.Ports, func(p corev1.ContainerPort) bool { return port.Type == intstr.String && p.Name == port.StrVal }); n >= 0 {
 		port = intstr.FromInt32(c.Ports[n].ContainerPort)

@@ -118,7 +118,7 @@ func bitsOf(names []corev1.Capability) (bits uint64, err error) {
 		} else if plain == "ALL" {
 			bits = allCapabilities
 		} else {
-			return 0, fmt.Errorf("capabilities: %.40q is none that Linux has", name)
+			return 0, fmt.Errorf("capabilities: %.40q is not a Linux capability; correct or remove it", name)
 		}
 	}
 	return bits, nil
@@ -136,7 +136,7 @@ func hookOf(from *corev1.LifecycleHandler, c *corev1.Container, address netip.Ad
 		return &guest.Hook{Args: check.Args}, err
 	}
 	if check.Protocol != probe.HTTP {
-		return nil, errors.New("a hook is exec, sleep, or httpGet by plain HTTP")
+		return nil, errors.New("use exec, sleep, or httpGet with the scheme HTTP")
 	}
 	request, err := check.Request(context.Background(), address)
 	if err != nil {

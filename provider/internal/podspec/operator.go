@@ -58,13 +58,13 @@ func (t Translator) applyOperatorKeys(pod *corev1.Pod, spec *machine.Spec) (refu
 	mode := choice(keys.ModeAnnotation, managedMode, "run", "clone", "static")
 	switch {
 	case mode == "static":
-		refuse("a pod that has been given a VM cannot become static")
+		refuse("a pod that has been given a VM cannot become static; create a new pod instead")
 	case parent != "" && dir != "":
 		refuse("remove either %s or %s", keys.ForkAnnotation, keys.CloneDirAnnotation)
 	case parent != "":
 		spec.From.Parent = parent
 		if parent == spec.Name {
-			refuse("%s names the pod's own VM", keys.ForkAnnotation)
+			refuse("%s names the pod's own VM; name another", keys.ForkAnnotation)
 		} else if err := machine.CheckName(parent); err != nil {
 			refuse("%s: %v", keys.ForkAnnotation, err)
 		}
@@ -87,7 +87,7 @@ func (t Translator) applyOperatorKeys(pod *corev1.Pod, spec *machine.Spec) (refu
 	}
 	// The operator binds a sub-agent to its node directly, so no scheduler has checked this selector.
 	if class := pod.Spec.NodeSelector[keys.CPUClassLabel]; class != "" && class != t.CPUClass {
-		refuse("it selects the snapshot CPU class %q, and the node's is %q", class, t.CPUClass)
+		refuse("it selects the snapshot CPU class %q, and the node's is %q; run it on a node of that class", class, t.CPUClass)
 	}
 	return refusals
 }

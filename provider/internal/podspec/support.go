@@ -56,8 +56,8 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 		{"hostPID", spec.HostPID},
 		{"hostIPC", spec.HostIPC},
 		{"hostPort", slices.ContainsFunc(c.Ports, func(p corev1.ContainerPort) bool { return p.HostPort != 0 })},
-		{fmt.Sprintf("all but %d imagePullSecrets", maxPullSecrets), len(spec.ImagePullSecrets) > maxPullSecrets},
-		{fmt.Sprintf("all but %d mounts and references to Secrets and ConfigMaps", maxSources), countSources(pod) > maxSources},
+		{fmt.Sprintf("imagePullSecrets beyond the first %d", maxPullSecrets), len(spec.ImagePullSecrets) > maxPullSecrets},
+		{fmt.Sprintf("mounts and references to Secrets and ConfigMaps beyond the first %d", maxSources), countSources(pod) > maxSources},
 		{"resourceClaims", len(spec.ResourceClaims) > 0},
 		{"runtimeClassName", spec.RuntimeClassName != nil},
 		{"activeDeadlineSeconds (a Job's own works)", spec.ActiveDeadlineSeconds != nil},
@@ -161,7 +161,7 @@ func agentNeededFor(pod *corev1.Pod) []string {
 		{"an exec probe", runs(c.StartupProbe) || runs(c.ReadinessProbe) || runs(c.LivenessProbe)},
 		{"hostAliases", len(spec.HostAliases) > 0},
 		{"dnsConfig.options", spec.DNSConfig != nil && len(spec.DNSConfig.Options) > 0},
-		{"volumeMounts, but for one of files at " + machine.SeedPath, slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool {
+		{"volumeMounts other than a volume of files at " + machine.SeedPath, slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool {
 			isSeed := path.Clean(m.MountPath) == machine.SeedPath && m.SubPath+m.SubPathExpr == "" &&
 				slices.ContainsFunc(spec.Volumes, func(v corev1.Volume) bool { return v.Name == m.Name && podconfig.Projection(v) != nil })
 			return !isSeed && !strings.HasPrefix(m.Name, tokenPrefix)
@@ -179,7 +179,7 @@ func Ignored(pod *corev1.Pod) []string {
 		}
 	}
 	if deletionIsAmbiguous(pod) {
-		names = append(names, "a deletion's usual effect: the VM is kept then, because an annotation that decides its fate is not understood")
+		names = append(names, "a deletion's usual effect: the VM is kept if the pod is deleted, because an annotation that could preserve it has an invalid value")
 	}
 	if _, understood := sleepAfter(pod); !understood {
 		names = append(names, fmt.Sprintf("%s: %.20q (only a time of %s or more in s, m and h counts, such as 90s, 5m or 24h)", keys.SleepAnnotation, pod.Annotations[keys.SleepAnnotation], minSleepAfter))
