@@ -56,7 +56,7 @@ func (p *Provider) tryIdentity(ctx context.Context, other *heartbeat) (mismatch,
 			return nil, err
 		}
 		if renewed {
-			return fmt.Errorf("--node-name (VK_NODE_NAME): a daemon with another state directory already runs as the node %s; stop it, or give this one another name", p.node.Name), nil
+			return fmt.Errorf("--node-name (VK_NODE_NAME): a daemon with another state directory is the node %s; stop it, or give this one another name", p.node.Name), nil
 		}
 	}
 	if p.admitCluster == nil {
