@@ -57,7 +57,7 @@ func (s *Store) toRegistry(ctx context.Context, reference string, force bool, re
 		return nil, err
 	}
 	if t.Digest != "" || t.Tag == snapshot.HibernateTag {
-		return nil, fmt.Errorf("a template cannot have a digest or the tag %s; give it another tag", snapshot.HibernateTag)
+		return nil, fmt.Errorf("give the template a tag other than %s, and no digest", snapshot.HibernateTag)
 	}
 	remote := s.Remote.At(t.Tag)
 	result.Template = remote.Reference(t.Name)

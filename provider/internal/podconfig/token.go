@@ -17,14 +17,13 @@ const (
 	tokenRetry  = 10 * time.Second
 )
 
-// token returns a service account token that is bound to the pod. If it cannot be renewed, the old one is used
-// until it expires.
 type token struct {
 	text           string
 	renew, expires time.Time
 }
 
-// token returns one that is bound to the pod. Until it expires, an old one outlasts a failure to replace it.
+// token returns a service account token that is bound to the pod. If it cannot be renewed, the old one is used
+// until it expires.
 func (b builder) token(want *corev1.ServiceAccountTokenProjection) (token, error) {
 	spec := authenticationv1.TokenRequestSpec{
 		ExpirationSeconds: cmp.Or(want.ExpirationSeconds, new(int64(time.Hour/time.Second))),
