@@ -249,7 +249,7 @@ func list[T any](parse func(string) (T, error)) func(string) ([]T, error) {
 func relative(text string) (string, error) {
 	text = strings.TrimPrefix(text, "/")
 	if !filepath.IsLocal(text) {
-		return "", errors.New("want a path that stays below its parent, without ..")
+		return "", errors.New("want a path that does not use .. to leave its parent")
 	}
 	return text, nil
 }

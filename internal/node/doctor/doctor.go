@@ -75,7 +75,7 @@ func (d *doctor) examine(ctx context.Context) {
 		d.pass("settings", "the node is %s", d.Node.Name)
 	}
 	d.checkKernel()
-	d.checkDisk(ctx)
+	d.checkDisk()
 	d.checkUnit(ctx)
 	if d.scratch != "" {
 		defer os.RemoveAll(d.scratch)

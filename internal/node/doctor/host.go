@@ -54,7 +54,7 @@ func (d *doctor) checkKernel() {
 	}
 }
 
-func (d *doctor) checkDisk(ctx context.Context) {
+func (d *doctor) checkDisk() {
 	const move = "set TORPOR_STATE_DIR to a directory on a local disk with ext4 or XFS"
 	dir := nearest(d.StateDir)
 	var mounted unix.Statfs_t
