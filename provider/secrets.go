@@ -12,11 +12,12 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/torpor/torpor/internal/registry"
+	"github.com/torpor/torpor/provider/internal/apicall"
 )
 
-// PullSecret returns the credentials in one of a pod's imagePullSecrets. The
-// Secret is read whenever they are needed. When it cannot be, what it last held
-// stands, so that a VM can be saved while its namespace is being deleted.
+// PullSecret returns the credentials in one of a pod's imagePullSecrets. The Secret is read each time they are
+// needed. If it cannot be read, its last content is used, so that a VM can be saved while its namespace is being
+// deleted.
 func PullSecret(client kubernetes.Interface, namespace, name string) authn.Keychain {
 	return &pullSecret{client: client, namespace: namespace, name: name}
 }
@@ -41,7 +42,7 @@ func (s *pullSecret) ResolveContext(ctx context.Context, target authn.Resource) 
 }
 
 func (s *pullSecret) read(ctx context.Context) (registry.Logins, error) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	ctx, cancel := context.WithTimeout(ctx, apicall.Timeout)
 	defer cancel()
 	secret, err := s.client.CoreV1().Secrets(s.namespace).Get(ctx, s.name, metav1.GetOptions{})
 	if err != nil {

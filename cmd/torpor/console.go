@@ -3,36 +3,26 @@ package main
 import (
 	"bytes"
 	"context"
-	"errors"
 	"fmt"
 	"io"
-	"net/http"
-	"net/url"
 	"os"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 )
 
-// leaveKey is Ctrl-].
+// leaveKey is Ctrl-], which disconnects from the console.
 const leaveKey = 0x1d
 
-func (v *vms) console(cmd *cobra.Command, names []string) error {
-	body, err := v.call(cmd.Context(), http.MethodPost, "/v1/console", url.Values{"vm": names})
+func (v *vmCLI) console(cmd *cobra.Command, names []string) error {
+	conn, err := v.client().Console(cmd.Context(), names[0])
 	if err != nil {
 		return err
 	}
-	defer body.Close()
-	conn, duplex := body.(interface {
-		io.Writer
-		CloseWrite() error
-	})
-	if !duplex {
-		return errors.New("the node did not open the console")
-	}
+	defer conn.Close()
 	keys := cmd.InOrStdin()
-	if file, is := keys.(*os.File); is && term.IsTerminal(int(file.Fd())) {
-		fmt.Fprintln(v.aside, "Ctrl-] leaves the console. Only a whole system offers a login there.")
+	if file, ok := keys.(*os.File); ok && term.IsTerminal(int(file.Fd())) {
+		fmt.Fprintln(v.stderr, "Ctrl-] leaves the console. Only a guest that boots a full OS has a login prompt.")
 		before, err := term.MakeRaw(int(file.Fd()))
 		if err != nil {
 			return err
@@ -42,15 +32,17 @@ func (v *vms) console(cmd *cobra.Command, names []string) error {
 	}
 	go func() {
 		_, _ = io.Copy(conn, keys)
-		_ = conn.CloseWrite() // The node then hangs up.
+		_ = conn.CloseWrite() // The node answers this by disconnecting.
 	}()
-	defer context.AfterFunc(cmd.Context(), func() { _ = body.Close() })()
-	if _, err = io.Copy(v.results, body); cmd.Context().Err() == nil {
-		return err
+	defer context.AfterFunc(cmd.Context(), func() { _ = conn.Close() })()
+	_, err = io.Copy(v.stdout, conn)
+	if cmd.Context().Err() != nil {
+		return nil
 	}
-	return nil
+	return err
 }
 
+// untilLeaveKey is a reader that ends at the first leaveKey.
 type untilLeaveKey struct{ io.Reader }
 
 func (u untilLeaveKey) Read(p []byte) (int, error) {

@@ -1,7 +1,7 @@
 // Package kubelet serves the kubelet's API: logs, exec, attach, port forwarding and statistics.
 //
-// Every route needs TLS, a caller whom the cluster knows, and the cluster's leave.
-// None shows what a pod takes from a Secret.
+// Every route needs TLS and a caller whom the cluster authenticates and authorizes. No route shows what a pod
+// takes from a Secret.
 package kubelet
 
 import (
@@ -26,23 +26,35 @@ import (
 )
 
 const (
-	// idleLimit ends a session in which nothing has moved, as on a kubelet.
+	// idleLimit ends a session that has had no traffic for that long, as on a kubelet.
 	idleLimit      = 4 * time.Hour
 	setupLimit     = 30 * time.Second
 	maxConnections = 4096
 )
 
-// Port is where and for whom the API is served.
+// Port says where the API is served, and how its callers are checked.
 type Port struct {
 	Listener    net.Listener
 	Certificate func(*tls.ClientHelloInfo) (*tls.Certificate, error)
-	// ClientCAs, unless nil, replaces the authorities that the API server trusts for its own clients.
+	// ClientCAs are the authorities for client certificates. If it is nil, the API server's own are used.
 	ClientCAs *x509.CertPool
-	// Open lets anyone in.
+	// Open turns authentication and authorization off.
 	Open bool
 }
 
-// Server is the API of one node.
+// Number returns the TCP port, or zero if there is no listener.
+func (p Port) Number() int {
+	if p.Listener == nil {
+		return 0
+	}
+	address, ok := p.Listener.Addr().(*net.TCPAddr)
+	if !ok {
+		return 0
+	}
+	return address.Port
+}
+
+// Server serves the kubelet API of one node.
 type Server struct {
 	Port
 	Node     string
@@ -56,10 +68,16 @@ type Server struct {
 
 // Run serves until ctx ends.
 func (s *Server) Run(ctx context.Context) error {
+	routes, err := s.routes()
+	if err != nil {
+		return err
+	}
 	server := &http.Server{
-		Handler: s.routes(), ReadHeaderTimeout: setupLimit, IdleTimeout: 3 * setupLimit,
-		TLSConfig: &tls.Config{MinVersion: tls.VersionTLS12, GetCertificate: s.Certificate, ClientAuth: tls.RequestClientCert},
-		ErrorLog:  slog.NewLogLogger(s.Log.Handler(), slog.LevelDebug),
+		Handler:           routes,
+		ReadHeaderTimeout: setupLimit,
+		IdleTimeout:       3 * setupLimit,
+		TLSConfig:         &tls.Config{MinVersion: tls.VersionTLS12, GetCertificate: s.Certificate, ClientAuth: tls.RequestClientCert},
+		ErrorLog:          slog.NewLogLogger(s.Log.Handler(), slog.LevelDebug),
 	}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 	if err := server.ServeTLS(netutil.LimitListener(s.Listener, maxConnections), "", ""); !errors.Is(err, http.ErrServerClosed) {
@@ -68,40 +86,45 @@ func (s *Server) Run(ctx context.Context) error {
 	return nil
 }
 
-func (s *Server) routes() http.Handler {
+func (s *Server) routes() (http.Handler, error) {
 	library := api.PodHandler(api.PodHandlerConfig{
 		GetStatsSummary: s.summary, GetMetricsResource: s.resourceMetrics,
 		GetPodsFromKubernetes: func(context.Context) ([]*corev1.Pod, error) { return s.Pods.List(labels.Everything()) },
 	}, false)
-	healthy := http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "ok") })
+	healthy := func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "ok") }
 
-	routes, gate := http.NewServeMux(), newGate(s)
-	for pattern, route := range map[string]struct {
-		handler http.Handler
-		right   right
-	}{
-		"GET /containerLogs/{namespace}/{pod}/{container}": {http.HandlerFunc(s.logs), right{"get", "proxy", ""}},
-		// These need the right to create, also where a WebSocket begins with GET.
-		"/exec/{namespace}/{pod}/{container}":   {http.HandlerFunc(s.exec), right{"create", "proxy", ""}},
-		"/attach/{namespace}/{pod}/{container}": {http.HandlerFunc(s.attach), right{"create", "proxy", ""}},
-		"/portForward/{namespace}/{pod}":        {http.HandlerFunc(s.portForward), right{"create", "proxy", ""}},
-		"GET /stats/summary":                    {library, right{"get", "stats", ""}},
-		"GET /metrics/resource":                 {library, right{"get", "metrics", ""}},
-		"GET /pods":                             {library, right{"get", "proxy", "pods"}},
-		"GET /healthz":                          {healthy, right{"get", "proxy", "healthz"}},
-		"/":                                     {http.NotFoundHandler(), right{"get", "proxy", ""}},
-	} {
-		routes.Handle(pattern, gate.guard(route.right, route.handler))
+	auth, err := newAuth(s)
+	if err != nil {
+		return nil, err
 	}
-	return routes
+	routes := http.NewServeMux()
+	route := func(pattern string, need permission, handler http.HandlerFunc) {
+		if s.Open {
+			routes.Handle(pattern, handler)
+		} else {
+			routes.Handle(pattern, auth.require(need, handler))
+		}
+	}
+	route("GET /containerLogs/{namespace}/{pod}/{container}", needs("get", "proxy"), s.logs)
+	// Sessions need the verb create even over a WebSocket, which begins with a GET.
+	route("/exec/{namespace}/{pod}/{container}", needs("create", "proxy"), s.exec)
+	route("/attach/{namespace}/{pod}/{container}", needs("create", "proxy"), s.attach)
+	route("/portForward/{namespace}/{pod}", needs("create", "proxy"), s.portForward)
+	route("GET /stats/summary", needs("get", "stats"), library.ServeHTTP)
+	route("GET /metrics/resource", needs("get", "metrics"), library.ServeHTTP)
+	route("GET /pods", needs("get", "proxy", "pods"), library.ServeHTTP)
+	route("GET /healthz", needs("get", "proxy", "healthz"), healthy)
+	route("/", needs("get", "proxy"), http.NotFound)
+	return routes, nil
 }
 
-// find returns the pod that has the named container. Any will do for the empty name.
+// find returns the named pod. Unless container is empty, it also checks that the pod runs that container.
 func (s *Server) find(namespace, name, container string) (*corev1.Pod, error) {
 	pod, err := s.Pods.Pods(namespace).Get(name)
 	if err != nil {
 		return nil, fmt.Errorf("this node has no pod %.253q in %.63q", name, namespace)
-	} else if container != "" && container != pod.Spec.Containers[0].Name {
+	}
+	if container != "" && container != pod.Spec.Containers[0].Name {
 		return nil, fmt.Errorf("the pod runs no container %.63q", container)
 	}
 	return pod, nil

@@ -10,10 +10,11 @@ import (
 
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/machine/monitor/podlog"
-	"github.com/torpor/torpor/provider/internal/supply"
+	"github.com/torpor/torpor/provider/internal/podconfig"
 )
 
-// logs is not the library's route, which cannot tell --tail=0 from no --tail.
+// logs serves a container's log. The library's handler is not used, because it cannot tell --tail=0 from no
+// --tail.
 func (s *Server) logs(w http.ResponseWriter, r *http.Request) {
 	name, container := r.PathValue("pod"), r.PathValue("container")
 	pod, err := s.find(r.PathValue("namespace"), name, container)
@@ -22,7 +23,9 @@ func (s *Server) logs(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	values := parameters{Values: r.URL.Query()}
-	query, previous, follow := values.query(), values.flag("previous"), values.flag("follow")
+	query := values.query()
+	previous := values.flag("previous")
+	follow := values.flag("follow")
 	if err := values.problems; err != nil {
 		http.Error(w, err.Error(), http.StatusBadRequest)
 		return
@@ -39,13 +42,13 @@ func (s *Server) logs(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Content-Type", "text/plain")
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	out := flushed{w, http.NewResponseController(w)}
-	_ = out.Flush() // A follower waits for the headers.
+	_ = out.Flush() // A client that follows the log waits for the headers.
 	if err := write(r.Context(), out); err != nil && r.Context().Err() == nil {
 		fmt.Fprintln(out, "torpor: cannot read the log:", err)
 	}
 }
 
-// parameters collects what is wrong with those that are read.
+// parameters parses query parameters, and collects the problems with those that have been read.
 type parameters struct {
 	url.Values
 	problems error
@@ -57,14 +60,14 @@ func (p *parameters) query() podlog.Query {
 		q.MaxBytes = *most
 	}
 	if ago := p.number("sinceSeconds"); ago != nil {
-		q.Since = time.Now().Add(-supply.Seconds(*ago))
+		q.Since = time.Now().Add(-podconfig.Seconds(*ago))
 	}
 	var err error
 	if p.Has("sinceTime") {
 		q.Since, err = time.Parse(time.RFC3339, p.Get("sinceTime"))
 	}
 	p.require(err == nil, "sinceTime", "a time such as 2030-01-02T15:04:05Z")
-	p.require(!p.Has("stream") || p.Get("stream") == "All", "stream", "All, since the node does not keep the two apart")
+	p.require(!p.Has("stream") || p.Get("stream") == "All", "stream", "All, since the node does not keep stdout and stderr apart")
 	return q
 }
 
@@ -89,6 +92,7 @@ func (p *parameters) number(name string) *int64 {
 	return &value
 }
 
+// flushed sends each write to the client at once, and gives up on a client that stops reading.
 type flushed struct {
 	http.ResponseWriter
 	*http.ResponseController

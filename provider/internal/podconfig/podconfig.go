@@ -1,0 +1,164 @@
+// Package podconfig gathers what a pod takes from the cluster: its environment, the
+// files of its volumes, and its DNS configuration.
+//
+// Each Secret and ConfigMap is watched by name, and only while a pod on the node
+// names it. Nothing that comes from one is stored, logged or put in an error.
+package podconfig
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/torpor/torpor/internal/base/locks"
+	"github.com/torpor/torpor/internal/machine"
+)
+
+const (
+	// requestTimeout bounds one request to the API server, and maxRequests is how many run at once.
+	requestTimeout = 15 * time.Second
+	maxRequests    = 8
+	maxProblems    = 8
+)
+
+// Config is what a Source needs.
+type Config struct {
+	Client kubernetes.Interface
+	Host   netip.Addr
+	DNS    DNS
+	// Pod returns the current version of a pod, or nil if it is not on the node.
+	Pod  func(machine.Pod) *corev1.Pod
+	Size func(*corev1.Pod) machine.Size
+}
+
+// Source implements machine.Supplier.
+type Source struct {
+	Config
+	ctx          context.Context
+	watchers     sync.WaitGroup
+	requests     locks.Semaphore
+	serviceCache serviceCache
+
+	mu      sync.Mutex
+	pods    map[string]*podCache
+	objects map[reference]*object
+}
+
+// podCache holds what has been fetched for one pod. It is kept while the pod's VM is saved, so that a wake makes
+// no request.
+type podCache struct {
+	changed chan struct{}
+
+	// busy guards the fields below.
+	busy     sync.Mutex
+	tokens   map[string]*token
+	services []string
+}
+
+// New returns a source that watches until ctx ends.
+func New(ctx context.Context, c Config) *Source {
+	return &Source{Config: c, ctx: ctx, requests: make(locks.Semaphore, maxRequests), pods: map[string]*podCache{}, objects: map[reference]*object{}}
+}
+
+// Wait returns once the source's context has ended and all its watches have stopped.
+func (s *Source) Wait() { s.watchers.Wait() }
+
+func (h *podCache) signal() {
+	select {
+	case h.changed <- struct{}{}:
+	default:
+	}
+}
+
+// Edited signals that a pod's labels or annotations may have changed, which its downward API volumes show.
+func (s *Source) Edited(uid string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if h := s.pods[uid]; h != nil {
+		h.signal()
+	}
+}
+
+// Forget ends the watches of a pod that is gone or has ended.
+func (s *Source) Forget(uid string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	h := s.pods[uid]
+	delete(s.pods, uid)
+	for name, o := range s.objects {
+		delete(o.users, h)
+		if len(o.users) == 0 {
+			o.stop()
+			delete(s.objects, name)
+		}
+	}
+}
+
+// builder holds the state of one call of Supply.
+type builder struct {
+	*Source
+	*podCache
+	ctx       context.Context
+	pod       *corev1.Pod
+	container *corev1.Container
+	address   netip.Addr
+}
+
+// Supply implements machine.Supplier.
+func (s *Source) Supply(ctx context.Context, id machine.Pod, address netip.Addr) (machine.Supplies, error) {
+	// The pod is looked up under the lock, so that no cache entry is made for a pod that has just been forgotten.
+	s.mu.Lock()
+	b := builder{Source: s, ctx: ctx, pod: s.Pod(id), podCache: s.pods[id.UID], address: address}
+	if b.pod != nil && b.podCache == nil {
+		b.podCache = &podCache{changed: make(chan struct{}, 1), tokens: map[string]*token{}}
+		s.pods[id.UID] = b.podCache
+	}
+	s.mu.Unlock()
+	if b.pod == nil {
+		return machine.Supplies{}, errors.New("the pod is gone")
+	}
+	b.busy.Lock()
+	defer b.busy.Unlock()
+	b.container = &b.pod.Spec.Containers[0]
+
+	supplies := machine.Supplies{Changed: b.changed}
+	supplies.Stamp.Pod = id.UID
+	supplies.Hosts = s.DNS.hosts(b.pod, address)
+	supplies.Resolver = s.DNS.For(b.pod).String()
+	vars, envErr := b.environment()
+	if envErr == nil {
+		supplies.Command = vars.expandAll(b.container.Command)
+		supplies.Args = vars.expandAll(b.container.Args)
+		envErr = vars.check()
+	}
+	if envErr != nil {
+		vars = nil
+	}
+	var mountErr error
+	supplies.Mounts, supplies.Stamp.Expires, mountErr = b.mounts(vars)
+	workload, workloadErr := Workload(b.pod, s.DNS, address)
+	if err := errors.Join(mountErr, workloadErr, envErr); err != nil {
+		problems := distinct(strings.Split(err.Error(), "\n"), maxProblems)
+		return supplies, errors.New(strings.Join(problems, "\n"))
+	}
+	workload.Env = slices.Clone(vars.entries)
+	_, supplies.Group = userOf(b.pod)
+	supplies.Workload = &workload
+	return supplies, nil
+}
+
+// wrap prefixes an error with what it is about. It returns nil for nil.
+func wrap(what string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", what, err)
+}

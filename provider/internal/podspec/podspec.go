@@ -1,0 +1,171 @@
+// Package podspec translates a pod into the intent for its VM.
+//
+// Its functions are pure. A field that the node cannot honour is refused or reported by name, and is never
+// silently ignored. Support for a new pod field starts in Translator.Intent, and its refusal in support.go.
+package podspec
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/guest/probe"
+	"github.com/torpor/torpor/internal/hypervisor"
+	"github.com/torpor/torpor/internal/image"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/netwatch/dhcp"
+	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/internal/podconfig"
+	"github.com/torpor/torpor/snapshot"
+)
+
+const (
+	// portPeriod is the period and the time-out of the readiness probe that the probe-port annotation adds.
+	portPeriod = 2 * time.Second
+	// minSleepAfter keeps a guest from spending all its time going to sleep and waking.
+	minSleepAfter = time.Second
+)
+
+// HasCondition reports whether the pod has the condition with the status True.
+func HasCondition(pod *corev1.Pod, kind corev1.PodConditionType) bool {
+	return slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
+		return c.Type == kind && c.Status == corev1.ConditionTrue
+	})
+}
+
+// Identify returns the identity by which workers know the pod.
+func Identify(pod *corev1.Pod) machine.Pod {
+	return machine.Pod{UID: string(pod.UID), Namespace: pod.Namespace, Name: pod.Name}
+}
+
+// Translator holds the settings of the node that affect what a pod means.
+type Translator struct {
+	Defaults machine.Size
+	Backends hypervisor.Set
+	DNS      podconfig.DNS
+	Networks []string
+	CPUClass string
+}
+
+// Intent translates a pod. If the node cannot run the pod, the spec's Refusal lists every reason.
+func (t Translator) Intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent {
+	container := pod.Spec.Containers[0] // The API server requires at least one container.
+	spec := machine.Spec{
+		Name:         vmName(pod),
+		Created:      pod.CreationTimestamp.UTC(),
+		MustRestore:  isTrue(pod, keys.RestoreAnnotation),
+		Image:        imageOf(pod),
+		AskedBackend: pod.Annotations[keys.BackendAnnotation],
+		Pull:         image.Pull(container.ImagePullPolicy),
+		Boot:         image.Boot(normalized(pod, keys.BootAnnotation)),
+		HasCommand:   len(container.Command)+len(container.Args) > 0,
+		NeedsAgent:   agentNeededFor(pod),
+		Restart:      guest.RestartPolicy(pod.Spec.RestartPolicy),
+		Grace:        podconfig.Grace(pod),
+	}
+	spec.SleepAfter, _ = sleepAfter(pod)
+	if owner := metav1.GetControllerOf(pod); owner != nil {
+		spec.Owner = string(owner.UID)
+		spec.Controller = owner.Kind + "/" + owner.Name
+	}
+	// If both annotations are set, restoring the older snapshot wins, because it gives up less.
+	if isTrue(pod, machine.DeclareLostAnnotation) {
+		spec.Loss = machine.DeclareLost
+	}
+	if isTrue(pod, machine.RestoreOlderAnnotation) {
+		spec.Loss = machine.RestoreOlder
+	}
+	for _, secret := range pod.Spec.ImagePullSecrets[:min(len(pod.Spec.ImagePullSecrets), maxPullSecrets)] {
+		spec.PullSecrets = append(spec.PullSecrets, secret.Name)
+	}
+
+	limits, requests := resourcesOf(pod)
+	// No VM has more CPUs than MaxCPUs, and a larger number could overflow.
+	milli := func(list corev1.ResourceList) int64 {
+		return int64(math.Round(1000 * min(list.Cpu().AsApproximateFloat64(), machine.MaxCPUs)))
+	}
+	spec.MilliCPURequest, spec.MilliCPULimit = milli(requests), milli(limits)
+
+	refusals := slices.Concat(unsupportedIn(pod), t.applyOperatorKeys(pod, &spec))
+	var err error
+	spec.Backends, err = t.Backends.For(spec.AskedBackend)
+	if err != nil {
+		refusals = append(refusals, fmt.Sprintf("%s: %v", keys.BackendAnnotation, err))
+	}
+	if err := machine.CheckName(spec.Name); err != nil {
+		refusals = append(refusals, fmt.Sprintf("%s: %v", keys.NameAnnotation, err))
+	}
+	if !slices.Contains([]image.Boot{"", image.Container, image.Kernel, image.Firmware}, spec.Boot) {
+		refusals = append(refusals, fmt.Sprintf("%s is %.40q, and not %s, %s or %s", keys.BootAnnotation, spec.Boot, image.Container, image.Kernel, image.Firmware))
+	}
+	var sizeErr, probeErr error
+	spec.Size, sizeErr = t.Size(pod)
+	if limits.Memory().Sign() > 0 || spec.Size.HugePages {
+		spec.From.MostMemory = spec.Size.MemoryBytes
+	}
+	spec.Probes, probeErr = probesOf(pod)
+	workload, workloadErr := podconfig.Workload(pod, t.DNS, netip.IPv4Unspecified())
+	names := t.DNS.For(pod)
+	spec.Advice = dhcp.Advice{Hostname: workload.Hostname, Servers: names.Servers, Search: names.Search}
+	if err := errors.Join(sizeErr, probeErr, workloadErr, podconfig.CheckCommand(&container)); err != nil {
+		refusals = append(refusals, strings.Split(err.Error(), "\n")...)
+	}
+	if len(refusals) > 0 {
+		spec.Refusal = "this node cannot run the pod as it is: " + strings.Join(refusals, "; ")
+	}
+	return machine.Intent{Pod: Identify(pod), Want: want, Generation: Generation(pod), Spec: spec}
+}
+
+func imageOf(pod *corev1.Pod) string {
+	return strings.TrimSpace(cmp.Or(pod.Annotations[keys.ImageAnnotation], pod.Spec.Containers[0].Image))
+}
+
+// Generation returns the generation that cocoon-operator has put on the pod, or "0".
+func Generation(pod *corev1.Pod) string {
+	generation, _ := strconv.ParseInt(strings.TrimSpace(pod.Annotations[keys.GenerationAnnotation]), 10, 64) // An absent or invalid value counts as zero.
+	return strconv.FormatInt(generation, 10)
+}
+
+// vmName returns the name in the pod's annotation, or else derives one by cocoon-operator's rule.
+func vmName(pod *corev1.Pod) string {
+	if name := pod.Annotations[keys.NameAnnotation]; name != "" {
+		return name
+	}
+	name := "vk-" + pod.Namespace + "-" + pod.Name
+	if len(name) <= snapshot.MaxName {
+		return name
+	}
+	sum := sha256.Sum256([]byte(name))
+	return fmt.Sprintf("%s-%x", strings.TrimRight(name[:snapshot.MaxName-17], "-."), sum[:8])
+}
+
+// probesOf returns the pod's probes. The probe-port annotation adds a readiness probe if the pod has none.
+func probesOf(pod *corev1.Pod) (probe.Set, error) {
+	set, err := podconfig.Probes(pod)
+	if text := strings.TrimSpace(pod.Annotations[keys.ProbePortAnnotation]); text != "" && set.Readiness == nil {
+		port, bad := strconv.ParseUint(text, 10, 16)
+		if bad != nil || port == 0 {
+			return set, errors.Join(err, fmt.Errorf("%s: %.20q is not a port", keys.ProbePortAnnotation, text))
+		}
+		set.Readiness = &probe.Probe{
+			Check:     probe.Check{Protocol: probe.TCP, Port: uint16(port)},
+			Period:    portPeriod,
+			Timeout:   portPeriod,
+			Successes: 1,
+			Failures:  3,
+		}
+	}
+	return set, err
+}

@@ -1,0 +1,179 @@
+package podspec
+
+import (
+	"fmt"
+	"os"
+	"reflect"
+	"strings"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/torpor/torpor/internal/hypervisor"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/internal/podtest"
+	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/test/testenv"
+	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/vmtest"
+)
+
+var standard = Translator{
+	Defaults: machine.Size{CPUs: 1, MemoryBytes: 512 << 20, DiskBytes: 10 << 30},
+	Backends: hypervisor.Set{Default: "fake", Drivers: map[string]vm.Driver{"fake": vmtest.NewFake()}},
+}
+
+func container(fields string) string { return "spec: {containers: [{name: c, " + fields + "}]}" }
+func volume(fields string) string    { return "spec: {volumes: [{name: v, " + fields + "}]}" }
+
+func specOf(t *testing.T, patch string) machine.Spec {
+	return standard.Intent(podtest.With(t, patch), lifecycle.Run).Spec
+}
+
+func TestOnlyADeliberateDeleteIsOne(t *testing.T) {
+	for patch, want := range map[string][2]lifecycle.Want{
+		"{}": {lifecycle.Run, lifecycle.Delete},
+		podtest.Annotation(keys.StateAnnotation, "failed"):                  {lifecycle.Run, lifecycle.Delete},
+		podtest.Annotation(keys.HibernateAnnotation, "false"):               {lifecycle.Run, lifecycle.Delete},
+		podtest.Annotation(keys.HibernateAnnotation, "true"):                {lifecycle.Hibernate, lifecycle.Release},
+		podtest.Annotation(keys.HibernateAnnotation, "True\n"):              {lifecycle.Hibernate, lifecycle.Release},
+		podtest.Annotation(keys.KeepAnnotation, "true"):                     {lifecycle.Run, lifecycle.Keep},
+		`status: {conditions: [{type: DisruptionTarget, status: "True"}]}`:  {lifecycle.Run, lifecycle.Keep},
+		`status: {conditions: [{type: DisruptionTarget, status: "False"}]}`: {lifecycle.Run, lifecycle.Delete},
+	} {
+		if pod := podtest.With(t, patch); Want(pod, false) != want[0] || Want(pod, true) != want[1] {
+			t.Errorf("%s: %d and, once deleted, %d", patch, Want(pod, false), Want(pod, true))
+		}
+	}
+}
+
+func TestSleepNeedsATimeThatIsUnderstood(t *testing.T) {
+	for text, want := range map[string]time.Duration{
+		"5m": 5 * time.Minute, "1H30m": 90 * time.Minute, "1s": time.Second, "": 0, "0": 0, "0s": 0,
+		"300": -1, "true": -1, "1d": -1, "999ms": -1, "-5m": -1, "9999999h": -1,
+	} {
+		pod := podtest.With(t, podtest.Annotation(keys.SleepAnnotation, " "+text+"\r\n"))
+		spec, ignored := standard.Intent(pod, lifecycle.Run).Spec, strings.Join(Ignored(pod), "")
+		if spec.SleepAfter != max(want, 0) || spec.Refusal != "" || strings.Contains(ignored, "such as 90s") != (want < 0) {
+			t.Errorf("%q gives %s, and says %q", text, spec.SleepAfter, ignored+spec.Refusal)
+		}
+	}
+}
+
+func TestAVMIsSizedFromResources(t *testing.T) {
+	for patch, want := range map[string]string{
+		"{}": "1 512 10240",
+		container("resources: {requests: {cpu: 2100m, memory: 1G}}"):                                 "3 954 10240",
+		container("resources: {requests: {cpu: 1, memory: 1Gi}, limits: {cpu: 3000m, memory: 8Gi}}"): "3 8192 10240",
+		container("resources: {limits: {cpu: 1m, memory: 1, ephemeral-storage: 1}}"):                 "1 128 64",
+		container("resources: {limits: {memory: 64Mi, hugepages-2Mi: 1Gi}}"):                         "1 1024 10240",
+		"spec: {resources: {limits: {memory: 2Gi}}}":                                                 "1 2048 10240",
+		podtest.Annotation(keys.StorageAnnotation, "20Gi"):                                           "1 512 20480",
+	} {
+		spec := specOf(t, patch)
+		if got := fmt.Sprint(spec.Size.CPUs, spec.Size.MemoryBytes>>20, spec.Size.DiskBytes>>20); got != want || spec.Refusal != "" {
+			t.Errorf("%s: %s %s, want %s", patch, got, spec.Refusal, want)
+		}
+	}
+}
+
+func TestARefusalNamesItsCause(t *testing.T) {
+	doubling := `env: [{name: A0, value: xxxxxxxx}`
+	for n := range 60 {
+		doubling += fmt.Sprintf(`, {name: A%d, value: "$(A%d)$(A%d)"}`, n+1, n, n)
+	}
+	for patch, says := range map[string]string{
+		"spec: {hostNetwork: true, hostPID: true}":                                                                              "hostNetwork, hostPID",
+		"spec: {containers: [{name: d}]}":                                                                                       "more than one container",
+		volume("hostPath: {path: /}"):                                                                                           "hostPath in the volume v",
+		volume("persistentVolumeClaim: {claimName: c}"):                                                                         "persistentVolumeClaim in the volume v",
+		volume("projected: {sources: [{clusterTrustBundle: {}}]}"):                                                              "clusterTrustBundle in the volume v",
+		volume("emptyDir: {sizeLimit: 1Gi}"):                                                                                    "sizeLimit",
+		volume("emptyDir: {medium: HugePages}"):                                                                                 "HugePages",
+		"spec: {initContainers: [{name: i}], runtimeClassName: r, activeDeadlineSeconds: 1}":                                    "initContainers, runtimeClassName, activeDeadlineSeconds",
+		"spec: {securityContext: {seccompProfile: {type: Localhost}, seLinuxOptions: {type: t}}}":                               "seLinuxOptions, a Localhost seccompProfile",
+		"spec: {setHostnameAsFQDN: true, subdomain: " + strings.Repeat("s", 60) + "}":                                           "setHostnameAsFQDN",
+		"metadata: {ownerReferences: [{kind: DaemonSet, controller: true, uid: d}]}\nspec: {tolerations: [{operator: Exists}]}": "DaemonSet",
+		container("env: [{name: A, valueFrom: {fileKeyRef: {}}}]"):                                                              "fileKeyRef",
+		container("resources: {limits: {example.com/gpu: 1}}"):                                                                  "the resource example.com/gpu",
+		container("securityContext: {capabilities: {drop: [FLY]}}"):                                                             `"FLY"`,
+		container("livenessProbe: {tcpSocket: {host: elsewhere, port: 80}}"):                                                    "livenessProbe: remove its host",
+		container("startupProbe: {httpGet: {port: web}}"):                                                                       `startupProbe: the container has no port "web"`,
+		container("lifecycle: {preStop: {tcpSocket: {port: 80}}}"):                                                              "preStop",
+		container("livenessProbe: {grpc: {port: 1, mode: TLS}}"):                                                                "remove its mode",
+		volume("emptyDir: {mode: 448}"):                                                                                         "the mode in the volume v",
+		podtest.Annotation(keys.ProbePortAnnotation, "ssh"):                                                                     `"ssh" is not a port`,
+		podtest.Annotation(keys.BootAnnotation, "bios"):                                                                         `"bios"`,
+		container("resources: {limits: {memory: 1e999999999}}"):                                                                 "at most",
+		container(doubling + "]"):                                                                                               "larger than 1 MiB",
+		podtest.Annotation(keys.StorageAnnotation, "big"):                                                                       `"big" is not a size`,
+		podtest.Annotation(keys.NameAnnotation, "a/../b"):                                                                       keys.NameAnnotation,
+		podtest.Annotation(keys.ModeAnnotation, "copy"):                                                                         `"copy"`,
+		podtest.Annotation(keys.BackendAnnotation, "firecracker"):                                                               "no driver for firecracker",
+		container("resources: {limits: {hugepages-1Gi: 2Gi}}"):                                                                  "hugepages-2Mi",
+	} {
+		if got := specOf(t, patch).Refusal; !strings.Contains(got, says) {
+			t.Errorf("%.80s: %q, want %q", patch, got, says)
+		}
+	}
+	if got := fmt.Sprint(Ignored(podtest.With(t, podtest.Annotation(keys.HibernateAnnotation, "yes")+"\n"+"spec: {ephemeralContainers: [{name: e}]}"))); !strings.Contains(got, "ephemeralContainers") || !strings.Contains(got, `"yes"`) {
+		t.Errorf("ignored: %s", got)
+	}
+}
+
+func TestADaemonSetThatAsksForTheNodeByNameRuns(t *testing.T) {
+	if got := specOf(t, "metadata: {ownerReferences: [{kind: DaemonSet, controller: true, uid: d}]}\nspec: {tolerations: [{key: "+keys.Taint+"}]}").Refusal; got != "" {
+		t.Error(got)
+	}
+}
+
+// A field that a newer API adds must get a row, and with it a decision.
+func TestTheManualSaysWhatBecomesOfEveryField(t *testing.T) {
+	manual := string(testenv.Value(os.ReadFile("../../../docs/reference/support.md"))(t))
+	for _, kind := range []reflect.Type{
+		reflect.TypeFor[corev1.PodSpec](), reflect.TypeFor[corev1.Container](), reflect.TypeFor[corev1.PodSecurityContext](),
+		reflect.TypeFor[corev1.SecurityContext](), reflect.TypeFor[corev1.VolumeMount](), reflect.TypeFor[corev1.Lifecycle](),
+		reflect.TypeFor[corev1.EmptyDirVolumeSource](), reflect.TypeFor[corev1.ProjectedVolumeSource](), reflect.TypeFor[corev1.KeyToPath](),
+		reflect.TypeFor[corev1.ServiceAccountTokenProjection](), reflect.TypeFor[corev1.HTTPGetAction](), reflect.TypeFor[corev1.GRPCAction](),
+	} {
+		for field := range kind.Fields() {
+			if name, _, _ := strings.Cut(field.Tag.Get("json"), ","); !strings.Contains(manual, "`"+name+"`") {
+				t.Errorf("docs/reference/support.md lacks %s of %s", name, kind.Name())
+			}
+		}
+	}
+}
+
+func TestEveryPodGetsItsOwnValidNames(t *testing.T) {
+	long := strings.Repeat("a-", 125)
+	one, two := specOf(t, "metadata: {name: "+long+"1}"), specOf(t, "metadata: {name: "+long+"2}")
+	if snapshot.CheckName(one.Name) != nil || one.Name == two.Name || len(one.Advice.Hostname) > 63 || specOf(t, "{}").Name != "vk-team-desk" {
+		t.Errorf("%+v and %s", one, two.Name)
+	}
+	for role, exempt := range map[string]bool{"main": false, "sub-agent": true, "toolbox": true} {
+		if specOf(t, fmt.Sprintf("metadata: {labels: {%s: %s}}", keys.RoleLabel, role)).NoDeadline != exempt {
+			t.Errorf("the deadline for the role %s", role)
+		}
+	}
+}
+
+func TestAValueThatIsNotUnderstoodNeverLeadsToADiscard(t *testing.T) {
+	for _, c := range []struct {
+		key, value string
+		want       lifecycle.Want
+	}{
+		{keys.KeepAnnotation, "yes", lifecycle.Keep}, {keys.KeepAnnotation, "1", lifecycle.Keep}, {keys.KeepAnnotation, " False ", lifecycle.Delete},
+		{keys.HibernateAnnotation, "on", lifecycle.Keep}, {keys.HibernateAnnotation, "TRUE", lifecycle.Release},
+		{keys.PolicyAnnotation, "allways", lifecycle.Keep}, {keys.PolicyAnnotation, "Always", lifecycle.Delete},
+		{keys.ManagedAnnotation, "yes", lifecycle.Keep}, {keys.ForcePullAnnotation, "yes", lifecycle.Delete},
+	} {
+		pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{c.key: c.value}}}
+		if got := Want(pod, true); got != c.want || got == lifecycle.Keep && !strings.Contains(fmt.Sprint(Ignored(pod)), "the VM is kept") {
+			t.Errorf("%s: %q gives the want %d, and the warnings %q", c.key, c.value, got, Ignored(pod))
+		}
+	}
+}

@@ -1,0 +1,188 @@
+package podspec
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"path"
+	"reflect"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/internal/podconfig"
+)
+
+const (
+	maxPullSecrets = 64
+	// maxSources bounds a pod's mounts and its references to Secrets and ConfigMaps, each of which takes a watch.
+	maxSources = 1024
+	// tokenPrefix begins the name of the volume that the API server adds to nearly every pod.
+	tokenPrefix = "kube-api-access-"
+)
+
+type feature struct {
+	name string
+	used bool
+}
+
+func namesInUse(features []feature) (names []string) {
+	for _, f := range features {
+		if f.used {
+			names = append(names, f.name)
+		}
+	}
+	return names
+}
+
+// unsupportedIn returns a refusal for the fields that the node cannot honour, and whose omission would change the
+// pod's meaning.
+func unsupportedIn(pod *corev1.Pod) (refusals []string) {
+	spec, c := pod.Spec, pod.Spec.Containers[0]
+	ofPod := cmp.Or(spec.SecurityContext, &corev1.PodSecurityContext{})
+	ofContainer := cmp.Or(c.SecurityContext, &corev1.SecurityContext{})
+	seccomp := cmp.Or(ofContainer.SeccompProfile, ofPod.SeccompProfile)
+	appArmor := cmp.Or(ofContainer.AppArmorProfile, ofPod.AppArmorProfile)
+	seLinux := cmp.Or(ofContainer.SELinuxOptions, ofPod.SELinuxOptions)
+	names := slices.Concat(namesInUse([]feature{
+		{"more than one container", len(spec.Containers) > 1},
+		{"initContainers", len(spec.InitContainers) > 0},
+		{"hostNetwork", spec.HostNetwork},
+		{"hostPID", spec.HostPID},
+		{"hostIPC", spec.HostIPC},
+		{"hostPort", slices.ContainsFunc(c.Ports, func(p corev1.ContainerPort) bool { return p.HostPort != 0 })},
+		{fmt.Sprintf("imagePullSecrets beyond the first %d", maxPullSecrets), len(spec.ImagePullSecrets) > maxPullSecrets},
+		{fmt.Sprintf("mounts and references to Secrets and ConfigMaps beyond the first %d", maxSources), countSources(pod) > maxSources},
+		{"resourceClaims", len(spec.ResourceClaims) > 0},
+		{"runtimeClassName", spec.RuntimeClassName != nil},
+		{"activeDeadlineSeconds (a Job's own works)", spec.ActiveDeadlineSeconds != nil},
+		{"an os other than linux", spec.OS != nil && spec.OS.Name != corev1.Linux},
+		{"the container's own restartPolicy", c.RestartPolicy != nil},
+		{"volumeDevices", len(c.VolumeDevices) > 0},
+		{"mountPropagation", slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool {
+			return m.MountPropagation != nil && *m.MountPropagation != corev1.MountPropagationNone
+		})},
+		{"bindMountOptions", slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool { return len(m.BindMountOptions) > 0 })},
+		{"fileKeyRef", slices.ContainsFunc(c.Env, func(e corev1.EnvVar) bool { return e.ValueFrom != nil && e.ValueFrom.FileKeyRef != nil })},
+		{"seLinuxOptions", seLinux != nil && *seLinux != corev1.SELinuxOptions{}},
+		{"a Localhost seccompProfile", seccomp != nil && seccomp.Type == corev1.SeccompProfileTypeLocalhost},
+		{"a Localhost appArmorProfile", appArmor != nil && appArmor.Type == corev1.AppArmorProfileTypeLocalhost},
+	}), unsupportedVolumes(pod), unsupportedResources(pod))
+	if len(names) > 0 {
+		refusals = append(refusals, "remove "+strings.Join(names, ", "))
+	}
+	if owner := metav1.GetControllerOf(pod); owner != nil && owner.Kind == "DaemonSet" &&
+		!slices.ContainsFunc(spec.Tolerations, func(t corev1.Toleration) bool { return t.Key == keys.Taint }) {
+		refusals = append(refusals, "a DaemonSet gets a VM only if it tolerates "+keys.Taint+" by name")
+	}
+	return refusals
+}
+
+func countSources(pod *corev1.Pod) int {
+	c := pod.Spec.Containers[0]
+	count := len(c.VolumeMounts) + len(c.EnvFrom)
+	for _, variable := range c.Env {
+		if variable.ValueFrom != nil {
+			count++
+		}
+	}
+	for _, volume := range pod.Spec.Volumes {
+		if files := podconfig.Projection(volume); files != nil {
+			count += len(files.Sources)
+		}
+	}
+	return count
+}
+
+// unsupportedVolumes names the volumes that the node cannot provide. It accepts only known kinds, so that a kind
+// from a newer API is refused too.
+func unsupportedVolumes(pod *corev1.Pod) (names []string) {
+	for _, volume := range pod.Spec.Volumes {
+		var kinds []string
+		switch empty, files := volume.EmptyDir, podconfig.Projection(volume); {
+		case files != nil:
+			for _, source := range files.Sources {
+				if source.Secret == nil && source.ConfigMap == nil && source.DownwardAPI == nil && source.ServiceAccountToken == nil {
+					kinds = append(kinds, sourceName(source))
+				}
+			}
+		case empty == nil:
+			kinds = append(kinds, sourceName(volume.VolumeSource))
+		case empty.Mode != nil:
+			kinds = append(kinds, "the mode")
+		case empty.Medium == corev1.StorageMediumMemory:
+		case empty.Medium != corev1.StorageMediumDefault:
+			kinds = append(kinds, "the medium "+string(empty.Medium))
+		case empty.SizeLimit != nil && !empty.SizeLimit.IsZero():
+			kinds = append(kinds, "sizeLimit without the medium Memory")
+		}
+		for _, kind := range kinds {
+			names = append(names, fmt.Sprintf("%s in the volume %s", kind, volume.Name))
+		}
+	}
+	return names
+}
+
+// sourceName returns the JSON name of the field that is set in a volume's source.
+func sourceName[T corev1.VolumeSource | corev1.VolumeProjection](source T) string {
+	var fields map[string]json.RawMessage
+	text, _ := json.Marshal(source) // Plain values always encode.
+	_ = json.Unmarshal(text, &fields)
+	return cmp.Or(strings.Join(slices.Sorted(maps.Keys(fields)), " and "), "the unknown source")
+}
+
+func unsupportedResources(pod *corev1.Pod) (names []string) {
+	limits, _ := resourcesOf(pod)
+	for _, name := range slices.Sorted(maps.Keys(limits)) {
+		if strings.Contains(string(name), "/") {
+			names = append(names, "the resource "+string(name))
+		}
+	}
+	return names
+}
+
+// agentNeededFor names the fields that only Torpor's guest agent can honour. A full-OS guest has no agent, so it
+// is refused if there are any.
+func agentNeededFor(pod *corev1.Pod) []string {
+	spec, c := pod.Spec, pod.Spec.Containers[0]
+	runs := func(p *corev1.Probe) bool { return p != nil && p.Exec != nil }
+	return namesInUse([]feature{
+		{"command", len(c.Command) > 0},
+		{"args", len(c.Args) > 0},
+		{"workingDir", c.WorkingDir != ""},
+		{"securityContext", !reflect.ValueOf(*cmp.Or(c.SecurityContext, &corev1.SecurityContext{})).IsZero() ||
+			!reflect.ValueOf(*cmp.Or(spec.SecurityContext, &corev1.PodSecurityContext{})).IsZero()},
+		{"lifecycle", c.Lifecycle != nil},
+		{"an exec probe", runs(c.StartupProbe) || runs(c.ReadinessProbe) || runs(c.LivenessProbe)},
+		{"hostAliases", len(spec.HostAliases) > 0},
+		{"dnsConfig.options", spec.DNSConfig != nil && len(spec.DNSConfig.Options) > 0},
+		{"volumeMounts other than a volume of files at " + machine.SeedPath, slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool {
+			isSeed := path.Clean(m.MountPath) == machine.SeedPath && m.SubPath+m.SubPathExpr == "" &&
+				slices.ContainsFunc(spec.Volumes, func(v corev1.Volume) bool { return v.Name == m.Name && podconfig.Projection(v) != nil })
+			return !isSeed && !strings.HasPrefix(m.Name, tokenPrefix)
+		})},
+	})
+}
+
+// Ignored names what the node ignores in a pod. These cannot be refused, because they can be added while the pod
+// runs.
+func Ignored(pod *corev1.Pod) []string {
+	names := namesInUse([]feature{{"ephemeralContainers", len(pod.Spec.EphemeralContainers) > 0}})
+	for _, key := range []string{keys.HibernateAnnotation, keys.RestoreAnnotation, keys.KeepAnnotation, keys.ForcePullAnnotation, machine.RestoreOlderAnnotation, machine.DeclareLostAnnotation} {
+		if isInvalidFlag(pod, key) {
+			names = append(names, fmt.Sprintf(`%s: %.20q (only "true" counts)`, key, strings.TrimSpace(pod.Annotations[key])))
+		}
+	}
+	if deletionIsAmbiguous(pod) {
+		names = append(names, "a deletion's usual effect: the VM is kept if the pod is deleted, because an annotation that could preserve it has an invalid value")
+	}
+	if _, understood := sleepAfter(pod); !understood {
+		names = append(names, fmt.Sprintf("%s: %.20q (only a time of %s or more in s, m and h counts, such as 90s, 5m or 24h)", keys.SleepAnnotation, pod.Annotations[keys.SleepAnnotation], minSleepAfter))
+	}
+	return names
+}
