@@ -45,11 +45,11 @@ test: test-tools
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=line --assume-old=test-tools test-end-to-end test-units test-simulation
 
 test-end-to-end: test-tools
-	$(call strict,operator emulated-host) go test -count=1 -timeout=45m $(TESTFLAGS) ./test
+	$(call strict,operator emulated-host) go test -count=1 -timeout=45m $(TESTFLAGS) ./test/e2e
 
 # The race detector needs cgo. By default it also delays the exit of every test binary by a second.
 WITH_RACE = CGO_ENABLED=1 GORACE=atexit_sleep_ms=0 go test -race -count=1 -p=1 -timeout=45m $(TESTFLAGS)
-UNITS = $(filter-out %/torpor/test %/test/simulation %/test/guides,$(shell go list ./...))
+UNITS = $(filter-out %/test/e2e %/test/bench %/test/simulation %/test/guides,$(shell go list ./...))
 test-units: test-tools
 	$(call strict,cloud-hypervisor) $(WITH_RACE) $(UNITS)
 
@@ -66,14 +66,14 @@ simulate: test-tools
 SEED = 1
 chaos: build
 	bin/torpor-lab install
-	$(call strict) go test -count=1 -timeout=60m -v -run=TestChaos ./test -cycles=500 -kills=100 -guests=4 -seed=$(SEED)
+	$(call strict) go test -count=1 -timeout=60m -v -run=TestChaos ./test/e2e -cycles=500 -kills=100 -guests=4 -seed=$(SEED)
 
 # The operator's flows, which `make test` only plays, against the real cocoon-operator.
 test-operator: build
 	@test -x "$$TORPOR_TEST_OPERATOR" -a -d "$$TORPOR_TEST_CRDS" || { echo "Name cocoon-operator's binary in TORPOR_TEST_OPERATOR, and the directory of its CRDs in TORPOR_TEST_CRDS." >&2; exit 1; }
 	bin/torpor-lab install
 	$(call strict) TORPOR_TEST_OPERATOR="$$(realpath "$$TORPOR_TEST_OPERATOR")" TORPOR_TEST_CRDS="$$(realpath "$$TORPOR_TEST_CRDS")" \
-		go test -count=1 -timeout=60m -v -run=TestFlowsOfTheRealOperator ./test
+		go test -count=1 -timeout=60m -v -run=TestFlowsOfTheRealOperator ./test/e2e
 
 # Runs the commands of the guides in docs/guides against a lab.
 test-guides: test-tools
@@ -83,7 +83,7 @@ test-guides: test-tools
 BENCH = .
 bench: build
 	bin/torpor-lab install
-	$(call strict) go test -count=1 -timeout=90m -v -run='^$$' -bench='$(BENCH)' -benchtime=1x ./test
+	$(call strict) go test -count=1 -timeout=90m -v -run='^$$' -bench='$(BENCH)' -benchtime=1x ./test/bench
 
 # Tests against real Cloud Hypervisor, in an emulated host if KVM does not work here.
 # STORY picks the end-to-end tests, which are slow there; STORY=. runs them all.
@@ -95,7 +95,7 @@ WITH_KVM = $(call strict,operator firmware qemu-nodes emulated-host root) TORPOR
 
 test-cloud-hypervisor: need-cloud-hypervisor build
 	$(WITH_KVM) -v ./vm/cloudhypervisor ./vm/qemu
-	$(WITH_KVM) -v -run='$(STORY)' ./test
+	$(WITH_KVM) -v -run='$(STORY)' ./test/e2e
 
 # Measures the memory arrangements of docs/reference/performance.md.
 bench-cloud-hypervisor: need-cloud-hypervisor build

@@ -1,0 +1,189 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/http/pprof"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/torpor/torpor/internal/guest/bootfiles"
+	"github.com/torpor/torpor/internal/hypervisor"
+	"github.com/torpor/torpor/internal/image"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/fork/templates"
+	"github.com/torpor/torpor/internal/network"
+	"github.com/torpor/torpor/metrics"
+	"github.com/torpor/torpor/netwatch"
+	"github.com/torpor/torpor/netwatch/dhcp"
+	"github.com/torpor/torpor/provider"
+	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/test/rig"
+	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/vmtest"
+)
+
+const (
+	// simulatedVariable makes the test program a node, with the directory that it names as its name and state.
+	simulatedVariable = "TORPOR_TEST_SIMULATED_NODE"
+	simulatedAddress  = "127.0.0.1:9092"
+)
+
+// simulated is a node with the real provider, manager, lease pool and address watcher, and with fake guests. The guests live
+// in its process, and survive its simulated restarts. It has no taps, because a bridge takes only 1,023.
+type simulated struct {
+	*dhcp.Pool
+	dir    string
+	guests *vmtest.Fake
+	// mute keeps guests from answering, and answered is when one last did after that.
+	mute     atomic.Bool
+	answered atomic.Int64
+
+	machines *machine.Manager
+	gathered *prometheus.Registry
+	stop     func()
+}
+
+func runSimulatedNode(dir string) error {
+	s := &simulated{dir: dir, guests: vmtest.NewFake()}
+	if err := errors.Join(os.WriteFile(filepath.Join(dir, "kernel"), []byte("kernel"), 0o600), s.start()); err != nil {
+		return err
+	}
+	routes := http.NewServeMux()
+	routes.HandleFunc("/debug/pprof/", pprof.Index)
+	routes.HandleFunc("/debug/pprof/profile", pprof.Profile)
+	routes.HandleFunc("/metrics", func(out http.ResponseWriter, request *http.Request) {
+		promhttp.HandlerFor(s.gathered, promhttp.HandlerOpts{}).ServeHTTP(out, request)
+	})
+	routes.HandleFunc("/mute/{on}", func(_ http.ResponseWriter, request *http.Request) {
+		s.answered.Store(0)
+		s.mute.Store(request.PathValue("on") == "true")
+	})
+	routes.HandleFunc("/answered", func(out http.ResponseWriter, _ *http.Request) { fmt.Fprint(out, s.answered.Load()) })
+	routes.HandleFunc("/restart", func(out http.ResponseWriter, _ *http.Request) {
+		took, err := s.restart()
+		fmt.Fprintln(out, took.Seconds(), err)
+	})
+	return http.ListenAndServe(simulatedAddress, routes)
+}
+
+// restart returns how long a new daemon takes until every VM is ready.
+func (s *simulated) restart() (time.Duration, error) {
+	all := s.machines.Accounts()
+	s.stop()
+	began := time.Now()
+	if err := s.start(); err != nil {
+		return 0, err
+	}
+	for ticks := time.Tick(2 * time.Millisecond); len(all) > 0; {
+		if status, _ := s.machines.Status(all[0].UID); status.State == lifecycle.Ready && !status.Withheld {
+			all = all[1:]
+		} else {
+			<-ticks
+		}
+	}
+	return time.Since(began), nil
+}
+
+func (s *simulated) start() (err error) {
+	name, kernel, log := filepath.Base(s.dir), filepath.Join(s.dir, "kernel"), slog.New(slog.NewTextHandler(os.Stderr, nil))
+	cluster, err := clientcmd.BuildConfigFromFlags("", os.Getenv("KUBECONFIG"))
+	if err != nil {
+		return err
+	}
+	provider.Tune(cluster)
+	client := kubernetes.NewForConfigOrDie(cluster)
+	s.gathered = prometheus.NewRegistry()
+	config := machine.Config{
+		Dir: filepath.Join(s.dir, "vms"), Driver: func(string) vm.Driver { return s.guests }, Boot: bootfiles.Files{Kernel: kernel, Initramfs: kernel},
+		Network: s, Images: s, Node: name, Cluster: provider.NewCluster(client, "torpor-vms"), ReviewEvery: time.Minute, AddressWarning: 45 * time.Second,
+		Reserve: func(path string, _ int64) error { return os.WriteFile(path, nil, 0o600) }, Budget: 1 << 40,
+		Metrics: metrics.New(s.gathered, "fake", lifecycle.Reasons()), Log: log,
+	}
+	var shelfErr, remoteErr error
+	s.Pool, err = dhcp.OpenPool(filepath.Join(s.dir, "leases.json"), netip.MustParsePrefix("10.208.0.0/20"))
+	config.Shelf, shelfErr = templates.Open(filepath.Join(s.dir, "templates"))
+	config.Remote, remoteErr = snapshot.OpenRemote(os.Getenv("OCI_REGISTRY"), snapshot.Options{})
+	if err = errors.Join(err, shelfErr, remoteErr); err == nil {
+		s.machines, err = machine.Open(config)
+	}
+	if err != nil {
+		return err
+	}
+	plenty := resource.MustParse("100T")
+	node := provider.New(provider.Config{
+		Client: client, Heartbeat: kubernetes.NewForConfigOrDie(cluster), Machines: s.machines, Log: log, AdmitCluster: func(string) error { return nil },
+		Node:     provider.Node{Name: name, Address: netip.MustParseAddr(rig.Hub), Capacity: corev1.ResourceList{"memory": plenty, "pods": plenty}},
+		Backends: hypervisor.Set{Default: "fake", Drivers: map[string]vm.Driver{"fake": s.guests}},
+		Defaults: machine.Size{CPUs: 1, MemoryBytes: machine.MinMemory, DiskBytes: machine.MinDisk}, DNS: provider.DNS{Domain: "cluster.local"},
+	})
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() { log.Info("stopped", "error", node.Run(ctx)) })
+	s.stop = func() { cancel(); running.Wait() }
+	return nil
+}
+
+func (s *simulated) Make(_ context.Context, r image.Request) (image.Config, error) {
+	return image.Config{Cmd: []string{"serve"}}, os.WriteFile(r.Disk, []byte(r.Reference), 0o600)
+}
+
+func (s *simulated) Reserve(card network.Card, prefer netip.Addr) (netip.Addr, error) {
+	return s.Pool.Reserve(card.Owner, card.MAC, prefer)
+}
+
+func (s *simulated) Release(id string) error {
+	return s.Retain(func(owner string) bool { return owner != id })
+}
+
+func (s *simulated) Lent(network.Card) bool { return false }
+
+func (s *simulated) Advise(network.Card, dhcp.Advice) error { return nil }
+
+func (s *simulated) Plug(card network.Card, _ netip.Addr) (string, error) { return card.Owner, nil }
+
+func (s *simulated) Unplug(string) error { return nil }
+
+func (s *simulated) Check(network.Card) network.Port { return network.Port{} }
+
+func (s *simulated) Traffic(string) (received, sent uint64, err error) { return 0, 0, nil }
+
+func (s *simulated) Watch(ctx context.Context, card network.Card, report func(netwatch.Evidence)) {
+	netwatch.Watch(ctx, card.MAC, s.Pool, &simulatedPort{simulated: s, mac: card.MAC, answers: make(chan netip.Addr, 1)}, report)
+}
+
+type simulatedPort struct {
+	*simulated
+	mac     net.HardwareAddr
+	answers chan netip.Addr
+	ignored bool
+}
+
+func (p *simulatedPort) Answers() <-chan netip.Addr { return p.answers }
+
+func (p *simulatedPort) Ask(address netip.Addr) error {
+	if p.mute.Load() {
+		p.ignored = true
+	} else if len(p.answers) == 0 {
+		if p.answers <- address; p.ignored {
+			p.answered.CompareAndSwap(0, time.Now().UnixNano())
+		}
+	}
+	return nil
+}

@@ -1,0 +1,107 @@
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+
+	"github.com/torpor/torpor/internal/lab/nested"
+	"github.com/torpor/torpor/test/rig"
+	"github.com/torpor/torpor/test/testenv"
+)
+
+func TestNoBackendIsSubstitutedSilently(t *testing.T) {
+	r := rig.New(t)
+	present, absent := "qemu", "cloud-hypervisor"
+	if rig.OnCloudHypervisor() {
+		present, absent = absent, present
+	}
+	r.Create("fire", "node-2", rig.Annotated(rig.AskedBackendAnnotation, "firecracker")).Await("failed", "no driver for firecracker")
+	g := r.Create("asks", "node-2", rig.Annotated(rig.AskedBackendAnnotation, absent))
+	g.Await("failed", absent+" cannot run on this node")
+
+	if rig.OnCloudHypervisor() {
+		g.Annotate(rig.AskedBackendAnnotation, present)
+	} else {
+		r.RestartNode2("--qemu-stands-in")
+		g.AwaitEvent(corev1.EventTypeNormal, "StandIn")
+	}
+	g.Page()
+	if got := g.Pod.Annotations[rig.UsedBackendAnnotation]; got != present || !strings.HasPrefix(g.Pod.Status.ContainerStatuses[0].ContainerID, present+"://") {
+		t.Errorf("the pod shows the back end %q, want %s", got, present)
+	}
+}
+
+func onDisposableHost(t *testing.T) *rig.Rig {
+	if os.Getenv(nested.Variable) == "" {
+		testenv.Without(t, testenv.EmulatedHost, "missing: a host whose cgroups and huge pages the test may change, as the emulated one of `make test-cloud-hypervisor`")
+	}
+	return rig.New(t)
+}
+
+func TestANodeWithBothBackendsRunsHugePagesAndQEMU(t *testing.T) {
+	r := onDisposableHost(t)
+	testenv.Must(t, os.WriteFile("/proc/sys/vm/nr_hugepages", []byte("64"), 0))
+	r.RestartNode2("--qemu=", "--oci-registry=")
+	huge := r.Create("huge", "node-2", func(pod *corev1.Pod) {
+		pod.Spec.Containers[0].Resources.Limits["hugepages-2Mi"] = resource.MustParse("128Mi")
+	})
+	token := huge.Page()
+	if free := r.Run("grep", "HugePages_Free", "/proc/meminfo"); strings.HasSuffix(free, " 64\n") {
+		t.Error("the guest uses no huge pages")
+	}
+	huge.Hibernate()
+	other := r.Create("other", "node-2", rig.Annotated(rig.AskedBackendAnnotation, "qemu"))
+	other.Page()
+	huge.Wake()
+	huge.WantPage(token)
+	testenv.Must(t, rig.Same("the back ends", huge.Pod.Annotations[rig.UsedBackendAnnotation]+" "+other.Pod.Annotations[rig.UsedBackendAnnotation], "cloud-hypervisor qemu"))
+}
+
+func TestAHypervisorHasItsPodsLimitsAndASandbox(t *testing.T) {
+	r := onDisposableHost(t)
+	r.RestartNode2("--cgroup=/sys/fs/cgroup/torpor-test")
+	g := r.Create("limited", "node-2", func(pod *corev1.Pod) {
+		pod.Spec.Containers[0].Resources.Requests["cpu"] = resource.MustParse("500m")
+		pod.Spec.Containers[0].Resources.Limits["cpu"] = resource.MustParse("900m")
+	})
+	token := g.Page()
+	g.Hibernate()
+	g.Wake()
+	g.WantPage(token)
+
+	dir := filepath.Join("/sys/fs/cgroup/torpor-test", g.Pod.Annotations[rig.IDAnnotation])
+	read := func(path string) string { return strings.TrimSpace(string(testenv.Value(os.ReadFile(path))(t))) }
+	pid := strconv.Itoa(g.PID(filepath.Join(g.VMDir(), "run")))
+	for name, want := range map[string]string{"cpu.weight": "20", "cpu.max": "90000 100000", "memory.max": fmt.Sprint(388 << 20)} {
+		testenv.Must(t, rig.Same(name, read(filepath.Join(dir, name)), want))
+	}
+	var members []string
+	for member := range strings.FieldsSeq(read(filepath.Join(dir, "cgroup.procs"))) {
+		if member == pid {
+			members = append(members, "the hypervisor")
+		} else {
+			members = append(members, read("/proc/"+member+"/comm"))
+		}
+	}
+	slices.Sort(members)
+	testenv.Must(t, rig.Same("the cgroup's processes", strings.Join(members, " and "), "disk-guard and the hypervisor"))
+	threads := testenv.Value(filepath.Glob("/proc/" + pid + "/task/*/status"))(t)
+	if !slices.ContainsFunc(threads, func(path string) bool {
+		return strings.Contains(read(path), "vcpu0") && strings.Contains(read(path), "Seccomp:\t2")
+	}) {
+		t.Error("the guest's processor has no seccomp filter")
+	}
+	g.Remove()
+	if _, err := os.Stat(dir); !errors.Is(err, os.ErrNotExist) {
+		t.Errorf("the cgroup outlasts its pod: %v", err)
+	}
+}

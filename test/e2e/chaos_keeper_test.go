@@ -1,0 +1,189 @@
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/torpor/torpor/internal/lab"
+	"github.com/torpor/torpor/test/rig"
+	"github.com/torpor/torpor/test/testenv"
+)
+
+// keeperScript keeps a token, a counter and the checksum of a file in memory. Each request verifies the file, bypassing the
+// page cache, and then counts and rewrites the file. It notices if memory and disk are from different moments.
+const keeperScript = `cd /dev/shm; mkdir cgi-bin
+echo $(hostname) $(cat /proc/sys/kernel/random/uuid) 0 none >state
+cat >cgi-bin/step <<'END'
+#!/bin/sh
+cd /dev/shm
+until mkdir lock 2>/dev/null; do usleep 20000; done
+read name token count sum <state
+disk=damaged
+if [ $count = 0 ] || [ "$(dd if=/file iflag=direct bs=64k status=none | md5sum)" = "$sum" ]; then
+  sum=$(head -c 65536 /dev/urandom | tee next | md5sum) disk=whole
+  dd if=next of=/file oflag=direct bs=64k conv=notrunc,fsync status=none
+  echo "$name $token $((count += 1)) $sum" >state
+fi
+rmdir lock
+printf 'Content-Type: text/plain\r\n\r\n%s' "$name $token $count $disk"
+END
+chmod +x cgi-bin/step` + rig.ThenServe
+
+var keeperEdits = []func(*corev1.Pod){rig.Script(keeperScript), rig.Sleepy, func(pod *corev1.Pod) {
+	pod.Spec.TerminationGracePeriodSeconds = new(int64(1))
+	pod.Spec.Containers[0].Resources.Limits = corev1.ResourceList{"memory": resource.MustParse("128Mi"), "ephemeral-storage": resource.MustParse("64Mi")}
+}}
+
+// keeper follows one VM of the chaos test through all of its pods, and checks that the VM keeps its state.
+type keeper struct {
+	rig.Guest
+	name       string
+	random     *rand.Rand
+	generation int
+	// token and count are the last that the guest has told.
+	token string
+	count int
+	// sleeps counts the cycles that began with the guest asleep.
+	sleeps int
+}
+
+func newKeeper(r *rig.Rig, name, node string, random *rand.Rand) *keeper {
+	k := &keeper{Guest: rig.Guest{Rig: r}, name: name, random: random}
+	k.createPod(node)
+	r.Cleanup(func() { k.Rig = r; k.Remove() })
+	return k
+}
+
+// logNodeLines logs the last lines about the VM from both nodes' logs.
+func (k *keeper) logNodeLines() {
+	var lines []string
+	for _, node := range rig.Nodes {
+		for line := range strings.Lines(string(testenv.Value(os.ReadFile(k.Lab.Log(node)))(k))) {
+			if when, what, _ := strings.Cut(line, " "); strings.Contains(what, k.name) || strings.Contains(what, "msg=starting") {
+				lines = append(lines, when+" "+node+" "+what)
+			}
+		}
+	}
+	slices.Sort(lines)
+	k.Log("\n" + strings.Join(lines[max(0, len(lines)-40):], ""))
+}
+
+// createPod creates a pod that does not mention a snapshot, so only the node's own checks keep it from booting blank.
+func (k *keeper) createPod(node string) {
+	pod := testenv.Value(lab.Pod(k.name))(k)
+	k.generation++
+	for _, edit := range append(keeperEdits, rig.Annotated(rig.GenerationAnnotation, strconv.Itoa(k.generation))) {
+		edit(pod)
+	}
+	pod.Spec.NodeName = node
+	k.Pod = testenv.Value(k.Client.CoreV1().Pods(pod.Namespace).Create(k.Ctx, pod, metav1.CreateOptions{}))(k)
+}
+
+func (k *keeper) patch(text string, part ...string) {
+	testenv.Value(k.Client.CoreV1().Pods(k.Pod.Namespace).Patch(k.Ctx, k.name, types.StrategicMergePatchType, []byte(text), metav1.PatchOptions{}, part...))(k)
+}
+
+func (k *keeper) ask(hibernate bool) {
+	k.generation++
+	k.patch(fmt.Sprintf(`{"metadata": {"annotations": {%q: "%t", %q: "%d"}}}`, lab.HibernateAnnotation, hibernate, rig.GenerationAnnotation, k.generation))
+}
+
+// reach waits for the state at the latest generation. No fault of the chaos test may make the pod fail.
+func (k *keeper) reach(state string) {
+	k.Helper()
+	k.Until(state, func() bool {
+		if k.State() == "failed" {
+			k.Fatalf("%s has failed: %s", k.name, k.Message())
+		}
+		return k.State() == state && k.Pod.Annotations[rig.ObservedAnnotation] == strconv.Itoa(k.generation)
+	})
+}
+
+// cycle stops the guest in one of the ways that must keep its state, and has it run again.
+func (k *keeper) cycle() {
+	if k.token == "" {
+		k.step()
+	}
+	way, node := k.random.IntN(10), rig.Nodes[k.random.IntN(2)]
+	switch {
+	case way == 7: // The next request meets the guest as it falls asleep.
+		pause(k.Ctx, k.random, 400*time.Millisecond)
+		time.Sleep(950 * time.Millisecond)
+	case way > 7 || k.random.IntN(4) == 0:
+		k.AwaitSleep()
+		k.sleeps++
+	}
+	if way >= 7 {
+		k.step()
+		return
+	}
+	// A request may be under way, so that the guest is stopped in mid-write or as it wakes.
+	ctx, cancel := context.WithCancel(k.Ctx)
+	var writing sync.WaitGroup
+	defer writing.Wait()
+	defer cancel()
+	url := k.url()
+	if lab.Asleep(k.Pod) != corev1.ConditionTrue || k.random.IntN(2) == 0 {
+		writing.Go(func() { _, _ = lab.Get(ctx, url) })
+	}
+	pause(k.Ctx, k.random, 200*time.Millisecond)
+
+	switch way {
+	case 0, 1:
+		k.ask(true)
+		k.reach("hibernated")
+	case 2: // The wish is reversed as soon as the guest has stopped.
+		k.ask(true)
+		k.Until("stopping", func() bool { return k.Pod.Annotations[rig.ObservedAnnotation] == strconv.Itoa(k.generation) })
+	case 3:
+		k.ask(true)
+		k.Remove()
+	case 4:
+		k.Evict()
+		k.AwaitGone()
+	case 5:
+		k.ask(true)
+		k.ForceDelete()
+	case 6: // As the cluster does to the pods of a node that it has given up.
+		k.patch(fmt.Sprintf(`{"status": {"conditions": [{"type": "DisruptionTarget", "status": "True", "lastTransitionTime": %q}]}}`, time.Now().Format(time.RFC3339)), "status")
+		k.ForceDelete()
+	}
+	if cancel(); way < 3 {
+		k.ask(false)
+	} else {
+		k.createPod(node)
+	}
+	k.step()
+}
+
+func (k *keeper) url() string { return "http://" + k.Pod.Status.PodIP + "/cgi-bin/step" }
+
+// step checks that the guest has the same token, a higher count than before, and the disk that it last wrote.
+func (k *keeper) step() {
+	k.Helper()
+	var page, name, token, disk string
+	var count int
+	testenv.Eventually(k, func() (err error) {
+		k.reach("ready")
+		if page, err = lab.Get(k.Ctx, k.url()); err == nil {
+			_, err = fmt.Sscan(page, &name, &token, &count, &disk)
+		}
+		return err
+	})
+	if name != k.name || k.token != "" && token != k.token || count <= k.count || disk != "whole" {
+		k.Fatalf("%s had the token %s and had counted to %d, and answers %q", k.name, k.token, k.count, page)
+	}
+	k.token, k.count = token, count
+}

@@ -1,0 +1,184 @@
+package e2e
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"os"
+	"path/filepath"
+	"regexp"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/torpor/torpor/test/rig"
+	"github.com/torpor/torpor/test/testenv"
+)
+
+var (
+	chaosCycles = flag.Int64("cycles", 16, "how often, at least, the chaos test stops and starts a guest while there are faults")
+	chaosKills  = flag.Int64("kills", 4, "how often, at least, it kills a daemon")
+	chaosSeed   = flag.Uint64("seed", 1, "what chooses its requests and faults")
+	chaosGuests = flag.Int("guests", 2, "how many guests it cycles at once")
+)
+
+// chaos counts the cycles and the faults so far.
+type chaos struct {
+	cycles, kills, cuts, fills, untaggings atomic.Int64
+}
+
+func (c *chaos) enough() bool {
+	return c.cycles.Load() >= *chaosCycles && c.kills.Load() >= *chaosKills && c.cuts.Load() > 0 && c.fills.Load() > 0 && c.untaggings.Load() > 0
+}
+
+// TestChaos runs several actors at once. The seed decides what each actor does, but not how they interleave.
+func TestChaos(t *testing.T) {
+	r, c, began := rig.New(t), new(chaos), time.Now()
+	t.Logf("the seed is %d", *chaosSeed)
+	flags := []string{"--review-every=500ms"}
+	for _, node := range rig.Nodes {
+		r.OnSmallDisk(node, int64(*chaosGuests+1)*300<<20, flags...)
+	}
+
+	// A node at rest has converted the image, and has had a lease to store.
+	keepers := make([]*keeper, *chaosGuests)
+	for _, node := range rig.Nodes {
+		warm := r.Create("warm", node, keeperEdits...)
+		warm.Hibernate()
+		warm.Wake()
+		warm.Await("creating", "DHCP lease")
+		warm.Remove()
+	}
+	baseline := settledUsage(r)
+	for n := range keepers {
+		keepers[n] = newKeeper(r, fmt.Sprint("keeper-", n), rig.Nodes[n%2], rand.New(rand.NewPCG(*chaosSeed, uint64(n))))
+	}
+
+	// together ends every actor once the guests are through, or one of them has failed.
+	together := func(through func() bool, others map[string]func(context.Context, *rig.Rig, *rand.Rand)) {
+		ctx, stop := context.WithCancel(t.Context())
+		var guests, rest sync.WaitGroup
+		act := func(name string, do func(*rig.Rig)) {
+			if !t.Run(name, func(t *testing.T) { do(&rig.Rig{TB: t, Ctx: r.Ctx, Client: r.Client, Lab: r.Lab}) }) {
+				stop()
+			}
+		}
+		for name, do := range others {
+			random := rand.New(rand.NewPCG(*chaosSeed, 1<<32+uint64(len(name))))
+			rest.Go(func() { act(name, func(r *rig.Rig) { do(ctx, r, random) }) })
+		}
+		for _, k := range keepers {
+			guests.Go(func() {
+				act(k.name, func(r *rig.Rig) {
+					r.Cleanup(func() {
+						if r.Failed() {
+							k.logNodeLines()
+						}
+					})
+					for k.Rig = r; ctx.Err() == nil && !through(); c.cycles.Add(1) {
+						k.cycle()
+					}
+				})
+			})
+		}
+		guests.Wait()
+		stop()
+		if rest.Wait(); t.Failed() {
+			t.FailNow()
+		}
+	}
+	together(c.enough, map[string]func(context.Context, *rig.Rig, *rand.Rand){
+		"kills":      func(ctx context.Context, r *rig.Rig, random *rand.Rand) { c.kill(ctx, r, random, flags) },
+		"faults":     c.disturb,
+		"lost tags":  c.untag,
+		"duplicates": wantNoDuplicate,
+	})
+	// A kill would hide what a daemon leaks.
+	faulted := c.cycles.Load()
+	together(func() bool { return c.cycles.Load() >= faulted+faulted/5 }, map[string]func(context.Context, *rig.Rig, *rand.Rand){"duplicates": wantNoDuplicate})
+
+	asleep := 0
+	for _, k := range keepers {
+		k.Rig, asleep = r, asleep+k.sleeps
+		k.Remove()
+	}
+	testenv.Eventually(t, func() error { return measureUsage(r).within(baseline) })
+	t.Logf("in %s, %d guests went through %d cycles with %d kills, %d cuts, %d full disks and %d lost tags, and then %d with none; %d began in sleep",
+		time.Since(began).Round(time.Second), len(keepers), faulted, c.kills.Load(), c.cuts.Load(), c.fills.Load(), c.untaggings.Load(), c.cycles.Load()-faulted, asleep)
+}
+
+// pause waits for a random time of up to most. It reports whether the test is still going on.
+func pause(ctx context.Context, random *rand.Rand, most time.Duration) bool {
+	select {
+	case <-ctx.Done():
+	case <-time.After(time.Duration(random.Int64N(int64(most)))):
+	}
+	return ctx.Err() == nil
+}
+
+func (c *chaos) kill(ctx context.Context, r *rig.Rig, random *rand.Rand, flags []string) {
+	for pause(ctx, random, 5*time.Second) {
+		node := rig.Nodes[random.IntN(2)]
+		r.Run("torpor-lab", "node", "kill", node)
+		c.kills.Add(1)
+		pause(ctx, random, time.Second)
+		r.Run("torpor-lab", append([]string{"node", "start", node, "--"}, flags...)...)
+	}
+}
+
+func (c *chaos) disturb(ctx context.Context, r *rig.Rig, random *rand.Rand) {
+	for {
+		for _, n := range random.Perm(3) {
+			if !pause(ctx, random, 6*time.Second) {
+				return
+			}
+			hit := [][]string{rig.Nodes[:1], rig.Nodes[1:], rig.Nodes}[random.IntN(3)]
+			var end func()
+			if kind := []string{"disk", "registry", "apiserver"}[n]; kind == "disk" {
+				end = r.FillDisk(hit[0])
+				c.fills.Add(1)
+			} else {
+				end = r.Fault(kind, hit...)
+				c.cuts.Add(1)
+			}
+			pause(ctx, random, 4*time.Second)
+			end()
+		}
+	}
+}
+
+// untag deletes a guest's tag now and then, whether a node holds the VM or only the Lease remembers it.
+func (c *chaos) untag(ctx context.Context, r *rig.Rig, random *rand.Rand) {
+	for pause(ctx, random, 10*time.Second) {
+		if testenv.Value(r.ManifestRequest(http.MethodDelete, fmt.Sprint("vk-default-keeper-", random.IntN(*chaosGuests)), "hibernate"))(r) {
+			c.untaggings.Add(1)
+		}
+	}
+}
+
+// wantNoDuplicate looks for two hypervisors with one MAC, which a VM keeps wherever it goes.
+func wantNoDuplicate(ctx context.Context, r *rig.Rig, _ *rand.Rand) {
+	card, sightings := regexp.MustCompile(`mac=([0-9a-f:]{17})`), 0
+	macOf := func(path string) string {
+		line, _ := os.ReadFile(path)
+		return string(card.Find(line))
+	}
+	for ticks := time.Tick(100 * time.Millisecond); ctx.Err() == nil; <-ticks {
+		seen := map[string]string{}
+		for _, path := range testenv.Value(filepath.Glob("/proc/[0-9]*/cmdline"))(r) {
+			if mac := macOf(path); mac != "" && seen[mac] != "" && macOf(seen[mac]) == mac {
+				r.Fatalf("%s and %s both have %s", path, seen[mac], mac)
+			} else if mac != "" {
+				seen[mac], sightings = path, sightings+1
+			}
+		}
+	}
+	if rig.OnCloudHypervisor() {
+		testenv.Without(r, testenv.QEMUNodes, "missing: a MAC on the hypervisor's command line")
+	} else if sightings == 0 {
+		r.Error("no hypervisor was seen")
+	}
+}

@@ -1,0 +1,199 @@
+package e2e
+
+import (
+	"bufio"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/torpor/torpor/test/rig"
+	"github.com/torpor/torpor/test/testenv"
+)
+
+// startStream makes the guest send numbered lines over one connection, which every fork inherits. The returned function waits
+// for more lines, and fails on a line that is out of order or from another guest.
+func startStream(g *rig.Guest) (flows func()) {
+	listener := testenv.Value(new(net.ListenConfig).Listen(g.Ctx, "tcp", "10.200.0.1:0"))(g)
+	g.Cleanup(func() { _ = listener.Close() })
+	var lines atomic.Int64
+	var wrong atomic.Pointer[string]
+	go func() {
+		conn, err := listener.Accept()
+		if err != nil {
+			return
+		}
+		defer conn.Close()
+		scanner := bufio.NewScanner(conn)
+		for scanner.Scan() && scanner.Text() == fmt.Sprint(g.Pod.Name, " ", lines.Load()) {
+			lines.Add(1)
+		}
+		wrong.Store(new(fmt.Sprintf("the stream ends with %q (%v)", scanner.Text(), scanner.Err())))
+	}()
+	g.Sh(fmt.Sprintf(`(n=0; while read name </proc/sys/kernel/hostname; do echo $name $((n++)); read -t 0.05 <>/dev/ptmx; done | nc %s) >/dev/null 2>&1 &`,
+		strings.Replace(listener.Addr().String(), ":", " ", 1)))
+	return func() {
+		g.Helper()
+		want := lines.Load() + 5
+		testenv.Eventually(g, func() error {
+			if why := wrong.Load(); why != nil {
+				g.Fatal(*why)
+			} else if lines.Load() < want {
+				return fmt.Errorf("the stream stands at line %d", lines.Load())
+			}
+			return nil
+		})
+	}
+}
+
+func TestAForkIsItsParentWithAnIdentityOfItsOwn(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t)
+	parent := r.Create("parent", "node-1", r.WithContainer("env: [{name: WHO, value: parent}, {name: SECRET, value: hidden}]"))
+	// Sessions, probes and hooks have their own pod's environment, though the command has the parent's.
+	const whose = `echo "$WHO,$SECRET,$HOSTNAME"`
+	called := func(who string) func(*corev1.Pod) {
+		return r.WithContainer(fmt.Sprintf(`{env: [{name: WHO, value: %[1]s}], readinessProbe: {exec: {command: [sh, -c, '[ "$WHO,$SECRET" = %[1]s, ]']}, timeoutSeconds: 60}, `+
+			`lifecycle: {preStop: {exec: {command: [sh, -c, '%s | nc %s 8082']}}}}`, who, whose, rig.Hub))
+	}
+	// One that comes early waits for its parent, and those that come elsewhere never find it.
+	early := r.Create("early", "node-1", rig.ForkOf(parent))
+	stranger, far := r.Create("stranger", "node-1", r.InNamespace("strangers"), rig.ForkOf(parent)), r.Create("far", "node-2", rig.ForkOf(parent))
+	early.WantPage(parent.Page())
+	early.Remove()
+
+	flows, warnings := startStream(parent), parent.Events(corev1.EventTypeWarning, "")
+	flows()
+	memory := parent.Remember("before")
+	parent.Sh("echo parent >/on-disk")
+	one, two := r.Create("one", "node-1", rig.ForkOf(parent), called("first")), r.Create("two", "node-1", rig.ForkOf(parent), called("second"))
+	one.WantPage(memory)
+	two.WantPage(memory)
+	flows()
+	r.WantDistinct(parent, one, two)
+	one.WantSh(whose, "first,,one")
+	parent.WantSh(whose, "parent,hidden,parent")
+	one.Sh("echo one >>/on-disk; sync")
+	own, was := one.Remember("own"), one.Identity()
+	for g, want := range map[*rig.Guest]string{parent: "parent", two: "parent", one: "parent\none"} {
+		g.WantSh("sync; echo 3 >/proc/sys/vm/drop_caches; cat /on-disk", want)
+	}
+	two.WantPage(memory)
+	parent.WantPage(memory)
+	if parent.Container().RestartCount > 0 || parent.Events(corev1.EventTypeWarning, "") > warnings {
+		t.Errorf("the parent was disturbed: %v", parent.Pod.Status.String())
+	}
+	stranger.Await("creating", "has no VM vk-default-parent in the pod's namespace")
+	far.Await("creating", "must run on its parent's node")
+	r.Create("other-image", "node-1", rig.ForkOf(parent), r.WithContainer("{image: other}")).Await("failed", "which a fork must name too")
+	flows()
+
+	// A child needs neither its parent nor its siblings, and can be a parent itself, hibernated or awake.
+	parent.Remove()
+	if said := r.ReceiveLine(rig.Hub+":8082", two.Remove); said != "second,,two\n" {
+		t.Errorf("the fork's hook said %q", said)
+	}
+	awake := r.Create("of-awake", "node-1", rig.ForkOf(one))
+	awake.WantPage(own)
+	awake.Remove()
+	one.Hibernate()
+	r.Create("of-hibernated", "node-1", rig.ForkOf(one)).WantPage(own)
+	one.Await("hibernated", "")
+	one.Remove()
+	one = r.Create("one", "node-2", rig.ForkOf(parent), called("next"))
+	one.WantPage(own)
+	one.WantSh(whose, "next,,one")
+	if now := one.Identity(); fmt.Sprint(now[:3]) != fmt.Sprint(was[:3]) {
+		t.Errorf("the child was %q, and wakes as %q", was, now)
+	}
+
+	r.Run("torpor-lab", "kill-vm", "default/one")
+	one.Until("restarted", func() bool { return one.Container().RestartCount == 1 && one.IsReady() })
+	one.WantSh("cat /on-disk /etc/machine-id /sys/class/net/eth0/address", strings.Join([]string{"parent", "one", was[2], was[0]}, "\n"))
+}
+
+func TestOnlyAPublishedTemplateIsShared(t *testing.T) {
+	r := rig.New(t)
+	allowed := r.ScratchDir()
+	r.RestartNode2("--clone-dirs=" + allowed)
+	source, others := r.Create("source", "node-1", rig.Annotated(rig.PolicyAnnotation, "always")), r.InNamespace("others")
+	first := source.Remember("first")
+	testenv.Value(source.Publish("team/base"))(t)
+	testenv.Value(source.Publish("--to-dir=" + filepath.Join(allowed, "base")))(t)
+	second := source.Remember("second")
+
+	clone, fromDir := r.Create("clone", "node-2", others, rig.CloneOf("team/base")), r.Create("from-dir", "node-2", others, rig.Annotated("vm.cocoonstack.io/clone-from-dir", allowed+"/base"))
+	clone.WantPage(first)
+	fromDir.WantPage(first)
+	r.WantDistinct(source, clone, fromDir)
+	clone.WantSh("cat /var/run/secrets/kubernetes.io/serviceaccount/namespace", "others")
+	fromDir.Remove()
+
+	// Its first push sends what it has changed, and not the template again.
+	own := clone.Remember("own")
+	clone.Hibernate()
+	clone.Remove()
+	sent := r.Increase(func() {
+		clone = r.Create("clone", "node-1", others, rig.CloneOf("team/base"))
+		clone.WantPage(own)
+		near := r.Create("near", "node-1", rig.CloneOf(os.Getenv("OCI_REGISTRY")+"/team/base:latest"))
+		near.WantPage(first)
+		near.Hibernate()
+		near.Wake()
+		near.WantPage(first)
+	}, rig.ChangedBytes, rig.LogicalBytes)
+	if sent[0] > sent[1]/2 {
+		t.Errorf("a clone's first push sent %.0f of its %.0f bytes", sent[0], sent[1])
+	}
+
+	// A tag that has moved is followed.
+	late := r.Create("late", "node-2", rig.CloneOf("team/base:v2"))
+	late.Await("creating", "team/base:v2: no snapshot")
+	testenv.Value(source.Publish("team/base:v2"))(t)
+	late.WantPage(second)
+	for says, args := range map[string][]string{"other than hibernate": {"base:hibernate"}, "exists": {"--to-dir=" + allowed}, "is not name[:tag]": {"../Base"}} {
+		_, err := source.Publish(args...)
+		testenv.Refused(t, err, says)
+	}
+
+	last := source.Remember("last")
+	source.Remove()
+	r.Create("thief", "node-2", others, rig.CloneOf(source.VMName())).Await("failed", "another namespace's VM")
+	r.Create("heir", "node-2", rig.CloneOf(source.VMName())).WantPage(last)
+	r.Create("small", "node-2", rig.CloneOf("team/base"), r.WithContainer("resources: {limits: {memory: 128Mi}}")).Await("failed", "more than the pod's limit")
+	r.Create("outside", "node-2", rig.Annotated("vm.cocoonstack.io/clone-from-dir", allowed+"/../node-1")).Await("failed", "--clone-dirs")
+	_, err := late.Publish(source.VMName())
+	testenv.Refused(t, err, "--force")
+}
+
+func TestNamesOfDifferentNamespacesDoNotCollide(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t)
+	create := func(node string) (first, second *rig.Guest) {
+		return r.Create("c", node, r.InNamespace("a-b")), r.Create("b-c", node, r.InNamespace("a"))
+	}
+	first, second := create("node-1")
+	if first.VMName() != second.VMName() {
+		t.Fatal("the names differ")
+	}
+	one, two := first.Page(), second.Page()
+	for _, g := range []*rig.Guest{first, second} {
+		g.Hibernate()
+		g.Remove()
+	}
+	r.Create("thief", "node-2", rig.Annotated("vm.cocoonstack.io/name", "vk-a-b-c"), rig.Annotated(rig.RestoreAnnotation, "true")).Await("failed", "does not exist")
+	first, second = create("node-2")
+	first.WantPage(one)
+	second.WantPage(two)
+}
+
+func TestTheExampleForksTheExamplePod(t *testing.T) {
+	r := rig.New(t)
+	r.Apply(r.Example("fork.yaml") + "---\n" + r.Example("pod.yaml"))
+	r.Existing("desk-fork").WantPage(r.Existing("desk").Page())
+}

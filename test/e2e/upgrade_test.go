@@ -1,0 +1,145 @@
+package e2e
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"testing"
+
+	"github.com/torpor/torpor/internal/lab"
+	"github.com/torpor/torpor/test/rig"
+	"github.com/torpor/torpor/test/testenv"
+)
+
+// The nodes of the upgrade test run on the hosts of node-1 and node-2. They have names and
+// state directories of their own, so that the old programs meet nothing that today's have stored.
+const upgraded1, upgraded2 = "upgraded-1", "upgraded-2"
+
+var upgradedOn = map[string]string{"node-1": upgraded1, "node-2": upgraded2}
+
+// runUpgradedNodes replaces the daemon on each host with the one in the given directory.
+func runUpgradedNodes(r *rig.Rig, programs string) {
+	r.Helper()
+	for _, host := range rig.Nodes {
+		line := []string{"node", "start", host, "--programs=" + programs, "--", "--node-name=" + upgradedOn[host], "--state-dir=" + r.Lab.StateDir(upgradedOn[host])}
+		if !rig.OnCloudHypervisor() {
+			line = append(line, "--accelerator=tcg") // A new state directory would repeat the slow test of KVM.
+		}
+		r.Run("torpor-lab", "node", "stop", host)
+		r.Run("torpor-lab", line...)
+
+		running := testenv.Value(os.Stat("/proc/" + strconv.Itoa(r.PID(filepath.Join(string(r.Lab), host))) + "/exe"))(r)
+		if !os.SameFile(running, testenv.Value(os.Stat(filepath.Join(programs, "torpor")))(r)) {
+			r.Fatalf("%s does not run the torpor in %s", host, programs)
+		}
+	}
+}
+
+func removeUpgradedNodes(r *rig.Rig) {
+	for _, host := range rig.Nodes {
+		r.Run("torpor-lab", "node", "stop", host)
+		r.MustKubectl("delete", "node", upgradedOn[host], "--ignore-not-found")
+		testenv.Must(r, os.RemoveAll(r.Lab.StateDir(upgradedOn[host])))
+		r.Run("torpor-lab", "node", "start", host)
+	}
+}
+
+// storeText puts a text in the guest's memory and on its disk. The disk is written and read past
+// the guest's page cache, so that its memory cannot stand in for a disk that was lost.
+func storeText(g *rig.Guest, text string) {
+	g.Helper()
+	g.Page()
+	g.Sh("printf " + text + " | tee /dev/shm/www/index.html | dd of=/stored bs=4k conv=sync,fsync oflag=direct")
+}
+
+func wantStored(g *rig.Guest, text string) {
+	g.Helper()
+	g.WantPage(text)
+	g.WantSh(`dd if=/stored bs=4k iflag=direct 2>/dev/null | tr -d '\0'`, text)
+	testenv.Must(g, rig.Same("the restarts of "+g.Pod.Name, g.Container().RestartCount, 0))
+}
+
+// This test must pass in every release, so it checks only what users see, and no stored format.
+func TestUpgradeTakesOverTheVMsOfTheOldestRelease(t *testing.T) {
+	r := rig.New(t)
+	release := testenv.OldestRelease(t)
+	r.Cleanup(func() { removeUpgradedNodes(r) })
+	runUpgradedNodes(r, release)
+
+	create := func(name, node string) *rig.Guest {
+		return r.Create("upgrade-"+name, node, r.WithSpec("terminationGracePeriodSeconds: 1"), r.WithContainer("resources: {limits: {memory: 128Mi}}"))
+	}
+	var histories []*rig.History
+	guests := map[string]*rig.Guest{}
+	for _, name := range []string{"running", "sleeping", "hibernated", "kept", "moved", "released"} {
+		histories = append(histories, r.Record(rig.Named("upgrade-"+name)))
+		guests[name] = create(name, upgraded1)
+	}
+	running, sleeping, hibernated, kept, released := guests["running"], guests["sleeping"], guests["hibernated"], guests["kept"], guests["released"]
+
+	// Each guest gets an older snapshot in the registry, which must never be taken for its newest state.
+	for _, g := range guests {
+		storeText(g, "outdated")
+		g.Annotate(lab.HibernateAnnotation, "true")
+	}
+	for name, g := range guests {
+		g.Await("hibernated", "")
+		if name != "moved" {
+			g.Wake()
+		}
+	}
+	guests["moved"].Remove()
+	guests["moved"] = create("moved", upgraded2)
+	moved := guests["moved"]
+	wantStored(moved, "outdated")
+	for name, g := range guests {
+		storeText(g, name)
+	}
+
+	sleeping.Annotate(lab.SleepAnnotation, "1s")
+	kept.Evict()
+	hibernated.Hibernate()
+	released.Hibernate()
+	released.Remove()
+	kept.AwaitGone()
+	sleeping.AwaitSleep()
+	testenv.Eventually(t, func() error {
+		return rig.Same("the VMs on "+upgraded1+", which the moved and the released one have left", len(testenv.Value(os.ReadDir(r.Lab.StateDir(upgraded1)+"/vms"))(t)), 4)
+	})
+	addresses := map[*rig.Guest]string{running: running.Pod.Status.PodIP, sleeping: sleeping.Pod.Status.PodIP, moved: moved.Pod.Status.PodIP}
+
+	runUpgradedNodes(r, filepath.Dir(testenv.Program("torpor")))
+
+	// The upgrade itself starts, stops and wakes nothing.
+	r.AwaitMetric("node-1", "torpor_vms_asleep", 1)
+	r.AwaitMetric("node-1", `torpor_vms{state="hibernated"}`, 1)
+	testenv.Eventually(t, func() error {
+		return rig.Same("the kept VM is listed as unclaimed", slices.Contains(r.UnclaimedVMs(upgraded1), kept.VMName()), true)
+	})
+	testenv.Must(t, rig.Same("hypervisors", r.Hypervisors(), 2))
+
+	sleeping.WantFirstTry("sleeping")
+	hibernated.Wake()
+	guests["kept"], guests["released"] = create("kept", upgraded1), create("released", upgraded2)
+	for name, g := range guests {
+		wantStored(g, name)
+	}
+	for g, address := range addresses {
+		testenv.Must(t, rig.Same("the address of "+g.Pod.Name, g.Pod.Status.PodIP, address))
+	}
+
+	// These two were started by the old daemon, and have the old agent inside. They swap nodes.
+	for _, g := range []*rig.Guest{running, moved} {
+		storeText(g, "newer-"+g.Pod.Name)
+		g.Hibernate()
+		g.Remove()
+	}
+	for _, g := range []*rig.Guest{create("running", upgraded2), create("moved", upgraded1)} {
+		wantStored(g, "newer-"+g.Pod.Name)
+	}
+
+	for _, seen := range histories {
+		seen.WantNever(r, "failed", rig.IsFailed)
+	}
+}

@@ -1,0 +1,99 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/google/go-containerregistry/pkg/crane"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/torpor/torpor/test/rig"
+	"github.com/torpor/torpor/test/testenv"
+)
+
+func listPods(r *rig.Rig, selector string) []corev1.Pod {
+	return testenv.Value(r.Client.CoreV1().Pods(metav1.NamespaceDefault).List(r.Ctx, metav1.ListOptions{LabelSelector: selector}))(r).Items
+}
+
+func TestTheExampleDeploymentServesAndRollsOut(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t)
+	r.Apply(r.Example("deployment.yaml"))
+	r.KubectlWait("rollout", "status", "deployment/site")
+	for _, pod := range listPods(r, "app=site") {
+		g := r.GuestOf(&pod)
+		g.WantSh("wget -qO- 127.0.0.1:8080; echo $API_KEY; touch /tmp/x 2>&1; grep -e CapBnd -e NoNewPrivs /proc/self/status",
+			"hello from a ConfigMap\nexample-key\ntouch: /tmp/x: Read-only file system\nCapBnd:\t0000000000000000\nNoNewPrivs:\t1")
+		testenv.Eventually(t, func() error {
+			ready := r.MustKubectl("get", "endpointslices", "--selector=kubernetes.io/service-name=site", "--output=jsonpath={.items[*].endpoints[?(@.conditions.ready==true)].addresses}")
+			return rig.Same("its address is in "+ready, strings.Contains(ready, `"`+pod.Status.PodIP+`"`), true)
+		})
+	}
+	r.MustKubectl("scale", "deployment/site", "--replicas=1")
+	r.MustKubectl("set", "env", "deployment/site", "VERSION=2")
+	r.KubectlWait("rollout", "status", "deployment/site")
+	testenv.Eventually(t, func() error { return rig.Same("pods", len(listPods(r, "app=site")), 1) })
+	testenv.Must(t, rig.Same("the version", r.MustKubectl("exec", "deployment/site", "--", "sh", "-c", "echo $VERSION"), "2\n"))
+}
+
+func TestTheExampleStatefulSetAndJobRun(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t)
+	r.Apply(r.Example("statefulset.yaml"))
+	r.KubectlWait("rollout", "status", "statefulset/desks")
+	r.Existing("desks-1").WantSh("hostname -f", "desks-1.desks.default.svc.cluster.local")
+
+	r.Apply(r.Example("job.yaml"))
+	r.KubectlWait("wait", "--for=condition=Complete", "job/squares")
+	pods := listPods(r, "job-name=squares")
+	testenv.Must(t, rig.Same("the Job's pods", len(pods), 2))
+	for _, pod := range pods {
+		index := pod.Annotations["batch.kubernetes.io/job-completion-index"]
+		testenv.Must(t, rig.Same("the log", r.GuestOf(&pod).Logs(), fmt.Sprintf("%s squared is %[1]s\n", index)))
+	}
+}
+
+func TestADaemonSetThatToleratesEverythingGetsNoVMAndNoNewPods(t *testing.T) {
+	r := rig.New(t)
+	r.Apply(`{apiVersion: apps/v1, kind: DaemonSet, metadata: {name: everywhere}, spec: {selector: {matchLabels: {app: everywhere}}, template: {
+  metadata: {labels: {app: everywhere}}, spec: {tolerations: [{operator: Exists}], containers: [{name: c, image: "` + os.Getenv("LAB_IMAGE") + `"}]}}}}`)
+	testenv.Eventually(t, func() error { return rig.Same("pods", len(listPods(r, "app=everywhere")), 2) })
+	first := listPods(r, "app=everywhere")
+	for _, pod := range first {
+		r.GuestOf(&pod).Await("failed", "a DaemonSet gets a VM only if")
+	}
+	// The controller looks at the pods again for each edit of its own object.
+	for generation := 2; generation < 5; generation++ {
+		r.MustKubectl("patch", "daemonset/everywhere", "--patch", fmt.Sprintf(`{"spec": {"minReadySeconds": %d}}`, generation))
+		r.KubectlWait("wait", "daemonset/everywhere", fmt.Sprint("--for=jsonpath={.status.observedGeneration}=", generation))
+	}
+	for n, pod := range listPods(r, "app=everywhere") {
+		if n >= len(first) || pod.UID != first[n].UID || pod.Status.Phase != corev1.PodPending || r.Hypervisors() != 0 {
+			t.Fatalf("a pod was replaced, has ended, or has a VM: %v", pod.Status.String())
+		}
+	}
+}
+
+func TestThePullPolicyAndPullSecretsApplyToImages(t *testing.T) {
+	r := rig.New(t)
+	address, authority := startPrivateRegistry(r)
+	image := address + "/team/app:1"
+	testenv.Must(t, crane.Push(testenv.Value(crane.Pull(os.Getenv("LAB_IMAGE")))(t), image, teamLogin(r, authority)...))
+	r.MustKubectl("create", "secret", "docker-registry", "team", "--docker-server="+address, "--docker-username=team", "--docker-password=sesame")
+	r.RestartNode2("--registry-ca=" + authority)
+	using := func(policy string) func(*corev1.Pod) {
+		return r.WithContainer(fmt.Sprintf("{image: %q, imagePullPolicy: %s, command: [\"true\"]}", image, policy))
+	}
+	completes := func(g *rig.Guest) {
+		g.Until("completed", func() bool { return g.Pod.Status.Phase == corev1.PodSucceeded })
+	}
+
+	never := r.Create("never", "node-2", using("Never"), r.WithSpec("restartPolicy: Never"))
+	never.Await("creating", "imagePullPolicy is Never")
+	completes(r.Create("allowed", "node-2", using("Always"), r.WithSpec("{restartPolicy: Never, imagePullSecrets: [{name: team}]}")))
+	completes(never)
+	r.Create("stranger", "node-2", using("Always")).Await("creating", "UNAUTHORIZED")
+}

@@ -1,0 +1,66 @@
+package rig
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"regexp"
+
+	"github.com/torpor/torpor/test/testenv"
+)
+
+// RestartNode restarts a node's daemon with extra flags, and again without them when the test ends.
+func (r *Rig) RestartNode(node string, flags ...string) {
+	restart := func(flags ...string) {
+		r.Run("torpor-lab", "node", "stop", node)
+		r.Run("torpor-lab", append([]string{"node", "start", node, "--"}, flags...)...)
+	}
+	r.Cleanup(func() { restart() })
+	restart(flags...)
+}
+
+// RestartNode2 is RestartNode for node-2, the node that tests reconfigure by convention.
+func (r *Rig) RestartNode2(flags ...string) { r.RestartNode("node-2", flags...) }
+
+// OnNode2 runs torpor as the administrator of node-2 would, and returns its output.
+func (r *Rig) OnNode2(args ...string) (string, error) {
+	cmd := exec.CommandContext(r.Ctx, "nsenter", append([]string{"--net=" + r.NetNS("node-2"), "torpor"}, args...)...)
+	cmd.Env = append(os.Environ(), "TORPOR_STATE_DIR="+r.Lab.StateDir("node-2"))
+	said, err := cmd.CombinedOutput()
+	if err != nil {
+		err = fmt.Errorf("%w: %s", err, said)
+	}
+	return string(said), err
+}
+
+// AwaitOnNode2 repeats a torpor command on node-2 until it succeeds and its output matches the pattern.
+func (r *Rig) AwaitOnNode2(pattern string, args ...string) {
+	r.Helper()
+	testenv.Eventually(r, func() error {
+		if said, err := r.OnNode2(args...); err != nil || !regexp.MustCompile(pattern).MatchString(said) {
+			return errors.Join(err, fmt.Errorf("torpor %q does not say %s:\n%s", args, pattern, said))
+		}
+		return nil
+	})
+}
+
+// WantRefusalOnNode2 checks that a torpor command on node-2 fails with an error that contains the text.
+func (r *Rig) WantRefusalOnNode2(says string, args ...string) {
+	r.Helper()
+	_, err := r.OnNode2(args...)
+	testenv.Refused(r, err, says)
+}
+
+// UnclaimedVMs returns the names of the VMs that a node keeps although no pod claims them.
+func (r *Rig) UnclaimedVMs(node string) (names []string) {
+	var listed []struct{ Name, Unclaimed string }
+	testenv.Must(r, json.Unmarshal([]byte(r.Run("torpor", "snapshot", "ls", "-o", "json", "--oci-registry=", "--state-dir="+r.Lab.StateDir(node))), &listed))
+	for _, one := range listed {
+		if one.Unclaimed != "" {
+			names = append(names, one.Name)
+		}
+	}
+	return names
+}

@@ -1,0 +1,66 @@
+package rig
+
+import (
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/yaml"
+
+	"github.com/torpor/torpor/internal/lab"
+	"github.com/torpor/torpor/test/testenv"
+)
+
+// Annotated returns a pod edit that sets an annotation.
+func Annotated(key, value string) func(*corev1.Pod) {
+	return func(pod *corev1.Pod) { metav1.SetMetaDataAnnotation(&pod.ObjectMeta, key, value) }
+}
+
+// Sleepy is a pod edit that lets the guest sleep after one idle second.
+var Sleepy = Annotated(lab.SleepAnnotation, "1s")
+
+// WithImage returns a pod edit that sets the container's image.
+func WithImage(reference string) func(*corev1.Pod) {
+	return func(pod *corev1.Pod) { pod.Spec.Containers[0].Image = reference }
+}
+
+// Script returns a pod edit that runs shell commands in place of the image's command.
+func Script(text string) func(*corev1.Pod) {
+	return func(pod *corev1.Pod) { pod.Spec.Containers[0].Command = []string{"sh", "-c", text} }
+}
+
+// ThenServe ends a Script with a web server for /dev/shm.
+const ThenServe = "; exec httpd -f -p 80 -h /dev/shm"
+
+// WithSpec returns a pod edit that merges YAML into the pod's spec.
+func (r *Rig) WithSpec(text string) func(*corev1.Pod) {
+	return func(pod *corev1.Pod) { testenv.Must(r, yaml.UnmarshalStrict([]byte(text), &pod.Spec)) }
+}
+
+// WithContainer returns a pod edit that merges YAML into the pod's container.
+func (r *Rig) WithContainer(text string) func(*corev1.Pod) {
+	return func(pod *corev1.Pod) { testenv.Must(r, yaml.UnmarshalStrict([]byte(text), &pod.Spec.Containers[0])) }
+}
+
+// InNamespace returns a pod edit that sets the namespace. A missing namespace is created, and stays until the lab ends.
+func (r *Rig) InNamespace(namespace string) func(*corev1.Pod) {
+	_, err := r.Client.CoreV1().Namespaces().Create(r.Ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: namespace}}, metav1.CreateOptions{})
+	if !apierrors.IsAlreadyExists(err) {
+		testenv.Must(r, err)
+	}
+	testenv.Eventually(r, func() error {
+		_, err := r.Client.CoreV1().ServiceAccounts(namespace).Get(r.Ctx, "default", metav1.GetOptions{})
+		return err
+	})
+	return func(pod *corev1.Pod) { pod.Namespace = namespace }
+}
+
+// ForkOf returns a pod edit that makes the pod a fork of the parent.
+func ForkOf(parent *Guest) func(*corev1.Pod) { return Annotated(ForkAnnotation, parent.VMName()) }
+
+// CloneOf returns a pod edit that makes the pod a clone of a template.
+func CloneOf(template string) func(*corev1.Pod) {
+	return func(pod *corev1.Pod) {
+		Annotated(ModeAnnotation, "clone")(pod)
+		Annotated(ImageAnnotation, template)(pod)
+	}
+}
