@@ -52,6 +52,7 @@ func withKVMCommand() *cobra.Command {
 	return cmd
 }
 
+// probeKVM boots a test guest to find out whether KVM works. The verdict is kept until this machine reboots.
 func probeKVM(ctx context.Context, cache tools.Cache) (verdict accel.Verdict, err error) {
 	self, err := os.Executable()
 	if err != nil {
@@ -59,16 +60,20 @@ func probeKVM(ctx context.Context, cache tools.Cache) (verdict accel.Verdict, er
 	}
 	probe := accel.Probe{Dir: filepath.Join(string(cache), "probe"), Log: slog.Default()}
 	from := bootfiles.Sources{Init: filepath.Join(filepath.Dir(self), "torpor-guest")}
-	if from.Kernel, err = cache.Kernel(); err != nil {
+	from.Kernel, err = cache.Kernel()
+	if err != nil {
 		return verdict, err
 	}
-	if probe.Files, err = bootfiles.Build(from, filepath.Join(probe.Dir, "boot")); err != nil {
+	probe.Files, err = bootfiles.Build(from, filepath.Join(probe.Dir, "boot"))
+	if err != nil {
 		return verdict, err
 	}
-	if probe.KVM, err = qemu.New(ctx, qemu.Program, qemu.KVM); err != nil {
+	probe.KVM, err = qemu.New(ctx, qemu.Program, qemu.KVM)
+	if err != nil {
 		return verdict, err
 	}
-	if probe.Emulated, err = qemu.New(ctx, qemu.Program, qemu.TCG); err != nil {
+	probe.Emulated, err = qemu.New(ctx, qemu.Program, qemu.TCG)
+	if err != nil {
 		return verdict, err
 	}
 	return probe.Run(ctx)

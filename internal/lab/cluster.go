@@ -35,7 +35,7 @@ rules:
   - {level: Metadata, users: [node], verbs: [create, update, patch, delete], omitStages: [RequestReceived]}
 `
 
-// Start fills a new sandbox, and returns when its nodes take pods.
+// Start runs the control plane, the registry and the nodes in a new sandbox. It returns when the nodes accept pods.
 func (in *Inside) Start(ctx context.Context, out io.Writer) error {
 	if err := errors.Join(createHub(), in.writeCredentials()); err != nil {
 		return fmt.Errorf("prepare the lab: %w", err)
@@ -60,7 +60,7 @@ func (in *Inside) Start(ctx context.Context, out io.Writer) error {
 	if err := os.CopyFS(in.path("deploy"), deploy.Manifests); err != nil {
 		return err
 	}
-	if err := quietly(exec.CommandContext(ctx, "kubectl", "create", "--validate=false", "--kustomize", in.path("deploy"))); err != nil {
+	if err := runQuietly(exec.CommandContext(ctx, "kubectl", "create", "--validate=false", "--kustomize", in.path("deploy"))); err != nil {
 		return err
 	}
 
@@ -71,7 +71,7 @@ func (in *Inside) Start(ctx context.Context, out io.Writer) error {
 	return in.startNodes(ctx, client, out)
 }
 
-// Client is the administrator of the lab that the caller is in.
+// Client returns an administrator's client for the lab that the caller has entered.
 func Client() (kubernetes.Interface, error) {
 	config, err := clientcmd.BuildConfigFromFlags("", os.Getenv("KUBECONFIG"))
 	if err != nil {
@@ -81,7 +81,7 @@ func Client() (kubernetes.Interface, error) {
 	return kubernetes.NewForConfig(config)
 }
 
-// writeCredentials makes an administrator, and a user with only the rights of a node.
+// writeCredentials writes the cluster's keys, and kubeconfigs for an administrator and for a user with only a node's rights.
 func (in *Inside) writeCredentials() error {
 	serving, servingKey, servingErr := cert.GenerateSelfSignedCertKey(hubAddress, nil, nil)
 	accountKey, accountErr := keyutil.MakeEllipticPrivateKeyPEM()
@@ -107,7 +107,7 @@ func (in *Inside) writeCredentials() error {
 	return err
 }
 
-// kubeletClient makes the certificate that the API server shows to nodes, and its authority.
+// kubeletClient creates the client certificate that the API server presents to nodes, and the CA that signs it.
 func kubeletClient() (authority, client, clientKey []byte, err error) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
@@ -129,7 +129,7 @@ func kubeletClient() (authority, client, clientKey []byte, err error) {
 }
 
 func (in *Inside) startAPIServer(ctx context.Context) (service, error) {
-	// Nothing in a lab outlasts the machine, and guests keep its disk busy.
+	// etcd does not sync, because a lab need not survive a crash and guests keep the disk busy.
 	etcd, err := in.start("etcd", nil, "etcd", "--data-dir=data", "--unsafe-no-fsync",
 		"--listen-client-urls="+etcdURL, "--advertise-client-urls="+etcdURL, "--listen-peer-urls=http://127.0.0.1:2380")
 	if err == nil {
@@ -160,7 +160,7 @@ func (in *Inside) startControllers(ctx context.Context, client kubernetes.Interf
 	if err != nil {
 		return err
 	}
-	// No pod is admitted before its namespace has this account.
+	// The API server admits no pod until its namespace has the default ServiceAccount.
 	hasAccount := func(ctx context.Context) error {
 		_, err := client.CoreV1().ServiceAccounts(metav1.NamespaceDefault).Get(ctx, "default", metav1.GetOptions{})
 		return err
@@ -168,5 +168,5 @@ func (in *Inside) startControllers(ctx context.Context, client kubernetes.Interf
 	if err := manager.await(ctx, hasAccount); err != nil {
 		return err
 	}
-	return scheduler.await(ctx, hasAccount) // Only to notice that it has exited.
+	return scheduler.await(ctx, hasAccount) // This only notices if the scheduler has exited.
 }

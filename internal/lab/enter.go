@@ -21,7 +21,7 @@ import (
 // workDirVariable carries the working directory across a change of mount namespace.
 const workDirVariable = "TORPOR_LAB_WORKDIR"
 
-// Init is the first process of the sandbox. It closes its output once that is
+// Init is the first process of the sandbox. It closes its standard output to signal that the sandbox is
 // ready, and then reaps orphans until it is killed.
 func Init() error {
 	if err := sandbox.Prepare(); err != nil {
@@ -42,10 +42,10 @@ func Init() error {
 	return nil
 }
 
-// Line returns the command line that runs this program in the lab with the
-// given arguments, or nil if it is there already.
-func (l Lab) Line(args ...string) ([]string, error) {
-	first, err := l.first()
+// CommandLine returns the command line that runs this program in the lab with the
+// given arguments, or nil if this process is already in the lab.
+func (l Lab) CommandLine(args ...string) ([]string, error) {
+	first, err := l.initProcess()
 	if err != nil {
 		return nil, err
 	}
@@ -61,7 +61,7 @@ func (l Lab) Line(args ...string) ([]string, error) {
 	}
 	nsenter, nsenterErr := exec.LookPath("nsenter")
 	self, selfErr := os.Executable()
-	dir, _ := os.Getwd() // Without one, the command starts at the root.
+	dir, _ := os.Getwd() // If this fails, the command starts in the root directory.
 	if err := errors.Join(nsenterErr, selfErr, os.Setenv(workDirVariable, dir)); err != nil {
 		return nil, err
 	}
@@ -72,10 +72,10 @@ func (l Lab) Line(args ...string) ([]string, error) {
 	return append(append(line, "--", self), args...), nil
 }
 
-// Enter returns in the lab, with its variables set. From outside, it does so by
-// starting this program again.
+// Enter moves this process into the lab, and sets the lab's environment variables. From outside the lab it does not
+// return: it replaces the process with this program inside the lab, which then calls Enter again.
 func (l Lab) Enter() (*Inside, error) {
-	line, err := l.Line(os.Args[1:]...)
+	line, err := l.CommandLine(os.Args[1:]...)
 	if err != nil {
 		return nil, err
 	}
@@ -84,7 +84,7 @@ func (l Lab) Enter() (*Inside, error) {
 	}
 	if dir, entered := os.LookupEnv(workDirVariable); entered {
 		_ = os.Chdir(dir)
-		// Whoever started the command knows only nsenter, so ending that must end this.
+		// The caller knows only the process ID of nsenter, so this process must end when nsenter does.
 		runtime.LockOSThread()
 		if err := errors.Join(os.Unsetenv(workDirVariable), unix.Prctl(unix.PR_SET_PDEATHSIG, uintptr(unix.SIGTERM), 0, 0, 0)); err != nil {
 			return nil, err
@@ -94,7 +94,8 @@ func (l Lab) Enter() (*Inside, error) {
 	in := &Inside{Lab: l}
 	self, selfErr := os.Executable()
 	in.programs = filepath.Dir(self)
-	if in.plan, err = l.plan(); err != nil || selfErr != nil {
+	in.plan, err = l.plan()
+	if err != nil || selfErr != nil {
 		return nil, errors.Join(err, selfErr)
 	}
 	for name, value := range map[string]string{
@@ -108,14 +109,14 @@ func (l Lab) Enter() (*Inside, error) {
 	} {
 		err = errors.Join(err, os.Setenv(name, value))
 	}
-	// No proxy can be reached from here.
+	// The lab has no route to any proxy.
 	for _, name := range []string{"http_proxy", "https_proxy", "all_proxy"} {
 		err = errors.Join(err, os.Unsetenv(name), os.Unsetenv(strings.ToUpper(name)))
 	}
 	return in, errors.Join(err, in.plan.Tools.Activate())
 }
 
-// Inside is a lab as seen from within.
+// Inside is a lab that this process has entered.
 type Inside struct {
 	Lab
 	plan plan
@@ -123,7 +124,7 @@ type Inside struct {
 	programs string
 }
 
-// Run becomes the given command.
+// Run replaces this process with the given command.
 func (in *Inside) Run(command []string) error {
 	path, err := exec.LookPath(command[0])
 	if err != nil {

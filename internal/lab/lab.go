@@ -1,6 +1,6 @@
-// Package lab runs a disposable cluster of real parts on one machine.
+// Package lab runs a disposable Kubernetes cluster with a registry and Torpor nodes on one machine.
 //
-// Everything lives in one sandbox and one directory. The sandbox has no route
+// Everything lives in one directory and one sandbox, which is a set of Linux namespaces. The sandbox has no route
 // out, and ending its first process ends all of it. There is no supervisor: each
 // command enters the sandbox and does its own work.
 package lab
@@ -25,9 +25,9 @@ import (
 const (
 	// DirVariable overrides where the lab keeps its files, so several can exist.
 	DirVariable = "TORPOR_LAB_DIR"
-	// MaxNodes is the most nodes that a lab has.
+	// MaxNodes is the largest number of nodes that a lab can have.
 	MaxNodes = 32
-	// InitCommand is the argument with which the program must call Init.
+	// InitCommand is the subcommand with which Create starts this program again. It must call Init.
 	InitCommand = "init"
 
 	planFile    = "lab.json"
@@ -40,17 +40,17 @@ var ErrDown = errors.New("no lab is up; `torpor-lab up` starts one")
 // Lab is the directory of one lab, which may or may not be up.
 type Lab string
 
-// plan is what the lab was started with. Its file also marks the directory as a lab's.
+// plan holds the options that the lab was started with. Its file also marks the directory as a lab's.
 type plan struct {
 	Version int         `json:"version"`
 	Nodes   int         `json:"nodes"`
 	Tools   tools.Cache `json:"tools"`
-	// Settings are the node's variables that were set at the time.
+	// Settings are the TORPOR_ and VK_ variables that were set when the lab was started. Every node gets them.
 	Settings []string `json:"settings"`
 }
 
-// Open names the lab without touching it. Its files are large, so by default
-// they go where the disk is, and not into memory.
+// Open returns the lab's directory without touching it. A lab's files are large, so the default
+// is in /var/tmp, which unlike /tmp is not kept in memory.
 func Open() (Lab, error) {
 	dir := os.Getenv(DirVariable)
 	if dir == "" {
@@ -68,12 +68,13 @@ func (l Lab) Exists() bool {
 	return !errors.Is(err, os.ErrNotExist)
 }
 
-// plan trusts only the caller's own directory, since its name is easy to guess.
+// plan reads the lab's plan. It refuses a directory of another user, because the default name is easy to guess.
 func (l Lab) plan() (plan, error) {
 	info, err := os.Lstat(string(l))
 	if errors.Is(err, os.ErrNotExist) {
 		return plan{}, ErrDown
-	} else if err != nil {
+	}
+	if err != nil {
 		return plan{}, err
 	}
 	if owner, ok := info.Sys().(*syscall.Stat_t); !ok || !info.IsDir() || int(owner.Uid) != os.Geteuid() {
@@ -89,7 +90,8 @@ func (l Lab) plan() (plan, error) {
 	return p, err
 }
 
-func (l Lab) first() (*process.Process, error) {
+// initProcess finds the first process of the sandbox, or returns ErrDown.
+func (l Lab) initProcess() (*process.Process, error) {
 	if _, err := l.plan(); err != nil {
 		return nil, err
 	}
@@ -100,16 +102,18 @@ func (l Lab) first() (*process.Process, error) {
 	return first, err
 }
 
-// Create installs what is missing and makes an empty sandbox, in which Start
-// must then be called.
+// Create installs missing tools and makes an empty sandbox. The caller must then
+// run Start inside it.
 func (l Lab) Create(ctx context.Context, nodes int, out io.Writer) error {
 	if nodes < 1 || nodes > MaxNodes {
 		return fmt.Errorf("a lab has 1 to %d nodes, not %d", MaxNodes, nodes)
 	}
-	if first, err := l.first(); err == nil {
+	first, err := l.initProcess()
+	if err == nil {
 		first.Release()
 		return errors.New("a lab is already up; `torpor-lab down` ends it")
-	} else if !errors.Is(err, ErrDown) {
+	}
+	if !errors.Is(err, ErrDown) {
 		return err
 	}
 	cache, err := Install(ctx, out)
@@ -124,48 +128,52 @@ func (l Lab) Create(ctx context.Context, nodes int, out io.Writer) error {
 	}
 
 	cmd := exec.Command("/proc/self/exe", InitCommand) //nolint:noctx // The lab outlives this command.
-	cmd.Args[0], cmd.Dir = "torpor-lab", "/"
+	cmd.Args[0] = "torpor-lab"
+	cmd.Dir = "/"
 	sandbox.Isolate(cmd)
 	said, err := cmd.StdoutPipe()
 	if err != nil {
 		return err
 	}
-	first, err := process.Start(string(l), cmd)
+	first, err = process.Start(string(l), cmd)
 	if err != nil {
 		return errors.Join(fmt.Errorf("create the lab's namespaces: %w", err), os.RemoveAll(string(l)))
 	}
 	first.Release()
-	if problem, _ := io.ReadAll(said); len(problem) > 0 {
+	// Init closes its output when the sandbox is ready, and writes to it only if that has failed.
+	problem, _ := io.ReadAll(said)
+	if len(problem) > 0 {
 		return errors.Join(fmt.Errorf("prepare the lab's namespaces: %s", problem), l.Down(ctx))
 	}
 	return nil
 }
 
-// Install gets the programs that a lab needs, and puts them on PATH.
+// Install installs the programs that a lab needs, and puts them on PATH.
 func Install(ctx context.Context, out io.Writer) (tools.Cache, error) {
 	cache, err := tools.Open()
-	if err == nil {
-		err = cache.Activate()
+	if err != nil {
+		return "", err
 	}
-	if err == nil {
-		err = cache.Install(ctx, out)
+	if err := cache.Activate(); err != nil {
+		return "", err
 	}
-	return cache, err
+	return cache, cache.Install(ctx, out)
 }
 
-// Down ends every process of the lab and removes its files. It may be repeated.
+// Down ends every process of the lab and removes its files. It succeeds if there is no lab.
 func (l Lab) Down(ctx context.Context) error {
-	first, err := l.first()
+	first, err := l.initProcess()
 	if err == nil {
 		defer first.Release()
 		if first.PID() == 1 {
-			return errors.New("`torpor-lab down` cannot run inside the lab that it ends")
+			return errors.New("`torpor-lab down` cannot run inside the lab that it ends; leave the lab's shell first")
 		}
-		// The kernel reports this exit only after all the others have been reaped,
-		// which on a host without a proper init may be never. They are dead regardless.
+		// The kernel reports the first process's exit only after all others have been reaped. On a host without
+		// a proper init that may never happen, but the processes are dead all the same.
 		ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
 		defer cancel()
-		if err = first.Stop(ctx, syscall.SIGKILL); errors.Is(err, context.DeadlineExceeded) {
+		err = first.Stop(ctx, syscall.SIGKILL)
+		if errors.Is(err, context.DeadlineExceeded) {
 			err = nil
 		}
 	}

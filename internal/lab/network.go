@@ -14,14 +14,14 @@ import (
 	"github.com/vishvananda/netns"
 )
 
-// The control plane, the registry and every command are at the hub. Each node
-// hangs off the hub's bridge, and routes for its guests.
+// The hub is the lab's own network namespace, where the control plane, the registry and every command run.
+// Each node has another namespace, which is attached to the hub's bridge and routes for the node's guests.
 const (
 	hubAddress   = "10.200.0.1"
 	hubBridge    = "lab0"
 	apiPort      = "6443"
 	registryPort = "5000"
-	// podCIDRs are given to the Nodes, and used by one that is started with an empty --subnet.
+	// podCIDRs is the range from which Nodes get their podCIDR. Only a node with an empty --subnet uses that.
 	podCIDRs = "10.203.0.0/16"
 
 	registryAddress = hubAddress + ":" + registryPort
@@ -34,7 +34,7 @@ func onHubNetwork(address string) *netlink.Addr {
 }
 
 func createHub() error {
-	// A fixed MAC, or the bridge would change it as nodes join.
+	// Without a fixed MAC, the bridge would change its MAC as nodes join.
 	hub := &netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: hubBridge, HardwareAddr: net.HardwareAddr{2, 0, 10, 200, 0, 1}, TxQLen: -1}}
 	if err := netlink.LinkAdd(hub); err != nil {
 		return err
@@ -51,7 +51,7 @@ func (in *Inside) connect(ctx context.Context, n node) error {
 	if err := errors.Join(os.MkdirAll(in.path(n.name()), 0o700), os.WriteFile(path, nil, 0o600)); err != nil {
 		return err
 	}
-	if err := quietly(exec.CommandContext(ctx, "unshare", "--net="+path, "true")); err != nil {
+	if err := runQuietly(exec.CommandContext(ctx, "unshare", "--net="+path, "true")); err != nil {
 		return err
 	}
 	space, err := netns.GetFromPath(path)
@@ -59,44 +59,47 @@ func (in *Inside) connect(ctx context.Context, n node) error {
 		return err
 	}
 	defer space.Close()
-	there, err := netlink.NewHandleAt(space, 0) // Routing only.
+	nodeLinks, err := netlink.NewHandleAt(space, 0) // Only the routing family is needed.
 	if err != nil {
 		return err
 	}
-	defer there.Close()
+	defer nodeLinks.Close()
 	hub, err := netlink.LinkByName(hubBridge)
 	if err != nil {
 		return err
 	}
 
-	cable := netlink.NewVeth(netlink.NewLinkAttrs())
-	cable.Name, cable.MasterIndex, cable.PeerName, cable.PeerNamespace = n.name(), hub.Attrs().Index, "uplink", netlink.NsFd(space)
-	if err := netlink.LinkAdd(cable); err != nil {
+	veth := netlink.NewVeth(netlink.NewLinkAttrs())
+	veth.Name = n.name()
+	veth.MasterIndex = hub.Attrs().Index
+	veth.PeerName = "uplink"
+	veth.PeerNamespace = netlink.NsFd(space)
+	if err := netlink.LinkAdd(veth); err != nil {
 		return err
 	}
-	uplink, err := there.LinkByName("uplink")
+	uplink, err := nodeLinks.LinkByName("uplink")
 	if err != nil {
 		return err
 	}
 	_, guests, err := net.ParseCIDR(n.subnet())
 	return errors.Join(err,
-		netlink.LinkSetUp(cable),
-		there.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}}),
-		there.AddrAdd(uplink, onHubNetwork(n.address())),
-		there.LinkSetUp(uplink),
-		there.RouteAdd(&netlink.Route{LinkIndex: uplink.Attrs().Index, Gw: net.ParseIP(hubAddress)}),
+		netlink.LinkSetUp(veth),
+		nodeLinks.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}}),
+		nodeLinks.AddrAdd(uplink, onHubNetwork(n.address())),
+		nodeLinks.LinkSetUp(uplink),
+		nodeLinks.RouteAdd(&netlink.Route{LinkIndex: uplink.Attrs().Index, Gw: net.ParseIP(hubAddress)}),
 		netlink.RouteAdd(&netlink.Route{LinkIndex: hub.Attrs().Index, Dst: guests, Gw: net.ParseIP(n.address())}))
 }
 
-// faults are firewall rules in each node's namespace, of which the daemon knows nothing.
+// faults are firewall rules in a node's network namespace. The daemon is not told about them.
 var faults = map[string]struct{ input, output string }{
 	"dhcp":      {input: "udp dport 67 drop"},
 	"registry":  {"tcp sport " + registryPort + " tcp flags & rst == 0 drop", "tcp dport " + registryPort + " reject with tcp reset"},
 	"apiserver": {"tcp sport " + apiPort + " tcp flags & rst == 0 drop", "tcp dport " + apiPort + " reject with tcp reset"},
 }
 
-// Fault cuts nodes off from the registry or the API server, or their guests from
-// DHCP, or ends that. It applies to every node unless some are named, and may be repeated.
+// Fault turns a fault on or off. A fault cuts nodes off from the registry or the API server, or their guests
+// from DHCP. It applies to every node unless some are named. Repeating a call does no harm.
 func (in *Inside) Fault(ctx context.Context, name string, on bool, only ...string) error {
 	rules, known := faults[name]
 	if !known {
@@ -119,7 +122,7 @@ func (in *Inside) Fault(ctx context.Context, name string, on bool, only ...strin
 		}
 		cmd := in.nft(ctx, n, "-f", "-")
 		cmd.Stdin = strings.NewReader(script)
-		if err := quietly(cmd); err != nil {
+		if err := runQuietly(cmd); err != nil {
 			return err
 		}
 	}
@@ -134,7 +137,8 @@ func (in *Inside) nft(ctx context.Context, n node, args ...string) *exec.Cmd {
 	return exec.CommandContext(ctx, "nsenter", append([]string{"--net=" + in.path(n.name(), "net"), "nft"}, args...)...)
 }
 
-func quietly(cmd *exec.Cmd) error {
+// runQuietly runs cmd, and shows its output only in the error.
+func runQuietly(cmd *exec.Cmd) error {
 	if said, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("%s: %w: %s", cmd, err, strings.TrimSpace(string(said)))
 	}

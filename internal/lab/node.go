@@ -33,8 +33,10 @@ func (n node) url(path string) string { return "http://" + n.address() + ":9091"
 
 func (in *Inside) nodes() iter.Seq[node] {
 	return func(yield func(node) bool) {
-		for n := node(1); int(n) <= in.plan.Nodes && yield(n); {
-			n++
+		for i := range in.plan.Nodes {
+			if !yield(node(i + 1)) {
+				return
+			}
 		}
 	}
 }
@@ -45,13 +47,13 @@ func (in *Inside) node(name string) (node, error) {
 			return n, nil
 		}
 	}
-	return 0, fmt.Errorf("the lab has no node %q; its last is %s", name, node(in.plan.Nodes).name())
+	return 0, fmt.Errorf("the lab has no node %q; choose from node-1 to %s", name, node(in.plan.Nodes).name())
 }
 
-// StateDir is the named node's state directory.
+// StateDir returns the named node's state directory.
 func (l Lab) StateDir(node string) string { return l.path(node, "state") }
 
-// Log is the log of the named node or service.
+// Log returns the path of the named node's or service's log.
 func (l Lab) Log(name string) string { return l.path(name + ".log") }
 
 func (in *Inside) startNodes(ctx context.Context, client kubernetes.Interface, out io.Writer) error {
@@ -69,7 +71,8 @@ func (in *Inside) startNodes(ctx context.Context, client kubernetes.Interface, o
 	for i, daemon := range daemons {
 		var found *corev1.Node
 		err := daemon.await(ctx, func(ctx context.Context) (err error) {
-			if found, err = client.CoreV1().Nodes().Get(ctx, daemon.name, metav1.GetOptions{}); err != nil {
+			found, err = client.CoreV1().Nodes().Get(ctx, daemon.name, metav1.GetOptions{})
+			if err != nil {
 				return err
 			}
 			// The cluster taints a new node until it has seen it Ready.
@@ -92,7 +95,7 @@ func (in *Inside) startDaemon(n node, programs string, flags []string) (service,
 	if err != nil {
 		return service{}, err
 	}
-	// Cgroups, name servers and the environment file would otherwise be the host's.
+	// Without these settings, the node would use the host's cgroups, name servers and environment file.
 	env := slices.Concat([]string{
 		"TORPOR_GUEST_KERNEL=" + kernel, "TORPOR_QEMU_FIRMWARE=" + in.plan.Tools.Firmware(), "TORPOR_GUEST_DNS=" + hubAddress, "TORPOR_CGROUP=off",
 		"TORPOR_ENV_FILE=" + os.DevNull,
@@ -104,22 +107,22 @@ func (in *Inside) startDaemon(n node, programs string, flags []string) (service,
 	}, flags...)...)
 }
 
-// nodeSettings are the caller's variables that configure a node.
+// nodeSettings returns the caller's environment variables that configure a node.
 func nodeSettings() []string {
 	return slices.DeleteFunc(os.Environ(), func(entry string) bool {
 		return !strings.HasPrefix(entry, "TORPOR_") && !strings.HasPrefix(entry, "VK_")
 	})
 }
 
-// StartNode starts a daemon that was stopped, with further flags, and returns
-// when it is as ready as the faults allow. It takes torpor and torpor-guest from
+// StartNode starts a stopped daemon with extra flags. It returns when the daemon is ready, or only
+// healthy if the API server is cut off. It takes torpor and torpor-guest from
 // the directory programs, or from beside this program if that is empty.
 func (in *Inside) StartNode(ctx context.Context, name, programs string, flags []string) error {
 	n, err := in.node(name)
 	if err != nil {
 		return err
 	}
-	// The daemon starts in another working directory.
+	// The path must be absolute, because the daemon starts in another working directory.
 	dir, err := filepath.Abs(cmp.Or(programs, in.programs))
 	if err != nil {
 		return err
@@ -139,7 +142,7 @@ func (in *Inside) StartNode(ctx context.Context, name, programs string, flags []
 	return daemon.await(ctx, answers(n.url("/readyz")))
 }
 
-// StopNode ends a daemon with the given signal, and leaves its guests. It may be repeated.
+// StopNode ends a daemon with the given signal, and leaves its guests running. It succeeds if the daemon is already stopped.
 func (in *Inside) StopNode(ctx context.Context, name string, signal syscall.Signal) error {
 	if _, err := in.node(name); err != nil {
 		return err
@@ -154,7 +157,7 @@ func (in *Inside) StopNode(ctx context.Context, name string, signal syscall.Sign
 func (in *Inside) KillVM(ctx context.Context, pod string) error {
 	namespace, name, ok := strings.Cut(pod, "/")
 	if !ok {
-		return fmt.Errorf("%q is not NAMESPACE/POD", pod)
+		return fmt.Errorf("%q is not NAMESPACE/POD; for example, write default/desk", pod)
 	}
 	for n := range in.nodes() {
 		dir, err := machine.RunDir(filepath.Join(in.StateDir(n.name()), "vms"), namespace, name)
@@ -165,7 +168,7 @@ func (in *Inside) KillVM(ctx context.Context, pod string) error {
 			return err
 		}
 	}
-	return fmt.Errorf("no node runs a VM for the pod %q", pod)
+	return fmt.Errorf("no node runs a VM for the pod %q; `kubectl get pods` shows whether it is running", pod)
 }
 
 func stop(ctx context.Context, dir string, signal syscall.Signal) error {

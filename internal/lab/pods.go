@@ -14,7 +14,7 @@ import (
 	"github.com/torpor/torpor/deploy"
 )
 
-// The annotations that the lab's users write and read, spelled as they would.
+// Annotations that the demo and the tests use. They are spelled out here, so that a test notices if the node renames one.
 const (
 	HibernateAnnotation = "vm.cocoonstack.io/hibernate"
 	SleepAnnotation     = "torpor.vm/sleep-after"
@@ -22,7 +22,7 @@ const (
 	MessageAnnotation   = "vm.cocoonstack.io/lifecycle-state-message"
 )
 
-// Pod is the example pod under another name.
+// Pod returns the example pod with the given name.
 func Pod(name string) (*corev1.Pod, error) {
 	pod := &corev1.Pod{}
 	err := yaml.UnmarshalStrict([]byte(deploy.ExamplePod), pod)
@@ -46,7 +46,7 @@ func Annotate(ctx context.Context, client kubernetes.Interface, pod *corev1.Pod,
 	return err
 }
 
-// Asleep is the status of that condition, and empty for a pod without it.
+// Asleep returns the status of the pod's Asleep condition, or "" if it has none.
 func Asleep(pod *corev1.Pod) corev1.ConditionStatus {
 	for _, c := range pod.Status.Conditions {
 		if c.Type == "torpor.vm/Asleep" {
@@ -56,7 +56,7 @@ func Asleep(pod *corev1.Pod) corev1.ConditionStatus {
 	return ""
 }
 
-// Events lists those of one pod, and none of a namesake's.
+// Events lists the events of one pod, without those of earlier pods with the same name.
 func Events(ctx context.Context, client kubernetes.Interface, pod *corev1.Pod) ([]corev1.Event, error) {
 	list, err := client.CoreV1().Events(pod.Namespace).List(ctx, metav1.ListOptions{FieldSelector: "involvedObject.uid=" + string(pod.UID)})
 	if err != nil {

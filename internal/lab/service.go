@@ -19,7 +19,7 @@ const startLimit = 5 * time.Minute
 
 var poll = backoff.Policy{First: 20 * time.Millisecond, Max: 200 * time.Millisecond}
 
-// service is a program of the lab, with a directory and a log of its name.
+// service is a running program of the lab. Its directory and its log are named after it.
 type service struct {
 	name, log string
 	// logged is the length of the log before this start.
@@ -38,10 +38,12 @@ func (in *Inside) start(name string, env []string, line ...string) (service, err
 	}
 	defer log.Close()
 	s.logged, _ = log.Seek(0, io.SeekEnd)     // At worst, an error shows older lines too.
-	cmd := exec.Command(line[0], line[1:]...) //nolint:noctx // It outlives this command.
-	cmd.Dir, cmd.Stdout, cmd.Stderr = in.path(name), log, log
+	cmd := exec.Command(line[0], line[1:]...) //nolint:noctx // The service outlives this command.
+	cmd.Dir = in.path(name)
+	cmd.Stdout, cmd.Stderr = log, log
 	cmd.Env = append([]string{"PATH=" + os.Getenv("PATH"), "HOME=" + cmd.Dir}, env...)
-	if s.Process, err = process.Start(cmd.Dir, cmd); err != nil {
+	s.Process, err = process.Start(cmd.Dir, cmd)
+	if err != nil {
 		return s, fmt.Errorf("start %s: %w", name, err)
 	}
 	return s, nil
@@ -64,12 +66,14 @@ func (s service) await(ctx context.Context, check func(context.Context) error) e
 	})
 	if err != nil {
 		said, _ := os.ReadFile(s.log)
-		return fmt.Errorf("wait for %s: %w\nits log ends with:\n%s", s.name, errors.Join(err, last), said[max(min(int(s.logged), len(said)), len(said)-1500):])
+		said = said[min(int(s.logged), len(said)):]
+		said = said[max(0, len(said)-1500):]
+		return fmt.Errorf("wait for %s: %w\nits log ends with:\n%s", s.name, errors.Join(err, last), said)
 	}
 	return nil
 }
 
-// Get returns the body of a successful answer from within the lab.
+// Get sends a GET request, and returns the body. Any status but 200 is an error.
 func Get(ctx context.Context, url string) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
@@ -77,7 +81,7 @@ func Get(ctx context.Context, url string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	request.Close = true // A connection must not span a hibernation.
+	request.Close = true // A reused connection could be one that a hibernation has broken.
 	response, err := http.DefaultClient.Do(request)
 	if err != nil {
 		return "", err

@@ -101,7 +101,8 @@ func (b *baseline) push(dir string) {
 		packed, done := chunkBuffer()
 		defer done()
 		layer := static.NewLayer(fastest.EncodeAll(data, packed), types.OCILayerZStd)
-		if c.digest, err = layer.Digest(); err != nil {
+		c.digest, err = layer.Digest()
+		if err != nil {
 			return err
 		}
 		return pusher.Upload(ctx, b.repository, layer)
@@ -136,7 +137,8 @@ func (b *baseline) pull(dir string) {
 		}
 		data, done := chunkBuffer()
 		defer done()
-		if data, err = unzstd.DecodeAll(packed.Bytes(), data); err != nil {
+		data, err = unzstd.DecodeAll(packed.Bytes(), data)
+		if err != nil {
 			return err
 		}
 		return sparse.Runs(c.offset, data, func(offset int64, run []byte) error {

@@ -32,14 +32,14 @@ func newCorpus(r *rig.Rig) *corpus {
 	roots := append([]string{string(testenv.Tools(r))}, strings.Fields(r.Run("go", "env", "GOROOT", "GOMODCACHE"))...)
 	for _, root := range append(roots, "/usr") {
 		_ = filepath.WalkDir(root+"/", func(path string, entry fs.DirEntry, err error) error {
-			// An emulated guest takes long over each file.
+			// Small files are left out, because an emulated guest is slow to create each one.
 			if info, _ := os.Lstat(path); err == nil && entry.Type().IsRegular() && info != nil && info.Size() >= 32<<10 {
 				c.paths = append(c.paths, path)
 			}
 			return nil
 		})
 	}
-	// Each sample gets files from everywhere.
+	// Shuffling gives each sample files of every kind.
 	rand.New(rand.NewPCG(1, 1)).Shuffle(len(c.paths), func(a, b int) { c.paths[a], c.paths[b] = c.paths[b], c.paths[a] })
 	return c
 }

@@ -24,7 +24,8 @@ func timeStart(r *rig.Rig, name string, edits ...func(*corev1.Pod)) (g *rig.Gues
 	seconds = timed(func() {
 		g = r.Create(name, "node-1", edits...)
 		for change := range changes.ResultChan() {
-			if g.Pod = change.Object.(*corev1.Pod); g.IsReady() {
+			g.Pod = change.Object.(*corev1.Pod)
+			if g.IsReady() {
 				return
 			}
 		}
@@ -44,7 +45,7 @@ func BenchmarkFork(b *testing.B) {
 	r := rig.New(b)
 	// The scheduler counts requests, and children need far less than their limit.
 	size := r.WithContainer("resources: {requests: {cpu: 10m, memory: 128Mi}, limits: {memory: 1Gi}}")
-	parent, _ := timeStart(r, "parent", size) // It also converts the image.
+	parent, _ := timeStart(r, "parent", size) // This first start also converts the image, so it is not counted.
 	token := parent.Page()
 
 	var cold, forked samples
@@ -59,7 +60,7 @@ func BenchmarkFork(b *testing.B) {
 	}
 	reportTarget(r, 5*forked.median() <= cold.median(), "a child is Ready after %v s, and a cold boot after %v s: %.1f times sooner, of 5", forked, cold, cold.median()/forked.median())
 
-	// What the parent holds is what a child must not need again.
+	// The parent fills 400 MiB of its memory, which the children must share and not copy.
 	parent.Sh("head -c 16m /dev/urandom >/dev/shm/0; for n in $(seq 24); do cat /dev/shm/0 >/dev/shm/$n; done")
 	parent.Until("known to have been paused", func() bool { return parent.Events(corev1.EventTypeNormal, "Copied") == int32(len(forked)) })
 	var all []*rig.Guest

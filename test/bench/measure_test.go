@@ -69,7 +69,8 @@ func (c *counter) Write(p []byte) (int, error) {
 // since returns the size of the pages that have changed since the last call, and their size when compressed together.
 func (c *changes) since(r *rig.Rig, dir string) (raw, compressed float64) {
 	before := c.pages
-	if c.pages = map[page]uint64{}; before == nil {
+	c.pages = map[page]uint64{}
+	if before == nil {
 		c.seed = maphash.MakeSeed()
 	}
 	packed := testenv.Value(zstd.NewWriter((*counter)(&compressed), zstd.WithEncoderLevel(zstd.SpeedFastest)))(r)
@@ -78,7 +79,8 @@ func (c *changes) since(r *rig.Rig, dir string) (raw, compressed float64) {
 		testenv.Must(r, sparse.Walk(r.Ctx, f, func(offset int64, run []byte) error {
 			for data := range slices.Chunk(run, 4096) {
 				at := page{file.Name, offset}
-				if c.pages[at] = maphash.Bytes(c.seed, data); before != nil && c.pages[at] != before[at] {
+				c.pages[at] = maphash.Bytes(c.seed, data)
+				if before != nil && c.pages[at] != before[at] {
 					raw += float64(testenv.Value(packed.Write(data))(r))
 				}
 				offset += 4096
@@ -130,7 +132,8 @@ func timeChange(g *rig.Guest, change func(), holds func() bool) float64 {
 	watcher := testenv.Value(g.Client.CoreV1().Pods(g.Pod.Namespace).Watch(g.Ctx, metav1.SingleObject(g.Pod.ObjectMeta)))(g)
 	defer watcher.Stop()
 	began := time.Now()
-	for change(); !holds(); {
+	change()
+	for !holds() {
 		select {
 		case event := <-watcher.ResultChan():
 			g.Pod = event.Object.(*corev1.Pod)

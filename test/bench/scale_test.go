@@ -27,10 +27,10 @@ import (
 )
 
 const (
-	// quietTime covers a resync of the pods and a look at the saved VMs.
+	// quietTime is long enough to include one resync of the pods and one check of the saved VMs.
 	quietTime      = 75 * time.Second
 	scrapeInterval = 15 * time.Second
-	// heartbeatLasts is the duration of a Node's Lease.
+	// heartbeatLasts is the duration of a Node's Lease, within which the next heartbeat must come.
 	heartbeatLasts = 40 * time.Second
 )
 
@@ -47,7 +47,9 @@ func newFleet(r *rig.Rig, node, metricsURL string, pid, size int) *fleet {
 	c.all("ready", func(n int) (err error) {
 		pod := testenv.Value(lab.Pod(fmt.Sprint(node, "-", n)))(r)
 		r.WithContainer("resources: {requests: {cpu: 1m}, limits: {memory: 128Mi}}")(pod)
-		pod.Labels["crowd"], pod.Spec.NodeName, pod.Spec.TerminationGracePeriodSeconds = node, node, new(int64(1))
+		pod.Labels["crowd"] = node
+		pod.Spec.NodeName = node
+		pod.Spec.TerminationGracePeriodSeconds = new(int64(1))
 		c.pods[n], err = r.Client.CoreV1().Pods(pod.Namespace).Create(r.Ctx, pod, metav1.CreateOptions{})
 		return err
 	})
@@ -56,7 +58,8 @@ func newFleet(r *rig.Rig, node, metricsURL string, pid, size int) *fleet {
 
 // all calls ask for every pod at once, and returns the seconds until each pod has been seen in the state.
 func (c *fleet) all(state string, ask func(n int) error) float64 {
-	began, which := time.Now(), metav1.ListOptions{LabelSelector: "crowd=" + c.node}
+	began := time.Now()
+	which := metav1.ListOptions{LabelSelector: "crowd=" + c.node}
 	var asking errgroup.Group
 	asking.SetLimit(16)
 	for n := range c.pods {
@@ -101,7 +104,8 @@ func (c *fleet) writes(do func()) (beats []time.Time, others []write) {
 	do()
 	for line := range strings.Lines(string(testenv.Value(io.ReadAll(log))(c))) {
 		var w write
-		switch _ = json.Unmarshal([]byte(line), &w); {
+		_ = json.Unmarshal([]byte(line), &w) // An incomplete line has no verb, and is left out.
+		switch {
 		case !slices.Contains([]string{"create", "update", "patch", "delete"}, w.Verb), w.ObjectRef.Resource == "nodes":
 		case w.ObjectRef.Namespace != corev1.NamespaceNodeLease:
 			others = append(others, w)
@@ -141,7 +145,10 @@ func (c *fleet) wakeAll() (took float64, gap time.Duration) {
 	c.all("hibernated", c.hibernating("true"))
 	c.awaitQuiet()
 	last := testenv.Value(c.Client.CoordinationV1().Leases(corev1.NamespaceNodeLease).Get(c.Ctx, c.node, metav1.GetOptions{}))(c).Spec.RenewTime.Time
-	beats, _ := c.writes(func() { took = c.all("ready", c.hibernating("")); time.Sleep(heartbeatLasts / 3) })
+	beats, _ := c.writes(func() {
+		took = c.all("ready", c.hibernating(""))
+		time.Sleep(heartbeatLasts / 3)
+	})
 	for _, beat := range append(beats, time.Now()) {
 		gap, last = max(gap, beat.Sub(last)), beat
 	}
@@ -161,7 +168,8 @@ func (c *fleet) wantFewWrites() {
 			}
 			time.Sleep(time.Second)
 		})
-		if most[n%2 == 0] = max(most[n%2 == 0], len(writes)); len(writes) > 6 {
+		most[n%2 == 0] = max(most[n%2 == 0], len(writes))
+		if len(writes) > 6 {
 			fmt.Println(writes)
 		}
 	}

@@ -40,7 +40,7 @@ import (
 )
 
 const (
-	// simulatedVariable makes the test program a node, with the directory that it names as its name and state.
+	// simulatedVariable makes the test program run as a node. It names the state directory, whose base name is the node's name.
 	simulatedVariable = "TORPOR_TEST_SIMULATED_NODE"
 	simulatedAddress  = "127.0.0.1:9092"
 )
@@ -51,7 +51,7 @@ type simulated struct {
 	*dhcp.Pool
 	dir    string
 	guests *vmtest.Fake
-	// mute keeps guests from answering, and answered is when one last did after that.
+	// While mute is true, guests do not answer ARP. answered is the Unix time in nanoseconds of the first answer afterwards.
 	mute     atomic.Bool
 	answered atomic.Int64
 
@@ -102,7 +102,9 @@ func (s *simulated) restart() (time.Duration, error) {
 }
 
 func (s *simulated) start() (err error) {
-	name, kernel, log := filepath.Base(s.dir), filepath.Join(s.dir, "kernel"), slog.New(slog.NewTextHandler(os.Stderr, nil))
+	name := filepath.Base(s.dir)
+	kernel := filepath.Join(s.dir, "kernel")
+	log := slog.New(slog.NewTextHandler(os.Stderr, nil))
 	cluster, err := clientcmd.BuildConfigFromFlags("", os.Getenv("KUBECONFIG"))
 	if err != nil {
 		return err
@@ -120,7 +122,8 @@ func (s *simulated) start() (err error) {
 	s.Pool, err = dhcp.OpenPool(filepath.Join(s.dir, "leases.json"), netip.MustParsePrefix("10.208.0.0/20"))
 	config.Shelf, shelfErr = templates.Open(filepath.Join(s.dir, "templates"))
 	config.Remote, remoteErr = snapshot.OpenRemote(os.Getenv("OCI_REGISTRY"), snapshot.Options{})
-	if err = errors.Join(err, shelfErr, remoteErr); err == nil {
+	err = errors.Join(err, shelfErr, remoteErr)
+	if err == nil {
 		s.machines, err = machine.Open(config)
 	}
 	if err != nil {
@@ -136,7 +139,10 @@ func (s *simulated) start() (err error) {
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	running.Go(func() { log.Info("stopped", "error", node.Run(ctx)) })
-	s.stop = func() { cancel(); running.Wait() }
+	s.stop = func() {
+		cancel()
+		running.Wait()
+	}
 	return nil
 }
 
@@ -181,7 +187,8 @@ func (p *simulatedPort) Ask(address netip.Addr) error {
 	if p.mute.Load() {
 		p.ignored = true
 	} else if len(p.answers) == 0 {
-		if p.answers <- address; p.ignored {
+		p.answers <- address
+		if p.ignored {
 			p.answered.CompareAndSwap(0, time.Now().UnixNano())
 		}
 	}

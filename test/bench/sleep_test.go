@@ -49,7 +49,7 @@ func BenchmarkSleepMemory(b *testing.B) {
 	const count = 32
 	r := rig.New(b)
 	r.RestartNode("node-1", "--pprof-addr=:6060")
-	// The first pays for what all share.
+	// The first guest is not counted, because it also allocates what all guests share.
 	r.CreateManaged("dozy", "node-1", rig.Sleepy).AwaitSleep()
 	daemon, kernel := unreclaimable(r)
 	for n := range count {
@@ -119,7 +119,9 @@ func BenchmarkSleepRace(b *testing.B) {
 				times, again, failed := g.RaceWithSleep(rig.TemplatePage, requests/guests, rand.New(rand.NewPCG(1, uint64(n))))
 				mu.Lock()
 				defer mu.Unlock()
-				took, resent, failures = append(took, times...), resent+again, append(failures, failed...)
+				took = append(took, times...)
+				resent = resent + again
+				failures = append(failures, failed...)
 			})
 		}
 		racing.Wait()

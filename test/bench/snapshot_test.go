@@ -15,7 +15,7 @@ import (
 
 const (
 	rounds = 5
-	// idling is as long as in the measurements that the targets come from.
+	// idling is how long a guest is left idle. The measurements behind the targets used the same time.
 	idling  = 20 * time.Second
 	maxHeap = 128
 )
@@ -46,7 +46,8 @@ func BenchmarkSnapshot(b *testing.B) {
 		ours := r.Increase(func() { hibernateWatching(g) }, rig.PushSeconds, rig.LogicalBytes, rig.ChangedBytes, rig.PushedBytes)
 		base = newBaseline(r, fmt.Sprint("baseline-", n))
 		before := r.RegistryBytes()
-		push, basePush = append(push, ours[0]), append(basePush, timed(func() { base.push(data) }))
+		push = append(push, ours[0])
+		basePush = append(basePush, timed(func() { base.push(data) }))
 		if n == 0 {
 			fmt.Printf("The snapshot has %.0f MiB of pages, of which %.0f MiB differ from each other, in %.0f MiB of blobs; the baseline's take %.0f MiB.\n",
 				ours[1]/rig.MiB, ours[2]/rig.MiB, ours[3]/rig.MiB, (r.RegistryBytes()-before)/rig.MiB)
@@ -73,9 +74,13 @@ func BenchmarkSnapshot(b *testing.B) {
 			before := r.RegistryBytes()
 			ours := r.Increase(func() { hibernateWatching(g) }, rig.HibernateSeconds, rig.SaveSeconds)
 			bytes := r.RegistryBytes() - before
-			took, saving, baseTook = append(took, ours[0]), append(saving, ours[1]), append(baseTook, timed(func() { base.push(data) }))
+			took = append(took, ours[0])
+			saving = append(saving, ours[1])
+			baseTook = append(baseTook, timed(func() { base.push(data) }))
 			pages, compressed := changed.since(r, data)
-			raw, sent, allowed = append(raw, pages/rig.MiB), append(sent, bytes/rig.MiB), append(allowed, 1.5*compressed/rig.MiB+1)
+			raw = append(raw, pages/rig.MiB)
+			sent = append(sent, bytes/rig.MiB)
+			allowed = append(allowed, 1.5*compressed/rig.MiB+1)
 			share = append(share, bytes/(1.5*compressed+rig.MiB))
 		}
 		reportTarget(r, took.median()*faster <= baseTook.median(), "hibernate %s: %v s with %v s to save, baseline %v s: %.1f times faster, of %.0f",
@@ -111,9 +116,11 @@ func measureCycles(r *rig.Rig, size int64, times int) (c cost) {
 		syscall.Sync()
 		heap, anonymous := peakMemory(r, func() {
 			rose := r.Increase(do, series, rig.LogicalBytes)
-			*took, c.gibibytes = append(*took, rose[0]), max(c.gibibytes, rose[1]/rig.GiB)
+			*took = append(*took, rose[0])
+			c.gibibytes = max(c.gibibytes, rose[1]/rig.GiB)
 		})
-		c.heap, c.anonymous = append(c.heap, heap), append(c.anonymous, anonymous)
+		c.heap = append(c.heap, heap)
+		c.anonymous = append(c.anonymous, anonymous)
 	}
 	for range times {
 		forgetPushes(r, data)
@@ -133,7 +140,8 @@ func measureCycles(r *rig.Rig, size int64, times int) (c cost) {
 // Both sizes must fit in the host's page cache. Otherwise the benchmark compares memory with a disk.
 func BenchmarkTenTimesTheData(b *testing.B) {
 	r := rig.New(b)
-	small, large := measureCycles(r, 400*rig.MiB, rounds), measureCycles(r, 5*rig.GiB, rounds)
+	small := measureCycles(r, 400*rig.MiB, rounds)
+	large := measureCycles(r, 5*rig.GiB, rounds)
 	grown := large.gibibytes / small.gibibytes
 	compare := func(what string, small, large samples) {
 		slower := large.median() / small.median()

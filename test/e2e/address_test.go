@@ -71,7 +71,8 @@ func TestADeadlineFailsOnlyMainPodsAndLifts(t *testing.T) {
 	role := func(role string) func(*corev1.Pod) {
 		return func(pod *corev1.Pod) { pod.Labels = map[string]string{rig.RoleLabel: role} }
 	}
-	main, sub := r.Create("main", "node-2", role("main")), r.Create("sub", "node-2", role("sub-agent"))
+	main := r.Create("main", "node-2", role("main"))
+	sub := r.Create("sub", "node-2", role("sub-agent"))
 
 	main.Await("failed", "deadline")
 	if main.Pod.Status.Phase == corev1.PodFailed {

@@ -52,7 +52,7 @@ type keeper struct {
 	name       string
 	random     *rand.Rand
 	generation int
-	// token and count are the last that the guest has told.
+	// token and count come from the guest's latest answer.
 	token string
 	count int
 	// sleeps counts the cycles that began with the guest asleep.
@@ -62,7 +62,10 @@ type keeper struct {
 func newKeeper(r *rig.Rig, name, node string, random *rand.Rand) *keeper {
 	k := &keeper{Guest: rig.Guest{Rig: r}, name: name, random: random}
 	k.createPod(node)
-	r.Cleanup(func() { k.Rig = r; k.Remove() })
+	r.Cleanup(func() {
+		k.Rig = r
+		k.Remove()
+	})
 	return k
 }
 
@@ -111,25 +114,38 @@ func (k *keeper) reach(state string) {
 	})
 }
 
-// cycle stops the guest in one of the ways that must keep its state, and has it run again.
+// The ways in which a cycle stops a guest. Numbers from 0 to 9 are drawn, so a way with two numbers is twice as likely.
+const (
+	byHibernation = iota + 1 // This includes 0.
+	byReversedHibernation
+	byHibernationAndDeletion
+	byEviction
+	byHibernationAndForcedDeletion
+	byNodeFailure
+	byRaceWithSleep
+	bySleep // This includes 9.
+)
+
+// cycle stops the guest in a random way that must keep its state, and makes it run again.
 func (k *keeper) cycle() {
 	if k.token == "" {
 		k.step()
 	}
-	way, node := k.random.IntN(10), rig.Nodes[k.random.IntN(2)]
+	way := min(max(k.random.IntN(10), byHibernation), bySleep)
+	node := rig.Nodes[k.random.IntN(2)]
 	switch {
-	case way == 7: // The next request meets the guest as it falls asleep.
+	case way == byRaceWithSleep: // The next request meets the guest as it falls asleep.
 		pause(k.Ctx, k.random, 400*time.Millisecond)
 		time.Sleep(950 * time.Millisecond)
-	case way > 7 || k.random.IntN(4) == 0:
+	case way == bySleep || k.random.IntN(4) == 0:
 		k.AwaitSleep()
 		k.sleeps++
 	}
-	if way >= 7 {
+	if way == byRaceWithSleep || way == bySleep {
 		k.step()
 		return
 	}
-	// A request may be under way, so that the guest is stopped in mid-write or as it wakes.
+	// A request may be in progress, so that the guest is stopped in the middle of a write or of a wake.
 	ctx, cancel := context.WithCancel(k.Ctx)
 	var writing sync.WaitGroup
 	defer writing.Wait()
@@ -141,26 +157,27 @@ func (k *keeper) cycle() {
 	pause(k.Ctx, k.random, 200*time.Millisecond)
 
 	switch way {
-	case 0, 1:
+	case byHibernation:
 		k.ask(true)
 		k.reach("hibernated")
-	case 2: // The wish is reversed as soon as the guest has stopped.
+	case byReversedHibernation: // The wake is requested as soon as the node has seen the request to hibernate.
 		k.ask(true)
 		k.Until("stopping", func() bool { return k.Pod.Annotations[rig.ObservedAnnotation] == strconv.Itoa(k.generation) })
-	case 3:
+	case byHibernationAndDeletion:
 		k.ask(true)
 		k.Remove()
-	case 4:
+	case byEviction:
 		k.Evict()
 		k.AwaitGone()
-	case 5:
+	case byHibernationAndForcedDeletion:
 		k.ask(true)
 		k.ForceDelete()
-	case 6: // As the cluster does to the pods of a node that it has given up.
+	case byNodeFailure: // The cluster does this to the pods of a node that it takes for dead.
 		k.patch(fmt.Sprintf(`{"status": {"conditions": [{"type": "DisruptionTarget", "status": "True", "lastTransitionTime": %q}]}}`, time.Now().Format(time.RFC3339)), "status")
 		k.ForceDelete()
 	}
-	if cancel(); way < 3 {
+	cancel()
+	if way == byHibernation || way == byReversedHibernation {
 		k.ask(false)
 	} else {
 		k.createPod(node)
@@ -177,7 +194,8 @@ func (k *keeper) step() {
 	var count int
 	testenv.Eventually(k, func() (err error) {
 		k.reach("ready")
-		if page, err = lab.Get(k.Ctx, k.url()); err == nil {
+		page, err = lab.Get(k.Ctx, k.url())
+		if err == nil {
 			_, err = fmt.Sscan(page, &name, &token, &count, &disk)
 		}
 		return err

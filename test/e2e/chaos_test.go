@@ -20,9 +20,9 @@ import (
 
 var (
 	chaosCycles = flag.Int64("cycles", 16, "how often, at least, the chaos test stops and starts a guest while there are faults")
-	chaosKills  = flag.Int64("kills", 4, "how often, at least, it kills a daemon")
-	chaosSeed   = flag.Uint64("seed", 1, "what chooses its requests and faults")
-	chaosGuests = flag.Int("guests", 2, "how many guests it cycles at once")
+	chaosKills  = flag.Int64("kills", 4, "how often, at least, the chaos test kills a daemon")
+	chaosSeed   = flag.Uint64("seed", 1, "the seed from which the chaos test chooses its requests and faults")
+	chaosGuests = flag.Int("guests", 2, "how many guests the chaos test cycles at once")
 )
 
 // chaos counts the cycles and the faults so far.
@@ -43,7 +43,7 @@ func TestChaos(t *testing.T) {
 		r.OnSmallDisk(node, int64(*chaosGuests+1)*300<<20, flags...)
 	}
 
-	// A node at rest has converted the image, and has had a lease to store.
+	// Each node runs one guest first, so that the baseline includes the converted image and the lease file.
 	keepers := make([]*keeper, *chaosGuests)
 	for _, node := range rig.Nodes {
 		warm := r.Create("warm", node, keeperEdits...)
@@ -57,8 +57,8 @@ func TestChaos(t *testing.T) {
 		keepers[n] = newKeeper(r, fmt.Sprint("keeper-", n), rig.Nodes[n%2], rand.New(rand.NewPCG(*chaosSeed, uint64(n))))
 	}
 
-	// together ends every actor once the guests are through, or one of them has failed.
-	together := func(through func() bool, others map[string]func(context.Context, *rig.Rig, *rand.Rand)) {
+	// together cycles the guests while the other actors run. It stops all of them when done is true or one has failed.
+	together := func(done func() bool, others map[string]func(context.Context, *rig.Rig, *rand.Rand)) {
 		ctx, stop := context.WithCancel(t.Context())
 		var guests, rest sync.WaitGroup
 		act := func(name string, do func(*rig.Rig)) {
@@ -78,15 +78,18 @@ func TestChaos(t *testing.T) {
 							k.logNodeLines()
 						}
 					})
-					for k.Rig = r; ctx.Err() == nil && !through(); c.cycles.Add(1) {
+					k.Rig = r
+					for ctx.Err() == nil && !done() {
 						k.cycle()
+						c.cycles.Add(1)
 					}
 				})
 			})
 		}
 		guests.Wait()
 		stop()
-		if rest.Wait(); t.Failed() {
+		rest.Wait()
+		if t.Failed() {
 			t.FailNow()
 		}
 	}
@@ -96,13 +99,14 @@ func TestChaos(t *testing.T) {
 		"lost tags":  c.untag,
 		"duplicates": wantNoDuplicate,
 	})
-	// A kill would hide what a daemon leaks.
+	// A restart would hide what a daemon leaks, so the last cycles run without faults.
 	faulted := c.cycles.Load()
 	together(func() bool { return c.cycles.Load() >= faulted+faulted/5 }, map[string]func(context.Context, *rig.Rig, *rand.Rand){"duplicates": wantNoDuplicate})
 
 	asleep := 0
 	for _, k := range keepers {
-		k.Rig, asleep = r, asleep+k.sleeps
+		k.Rig = r
+		asleep += k.sleeps
 		k.Remove()
 	}
 	testenv.Eventually(t, func() error { return measureUsage(r).within(baseline) })
@@ -159,12 +163,12 @@ func (c *chaos) untag(ctx context.Context, r *rig.Rig, random *rand.Rand) {
 	}
 }
 
-// wantNoDuplicate looks for two hypervisors with one MAC, which a VM keeps wherever it goes.
+// wantNoDuplicate fails if a VM ever runs twice. A VM keeps its MAC on every node, so it looks for two hypervisors with one MAC.
 func wantNoDuplicate(ctx context.Context, r *rig.Rig, _ *rand.Rand) {
-	card, sightings := regexp.MustCompile(`mac=([0-9a-f:]{17})`), 0
+	macFlag, sightings := regexp.MustCompile(`mac=([0-9a-f:]{17})`), 0
 	macOf := func(path string) string {
 		line, _ := os.ReadFile(path)
-		return string(card.Find(line))
+		return string(macFlag.Find(line))
 	}
 	for ticks := time.Tick(100 * time.Millisecond); ctx.Err() == nil; <-ticks {
 		seen := map[string]string{}
@@ -172,7 +176,8 @@ func wantNoDuplicate(ctx context.Context, r *rig.Rig, _ *rand.Rand) {
 			if mac := macOf(path); mac != "" && seen[mac] != "" && macOf(seen[mac]) == mac {
 				r.Fatalf("%s and %s both have %s", path, seen[mac], mac)
 			} else if mac != "" {
-				seen[mac], sightings = path, sightings+1
+				seen[mac] = path
+				sightings++
 			}
 		}
 	}

@@ -57,7 +57,10 @@ func measureUsage(r *rig.Rig) usage {
 	}
 	for _, node := range rig.Nodes {
 		dir := r.Lab.StateDir(node)
-		_ = filepath.WalkDir(dir, func(path string, _ fs.DirEntry, _ error) error { u[path]++; return nil })
+		_ = filepath.WalkDir(dir, func(path string, _ fs.DirEntry, _ error) error {
+			u[path]++
+			return nil
+		})
 		u[node+"'s addresses"] = strings.Count(string(testenv.Value(os.ReadFile(filepath.Join(dir, "leases.json")))(r)), `"mac"`)
 		proc := fmt.Sprint("/proc/", r.PID(filepath.Dir(dir)))
 		u[node+"'s links"] = strings.Count(string(testenv.Value(os.ReadFile(proc+"/net/dev"))(r)), ":")

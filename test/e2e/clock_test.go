@@ -28,13 +28,13 @@ func clockError(r *rig.Rig, address string, askAgain time.Duration) time.Duratio
 		if !time.Now().Before(due) {
 			due = time.Now().Add(askAgain)
 			testenv.Must(r, conn.SetReadDeadline(due))
-			_, _ = conn.Write(request) // The address may be unreachable still.
+			_, _ = conn.Write(request) // The address may not be reachable yet.
 		}
 		n, _, err := conn.ReadFrom(answer)
 		if err != nil || n != answerLength || answer[0] != byte(ipv4.ICMPTypeTimestampReply) {
 			continue
 		}
-		// The answer was made between the first request and now, on the day that is nearest.
+		// The answer has only the time of day, so take the nearest day. A right time lies between began and now.
 		said := began.Truncate(day).Add(time.Duration(binary.BigEndian.Uint32(answer[answeredAt:])) * time.Millisecond)
 		said = said.Add(began.Sub(said).Round(day))
 		return max(began.Sub(said), time.Until(said), 0)

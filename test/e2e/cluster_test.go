@@ -41,7 +41,7 @@ func (a *administrator) RenewNamespace(name string) machine.Namespace {
 	testenv.Eventually(a, func() (err error) {
 		if old, err := namespaces.Get(a.Ctx, name, metav1.GetOptions{}); err == nil {
 			old.Spec.Finalizers = nil
-			_, _ = namespaces.Finalize(a.Ctx, old, metav1.UpdateOptions{}) // The next call shows whether it has gone.
+			_, _ = namespaces.Finalize(a.Ctx, old, metav1.UpdateOptions{}) // If this fails, so does Create, and both are repeated.
 		}
 		made, err = namespaces.Create(a.Ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{})
 		return err
@@ -76,9 +76,11 @@ func (a *administrator) AddController(namespace, controller, above string) {
 	kind, name, _ := strings.Cut(controller, "/")
 	ownerKind, owner, _ := strings.Cut(above, "/")
 	const template = "template: {metadata: {labels: {app: none}}, spec: {restartPolicy: %s, containers: [{name: main, image: none}]}}"
-	version, spec := "apps/v1", "replicas: 0, selector: {matchLabels: {app: none}}, "+fmt.Sprintf(template, "Always")
+	version := "apps/v1"
+	spec := "replicas: 0, selector: {matchLabels: {app: none}}, " + fmt.Sprintf(template, "Always")
 	if kind == "Job" {
-		version, spec = "batch/v1", "suspend: true, "+fmt.Sprintf(template, "Never")
+		version = "batch/v1"
+		spec = "suspend: true, " + fmt.Sprintf(template, "Never")
 	}
 	a.Apply(fmt.Sprintf("{apiVersion: %s, kind: %s, spec: {%s}, metadata: {name: %s, namespace: %s, ownerReferences: [{apiVersion: torpor.test/v1, kind: %s, name: %s, uid: none, controller: true}]}}",
 		version, kind, spec, name, namespace, ownerKind, owner))

@@ -61,17 +61,20 @@ func TestAForkIsItsParentWithAnIdentityOfItsOwn(t *testing.T) {
 		return r.WithContainer(fmt.Sprintf(`{env: [{name: WHO, value: %[1]s}], readinessProbe: {exec: {command: [sh, -c, '[ "$WHO,$SECRET" = %[1]s, ]']}, timeoutSeconds: 60}, `+
 			`lifecycle: {preStop: {exec: {command: [sh, -c, '%s | nc %s 8082']}}}}`, who, whose, rig.Hub))
 	}
-	// One that comes early waits for its parent, and those that come elsewhere never find it.
+	// A fork that is created early waits for its parent. One in another namespace or on another node never finds it.
 	early := r.Create("early", "node-1", rig.ForkOf(parent))
-	stranger, far := r.Create("stranger", "node-1", r.InNamespace("strangers"), rig.ForkOf(parent)), r.Create("far", "node-2", rig.ForkOf(parent))
+	stranger := r.Create("stranger", "node-1", r.InNamespace("strangers"), rig.ForkOf(parent))
+	far := r.Create("far", "node-2", rig.ForkOf(parent))
 	early.WantPage(parent.Page())
 	early.Remove()
 
-	flows, warnings := startStream(parent), parent.Events(corev1.EventTypeWarning, "")
+	flows := startStream(parent)
+	warnings := parent.Events(corev1.EventTypeWarning, "")
 	flows()
 	memory := parent.Remember("before")
 	parent.Sh("echo parent >/on-disk")
-	one, two := r.Create("one", "node-1", rig.ForkOf(parent), called("first")), r.Create("two", "node-1", rig.ForkOf(parent), called("second"))
+	one := r.Create("one", "node-1", rig.ForkOf(parent), called("first"))
+	two := r.Create("two", "node-1", rig.ForkOf(parent), called("second"))
 	one.WantPage(memory)
 	two.WantPage(memory)
 	flows()
@@ -121,20 +124,22 @@ func TestOnlyAPublishedTemplateIsShared(t *testing.T) {
 	r := rig.New(t)
 	allowed := r.ScratchDir()
 	r.RestartNode2("--clone-dirs=" + allowed)
-	source, others := r.Create("source", "node-1", rig.Annotated(rig.PolicyAnnotation, "always")), r.InNamespace("others")
+	source := r.Create("source", "node-1", rig.Annotated(rig.PolicyAnnotation, "always"))
+	others := r.InNamespace("others")
 	first := source.Remember("first")
 	testenv.Value(source.Publish("team/base"))(t)
 	testenv.Value(source.Publish("--to-dir=" + filepath.Join(allowed, "base")))(t)
 	second := source.Remember("second")
 
-	clone, fromDir := r.Create("clone", "node-2", others, rig.CloneOf("team/base")), r.Create("from-dir", "node-2", others, rig.Annotated("vm.cocoonstack.io/clone-from-dir", allowed+"/base"))
+	clone := r.Create("clone", "node-2", others, rig.CloneOf("team/base"))
+	fromDir := r.Create("from-dir", "node-2", others, rig.Annotated("vm.cocoonstack.io/clone-from-dir", allowed+"/base"))
 	clone.WantPage(first)
 	fromDir.WantPage(first)
 	r.WantDistinct(source, clone, fromDir)
 	clone.WantSh("cat /var/run/secrets/kubernetes.io/serviceaccount/namespace", "others")
 	fromDir.Remove()
 
-	// Its first push sends what it has changed, and not the template again.
+	// A clone's first push sends what the clone has changed, and not the template again.
 	own := clone.Remember("own")
 	clone.Hibernate()
 	clone.Remove()
@@ -151,7 +156,7 @@ func TestOnlyAPublishedTemplateIsShared(t *testing.T) {
 		t.Errorf("a clone's first push sent %.0f of its %.0f bytes", sent[0], sent[1])
 	}
 
-	// A tag that has moved is followed.
+	// A clone waits for a tag that does not exist yet.
 	late := r.Create("late", "node-2", rig.CloneOf("team/base:v2"))
 	late.Await("creating", "team/base:v2: no snapshot")
 	testenv.Value(source.Publish("team/base:v2"))(t)

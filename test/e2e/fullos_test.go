@@ -55,7 +55,7 @@ func pushDebian(r *rig.Rig, reference string) {
 	img := testenv.Value(mutate.AppendLayers(empty.Image,
 		testenv.Value(tarball.LayerFromFile(testenv.Debian(r).Archive(), tarball.WithCompressionLevel(gzip.NoCompression)))(r),
 		testenv.Value(tarball.LayerFromOpener(func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(archive.Bytes())), nil }))(r)))(r)
-	// As in an image that was built from Debian's own.
+	// An image that is built from Debian's official one has this command.
 	img = testenv.Value(mutate.Config(img, v1.Config{Cmd: []string{"bash"}}))(r)
 	testenv.Must(r, remote.Write(testenv.Value(name.ParseReference(reference))(r), img))
 }
@@ -75,7 +75,8 @@ func awaitBoot(g *rig.Guest) {
 
 func TestASystemWithItsOwnKernelAndNoAgent(t *testing.T) {
 	t.Parallel()
-	r, image := rig.New(t), strings.Replace(os.Getenv("LAB_IMAGE"), "token", "debian", 1)
+	r := rig.New(t)
+	image := strings.Replace(os.Getenv("LAB_IMAGE"), "token", "debian", 1)
 	pushDebian(r, image)
 	manifest := r.Example("system.yaml")
 	r.Apply(pinnedTo(manifest, "node-1"))
@@ -89,8 +90,8 @@ func TestASystemWithItsOwnKernelAndNoAgent(t *testing.T) {
 
 	r.WantRefusal("runs no torpor-guest agent", "exec", "system", "--", "true")
 	g.WantPageAt(g.PortForward(80), token)
-	const card = `echo "card $(cat /sys/class/net/eth0/{address,ifindex,carrier_changes} | xargs) on $(hostname)."`
-	before := g.AskConsole(card, `card (02:.*)\.`)
+	const describeNIC = `echo "card $(cat /sys/class/net/eth0/{address,ifindex,carrier_changes} | xargs) on $(hostname)."`
+	before := g.AskConsole(describeNIC, `card (02:.*)\.`)
 	if !strings.HasSuffix(before, "on system") {
 		t.Errorf("the hostname is not the pod's: %s", before)
 	}
@@ -99,18 +100,18 @@ func TestASystemWithItsOwnKernelAndNoAgent(t *testing.T) {
 	g.AwaitLog(before)
 	g.Wake()
 	g.WantPage(token)
-	// The card is the same, and has not even lost its link.
-	testenv.Must(t, rig.Same("the card", g.AskConsole(card, `card (02:.*)\.`), before))
+	// The NIC is the same, and has not even lost its link.
+	testenv.Must(t, rig.Same("the NIC", g.AskConsole(describeNIC, `card (02:.*)\.`), before))
 	if !clockIsUnset(g) {
 		t.Errorf("the status does not say that no one set the clock: %v", g.Pod.Status.Conditions)
 	}
 
 	g.WakeBy(func() { g.Annotate(lab.SleepAnnotation, "1s") })
 	g.WakeBy(func() { g.WantFirstTry(token) })
-	testenv.Must(t, rig.Same("the card", g.AskConsole(card, `card (02:.*)\.`), before))
+	testenv.Must(t, rig.Same("the NIC", g.AskConsole(describeNIC, `card (02:.*)\.`), before))
 	g.Annotate(lab.SleepAnnotation, "")
 
-	// On another subnet, nothing but a prompt makes the guest give up its address.
+	// On another subnet, the node must prompt the guest to ask for a new address.
 	g.Hibernate()
 	g.Remove()
 	r.Apply(pinnedTo(manifest, "node-2"))
@@ -123,7 +124,7 @@ func TestASystemWithItsOwnKernelAndNoAgent(t *testing.T) {
 	r.Create("commanded", "node-1", rig.Annotated("torpor.vm/boot", "kernel"), r.WithSpec("hostAliases: [{ip: 10.0.0.1, hostnames: [a]}]"),
 		r.WithContainer(fmt.Sprintf("{image: %q, command: [sh]}", image))).Await("failed", "cannot apply command, hostAliases")
 
-	// With no agent to rename a copy of its memory, a fork has only its disk.
+	// No agent can give a copy of the guest's memory a new identity, so a fork gets only the disk.
 	const machine = `sync; echo "$(cat /etc/machine-id /sys/class/net/eth0/address | xargs) is $(hostname), with $(cat /left)."`
 	console := r.StartKubectl("logs", "--follow", "--tail=1", "system")
 	was := g.AskConsole("echo this >/left; "+machine, `(\w{32} \S+) is system, with this`)
@@ -167,14 +168,14 @@ func TestADiskImageBootsByFirmwareWithItsSeed(t *testing.T) {
 	g.Wake()
 	g.WantPage(token)
 
-	// Only now does the system get an agent.
+	// The rest of the test has the agent installed in the guest.
 	g.AskConsole("busybox wget -qO /usr/local/bin/torpor-guest 10.200.0.1:8080/agent && chmod +x /usr/local/bin/torpor-guest && "+
 		"busybox wget -qO /etc/systemd/system/torpor-guest.service 10.200.0.1:8080/unit && systemctl enable --now torpor-guest", "Created symlink")
 	g.Until("sure of its clock", func() bool { return !clockIsUnset(g) })
 	wantRightAfterAWake(g)
 
 	// A fork may catch dhclient's script just before that sets the hostname from the parent's lease.
-	// This service is always at that point, until it is restarted.
+	// This service imitates that moment by setting the hostname again and again, until it is restarted.
 	g.Sh(`systemd-run --unit=dhclient-script sh -c 'mkdir /run/caught || exit 0; while sleep 0.5; do printf cloud >/proc/sys/kernel/hostname; done'
 		until [ -e /run/caught ]; do sleep 0.1; done`)
 	r.Apply(strings.Replace(pinnedTo(r.Example("disk-image.yaml"), "node-2"), "cloud\n  annotations:", fmt.Sprintf("cloud-2\n  annotations:\n    %s: %s", rig.ForkAnnotation, g.VMName()), 1))

@@ -91,7 +91,8 @@ func TestAGuestKeepsItsMemoryAndAddress(t *testing.T) {
 		g.WantPage(token)
 		r.Run("torpor-lab", "node", "start", "node-1")
 		testenv.Eventually(r, func() error { return rig.Same("ready VMs", r.Metric(`torpor_vms{state="ready"}`), 1) })
-		if testenv.Must(r, g.Refresh()); g.Pod.ResourceVersion != version {
+		testenv.Must(r, g.Refresh())
+		if g.Pod.ResourceVersion != version {
 			r.Errorf("the pod changed: %v", g.Pod.Status.String())
 		}
 	})
@@ -129,7 +130,7 @@ func TestAGuestMovesBetweenNodes(t *testing.T) {
 	r := rig.New(t)
 	first := r.Create("mover", "node-1")
 	token := first.Page()
-	// The pod goes before its hibernation can have finished.
+	// The pod is deleted before its hibernation can have finished.
 	first.Annotate(lab.HibernateAnnotation, "true")
 	first.Remove()
 
@@ -139,7 +140,7 @@ func TestAGuestMovesBetweenNodes(t *testing.T) {
 		t.Errorf("the address %s is not of the new node", second.Pod.Status.PodIP)
 	}
 
-	// An eviction is no one's wish to lose the VM.
+	// An eviction keeps the VM for the next pod of the same name.
 	second.Evict()
 	second.AwaitGone()
 	r.Create("mover", "node-1").WantPage(token)

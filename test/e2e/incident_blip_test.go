@@ -20,9 +20,9 @@ import (
 )
 
 const (
-	// moodyRegistry is the lab's under a name, behind a proxy.
+	// flakyRegistry is a proxy in front of the lab's registry. It has a DNS name, so that lookups can fail too.
 	flakyRegistry = "vms.test:5001"
-	// The moods that are no status.
+	// These are the proxy's modes that are not an HTTP status.
 	healthy, resetting = 0, 1
 )
 
@@ -30,7 +30,7 @@ const (
 func useHubForDNS(r *rig.Rig) (start func() (stop func())) {
 	conf := filepath.Join(r.TempDir(), "resolv.conf")
 	testenv.Must(r, os.WriteFile(conf, []byte("nameserver "+rig.Hub+"\n"), 0o600))
-	testenv.Must(r, syscall.Mount(conf, "/etc/resolv.conf", "", syscall.MS_BIND, "")) // The lab has its own mounts.
+	testenv.Must(r, syscall.Mount(conf, "/etc/resolv.conf", "", syscall.MS_BIND, "")) // Only the lab's mount namespace sees this.
 	r.Cleanup(func() { testenv.Must(r, syscall.Unmount("/etc/resolv.conf", syscall.MNT_DETACH)) })
 	return func() func() {
 		return testenv.Start(r, exec.CommandContext(r.Ctx, "dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts", "--bind-interfaces",
@@ -41,9 +41,10 @@ func useHubForDNS(r *rig.Rig) (start func() (stop func())) {
 // serveFlakyRegistry serves flakyRegistry. The result holds its mode: healthy, resetting, or an HTTP status to answer with.
 func serveFlakyRegistry(r *rig.Rig) *atomic.Int32 {
 	host, _, _ := strings.Cut(os.Getenv("OCI_REGISTRY"), "/")
-	mood, proxy := new(atomic.Int32), httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: host})
+	mode := new(atomic.Int32)
+	proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: host})
 	server := &http.Server{ReadHeaderTimeout: testenv.Patience, Handler: http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
-		switch status := int(mood.Load()); status {
+		switch status := int(mode.Load()); status {
 		case healthy:
 			proxy.ServeHTTP(w, request)
 		case resetting:
@@ -55,18 +56,18 @@ func serveFlakyRegistry(r *rig.Rig) *atomic.Int32 {
 			w.WriteHeader(status)
 		}
 	})}
-	server.SetKeepAlivesEnabled(false) // So that each request looks the name up.
+	server.SetKeepAlivesEnabled(false) // Each request must look the name up again.
 	listener := testenv.Value(new(net.ListenConfig).Listen(r.Ctx, "tcp", rig.Hub+":5001"))(r)
 	go func() { _ = server.Serve(listener) }()
 	r.Cleanup(func() { _ = server.Close() })
-	return mood
+	return mode
 }
 
 func TestIncidentABlipIsShownRetriedAndForgotten(t *testing.T) {
 	r := rig.New(t)
 	r.PublishTemplate()
-	startNames, mood := useHubForDNS(r), serveFlakyRegistry(r)
-	// The subnet has one address for guests.
+	startNames, mode := useHubForDNS(r), serveFlakyRegistry(r)
+	// The /30 subnet has only one address for guests.
 	r.OnSmallDisk("node-2", 1<<30, "--oci-registry="+flakyRegistry+"/torpor", "--insecure-registries="+flakyRegistry, "--subnet=10.201.2.0/30")
 	r.NeverFailed("patient")
 	g := r.Create("patient", "node-2", rig.Annotated(rig.GenerationAnnotation, "1"), rig.WithImage(flakyRegistry+"/lab/token:1"), r.WithSpec("terminationGracePeriodSeconds: 1"))
@@ -78,18 +79,18 @@ func TestIncidentABlipIsShownRetriedAndForgotten(t *testing.T) {
 	stopNames()
 	g.Annotate(lab.HibernateAnnotation, "true")
 	g.Await("hibernating", "lookup vms.test")
-	mood.Store(resetting)
+	mode.Store(resetting)
 	startNames()
 	g.Await("hibernating", "reset by peer")
-	mood.Store(healthy)
+	mode.Store(healthy)
 	g.Await("hibernated", "")
 	for _, status := range []int32{http.StatusTooManyRequests, http.StatusServiceUnavailable} {
 		g.Wake()
 		g.WantHealthy(token)
-		mood.Store(status)
+		mode.Store(status)
 		g.Annotate(lab.HibernateAnnotation, "true")
 		g.Await("hibernating", fmt.Sprint(status, " ", http.StatusText(int(status))))
-		mood.Store(healthy)
+		mode.Store(healthy)
 		g.Await("hibernated", "")
 	}
 
@@ -102,7 +103,7 @@ func TestIncidentABlipIsShownRetriedAndForgotten(t *testing.T) {
 	r.NeverFailed("second")
 	second := r.CreateManaged("second", "node-2")
 	second.Await("creating", "no free address")
-	r.FillDisk("node-2") // Deleting makes room.
+	r.FillDisk("node-2") // A deletion must work on a full disk.
 	g.Remove()
 	second.WantHealthy(rig.TemplatePage)
 }

@@ -68,7 +68,7 @@ func TestIncidentAFullDiskMakesAGuestWait(t *testing.T) {
 	free()
 	wantWriting()
 
-	// The room that is set aside lets a guest hibernate in the middle of its wait.
+	// The node reserves space, so a guest can hibernate while it waits for the full disk.
 	free = r.FillDisk("node-2")
 	g.Await("creating", waits)
 	g.Hibernate()
@@ -76,7 +76,7 @@ func TestIncidentAFullDiskMakesAGuestWait(t *testing.T) {
 	g.Wake()
 	wantWriting()
 
-	// So it does when the host shuts down.
+	// The reserved space also lets the node save the guest when the host shuts down.
 	free = r.FillDisk("node-2")
 	g.Await("creating", waits)
 	_, err := r.OnNode2("save-guests")

@@ -38,7 +38,8 @@ func tolerationSeconds(pod *corev1.Pod) string {
 	var all []string
 	for _, t := range pod.Spec.Tolerations {
 		if t.Key == corev1.TaintNodeNotReady || t.Key == corev1.TaintNodeUnreachable {
-			if all = append(all, "ever"); t.TolerationSeconds != nil {
+			all = append(all, "ever")
+			if t.TolerationSeconds != nil {
 				all[len(all)-1] = fmt.Sprint(*t.TolerationSeconds)
 			}
 		}
@@ -66,8 +67,11 @@ func TestIncidentAnOutageErasesNoVM(t *testing.T) {
 	r := rig.New(t)
 	r.RestartNode2("--review-every=1s")
 	const brief = "{key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 1}"
-	evicted, moved := createStatefulSet(r, "evicted", brief), createStatefulSet(r, "moved", brief)
-	stays, older, lost := r.CreateManaged("stays", "node-2"), r.CreateManaged("older", "node-2"), r.CreateManaged("lost", "node-2")
+	evicted := createStatefulSet(r, "evicted", brief)
+	moved := createStatefulSet(r, "moved", brief)
+	stays := r.CreateManaged("stays", "node-2")
+	older := r.CreateManaged("older", "node-2")
+	lost := r.CreateManaged("lost", "node-2")
 	evictedToken, movedToken := evicted.Page(), moved.Page()
 	stays.Remember("stays")
 	lost.Remember("lost")
@@ -86,11 +90,13 @@ func TestIncidentAnOutageErasesNoVM(t *testing.T) {
 		g.Until("evicted", func() bool { return g.Pod.DeletionTimestamp != nil })
 	}
 
-	// Someone clears pods off the node that seems dead. No successor boots blank.
+	// An administrator force-deletes the pods of the unreachable node. No replacement pod may boot blank.
 	for _, g := range []*rig.Guest{moved, older, lost} {
 		g.ForceDelete()
 	}
-	moved, older, lost = moved.Replacement(), r.CreateManaged("older", "node-1"), r.CreateManaged("lost", "node-1")
+	moved = moved.Replacement()
+	older = r.CreateManaged("older", "node-1")
+	lost = r.CreateManaged("lost", "node-1")
 	for _, g := range []*rig.Guest{moved, older, lost} {
 		g.Await("creating", "is on the node node-2")
 		if !strings.Contains(g.Message(), rig.RestoreOlderAnnotation) || !strings.Contains(g.Message(), rig.DeclareLostAnnotation) || r.Hypervisors() != 5 {
@@ -121,7 +127,7 @@ func TestIncidentAnOutageErasesNoVM(t *testing.T) {
 		g.AwaitEvent(corev1.EventTypeNormal, "Inherited")
 	}
 
-	// The node that is back keeps what was given up, and leaves the names to their new owners.
+	// The reconnected node keeps the state that was given up under another name, and leaves the VM names to their new owners.
 	testenv.Eventually(t, func() error {
 		kept := r.UnclaimedVMs("node-2")
 		aside := slices.DeleteFunc(slices.Clone(kept), func(name string) bool { return !strings.Contains(name, "__lost-") })
@@ -135,7 +141,7 @@ func TestIncidentAnOutageErasesNoVM(t *testing.T) {
 		t.Error("the state that was declared lost has been pushed")
 	}
 
-	// No time limit removes those only copies. An administrator does.
+	// No time limit removes a VM's only copy. That takes an administrator's --force.
 	r.RestartNode2("--review-every=100ms", "--keep-unclaimed=1ms")
 	for _, name := range r.UnclaimedVMs("node-2") {
 		if strings.Contains(name, "__lost-") {
@@ -166,7 +172,7 @@ func TestIncidentADrainMovesAVMAndWhatIsUnclaimedExpires(t *testing.T) {
 		return rig.Same("the loner is listed", slices.Contains(r.UnclaimedVMs("node-2"), loner.VMName()), true)
 	})
 
-	// The registry's copy outlasts the node's.
+	// The VM still wakes from the registry after the node has removed its own copy.
 	expireUnclaimed(r, "node-2")
 	r.AwaitMetric("node-2", unclaimed, 0)
 	r.CreateManaged("loner", "node-1").WantPage("loner")

@@ -97,8 +97,9 @@ func TestIncidentADaemonInTheWrongPlaceDeletesNothing(t *testing.T) {
 	links := r.Links("node-2")
 	testenv.Must(t, links.LinkDel(testenv.Value(links.LinkByName("spare0"))(t)))
 
-	// The directory comes from another cluster.
-	path, cluster := filepath.Join(r.Lab.StateDir("node-2"), "node.json"), r.MustKubectl("get", "namespace", "kube-system", "--output=jsonpath={.metadata.uid}")
+	// The state directory is made to look as if it came from another cluster.
+	path := filepath.Join(r.Lab.StateDir("node-2"), "node.json")
+	cluster := r.MustKubectl("get", "namespace", "kube-system", "--output=jsonpath={.metadata.uid}")
 	home := testenv.Value(os.ReadFile(path))(t)
 	testenv.Must(t, os.WriteFile(path, []byte(strings.Replace(string(home), cluster, "another", 1)), 0o600))
 	refused("has VMs of another cluster")

@@ -17,18 +17,18 @@ func TestIncidentAReplacementIsNoRecovery(t *testing.T) {
 	failed := r.CreateManaged("twin", "node-2", restoring)
 	failed.Await("failed", "must start from a snapshot")
 
-	// The node hears of the two at once.
+	// The node is cut off, so that it sees the deletion and the replacement as one update.
 	reconnect := r.Fault("apiserver", "node-2")
 	failed.ForceDelete()
 	seen := r.Record(rig.Named("twin"))
 	next := r.CreateManaged("twin", "node-2")
 	reconnect()
 	next.Remember("next")
-	seen.WantNever(r, "given its namesake's failure or deletion", func(p *corev1.Pod) bool {
+	seen.WantNever(r, "given the old pod's failure or deletion", func(p *corev1.Pod) bool {
 		return p.UID == next.Pod.UID && (rig.IsFailed(p) || p.DeletionTimestamp != nil)
 	})
 
-	// A pod that asks for a running VM's name gets none of it, on any node, and may go without harm.
+	// A pod that asks for a running VM's name is refused on any node, and deleting it does not harm that VM.
 	for _, node := range []string{"node-1", "node-2"} {
 		claimant := r.CreateManaged("claimant", node, rig.Annotated("vm.cocoonstack.io/name", next.VMName()), rig.Annotated(rig.DeclareLostAnnotation, "true"))
 		claimant.Await("failed", "has the VM name")
@@ -36,7 +36,7 @@ func TestIncidentAReplacementIsNoRecovery(t *testing.T) {
 	}
 	next.WantPage("next")
 
-	// Whoever deletes a pod that is awake gives up its VM, even with the namesake already waiting.
+	// Deleting a pod that is awake discards its VM, even if the replacement pod already exists.
 	next.ForceDelete()
 	last := r.CreateManaged("twin", "node-2")
 	last.WantPage(rig.TemplatePage)

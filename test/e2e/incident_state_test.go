@@ -96,7 +96,7 @@ func changeTheTemplate(r *rig.Rig) {
 	r.Apply(manifest("two"))
 	next := podOf("two")
 	next.WantPage(memory)
-	// Without the annotation, the Deployment's end discards the VM.
+	// Without the keep annotation, deleting the Deployment discards the VM.
 	next.Annotate(rig.KeepAnnotation, "false")
 }
 
@@ -117,14 +117,17 @@ func removeFromAnotherNode(r *rig.Rig) {
 func TestIncidentDamagedFilesHoldUpOnlyTheirOwnVM(t *testing.T) {
 	r := rig.New(t)
 	sleeper := r.CreateManaged("bystander", "node-2", rig.Sleepy)
-	torn, moved := r.CreateManaged("torn", "node-2"), r.CreateManaged("moved-away", "node-2")
+	torn := r.CreateManaged("torn", "node-2")
+	moved := r.CreateManaged("moved-away", "node-2")
 	for _, g := range []*rig.Guest{sleeper, torn, moved} {
 		g.Remember(g.Pod.Name)
 	}
 	moved.Hibernate()
 	moved.Wake()
 	moved.Remember("newer")
-	state, record, movedID := r.Lab.StateDir("node-2"), filepath.Join(torn.VMDir(), "record.json"), moved.Pod.Annotations[rig.IDAnnotation]
+	state := r.Lab.StateDir("node-2")
+	record := filepath.Join(torn.VMDir(), "record.json")
+	movedID := moved.Pod.Annotations[rig.IDAnnotation]
 	sleeper.AwaitSleep()
 	address := sleeper.Pod.Status.PodIP
 

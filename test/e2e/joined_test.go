@@ -39,7 +39,10 @@ func (l *lan) build() (unchanged func()) {
 	bridge := &netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "lan0", TxQLen: -1}}
 	testenv.Must(l, l.links.LinkAdd(bridge))
 	port := netlink.NewVeth(netlink.NewLinkAttrs())
-	port.Name, port.PeerName, port.MasterIndex, port.HardwareAddr = "lan1", "lan2", bridge.Index, net.HardwareAddr{0xfa, 0, 0, 0, 0, 1}
+	port.Name = "lan1"
+	port.PeerName = "lan2"
+	port.MasterIndex = bridge.Index
+	port.HardwareAddr = net.HardwareAddr{0xfa, 0, 0, 0, 0, 1}
 	address := testenv.Value(netlink.ParseAddr("10.204.0.1/24"))(l)
 	route := &netlink.Route{Dst: testenv.Value(netlink.ParseIPNet("10.204.0.0/24"))(l), Gw: net.ParseIP("10.200.0.12")}
 	testenv.Must(l, errors.Join(l.links.LinkAdd(port), l.links.AddrAdd(bridge, address), l.links.LinkSetUp(bridge), netlink.RouteAdd(route)))
@@ -70,13 +73,14 @@ func (l *lan) writeLeases(text string) {
 func TestGuestsJoinANetworkWithItsOwnDHCP(t *testing.T) {
 	r := rig.New(t)
 	r.PublishTemplate()
-	l, on := newLAN(r), func(network string) func(*corev1.Pod) {
+	l := newLAN(r)
+	on := func(network string) func(*corev1.Pod) {
 		return rig.Annotated("cocoonset.cocoonstack.io/network", network)
 	}
 	flags := []string{"--networks=lan=lan0,home=torpor0", "--address-warning=2s", "--leases-path=" + l.files + "/leases.json", "--cocoon-net-control-socket=" + l.files + "/control.sock"}
 	r.RestartNode2(flags...)
-	// forgetfully restarts the daemon without what it has learned.
-	forgetfully := func(more ...string) {
+	// restartWithoutLeases restarts the daemon without the leases that it has learned from DHCP traffic.
+	restartWithoutLeases := func(more ...string) {
 		r.Run("torpor-lab", "node", "stop", "node-2")
 		testenv.Must(t, os.Remove(filepath.Join(r.Lab.StateDir("node-2"), "lent.json")))
 		r.Run("torpor-lab", append(append([]string{"node", "start", "node-2", "--"}, flags...), more...)...)
@@ -97,7 +101,8 @@ func TestGuestsJoinANetworkWithItsOwnDHCP(t *testing.T) {
 	child := r.Create("child", "node-2", rig.ForkOf(g), on("lan"))
 	child.WantPage(token)
 	r.WantDistinct(g, child)
-	if home.WantPage(rig.TemplatePage); !strings.HasPrefix(address, "10.204.0.5") || !strings.HasPrefix(child.Pod.Status.PodIP, "10.204.0.5") || !strings.HasPrefix(home.Pod.Status.PodIP, "10.201.2.") {
+	home.WantPage(rig.TemplatePage)
+	if !strings.HasPrefix(address, "10.204.0.5") || !strings.HasPrefix(child.Pod.Status.PodIP, "10.204.0.5") || !strings.HasPrefix(home.Pod.Status.PodIP, "10.201.2.") {
 		t.Errorf("the addresses are %s, %s and %s", address, child.Pod.Status.PodIP, home.Pod.Status.PodIP)
 	}
 	unchanged()
@@ -105,13 +110,13 @@ func TestGuestsJoinANetworkWithItsOwnDHCP(t *testing.T) {
 	child.WantSh("ip address add "+address+"/24 dev eth0; ping -c 1 -W 1 -I "+address+" 10.204.0.1 >/dev/null || echo dropped", "dropped")
 	child.Remove()
 
-	// Whoever keeps the bridge may drop the ports that are not theirs.
+	// The bridge's owner may detach taps that it does not know. The node attaches them again.
 	for _, tap := range r.Node2Taps() {
 		testenv.Must(t, l.links.LinkSetNoMaster(tap))
 	}
 	g.WantPage(token)
 
-	// A wake and a restart of the daemon need no server.
+	// A wake and a restart of the daemon work without the DHCP server.
 	stop()
 	g.Hibernate()
 	r.RestartNode2(flags...)
@@ -129,22 +134,23 @@ func TestGuestsJoinANetworkWithItsOwnDHCP(t *testing.T) {
 		return fmt.Sprintf(`[{"mac":%q,"ip":%q,"expiry":%q}]`, mac, address, time.Now().Add(left).UTC().Format(time.RFC3339))
 	}
 	l.writeLeases(entry(address, -time.Minute))
-	forgetfully()
+	restartWithoutLeases()
 	g.Await("creating", "DHCP lease")
 	l.writeLeases(entry(address, time.Hour))
 	g.WantPage(token)
 
-	// A file that is wrong gives way to what the server says.
+	// The DHCP server's answer overrides a lease file that is wrong.
 	l.writeLeases(entry("10.204.0.200", time.Hour))
 	l.serve(7)
 	g.Until("renumbered", func() bool { return g.IsReady() && strings.HasPrefix(g.Pod.Status.PodIP, "10.204.0.7") })
 	g.WantPage(token)
 
-	// With this as its default, the node serves no DHCP. A lease is given back however late someone listens.
+	// With this default network, the node serves no DHCP. It retries a lease's release until the control socket exists.
 	l.writeLeases("null")
-	forgetfully("--default-network=lan")
+	restartWithoutLeases("--default-network=lan")
 	plain := r.Create("plain", "node-2", rig.CloneOf(rig.Template))
-	if plain.WantPage(rig.TemplatePage); !strings.HasPrefix(plain.Pod.Status.PodIP, "10.204.0.7") {
+	plain.WantPage(rig.TemplatePage)
+	if !strings.HasPrefix(plain.Pod.Status.PodIP, "10.204.0.7") {
 		t.Errorf("a pod that names no network has %s", plain.Pod.Status.PodIP)
 	}
 	g.WantPage(token)

@@ -48,7 +48,7 @@ func wantClientsToWork(g *rig.Guest) {
 // This test kills the daemon, so it cannot run in parallel.
 func TestASessionThatIsCutShortIsNeverASuccess(t *testing.T) {
 	r := rig.New(t)
-	// The guest's tar stops after one whole file, where an archive may seem complete.
+	// The guest's tar hangs after one whole file, where a truncated archive could pass for a complete one.
 	g := r.Create("cut", "node-2", rig.Script(`
 		mkdir -p /usr/local/bin /files; cd /usr/local/bin; echo 1 >/files/one; echo 2 >/files/two
 		printf '#!/bin/sh\necho >>/dev/shm/hanging; exec sleep 9999' >hang
@@ -68,7 +68,10 @@ func TestASessionThatIsCutShortIsNeverASuccess(t *testing.T) {
 	}{
 		{"the daemon is killed", "the connection to the node was lost", restart("kill")},
 		{"the daemon is stopped", "the connection to the node was lost|its node restarted", restart("stop")},
-		{"the VM hibernates", "the VM hibernated", func() { g.Hibernate(); g.Wake() }},
+		{"the VM hibernates", "the VM hibernated", func() {
+			g.Hibernate()
+			g.Wake()
+		}},
 		{"the VM ends", "the VM hibernated or stopped|the connection to the guest has ended", func() { r.Run("torpor-lab", "kill-vm", "default/cut") }},
 	} {
 		g.Await("ready", "")
@@ -85,10 +88,14 @@ func TestASessionThatIsCutShortIsNeverASuccess(t *testing.T) {
 			}
 			kubectls[len(kubectls)-1].SendUntil(websockets, "heard "+websockets)
 		}
-		// The other clients are slow to start. They see one cut without a status, and one with.
-		hanging, python, javaScript := 6, (*rig.Session)(nil), (*rig.Session)(nil)
+		// The official clients are slow to start, so they see only one cut that sends no status and one that does.
+		hanging := 6
+		python := (*rig.Session)(nil)
+		javaScript := (*rig.Session)(nil)
 		if n%2 == 0 {
-			hanging, python, javaScript = 9, runPython(g, "hang"), runJavaScript(g, "hang")
+			hanging = 9
+			python = runPython(g, "hang")
+			javaScript = runJavaScript(g, "hang")
 		}
 		g.AwaitSh("wc -l </dev/shm/hanging", fmt.Sprint(hanging))
 

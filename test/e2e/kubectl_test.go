@@ -39,7 +39,8 @@ func TestKubectlReachesIntoAGuest(t *testing.T) {
 	}
 
 	setClockBack(g)
-	idleShell, idleConn := top.StartKubectl("exec", "inside", "-it", "--", "sh"), testenv.Value(new(net.Dialer).DialContext(top.Ctx, "tcp", g.PortForward(82)))(t)
+	idleShell := top.StartKubectl("exec", "inside", "-it", "--", "sh")
+	idleConn := testenv.Value(new(net.Dialer).DialContext(top.Ctx, "tcp", g.PortForward(82)))(t)
 	defer idleConn.Close()
 	echo := func(t *testing.T) {
 		testenv.Value(io.WriteString(idleConn, "echo\n"))(t)
@@ -84,7 +85,9 @@ func TestKubectlReachesIntoAGuest(t *testing.T) {
 		testenv.Must(t, rig.Same("the exit code", s.ExitCode(), 7))
 	})
 	step("cp", func(t *testing.T, g *rig.Guest) {
-		from, to, content := t.TempDir(), filepath.Join(t.TempDir(), "back"), make([]byte, 3<<20)
+		from := t.TempDir()
+		to := filepath.Join(t.TempDir(), "back")
+		content := make([]byte, 3<<20)
 		_, _ = rand.NewChaCha8([32]byte{}).Read(content)
 		testenv.Must(t, os.WriteFile(filepath.Join(from, "a file"), content, 0o600))
 		g.MustKubectl("cp", from, "inside:/tmp/copy")
@@ -130,7 +133,8 @@ func TestKubectlReachesIntoAGuest(t *testing.T) {
 		if *after.CPU.UsageCoreNanoSeconds <= *before.CPU.UsageCoreNanoSeconds || *after.CPU.UsageNanoCores == 0 || *after.Memory.WorkingSetBytes < 32<<20 {
 			t.Errorf("%+v, %+v", after.CPU, after.Memory)
 		}
-		page, labels := g.MustKubectl("get", "--raw", proxy+"/metrics/resource"), `\{container="main",namespace="default",pod="inside"\}`
+		page := g.MustKubectl("get", "--raw", proxy+"/metrics/resource")
+		labels := `\{container="main",namespace="default",pod="inside"\}`
 		for _, series := range []string{
 			"node_cpu_usage_seconds_total", "node_memory_working_set_bytes",
 			"container_cpu_usage_seconds_total" + labels, "container_memory_working_set_bytes" + labels, "container_start_time_seconds" + labels,
@@ -155,11 +159,12 @@ func TestKubectlReachesIntoAGuest(t *testing.T) {
 	g.Wake()
 	wantRightTime(top, address, 5*time.Millisecond)
 	g.Await("ready", "")
-	// The guest's kernel notes who has it reseed.
+	// The guest's kernel traces who makes it reseed its random generator.
 	g.Sh("mount -t tracefs none /sys/kernel/tracing; cd /sys/kernel/tracing; echo crng_reseed >set_ftrace_filter; echo function >current_tracer")
 	const reseeds = "grep -c random_ioctl /sys/kernel/tracing/trace; true"
 	g.WantSh(reseeds, "0")
-	if wantRightAfterAWake(g); g.Sh(reseeds) == "0" {
+	wantRightAfterAWake(g)
+	if g.Sh(reseeds) == "0" {
 		t.Error("the wake did not reseed the random generator")
 	}
 }
@@ -172,7 +177,7 @@ func TestLogsAreWholeAndBounded(t *testing.T) {
 		mkfifo /dev/shm/say 2>/dev/null; exec 3<>/dev/shm/say; nc -ll -p 82 -e sh -c 'cat >/dev/shm/say' & httpd -h /dev/shm
 		while read -r line <&3; do eval "$line"; done`))
 	g.Await("ready", "")
-	// The guest is told over its own network, which needs no daemon.
+	// do sends the guest a command over its own network, which works without the daemon.
 	do := func(line string) {
 		conn := testenv.Value(new(net.Dialer).DialContext(r.Ctx, "tcp", g.Pod.Status.PodIP+":82"))(t)
 		defer conn.Close()
@@ -199,7 +204,10 @@ func TestLogsAreWholeAndBounded(t *testing.T) {
 
 	r.Run("torpor-lab", "node", "kill", "node-1")
 	do("sleep 3; echo unheard; touch /dev/shm/index.html")
-	testenv.Eventually(t, func() error { _, err := lab.Get(r.Ctx, "http://"+g.Pod.Status.PodIP); return err })
+	testenv.Eventually(t, func() error {
+		_, err := lab.Get(r.Ctx, "http://"+g.Pod.Status.PodIP)
+		return err
+	})
 	r.Run("torpor-lab", "node", "start", "node-1")
 	g.AwaitLog("unheard")
 	wantLogs(early + "unheard\n")
@@ -215,7 +223,8 @@ func TestLogsAreWholeAndBounded(t *testing.T) {
 	g.Wake()
 	g.Await("ready", "")
 	do("printf last; exit 1")
-	if follower.Expect("^last$"); follower.ExitCode() != 0 {
+	follower.Expect("^last$")
+	if follower.ExitCode() != 0 {
 		t.Error("following does not end well with its run")
 	}
 	g.AwaitLog("run 1")

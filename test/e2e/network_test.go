@@ -14,7 +14,7 @@ import (
 
 func TestGuestsFollowTheNodesSubnetNATAndNameServers(t *testing.T) {
 	r := rig.New(t)
-	// The hub stands for the world, and says whom it sees.
+	// A server at the hub plays the outside world, and answers with the source address that it sees.
 	listener := testenv.Value(new(net.ListenConfig).Listen(r.Ctx, "tcp", "10.200.0.1:8081"))(t)
 	defer listener.Close()
 	go func() {

@@ -41,7 +41,8 @@ func TestANodeDescribesItself(t *testing.T) {
 		t.Errorf("capacity %v, allocatable %v", capacity, offered)
 	}
 
-	accelerator, reason := node.Labels["torpor.vm/accelerator"], node.Annotations["torpor.vm/accelerator-reason"]
+	accelerator := node.Labels["torpor.vm/accelerator"]
+	reason := node.Annotations["torpor.vm/accelerator-reason"]
 	logged := strings.Contains(string(testenv.Value(os.ReadFile(r.Lab.Log("node-2")))(t)), "guests are emulated")
 	if proven := reason == "a test guest ran under KVM"; reason == "" || proven != (accelerator == "kvm") || logged != (accelerator == "tcg") {
 		t.Errorf("accelerator %q, reason %q, emulation logged: %t", accelerator, reason, logged)

@@ -16,7 +16,7 @@ import (
 func TestOperatingTheDoctorFindsEachFaultAndSaysHowToFixIt(t *testing.T) {
 	r := rig.New(t)
 	kernel := testenv.Value(testenv.Tools(t).Kernel())(t)
-	// examine wants each named check to have the verdict and to say the text after it.
+	// examine runs the doctor. want maps a check's name to its verdict, followed by a text that its finding must contain.
 	examine := func(want map[string]string, flags ...string) {
 		t.Helper()
 		cmd := exec.CommandContext(r.Ctx, "nsenter", append([]string{

@@ -49,10 +49,12 @@ func cycleOn(r *rig.Rig, node string) (g *rig.Guest, token string) {
 
 func TestOperatingANodeFromGoInstall(t *testing.T) {
 	r := rig.New(t)
-	// The module's URL leads to a repository of this tree, and all else comes from the module cache.
-	cache, origin, programs := strings.TrimSpace(r.Run("go", "env", "GOMODCACHE")), t.TempDir(), t.TempDir()
+	// Git redirects the module's URL to a copy of this tree. Every dependency comes from the module cache.
+	cache := strings.TrimSpace(r.Run("go", "env", "GOMODCACHE"))
+	origin := t.TempDir()
+	programs := t.TempDir()
 	mountOverlay(r, cache, cache)
-	// Go's caches take one version to have one content.
+	// Go caches a module by its version, so the version includes the hash of the tree.
 	version := r.Run("sh", "-ec", `cd ../..; tar --create go.mod go.sum cmd deploy internal metrics netwatch provider snapshot vm | tar --extract --directory "$0"
 		cd "$0"; git init --quiet; git add .; git -c user.name=test -c user.email=test@example.com commit --quiet --message=all
 		version=v0.0.1-tree$(git rev-parse HEAD^{tree}); git tag $version; printf $version`, origin)
@@ -79,12 +81,12 @@ func TestOperatingANodeFromThePackageUnderSystemd(t *testing.T) {
 	host := machine.sh
 	install := "dpkg --install " + out + "/torpor_1.0_amd64.deb"
 	host(install)
-	// As saved on Windows.
+	// The settings have CRLF line endings, as in a file that was saved on Windows.
 	host(`cp ` + strings.TrimPrefix(env[1], "KUBECONFIG=") + ` /etc/torpor/kubeconfig; printf '%s\r\n' ` + strings.Join(append(env[2:], env[0]), " ") + ` >>/etc/torpor/torpor.env`)
 	if said := host("torpor doctor --state-dir=/srv/vms --qemu=off || true"); !strings.Contains(said, "torpor.service may not write to /srv/vms") {
 		t.Errorf("the doctor says:\n%s", said)
 	}
-	// The registry needs no login, but its helper is asked, and keeps a cache.
+	// The registry needs no login, but the credential helper still runs, and must be able to write its cache.
 	registry, _, _ := strings.Cut(os.Getenv("OCI_REGISTRY"), "/")
 	host(`mkdir -p /root/.docker; echo '{"credHelpers": {"` + registry + `": "caching"}}' >/root/.docker/config.json
 		printf '#!/bin/sh\nmkdir -p ~/.caching && touch ~/.caching/token\necho credentials not found in native keychain; exit 1\n' >/usr/bin/docker-credential-caching
@@ -110,8 +112,9 @@ func TestOperatingANodeFromThePackageUnderSystemd(t *testing.T) {
 	// Stopping the daemon leaves the guest running, and so does an upgrade meanwhile.
 	host("systemctl stop torpor && " + install)
 	g.WantPage(token)
-	// A shutdown saves it then too, and needs neither the cluster nor the registry.
-	restoreAPI, restoreRegistry := r.Fault("apiserver", "node-2"), r.Fault("registry", "node-2")
+	// A shutdown saves the guest although the daemon is stopped, and needs neither the cluster nor the registry.
+	restoreAPI := r.Fault("apiserver", "node-2")
+	restoreRegistry := r.Fault("registry", "node-2")
 	machine.shutDown()
 	restoreAPI()
 	restoreRegistry()
@@ -124,12 +127,12 @@ func TestOperatingANodeFromThePackageUnderSystemd(t *testing.T) {
 	g.WantSh("echo $((6 * 7))", "42")
 	testenv.Must(t, rig.Same("restarts", g.Container().RestartCount, 0))
 
-	// Whatever an image has is made under the unit's restrictions.
+	// The unit's restrictions must allow for device files, setuid bits and capabilities in an image.
 	odd := r.Create("odd", "from-package", rig.WithImage(pushOddImage(r)))
 	odd.Await("ready", "")
 	odd.WantSh("stat -c '%a %u %F' /odd/*", "644 7 character special file\n4755 7 regular empty file")
 
-	// One guest runs and the other may be asleep when the host reboots under a daemon that runs.
+	// The host now reboots while the daemon runs. One guest is awake, and the other may be asleep.
 	oddToken := odd.Page()
 	machine.shutDown()
 	machine.boot()

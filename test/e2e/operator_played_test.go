@@ -33,7 +33,10 @@ func TestFlowsOfThePlayedOperator(t *testing.T) {
 			p.reconcile()
 		}
 	})
-	t.Cleanup(func() { stop(); playing.Wait() })
+	t.Cleanup(func() {
+		stop()
+		playing.Wait()
+	})
 	runOperatorFlows(t, p, 10*time.Second)
 }
 
@@ -54,7 +57,7 @@ type playedSet struct {
 	deleted    bool
 	shown      setStatus
 	seen       []string
-	// pods leaves out those that are terminating, which are in leaving.
+	// pods has the set's pods that are not terminating, and leaving counts the others.
 	pods     map[string]*corev1.Pod
 	leaving  int
 	rebuilds map[string]int
@@ -152,7 +155,8 @@ func (p *player) reconcile() {
 }
 
 func (s *playedSet) show(phase string) {
-	s.shown, s.seen = setStatus{Phase: phase, ObservedGeneration: s.generation}, slices.Compact(append(s.seen, phase))
+	s.shown = setStatus{Phase: phase, ObservedGeneration: s.generation}
+	s.seen = slices.Compact(append(s.seen, phase))
 	for _, name := range slices.Sorted(maps.Keys(s.pods)) {
 		pod, list := s.pods[name], &s.shown.Agents
 		if pod.Labels[rig.RoleLabel] == "toolbox" {
@@ -180,11 +184,13 @@ func (s *playedSet) followDesire(pod *corev1.Pod) {
 	switch d := s.desires[pod.Name]; {
 	case d == nil || d.phase == "Active":
 	case d.desire == "Hibernate":
-		if s.mark(pod, lab.HibernateAnnotation, "true"); d.phase != "Hibernated" && s.hibernated(pod) {
+		s.mark(pod, lab.HibernateAnnotation, "true")
+		if d.phase != "Hibernated" && s.hibernated(pod) {
 			d.phase = "Hibernated"
 		}
 	default:
-		if s.mark(pod, lab.HibernateAnnotation, ""); rig.IsLive(pod) && s.untag(pod.Name, "hibernate") == nil {
+		s.mark(pod, lab.HibernateAnnotation, "")
+		if rig.IsLive(pod) && s.untag(pod.Name, "hibernate") == nil {
 			d.phase = "Active"
 		}
 	}
@@ -205,7 +211,13 @@ func (s *playedSet) next() string {
 	case main == nil:
 		released := s.releasedOn != "" && (phase == "Suspended" || phase == "Waking")
 		s.createMain(moving || released || s.desires[s.name+"-0"] != nil)
-		return map[bool]string{true: "Waking", false: cmp.Or(map[bool]string{true: phase}[moving], "Pending")}[released]
+		switch {
+		case released:
+			return "Waking"
+		case moving:
+			return phase
+		}
+		return "Pending"
 	case s.spec.NodeName != "" && main.Spec.NodeName != "" && main.Spec.NodeName != s.spec.NodeName:
 		if tagged := s.tagged(main.Name); tagged && main.Annotations[lab.HibernateAnnotation] != "" {
 			s.drop(main)
@@ -216,7 +228,8 @@ func (s *playedSet) next() string {
 	}
 	for _, pod := range s.pods {
 		if s.desires[pod.Name] == nil && pod.Annotations[lab.HibernateAnnotation] != "" {
-			if s.mark(pod, lab.HibernateAnnotation, ""); pod == main && s.spec.NodeName != "" {
+			s.mark(pod, lab.HibernateAnnotation, "")
+			if pod == main && s.spec.NodeName != "" {
 				phase, moving = "Migrating", true
 			}
 		}
@@ -249,7 +262,8 @@ func (s *playedSet) suspend(main *corev1.Pod) string {
 	}
 	phase := "Suspended"
 	for _, pod := range s.pods {
-		if s.mark(pod, lab.HibernateAnnotation, "true"); pod.Annotations[rig.ModeAnnotation] != "static" && !rig.IsFailed(pod) && !s.hibernated(pod) {
+		s.mark(pod, lab.HibernateAnnotation, "true")
+		if pod.Annotations[rig.ModeAnnotation] != "static" && !rig.IsFailed(pod) && !s.hibernated(pod) {
 			phase = "Suspending"
 		}
 	}
@@ -276,7 +290,8 @@ func (s *playedSet) scale(main *corev1.Pod) string {
 			s.create(s.build(name, "toolbox", vm))
 		case pod == nil:
 			pod = s.build(name, "sub-agent", vm)
-			pod.Spec.NodeName, pod.Annotations[rig.ForkAnnotation] = main.Spec.NodeName, "vk-default-"+main.Name
+			pod.Spec.NodeName = main.Spec.NodeName
+			pod.Annotations[rig.ForkAnnotation] = "vk-default-" + main.Name
 			s.create(pod)
 		case rig.IsFailed(pod) && vm.Name == "" && s.rebuilds[name] == 4:
 			s.mark(pod, rig.DeadLetterAnnotation, "true")
@@ -306,7 +321,8 @@ func (s *playedSet) tearDown() string {
 		if slot > s.spec.Agent.Replicas {
 			name = s.name + "-" + s.spec.Toolboxes[slot-s.spec.Agent.Replicas-1].Name
 		}
-		if _ = s.untag(name, "hibernate"); s.spec.SnapshotPolicy == "never" || s.spec.SnapshotPolicy == "main-only" && slot > 0 {
+		_ = s.untag(name, "hibernate")
+		if s.spec.SnapshotPolicy == "never" || s.spec.SnapshotPolicy == "main-only" && slot > 0 {
 			_ = s.untag(name, "latest")
 		}
 	}
@@ -336,9 +352,13 @@ func (s *playedSet) createMain(restore bool) {
 // annotations returns the annotations whose change makes the operator replace a pod. An empty value means that the annotation
 // is absent.
 func (s *playedSet) annotations(name string, vm vmSpec) map[string]string {
+	defaultMode := "run"
+	if vm.Name == "" {
+		defaultMode = "clone"
+	}
 	all := map[string]string{
 		"vm.cocoonstack.io/name": "vk-default-" + name, rig.AskedBackendAnnotation: "cloud-hypervisor", rig.ImageAnnotation: vm.Image,
-		rig.ModeAnnotation: cmp.Or(vm.Mode, map[bool]string{true: "clone", false: "run"}[vm.Name == ""]), "cocoonset.cocoonstack.io/managed": "true",
+		rig.ModeAnnotation: cmp.Or(vm.Mode, defaultMode), "cocoonset.cocoonstack.io/managed": "true",
 		"cocoonset.cocoonstack.io/os": cmp.Or(vm.OS, "linux"), "cocoonset.cocoonstack.io/storage": vm.Storage, rig.PolicyAnnotation: cmp.Or(s.spec.SnapshotPolicy, "always"),
 	}
 	if vm.ProbePort != 0 {
@@ -348,7 +368,9 @@ func (s *playedSet) annotations(name string, vm vmSpec) map[string]string {
 		all["cocoonset.cocoonstack.io/force-pull"] = "true"
 	}
 	if vm.Mode == "static" {
-		all["cocoonset.cocoonstack.io/managed"], all[rig.IDAnnotation], all[rig.IPAnnotation] = "", vm.StaticVMID, vm.StaticIP
+		all["cocoonset.cocoonstack.io/managed"] = ""
+		all[rig.IDAnnotation] = vm.StaticVMID
+		all[rig.IPAnnotation] = vm.StaticIP
 	}
 	return all
 }

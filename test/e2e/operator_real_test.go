@@ -24,7 +24,8 @@ const (
 )
 
 func TestFlowsOfTheRealOperator(t *testing.T) {
-	binary, crds := os.Getenv("TORPOR_TEST_OPERATOR"), os.Getenv("TORPOR_TEST_CRDS")
+	binary := os.Getenv("TORPOR_TEST_OPERATOR")
+	crds := os.Getenv("TORPOR_TEST_CRDS")
 	if binary == "" || crds == "" {
 		testenv.Without(t, testenv.Operator, "missing: cocoon-operator and its CRDs, which TORPOR_TEST_OPERATOR and TORPOR_TEST_CRDS name; see `make test-operator`")
 	}

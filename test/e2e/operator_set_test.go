@@ -14,11 +14,11 @@ import (
 type operator interface {
 	put(name string, spec setSpec) error
 	remove(name string) error
-	// status is that of the latest spec. Its phase is Gone once the set is.
+	// status returns the set's status for its latest spec. The phase of a deleted set is Gone.
 	status(name string) (setStatus, error)
-	// phases are all that the set has had.
+	// phases lists every phase that the set has had.
 	phases(name string) []string
-	// desire sets that of a pod's CocoonHibernation, or deletes it if that is empty.
+	// desire sets the desired state in a pod's CocoonHibernation. An empty one deletes the object.
 	desire(pod, desire string) error
 	hibernation(pod string) (phase string, err error)
 }
@@ -67,7 +67,7 @@ type set struct {
 	*rig.History
 	name string
 	spec setSpec
-	// fails means that its pods are meant to.
+	// fails is true if the test expects the set's pods to fail.
 	fails bool
 }
 
@@ -75,7 +75,8 @@ func newSet(r *rig.Rig, o operator, name string, spec setSpec) *set {
 	s := &set{Rig: r, operator: o, History: r.Record(metav1.ListOptions{LabelSelector: rig.SetLabel + "=" + name}), name: name, spec: spec}
 	testenv.Must(r, o.put(name, spec))
 	r.Cleanup(func() {
-		if s.delete(); !s.fails {
+		s.delete()
+		if !s.fails {
 			s.WantNever(r, "failed", rig.IsFailed)
 			if slices.Contains(o.phases(name), "Failed") {
 				r.Errorf("the set went through %q", o.phases(name))
@@ -94,7 +95,8 @@ func (s *set) edit(change func(*setSpec)) {
 func (s *set) await(phase string) (status setStatus) {
 	s.Helper()
 	testenv.Eventually(s, func() (err error) {
-		if status, err = s.status(s.name); err == nil && status.Phase != phase {
+		status, err = s.status(s.name)
+		if err == nil && status.Phase != phase {
 			err = fmt.Errorf("the set %s is %q and not %s, after %q\n%s", s.name, status.Phase, phase, s.phases(s.name), s.DescribeLast())
 		}
 		return err

@@ -67,27 +67,31 @@ func runSuspendAndWake(r *rig.Rig, o operator) {
 	main.WantSh("cat /sys/block/vda/size", fmt.Sprint(rig.GiB/512))
 	s.suspend()
 
-	// An edit that touches no pod still has a generation.
+	// An edit that changes no pod still raises the generation, which the hibernated pod must echo.
 	s.edit(func(spec *setSpec) {
 		spec.Toolboxes = []vmSpec{{Name: "ext", Mode: "static", StaticIP: "192.0.2.9", StaticVMID: "ext"}}
 	})
 	s.await("Suspended")
 	s.unsuspend()
 	s.running()
-	if main.WantPage(token); !r.HasTag("solo-0", "hibernate") || s.CountPods("solo-0") != 1 {
+	main.WantPage(token)
+	if !r.HasTag("solo-0", "hibernate") || s.CountPods("solo-0") != 1 {
 		r.Error("the tag is gone, or the pod was replaced")
 	}
 
-	// One that touches the main replaces the VM, which is Ready only once its port is open.
+	// An edit of the main pod replaces its VM, which is Ready only once its probe port is open.
 	s.edit(func(spec *setSpec) {
-		spec.Agent.Mode, spec.Agent.Image, spec.Agent.ProbePort = "clone", rig.Template, 81
+		spec.Agent.Mode = "clone"
+		spec.Agent.Image = rig.Template
+		spec.Agent.ProbePort = 81
 	})
 	main = main.Replacement()
 	main.Await("creating", "readiness probe failed")
 	s.await("Pending")
 	main.Sh("httpd -p 81")
 	s.running()
-	if s.delete(); r.HasTag("solo-0", "hibernate") || r.HasTag("solo-0", "latest") {
+	s.delete()
+	if r.HasTag("solo-0", "hibernate") || r.HasTag("solo-0", "latest") {
 		r.Error("a tag outlasts its set")
 	}
 }
@@ -103,7 +107,10 @@ func cloneForksAndToolboxes(r *rig.Rig, o operator) {
 		spec.Toolboxes = []vmSpec{{Name: "db", Image: os.Getenv("LAB_IMAGE")}, {Name: "win", Mode: "static", OS: "windows", StaticIP: "192.0.2.7", StaticVMID: "ext-1"}}
 	})
 	s.running()
-	one, two, db, static := s.pod("1"), s.pod("2"), s.pod("db"), s.pod("win")
+	one := s.pod("1")
+	two := s.pod("2")
+	db := s.pod("db")
+	static := s.pod("win")
 	r.WantDistinct(main, one, two)
 	pages := map[*rig.Guest]string{main: memory, one: memory, two: two.Remember("two"), db: db.Page()}
 
@@ -137,12 +144,13 @@ func releaseAndWake(r *rig.Rig, o operator) {
 	s.unsuspend()
 	s.running()
 	main = main.Replacement()
-	if main.WantPage(memory); main.Pod.Annotations[rig.RestoreAnnotation] != "true" || !slices.Contains(o.phases("seat"), "Waking") {
+	main.WantPage(memory)
+	if main.Pod.Annotations[rig.RestoreAnnotation] != "true" || !slices.Contains(o.phases("seat"), "Waking") {
 		r.Errorf("the set went through %q to %v", o.phases("seat"), main.Pod.Annotations)
 	}
 	r.AwaitUntagged("seat-0")
 
-	// A new image does not cost the VM, and the old one brings it back.
+	// Waking with another image fails but keeps the VM, and going back to the old image wakes it.
 	memory = main.Remember("again")
 	s.suspend()
 	main.AwaitGone()
@@ -173,7 +181,8 @@ func pinAndMigrate(r *rig.Rig, o operator) {
 	s.running()
 	main.WantPage(memory)
 	r.AwaitUntagged("mig-0")
-	if sub.WantPage(rig.TemplatePage); !strings.HasPrefix(main.Pod.Status.PodIP, "10.201.2.") || sub.Pod.Spec.NodeName != "node-1" || s.CountPods("mig-1") != 1 {
+	sub.WantPage(rig.TemplatePage)
+	if !strings.HasPrefix(main.Pod.Status.PodIP, "10.201.2.") || sub.Pod.Spec.NodeName != "node-1" || s.CountPods("mig-1") != 1 {
 		r.Errorf("the main has %s, and the sub-agent is on %s", main.Pod.Status.PodIP, sub.Pod.Spec.NodeName)
 	}
 }
@@ -185,7 +194,8 @@ func hibernateByResource(r *rig.Rig, o operator) {
 	memory := main.Remember("first")
 	s.awaitHibernation(main, "Hibernate", "Hibernated")
 	s.awaitHibernation(main, "Wake", "Active")
-	if main.WantPage(memory); r.HasTag("ch-0", "hibernate") {
+	main.WantPage(memory)
+	if r.HasTag("ch-0", "hibernate") {
 		r.Error("the tag outlasts the wake")
 	}
 
@@ -236,7 +246,8 @@ func followSnapshotPolicies(r *rig.Rig, o operator) {
 	main.WantPage(memory)
 	memory = main.Remember("hibernated")
 	heir.suspend()
-	if heir.delete(); !r.HasTag("kept-0", "latest") || r.HasTag("heir-0", "hibernate") {
+	heir.delete()
+	if !r.HasTag("kept-0", "latest") || r.HasTag("heir-0", "hibernate") {
 		r.Error("the tags are wrong")
 	}
 	r.Create("last", "node-2", rig.CloneOf("vk-default-heir-0:latest")).WantPage(memory)
@@ -268,7 +279,8 @@ func failTheOthers(r *rig.Rig, o operator) {
 	s.edit(func(spec *setSpec) { spec.Toolboxes, spec.Agent.Replicas = nil, 1 })
 	sub := s.pod("1")
 	sub.Until("given up", func() bool { return sub.Pod.Annotations[rig.DeadLetterAnnotation] == "true" })
-	if sub.Await("failed", "vk-cocoon's format"); s.CountPods("broken-1") != 5 {
+	sub.Await("failed", "vk-cocoon's format")
+	if s.CountPods("broken-1") != 5 {
 		r.Errorf("the sub-agent had %d pods", s.CountPods("broken-1"))
 	}
 	s.pod("0").WantPage(rig.TemplatePage)
@@ -284,12 +296,13 @@ func waitOutALateLease(r *rig.Rig, o operator, late time.Duration) {
 	s.suspend()
 	s.unsuspend()
 	s.await("Pending")
-	time.Sleep(time.Until(due)) // The lateness is what is tested.
+	time.Sleep(time.Until(due)) // The test is about the delay itself.
 	main.Await("creating", "DHCP lease")
 
 	restoreDHCP()
 	s.running()
-	if main.Page(); s.CountPods("late-0") != 1 || main.Container().RestartCount != 0 {
+	main.Page()
+	if s.CountPods("late-0") != 1 || main.Container().RestartCount != 0 {
 		r.Error("the VM did not outlast the wait")
 	}
 	r.Logf("the set went through %q", o.phases("late"))

@@ -13,7 +13,7 @@ import (
 )
 
 // These tests do to pods what cocoon-operator does at the worst moment. The history
-// of each pod is also held to what record lists.
+// of each pod is also checked against the rules in Rig.Record.
 
 var suspended, restoring = rig.Annotated(lab.HibernateAnnotation, "true"), rig.Annotated(rig.RestoreAnnotation, "true")
 
@@ -38,13 +38,14 @@ func TestASubAgentThatIsSuspendedEarlyStillGetsItsSnapshot(t *testing.T) {
 	main := r.CreateManaged("early-0", "node-1")
 	memory := main.Remember("main")
 	main.Hibernate()
-	// Its parent is hibernated, with only the registry's copy, and the registry is down.
+	// The sub-agent's parent is hibernated and only in the registry, which is down.
 	r.Run("torpor", "snapshot", "rm", "--local", "--state-dir="+r.Lab.StateDir("node-1"), main.VMName())
 	restore := r.Fault("registry")
 	sub := r.CreateManaged("early-1", "node-1", rig.ForkOf(main), suspended)
 	sub.Await("hibernating", "retrying after")
 	restore()
-	if sub.Await("hibernated", ""); !sub.Tagged() {
+	sub.Await("hibernated", "")
+	if !sub.Tagged() {
 		t.Fatal("it has no snapshot")
 	}
 	for _, g := range []*rig.Guest{sub, main} {
@@ -57,7 +58,8 @@ func TestASubAgentThatIsSuspendedEarlyStillGetsItsSnapshot(t *testing.T) {
 func TestAHibernatedPodNeverLooksWoken(t *testing.T) {
 	t.Parallel()
 	r := rig.New(t)
-	seen, g := r.NeverFailed("suspended"), r.CreateManaged("suspended", "node-1")
+	seen := r.NeverFailed("suspended")
+	g := r.CreateManaged("suspended", "node-1")
 	g.WantPage(rig.TemplatePage)
 	for range 3 {
 		g.Hibernate()
@@ -79,7 +81,8 @@ func TestAPodIsLiveOnlyOnceItNeedsTheRegistryNoMore(t *testing.T) {
 	g.Await("hibernated", "")
 	restore := r.Fault("registry")
 	g.Wake()
-	if g.Await("creating", "pulling the snapshot from the registry, since"); rig.IsLive(g.Pod) || g.Pod.Annotations[rig.IDAnnotation] != "" {
+	g.Await("creating", "pulling the snapshot from the registry, since")
+	if rig.IsLive(g.Pod) || g.Pod.Annotations[rig.IDAnnotation] != "" {
 		t.Fatal("it is live without its snapshot")
 	}
 	restore()
@@ -116,7 +119,8 @@ func TestALeftoverTagRollsNoGuestBack(t *testing.T) {
 		g.Remember("consumed")
 		g.Hibernate()
 		g.Wake()
-		if g.Remember(text); !g.Tagged() {
+		g.Remember(text)
+		if !g.Tagged() {
 			t.Fatal("no tag is left over")
 		}
 	}
@@ -127,7 +131,7 @@ func TestALeftoverTagRollsNoGuestBack(t *testing.T) {
 	g = r.CreateManaged("leftover", "node-2", rig.Annotated(rig.PolicyAnnotation, "always"))
 	g.WantPage("evicted")
 
-	// A deliberate delete starts over, and what it gives up is under the other tag.
+	// After a deliberate deletion, the next pod starts afresh. The deleted state is under the tag "latest".
 	runPast(g, "deleted")
 	g.Remove()
 	r.CreateManaged("leftover", "node-2").WantPage(rig.TemplatePage)
@@ -144,7 +148,8 @@ func TestTheLocalCopyWakesAVMWhoseTagWasDeleted(t *testing.T) {
 	r.DeleteTag("untagged")
 	g.Wake()
 	g.WantPage(memory)
-	if g.Hibernate(); !g.Tagged() {
+	g.Hibernate()
+	if !g.Tagged() {
 		t.Error("the next hibernation has no tag")
 	}
 }
@@ -155,7 +160,8 @@ func TestAPodMayArriveHibernating(t *testing.T) {
 	r.NeverFailed("newborn")
 	run := []func(*corev1.Pod){rig.Annotated(rig.ModeAnnotation, "run"), rig.Annotated(rig.ImageAnnotation, os.Getenv("LAB_IMAGE")), suspended}
 	g := r.CreateManaged("newborn", "node-1", run...)
-	if g.Await("hibernated", ""); !g.Tagged() {
+	g.Await("hibernated", "")
+	if !g.Tagged() {
 		t.Fatal("a pod without a snapshot got none")
 	}
 	g.Wake()
@@ -164,7 +170,8 @@ func TestAPodMayArriveHibernating(t *testing.T) {
 		g.Hibernate()
 		g.Remove()
 		g = r.CreateManaged("newborn", "node-2", append(run, rig.Annotated(rig.RestoreAnnotation, flagged))...)
-		if g.Await("hibernated", ""); g.Events(corev1.EventTypeNormal, "Saved")+g.Events(corev1.EventTypeNormal, "Woken") > 0 {
+		g.Await("hibernated", "")
+		if g.Events(corev1.EventTypeNormal, "Saved")+g.Events(corev1.EventTypeNormal, "Woken") > 0 {
 			t.Error("a pod with a snapshot was run")
 		}
 		g.Wake()
@@ -205,7 +212,8 @@ func TestAStaticToolboxIsReadyAndLeftAlone(t *testing.T) {
 		return g.IsReady() && g.State() == "ready" && g.Pod.Annotations[rig.ObservedAnnotation] == "2"
 	})
 	r.WantRefusal("not running", "exec", "static", "--", "true")
-	if g.Remove(); g.Tagged() {
+	g.Remove()
+	if g.Tagged() {
 		t.Error("it has a snapshot")
 	}
 	seen.WantNever(r, "changed", func(p *corev1.Pod) bool {
@@ -259,13 +267,14 @@ func TestANamesakeIsToldFromItsPredecessor(t *testing.T) {
 	old := r.CreateManaged("namesake", "node-2", rig.Annotated("theirs", "first"))
 	old.Remember("old")
 	old.Annotate("theirs", "second")
-	if old.Hibernate(); old.Pod.Annotations["theirs"] != "second" {
+	old.Hibernate()
+	if old.Pod.Annotations["theirs"] != "second" {
 		t.Errorf("a stale annotation came back: %v", old.Pod.Annotations)
 	}
 	old.Wake()
 	old.WantPage("old")
 
-	// The node hears of the replacement as one update, and the two ask for different VMs.
+	// The node sees the replacement as one update, and the two pods name different VMs.
 	restore := r.Fault("apiserver")
 	r.MustKubectl("delete", "pod", "namesake", "--force", "--grace-period=0")
 	seen := r.NeverFailed("namesake")

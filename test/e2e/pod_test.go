@@ -19,7 +19,8 @@ func TestAVMFollowsItsPod(t *testing.T) {
 		func(pod *corev1.Pod) {
 			c := &pod.Spec.Containers[0]
 			c.Resources.Limits = corev1.ResourceList{"cpu": resource.MustParse("1500m"), "memory": resource.MustParse("400Mi"), "ephemeral-storage": resource.MustParse("1Gi")}
-			c.WorkingDir, c.SecurityContext = "/tmp", &corev1.SecurityContext{RunAsUser: new(int64(1234))}
+			c.WorkingDir = "/tmp"
+			c.SecurityContext = &corev1.SecurityContext{RunAsUser: new(int64(1234))}
 			c.Env = []corev1.EnvVar{{Name: "WHO", Value: `"; reboot`}, {Name: "GREETING", Value: "hello $(WHO)"}}
 		})
 	g.WantPage(`2 3xx 2097152 1234 shaped /tmp hello "; reboot` + "\n")
@@ -27,7 +28,7 @@ func TestAVMFollowsItsPod(t *testing.T) {
 
 func TestAKilledVMRestartsOnItsOwnDisk(t *testing.T) {
 	r := rig.New(t)
-	// The smallest VM there is.
+	// These limits give the smallest VM that the node makes.
 	g := r.Create("phoenix", "node-1", rig.Script("echo boot >>/boots; sync; cp /boots /dev/shm/index.html"+rig.ThenServe), func(pod *corev1.Pod) {
 		pod.Spec.Containers[0].Resources.Limits = corev1.ResourceList{"memory": resource.MustParse("1Mi"), "ephemeral-storage": resource.MustParse("1Mi")}
 	})

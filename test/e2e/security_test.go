@@ -62,7 +62,8 @@ func TestTheKubeletPortLetsInOnlyThoseWithLeaveAndShowsNoSecret(t *testing.T) {
 	forged := testenv.Value(tls.X509KeyPair(public, private))(t)
 	apiServer := testenv.Value(tls.LoadX509KeyPair(filepath.Join(string(r.Lab), "kubelet-client.crt"), filepath.Join(string(r.Lab), "kubelet-client.key")))(t)
 	const container = "/default/discreet/main"
-	// The answers are to the scraper, the reader and the API server. A session that is let in fails for lack of an upgrade.
+	// The statuses are for the scraper, the reader and the API server.
+	// An authorized session gets 400, because the request has no upgrade header.
 	for route, want := range map[string][3]int{
 		"/stats/summary": {200, 403, 200}, "/metrics/resource": {200, 403, 200},
 		"/pods": {403, 200, 200}, "/healthz": {403, 200, 200}, "/containerLogs" + container: {403, 200, 200},
@@ -99,7 +100,7 @@ func TestTheKubeletPortLetsInOnlyThoseWithLeaveAndShowsNoSecret(t *testing.T) {
 		}))
 	}
 
-	// watches counts those that are open on the named Secret.
+	// watches counts the node's open watches on the Secret "named".
 	watches := func() (open int) {
 		for line := range strings.Lines(string(testenv.Value(os.ReadFile(r.Lab.Log("audit")))(t))) {
 			var event struct {
@@ -107,8 +108,9 @@ func TestTheKubeletPortLetsInOnlyThoseWithLeaveAndShowsNoSecret(t *testing.T) {
 				ObjectRef   struct{ Name, Resource string }
 			}
 			if json.Unmarshal([]byte(line), &event) != nil || event.ObjectRef.Resource != "secrets" && event.ObjectRef.Resource != "configmaps" {
-				continue // It is still being written, or about something else.
-			} else if name := event.ObjectRef.Name; name == "" || name == "unnamed" {
+				continue // The line is incomplete, or about another resource.
+			}
+			if name := event.ObjectRef.Name; name == "" || name == "unnamed" {
 				t.Fatalf("a node asked for more than its pods name: %s", line)
 			} else if name == "named" && event.Verb == "watch" {
 				open += map[string]int{"RequestReceived": 1, "ResponseComplete": -1}[event.Stage]

@@ -32,7 +32,10 @@ func wantUnchanged(g *rig.Guest) (check func()) {
 
 func TestSleepEndsWithWhateverNeedsTheGuest(t *testing.T) {
 	r := rig.New(t)
-	period := map[bool]int{false: 1, true: 30}[rig.OnCloudHypervisor()]
+	period := 1
+	if rig.OnCloudHypervisor() {
+		period = 30
+	}
 	r.Apply("{apiVersion: v1, kind: Service, metadata: {name: dozy}, spec: {selector: {app: dozy}, ports: [{port: 80}]}}")
 	g := r.Create("dozy", "node-2", rig.Sleepy, func(pod *corev1.Pod) { pod.Labels["app"] = "dozy" }, r.WithContainer(fmt.Sprintf(
 		"{readinessProbe: {httpGet: {port: 80}, periodSeconds: %[1]d, timeoutSeconds: 30}, livenessProbe: {tcpSocket: {port: 80}, periodSeconds: %[1]d, timeoutSeconds: 30}}", period)))
@@ -57,14 +60,14 @@ func TestSleepEndsWithWhateverNeedsTheGuest(t *testing.T) {
 			t.Errorf("the guest's answer to a datagram for a closed port: %v", err)
 		}
 	})
-	// These go on through the wake, and begin with a question by ARP.
+	// The pings begin with an ARP request and continue through the wake. None may be lost.
 	before := r.MetricOf("node-2", rig.WakesFromSleep)
 	r.FlushARP("node-2")
 	g.WakeBy(func() { testenv.Must(t, g.Ping(200, 2*time.Millisecond)) })
 	r.AwaitMetric("node-2", rig.WakesFromSleep, before+1)
 	g.WakeBy(func() { g.WantPageAt(g.PortForward(80), token) })
 
-	// Whatever is open or busy outlasts the second after which it would sleep.
+	// An exec session, a busy CPU and an open connection each keep the guest awake past its one idle second.
 	g.WakeBy(func() { g.WantSh("sleep 3; echo awake", "awake") })
 	g.WakeBy(func() {
 		g.Sh(`(timeout 4 sh -c 'while :; do :; done'; printf done >/dev/shm/www/index.html) >/dev/null 2>&1 &`)
@@ -93,7 +96,7 @@ func TestSleepOutlastsTheDaemonAndTheCluster(t *testing.T) {
 	g.WakeBy(func() { g.WantFirstTry(token) })
 	unchanged := wantUnchanged(g)
 
-	// A daemon that has never heard of the pod wakes its guest, and reaches its agent to set the clock.
+	// A daemon that restarted without the API server still wakes the guest, and reaches its agent to set the clock.
 	reconnect := r.Fault("apiserver", "node-2")
 	r.Run("torpor-lab", "node", "kill", "node-2")
 	r.Run("torpor-lab", "node", "start", "node-2")
@@ -105,7 +108,7 @@ func TestSleepOutlastsTheDaemonAndTheCluster(t *testing.T) {
 	r.AwaitOnNode2(`Agent\W+answers`, "vm", "describe", "default/sturdy")
 	g.WakeBy(reconnect)
 
-	// One that has heard needs no more of the cluster.
+	// A daemon that loses the API server later wakes the guest too.
 	reconnect = r.Fault("apiserver", "node-2")
 	g.WakeBy(func() { g.WantFirstTry(token) })
 	reconnect()

@@ -42,7 +42,7 @@ func TestASnapshotCostsWhatChangedAndNeedsNothingElse(t *testing.T) {
 		t.Errorf("first %.0f bytes were sent of %.0f; then %.0f for %.0f changed, and %.0f arrived", first[0], first[1], second[0], second[1], stored)
 	}
 
-	// The image's tag moves, and the registry forgets that image and the first snapshot.
+	// The image's tag moves, and the registry's garbage collector removes the old image and the first snapshot.
 	g.Remove()
 	testenv.Must(t, crane.Push(empty.Image, image))
 	r.CollectGarbage()
@@ -61,7 +61,7 @@ func TestADiskThatLooksLikeAnotherFormatReachesNoHostFile(t *testing.T) {
 	secret := filepath.Join(t.TempDir(), "secret")
 	testenv.Must(t, os.WriteFile(secret, []byte(strings.Repeat("of the host", 1<<16)), 0o600))
 	g := r.Create("mimic", "node-1", rig.WithShell("128Mi"))
-	// The header of a qcow2 overlay on that file, where ext4 keeps nothing.
+	// The guest writes the header of a qcow2 overlay on that file into the start of its disk, which ext4 does not use.
 	header := fmt.Sprintf(`QFI\373\0\0\0\2\0\0\0\0\0\0\0\110\0\0\0\%o\0\0\0\20\0\0\0\0\0\20\0\0%s%s`, len(secret), strings.Repeat(`\0`, 40), secret)
 	const read = "echo 3 >/proc/sys/vm/drop_caches; head -c 1024 /dev/vda | md5sum"
 	want := g.Shell("printf '"+header+"' | dd of=/dev/vda conv=fsync 2>/dev/null; "+read, nil)
@@ -72,7 +72,8 @@ func TestADiskThatLooksLikeAnotherFormatReachesNoHostFile(t *testing.T) {
 	defer disk.Close()
 	testenv.Value(disk.Read(start))(t)
 	testenv.Must(t, os.RemoveAll(data))
-	if g.Wake(); string(start) != "QFI\xfb" || g.Shell(read, nil) != want {
+	g.Wake()
+	if string(start) != "QFI\xfb" || g.Shell(read, nil) != want {
 		t.Errorf("the disk starts with %q, or reads differently after the wake", start)
 	}
 }
@@ -101,7 +102,7 @@ func TestAPrivateRegistryAndEncryption(t *testing.T) {
 	g.Hibernate()
 	g.AwaitEvent(corev1.EventTypeNormal, "LocalCopyDropped")
 
-	// The command has Docker's configuration in place of the pod's secret.
+	// The torpor command logs in with Docker's configuration, since it cannot read the pod's Secret.
 	testenv.Must(t, os.WriteFile(filepath.Join(dir, "config.json"), login, 0o600))
 	list := exec.CommandContext(r.Ctx, "torpor", append([]string{"snapshot", "ls", "vk-default-private", "-o", "json", "--state-dir=" + r.Lab.StateDir("node-2")}, settings...)...)
 	list.Env = append(os.Environ(), "DOCKER_CONFIG="+dir)
@@ -117,7 +118,7 @@ func TestAPrivateRegistryAndEncryption(t *testing.T) {
 
 	g.Wake()
 	g.WantPage(token)
-	// As when a namespace is deleted, the secret goes before the pod.
+	// The Secret is deleted before the pod, as happens when a namespace is deleted.
 	testenv.Must(t, secrets.Delete(r.Ctx, "login", metav1.DeleteOptions{}))
 	g.Remove()
 	_, err := crane.Digest(address+"/vms/vk-default-private:hibernate", asTeam...)

@@ -97,7 +97,7 @@ volumeMounts:
 	wantOwnToken(g, tokenFile)
 	wantOwnToken(g, "/about/token", "vault")
 
-	// Files follow their sources, but for a subPath. That and the environment change at the next start.
+	// Mounted files follow their sources. A subPath mount and the environment change only at the next restart.
 	r.MustKubectl("patch", "configmap", "settings", "--patch", `{"data": {"COLOUR": "red", "old": null, "new": "here"}}`)
 	r.MustKubectl("label", "pod", "furnished", "tier=gold")
 	g.AwaitSh("echo $(cat /etc/app/COLOUR) /etc/app/[no]* $(cat /about/labels /etc/colour) $CFG_COLOUR", `red /etc/app/new example="desk" tier="gold"blue blue`)
@@ -107,7 +107,7 @@ volumeMounts:
 	g.WantSh("cat /etc/colour /mine/file /fast/small", "redkept\nheld")
 	testenv.Must(t, rig.Same("the logs", g.Logs("--previous")+g.Logs(), "blue p$$w 'd\nred p$$w 'd\n"))
 
-	// A successor continues the VM. By the time that it is Ready, the files are its own.
+	// A replacement pod continues the VM, and has its own files mounted by the time that it is Ready.
 	g.Hibernate()
 	g.Remove()
 	r.MustKubectl("delete", "secret", "keys")

@@ -28,12 +28,12 @@ exec env --ignore-environment container=other SYSTEMD_UNIT_PATH=/etc/only /lib/s
 // systemdHost is a copy of this machine, in node-2's network, that runs its own systemd.
 type systemdHost struct {
 	*rig.Rig
-	// root holds its files, and groups is the cgroup below which it runs.
+	// root is the host's root directory, and groups is the cgroup below which it runs.
 	root, groups string
 	shared       []string
-	// first is its first process while it is up.
+	// first is the process ID of the host's systemd, while the host is up.
 	first int
-	// log has what systemd and the services say.
+	// log has the output of systemd and its services.
 	log      *os.File
 	powerOff func()
 }
@@ -69,7 +69,7 @@ func startSystemdHost(r *rig.Rig, shared ...string) *systemdHost {
 		done`,
 		root, kernel, string(testenv.Tools(r)))
 	h.log = testenv.Value(os.OpenFile(root+"/torpor.log", os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600))(r)
-	// The pods that a test makes later are removed before this, whichever boot is the last.
+	// Clean-ups run in reverse order, so pods that the test creates later are removed while the host is still up.
 	r.Cleanup(func() {
 		h.powerOff()
 		_ = h.log.Close()
@@ -93,7 +93,8 @@ func (h *systemdHost) boot() {
 		children, _ := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", parent.Process.Pid))
 		if _, err := fmt.Sscan(string(children), &h.first); err != nil {
 			return err
-		} else if name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", h.first)); string(name) != "systemd\n" {
+		}
+		if name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", h.first)); string(name) != "systemd\n" {
 			return fmt.Errorf("the first process is %s", name)
 		}
 		return h.command("systemctl is-active basic.target").Run()
@@ -117,7 +118,7 @@ func (h *systemdHost) shutDown() {
 	testenv.Eventually(h, func() error {
 		return rig.Same("the host is down", syscall.Kill(h.first, 0) != nil, true)
 	})
-	// Its network namespace outlives it, and a real host's links would not.
+	// The network namespace outlives the host, so delete the taps that a real reboot would remove.
 	for _, tap := range h.Node2Taps() {
 		testenv.Must(h, h.Links("node-2").LinkDel(tap))
 	}

@@ -24,7 +24,7 @@ func runUpgradedNodes(r *rig.Rig, programs string) {
 	for _, host := range rig.Nodes {
 		line := []string{"node", "start", host, "--programs=" + programs, "--", "--node-name=" + upgradedOn[host], "--state-dir=" + r.Lab.StateDir(upgradedOn[host])}
 		if !rig.OnCloudHypervisor() {
-			line = append(line, "--accelerator=tcg") // A new state directory would repeat the slow test of KVM.
+			line = append(line, "--accelerator=tcg") // A new state directory would repeat the slow KVM probe.
 		}
 		r.Run("torpor-lab", "node", "stop", host)
 		r.Run("torpor-lab", line...)
@@ -76,7 +76,11 @@ func TestUpgradeTakesOverTheVMsOfTheOldestRelease(t *testing.T) {
 		histories = append(histories, r.Record(rig.Named("upgrade-"+name)))
 		guests[name] = create(name, upgraded1)
 	}
-	running, sleeping, hibernated, kept, released := guests["running"], guests["sleeping"], guests["hibernated"], guests["kept"], guests["released"]
+	running := guests["running"]
+	sleeping := guests["sleeping"]
+	hibernated := guests["hibernated"]
+	kept := guests["kept"]
+	released := guests["released"]
 
 	// Each guest gets an older snapshot in the registry, which must never be taken for its newest state.
 	for _, g := range guests {
@@ -121,7 +125,8 @@ func TestUpgradeTakesOverTheVMsOfTheOldestRelease(t *testing.T) {
 
 	sleeping.WantFirstTry("sleeping")
 	hibernated.Wake()
-	guests["kept"], guests["released"] = create("kept", upgraded1), create("released", upgraded2)
+	guests["kept"] = create("kept", upgraded1)
+	guests["released"] = create("released", upgraded2)
 	for name, g := range guests {
 		wantStored(g, name)
 	}

@@ -24,6 +24,7 @@ func (r *Rig) OnSmallDisk(node string, bytes int64, flags ...string) {
 	dir, disk := r.Lab.StateDir(node), testenv.SmallDisk(r, bytes)
 	r.Run("torpor-lab", "node", "stop", node)
 	r.Run("cp", "--archive", filepath.Join(dir, "node.json"), disk)
+	// With its old verdict, the node does not repeat the slow KVM probe.
 	if _, err := os.Stat(filepath.Join(dir, "probe")); err == nil {
 		r.Run("cp", "--archive", filepath.Join(dir, "probe"), disk)
 	}
@@ -41,11 +42,13 @@ func (r *Rig) FillDisk(node string) (free func()) {
 	file := testenv.Value(os.CreateTemp(r.Lab.StateDir(node), "ballast"))(r)
 	defer file.Close()
 	for at, size := int64(0), int64(256<<20); size >= 4096; {
-		if err := syscall.Fallocate(int(file.Fd()), 0, at, size); errors.Is(err, syscall.ENOSPC) {
-			size /= 4
-		} else if err == nil {
+		err := syscall.Fallocate(int(file.Fd()), 0, at, size)
+		switch {
+		case err == nil:
 			at += size
-		} else if !errors.Is(err, syscall.EINTR) {
+		case errors.Is(err, syscall.ENOSPC):
+			size /= 4
+		case !errors.Is(err, syscall.EINTR):
 			r.Fatal(fmt.Errorf("fill the disk: %w", err))
 		}
 	}

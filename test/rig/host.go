@@ -34,7 +34,7 @@ func (r *Rig) Node2Taps() []netlink.Link {
 func (r *Rig) FlushARP(node string) {
 	links := r.Links(node)
 	for _, known := range testenv.Value(links.NeighList(0, netlink.FAMILY_V4))(r) {
-		_ = links.NeighDel(&known) // It may have just expired.
+		_ = links.NeighDel(&known) // The entry may have just expired.
 	}
 }
 

@@ -25,7 +25,9 @@ func (r *Rig) Kubectl(stdin string, args ...string) Result {
 	defer cancel()
 	var stdout, stderr strings.Builder
 	cmd := exec.CommandContext(ctx, "kubectl", args...)
-	cmd.Stdin, cmd.Stdout, cmd.Stderr = strings.NewReader(stdin), &stdout, &stderr
+	cmd.Stdin = strings.NewReader(stdin)
+	cmd.Stdout = &stdout
+	cmd.Stderr = &stderr
 	_ = cmd.Run()
 	return Result{stdout.String(), stderr.String(), cmd.ProcessState.ExitCode()}
 }

@@ -19,7 +19,8 @@ func (g *Guest) Page() (page string) {
 	g.Helper()
 	g.Await("ready", "")
 	testenv.Eventually(g, func() (err error) {
-		if page, err = lab.Get(g.Ctx, "http://"+g.Pod.Status.PodIP+"/"); err != nil {
+		page, err = lab.Get(g.Ctx, "http://"+g.Pod.Status.PodIP+"/")
+		if err != nil {
 			g.Await("ready", "")
 		}
 		return err
@@ -71,7 +72,8 @@ func (r *Rig) fetch(address string) (page string, resent uint32, err error) {
 	answer, readErr := io.ReadAll(conn)
 	_, page, _ = strings.Cut(string(answer), "\r\n\r\n")
 	raw, rawErr := conn.(*net.TCPConn).SyscallConn()
-	if err = errors.Join(err, deadlineErr, readErr, rawErr); err != nil {
+	err = errors.Join(err, deadlineErr, readErr, rawErr)
+	if err != nil {
 		return "", 0, err
 	}
 	err = raw.Control(func(fd uintptr) {

@@ -28,11 +28,11 @@ const (
 // Rig is one test's handle on the lab. Its methods fail the test on an error, and undo their changes when it ends.
 type Rig struct {
 	testing.TB
-	// ctx lasts through the clean-ups.
+	// Ctx is never cancelled, so unlike t.Context it still works in a clean-up.
 	Ctx    context.Context
 	Client kubernetes.Interface
 	Lab    lab.Lab
-	// missed means that a benchmark failed by its figures, which no log explains.
+	// MissedTarget is true if a benchmark failed only by its figures. The logs would not explain that, and are not shown.
 	MissedTarget bool
 }
 
@@ -65,7 +65,8 @@ func (r *Rig) StartDaemon(env []string, line ...string) *exec.Cmd {
 	log := testenv.Value(os.CreateTemp(r.TempDir(), "log"))(r)
 	defer log.Close()
 	cmd := exec.CommandContext(r.Ctx, line[0], line[1:]...)
-	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), env...), log, log
+	cmd.Env = append(os.Environ(), env...)
+	cmd.Stdout, cmd.Stderr = log, log
 	testenv.Start(r, cmd)
 	r.Cleanup(func() {
 		if said, _ := os.ReadFile(log.Name()); r.Failed() && !r.MissedTarget {

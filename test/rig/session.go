@@ -54,7 +54,9 @@ func (r *Rig) StartSession(cmd *exec.Cmd, onTerminal bool) *Session {
 		s.input = s.Terminal
 		copied.Go(func() { _, _ = io.Copy(s, s.Terminal) })
 	} else {
-		s.input, s.Cmd.Stdout, s.Cmd.Stderr = testenv.Value(s.Cmd.StdinPipe())(r), s, s
+		s.input = testenv.Value(s.Cmd.StdinPipe())(r)
+		s.Cmd.Stdout = s
+		s.Cmd.Stderr = s
 		testenv.Must(r, s.Cmd.Start())
 	}
 	go func() {
@@ -91,7 +93,10 @@ func (s *Session) Find(pattern string) (string, error) {
 // Expect waits until Find succeeds.
 func (s *Session) Expect(pattern string) (found string) {
 	s.Helper()
-	testenv.Eventually(s, func() (err error) { found, err = s.Find(pattern); return err })
+	testenv.Eventually(s, func() (err error) {
+		found, err = s.Find(pattern)
+		return err
+	})
 	return found
 }
 
@@ -100,7 +105,8 @@ func (s *Session) SendUntil(line, pattern string) (found string) {
 	s.Helper()
 	again := rate.Sometimes{Interval: 2 * time.Second}
 	testenv.Eventually(s, func() (err error) {
-		if found, err = s.Find(pattern); err != nil {
+		found, err = s.Find(pattern)
+		if err != nil {
 			again.Do(func() { s.Send(line + "\n") })
 		}
 		return err

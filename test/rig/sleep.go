@@ -44,14 +44,17 @@ func (g *Guest) awaitFreshSleep(before float64) {
 func (g *Guest) RaceWithSleep(token string, requests int, random *rand.Rand) (took []float64, resent uint32, failures []error) {
 	for n := range requests {
 		time.Sleep(950*time.Millisecond + time.Duration(random.Int64N(int64(400*time.Millisecond))))
-		began, err := time.Now(), error(nil)
+		began := time.Now()
+		var err error
 		if n%2 == 0 {
 			err = g.Ping(1, 0)
 		} else {
 			page, again, fetchErr := g.fetch(g.Pod.Status.PodIP + ":80")
-			resent, err = resent+again, errors.Join(fetchErr, Same("the page", page, token))
+			resent += again
+			err = errors.Join(fetchErr, Same("the page", page, token))
 		}
-		if took = append(took, time.Since(began).Seconds()); err != nil {
+		took = append(took, time.Since(began).Seconds())
+		if err != nil {
 			failures = append(failures, err)
 		}
 	}

@@ -30,9 +30,13 @@ func (g *Guest) Await(state, text string) {
 	g.Until(state+" with "+strconv.Quote(text), func() bool { return g.State() == state && strings.Contains(g.Message(), text) })
 	_, hasMessage := g.Pod.Annotations[lab.MessageAnnotation]
 	ip, id := g.Pod.Status.PodIP, g.Pod.Annotations[IDAnnotation]
-	if g.IsReady() != (state == "ready") || ip != g.Pod.Annotations[IPAnnotation] || hasMessage == (state == "ready" || state == "hibernated") ||
-		state == "ready" && (ip == "" || id == "") ||
-		state == "hibernated" && (ip != "" || id != "" || g.Pod.Status.ContainerStatuses[0].State.Running != nil) {
+	ready, hibernated := state == "ready", state == "hibernated"
+	switch {
+	case g.IsReady() != ready,
+		ip != g.Pod.Annotations[IPAnnotation],
+		hasMessage == (ready || hibernated),
+		ready && (ip == "" || id == ""),
+		hibernated && (ip != "" || id != "" || g.Pod.Status.ContainerStatuses[0].State.Running != nil):
 		g.Fatalf("the pod contradicts its state %s: %v\n%v", state, g.Pod.Annotations, g.Pod.Status.String())
 	}
 }
@@ -68,7 +72,7 @@ func (g *Guest) WantHealthy(page string) {
 		}
 	}
 	if s := g.Pod.Status; s.Reason+s.Message != "" || g.Container().RestartCount != 0 || g.Container().LastTerminationState != (corev1.ContainerState{}) {
-		g.Errorf("a mark is left: %s", s.String())
+		g.Errorf("a trace of an earlier problem is left: %s", s.String())
 	}
 }
 

@@ -70,7 +70,8 @@ func (g *Guest) Dial(network string, port uint16) net.Conn {
 
 // ReceiveLine listens on an address while do runs, and returns the first line that the first connection sends.
 func (r *Rig) ReceiveLine(address string, do func()) string {
-	listener, said := testenv.Value(new(net.ListenConfig).Listen(r.Ctx, "tcp", address))(r), make(chan string, 1)
+	listener := testenv.Value(new(net.ListenConfig).Listen(r.Ctx, "tcp", address))(r)
+	said := make(chan string, 1)
 	go func() {
 		defer close(said)
 		if conn, err := listener.Accept(); err == nil {

@@ -11,7 +11,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 )
 
-// Foreign is an artifact that is not Torpor's.
+// Foreign is an artifact in a registry that another tool has pushed.
 type Foreign struct {
 	t        testing.TB
 	ref      name.Reference
@@ -21,10 +21,10 @@ type Foreign struct {
 // RawManifest implements remote.Taggable.
 func (f Foreign) RawManifest() ([]byte, error) { return f.manifest, nil }
 
-// MediaType is that of the manifest.
+// MediaType returns the media type of the manifest.
 func (Foreign) MediaType() (types.MediaType, error) { return types.OCIManifestSchema1, nil }
 
-// PushCocoonSnapshot pushes what has the types of a snapshot of vk-cocoon's, and none of its content.
+// PushCocoonSnapshot pushes an artifact with the media types of a vk-cocoon snapshot, and with dummy content.
 func PushCocoonSnapshot(t testing.TB, reference string) Foreign {
 	const prefix = "application/vnd.cocoonstack."
 	f := Foreign{t: t, ref: Value(name.ParseReference(reference))(t)}
@@ -41,7 +41,7 @@ func PushCocoonSnapshot(t testing.TB, reference string) Foreign {
 	return f
 }
 
-// WantUnchanged fails the test unless the tag still names it.
+// WantUnchanged fails the test unless the tag still names this artifact.
 func (f Foreign) WantUnchanged() {
 	f.t.Helper()
 	if now := Value(remote.Get(f.ref))(f.t); string(now.Manifest) != string(f.manifest) {

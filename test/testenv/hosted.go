@@ -33,7 +33,7 @@ const (
 	password = "correct horse"
 )
 
-// Hosted is Distribution behind a proxy that behaves as another registry does.
+// Hosted imitates a hosted registry such as ECR. It is a proxy that applies a Model, in front of a real Distribution registry.
 type Hosted struct {
 	*Registry
 	model        Model
@@ -44,16 +44,16 @@ type Hosted struct {
 	mu        sync.Mutex
 	immutable bool
 	bodyLimit int
-	// repositories maps each existing one to its tags, and those to digests. A deleted tag has an empty digest.
+	// repositories maps each repository to its tags, and each tag to its digest. A deleted tag has an empty digest.
 	repositories map[string]map[string]string
-	// tokens maps each valid one to what it grants, as "repository:action".
+	// tokens maps each valid token to the rights that it grants, as "repository:action".
 	tokens map[string][]string
 	// patches counts the PATCH requests of each upload.
 	patches  map[string]int
 	requests []string
 }
 
-// NewHosted starts an empty one, which ends with the test.
+// NewHosted starts an empty hosted registry, which ends with the test.
 func NewHosted(t testing.TB, model Model) *Hosted {
 	t.Helper()
 	h := &Hosted{model: model, repositories: map[string]map[string]string{}, tokens: map[string][]string{}, patches: map[string]int{}}
@@ -61,7 +61,7 @@ func NewHosted(t testing.TB, model Model) *Hosted {
 		h.distribution = distribution
 		return http.HandlerFunc(h.serve)
 	})
-	// A second loopback address makes the store another host than the registry, and a private one.
+	// A second loopback address puts the object store on a different host from the registry, and still a private one.
 	listener := Value(new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.2:0"))(t)
 	store := &httptest.Server{Listener: listener, Config: &http.Server{Handler: http.HandlerFunc(h.serveObject)}}
 	store.Start()
@@ -89,10 +89,10 @@ func (h *Hosted) SetImmutable(on bool) { h.locked(func() { h.immutable = on }) }
 // LimitBodies answers 413 to a request with a larger body, as nginx in front of the registry would.
 func (h *Hosted) LimitBodies(bytes int) { h.locked(func() { h.bodyLimit = bytes }) }
 
-// ExpireTokens ends all that have been issued.
+// ExpireTokens invalidates every token that has been issued.
 func (h *Hosted) ExpireTokens() { h.locked(func() { clear(h.tokens) }) }
 
-// Requests returns the method and path of each one since the last call, logins included.
+// Requests returns the method and path of each request since the last call, including logins.
 func (h *Hosted) Requests() (requests []string) {
 	h.locked(func() { requests, h.requests = h.requests, nil })
 	return requests
@@ -172,7 +172,7 @@ func (h *Hosted) serve(w http.ResponseWriter, request *http.Request) {
 	}
 }
 
-// issueToken needs the lock. It grants those of the requested actions that the account has.
+// issueToken grants those of the requested actions that the account may take. The caller holds the lock.
 func (h *Hosted) issueToken(request *http.Request) (string, *refusal) {
 	account, given, loggedIn := request.BasicAuth()
 	if loggedIn && given != password {
@@ -197,7 +197,7 @@ func (h *Hosted) issueToken(request *http.Request) (string, *refusal) {
 	return token, nil
 }
 
-// admit needs the lock, and returns why the request does not reach Distribution.
+// admit returns the refusal for a request that must not reach Distribution, or nil. The caller holds the lock.
 func (h *Hosted) admit(header http.Header, c call) *refusal {
 	if h.bodyLimit > 0 && len(c.body) > h.bodyLimit {
 		return &refusal{http.StatusRequestEntityTooLarge, "", "413 Request Entity Too Large"}
@@ -253,13 +253,13 @@ func (h *Hosted) authorize(header http.Header, c call, action string) *refusal {
 	return unauthorized
 }
 
-// tagged needs the lock, and reports whether the call's target is a tag or a manifest that has one.
+// tagged reports whether the call's target is a tag, or a manifest that has one. The caller holds the lock.
 func (h *Hosted) tagged(c call) bool {
 	tags := h.repositories[c.repository]
 	return tags[c.target] != "" || slices.Contains(slices.Collect(maps.Values(tags)), c.target)
 }
 
-// forward has Distribution answer, and follows what that does to tags.
+// forward passes the call to Distribution, and records the changes that it makes to tags.
 func (h *Hosted) forward(w http.ResponseWriter, c call) {
 	answer := httptest.NewRecorder()
 	h.distribution.ServeHTTP(answer, c.Request)
@@ -293,7 +293,7 @@ func (h *Hosted) forward(w http.ResponseWriter, c call) {
 	_, _ = answer.Body.WriteTo(w)
 }
 
-// serveObject takes only a signed URL, and like S3 refuses a request that has other credentials too.
+// serveObject is the object store. It requires a signed URL, and like S3 refuses a request that also has other credentials.
 func (h *Hosted) serveObject(w http.ResponseWriter, request *http.Request) {
 	if request.URL.Query().Get("signed-for") != request.Method || request.Header.Get("Authorization") != "" {
 		http.Error(w, "only the signature of the URL may authorize this request", http.StatusBadRequest)

@@ -12,18 +12,18 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 )
 
-// Model is how a registry differs from Distribution. Each names its sources, and
-// where they are silent it takes the answer that is hardest on a client.
+// Model describes how a hosted registry differs from Distribution. Each model names its sources.
+// Where those are silent, it takes the behaviour that is hardest on a client.
 type Model struct {
 	Name string
 	// CreatesRepositories is false if an administrator must create each one.
 	CreatesRepositories bool
-	// DeletesByTag is false if a tag goes only with its manifest, or not at all.
+	// DeletesByTag is false if a tag can be deleted only by deleting its manifest, or not at all.
 	DeletesByTag bool
 
 	// grant is the token service, which runs under the lock. Without one, the registry takes Basic authentication.
 	grant func(h *Hosted, account, repository string, actions []string) ([]string, *refusal)
-	// deleteAction is the one that a token needs for a DELETE.
+	// deleteAction is the action that a token must grant for a DELETE.
 	deleteAction string
 	// forbidden answers a valid login that lacks a right. If it is nil, the answer is 401.
 	forbidden *refusal
@@ -31,25 +31,25 @@ type Model struct {
 	basicRechallenge bool
 	// immutable answers the change of an immutable tag. It is nil if the registry has no such tags.
 	immutable *refusal
-	// deletesImmutable lets such a tag be deleted.
+	// deletesImmutable allows an immutable tag to be deleted.
 	deletesImmutable bool
 	// redirectsHead sends a blob's HEAD to the object store too, and not only its GET.
 	redirectsHead bool
 	// patchStatus, unless zero, replaces the 202 of a PATCH.
 	patchStatus int
-	// smallestChunk, unless zero, is announced as the least that any chunk but the last must have.
+	// smallestChunk, unless zero, is announced as the minimum size of every chunk but the last.
 	smallestChunk int
 	// refuse has the remaining rules, and runs under the lock.
 	refuse func(h *Hosted, c call) *refusal
 }
 
-// Models lists all of them.
+// Models lists every model.
 var Models = []Model{Quay, ECR, GHCR, Harbor, ArtifactRegistry}
 
-// HasImmutableTags reports whether SetImmutable means anything.
+// HasImmutableTags reports whether Hosted.SetImmutable has an effect with this model.
 func (m Model) HasImmutableTags() bool { return m.immutable != nil }
 
-// grantToOwner gives the owner what it asks for, and others a token that is good for nothing.
+// grantToOwner gives the owner every action that it asks for, and other accounts none.
 func grantToOwner(_ *Hosted, account, _ string, actions []string) ([]string, *refusal) {
 	if account != Owner {
 		return nil, nil
@@ -57,7 +57,7 @@ func grantToOwner(_ *Hosted, account, _ string, actions []string) ([]string, *re
 	return actions, nil
 }
 
-// checkMediaTypes wants an OCI manifest whose config and layers have types of the given form.
+// checkMediaTypes refuses anything but an OCI manifest whose config and layers have media types that match form.
 func checkMediaTypes(c call, form *regexp.Regexp) *refusal {
 	var manifest v1.Manifest
 	if json.Unmarshal(c.body, &manifest) != nil || manifest.Layers == nil || types.MediaType(c.Header.Get("Content-Type")) != manifest.MediaType {
@@ -71,7 +71,7 @@ func checkMediaTypes(c call, form *regexp.Regexp) *refusal {
 	return nil
 }
 
-// plainMediaType has no parameters.
+// plainMediaType matches a media type without parameters.
 var plainMediaType = regexp.MustCompile(`^\w+/[\w.+-]+$`)
 
 // Quay follows its source as of August 2026: endpoints/v2/v2auth.py, manifest.py, blob.py and
@@ -120,7 +120,7 @@ var ECR = Model{
 	immutable: &refusal{http.StatusBadRequest, "TAG_INVALID", "The image tag already exists and cannot be overwritten because the repository is immutable."},
 	refuse: func(h *Hosted, c call) *refusal {
 		var first int
-		_, _ = fmt.Sscanf(c.Header.Get("Content-Range"), "%d-", &first) // It stays zero without that header.
+		_, _ = fmt.Sscanf(c.Header.Get("Content-Range"), "%d-", &first) // first stays zero without that header.
 		switch {
 		case c.repository != "" && h.repositories[c.repository] == nil:
 			return &refusal{http.StatusNotFound, "NAME_UNKNOWN", fmt.Sprintf("The repository with name '%s' does not exist in the registry", c.repository)}

@@ -10,7 +10,8 @@ import (
 
 var quoted = regexp.MustCompile("`([^`]+)`")
 
-// WantListed checks that the first columns of a page's tables, from the given heading on, quote exactly the names.
+// WantListed checks that a page of the manual lists exactly the given names. It reads the names in backticks from the
+// first column of every table that follows the heading.
 func WantListed(t testing.TB, path, heading string, names []string) {
 	t.Helper()
 	_, section, _ := strings.Cut(string(Value(os.ReadFile(path))(t)), heading+"\n")

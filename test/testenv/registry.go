@@ -18,12 +18,12 @@ import (
 	"testing"
 )
 
-// The sandbox has no other users, so counting gives free ports.
+// registries counts those that were started. Nothing else listens in the sandbox, so the count gives a free port.
 var registries atomic.Int32
 
-// Registry is a real registry behind a proxy that can misbehave.
+// Registry is a real registry behind a proxy that can inject faults.
 type Registry struct {
-	// Address is its host:port.
+	// Address is the proxy's host:port.
 	Address string
 	t       testing.TB
 	dir     string
@@ -41,8 +41,8 @@ func Status(code int) Fault {
 	}
 }
 
-// Serve starts the real registry on an address, with further settings of its own,
-// until the test ends. It returns its directory.
+// Serve runs a real registry on an address until the test ends, and returns its directory.
+// The settings are environment variables, such as REGISTRY_AUTH=htpasswd.
 func Serve(t testing.TB, address string, settings ...string) (dir string) {
 	t.Helper()
 	dir = t.TempDir()
@@ -61,7 +61,7 @@ func Serve(t testing.TB, address string, settings ...string) (dir string) {
 	return dir
 }
 
-// NewRegistry starts an empty one, which ends with the test.
+// NewRegistry starts an empty registry, which ends with the test.
 func NewRegistry(t testing.TB) *Registry {
 	t.Helper()
 	return newRegistry(t, func(distribution http.Handler) http.Handler { return distribution })
@@ -89,7 +89,7 @@ func newRegistry(t testing.TB, wrap func(distribution http.Handler) http.Handler
 // Break puts fault in front of the registry, until it is called with nil.
 func (r *Registry) Break(fault Fault) { r.fault.Store(&fault) }
 
-// Blob is the file in which the registry keeps one.
+// Blob returns the path of the file in which the registry keeps a blob.
 func (r *Registry) Blob(digest string) string {
 	hex := strings.TrimPrefix(digest, "sha256:")
 	return filepath.Join(r.dir, "data/docker/registry/v2/blobs/sha256", hex[:2], hex, "data")
@@ -106,5 +106,5 @@ func (r *Registry) Largest() (path string) {
 	return path
 }
 
-// CollectGarbage runs the registry's own collector.
+// CollectGarbage runs the registry's garbage collector.
 func (r *Registry) CollectGarbage() { Must(r.t, Tools(r.t).CollectGarbage(r.t.Context(), r.dir)) }

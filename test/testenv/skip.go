@@ -9,9 +9,9 @@ import (
 )
 
 const (
-	// noSkipVariable turns every skip into a failure, but for the parts that withoutVariable names.
+	// noSkipVariable turns every skip into a failure, except for the parts that withoutVariable names.
 	noSkipVariable = "TORPOR_TEST_NO_SKIP"
-	// withoutVariable lists, with spaces between, the parts that a run is meant to go without.
+	// withoutVariable lists the parts that a run may lack, separated by spaces.
 	withoutVariable = "TORPOR_TEST_WITHOUT"
 	// emulatedVariable repeats nested.Variable. Importing that package would keep the guest agent's tests from importing this one.
 	emulatedVariable = "TORPOR_EMULATED_HOST"
@@ -23,13 +23,13 @@ type Part string
 
 // The parts, by their names in TORPOR_TEST_WITHOUT.
 const (
-	// CloudHypervisorBinary includes a host on which KVM works.
+	// CloudHypervisorBinary is the real binary, on a host where KVM works.
 	CloudHypervisorBinary Part = "cloud-hypervisor"
-	// CloudHypervisorFirmware boots disk images.
+	// CloudHypervisorFirmware is the UEFI firmware with which Cloud Hypervisor boots disk images.
 	CloudHypervisorFirmware Part = "firmware"
 	// EmulatedHost has a recent kernel, and cgroups and huge pages that a test may change.
 	EmulatedHost Part = "emulated-host"
-	// History is this repository's, from which older releases are built.
+	// History is this repository's Git history, from which older releases are built.
 	History Part = "history"
 	// Operator is the real cocoon-operator with its CRDs.
 	Operator Part = "operator"

@@ -7,8 +7,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Tap opens one as a hypervisor would, and creates it if needed. Each read and
-// write is one frame of the guest's.
+// Tap opens a tap device as a hypervisor would, and creates it if needed.
+// The test plays the guest: each read and each write is one Ethernet frame.
 func Tap(t testing.TB, name string) *os.File {
 	t.Helper()
 	fd := Value(unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0))(t)

@@ -1,5 +1,5 @@
-// Package testenv gives tests real parts, inside a sandbox with no route out.
-// Where a part is missing, the test is skipped and says which.
+// Package testenv gives tests real programs and devices, inside a sandbox with no route out.
+// A test that lacks one of them is skipped, or fails under TORPOR_TEST_NO_SKIP, and says what is missing.
 package testenv
 
 import (
@@ -27,11 +27,11 @@ const (
 	insideVariable   = "TORPOR_TEST_SANDBOX"
 	// KVMVariable says that KVM works, and that CloudHypervisorVariable names the binary.
 	KVMVariable = "TORPOR_TEST_KVM"
-	// CloudHypervisorVariable is the path of the real binary.
+	// CloudHypervisorVariable holds the path of the real binary.
 	CloudHypervisorVariable = "TORPOR_TEST_CLOUD_HYPERVISOR"
 )
 
-// Patience bounds a wait for something that should happen. It is no speed
+// Patience is the time limit for anything that a test waits for. It is not a speed
 // target: it only ends a test that would otherwise hang.
 var Patience = patience()
 
@@ -50,12 +50,13 @@ var (
 	errNoSandbox = errors.New("TestMain does not call testenv.Main")
 )
 
-// Main builds the named programs of this module and calls run inside a sandbox,
-// which takes a second process. If no sandbox can be had, it calls run here,
-// and Isolated then skips.
+// Main builds the named programs of this module, starts the test program again inside a sandbox,
+// and calls run there. If no sandbox can be created, it calls run in this process,
+// and Isolated then skips the tests that need one.
 func Main(run func() int, programs ...string) int {
 	var err error
-	if cache, err = tools.Open(); err == nil {
+	cache, err = tools.Open()
+	if err == nil {
 		err = cache.Activate()
 	}
 	if err != nil {
@@ -80,7 +81,8 @@ func Main(run func() int, programs ...string) int {
 		}
 	}
 	cmd := exec.CommandContext(ctx, "/proc/self/exe", os.Args[1:]...)
-	if errNoSandbox = sandbox.Check(ctx); errNoSandbox == nil {
+	errNoSandbox = sandbox.Check(ctx)
+	if errNoSandbox == nil {
 		sandbox.Isolate(cmd)
 		cmd.Env = append(os.Environ(), insideVariable+"=1")
 	} else if line, err := sandbox.Sudo("-n"); err == nil && os.Geteuid() != 0 && exec.CommandContext(ctx, line[0], "-n", "true").Run() == nil {
@@ -107,23 +109,23 @@ func build(ctx context.Context, dir string, programs []string) error {
 // Program is the path of a program that Main built.
 func Program(name string) string { return filepath.Join(os.Getenv(programsVariable), name) }
 
-// Missing says what keeps guests from running here.
+// Missing returns the reasons why guests cannot run here, or nil.
 func Missing() error { return errors.Join(errNoSandbox, cache.Check()) }
 
-// Isolated must be called before a test creates a link.
+// Isolated ends the test unless it runs in the sandbox. Call it before creating a network link.
 func Isolated(t testing.TB) {
 	t.Helper()
 	Require(t, errNoSandbox)
 }
 
-// Tools must be called before a test runs a guest or another outside program.
+// Tools returns the installed tools, and ends the test if any is missing. Call it before running a guest or another program.
 func Tools(t testing.TB) tools.Cache {
 	t.Helper()
 	Require(t, Missing())
 	return cache
 }
 
-// Debian returns a whole system, which the test must not change.
+// Debian returns the files of a full-OS guest, which the test must not change.
 func Debian(t testing.TB) tools.System {
 	t.Helper()
 	system, err := Tools(t).Debian()
@@ -134,7 +136,7 @@ func Debian(t testing.TB) tools.System {
 	return system
 }
 
-// OldestRelease returns the directory of that release's programs.
+// OldestRelease returns the directory with the programs of the oldest supported release.
 func OldestRelease(t testing.TB) string {
 	t.Helper()
 	dir, err := Tools(t).OldestRelease()
@@ -144,8 +146,8 @@ func OldestRelease(t testing.TB) string {
 	return dir
 }
 
-// CloudHypervisor returns the real binary. It is given only where KVM works, so
-// no other run fails for the lack of it.
+// CloudHypervisor returns the path of the real binary. Only a run on a host where KVM works
+// provides it, and the test ends in any other run.
 func CloudHypervisor(t testing.TB) string {
 	t.Helper()
 	if os.Getenv(KVMVariable) == "" {
@@ -189,7 +191,11 @@ func Eventually(t testing.TB, check func() error) {
 	defer cancel()
 	var last error
 	poll := backoff.Policy{First: 5 * time.Millisecond, Max: 200 * time.Millisecond}
-	if poll.Until(ctx, func() (bool, error) { last = check(); return last == nil, nil }) != nil {
+	timedOut := poll.Until(ctx, func() (bool, error) {
+		last = check()
+		return last == nil, nil
+	})
+	if timedOut != nil {
 		t.Fatalf("after %s: %v", Patience, last)
 	}
 }
@@ -216,7 +222,7 @@ func Refused(t testing.TB, err error, parts ...string) {
 	}
 }
 
-// Flip changes one byte of a file, and moves its time on as a later write would.
+// Flip inverts one byte of a file, and advances the file's modification time as a later write would.
 func Flip(t testing.TB, path string, offset int64) {
 	t.Helper()
 	f, b := Value(os.OpenFile(path, os.O_RDWR, 0))(t), []byte{0}

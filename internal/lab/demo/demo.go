@@ -1,4 +1,4 @@
-// Package demo tells Torpor's story in a lab, and fails if any of it is untrue.
+// Package demo shows a VM boot, hibernate, wake and sleep in a lab. It checks each claim that it prints.
 package demo
 
 import (
@@ -24,34 +24,34 @@ import (
 
 const (
 	limit = 15 * time.Minute
-	// heartbeat is the longest that the story stays silent.
+	// heartbeat is the longest that the demo goes without printing a line.
 	heartbeat = 10 * time.Second
 )
 
 var poll = backoff.Policy{First: 50 * time.Millisecond, Max: 50 * time.Millisecond}
 
-type story struct {
+type demo struct {
 	lab    *lab.Inside
 	client kubernetes.Interface
 	out    io.Writer
 
 	pod *corev1.Pod
-	// began is the start of the scene, and spoke the time of its last line.
-	began, spoke time.Time
-	state        string
-	told         map[types.UID]corev1.Event
+	// began is when the current scene started, and printed is when its last line was printed.
+	began, printed time.Time
+	state          string
+	events         map[types.UID]corev1.Event
 }
 
-// Tell runs inside a lab that has no pods yet.
-func Tell(ctx context.Context, in *lab.Inside, out io.Writer) error {
+// Run plays the demo in a lab that has no pods yet.
+func Run(ctx context.Context, in *lab.Inside, out io.Writer) error {
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	client, err := lab.Client()
 	if err != nil {
 		return err
 	}
-	s := &story{lab: in, client: client, out: out, told: map[types.UID]corev1.Event{}}
-	for _, part := range []func(context.Context) error{s.hibernateAndWake, s.sleep, s.lateLease, s.metrics} {
+	d := &demo{lab: in, client: client, out: out, events: map[types.UID]corev1.Event{}}
+	for _, part := range []func(context.Context) error{d.hibernateAndWake, d.sleep, d.lateLease, d.metrics} {
 		if err := part(ctx); err != nil {
 			return err
 		}
@@ -59,167 +59,175 @@ func Tell(ctx context.Context, in *lab.Inside, out io.Writer) error {
 	return nil
 }
 
-func (s *story) scene(title string) {
-	fmt.Fprintf(s.out, "\n%s\n", title)
-	s.began, s.spoke = time.Now(), time.Now()
+func (d *demo) scene(title string) {
+	fmt.Fprintf(d.out, "\n%s\n", title)
+	d.began = time.Now()
+	d.printed = d.began
 }
 
-func (s *story) say(format string, args ...any) {
-	fmt.Fprintf(s.out, "  %5.1fs  %s\n", time.Since(s.began).Seconds(), fmt.Sprintf(format, args...))
-	s.spoke = time.Now()
+func (d *demo) say(format string, args ...any) {
+	fmt.Fprintf(d.out, "  %5.1fs  %s\n", time.Since(d.began).Seconds(), fmt.Sprintf(format, args...))
+	d.printed = time.Now()
 }
 
-func (s *story) hibernateAndWake(ctx context.Context) error {
-	s.scene("1. An ordinary pod boots as a VM")
-	if err := s.create(ctx, "desk"); err != nil {
+func (d *demo) hibernateAndWake(ctx context.Context) error {
+	d.scene("1. An ordinary pod boots as a VM")
+	if err := d.create(ctx, "desk"); err != nil {
 		return err
 	}
-	before, err := s.token(ctx)
+	before, err := d.token(ctx)
 	if err != nil {
 		return err
 	}
-	address := s.pod.Status.PodIP
+	address := d.pod.Status.PodIP
 
-	s.scene("2. It hibernates: kubectl annotate pod desk " + lab.HibernateAnnotation + "=true")
-	if err := lab.Annotate(ctx, s.client, s.pod, lab.HibernateAnnotation, "true"); err != nil {
+	d.scene("2. It hibernates: kubectl annotate pod desk " + lab.HibernateAnnotation + "=true")
+	if err := lab.Annotate(ctx, d.client, d.pod, lab.HibernateAnnotation, "true"); err != nil {
 		return err
 	}
-	if err := s.follow(ctx, s.in("hibernated")); err != nil {
+	if err := d.follow(ctx, d.inState("hibernated")); err != nil {
 		return err
 	}
-	bytes, err := strconv.ParseFloat(s.pod.Annotations["torpor.vm/snapshot-bytes"], 64)
+	bytes, err := strconv.ParseFloat(d.pod.Annotations["torpor.vm/snapshot-bytes"], 64)
 	if err != nil {
 		return fmt.Errorf("the pod does not say how large its snapshot is: %w", err)
 	}
-	s.say("hibernated in %.1f s; the registry holds %.0f bytes (%.1f MiB) for a guest of %s",
-		time.Since(s.began).Seconds(), bytes, bytes/(1<<20), s.pod.Spec.Containers[0].Resources.Limits.Memory())
+	d.say("hibernated in %.1f s; the registry holds %.0f bytes (%.1f MiB) for a guest of %s",
+		time.Since(d.began).Seconds(), bytes, bytes/(1<<20), d.pod.Spec.Containers[0].Resources.Limits.Memory())
 
-	s.scene("3. It wakes: kubectl annotate pod desk " + lab.HibernateAnnotation + "-")
-	if err := lab.Annotate(ctx, s.client, s.pod, lab.HibernateAnnotation, ""); err != nil {
+	d.scene("3. It wakes: kubectl annotate pod desk " + lab.HibernateAnnotation + "-")
+	if err := lab.Annotate(ctx, d.client, d.pod, lab.HibernateAnnotation, ""); err != nil {
 		return err
 	}
-	after, err := s.token(ctx)
+	after, err := d.token(ctx)
 	if err != nil {
 		return err
 	}
-	if after != before || s.pod.Status.PodIP != address {
+	if after != before || d.pod.Status.PodIP != address {
 		return errors.New("the guest came back with another token or address")
 	}
-	s.say("same token, same address: the process never noticed")
+	d.say("same token, same address: the process never noticed")
 	return nil
 }
 
-func (s *story) sleep(ctx context.Context) error {
-	s.scene("4. It may sleep when idle: kubectl annotate pod desk " + lab.SleepAnnotation + "=3s")
-	before, err := s.token(ctx)
+func (d *demo) sleep(ctx context.Context) error {
+	d.scene("4. It may sleep when idle: kubectl annotate pod desk " + lab.SleepAnnotation + "=3s")
+	before, err := d.token(ctx)
 	if err != nil {
 		return err
 	}
-	if err := lab.Annotate(ctx, s.client, s.pod, lab.SleepAnnotation, "3s"); err != nil {
+	if err := lab.Annotate(ctx, d.client, d.pod, lab.SleepAnnotation, "3s"); err != nil {
 		return err
 	}
-	if err := s.follow(ctx, func() bool { return lab.Asleep(s.pod) == corev1.ConditionTrue }); err != nil {
+	if err := d.follow(ctx, func() bool { return lab.Asleep(d.pod) == corev1.ConditionTrue }); err != nil {
 		return err
 	}
-	if !s.in("ready")() {
+	if !d.inState("ready")() {
 		return errors.New("the pod is not ready while it sleeps")
 	}
-	s.say("asleep, with no hypervisor; the pod is still ready at %s", s.pod.Status.PodIP)
+	d.say("asleep, with no hypervisor; the pod is still ready at %s", d.pod.Status.PodIP)
 
-	s.scene("5. One request wakes it")
-	after, err := lab.Get(ctx, "http://"+s.pod.Status.PodIP+"/")
+	d.scene("5. One request wakes it")
+	after, err := lab.Get(ctx, "http://"+d.pod.Status.PodIP+"/")
 	if err != nil || after != before {
 		return errors.Join(errors.New("the first request did not get the same token"), err)
 	}
-	s.say("the first try gets the same token, after %d ms", time.Since(s.began).Milliseconds())
-	return s.follow(ctx, s.heard("Roused"))
+	d.say("the first try gets the same token, after %d ms", time.Since(d.began).Milliseconds())
+	return d.follow(ctx, d.sawEvent("Roused"))
 }
 
-// heard reports whether the story has told of such an event.
-func (s *story) heard(reason string) func() bool {
+// sawEvent returns a function that reports whether an event with the reason has been printed.
+func (d *demo) sawEvent(reason string) func() bool {
 	return func() bool {
-		return slices.ContainsFunc(slices.Collect(maps.Values(s.told)), func(e corev1.Event) bool { return e.Reason == reason })
+		return slices.ContainsFunc(slices.Collect(maps.Values(d.events)), func(e corev1.Event) bool { return e.Reason == reason })
 	}
 }
 
-func (s *story) lateLease(ctx context.Context) error {
-	s.scene("6. DHCP is cut off, and a second pod boots. It waits past the warning, and does not fail")
-	if err := errors.Join(s.lab.Fault(ctx, "dhcp", true), s.create(ctx, "late")); err != nil {
+func (d *demo) lateLease(ctx context.Context) error {
+	d.scene("6. DHCP is cut off, and a second pod boots. It waits past the warning, and does not fail")
+	if err := errors.Join(d.lab.Fault(ctx, "dhcp", true), d.create(ctx, "late")); err != nil {
 		return err
 	}
-	if err := s.follow(ctx, s.heard("AddressOverdue")); err != nil {
+	if err := d.follow(ctx, d.sawEvent("AddressOverdue")); err != nil {
 		return err
 	}
 
-	s.scene("7. DHCP is back. No one touches the pod")
-	if err := s.lab.Fault(ctx, "dhcp", false); err != nil {
+	d.scene("7. DHCP is back. No one touches the pod")
+	if err := d.lab.Fault(ctx, "dhcp", false); err != nil {
 		return err
 	}
-	_, err := s.token(ctx)
+	_, err := d.token(ctx)
 	return err
 }
 
-func (s *story) metrics(ctx context.Context) error {
-	s.scene("8. What Prometheus scrapes (without buckets and zeros)")
+func (d *demo) metrics(ctx context.Context) error {
+	d.scene("8. What Prometheus scrapes (without buckets and zeros)")
 	page, err := lab.Get(ctx, os.Getenv("LAB_METRICS_URL"))
 	for line := range strings.Lines(page) {
 		ours := strings.HasPrefix(line, "torpor_") || strings.HasPrefix(line, "cocoon_vk_")
 		if ours && !strings.Contains(line, "_bucket{") && !strings.HasSuffix(line, " 0\n") {
-			fmt.Fprint(s.out, "  ", line)
+			fmt.Fprint(d.out, "  ", line)
 		}
 	}
 	return err
 }
 
-func (s *story) create(ctx context.Context, name string) error {
+func (d *demo) create(ctx context.Context, name string) error {
 	pod, err := lab.Pod(name)
 	if err == nil {
-		s.pod, err = s.client.CoreV1().Pods(pod.Namespace).Create(ctx, pod, metav1.CreateOptions{})
+		d.pod, err = d.client.CoreV1().Pods(pod.Namespace).Create(ctx, pod, metav1.CreateOptions{})
 	}
 	return err
 }
 
-// token waits for the pod to be ready, and asks its guest.
-func (s *story) token(ctx context.Context) (token string, err error) {
-	if err := s.follow(ctx, s.in("ready")); err != nil {
+// token waits for the pod to be ready, and returns the token that its guest serves.
+func (d *demo) token(ctx context.Context) (token string, err error) {
+	if err := d.follow(ctx, d.inState("ready")); err != nil {
 		return "", err
 	}
-	url := "http://" + s.pod.Status.PodIP + "/"
-	// Ready says that the command runs, and not that it listens yet.
-	if err := s.follow(ctx, func() bool { token, err = lab.Get(ctx, url); return err == nil }); err != nil {
+	url := "http://" + d.pod.Status.PodIP + "/"
+	// Ready means that the command runs. It may not be listening yet.
+	answers := func() bool {
+		token, err = lab.Get(ctx, url)
+		return err == nil
+	}
+	if err := d.follow(ctx, answers); err != nil {
 		return "", err
 	}
-	s.say("GET %s answers the token %s, which exists only in the guest's memory", url, token)
+	d.say("GET %s answers the token %s, which exists only in the guest's memory", url, token)
 	return token, nil
 }
 
-func (s *story) in(state string) func() bool {
-	return func() bool { return s.pod.Annotations[lab.StateAnnotation] == state }
+func (d *demo) inState(state string) func() bool {
+	return func() bool { return d.pod.Annotations[lab.StateAnnotation] == state }
 }
 
-// follow shows what happens to the pod until done says so.
-func (s *story) follow(ctx context.Context, done func() bool) error {
+// follow prints the pod's events and changes of state until done returns true.
+func (d *demo) follow(ctx context.Context, done func() bool) error {
 	return poll.Until(ctx, func() (bool, error) {
-		pod, podErr := s.client.CoreV1().Pods(s.pod.Namespace).Get(ctx, s.pod.Name, metav1.GetOptions{})
-		events, eventsErr := lab.Events(ctx, s.client, s.pod)
+		pod, podErr := d.client.CoreV1().Pods(d.pod.Namespace).Get(ctx, d.pod.Name, metav1.GetOptions{})
+		events, eventsErr := lab.Events(ctx, d.client, d.pod)
 		if err := errors.Join(podErr, eventsErr); err != nil {
 			return false, err
 		}
-		s.pod = pod
-		for _, event := range slices.DeleteFunc(events, func(e corev1.Event) bool { return s.told[e.UID].UID != "" }) {
-			s.told[event.UID] = event
-			s.say("%s event %s: %s", event.Type, event.Reason, event.Message)
+		d.pod = pod
+		for _, event := range events {
+			if _, seen := d.events[event.UID]; seen {
+				continue
+			}
+			d.events[event.UID] = event
+			d.say("%s event %s: %s", event.Type, event.Reason, event.Message)
 		}
 		state := pod.Annotations[lab.StateAnnotation]
 		line := strings.TrimSuffix(state+": "+pod.Annotations[lab.MessageAnnotation], ": ")
-		if line != s.state && line != "" {
-			s.say("%s", line)
-		} else if time.Since(s.spoke) > heartbeat {
-			s.say("still %s", state)
+		if line != d.state && line != "" {
+			d.say("%s", line)
+		} else if time.Since(d.printed) > heartbeat {
+			d.say("still %s", state)
 		}
-		s.state = line
+		d.state = line
 		if state == "failed" {
-			return false, errors.New("the pod failed")
+			return false, fmt.Errorf("the pod %s failed: %s", pod.Name, pod.Annotations[lab.MessageAnnotation])
 		}
 		return done(), nil
 	})

@@ -19,19 +19,19 @@ import (
 
 const (
 	shareOptions = "trans=virtio,version=9p2000.L,msize=512000"
-	// Nothing that a command needs from this machine is below scratchDir.
+	// scratchDir is where the scratch disk is mounted. It hides nothing that a command needs from this machine.
 	scratchDir = "/run"
 )
 
 // IsInit reports whether this program was started as the emulated host's first process.
 func IsInit() bool { return os.Getpid() == 1 && os.Args[0] == "/init" }
 
-// Init runs the job, and ends the host.
+// Init runs the command inside the emulated host, and then shuts the host down.
 func Init() {
 	if err := runJob(); err != nil {
 		fmt.Println("the emulated host failed:", err)
 	}
-	_ = unix.IoctlSetInt(1, unix.TCSBRK, 1) // Lets the console drain.
+	_ = unix.IoctlSetInt(1, unix.TCSBRK, 1) // Wait until the console has sent all output.
 	_ = unix.Reboot(unix.LINUX_REBOOT_CMD_RESTART)
 	os.Exit(1)
 }
@@ -59,7 +59,7 @@ func runJob() error {
 	if err != nil {
 		return err
 	}
-	// Output goes to a pipe or a file at the other end, which wants no carriage returns.
+	// The console's output ends up in a pipe or a file, so turn off the carriage returns.
 	if modes, err := unix.IoctlGetTermios(1, unix.TCGETS); err == nil {
 		modes.Oflag &^= unix.OPOST
 		_ = unix.IoctlSetTermios(1, unix.TCSETS, modes)

@@ -1,7 +1,7 @@
-// Package nested runs a command inside an emulated AMD host, whose KVM is real
-// although its processor is not.
+// Package nested runs a command inside an emulated AMD host. KVM works there,
+// even on a machine where it does not, because QEMU emulates the virtualization extensions.
 //
-// That host sees this machine's files, read-only, and has no network. Its only
+// The emulated host sees this machine's files read-only, and has no network. Its only
 // writable place is a scratch disk at TMPDIR.
 package nested
 
@@ -24,7 +24,7 @@ import (
 )
 
 const (
-	// Variable is set inside the emulated host, which a command may change at will.
+	// Variable is set inside the emulated host. It tells a command that it may change the host's kernel settings.
 	Variable = "TORPOR_EMULATED_HOST"
 	// OutVariable names a directory of this machine that the command may write to.
 	OutVariable = "TORPOR_EMULATED_OUT"
@@ -36,7 +36,7 @@ const (
 	codeFile    = "exit-code"
 )
 
-// drivers are loaded at the start, because that host cannot load any later.
+// drivers are the kernel modules that are loaded at boot, because the emulated host cannot load any later.
 var drivers = []string{
 	"kvm_amd", "9pnet_virtio", "9p", "tun", "bridge", "veth",
 	"nf_tables", "nft_reject_ipv4", "nft_chain_nat", "nft_masq", "sch_ingress", "sch_tbf", "cls_bpf",
@@ -50,8 +50,8 @@ type job struct {
 	Out     string   `json:"out"`
 }
 
-// Run returns the command's exit code. The calling program must call Init when
-// IsInit says so.
+// Run boots the emulated host, runs the command in it, and returns the command's exit code.
+// The calling program is also the host's first process, so its main must call Init if IsInit is true.
 func Run(ctx context.Context, cache tools.Cache, command []string, out io.Writer) (int, error) {
 	kernel, err := cache.HostKernel(ctx, out)
 	if err != nil {
@@ -72,7 +72,8 @@ func Run(ctx context.Context, cache tools.Cache, command []string, out io.Writer
 		return 0, err
 	}
 	j := job{Version: jobVersion, Command: command, Env: os.Environ(), Out: os.Getenv(OutVariable)}
-	shared, scratch := filepath.Join(dir, "job"), filepath.Join(dir, "scratch")
+	shared := filepath.Join(dir, "job")
+	scratch := filepath.Join(dir, "scratch")
 	j.Dir, err = os.Getwd()
 	err = errors.Join(err,
 		os.Mkdir(shared, 0o700),
@@ -84,8 +85,8 @@ func Run(ctx context.Context, cache tools.Cache, command []string, out io.Writer
 	}
 
 	cmd := exec.CommandContext(ctx, "qemu-system-x86_64", "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
-		// One processor: with two, QEMU before 8.1 can run stale code while the kernel patches
-		// itself, as it does for every first VM, and the host panics.
+		// The host has one processor. With two, QEMU before 8.1 can run stale code while the kernel patches
+		// itself, which it does whenever a first VM starts, and the host panics.
 		"-machine", "q35", "-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-smp", "1", "-m", memory,
 		"-kernel", files.Kernel, "-initrd", files.Initramfs, "-append", "console=ttyS0 loglevel=2 panic=-1 no_timer_check mitigations=off",
 		"-serial", "stdio", "-device", "virtio-rng-pci",
@@ -95,14 +96,14 @@ func Run(ctx context.Context, cache tools.Cache, command []string, out io.Writer
 	if j.Out != "" {
 		cmd.Args = append(cmd.Args, "-virtfs", "local,mount_tag=out,security_model=none,path="+strings.ReplaceAll(j.Out, ",", ",,"))
 	}
-	var said strings.Builder // It always warns of processor features that it does not emulate.
+	var said strings.Builder // QEMU always warns about CPU features, so this is shown only on failure.
 	cmd.Stdout, cmd.Stderr = out, &said
 	if err := process.RunTied(cmd); err != nil {
 		return 0, fmt.Errorf("run the emulated host: %w: %s", err, said.String())
 	}
 	code, err := os.ReadFile(filepath.Join(shared, codeFile))
 	if err != nil {
-		return 0, errors.New("the emulated host ended before its command did")
+		return 0, errors.New("the emulated host ended before its command did; its console output above may say why")
 	}
 	return strconv.Atoi(string(code))
 }

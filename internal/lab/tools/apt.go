@@ -39,7 +39,7 @@ func (a *apt) update(ctx context.Context) error {
 		return nil
 	}
 	if !onPath("apt-get", "dpkg-deb") {
-		return errors.New("only Debian and Ubuntu are handled; elsewhere, put it on PATH yourself")
+		return errors.New("only Debian's and Ubuntu's packages can be unpacked; install it yourself, and put it on PATH")
 	}
 	for _, dir := range []string{a.cache.path("apt", "lists"), a.archives()} {
 		if err := errors.Join(os.RemoveAll(dir), os.MkdirAll(filepath.Join(dir, "partial"), 0o755)); err != nil {
@@ -51,8 +51,8 @@ func (a *apt) update(ctx context.Context) error {
 	return err
 }
 
-// unpack runs an apt-get command that downloads, and makes what it got the
-// whole content of the cache's directory of the given name.
+// unpack runs an apt-get command that downloads packages, and extracts them into the
+// cache's directory of the given name. The directory's earlier content is removed.
 func (a *apt) unpack(ctx context.Context, name string, download ...string) (string, error) {
 	if err := a.update(ctx); err != nil {
 		return "", err
@@ -143,7 +143,7 @@ func (a *apt) installKernel(ctx context.Context, dir string, choices ...string) 
 	for _, meta := range choices {
 		packages := []string{meta}
 		for n := 0; n < len(packages); n++ {
-			// Fails for another distribution's name, which then has no parts.
+			// This fails for a package of another distribution, and the next choice is then tried.
 			depends, _ := a.run(ctx, "apt-cache", "depends", packages[n])
 			for _, match := range kernelPart.FindAllStringSubmatch(depends, -1) {
 				if !slices.Contains(packages, match[1]) {

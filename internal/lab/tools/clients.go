@@ -20,9 +20,9 @@ const (
 // runtime is an interpreter with its package manager.
 type runtime struct {
 	program string
-	// check are arguments with which one that is new enough succeeds.
+	// check holds arguments with which the program succeeds only if it is new enough.
 	check []string
-	// packages provide it on conda-forge.
+	// packages are the conda-forge packages that provide the runtime.
 	packages []string
 }
 
@@ -85,11 +85,12 @@ func (c Cache) missingClients() []tool {
 	}, func(t tool) bool { return t.present })
 }
 
-// ensureRuntime installs one from conda-forge, unless that on PATH will do.
+// ensureRuntime installs the runtime from conda-forge, unless the one on PATH is new enough.
 func (c Cache) ensureRuntime(ctx context.Context, dir string, r runtime) error {
 	if exec.CommandContext(ctx, r.program, r.check...).Run() == nil {
 		return nil
-	} else if !onPath("micromamba") {
+	}
+	if !onPath("micromamba") {
 		return errors.New("the clients need Python 3.10 with pip and Node 22.19 with npm, or later ones; put them or micromamba on PATH")
 	}
 	defer os.RemoveAll(c.path("conda"))
@@ -98,7 +99,7 @@ func (c Cache) ensureRuntime(ctx context.Context, dir string, r runtime) error {
 	return err
 }
 
-// CheckClients says if the Python or the JavaScript client is missing.
+// CheckClients returns an error if the Python or the JavaScript client is missing.
 func (c Cache) CheckClients() error {
 	if len(c.missingClients()) > 0 {
 		return errors.New("missing: the Kubernetes clients for Python and JavaScript; `torpor-lab install` gets them")
@@ -106,7 +107,7 @@ func (c Cache) CheckClients() error {
 	return nil
 }
 
-// InstallClients installs those that are missing.
+// InstallClients installs the clients that are missing.
 func (c Cache) InstallClients(ctx context.Context, out io.Writer) error {
 	return c.install(ctx, out, c.missingClients())
 }

@@ -12,39 +12,40 @@ import (
 )
 
 const (
-	// debianDir has the version of what is in it.
+	// debianDir has a version number, which must go up whenever the system's content changes.
 	debianDir    = "debian-1"
 	debianSuite  = "bookworm"
 	debianMirror = "http://deb.debian.org/debian"
 )
 
-// debianPackages make a system that boots by itself, and has three DHCP clients.
-// debootstrap resolves no virtual package, so the last is named for cloud-init's sake.
+// debianPackages make a system that boots its own kernel, and has three DHCP clients.
+// debootstrap does not resolve virtual packages, so the last one is listed because cloud-init needs it.
 var debianPackages = []string{
 	"systemd-sysv", "udev", "dbus", "linux-image-cloud-amd64", "systemd-boot-efi",
 	"iproute2", "isc-dhcp-client", "busybox", "cloud-init", "python3-cffi-backend",
 }
 
-// ErrNeedsRoot is why only root has a Debian system.
+// ErrNeedsRoot means that the caller is not root, and so cannot make the Debian system.
 var ErrNeedsRoot = errors.New("missing: a Debian system, which only root can make with debootstrap; `sudo make test` has it")
 
-// System is a whole operating system, with nothing of Torpor's in it.
+// System is the directory of a Debian installation for full-OS guests. It contains nothing of Torpor's.
 type System string
 
-// Root is its files.
+// Root returns the system's root directory.
 func (s System) Root() string { return filepath.Join(string(s), "root") }
 
-// Archive is the same as a tar file.
+// Archive returns the path of a tar file of the root directory.
 func (s System) Archive() string { return filepath.Join(string(s), "root.tar") }
 
-// Disk is the same as a qcow2 image that UEFI firmware boots.
+// Disk returns the path of a qcow2 image of the system, which UEFI firmware can boot.
 func (s System) Disk() string { return filepath.Join(string(s), "disk.qcow2") }
 
-// Debian returns the one that InstallDebian made.
+// Debian returns the system that InstallDebian made.
 func (c Cache) Debian() (System, error) {
 	if !isRealRoot() {
 		return "", ErrNeedsRoot
-	} else if !exists(c.path(debianDir)) {
+	}
+	if !exists(c.path(debianDir)) {
 		return "", errors.New("missing: a Debian system; `torpor-lab install` makes it")
 	}
 	return System(c.path(debianDir)), nil
@@ -56,7 +57,7 @@ func isRealRoot() bool {
 	return os.Geteuid() == 0 && strings.Join(strings.Fields(string(ids)), " ") == "0 0 4294967295"
 }
 
-// InstallDebian makes that system, if it is missing and the caller can.
+// InstallDebian makes the Debian system if it is missing. It does nothing unless the caller is root.
 func (c Cache) InstallDebian(ctx context.Context, out io.Writer) error {
 	if _, err := c.Debian(); err == nil || errors.Is(err, ErrNeedsRoot) {
 		return nil
@@ -73,7 +74,7 @@ func (c Cache) debootstrap(ctx context.Context) error {
 	if err := errors.Join(os.RemoveAll(string(partial)), os.Mkdir(string(partial), 0o700)); err != nil {
 		return err
 	}
-	// What it mounts and starts ends with these namespaces.
+	// The new namespaces ensure that debootstrap leaves no mount and no process behind.
 	cmd := exec.CommandContext(ctx, "unshare", "--mount", "--pid", "--kill-child", "--mount-proc",
 		filepath.Join(tools, "usr/sbin/debootstrap"), "--variant=minbase", "--include="+strings.Join(debianPackages, ","),
 		"--keyring="+filepath.Join(tools, "usr/share/keyrings/debian-archive-keyring.gpg"), debianSuite, partial.Root(), debianMirror)

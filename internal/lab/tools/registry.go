@@ -18,21 +18,22 @@ storage:
 http: {addr: %q, secret: lab}
 `
 
-// Debian's registry is too old to delete tags, so one on PATH is never used.
+// registry is the path of the cache's own registry. One on PATH is never used, because Debian's is too old to delete tags.
 func (c Cache) registry() string { return c.path("bin", "registry") }
 
 // Registry prepares dir for a Distribution registry on address, and returns the
 // command line and the environment that run it.
 func (c Cache) Registry(dir, address string) (line, env []string, err error) {
 	config := filepath.Join(dir, "config.yaml")
-	if err = os.MkdirAll(dir, 0o700); err == nil {
+	err = os.MkdirAll(dir, 0o700)
+	if err == nil {
 		err = os.WriteFile(config, fmt.Appendf(nil, registryConfig, filepath.Join(dir, "data"), address), 0o600)
 	}
-	// Otherwise it looks for a trace collector.
+	// Without this variable, the registry tries to reach a trace collector.
 	return []string{c.registry(), "serve", config}, []string{"OTEL_TRACES_EXPORTER=none"}, err
 }
 
-// CollectGarbage removes what no tag needs from the registry in dir.
+// CollectGarbage removes the blobs and manifests that no tag needs from the registry in dir.
 func (c Cache) CollectGarbage(ctx context.Context, dir string) error {
 	_, err := output(exec.CommandContext(ctx, c.registry(), "garbage-collect", "--quiet", "--delete-untagged", filepath.Join(dir, "config.yaml")))
 	return err

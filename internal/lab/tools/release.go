@@ -19,7 +19,7 @@ var releaseName = releaseCommit[:7]
 
 func (c Cache) releaseDir() string { return c.path("release-" + releaseName) }
 
-// OldestRelease returns the directory that has that release's torpor and torpor-guest.
+// OldestRelease returns the directory with torpor and torpor-guest of the oldest supported release.
 func (c Cache) OldestRelease() (string, error) {
 	if !exists(c.releaseDir()) {
 		return "", fmt.Errorf("missing: the programs of commit %s; `torpor-lab install` builds them "+
@@ -28,7 +28,7 @@ func (c Cache) OldestRelease() (string, error) {
 	return c.releaseDir(), nil
 }
 
-// InstallOldestRelease builds that release from the history of the repository that holds dir.
+// InstallOldestRelease builds the oldest supported release from the history of the Git repository that holds dir.
 // Only the upgrade test needs it, so a directory without that history gets a notice and no error.
 func (c Cache) InstallOldestRelease(ctx context.Context, dir string, out io.Writer) error {
 	_, missing := c.OldestRelease()
@@ -49,7 +49,7 @@ func (c Cache) InstallOldestRelease(ctx context.Context, dir string, out io.Writ
 	}}})
 }
 
-// buildRelease renames the programs into place, so an interrupted build leaves nothing that passes for them.
+// buildRelease renames the programs into place last, so that an interrupted build does not count as installed.
 func (c Cache) buildRelease(ctx context.Context, repository string) error {
 	work := c.releaseDir() + ".partial"
 	if err := errors.Join(os.RemoveAll(work), os.Mkdir(work, 0o755)); err != nil {
@@ -62,7 +62,8 @@ func (c Cache) buildRelease(ctx context.Context, repository string) error {
 		{"go", "build", "-buildvcs=false", "-ldflags=-s", "-o", "programs/", "./cmd/torpor", "./cmd/torpor-guest"},
 	} {
 		cmd := exec.CommandContext(ctx, line[0], line[1:]...)
-		cmd.Dir, cmd.Env = work, append(os.Environ(), "CGO_ENABLED=0", "GOWORK=off")
+		cmd.Dir = work
+		cmd.Env = append(os.Environ(), "CGO_ENABLED=0", "GOWORK=off")
 		if _, err := output(cmd); err != nil {
 			return err
 		}

@@ -19,15 +19,15 @@ const (
 	diskSize            = 1 << 30
 )
 
-// services start at boot. The token is the lab image's, and is likewise only in memory.
+// services are systemd units that start at boot. As in the lab's image, the token that is served exists only in memory.
 var services = map[string]string{
 	"dhclient": "[Unit]\nWants=sys-subsystem-net-devices-eth0.device\nAfter=sys-subsystem-net-devices-eth0.device\n[Service]\nExecStart=/sbin/dhclient -d eth0\n",
 	"token": "[Service]\nRuntimeDirectory=www\nExecStartPre=/bin/sh -c 'cat /proc/sys/kernel/random/uuid >/run/www/index.html'\n" +
 		"ExecStart=/bin/busybox httpd -f -p 80 -h /run/www\n",
 }
 
-// configure leaves a system that asks for a lease with dhclient, runs cloud-init,
-// and has a root shell on its serial console.
+// configure sets the system up to ask for a lease with dhclient, run cloud-init,
+// and offer a root shell on its serial console.
 func (s System) configure() (err error) {
 	files := map[string]string{
 		"etc/hostname": "", "etc/resolv.conf": "", "etc/machine-id": "",
@@ -48,13 +48,18 @@ func (s System) configure() (err error) {
 	return err
 }
 
+// pack makes the system's Archive and Disk from its Root.
 func (s System) pack(ctx context.Context) error {
-	raw, entry := filepath.Join(string(s), "disk.raw"), filepath.Join(string(s), "debian.conf")
+	raw := filepath.Join(string(s), "disk.raw")
+	entry := filepath.Join(string(s), "debian.conf")
 	defer os.Remove(raw)
 	defer os.Remove(entry)
 	err := errors.Join(
 		sparse.Create(raw, diskSize, partition),
 		os.WriteFile(entry, []byte("linux /vmlinuz\ninitrd /initrd.img\noptions root=/dev/vda2 rw console=ttyS0 net.ifnames=0 no_timer_check\n"), 0o644))
+	if err != nil {
+		return err
+	}
 	loader := fmt.Sprint(raw, "@@", loaderAt)
 	for _, line := range [][]string{
 		{"tar", "--create", "--numeric-owner", "--xattrs", "--file", s.Archive(), "--directory", s.Root(), "."},
@@ -66,11 +71,11 @@ func (s System) pack(ctx context.Context) error {
 		{"mke2fs", "-q", "-F", "-t", "ext4", "-E", fmt.Sprint("nodiscard,offset=", loaderEnd), "-d", s.Root(), raw, fmt.Sprint((diskSize-loaderEnd)>>20, "M")},
 		{"qemu-img", "convert", "-f", "raw", "-O", "qcow2", raw, s.Disk()},
 	} {
-		if err == nil {
-			_, err = output(exec.CommandContext(ctx, line[0], line[1:]...))
+		if _, err := output(exec.CommandContext(ctx, line[0], line[1:]...)); err != nil {
+			return err
 		}
 	}
-	return err
+	return nil
 }
 
 // partition writes a master boot record.

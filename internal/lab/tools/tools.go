@@ -1,7 +1,7 @@
 // Package tools finds, and on request installs, the programs that the lab and
 // the tests run.
 //
-// What the machine has is used. The rest is unpacked into one cache directory,
+// Programs that the machine already has are used. The rest are unpacked into one cache directory,
 // so installing needs no root and removing that directory undoes it.
 package tools
 
@@ -25,13 +25,13 @@ const DirVariable = "TORPOR_TOOLS_DIR"
 // Cache is the directory that holds installed tools.
 type Cache string
 
-// Open names the cache without touching it.
+// Open returns the cache's directory without touching it.
 func Open() (Cache, error) {
 	dir := os.Getenv(DirVariable)
 	if dir == "" {
 		base, err := os.UserCacheDir()
 		if err != nil {
-			return "", fmt.Errorf("set %s: %w", DirVariable, err)
+			return "", fmt.Errorf("find a directory for the tools; set %s to one: %w", DirVariable, err)
 		}
 		dir = filepath.Join(base, "torpor")
 	}
@@ -53,13 +53,13 @@ func (c Cache) Activate() error {
 	return errors.Join(os.Setenv("PATH", strings.Join(dirs, ":")), os.Setenv(DirVariable, string(c)))
 }
 
-// Kernel is the guests' kernel, with its modules beside it.
+// Kernel returns the path of the guests' kernel. Its modules are unpacked beside it.
 func (c Cache) Kernel() (string, error) { return bootfiles.NewestKernel(c.path("kernel")) }
 
-// Firmware boots disk images under QEMU.
+// Firmware returns the path of the UEFI firmware with which QEMU boots disk images.
 func (c Cache) Firmware() string { return c.path("ovmf", "usr/share/ovmf/OVMF.fd") }
 
-// Busybox is a statically linked busybox.
+// Busybox returns the path of a statically linked busybox.
 func (c Cache) Busybox() string { return c.path("bin", "busybox-static") }
 
 // tool is one thing that may need installing.
@@ -99,7 +99,7 @@ func (c Cache) missing() []tool {
 	return slices.DeleteFunc(all, func(t tool) bool { return t.present })
 }
 
-// Check names what is missing. The cache must be active.
+// Check returns an error that names the missing tools, if any. Call Activate first.
 func (c Cache) Check() error {
 	var names []string
 	for _, t := range c.missing() {
@@ -111,8 +111,8 @@ func (c Cache) Check() error {
 	return nil
 }
 
-// Install says what is missing and where it comes from, and then installs it.
-// The cache must be active.
+// Install prints which tools are missing and where they come from, and then installs them.
+// Call Activate first.
 func (c Cache) Install(ctx context.Context, out io.Writer) error {
 	if err := c.install(ctx, out, c.missing()); err != nil {
 		return err
@@ -123,7 +123,7 @@ func (c Cache) Install(ctx context.Context, out io.Writer) error {
 // prometheusPrograms are only for tests.
 var prometheusPrograms = []string{"prometheus", "promtool"}
 
-// CheckPrometheus says if it or promtool is missing.
+// CheckPrometheus returns an error if prometheus or promtool is missing.
 func (c Cache) CheckPrometheus() error {
 	if !onPath(prometheusPrograms...) {
 		return errors.New("missing: prometheus and promtool; `torpor-lab install` gets them")
@@ -131,7 +131,7 @@ func (c Cache) CheckPrometheus() error {
 	return nil
 }
 
-// InstallPrometheus does so if it is missing.
+// InstallPrometheus installs prometheus and promtool if they are missing.
 func (c Cache) InstallPrometheus(ctx context.Context, out io.Writer) error {
 	if onPath(prometheusPrograms...) {
 		return nil
@@ -141,8 +141,8 @@ func (c Cache) InstallPrometheus(ctx context.Context, out io.Writer) error {
 	}}})
 }
 
-// HostKernel returns a kernel with the drivers of a whole host, and installs it
-// if it is missing.
+// HostKernel returns the path of a kernel for the emulated host, and installs it
+// if it is missing. Unlike the guests' kernel, it has the KVM and 9p drivers.
 func (c Cache) HostKernel(ctx context.Context, out io.Writer) (string, error) {
 	const dir = "host-kernel"
 	if kernel, err := bootfiles.NewestKernel(c.path(dir)); err == nil {
@@ -191,7 +191,7 @@ func exists(path string) bool {
 	return err == nil
 }
 
-// output runs cmd quietly, and keeps the end of what it said for the error.
+// output runs cmd and returns its output. If cmd fails, the error has the end of that output.
 func output(cmd *exec.Cmd) (string, error) {
 	said, err := cmd.CombinedOutput()
 	if err != nil {

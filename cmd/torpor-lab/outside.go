@@ -15,8 +15,8 @@ import (
 	"github.com/torpor/torpor/internal/lab"
 )
 
-// lifeCommands are those that make and end a lab, and so run outside it.
-func lifeCommands() []*cobra.Command {
+// outsideCommands returns the commands that create and remove a lab, and so run outside it.
+func outsideCommands() []*cobra.Command {
 	outside := func(use, short string, do func(context.Context, lab.Lab) error) *cobra.Command {
 		return &cobra.Command{Use: use, Short: short, Hidden: short == "", Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error {
 			l, err := lab.Open()
@@ -37,7 +37,7 @@ func lifeCommands() []*cobra.Command {
 		fmt.Printf("The lab is up; its logs are in %s. Try: torpor-lab run -- kubectl get nodes\n", l)
 		return nil
 	})
-	upCommand.Flags().IntVar(&nodes, "nodes", 1, "how many nodes to start")
+	upCommand.Flags().IntVar(&nodes, "nodes", 1, fmt.Sprintf("how many nodes to start, from 1 to %d", lab.MaxNodes))
 	return []*cobra.Command{
 		upCommand,
 		outside("down", "End the lab and remove its files", func(ctx context.Context, l lab.Lab) error {
@@ -55,7 +55,7 @@ func lifeCommands() []*cobra.Command {
 	}
 }
 
-// install also gets sudo's leave where the tests will need it, since they cannot ask.
+// install installs every tool. If the tests will need sudo, it also asks for the password, because they cannot.
 func install(ctx context.Context) error {
 	cache, err := lab.Install(ctx, os.Stdout)
 	if err == nil {
@@ -74,7 +74,7 @@ func install(ctx context.Context) error {
 	return ask.Run()
 }
 
-// prepare installs as the caller, so that the cache is not left to root.
+// prepare installs missing tools before it uses sudo, so that root does not own the cache.
 func prepare(ctx context.Context) error {
 	if _, err := lab.Install(ctx, os.Stdout); err != nil {
 		return err
@@ -82,7 +82,7 @@ func prepare(ctx context.Context) error {
 	return gainPrivilege(ctx)
 }
 
-// sudoIfNeeded returns nil if the caller can make a sandbox as it is.
+// sudoIfNeeded returns the command line that runs this program under sudo, or nil if a sandbox can be created without it.
 func sudoIfNeeded(ctx context.Context) ([]string, error) {
 	reason := sandbox.Check(ctx)
 	if reason == nil || os.Geteuid() == 0 {
@@ -105,12 +105,12 @@ func gainPrivilege(ctx context.Context) error {
 	return syscall.Exec(line[0], line, os.Environ())
 }
 
-// up leaves a whole lab or none.
+// up creates and starts a lab. If that fails, it removes whatever it has created.
 func up(ctx context.Context, l lab.Lab, nodes int) error {
 	if err := l.Create(ctx, nodes, os.Stdout); err != nil {
 		return err
 	}
-	err := within(ctx, l, startCommand)
+	err := runInside(ctx, l, startCommand)
 	if err != nil {
 		return cmp.Or(l.Down(context.WithoutCancel(ctx)), err)
 	}
@@ -128,13 +128,14 @@ func runDemo(ctx context.Context, l lab.Lab) error {
 	if err := up(ctx, l, 1); err != nil {
 		return err
 	}
-	err := within(ctx, l, tellCommand)
+	err := runInside(ctx, l, playCommand)
 	fmt.Println("\nRemoving the lab.")
 	return cmp.Or(l.Down(context.WithoutCancel(ctx)), err)
 }
 
-func within(ctx context.Context, l lab.Lab, command string) error {
-	line, err := l.Line(command)
+// runInside runs a subcommand of this program inside the lab, and waits for it.
+func runInside(ctx context.Context, l lab.Lab, command string) error {
+	line, err := l.CommandLine(command)
 	if err != nil {
 		return err
 	}
