@@ -120,7 +120,7 @@ func BenchmarkSleepRace(b *testing.B) {
 				mu.Lock()
 				defer mu.Unlock()
 				took = append(took, times...)
-				resent = resent + again
+				resent += again
 				failures = append(failures, failed...)
 			})
 		}

@@ -71,14 +71,14 @@ func (r *Rig) NeverFailed(name string) *History {
 	return h
 }
 
-// WantNever checks that at least one version was seen, and that is returns false for all of them.
-func (h *History) WantNever(r *Rig, what string, is func(*corev1.Pod) bool) {
+// WantNever checks that at least one version was seen, and that none matches. The text what describes a match in a failure.
+func (h *History) WantNever(r *Rig, what string, matches func(*corev1.Pod) bool) {
 	r.Helper()
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if len(h.versions) == 0 {
 		r.Error("no pod was seen")
-	} else if n := slices.IndexFunc(h.versions, is); n >= 0 {
+	} else if n := slices.IndexFunc(h.versions, matches); n >= 0 {
 		r.Errorf("%s was %s: %v", h.versions[n].Name, what, h.versions[n].Annotations)
 	}
 }

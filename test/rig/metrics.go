@@ -21,8 +21,9 @@ const (
 
 // Series that count sleeps and the wakes from them.
 const (
-	Sleeps, InterruptedSleeps = `torpor_sleeps_total{outcome="slept"}`, `torpor_sleeps_total{outcome="needed"}`
-	WakesFromSleep            = `torpor_wake_duration_seconds_count{source="sleep"}`
+	Sleeps            = `torpor_sleeps_total{outcome="slept"}`
+	InterruptedSleeps = `torpor_sleeps_total{outcome="needed"}`
+	WakesFromSleep    = `torpor_wake_duration_seconds_count{source="sleep"}`
 )
 
 // MetricsURL returns the URL of a node's metrics.

@@ -11,8 +11,12 @@ import (
 	"github.com/torpor/torpor/test/testenv"
 )
 
-// Template names a published snapshot of the lab's image. Its guest serves TemplatePage.
-const Template, TemplatePage = "base:v1", "published"
+const (
+	// Template names a published snapshot of the lab's image.
+	Template = "base:v1"
+	// TemplatePage is what the guest in Template serves.
+	TemplatePage = "published"
+)
 
 var publishing sync.Mutex
 
