@@ -62,6 +62,11 @@ func (in *Inside) startNodes(ctx context.Context, client kubernetes.Interface, o
 		if err := in.connect(ctx, n); err != nil {
 			return fmt.Errorf("connect %s: %w", n.name(), err)
 		}
+		if n > 1 {
+			if err := in.copyKVMVerdict(ctx, daemons[0], n); err != nil {
+				return err
+			}
+		}
 		daemon, err := in.startDaemon(n, in.programs, nil)
 		if err != nil {
 			return err
@@ -88,6 +93,22 @@ func (in *Inside) startNodes(ctx context.Context, client kubernetes.Interface, o
 			found.Labels["torpor.vm/backend"], found.Labels["torpor.vm/accelerator"], found.Annotations["torpor.vm/accelerator-reason"])
 	}
 	return nil
+}
+
+// copyKVMVerdict waits until node-1 has probed KVM, and gives the result to a node that has yet to start.
+// All nodes share one machine, and each probe keeps two cores busy where KVM hangs.
+func (in *Inside) copyKVMVerdict(ctx context.Context, first service, to node) error {
+	if err := first.await(ctx, answers(node(1).url("/readyz"))); err != nil {
+		return err
+	}
+	probe := filepath.Join(in.StateDir(first.name), "probe")
+	if _, err := os.Stat(probe); errors.Is(err, os.ErrNotExist) {
+		return nil // The node needed no probe.
+	}
+	if err := os.Mkdir(in.StateDir(to.name()), 0o700); err != nil {
+		return err
+	}
+	return os.CopyFS(filepath.Join(in.StateDir(to.name()), "probe"), os.DirFS(probe))
 }
 
 func (in *Inside) startDaemon(n node, programs string, flags []string) (service, error) {
