@@ -1,7 +1,7 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build package demo test-tools test test-end-to-end test-units test-simulation simulate chaos test-operator test-guides bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
+.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation simulate chaos test-operator test-guides bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -40,9 +40,9 @@ test-tools: build
 	bin/torpor-lab install
 	go mod download && go mod graph >/dev/null
 
-# The end-to-end tests take longest and often wait, so the other two run beside them, one after the other.
+# The end-to-end tests take longest and often wait, so the others run beside them, one after the other.
 test: test-tools
-	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=line --assume-old=test-tools test-end-to-end test-units test-simulation
+	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=line --assume-old=test-tools test-end-to-end test-units test-exhaustive test-simulation
 
 test-end-to-end: test-tools
 	$(call strict,operator emulated-host) go test -count=1 -timeout=45m $(TESTFLAGS) ./test/e2e
@@ -51,7 +51,14 @@ test-end-to-end: test-tools
 WITH_RACE = CGO_ENABLED=1 GORACE=atexit_sleep_ms=0 go test -race -count=1 -p=1 -timeout=45m $(TESTFLAGS)
 UNITS = $(filter-out %/test/e2e %/test/bench %/test/simulation %/test/guides,$(shell go list ./...))
 test-units: test-tools
-	$(call strict,cloud-hypervisor) $(WITH_RACE) $(UNITS)
+	$(call strict,cloud-hypervisor) $(WITH_RACE) -skip='^($(EXHAUSTIVE))' $(UNITS)
+
+# These unit tests put very many inputs through code that smaller tests already run under the race detector.
+# With it they take minutes: `make test-exhaustive CGO_ENABLED=1 TESTFLAGS=-race`.
+EXHAUSTIVE = TestLimitsHold|TestPromisesHoldForEveryCombination
+test-exhaustive: test-tools
+	$(call strict) go test -count=1 -p=1 -timeout=45m $(TESTFLAGS) -run='^($(EXHAUSTIVE))' \
+		$(sort $(dir $(shell grep -rlE --include='*_test.go' '^func ($(EXHAUSTIVE))' .)))
 
 # The race detector makes a history five times slower, so it gets a smaller sample, with seeds of its own.
 test-simulation: test-tools
