@@ -42,7 +42,7 @@ linters:
             - {pkg: github.com/torpor/torpor/internal/node, desc: imports point down}
             - {pkg: github.com/torpor/torpor/provider, desc: imports point down}
         machine-features:
-          files: ["!$test", "${config-path}/internal/machine/*/**", "!**/machinetest/**"]
+          files: ["!$test", "${config-path}/internal/machine/*/**", "!**/clustertest/**"]
           list-mode: lax
           deny:
             - {pkg: github.com/torpor/torpor/internal/machine$, desc: a feature does not know the worker}
@@ -117,11 +117,11 @@ linters:
           deny:
             - {pkg: k8s.io, desc: "only provider, internal/node, cmd, deploy and the lab know Kubernetes"}
         no-fake-ships:
-          files: ["!$test", "!**/porttest/**", "!**/machinetest/**", "!${config-path}/test/**"]
+          files: ["!$test", "!**/porttest/**", "!**/clustertest/**", "!${config-path}/test/**"]
           deny:
             - {pkg: github.com/torpor/torpor/vm/vmtest, desc: "fakes are for tests"}
             - {pkg: github.com/torpor/torpor/internal/network/porttest, desc: "fakes are for tests"}
-            - {pkg: github.com/torpor/torpor/internal/machine/machinetest, desc: "fakes are for tests"}
+            - {pkg: github.com/torpor/torpor/internal/machine/ownership/clustertest, desc: "fakes are for tests"}
             - {pkg: github.com/torpor/torpor/test, desc: "it is for tests"}
     forbidigo:
       # The pattern has no type, so that it also matches the rigs that embed a testing.TB.

@@ -16,7 +16,8 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/torpor/torpor/internal/base/locks"
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/provider/internal/apicall"
 )
 
@@ -31,7 +32,7 @@ const (
 )
 
 // NewCluster returns the API server as the workers see it. It keeps the ownership Leases in leaseNamespace.
-func NewCluster(client kubernetes.Interface, leaseNamespace string) machine.Cluster {
+func NewCluster(client kubernetes.Interface, leaseNamespace string) ownership.Cluster {
 	return cluster{client, leaseNamespace, make(locks.Semaphore, maxClusterRequests)}
 }
 
@@ -54,22 +55,22 @@ func call[T any](ctx context.Context, c cluster, request func(context.Context) (
 	return answer, err
 }
 
-func (c cluster) Namespace(ctx context.Context, name string) (machine.Namespace, error) {
+func (c cluster) Namespace(ctx context.Context, name string) (ownership.Namespace, error) {
 	found, err := call(ctx, c, func(ctx context.Context) (*corev1.Namespace, error) {
 		return c.client.CoreV1().Namespaces().Get(ctx, name, metav1.GetOptions{})
 	})
 	if apicall.IsAbsent(err) {
-		return machine.Namespace{}, nil
+		return ownership.Namespace{}, nil
 	}
 	if err != nil {
-		return machine.Namespace{}, fmt.Errorf("read the pod's namespace: %w", err)
+		return ownership.Namespace{}, fmt.Errorf("read the pod's namespace: %w", err)
 	}
-	return machine.Namespace{Name: name, UID: string(found.UID), Created: found.CreationTimestamp.Time}, nil
+	return ownership.Namespace{Name: name, UID: string(found.UID), Created: found.CreationTimestamp.Time}, nil
 }
 
-func (c cluster) HandOver(ctx context.Context, to machine.Namespace) (machine.HandOver, error) {
+func (c cluster) HandOver(ctx context.Context, to ownership.Namespace) (ownership.HandOver, error) {
 	name := handOverPrefix + to.UID
-	handOver := machine.HandOver{Command: fmt.Sprintf("kubectl --namespace %s create configmap %s", c.leaseNamespace, name)}
+	handOver := ownership.HandOver{Command: fmt.Sprintf("kubectl --namespace %s create configmap %s", c.leaseNamespace, name)}
 	found, err := call(ctx, c, func(ctx context.Context) (*corev1.ConfigMap, error) {
 		return c.client.CoreV1().ConfigMaps(c.leaseNamespace).Get(ctx, name, metav1.GetOptions{})
 	})
@@ -84,7 +85,7 @@ func (c cluster) HandOver(ctx context.Context, to machine.Namespace) (machine.Ha
 	return handOver, nil
 }
 
-func (c cluster) PodExists(ctx context.Context, id machine.Pod) (bool, error) {
+func (c cluster) PodExists(ctx context.Context, id spec.Pod) (bool, error) {
 	pod, err := call(ctx, c, func(ctx context.Context) (*corev1.Pod, error) {
 		return c.client.CoreV1().Pods(id.Namespace).Get(ctx, id.Name, metav1.GetOptions{})
 	})

@@ -9,7 +9,8 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/spec"
 )
 
 func TestAProxys404IsNoAnswer(t *testing.T) {
@@ -29,8 +30,8 @@ func TestAProxys404IsNoAnswer(t *testing.T) {
 		c, errs := NewCluster(client, "torpor-vms"), map[string]error{}
 		_, errs["ReadLease"] = c.ReadLease(ctx, "team", "desk")
 		_, errs["Namespace"] = c.Namespace(ctx, "team")
-		_, errs["HandOver"] = c.HandOver(ctx, machine.Namespace{UID: "n"})
-		_, errs["PodExists"] = c.PodExists(ctx, machine.Pod{Namespace: "team", Name: "desk"})
+		_, errs["HandOver"] = c.HandOver(ctx, ownership.Namespace{UID: "n"})
+		_, errs["PodExists"] = c.PodExists(ctx, spec.Pod{Namespace: "team", Name: "desk"})
 		_, errs["TopController"] = c.TopController(ctx, "team", "ReplicaSet/web-1")
 		_, errs["SetDeleted"] = c.SetDeleted(ctx, "team", "CocoonSet/seat", "s")
 		_, errs["the heartbeat"] = (&Provider{client: client, node: Node{Name: "node-1"}}).leaseIsRenewed(ctx, new(heartbeat))

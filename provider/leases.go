@@ -15,7 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/torpor/torpor/internal/base/durable"
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/provider/internal/apicall"
 )
 
@@ -33,24 +33,24 @@ const (
 
 // storedLease is the format of a Lease's annotation.
 type storedLease struct {
-	Version int             `json:"version"`
-	VM      string          `json:"vm"`
-	Entries []machine.Entry `json:"entries"`
+	Version int               `json:"version"`
+	VM      string            `json:"vm"`
+	Entries []ownership.Entry `json:"entries"`
 }
 
 func hashOf(text string) string { return fmt.Sprintf("%.16x", sha256.Sum256([]byte(text))) }
 
 func leaseName(namespace, name string) string { return "vm-" + hashOf(namespace+"/"+name) }
 
-func (c cluster) ReadLease(ctx context.Context, namespace, name string) (machine.Lease, error) {
+func (c cluster) ReadLease(ctx context.Context, namespace, name string) (ownership.Lease, error) {
 	stored, err := call(ctx, c, func(ctx context.Context) (*coordinationv1.Lease, error) {
 		return c.client.CoordinationV1().Leases(c.leaseNamespace).Get(ctx, leaseName(namespace, name), metav1.GetOptions{})
 	})
 	if apicall.IsAbsent(err) {
-		return machine.Lease{Namespace: namespace, Name: name}, nil
+		return ownership.Lease{Namespace: namespace, Name: name}, nil
 	}
 	if err != nil {
-		return machine.Lease{}, fmt.Errorf("read the VM name's Lease: %w", err)
+		return ownership.Lease{}, fmt.Errorf("read the VM name's Lease: %w", err)
 	}
 	lease, err := decodeLease(stored)
 	lease.Namespace, lease.Name = namespace, name
@@ -58,7 +58,7 @@ func (c cluster) ReadLease(ctx context.Context, namespace, name string) (machine
 }
 
 // ListLeases skips a Lease that cannot be decoded, so that it blocks only its own VM.
-func (c cluster) ListLeases(ctx context.Context, filter machine.LeaseFilter) (all []machine.Lease, err error) {
+func (c cluster) ListLeases(ctx context.Context, filter ownership.LeaseFilter) (all []ownership.Lease, err error) {
 	wanted := labels.Set{}
 	if filter.Name != "" {
 		wanted[nameLabel] = hashOf(filter.Name)
@@ -86,17 +86,17 @@ func (c cluster) ListLeases(ctx context.Context, filter machine.LeaseFilter) (al
 	}
 }
 
-func decodeLease(stored *coordinationv1.Lease) (machine.Lease, error) {
+func decodeLease(stored *coordinationv1.Lease) (ownership.Lease, error) {
 	text := []byte(stored.Annotations[leaseAnnotation])
-	lease := machine.Lease{Namespace: stored.Labels[namespaceLabel], Version: versionOf(stored)}
+	lease := ownership.Lease{Namespace: stored.Labels[namespaceLabel], Version: versionOf(stored)}
 	s, err := durable.Decode[storedLease](text, leaseVersion)
 	if err == nil && s.Version == 1 {
 		// Version 1 holds one entry, without a namespace UID. An entry without a node means that the state was
 		// lost.
-		var only machine.Entry
-		only, err = durable.Decode[machine.Entry](text, 1)
+		var only ownership.Entry
+		only, err = durable.Decode[ownership.Entry](text, 1)
 		only.Released = only.Node == ""
-		s.Entries = []machine.Entry{only}
+		s.Entries = []ownership.Entry{only}
 		lease.Created = stored.CreationTimestamp.Time
 	}
 	if err == nil && len(s.Entries) == 0 {
@@ -108,7 +108,7 @@ func decodeLease(stored *coordinationv1.Lease) (machine.Lease, error) {
 		}
 	}
 	if err != nil {
-		return machine.Lease{}, fmt.Errorf("the Lease %s/%s: %w", stored.Namespace, stored.Name, err)
+		return ownership.Lease{}, fmt.Errorf("the Lease %s/%s: %w", stored.Namespace, stored.Name, err)
 	}
 	lease.Name, lease.Entries = s.VM, s.Entries
 	return lease, nil
@@ -118,7 +118,7 @@ func versionOf(stored *coordinationv1.Lease) string {
 	return string(stored.UID) + " " + stored.ResourceVersion
 }
 
-func encodeLease(lease machine.Lease) *coordinationv1.Lease {
+func encodeLease(lease ownership.Lease) *coordinationv1.Lease {
 	text, _ := json.Marshal(storedLease{leaseVersion, lease.Name, lease.Entries}) // Plain values always encode.
 	// Without the UID, an update would recreate a Lease that has been deleted since it was read.
 	uid, version, _ := strings.Cut(lease.Version, " ")
@@ -145,7 +145,7 @@ func encodeLease(lease machine.Lease) *coordinationv1.Lease {
 
 // WriteLease creates, updates or deletes the Lease, unless it has changed since it was read. It sets no renewal or
 // expiry time, because a silent node still has its VMs.
-func (c cluster) WriteLease(ctx context.Context, lease machine.Lease) (machine.Lease, error) {
+func (c cluster) WriteLease(ctx context.Context, lease ownership.Lease) (ownership.Lease, error) {
 	next := encodeLease(lease)
 	leases := c.client.CoordinationV1().Leases(c.leaseNamespace)
 	stored, err := call(ctx, c, func(ctx context.Context) (*coordinationv1.Lease, error) {
@@ -162,9 +162,9 @@ func (c cluster) WriteLease(ctx context.Context, lease machine.Lease) (machine.L
 	})
 	switch {
 	case apierrors.IsConflict(err), apierrors.IsAlreadyExists(err), apicall.IsAbsent(err) && lease.Version != "":
-		return machine.Lease{}, machine.ErrLeaseChanged
+		return ownership.Lease{}, ownership.ErrLeaseChanged
 	case err != nil:
-		return machine.Lease{}, fmt.Errorf("write the VM name's Lease: %w", err)
+		return ownership.Lease{}, fmt.Errorf("write the VM name's Lease: %w", err)
 	case stored == nil:
 		lease.Version = ""
 	default:

@@ -8,6 +8,8 @@ import (
 	"k8s.io/client-go/util/workqueue"
 
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/events"
+	"github.com/torpor/torpor/internal/machine/spec"
 )
 
 // observer implements machine.Observer. It turns what workers report into status updates and events.
@@ -17,11 +19,11 @@ type observer struct {
 	recorder    record.EventRecorder
 }
 
-func (o observer) Changed(pod machine.Pod) {
+func (o observer) Changed(pod spec.Pod) {
 	o.statusQueue.Add(cache.NewObjectName(pod.Namespace, pod.Name))
 }
 
-func (o observer) Ended(pod machine.Pod, last machine.Status) {
+func (o observer) Ended(pod spec.Pod, last machine.Status) {
 	// The status is stored before the check, so that a pod which is removed meanwhile leaves no entry behind.
 	o.provider.ended.Store(pod.UID, last)
 	if o.provider.current(pod) == nil {
@@ -29,7 +31,7 @@ func (o observer) Ended(pod machine.Pod, last machine.Status) {
 	}
 }
 
-func (o observer) Event(pod machine.Pod, event machine.Event) {
+func (o observer) Event(pod spec.Pod, event events.Event) {
 	kind := corev1.EventTypeNormal
 	if event.Warning {
 		kind = corev1.EventTypeWarning

@@ -12,7 +12,8 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/events"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/provider/internal/podspec"
 	"github.com/torpor/torpor/provider/internal/podstatus"
 )
@@ -101,7 +102,7 @@ func (p *Provider) syncPod(name cache.ObjectName) {
 }
 
 // current returns the cached pod, or nil if it is gone or has ended.
-func (p *Provider) current(id machine.Pod) *corev1.Pod {
+func (p *Provider) current(id spec.Pod) *corev1.Pod {
 	pod, err := p.pods.Lister().Pods(id.Namespace).Get(id.Name)
 	if err != nil || string(pod.UID) != id.UID || podstatus.HasEnded(pod) {
 		return nil
@@ -148,6 +149,6 @@ func (p *Provider) warnOfEdits(old, pod *corev1.Pod) {
 func (p *Provider) warnIgnored(pod *corev1.Pod, names []string) {
 	if len(names) > 0 {
 		message := lifecycle.Clean(fmt.Sprintf("this node ignores %s", strings.Join(names, ", ")))
-		p.observer.Event(podspec.Identify(pod), machine.Event{Warning: true, Reason: "Ignored", Message: message})
+		p.observer.Event(podspec.Identify(pod), events.Event{Warning: true, Reason: "Ignored", Message: message})
 	}
 }

@@ -32,6 +32,7 @@ import (
 
 	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/provider/internal/kubelet"
 	"github.com/torpor/torpor/provider/internal/nodestatus"
 	"github.com/torpor/torpor/provider/internal/podconfig"
@@ -56,7 +57,7 @@ type Config struct {
 	Machines  *machine.Manager
 	Backends  hypervisor.Set
 	// Defaults is the size of a VM whose pod names no resources.
-	Defaults machine.Size
+	Defaults spec.Size
 	DNS      DNS
 	// Networks are the names of the networks that pods may ask for.
 	Networks []string
@@ -173,7 +174,7 @@ func (p *Provider) Run(ctx context.Context) error {
 		Host:   p.node.Address,
 		DNS:    p.translator.DNS,
 		Pod:    p.current,
-		Size: func(pod *corev1.Pod) machine.Size {
+		Size: func(pod *corev1.Pod) spec.Size {
 			size, _ := p.translator.Size(pod) // A pod whose size is invalid gets no VM.
 			return size
 		},

@@ -14,6 +14,7 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/events"
 	"github.com/torpor/torpor/provider/internal/apicall"
 	"github.com/torpor/torpor/provider/internal/keys"
 	"github.com/torpor/torpor/provider/internal/podspec"
@@ -105,7 +106,7 @@ func (p *Provider) remove(ctx context.Context, pod *corev1.Pod) error {
 	// A finalizer keeps the pod after its deletion, and a Job removes its finalizer only in a terminal phase.
 	if len(pod.Finalizers) > 0 && !podstatus.HasEnded(pod) {
 		final := machine.Status{Generation: podspec.Generation(pod), Ended: time.Now()}
-		final.Report = lifecycle.Report{Finished: true, ExitCode: machine.Killed, Reason: "Deleted"}
+		final.Report = lifecycle.Report{Finished: true, ExitCode: lifecycle.Killed, Reason: "Deleted"}
 		if last, has := p.ended.Load(string(pod.UID)); has && !last.(machine.Status).Last.Ended.IsZero() {
 			final = last.(machine.Status)
 			final.Report = lifecycle.Report{Finished: true, ExitCode: final.LastCode, Reason: "Deleted"}
@@ -138,7 +139,7 @@ func (p *Provider) write(ctx context.Context, pod *corev1.Pod, status machine.St
 		if status.Address.IsValid() {
 			message += "; the guest has confirmed its address " + status.Address.String()
 		}
-		p.observer.Event(podspec.Identify(pod), machine.Event{Reason: "Recovered", Message: message})
+		p.observer.Event(podspec.Identify(pod), events.Event{Reason: "Recovered", Message: message})
 	}
 	return nil
 }

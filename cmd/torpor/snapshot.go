@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/base/units"
 	"github.com/torpor/torpor/internal/node/config"
 	"github.com/torpor/torpor/internal/node/snapshots"
 	"github.com/torpor/torpor/snapshot"
@@ -148,7 +148,7 @@ func (s *snapshotCLI) collect(ctx context.Context, _ []string) error {
 	if s.dryRun {
 		summary = "This would free %s, and leave %s of saved VMs.\n"
 	}
-	fmt.Fprintf(s.stderr, summary, machine.Bytes(result.FreedBytes), machine.Bytes(result.RemainingBytes))
+	fmt.Fprintf(s.stderr, summary, units.Bytes(result.FreedBytes), units.Bytes(result.RemainingBytes))
 	return err
 }
 
@@ -163,7 +163,7 @@ func (s *snapshotCLI) publish(ctx context.Context, args []string) (err error) {
 		rows = [][]string{{"TEMPLATE"}, {result.Template}}
 	} else {
 		result, err = s.store.Publish(ctx, args[0], args[1], s.force)
-		rows = [][]string{{"TEMPLATE", "SIZE", "DIGEST"}, {result.Template, machine.Bytes(result.Bytes), result.Digest}}
+		rows = [][]string{{"TEMPLATE", "SIZE", "DIGEST"}, {result.Template, units.Bytes(result.Bytes), result.Digest}}
 	}
 	if err != nil {
 		return err

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/torpor/torpor/internal/base/units"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/node/snapshots"
 )
@@ -24,7 +25,7 @@ func copySummary(c *snapshots.Copy) string {
 	if c.Bytes == 0 {
 		return c.State
 	}
-	return fmt.Sprintf("%s (%s)", machine.Bytes(c.Bytes), c.State)
+	return fmt.Sprintf("%s (%s)", units.Bytes(c.Bytes), c.State)
 }
 
 func keyText(c *snapshots.Copy) string {
@@ -66,7 +67,7 @@ func listingDetails(l snapshots.Listing) [][]string {
 				add("  "+fact.Label+":", "%s", fact.Text)
 			}
 			for _, file := range c.Snapshot.Files {
-				add("  File:", "%s, %s", file.Name, machine.Bytes(file.Size))
+				add("  File:", "%s, %s", file.Name, units.Bytes(file.Size))
 			}
 		}
 		if c == l.Node {
@@ -76,7 +77,7 @@ func listingDetails(l snapshots.Listing) [][]string {
 		}
 		if c.Digest != "" {
 			add("  Digest:", "%s", c.Digest)
-			add("  Content:", "format %d, %d layers, %s of pages that are not zero", c.Format, c.Layers, machine.Bytes(c.DataBytes))
+			add("  Content:", "format %d, %d layers, %s of pages that are not zero", c.Format, c.Layers, units.Bytes(c.DataBytes))
 			add("  Key:", "%s", keyText(c))
 		}
 		if c.Problem != "" {
@@ -91,7 +92,7 @@ func (o output) showOutcomes(outcomes []snapshots.Outcome) error {
 	rows := [][]string{{"NAME", "COPY", "SIZE", "RESULT", "DETAIL"}}
 	failures := 0
 	for _, one := range outcomes {
-		rows = append(rows, []string{one.Name, one.Copy, machine.Bytes(one.Bytes), one.Result, one.Detail})
+		rows = append(rows, []string{one.Name, one.Copy, units.Bytes(one.Bytes), one.Result, one.Detail})
 		if one.Result == snapshots.Failed {
 			failures++
 		}

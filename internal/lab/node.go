@@ -19,7 +19,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/torpor/torpor/internal/host/process"
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -181,7 +181,7 @@ func (in *Inside) KillVM(ctx context.Context, pod string) error {
 		return fmt.Errorf("%q is not NAMESPACE/POD; for example, write default/desk", pod)
 	}
 	for n := range in.nodes() {
-		dir, err := machine.RunDir(filepath.Join(in.StateDir(n.name()), "vms"), namespace, name)
+		dir, err := state.Root(filepath.Join(in.StateDir(n.name()), "vms")).RunDir(namespace, name)
 		if err == nil {
 			err = stop(ctx, dir, syscall.SIGKILL)
 		}

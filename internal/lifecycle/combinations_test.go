@@ -25,7 +25,8 @@ type toggle struct {
 // toggles has every boolean of Facts, so that a new one cannot be forgotten, and whether the command has exited.
 var toggles = func() []toggle {
 	all := []toggle{{"Agent", func(f *Facts, on bool) {
-		if f.Agent.Command = ""; on {
+		f.Agent.Command = ""
+		if on {
 			f.Agent.Command = guest.Exited
 		}
 	}}}
@@ -85,7 +86,7 @@ func (s situation) deciding() (found []toggle) {
 			for n := range steps {
 				t.set(&f, n == 1)
 				s.fix(&f)
-				steps[n] = Decide(s.want, f)
+				steps[n] = Required(s.want, f)
 			}
 			return steps[0] != steps[1]
 		}) {
@@ -107,20 +108,23 @@ func (s situation) combinations(varied []toggle) iter.Seq[Facts] {
 			bit := func(of, place int) bool { return of>>place&1 == 1 }
 			// An odd factor gives each combination other ones of these at its next turn.
 			others := n * 2654435761 >> 7
-			f := Facts{Used: bit(others, 0), Registry: bit(others, 1), Expired: bit(others, 2), Kept: address}
-			if f.Address = (netwatch.Evidence{Address: address, Confirmed: bit(others, 3)}); bit(others, 4) {
+			f := Facts{Used: bit(others, 0)}
+			f.Registry, f.Expired, f.SleepAddress = bit(others, 1), bit(others, 2), address
+			f.Address = netwatch.Evidence{Address: address, Confirmed: bit(others, 3)}
+			if bit(others, 4) {
 				f.Local, f.Pushed = true, f.Registry && bit(others, 5)
 			}
 			for place, t := range varied {
 				t.set(&f, bit(n, place))
 			}
-			if s.fix(&f); f.Agent.Command == "" && bit(others, 6) {
+			s.fix(&f)
+			if f.Agent.Command == "" && bit(others, 6) {
 				f.Agent.Command = guest.Running
 			}
 			if f.Asleep {
 				f.Address = netwatch.Evidence{}
 			} else if bit(others, 7) {
-				f = failing(f, Decide(s.want, f), Registry)
+				f = failing(f, Required(s.want, f), Registry)
 			}
 			if possible(f) && !yield(f) {
 				return
@@ -144,6 +148,10 @@ func factsThatDecideReads(t *testing.T) (names []string) {
 
 func TestPromisesHoldForEveryCombinationOfFacts(t *testing.T) {
 	varied := map[string]bool{"Stage": true, "VM": true, "Owned": true, "Asleep": true}
+	// TestBackgroundStepsGiveWayToEveryRequiredOne varies these.
+	for _, name := range []string{"Postponed", "ForkDue", "LeaseCheckDue", "TagCheckDue"} {
+		varied[name] = true
+	}
 	for _, s := range situations() {
 		deciding := s.deciding()
 		for _, one := range deciding {
@@ -162,39 +170,82 @@ func TestPromisesHoldForEveryCombinationOfFacts(t *testing.T) {
 	}
 }
 
+func TestBackgroundStepsGiveWayToEveryRequiredOne(t *testing.T) {
+	for _, s := range situations() {
+		for _, f := range samples[:64] {
+			s.fix(&f)
+			required, due := Required(s.want, f), f.ForkDue || f.LeaseCheckDue || f.TagCheckDue
+			if step := Decide(s.want, f); required.Background() || required != Idle && step != required {
+				t.Fatalf("%q is taken in place of %q: want %d, facts %+v", step, required, s.want, f)
+			}
+			f.Postponed = required
+			if step := Decide(s.want, f); step.Background() != due || !due && step != Idle {
+				t.Fatalf("%q is taken while %q waits out its back-off: want %d, facts %+v", step, required, s.want, f)
+			}
+		}
+	}
+}
+
+func TestHealthyIsExactlyWhatIsReportedAsReady(t *testing.T) {
+	random := rand.New(rand.NewPCG(3, 4))
+	for range 20_000 {
+		f := healthy
+		f.VM = []Presence{Running, Running, Silent, Paused}[random.IntN(4)]
+		f.Agent.Command = []guest.CommandState{guest.Running, guest.Running, "", guest.Starting, guest.BackingOff, guest.Exited}[random.IntN(6)]
+		for _, fact := range []*bool{
+			&f.FullOS, &f.AgentDue, &f.NeedsIdentity, &f.StaleConfig, &f.Settling, &f.NoDisk, &f.NoTap, &f.Address.Confirmed,
+			&f.Health.Starting, &f.Health.Unready, &f.Health.Pending,
+		} {
+			*fact = *fact != (random.IntN(6) == 0)
+		}
+		// The agent of a full-OS guest is only ever silent or running.
+		if f.FullOS && f.Agent.Command != "" {
+			f.Agent.Command = guest.Running
+		}
+		if report := Render(Run, f); f.Healthy() != (report.State == Ready) {
+			t.Fatalf("healthy: %t, with the facts %+v and the report %+v", f.Healthy(), f, report)
+		}
+	}
+}
+
 func brokenPromise(want Want, f Facts) string {
-	step, report := Decide(want, f), Render(want, f)
+	step, report := Required(want, f), Render(want, f)
+	// A copy may go if there is no state, if someone has discarded that, or if it has just been verified elsewhere.
+	permitted := !f.Used || f.DiscardedElsewhere || f.Verified
+	// No pod waits for these.
+	unseen := step == Remove || step == SetAside
 	bare := with(f, func(f *Facts) { f.Expired, f.Problem, f.Address = false, Problem{}, netwatch.Evidence{} })
 	hibernated := f.Stage == Saved && !f.Asleep
 	for _, promise := range []struct {
 		name   string
 		broken bool
 	}{
-		{"nothing that is reported decides", step != Decide(want, bare)},
+		{"nothing that is reported decides", step != Required(want, bare)},
 		{"unknown is not absent", f.VM == Unseen && step != Adopt},
 		{"one hypervisor at a time", f.VM != Absent && (step == Boot || step == Clone || step == Archive || step == Restore || step == Erase || step == Pull || step == Push)},
-		{"only a leaving pod's own VM is discarded", (step == Discard || step == Verify) && (!want.Leaving() || !f.Owned)},
-		{"an eviction discards no VM that has files", step == Discard && want == Keep && f.Used && f.Stage != Finished && (f.Stage != Saved || f.hasFiles())},
-		{"a snapshot's files go only through Verify", step == Discard && hibernated && f.Used && f.hasFiles()},
+		{"only a pod's own VM is discarded", (step == Discard || step == Verify) && !f.Owned},
+		{"only a leaving pod's state is discarded", (step == Discard && f.Used || step == Verify) && !want.Leaving()},
+		{"an eviction discards no VM that has files", step == Discard && want == Keep && !permitted && f.Stage != Finished && (f.Stage != Parting || !f.ArchiveDone) && (f.Stage != Saved || f.hasFiles())},
+		{"a snapshot's files go only through Verify", step == Discard && hibernated && !permitted && f.hasFiles()},
 		{"only what is elsewhere too is verified", step == Verify && (!hibernated || !f.Pushed && !f.Outdated)},
 		{"outdated state is never pushed or announced", f.Outdated && (step == Push || step == Announce) && want != Run},
 		{"nothing boots blank over a snapshot", f.Stage == Saved && (step == Boot || step == Build || step == Clone)},
 		{"old memory never meets a newer disk", f.Stage != Saved && (step == Restore || step == Pull)},
 		{"files that were written to are not woken unchecked", step == Restore && f.Touched},
 		{"a guest runs only once that is recorded", step == Resume && f.Stage != Live},
-		{"a guest with no disk is not put to sleep", step == Doze && f.NoDisk},
+		{"a guest with no disk is not put to sleep", step == FallAsleep && f.NoDisk},
 		{"ready needs evidence", report.State == Ready && (want != Run || !f.Address.Confirmed && !f.Asleep || !report.Live || report.Message != "")},
 		{"an address is shown only when confirmed", report.Address.IsValid() && !f.Address.Confirmed && !f.Asleep},
 		{"hibernated is saved everywhere", report.State == Hibernated && f.Stage != Saved && f.Stage != None && f.Owned},
 		{"hibernated is not live", report.State == Hibernated && (report.Live || f.VM != Absent || f.Registry && !f.Pushed && f.Local && !f.Outdated)},
 		{"only a deadline or a lost disk fails a VM that can retry", report.State == Failed && !f.Expired && !f.NoDisk},
 		{"a pod waits for its hypervisor to end", report.Gone && f.Owned && f.VM != Absent},
-		{"a pod waits for the registry to be right", report.Gone && f.Owned && step != Idle && step != Discard && step != Confirm && step != Verify},
-		{"an unread snapshot is not an absent one", f.Stage == Saved && f.Unsure && f.Used && !f.Pushed && (step == Discard && !f.Asleep || step == Pull)},
+		{"a pod waits for the registry to be right", report.Gone && f.Owned && step != Idle && step != Discard && step != Confirm && step != Verify && !unseen},
+		{"an unread snapshot is not an absent one", f.Stage == Saved && f.Unsure && f.Used && !f.Pushed && (step == Discard && !f.Asleep && !permitted || step == Pull)},
 		{"a sleep is never published or inherited", f.Asleep && f.Owned && (step == Push || step == Announce || Inheritable(want, f))},
 		{"only a delete discards a sleeper", f.Asleep && step == Discard && want != Delete},
-		{"a wake from sleep has the tap", step == Rouse && (!f.Held || f.VM != Absent || !f.Local)},
-		{"a policy is followed before a VM goes", step == Discard && f.Archive && (f.Stage == Parting || want == Delete && f.Stage == Live && f.VM != Absent && !f.exited() && !f.NoDisk)},
+		{"a wake from sleep has the tap", step == WakeUp && (!f.TapHeld || f.VM != Absent || !f.Local)},
+		{"a policy is followed before a VM goes", step == Discard && f.Archive && !f.ArchiveDone && f.Used && (f.Stage == Parting || want == Delete && f.Stage == Live && f.VM != Absent && !f.exited() && !f.NoDisk)},
 		{"no running guest is handed over", Inheritable(want, f) && f.VM != Absent},
 	} {
 		if promise.broken {

@@ -14,7 +14,7 @@ import (
 // State is the value of a pod's lifecycle-state annotation.
 type State string
 
-// The states. A machine that finished well or is being deleted has none.
+// A VM that has finished well, or is being deleted, has none of these states.
 const (
 	Creating    State = "creating"
 	Ready       State = "ready"
@@ -26,111 +26,142 @@ const (
 // maxMessage bounds a message, in characters.
 const maxMessage = 1024
 
-// DiskGone is said of a guest that runs on without one.
+// DiskGone is the message for a guest that still runs although its disk has been removed.
 const DiskGone = "the VM's disk has been removed from the node, so its state cannot be saved; copy what is needed from the guest, and replace the pod to start blank"
 
-// Report is what is said of a machine.
+// Report is what a pod is told of its VM.
 type Report struct {
 	State State
-	// Reason is one word for why the machine is not ready.
+	// Reason is one word for why the VM is not ready.
 	Reason  Reason
 	Message string
 
-	// Withheld means that nothing is known yet, so what was said last stands.
+	// Withheld is true if nothing is known yet, so that the pod's last status stands.
 	Withheld bool
-	// Live means that the guest has resumed. Running means that its command runs too.
+	// Live is true if the guest has resumed, and Running if its command runs too.
 	Live, Running bool
-	// Started means that it has passed its startup probe.
+	// Started is true if the command has passed its startup probe.
 	Started bool
 	// Unsynced says why a woken guest's clock and random generator may not be right.
 	Unsynced string
 	// Address is valid only while it is confirmed, or kept for a guest that sleeps.
 	Address netip.Addr
-	// Overdue means that the guest is late to confirm it.
+	// Overdue is true if the guest is late to confirm its address.
 	Overdue bool
 	Sleep   Sleep
 
 	Finished bool
 	ExitCode uint8
-	// Gone means that a leaving pod has nothing left to wait for.
+	// Gone is true if a leaving pod has nothing left to wait for.
 	Gone bool
 }
 
-// Sleep is what is said of a machine that may sleep.
+// Sleep is the part of a Report about a VM that may sleep.
 type Sleep struct {
 	Allowed, Asleep bool
-	// Reason and Message say what keeps it from waking.
+	// Reason and Message say what keeps the VM from waking.
 	Reason  Reason
 	Message string
 }
 
-// Render derives the report.
-func Render(want Want, f Facts) Report {
-	// Only a pod that is going waits for other nodes to know.
-	if !want.Leaving() {
-		if f.Announced = true; f.Doing == Announce {
-			f.Doing = Idle
-		}
+// withoutHiddenWork removes from the facts the work that the pod does not wait for, and is not told of.
+func withoutHiddenWork(want Want, f Facts) Facts {
+	// A guest that fails to fall asleep is as healthy as before.
+	f.GuestIdle = false
+	f.VerifyDue = false
+	f.RemovalAsked = false
+	f.Obsolete = false
+	hidden := SetAside
+	if want.Leaving() {
+		f.NameLost = false
+	} else {
+		// Only a leaving pod waits for other nodes to know of its snapshot.
+		f.Announced = true
+		hidden = Announce
 	}
-	// A guest that fails to fall asleep is as well as before.
-	f.Drowsy = false
-	// No pod waits while the registry's copy is read.
-	if f.VerifyDue = false; f.Doing == Verify {
+	if f.Doing == hidden || f.Doing == Verify || f.Doing.Background() {
 		f.Doing = Idle
 	}
-	step := Decide(want, f)
+	return f
+}
+
+// Render derives the report.
+func Render(want Want, f Facts) Report {
+	f = withoutHiddenWork(want, f)
+	step := Required(want, f)
 	failing := step != Idle && f.Problem.Step == step
 	r := Report{
-		Live:  f.Owned && f.Stage == Live && (f.VM == Running || f.VM == Silent) && f.Doing != Save,
+		Live:  f.guestRuns(),
 		Sleep: Sleep{Allowed: f.MaySleep || f.Asleep && f.Owned},
+		Gone:  want.Leaving() && mayLeave(step, f),
 	}
-	// While a pod exists, no successor starts from what the registry holds. So it
-	// stays until that is right, unless no retry can make it so.
-	pointless := failing && ((step == Discard || step == Confirm) && f.Problem.Reason != Cluster || f.Problem.Reason == SnapshotConflict || f.Problem.Reason.Permanent())
-	r.Gone = want.Leaving() && (!f.Owned || f.VM == Absent && (pointless || step == Idle && f.Doing == Idle))
 	switch {
 	case want == Unknown, f.VM == Unseen && !failing:
 		return Report{Withheld: true}
 	case failing && f.Problem.Reason.Permanent():
-		r.State, r.Reason, r.Message = Failed, f.Problem.Reason, f.Problem.Message
+		r.set(Failed, f.Problem.Reason, f.Problem.Message)
 	case f.NoDisk && f.Owned && !want.Leaving():
-		r.State, r.Reason, r.Message = Failed, StateLost, DiskGone
+		r.set(Failed, StateLost, DiskGone)
 	case f.Stage == Finished && f.Owned:
-		if r.finished(f.ExitCode, f.Cause); f.Removed && f.ExitCode != 0 {
-			r.Reason, r.Message = "Removed", "someone has removed the VM on its node, with torpor vm rm; replace the pod to start blank"
-		}
-	case terminating(want, f), want == Delete && (step == Hold || step == Rouse || f.Doing == Rouse):
+		r.finished(f)
+	case terminating(want, f), want == Delete && (step == HoldTap || step == WakeUp || f.Doing == WakeUp):
 		r.guest(f)
-		r.State, r.Reason, r.Message, r.Overdue = "", "Terminating", "", false
+		r.set("", "Terminating", "")
+		r.Overdue = false
 	case want.Leaving() && (step == Discard || f.Stage == Discarded || !f.Owned):
 		r.Reason = "Deleting"
-	case want == Run && f.Owned && (f.Asleep && step != Unhold || f.Overslept || f.Roused && (f.Doing == Rouse || step == Idle && !f.Answered())):
-		if r.sleeper(f, failing); r.State == Ready {
+	case want == Run && f.Owned && asleepOrWaking(step, f):
+		r.sleeping(f, failing)
+		if r.State == Ready {
 			return r
 		}
 	case want == Run && step == Idle && r.Live:
 		r.guest(f)
+	case want == Run && f.Stage == Saved:
+		r.set(Creating, "Waking", underway(step, f.Since))
 	case want == Run:
-		r.State, r.Reason, r.Message = Creating, "Starting", underway(step, f.Since)
-		if f.Stage == Saved {
-			r.Reason = "Waking"
-		}
+		r.set(Creating, "Starting", underway(step, f.Since))
 	case step == Idle && f.Doing == Idle:
-		r.State, r.Reason = Hibernated, "Hibernated"
+		r.set(Hibernated, "Hibernated", "")
 	default:
-		r.State, r.Reason, r.Message = Hibernating, "Hibernating", underway(step, f.Since)
+		r.set(Hibernating, "Hibernating", underway(step, f.Since))
 	}
-	if failing && r.State != Failed {
-		r.Reason, r.Message = f.Problem.Reason, underway(step, f.Since)
-	}
-	if f.Progress != "" && f.Doing == step && r.State != Failed {
-		r.Message += "; " + f.Progress
-	}
-	if failing && r.State != Failed {
-		r.Message += "; retrying after: " + f.Problem.Message
+	if r.State != Failed {
+		r.addAttempt(step, f, failing)
 	}
 	r.Message = Clean(r.Message)
 	return r
+}
+
+func (r *Report) set(state State, reason Reason, message string) {
+	r.State, r.Reason, r.Message = state, reason, message
+}
+
+// addAttempt says how far the step has come, and why it last failed.
+func (r *Report) addAttempt(step Step, f Facts, failing bool) {
+	if failing {
+		r.Reason, r.Message = f.Problem.Reason, underway(step, f.Since)
+	}
+	if f.Progress != "" && f.Doing == step {
+		r.Message += "; " + f.Progress
+	}
+	if failing {
+		r.Message += "; retrying after: " + f.Problem.Message
+	}
+}
+
+// mayLeave reports whether a leaving pod can be removed from the API server. While the pod exists, no
+// replacement starts from the registry. So it stays until the registry is right, unless no retry can make it so.
+func mayLeave(step Step, f Facts) bool {
+	reason := f.Problem.Reason
+	failing := step != Idle && f.Problem.Step == step
+	hopeless := failing && ((step == Discard || step == Confirm) && reason != Cluster || reason == SnapshotConflict || reason.Permanent())
+	return !f.Owned || f.VM == Absent && (hopeless || step == Idle && f.Doing == Idle)
+}
+
+func asleepOrWaking(step Step, f Facts) bool {
+	waking := f.JustWoken && (f.Doing == WakeUp || step == Idle && !f.Answered())
+	return f.Asleep && step != ReleaseTap || f.WakeOverdue || waking
 }
 
 func underway(step Step, since time.Time) string {
@@ -142,26 +173,25 @@ func underway(step Step, since time.Time) string {
 
 func stamp(t time.Time) string { return t.UTC().Format(time.RFC3339) }
 
-func (r *Report) finished(code uint8, cause string) {
-	r.Finished, r.ExitCode, r.Reason = true, code, "Completed"
-	if code != 0 {
-		r.State, r.Reason = Failed, "Error"
-		r.Message = fmt.Sprintf("the command ended with exit code %d, and restartPolicy does not restart it; only a new pod runs it again", code)
-		if cause != "" {
-			r.Message += "; the guest said: " + cause
+func (r *Report) finished(f Facts) {
+	r.Finished, r.ExitCode = true, f.ExitCode
+	switch {
+	case f.ExitCode == 0:
+		r.Reason = "Completed"
+	case f.Removed:
+		r.set(Failed, "Removed", "someone has removed the VM on its node, with torpor vm rm; replace the pod to start blank")
+	default:
+		r.set(Failed, "Error", fmt.Sprintf("the command ended with exit code %d, and restartPolicy does not restart it; only a new pod runs it again", f.ExitCode))
+		if f.Cause != "" {
+			r.Message += "; the guest said: " + f.Cause
 		}
 	}
 }
 
-// Answered reports whether a guest has said all that its readiness rests on.
-func (f Facts) Answered() bool {
-	return f.Address.Confirmed && (f.System || f.Agent.Command != "") && !f.AgentDue && !f.Unnamed && !f.Unsupplied &&
-		(!f.Health.Pending || !f.System && f.Agent.Command != guest.Running)
-}
-
 // guest describes a guest that runs and is wanted.
 func (r *Report) guest(f Facts) {
-	r.State, r.Reason, r.Running = Creating, "Starting", f.System || f.Agent.Command == guest.Running
+	r.State, r.Reason = Creating, "Starting"
+	r.Running = f.FullOS || f.Agent.Command == guest.Running
 	r.Started = r.Running && !f.Health.Starting
 	if f.Address.Confirmed {
 		r.Address = f.Address.Address
@@ -170,20 +200,20 @@ func (r *Report) guest(f Facts) {
 	switch {
 	case f.Settling && !f.Answered(), f.Agent.Command == guest.Exited:
 		r.Withheld = true
-	case f.Unnamed:
+	case f.NeedsIdentity:
 		r.Message = underway("waiting for the copy to take on its own identity", f.Since)
 	case !f.Address.Confirmed:
 		r.awaitAddress(f)
 	case f.Agent.Command == guest.BackingOff:
 		r.Reason = "CrashLoopBackOff"
 		r.Message = fmt.Sprintf("waiting to restart the command, which ended with exit code %d", f.Agent.ExitCode)
-	case f.AgentDue, f.Agent.Command == "" && !f.System:
+	case f.AgentDue, f.Agent.Command == "" && !f.FullOS:
 		r.Message = underway("waiting for the guest's agent", f.Since)
-	case f.Missing != "" && (!r.Running || f.Unsupplied):
-		r.Reason, r.Message = MissingConfig, f.Missing
+	case f.ConfigProblem != "" && (!r.Running || f.StaleConfig):
+		r.Reason, r.Message = MissingConfig, f.ConfigProblem
 	case !r.Running:
 		r.Message = underway("waiting for the command to start", f.Since)
-	case f.Unsupplied:
+	case f.StaleConfig:
 		r.Message = underway("refreshing the guest's volumes", f.Since)
 	case f.Health.Starting || f.Health.Unready:
 		r.Reason, r.Message = "ContainersNotReady", cmp.Or(f.Health.Problem, "waiting for the pod's probes to pass")
@@ -196,20 +226,25 @@ func (r *Report) guest(f Facts) {
 }
 
 func unsynced(f Facts) string {
-	if f.System && f.Restored && f.Agent.Command == "" && !f.AgentDue {
+	if f.FullOS && f.Restored && f.Agent.Command == "" && !f.AgentDue {
 		return "the guest has been woken, and runs no agent that would set its clock and reseed its random generator"
 	}
 	return Clean(f.Agent.Unset)
 }
 
-// sleeper describes a guest that was ready when it fell asleep, and has not answered since.
-func (r *Report) sleeper(f Facts, failing bool) {
-	r.State, r.Live, r.Running, r.Started, r.Address, r.Unsynced = Ready, true, true, true, f.Kept, unsynced(f)
-	if r.Sleep.Asleep = f.Asleep && f.VM == Absent; failing {
-		r.Sleep.Reason, r.Sleep.Message = f.Problem.Reason, Clean(fmt.Sprintf("%s; retrying after: %s", f.Problem.Step, f.Problem.Message))
+// sleeping describes a guest that was ready when it fell asleep, and has not answered since.
+func (r *Report) sleeping(f Facts, failing bool) {
+	r.State = Ready
+	r.Live, r.Running, r.Started = true, true, true
+	r.Address = f.SleepAddress
+	r.Unsynced = unsynced(f)
+	r.Sleep.Asleep = f.Asleep && f.VM == Absent
+	if failing {
+		r.Sleep.Reason = f.Problem.Reason
+		r.Sleep.Message = Clean(fmt.Sprintf("%s; retrying after: %s", f.Problem.Step, f.Problem.Message))
 	}
-	if f.Overslept || !f.Kept.IsValid() {
-		r.State, r.Reason, r.Message = Creating, "Waking", underway(cmp.Or(f.Doing, Rouse), f.Since)
+	if f.WakeOverdue || !f.SleepAddress.IsValid() {
+		r.set(Creating, "Waking", underway(cmp.Or(f.Doing, WakeUp), f.Since))
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/test/testenv"
 )
 
@@ -55,7 +56,7 @@ func TestALeaseThatIsHoursLate(t *testing.T) {
 func TestADeadlineIsOnlyAReport(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		n.mute = true
-		exempt := func(in *machine.Intent) { in.Spec.Name, in.Spec.NoDeadline = "toolbox", true }
+		exempt := func(in *spec.Intent) { in.Spec.Name, in.Spec.NoDeadline = "toolbox", true }
 		n.Set(pod("main", lifecycle.Run))
 		n.Set(pod("toolbox", lifecycle.Run, exempt))
 		n.stays("main", lifecycle.Creating, 2*time.Minute)
@@ -87,7 +88,7 @@ func TestAGuestThatStopsAnsweringLosesReadyAndRegainsIt(t *testing.T) {
 
 func TestAFullSubnetIsAWait(t *testing.T) {
 	onFakeClock(t, func(n *node) {
-		named := func(name string) func(*machine.Intent) { return func(in *machine.Intent) { in.Spec.Name = name } }
+		named := func(name string) func(*spec.Intent) { return func(in *spec.Intent) { in.Spec.Name = name } }
 		for i := range 5 {
 			n.run(fmt.Sprint(i), named(fmt.Sprint("vm", i)))
 		}

@@ -3,68 +3,95 @@ package machine
 import (
 	"context"
 	"fmt"
+	"maps"
+	"runtime"
+	"sync"
 	"time"
 
+	"github.com/torpor/torpor/internal/base/locks"
+	"github.com/torpor/torpor/internal/base/units"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine/state"
 )
 
-// arriving is how long a guest that has just started counts with all the memory that it may come to use.
-const arriving = 30 * time.Second
+// reservationTime is for how long a guest that has just started counts with all the memory that it may come to use.
+const reservationTime = 30 * time.Second
 
-// arrival is memory that the host does not show as used yet.
-type arrival struct {
+// admission limits how many hypervisors start at once, and keeps new guests from taking the memory of those that run.
+type admission struct {
+	starts     locks.Semaphore
+	freeMemory func() (int64, error)
+
+	mu sync.Mutex
+	// reserved has, by VM ID, the memory that the host does not show as used yet.
+	reserved map[string]reservation
+}
+
+type reservation struct {
 	bytes int64
 	at    time.Time
 }
 
-// appetite is what a machine is expected to take of the host's ordinary memory.
-func (i identity) appetite() int64 {
-	overhead := memoryLimit(i) - i.Size.MemoryBytes
-	switch {
-	case i.Size.HugePages:
-		return overhead
-	case i.Memory.Borrowed:
-		return overhead/2 + i.Size.MemoryBytes/8
-	default:
-		return overhead + i.Size.MemoryBytes
-	}
+func newAdmission(freeMemory func() (int64, error)) *admission {
+	return &admission{starts: make(locks.Semaphore, 2*runtime.NumCPU()), freeMemory: freeMemory, reserved: map[string]reservation{}}
 }
 
-// admit waits for one of the node's turns to start a hypervisor, and fails if the host
-// has no room for it. A host that runs no guest has nothing to protect.
-func (w *worker) admit(ctx context.Context, machine identity) (done func(), err error) {
-	select {
-	case w.starts <- struct{}{}:
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
-	done = func() { <-w.starts }
-	if w.FreeMemory == nil {
-		return done, nil
-	}
-	free, err := w.FreeMemory()
-	need, running := machine.appetite(), false
-	w.locked(func() {
-		for _, other := range w.byName {
-			pending := other != w && time.Since(other.arrival.at) < arriving
-			if running = running || pending || other != w && other.record.Stage == lifecycle.Live; pending {
-				free -= other.arrival.bytes
-			}
+// admit calls start once it is the VM's turn, unless the host has no memory for it.
+func (a *admission) admit(ctx context.Context, r state.Record, othersRun func() bool, start func() error) error {
+	return a.starts.Do(ctx, func() error {
+		if err := a.reserve(r, othersRun); err != nil {
+			return err
 		}
-		if running = running && err == nil && need > free; !running {
-			w.arrival = arrival{need, time.Now()}
+		err := start()
+		if err != nil {
+			a.release(r.ID)
 		}
+		return err
 	})
-	if running {
-		done()
-		return nil, because(lifecycle.HostMemory, fmt.Errorf("the VM needs %s with its hypervisor, and the host has %s to spare", Bytes(need), Bytes(free)))
-	}
-	return done, nil
 }
 
-// memoryLimit leaves a hypervisor room beside its guest, since a pod's memory is
-// all the guest's. An emulator also keeps translated code.
-func memoryLimit(machine identity) int64 {
+// reserve refuses no VM on a host that runs no other, since that has nothing to protect.
+func (a *admission) reserve(r state.Record, othersRun func() bool) error {
+	if a.freeMemory == nil {
+		return nil
+	}
+	free, unknown := a.freeMemory()
+	need := expectedMemory(r.Machine)
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	maps.DeleteFunc(a.reserved, func(id string, held reservation) bool { return id == r.ID || time.Since(held.at) >= reservationTime })
+	for _, held := range a.reserved {
+		free -= held.bytes
+	}
+	if unknown == nil && need > free && (len(a.reserved) > 0 || othersRun()) {
+		return lifecycle.Because(lifecycle.HostMemory, fmt.Errorf("the VM needs %s with its hypervisor, and the host has %s to spare", units.Bytes(need), units.Bytes(free)))
+	}
+	a.reserved[r.ID] = reservation{need, time.Now()}
+	return nil
+}
+
+func (a *admission) release(id string) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	delete(a.reserved, id)
+}
+
+// expectedMemory returns what a VM is expected to take of the host's ordinary memory.
+func expectedMemory(machine state.Machine) int64 {
+	overhead := memoryLimit(machine) - machine.Size.MemoryBytes
+	switch {
+	case machine.Size.HugePages:
+		return overhead
+	case machine.Memory.Shared:
+		return overhead/2 + machine.Size.MemoryBytes/8
+	default:
+		return overhead + machine.Size.MemoryBytes
+	}
+}
+
+// memoryLimit returns the limit of a hypervisor's cgroup. A pod's memory is all the guest's, so the
+// hypervisor needs room beside that. An emulator needs more, for its translated code.
+func memoryLimit(machine state.Machine) int64 {
 	overhead := int64(128 << 20)
 	if machine.Platform.Accelerator != "kvm" {
 		overhead = 384 << 20

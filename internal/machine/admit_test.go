@@ -7,6 +7,7 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 )
 
 func TestAWakeWaitsForMemoryAndCountsItsHypervisor(t *testing.T) {
@@ -17,7 +18,7 @@ func TestAWakeWaitsForMemoryAndCountsItsHypervisor(t *testing.T) {
 		n.hibernate("a")
 		n.run("b", named("other"))
 
-		free.Store(machine.MinMemory + 1<<20)
+		free.Store(spec.MinMemory + 1<<20)
 		n.Set(pod("a", lifecycle.Run))
 		time.Sleep(time.Hour)
 		if status := n.await("a", lifecycle.Creating, "the host has 129 MiB to spare"); status.Reason != lifecycle.HostMemory || len(n.host.Dirs()) != 1 {

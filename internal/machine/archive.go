@@ -4,102 +4,113 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
+	"github.com/torpor/torpor/internal/machine/transfer"
 	"github.com/torpor/torpor/snapshot"
 )
 
-const lastSavePatience = 2 * time.Minute
+// A pod's snapshot policy may ask for a last snapshot when the pod is deleted. That goes
+// to the tag latest, which pods can clone, and from which no replacement pod wakes.
 
-func (m *Manager) archives(spec Spec) bool { return spec.Archive && m.Remote != nil }
+// lastSaveTimeout is for how long a deletion waits for a last snapshot that cannot be saved.
+const lastSaveTimeout = 2 * time.Minute
 
-// latest finds the VM's repository whose tag latest is free or holds an earlier VM of
-// the same namespace. A template, and whatever cannot be read, is never replaced.
-func (w *worker) latest(ctx context.Context, in Intent) (repository string, replacing snapshot.Lineage, err error) {
-	remote, r := w.remote(in, nil).At(snapshot.LatestTag), w.record
-	candidates := r.repositories()
-	for _, repository = range candidates[max(0, slices.Index(candidates, r.repository())):] {
-		held, err := remote.Lookup(ctx, repository, "")
-		machine, unknown := identityOf(held.Snapshot)
-		free := errors.Is(err, snapshot.ErrAbsent)
-		if err == nil && unknown == nil && !machine.Template {
-			free, err = w.inSameNamespace(ctx, r, tag{Stored: held, machine: machine})
-		}
-		switch {
-		case free:
-			return repository, snapshot.Lineage{Writer: r.ID, Parent: held.ID}, nil
-		case err != nil && !errors.Is(err, snapshot.ErrUnreadable) && !errors.Is(err, snapshot.ErrDamaged):
-			return "", replacing, because(lifecycle.Registry, err)
-		}
-	}
-	return "", replacing, because(lifecycle.SnapshotConflict, fmt.Errorf("%s holds something else, which is not overwritten", remote.Reference(repository)))
-}
+func (n *node) archives(wanted spec.VM) bool { return wanted.Archive && n.Remote != nil }
 
-// saveOrGiveUp lets a deletion go ahead without the last snapshot, since it may be
-// what frees a full disk or ends a hypervisor that hangs.
-func (w *worker) saveOrGiveUp(ctx context.Context, in Intent) error {
+// saveOrGiveUp is save, except that a deletion in the end goes ahead without its last snapshot.
+// The deletion may be what frees a full disk, or ends a hypervisor that hangs.
+func (w *worker) saveOrGiveUp(ctx context.Context, in spec.Intent) error {
 	if in.Want != lifecycle.Delete {
 		return w.save(ctx, in)
 	}
 	saving := ctx
-	if w.presence == lifecycle.Silent {
+	if w.seen.presence == lifecycle.Silent {
 		var cancel context.CancelFunc
-		saving, cancel = context.WithTimeout(ctx, lookAgain)
+		saving, cancel = context.WithTimeout(ctx, lifecycle.ResyncPeriod)
 		defer cancel()
 	}
 	err := w.save(saving, in)
-	var since time.Time
-	if w.locked(func() { since = w.find(in.Pod.UID).since }); err == nil || time.Since(since) < lastSavePatience || errors.Is(ctx.Err(), context.Canceled) {
+	if err == nil || errors.Is(ctx.Err(), context.Canceled) || time.Since(w.view().find(in.Pod.UID).since) < lastSaveTimeout {
 		return err
 	}
-	w.tell(in.Pod, true, "NotArchived", "the VM is deleted without its last snapshot, which could not be saved: %v", err)
-	return w.discard(ctx, in)
+	w.events.Warning(in.Pod, "NotArchived", "the VM is deleted without its last snapshot, which could not be saved: %v", err)
+	w.history.archiveDone = true
+	return nil
 }
 
-// archive pushes the last snapshot of a deleted pod. It goes to a tag from which no namesake wakes.
-func (w *worker) archive(ctx context.Context, in Intent) error {
-	if lost := w.checkLocal(); unsure(lost) {
+// archive pushes the last snapshot of a pod that was deleted while it ran.
+func (w *worker) archive(ctx context.Context, in spec.Intent) error {
+	switch lost := w.store.CheckSnapshot(); {
+	case state.Unsure(lost):
 		return lost
-	} else if lost != nil || w.Remote == nil {
-		w.tell(in.Pod, true, "NotArchived", "the VM's last snapshot is damaged, or the node has no registry any more")
-	} else if err := w.pushLatest(ctx, in); err != nil && reasonOf(err) == lifecycle.SnapshotConflict {
-		w.tell(in.Pod, true, "NotArchived", "%v", err)
-	} else if err != nil {
-		return err
+	case lost != nil, w.node.Remote == nil:
+		w.events.Warning(in.Pod, "NotArchived", "the VM's last snapshot is damaged, or the node has no registry any more")
+	default:
+		err := w.pushLatest(ctx, in)
+		if err != nil && lifecycle.ReasonOf(err) != lifecycle.SnapshotConflict {
+			return err
+		}
+		if err != nil {
+			w.events.Warning(in.Pod, "NotArchived", "%v", err)
+		}
 	}
-	return w.discard(ctx, in)
+	w.history.archiveDone = true
+	return nil
 }
 
-func (w *worker) pushLatest(ctx context.Context, in Intent) error {
-	repository, replacing, err := w.latest(ctx, in)
+// archiveHibernated tags the snapshot of a pod that was deleted while it was hibernated. The registry
+// keeps that snapshot whatever happens here, so only a failure that may pass is worth the wait.
+func (w *worker) archiveHibernated(ctx context.Context, in spec.Intent) error {
+	err := w.pushLatest(ctx, in)
+	if err != nil && (lifecycle.ReasonOf(err) != lifecycle.Registry || errors.Is(err, snapshot.ErrAbsent)) {
+		w.events.Warning(in.Pod, "NotArchived", "%v", err)
+		return nil
+	}
+	return err
+}
+
+func (w *worker) pushLatest(ctx context.Context, in spec.Intent) error {
+	latest, r := w.remote(in).At(snapshot.LatestTag), w.record()
+	repository, replacing, err := w.chooseArchive(ctx, latest)
 	if err != nil {
 		return err
 	}
-	remote, r := w.remote(in, nil).At(snapshot.LatestTag), w.record
-	if r.Stage == lifecycle.Saved && r.Snapshot.Digest != "" && repository == r.repository() {
-		err = remote.Retag(ctx, repository, r.Snapshot.Digest, replacing)
+	if r.Stage == lifecycle.Saved && r.Snapshot.Digest != "" && repository == r.Repository() {
+		err = latest.Retag(ctx, repository, r.Snapshot.Digest, replacing)
 	} else {
-		_, err = w.showing(func(progress func(snapshot.Progress)) error {
-			_, err := w.remote(in, progress).At(snapshot.LatestTag).Push(ctx, repository, w.path(dataDir), replacing)
+		_, err = w.transfer(in, func(remote *snapshot.Remote) error {
+			_, err := remote.At(snapshot.LatestTag).Push(ctx, repository, w.dir().Data(), replacing)
 			return err
 		})
 	}
 	if err != nil {
-		return transferFailed(err)
+		return transfer.Failed(err)
 	}
-	w.tell(in.Pod, false, "Archived", "%s holds the VM's last snapshot, which pods of this namespace can clone", remote.Reference(repository))
+	w.events.Normal(in.Pod, "Archived", "%s holds the VM's last snapshot, which pods of this namespace can clone", latest.Reference(repository))
 	return nil
 }
 
-// archiveHibernated is for a VM whose newest snapshot the registry has. That one stays
-// there whatever happens, so only a failure that may pass is worth the wait.
-func (w *worker) archiveHibernated(ctx context.Context, in Intent) error {
-	err := w.pushLatest(ctx, in)
-	if err != nil && (reasonOf(err) != lifecycle.Registry || errors.Is(err, snapshot.ErrAbsent)) {
-		w.tell(in.Pod, true, "NotArchived", "%v", err)
-		return nil
+// chooseArchive finds the VM's first repository whose tag latest is free, or holds an earlier
+// VM of the same namespace. A template, and anything that cannot be read, is never replaced.
+func (w *worker) chooseArchive(ctx context.Context, latest *snapshot.Remote) (repository string, replacing snapshot.Lineage, err error) {
+	r := w.record()
+	for _, repository = range r.Repositories()[max(0, r.RepositoryRank()):] {
+		tag := ownership.LookUpTag(ctx, latest, repository)
+		if tag.Unanswered() {
+			return "", replacing, tag.Failure()
+		}
+		free := tag.Absent()
+		if tag.Readable() && !tag.Machine.Template {
+			free, err = tag.SameNamespace(ctx, w.node.Cluster, r)
+		}
+		if free || err != nil {
+			return repository, snapshot.Lineage{Writer: r.ID, Parent: tag.ID}, err
+		}
 	}
-	return err
+	return "", replacing, lifecycle.Because(lifecycle.SnapshotConflict, fmt.Errorf("%s holds something else, which is not overwritten", latest.Reference(repository)))
 }

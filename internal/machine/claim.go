@@ -1,142 +1,167 @@
 package machine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"time"
+	"slices"
 
 	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
 )
 
-// claim gives a pod its machine: the newest state under its VM's name, and a blank one only
-// when it is proven that there is none. The Lease names the pod before it inherits anything.
-func (w *worker) claim(ctx context.Context, in Intent) error {
+// claim gives a pod its VM: the newest state under its VM name, or a blank VM if it is proven that there is none.
+func (w *worker) claim(ctx context.Context, in spec.Intent) error {
 	if in.Spec.Refusal != "" {
-		return because(lifecycle.InvalidPod, errors.New(in.Spec.Refusal))
+		return lifecycle.Because(lifecycle.InvalidPod, errors.New(in.Spec.Refusal))
 	}
-	s, err := w.newResolver(ctx, in)
-	if err == nil {
-		err = s.resolve(ctx)
-	}
-	if err == nil {
-		err = s.check(ctx)
-	}
+	claim, err := w.owner.Resolve(ctx, in, localVMs{w})
 	if err != nil {
 		return err
 	}
-	r := s.machine
-	r.Pod, r.PullSecrets, r.Wait, r.Restarts = in.Pod, in.Spec.PullSecrets, lifecycle.Wait{}, 0
-	r.Owner, r.Network, r.Left, r.Sleep, r.Displaced = in.Spec.Owner, in.Spec.Network, time.Time{}, sleep{}, false
-	r.Machine.Controller, r.Machine.NamespaceUID = s.controller, s.namespace.UID
-	if err := w.install(ctx, s, r); err != nil {
-		if r.ID != w.record.ID {
-			_ = os.RemoveAll(w.pathOf(r)) // The next attempt has another id.
+	dir := w.node.root.Dir(claim.Record.ID)
+	if err := w.commitClaim(ctx, claim, dir); err != nil {
+		if dir != w.dir() {
+			_ = os.RemoveAll(string(dir)) // The next attempt has another ID, and the next start of the daemon tries again.
 		}
 		return err
 	}
-	w.tellOfClaim(s)
+	w.node.Metrics.Claimed(claim.Record.Used())
 	return nil
 }
 
-// install writes the Lease and the record.
-func (w *worker) install(ctx context.Context, s *resolver, r record) error {
-	// With its directory in place, the machine is not taken for one that the node has lost.
-	if err := os.MkdirAll(w.pathOf(r), 0o700); err != nil {
+func (w *worker) commitClaim(ctx context.Context, claim *ownership.Claim, dir state.Dir) error {
+	// The directory comes before the Lease, so that the VM is not taken for one that the node has lost.
+	if err := os.MkdirAll(string(dir), 0o700); err != nil {
 		return err
 	}
-	// A guest tells a new pod what it remembers of its output.
-	if err := errors.Join(os.RemoveAll(filepath.Join(w.Dir, r.ID, logDir)), durable.Sync(w.Dir)); err != nil {
+	// The log starts over, since a guest tells a new pod what it remembers of its output.
+	if err := errors.Join(os.RemoveAll(dir.Logs()), durable.Sync(w.node.Dir)); err != nil {
 		return err
 	}
-	if err := w.stopDamaged(ctx, s.entry.Mentions); err != nil {
+	if err := w.node.damaged.Stop(ctx, claim.Mentions); err != nil {
 		return err
 	}
-	// Nothing is inherited before the Lease allows it. A blank machine is stored first, since an entry
-	// that names one with no record would have the next pod wait for state that never was.
-	if !r.used() {
-		if err := w.storeClaimed(r); err != nil {
-			return err
-		}
-	}
-	w.setOwnership(ownership{})
-	if !s.entry.exists() {
-		return nil // A blank machine takes a name that has no entry only when it boots.
-	}
-	taken, err := w.writeEntry(ctx, s.slot, s.entry.heldBy(w.Node, r))
-	if err == nil && r.used() {
-		err = w.storeClaimed(r)
-	}
-	if err == nil {
-		w.setOwnership(ownership{standing: holder, pod: r.Pod, snapshot: taken.Snapshot, digest: taken.Digest, mayRun: taken.Snapshot == ""})
-	}
-	return err
+	return claim.Commit(ctx, w.storeClaimed)
 }
 
-// storeClaimed makes r the worker's machine, in place of any that the node has kept under the name.
-func (w *worker) storeClaimed(r record) error {
-	if w.record.Stage != lifecycle.None && w.record.ID != r.ID {
+// storeClaimed makes r the worker's VM, in place of any other that the node has kept under the name.
+func (w *worker) storeClaimed(r state.Record) error {
+	w.upkeep.Reset()
+	kept := w.record()
+	if kept.ID == r.ID {
+		return w.store.Save(r)
+	}
+	if kept.Stage != lifecycle.None {
 		if err := w.displace(); err != nil {
 			return err
 		}
 	}
-	w.locked(func() { w.upkeep = upkeep{} })
-	return w.store(r)
+	return w.store.Create(r)
 }
 
-// check says why the pod may not have the machine that was found for it.
-func (s *resolver) check(ctx context.Context) error {
-	r, in := s.machine, s.in
-	if !r.used() && in.Spec.MustRestore && in.Spec.Loss != DeclareLost {
-		where := "no registry is set"
-		if s.earlier != "" {
-			where = s.aboutEarlierState()
-		} else if s.w.Remote != nil {
-			where = s.w.Remote.Reference(r.repository()) + " does not exist"
-		}
-		return because(lifecycle.StateLost, fmt.Errorf(
-			"the pod must start from a snapshot, but this node has none and %s; put it back, or remove restore-from-hibernate to start blank", where))
+// displace makes room for a pod that does not continue the VM which the node has kept under its
+// VM name. That VM keeps its place in the Lease, and gets a worker of its own.
+func (w *worker) displace() error {
+	r := w.record()
+	r.Displaced = true
+	// The new VM may have the same MAC.
+	if err := w.node.Network.Release(r.ID); err != nil {
+		return lifecycle.Because(lifecycle.Network, err)
 	}
-	if err := r.Machine.admits(in); err != nil {
-		return because(lifecycle.NameInUse, err)
+	return w.handOff(r)
+}
+
+// setAside keeps a VM whose name has gone on without its state, under a name that no pod can ask for.
+func (w *worker) setAside(_ context.Context, in spec.Intent) error {
+	r := w.record()
+	name := r.Name
+	// A pod that stays must not wake with state that is not its name's newest. It loses this VM, and claims the name anew.
+	if !in.Want.Leaving() {
+		r.Pod.UID += "-" + r.ID
 	}
-	last := r.Machine.Controller
-	if last == "" || last == s.controller || last == in.Spec.Controller || in.Spec.MustRestore {
+	r.Name, r.OtherRepository = spec.LostName(r.Name, r.ID), ""
+	r.Aside, r.Displaced = true, false
+	r.Snapshot = r.Snapshot.Unpushed()
+	if err := w.handOff(r); err != nil {
+		return err
+	}
+	w.events.Warning(in.Pod, "Superseded", "another VM has taken the name %s, so this one's state is not pushed, and stays on the node as %s", name, r.Name)
+	w.node.staleLeases.Notify()
+	w.node.grown.Notify()
+	return nil
+}
+
+// handOff stores a record that calls for another worker, and passes the VM to that.
+func (w *worker) handOff(r state.Record) error {
+	if err := w.store.SaveElsewhere(r); err != nil {
+		return err
+	}
+	w.node.workers.handOff(w, r)
+	return nil
+}
+
+// localVMs implements ownership.LocalVMs for one worker.
+type localVMs struct{ w *worker }
+
+func (l localVMs) Recover(e ownership.Entry) error {
+	if e.Held() && e.Node == l.w.node.Node && l.loadRepaired(e.Machine) {
+		return lifecycle.ErrStartOver
+	}
+	return l.recallDisplaced(e)
+}
+
+// loadRepaired takes up the VM with the given ID, if its record has been repaired or moved back.
+func (l localVMs) loadRepaired(id string) bool {
+	w := l.w
+	if w.record().Stage != lifecycle.None || !filepath.IsLocal(id) {
+		return false
+	}
+	r, err := w.node.root.Dir(id).ReadRecord()
+	if err != nil || r.ServedName() != w.name || !w.node.workers.addRepaired(w, r) {
+		return false
+	}
+	w.node.damaged.Forget(id)
+	return true
+}
+
+// recallDisplaced takes back a displaced VM that has the entry's newest state, as after a hand-over.
+func (l localVMs) recallDisplaced(e ownership.Entry) error {
+	w := l.w
+	views := w.node.workers.views()
+	n := slices.IndexFunc(views, func(v view) bool {
+		return v.record.Displaced && v.record.Stage != lifecycle.Discarded && v.files.Err == nil && e.HasNewestOn(v.record)
+	})
+	vacant := w.record().Stage == lifecycle.None
+	switch {
+	case n < 0:
 		return nil
-	}
-	// What was stored may be a ReplicaSet or a Job of the same top-level controller.
-	if top, err := s.w.Cluster.TopController(ctx, in.Pod.Namespace, last); err != nil || top == s.controller {
-		return because(lifecycle.Cluster, err)
-	}
-	return because(lifecycle.NameInUse, fmt.Errorf(
-		"the VM name %s has saved state that belongs to %.320q; set restore-from-hibernate to take it over, or choose another name", in.Spec.Name, last))
-}
-
-func (w *worker) tellOfClaim(s *resolver) {
-	r, pod := w.record, s.in.Pod
-	w.Metrics.Claimed(r.used())
-	if s.earlier != "" && !r.used() {
-		w.tell(pod, true, "EarlierNamespace", "the pod starts blank: %s", s.aboutEarlierState())
-	}
-	if r.Repository != "" && w.Remote != nil {
-		w.tellOfRepository(pod)
-	}
-	if s.givenUp {
-		w.tell(pod, true, "StateGivenUp", "the pod goes on without the newest state of the VM %s, as its annotation asks", w.name)
-	}
-	if s.overruledTag != nil {
-		w.tellOfOverruledTag(pod, *s.overruledTag)
-	}
-	if r.used() {
-		w.tell(pod, false, "Inherited",
-			"the pod continues the saved VM %s, with its %d CPUs, %d MiB and running processes; the pod's own command applies from its next start",
-			w.name, r.Machine.Size.CPUs, r.Machine.Size.MemoryBytes>>20)
+	case vacant && w.node.workers.takeOver(w, views[n].name):
+		return lifecycle.ErrStartOver
+	case e.Snapshot != "":
+		return nil // The registry serves as well.
+	case !vacant:
+		return cmp.Or(w.displace(), lifecycle.ErrStartOver)
+	default:
+		return lifecycle.Because(lifecycle.Storage, errors.New("the node is still working on the VM's files"))
 	}
 }
 
-func unusable(err error) error {
-	return because(lifecycle.Incompatible, fmt.Errorf("%w; run the pod where the snapshot can be used, or give that up with `torpor snapshot rm --force`", err))
+func (l localVMs) DescribeMissing(id string) string {
+	if damaged, is := l.w.node.damaged.Find(id); is {
+		return fmt.Sprintf("is on this node, which cannot use it until this is repaired: %v", damaged.Cause)
+	}
+	return "was on this node, which has lost its record"
+}
+
+func (l localVMs) OtherNamespaceUses(repository string) bool {
+	return slices.ContainsFunc(l.w.node.workers.views(), func(v view) bool {
+		return v.name.Namespace != l.w.name.Namespace && v.record.Repository() == repository
+	})
 }

@@ -15,16 +15,17 @@ import (
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/test/testenv"
 )
 
 // from is a pod of its own name that starts from a source.
-func from(source machine.Source) func(*machine.Intent) {
-	return func(in *machine.Intent) { in.Pod.Name, in.Spec.Name, in.Spec.From = in.Pod.UID, in.Pod.UID, source }
+func from(source spec.Source) func(*spec.Intent) {
+	return func(in *spec.Intent) { in.Pod.Name, in.Spec.Name, in.Spec.From = in.Pod.UID, in.Pod.UID, source }
 }
 
-var ofDesk = from(machine.Source{Parent: "desk"})
+var ofDesk = from(spec.Source{Parent: "desk"})
 
 func (n *node) count(reason string) (count int) {
 	n.change(func() {
@@ -136,7 +137,7 @@ func TestASystemWithoutAnAgentLendsOnlyItsDisk(t *testing.T) {
 		n.host.Fail("Agent", errors.New("there is none"))
 		id := n.run("parent")
 		testenv.Must(n, os.WriteFile(n.disk("parent"), []byte("written"), 0o600))
-		if n.run("child", ofDesk, func(in *machine.Intent) { in.Spec.Size.CPUs = 2 }) == id || n.count("DiskOnly") != 1 {
+		if n.run("child", ofDesk, func(in *spec.Intent) { in.Spec.Size.CPUs = 2 }) == id || n.count("DiskOnly") != 1 {
 			n.Error("the child has its parent's memory, or does not say that it has not")
 		}
 		n.wantDisk("child", []byte("written"))
@@ -169,11 +170,11 @@ func TestACloneFromADirectoryStaysWithinWhatIsAllowed(t *testing.T) {
 			outside + "/base": "--clone-dirs", allowed + "-too/base": "--clone-dirs", allowed + "/away": "escapes", allowed + "/linked": "escapes", allowed + "/absent": "no such file",
 			allowed + "/piped": "not a plain file", allowed + "/short": "0 bytes instead", allowed + "/theirs": "vk-cocoon's format", allowed + "/private": "another namespace's",
 		} {
-			n.Set(pod("clone", lifecycle.Run, from(machine.Source{Dir: dir}), inOtherNamespace))
+			n.Set(pod("clone", lifecycle.Run, from(spec.Source{Dir: dir}), inOtherNamespace))
 			n.until("clone", "refused with "+says, func(s machine.Status, _ bool) bool { return strings.Contains(s.Message, says) && !s.Live })
 		}
 		n.export(filepath.Join(allowed, "base"))
-		if n.run("clone", from(machine.Source{Dir: allowed + "/base"}), inOtherNamespace) != id {
+		if n.run("clone", from(spec.Source{Dir: allowed + "/base"}), inOtherNamespace) != id {
 			n.Error("the clone lacks the template's memory")
 		}
 		n.wantMetric("cocoon_vk_clone_from_dir_total", "ok", 1)
@@ -183,7 +184,7 @@ func TestACloneFromADirectoryStaysWithinWhatIsAllowed(t *testing.T) {
 func TestAStoredTemplateAndAStoredCopyOpen(t *testing.T) {
 	fixtures := testenv.Value(filepath.Abs("testdata"))(t)
 	onFakeClock(t, func(n *node) {
-		if n.run("clone", from(machine.Source{Dir: filepath.Join(fixtures, "template-v2")}), inOtherNamespace) != "FICDMKAM4YDZD4BZVOAJMO6X5C" {
+		if n.run("clone", from(spec.Source{Dir: filepath.Join(fixtures, "template-v2")}), inOtherNamespace) != "FICDMKAM4YDZD4BZVOAJMO6X5C" {
 			n.Error("the clone lacks the template's memory")
 		}
 		n.Set(pod("uid-of-child", lifecycle.Run))
@@ -211,13 +212,13 @@ func TestATemplateIsPulledOnceUnlessThatIsForced(t *testing.T) {
 	one.publish("base")
 	clones := []string{"a", "b", "c"}
 	for _, uid := range clones {
-		two.Set(pod(uid, lifecycle.Run, from(machine.Source{Template: "base"})))
+		two.Set(pod(uid, lifecycle.Run, from(spec.Source{Template: "base"})))
 	}
 	for _, uid := range clones {
 		two.await(uid, lifecycle.Ready, "")
 	}
 	two.wantMetric("cocoon_vk_snapshot_pull_total", "ok", 1)
-	if two.run("forced", from(machine.Source{Template: "base", Refetch: true})) != id {
+	if two.run("forced", from(spec.Source{Template: "base", Refetch: true})) != id {
 		t.Error("the clone lacks the template's memory")
 	}
 	two.wantMetric("cocoon_vk_snapshot_pull_total", "ok", 2)
@@ -226,12 +227,12 @@ func TestATemplateIsPulledOnceUnlessThatIsForced(t *testing.T) {
 	registry.Break(func(w http.ResponseWriter, r *http.Request) bool {
 		return strings.Contains(r.URL.Path, "/base/") && testenv.Status(http.StatusForbidden)(w, r)
 	})
-	two.Set(pod("denied", lifecycle.Run, from(machine.Source{Template: "base"})))
+	two.Set(pod("denied", lifecycle.Run, from(spec.Source{Template: "base"})))
 	two.await("denied", lifecycle.Creating, "403")
 
 	foreign := testenv.PushCocoonSnapshot(t, one.config.Remote.At("v1").Reference("theirs"))
 	for template, says := range map[string]string{"theirs:v1": "vk-cocoon's format", "https://example.com/disk.qcow2": "needs the mode run"} {
-		two.Set(pod("denied", lifecycle.Run, from(machine.Source{Template: template})))
+		two.Set(pod("denied", lifecycle.Run, from(spec.Source{Template: template})))
 		two.await("denied", lifecycle.Failed, says)
 	}
 	foreign.WantUnchanged()
@@ -247,7 +248,7 @@ func TestACloneThatIsCutShortLeavesNoWayToOthersFiles(t *testing.T) {
 		n.Set(pod("child", lifecycle.Run, ofDesk))
 		n.await("child", lifecycle.Creating, errBroken.Error())
 		n.change(func() { n.boot = image.Kernel })
-		n.run("child", from(machine.Source{}))
+		n.run("child", from(spec.Source{}))
 		if kernel, _ := os.ReadFile(n.config.Boot.Kernel); string(kernel) != "kernel" {
 			n.Errorf("the node's kernel is now %q", kernel)
 		}

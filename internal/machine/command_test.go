@@ -16,12 +16,13 @@ import (
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/test/testenv"
 )
 
-func graceOf(grace time.Duration) func(*machine.Intent) {
-	return func(in *machine.Intent) { in.Spec.Grace = grace }
+func graceOf(grace time.Duration) func(*spec.Intent) {
+	return func(in *spec.Intent) { in.Spec.Grace = grace }
 }
 
 func TestADeletedGuestGetsItsGraceAndNoMore(t *testing.T) {
@@ -65,7 +66,7 @@ func TestAGuestThatFailsItsProbeAndHangsIsEndedWhole(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		// The fake's agent takes no program, so each of these fails.
 		live := &probe.Probe{Check: probe.Check{Args: []string{"check"}}, InitialDelay: 10 * time.Second, Period: time.Second, Timeout: time.Second, Failures: 1, Grace: 5 * time.Second}
-		probed := func(in *machine.Intent) { in.Spec.Probes.Liveness = live }
+		probed := func(in *spec.Intent) { in.Spec.Probes.Liveness = live }
 		boot := n.run("a", probed)
 		n.until("a", "restarted", func(s machine.Status, _ bool) bool { return s.Restarts == 1 })
 		if n.run("a", probed) != boot {
@@ -144,7 +145,7 @@ func TestASystemsLastWordsSayHowItEnded(t *testing.T) {
 	} {
 		onFakeClock(t, func(n *node) {
 			n.boot = image.Kernel
-			n.run("a", func(in *machine.Intent) { in.Spec.Restart = guest.Never })
+			n.run("a", func(in *spec.Intent) { in.Spec.Restart = guest.Never })
 			status, _ := n.Status("a")
 			testenv.Must(n, os.WriteFile(filepath.Join(n.config.Dir, status.ID, "run", "console.log"), []byte(words), 0o600))
 			n.killVM()
@@ -159,7 +160,7 @@ func TestASystemsLastWordsSayHowItEnded(t *testing.T) {
 func TestASystemIsRefusedWhatItCannotBeGiven(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		n.boot = image.Firmware
-		n.Set(pod("a", lifecycle.Run, func(in *machine.Intent) { in.Spec.NeedsAgent = []string{"workingDir"} }))
+		n.Set(pod("a", lifecycle.Run, func(in *spec.Intent) { in.Spec.NeedsAgent = []string{"workingDir"} }))
 		n.await("a", lifecycle.Failed, "cannot apply workingDir")
 		n.Set(pod("a", lifecycle.Run))
 		n.await("a", lifecycle.Failed, "--fake-firmware")
@@ -171,8 +172,8 @@ func TestASystemIsRefusedWhatItCannotBeGiven(t *testing.T) {
 
 func TestAddressesReturnWhenTheirOwnersAreGone(t *testing.T) {
 	onFakeClock(t, func(n *node) {
-		named := func(name string) func(*machine.Intent) {
-			return func(in *machine.Intent) { in.Pod.Name, in.Spec.Name = name, name }
+		named := func(name string) func(*spec.Intent) {
+			return func(in *spec.Intent) { in.Pod.Name, in.Spec.Name = name, name }
 		}
 		testenv.Value(n.Pool.Reserve("moved away", net.HardwareAddr{2, 0, 0, 0, 0, 9}, netip.Addr{}))(n)
 		n.restart()
@@ -193,7 +194,7 @@ func TestAddressesReturnWhenTheirOwnersAreGone(t *testing.T) {
 
 func TestASystemThatFailsItsProbeHasFailedHoweverItIsInterrupted(t *testing.T) {
 	live := &probe.Probe{Check: probe.Check{Args: []string{"true"}}, Period: time.Second, Timeout: time.Second, Failures: 1, Grace: time.Minute}
-	probed := func(in *machine.Intent) { in.Spec.Probes.Liveness, in.Spec.Restart = live, guest.Never }
+	probed := func(in *spec.Intent) { in.Spec.Probes.Liveness, in.Spec.Restart = live, guest.Never }
 	powerOff := func(n *node, id string) {
 		testenv.Must(n, os.WriteFile(filepath.Join(n.config.Dir, id, "run", "console.log"), []byte("[ 9.1] reboot: Power down\r\n"), 0o600))
 		n.killVM()
@@ -222,7 +223,7 @@ func TestASystemThatFailsItsProbeHasFailedHoweverItIsInterrupted(t *testing.T) {
 				n.host.Fail("True", nil)
 				meanwhile(n, id)
 				n.Set(pod("a", lifecycle.Run, probed))
-				if status := n.until("a", "ended", func(s machine.Status, _ bool) bool { return s.Finished }); status.ExitCode != machine.Killed {
+				if status := n.until("a", "ended", func(s machine.Status, _ bool) bool { return s.Finished }); status.ExitCode != lifecycle.Killed {
 					n.Errorf("its exit code is %d", status.ExitCode)
 				}
 			})

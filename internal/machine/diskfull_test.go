@@ -9,6 +9,7 @@ import (
 	"github.com/torpor/torpor/internal/guest/probe"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -62,7 +63,7 @@ func TestAGuestThatWaitsForTheDiskIsNotKilledByItsProbe(t *testing.T) {
 	var full, stalled atomic.Bool
 	onFakeClock(t, func(n *node) {
 		live := &probe.Probe{Check: probe.Check{Args: []string{"true"}}, Period: time.Second, Timeout: time.Second, Successes: 1, Failures: 1, Grace: time.Second}
-		probed := func(in *machine.Intent) { in.Spec.Probes.Liveness = live }
+		probed := func(in *spec.Intent) { in.Spec.Probes.Liveness = live }
 		boot := n.run("a", probed)
 
 		full.Store(true)

@@ -4,136 +4,176 @@ import (
 	"context"
 	"errors"
 	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/internal/machine/gc"
+	"github.com/torpor/torpor/internal/machine/monitor"
+	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
 )
 
 // stop ends a hypervisor whose guest is saved, finished, discarded or broken.
-func (w *worker) stop(ctx context.Context, _ Intent) error {
-	w.unwatch()
-	if err := w.instance.Stop(ctx); err != nil {
-		return because(lifecycle.Hypervisor, err)
+func (w *worker) stop(ctx context.Context, _ spec.Intent) error {
+	w.stopMonitor()
+	if err := w.run.instance.Stop(ctx); err != nil {
+		return lifecycle.Because(lifecycle.Hypervisor, err)
 	}
-	if w.locked(func() { w.arrival = arrival{} }); w.record.asleep() {
+	w.node.admission.release(w.record().ID)
+	if w.record().Asleep() {
 		return nil
 	}
 	if err := w.unplug(); err != nil {
 		return err
 	}
-	return w.shed()
+	return w.freeIfFinished()
 }
 
-// unplug removes the machine's tap, and all that attends to it.
-func (w *worker) unplug() error {
-	w.letGoOfPort()
-	return because(lifecycle.Network, w.Network.Unplug(w.record.ID))
-}
-
-// shed frees what a finished machine does not need. Its disk stays until its pod goes.
-func (w *worker) shed() error {
-	if w.record.Stage != lifecycle.Finished {
+// freeIfFinished frees what a finished VM does not need. Its disk stays until its pod goes, unless an administrator has removed it.
+func (w *worker) freeIfFinished() error {
+	r, dir := w.record(), w.dir()
+	if r.Stage != lifecycle.Finished {
 		return nil
 	}
-	unneeded := w.path(dataDir, memoryFile)
-	if w.record.Removed {
-		unneeded = w.path(dataDir)
+	unneeded := dir.File(state.MemoryFile)
+	if r.Removed {
+		unneeded = dir.Data()
 	}
-	return errors.Join(os.RemoveAll(unneeded), os.RemoveAll(w.path(headroomFile)), w.Network.Release(w.record.ID))
+	return errors.Join(os.RemoveAll(unneeded), os.RemoveAll(dir.Headroom()), w.node.Network.Release(r.ID))
 }
 
-func (w *worker) finish(context.Context, Intent) error {
-	var r record
-	w.locked(func() {
-		r = w.current()
-		r.Cause = lifecycle.Clean(w.heard.agent.Problem)
-	})
-	r.Stage, r.Ended = lifecycle.Finished, time.Now()
-	return w.store(r)
+// finish records that the command has exited, and is not to be restarted.
+func (w *worker) finish(context.Context, spec.Intent) error {
+	status := w.run.monitor.Status()
+	r := status.Apply(w.record())
+	r.Cause = lifecycle.Clean(status.Agent.Problem)
+	r.Ended = time.Now()
+	return w.store.Advance(r, lifecycle.Finished)
 }
 
-// discard is for a machine whose state is given up, or that has none on this node.
-func (w *worker) discard(ctx context.Context, in Intent) error {
-	r := w.record
+// recover deals with a hypervisor that has ended by itself.
+func (w *worker) recover(_ context.Context, in spec.Intent) error {
+	r := w.record()
+	facts := lifecycle.ExitFacts{FailedProbe: r.Machine.Memory.Unhealthy.Failed, Policy: in.Spec.Restart}
+	if r.Machine.FullOS() {
+		// The daemon may not have been running when the guest wrote its last lines.
+		monitor.FlushConsole(w.dir(), r)
+		facts.Console = monitor.LastWords(w.dir().Console())
+	}
+	notWhole := w.store.CheckSnapshot()
+	if state.Unsure(notWhole) {
+		return notWhole
+	}
+	facts.SnapshotWhole = notWhole == nil
+
+	outcome := lifecycle.AfterExit(in.Want, facts)
+	if outcome.Stage != lifecycle.Saved {
+		r.ExitCode = outcome.ExitCode
+		r.Exit = guest.Exit{Started: r.Launched, Ended: time.Now()}
+	}
+	switch outcome.Stage {
+	case lifecycle.Cold:
+		r.Restarts += r.Reruns + 1
+		r.Reruns = 0
+	case lifecycle.Finished:
+		r.Ended = r.Exit.Ended
+	default:
+	}
+	if err := errors.Join(w.unplug(), w.store.Advance(r, outcome.Stage)); err != nil {
+		return err
+	}
+	if time.Since(r.Launched) > lifecycle.HealthyRun {
+		w.history.crashes = 0
+	}
+	w.mailbox.restartClock(in.Pod.UID)
+	if outcome.Problem.Reason != "" {
+		w.fail(in.Pod, outcome.Problem, lifecycle.RestartDelay.Delay(w.history.crashes))
+	}
+	w.history.crashes++
+	return w.freeIfFinished()
+}
+
+// discard takes the VM to the stage Discarded, with the permit that only gc.Copy.MayGo gives.
+func (w *worker) discard(ctx context.Context, in spec.Intent) error {
+	r, files := w.record(), w.store.Files()
+	if permit := w.upkeep.Status().Permit; permit.Covers(r, files) {
+		return permit.Discard(w.store)
+	}
 	if r.Stage == lifecycle.Live {
 		// A guest that has not resumed yet is still its snapshot, and is dealt with as one.
-		if unused := w.checkLocal(); unused == nil {
-			r.Stage = lifecycle.Saved
-			w.note(r)
-			return nil
-		} else if unsure(unused) {
-			return unused
+		switch notWhole := w.store.CheckSnapshot(); {
+		case notWhole == nil:
+			return w.store.AdvanceAnyway(r, lifecycle.Saved)
+		case state.Unsure(notWhole):
+			return notWhole
 		}
 	}
-	w.locked(func() {
-		if pod := w.find(in.Pod.UID); w.heard.agent.Command == guest.Exited && !r.Machine.Config.System() {
-			w.observer.Ended(pod.Pod, w.status(pod))
-		}
-	})
-	return w.dropCopy(ctx, in, grounds{discarded: !r.hibernated() || w.files.discarded})
+	if v := w.view(); v.guest.Agent.Command == guest.Exited && !r.Machine.FullOS() {
+		w.node.observer.Ended(in.Pod, v.status(v.find(in.Pod.UID)))
+	}
+	// Deleting the pod of a VM that is not hibernated gives up its state.
+	givenUp := !r.Hibernated() || files.Discarded || w.owner.Status().Verdict == ownership.DiscardedElsewhere
+	permit, err := w.permitToRemove(ctx, in, givenUp)
+	if err != nil {
+		return err
+	}
+	return permit.Discard(w.store)
 }
 
-// erase removes the record last, so that whatever is left always has an owner.
-func (w *worker) erase(ctx context.Context, in Intent) error {
-	r := w.record
-	entries, err := os.ReadDir(w.path())
-	if err != nil && !errors.Is(err, os.ErrNotExist) {
+func (w *worker) permitToRemove(ctx context.Context, in spec.Intent, givenUp bool) (gc.Permit, error) {
+	return gc.CopyOf(w.dir(), w.record()).MayGo(ctx, w.remote(in), gc.Grounds{GivenUp: givenUp})
+}
+
+// erase removes everything of a discarded VM. The record goes last, so that whatever is left always has an owner.
+func (w *worker) erase(ctx context.Context, in spec.Intent) error {
+	id := w.record().ID
+	if err := w.eraseFiles(); err != nil {
 		return err
 	}
-	// On a full disk, each part makes room to say why it has gone. The state goes last, since
-	// a record that still counts on it would keep a successor waiting.
-	for _, state := range []bool{false, true} {
-		for _, entry := range entries {
-			if entry.Name() != recordFile && state == (entry.Name() == dataDir) {
-				if err := os.RemoveAll(w.path(entry.Name())); err != nil {
-					return err
-				}
-			}
-		}
-		if stored, err := readRecord(w.path()); err == nil && stored.Stage != r.Stage {
-			w.note(r)
-		}
+	if err := errors.Join(w.unplug(), w.node.Network.Release(id)); err != nil {
+		return lifecycle.Because(lifecycle.Network, err)
 	}
-	if err := errors.Join(w.unplug(), w.Network.Release(r.ID)); err != nil {
-		return because(lifecycle.Network, err)
+	if err := w.node.Cgroups.Remove(id); err != nil {
+		return lifecycle.Because(lifecycle.Hypervisor, err)
 	}
-	if err := w.Cgroups.Remove(r.ID); err != nil {
-		return because(lifecycle.Hypervisor, err)
-	}
-	if err := w.leaveLease(ctx, in); err != nil {
+	if err := w.owner.Leave(ctx, in); err != nil {
 		return err
 	}
-	if err := os.RemoveAll(w.path()); err != nil {
+	if err := os.RemoveAll(string(w.dir())); err != nil {
 		return err
 	}
-	w.Log.Info("removed a VM", "vm", w.name, "id", r.ID)
-	w.locked(func() { w.record, w.settling, w.ownership, w.upkeep = record{}, false, ownership{}, upkeep{} })
-	w.crashes, w.launch, w.paused = 0, launch{}, time.Time{}
+	w.node.Log.Info("removed a VM", "vm", w.name.VM, "id", id)
+	w.forgetVM()
 	return nil
 }
 
-// pressAgain covers a system that was not yet listening for its power button.
-const pressAgain = 15 * time.Second
-
-// terminate asks the guest of a deleted pod to end. The worker ends it when its time is up.
-func (w *worker) terminate(in Intent) {
-	t := w.watch
-	t.keep("terminate", keyIf(in.Want == lifecycle.Delete && !w.archives(in.Spec)), func(ctx context.Context) {
-		t.askToEnd(ctx, guest.Stop{Final: true, Grace: in.Spec.Grace})
-	})
-}
-
-// askToEnd returns once an agent has heard. A system is asked until ctx ends.
-func (t *watch) askToEnd(ctx context.Context, stop guest.Stop) {
-	if !t.system {
-		_ = retryDelay.Until(ctx, func() (bool, error) { return t.link.Tell(ctx, guest.Call{Stop: &stop}) == nil, nil })
-		return
+// eraseFiles removes all of the VM's files but its record. On a full disk, the record may not say yet that the VM is
+// discarded, so it is stored as soon as there is room. The data goes last, since a record that still
+// counted on it would keep a replacement pod waiting.
+func (w *worker) eraseFiles() error {
+	dir := w.dir()
+	entries, err := os.ReadDir(string(dir))
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return err
 	}
-	for button, has := t.instance.(vm.PowerButton); ctx.Err() == nil; pause(ctx, pressAgain) {
-		if has {
-			_ = button.PressPower(ctx)
+	var others []string
+	for _, entry := range entries {
+		if path := filepath.Join(string(dir), entry.Name()); path != dir.Record() && path != dir.Data() {
+			others = append(others, path)
 		}
 	}
+	for _, paths := range [][]string{others, {dir.Data()}} {
+		for _, path := range paths {
+			if err := os.RemoveAll(path); err != nil {
+				return err
+			}
+		}
+		if stored, err := dir.ReadRecord(); err == nil && stored.Stage != lifecycle.Discarded {
+			w.store.Note(w.record())
+		}
+	}
+	return nil
 }

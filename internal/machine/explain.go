@@ -8,15 +8,26 @@ import (
 	"strings"
 	"time"
 
+	"github.com/torpor/torpor/internal/base/units"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine/events"
+	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/snapshot"
 )
 
-// Account says how things stand with one pod's VM, for people. Its JSON is a promise.
+// Listings and metrics have these states beside those of a pod.
+const (
+	// unclaimedState is that of a VM that waits for a replacement pod.
+	unclaimedState = "unclaimed"
+	// damagedState is that of a VM that has no usable record.
+	damagedState = "damaged"
+)
+
+// Account tells an administrator how things stand with one pod's VM. Its JSON is a released format.
 type Account struct {
 	Name string `json:"name"`
-	// Pod is its namespace and name.
+	// Pod is the pod's namespace and name.
 	Pod string `json:"pod"`
 	UID string `json:"uid"`
 	ID  string `json:"id,omitempty"`
@@ -27,91 +38,112 @@ type Account struct {
 	Since   time.Time `json:"since,omitzero"`
 	Address string    `json:"address,omitempty"`
 
-	Evidence []Fact   `json:"evidence,omitempty"`
-	Timeline []Moment `json:"timeline,omitempty"`
+	Evidence []Fact         `json:"evidence,omitempty"`
+	Timeline []events.Entry `json:"timeline,omitempty"`
 }
 
-// Accounts leaves out evidence and timelines.
+// Fact is one line about a VM.
+type Fact struct {
+	Label string `json:"label"`
+	Text  string `json:"text"`
+}
+
+// Accounts lists all VMs, without their evidence and timelines.
 func (m *Manager) Accounts() []Account {
-	m.mu.Lock()
-	all := make([]Account, 0, len(m.byPod))
-	for uid, w := range m.byPod {
-		all = append(all, w.account(w.find(uid)))
+	all := []Account{}
+	for _, v := range m.node.workers.views() {
+		for _, pod := range v.pods {
+			all = append(all, v.account(&pod))
+		}
 	}
-	for id := range m.damaged {
-		a, _ := m.damagedAccount(id)
-		a.Evidence = nil
-		all = append(all, a)
+	for id := range m.node.damaged.List() {
+		if account, still := m.node.damagedAccount(id); still {
+			account.Evidence = nil
+			all = append(all, account)
+		}
 	}
-	m.mu.Unlock()
 	slices.SortFunc(all, func(a, b Account) int { return cmp.Or(cmp.Compare(a.Pod, b.Pod), a.Since.Compare(b.Since)) })
 	return all
 }
 
-// Explain takes a pod as NAMESPACE/NAME or by its UID, or a VM's id or its name here or in the registry.
+// Explain returns the whole account of one VM. It takes a pod's NAMESPACE/NAME or UID, or a VM's ID or
+// its name on the node or in the registry.
 func (m *Manager) Explain(which string) (Account, error) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if a, is := m.damagedAccount(which); is {
-		return a, nil
+	if account, damaged := m.node.damagedAccount(which); damaged {
+		return account, nil
 	}
-	w, pod, err := m.named(which, true)
+	v, pod, err := m.node.lookUp(which, true)
 	if err != nil {
 		return Account{}, err
 	}
-	a := w.account(pod)
-	a.Evidence, a.Timeline = w.evidence(pod), slices.Clone(w.timeline)
-	return a, nil
+	account := v.account(pod)
+	account.Evidence = v.evidence(pod)
+	m.node.workers.withPod(pod.Pod.UID, func(b *mailbox) { account.Timeline = b.events.Timeline() })
+	return account, nil
 }
 
-// named needs the lock. If it may guess, it prefers a pod that is there to its namesakes that have gone.
-func (m *Manager) named(which string, mayGuess bool) (*worker, *claimant, error) {
-	var found, staying []string
-	for uid, w := range m.byPod {
-		pod := w.find(uid)
-		byPod := which == pod.Pod.Namespace+"/"+pod.Pod.Name
-		if byVM := w.record.Pod.UID == uid || w.record.ID == ""; byPod || which == uid || byVM && which != "" && (which == w.name || which == w.record.ID || which == w.record.Repository) {
-			if found = append(found, uid); byPod && !pod.Want.Leaving() {
-				staying = append(staying, uid)
+// lookUp finds a pod by any of the names that Explain takes. If mayGuess is true, it prefers a pod
+// that exists to earlier pods of the same name.
+func (n *node) lookUp(which string, mayGuess bool) (view, *claimant, error) {
+	type match struct {
+		view view
+		pod  *claimant
+	}
+	var found, existing []match
+	for _, v := range n.workers.views() {
+		r := v.record
+		namesVM := which != "" && (which == v.name.VM || which == r.ID || which == r.OtherRepository)
+		for _, pod := range v.pods {
+			namesPod := which == pod.Pod.Namespace+"/"+pod.Pod.Name
+			if namesPod || which == pod.Pod.UID || namesVM && (r.Pod.UID == pod.Pod.UID || r.ID == "") {
+				found = append(found, match{v, &pod})
+			}
+			if namesPod && !pod.Want.Leaving() {
+				existing = append(existing, match{v, &pod})
 			}
 		}
 	}
-	if mayGuess && len(staying) == 1 {
-		found = staying
+	if mayGuess && len(existing) == 1 {
+		found = existing
 	}
-	switch slices.Sort(found); len(found) {
+	switch len(found) {
 	case 0:
-		return nil, nil, fmt.Errorf("the node has no such VM: %.200q; name a pod as NAMESPACE/POD, or see `torpor vm ls`", which)
+		return view{}, nil, fmt.Errorf("the node has no such VM: %.200q; name a pod as NAMESPACE/POD, or see `torpor vm ls`", which)
 	case 1:
-		return m.byPod[found[0]], m.byPod[found[0]].find(found[0]), nil
-	default:
-		var choices []string
-		for _, uid := range found {
-			a := m.byPod[uid].account(m.byPod[uid].find(uid))
-			choices = append(choices, fmt.Sprintf("%s (%s, %s)", uid, a.Name, a.State))
-		}
-		return nil, nil, fmt.Errorf("%.200q fits several; name one by its VM name or its pod's UID: %s", which, strings.Join(choices, ", "))
+		return found[0].view, found[0].pod, nil
 	}
+	var choices []string
+	for _, one := range found {
+		account := one.view.account(one.pod)
+		choices = append(choices, fmt.Sprintf("%s (%s, %s)", account.UID, account.Name, account.State))
+	}
+	slices.Sort(choices)
+	return view{}, nil, fmt.Errorf("%.200q fits several; name one by its VM name or its pod's UID: %s", which, strings.Join(choices, ", "))
 }
 
-func (w *worker) account(pod *claimant) Account {
-	s := w.status(pod)
+func (v view) account(pod *claimant) Account {
+	s := v.status(pod)
 	a := Account{
-		Name: w.name, Pod: pod.Pod.Namespace + "/" + pod.Pod.Name, UID: pod.Pod.UID, ID: s.ID,
-		State: string(s.State), Reason: string(s.Reason), Awaited: s.Message, Since: cmp.Or(pod.restless, pod.since),
+		Name: v.name.VM, Pod: pod.Pod.Namespace + "/" + pod.Pod.Name, UID: pod.Pod.UID, ID: s.ID,
+		State: string(s.State), Reason: string(s.Reason), Awaited: s.Message, Since: cmp.Or(pod.shown.pendingSince, pod.since),
 	}
 	if s.Address.IsValid() {
 		a.Address = s.Address.String()
 	}
 	switch {
 	case pod.Want == lifecycle.Unknown:
-		a.State, a.Reason, a.Awaited = "unknown", "AwaitingCluster", "waiting to hear from the API server what the pod asks for; the VM is left as it is"
+		a.State, a.Reason = "unknown", "AwaitingCluster"
+		a.Awaited = "waiting to hear from the API server what the pod asks for; the VM is left as it is"
 	case s.Withheld:
-		a.State, a.Reason, a.Awaited = "unknown", "Settling", "waiting for the guest to answer"
+		a.State, a.Reason = "unknown", "Settling"
+		a.Awaited = "waiting for the guest to answer"
 	case s.Gone && s.ID != "" && s.State != "":
-		a.State, a.Reason, a.Awaited, a.Since = unclaimed, "", cmp.Or(s.Message, "kept for a successor"), cmp.Or(w.record.Left, pod.since)
+		a.State, a.Reason = unclaimedState, ""
+		a.Awaited = cmp.Or(s.Message, "kept for a successor")
+		a.Since = cmp.Or(v.record.Left, pod.since)
 	case s.Sleep.Asleep && s.State == lifecycle.Ready:
-		a.Reason, a.Awaited = cmp.Or(string(s.Sleep.Reason), "Asleep"), s.Sleep.Message
+		a.Reason = cmp.Or(string(s.Sleep.Reason), "Asleep")
+		a.Awaited = s.Sleep.Message
 	case s.State == "" && s.Finished:
 		a.State = "completed"
 	case s.State == "":
@@ -120,74 +152,134 @@ func (w *worker) account(pod *claimant) Account {
 	return a
 }
 
-// evidence lists what readiness rests on, in the order in which it comes about.
-func (w *worker) evidence(pod *claimant) (all []Fact) {
-	add := func(label, format string, args ...any) {
-		all = append(all, Fact{label, lifecycle.Clean(fmt.Sprintf(format, args...))})
+func (n *node) damagedAccount(id string) (Account, bool) {
+	damaged, is := n.damaged.Find(id)
+	if !is {
+		return Account{}, false
 	}
-	r, f := w.record, w.facts(pod)
-	add("Asked for", "%s", map[lifecycle.Want]string{
+	a := Account{Name: id, Pod: "-", ID: id, State: damagedState, Reason: "NoRecord", Since: damaged.Since}
+	a.Awaited = lifecycle.Clean(fmt.Sprintf("%v; repair that, or give the VM up with `torpor vm rm --force %s`", damaged.Cause, id))
+	for _, h := range n.damaged.Unadopted(id) {
+		a.Evidence = append(a.Evidence, Fact{"Hypervisor", fmt.Sprintf("ran as process %d when the daemon started, and is left as it is", h.PID)})
+	}
+	return a, true
+}
+
+var (
+	wantText = map[lifecycle.Want]string{
 		lifecycle.Unknown: "not known yet", lifecycle.Run: "to run", lifecycle.Hibernate: "to hibernate",
 		lifecycle.Keep: "to be kept, as its pod is going or gone", lifecycle.Release: "to leave the node once it is pushed", lifecycle.Delete: "to be deleted",
-	}[pod.Want])
-	if w.doing.step != lifecycle.Idle && w.doing.Pod == pod.Pod {
-		add("Under way", "%s", w.doing.step)
+	}
+	presenceText = map[lifecycle.Presence]string{
+		lifecycle.Unseen: "not looked for yet", lifecycle.Absent: "none", lifecycle.Silent: "does not answer",
+		lifecycle.Paused: "has paused the guest", lifecycle.Running: "runs the guest", lifecycle.Broken: "has a guest that cannot go on",
+	}
+)
+
+// evidence lists what the pod's readiness rests on, in the order in which it comes about.
+func (v view) evidence(pod *claimant) (all []Fact) {
+	add := func(label, text string) { all = append(all, Fact{label, lifecycle.Clean(text)}) }
+	r, f, m := v.record, v.facts(pod), v.record.Machine
+	add("Asked for", wantText[pod.Want])
+	if doing := v.attempt.doing; doing.step != lifecycle.Idle && doing.Pod == pod.Pod {
+		add("Under way", string(doing.step))
 	}
 	if p := f.Problem; p.Reason != "" {
-		add("Last error", "%s while %s: %s; the next attempt is due in %s", p.Reason, p.Step, p.Message, max(0, time.Until(w.retryAt)).Round(100*time.Millisecond))
+		due := max(0, time.Until(v.attempt.retryAt)).Round(100 * time.Millisecond)
+		add("Last error", fmt.Sprintf("%s while %s: %s; the next attempt is due in %s", p.Reason, p.Step, p.Message, due))
 	}
 	if !f.Owned {
 		return all
 	}
-	m := r.Machine
-	add("Machine", "%d CPUs, %s of memory and %s of disk, from %s", m.Size.CPUs, Bytes(m.Size.MemoryBytes), Bytes(m.Size.DiskBytes), image.Redact(m.Image))
-	add("Files", "%s, in %s", r.Stage, w.path())
-	add("Hypervisor", "%s", map[lifecycle.Presence]string{
-		lifecycle.Unseen: "not looked for yet", lifecycle.Absent: "none", lifecycle.Silent: "does not answer",
-		lifecycle.Paused: "has paused the guest", lifecycle.Running: "runs the guest", lifecycle.Broken: "has a guest that cannot go on",
-	}[f.VM]+when(f.VM > lifecycle.Absent, " (%s with %s)", m.Platform.Hypervisor, m.Platform.Accelerator))
+	add("Machine", fmt.Sprintf("%d CPUs, %s of memory and %s of disk, from %s", m.Size.CPUs, units.Bytes(m.Size.MemoryBytes), units.Bytes(m.Size.DiskBytes), image.Redact(m.Image)))
+	add("Files", fmt.Sprintf("%s, in %s", r.Stage, v.node.root.Dir(r.ID)))
+	add("Hypervisor", presenceText[f.VM]+textIf(f.VM > lifecycle.Absent, fmt.Sprintf(" (%s with %s)", m.Platform.Hypervisor, m.Platform.Accelerator)))
 	if r.Stage == lifecycle.Saved {
-		add("Snapshot", "%s", w.snapshotEvidence())
+		add("Snapshot", v.snapshotEvidence())
 	}
-	if f.MaySleep && (f.Asleep || w.watch != nil) {
-		add("Sleep", "%s", cmp.Or(
-			when(f.Asleep && f.Held, "asleep, and the node answers for %s", f.Kept),
-			when(f.Asleep, "asleep, and nothing answers for %s yet", f.Kept),
-			"awake"+when(pod.Spec.SleepAfter > 0, ", until it has been idle for %s", pod.Spec.SleepAfter)+when(w.busyWith != "", "; last kept so by %s", w.busyWith)))
+	if f.MaySleep && (f.Asleep || v.run.monitor != nil) {
+		add("Sleep", v.sleepEvidence(f, pod.Spec.SleepAfter))
 	}
-	if w.watch == nil {
+	if v.run.monitor == nil {
 		return all
 	}
-	add("Address", "%s", cmp.Or(
-		when(f.Address.Confirmed, "the guest answers for %s from %s", f.Address.Address, m.MAC),
-		when(f.Address.Address.IsValid(), "%s is reserved for %s, and the guest does not answer ARP for it", f.Address.Address, m.MAC),
-		"no lease is known for "+m.MAC)+when(f.Address.Problem != "", "; %s", f.Address.Problem))
-	add("Agent", "%s", cmp.Or(when(f.Agent.Command != "", "answers"), when(f.System && !f.AgentDue, "none, which a system does not need"), "has not answered")+
-		when(f.Agent.Problem != "", ", and says: %s", f.Agent.Problem))
-	if !f.System && f.Agent.Command != "" {
-		add("Command", "%s, after %d restarts", f.Agent.Command, r.Restarts+r.Reruns)
+	add("Address", addressEvidence(f, m.MAC)+textIf(f.Address.Problem != "", "; "+f.Address.Problem))
+	add("Agent", agentEvidence(f)+textIf(f.Agent.Problem != "", ", and says: "+f.Agent.Problem))
+	if !f.FullOS && f.Agent.Command != "" {
+		add("Command", fmt.Sprintf("%s, after %d restarts", f.Agent.Command, r.Restarts+r.Reruns))
 	}
-	add("Probes", "%s", cmp.Or(when(!f.Health.Starting && !f.Health.Unready, "none fails"), f.Health.Problem, "have not passed yet"))
+	add("Probes", cmp.Or(textIf(!f.Health.Starting && !f.Health.Unready, "none fails"), f.Health.Problem, "have not passed yet"))
 	return all
 }
 
-// when is empty unless what it says holds.
-func when(holds bool, format string, args ...any) string {
+func textIf(holds bool, text string) string {
 	if !holds {
 		return ""
 	}
-	return fmt.Sprintf(format, args...)
+	return text
 }
 
-func (w *worker) snapshotEvidence() string {
+func (v view) snapshotEvidence() string {
 	local := "on the node"
-	if errors.Is(w.localErr, snapshot.ErrAbsent) {
+	if errors.Is(v.files.Err, snapshot.ErrAbsent) {
 		local = "not on the node"
-	} else if w.localErr != nil {
-		local = "unusable on the node (" + w.localErr.Error() + ")"
+	} else if v.files.Err != nil {
+		local = "unusable on the node (" + v.files.Err.Error() + ")"
 	}
-	if w.pushed() {
-		return local + ", and in the registry as " + w.record.Snapshot.Reference
+	if v.pushed {
+		return local + ", and in the registry as " + v.record.Snapshot.Reference
 	}
 	return local + ", and not in a registry"
+}
+
+func (v view) sleepEvidence(f lifecycle.Facts, after time.Duration) string {
+	switch {
+	case f.Asleep && f.TapHeld:
+		return fmt.Sprintf("asleep, and the node answers for %s", f.SleepAddress)
+	case f.Asleep:
+		return fmt.Sprintf("asleep, and nothing answers for %s yet", f.SleepAddress)
+	default:
+		return "awake" + textIf(after > 0, ", until it has been idle for "+after.String()) + textIf(v.idle.BusyWith != "", "; last kept so by "+v.idle.BusyWith)
+	}
+}
+
+func addressEvidence(f lifecycle.Facts, mac string) string {
+	switch address := f.Address.Address; {
+	case f.Address.Confirmed:
+		return fmt.Sprintf("the guest answers for %s from %s", address, mac)
+	case address.IsValid():
+		return fmt.Sprintf("%s is reserved for %s, and the guest does not answer ARP for it", address, mac)
+	default:
+		return "no lease is known for " + mac
+	}
+}
+
+func agentEvidence(f lifecycle.Facts) string {
+	switch {
+	case f.Agent.Command != "":
+		return "answers"
+	case f.FullOS && !f.AgentDue:
+		return "none, which a system does not need"
+	default:
+		return "has not answered"
+	}
+}
+
+// Describe says what kind of VM a snapshot holds. The text comes from the snapshot, and has not been cleaned.
+func Describe(s snapshot.Snapshot) []Fact {
+	m, err := state.MachineOf(s)
+	if err != nil {
+		return []Fact{{"Problem", err.Error()}}
+	}
+	owner := m.Namespace
+	if m.Template {
+		owner = "any; this is a published template"
+	}
+	return []Fact{
+		{"Namespace", owner},
+		{"Image", image.Redact(m.Image)},
+		{"Image digest", m.Config.Digest},
+		{"Size", fmt.Sprintf("%d CPUs, %s of memory, %s of disk", m.Size.CPUs, units.Bytes(m.Size.MemoryBytes), units.Bytes(m.Size.DiskBytes))},
+		{"Hypervisor", fmt.Sprintf("%s %s with %s, on %s", m.Platform.Hypervisor, m.Platform.Version, m.Platform.Accelerator, m.Platform.CPU)},
+	}
 }

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/test/testenv"
 )
 
@@ -37,7 +37,7 @@ func TestAnAccountHasTheLastErrorAndABoundedTimeline(t *testing.T) {
 func TestANameThatFitsSeveralVMsPicksNone(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		n.run("a")
-		n.run("b", func(in *machine.Intent) { in.Pod.Namespace = "other" })
+		n.run("b", func(in *spec.Intent) { in.Pod.Namespace = "other" })
 		_, err := n.Remove(n.Context(), "desk", true)
 		testenv.Refused(n, err, "fits several", "a (desk, ready), b (desk, ready)")
 		_, err = n.Explain("")
@@ -55,7 +55,7 @@ func TestANameThatFitsSeveralVMsPicksNone(t *testing.T) {
 
 func TestAPodsNameRemovesNeitherItNorItsNamesakesLeftover(t *testing.T) {
 	onFakeClock(t, func(n *node) {
-		n.run("gone", func(in *machine.Intent) { in.Spec.Name = "leftover" })
+		n.run("gone", func(in *spec.Intent) { in.Spec.Name = "leftover" })
 		n.leave("gone", lifecycle.Keep)
 		memory := n.run("here")
 		_, err := n.Remove(n.Context(), "team/desk", true)

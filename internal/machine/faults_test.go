@@ -15,6 +15,7 @@ import (
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/test/testenv"
 	"github.com/torpor/torpor/vm"
 )
@@ -131,7 +132,7 @@ func TestACrashKeepsTheDiskAndBacksOff(t *testing.T) {
 
 func TestACrashIsFinalUnderRestartPolicyNever(t *testing.T) {
 	onFakeClock(t, func(n *node) {
-		n.run("a", func(in *machine.Intent) { in.Spec.Restart = guest.Never })
+		n.run("a", func(in *spec.Intent) { in.Spec.Restart = guest.Never })
 		n.killVM()
 		if status := n.await("a", lifecycle.Failed, "exit code 137"); !status.Finished {
 			n.Errorf("%+v", status)
@@ -144,7 +145,7 @@ func TestACrashIsFinalUnderRestartPolicyNever(t *testing.T) {
 
 func TestAnEvictionAfterACrashKeepsTheDisk(t *testing.T) {
 	onFakeClock(t, func(n *node) {
-		never := func(in *machine.Intent) { in.Spec.Restart = guest.Never }
+		never := func(in *spec.Intent) { in.Spec.Restart = guest.Never }
 		n.run("a", never)
 		status, _ := n.Status("a")
 		n.stop()
@@ -203,8 +204,8 @@ func TestFailedLiftsWithItsCause(t *testing.T) {
 
 func TestARefusalBlocksOnlyAVMThatNeverRan(t *testing.T) {
 	onFakeClock(t, func(n *node) {
-		refused := func(in *machine.Intent) { in.Spec.Refusal = "no good" }
-		n.Set(pod("a", lifecycle.Run, refused, func(in *machine.Intent) { in.Spec.Name = "../x" }))
+		refused := func(in *spec.Intent) { in.Spec.Refusal = "no good" }
+		n.Set(pod("a", lifecycle.Run, refused, func(in *spec.Intent) { in.Spec.Name = "../x" }))
 		n.await("a", lifecycle.Failed, "no good")
 		n.awaitEmpty()
 		id := n.run("a")

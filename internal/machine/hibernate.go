@@ -9,119 +9,192 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/internal/base/units"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
+	"github.com/torpor/torpor/internal/machine/transfer"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm"
 )
 
-// headroom is what a hibernation writes beside a guest's files: device state, an
-// index, and memory of its own if it has none. It is set aside while the guest runs, in case the disk fills.
-func (i identity) headroom() int64 {
-	need := 32<<20 + i.Size.MemoryBytes/64
-	if i.Memory.Borrowed {
-		need += i.Size.MemoryBytes
-	}
-	return need
-}
+// A hibernation is the steps Save, Stop, Push and Announce. Without a registry, Index takes the place of the last two.
+// If the pod is leaving, Confirm and Verify follow.
 
-// setAside follows what the disk holds, since the index covers that too. It never
-// takes the last of the room, and a guest runs whether or not it works.
-func (w *worker) setAside() {
-	need, held := w.record.Machine.headroom(), int64(0)
-	if disk, err := os.Stat(w.path(dataDir, diskFile)); err == nil {
-		need += sparse.Allocated(disk) / 64
+// save makes the VM's own files a snapshot. If that fails, the guest runs on.
+func (w *worker) save(ctx context.Context, in spec.Intent) error {
+	if w.seen.noDisk {
+		return lifecycle.Because(lifecycle.StateLost, errors.New(lifecycle.DiskGone))
 	}
-	if info, err := os.Stat(w.path(headroomFile)); err == nil {
-		held = info.Size()
-	}
-	if _, free, _ := sparse.Space(w.path()); need > held && free > need-held+1<<20 {
-		_ = w.Reserve(w.path(headroomFile), need)
-	}
-}
-
-// toSave is the room that a save needs.
-func (i identity) toSave() int64 {
-	if i.Size.HugePages && !i.Memory.Borrowed {
-		return i.headroom() + i.Size.MemoryBytes
-	}
-	return i.headroom()
-}
-
-// save makes the machine's own files a snapshot. If it cannot, the guest runs on.
-func (w *worker) save(ctx context.Context, in Intent) error {
-	if w.noDisk {
-		return because(lifecycle.StateLost, errors.New(lifecycle.DiskGone))
-	}
-	// Without room, the guest is not even paused.
-	if err := errors.Join(w.Reserve(w.path(headroomFile), w.record.Machine.toSave()), os.Remove(w.path(headroomFile))); err != nil {
+	// Growing the headroom file and removing it proves that there is room. Without room, the guest is not even paused.
+	headroom := w.dir().Headroom()
+	if err := errors.Join(w.node.Reserve(headroom, roomToSave(w.record().Machine)), os.Remove(headroom)); err != nil {
 		return err
 	}
-	w.unwatch()
-	w.locked(func() { w.settling = false })
-	began := time.Now()
-	r, err := w.capture(ctx)
+	w.run.phase = w.run.phase.settled()
+	w.stopMonitor()
+
+	began, stage := time.Now(), lifecycle.Saved
 	if in.Want == lifecycle.Delete {
-		r.Stage = lifecycle.Parting
+		stage = lifecycle.Parting
 	}
+	r, err := w.writeSnapshot(ctx)
 	if err == nil {
-		err = w.storeSaved(r)
+		err = w.store.AdvanceToSnapshot(r, stage)
 	}
 	if err != nil {
 		return errors.Join(err, w.runOn(ctx))
 	}
-	w.launch, w.paused = launch{}, began
-	w.Metrics.Saved(in.Pod.Namespace, time.Since(began))
-	w.tell(in.Pod, false, "Saved", "memory and disk are saved on the node, after %s", time.Since(began).Round(time.Millisecond))
+	w.history.launch, w.history.pausedAt = launch{}, began
+	w.node.Metrics.Saved(in.Pod.Namespace, time.Since(began))
+	w.events.Normal(in.Pod, "Saved", "memory and disk are saved on the node, after %s", time.Since(began).Round(time.Millisecond))
 	return nil
 }
 
-// storeSaved counts a record that reached the disk in spite of an error, since that forbids running on.
-func (w *worker) storeSaved(r record) error {
-	err := w.store(r)
-	if err == nil {
-		return nil
-	} else if stored, unread := readRecord(w.path()); unread != nil || stored.Snapshot != r.Snapshot {
-		return err
-	}
-	w.locked(func() { w.record = r })
-	return nil
-}
-
-// runOn undoes a save that is not to count, also after ctx has ended.
-func (w *worker) runOn(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stateTimeout)
-	defer cancel()
-	return w.resume(ctx, Intent{})
-}
-
-// capture returns the record of the snapshot that it has made, for the caller to store.
-func (w *worker) capture(ctx context.Context) (r record, err error) {
-	w.locked(func() { r = w.current() })
-	if err := snapshot.Revoke(w.path(dataDir)); err != nil {
+// writeSnapshot pauses and saves the guest, and returns the record for the caller to store.
+func (w *worker) writeSnapshot(ctx context.Context) (state.Record, error) {
+	r, data := w.run.monitor.Status().Apply(w.record()), w.dir().Data()
+	if err := snapshot.Revoke(data); err != nil {
 		return r, err
 	}
-	if cards, ok := w.instance.(vm.Hotplugger); ok && r.Machine.Config.System() && w.instance.Pause(ctx) == nil {
-		// A prompt may have been cut short. A card that is still being given up is saved too.
-		if nic, _, err := w.connect(r, Spec{}); err == nil {
-			_ = cards.AddNIC(ctx, nic)
-		}
-	}
-	own, err := w.instance.Save(ctx, w.path(dataDir))
+	w.putBackNIC(ctx, r)
+	deviceState, err := w.run.instance.Save(ctx, data)
 	if err != nil {
-		return r, because(lifecycle.Hypervisor, err)
+		return r, lifecycle.Because(lifecycle.Hypervisor, err)
 	}
-	r.Machine.Memory.Borrowed = false
+	r.Machine.Memory.Shared = false
 	machine, err := json.Marshal(r.Machine)
 	if err != nil {
 		return r, err
 	}
-	s, err := snapshot.Commit(w.path(dataDir), r.ID, machine, slices.Concat(r.Machine.files(), own))
+	saved, err := snapshot.Commit(data, r.ID, machine, slices.Concat(r.Machine.Files(), deviceState))
 	if err != nil {
 		return r, err
 	}
-	r.Stage, r.Snapshot, r.Saves = lifecycle.Saved, savedAs{ID: s.ID}, r.Saves+1
+	r.Snapshot = state.Snapshot{ID: saved.ID}
+	r.Saves++
 	return r, nil
 }
 
+// putBackNIC is for a full-OS guest whose NIC the monitor may have taken out, to make it ask for a DHCP lease.
+func (w *worker) putBackNIC(ctx context.Context, r state.Record) {
+	hotplugger, can := w.run.instance.(vm.Hotplugger)
+	if !can || !r.Machine.FullOS() {
+		return
+	}
+	if err := w.run.instance.Pause(ctx); err != nil {
+		return // The save meets the same error.
+	}
+	if nic, _, err := w.connect(r, spec.VM{}); err == nil {
+		_ = hotplugger.AddNIC(ctx, nic) // That fails for a NIC that is still there, which is then saved too.
+	}
+}
+
+// headroomFor returns what a save writes beside a guest's files: device state, a page index, and the memory of a guest that shares another's.
+func headroomFor(machine state.Machine) int64 {
+	need := 32<<20 + machine.Size.MemoryBytes/64
+	if machine.Memory.Shared {
+		need += machine.Size.MemoryBytes
+	}
+	return need
+}
+
+// roomToSave also counts memory in huge pages, which has no file until it is saved.
+func roomToSave(machine state.Machine) int64 {
+	if machine.Size.HugePages && !machine.Memory.Shared {
+		return headroomFor(machine) + machine.Size.MemoryBytes
+	}
+	return headroomFor(machine)
+}
+
+// keepHeadroom sets space aside while the guest runs, so that it can be saved even if the disk fills. It never takes the last of the room.
+func (w *worker) keepHeadroom() {
+	dir := w.dir()
+	need, held := headroomFor(w.record().Machine), int64(0)
+	// The page index covers the guest's disk too.
+	if disk, err := os.Stat(dir.File(state.DiskFile)); err == nil {
+		need += sparse.Allocated(disk) / 64
+	}
+	if info, err := os.Stat(dir.Headroom()); err == nil {
+		held = info.Size()
+	}
+	if _, free, _ := sparse.Space(string(dir)); need > held && free > need-held+1<<20 {
+		_ = w.node.Reserve(dir.Headroom(), need) // The guest runs whether or not this works.
+	}
+}
+
 // inspect only shows why the local snapshot cannot be read. Every pass reads it again.
-func (w *worker) inspect(context.Context, Intent) error { return w.localErr }
+func (w *worker) inspect(context.Context, spec.Intent) error { return w.store.Files().Err }
+
+// index brings the page index up to date, which also shows whether files that were written to are still the snapshot.
+func (w *worker) index(ctx context.Context, _ spec.Intent) error {
+	defer w.node.grown.Notify()
+	_, err := transfer.WithProgress(w.mailbox.showProgress, func(report func(snapshot.Progress)) error {
+		return snapshot.Index(ctx, w.dir().Data(), report)
+	})
+	return err
+}
+
+// push sends a snapshot that is its name's newest, to a repository that the Lease has reserved.
+func (w *worker) push(ctx context.Context, in spec.Intent) error {
+	began := time.Now()
+	if err := w.prepareToPush(ctx, in); err != nil {
+		return err
+	}
+	r, metrics := w.record(), w.node.Metrics
+	var stored snapshot.Stored
+	done, err := w.transfer(in, func(remote *snapshot.Remote) (err error) {
+		stored, err = remote.Push(ctx, r.Repository(), w.dir().Data(), r.Lineage())
+		return err
+	})
+	took := time.Since(began)
+	metrics.Changed(done.Changed)
+	if err != nil {
+		metrics.Interrupted("push", done.Moved)
+		if errors.Is(err, snapshot.ErrConflict) {
+			return w.owner.SettleConflict(ctx, in, err)
+		}
+		return transfer.Failed(err)
+	}
+	metrics.Pushed(in.Pod.Namespace, took, done.Moved)
+	metrics.Logical("push", stored.DataBytes)
+	if paused := w.history.pausedAt; !paused.IsZero() {
+		metrics.Hibernated(time.Since(paused))
+	}
+	w.history.pausedAt = time.Time{}
+
+	r.SetPushed(w.node.Remote, stored)
+	if err := errors.Join(w.store.Save(r), os.RemoveAll(w.dir().File(state.DisownedMarker))); err != nil {
+		return err
+	}
+	w.node.grown.Notify()
+	w.events.Normal(in.Pod, "Pushed", "%s holds the snapshot after %s: of %s, %s had changed, and %s was sent",
+		r.Snapshot.Reference, took.Round(time.Millisecond), units.Bytes(stored.DataBytes), units.Bytes(done.Changed), units.Bytes(done.Moved))
+	return nil
+}
+
+func (w *worker) prepareToPush(ctx context.Context, in spec.Intent) error {
+	slot, err := w.owner.Sync(ctx, in)
+	if err != nil {
+		return err
+	}
+	if !w.owner.Status().Standing.HasNewest() {
+		return lifecycle.ErrStartOver
+	}
+	if w.record().Snapshot.Untagged {
+		if err := w.upkeep.DiscardIfSetDeleted(ctx, in, slot); err != nil {
+			return err
+		}
+	}
+	return w.owner.ReserveRepository(ctx, in, slot)
+}
+
+// announceSnapshot writes the pushed snapshot into the Lease, which lets other nodes start from it.
+func (w *worker) announceSnapshot(ctx context.Context, in spec.Intent) error {
+	_, err := w.owner.Sync(ctx, in)
+	return err
+}
+
+func (w *worker) confirm(ctx context.Context, in spec.Intent) error { return w.upkeep.Confirm(ctx, in) }
+
+func (w *worker) verify(ctx context.Context, in spec.Intent) error { return w.upkeep.Verify(ctx, in) }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/test/testenv"
 )
@@ -28,8 +29,8 @@ func hostedNodes(t *testing.T, model testenv.Model, layout snapshot.Layout) (hos
 	return hosted, newNode(t, configure), newNode(t, configure)
 }
 
-func loggedInAs(account string) func(*machine.Intent) {
-	return func(in *machine.Intent) { in.Spec.PullSecrets = []string{account} }
+func loggedInAs(account string) func(*spec.Intent) {
+	return func(in *spec.Intent) { in.Spec.PullSecrets = []string{account} }
 }
 
 var asRegistryOwner = loggedInAs(testenv.Owner)

@@ -10,13 +10,14 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/test/testenv"
 )
 
-func inOtherNamespace(in *machine.Intent) { in.Pod.Namespace = "others" }
-func withOtherBackend(in *machine.Intent) { in.Spec.Backends = []string{"real"} }
-func withOtherImage(in *machine.Intent)   { in.Spec.Image = "desktop:2" }
+func inOtherNamespace(in *spec.Intent) { in.Pod.Namespace = "others" }
+func withOtherBackend(in *spec.Intent) { in.Spec.Backends = []string{"real"} }
+func withOtherImage(in *spec.Intent)   { in.Spec.Image = "desktop:2" }
 
 func TestOnlyADeliberateDeleteDiscards(t *testing.T) {
 	onFakeClock(t, func(n *node) {
@@ -36,7 +37,7 @@ func TestOnlyADeliberateDeleteDiscards(t *testing.T) {
 		}
 		n.Set(pod("stranger", lifecycle.Delete, inOtherNamespace))
 		n.until("stranger", "forgotten", func(_ machine.Status, known bool) bool { return !known })
-		for says, edit := range map[string]func(*machine.Intent){`"desktop:1"`: withOtherImage, `saved by "fake"`: withOtherBackend} {
+		for says, edit := range map[string]func(*spec.Intent){`"desktop:1"`: withOtherImage, `saved by "fake"`: withOtherBackend} {
 			n.Set(pod("stranger", lifecycle.Run, edit))
 			n.await("stranger", lifecycle.Failed, says)
 			n.Set(pod("stranger", lifecycle.Delete, edit))
@@ -56,7 +57,7 @@ func TestOnlyADeliberateDeleteDiscards(t *testing.T) {
 func TestTwoPodsCannotShareAName(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		id := n.run("first")
-		n.Set(pod("second", lifecycle.Run, func(in *machine.Intent) { in.Pod.Name = "other" }))
+		n.Set(pod("second", lifecycle.Run, func(in *spec.Intent) { in.Pod.Name = "other" }))
 		n.await("second", lifecycle.Failed, "another pod")
 		n.Set(pod("namesake", lifecycle.Run))
 		n.await("namesake", lifecycle.Creating, "earlier pod")
@@ -82,10 +83,10 @@ func TestAPodStartsOverIfEditedBeforeItHasState(t *testing.T) {
 		id := n.run("evicted")
 		n.leave("evicted", lifecycle.Keep)
 		n.change(func() { n.imageErr = errBroken })
-		typo := func(in *machine.Intent) { in.Spec.Name = "dsek" }
+		typo := func(in *spec.Intent) { in.Spec.Name = "dsek" }
 		n.Set(pod("a", lifecycle.Run, typo))
 		n.await("a", lifecycle.Creating, errBroken.Error())
-		n.Set(pod("a", lifecycle.Run, typo, func(in *machine.Intent) { in.Spec.MustRestore = true }))
+		n.Set(pod("a", lifecycle.Run, typo, func(in *spec.Intent) { in.Spec.MustRestore = true }))
 		n.await("a", lifecycle.Failed, "must start from a snapshot")
 		n.Set(pod("a", lifecycle.Run, typo))
 		n.await("a", lifecycle.Creating, errBroken.Error())
@@ -102,7 +103,7 @@ func TestANameCorrectedDuringTheLookupIsTheOneUsed(t *testing.T) {
 	one.leave("a", lifecycle.Release)
 	stalled := make(chan struct{}, 16)
 	registry.Break(stall("/dsek/", stalled))
-	two.Set(pod("b", lifecycle.Run, func(in *machine.Intent) { in.Spec.Name = "dsek" }))
+	two.Set(pod("b", lifecycle.Run, func(in *spec.Intent) { in.Spec.Name = "dsek" }))
 	<-stalled
 	two.resume("b", id)
 }

@@ -12,6 +12,8 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/test/testenv"
 )
 
@@ -29,7 +31,7 @@ func (n *node) asReleased() {
 	}
 	for _, lease := range n.cluster.Leases() {
 		e := lease.Entries[0]
-		lease.Entries, lease.Created = []machine.Entry{{Node: e.Node, Machine: e.Machine, Pod: e.Pod, Owner: e.Owner, Snapshot: e.Snapshot}}, time.Now()
+		lease.Entries, lease.Created = []ownership.Entry{{Node: e.Node, Machine: e.Machine, Pod: e.Pod, Owner: e.Owner, Snapshot: e.Snapshot}}, time.Now()
 		testenv.Value(n.cluster.WriteLease(n.Context(), lease))(n)
 	}
 }
@@ -159,7 +161,7 @@ func TestAnEarlierNamespacesOnlyCopyIsKeptAndCanBeHandedOver(t *testing.T) {
 			testenv.Must(n, n.start())
 			n.Sweep(nil)
 
-			n.Set(pod("fork", lifecycle.Run, named("fork"), from(machine.Source{Parent: "desk"})))
+			n.Set(pod("fork", lifecycle.Run, named("fork"), from(spec.Source{Parent: "desk"})))
 			n.await("fork", lifecycle.Failed, "belongs to an earlier namespace")
 			n.leave("fork", lifecycle.Delete, named("fork"))
 			if n.run("b") == earlier {
@@ -197,7 +199,7 @@ func TestALaterNamespaceNeitherClonesNorReplacesALastSnapshot(t *testing.T) {
 	_, one, _ := twoNodes(t)
 	earlier := one.run("a")
 	one.leave("a", lifecycle.Delete, archived)
-	namespace, clone := one.cluster.RenewNamespace("team"), from(machine.Source{Template: "desk"})
+	namespace, clone := one.cluster.RenewNamespace("team"), from(spec.Source{Template: "desk"})
 	one.run("b")
 	one.leave("b", lifecycle.Delete, archived)
 	one.Set(pod("c", lifecycle.Run, clone))
@@ -213,7 +215,7 @@ func TestALaterNamespaceNeitherClonesNorReplacesALastSnapshot(t *testing.T) {
 func TestAPodOfADeletedNamespaceGetsNothingOfTheNext(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		n.cluster.RenewNamespace("team")
-		n.Set(pod("stale", lifecycle.Run, func(in *machine.Intent) { in.Spec.Created = time.Now().Add(-time.Second) }))
+		n.Set(pod("stale", lifecycle.Run, func(in *spec.Intent) { in.Spec.Created = time.Now().Add(-time.Second) }))
 		n.await("stale", lifecycle.Creating, "has been deleted")
 	})
 }

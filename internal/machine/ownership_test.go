@@ -15,6 +15,8 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/test/testenv"
 )
 
@@ -26,8 +28,8 @@ func twoReviewing(t *testing.T, options ...func(*machine.Config)) (registry *tes
 	return registry, newNode(t, options...), newNode(t, options...)
 }
 
-func older(in *machine.Intent)        { in.Spec.Loss = machine.RestoreOlder }
-func declaredLost(in *machine.Intent) { in.Spec.Loss = machine.DeclareLost }
+func older(in *spec.Intent)        { in.Spec.Loss = spec.RestoreOlder }
+func declaredLost(in *spec.Intent) { in.Spec.Loss = spec.DeclareLost }
 
 // awaitHolder waits until the only Lease gives its name to the pod, on this node.
 func (n *node) awaitHolder(uid string) {
@@ -217,7 +219,7 @@ func TestAPodHasTheNameBeforeItInheritsAnything(t *testing.T) {
 	memory := one.run("a")
 	one.leave("a", lifecycle.Release)
 	one.awaitEmpty()
-	rival := func(in *machine.Intent) { in.Pod.Name = "rival" }
+	rival := func(in *spec.Intent) { in.Pod.Name = "rival" }
 	one.Set(pod("b", lifecycle.Hibernate))
 	two.Set(pod("c", lifecycle.Run, rival))
 	var winner string
@@ -317,8 +319,8 @@ func TestTwoNamespacesThatPushOneNameAtOnceGetTwoTags(t *testing.T) {
 	}
 }
 
-func controlledBy(controller, uid string) func(*machine.Intent) {
-	return func(in *machine.Intent) { in.Spec.Controller, in.Spec.Owner = controller, uid }
+func controlledBy(controller, uid string) func(*spec.Intent) {
+	return func(in *spec.Intent) { in.Spec.Controller, in.Spec.Owner = controller, uid }
 }
 
 func TestAPodContinuesTheVMOfTheSameTopLevelController(t *testing.T) {
@@ -392,7 +394,7 @@ func TestADeletedSetGetsItsLastSnapshotAndNotItsTagBack(t *testing.T) {
 	one.awaitEmpty()
 	one.awaitNoLease()
 	one.awaitUntagged()
-	if two.run("heir", from(machine.Source{Template: "desk"})) != memory {
+	if two.run("heir", from(spec.Source{Template: "desk"})) != memory {
 		t.Error("the last snapshot is missing")
 	}
 }
@@ -435,7 +437,7 @@ func TestDiscardingTheRecordRemovesTheCopyOnEveryNode(t *testing.T) {
 	memory := one.run("a")
 	one.leave("a", lifecycle.Keep)
 	two.hibernate("b")
-	recorded := func() machine.Recorded { return testenv.Value(machine.AllRecorded(t.Context(), one.cluster))(t)[0] }
+	recorded := func() ownership.Recorded { return testenv.Value(ownership.AllRecorded(t.Context(), one.cluster))(t)[0] }
 	testenv.Refused(t, recorded().CheckUnused(t.Context(), one.cluster), "team/desk", two.config.Node)
 	two.leave("b", lifecycle.Keep)
 

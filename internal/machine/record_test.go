@@ -29,7 +29,7 @@ func TestVersion2RecordsOpen(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		n.host.Fail("Agent", errors.New("there is none"))
 		n.resume("uid-of-desk", "TQROCRJ5OJKL4K56XNIBFELTTK")
-		if status, _ := n.Status("uid-of-desk"); status.Restarts != 1 || status.LastCode != machine.Killed || status.Last.Ended.IsZero() || status.Unsynced == "" {
+		if status, _ := n.Status("uid-of-desk"); status.Restarts != 1 || status.LastCode != lifecycle.Killed || status.Last.Ended.IsZero() || status.Unsynced == "" {
 			n.Errorf("%+v", status)
 		}
 	}, func(c *machine.Config) { testenv.Must(t, os.CopyFS(c.Dir, os.DirFS("testdata/v2"))) })

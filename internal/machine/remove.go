@@ -7,124 +7,153 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine/gc"
+	"github.com/torpor/torpor/internal/machine/spec"
 )
 
 const orForce = "add --force to give up the VM's state for good"
 
-// removal is an administrator's request, for the machine and pod that there were when it was made.
+// removal is an administrator's request to remove a VM. It is for the VM and the pod that there were when it was made.
 type removal struct {
-	machine string
-	pod     Pod
-	force   bool
-	done    chan error
+	id    string
+	pod   spec.Pod
+	force bool
+	// done is nil if there is no request.
+	done chan error
 }
 
-// Remove takes a VM off the node, and needs no cluster. Without force, that must be one
-// which has no pod and is in the registry. With it, its state is given up as if it had
-// been deleted while awake, and its pod ends.
+// Remove takes a VM off the node, and needs no API server. Without force, the VM must have no pod, and be
+// in the registry. With force, its state is given up as if it had been deleted while it ran, and its pod ends.
 func (m *Manager) Remove(ctx context.Context, which string, force bool) (Account, error) {
-	done := make(chan error, 1)
-	m.mu.Lock()
-	if a, is := m.damagedAccount(which); is {
-		m.mu.Unlock()
-		return a, m.removeDamaged(ctx, which, force)
+	n := m.node
+	if account, damaged := n.damagedAccount(which); damaged {
+		return account, n.removeDamaged(ctx, which, force)
 	}
-	w, pod, err := m.named(which, false)
-	var a Account
-	if err == nil {
-		a, err = w.account(pod), w.mayRemove(pod, force)
-	}
-	if err == nil {
-		if w.removal = (removal{w.record.ID, pod.Pod, force, done}); w.interrupt != nil {
-			w.interrupt()
-		}
-		signal(w.wake)
-	}
-	m.mu.Unlock()
+	v, pod, err := n.lookUp(which, false)
 	if err != nil {
-		return a, err
+		return Account{}, err
+	}
+	account, request := v.account(pod), removal{v.record.ID, pod.Pod, force, make(chan error, 1)}
+	var asked *mailbox
+	err = errors.New("it has gone meanwhile")
+	n.workers.withPod(pod.Pod.UID, func(b *mailbox) { asked, err = b, b.askRemoval(request) })
+	if err != nil {
+		return account, err
 	}
 	select {
-	case err = <-done:
+	case err := <-request.done:
+		return account, err
 	case <-ctx.Done():
-		err = ctx.Err()
-		w.locked(func() {
-			if w.removal.done == done {
-				w.removal = removal{}
-			}
-		})
+		asked.withdrawRemoval(request)
+		return account, ctx.Err()
 	}
-	return a, err
 }
 
-// mayRemove needs the lock.
-func (w *worker) mayRemove(pod *claimant, force bool) error {
-	switch {
-	case pod == nil || w.record.Pod != pod.Pod:
-		return errors.New("the pod has no VM of its own on this node")
-	case w.removal.done != nil:
+func (n *node) removeDamaged(ctx context.Context, id string, force bool) error {
+	err := n.damaged.Remove(ctx, id, force)
+	if errors.Is(err, gc.ErrMayBeOnlyCopy) {
+		return fmt.Errorf("%w; %s", err, orForce)
+	}
+	if err != nil {
+		return err
+	}
+	n.staleLeases.Notify()
+	if err := gc.DiscardHeldBy(ctx, n.Cluster, n.Remote, id); err != nil {
+		return fmt.Errorf("its files are removed, but not its saved state (%w); discard that with `torpor snapshot rm --force`", err)
+	}
+	return nil
+}
+
+func (b *mailbox) askRemoval(request removal) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.inbox.removal.done != nil {
 		return errors.New("it is being removed already")
-	case force:
+	}
+	if err := b.current().checkRemovable(request); err != nil {
+		return err
+	}
+	b.inbox.removal = request
+	b.interrupt()
+	b.wake.Notify()
+	return nil
+}
+
+func (b *mailbox) withdrawRemoval(request removal) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.inbox.removal == request {
+		b.inbox.removal = removal{}
+	}
+}
+
+func (b *mailbox) takeRemoval() (request removal) {
+	b.update(func() { request, b.inbox.removal = b.inbox.removal, removal{} })
+	return request
+}
+
+func (v view) checkRemovable(request removal) error {
+	pod := v.find(request.pod.UID)
+	switch {
+	case request.id != v.record.ID:
+		return errors.New("it has gone meanwhile")
+	case pod == nil, v.record.Pod != pod.Pod:
+		return errors.New("the pod has no VM of its own on this node")
+	case request.force:
 		return nil
 	case pod.Want == lifecycle.Unknown:
 		return errors.New("the node has not heard whether its pod still exists; " + orForce)
 	case !pod.Want.Leaving():
 		return fmt.Errorf("the pod %s/%s has it; delete that, or %s", pod.Pod.Namespace, pod.Pod.Name, orForce)
-	case w.record.Stage != lifecycle.Saved || !w.pushed():
+	case v.record.Stage != lifecycle.Saved, !v.pushed:
 		return errors.New("the node has the only copy; " + orForce)
 	default:
 		return nil
 	}
 }
 
-// remove only changes the record. The steps that follow are those of any machine that has ended.
-func (w *worker) remove(ctx context.Context, in Intent) error {
-	var asked removal
-	var err error
-	w.locked(func() {
-		if asked, w.removal = w.removal, (removal{}); asked.machine != w.record.ID {
-			err = errors.New("it has gone meanwhile")
-		} else {
-			err = w.mayRemove(w.find(asked.pod.UID), asked.force)
-		}
-	})
-	if asked.done == nil {
-		return nil // It has been withdrawn.
+// remove answers the request. Its error goes to the administrator, and leaves no mark on the pod.
+func (w *worker) remove(ctx context.Context, in spec.Intent) error {
+	// The request may have been withdrawn.
+	if request := w.mailbox.takeRemoval(); request.done != nil {
+		request.done <- w.endVM(ctx, in, request)
 	}
-	if err == nil {
-		err = w.giveUp(ctx, in, asked.force)
-	}
-	if r := w.record; err == nil {
-		w.tell(r.Pod, true, "Removed", "someone has removed the VM on its node, with torpor vm rm")
-		if w.instance != nil {
-			err = w.stop(ctx, in)
-		} else {
-			err = w.unplug()
-		}
-		err = errors.Join(err, w.shed())
-	}
-	asked.done <- err
 	return nil
 }
 
-// giveUp drops a spare copy, or with force ends the machine and its pod.
-func (w *worker) giveUp(ctx context.Context, in Intent, force bool) error {
-	r := w.record
+// endVM changes the record and stops the hypervisor. The steps that follow are those of any VM that has ended.
+func (w *worker) endVM(ctx context.Context, in spec.Intent, request removal) error {
+	if err := w.view().checkRemovable(request); err != nil {
+		return err
+	}
+	if err := w.giveUp(ctx, in, request.force); err != nil {
+		return err
+	}
+	w.events.Warning(request.pod, "Removed", "someone has removed the VM on its node, with torpor vm rm")
+	if w.run.instance != nil {
+		return errors.Join(w.stop(ctx, in), w.freeIfFinished())
+	}
+	return errors.Join(w.unplug(), w.freeIfFinished())
+}
+
+// giveUp discards a spare copy. With force, it finishes the VM instead, so that its pod ends and stays to say why.
+func (w *worker) giveUp(ctx context.Context, in spec.Intent, force bool) error {
+	r := w.record()
 	if r.Stage == lifecycle.Discarded {
 		return nil
 	}
+	permit, err := w.permitToRemove(ctx, in, force)
+	if err != nil {
+		return fmt.Errorf("%w; %s", err, orForce)
+	}
 	if !force {
-		if err := w.dropCopy(ctx, in, grounds{}); err != nil {
-			return fmt.Errorf("%w; %s", err, orForce)
-		}
+		return permit.Discard(w.store)
+	}
+	r.Removed = true
+	if r.Stage == lifecycle.Finished {
+		w.store.Note(r)
 		return nil
 	}
-	if err := w.mayGo(ctx, in, grounds{discarded: true}); err != nil {
-		return err
-	}
-	if r.Removed = true; r.Stage != lifecycle.Finished {
-		r.Stage, r.ExitCode, r.Ended = lifecycle.Finished, Killed, time.Now()
-	}
-	w.note(r)
-	return nil
+	r.ExitCode, r.Ended = lifecycle.Killed, time.Now()
+	return w.store.AdvanceAnyway(r, lifecycle.Finished)
 }

@@ -21,6 +21,7 @@ import (
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/test/testenv"
@@ -242,7 +243,7 @@ func (s slowImages) Make(ctx context.Context, r image.Request) (image.Config, er
 func TestSlowImagesHoldUpNeitherOtherImagesNorHibernations(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		ask := func(name, image string) {
-			n.Set(pod(name, lifecycle.Run, named(name), func(in *machine.Intent) { in.Spec.Image = image }))
+			n.Set(pod(name, lifecycle.Run, named(name), func(in *spec.Intent) { in.Spec.Image = image }))
 		}
 		for i := range 8 {
 			ask(fmt.Sprint("same-", i), "slow:1")

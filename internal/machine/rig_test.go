@@ -24,8 +24,13 @@ import (
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/events"
 	"github.com/torpor/torpor/internal/machine/fork/templates"
-	"github.com/torpor/torpor/internal/machine/machinetest"
+	"github.com/torpor/torpor/internal/machine/gc"
+	"github.com/torpor/torpor/internal/machine/monitor"
+	"github.com/torpor/torpor/internal/machine/ownership/clustertest"
+	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/internal/network"
 	"github.com/torpor/torpor/internal/network/porttest"
 	"github.com/torpor/torpor/metrics"
@@ -40,13 +45,13 @@ import (
 func TestMain(m *testing.M) { os.Exit(testenv.Main(m.Run)) }
 
 type manager interface {
-	Set(machine.Intent)
+	Set(spec.Intent)
 	Sweep(present []string)
 	Accounts() []machine.Account
 	Explain(which string) (machine.Account, error)
 	Remove(ctx context.Context, which string, force bool) (machine.Account, error)
 	Template(ctx context.Context, name string, use func(dir string) error) error
-	Enter(ctx context.Context, uid string) (machine.Guest, func(), error)
+	Enter(ctx context.Context, uid string) (monitor.Guest, func(), error)
 	Status(uid string) (machine.Status, bool)
 }
 
@@ -56,7 +61,7 @@ type node struct {
 	manager
 	*dhcp.Pool
 	config   machine.Config
-	cluster  *machinetest.Cluster
+	cluster  *clustertest.Cluster
 	host     *vmtest.Fake
 	ports    *porttest.Fake
 	gathered *prometheus.Registry
@@ -77,21 +82,13 @@ type node struct {
 	taps      map[string]bool
 	events    []string
 	// pods are all that it has heard of.
-	pods []machine.Pod
+	pods []spec.Pod
 }
 
-type meddler struct {
-	slog.Handler
-	node *node
-}
-
-func (m meddler) Enabled(context.Context, slog.Level) bool { return m.node.meddle.Load() != nil }
-
-func (m meddler) Handle(_ context.Context, r slog.Record) error {
-	if r.Message == "stored a record" {
-		(*m.node.meddle.Load())()
+func (n *node) afterWrite(state.Record) {
+	if meddle := n.meddle.Load(); meddle != nil {
+		(*meddle)()
 	}
-	return nil
 }
 
 // onFakeClock runs a test in which waiting takes no time.
@@ -103,7 +100,7 @@ func onFakeClock(t *testing.T, test func(*node), options ...func(*machine.Config
 var clusters sync.Map
 
 // Set tells the cluster too, as if the node had the news from there.
-func (n *node) Set(in machine.Intent) {
+func (n *node) Set(in spec.Intent) {
 	n.change(func() { n.pods = append(n.pods, in.Pod) })
 	n.cluster.SetPod(in.Pod, !in.Want.Leaving())
 	n.manager.Set(in)
@@ -131,15 +128,15 @@ func newNode(t *testing.T, options ...func(*machine.Config)) *node {
 	n := &node{T: t, host: vmtest.NewFake(), macs: map[string]net.HardwareAddr{}, taps: map[string]bool{}}
 	n.Pool = testenv.Value(dhcp.OpenPool(filepath.Join(dir, "leases.json"), netip.MustParsePrefix("10.9.0.0/29")))(t)
 	n.ports = &porttest.Fake{Lookup: n.Lookup}
-	cluster, _ := clusters.LoadOrStore(t, new(machinetest.Cluster))
+	cluster, _ := clusters.LoadOrStore(t, new(clustertest.Cluster))
 	t.Cleanup(func() { clusters.Delete(t) })
-	n.cluster = cluster.(*machinetest.Cluster)
+	n.cluster = cluster.(*clustertest.Cluster)
 	kernel := filepath.Join(dir, "kernel")
 	testenv.Must(t, os.WriteFile(kernel, []byte("kernel"), 0o600))
 	n.config = machine.Config{
 		Dir: filepath.Join(dir, "vms"), Driver: func(string) vm.Driver { return n.host }, Boot: bootfiles.Files{Kernel: kernel, Initramfs: kernel}, Network: n, Images: n,
 		Node: "node-" + filepath.Base(dir), Cluster: n.cluster, Hypervisors: n.hypervisors,
-		Log: slog.New(meddler{slog.DiscardHandler, n}), AddressWarning: 45 * time.Second, Budget: 1 << 40, Reserve: sparse.Reserve, Ports: n.ports, IdleMilliCPU: 100,
+		Log: slog.New(slog.DiscardHandler), Hooks: state.Hooks{AfterWrite: n.afterWrite}, AddressWarning: 45 * time.Second, Budget: 1 << 40, Reserve: sparse.Reserve, Ports: n.ports, IdleMilliCPU: 100,
 	}
 	for _, option := range options {
 		option(&n.config)
@@ -149,9 +146,9 @@ func newNode(t *testing.T, options ...func(*machine.Config)) *node {
 	return n
 }
 
-func (n *node) hypervisors(string) (all []machine.Hypervisor, err error) {
+func (n *node) hypervisors(string) (all []gc.Hypervisor, err error) {
 	for pid, dir := range n.host.Dirs() {
-		all = append(all, machine.Hypervisor{Machine: filepath.Base(filepath.Dir(dir)), PID: pid, Kill: func(ctx context.Context) error {
+		all = append(all, gc.Hypervisor{Machine: filepath.Base(filepath.Dir(dir)), PID: pid, Kill: func(ctx context.Context) error {
 			instance, err := n.host.Adopt(ctx, dir)
 			if err != nil {
 				return nil //nolint:nilerr // It has ended.
@@ -165,7 +162,7 @@ func (n *node) hypervisors(string) (all []machine.Hypervisor, err error) {
 func (n *node) start() error {
 	n.gathered = prometheus.NewRegistry()
 	n.config.Metrics = metrics.New(n.gathered, "fake", lifecycle.Reasons())
-	n.config.Shelf = testenv.Value(templates.Open(filepath.Join(filepath.Dir(n.config.Dir), "templates")))(n)
+	n.config.Templates = testenv.Value(templates.Open(filepath.Join(filepath.Dir(n.config.Dir), "templates")))(n)
 	manager, err := machine.Open(n.config)
 	if err != nil {
 		return err
@@ -188,11 +185,11 @@ func (n *node) change(do func()) {
 	do()
 }
 
-func (n *node) Changed(machine.Pod) { n.changes.Add(1) }
+func (n *node) Changed(spec.Pod) { n.changes.Add(1) }
 
-func (n *node) Ended(machine.Pod, machine.Status) {}
+func (n *node) Ended(spec.Pod, machine.Status) {}
 
-func (n *node) Event(_ machine.Pod, e machine.Event) {
+func (n *node) Event(_ spec.Pod, e events.Event) {
 	if e.Reason != "Pulled" && e.Reason != "Started" {
 		n.change(func() { n.events = append(n.events, e.Reason) })
 	}
@@ -219,9 +216,9 @@ func (n *node) Make(_ context.Context, r image.Request) (config image.Config, er
 	return config, err
 }
 
-func (n *node) Supply(_ context.Context, pod machine.Pod, _ netip.Addr) (s machine.Supplies, err error) {
+func (n *node) Supply(_ context.Context, pod spec.Pod, _ netip.Addr) (s spec.PodConfig, err error) {
 	if n.change(func() { s.Stamp, err = guest.Stamp{Pod: pod.UID, Expires: n.token}, n.supplyErr }); err != nil {
-		return machine.Supplies{}, err
+		return spec.PodConfig{}, err
 	}
 	s.Workload = &guest.Workload{Hostname: pod.Name, Env: []string{"POD=" + pod.UID}}
 	return s, nil
@@ -286,10 +283,10 @@ func (p port) Ask(address netip.Addr) error {
 var podsCreated = time.Date(2100, 1, 1, 0, 0, 0, 0, time.UTC)
 
 // pod is one of the namesakes called desk.
-func pod(uid string, want lifecycle.Want, edits ...func(*machine.Intent)) machine.Intent {
-	in := machine.Intent{
-		Pod: machine.Pod{UID: uid, Namespace: "team", Name: "desk"}, Want: want,
-		Spec: machine.Spec{Name: "desk", Created: podsCreated, Image: "desktop:1", Backends: []string{"fake"}, Size: machine.Size{CPUs: 1, MemoryBytes: machine.MinMemory, DiskBytes: machine.MinDisk}},
+func pod(uid string, want lifecycle.Want, edits ...func(*spec.Intent)) spec.Intent {
+	in := spec.Intent{
+		Pod: spec.Pod{UID: uid, Namespace: "team", Name: "desk"}, Want: want,
+		Spec: spec.VM{Name: "desk", Created: podsCreated, Image: "desktop:1", Backends: []string{"fake"}, Size: spec.Size{CPUs: 1, MemoryBytes: spec.MinMemory, DiskBytes: spec.MinDisk}},
 	}
 	for _, edit := range edits {
 		edit(&in)
@@ -317,7 +314,7 @@ func (n *node) await(uid string, state lifecycle.State, says string) machine.Sta
 }
 
 // run asks for a guest, and returns the boot id that only its memory holds.
-func (n *node) run(uid string, edits ...func(*machine.Intent)) (bootID string) {
+func (n *node) run(uid string, edits ...func(*spec.Intent)) (bootID string) {
 	n.Helper()
 	n.Set(pod(uid, lifecycle.Run, edits...))
 	status := n.await(uid, lifecycle.Ready, "")
@@ -342,7 +339,7 @@ func (n *node) hibernate(uid string) machine.Status {
 }
 
 // leave waits until the pod could be removed.
-func (n *node) leave(uid string, want lifecycle.Want, edits ...func(*machine.Intent)) {
+func (n *node) leave(uid string, want lifecycle.Want, edits ...func(*spec.Intent)) {
 	n.Helper()
 	n.Set(pod(uid, want, edits...))
 	n.until(uid, "gone", func(s machine.Status, known bool) bool { return !known || s.Gone })
@@ -395,6 +392,6 @@ func (n *node) metric(name, label string) float64 {
 	return 0
 }
 
-func named(name string) func(*machine.Intent) {
-	return func(in *machine.Intent) { in.Pod.Name, in.Spec.Name = name, name }
+func named(name string) func(*spec.Intent) {
+	return func(in *spec.Intent) { in.Pod.Name, in.Spec.Name = name, name }
 }

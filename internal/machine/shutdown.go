@@ -4,16 +4,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"sync"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine/events"
+	"github.com/torpor/torpor/internal/machine/spec"
 )
 
-// maxSaves bounds the guests that SaveAll saves at once.
+// maxSaves is how many guests SaveAll saves at once.
 const maxSaves = 8
 
 // SaveAll is called in place of Run when the host shuts down. It saves every
@@ -22,15 +23,13 @@ const maxSaves = 8
 //
 // A guest that cannot be saved is left running, and holds up no other.
 func (m *Manager) SaveAll(ctx context.Context) (saved int, err error) {
-	m.mu.Lock()
-	m.observer = noObserver{}
-	workers := slices.DeleteFunc(slices.Collect(maps.Values(m.byName)), func(w *worker) bool { return w.record.Stage != lifecycle.Live })
-	m.mu.Unlock()
+	m.node.observer = noObserver{}
+	workers := slices.DeleteFunc(m.node.workers.all(), func(w *worker) bool { return w.record().Stage != lifecycle.Live })
 
 	// All are paused first. On a full disk, one that ran on would take the room that another's save has set free.
 	var pausing sync.WaitGroup
 	for _, w := range workers {
-		defer w.letGo()
+		defer w.releaseInstance()
 		pausing.Go(func() { w.pauseForShutdown(ctx) })
 	}
 	pausing.Wait()
@@ -52,37 +51,37 @@ func (m *Manager) SaveAll(ctx context.Context) (saved int, err error) {
 			problems[n] = w.saveForShutdown(ctx)
 		}
 		if problems[n] != nil {
-			problems[n] = fmt.Errorf("save the VM of %s/%s: %w", w.record.Pod.Namespace, w.record.Pod.Name, problems[n])
+			problems[n] = fmt.Errorf("save the VM of %s/%s: %w", w.record().Pod.Namespace, w.record().Pod.Name, problems[n])
 		}
-		if w.record.Stage == lifecycle.Saved {
+		if w.record().Stage == lifecycle.Saved {
 			saved++
-		} else if w.instance != nil {
+		} else if w.run.instance != nil {
 			_ = w.runOn(ctx) // The failed save has been reported.
 		}
 	}
 	return saved, errors.Join(problems...)
 }
 
-// pauseForShutdown leaves every failure for the save to meet again.
+// pauseForShutdown ignores failures, since the save meets them again.
 func (w *worker) pauseForShutdown(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, stateTimeout)
+	ctx, cancel := context.WithTimeout(ctx, lifecycle.QueryTimeout)
 	defer cancel()
-	if w.adopt(ctx, Intent{}) == nil && w.instance != nil {
-		_ = w.instance.Pause(ctx)
+	if err := w.findInstance(ctx); err == nil && w.run.instance != nil {
+		_ = w.run.instance.Pause(ctx)
 	}
 }
 
 // saveForShutdown may be repeated. It does nothing for a VM whose hypervisor has ended.
 func (w *worker) saveForShutdown(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
+	ctx, cancel := context.WithTimeout(ctx, lifecycle.StepTimeout)
 	defer cancel()
-	in := Intent{Pod: w.record.Pod, Want: lifecycle.Run}
-	if w.instance == nil {
-		if err := w.adopt(ctx, in); err != nil || w.instance == nil {
+	in := spec.Intent{Pod: w.record().Pod, Want: lifecycle.Run}
+	if w.run.instance == nil {
+		if err := w.findInstance(ctx); err != nil || w.run.instance == nil {
 			return err
 		}
 	}
-	if w.record.Stage == lifecycle.Live {
+	if w.record().Stage == lifecycle.Live {
 		if err := w.save(ctx, in); err != nil {
 			return err
 		}
@@ -90,9 +89,9 @@ func (w *worker) saveForShutdown(ctx context.Context) error {
 	return w.stop(ctx, in)
 }
 
-// noObserver stands for the cluster while that is not asked. Events are still logged.
+// noObserver drops what would go to the API server. Events are still logged.
 type noObserver struct{}
 
-func (noObserver) Changed(Pod)       {}
-func (noObserver) Event(Pod, Event)  {}
-func (noObserver) Ended(Pod, Status) {}
+func (noObserver) Changed(spec.Pod)             {}
+func (noObserver) Event(spec.Pod, events.Event) {}
+func (noObserver) Ended(spec.Pod, Status)       {}

@@ -3,198 +3,239 @@ package machine
 import (
 	"context"
 	"errors"
-	"net/netip"
 	"os"
 	"time"
 
 	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/internal/guest/probe"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine/idle"
+	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/vm"
 )
+
+// A sleep is the steps FallAsleep, Stop and HoldTap. WakeUp ends it, or else ReleaseTap makes it a hibernation.
 
 // errNeeded ends an attempt to fall asleep.
 var errNeeded = errors.New("the guest is needed")
 
-// addSleep needs the lock.
-func (w *worker) addSleep(f *lifecycle.Facts, pod *claimant) {
-	r := w.record
-	if f.MaySleep = pod.Spec.SleepAfter > 0 && w.Ports != nil; pod.Want == lifecycle.Unknown {
-		f.MaySleep = r.Sleep.Allowed
+// sleeper is a hypervisor whose guest can be put to sleep.
+type sleeper interface {
+	vm.Meter
+	vm.TapSharer
+}
+
+// detectIdle finds out whether a running guest has been idle for long enough, and returns when to look again.
+func (w *worker) detectIdle(in spec.Intent) time.Duration {
+	r, address := w.record(), w.run.monitor.Status().WatchedAddress
+	_, canSleep := w.run.instance.(sleeper)
+	if !canSleep || in.Spec.SleepAfter == 0 || w.node.Ports == nil || !address.IsValid() {
+		w.idle.StayAwake("")
+		w.idle.Stop()
+		if r.Sleep.Allowed {
+			r.Sleep = state.Sleep{Began: r.Sleep.Began}
+			w.store.Note(r)
+		}
+		return lifecycle.ResyncPeriod
 	}
-	f.Drowsy = f.MaySleep && w.heard.idle && w.visitors == 0
-	f.Asleep, f.Held, f.Called = r.asleep(), w.shut, w.called() || !f.MaySleep
-	f.Roused, f.Kept = w.roused && w.settling && r.Stage == lifecycle.Live, r.Machine.Address
-	if f.Asleep && !r.Sleep.LeaseEnds.IsZero() && time.Now().After(r.Sleep.LeaseEnds) {
-		f.Kept = netip.Addr{}
+	if err := w.idle.Follow(r, address); err != nil {
+		w.idle.Active("a failure to follow its traffic: " + err.Error())
+		return lifecycle.ResyncPeriod
 	}
-	if !w.stalled.IsZero() && (f.Asleep || f.Doing == lifecycle.Doze) {
-		f.Since, f.Overslept = w.stalled, time.Since(w.stalled) >= settleTime
+	wasIdle := w.idle.Status().Idle
+	rest := w.idle.Check(r, in.Spec.SleepAfter, w.guestActivity(in))
+	if sleep, due := w.idle.Remember(r, in.Spec); due {
+		r.Sleep = sleep
+		w.store.Note(r)
+	}
+	if w.idle.Status().Idle != wasIdle {
+		return 0
+	}
+	return rest
+}
+
+// guestActivity describes the running guest to the idle detector.
+func (w *worker) guestActivity(in spec.Intent) idle.Guest {
+	v, m := w.view(), w.run.monitor
+	pod := v.find(in.Pod.UID)
+	f := v.facts(pod)
+	return idle.Guest{
+		Run:          v.guest.Since,
+		HadSession:   w.mailbox.takeHadSession(),
+		Healthy:      f.Healthy() && !f.Settling && !f.WakeOverdue && pod.Want == lifecycle.Run && pod.Spec.SleepAfter == in.Spec.SleepAfter,
+		ProbePending: in.Spec.Probes != probe.Set{} && !v.guest.ProbesPassing,
+		CPU: func() (time.Duration, error) {
+			usage, err := m.Guest().Usage()
+			return usage.CPU - m.ProbeTime(), err
+		},
 	}
 }
 
-// doze saves an idle guest, unless it is needed first. The node takes its place on the port
-// before it is paused, so that each packet either is seen here in time or waits in the tap.
-func (w *worker) doze(ctx context.Context, in Intent) error {
-	// What is set aside stays so, for the wake. On a disk that is nearly full, the guest stays awake.
-	if err := sparse.Fits(w.path(), w.record.Machine.toSave()); err != nil {
+func (w *worker) guestNeeded(in spec.Intent) bool { return w.idle.Needed(w.guestActivity(in)) }
+
+// fallAsleep saves an idle guest, unless it is needed first. The node listens on the tap from
+// before the pause, so that each packet either is seen here in time, or waits in the tap's queue.
+func (w *worker) fallAsleep(ctx context.Context, in spec.Intent) error {
+	dir := w.dir()
+	// The headroom stays set aside, for the wake. So on a disk that is nearly full, the guest stays awake.
+	if err := sparse.Fits(string(dir), roomToSave(w.record().Machine)); err != nil {
 		return err
 	}
-	// What is written now is not left for the pause. A failure shows there.
-	_ = errors.Join(durable.Sync(w.path(dataDir, memoryFile)), durable.Sync(w.path(dataDir, diskFile)))
+	// Whatever is synced now does not lengthen the pause. A failure shows again in the save.
+	_ = errors.Join(durable.Sync(dir.File(state.MemoryFile)), durable.Sync(dir.File(state.DiskFile)))
 	// Packets that wait at the gate have not been seen yet.
-	w.gate.await()
-	if w.needed(in) {
+	w.run.gate.Wait()
+	if w.guestNeeded(in) {
 		return nil
 	}
-	t := w.watch
-	t.keep("probe", "", nil)
-	tap, err := t.instance.(vm.TapSharer).ShareTap(t.nic.Tap)
+	w.run.monitor.StopProbes()
+	descriptor, err := w.run.instance.(vm.TapSharer).ShareTap(w.run.monitor.Tap())
 	if err != nil {
-		return because(lifecycle.Hypervisor, err)
+		return lifecycle.Because(lifecycle.Hypervisor, err)
 	}
-	w.locked(func() { w.caller = "" })
-	if err := w.takeHold(tap); err != nil {
+	w.mailbox.update(func() { w.mailbox.inbox.demand.first = "" })
+	if err := w.tap.Share(w.record(), descriptor); err != nil {
 		return err
 	}
 
-	if err = w.saveIdle(ctx, in); err != nil {
-		defer w.letGoOfHold()
+	if err := w.saveIdleGuest(ctx, in); err != nil {
+		defer w.tap.Release()
 		if errors.Is(err, errNeeded) {
-			w.Metrics.Dozed(false)
+			w.node.Metrics.Dozed(false)
 			err = nil
 		}
 		return errors.Join(err, w.runOn(ctx))
 	}
-	w.Metrics.Dozed(true)
-	w.tell(in.Pod, false, "Asleep", "the guest has been idle for %s, and is saved on the node until it is needed", in.Spec.SleepAfter)
+	w.node.Metrics.Dozed(true)
+	w.events.Normal(in.Pod, "Asleep", "the guest has been idle for %s, and is saved on the node until it is needed", in.Spec.SleepAfter)
 	return nil
 }
 
-func (w *worker) saveIdle(ctx context.Context, in Intent) error {
-	if err := w.instance.Pause(ctx); err != nil {
-		return because(lifecycle.Hypervisor, err)
+func (w *worker) saveIdleGuest(ctx context.Context, in spec.Intent) error {
+	if err := w.run.instance.Pause(ctx); err != nil {
+		return lifecycle.Because(lifecycle.Hypervisor, err)
 	}
-	if err := w.hold.Pad(); err != nil {
-		return because(lifecycle.Network, err)
+	if err := w.tap.Pad(); err != nil {
+		return err
 	}
-	if w.needed(in) {
+	if w.guestNeeded(in) {
 		return errNeeded
 	}
-	r, err := w.capture(ctx)
+	r, err := w.writeSnapshot(ctx)
 	if err != nil {
 		return err
-	} else if w.needed(in) {
-		return errNeeded // This hypervisor answers sooner than a new one.
 	}
-	// A renewal is not traffic, so one may have come since the guest was found idle.
-	w.followLease()
-	r.Snapshot.Asleep, r.Sleep = true, w.vigil.kept
-	w.locked(func() { r.Sleep.Began = w.began() })
-	return w.storeSaved(r)
+	// Even now, this hypervisor would answer sooner than a new one.
+	if w.guestNeeded(in) {
+		return errNeeded
+	}
+	r.Snapshot.Asleep = true
+	r.Sleep = w.idle.AtSleep(r)
+	r.Sleep.Began = w.view().runBegan()
+	return w.store.AdvanceToSnapshot(r, lifecycle.Saved)
 }
 
-func (w *worker) takeHold(tap *os.File) error {
-	hold, err := w.Ports.Hold(w.record.card(), w.record.Machine.Address, tap, w.call)
-	if err == nil {
-		w.locked(func() { w.hold = hold })
-	}
-	return because(lifecycle.Network, err)
-}
-
-// holdPort follows the end of the hypervisor, or of an earlier daemon.
-func (w *worker) holdPort(_ context.Context, in Intent) (err error) {
-	if w.hold == nil {
-		if _, _, err = w.connect(w.record, in.Spec); err == nil {
-			err = w.takeHold(nil)
+// holdTap takes the guest's place on its tap, after the end of the hypervisor or of an earlier daemon.
+func (w *worker) holdTap(_ context.Context, in spec.Intent) error {
+	r := w.record()
+	if w.tap.State() == idle.Released {
+		if _, _, err := w.connect(r, in.Spec); err != nil {
+			return err
 		}
-	} else if err = because(lifecycle.Network, w.hold.Shut()); err != nil {
-		w.letGoOfPort()
-	}
-	if err != nil {
+		if err := w.tap.Share(r, nil); err != nil {
+			return err
+		}
+	} else if err := w.tap.Filter(); err != nil {
+		w.releaseTap()
 		return err
 	}
-	// The connection that wakes the guest opens before the worker looks again.
-	_ = w.ensureVigil(w.record.Machine.Address) // The guest's first pass tries again.
-	w.locked(func() { w.shut = true })
+	// The connection that wakes the guest opens before the worker looks again, so the detector must follow it already.
+	_ = w.idle.Follow(r, r.Machine.Address) // The first pass after the wake tries again.
+	w.tap.MarkHeld()
 	return nil
 }
 
-// tendSleeper mends the port of a machine that sleeps, and has it woken to get or renew
-// an address. It returns how soon it has more to do.
-func (w *worker) tendSleeper(in Intent) time.Duration {
-	r := w.record
-	if !w.shut {
-		return lookAgain
+// attendSleeping repairs the tap of a sleeping VM, and has the guest woken to get or renew an
+// address. It returns how soon it has more to do.
+func (w *worker) attendSleeping(in spec.Intent) time.Duration {
+	r := w.record()
+	if w.tap.State() != idle.Held {
+		return lifecycle.ResyncPeriod
 	}
-	switch port := w.Network.Check(r.card()); {
-	case port.Missing, port.Idle:
-		w.tell(in.Pod, true, "PortLost", "the sleeping guest's tap is gone; the node makes a new one")
-		w.letGoOfPort()
+	switch tap := w.node.Network.Check(r.NIC()); {
+	case tap.Missing, tap.Idle:
+		w.events.Warning(in.Pod, "PortLost", "the sleeping guest's tap is gone; the node makes a new one")
+		w.releaseTap()
 		return 0
-	case port.Altered:
+	case tap.Altered:
 		w.replug(in)
 	}
-	if address, ends := w.Ports.Lease(r.card()); !ends.IsZero() && time.Now().After(ends) {
-		// The server may give the address to another. A new tap carries no answer for it.
-		w.call(leaseDue)
+	switch address, leaseEnds := w.node.Ports.Lease(r.NIC()); {
+	case !leaseEnds.IsZero() && time.Now().After(leaseEnds):
+		// The DHCP server may give the address to another host, so the node must stop answering for it.
+		w.mailbox.needGuest(idle.ByLease)
 		_ = w.unplug() // The next pass tries again.
 		return time.Second
-	} else if address != r.Machine.Address {
-		w.call("a change of its address")
-	} else if left := time.Until(r.Sleep.WakeBy); left > 0 {
-		return min(left, lookAgain/2) // A longer rest could be drawn out.
-	} else if !r.Sleep.WakeBy.IsZero() {
-		w.call(leaseDue)
+	case address != r.Machine.Address:
+		w.mailbox.needGuest("a change of its address")
+	case r.Sleep.WakeBy.IsZero():
+	case time.Now().Before(r.Sleep.WakeBy):
+		// A rest of a whole period may be drawn out beyond that.
+		return min(time.Until(r.Sleep.WakeBy), lifecycle.ResyncPeriod/2)
+	default:
+		w.mailbox.needGuest(idle.ByLease)
 	}
-	return lookAgain
+	return lifecycle.ResyncPeriod
 }
 
-// rouse needs nothing of the cluster. The name's Lease has said all along that the VM runs here.
-func (w *worker) rouse(ctx context.Context, in Intent) error {
-	if err := w.driver().CanRestore(w.record.Machine.Platform); err != nil {
-		return unusable(err)
+// wakeUp needs nothing of the API server, since the Lease has said all along that the VM runs here.
+func (w *worker) wakeUp(ctx context.Context, in spec.Intent) error {
+	if err := w.checkRestorable(); err != nil {
+		return err
 	}
-	if in.Want == lifecycle.Unknown {
-		in.Spec.MilliCPURequest, in.Spec.MilliCPULimit = w.record.Sleep.MilliCPURequest, w.record.Sleep.MilliCPULimit
+	if stored := w.record().Sleep; in.Want == lifecycle.Unknown {
+		in.Spec.MilliCPURequest, in.Spec.MilliCPULimit = stored.MilliCPURequest, stored.MilliCPULimit
 	}
-	w.launch = launch{began: time.Now(), restored: true, slept: true}
-	if err := w.startOwn(ctx, in.Spec); err != nil {
-		return errors.Join(err, w.hold.Shut())
+	w.history.launch = launch{sleepWake, time.Now()}
+	if err := w.startOwnSnapshot(ctx, in.Spec); err != nil {
+		return errors.Join(err, w.tap.Filter())
 	}
 	if err := w.resume(ctx, in); err != nil {
 		return err
 	}
-	var cause string
-	w.locked(func() { cause = w.cause(in.Want); w.busyWith = cause })
-	w.tell(in.Pod, false, "Roused", "the guest is woken by %s", cause)
+	cause := w.view().demand.cause(in.Want)
+	w.idle.StayAwake(cause)
+	w.events.Normal(in.Pod, "Roused", "the guest is woken by %s", cause)
 	return nil
 }
 
-// unhold makes the snapshot of a sleep an ordinary one.
-func (w *worker) unhold(_ context.Context, in Intent) error {
-	r := w.record
-	if r.Snapshot.Asleep = false; in.Want == lifecycle.Delete {
-		r.Stage = lifecycle.Parting
+// cause names what has woken a guest.
+func (d demand) cause(want lifecycle.Want) string {
+	switch {
+	case want == lifecycle.Delete:
+		return "its pod's deletion"
+	case d.first != "":
+		return d.first
+	case d.sessions > 0, d.hadSession:
+		return idle.BySession
+	default:
+		return "its pod, which no longer lets it sleep"
 	}
-	// With the tap gone first, no later hypervisor finds one that a dead daemon has left shut.
-	if err := errors.Join(w.unplug(), os.RemoveAll(w.path(headroomFile))); err != nil {
+}
+
+// endSleep makes the snapshot of a sleep an ordinary one, without waking the guest.
+func (w *worker) endSleep(_ context.Context, in spec.Intent) error {
+	// The tap goes first, so that no later hypervisor finds one that a dead daemon has left filtered.
+	if err := errors.Join(w.unplug(), os.RemoveAll(w.dir().Headroom())); err != nil {
 		return err
 	}
-	w.launch, w.paused = launch{}, time.Now()
-	return w.store(r)
-}
-
-// letGoOfHold leaves the tap to the hypervisor, if there is one.
-func (w *worker) letGoOfHold() {
-	if hold := w.hold; hold != nil {
-		w.locked(func() { w.hold, w.shut = nil, false })
-		_ = hold.Close() // It fails only where the tap is gone.
+	w.history.launch, w.history.pausedAt = launch{}, time.Now()
+	r := w.record()
+	r.Snapshot.Asleep = false
+	if in.Want == lifecycle.Delete {
+		return w.store.Advance(r, lifecycle.Parting)
 	}
-}
-
-func (w *worker) letGoOfPort() {
-	w.gate.open()
-	w.letGoOfHold()
-	w.endVigil()
+	return w.store.Save(r)
 }

@@ -16,14 +16,18 @@ import (
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/gc"
+	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/test/testenv"
 )
 
 const idleFor = 5 * time.Minute
 
-func sleepy(in *machine.Intent) { in.Spec.SleepAfter = idleFor }
+func sleepy(in *spec.Intent) { in.Spec.SleepAfter = idleFor }
 
-func childOfDesk(in *machine.Intent) {
+func childOfDesk(in *spec.Intent) {
 	in.Pod.Name, in.Spec.Name, in.Spec.From.Parent = "child", "child", "desk"
 }
 
@@ -31,12 +35,12 @@ func running(command ...string) *probe.Probe {
 	return &probe.Probe{Check: probe.Check{Args: command}, Period: 10 * time.Second, Timeout: 9 * time.Second, Successes: 1, Failures: 3, Grace: time.Minute}
 }
 
-func readyIf(command ...string) func(*machine.Intent) {
-	return func(in *machine.Intent) { in.Spec.Probes.Readiness = running(command...) }
+func readyIf(command ...string) func(*spec.Intent) {
+	return func(in *spec.Intent) { in.Spec.Probes.Readiness = running(command...) }
 }
 
 // sleeper runs the pod a, and returns its memory and its machine's id.
-func (n *node) sleeper(edits ...func(*machine.Intent)) (memory, id string) {
+func (n *node) sleeper(edits ...func(*spec.Intent)) (memory, id string) {
 	n.Helper()
 	memory = n.run("a", append(edits, sleepy)...)
 	status, _ := n.Status("a")
@@ -200,7 +204,7 @@ func TestAGuestWithShortWakesStillGetsEachProbesVerdict(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			onFakeClock(t, func(n *node) {
-				edit := func(in *machine.Intent) { in.Spec.Probes, in.Spec.SleepAfter = c.set(running("true")), 2*time.Second }
+				edit := func(in *spec.Intent) { in.Spec.Probes, in.Spec.SleepAfter = c.set(running("true")), 2*time.Second }
 				n.run("a", edit)
 				id := n.wantAfter(2*time.Minute, true).ID
 				n.host.Fail("True", errors.New("broken"))
@@ -232,7 +236,7 @@ func TestAnAccountSaysOnlyWhatHoldsOfSleep(t *testing.T) {
 		want(fmt.Sprint("asleep, and the node answers for ", n.wantAfter(time.Hour, true).Address))
 		n.ports.Send(id)
 		n.host.Fail("True", errors.New("broken"))
-		n.Set(pod("a", lifecycle.Run, sleepy, func(in *machine.Intent) {
+		n.Set(pod("a", lifecycle.Run, sleepy, func(in *spec.Intent) {
 			in.Spec.Probes.Liveness = running("true")
 			in.Spec.Probes.Liveness.Failures = 1000
 		}))
@@ -429,7 +433,7 @@ func TestAPodThatAsksForLongerIsHeardWhileASaveFails(t *testing.T) {
 		n.sleeper()
 		n.host.Fail("Save", syscall.EIO)
 		n.wantAfter(time.Hour, false)
-		n.Set(pod("a", lifecycle.Run, func(in *machine.Intent) { in.Spec.SleepAfter = 3 * time.Hour }))
+		n.Set(pod("a", lifecycle.Run, func(in *spec.Intent) { in.Spec.SleepAfter = 3 * time.Hour }))
 		synctest.Wait()
 		n.host.Fail("Save", nil)
 		n.wantAfter(time.Hour, false)
@@ -438,11 +442,11 @@ func TestAPodThatAsksForLongerIsHeardWhileASaveFails(t *testing.T) {
 }
 
 // cutOff is a cluster that does not answer.
-type cutOff struct{ machine.Cluster }
+type cutOff struct{ ownership.Cluster }
 
-func (cutOff) ReadLease(ctx context.Context, _, _ string) (machine.Lease, error) {
+func (cutOff) ReadLease(ctx context.Context, _, _ string) (ownership.Lease, error) {
 	<-ctx.Done()
-	return machine.Lease{}, ctx.Err()
+	return ownership.Lease{}, ctx.Err()
 }
 
 func TestAWakeFromSleepNeverWaitsForTheCluster(t *testing.T) {
@@ -556,7 +560,7 @@ func TestASleepingVMIsNoCopyToDropAndItsLossIsSaid(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		memory, _ := n.sleeper()
 		status := n.wantAfter(time.Hour, true)
-		testenv.Refused(n, testenv.Value(machine.Copies(n.config.Dir))(n)[0].Drop(n.Context(), nil), "not hibernated")
+		testenv.Refused(n, testenv.Value(gc.Copies(state.Root(n.config.Dir)))(n)[0].Drop(n.Context(), nil), "not hibernated")
 		path := n.data(status, "memory")
 		testenv.Must(n, os.Rename(path, path+".away"))
 		n.await("a", lifecycle.Failed, "memory is missing")
@@ -588,7 +592,7 @@ func TestTheTimeLimitOfOneWakeDoesNotCountAgainstTheNextSleep(t *testing.T) {
 			}
 			return nil
 		}
-		n.run("a", func(in *machine.Intent) { in.Spec.SleepAfter = time.Second })
+		n.run("a", func(in *spec.Intent) { in.Spec.SleepAfter = time.Second })
 		id := n.wantAfter(time.Minute, true).ID
 		n.ports.Send(id)
 		for range time.Minute / time.Second {

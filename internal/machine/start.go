@@ -15,219 +15,250 @@ import (
 	"github.com/torpor/torpor/internal/host/cgroup"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/vm"
 )
 
-// driver is that of the hypervisor which last ran the machine.
-func (w *worker) driver() vm.Driver { return w.Driver(w.record.Machine.Platform.Hypervisor) }
-
-func (w *worker) adopt(ctx context.Context, _ Intent) error {
-	w.openAbandonedGate()
-	instance, err := w.driver().Adopt(ctx, w.path(runDir))
-	if errors.Is(err, vm.ErrAbsent) {
-		w.locked(func() { w.presence = lifecycle.Absent })
-		return nil
-	} else if err != nil {
-		return because(lifecycle.Hypervisor, err)
+// adopt takes back the hypervisor that an earlier daemon has left. It ends one that the driver cannot
+// reach, because its directory is gone, so that no second guest starts on the same disk and address.
+func (w *worker) adopt(ctx context.Context, _ spec.Intent) error {
+	if err := w.findInstance(ctx); err != nil {
+		return err
 	}
-	w.instance = instance
+	if w.run.instance != nil {
+		w.node.damaged.Adopted(w.record().ID)
+		return nil
+	}
+	if err := w.node.damaged.KillUnadopted(ctx, w.record().ID); err != nil {
+		return err
+	}
+	w.seen.presence = lifecycle.Absent
 	return nil
 }
 
-func (w *worker) build(ctx context.Context, in Intent) error {
-	// A clone that was cut short has left links to others' files.
-	if err := errors.Join(os.RemoveAll(w.path(dataDir)), os.Mkdir(w.path(dataDir), 0o700)); err != nil {
+// findInstance leaves the instance nil if the VM has no hypervisor.
+func (w *worker) findInstance(ctx context.Context) error {
+	// The earlier daemon may have ended while it held packets back.
+	if r := w.record(); w.node.Ports != nil && r.Active() {
+		_ = w.node.Ports.OpenGate(r.NIC()) // A tap that is gone, or has no gate, holds nothing back.
+	}
+	instance, err := w.driver().Adopt(ctx, w.dir().Run())
+	if errors.Is(err, vm.ErrAbsent) {
+		return nil
+	}
+	if err != nil {
+		return lifecycle.Because(lifecycle.Hypervisor, err)
+	}
+	w.run.instance = instance
+	return nil
+}
+
+// build makes a blank VM's disk from its image.
+func (w *worker) build(ctx context.Context, in spec.Intent) error {
+	dir, wanted := w.dir(), in.Spec
+	// A clone that was cut short may have left links to the files of other VMs.
+	if err := errors.Join(os.RemoveAll(dir.Data()), os.Mkdir(dir.Data(), 0o700)); err != nil {
 		return err
 	}
-	spec := in.Spec
-	request := image.Request{
-		Reference: spec.Image, Owner: in.Pod.Namespace, Pull: spec.Pull, Boot: spec.Boot, HasCommand: spec.HasCommand, Size: spec.Size.DiskBytes,
-		Disk: w.path(dataDir, diskFile), Kernel: w.path(dataDir, kernelFile), Initramfs: w.path(dataDir, initramfsFile),
+	config, err := w.node.Images.Make(ctx, image.Request{
+		Reference: wanted.Image, Owner: in.Pod.Namespace, Keychains: w.keychains(in), Pull: wanted.Pull,
+		Boot: wanted.Boot, HasCommand: wanted.HasCommand, Size: wanted.Size.DiskBytes,
+		Disk: dir.File(state.DiskFile), Kernel: dir.File(state.KernelFile), Initramfs: dir.File(state.InitramfsFile),
 		Accept: func(config image.Config) error {
-			if !config.System() && !spec.HasCommand && len(config.Entrypoint)+len(config.Cmd) == 0 {
-				return because(lifecycle.InvalidPod, errors.New("neither it nor the pod gives a command; set the container's command"))
+			if !config.System() && !wanted.HasCommand && len(config.Entrypoint)+len(config.Cmd) == 0 {
+				return lifecycle.Because(lifecycle.InvalidPod, errors.New("neither it nor the pod gives a command; set the container's command"))
 			}
-			return because(lifecycle.InvalidPod, spec.suits(config))
+			return lifecycle.Because(lifecycle.InvalidPod, wanted.CheckImage(config))
 		},
-	}
-	w.locked(func() { request.Keychains = w.keychains(in) })
-	config, err := w.Images.Make(ctx, request)
+	})
 	if errors.Is(err, image.ErrUnusable) {
-		return because(lifecycle.InvalidPod, err)
-	} else if err != nil {
-		return because(lifecycle.ImagePull, err)
+		return lifecycle.Because(lifecycle.InvalidPod, err)
 	}
-	if err := durable.Sync(w.path(dataDir)); err != nil {
+	if err != nil {
+		return lifecycle.Because(lifecycle.ImagePull, err)
+	}
+	if err := durable.Sync(dir.Data()); err != nil {
 		return err
 	}
-	r := w.record
-	r.Stage, r.Machine.Config = lifecycle.Cold, config
-	if err = w.store(r); err == nil {
-		w.tell(in.Pod, false, "Pulled", "the VM has a disk made from %s", image.Redact(spec.Image))
+	r := w.record()
+	r.Machine.Config = config
+	if err := w.store.Advance(r, lifecycle.Cold); err != nil {
+		return err
 	}
-	return err
+	w.events.Normal(in.Pod, "Pulled", "the VM has a disk made from %s", image.Redact(wanted.Image))
+	return nil
 }
 
-func (w *worker) boot(ctx context.Context, in Intent) error {
-	if _, err := os.Stat(w.path(dataDir, diskFile)); errors.Is(err, os.ErrNotExist) {
-		return because(lifecycle.StateLost, fmt.Errorf("the VM's disk is gone (%w); put it back, or replace the pod to start blank", err))
+// boot starts a guest from the VM's disk.
+func (w *worker) boot(ctx context.Context, in spec.Intent) error {
+	if _, err := os.Stat(w.dir().File(state.DiskFile)); errors.Is(err, os.ErrNotExist) {
+		return lifecycle.Because(lifecycle.StateLost, fmt.Errorf("the VM's disk is gone (%w); put it back, or replace the pod to start blank", err))
 	}
-	r, driver := w.record, w.driver()
+	r, driver := w.record(), w.driver()
+	expected := cmp.Or(in.Spec.AskedBackend, r.Machine.Platform.Hypervisor)
 	if len(in.Spec.Backends) > 0 {
-		driver = w.Driver(in.Spec.Backends[0])
+		driver = w.node.Driver(in.Spec.Backends[0])
 	}
-	r.Machine.Platform, r.Machine.Address, r.Machine.Memory = driver.Platform().Booting(r.Machine.Windows), netip.Addr{}, memory{}
-	if err := errors.Join(w.placeBootFiles(ctx, r.Machine), w.prepare(ctx, in)); err != nil {
+	r.Machine.Platform = driver.Platform().Booting(r.Machine.Windows)
+	r.Machine.Address = netip.Addr{}
+	r.Machine.Memory = state.Memory{}
+	if err := errors.Join(w.placeBootFiles(ctx, r.Machine), w.prepareFirstBoot(ctx, in)); err != nil {
 		return err
 	}
-	if taken, err := w.take(ctx, in); !taken {
+	if err := w.owner.Take(ctx, in); err != nil {
 		return err
 	}
-	w.launch = launch{began: time.Now(), cloned: !r.used() && r.Machine.MachineID != ""}
-	expected, got := cmp.Or(in.Spec.AskedBackend, w.record.Machine.Platform.Hypervisor), r.Machine.Platform.Hypervisor
-	err := w.start(ctx, r, in.Spec, func(spec vm.Spec) (vm.Instance, error) { return driver.Boot(ctx, spec) })
-	if err == nil && expected != "" && expected != got {
-		w.tell(in.Pod, false, "StandIn", "the VM boots under %s in place of %s, as the node's settings have it", got, expected)
-	} else if err == nil {
-		w.tell(in.Pod, false, "Started", "the guest boots under %s with %s", got, r.Machine.Platform.Accelerator)
+	w.history.launch = launch{coldBoot, time.Now()}
+	if !r.Used() && r.Machine.MachineID != "" {
+		w.history.launch.kind = diskClone
 	}
-	return err
+	if err := w.start(ctx, r, in.Spec, func(s vm.Spec) (vm.Instance, error) { return driver.Boot(ctx, s) }); err != nil {
+		return err
+	}
+	if got := r.Machine.Platform.Hypervisor; expected != "" && expected != got {
+		w.events.Normal(in.Pod, "StandIn", "the VM boots under %s in place of %s, as the node's settings have it", got, expected)
+	} else {
+		w.events.Normal(in.Pod, "Started", "the guest boots under %s with %s", got, r.Machine.Platform.Accelerator)
+	}
+	return nil
 }
 
-// placeBootFiles lets a VM keep what it booted with, whatever happens to the node's.
-func (w *worker) placeBootFiles(ctx context.Context, machine identity) (err error) {
+// placeBootFiles lets a VM keep the kernel or firmware that it booted with, whatever happens to the node's.
+func (w *worker) placeBootFiles(ctx context.Context, machine state.Machine) (err error) {
 	switch hypervisor := machine.Platform.Hypervisor; machine.Config.Boot {
 	case image.Kernel:
+		return nil // The image has brought its own.
 	case image.Firmware:
-		if w.Firmware[hypervisor] == "" {
-			return because(lifecycle.InvalidPod, fmt.Errorf("a disk image needs UEFI firmware, and this node has none for %s; see --%[1]s-firmware", hypervisor))
+		if w.node.Firmware[hypervisor] == "" {
+			return lifecycle.Because(lifecycle.InvalidPod, fmt.Errorf("a disk image needs UEFI firmware, and this node has none for %s; see --%[1]s-firmware", hypervisor))
 		}
-		err = sparse.Copy(ctx, w.path(dataDir, firmwareFile), w.Firmware[hypervisor])
+		return sparse.Copy(ctx, w.dir().File(state.FirmwareFile), w.node.Firmware[hypervisor])
 	default:
-		for name, from := range map[string]string{kernelFile: w.Boot.Kernel, initramfsFile: w.Boot.Initramfs} {
-			err = errors.Join(err, os.RemoveAll(w.path(dataDir, name)), os.Link(from, w.path(dataDir, name)))
+		for name, from := range map[string]string{state.KernelFile: w.node.Boot.Kernel, state.InitramfsFile: w.node.Boot.Initramfs} {
+			err = errors.Join(err, os.RemoveAll(w.dir().File(name)), os.Link(from, w.dir().File(name)))
 		}
-	}
-	return err
-}
-
-func (w *worker) restore(ctx context.Context, in Intent) error {
-	if err := w.driver().CanRestore(w.record.Machine.Platform); err != nil {
-		return unusable(err)
-	}
-	if !w.launch.pulled {
-		w.launch = launch{began: time.Now(), restored: true}
-	}
-	if taken, err := w.take(ctx, in); !taken {
 		return err
 	}
-	err := w.startOwn(ctx, in.Spec)
-	if err == nil {
-		w.tell(in.Pod, false, "Woken", "the guest continues where it was saved")
-	}
-	return err
 }
 
-// startOwn is startSaved for the snapshot that the record names.
-func (w *worker) startOwn(ctx context.Context, wanted Spec) error {
-	if err := snapshot.Unseal(w.path(dataDir)); err != nil {
+// prepareFirstBoot keeps a VM from booting for the first time before everything that its pod names
+// exists. It also gives a full-OS guest its cloud-init seed.
+func (w *worker) prepareFirstBoot(ctx context.Context, in spec.Intent) error {
+	r, seed := w.record(), w.dir().File(state.SeedFile)
+	needed := !r.Used() && in.Want == lifecycle.Run
+	if r.Machine.FullOS() {
+		_, missing := os.Stat(seed)
+		// A fork of a running guest still has the seed of its parent.
+		needed = missing != nil || !r.Used() || r.Machine.Memory.FirstMAC != ""
+	}
+	if !needed {
+		return nil
+	}
+	config, err := w.wholePodConfig(ctx, in.Pod, r.Machine)
+	if err != nil || !r.Machine.FullOS() {
 		return err
 	}
-	r := w.record
-	r.Machine.Memory.Borrowed = false
-	return w.startSaved(ctx, r, wanted)
+	return lifecycle.Because(lifecycle.MissingConfig, image.WriteSeed(seed, config.Seed(r.Machine.HardwareAddr())))
 }
 
-// startSaved is start for the memory and device state among the machine's files.
-func (w *worker) startSaved(ctx context.Context, r record, wanted Spec) error {
-	saved := vm.Saved{Dir: w.path(dataDir), Platform: r.Machine.Platform}
-	driver := w.Driver(saved.Platform.Hypervisor)
-	// From here on the guest may come to rely on this host's processor.
-	r.Machine.Platform, r.Machine.Memory.Restored = driver.Platform().Continuing(saved.Platform), true
-	return w.start(ctx, r, wanted, func(spec vm.Spec) (vm.Instance, error) { return driver.Restore(ctx, spec, saved) })
-}
-
-// connect gives the machine its card and its address, or finds them in place.
-func (w *worker) connect(r record, wanted Spec) (nic vm.NIC, address netip.Addr, err error) {
-	nic.MAC, nic.FirstMAC = r.Machine.mac(), r.Machine.firstMAC()
-	if address, err = w.Network.Reserve(r.card(), r.Machine.Address); err == nil {
-		nic.Tap, err = w.Network.Plug(r.card(), address)
-	}
-	// A pod that is gone has no spec, and the last advice stands.
-	if advice := wanted.Advice; err == nil && r.Machine.Config.System() && advice.Hostname != "" {
-		advice.Renew = systemRenewal
-		err = w.Network.Advise(r.card(), advice)
-	}
-	return nic, address, because(lifecycle.Network, err)
-}
-
-// describe leaves out the card and the cgroup.
-func (w *worker) describe(machine identity, wanted Spec) vm.Spec {
-	spec := vm.Spec{
-		Dir: w.path(runDir), ConsoleLog: w.path(runDir, consoleFile), HugePages: machine.Size.HugePages, Windows: machine.Windows, CopyOnWrite: machine.Memory.Borrowed,
-		CPUs: machine.Size.CPUs, MemoryBytes: machine.Size.MemoryBytes, MemoryFile: w.path(dataDir, memoryFile),
-		Kernel: w.path(dataDir, kernelFile), Initramfs: w.path(dataDir, initramfsFile), Cmdline: guest.Cmdline,
-		Disks: []vm.Disk{{Path: w.path(dataDir, diskFile)}},
-	}
-	if machine.Config.System() {
-		spec.Cmdline, spec.Generation, spec.Disks = guest.SystemCmdline(wanted.Advice.Hostname, machine.MachineID), true, append(spec.Disks, vm.Disk{Path: w.path(dataDir, seedFile)})
-	}
-	if machine.Config.Boot == image.Firmware {
-		spec.Firmware, spec.Kernel, spec.Initramfs, spec.Cmdline = w.path(dataDir, firmwareFile), "", "", ""
-	}
-	return spec
-}
-
-// start creates a paused VM, and then stores the stage that lets it run.
-func (w *worker) start(ctx context.Context, r record, wanted Spec, create func(vm.Spec) (vm.Instance, error)) (err error) {
-	done, err := w.admit(ctx, r.Machine)
+// wholePodConfig fails unless everything that the pod names exists. An address from another DHCP server is not known yet.
+func (w *worker) wholePodConfig(ctx context.Context, pod spec.Pod, machine state.Machine) (spec.PodConfig, error) {
+	address, err := w.node.Network.Reserve(w.record().NIC(), w.record().Machine.Address)
 	if err != nil {
-		return err
+		return spec.PodConfig{}, lifecycle.Because(lifecycle.Network, err)
 	}
-	defer func() {
-		if done(); err != nil {
-			w.locked(func() { w.arrival = arrival{} })
+	config, err := w.node.podConfig.Supply(ctx, pod, cmp.Or(address, netip.IPv4Unspecified()))
+	if err == nil {
+		err = config.CheckNonRoot(machine.Config)
+	}
+	return config, lifecycle.Because(lifecycle.MissingConfig, err)
+}
+
+// startSaved is start for the memory and device state among the VM's files.
+func (w *worker) startSaved(ctx context.Context, r state.Record, wanted spec.VM) error {
+	saved := vm.Saved{Dir: w.dir().Data(), Platform: r.Machine.Platform}
+	driver := w.node.Driver(saved.Platform.Hypervisor)
+	// From here on, the guest may come to rely on this host's processor.
+	r.Machine.Platform = driver.Platform().Continuing(saved.Platform)
+	r.Machine.Memory.Restored = true
+	return w.start(ctx, r, wanted, func(s vm.Spec) (vm.Instance, error) { return driver.Restore(ctx, s, saved) })
+}
+
+// start has create make a paused VM, and then stores the stage that lets it run.
+func (w *worker) start(ctx context.Context, r state.Record, wanted spec.VM, create func(vm.Spec) (vm.Instance, error)) error {
+	return w.node.admission.admit(ctx, r, w.othersRun, func() error {
+		described, address, err := w.prepareHost(r, wanted)
+		if err != nil {
+			return err
 		}
-	}()
+		instance, err := create(described)
+		switch {
+		case errors.Is(err, vm.ErrIncompatible):
+			return state.Unusable(err)
+		case errors.Is(err, errors.ErrUnsupported):
+			return lifecycle.Because(lifecycle.InvalidPod, err)
+		case err != nil:
+			return lifecycle.Because(lifecycle.Hypervisor, err)
+		}
+		w.run.gate.Open()
+		w.run = run{instance: instance, phase: justWoken}
+		// A guest that has only slept has no address to wait for, unless that has changed.
+		if !r.Asleep() || address != r.Machine.Address {
+			w.run.phase = started
+			r.Launched, r.Wait.Since = time.Now(), time.Now()
+		}
+		r.Machine.MoveTo(address)
+		if err := w.store.Advance(r, lifecycle.Live); err != nil {
+			// The hypervisor is stopped here, so that it is this step whose failure is shown and backed off.
+			return errors.Join(err, instance.Stop(context.Background()))
+		}
+		return nil
+	})
+}
+
+func (w *worker) othersRun() bool {
+	for _, v := range w.node.workers.views() {
+		if v.name != w.name && v.record.Stage == lifecycle.Live {
+			return true
+		}
+	}
+	return false
+}
+
+// prepareHost makes the tap, the directory and the cgroup of a hypervisor, and returns its description for the driver.
+func (w *worker) prepareHost(r state.Record, wanted spec.VM) (s vm.Spec, address netip.Addr, err error) {
+	dir, machine := w.dir(), r.Machine
 	nic, address, err := w.connect(r, wanted)
 	if err != nil {
-		return err
+		return s, address, err
 	}
-	if err := os.MkdirAll(w.path(runDir), 0o700); err != nil {
-		return err
+	if err := os.MkdirAll(dir.Run(), 0o700); err != nil {
+		return s, address, err
 	}
-	group, err := w.Cgroups.Ensure(r.ID, cgroup.Limits{MilliCPURequest: wanted.MilliCPURequest, MilliCPULimit: wanted.MilliCPULimit, MemoryBytes: memoryLimit(r.Machine)})
+	group, err := w.node.Cgroups.Ensure(r.ID, cgroup.Limits{MilliCPURequest: wanted.MilliCPURequest, MilliCPULimit: wanted.MilliCPULimit, MemoryBytes: memoryLimit(machine)})
 	if err != nil {
-		return because(lifecycle.Hypervisor, err)
+		return s, address, lifecycle.Because(lifecycle.Hypervisor, err)
 	}
-	if w.hold != nil {
-		if nic.Open, err = w.hold.Tap(); err != nil {
-			return because(lifecycle.Network, err)
-		}
+	nic.Open, err = w.tap.ForHypervisor()
+	if err != nil {
+		return s, address, err
 	}
-	spec := w.describe(r.Machine, wanted)
-	spec.Cgroup, spec.NICs = group, []vm.NIC{nic}
-	w.instance, err = create(spec)
-	switch {
-	case errors.Is(err, vm.ErrIncompatible):
-		return unusable(err)
-	case errors.Is(err, errors.ErrUnsupported):
-		return because(lifecycle.InvalidPod, err)
-	case err != nil:
-		return because(lifecycle.Hypervisor, err)
+	s = vm.Spec{
+		Dir: dir.Run(), ConsoleLog: dir.Console(), Cgroup: group, Windows: machine.Windows,
+		CPUs: machine.Size.CPUs, MemoryBytes: machine.Size.MemoryBytes, HugePages: machine.Size.HugePages,
+		MemoryFile: dir.File(state.MemoryFile), CopyOnWrite: machine.Memory.Shared,
+		Kernel: dir.File(state.KernelFile), Initramfs: dir.File(state.InitramfsFile), Cmdline: guest.Cmdline,
+		Disks: []vm.Disk{{Path: dir.File(state.DiskFile)}}, NICs: []vm.NIC{nic},
 	}
-	// A guest that has only slept has no address to wait for, unless that has changed.
-	roused := r.asleep() && address == r.Machine.Address
-	if r.Machine.moveTo(address); !roused {
-		r.Launched, r.Wait.Since = time.Now(), time.Now()
+	if machine.FullOS() {
+		s.Cmdline = guest.SystemCmdline(wanted.Advice.Hostname, machine.MachineID)
+		s.Generation = true
+		s.Disks = append(s.Disks, vm.Disk{Path: dir.File(state.SeedFile)})
 	}
-	r.Stage = lifecycle.Live
-	w.locked(func() { w.settling, w.roused = roused, roused })
-	if err := w.store(r); err != nil {
-		// Stopped here, so that this step's failure is what is shown and backed off.
-		return errors.Join(err, w.instance.Stop(context.Background()))
+	if machine.Config.Boot == image.Firmware {
+		s.Firmware = dir.File(state.FirmwareFile)
+		s.Kernel, s.Initramfs, s.Cmdline = "", "", ""
 	}
-	w.expired = false
-	return nil
+	return s, address, nil
 }

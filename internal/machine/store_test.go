@@ -18,6 +18,9 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/gc"
+	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/internal/registry"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/test/testenv"
@@ -56,7 +59,7 @@ func (n *node) awaitEvent(reason string) {
 
 // kept lists the VMs whose snapshot is on the node.
 func (n *node) kept() (names string) {
-	for _, c := range testenv.Value(machine.Copies(n.config.Dir))(n) {
+	for _, c := range testenv.Value(gc.Copies(state.Root(n.config.Dir)))(n) {
 		if c.Absence == nil {
 			names += c.Name
 		}
@@ -139,7 +142,7 @@ func TestAPushFinishesAfterARestartWithoutItsPod(t *testing.T) {
 		}
 		return broken.Load() && r.Method == http.MethodPut && strings.Contains(r.URL.Path, "/manifests/") && testenv.Status(http.StatusBadGateway)(w, r)
 	})
-	withSecrets := func(in *machine.Intent) { in.Spec.PullSecrets = []string{"other", "login"} }
+	withSecrets := func(in *spec.Intent) { in.Spec.PullSecrets = []string{"other", "login"} }
 	for _, n := range []*node{one, two} {
 		n.config.PullSecret = func(namespace, name string) authn.Keychain {
 			return registry.Logins{server.Address: {Username: namespace + "/" + name, Password: "any"}}
@@ -353,7 +356,7 @@ func TestAFullDiskStopsNeitherAHibernationNorADeletion(t *testing.T) {
 
 func TestAnotherProcessCanRemoveOrResendASnapshot(t *testing.T) {
 	server, one, two := twoNodes(t)
-	theCopy := func() machine.Copy { return testenv.Value(machine.Copies(one.config.Dir))(t)[0] }
+	theCopy := func() gc.Copy { return testenv.Value(gc.Copies(state.Root(one.config.Dir)))(t)[0] }
 	id := one.run("a")
 	disk := one.work("a", mib)
 	one.hibernate("a")
@@ -389,7 +392,7 @@ func TestASnapshotThatCouldNeverFitIsRefusedAndCostsNoSpareCopy(t *testing.T) {
 
 	one.run("a")
 	status, _ := one.Status("a")
-	testenv.Must(t, os.WriteFile(one.data(status, "disk"), bytes.Repeat([]byte{1}, machine.MinDisk), 0o600))
+	testenv.Must(t, os.WriteFile(one.data(status, "disk"), bytes.Repeat([]byte{1}, spec.MinDisk), 0o600))
 	one.leave("a", lifecycle.Release)
 	small.Set(pod("b", lifecycle.Run))
 	small.await("b", lifecycle.Creating, "would not fit even without")
@@ -398,7 +401,7 @@ func TestASnapshotThatCouldNeverFitIsRefusedAndCostsNoSpareCopy(t *testing.T) {
 
 	one.run("c")
 	status, _ = one.Status("c")
-	testenv.Must(t, os.Truncate(one.data(status, "disk"), machine.MinDisk+1))
+	testenv.Must(t, os.Truncate(one.data(status, "disk"), spec.MinDisk+1))
 	one.leave("c", lifecycle.Release)
 	small.Set(pod("d", lifecycle.Run))
 	small.await("d", lifecycle.Failed, "that of such a machine at most")

@@ -10,12 +10,13 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/test/testenv"
 )
 
-func archived(in *machine.Intent)  { in.Spec.Archive = true }
-func restoring(in *machine.Intent) { in.Spec.MustRestore = true }
+func archived(in *spec.Intent)  { in.Spec.Archive = true }
+func restoring(in *spec.Intent) { in.Spec.MustRestore = true }
 
 func (n *node) awaitUntagged() {
 	n.Helper()
@@ -44,7 +45,7 @@ func TestALastSnapshotOutlastsAnOutageItsPodAndTheDaemon(t *testing.T) {
 	registry.Break(nil)
 	one.awaitEmpty()
 
-	if two.run("heir", from(machine.Source{Template: "desk"})) != id || two.run("b") == id {
+	if two.run("heir", from(spec.Source{Template: "desk"})) != id || two.run("b") == id {
 		t.Error("the last snapshot is missing, or a namesake woke from it")
 	}
 	two.wantDisk("heir", []byte("last"))
@@ -68,11 +69,11 @@ func TestALastSnapshotReplacesNoTemplateAndNothingOfOthers(t *testing.T) {
 	one.leave("a", lifecycle.Delete)
 	id := one.run("b", inOtherNamespace)
 	one.leave("b", lifecycle.Delete, inOtherNamespace, archived)
-	if two.run("first", from(machine.Source{Template: "desk"})) != published || two.run("second", from(machine.Source{Template: "desk__others"}), inOtherNamespace) != id {
+	if two.run("first", from(spec.Source{Template: "desk"})) != published || two.run("second", from(spec.Source{Template: "desk__others"}), inOtherNamespace) != id {
 		t.Error("the template was replaced, or the last snapshot is not beside it")
 	}
 
-	foreign, named := testenv.PushCocoonSnapshot(t, one.config.Remote.At(snapshot.LatestTag).Reference("old")), func(in *machine.Intent) { in.Spec.Name = "old" }
+	foreign, named := testenv.PushCocoonSnapshot(t, one.config.Remote.At(snapshot.LatestTag).Reference("old")), func(in *spec.Intent) { in.Spec.Name = "old" }
 	one.run("c", named)
 	one.leave("c", lifecycle.Delete, named, archived)
 	foreign.WantUnchanged()
@@ -114,7 +115,7 @@ func TestNamespacesThatMeetOnlyInTheRegistryBothHibernate(t *testing.T) {
 
 func TestNoNamespaceCanOccupyAnothersOperatorName(t *testing.T) {
 	_, one, two := twoNodes(t)
-	named := func(in *machine.Intent) { in.Spec.Name = "vk-team-desk" }
+	named := func(in *spec.Intent) { in.Spec.Name = "vk-team-desk" }
 	one.run("squatter", named, inOtherNamespace)
 	one.leave("squatter", lifecycle.Release, named, inOtherNamespace)
 	two.run("owner", named)
@@ -122,7 +123,7 @@ func TestNoNamespaceCanOccupyAnothersOperatorName(t *testing.T) {
 	if at := two.await("owner", lifecycle.Hibernated, "").Snapshot; !strings.Contains(at, "/vk-team-desk:hibernate@") {
 		t.Errorf("the snapshot is at %s", at)
 	}
-	testenv.Refused(t, machine.CheckName("vk-team-desk__team"), "only the node")
+	testenv.Refused(t, spec.CheckName("vk-team-desk__team"), "only the node")
 }
 
 // keepingTags answers as Distribution 2.8 does, also for a tag that does not exist.
@@ -152,7 +153,7 @@ func TestARegistryThatKeepsTagsIsNamedAndHelped(t *testing.T) {
 func TestOnlyThePolicyDestroyCostsAnOrphan(t *testing.T) {
 	for policy, kept := range map[machine.OrphanPolicy]bool{machine.AlertOrphans: true, machine.KeepOrphans: true, machine.DestroyOrphans: false} {
 		onFakeClock(t, func(n *node) {
-			released := func(in *machine.Intent) { in.Pod.Name, in.Spec.Name = "released", "released" }
+			released := func(in *spec.Intent) { in.Pod.Name, in.Spec.Name = "released", "released" }
 			orphan, hibernated := n.run("a"), n.run("b", released)
 			n.leave("b", lifecycle.Keep, released)
 			n.restart()
@@ -187,7 +188,7 @@ func TestALastSnapshotOutlastsTheDeletionOfItsTwinByDigest(t *testing.T) {
 	id := one.run("a")
 	one.leave("a", lifecycle.Release, archived)
 	testenv.Must(t, one.config.Remote.Remove(t.Context(), "desk"))
-	if two.run("heir", from(machine.Source{Template: "desk"})) != id {
+	if two.run("heir", from(spec.Source{Template: "desk"})) != id {
 		t.Error("the clone lacks the last snapshot's memory")
 	}
 }

@@ -2,356 +2,334 @@ package machine
 
 import (
 	"context"
-	"path/filepath"
-	"reflect"
-	"slices"
+	"errors"
+	"os"
+	"sync"
 	"time"
 
 	"github.com/google/go-containerregistry/pkg/authn"
 
 	"github.com/torpor/torpor/internal/base/backoff"
-	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/internal/base/wait"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/network"
+	"github.com/torpor/torpor/internal/machine/events"
+	"github.com/torpor/torpor/internal/machine/fork"
+	"github.com/torpor/torpor/internal/machine/gc"
+	"github.com/torpor/torpor/internal/machine/idle"
+	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
+	"github.com/torpor/torpor/internal/machine/transfer"
+	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm"
 )
 
-const (
-	// lookAgain covers lost events, and lets a permanent failure lift.
-	lookAgain = 15 * time.Second
-	// stateTimeout is how long a hypervisor may take before it counts as silent.
-	stateTimeout = 5 * time.Second
-	// stepTimeout ends a step that waits for a hypervisor. It allows for a slow
-	// disk, which the hypervisor flushes.
-	stepTimeout = 10 * time.Minute
-)
-
-var retryDelay = backoff.Policy{First: 250 * time.Millisecond, Max: lookAgain}
-
-// claimant is a pod that asks for the worker's name.
-type claimant struct {
-	Intent
-	since, asked time.Time
-	// report is the last that was made, and has held since steady.
-	report lifecycle.Report
-	steady time.Time
-	// shown is the last status that was announced, and restless since when that has been neither ready nor hibernated.
-	shown    Status
-	restless time.Time
-	// glimpsed means that someone has read another since, which may have passed.
-	glimpsed bool
-	refusal  refusal
-}
-
-// refusal is why a pod could not claim its name. While it is recent, other work under that name goes first.
-type refusal struct {
-	lifecycle.Problem
-	at time.Time
-}
-
-func (r refusal) recent() bool { return time.Since(r.at) < 4*lookAgain }
-
-// task is a step on behalf of an intent.
-type task struct {
-	step lifecycle.Step
-	Intent
-}
-
-func (t task) same(other task) bool {
-	return t.step == other.step && t.Pod == other.Pod && reflect.DeepEqual(t.Spec, other.Spec)
-}
-
 // worker serves one VM name.
 type worker struct {
-	*Manager
-	vmName
-	started bool
-	wake    chan struct{}
+	// These are constant, and safe for any goroutine.
+	node        *node
+	name        spec.Name
+	mailbox     *mailbox
+	events      *events.Recorder
+	credentials *transfer.Credentials
 
-	// Written under the manager's lock, from any goroutine.
-	pods     []*claimant
-	retryAt  time.Time
-	heard    heard
-	progress string
-	secrets  map[secret]authn.Keychain
-	timeline []Moment
-	removal  removal
-	callers
+	// The worker's goroutine alone uses the rest. Each comment says what starts a part over.
+	store   *state.Store     // Another VM.
+	owner   *ownership.Owner // Each write of the Lease.
+	upkeep  *gc.Upkeep       // Another pod.
+	history history          // Another VM.
+	seen    observation      // Each pass.
+	attempt attempt          // Another step or pod.
+	run     run              // Another hypervisor.
+	idle    idle.Detector    // The end of the VM's tap.
+	tap     idle.Tap         // A wake from sleep.
+	parent  fork.Parent      // A capture that succeeds.
+}
 
-	// Written under the lock by the worker alone, which may read them without it.
-	record   record
+// observation is what the host said at the start of a pass.
+type observation struct {
 	presence lifecycle.Presence
-	// localErr is why there is no local snapshot.
-	localErr  error
-	files     localFiles
-	settling  bool
-	watch     *watch
-	doing     task
-	interrupt context.CancelFunc
-	// problem is that of the pod troubled, and of no namesake.
-	problem   lifecycle.Problem
-	troubled  Pod
-	ownership ownership
-	upkeep    upkeep
-	// resting is true while the worker's goroutine waits, and so reads nothing.
-	resting bool
-	arrival arrival
-	// noDisk and noPort say what a running guest has lost.
-	noDisk, noPort bool
-	// stopIdling is set while the machine is being copied or reviewed.
-	stopIdling context.CancelFunc
-	// hold has the port of a machine that sleeps, and shut means that it keeps noise out.
-	hold network.Hold
-	shut bool
-	// roused means that the hypervisor was started to end a sleep.
-	roused bool
-	// busyWith is what last kept the guest awake.
-	busyWith string
-
-	// The worker's alone.
-	instance vm.Instance
-	vigil    *vigil
-	gate     *packetGate
-	// resumed means that the guest was let run, and has not been seen running since.
-	resumed           bool
-	attempts, crashes int
-	launch            launch
-	// restarts counts the steps in a row that ended early because something had changed.
-	restarts int
-	// failedLoans counts those in a row, and lendAgain is when the next may be tried.
-	failedLoans int
-	lendAgain   time.Time
-	// paused is when the guest stopped for a hibernation that is still to be measured.
-	paused time.Time
-	// expired means that the current wait's deadline has been announced.
-	expired bool
+	// noDisk is true if someone has removed the disk of a running guest.
+	noDisk bool
 }
 
-func (m *Manager) pathOf(r record, parts ...string) string {
-	return filepath.Join(m.Dir, r.ID, filepath.Join(parts...))
+// history is what a worker remembers of its VM across hypervisors, and does not store.
+type history struct {
+	// crashes counts how often in a row the hypervisor has ended by itself.
+	crashes int
+	launch  launch
+	// pausedAt is when the guest was paused for a hibernation that is still to be measured.
+	pausedAt time.Time
+	// archiveDone is true once the last snapshot of a deleted pod has been pushed, or given up.
+	archiveDone bool
 }
 
-func (w *worker) path(parts ...string) string { return w.pathOf(w.record, parts...) }
-
-func (w *worker) locked(do func()) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	do()
+func newWorker(n *node, name spec.Name) *worker {
+	w := &worker{node: n, name: name, seen: observation{presence: lifecycle.Absent}}
+	w.events = events.NewRecorder(name.VM, n.Log, func(pod spec.Pod, e events.Event) { n.observer.Event(pod, e) })
+	w.mailbox = &mailbox{node: n, name: name, events: w.events, wake: wait.NewSignal(), interrupt: func() {}}
+	w.credentials = &transfer.Credentials{Open: func(secret string) authn.Keychain { return n.PullSecret(name.Namespace, secret) }}
+	w.store = &state.Store{Root: n.root, Remote: n.Remote, Log: n.Log, Hooks: n.Hooks, Changed: w.publish}
+	w.owner = &ownership.Owner{
+		Name: name, Node: n.Node, Cluster: n.Cluster, Store: w.store, Remote: w.remote, Events: w.events, Log: n.Log,
+		HypervisorGone: func() bool { return w.seen.presence == lifecycle.Absent },
+	}
+	w.upkeep = &gc.Upkeep{Owner: w.owner, Schedule: n.schedule, Archive: w.archiveHibernated, Grown: n.grown, Metrics: n.Metrics}
+	w.idle = idle.Detector{Ports: n.Ports, MilliCPU: n.IdleMilliCPU}
+	w.tap = idle.Tap{Ports: n.Ports, Wake: w.mailbox.needGuest}
+	w.parent = fork.Parent{Sources: n.forks, Name: name}
+	w.publish()
+	return w
 }
 
-// store makes r the record, on disk first.
-func (w *worker) store(r record) error {
-	r.Version = recordVersion
-	w.Log.Debug("storing a record", "vm", w.name, "stage", r.Stage)
-	if err := durable.Write(filepath.Join(w.Dir, r.ID, recordFile), r); err != nil {
-		return because(lifecycle.Storage, err)
+// load gives the worker a stored VM, whose hypervisor is still to be looked for.
+func (w *worker) load(r state.Record) {
+	w.seen = observation{presence: lifecycle.Unseen}
+	if r.Stage == lifecycle.Live {
+		w.run.phase = justAdopted
 	}
-	w.locked(func() { w.record = r })
-	w.Log.Debug("stored a record", "vm", w.name)
-	return nil
+	w.store.Replace(r, state.Files{})
+	w.events.Mark("Found", "the daemon has read the VM's record, and finds it "+string(r.Stage))
 }
 
-// note is store for what must take effect even on a full disk.
-func (w *worker) note(r record) {
-	if err := w.store(r); err != nil {
-		w.Log.Warn("cannot store a VM's record", "vm", w.name, "error", err)
-		w.locked(func() { w.record = r })
-	}
+// switchTo gives the worker another VM, which has no hypervisor.
+func (w *worker) switchTo(r state.Record, files state.Files, owned ownership.Status) {
+	w.history, w.run = history{}, run{}
+	w.owner.Replace(owned)
+	w.upkeep.Reset()
+	w.store.Replace(r, files)
 }
 
-func (w *worker) find(uid string) *claimant {
-	if n := slices.IndexFunc(w.pods, func(c *claimant) bool { return c.Pod.UID == uid }); n >= 0 {
-		return w.pods[n]
-	}
-	return nil
+func (w *worker) forgetVM() {
+	w.switchTo(state.Record{}, state.Files{Err: snapshot.ErrAbsent}, ownership.Status{})
 }
 
-func (w *worker) drop(uid string) {
-	w.pods = slices.DeleteFunc(w.pods, func(c *claimant) bool { return c.Pod.UID == uid })
-	delete(w.byPod, uid)
+// loop observes, decides and acts, until ctx ends or the worker has no pod left.
+func (w *worker) loop(ctx context.Context) {
+	for ctx.Err() == nil && w.pass(ctx) {
+	}
+	w.releaseInstance()
+	w.releaseTap()
+	w.mailbox.update(func() { w.mailbox.setUnmet(false) })
 }
 
-// serving returns the pod whose want is followed: the machine's owner, until a
-// successor may take over.
-func (w *worker) serving() *claimant {
-	owner := w.find(w.record.Pod.UID)
-	if owner != nil && !lifecycle.Inheritable(owner.Want, w.facts(owner)) {
-		return owner
-	}
-	var refused *claimant
-	for _, pod := range w.pods {
-		switch {
-		case pod.Want.Leaving(), owner != nil && pod.Spec.Refusal != "":
-		case !pod.refusal.recent():
-			return pod
-		case refused == nil:
-			refused = pod
-		}
-	}
-	if owner != nil && (refused == nil || lifecycle.Decide(owner.Want, w.facts(owner)) != lifecycle.Idle) {
-		return owner
-	}
-	return refused
-}
-
-func (w *worker) plan() task {
-	pod := w.serving()
-	if pod == nil {
-		return task{}
-	}
-	if w.removal.done != nil && w.presence != lifecycle.Unseen {
-		return task{lifecycle.Remove, pod.Intent}
-	}
-	if w.outdated(pod) {
-		return task{lifecycle.Decide(lifecycle.Delete, w.facts(pod)), pod.Intent}
-	}
-	return task{lifecycle.Decide(pod.Want, w.facts(pod)), pod.Intent}
-}
-
-// outdated reports whether a machine that has no state yet was made for an
-// earlier version of its pod, which then starts over.
-func (w *worker) outdated(pod *claimant) bool {
-	r, spec := w.record, pod.Spec
-	if r.Pod.UID != pod.Pod.UID || r.used() || pod.Want == lifecycle.Unknown || r.Removed {
+// pass takes one step, or else rests until there may be one. It returns false if the worker is retired.
+func (w *worker) pass(ctx context.Context) (needed bool) {
+	unlock := w.lockSavedFiles(ctx)
+	defer unlock()
+	if ctx.Err() != nil {
 		return false
 	}
-	return spec.Name != w.name || spec.MustRestore && spec.Loss != DeclareLost || spec.Refusal != "" || spec.Image != r.Machine.Image ||
-		spec.Network != r.Network || spec.Size != r.Machine.Size && r.Machine.MachineID == ""
-}
-
-func (w *worker) run(ctx context.Context) {
-	defer w.locked(func() { w.stall(false) })
-	defer w.letGoOfPort()
-	defer w.letGo()
-	for ctx.Err() == nil {
-		next, rest, needed := w.pass(ctx)
-		if !needed {
-			return
-		} else if next.step == lifecycle.Idle {
-			w.rest(ctx, min(rest, w.follow(ctx, next.Intent), w.lend(ctx), w.review(ctx, next.Intent)))
-		}
-	}
-}
-
-// pass looks, and takes the next step if there is one. No one removes a snapshot in between.
-func (w *worker) pass(ctx context.Context) (next task, rest time.Duration, needed bool) {
-	if w.record.Stage == lifecycle.Saved {
-		// Whatever else keeps the directory from being locked shows in the step.
-		if release, err := lockFiles(ctx, w.path()); err == nil {
-			defer release()
-		} else if ctx.Err() != nil {
-			return next, 0, false
-		}
-	}
 	w.observe(ctx)
-	ctx, cancel := context.WithCancel(ctx)
+
+	stepCtx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	if next, rest, needed = w.begin(cancel); next.step != lifecycle.Idle {
-		if err := w.perform(ctx, next); err == nil || ctx.Err() == nil {
+	next, settled := w.decide(cancel)
+	switch {
+	case !settled:
+		return w.node.workers.sortPods(w)
+	case next.step == lifecycle.Idle:
+		unlock()
+		return w.rest(ctx, min(w.attempt.backOffLeft(), w.attend(ctx, next.Intent), w.planBackground()))
+	case next.step == lifecycle.CaptureForFork:
+		w.captureForFork(ctx, stepCtx)
+	case next.step.Background():
+		unlock()
+		w.check(stepCtx, next.step)
+	default:
+		// An interrupted step has not failed.
+		if err := w.perform(stepCtx, next); err == nil || stepCtx.Err() == nil {
 			w.conclude(next, err)
 		}
 	}
-	return next, rest, needed
+	return true
 }
 
-// begin chooses the next task. If that is to do nothing, rest says for how long.
-func (w *worker) begin(interrupt context.CancelFunc) (next task, rest time.Duration, needed bool) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	for _, pod := range slices.Clone(w.pods) {
-		if pod.Pod.UID == w.record.Pod.UID || pod.Want == lifecycle.Unknown {
-			continue
-		}
-		if pod.Want.Leaving() {
-			w.drop(pod.Pod.UID)
-			w.observer.Changed(pod.Pod)
-		} else if pod.Spec.Name != w.name {
-			w.drop(pod.Pod.UID)
-			w.assign(pod, pod.Spec.Name)
+// lockSavedFiles keeps a command from removing a snapshot between the worker's look at it and its step.
+func (w *worker) lockSavedFiles(ctx context.Context) (unlock func()) {
+	if w.record().Stage == lifecycle.Saved {
+		// Whatever keeps the directory from being locked shows in the step.
+		if unlock, err := w.dir().Lock(ctx); err == nil {
+			return sync.OnceFunc(unlock)
 		}
 	}
-	if len(w.pods) == 0 {
-		if delete(w.byName, w.vmName); w.removal.done != nil {
-			w.removal.done <- nil
-		}
-		return task{}, 0, false
-	}
-
-	next, rest = w.plan(), lookAgain
-	w.stall(w.record.asleep() && next.step != lifecycle.Idle)
-	w.resumed = w.resumed && next.step == lifecycle.Resume
-	if next.step != w.problem.Step || next.Pod != w.troubled {
-		w.problem, w.attempts = lifecycle.Problem{}, 0
-	} else if wait := time.Until(w.retryAt); next.step != lifecycle.Idle && wait > 0 {
-		next.step, rest = lifecycle.Idle, wait
-	}
-	w.doing, w.interrupt = next, interrupt
-	w.announce()
-	return next, rest, true
+	return func() {}
 }
 
-func (w *worker) rest(ctx context.Context, rest time.Duration) {
-	// A VM that is well is looked at less often, and together with the others, which costs less.
-	if rest >= lookAgain && w.well() {
-		rest = backoff.UntilNext(2 * lookAgain)
+// observe asks the host what the record cannot know.
+func (w *worker) observe(ctx context.Context) {
+	presence := w.seen.presence
+	if w.run.instance != nil {
+		presence = presenceOf(ctx, w.run.instance)
+	}
+	switch presence {
+	case lifecycle.Absent:
+		w.releaseInstance()
+	case lifecycle.Silent:
+		w.node.Metrics.Unanswered()
+	default:
+	}
+	w.store.Inspect()
+	w.seen = observation{presence: presence, noDisk: w.diskGone()}
+}
+
+func presenceOf(ctx context.Context, instance vm.Instance) lifecycle.Presence {
+	ctx, cancel := context.WithTimeout(ctx, lifecycle.QueryTimeout)
+	defer cancel()
+	said, _ := instance.State(ctx) // Without an answer, the state is unknown.
+	select {
+	case <-instance.Done():
+		return lifecycle.Absent
+	default:
+	}
+	switch said {
+	case vm.Running:
+		return lifecycle.Running
+	case vm.Paused:
+		return lifecycle.Paused
+	case vm.Broken:
+		return lifecycle.Broken
+	default:
+		return lifecycle.Silent
+	}
+}
+
+// diskGone reports whether someone has removed the disk of a running guest. If the record went
+// too, it is put back, so that no blank guest starts under the name.
+func (w *worker) diskGone() bool {
+	if w.record().Stage != lifecycle.Live {
+		return false
+	}
+	if _, err := os.Stat(w.dir().Record()); errors.Is(err, os.ErrNotExist) {
+		if err := os.MkdirAll(string(w.dir()), 0o700); err == nil {
+			w.store.Note(w.record())
+		}
+	}
+	_, err := os.Stat(w.dir().File(state.DiskFile))
+	return errors.Is(err, os.ErrNotExist)
+}
+
+// decide chooses the next task and publishes it, under one lock. So every intent either counts in the
+// choice, or finds the task under way and may interrupt it. If the pods are not settled, it chooses nothing.
+func (w *worker) decide(interrupt context.CancelFunc) (next task, settled bool) {
+	b := w.mailbox
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.published = w.state()
+	v := b.current()
+	if !v.settled() {
+		return task{}, false
+	}
+	pod := v.served()
+	facts := v.facts(pod)
+	required := task{lifecycle.Required(pod.Want, facts), pod.Intent}
+	facts.Postponed = w.attempt.prepare(required, b.inbox.retryNow)
+	next = task{lifecycle.Decide(pod.Want, facts), pod.Intent}
+
+	// Background work is planned anew before each rest, since any step may change what it rests on.
+	w.attempt.doing, w.attempt.forkDue = next, false
+	w.upkeep.Postpone()
+	b.published, b.interrupt, b.inbox.retryNow = w.state(), interrupt, false
+	b.setUnmet(facts.Asleep && required.step != lifecycle.Idle)
+	b.announce()
+	return next, true
+}
+
+// planBackground marks the background steps that are due, and returns how long until the next one is.
+func (w *worker) planBackground() time.Duration {
+	v := w.view()
+	var needs lifecycle.Checks
+	if owner := v.owner(); owner != nil {
+		needs = lifecycle.ChecksFor(owner.Want, v.facts(owner), v.ownership.Standing, v.ownership.MayRun(v.record))
+	}
+	rest := w.upkeep.Plan(needs)
+	if left, wanted := w.parent.DueIn(); wanted && w.canBeCaptured() {
+		w.attempt.forkDue = left == 0
+		rest = min(rest, left)
+	}
+	return rest
+}
+
+// check takes a background step that checks the Lease or the tag. It acts for the VM's owner, even if another pod waits for the name.
+func (w *worker) check(ctx context.Context, step lifecycle.Step) {
+	ctx, cancel := context.WithTimeout(ctx, lifecycle.ResyncPeriod)
+	defer cancel()
+	in := w.view().owner().Intent
+	if step == lifecycle.CheckLease {
+		w.upkeep.CheckLease(ctx, in)
+	} else {
+		w.upkeep.CheckTag(ctx, in)
+	}
+}
+
+// rest waits until something happens, or for the given time. It returns false if the worker has been retired meanwhile.
+func (w *worker) rest(ctx context.Context, longest time.Duration) (needed bool) {
+	v := w.view()
+	// Healthy VMs are looked at less often, and all at the same moment, which costs less.
+	if owner := v.owner(); longest >= lifecycle.ResyncPeriod && owner != nil && owner.Want == lifecycle.Run && !v.upkeep.LeaseCheckPlanned() {
+		if f := v.facts(owner); f.Healthy() || f.Asleep && !f.WakeOverdue {
+			longest = backoff.UntilNext(2 * lifecycle.ResyncPeriod)
+		}
 	}
 	var exited <-chan struct{}
-	if w.instance != nil {
-		exited = w.instance.Done()
+	if w.run.instance != nil {
+		exited = w.run.instance.Done()
 	}
-	w.locked(func() { w.resting = true })
-	defer w.locked(func() { w.resting = false })
+	w.mailbox.setResting(true)
 	select {
 	case <-ctx.Done():
-	case <-w.wake:
+	case <-w.mailbox.wake:
 	case <-exited:
-	case <-time.After(rest):
+	case <-time.After(longest):
+	}
+	return w.mailbox.setResting(false)
+}
+
+func (w *worker) state() vmState {
+	return vmState{
+		record: w.store.Record(), files: w.store.Files(), pushed: w.store.Pushed(),
+		seen: w.seen, attempt: w.attempt, run: w.run, archiveDone: w.history.archiveDone,
+		idle: w.idle.Status(), tap: w.tap.State(), ownership: w.owner.Status(), upkeep: w.upkeep.Status(),
 	}
 }
 
-func (w *worker) well() (well bool) {
-	w.locked(func() {
-		pod := w.serving()
-		well = pod != nil && pod.shown.State == lifecycle.Ready && w.upkeep.reviewAt.IsZero()
+// publish lets other goroutines see the worker's state as it is now. Each change of the record does so too.
+func (w *worker) publish() { w.mailbox.update(func() { w.mailbox.published = w.state() }) }
+
+// announce publishes, and tells the observer of every status that has changed.
+func (w *worker) announce() {
+	w.publish()
+	w.mailbox.update(w.mailbox.announce)
+}
+
+// view publishes, and returns the result together with the inbox.
+func (w *worker) view() view {
+	w.publish()
+	return w.mailbox.view()
+}
+
+func (w *worker) record() state.Record { return w.store.Record() }
+
+func (w *worker) dir() state.Dir { return w.store.Dir() }
+
+// driver returns the driver of the hypervisor that last ran the VM.
+func (w *worker) driver() vm.Driver { return w.node.Driver(w.record().Machine.Platform.Hypervisor) }
+
+func (w *worker) keychains(in spec.Intent) []authn.Keychain {
+	return w.credentials.Keychains(w.record().PullSecretsFor(in))
+}
+
+// remote returns the registry with the pod's credentials, or nil if the node has none.
+func (w *worker) remote(in spec.Intent) *snapshot.Remote {
+	if w.node.Remote == nil {
+		return nil
+	}
+	return w.node.Remote.For(snapshot.Caller{Keychains: w.keychains(in)})
+}
+
+// transfer has the registry do work for the pod, shows the progress on the pod meanwhile, and returns how far it came.
+func (w *worker) transfer(in spec.Intent, work func(*snapshot.Remote) error) (snapshot.Progress, error) {
+	return transfer.WithProgress(w.mailbox.showProgress, func(report func(snapshot.Progress)) error {
+		return work(w.node.Remote.For(snapshot.Caller{Keychains: w.keychains(in), Progress: report}))
 	})
-	return well
-}
-
-func (w *worker) perform(ctx context.Context, t task) error {
-	w.Log.Debug(string(t.step), "vm", w.name)
-	if !t.step.Interruptible() {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, stepTimeout)
-		defer cancel()
-	}
-	return w.transfers.run(ctx, t, func() error { return steps[t.step](w, ctx, t.Intent) })
-}
-
-var steps = map[lifecycle.Step]func(*worker, context.Context, Intent) error{
-	lifecycle.Adopt:    (*worker).adoptOrEnd,
-	lifecycle.Claim:    (*worker).claim,
-	lifecycle.Build:    (*worker).build,
-	lifecycle.Clone:    (*worker).clone,
-	lifecycle.Archive:  (*worker).archive,
-	lifecycle.Boot:     (*worker).boot,
-	lifecycle.Resume:   (*worker).resume,
-	lifecycle.Recover:  (*worker).recover,
-	lifecycle.Finish:   (*worker).finish,
-	lifecycle.Save:     (*worker).saveOrGiveUp,
-	lifecycle.Stop:     (*worker).stop,
-	lifecycle.Inspect:  (*worker).inspect,
-	lifecycle.Index:    (*worker).index,
-	lifecycle.Push:     (*worker).push,
-	lifecycle.Announce: (*worker).announceSnapshot,
-	lifecycle.Confirm:  (*worker).confirm,
-	lifecycle.Verify:   (*worker).verify,
-	lifecycle.Pull:     (*worker).pull,
-	lifecycle.Restore:  (*worker).restore,
-	lifecycle.Doze:     (*worker).doze,
-	lifecycle.Hold:     (*worker).holdPort,
-	lifecycle.Rouse:    (*worker).rouse,
-	lifecycle.Unhold:   (*worker).unhold,
-	lifecycle.Remove:   (*worker).remove,
-	lifecycle.Discard:  (*worker).discard,
-	lifecycle.Erase:    (*worker).erase,
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/machine/fork/templates"
+	"github.com/torpor/torpor/internal/machine/gc"
 	"github.com/torpor/torpor/internal/registry"
 	"github.com/torpor/torpor/provider"
 )
@@ -34,7 +35,7 @@ func (d *daemon) machineConfig(ctx context.Context) (c machine.Config, err error
 		ReviewEvery:     d.ReviewEvery,
 		KeepUnclaimed:   d.KeepUnclaimed,
 		IdleMilliCPU:    d.IdleCPU.MilliValue(),
-		Hypervisors:     machine.HostHypervisors,
+		Hypervisors:     gc.HostHypervisors,
 		FreeMemory:      hoststat.FreeMemory,
 		Reserve:         sparse.Reserve,
 		PullSecret:      func(namespace, name string) authn.Keychain { return provider.PullSecret(d.client, namespace, name) },
@@ -53,7 +54,7 @@ func (d *daemon) machineConfig(ctx context.Context) (c machine.Config, err error
 	if err != nil {
 		return c, err
 	}
-	c.Shelf, err = templates.Open(filepath.Join(d.StateDir, "templates"))
+	c.Templates, err = templates.Open(filepath.Join(d.StateDir, "templates"))
 	if err != nil {
 		return c, err
 	}

@@ -28,6 +28,7 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/machine/fork/templates"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/network"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/netwatch"
@@ -120,7 +121,7 @@ func (s *simulated) start() (err error) {
 	}
 	var shelfErr, remoteErr error
 	s.Pool, err = dhcp.OpenPool(filepath.Join(s.dir, "leases.json"), netip.MustParsePrefix("10.208.0.0/20"))
-	config.Shelf, shelfErr = templates.Open(filepath.Join(s.dir, "templates"))
+	config.Templates, shelfErr = templates.Open(filepath.Join(s.dir, "templates"))
 	config.Remote, remoteErr = snapshot.OpenRemote(os.Getenv("OCI_REGISTRY"), snapshot.Options{})
 	err = errors.Join(err, shelfErr, remoteErr)
 	if err == nil {
@@ -134,7 +135,7 @@ func (s *simulated) start() (err error) {
 		Client: client, Heartbeat: kubernetes.NewForConfigOrDie(cluster), Machines: s.machines, Log: log, AdmitCluster: func(string) error { return nil },
 		Node:     provider.Node{Name: name, Address: netip.MustParseAddr(rig.Hub), Capacity: corev1.ResourceList{"memory": plenty, "pods": plenty}},
 		Backends: hypervisor.Set{Default: "fake", Drivers: map[string]vm.Driver{"fake": s.guests}},
-		Defaults: machine.Size{CPUs: 1, MemoryBytes: machine.MinMemory, DiskBytes: machine.MinDisk}, DNS: provider.DNS{Domain: "cluster.local"},
+		Defaults: spec.Size{CPUs: 1, MemoryBytes: spec.MinMemory, DiskBytes: spec.MinDisk}, DNS: provider.DNS{Domain: "cluster.local"},
 	})
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup

@@ -9,8 +9,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/machine/machinetest"
+	"github.com/torpor/torpor/internal/machine/ownership/clustertest"
+	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/provider"
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/test/testenv"
@@ -22,7 +23,7 @@ const leaseNamespace = "torpor-vms"
 func TestTheRealClusterConforms(t *testing.T) {
 	r := rig.New(t)
 	r.Cleanup(func() { r.MustKubectl("delete", "namespace", "conformance", "--wait=false") })
-	machinetest.Conformance(t, provider.NewCluster(r.Client, leaseNamespace), &administrator{Rig: r})
+	clustertest.Conformance(t, provider.NewCluster(r.Client, leaseNamespace), &administrator{Rig: r})
 }
 
 // administrator makes the changes that the conformance suite asks for in the real cluster.
@@ -33,7 +34,7 @@ type administrator struct {
 
 // RenewNamespace deletes and recreates a namespace. It finalizes the old one itself, to avoid the namespace controller's
 // delay.
-func (a *administrator) RenewNamespace(name string) machine.Namespace {
+func (a *administrator) RenewNamespace(name string) ownership.Namespace {
 	namespaces := a.Client.CoreV1().Namespaces()
 	a.MustKubectl("delete", "namespace", name, "--wait=false", "--ignore-not-found")
 	a.MustKubectl("delete", "pods,serviceaccounts,configmaps", "--all", "--namespace="+name)
@@ -47,15 +48,15 @@ func (a *administrator) RenewNamespace(name string) machine.Namespace {
 		return err
 	})
 	a.InNamespace(name)
-	return machine.Namespace{Name: name, UID: string(made.UID), Created: made.CreationTimestamp.Time}
+	return ownership.Namespace{Name: name, UID: string(made.UID), Created: made.CreationTimestamp.Time}
 }
 
-func (a *administrator) GrantHandOver(to machine.Namespace, from string) {
+func (a *administrator) GrantHandOver(to ownership.Namespace, from string) {
 	a.Apply(fmt.Sprintf("{apiVersion: v1, kind: ConfigMap, metadata: {name: hand-over-%s, namespace: %s}, data: {from: %q}}", to.UID, leaseNamespace, from))
 }
 
 // AddPod creates a pod that no node runs. A finalizer keeps the pod after its deletion begins.
-func (a *administrator) AddPod(namespace, name string) machine.Pod {
+func (a *administrator) AddPod(namespace, name string) spec.Pod {
 	pods := a.Client.CoreV1().Pods(namespace)
 	pod := testenv.Value(pods.Create(a.Ctx, &corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{Name: name, Finalizers: []string{"torpor.test/hold"}},
@@ -64,10 +65,10 @@ func (a *administrator) AddPod(namespace, name string) machine.Pod {
 	a.Cleanup(func() {
 		testenv.Value(pods.Patch(a.Ctx, name, types.MergePatchType, []byte(`{"metadata": {"finalizers": null}}`), metav1.PatchOptions{}))(a)
 	})
-	return machine.Pod{UID: string(pod.UID), Namespace: namespace, Name: name}
+	return spec.Pod{UID: string(pod.UID), Namespace: namespace, Name: name}
 }
 
-func (a *administrator) DeletePod(pod machine.Pod) {
+func (a *administrator) DeletePod(pod spec.Pod) {
 	testenv.Must(a, a.Client.CoreV1().Pods(pod.Namespace).Delete(a.Ctx, pod.Name, metav1.DeleteOptions{}))
 }
 

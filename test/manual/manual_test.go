@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/test/testenv"
 )
 
@@ -51,7 +51,7 @@ func matches(t *testing.T, pattern string, paths ...string) []string {
 
 func TestTheManualListsExactlyTheAnnotations(t *testing.T) {
 	keys := matches(t, `= "(.+)"`, files(t, "provider", "keys.go")...)
-	keys = append(keys, machine.RestoreOlderAnnotation, machine.DeclareLostAnnotation)
+	keys = append(keys, spec.RestoreOlderAnnotation, spec.DeclareLostAnnotation)
 	testenv.WantListed(t, annotationsPage, "# Annotations", keys)
 }
 
@@ -60,7 +60,7 @@ func TestTheManualListsExactlyTheReasons(t *testing.T) {
 }
 
 func TestTheManualListsEveryEvent(t *testing.T) {
-	events := matches(t, `tell\([^"\n]*(?:true|false), "(\w+)"`, files(t, "internal/machine", "*.go")...)
+	events := matches(t, `\.(?:Normal|Warning)\([\w.()]+, "(\w+)"`, files(t, "internal/machine", "*.go")...)
 	if len(events) == 0 {
 		t.Fatal("the pattern finds no event in internal/machine")
 	}

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/test/testenv"
 )
 
@@ -66,8 +66,8 @@ func (h *history) act() {
 		offer(1, !p.deleted, func() { h.edit(p, "is released", func() { p.deleted, p.hibernated = true, true }) })
 		// That is what people do about a node that does not answer.
 		offer(map[bool]int{true: 1, false: 15}[p.node.inTouch()], true, func() { h.remove(p, "by force") })
-		offer(30, status.Reason == lifecycle.StateElsewhere && p.loss == machine.AwaitState, func() {
-			h.edit(p, "gives up the newest state", func() { p.loss = pick(h, []machine.Loss{machine.RestoreOlder, machine.DeclareLost}) })
+		offer(30, status.Reason == lifecycle.StateElsewhere && p.loss == spec.AwaitState, func() {
+			h.edit(p, "gives up the newest state", func() { p.loss = pick(h, []spec.Loss{spec.RestoreOlder, spec.DeclareLost}) })
 		})
 	}
 	for _, n := range h.nodes {
@@ -232,12 +232,12 @@ func (h *history) finish() {
 			}
 			status, _ := p.node.status(p.uid)
 			stuck := status.Reason == lifecycle.StateElsewhere || status.Reason == lifecycle.StateLost || status.Reason == lifecycle.Registry
-			if stuck && h.anyLost() && (p.loss != machine.DeclareLost || status.ID != "") && replaced < 2 {
+			if stuck && h.anyLost() && (p.loss != spec.DeclareLost || status.ID != "") && replaced < 2 {
 				h.saw("lost in the registry")
 				hibernated := p.hibernated
 				h.remove(p, "since its state is lost")
 				p, replaced = h.create(podName), replaced+1
-				h.edit(p, "declares that", func() { p.loss, p.mustRestore, p.hibernated = machine.DeclareLost, false, hibernated })
+				h.edit(p, "declares that", func() { p.loss, p.mustRestore, p.hibernated = spec.DeclareLost, false, hibernated })
 				return false
 			}
 			return status.State == state && status.Generation == fmt.Sprint(p.generation)

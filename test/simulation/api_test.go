@@ -6,7 +6,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/test/testenv"
 )
 
@@ -20,16 +21,16 @@ func request[T any](ctx context.Context, a api, what string, answer func() (T, e
 	return answer()
 }
 
-func (a api) ReadLease(ctx context.Context, namespace, name string) (machine.Lease, error) {
-	return request(ctx, a, "reads the Lease of "+name, func() (machine.Lease, error) { return a.cluster.ReadLease(ctx, namespace, name) })
+func (a api) ReadLease(ctx context.Context, namespace, name string) (ownership.Lease, error) {
+	return request(ctx, a, "reads the Lease of "+name, func() (ownership.Lease, error) { return a.cluster.ReadLease(ctx, namespace, name) })
 }
 
-func (a api) ListLeases(ctx context.Context, filter machine.LeaseFilter) ([]machine.Lease, error) {
-	return request(ctx, a, "lists Leases"+filter.Name, func() ([]machine.Lease, error) { return a.cluster.ListLeases(ctx, filter) })
+func (a api) ListLeases(ctx context.Context, filter ownership.LeaseFilter) ([]ownership.Lease, error) {
+	return request(ctx, a, "lists Leases"+filter.Name, func() ([]ownership.Lease, error) { return a.cluster.ListLeases(ctx, filter) })
 }
 
-func (a api) WriteLease(ctx context.Context, next machine.Lease) (machine.Lease, error) {
-	written, err := request(ctx, a, "writes the Lease of "+next.Name, func() (machine.Lease, error) {
+func (a api) WriteLease(ctx context.Context, next ownership.Lease) (ownership.Lease, error) {
+	written, err := request(ctx, a, "writes the Lease of "+next.Name, func() (ownership.Lease, error) {
 		old, _ := a.cluster.ReadLease(ctx, next.Namespace, next.Name) // It never fails.
 		written, err := a.cluster.WriteLease(ctx, next)
 		if err == nil {
@@ -45,15 +46,15 @@ func (a api) WriteLease(ctx context.Context, next machine.Lease) (machine.Lease,
 }
 
 // leaseWritten tells the observer of a hand-over, and of a change of holder.
-func (a api) leaseWritten(old, next machine.Lease) {
+func (a api) leaseWritten(old, next ownership.Lease) {
 	for _, e := range next.Entries {
-		n := slices.IndexFunc(old.Entries, func(before machine.Entry) bool {
+		n := slices.IndexFunc(old.Entries, func(before ownership.Entry) bool {
 			return !before.Discarded && (before.NamespaceUID == e.NamespaceUID || before.NamespaceUID == e.HandedFrom)
 		})
 		if next.Name != vmName || e.Released {
 			continue
 		}
-		var before machine.Entry
+		var before ownership.Entry
 		if n >= 0 {
 			before = old.Entries[n]
 		}
@@ -69,7 +70,7 @@ func (a api) leaseWritten(old, next machine.Lease) {
 	}
 }
 
-func describeLease(lease machine.Lease) string {
+func describeLease(lease ownership.Lease) string {
 	text := "[" + lease.Name
 	for _, e := range lease.Entries {
 		text += fmt.Sprintf(" {%s: %s on %s for %s at %q in %q, released %t, discarded %t, recheck %t", e.NamespaceUID, short(e.Machine), e.Node, e.Pod.UID, short(e.Snapshot), e.Repository, e.Released, e.Discarded, e.Recheck)
@@ -91,8 +92,8 @@ func (h *history) describeLeases() (all []string) {
 // discardSavedState does what `torpor snapshot rm --force` does to the cluster's record of a VM name, in every namespace.
 func (h *history) discardSavedState(name string) {
 	for {
-		all := testenv.Value(machine.AllRecorded(h.Context(), h.cluster))(h)
-		n := slices.IndexFunc(all, func(r machine.Recorded) bool { return strings.HasPrefix(r.Name, name) })
+		all := testenv.Value(ownership.AllRecorded(h.Context(), h.cluster))(h)
+		n := slices.IndexFunc(all, func(r ownership.Recorded) bool { return strings.HasPrefix(r.Name, name) })
 		if n < 0 {
 			return
 		}
@@ -100,15 +101,15 @@ func (h *history) discardSavedState(name string) {
 	}
 }
 
-func (a api) Namespace(ctx context.Context, name string) (machine.Namespace, error) {
-	return request(ctx, a, "reads the namespace", func() (machine.Namespace, error) { return a.cluster.Namespace(ctx, name) })
+func (a api) Namespace(ctx context.Context, name string) (ownership.Namespace, error) {
+	return request(ctx, a, "reads the namespace", func() (ownership.Namespace, error) { return a.cluster.Namespace(ctx, name) })
 }
 
-func (a api) HandOver(ctx context.Context, to machine.Namespace) (machine.HandOver, error) {
-	return request(ctx, a, "looks for a hand-over", func() (machine.HandOver, error) { return a.cluster.HandOver(ctx, to) })
+func (a api) HandOver(ctx context.Context, to ownership.Namespace) (ownership.HandOver, error) {
+	return request(ctx, a, "looks for a hand-over", func() (ownership.HandOver, error) { return a.cluster.HandOver(ctx, to) })
 }
 
-func (a api) PodExists(ctx context.Context, id machine.Pod) (bool, error) {
+func (a api) PodExists(ctx context.Context, id spec.Pod) (bool, error) {
 	return request(ctx, a, "asks about "+id.UID, func() (bool, error) {
 		return slices.ContainsFunc(a.cluster.pods, func(p *pod) bool { return p.uid == id.UID && !p.deleted }), nil
 	})

@@ -7,8 +7,9 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/internal/machine/machinetest"
+	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/ownership/clustertest"
+	"github.com/torpor/torpor/internal/machine/spec"
 )
 
 const (
@@ -21,9 +22,9 @@ const (
 
 // cluster is what the API server has.
 type cluster struct {
-	*machinetest.Cluster
+	*clustertest.Cluster
 	pods      []*pod
-	namespace machine.Namespace
+	namespace ownership.Namespace
 	// controller and owner are the name and UID of the pods' controller, if they have one.
 	controller, owner string
 	created           int
@@ -33,7 +34,7 @@ type pod struct {
 	uid, name  string
 	node       *node
 	generation int
-	loss       machine.Loss
+	loss       spec.Loss
 	// namespace is the UID of the one that it was created in.
 	namespace, owner string
 	created          time.Time
@@ -87,12 +88,12 @@ func (h *history) remove(p *pod, how string) {
 }
 
 // intent is what the provider makes of a pod.
-func (h *history) intent(p pod, gone bool) machine.Intent {
-	in := machine.Intent{
-		Pod: machine.Pod{UID: p.uid, Namespace: namespace, Name: p.name}, Generation: fmt.Sprint(p.generation),
-		Spec: machine.Spec{
+func (h *history) intent(p pod, gone bool) spec.Intent {
+	in := spec.Intent{
+		Pod: spec.Pod{UID: p.uid, Namespace: namespace, Name: p.name}, Generation: fmt.Sprint(p.generation),
+		Spec: spec.VM{
 			Name: vmName, Created: p.created, Image: "desktop:1", Backends: []string{"fake"}, Loss: p.loss, MustRestore: p.mustRestore, Archive: p.archive,
-			Size: machine.Size{CPUs: 1, MemoryBytes: machine.MinMemory, DiskBytes: machine.MinDisk},
+			Size: spec.Size{CPUs: 1, MemoryBytes: spec.MinMemory, DiskBytes: spec.MinDisk},
 		},
 	}
 	if p.sleepy {

@@ -17,7 +17,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/torpor/torpor/internal/machine/machinetest"
+	"github.com/torpor/torpor/internal/machine/ownership/clustertest"
 	"github.com/torpor/torpor/test/testenv"
 )
 
@@ -98,7 +98,7 @@ type call struct {
 
 func play(t *testing.T, seed uint64, disks []string, seen *coverage) {
 	h := &history{T: t, Rand: rand.New(rand.NewPCG(seed, 0)), seed: seed, began: time.Now(), asked: make(chan struct{}, 1), seen: map[string]bool{}}
-	h.store, h.observer, h.cluster.Cluster = newStore(), newObserver(), new(machinetest.Cluster)
+	h.store, h.observer, h.cluster.Cluster = newStore(), newObserver(), new(clustertest.Cluster)
 	h.cluster.controller = pick(h, []string{"", "StatefulSet/desk", "CocoonSet/desk"})
 	h.openNamespace()
 	for n, disk := range disks {

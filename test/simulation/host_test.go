@@ -12,7 +12,7 @@ import (
 
 	protocol "github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/image"
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/network"
 	"github.com/torpor/torpor/netwatch"
 	"github.com/torpor/torpor/netwatch/dhcp"
@@ -172,7 +172,7 @@ func (d *daemon) Make(ctx context.Context, r image.Request) (image.Config, error
 	return image.Config{Cmd: []string{"serve"}}, d.change(ctx, "makes a disk", func() error { return os.WriteFile(r.Disk, []byte(blank), 0o600) })
 }
 
-func (d *daemon) Supply(_ context.Context, pod machine.Pod, _ netip.Addr) (s machine.Supplies, err error) {
+func (d *daemon) Supply(_ context.Context, pod spec.Pod, _ netip.Addr) (s spec.PodConfig, err error) {
 	s.Stamp, s.Workload = protocol.Stamp{Pod: pod.UID}, &protocol.Workload{Hostname: pod.Name}
 	return s, nil
 }

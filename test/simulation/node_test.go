@@ -21,7 +21,10 @@ import (
 	"github.com/torpor/torpor/internal/guest/bootfiles"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/events"
 	"github.com/torpor/torpor/internal/machine/fork/templates"
+	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/internal/network/porttest"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/snapshot"
@@ -69,7 +72,7 @@ type node struct {
 	swept  bool
 	// heard has the pods in its cache, and departed those whose deletion it will see.
 	heard, departed map[string]pod
-	wants           map[string]machine.Intent
+	wants           map[string]spec.Intent
 }
 
 // daemon is one process. Every call that leaves it passes through here, and ends with it.
@@ -106,8 +109,9 @@ func (n *node) start() {
 	config := machine.Config{
 		Dir: n.machines(), Driver: func(string) vm.Driver { return driver{n.host, d} }, Boot: bootfiles.Files{Kernel: n.state("kernel"), Initramfs: n.state("kernel")},
 		Network: fakeNetwork{d}, Ports: d.ports, IdleMilliCPU: 100, Images: d, Node: n.name, Cluster: api{d}, ReviewEvery: reviewEvery, KeepUnclaimed: keepUnclaimed, AddressWarning: time.Minute,
-		Shelf: testenv.Value(templates.Open(n.state("templates")))(n), Remote: testenv.Value(snapshot.OpenRemote(registryPrefix, snapshot.Options{Transport: d}))(n),
-		Metrics: counted(), Log: slog.New(recordSteps{slog.DiscardHandler, d}),
+		Templates: testenv.Value(templates.Open(n.state("templates")))(n), Remote: testenv.Value(snapshot.OpenRemote(registryPrefix, snapshot.Options{Transport: d}))(n),
+		Metrics: counted(), Log: slog.New(traceLog{slog.DiscardHandler, d}),
+		Hooks:   state.Hooks{BeforeWrite: d.crashPoint("storing a record"), AfterWrite: d.crashPoint("stored a record")},
 		Reserve: func(path string, _ int64) error { return os.WriteFile(path, nil, 0o600) },
 	}
 	if n.keepsCopies {
@@ -118,7 +122,7 @@ func (n *node) start() {
 	var running sync.WaitGroup
 	running.Go(func() { d.manager.Run(ctx, d, d) })
 	d.stop = func() { cancel(); running.Wait() }
-	n.daemon, n.swept, n.heard, n.departed, n.wants = d, false, map[string]pod{}, map[string]pod{}, map[string]machine.Intent{}
+	n.daemon, n.swept, n.heard, n.departed, n.wants = d, false, map[string]pod{}, map[string]pod{}, map[string]spec.Intent{}
 	synctest.Wait()
 }
 
@@ -202,30 +206,35 @@ func (d *daemon) reach(ctx context.Context, cut *atomic.Bool, what string) error
 	return d.cutOff(cut)
 }
 
-// recordSteps makes a step of each write of a record, of which the manager logs both ends.
-type recordSteps struct {
+// crashPoint returns a hook at which the daemon may die.
+func (d *daemon) crashPoint(what string) func(state.Record) {
+	return func(r state.Record) {
+		_ = d.turn(context.Background(), fmt.Sprint(what, " ", r.Name, " ", r.Stage), false)
+	}
+}
+
+// traceLog copies the daemon's debug log into the trace that a failed history prints.
+type traceLog struct {
 	slog.Handler
 	*daemon
 }
 
-func (recordSteps) Enabled(_ context.Context, level slog.Level) bool { return level == slog.LevelDebug }
+func (traceLog) Enabled(_ context.Context, level slog.Level) bool { return level == slog.LevelDebug }
 
-func (s recordSteps) Handle(_ context.Context, r slog.Record) error {
+func (l traceLog) Handle(_ context.Context, r slog.Record) error {
 	what := r.Message
 	r.Attrs(func(a slog.Attr) bool { what += " " + a.Value.String(); return true })
-	if r.Message == "storing a record" || r.Message == "stored a record" {
-		return s.turn(context.Background(), what, false)
-	} else if s.cutOff(nil) == nil {
-		s.note(s.name, "is", what)
+	if l.cutOff(nil) == nil {
+		l.note(l.name, "is", what)
 	}
 	return nil
 }
 
-func (d *daemon) Changed(machine.Pod) {}
+func (d *daemon) Changed(spec.Pod) {}
 
-func (d *daemon) Ended(machine.Pod, machine.Status) {}
+func (d *daemon) Ended(spec.Pod, machine.Status) {}
 
-func (d *daemon) Event(pod machine.Pod, e machine.Event) {
+func (d *daemon) Event(pod spec.Pod, e events.Event) {
 	if d.cutOff(nil) == nil {
 		d.saw(e.Reason)
 		d.note(d.name, "tells", pod.UID, e.Reason+":", e.Message)

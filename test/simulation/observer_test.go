@@ -8,7 +8,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/gc"
+	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
 )
 
 // blank is the disk of a guest that has never run. One that runs writes a new number on its own.
@@ -80,10 +82,10 @@ func read(path string) string {
 	return string(data)
 }
 
-func machineOf(c machine.Copy) string { return filepath.Base(filepath.Dir(c.Dir)) }
+func machineOf(c gc.Copy) string { return filepath.Base(filepath.Dir(c.Dir)) }
 
-func (n *node) copies() []machine.Copy {
-	copies, _ := machine.Copies(n.machines()) // A record that is being removed is none.
+func (n *node) copies() []gc.Copy {
+	copies, _ := gc.Copies(state.Root(n.machines())) // A record that is being removed is none.
 	return copies
 }
 
@@ -145,7 +147,7 @@ func (h *history) deleting(n *node, t *truth, id string) {
 	if t.deleted || h.outcasts[id] || read(n.diskOf(id)) != t.disk {
 		return
 	}
-	if t.deleted = slices.ContainsFunc(n.copies(), func(c machine.Copy) bool { return machineOf(c) == id && !c.Saved }); t.deleted {
+	if t.deleted = slices.ContainsFunc(n.copies(), func(c gc.Copy) bool { return machineOf(c) == id && !c.Saved }); t.deleted {
 		h.amnesia[t.disk] = true
 	}
 }
@@ -171,7 +173,7 @@ type takeover struct {
 func (h *history) nameTaken(n *node, change takeover) {
 	t, loss := h.truthOfPod(change.pod), n.wants[change.pod].Spec.Loss
 	delete(h.outcasts, change.machine)
-	if loss == machine.AwaitState || change.from == change.machine {
+	if loss == spec.AwaitState || change.from == change.machine {
 		return
 	}
 	if change.fromMayRun {
@@ -179,9 +181,9 @@ func (h *history) nameTaken(n *node, change takeover) {
 	}
 	switch disk := cmp.Or(change.disk, read(n.diskOf(change.machine))); {
 	case disk == t.disk:
-	case loss == machine.DeclareLost && disk == "" && change.from != "":
+	case loss == spec.DeclareLost && disk == "" && change.from != "":
 		*t = truth{}
-	case loss == machine.RestoreOlder && h.written[disk].truth == t:
+	case loss == spec.RestoreOlder && h.written[disk].truth == t:
 		*t = truth{disk: disk}
 		h.store.adopt(disk)
 	}

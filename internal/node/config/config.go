@@ -17,7 +17,7 @@ import (
 
 	"github.com/torpor/torpor/internal/guest/bootfiles"
 	"github.com/torpor/torpor/internal/hypervisor"
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/node/statedir"
 	"github.com/torpor/torpor/netwatch/snoop"
 	"github.com/torpor/torpor/provider"
@@ -76,7 +76,7 @@ type Settings struct {
 	Cgroup, cgroupParent        string
 	qemuFirmware, cloudFirmware string
 	Guest                       bootfiles.Sources
-	Defaults                    machine.Size
+	Defaults                    spec.Size
 	IdleCPU                     *resource.Quantity
 	CloneDirs                   []string
 	ReviewEvery, KeepUnclaimed  time.Duration

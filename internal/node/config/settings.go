@@ -14,6 +14,7 @@ import (
 
 	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm/cloudhypervisor"
 	"github.com/torpor/torpor/vm/qemu"
@@ -95,9 +96,9 @@ func (s *Settings) table() []setting {
 		{"guest-kernel", "TORPOR_GUEST_KERNEL", "", "the guests' kernel; the newest /boot/vmlinuz-* if unset", into(&s.Guest.Kernel, existing)},
 		{"guest-modules", "TORPOR_GUEST_MODULES", "", "the directory of the guest kernel's modules; ../lib/modules/RELEASE relative to the kernel if unset", into(&s.Guest.Modules, existing)},
 		{"guest-init", "TORPOR_GUEST_INIT", "", "the path of torpor-guest; if unset, the one beside torpor, or else one that the node builds", into(&s.Guest.Init, existing)},
-		{"default-cpus", "TORPOR_DEFAULT_CPUS", "1", "the number of CPUs of a VM whose pod requests none", into(&s.Defaults.CPUs, integer(1, machine.MaxCPUs))},
-		{"default-memory", "TORPOR_DEFAULT_MEMORY", "512Mi", "the memory of a VM whose pod requests none", into(&s.Defaults.MemoryBytes, size(machine.MinMemory, machine.MaxMemory))},
-		{"default-disk", "TORPOR_DEFAULT_DISK", "10Gi", "the disk size of a VM whose pod requests none; only written data takes space", into(&s.Defaults.DiskBytes, size(machine.MinDisk, machine.MaxDisk))},
+		{"default-cpus", "TORPOR_DEFAULT_CPUS", "1", "the number of CPUs of a VM whose pod requests none", into(&s.Defaults.CPUs, integer(1, spec.MaxCPUs))},
+		{"default-memory", "TORPOR_DEFAULT_MEMORY", "512Mi", "the memory of a VM whose pod requests none", into(&s.Defaults.MemoryBytes, size(spec.MinMemory, spec.MaxMemory))},
+		{"default-disk", "TORPOR_DEFAULT_DISK", "10Gi", "the disk size of a VM whose pod requests none; only written data takes space", into(&s.Defaults.DiskBytes, size(spec.MinDisk, spec.MaxDisk))},
 	})
 }
 

@@ -15,9 +15,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/internal/base/units"
 	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/hypervisor/accel"
-	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/node/config"
 	"github.com/torpor/torpor/vm/cloudhypervisor"
 	"github.com/torpor/torpor/vm/qemu"
@@ -66,7 +66,7 @@ func (d *doctor) checkDisk() {
 	if err == nil {
 		err = sparse.Reserve(filepath.Join(d.scratch, "reserved"), 1<<20)
 	}
-	room := fmt.Sprintf("%s has %s free, of %s", dir, machine.Bytes(free), machine.Bytes(size))
+	room := fmt.Sprintf("%s has %s free, of %s", dir, units.Bytes(free), units.Bytes(size))
 	const freeUp = "free some with `torpor snapshot gc --all`, or "
 	switch {
 	case err != nil:

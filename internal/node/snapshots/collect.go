@@ -5,7 +5,8 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/gc"
+	"github.com/torpor/torpor/internal/machine/state"
 )
 
 // CollectOptions are the choices of Collect.
@@ -24,7 +25,7 @@ type Collected struct {
 
 // Collect drops spare copies from the node, the oldest first, until it is within its budget.
 func (s *Store) Collect(ctx context.Context, options CollectOptions) (Collected, error) {
-	copies, err := machine.Copies(s.VMDir())
+	copies, err := gc.Copies(state.Root(s.VMDir()))
 	if err != nil && len(copies) == 0 {
 		return Collected{}, fmt.Errorf("--state-dir (TORPOR_STATE_DIR): %w", err)
 	}
@@ -39,18 +40,18 @@ func (s *Store) Collect(ctx context.Context, options CollectOptions) (Collected,
 		budget = 0
 	}
 	var all outcomes
-	taken := machine.Trim(copies, budget, func(c machine.Copy) bool {
+	taken := gc.Trim(copies, budget, func(c gc.Copy) bool {
 		do, result := c.Drop, "removed"
 		if options.DryRun {
 			do, result = c.CheckSpare, "spare"
 		}
 		err := s.withRegistry(ctx, c, do)
-		if errors.Is(err, machine.ErrMayBeOnlyCopy) {
+		if errors.Is(err, gc.ErrMayBeOnlyCopy) {
 			all.add(c.Name, onNode, "kept", c.Bytes, nil).Detail = err.Error()
 		} else {
 			all.add(c.Name, onNode, result, c.Bytes, err)
 		}
 		return err == nil
 	})
-	return Collected{Outcomes: all, FreedBytes: machine.Taken(copies) - taken, RemainingBytes: taken}, nil
+	return Collected{Outcomes: all, FreedBytes: gc.Taken(copies) - taken, RemainingBytes: taken}, nil
 }

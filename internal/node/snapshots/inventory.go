@@ -11,7 +11,9 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/gc"
+	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/provider"
 	"github.com/torpor/torpor/snapshot"
 )
@@ -20,13 +22,13 @@ import (
 type vmState struct {
 	name string
 	// local is this node's copy. It is nil if the node does not know the name.
-	local *machine.Copy
+	local *gc.Copy
 	// stored is the registry's snapshot. It is valid only if lookupErr is nil.
 	stored    snapshot.Stored
 	lookupErr error
 	// recorded is the VM's entry in its ownership Lease. It is nil if there is none, or the cluster could not be
 	// asked.
-	recorded *machine.Recorded
+	recorded *ownership.Recorded
 }
 
 // onNode reports whether this node has saved state of the VM.
@@ -44,7 +46,7 @@ func (v vmState) outdated() bool {
 
 // elsewhere reports whether the ownership Lease says that another node has the VM.
 func (v vmState) elsewhere() bool {
-	return v.recorded != nil && v.recorded.Node() != "" && !v.recorded.HeldBy(v.local)
+	return v.recorded != nil && v.recorded.Node() != "" && !v.recorded.HeldBy(v.local.RecordID())
 }
 
 // remembered reports whether the ownership Lease records saved state, which this node and the registry may both
@@ -57,13 +59,13 @@ func (v vmState) remembered() bool {
 const clusterTimeout = 10 * time.Second
 
 // readLeases returns the entries of all ownership Leases. If the cluster cannot be asked, it sets clusterErr.
-func (s *Store) readLeases(ctx context.Context) (all []machine.Recorded) {
+func (s *Store) readLeases(ctx context.Context) (all []ownership.Recorded) {
 	ctx, cancel := context.WithTimeout(ctx, clusterTimeout)
 	defer cancel()
 	client, err := s.Client()
 	if err == nil {
 		s.cluster = provider.NewCluster(client, s.LeaseNamespace)
-		all, err = machine.AllRecorded(ctx, s.cluster)
+		all, err = ownership.AllRecorded(ctx, s.cluster)
 	}
 	s.clusterErr = err
 	return all
@@ -78,7 +80,7 @@ func (s *Store) survey(ctx context.Context, names []string) ([]vmState, error) {
 		}
 	}
 	// A host that is not a node can still list a registry.
-	copies, err := machine.Copies(s.VMDir())
+	copies, err := gc.Copies(state.Root(s.VMDir()))
 	if errors.Is(err, os.ErrNotExist) {
 		err = fmt.Errorf("%s is not a node's state directory (--state-dir), so no node's copies are seen", s.StateDir)
 	}
@@ -116,7 +118,7 @@ func (s *Store) survey(ctx context.Context, names []string) ([]vmState, error) {
 }
 
 // allNames returns every VM name that the cluster, the node or the registry knows, with duplicates.
-func (s *Store) allNames(ctx context.Context, copies []machine.Copy, records []machine.Recorded) (names []string) {
+func (s *Store) allNames(ctx context.Context, copies []gc.Copy, records []ownership.Recorded) (names []string) {
 	for _, r := range records {
 		names = append(names, r.Name)
 	}
@@ -134,7 +136,7 @@ func (s *Store) allNames(ctx context.Context, copies []machine.Copy, records []m
 }
 
 // lookUp asks the registry about each name, and matches the answer with the node's copy and the Lease's entry.
-func (s *Store) lookUp(ctx context.Context, names []string, copies []machine.Copy, records []machine.Recorded) ([]vmState, error) {
+func (s *Store) lookUp(ctx context.Context, names []string, copies []gc.Copy, records []ownership.Recorded) ([]vmState, error) {
 	found := make([]vmState, len(names))
 	var lookups errgroup.Group
 	lookups.SetLimit(8)
@@ -149,7 +151,7 @@ func (s *Store) lookUp(ctx context.Context, names []string, copies []machine.Cop
 			if s.Remote != nil {
 				v.stored, v.lookupErr = s.Remote.Lookup(ctx, name, "")
 			}
-			v.recorded = machine.FindRecorded(records, name, v.local, v.stored.Snapshot)
+			v.recorded = ownership.FindRecorded(records, name, v.local.RecordID(), v.stored.Snapshot)
 			found[n] = v
 			return ctx.Err()
 		})

@@ -8,7 +8,7 @@ import (
 	"path/filepath"
 
 	"github.com/torpor/torpor/internal/base/durable"
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/fork"
 	"github.com/torpor/torpor/internal/node/admin"
 	"github.com/torpor/torpor/snapshot"
 )
@@ -68,7 +68,7 @@ func (s *Store) toRegistry(ctx context.Context, reference string, force bool, re
 		return nil, fmt.Errorf("%w; choose another name or tag", err)
 	case err != nil:
 		return nil, err
-	case !machine.IsTemplate(current.Snapshot) && !force:
+	case !fork.IsTemplate(current.Snapshot) && !force:
 		return nil, fmt.Errorf("%s holds a VM's last snapshot; add --force to replace that", result.Template)
 	}
 	return func(dir string) error {

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/gc"
 )
 
 var errNeedsForce = errors.New("add --force to give up the VM's state for good")
@@ -42,7 +42,7 @@ func (s *Store) removeLocal(ctx context.Context, v vmState, force bool, all *out
 	}
 	err := s.withRegistry(ctx, *v.local, v.local.Drop)
 	switch {
-	case !errors.Is(err, machine.ErrMayBeOnlyCopy):
+	case !errors.Is(err, gc.ErrMayBeOnlyCopy):
 	case v.outdated(), force && v.local.Pushed == "" && v.inRegistry() && v.lookupErr != nil:
 		err = errors.New("an older snapshot in the registry could then pass for the newest; leave out --local to remove both")
 	case force:
@@ -93,7 +93,7 @@ func (s *Store) checkRemovable(ctx context.Context, v vmState, force bool) error
 	switch {
 	case s.clusterErr != nil && (v.local == nil || !v.local.Left.IsZero() && v.inRegistry()):
 		return fmt.Errorf("a pod on another node may have it, and the cluster cannot be asked: %w", s.clusterErr)
-	case v.recorded != nil && !v.recorded.HeldBy(v.local):
+	case v.recorded != nil && !v.recorded.HeldBy(v.local.RecordID()):
 		if err := v.recorded.CheckUnused(ctx, s.cluster); err != nil {
 			return err
 		}

@@ -6,7 +6,8 @@ package snapshots
 import (
 	"context"
 
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/gc"
+	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/node/config"
 	"github.com/torpor/torpor/snapshot"
 )
@@ -20,7 +21,7 @@ type Store struct {
 	Progress func(label string) (move func(done, total int64), end func())
 
 	// cluster is set by a survey. If the survey could not read the ownership Leases, clusterErr says why.
-	cluster    machine.Cluster
+	cluster    ownership.Cluster
 	clusterErr error
 }
 
@@ -63,7 +64,7 @@ func (s *Store) withProgress(label string, do func(func(snapshot.Progress)) erro
 }
 
 // withRegistry calls do with a registry client that reports progress, or with nil if no registry is set.
-func (s *Store) withRegistry(ctx context.Context, c machine.Copy, do func(context.Context, *snapshot.Remote) error) error {
+func (s *Store) withRegistry(ctx context.Context, c gc.Copy, do func(context.Context, *snapshot.Remote) error) error {
 	if s.Remote == nil {
 		return do(ctx, nil)
 	}

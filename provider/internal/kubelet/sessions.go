@@ -9,14 +9,14 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/torpor/torpor/internal/guest"
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/monitor"
 )
 
 // sizeWait is how long exec waits for the caller's terminal size before it starts the program without one.
 const sizeWait = time.Second
 
 // enter wakes the guest of the pod that a request names, and keeps it awake until leave is called.
-func (s *Server) enter(ctx context.Context, r *http.Request) (pod *corev1.Pod, g machine.Guest, leave func(), err error) {
+func (s *Server) enter(ctx context.Context, r *http.Request) (pod *corev1.Pod, g monitor.Guest, leave func(), err error) {
 	pod, err = s.find(r.PathValue("namespace"), r.PathValue("pod"), r.PathValue("container"))
 	if err == nil {
 		g, leave, err = s.Machines.Enter(ctx, string(pod.UID))

@@ -19,7 +19,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/torpor/torpor/internal/base/locks"
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 )
 
 const (
@@ -35,11 +35,11 @@ type Config struct {
 	Host   netip.Addr
 	DNS    DNS
 	// Pod returns the current version of a pod, or nil if it is not on the node.
-	Pod  func(machine.Pod) *corev1.Pod
-	Size func(*corev1.Pod) machine.Size
+	Pod  func(spec.Pod) *corev1.Pod
+	Size func(*corev1.Pod) spec.Size
 }
 
-// Source implements machine.Supplier.
+// Source implements spec.ConfigSource.
 type Source struct {
 	Config
 	ctx          context.Context
@@ -112,8 +112,8 @@ type builder struct {
 	address   netip.Addr
 }
 
-// Supply implements machine.Supplier.
-func (s *Source) Supply(ctx context.Context, id machine.Pod, address netip.Addr) (machine.Supplies, error) {
+// Supply implements spec.ConfigSource.
+func (s *Source) Supply(ctx context.Context, id spec.Pod, address netip.Addr) (spec.PodConfig, error) {
 	// The pod is looked up under the lock, so that no cache entry is made for a pod that has just been forgotten.
 	s.mu.Lock()
 	b := builder{Source: s, ctx: ctx, pod: s.Pod(id), podCache: s.pods[id.UID], address: address}
@@ -123,13 +123,13 @@ func (s *Source) Supply(ctx context.Context, id machine.Pod, address netip.Addr)
 	}
 	s.mu.Unlock()
 	if b.pod == nil {
-		return machine.Supplies{}, errors.New("the pod is gone")
+		return spec.PodConfig{}, errors.New("the pod is gone")
 	}
 	b.busy.Lock()
 	defer b.busy.Unlock()
 	b.container = &b.pod.Spec.Containers[0]
 
-	supplies := machine.Supplies{Changed: b.changed}
+	supplies := spec.PodConfig{Changed: b.changed}
 	supplies.Stamp.Pod = id.UID
 	supplies.Hosts = s.DNS.hosts(b.pod, address)
 	supplies.Resolver = s.DNS.For(b.pod).String()

@@ -17,22 +17,22 @@ import (
 	faking "k8s.io/client-go/testing"
 	"sigs.k8s.io/yaml"
 
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/test/testenv"
 )
 
-func podOf(t *testing.T, spec string) *corev1.Pod {
+func podOf(t *testing.T, podSpec string) *corev1.Pod {
 	pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "team", Name: "desk", UID: "u"}}
-	testenv.Must(t, yaml.UnmarshalStrict([]byte(spec), &pod.Spec))
+	testenv.Must(t, yaml.UnmarshalStrict([]byte(podSpec), &pod.Spec))
 	return pod
 }
 
 // supplier is for what a real API server cannot be made to do: fail, and let time pass.
-func supplier(t *testing.T, client *fake.Clientset, spec string) func() (machine.Supplies, error) {
-	pod := podOf(t, spec)
-	source := New(t.Context(), Config{Client: client, Pod: func(machine.Pod) *corev1.Pod { return pod }})
-	return func() (machine.Supplies, error) {
-		return source.Supply(t.Context(), machine.Pod{UID: "u"}, netip.Addr{})
+func supplier(t *testing.T, client *fake.Clientset, podSpec string) func() (spec.PodConfig, error) {
+	pod := podOf(t, podSpec)
+	source := New(t.Context(), Config{Client: client, Pod: func(spec.Pod) *corev1.Pod { return pod }})
+	return func() (spec.PodConfig, error) {
+		return source.Supply(t.Context(), spec.Pod{UID: "u"}, netip.Addr{})
 	}
 }
 
@@ -49,7 +49,7 @@ func TestATokenIsReplacedBeforeItExpires(t *testing.T) {
 		})
 		supply := supplier(t, client, `{containers: [{name: c, volumeMounts: [{name: v, mountPath: /v}]}],
 			volumes: [{name: v, projected: {sources: [{serviceAccountToken: {path: t, audience: vault, expirationSeconds: 600}}]}}]}`)
-		wantToken := func(want string) machine.Supplies {
+		wantToken := func(want string) spec.PodConfig {
 			t.Helper()
 			supplies := testenv.Value(supply())(t)
 			if got := string(supplies.Mounts[0].Files[0].Content); got != want {
@@ -73,7 +73,7 @@ func TestATokenIsReplacedBeforeItExpires(t *testing.T) {
 func TestAFailureIsNotAbsenceAndShowsNoSecret(t *testing.T) {
 	client := fake.NewClientset(&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: "team", Name: "m"}, Data: map[string]string{"zero": "hunter2\x00", "big": strings.Repeat("x", 1<<20-99)}})
 	client.PrependReactor("list", "secrets", func(faking.Action) (bool, runtime.Object, error) { return true, nil, errors.New("forbidden") })
-	for says, spec := range map[string]string{
+	for says, podSpec := range map[string]string{
 		`the Secret "s": forbidden`: `{containers: [{envFrom: [{secretRef: {name: s, optional: true}}], volumeMounts: [{name: v, mountPath: /v, subPathExpr: "$(A)"}]}], volumes: [{name: v, emptyDir: {}}]}`,
 		`has no key "absent"`:       `containers: [{env: [{name: A, valueFrom: {configMapKeyRef: {name: m, key: absent}}}]}]`,
 		`"A" has a zero byte`:       `containers: [{env: [{name: A, valueFrom: {configMapKeyRef: {name: m, key: zero}}}]}]`,
@@ -82,7 +82,7 @@ func TestAFailureIsNotAbsenceAndShowsNoSecret(t *testing.T) {
 		"over 4 MiB": `{volumes: [{name: v, configMap: {name: m}}], containers: [{volumeMounts: [` +
 			`{name: v, mountPath: /1}, {name: v, mountPath: /2}, {name: v, mountPath: /3}, {name: v, mountPath: /4}, {name: v, mountPath: /5}]}]}`,
 	} {
-		supplies, err := supplier(t, client, spec)()
+		supplies, err := supplier(t, client, podSpec)()
 		testenv.Refused(t, err, says)
 		if supplies.Workload != nil || len(supplies.Mounts) == 1 || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("%v comes with a command to run or a mount of a whole volume, or shows a value", err)
@@ -102,14 +102,14 @@ func TestReferencesExpandAsInKubernetes(t *testing.T) {
 func TestAPodsResolverFollowsItsPolicy(t *testing.T) {
 	dns := DNS{Cluster: []netip.Addr{netip.MustParseAddr("10.96.0.10")}, Domain: "k8s"}
 	dns.Default = ParseResolver("# comment\r\nnameserver\t10.0.0.1 ; first\r\nnameserver nonsense\ndomain old\nsearch office .\noptions edns0\n")
-	for spec, want := range map[string]string{
+	for podSpec, want := range map[string]string{
 		"{}":                 "search team.svc.k8s svc.k8s k8s office|nameserver 10.96.0.10|options ndots:5|",
 		"dnsPolicy: Default": "search office|nameserver 10.0.0.1|options edns0|",
 		"{dnsPolicy: None, dnsConfig: {nameservers: [10.0.0.2]}}":                                               "nameserver 10.0.0.2|",
 		`dnsConfig: {searches: [office, lab], options: [{name: ndots, value: "2"}, {name: "a\nnameserver b"}]}`: "search team.svc.k8s svc.k8s k8s office lab|nameserver 10.96.0.10|options ndots:2 a nameserver b|",
 	} {
-		if got := strings.ReplaceAll(dns.For(podOf(t, spec)).String(), "\n", "|"); got != want {
-			t.Errorf("%s gives %s, want %s", spec, got, want)
+		if got := strings.ReplaceAll(dns.For(podOf(t, podSpec)).String(), "\n", "|"); got != want {
+			t.Errorf("%s gives %s, want %s", podSpec, got, want)
 		}
 	}
 }

@@ -14,7 +14,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/torpor/torpor/internal/guest"
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 )
 
 const (
@@ -56,7 +56,7 @@ func (b builder) mounts(v *variables) (mounts []guest.Mount, expires time.Time, 
 		case volume.EmptyDir.Medium == corev1.StorageMediumMemory:
 			mount.Medium = guest.InMemory
 			if limit := volume.EmptyDir.SizeLimit; limit != nil {
-				mount.Bytes = int64(min(limit.AsApproximateFloat64(), machine.MaxMemory))
+				mount.Bytes = int64(min(limit.AsApproximateFloat64(), spec.MaxMemory))
 			}
 		default:
 			mount.Medium = guest.OnDisk

@@ -10,7 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/torpor/torpor/internal/image"
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/provider/internal/keys"
 )
 
@@ -22,7 +22,7 @@ var snapshotPolicies = []string{"never", "always", "main-only"}
 func IsStatic(pod *corev1.Pod) bool { return normalized(pod, keys.ModeAnnotation) == "static" }
 
 // applyOperatorKeys adds to spec what cocoon-operator's annotations and labels say. Any pod may use them.
-func (t Translator) applyOperatorKeys(pod *corev1.Pod, spec *machine.Spec) (refusals []string) {
+func (t Translator) applyOperatorKeys(pod *corev1.Pod, wanted *spec.VM) (refusals []string) {
 	refuse := func(format string, args ...any) { refusals = append(refusals, fmt.Sprintf(format, args...)) }
 	// choice reads an annotation that has one of the given values. The default is managedDefault for the
 	// operator's pods, and the first value for other pods.
@@ -39,14 +39,14 @@ func (t Translator) applyOperatorKeys(pod *corev1.Pod, spec *machine.Spec) (refu
 
 	role := pod.Labels[keys.RoleLabel]
 	// The operator deletes a failed pod in these roles, so they must not fail for a late address.
-	spec.NoDeadline = role == "sub-agent" || role == "toolbox"
+	wanted.NoDeadline = role == "sub-agent" || role == "toolbox"
 	policy := choice(keys.PolicyAnnotation, "always", snapshotPolicies...)
-	spec.Archive = policy == "always" || policy == "main-only" && role == "main"
+	wanted.Archive = policy == "always" || policy == "main-only" && role == "main"
 
 	if normalized(pod, keys.OSAnnotation) == "macos" {
 		refuse("%s is macos, which Torpor does not run; keep that set in a pool of vk-cocoon nodes", keys.OSAnnotation)
 	} else {
-		spec.Windows = choice(keys.OSAnnotation, "linux", "linux", "windows", "android") == "windows"
+		wanted.Windows = choice(keys.OSAnnotation, "linux", "linux", "windows", "android") == "windows"
 	}
 
 	parent := strings.TrimSpace(pod.Annotations[keys.ForkAnnotation])
@@ -62,28 +62,28 @@ func (t Translator) applyOperatorKeys(pod *corev1.Pod, spec *machine.Spec) (refu
 	case parent != "" && dir != "":
 		refuse("remove either %s or %s", keys.ForkAnnotation, keys.CloneDirAnnotation)
 	case parent != "":
-		spec.From.Parent = parent
-		if parent == spec.Name {
+		wanted.From.Parent = parent
+		if parent == wanted.Name {
 			refuse("%s names the pod's own VM; name another", keys.ForkAnnotation)
-		} else if err := machine.CheckName(parent); err != nil {
+		} else if err := spec.CheckName(parent); err != nil {
 			refuse("%s: %v", keys.ForkAnnotation, err)
 		}
 	case dir != "":
-		spec.From.Dir = filepath.Clean(dir)
+		wanted.From.Dir = filepath.Clean(dir)
 		if !filepath.IsAbs(dir) {
 			refuse("%s: %.256q is not an absolute path", keys.CloneDirAnnotation, dir)
 		}
 	case mode == "clone":
-		spec.From.Template = spec.Image
+		wanted.From.Template = wanted.Image
 	}
-	spec.From.Refetch = isTrue(pod, keys.ForcePullAnnotation)
-	if spec.From.Refetch {
-		spec.Pull = image.Always
+	wanted.From.Refetch = isTrue(pod, keys.ForcePullAnnotation)
+	if wanted.From.Refetch {
+		wanted.Pull = image.Always
 	}
 
-	spec.Network = strings.TrimSpace(pod.Annotations[keys.NetworkAnnotation])
-	if spec.Network != "" && !slices.Contains(t.Networks, spec.Network) {
-		refuse("%s is %.64q, and the node's --networks are %q", keys.NetworkAnnotation, spec.Network, t.Networks)
+	wanted.Network = strings.TrimSpace(pod.Annotations[keys.NetworkAnnotation])
+	if wanted.Network != "" && !slices.Contains(t.Networks, wanted.Network) {
+		refuse("%s is %.64q, and the node's --networks are %q", keys.NetworkAnnotation, wanted.Network, t.Networks)
 	}
 	// The operator binds a sub-agent to its node directly, so no scheduler has checked this selector.
 	if class := pod.Spec.NodeSelector[keys.CPUClassLabel]; class != "" && class != t.CPUClass {

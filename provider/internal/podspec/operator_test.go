@@ -12,7 +12,7 @@ import (
 
 	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/provider/internal/keys"
 	"github.com/torpor/torpor/provider/internal/podtest"
 	"github.com/torpor/torpor/test/testenv"
@@ -26,21 +26,21 @@ func operators(role, annotations string) string {
 
 func TestAPodSaysWhatItStartsFromAndWhatItLeaves(t *testing.T) {
 	type meaning struct {
-		from    machine.Source
+		from    spec.Source
 		archive bool
 	}
-	clone := machine.Source{Template: "app"}
+	clone := spec.Source{Template: "app"}
 	for patch, want := range map[string]meaning{
 		"{}": {},
 		podtest.Annotation(keys.PolicyAnnotation, " Always\r"):     {archive: true},
 		podtest.Annotation(keys.ModeAnnotation, "clone"):           {from: clone},
-		podtest.Annotation(keys.CloneDirAnnotation, "/srv/a/../b"): {from: machine.Source{Dir: "/srv/b"}},
+		podtest.Annotation(keys.CloneDirAnnotation, "/srv/a/../b"): {from: spec.Source{Dir: "/srv/b"}},
 		operators("main", ""):                                  {clone, true},
 		operators("toolbox", ""):                               {archive: true},
 		operators("main", keys.PolicyAnnotation+": main-only"): {clone, true},
-		operators("main", keys.PolicyAnnotation+": never, "+keys.ForcePullAnnotation+`: "true"`): {from: machine.Source{Template: "app", Refetch: true}},
-		operators("sub-agent", keys.PolicyAnnotation+": main-only, "+keys.ForkAnnotation+": p"):  {from: machine.Source{Parent: "p"}},
-		container("resources: {limits: {memory: 1Gi}}"):                                          {from: machine.Source{MostMemory: 1 << 30}},
+		operators("main", keys.PolicyAnnotation+": never, "+keys.ForcePullAnnotation+`: "true"`): {from: spec.Source{Template: "app", Refetch: true}},
+		operators("sub-agent", keys.PolicyAnnotation+": main-only, "+keys.ForkAnnotation+": p"):  {from: spec.Source{Parent: "p"}},
+		container("resources: {limits: {memory: 1Gi}}"):                                          {from: spec.Source{MostMemory: 1 << 30}},
 	} {
 		if spec := specOf(t, patch); (meaning{spec.From, spec.Archive}) != want || spec.Refusal != "" {
 			t.Errorf("%s: %+v", patch, spec)

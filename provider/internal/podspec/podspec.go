@@ -24,7 +24,7 @@ import (
 	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/provider/internal/keys"
 	"github.com/torpor/torpor/provider/internal/podconfig"
@@ -46,13 +46,13 @@ func HasCondition(pod *corev1.Pod, kind corev1.PodConditionType) bool {
 }
 
 // Identify returns the identity by which workers know the pod.
-func Identify(pod *corev1.Pod) machine.Pod {
-	return machine.Pod{UID: string(pod.UID), Namespace: pod.Namespace, Name: pod.Name}
+func Identify(pod *corev1.Pod) spec.Pod {
+	return spec.Pod{UID: string(pod.UID), Namespace: pod.Namespace, Name: pod.Name}
 }
 
 // Translator holds the settings of the node that affect what a pod means.
 type Translator struct {
-	Defaults machine.Size
+	Defaults spec.Size
 	Backends hypervisor.Set
 	DNS      podconfig.DNS
 	Networks []string
@@ -60,9 +60,9 @@ type Translator struct {
 }
 
 // Intent translates a pod. If the node cannot run the pod, the spec's Refusal lists every reason.
-func (t Translator) Intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent {
+func (t Translator) Intent(pod *corev1.Pod, want lifecycle.Want) spec.Intent {
 	container := pod.Spec.Containers[0] // The API server requires at least one container.
-	spec := machine.Spec{
+	wanted := spec.VM{
 		Name:         vmName(pod),
 		Created:      pod.CreationTimestamp.UTC(),
 		MustRestore:  isTrue(pod, keys.RestoreAnnotation),
@@ -75,57 +75,57 @@ func (t Translator) Intent(pod *corev1.Pod, want lifecycle.Want) machine.Intent 
 		Restart:      guest.RestartPolicy(pod.Spec.RestartPolicy),
 		Grace:        podconfig.Grace(pod),
 	}
-	spec.SleepAfter, _ = sleepAfter(pod)
+	wanted.SleepAfter, _ = sleepAfter(pod)
 	if owner := metav1.GetControllerOf(pod); owner != nil {
-		spec.Owner = string(owner.UID)
-		spec.Controller = owner.Kind + "/" + owner.Name
+		wanted.Owner = string(owner.UID)
+		wanted.Controller = owner.Kind + "/" + owner.Name
 	}
 	// If both annotations are set, restoring the older snapshot wins, because it gives up less.
-	if isTrue(pod, machine.DeclareLostAnnotation) {
-		spec.Loss = machine.DeclareLost
+	if isTrue(pod, spec.DeclareLostAnnotation) {
+		wanted.Loss = spec.DeclareLost
 	}
-	if isTrue(pod, machine.RestoreOlderAnnotation) {
-		spec.Loss = machine.RestoreOlder
+	if isTrue(pod, spec.RestoreOlderAnnotation) {
+		wanted.Loss = spec.RestoreOlder
 	}
 	for _, secret := range pod.Spec.ImagePullSecrets[:min(len(pod.Spec.ImagePullSecrets), maxPullSecrets)] {
-		spec.PullSecrets = append(spec.PullSecrets, secret.Name)
+		wanted.PullSecrets = append(wanted.PullSecrets, secret.Name)
 	}
 
 	limits, requests := resourcesOf(pod)
 	// No VM has more CPUs than MaxCPUs, and a larger number could overflow.
 	milli := func(list corev1.ResourceList) int64 {
-		return int64(math.Round(1000 * min(list.Cpu().AsApproximateFloat64(), machine.MaxCPUs)))
+		return int64(math.Round(1000 * min(list.Cpu().AsApproximateFloat64(), spec.MaxCPUs)))
 	}
-	spec.MilliCPURequest, spec.MilliCPULimit = milli(requests), milli(limits)
+	wanted.MilliCPURequest, wanted.MilliCPULimit = milli(requests), milli(limits)
 
-	refusals := slices.Concat(unsupportedIn(pod), t.applyOperatorKeys(pod, &spec))
+	refusals := slices.Concat(unsupportedIn(pod), t.applyOperatorKeys(pod, &wanted))
 	var err error
-	spec.Backends, err = t.Backends.For(spec.AskedBackend)
+	wanted.Backends, err = t.Backends.For(wanted.AskedBackend)
 	if err != nil {
 		refusals = append(refusals, fmt.Sprintf("%s: %v", keys.BackendAnnotation, err))
 	}
-	if err := machine.CheckName(spec.Name); err != nil {
+	if err := spec.CheckName(wanted.Name); err != nil {
 		refusals = append(refusals, fmt.Sprintf("%s: %v", keys.NameAnnotation, err))
 	}
-	if !slices.Contains([]image.Boot{"", image.Container, image.Kernel, image.Firmware}, spec.Boot) {
-		refusals = append(refusals, fmt.Sprintf("%s is %.40q, and not %s, %s or %s", keys.BootAnnotation, spec.Boot, image.Container, image.Kernel, image.Firmware))
+	if !slices.Contains([]image.Boot{"", image.Container, image.Kernel, image.Firmware}, wanted.Boot) {
+		refusals = append(refusals, fmt.Sprintf("%s is %.40q, and not %s, %s or %s", keys.BootAnnotation, wanted.Boot, image.Container, image.Kernel, image.Firmware))
 	}
 	var sizeErr, probeErr error
-	spec.Size, sizeErr = t.Size(pod)
-	if limits.Memory().Sign() > 0 || spec.Size.HugePages {
-		spec.From.MostMemory = spec.Size.MemoryBytes
+	wanted.Size, sizeErr = t.Size(pod)
+	if limits.Memory().Sign() > 0 || wanted.Size.HugePages {
+		wanted.From.MostMemory = wanted.Size.MemoryBytes
 	}
-	spec.Probes, probeErr = probesOf(pod)
+	wanted.Probes, probeErr = probesOf(pod)
 	workload, workloadErr := podconfig.Workload(pod, t.DNS, netip.IPv4Unspecified())
 	names := t.DNS.For(pod)
-	spec.Advice = dhcp.Advice{Hostname: workload.Hostname, Servers: names.Servers, Search: names.Search}
+	wanted.Advice = dhcp.Advice{Hostname: workload.Hostname, Servers: names.Servers, Search: names.Search}
 	if err := errors.Join(sizeErr, probeErr, workloadErr, podconfig.CheckCommand(&container)); err != nil {
 		refusals = append(refusals, strings.Split(err.Error(), "\n")...)
 	}
 	if len(refusals) > 0 {
-		spec.Refusal = "this node cannot run the pod as it is: " + strings.Join(refusals, "; ")
+		wanted.Refusal = "this node cannot run the pod as it is: " + strings.Join(refusals, "; ")
 	}
-	return machine.Intent{Pod: Identify(pod), Want: want, Generation: Generation(pod), Spec: spec}
+	return spec.Intent{Pod: Identify(pod), Want: want, Generation: Generation(pod), Spec: wanted}
 }
 
 func imageOf(pod *corev1.Pod) string {

@@ -13,7 +13,7 @@ import (
 
 	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/provider/internal/keys"
 	"github.com/torpor/torpor/provider/internal/podtest"
 	"github.com/torpor/torpor/snapshot"
@@ -23,14 +23,14 @@ import (
 )
 
 var standard = Translator{
-	Defaults: machine.Size{CPUs: 1, MemoryBytes: 512 << 20, DiskBytes: 10 << 30},
+	Defaults: spec.Size{CPUs: 1, MemoryBytes: 512 << 20, DiskBytes: 10 << 30},
 	Backends: hypervisor.Set{Default: "fake", Drivers: map[string]vm.Driver{"fake": vmtest.NewFake()}},
 }
 
 func container(fields string) string { return "spec: {containers: [{name: c, " + fields + "}]}" }
 func volume(fields string) string    { return "spec: {volumes: [{name: v, " + fields + "}]}" }
 
-func specOf(t *testing.T, patch string) machine.Spec {
+func specOf(t *testing.T, patch string) spec.VM {
 	return standard.Intent(podtest.With(t, patch), lifecycle.Run).Spec
 }
 

@@ -10,7 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/provider/internal/keys"
 )
 
@@ -32,7 +32,7 @@ func resourcesOf(pod *corev1.Pod) (limits, requests corev1.ResourceList) {
 
 // Size returns the size of the pod's VM. Each resource comes from its limit, or else its request, or else the
 // node's default.
-func (t Translator) Size(pod *corev1.Pod) (machine.Size, error) {
+func (t Translator) Size(pod *corev1.Pod) (spec.Size, error) {
 	limits, requests := resourcesOf(pod)
 	asked := func(name corev1.ResourceName, fallback int64) float64 {
 		for _, list := range []corev1.ResourceList{limits, requests} {
@@ -45,8 +45,8 @@ func (t Translator) Size(pod *corev1.Pod) (machine.Size, error) {
 	cpus := math.Ceil(asked(corev1.ResourceCPU, int64(t.Defaults.CPUs)) - 1e-6)
 	memory := asked(corev1.ResourceMemory, t.Defaults.MemoryBytes)
 	huge := asked(corev1.ResourceHugePagesPrefix+"2Mi", 0)
-	if asked(corev1.ResourceHugePagesPrefix+"1Gi", 0) > 0 || huge > 0 && huge < machine.MinMemory {
-		return t.Defaults, fmt.Errorf("resources: huge pages must be hugepages-2Mi, and hold the guest's whole memory of at least %d MiB", machine.MinMemory>>20)
+	if asked(corev1.ResourceHugePagesPrefix+"1Gi", 0) > 0 || huge > 0 && huge < spec.MinMemory {
+		return t.Defaults, fmt.Errorf("resources: huge pages must be hugepages-2Mi, and hold the guest's whole memory of at least %d MiB", spec.MinMemory>>20)
 	}
 	memory = cmp.Or(huge, memory)
 	disk := asked(corev1.ResourceEphemeralStorage, t.Defaults.DiskBytes)
@@ -57,15 +57,15 @@ func (t Translator) Size(pod *corev1.Pod) (machine.Size, error) {
 		}
 		disk = q.AsApproximateFloat64()
 	}
-	if cpus > machine.MaxCPUs || memory > machine.MaxMemory || disk > machine.MaxDisk {
+	if cpus > spec.MaxCPUs || memory > spec.MaxMemory || disk > spec.MaxDisk {
 		return t.Defaults, fmt.Errorf("resources: a VM has at most %d CPUs, %d TiB of memory and %d TiB of disk",
-			machine.MaxCPUs, machine.MaxMemory>>40, machine.MaxDisk>>40)
+			spec.MaxCPUs, spec.MaxMemory>>40, spec.MaxDisk>>40)
 	}
 	round := func(bytes, least float64) int64 { return int64(math.Ceil(max(bytes, least)/sizeStep)) * sizeStep }
-	return machine.Size{
+	return spec.Size{
 		CPUs:        max(int(cpus), 1),
-		MemoryBytes: round(memory, machine.MinMemory),
-		DiskBytes:   round(disk, machine.MinDisk),
+		MemoryBytes: round(memory, spec.MinMemory),
+		DiskBytes:   round(disk, spec.MinDisk),
 		HugePages:   huge > 0,
 	}, nil
 }

@@ -13,7 +13,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/provider/internal/keys"
 	"github.com/torpor/torpor/provider/internal/podconfig"
 )
@@ -43,25 +43,25 @@ func namesInUse(features []feature) (names []string) {
 // unsupportedIn returns a refusal for the fields that the node cannot honour, and whose omission would change the
 // pod's meaning.
 func unsupportedIn(pod *corev1.Pod) (refusals []string) {
-	spec, c := pod.Spec, pod.Spec.Containers[0]
-	ofPod := cmp.Or(spec.SecurityContext, &corev1.PodSecurityContext{})
+	podSpec, c := pod.Spec, pod.Spec.Containers[0]
+	ofPod := cmp.Or(podSpec.SecurityContext, &corev1.PodSecurityContext{})
 	ofContainer := cmp.Or(c.SecurityContext, &corev1.SecurityContext{})
 	seccomp := cmp.Or(ofContainer.SeccompProfile, ofPod.SeccompProfile)
 	appArmor := cmp.Or(ofContainer.AppArmorProfile, ofPod.AppArmorProfile)
 	seLinux := cmp.Or(ofContainer.SELinuxOptions, ofPod.SELinuxOptions)
 	names := slices.Concat(namesInUse([]feature{
-		{"more than one container", len(spec.Containers) > 1},
-		{"initContainers", len(spec.InitContainers) > 0},
-		{"hostNetwork", spec.HostNetwork},
-		{"hostPID", spec.HostPID},
-		{"hostIPC", spec.HostIPC},
+		{"more than one container", len(podSpec.Containers) > 1},
+		{"initContainers", len(podSpec.InitContainers) > 0},
+		{"hostNetwork", podSpec.HostNetwork},
+		{"hostPID", podSpec.HostPID},
+		{"hostIPC", podSpec.HostIPC},
 		{"hostPort", slices.ContainsFunc(c.Ports, func(p corev1.ContainerPort) bool { return p.HostPort != 0 })},
-		{fmt.Sprintf("imagePullSecrets beyond the first %d", maxPullSecrets), len(spec.ImagePullSecrets) > maxPullSecrets},
+		{fmt.Sprintf("imagePullSecrets beyond the first %d", maxPullSecrets), len(podSpec.ImagePullSecrets) > maxPullSecrets},
 		{fmt.Sprintf("mounts and references to Secrets and ConfigMaps beyond the first %d", maxSources), countSources(pod) > maxSources},
-		{"resourceClaims", len(spec.ResourceClaims) > 0},
-		{"runtimeClassName", spec.RuntimeClassName != nil},
-		{"activeDeadlineSeconds (a Job's own works)", spec.ActiveDeadlineSeconds != nil},
-		{"an os other than linux", spec.OS != nil && spec.OS.Name != corev1.Linux},
+		{"resourceClaims", len(podSpec.ResourceClaims) > 0},
+		{"runtimeClassName", podSpec.RuntimeClassName != nil},
+		{"activeDeadlineSeconds (a Job's own works)", podSpec.ActiveDeadlineSeconds != nil},
+		{"an os other than linux", podSpec.OS != nil && podSpec.OS.Name != corev1.Linux},
 		{"the container's own restartPolicy", c.RestartPolicy != nil},
 		{"volumeDevices", len(c.VolumeDevices) > 0},
 		{"mountPropagation", slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool {
@@ -77,7 +77,7 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 		refusals = append(refusals, "remove "+strings.Join(names, ", "))
 	}
 	if owner := metav1.GetControllerOf(pod); owner != nil && owner.Kind == "DaemonSet" &&
-		!slices.ContainsFunc(spec.Tolerations, func(t corev1.Toleration) bool { return t.Key == keys.Taint }) {
+		!slices.ContainsFunc(podSpec.Tolerations, func(t corev1.Toleration) bool { return t.Key == keys.Taint }) {
 		refusals = append(refusals, "a DaemonSet gets a VM only if it tolerates "+keys.Taint+" by name")
 	}
 	return refusals
@@ -149,21 +149,21 @@ func unsupportedResources(pod *corev1.Pod) (names []string) {
 // agentNeededFor names the fields that only Torpor's guest agent can honour. A full-OS guest has no agent, so it
 // is refused if there are any.
 func agentNeededFor(pod *corev1.Pod) []string {
-	spec, c := pod.Spec, pod.Spec.Containers[0]
+	podSpec, c := pod.Spec, pod.Spec.Containers[0]
 	runs := func(p *corev1.Probe) bool { return p != nil && p.Exec != nil }
 	return namesInUse([]feature{
 		{"command", len(c.Command) > 0},
 		{"args", len(c.Args) > 0},
 		{"workingDir", c.WorkingDir != ""},
 		{"securityContext", !reflect.ValueOf(*cmp.Or(c.SecurityContext, &corev1.SecurityContext{})).IsZero() ||
-			!reflect.ValueOf(*cmp.Or(spec.SecurityContext, &corev1.PodSecurityContext{})).IsZero()},
+			!reflect.ValueOf(*cmp.Or(podSpec.SecurityContext, &corev1.PodSecurityContext{})).IsZero()},
 		{"lifecycle", c.Lifecycle != nil},
 		{"an exec probe", runs(c.StartupProbe) || runs(c.ReadinessProbe) || runs(c.LivenessProbe)},
-		{"hostAliases", len(spec.HostAliases) > 0},
-		{"dnsConfig.options", spec.DNSConfig != nil && len(spec.DNSConfig.Options) > 0},
-		{"volumeMounts other than a volume of files at " + machine.SeedPath, slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool {
-			isSeed := path.Clean(m.MountPath) == machine.SeedPath && m.SubPath+m.SubPathExpr == "" &&
-				slices.ContainsFunc(spec.Volumes, func(v corev1.Volume) bool { return v.Name == m.Name && podconfig.Projection(v) != nil })
+		{"hostAliases", len(podSpec.HostAliases) > 0},
+		{"dnsConfig.options", podSpec.DNSConfig != nil && len(podSpec.DNSConfig.Options) > 0},
+		{"volumeMounts other than a volume of files at " + spec.SeedPath, slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool {
+			isSeed := path.Clean(m.MountPath) == spec.SeedPath && m.SubPath+m.SubPathExpr == "" &&
+				slices.ContainsFunc(podSpec.Volumes, func(v corev1.Volume) bool { return v.Name == m.Name && podconfig.Projection(v) != nil })
 			return !isSeed && !strings.HasPrefix(m.Name, tokenPrefix)
 		})},
 	})
@@ -173,7 +173,7 @@ func agentNeededFor(pod *corev1.Pod) []string {
 // runs.
 func Ignored(pod *corev1.Pod) []string {
 	names := namesInUse([]feature{{"ephemeralContainers", len(pod.Spec.EphemeralContainers) > 0}})
-	for _, key := range []string{keys.HibernateAnnotation, keys.RestoreAnnotation, keys.KeepAnnotation, keys.ForcePullAnnotation, machine.RestoreOlderAnnotation, machine.DeclareLostAnnotation} {
+	for _, key := range []string{keys.HibernateAnnotation, keys.RestoreAnnotation, keys.KeepAnnotation, keys.ForcePullAnnotation, spec.RestoreOlderAnnotation, spec.DeclareLostAnnotation} {
 		if isInvalidFlag(pod, key) {
 			names = append(names, fmt.Sprintf(`%s: %.20q (only "true" counts)`, key, strings.TrimSpace(pod.Annotations[key])))
 		}

@@ -1,6 +1,6 @@
-// Package templates keeps the local copies of snapshots from which new machines start.
+// Package templates caches the snapshots from which clones start.
 //
-// Each is fetched once however many want it, and all of them can be fetched again.
+// Each is fetched once, however many pods want it. Anything in the cache can be fetched again.
 package templates
 
 import (
@@ -19,7 +19,7 @@ import (
 
 const keptPrefix = "kept-"
 
-// Cache is a directory on the file system of the machines, which link to its files.
+// Cache is a directory on the file system of the VMs, which link to its files.
 type Cache struct {
 	dir   string
 	locks locks.KeyedMutex
@@ -46,9 +46,9 @@ func (s *Cache) Scratch() (string, error) { return os.MkdirTemp(s.dir, "scratch-
 type Item struct {
 	// Key names its content and where that comes from.
 	Key string
-	// NotBefore has a copy that was fetched earlier replaced.
+	// NotBefore has the item fetched again if the cached copy is older.
 	NotBefore time.Time
-	// Fetch makes dir, which does not exist, that snapshot.
+	// Fetch creates dir with the snapshot in it.
 	Fetch func(dir string) error
 }
 
@@ -64,7 +64,8 @@ func (s *Cache) Use(ctx context.Context, item Item, use func(dir string) error) 
 	dir := filepath.Join(s.dir, name)
 	fetched := filepath.Join(dir, ".fetched")
 	_, seal, err := snapshot.Inspect(dir)
-	if info, missing := os.Stat(fetched); err != nil || missing != nil || seal == snapshot.Touched || info.ModTime().Before(item.NotBefore) {
+	info, missing := os.Stat(fetched)
+	if err != nil || missing != nil || seal == snapshot.Touched || info.ModTime().Before(item.NotBefore) {
 		if err := os.RemoveAll(dir); err != nil {
 			return err
 		}
@@ -79,7 +80,7 @@ func (s *Cache) Use(ctx context.Context, item Item, use func(dir string) error) 
 	return use(dir)
 }
 
-// Prune removes what has gone unused for so long. Machines keep the files that they link to.
+// Prune removes what has gone unused for so long. VMs keep the files that they link to.
 func (s *Cache) Prune(unused time.Duration) {
 	entries, _ := os.ReadDir(s.dir)
 	for _, entry := range entries {

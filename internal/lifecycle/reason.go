@@ -1,0 +1,78 @@
+package lifecycle
+
+import "errors"
+
+// Reason is a cause of failure, as events, container states and metrics name it.
+type Reason string
+
+// A retry may cure these.
+const (
+	ImagePull        Reason = "ErrImagePull"
+	MissingConfig    Reason = "CreateContainerConfigError"
+	Hypervisor       Reason = "HypervisorError"
+	Network          Reason = "NetworkError"
+	Storage          Reason = "StorageError"
+	Registry         Reason = "RegistryError"
+	SnapshotConflict Reason = "SnapshotConflict"
+	Cluster          Reason = "APIServerError"
+	HostMemory       Reason = "InsufficientMemory"
+	StateElsewhere   Reason = "StateOutOfReach"
+	VMExited         Reason = "VMExited"
+)
+
+// These hold until someone changes something.
+const (
+	InvalidPod      Reason = "InvalidPod"
+	NameInUse       Reason = "NameInUse"
+	Incompatible    Reason = "IncompatibleSnapshot"
+	StateLost       Reason = "StateLost"
+	AddressDeadline Reason = "AddressDeadlineExceeded"
+)
+
+// Permanent reports whether the reason makes a pod failed.
+func (r Reason) Permanent() bool {
+	return r == InvalidPod || r == NameInUse || r == Incompatible || r == StateLost || r == AddressDeadline
+}
+
+// Reasons lists every Reason.
+func Reasons() (all []string) {
+	for _, r := range []Reason{
+		ImagePull, MissingConfig, Hypervisor, Network, Storage, Registry, SnapshotConflict, Cluster, HostMemory, StateElsewhere, VMExited,
+		InvalidPod, NameInUse, Incompatible, StateLost, AddressDeadline,
+	} {
+		all = append(all, string(r))
+	}
+	return all
+}
+
+// Problem is the latest failure of a step.
+type Problem struct {
+	Step    Step
+	Reason  Reason
+	Message string
+}
+
+// ErrStartOver ends a step that has changed the facts on which it was chosen. It is not a failure.
+var ErrStartOver = errors.New("the VM's record or Lease has changed")
+
+// reasonedError is an error with its Reason.
+type reasonedError struct {
+	reason Reason
+	error
+}
+
+func (e reasonedError) Unwrap() error { return e.error }
+
+// Because gives err a reason, unless err is nil or already has one.
+func Because(reason Reason, err error) error {
+	if _, has := errors.AsType[reasonedError](err); err == nil || has {
+		return err
+	}
+	return reasonedError{reason, err}
+}
+
+// ReasonOf returns the reason of err. An error that was given none comes from the node's disk.
+func ReasonOf(err error) Reason {
+	reasoned, _ := errors.AsType[reasonedError](Because(Storage, err))
+	return reasoned.reason
+}

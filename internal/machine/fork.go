@@ -1,0 +1,150 @@
+package machine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/torpor/torpor/internal/base/units"
+	"github.com/torpor/torpor/internal/image"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine/fork"
+	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
+	"github.com/torpor/torpor/snapshot"
+)
+
+// A fork is the step CaptureForFork in the parent's worker, and the step Clone in the child's.
+
+// clone makes a blank VM a copy of its pod's source, and starts it. Nothing that it writes counts until the VM is Live or Cold.
+func (w *worker) clone(ctx context.Context, in spec.Intent) error {
+	began, r, from := time.Now(), w.record(), in.Spec.From
+	err := w.node.forks.From(ctx, in.Pod.Namespace, from, fork.Request{
+		Remote:    w.remote(in),
+		Pull:      func(work func(*snapshot.Remote) error) (snapshot.Progress, error) { return w.transfer(in, work) },
+		Waiting:   func(why string) error { w.mailbox.showProgress(why); return nil },
+		NotBefore: w.view().find(in.Pod.UID).since,
+		Refetch:   from.Refetch,
+		Accept:    func(machine state.Machine) error { return w.checkSource(ctx, in, machine) },
+		Use: func(source fork.Source) error {
+			r.Machine = source.MachineFor(w.record().Machine)
+			return source.Branch(ctx, w.dir().Data())
+		},
+	})
+	w.mailbox.showProgress("")
+	if err != nil {
+		return err
+	}
+	if err := w.owner.Take(ctx, in); err != nil {
+		return err
+	}
+
+	size := r.Machine.Size
+	message := fmt.Sprintf("the guest is a copy of %s, with its %d CPUs, %s of memory and %s of disk", from.Name(), size.CPUs, units.Bytes(size.MemoryBytes), units.Bytes(size.DiskBytes))
+	if !r.Machine.Memory.NeedsIdentity {
+		return w.keepOnlyDisk(in.Pod, r, message)
+	}
+	ctx, cancel := context.WithTimeout(ctx, lifecycle.StepTimeout)
+	defer cancel()
+	w.history.launch = launch{memoryClone, began}
+	if err := w.startSaved(ctx, r, in.Spec); err != nil {
+		return err
+	}
+	if from.Parent != "" {
+		w.events.Normal(in.Pod, "Forked", "%s", message)
+	} else {
+		w.events.Normal(in.Pod, "Cloned", "%s", message)
+	}
+	return nil
+}
+
+// checkSource says why the pod may not have a copy of the machine, or could not run one yet.
+func (w *worker) checkSource(ctx context.Context, in spec.Intent, from state.Machine) error {
+	if err := w.owner.CheckCloneSource(ctx, from, in.Spec.From.Name()); err != nil {
+		return err
+	}
+	if err := fork.CheckFits(in.Spec, from, w.node.Driver(from.Platform.Hypervisor)); err != nil {
+		return err
+	}
+	_, err := w.wholePodConfig(ctx, in.Pod, from)
+	return err
+}
+
+// keepOnlyDisk is for the copy of a guest that has no agent.
+func (w *worker) keepOnlyDisk(pod spec.Pod, r state.Record, message string) error {
+	if err := errors.Join(os.RemoveAll(w.dir().File(state.MemoryFile)), w.store.Advance(r, lifecycle.Cold)); err != nil {
+		return err
+	}
+	message += ", but boots anew from that disk: only torpor-guest can give a running system another identity, and it has none"
+	if r.Machine.Config.Boot == image.Firmware {
+		message += "; the machine id on the disk stays the same"
+	}
+	w.events.Warning(pod, "DiskOnly", "%s", message)
+	return nil
+}
+
+// canBeCaptured is false for a guest that has just woken, until it has a monitor.
+func (w *worker) canBeCaptured() bool {
+	return w.view().forkable() && (w.record().Stage != lifecycle.Live || w.run.monitor != nil)
+}
+
+// captureForFork copies the VM for the forks that wait. A failure is theirs, and leaves no mark on this VM's pod.
+// The copying gives up when copying ends, but the hypervisor is waited for until ctx does.
+func (w *worker) captureForFork(ctx, copying context.Context) {
+	if _, wanted := w.parent.DueIn(); !wanted || !w.canBeCaptured() {
+		return
+	}
+	err := w.parent.Capture(copying, w.store, func(dir string, copyFiles func(deviceState []string) error) error {
+		w.run.monitor.StopProbes()
+		w.closeGate(nil)
+		defer w.resumeAfterCapture(ctx, time.Now())
+		saving, cancel := context.WithTimeout(ctx, lifecycle.StepTimeout)
+		defer cancel()
+		deviceState, err := w.run.instance.Save(saving, dir)
+		if err != nil {
+			return lifecycle.Because(lifecycle.Hypervisor, fmt.Errorf("save the VM %s: %w", w.name.VM, err))
+		}
+		return copyFiles(deviceState)
+	})
+	if errors.Is(err, syscall.ENOSPC) {
+		w.node.diskFull.Notify()
+	}
+}
+
+func (w *worker) resumeAfterCapture(ctx context.Context, paused time.Time) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lifecycle.QueryTimeout)
+	defer cancel()
+	_ = w.run.gate.Resume(ctx, w.run.instance, w.run.monitor) // The next pass finds a guest that is still paused.
+	w.events.Normal(w.record().Pod, "Copied", "the guest was paused for %s, to copy it for a fork or a template", time.Since(paused).Round(time.Millisecond))
+}
+
+// Template calls use with a directory that holds the named VM as it is now, as a template that any namespace may clone.
+func (m *Manager) Template(ctx context.Context, which string, use func(dir string) error) error {
+	n := m.node
+	v, _, err := n.lookUp(which, true)
+	if err != nil {
+		return err
+	}
+	dir, err := n.Templates.Scratch()
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	err = n.forks.FromParent(ctx, v.name, fork.Request{
+		Remote: n.Remote,
+		Pull: func(work func(*snapshot.Remote) error) (snapshot.Progress, error) {
+			return snapshot.Progress{}, work(n.Remote)
+		},
+		Waiting:   errors.New,
+		NotBefore: time.Now(),
+		Accept:    func(state.Machine) error { return nil },
+		Use:       func(source fork.Source) error { return source.Publish(dir) },
+	})
+	if err != nil {
+		return err
+	}
+	return use(dir)
+}

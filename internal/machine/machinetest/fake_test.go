@@ -1,8 +1,0 @@
-package machinetest
-
-import "testing"
-
-func TestTheFakeConforms(t *testing.T) {
-	fake := new(Cluster)
-	Conformance(t, fake, fake)
-}

@@ -1,0 +1,147 @@
+// Package spec describes what a pod asks of its VM, without any Kubernetes types.
+//
+// A new pod field is added here, and filled in by the provider.
+package spec
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/guest/probe"
+	"github.com/torpor/torpor/internal/image"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/netwatch/dhcp"
+)
+
+// Pod identifies one pod. Only its UID tells it from a replacement pod of the same name.
+type Pod struct {
+	UID       string `json:"uid"`
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"`
+}
+
+// Intent is everything that a pod asks for.
+type Intent struct {
+	Pod  Pod
+	Want lifecycle.Want
+	// Generation is echoed in the status that answers this intent.
+	Generation string
+	Spec       VM
+}
+
+// VM describes the VM that a pod wants.
+type VM struct {
+	// Name is the name under which the VM's state is kept.
+	Name string
+	// Created is the pod's creation time, by the cluster's clock.
+	Created time.Time
+	// Refusal says why no VM can be made for this pod. It does not affect a VM that has run.
+	Refusal string
+	// MustRestore forbids starting blank.
+	MustRestore bool
+	// NoDeadline exempts the pod from the address deadline.
+	NoDeadline bool
+
+	// Owner is the UID of the pod's controller, if it has one, and Controller is that controller's Kind/name.
+	Owner, Controller string
+	Loss              Loss
+	// Archive has the VM pushed under the tag latest when its pod is deleted.
+	Archive bool
+	// Network is empty for the default network.
+	Network string
+	Windows bool
+
+	// From is what a new VM is a copy of. If it is zero, the VM is made from Image.
+	From  Source
+	Image string
+	// PullSecrets name Secrets in the pod's namespace, for images and snapshots.
+	PullSecrets []string
+	Size        Size
+	// Backends are the hypervisors that may run the VM. A boot takes the first.
+	Backends []string
+	// AskedBackend is the hypervisor that the pod names, if any.
+	AskedBackend string
+	// A limit of zero means no limit.
+	MilliCPURequest, MilliCPULimit int64
+
+	Pull image.Pull
+	// Boot is found from the image if it is empty.
+	Boot       image.Boot
+	HasCommand bool
+	// NeedsAgent names the pod's fields that cannot be applied to a full-OS guest.
+	NeedsAgent []string
+	// Advice is what a full-OS guest is told by DHCP.
+	Advice dhcp.Advice
+
+	Restart guest.RestartPolicy
+	Probes  probe.Set
+	// Grace is how long the guest of a deleted pod gets to end by itself.
+	Grace time.Duration
+	// SleepAfter is how long the guest must be idle to be put to sleep. Zero means never.
+	SleepAfter time.Duration
+}
+
+// CheckImage says why the pod cannot run in a VM that was made from the given image.
+func (v VM) CheckImage(from image.Config) error {
+	if v.Windows && from.Boot != image.Firmware {
+		return errors.New("it is not a disk image, which Windows needs")
+	}
+	if from.System() && len(v.NeedsAgent) > 0 {
+		return fmt.Errorf("it boots as a whole system, to which the node cannot apply %s", strings.Join(v.NeedsAgent, ", "))
+	}
+	return nil
+}
+
+// Loss is what a pod does when the newest state of its VM is out of reach.
+type Loss int
+
+const (
+	// AwaitState has the pod wait for that state.
+	AwaitState Loss = iota
+	// RestoreOlder has the pod start from the snapshot that the tag names.
+	RestoreOlder
+	// DeclareLost has the pod start blank.
+	DeclareLost
+)
+
+// These annotations choose a Loss. The message of a waiting pod names them.
+const (
+	RestoreOlderAnnotation = "torpor.vm/restore-older-snapshot"
+	DeclareLostAnnotation  = "torpor.vm/declare-state-lost"
+)
+
+// Source is what a fork or clone starts from. At most one of Parent, Template and Dir is set.
+type Source struct {
+	// Parent is a VM of the pod's namespace on this node, Template is a snapshot in the
+	// registry, and Dir is a snapshot in a directory of the node.
+	Parent, Template, Dir string
+	// Refetch has the node fetch a template again, even if it has a copy.
+	Refetch bool
+	// MostMemory is the pod's memory limit, if it has one. A copy has the size of its source.
+	MostMemory int64
+}
+
+// Name returns whichever of the source's names is set.
+func (s Source) Name() string { return cmp.Or(s.Parent, s.Template, s.Dir) }
+
+// The limits of a Size.
+const (
+	MaxCPUs = 255
+	// MinMemory is what the kernel needs to unpack itself and the initramfs.
+	MinMemory = 128 << 20
+	MaxMemory = 4 << 40
+	MinDisk   = 64 << 20
+	MaxDisk   = 8 << 40
+)
+
+// Size is fixed when a VM is made.
+type Size struct {
+	CPUs        int   `json:"cpus"`
+	MemoryBytes int64 `json:"memoryBytes"`
+	DiskBytes   int64 `json:"diskBytes"`
+	HugePages   bool  `json:"hugePages,omitempty"`
+}

@@ -1,0 +1,179 @@
+package state
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/internal/image"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/vm"
+)
+
+const (
+	machineVersion = 2
+	// maxOtherFile is the largest kernel, initramfs, firmware, seed or device state that a snapshot may have.
+	maxOtherFile = image.MaxBootFile
+)
+
+// Machine is the part of a record that travels in a snapshot.
+type Machine struct {
+	Version   int          `json:"version"`
+	Namespace string       `json:"namespace"`
+	Image     string       `json:"image"`
+	Config    image.Config `json:"config"`
+	Size      spec.Size    `json:"size"`
+	MAC       string       `json:"mac"`
+	Address   netip.Addr   `json:"address,omitzero"`
+	Platform  vm.Platform  `json:"platform,omitzero"`
+	Memory    Memory       `json:"memory,omitzero"`
+	Windows   bool         `json:"windows,omitempty"`
+	// NamespaceUID tells the VM's namespace from others of the same name.
+	NamespaceUID string `json:"namespaceUid,omitempty"`
+	// NamespaceSeen is a time at which the namespace existed. It stands in where there is no NamespaceUID.
+	NamespaceSeen time.Time `json:"namespaceSeen,omitzero"`
+	// Controller is the Kind/name of the pod's top-level controller, if it has one.
+	Controller string `json:"controller,omitempty"`
+	// MachineID is the content of /etc/machine-id in a fork or clone, and otherwise empty.
+	MachineID string `json:"machineId,omitempty"`
+	// Template is true if someone has published the snapshot, for any namespace to clone.
+	Template bool `json:"template,omitempty"`
+}
+
+// Memory is what is true of a guest until it next boots.
+type Memory struct {
+	// Restored is true if the guest has been woken, from a hibernation or a sleep.
+	Restored bool `json:"slept,omitempty"`
+	// Moved is true if the guest may still use an address that is no longer its own.
+	Moved bool `json:"moved,omitempty"`
+	// Agent is true if an agent has answered in a full-OS guest.
+	Agent bool `json:"agent,omitempty"`
+	// Started names the run of the command that has passed its startup probe.
+	Started string `json:"started,omitempty"`
+	// Inherited names the run that was started for another pod, if the agent is too old to know that itself.
+	Inherited string `json:"inherited,omitempty"`
+	// Unhealthy is set once the VM is to be ended for failing a probe.
+	Unhealthy ProbeFailure `json:"unhealthy,omitzero"`
+	// FirstMAC is the MAC of the guest that booted, if this is a fork or clone of it.
+	FirstMAC string `json:"firstMac,omitempty"`
+	// NeedsIdentity is true until a fork or clone says that it has its own MAC, hostname and machine id.
+	NeedsIdentity bool `json:"unnamed,omitempty"`
+	// Shared is true if other guests map the same memory file.
+	Shared bool `json:"borrowed,omitempty"`
+}
+
+// ProbeFailure is a failed liveness or startup probe that ends the whole VM. It is stored before the
+// guest is asked to end, so that no later daemon or node takes the clean shutdown for a success.
+type ProbeFailure struct {
+	Failed bool `json:"failed,omitempty"`
+	// Grace is how long the guest gets to shut down.
+	Grace time.Duration `json:"grace,omitempty"`
+}
+
+// MachineOf returns the machine that a snapshot holds, once it has checked it against the snapshot's files.
+func MachineOf(s snapshot.Snapshot) (Machine, error) {
+	m, err := durable.Decode[Machine](s.Machine, machineVersion)
+	if err != nil {
+		return m, fmt.Errorf("its machine description: %w", err)
+	}
+	for _, name := range m.Files() {
+		if !slices.ContainsFunc(s.Files, func(f snapshot.File) bool { return f.Name == name }) {
+			return m, fmt.Errorf("it has no %s", name)
+		}
+	}
+	limits := map[string]int64{MemoryFile: m.Size.MemoryBytes, DiskFile: min(m.Size.DiskBytes, spec.MaxDisk)}
+	for _, file := range s.Files {
+		if limit := cmp.Or(limits[file.Name], maxOtherFile); file.Size > limit {
+			return m, fmt.Errorf("its %s has %d bytes, and that of such a machine at most %d", file.Name, file.Size, limit)
+		}
+	}
+	m.dateNamespace(s.Created)
+	return m, m.check()
+}
+
+func (m Machine) check() error {
+	mac, size := m.HardwareAddr(), m.Size
+	switch {
+	case m.Version != machineVersion:
+		return fmt.Errorf("its machine has the format version %d, and this release reads version %d", m.Version, machineVersion)
+	case m.Memory.FirstMAC != "" && len(m.FirstHardwareAddr()) != 6, len(m.MachineID) > 32:
+		return errors.New("its first MAC or its machine id is malformed")
+	case len(mac) != 6, mac[0]&1 != 0:
+		return fmt.Errorf("%.40q is not the MAC of an Ethernet card", m.MAC)
+	case size.CPUs < 1, size.CPUs > spec.MaxCPUs, size.MemoryBytes < spec.MinMemory, size.MemoryBytes > spec.MaxMemory:
+		return fmt.Errorf("no VM has %d CPUs and %d bytes of memory", size.CPUs, size.MemoryBytes)
+	case !slices.Contains([]image.Boot{"", image.Kernel, image.Firmware}, m.Config.Boot):
+		return fmt.Errorf("no VM boots by %.40q", m.Config.Boot)
+	default:
+		return nil
+	}
+}
+
+// dateNamespace sets NamespaceSeen, if the machine has nothing else to identify its namespace.
+func (m *Machine) dateNamespace(seen time.Time) {
+	if m.NamespaceUID == "" && m.NamespaceSeen.IsZero() {
+		m.NamespaceSeen = seen
+	}
+}
+
+// Files lists the files that every snapshot of the machine has, beside the driver's own.
+func (m Machine) Files() []string {
+	switch m.Config.Boot {
+	case image.Firmware:
+		return []string{MemoryFile, DiskFile, FirmwareFile, SeedFile}
+	case image.Kernel:
+		return []string{MemoryFile, DiskFile, KernelFile, InitramfsFile, SeedFile}
+	default:
+		return []string{MemoryFile, DiskFile, KernelFile, InitramfsFile}
+	}
+}
+
+// FullOS reports whether the guest boots its own operating system, in place of running one command.
+func (m Machine) FullOS() bool { return m.Config.System() }
+
+// HasAgent reports whether the guest is known to run the agent.
+func (m Machine) HasAgent() bool { return !m.FullOS() || m.Memory.Agent }
+
+// HardwareAddr returns the parsed MAC.
+func (m Machine) HardwareAddr() net.HardwareAddr {
+	mac, _ := net.ParseMAC(m.MAC) // A machine with a malformed one is never loaded.
+	return mac
+}
+
+// FirstHardwareAddr returns the parsed FirstMAC, which is nil unless the guest is a fork or clone.
+func (m Machine) FirstHardwareAddr() net.HardwareAddr {
+	mac, _ := net.ParseMAC(m.Memory.FirstMAC)
+	return mac
+}
+
+// MoveTo gives the machine an address, and notes whether its guest remembers another.
+func (m *Machine) MoveTo(address netip.Addr) {
+	if m.Address.IsValid() && address != m.Address {
+		m.Memory.Moved = true
+	}
+	m.Address = address
+}
+
+// CheckRunnable says why this saved machine cannot run as a pod asks. The error calls the machine by the given name.
+func (m Machine) CheckRunnable(wanted spec.VM, name string) error {
+	if saved := m.Platform.Hypervisor; saved != "" && !slices.Contains(wanted.Backends, saved) {
+		return Unusable(fmt.Errorf("%s was saved by %.40q, and the pod's back end is %s", name, saved, strings.Join(wanted.Backends, " or ")))
+	}
+	if err := wanted.CheckImage(m.Config); err != nil {
+		return lifecycle.Because(lifecycle.InvalidPod, fmt.Errorf("%s: %w", name, err))
+	}
+	return nil
+}
+
+// Unusable marks err as the reason why a snapshot cannot be woken on this node, and says what to do.
+func Unusable(err error) error {
+	return lifecycle.Because(lifecycle.Incompatible, fmt.Errorf("%w; run the pod where the snapshot can be used, or give that up with `torpor snapshot rm --force`", err))
+}

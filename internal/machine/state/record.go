@@ -1,0 +1,206 @@
+// Package state is what a node stores of each VM: its directory and its record.
+//
+// A record is written by sync and rename, before the action that it allows. Only Store.Advance
+// changes its stage. A new stored fact is a field of Record, or of Machine if it must travel
+// with a snapshot. The JSON of both is a released format.
+package state
+
+import (
+	"cmp"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/network"
+	"github.com/torpor/torpor/snapshot"
+)
+
+const recordVersion = 2
+
+// Record is what the node stores of one VM.
+type Record struct {
+	Version int `json:"version"`
+	// ID names the VM's directory. The same VM has another ID on each node that it visits.
+	ID      string          `json:"id"`
+	Name    string          `json:"name"`
+	Pod     spec.Pod        `json:"pod"`
+	Stage   lifecycle.Stage `json:"stage"`
+	Machine Machine         `json:"machine"`
+	// OtherRepository is the VM's name in the registry, if another namespace has taken its plain name there.
+	OtherRepository string `json:"repository,omitempty"`
+	// Reserved is true once no other namespace can be about to push to the same repository.
+	Reserved bool `json:"reserved,omitempty"`
+	// Owner and Network are those of the pod's spec.
+	Owner   string `json:"owner,omitempty"`
+	Network string `json:"network,omitempty"`
+	// PullSecrets are the names of the pod's pull secrets, for a push that follows the pod's end.
+	PullSecrets []string `json:"pullSecrets,omitempty"`
+
+	// Snapshot is the newest snapshot. In every stage but Saved, a guest may have run past it.
+	Snapshot Snapshot `json:"snapshot,omitzero"`
+	// Saves counts the VM's snapshots, and so reveals a record that has been restored from a backup.
+	Saves int `json:"saves,omitempty"`
+	// Parent is the ID of the snapshot that the VM was started from.
+	Parent string `json:"parent,omitempty"`
+	// Aside is true if a pod has gone on without this VM's state. Name is then one that no pod can ask for.
+	Aside bool `json:"aside,omitempty"`
+	// Displaced is true if another VM on this node has the same name.
+	Displaced bool `json:"displaced,omitempty"`
+	// Left is when the VM was first seen without a pod.
+	Left time.Time `json:"left,omitzero"`
+	// Removed is true if an administrator has ended the VM, and given up its files.
+	Removed bool `json:"removed,omitempty"`
+	// Retire is true if a Discarded VM's state is given up, so that its tag must go too.
+	Retire bool `json:"retire,omitempty"`
+
+	Sleep Sleep `json:"sleep,omitzero"`
+
+	// Launched is when a hypervisor was last started for the VM, other than to end a sleep.
+	Launched time.Time      `json:"launched,omitzero"`
+	Ended    time.Time      `json:"ended,omitzero"`
+	Wait     lifecycle.Wait `json:"wait,omitzero"`
+	// Restarts counts the restarts before the current boot, and Reruns those of the command since.
+	Restarts int `json:"restarts,omitempty"`
+	Reruns   int `json:"reruns,omitempty"`
+	// ExitCode and Exit describe the last run of the command that ended.
+	ExitCode uint8      `json:"exitCode,omitempty"`
+	Exit     guest.Exit `json:"exit,omitzero"`
+	// Cause says why a finished command could not start, if it could not.
+	Cause string `json:"cause,omitempty"`
+}
+
+// Snapshot names one of a VM's snapshots, and says where it is in the registry.
+type Snapshot struct {
+	ID string `json:"id"`
+	// Asleep is true if the guest was saved for being idle, and its pod is still told that it runs.
+	Asleep bool `json:"asleep,omitempty"`
+	// Reference, Digest and Bytes are set once the registry has the snapshot.
+	Reference string `json:"reference,omitempty"`
+	Digest    string `json:"digest,omitempty"`
+	Bytes     int64  `json:"bytes,omitempty"`
+	// Untagged is true if the snapshot was pushed, and its tag has since been found deleted.
+	Untagged bool `json:"untagged,omitempty"`
+}
+
+// Unpushed returns the same snapshot, once the registry is no longer known to have it.
+func (s Snapshot) Unpushed() Snapshot { return Snapshot{ID: s.ID} }
+
+// Sleep is what a daemon needs to wake a sleeping VM before it has heard from the API server.
+type Sleep struct {
+	Allowed         bool  `json:"allowed,omitempty"`
+	MilliCPURequest int64 `json:"milliCpuRequest,omitempty"`
+	MilliCPULimit   int64 `json:"milliCpuLimit,omitempty"`
+	// Began is when the command's run began, as of the last sleep.
+	Began time.Time `json:"began,omitzero"`
+	// Connections are the guest's oldest open connections.
+	Connections []network.Connection `json:"connections,omitempty"`
+	// LeaseEnds is when a DHCP lease from another server ends. The guest must be awake by WakeBy to renew it.
+	LeaseEnds time.Time `json:"leaseEnds,omitzero"`
+	WakeBy    time.Time `json:"wakeBy,omitzero"`
+}
+
+// NewRecord returns the record of a blank VM with a random ID and MAC.
+func NewRecord(in spec.Intent) Record {
+	mac := make(net.HardwareAddr, 6)
+	_, _ = rand.Read(mac) // It never fails.
+	mac[0] = 0x02         // The address is unicast, and locally administered.
+	return Record{
+		Version: recordVersion, ID: strings.ToLower(rand.Text()), Name: in.Spec.Name, Stage: lifecycle.Blank,
+		Machine: Machine{Version: machineVersion, Namespace: in.Pod.Namespace, Image: in.Spec.Image, Size: in.Spec.Size, MAC: mac.String(), Windows: in.Spec.Windows},
+	}
+}
+
+// InheritedRecord returns the record of a VM that so far exists only as a snapshot in the registry.
+func InheritedRecord(in spec.Intent, machine Machine, remote *snapshot.Remote, repository string, stored snapshot.Stored) Record {
+	machine.Template = false
+	r := Record{
+		Version: recordVersion, ID: strings.ToLower(rand.Text()), Name: in.Spec.Name, Stage: lifecycle.Saved,
+		Machine: machine, Parent: stored.ID, Reserved: true,
+	}
+	r.SetRepository(repository)
+	r.SetPushed(remote, stored)
+	return r
+}
+
+func (r Record) check() error {
+	if r.Version != recordVersion {
+		return fmt.Errorf("it has the format version %d, and this release reads version %d", r.Version, recordVersion)
+	}
+	if r.Pod.UID == "" || !r.Stage.Storable() {
+		return errors.New("it has no pod, or no known stage")
+	}
+	return errors.Join(snapshot.CheckName(r.Name), snapshot.CheckName(r.Repository()), r.Machine.check())
+}
+
+// Used reports whether the VM has state to lose.
+func (r Record) Used() bool { return !r.Launched.IsZero() || r.Snapshot.ID != "" }
+
+// Asleep reports whether the VM is saved while its pod is told that it runs.
+func (r Record) Asleep() bool { return r.Stage == lifecycle.Saved && r.Snapshot.Asleep }
+
+// Hibernated reports whether the VM is saved, and not merely asleep.
+func (r Record) Hibernated() bool { return r.Stage == lifecycle.Saved && !r.Snapshot.Asleep }
+
+// Active reports whether the VM runs or sleeps, and so has an address and a tap.
+func (r Record) Active() bool { return r.Stage == lifecycle.Live || r.Asleep() }
+
+// RanPast reports whether the VM descends from the given snapshot, and has newer state.
+func (r Record) RanPast(s snapshot.Snapshot) bool {
+	descends := s.ID != "" && (s.Writer == r.ID || s.ID == r.Parent)
+	return descends && (r.Stage != lifecycle.Saved || s.ID != r.Snapshot.ID)
+}
+
+// Lineage says which snapshots the VM may replace under its tag.
+func (r Record) Lineage() snapshot.Lineage { return snapshot.Lineage{Writer: r.ID, Parent: r.Parent} }
+
+// NIC returns the VM's network interface, as the host knows it.
+func (r Record) NIC() network.Card {
+	return network.Card{Owner: r.ID, Network: r.Network, MAC: r.Machine.HardwareAddr()}
+}
+
+// ServedName is the name of the VM's worker. No pod can ask for that of a displaced VM.
+func (r Record) ServedName() spec.Name {
+	if r.Displaced {
+		return spec.Name{Namespace: r.Pod.Namespace, VM: spec.DisplacedName(r.Name, r.ID)}
+	}
+	return spec.Name{Namespace: r.Pod.Namespace, VM: r.Name}
+}
+
+// Repository returns the VM's name in the registry.
+func (r Record) Repository() string { return cmp.Or(r.OtherRepository, r.Name) }
+
+// SetRepository sets the VM's name in the registry.
+func (r *Record) SetRepository(repository string) {
+	r.OtherRepository = repository
+	if repository == r.Name {
+		r.OtherRepository = ""
+	}
+}
+
+// Repositories lists those that the VM may use, in order of preference.
+func (r Record) Repositories() []string {
+	return spec.Name{Namespace: r.Pod.Namespace, VM: r.Name}.Repositories(r.Machine.NamespaceUID)
+}
+
+// RepositoryRank is the index of the VM's repository among its Repositories, or -1 if it is not among them.
+func (r Record) RepositoryRank() int { return slices.Index(r.Repositories(), r.Repository()) }
+
+// SetPushed records that the VM's repository has the given snapshot.
+func (r *Record) SetPushed(remote *snapshot.Remote, stored snapshot.Stored) {
+	r.Snapshot = Snapshot{ID: stored.ID, Reference: remote.Reference(r.Repository()), Digest: stored.Digest, Bytes: stored.Bytes}
+}
+
+// PullSecretsFor returns the names of the pod's pull secrets. A pod that is gone has no spec, so the stored names stand in.
+func (r Record) PullSecretsFor(in spec.Intent) []string {
+	if len(in.Spec.PullSecrets) == 0 && in.Pod == r.Pod {
+		return r.PullSecrets
+	}
+	return in.Spec.PullSecrets
+}
