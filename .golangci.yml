@@ -55,7 +55,7 @@ linters:
             - {pkg: github.com/torpor/torpor/provider, desc: imports point down}
             - {pkg: github.com/torpor/torpor/internal/machine, desc: imports point down}
         back-ends:
-          files: ["!$test", "${config-path}/internal/hypervisor/**", "${config-path}/internal/network/**", "!**/porttest/**"]
+          files: ["!$test", "${config-path}/internal/hypervisor/**", "${config-path}/internal/network/**", "!**/taptest/**"]
           list-mode: lax
           deny:
             - {pkg: github.com/torpor/torpor/internal/lab, desc: imports point down}
@@ -117,10 +117,10 @@ linters:
           deny:
             - {pkg: k8s.io, desc: "only provider, internal/node, cmd, deploy and the lab know Kubernetes"}
         no-fake-ships:
-          files: ["!$test", "!**/porttest/**", "!**/clustertest/**", "!${config-path}/test/**"]
+          files: ["!$test", "!**/taptest/**", "!**/clustertest/**", "!${config-path}/test/**"]
           deny:
             - {pkg: github.com/torpor/torpor/vm/vmtest, desc: "fakes are for tests"}
-            - {pkg: github.com/torpor/torpor/internal/network/porttest, desc: "fakes are for tests"}
+            - {pkg: github.com/torpor/torpor/internal/network/taptest, desc: "fakes are for tests"}
             - {pkg: github.com/torpor/torpor/internal/machine/ownership/clustertest, desc: "fakes are for tests"}
             - {pkg: github.com/torpor/torpor/test, desc: "it is for tests"}
     forbidigo:

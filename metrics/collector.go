@@ -6,8 +6,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 )
 
-// Census is the state and resource usage of a node's VMs at the time of one scrape.
-type Census struct {
+// Inventory is the state and resource usage of a node's VMs at the time of one scrape.
+type Inventory struct {
 	// ByState counts the VMs in each lifecycle state. It has an entry for every state, even an empty
 	// one.
 	ByState map[string]int
@@ -97,11 +97,11 @@ var (
 
 // Count registers a collector that calls take at every scrape. The gauges therefore always match the
 // VMs, and a VM's series disappear with it.
-func (m *Metrics) Count(take func() Census) { m.registerer.MustRegister(censusCollector(take)) }
+func (m *Metrics) Count(take func() Inventory) { m.registerer.MustRegister(inventoryCollector(take)) }
 
-type censusCollector func() Census
+type inventoryCollector func() Inventory
 
-func (censusCollector) Describe(descs chan<- *prometheus.Desc) {
+func (inventoryCollector) Describe(descs chan<- *prometheus.Desc) {
 	descs <- vmsDesc
 	descs <- overdueDesc
 	descs <- tableDesc
@@ -117,16 +117,16 @@ func (censusCollector) Describe(descs chan<- *prometheus.Desc) {
 	}
 }
 
-func (take censusCollector) Collect(samples chan<- prometheus.Metric) {
-	census := take()
-	for state, count := range census.ByState {
+func (take inventoryCollector) Collect(samples chan<- prometheus.Metric) {
+	inventory := take()
+	for state, count := range inventory.ByState {
 		samples <- prometheus.MustNewConstMetric(vmsDesc, gauges, float64(count), state)
 	}
-	samples <- prometheus.MustNewConstMetric(overdueDesc, gauges, float64(census.AddressOverdue))
+	samples <- prometheus.MustNewConstMetric(overdueDesc, gauges, float64(inventory.AddressOverdue))
 	// A pod and its replacement may both exist for a moment, and a duplicate series would fail the
 	// scrape.
 	seen, sleepers := map[Pod]bool{}, 0.0
-	for _, p := range census.Pods {
+	for _, p := range inventory.Pods {
 		if name := (Pod{VM: p.VM, Pod: p.Pod, Namespace: p.Namespace}); !seen[name] {
 			seen[name] = true
 			if p.Counted {
@@ -147,7 +147,7 @@ func (take censusCollector) Collect(samples chan<- prometheus.Metric) {
 	}
 	samples <- prometheus.MustNewConstMetric(sleepersDesc, gauges, sleepers)
 	byNamespace := map[string]int{"default": 0}
-	for _, u := range census.Running {
+	for _, u := range inventory.Running {
 		byNamespace[u.Namespace]++
 		for _, s := range vmSeries {
 			samples <- prometheus.MustNewConstMetric(s.Desc, s.kind, s.value(u), u.VM, u.Pod, u.Namespace, u.Backend)
@@ -157,8 +157,8 @@ func (take censusCollector) Collect(samples chan<- prometheus.Metric) {
 		samples <- prometheus.MustNewConstMetric(tableDesc, gauges, float64(count), namespace)
 	}
 	for _, s := range hostSeries {
-		if census.Host != (Host{}) {
-			samples <- prometheus.MustNewConstMetric(s.Desc, s.kind, s.value(census.Host))
+		if inventory.Host != (Host{}) {
+			samples <- prometheus.MustNewConstMetric(s.Desc, s.kind, s.value(inventory.Host))
 		}
 	}
 }

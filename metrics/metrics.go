@@ -141,13 +141,15 @@ func (m *Metrics) Woke(pulled bool, took time.Duration) {
 	m.wake.WithLabelValues(source).Observe(took.Seconds())
 }
 
-// Dozed counts an idle guest that was paused, by whether it went to sleep or was needed again first.
-func (m *Metrics) Dozed(slept bool) {
+// SleepAttempted counts an idle guest that was paused, by whether it went to sleep or was needed again first.
+func (m *Metrics) SleepAttempted(slept bool) {
 	m.sleeps.WithLabelValues(map[bool]string{true: "slept", false: "needed"}[slept]).Inc()
 }
 
-// Roused records how long a guest took to answer after it was woken from sleep.
-func (m *Metrics) Roused(took time.Duration) { m.wake.WithLabelValues("sleep").Observe(took.Seconds()) }
+// WokeFromSleep records how long a guest took to answer after it was woken from sleep.
+func (m *Metrics) WokeFromSleep(took time.Duration) {
+	m.wake.WithLabelValues("sleep").Observe(took.Seconds())
+}
 
 // Confirmed records how long a guest took to confirm its address.
 func (m *Metrics) Confirmed(waited time.Duration) { m.addressWait.Observe(waited.Seconds()) }

@@ -13,8 +13,8 @@ import (
 // Dashboards rely on these names, and alerts need each series to exist from start-up.
 func TestEverySeriesExistsBeforeAnythingHappens(t *testing.T) {
 	registry := prometheus.NewPedanticRegistry()
-	New(registry, "qemu", []string{"RegistryError"}).Count(func() Census {
-		return Census{ByState: map[string]int{"ready": 0}, Running: []Usage{{VM: "vm"}}, Host: Host{CPU: 1}, Pods: []Pod{{State: "failed", Counted: true, MaySleep: true}, {State: "failed"}}}
+	New(registry, "qemu", []string{"RegistryError"}).Count(func() Inventory {
+		return Inventory{ByState: map[string]int{"ready": 0}, Running: []Usage{{VM: "vm"}}, Host: Host{CPU: 1}, Pods: []Pod{{State: "failed", Counted: true, MaySleep: true}, {State: "failed"}}}
 	})
 	families, err := registry.Gather()
 	testenv.Must(t, err)

@@ -9,12 +9,12 @@ import (
 // Call is the first value on a stream, and has exactly one field set. The agent answers at once. For
 // Exec, Attach, Forward and Logs, it answers again when the call ends.
 type Call struct {
-	Supply *Supplies `json:"supply,omitempty"`
-	Logs   *Logs     `json:"logs,omitempty"`
-	Stop   *Stop     `json:"stop,omitempty"`
-	Exec   *Exec     `json:"exec,omitempty"`
-	Attach *Attach   `json:"attach,omitempty"`
-	Clock  *Clock    `json:"clock,omitempty"`
+	Supply *PodConfig `json:"supply,omitempty"`
+	Logs   *Logs      `json:"logs,omitempty"`
+	Stop   *Stop      `json:"stop,omitempty"`
+	Exec   *Exec      `json:"exec,omitempty"`
+	Attach *Attach    `json:"attach,omitempty"`
+	Clock  *Clock     `json:"clock,omitempty"`
 	// Time sets the clock of a guest that was paused.
 	Time time.Time `json:"time,omitzero"`
 	// Forward is a TCP port to connect to, on the guest's loopback or else on its own addresses.

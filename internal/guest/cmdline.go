@@ -18,10 +18,10 @@ const DisklessCmdline = "console=ttyS0 quiet panic=-1 no_timer_check"
 // follows "--" to the agent.
 const Cmdline = DisklessCmdline + " -- /dev/vda"
 
-// SystemCmdline returns the kernel command line of a full-OS guest. It turns off predictable interface
+// FullOSCmdline returns the kernel command line of a full-OS guest. It turns off predictable interface
 // names, so that the NIC has the same name under every hypervisor. machineID is set only for a fork or
 // a clone.
-func SystemCmdline(hostname, machineID string) string {
+func FullOSCmdline(hostname, machineID string) string {
 	line := "console=ttyS0 panic=-1 no_timer_check root=/dev/vda rw net.ifnames=0"
 	if plainName.MatchString(hostname) {
 		line += " hostname=" + hostname + " systemd.hostname=" + hostname

@@ -2,9 +2,9 @@ package guest
 
 import "time"
 
-// Supplies is the pod config: what a guest gets from its pod and the cluster. Files are updated at
+// PodConfig is what a guest gets from its pod and the cluster. Files are updated at
 // once, and the rest applies at the command's next start.
-type Supplies struct {
+type PodConfig struct {
 	Stamp Stamp `json:"stamp"`
 	// Workload is nil while part of the config, such as a Secret, is missing. The files that are
 	// present still replace older ones.

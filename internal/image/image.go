@@ -61,8 +61,8 @@ type Config struct {
 	StopSignal string   `json:"stopSignal,omitempty"`
 }
 
-// System reports whether the image boots as a full-OS guest.
-func (c Config) System() bool { return c.Boot != "" }
+// FullOS reports whether the image boots as a full-OS guest.
+func (c Config) FullOS() bool { return c.Boot != "" }
 
 // Request asks for one VM's files.
 type Request struct {

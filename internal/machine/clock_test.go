@@ -21,7 +21,7 @@ import (
 // clockWatcher fails its test if packets could ever reach a running guest whose clock is wrong.
 // It looks whenever a guest is resumed, and whenever a gate opens.
 type clockWatcher struct {
-	network.Ports
+	network.Taps
 	vm.Driver
 	node  *node
 	looks atomic.Int64
@@ -44,8 +44,8 @@ func (g watchedGate) Open() error {
 	return g.Gate.Open()
 }
 
-func (c *clockWatcher) CloseGate(card network.Card, queue *os.File) (network.Gate, error) {
-	gate, err := c.Ports.CloseGate(card, queue)
+func (c *clockWatcher) CloseGate(card network.NIC, queue *os.File) (network.Gate, error) {
+	gate, err := c.Taps.CloseGate(card, queue)
 	return watchedGate{gate, func() { c.look(card.Owner) }}, err
 }
 
@@ -96,9 +96,9 @@ func (c *clockWatcher) Adopt(ctx context.Context, dir string) (vm.Instance, erro
 }
 
 func (n *node) watchClocks() *clockWatcher {
-	c := &clockWatcher{Ports: n.ports, Driver: n.host, node: n}
+	c := &clockWatcher{Taps: n.ports, Driver: n.host, node: n}
 	n.stop()
-	n.config.Ports, n.config.Driver = c, func(string) vm.Driver { return c }
+	n.config.Taps, n.config.Driver = c, func(string) vm.Driver { return c }
 	testenv.Must(n, n.start())
 	return c
 }
@@ -220,7 +220,7 @@ func TestNoGateStaysClosedThroughARestart(t *testing.T) {
 			n.Error("a daemon that stops leaves the gate closed")
 		}
 		// This is what one that is killed leaves.
-		testenv.Value(n.ports.CloseGate(network.Card{Owner: id}, nil))(n)
+		testenv.Value(n.ports.CloseGate(network.NIC{Owner: id}, nil))(n)
 		testenv.Must(n, n.start())
 		synctest.Wait()
 		if n.ports.Gated(id) {

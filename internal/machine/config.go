@@ -52,8 +52,8 @@ type Config struct {
 	CloneDirs []string
 
 	Network Network
-	// Ports is nil if no VM can sleep.
-	Ports network.Ports
+	// Taps is nil if no VM can sleep.
+	Taps network.Taps
 	// IdleMilliCPU is the share of a CPU that an idle guest may use.
 	IdleMilliCPU int64
 	// AddressWarning is how long a guest may take to confirm its address before its pod is warned.
@@ -80,19 +80,19 @@ type Config struct {
 
 // Network gives VMs a tap and an address. Every call may be repeated.
 type Network interface {
-	// Reserve returns no valid address while a NIC that is Lent has no lease.
-	Reserve(nic network.Card, prefer netip.Addr) (netip.Addr, error)
-	// Lent reports whether another DHCP server than the node's leases the NIC's address.
-	Lent(network.Card) bool
-	Advise(network.Card, dhcp.Advice) error
+	// Reserve returns no valid address while a NIC with ExternalDHCP has no lease.
+	Reserve(nic network.NIC, prefer netip.Addr) (netip.Addr, error)
+	// ExternalDHCP reports whether another DHCP server than the node's leases the NIC's address.
+	ExternalDHCP(network.NIC) bool
+	Advise(network.NIC, dhcp.Advice) error
 	Release(id string) error
 	// Retain frees the addresses of all VMs that do not exist.
 	Retain(exists func(id string) bool) error
-	Plug(nic network.Card, address netip.Addr) (tap string, err error)
+	Plug(nic network.NIC, address netip.Addr) (tap string, err error)
 	Unplug(id string) error
-	Check(network.Card) network.Port
+	Check(network.NIC) network.TapCondition
 	Traffic(id string) (received, sent uint64, err error)
-	Watch(ctx context.Context, nic network.Card, report func(netwatch.Evidence))
+	Watch(ctx context.Context, nic network.NIC, report func(netwatch.Evidence))
 }
 
 // Images makes root disks.

@@ -181,7 +181,7 @@ func (n *node) sweep(pod spec.Pod, r state.Record) {
 // new VM can take it. That rebuilds a table of DHCP leases that was lost.
 func (n *node) restoreAddresses() {
 	for _, v := range n.workers.views() {
-		if r := v.record; r.Active() && r.Machine.Address.IsValid() && !n.Network.Lent(r.NIC()) {
+		if r := v.record; r.Active() && r.Machine.Address.IsValid() && !n.Network.ExternalDHCP(r.NIC()) {
 			_, _ = n.Network.Reserve(r.NIC(), r.Machine.Address) // The VM's worker tries again, and shows the error.
 		}
 	}

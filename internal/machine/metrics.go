@@ -53,7 +53,7 @@ func (w *worker) measureLaunch(pod spec.Pod) {
 	case localWake, pulledWake:
 		m.Woke(l.kind == pulledWake, took)
 	case sleepWake:
-		m.Roused(took)
+		m.WokeFromSleep(took)
 	}
 	// A restored guest keeps its reservation, since it maps its memory only as it uses it.
 	if l.booting() {
@@ -117,8 +117,8 @@ func (n *node) countUnfinished(r state.Record) {
 }
 
 // collectMetrics answers a scrape.
-func (n *node) collectMetrics() metrics.Census {
-	all := metrics.Census{ByState: map[string]int{unclaimedState: 0, damagedState: len(n.damaged.List())}}
+func (n *node) collectMetrics() metrics.Inventory {
+	all := metrics.Inventory{ByState: map[string]int{unclaimedState: 0, damagedState: len(n.damaged.List())}}
 	for _, s := range []lifecycle.State{lifecycle.Creating, lifecycle.Ready, lifecycle.Hibernating, lifecycle.Hibernated, lifecycle.Failed} {
 		all.ByState[string(s)] = 0
 	}
@@ -137,7 +137,7 @@ func (n *node) collectMetrics() metrics.Census {
 	return all
 }
 
-func (v view) addPodMetrics(all *metrics.Census, pod *claimant) {
+func (v view) addPodMetrics(all *metrics.Inventory, pod *claimant) {
 	report, announced := v.report(pod), pod.shown.announced
 	switch {
 	case report.Withheld, report.State == "":

@@ -32,7 +32,7 @@ import (
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/internal/network"
-	"github.com/torpor/torpor/internal/network/porttest"
+	"github.com/torpor/torpor/internal/network/taptest"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/netwatch"
 	"github.com/torpor/torpor/netwatch/dhcp"
@@ -63,7 +63,7 @@ type node struct {
 	config   machine.Config
 	cluster  *clustertest.Cluster
 	host     *vmtest.Fake
-	ports    *porttest.Fake
+	ports    *taptest.Fake
 	gathered *prometheus.Registry
 	stop     func()
 	changes  atomic.Int64
@@ -127,7 +127,7 @@ func newNode(t *testing.T, options ...func(*machine.Config)) *node {
 	dir := t.TempDir()
 	n := &node{T: t, host: vmtest.NewFake(), macs: map[string]net.HardwareAddr{}, taps: map[string]bool{}}
 	n.Pool = testenv.Value(dhcp.OpenPool(filepath.Join(dir, "leases.json"), netip.MustParsePrefix("10.9.0.0/29")))(t)
-	n.ports = &porttest.Fake{Lookup: n.Lookup}
+	n.ports = &taptest.Fake{Lookup: n.Lookup}
 	cluster, _ := clusters.LoadOrStore(t, new(clustertest.Cluster))
 	t.Cleanup(func() { clusters.Delete(t) })
 	n.cluster = cluster.(*clustertest.Cluster)
@@ -136,7 +136,7 @@ func newNode(t *testing.T, options ...func(*machine.Config)) *node {
 	n.config = machine.Config{
 		Dir: filepath.Join(dir, "vms"), Driver: func(string) vm.Driver { return n.host }, Boot: bootfiles.Files{Kernel: kernel, Initramfs: kernel}, Network: n, Images: n,
 		Node: "node-" + filepath.Base(dir), Cluster: n.cluster, Hypervisors: n.hypervisors,
-		Log: slog.New(slog.DiscardHandler), Hooks: state.Hooks{AfterWrite: n.afterWrite}, AddressWarning: 45 * time.Second, Budget: 1 << 40, Reserve: sparse.Reserve, Ports: n.ports, IdleMilliCPU: 100,
+		Log: slog.New(slog.DiscardHandler), Hooks: state.Hooks{AfterWrite: n.afterWrite}, AddressWarning: 45 * time.Second, Budget: 1 << 40, Reserve: sparse.Reserve, Taps: n.ports, IdleMilliCPU: 100,
 	}
 	for _, option := range options {
 		option(&n.config)
@@ -224,7 +224,7 @@ func (n *node) Supply(_ context.Context, pod spec.Pod, _ netip.Addr) (s spec.Pod
 	return s, nil
 }
 
-func (n *node) Reserve(card network.Card, prefer netip.Addr) (netip.Addr, error) {
+func (n *node) Reserve(card network.NIC, prefer netip.Addr) (netip.Addr, error) {
 	n.change(func() { n.macs[card.Owner] = card.MAC })
 	return n.Pool.Reserve(card.Owner, card.MAC, prefer)
 }
@@ -233,20 +233,20 @@ func (n *node) Release(id string) error {
 	return n.Retain(func(owner string) bool { return owner != id })
 }
 
-func (n *node) Lent(network.Card) bool { return false }
+func (n *node) ExternalDHCP(network.NIC) bool { return false }
 
-func (n *node) Advise(card network.Card, advice dhcp.Advice) error {
+func (n *node) Advise(card network.NIC, advice dhcp.Advice) error {
 	return n.Pool.Advise(card.MAC, advice)
 }
 
-func (n *node) Check(card network.Card) (port network.Port) {
+func (n *node) Check(card network.NIC) (port network.TapCondition) {
 	n.change(func() { port.Missing = !n.taps[card.Owner] })
 	return port
 }
 
 func (n *node) Traffic(string) (received, sent uint64, err error) { return 0, 0, nil }
 
-func (n *node) Plug(card network.Card, _ netip.Addr) (string, error) {
+func (n *node) Plug(card network.NIC, _ netip.Addr) (string, error) {
 	n.change(func() { n.taps[card.Owner] = true })
 	return card.Owner, nil
 }
@@ -256,13 +256,13 @@ func (n *node) Unplug(id string) error {
 	return nil
 }
 
-func (n *node) Watch(ctx context.Context, card network.Card, report func(netwatch.Evidence)) {
+func (n *node) Watch(ctx context.Context, card network.NIC, report func(netwatch.Evidence)) {
 	netwatch.Watch(ctx, card.MAC, n.Pool, port{n, card, make(chan netip.Addr, 1)}, report)
 }
 
 type port struct {
 	node    *node
-	card    network.Card
+	card    network.NIC
 	answers chan netip.Addr
 }
 

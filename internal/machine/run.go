@@ -179,7 +179,7 @@ func (w *worker) ensureMonitor(ctx context.Context, in spec.Intent) error {
 	if err != nil {
 		return err
 	}
-	lent := w.node.Network.Lent(w.record().NIC())
+	lent := w.node.Network.ExternalDHCP(w.record().NIC())
 	w.noteAddress(address, lent, last.LookedUp)
 
 	r, launch := w.record(), w.history.launch
@@ -265,7 +265,7 @@ func (w *worker) closeGate(paused vm.Instance) {
 	if w.run.monitor != nil {
 		setsClock = w.run.monitor.AgentConnected()
 	}
-	if setsClock && w.node.Ports != nil {
-		w.run.gate = monitor.CloseGate(w.node.Ports, w.record().NIC(), paused, w.node.Log.With("vm", w.name.VM))
+	if setsClock && w.node.Taps != nil {
+		w.run.gate = monitor.CloseGate(w.node.Taps, w.record().NIC(), paused, w.node.Log.With("vm", w.name.VM))
 	}
 }

@@ -31,7 +31,7 @@ type sleeper interface {
 func (w *worker) detectIdle(in spec.Intent) time.Duration {
 	r, address := w.record(), w.run.monitor.Status().WatchedAddress
 	_, canSleep := w.run.instance.(sleeper)
-	if !canSleep || in.Spec.SleepAfter == 0 || w.node.Ports == nil || !address.IsValid() {
+	if !canSleep || in.Spec.SleepAfter == 0 || w.node.Taps == nil || !address.IsValid() {
 		w.idle.StayAwake("")
 		w.idle.Stop()
 		if r.Sleep.Allowed {
@@ -103,12 +103,12 @@ func (w *worker) fallAsleep(ctx context.Context, in spec.Intent) error {
 	if err := w.saveIdleGuest(ctx, in); err != nil {
 		defer w.tap.Release()
 		if errors.Is(err, errNeeded) {
-			w.node.Metrics.Dozed(false)
+			w.node.Metrics.SleepAttempted(false)
 			err = nil
 		}
 		return errors.Join(err, w.runOn(ctx))
 	}
-	w.node.Metrics.Dozed(true)
+	w.node.Metrics.SleepAttempted(true)
 	w.events.Normal(in.Pod, "Asleep", "the guest has been idle for %s, and is saved on the node until it is needed", in.Spec.SleepAfter)
 	return nil
 }
@@ -172,7 +172,7 @@ func (w *worker) attendSleeping(in spec.Intent) time.Duration {
 	case tap.Altered:
 		w.replug(in)
 	}
-	switch address, leaseEnds := w.node.Ports.Lease(r.NIC()); {
+	switch address, leaseEnds := w.node.Taps.Lease(r.NIC()); {
 	case !leaseEnds.IsZero() && time.Now().After(leaseEnds):
 		// The DHCP server may give the address to another host, so the node must stop answering for it.
 		w.mailbox.needGuest(idle.ByLease)

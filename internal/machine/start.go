@@ -40,8 +40,8 @@ func (w *worker) adopt(ctx context.Context, _ spec.Intent) error {
 // findInstance leaves the instance nil if the VM has no hypervisor.
 func (w *worker) findInstance(ctx context.Context) error {
 	// The earlier daemon may have ended while it held packets back.
-	if r := w.record(); w.node.Ports != nil && r.Active() {
-		_ = w.node.Ports.OpenGate(r.NIC()) // A tap that is gone, or has no gate, holds nothing back.
+	if r := w.record(); w.node.Taps != nil && r.Active() {
+		_ = w.node.Taps.OpenGate(r.NIC()) // A tap that is gone, or has no gate, holds nothing back.
 	}
 	instance, err := w.driver().Adopt(ctx, w.dir().Run())
 	if errors.Is(err, vm.ErrAbsent) {
@@ -66,7 +66,7 @@ func (w *worker) build(ctx context.Context, in spec.Intent) error {
 		Boot: wanted.Boot, HasCommand: wanted.HasCommand, Size: wanted.Size.DiskBytes,
 		Disk: dir.File(state.DiskFile), Kernel: dir.File(state.KernelFile), Initramfs: dir.File(state.InitramfsFile),
 		Accept: func(config image.Config) error {
-			if !config.System() && !wanted.HasCommand && len(config.Entrypoint)+len(config.Cmd) == 0 {
+			if !config.FullOS() && !wanted.HasCommand && len(config.Entrypoint)+len(config.Cmd) == 0 {
 				return lifecycle.Because(lifecycle.InvalidPod, errors.New("neither it nor the pod gives a command; set the container's command"))
 			}
 			return lifecycle.Because(lifecycle.InvalidPod, wanted.CheckImage(config))
@@ -252,7 +252,7 @@ func (w *worker) prepareHost(r state.Record, wanted spec.VM) (s vm.Spec, address
 		Disks: []vm.Disk{{Path: dir.File(state.DiskFile)}}, NICs: []vm.NIC{nic},
 	}
 	if machine.FullOS() {
-		s.Cmdline = guest.SystemCmdline(wanted.Advice.Hostname, machine.MachineID)
+		s.Cmdline = guest.FullOSCmdline(wanted.Advice.Hostname, machine.MachineID)
 		s.Generation = true
 		s.Disks = append(s.Disks, vm.Disk{Path: dir.File(state.SeedFile)})
 	}

@@ -176,7 +176,7 @@ func (v view) noLongerFits(pod *claimant) bool {
 func (v view) sleepFacts(pod *claimant) lifecycle.SleepFacts {
 	r := v.record
 	f := lifecycle.SleepFacts{
-		MaySleep:     pod.Spec.SleepAfter > 0 && v.node.Ports != nil,
+		MaySleep:     pod.Spec.SleepAfter > 0 && v.node.Taps != nil,
 		Asleep:       r.Asleep(),
 		TapHeld:      v.tap == idle.Held,
 		JustWoken:    v.run.phase == justWoken && r.Stage == lifecycle.Live,

@@ -75,8 +75,8 @@ func newWorker(n *node, name spec.Name) *worker {
 		HypervisorGone: func() bool { return w.seen.presence == lifecycle.Absent },
 	}
 	w.upkeep = &gc.Upkeep{Owner: w.owner, Schedule: n.schedule, Archive: w.archiveHibernated, Grown: n.grown, Metrics: n.Metrics}
-	w.idle = idle.Detector{Ports: n.Ports, MilliCPU: n.IdleMilliCPU}
-	w.tap = idle.Tap{Ports: n.Ports, Wake: w.mailbox.needGuest}
+	w.idle = idle.Detector{Taps: n.Taps, MilliCPU: n.IdleMilliCPU}
+	w.tap = idle.Tap{Taps: n.Taps, Wake: w.mailbox.needGuest}
 	w.parent = fork.Parent{Sources: n.forks, Name: name}
 	w.publish()
 	return w

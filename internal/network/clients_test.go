@@ -99,12 +99,12 @@ func newHost(t *testing.T, name string, mac net.HardwareAddr, tap string) *host 
 	space := testenv.Value(netns.GetFromPath(h.space))(t)
 	h.links = testenv.Value(netlink.NewHandleAt(space, 0))(t)
 
-	port, card := testenv.Tap(t, tap), testenv.Tap(t, name)
+	port, nic := testenv.Tap(t, tap), testenv.Tap(t, name)
 	testenv.Must(t, netlink.LinkSetNsFd(testenv.Value(netlink.LinkByName(name))(t), int(space)))
 	link := testenv.Value(h.links.LinkByName(name))(t)
 	testenv.Must(t, errors.Join(h.links.LinkSetName(link, "eth0"), h.links.LinkSetHardwareAddr(link, mac), h.links.LinkSetUp(link)))
-	go h.relay(card, port)
-	go h.relay(port, card)
+	go h.relay(nic, port)
+	go h.relay(port, nic)
 	return h
 }
 
@@ -191,15 +191,15 @@ func TestRealClientsGoThroughEveryStateOfALease(t *testing.T) {
 
 func throughEveryState(t *testing.T, n int, c client) {
 	link, id, mac := fmt.Sprint("bridge", n), fmt.Sprint("guest", n), net.HardwareAddr{2, 0, 0, 0, 1, byte(n)}
-	network, card := &Networks{}, Card{Owner: id, MAC: mac}
+	network, nic := &Networks{}, NIC{Owner: id, MAC: mac}
 	network.Pool = testenv.Value(dhcp.OpenPool(filepath.Join(t.TempDir(), "leases.json"), netip.MustParsePrefix(fmt.Sprintf("10.9.%d.0/29", n))))(t)
 	network.Bridge = testenv.Value(bridge.Open(link, network.Pool.Gateway()))(t)
 	server := testenv.Value(dhcp.Listen(link, network.Pool, nil))(t)
 	go func() { _ = server.Run(t.Context(), slog.New(slog.DiscardHandler)) }()
 	reserve := func(prefer netip.Addr) netip.Addr {
-		address := testenv.Value(network.Reserve(card, prefer))(t)
-		testenv.Must(t, network.Advise(card, dhcp.Advice{Hostname: id, Search: []string{"team.svc.cluster.local"}, Renew: renewAfter + c.slow}))
-		testenv.Value(network.Plug(card, address))(t)
+		address := testenv.Value(network.Reserve(nic, prefer))(t)
+		testenv.Must(t, network.Advise(nic, dhcp.Advice{Hostname: id, Search: []string{"team.svc.cluster.local"}, Renew: renewAfter + c.slow}))
+		testenv.Value(network.Plug(nic, address))(t)
 		return address
 	}
 	gateway := &netlink.Route{Type: syscall.RTN_UNREACHABLE, Dst: &net.IPNet{IP: network.Pool.Gateway().Addr().AsSlice(), Mask: net.CIDRMask(32, 32)}}
@@ -208,10 +208,10 @@ func throughEveryState(t *testing.T, n int, c client) {
 	for other := range 5 {
 		others = append(others, testenv.Value(network.Pool.Reserve(fmt.Sprint(other), net.HardwareAddr{2, 0, 0, 0, 2, byte(other)}, netip.Addr{}))(t))
 	}
-	if _, err := network.Reserve(card, netip.Addr{}); !errors.Is(err, dhcp.ErrExhausted) {
+	if _, err := network.Reserve(nic, netip.Addr{}); !errors.Is(err, dhcp.ErrExhausted) {
 		t.Fatalf("in a full pool: %v", err)
 	}
-	h := newHost(t, id, mac, testenv.Value(network.Plug(card, others[0]))(t))
+	h := newHost(t, id, mac, testenv.Value(network.Plug(nic, others[0]))(t))
 	for name, content := range c.files {
 		testenv.Must(t, os.WriteFile(filepath.Join(h.setup, name), []byte(content), 0o755))
 	}

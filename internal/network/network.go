@@ -20,8 +20,8 @@ import (
 
 var relisten = backoff.Policy{First: 100 * time.Millisecond, Max: 5 * time.Second}
 
-// Card identifies a VM's NIC on a network. Every method that takes one is idempotent.
-type Card struct {
+// NIC identifies a VM's NIC on a network. Every method that takes one is idempotent.
+type NIC struct {
 	// Owner is the VM's id.
 	Owner string
 	// Network is a key of Networks.Bridges, or empty for the default network.
@@ -53,7 +53,7 @@ func TapName(id string) string {
 }
 
 // joined returns the name of the joined bridge that the NIC is on, or "" for the node's own bridge.
-func (n *Networks) joined(c Card) (string, error) {
+func (n *Networks) joined(c NIC) (string, error) {
 	network := cmp.Or(c.Network, n.Default)
 	name, known := n.Bridges[network]
 	if !known && network != "" {
@@ -62,7 +62,7 @@ func (n *Networks) joined(c Card) (string, error) {
 	return name, nil
 }
 
-func (n *Networks) find(c Card) (*bridge.Bridge, netwatch.Leases, error) {
+func (n *Networks) find(c NIC) (*bridge.Bridge, netwatch.Leases, error) {
 	name, err := n.joined(c)
 	if err != nil || name == "" {
 		return n.Bridge, n.Pool, err
@@ -71,15 +71,15 @@ func (n *Networks) find(c Card) (*bridge.Bridge, netwatch.Leases, error) {
 	return b, n.Learned, err
 }
 
-// Lent reports whether an external DHCP server leases the NIC's address.
-func (n *Networks) Lent(c Card) bool {
+// ExternalDHCP reports whether an external DHCP server leases the NIC's address.
+func (n *Networks) ExternalDHCP(c NIC) bool {
 	name, _ := n.joined(c)
 	return name != ""
 }
 
 // Reserve returns the NIC's address. On a joined bridge, the address is invalid until the external
 // server has leased one.
-func (n *Networks) Reserve(c Card, prefer netip.Addr) (netip.Addr, error) {
+func (n *Networks) Reserve(c NIC, prefer netip.Addr) (netip.Addr, error) {
 	name, err := n.joined(c)
 	if err != nil {
 		return netip.Addr{}, err
@@ -96,8 +96,8 @@ func (n *Networks) Reserve(c Card, prefer netip.Addr) (netip.Addr, error) {
 }
 
 // Advise sets the DHCP options that the node's own server sends to the guest.
-func (n *Networks) Advise(c Card, advice dhcp.Advice) error {
-	if n.Lent(c) {
+func (n *Networks) Advise(c NIC, advice dhcp.Advice) error {
+	if n.ExternalDHCP(c) {
 		return nil
 	}
 	return n.Pool.Advise(c.MAC, advice)
@@ -129,7 +129,7 @@ func (n *Networks) retainOwn(exists func(string) bool) error {
 
 // Plug creates the NIC's tap and returns its name. The guest can send on it only from its own MAC and
 // the given address.
-func (n *Networks) Plug(c Card, address netip.Addr) (string, error) {
+func (n *Networks) Plug(c NIC, address netip.Addr) (string, error) {
 	b, _, err := n.find(c)
 	if err != nil {
 		return "", err
@@ -139,7 +139,7 @@ func (n *Networks) Plug(c Card, address netip.Addr) (string, error) {
 		return "", err
 	}
 	err = b.Confine(tap, c.MAC, orNone(address))
-	if err == nil && n.Lent(c) {
+	if err == nil && n.ExternalDHCP(c) {
 		err = n.snoopers.open(tap, c.MAC, n.Learned)
 	}
 	return tap, err
@@ -154,15 +154,15 @@ func (n *Networks) Unplug(id string) error {
 	return bridge.Unplug(TapName(id))
 }
 
-// Port describes what is wrong with a NIC's tap. It is zero if nothing is, or if that cannot be found
+// TapCondition describes what is wrong with a NIC's tap. It is zero if nothing is, or if that cannot be found
 // out.
-type Port = bridge.Condition
+type TapCondition = bridge.Condition
 
 // Check inspects the NIC's tap.
-func (n *Networks) Check(c Card) Port {
+func (n *Networks) Check(c NIC) TapCondition {
 	b, _, err := n.find(c)
 	if err != nil {
-		return Port{}
+		return TapCondition{}
 	}
 	return b.Check(TapName(c.Owner))
 }
@@ -173,7 +173,7 @@ func (n *Networks) Traffic(id string) (received, sent uint64, err error) {
 }
 
 // Watch reports evidence of the NIC's address until ctx ends.
-func (n *Networks) Watch(ctx context.Context, c Card, report func(netwatch.Evidence)) {
+func (n *Networks) Watch(ctx context.Context, c NIC, report func(netwatch.Evidence)) {
 	for attempt := 0; ; attempt++ {
 		b, leases, err := n.find(c)
 		var prober *bridge.Prober

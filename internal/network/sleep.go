@@ -14,13 +14,13 @@ const ProbeMark = bridge.NoiseMark
 // Connection is a TCP connection of a guest.
 type Connection = bridge.Connection
 
-// Ports are the operations of Networks on the taps of VMs that are paused or may sleep.
-type Ports interface {
-	CloseGate(card Card, queue *os.File) (Gate, error)
-	OpenGate(Card) error
-	Observe(card Card, address netip.Addr, known []Connection) (Activity, error)
-	Hold(card Card, address netip.Addr, tap *os.File, called func(by string)) (Hold, error)
-	Lease(Card) (address netip.Addr, ends time.Time)
+// Taps are the operations of Networks on the taps of VMs that are paused or may sleep.
+type Taps interface {
+	CloseGate(nic NIC, queue *os.File) (Gate, error)
+	OpenGate(NIC) error
+	Observe(nic NIC, address netip.Addr, known []Connection) (Activity, error)
+	Hold(nic NIC, address netip.Addr, tap *os.File, called func(by string)) (Hold, error)
+	Lease(NIC) (address netip.Addr, ends time.Time)
 }
 
 // Activity tracks a running guest's traffic. See bridge.Activity.
@@ -45,15 +45,15 @@ type Gate interface {
 }
 
 // CloseGate holds back the frames for the NIC's guest. See bridge.CloseGate.
-func (n *Networks) CloseGate(c Card, queue *os.File) (Gate, error) {
+func (n *Networks) CloseGate(c NIC, queue *os.File) (Gate, error) {
 	return bridge.CloseGate(TapName(c.Owner), queue)
 }
 
 // OpenGate opens a gate that an earlier daemon may have left closed.
-func (n *Networks) OpenGate(c Card) error { return bridge.OpenGate(TapName(c.Owner)) }
+func (n *Networks) OpenGate(c NIC) error { return bridge.OpenGate(TapName(c.Owner)) }
 
 // Observe starts to track the traffic and connections on the NIC's tap.
-func (n *Networks) Observe(c Card, address netip.Addr, known []Connection) (Activity, error) {
+func (n *Networks) Observe(c NIC, address netip.Addr, known []Connection) (Activity, error) {
 	b, _, err := n.find(c)
 	if err != nil {
 		return nil, err
@@ -63,7 +63,7 @@ func (n *Networks) Observe(c Card, address netip.Addr, known []Connection) (Acti
 
 // Hold keeps the NIC's tap while its guest sleeps. It takes ownership of tap, or opens the tap itself
 // if that is nil.
-func (n *Networks) Hold(c Card, address netip.Addr, tap *os.File, called func(by string)) (Hold, error) {
+func (n *Networks) Hold(c NIC, address netip.Addr, tap *os.File, called func(by string)) (Hold, error) {
 	b, _, err := n.find(c)
 	if err != nil {
 		// Closing a nil file only returns an error.
@@ -75,8 +75,8 @@ func (n *Networks) Hold(c Card, address netip.Addr, tap *os.File, called func(by
 
 // Lease returns the NIC's address. If an external server leased it, Lease also returns when it
 // expires.
-func (n *Networks) Lease(c Card) (address netip.Addr, ends time.Time) {
-	if n.Lent(c) {
+func (n *Networks) Lease(c NIC) (address netip.Addr, ends time.Time) {
+	if n.ExternalDHCP(c) {
 		address, _ = n.Learned.Lookup(c.MAC)
 		return address, n.Learned.Expiry(c.MAC)
 	} else if n.Pool != nil {

@@ -15,7 +15,7 @@ import (
 	"github.com/vishvananda/netns"
 
 	"github.com/torpor/torpor/internal/network"
-	"github.com/torpor/torpor/internal/network/porttest"
+	"github.com/torpor/torpor/internal/network/taptest"
 	"github.com/torpor/torpor/netwatch/bridge"
 	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/test/testenv"
@@ -31,11 +31,11 @@ func listenBehind(t *testing.T, port *os.File, mac net.HardwareAddr, address net
 	defer away.Close()
 	defer func() { testenv.Must(t, netns.Set(home)) }()
 
-	card := testenv.Tap(t, "eth0")
+	nic := testenv.Tap(t, "eth0")
 	link := testenv.Value(netlink.LinkByName("eth0"))(t)
 	own := testenv.Value(netlink.ParseAddr(address.String() + "/30"))(t)
 	testenv.Must(t, errors.Join(netlink.LinkSetHardwareAddr(link, mac), netlink.AddrAdd(link, own), netlink.LinkSetUp(link)))
-	for _, ends := range [][2]*os.File{{card, port}, {port, card}} {
+	for _, ends := range [][2]*os.File{{nic, port}, {port, nic}} {
 		go func() { _, _ = io.Copy(struct{ io.Writer }{ends[0]}, struct{ io.Reader }{ends[1]}) }()
 	}
 	listener := testenv.Value(new(net.ListenConfig).Listen(t.Context(), "tcp4", ":80"))(t)
@@ -47,16 +47,16 @@ func TestTheRealNetworkConforms(t *testing.T) {
 	testenv.Isolated(t)
 	pool := testenv.Value(dhcp.OpenPool(filepath.Join(t.TempDir(), "leases.json"), netip.MustParsePrefix("10.77.0.0/30")))(t)
 	n := &network.Networks{Pool: pool, Bridge: testenv.Value(bridge.Open("sleepy", pool.Gateway()))(t)}
-	card := network.Card{Owner: "sleeper", MAC: net.HardwareAddr{2, 0, 0, 0, 7, 7}}
-	address := testenv.Value(n.Reserve(card, netip.Addr{}))(t)
-	port := testenv.Tap(t, testenv.Value(n.Plug(card, address))(t))
-	listener := listenBehind(t, port, card.MAC, address)
+	nic := network.NIC{Owner: "sleeper", MAC: net.HardwareAddr{2, 0, 0, 0, 7, 7}}
+	address := testenv.Value(n.Reserve(nic, netip.Addr{}))(t)
+	port := testenv.Tap(t, testenv.Value(n.Plug(nic, address))(t))
+	listener := listenBehind(t, port, nic.MAC, address)
 	dial := func(network string, port uint16) net.Conn {
 		return testenv.Value((&net.Dialer{Timeout: testenv.Patience}).DialContext(t.Context(), network, netip.AddrPortFrom(address, port).String()))(t)
 	}
 
-	porttest.Conformance(t, porttest.Subject{
-		Ports: n, Card: card, Address: address,
+	taptest.Conformance(t, taptest.Subject{
+		Taps: n, NIC: nic, Address: address,
 		Tap: func() (another *os.File) {
 			testenv.Must(t, testenv.Value(port.SyscallConn())(t).Control(func(fd uintptr) { another = os.NewFile(uintptr(testenv.Value(syscall.Dup(int(fd)))(t)), "tap") }))
 			return another

@@ -13,19 +13,19 @@ import (
 type Untouched struct{}
 
 // Reserve returns the address that the VM already has.
-func (Untouched) Reserve(_ Card, has netip.Addr) (netip.Addr, error) { return has, nil }
+func (Untouched) Reserve(_ NIC, has netip.Addr) (netip.Addr, error) { return has, nil }
 
 // Plug returns the name of the VM's existing tap.
-func (Untouched) Plug(c Card, _ netip.Addr) (string, error) { return TapName(c.Owner), nil }
+func (Untouched) Plug(c NIC, _ netip.Addr) (string, error) { return TapName(c.Owner), nil }
 
 // Unplug leaves the tap in place for the VM's next start.
 func (Untouched) Unplug(string) error { return nil }
 
-// Lent reports false.
-func (Untouched) Lent(Card) bool { return false }
+// ExternalDHCP reports false.
+func (Untouched) ExternalDHCP(NIC) bool { return false }
 
 // Advise leaves the DHCP options unchanged.
-func (Untouched) Advise(Card, dhcp.Advice) error { return nil }
+func (Untouched) Advise(NIC, dhcp.Advice) error { return nil }
 
 // Release keeps the address.
 func (Untouched) Release(string) error { return nil }
@@ -34,10 +34,10 @@ func (Untouched) Release(string) error { return nil }
 func (Untouched) Retain(func(id string) bool) error { return nil }
 
 // Check finds nothing wrong.
-func (Untouched) Check(Card) Port { return Port{} }
+func (Untouched) Check(NIC) TapCondition { return TapCondition{} }
 
 // Traffic counts nothing.
 func (Untouched) Traffic(string) (received, sent uint64, err error) { return 0, 0, nil }
 
 // Watch reports nothing.
-func (Untouched) Watch(context.Context, Card, func(netwatch.Evidence)) {}
+func (Untouched) Watch(context.Context, NIC, func(netwatch.Evidence)) {}

@@ -142,7 +142,7 @@ func (d *daemon) serve(ctx context.Context) error {
 		return err
 	}
 	defer networks.Close()
-	vms.Network, vms.Ports = networks, networks
+	vms.Network, vms.Taps = networks, networks
 
 	backends, err := hypervisor.Detect(ctx, d.Backends, hypervisor.Host{Files: vms.Boot, Dir: filepath.Join(d.StateDir, "probe"), Log: d.log})
 	if err != nil {

@@ -151,7 +151,7 @@ func (s *simulated) Make(_ context.Context, r image.Request) (image.Config, erro
 	return image.Config{Cmd: []string{"serve"}}, os.WriteFile(r.Disk, []byte(r.Reference), 0o600)
 }
 
-func (s *simulated) Reserve(card network.Card, prefer netip.Addr) (netip.Addr, error) {
+func (s *simulated) Reserve(card network.NIC, prefer netip.Addr) (netip.Addr, error) {
 	return s.Pool.Reserve(card.Owner, card.MAC, prefer)
 }
 
@@ -159,19 +159,19 @@ func (s *simulated) Release(id string) error {
 	return s.Retain(func(owner string) bool { return owner != id })
 }
 
-func (s *simulated) Lent(network.Card) bool { return false }
+func (s *simulated) ExternalDHCP(network.NIC) bool { return false }
 
-func (s *simulated) Advise(network.Card, dhcp.Advice) error { return nil }
+func (s *simulated) Advise(network.NIC, dhcp.Advice) error { return nil }
 
-func (s *simulated) Plug(card network.Card, _ netip.Addr) (string, error) { return card.Owner, nil }
+func (s *simulated) Plug(card network.NIC, _ netip.Addr) (string, error) { return card.Owner, nil }
 
 func (s *simulated) Unplug(string) error { return nil }
 
-func (s *simulated) Check(network.Card) network.Port { return network.Port{} }
+func (s *simulated) Check(network.NIC) network.TapCondition { return network.TapCondition{} }
 
 func (s *simulated) Traffic(string) (received, sent uint64, err error) { return 0, 0, nil }
 
-func (s *simulated) Watch(ctx context.Context, card network.Card, report func(netwatch.Evidence)) {
+func (s *simulated) Watch(ctx context.Context, card network.NIC, report func(netwatch.Evidence)) {
 	netwatch.Watch(ctx, card.MAC, s.Pool, &simulatedPort{simulated: s, mac: card.MAC, answers: make(chan netip.Addr, 1)}, report)
 }
 

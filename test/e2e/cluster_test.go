@@ -9,8 +9,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/torpor/torpor/internal/machine/ownership/clustertest"
 	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/ownership/clustertest"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/provider"
 	"github.com/torpor/torpor/test/rig"

@@ -195,13 +195,13 @@ func (n fakeNetwork) mark(set map[string]bool, id string, wanted bool, what stri
 	return err
 }
 
-func (n fakeNetwork) Reserve(card network.Card, _ netip.Addr) (netip.Addr, error) {
+func (n fakeNetwork) Reserve(card network.NIC, _ netip.Addr) (netip.Addr, error) {
 	return address, n.mark(n.leases, card.Owner, true, "reserves an address")
 }
 
 func (n fakeNetwork) Release(id string) error { return n.mark(n.leases, id, false, "frees an address") }
 
-func (n fakeNetwork) Plug(card network.Card, _ netip.Addr) (string, error) {
+func (n fakeNetwork) Plug(card network.NIC, _ netip.Addr) (string, error) {
 	return card.Owner, n.mark(n.taps, card.Owner, true, "makes a tap")
 }
 
@@ -212,18 +212,18 @@ func (n fakeNetwork) Retain(exists func(id string) bool) error {
 	return nil
 }
 
-func (n fakeNetwork) Check(card network.Card) (port network.Port) {
+func (n fakeNetwork) Check(card network.NIC) (port network.TapCondition) {
 	n.locked(func() { port.Missing = !n.taps[card.Owner] })
 	return port
 }
 
-func (fakeNetwork) Watch(ctx context.Context, _ network.Card, report func(netwatch.Evidence)) {
+func (fakeNetwork) Watch(ctx context.Context, _ network.NIC, report func(netwatch.Evidence)) {
 	report(netwatch.Evidence{Address: address, Confirmed: true})
 	<-ctx.Done()
 }
 
-func (fakeNetwork) Lent(network.Card) bool { return false }
+func (fakeNetwork) ExternalDHCP(network.NIC) bool { return false }
 
-func (fakeNetwork) Advise(network.Card, dhcp.Advice) error { return nil }
+func (fakeNetwork) Advise(network.NIC, dhcp.Advice) error { return nil }
 
 func (fakeNetwork) Traffic(string) (received, sent uint64, err error) { return 0, 0, nil }

@@ -25,7 +25,7 @@ import (
 	"github.com/torpor/torpor/internal/machine/fork/templates"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
-	"github.com/torpor/torpor/internal/network/porttest"
+	"github.com/torpor/torpor/internal/network/taptest"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/test/testenv"
@@ -79,7 +79,7 @@ type node struct {
 type daemon struct {
 	*node
 	manager *machine.Manager
-	ports   *porttest.Fake
+	ports   *taptest.Fake
 	// called has the machines for which it has held a packet, until their guests run.
 	called map[string]bool
 	dead   atomic.Bool
@@ -102,13 +102,13 @@ func (n *node) machines() string { return n.state("vms") }
 func (n *node) start() {
 	n.note(n.name, "starts")
 	d := &daemon{node: n, called: map[string]bool{}}
-	d.ports = &porttest.Fake{
+	d.ports = &taptest.Fake{
 		Lookup: func(net.HardwareAddr) (netip.Addr, bool) { return address, true },
 		Step:   func(what string) error { return d.turn(context.Background(), what, true) },
 	}
 	config := machine.Config{
 		Dir: n.machines(), Driver: func(string) vm.Driver { return driver{n.host, d} }, Boot: bootfiles.Files{Kernel: n.state("kernel"), Initramfs: n.state("kernel")},
-		Network: fakeNetwork{d}, Ports: d.ports, IdleMilliCPU: 100, Images: d, Node: n.name, Cluster: api{d}, ReviewEvery: reviewEvery, KeepUnclaimed: keepUnclaimed, AddressWarning: time.Minute,
+		Network: fakeNetwork{d}, Taps: d.ports, IdleMilliCPU: 100, Images: d, Node: n.name, Cluster: api{d}, ReviewEvery: reviewEvery, KeepUnclaimed: keepUnclaimed, AddressWarning: time.Minute,
 		Templates: testenv.Value(templates.Open(n.state("templates")))(n), Remote: testenv.Value(snapshot.OpenRemote(registryPrefix, snapshot.Options{Transport: d}))(n),
 		Metrics: counted(), Log: slog.New(traceLog{slog.DiscardHandler, d}),
 		Hooks:   state.Hooks{BeforeWrite: d.crashPoint("storing a record"), AfterWrite: d.crashPoint("stored a record")},

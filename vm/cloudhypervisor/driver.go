@@ -140,7 +140,7 @@ func (i *instance) restore(ctx context.Context, spec vm.Spec, config vmConfig, f
 			request.NICs = append(request.NICs, nicDescriptors{nic.ID, len(nic.Descriptors)})
 		}
 	}
-	err = put(unixsock.Enclosing(ctx, vmproc.OpenTaps(spec)), i.api, "vm.restore", request)
+	err = put(unixsock.WithFiles(ctx, vmproc.OpenTaps(spec)), i.api, "vm.restore", request)
 	// The hypervisor compares CPU features more strictly than CanRestore does, before it restores
 	// anything.
 	if refused, ok := errors.AsType[*apiError](err); ok && strings.Contains(refused.causes, "cpu feature compatibility") {

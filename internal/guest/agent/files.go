@@ -58,7 +58,7 @@ func (f *files) open() error {
 }
 
 // refresh updates the files that may change while the command runs.
-func (f *files) refresh(config guest.Supplies) (err error) {
+func (f *files) refresh(config guest.PodConfig) (err error) {
 	f.writeEtc("hosts", config.Hosts)
 	f.writeEtc("resolv.conf", config.Resolver)
 	for _, m := range config.Mounts {

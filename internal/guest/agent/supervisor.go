@@ -46,7 +46,7 @@ type supervisor struct {
 	// that.
 	runs sync.Mutex
 	// config is the last pod config that was complete.
-	config guest.Supplies
+	config guest.PodConfig
 	// supplied signals that config has changed.
 	supplied chan struct{}
 	current  *run
@@ -68,7 +68,7 @@ func closed(c <-chan struct{}) bool {
 	}
 }
 
-func (s *supervisor) supply(config guest.Supplies) error {
+func (s *supervisor) supply(config guest.PodConfig) error {
 	<-s.files.opened
 	s.runs.Lock()
 	defer s.runs.Unlock()

@@ -33,9 +33,9 @@ func Transport(path string) http.RoundTripper {
 
 type filesKey struct{}
 
-// Enclosing returns a context that makes a Transport pass the given file descriptors along with the
+// WithFiles returns a context that makes a Transport pass the given file descriptors along with the
 // request.
-func Enclosing(ctx context.Context, files []*os.File) context.Context {
+func WithFiles(ctx context.Context, files []*os.File) context.Context {
 	return context.WithValue(ctx, filesKey{}, files)
 }
 

@@ -58,7 +58,7 @@ type Status struct {
 
 // Detector follows the activity of one VM's guest, also while that sleeps. Only the VM's worker uses it.
 type Detector struct {
-	Ports network.Ports
+	Taps network.Taps
 	// MilliCPU is the share of a CPU that an idle guest may use.
 	MilliCPU int64
 
@@ -83,7 +83,7 @@ func (d *Detector) Follow(r state.Record, address netip.Addr) error {
 		return nil
 	}
 	d.Stop()
-	traffic, err := d.Ports.Observe(r.NIC(), address, r.Sleep.Connections)
+	traffic, err := d.Taps.Observe(r.NIC(), address, r.Sleep.Connections)
 	if err != nil {
 		return err
 	}
@@ -96,7 +96,7 @@ func (d *Detector) Stop() {
 	if d.traffic != nil {
 		_ = d.traffic.Close() // It only listens, so nothing is lost.
 	}
-	*d = Detector{Ports: d.Ports, MilliCPU: d.MilliCPU, status: d.status}
+	*d = Detector{Taps: d.Taps, MilliCPU: d.MilliCPU, status: d.status}
 }
 
 // Reset withdraws the finding that the guest is idle.
@@ -182,7 +182,7 @@ func (d *Detector) AtSleep(r state.Record) state.Sleep {
 
 // followLease sets the time by which the guest must wake, whenever it has got a new lease from another server.
 func (d *Detector) followLease(r state.Record) {
-	switch _, ends := d.Ports.Lease(r.NIC()); {
+	switch _, ends := d.Taps.Lease(r.NIC()); {
 	case ends.IsZero():
 		d.sleep.LeaseEnds, d.sleep.WakeBy = time.Time{}, time.Time{}
 	case !ends.Equal(d.sleep.LeaseEnds):

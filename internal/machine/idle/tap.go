@@ -23,7 +23,7 @@ const (
 // Tap is the node's hold on the tap of a VM that sleeps. A tap loses its queue of packets when its
 // last descriptor closes, so the node keeps one from before the pause until after the wake.
 type Tap struct {
-	Ports network.Ports
+	Taps network.Taps
 	// Wake is called, from any goroutine, for each packet that needs the guest.
 	Wake func(by string)
 
@@ -36,7 +36,7 @@ func (t *Tap) State() TapState { return t.state }
 
 // Share takes over a descriptor of the VM's tap. If that is nil, it opens the tap itself.
 func (t *Tap) Share(r state.Record, descriptor *os.File) error {
-	hold, err := t.Ports.Hold(r.NIC(), r.Machine.Address, descriptor, t.Wake)
+	hold, err := t.Taps.Hold(r.NIC(), r.Machine.Address, descriptor, t.Wake)
 	if err == nil {
 		t.hold, t.state = hold, Shared
 	}

@@ -27,7 +27,7 @@ type Gate struct {
 // CloseGate holds back the packets for a guest. If paused is not nil, it is the guest's paused
 // hypervisor, and the packets that already wait in its tap are held back too. A failure is
 // only logged, since a guest with a wrong clock is better than none.
-func CloseGate(ports network.Ports, nic network.Card, paused vm.Instance, log *slog.Logger) *Gate {
+func CloseGate(taps network.Taps, nic network.NIC, paused vm.Instance, log *slog.Logger) *Gate {
 	var queue *os.File
 	if sharer, can := paused.(vm.TapSharer); can {
 		var err error
@@ -37,7 +37,7 @@ func CloseGate(ports network.Ports, nic network.Card, paused vm.Instance, log *s
 		}
 		defer queue.Close()
 	}
-	gate, err := ports.CloseGate(nic, queue)
+	gate, err := taps.CloseGate(nic, queue)
 	if err != nil {
 		log.Warn("packets may reach a guest before its clock is set", "error", err)
 		return nil

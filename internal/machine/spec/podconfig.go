@@ -31,7 +31,7 @@ type ConfigSource interface {
 
 // PodConfig is a guest's command, environment and volumes, before the image's defaults are added.
 type PodConfig struct {
-	guest.Supplies
+	guest.PodConfig
 	// Command and Args replace the image's entrypoint and command.
 	Command, Args []string
 	// Group replaces the group of the image's user.
@@ -41,7 +41,7 @@ type PodConfig struct {
 }
 
 // WithImage combines the pod's settings with the image's, as Kubernetes does.
-func (c PodConfig) WithImage(from image.Config) guest.Supplies {
+func (c PodConfig) WithImage(from image.Config) guest.PodConfig {
 	if c.Workload != nil {
 		w := *c.Workload
 		switch {
@@ -63,9 +63,9 @@ func (c PodConfig) WithImage(from image.Config) guest.Supplies {
 		c.Workload = &w
 	}
 	sum := sha256.New()
-	_ = json.NewEncoder(sum).Encode(c.Supplies) // Plain values always encode.
+	_ = json.NewEncoder(sum).Encode(c.PodConfig) // Plain values always encode.
 	c.Stamp.Digest = fmt.Sprintf("%.16x", sum.Sum(nil))
-	return c.Supplies
+	return c.PodConfig
 }
 
 // CheckNonRoot finds a breach of runAsNonRoot that shows without the image's list of users. The agent finds the rest.

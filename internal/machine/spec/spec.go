@@ -90,7 +90,7 @@ func (v VM) CheckImage(from image.Config) error {
 	if v.Windows && from.Boot != image.Firmware {
 		return errors.New("it is not a disk image, which Windows needs")
 	}
-	if from.System() && len(v.NeedsAgent) > 0 {
+	if from.FullOS() && len(v.NeedsAgent) > 0 {
 		return fmt.Errorf("it boots as a whole system, to which the node cannot apply %s", strings.Join(v.NeedsAgent, ", "))
 	}
 	return nil

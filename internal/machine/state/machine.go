@@ -137,7 +137,7 @@ func (m Machine) Files() []string {
 }
 
 // FullOS reports whether the guest boots its own operating system, in place of running one command.
-func (m Machine) FullOS() bool { return m.Config.System() }
+func (m Machine) FullOS() bool { return m.Config.FullOS() }
 
 // HasAgent reports whether the guest is known to run the agent.
 func (m Machine) HasAgent() bool { return !m.FullOS() || m.Memory.Agent }

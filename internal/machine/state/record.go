@@ -161,8 +161,8 @@ func (r Record) RanPast(s snapshot.Snapshot) bool {
 func (r Record) Lineage() snapshot.Lineage { return snapshot.Lineage{Writer: r.ID, Parent: r.Parent} }
 
 // NIC returns the VM's network interface, as the host knows it.
-func (r Record) NIC() network.Card {
-	return network.Card{Owner: r.ID, Network: r.Network, MAC: r.Machine.HardwareAddr()}
+func (r Record) NIC() network.NIC {
+	return network.NIC{Owner: r.ID, Network: r.Network, MAC: r.Machine.HardwareAddr()}
 }
 
 // ServedName is the name of the VM's worker. No pod can ask for that of a displaced VM.

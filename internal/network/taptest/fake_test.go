@@ -1,4 +1,4 @@
-package porttest
+package taptest
 
 import (
 	"net"
@@ -13,7 +13,7 @@ func TestTheFakeConforms(t *testing.T) {
 	address := netip.MustParseAddr("10.9.0.2")
 	f := &Fake{Lookup: func(net.HardwareAddr) (netip.Addr, bool) { return address, true }}
 	Conformance(t, Subject{
-		Ports: f, Card: network.Card{Owner: "desk"}, Address: address, Tap: func() *os.File { return nil },
+		Taps: f, NIC: network.NIC{Owner: "desk"}, Address: address, Tap: func() *os.File { return nil },
 		Send: func() { f.Send("desk") }, Connect: func() (network.Connection, func()) { return f.Connect("desk") },
 	})
 }

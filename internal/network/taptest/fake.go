@@ -1,4 +1,4 @@
-package porttest
+package taptest
 
 import (
 	"net"
@@ -11,7 +11,7 @@ import (
 	"github.com/torpor/torpor/internal/network"
 )
 
-// Fake implements network.Ports with values in memory, so it works under a fake clock.
+// Fake implements network.Taps with values in memory, so it works under a fake clock.
 type Fake struct {
 	// Lookup returns the address of a MAC.
 	Lookup func(net.HardwareAddr) (netip.Addr, bool)
@@ -120,46 +120,46 @@ func (f *Fake) Gated(owner string) bool {
 
 type gate struct {
 	ports *Fake
-	card  network.Card
+	nic   network.NIC
 }
 
-func (g gate) Open() error { return g.ports.OpenGate(g.card) }
+func (g gate) Open() error { return g.ports.OpenGate(g.nic) }
 
-// CloseGate implements network.Ports.
-func (f *Fake) CloseGate(card network.Card, _ *os.File) (network.Gate, error) {
+// CloseGate implements network.Taps.
+func (f *Fake) CloseGate(nic network.NIC, _ *os.File) (network.Gate, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.gated == nil {
 		f.gated = map[string]bool{}
 	}
-	f.gated[card.Owner] = true
-	return gate{f, card}, nil
+	f.gated[nic.Owner] = true
+	return gate{f, nic}, nil
 }
 
-// OpenGate implements network.Ports.
-func (f *Fake) OpenGate(card network.Card) error {
+// OpenGate implements network.Taps.
+func (f *Fake) OpenGate(nic network.NIC) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	delete(f.gated, card.Owner)
+	delete(f.gated, nic.Owner)
 	return nil
 }
 
-// Observe implements network.Ports.
-func (f *Fake) Observe(card network.Card, _ netip.Addr, known []network.Connection) (network.Activity, error) {
-	return f.add(&listener{Fake: f, owner: card.Owner, known: slices.Clone(known)}), nil
+// Observe implements network.Taps.
+func (f *Fake) Observe(nic network.NIC, _ netip.Addr, known []network.Connection) (network.Activity, error) {
+	return f.add(&listener{Fake: f, owner: nic.Owner, known: slices.Clone(known)}), nil
 }
 
-// Hold implements network.Ports.
-func (f *Fake) Hold(card network.Card, _ netip.Addr, _ *os.File, called func(by string)) (network.Hold, error) {
+// Hold implements network.Taps.
+func (f *Fake) Hold(nic network.NIC, _ netip.Addr, _ *os.File, called func(by string)) (network.Hold, error) {
 	if err := f.step("holds the port"); err != nil {
 		return nil, err
 	}
-	return f.add(&listener{Fake: f, owner: card.Owner, called: called}), nil
+	return f.add(&listener{Fake: f, owner: nic.Owner, called: called}), nil
 }
 
-// Lease implements network.Ports.
-func (f *Fake) Lease(card network.Card) (netip.Addr, time.Time) {
-	address, _ := f.Lookup(card.MAC)
+// Lease implements network.Taps.
+func (f *Fake) Lease(nic network.NIC) (netip.Addr, time.Time) {
+	address, _ := f.Lookup(nic.MAC)
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return address, f.ends

@@ -1,6 +1,6 @@
-// Package porttest has the conformance suite for network.Ports, which sleeping VMs rely on. It also
+// Package taptest has the conformance suite for network.Taps, which sleeping VMs rely on. It also
 // has a fake, for tests of faults and scale, that passes the same suite.
-package porttest
+package taptest
 
 import (
 	"errors"
@@ -17,8 +17,8 @@ import (
 
 // Subject is a network with one guest.
 type Subject struct {
-	Ports   network.Ports
-	Card    network.Card
+	Taps    network.Taps
+	NIC     network.NIC
 	Address netip.Addr
 	// Tap returns a new descriptor for the guest's tap.
 	Tap func() *os.File
@@ -32,7 +32,7 @@ type Subject struct {
 func Conformance(t *testing.T, s Subject) {
 	// The guest never had this connection, so a challenge must remove it.
 	stale := network.Connection{Peer: netip.AddrPortFrom(s.Address.Prev(), 1), Port: 2}
-	activity := testenv.Value(s.Ports.Observe(s.Card, s.Address, []network.Connection{stale}))(t)
+	activity := testenv.Value(s.Taps.Observe(s.NIC, s.Address, []network.Connection{stale}))(t)
 	defer activity.Close()
 	await := func(meanwhile func(), want ...network.Connection) {
 		t.Helper()
@@ -62,7 +62,7 @@ func Conformance(t *testing.T, s Subject) {
 	await(func() {})
 
 	calls := make(chan string, 64)
-	hold := testenv.Value(s.Ports.Hold(s.Card, s.Address, s.Tap(), func(by string) { calls <- by }))(t)
+	hold := testenv.Value(s.Taps.Hold(s.NIC, s.Address, s.Tap(), func(by string) { calls <- by }))(t)
 	testenv.Must(t, errors.Join(hold.Pad(), hold.Shut()))
 	s.Send()
 	for by := ""; !strings.HasSuffix(by, "to port 9"); {
@@ -81,7 +81,7 @@ func Conformance(t *testing.T, s Subject) {
 	if len(calls) > before {
 		t.Error("a closed hold still reports packets")
 	}
-	if address, ends := s.Ports.Lease(s.Card); address != s.Address || !ends.IsZero() {
+	if address, ends := s.Taps.Lease(s.NIC); address != s.Address || !ends.IsZero() {
 		t.Errorf("the lease is of %s until %s", address, ends)
 	}
 }
