@@ -68,10 +68,12 @@ func (s situation) fix(f *Facts) { f.Stage, f.VM, f.Owned, f.Asleep = s.stage, s
 // samples are seeded random facts.
 var samples = func() (all []Facts) {
 	random := rand.New(rand.NewPCG(1, 2))
-	for range 512 {
+	for n := range 768 {
 		var f Facts
+		// Samples with few true facts get past the early cases of Required.
+		oneIn := 2 << (n % 3)
 		for _, t := range toggles {
-			t.set(&f, random.IntN(2) == 0)
+			t.set(&f, random.IntN(oneIn) == 0)
 		}
 		all = append(all, f)
 	}

@@ -16,6 +16,7 @@ import (
 func TestEveryPackageIsInTheArchitectureAndHasAComment(t *testing.T) {
 	root, rows, promised := os.DirFS("../.."), map[string]int{}, map[string]bool{}
 	_, table, _ := strings.Cut(string(testenv.Value(fs.ReadFile(root, "docs/architecture.md"))(t)), "| Package |")
+	table, _, _ = strings.Cut(table, "\n\n")
 	for n, line := range strings.Split(table, "\n") {
 		first, _, _ := strings.Cut(line, " | ")
 		for _, quoted := range regexp.MustCompile("`([^`]+)`").FindAllStringSubmatch(first, -1) {
