@@ -37,7 +37,8 @@ func TestATimeThatArrivesLateIsSentAgainButNotForEver(t *testing.T) {
 	for slowAnswers, wantSent := range map[int]int{0: 1, 1: 2, 100: clockAttempts} {
 		sent := 0
 		linked(t, func(_ net.Conn, s *Stream, _ Call) {
-			if sent++; sent <= slowAnswers {
+			sent++
+			if sent <= slowAnswers {
 				time.Sleep(time.Second)
 			}
 			_ = SendValue(s, Answer{})

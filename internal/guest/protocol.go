@@ -63,9 +63,9 @@ type Setup struct {
 	// Address is the address reserved for the guest. A guest that holds another one gives it up and
 	// asks for a new lease.
 	Address netip.Addr `json:"address,omitzero"`
-	// Lent is true if an external DHCP server leases the address, for a limited time. The guest renews
+	// ExternalLease is true if an external DHCP server leases the address, for a limited time. The guest renews
 	// its lease, or asks for a new one if the node knows of none.
-	Lent bool `json:"lent,omitempty"`
+	ExternalLease bool `json:"lent,omitempty"`
 	// Identity is sent to a forked or cloned guest until its status reports that machine id.
 	Identity Identity `json:"identity,omitzero"`
 }

@@ -36,7 +36,8 @@ func TestGuestsThatStartAtOnceAreNotPromisedTheSameMemory(t *testing.T) {
 		for _, name := range []string{"a", "b", "c", "d"} {
 			n.Set(pod(name, lifecycle.Run, named(name)))
 		}
-		if time.Sleep(20 * time.Second); len(n.host.Dirs()) != 2 {
+		time.Sleep(20 * time.Second)
+		if len(n.host.Dirs()) != 2 {
 			n.Errorf("%d guests run in room for two", len(n.host.Dirs()))
 		}
 	}, func(c *machine.Config) { c.FreeMemory = func() (int64, error) { return 1100 << 20, nil } })

@@ -67,7 +67,7 @@ func (i watchedInstance) Save(ctx context.Context, dir string) ([]string, error)
 
 func (i watchedInstance) Resume(ctx context.Context) error {
 	err := i.Instance.Resume(ctx)
-	if !i.watcher.node.ports.Gated(i.id) {
+	if !i.watcher.node.fakeTaps.Gated(i.id) {
 		i.watcher.look(i.id)
 	}
 	return err
@@ -96,7 +96,7 @@ func (c *clockWatcher) Adopt(ctx context.Context, dir string) (vm.Instance, erro
 }
 
 func (n *node) watchClocks() *clockWatcher {
-	c := &clockWatcher{Taps: n.ports, Driver: n.host, node: n}
+	c := &clockWatcher{Taps: n.fakeTaps, Driver: n.host, node: n}
 	n.stop()
 	n.config.Taps, n.config.Driver = c, func(string) vm.Driver { return c }
 	testenv.Must(n, n.start())
@@ -127,13 +127,13 @@ func TestNoPacketReachesAGuestBeforeItHasTheTime(t *testing.T) {
 	for name, interrupt := range map[string]func(n *node, memory, id string){
 		"a sleep": func(n *node, _, id string) {
 			n.wantAfter(time.Hour, true)
-			n.ports.Send(id)
+			n.fakeTaps.Send(id)
 		},
 		"a sleep that ends before the cluster is heard": func(n *node, _, id string) {
 			n.wantAfter(time.Hour, true)
 			n.restart()
 			synctest.Wait()
-			n.ports.Send(id)
+			n.fakeTaps.Send(id)
 		},
 		"a sleep that is undone": func(n *node, _, _ string) {
 			n.host.Fail("Save", syscall.EIO)
@@ -170,7 +170,7 @@ func TestNoPacketReachesAGuestBeforeItHasTheTime(t *testing.T) {
 				before := watcher.looks.Load()
 				interrupt(n, memory, id)
 				time.Sleep(4 * time.Second)
-				if watcher.looks.Load() == before || n.ports.Gated(id) {
+				if watcher.looks.Load() == before || n.fakeTaps.Gated(id) {
 					n.Error("the guest has not been let run, or its packets still wait")
 				}
 			})
@@ -192,9 +192,9 @@ func TestPacketsWaitOnlySoLongForAnAgent(t *testing.T) {
 				_, id := n.sleeper()
 				n.wantAfter(time.Hour, true)
 				n.host.Fail("Agent", errors.New("it does not answer"))
-				n.ports.Send(id)
+				n.fakeTaps.Send(id)
 				began := time.Now()
-				for synctest.Wait(); n.ports.Gated(id) && time.Since(began) < time.Minute; synctest.Wait() {
+				for synctest.Wait(); n.fakeTaps.Gated(id) && time.Since(began) < time.Minute; synctest.Wait() {
 					time.Sleep(time.Second)
 				}
 				if _, running := n.host.ClockError(n.host.Dirs()[0]); !running || time.Since(began) != c.waits {
@@ -210,20 +210,20 @@ func TestNoGateStaysClosedThroughARestart(t *testing.T) {
 		_, id := n.sleeper()
 		n.wantAfter(time.Hour, true)
 		n.host.Fail("Agent", errors.New("it is slow"))
-		n.ports.Send(id)
+		n.fakeTaps.Send(id)
 		time.Sleep(time.Second)
-		if !n.ports.Gated(id) {
+		if !n.fakeTaps.Gated(id) {
 			n.Fatal("no packet waits")
 		}
 		n.stop()
-		if n.ports.Gated(id) {
+		if n.fakeTaps.Gated(id) {
 			n.Error("a daemon that stops leaves the gate closed")
 		}
 		// This is what one that is killed leaves.
-		testenv.Value(n.ports.CloseGate(network.NIC{Owner: id}, nil))(n)
+		testenv.Value(n.fakeTaps.CloseGate(network.NIC{Owner: id}, nil))(n)
 		testenv.Must(n, n.start())
 		synctest.Wait()
-		if n.ports.Gated(id) {
+		if n.fakeTaps.Gated(id) {
 			n.Error("the next daemon leaves the gate closed")
 		}
 	})

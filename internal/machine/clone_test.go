@@ -67,7 +67,8 @@ func TestABurstOfChildrenCostsOnePauseAndNoneMissesAWrite(t *testing.T) {
 		n.run("late", ofDesk)
 		n.wantDisk("late", []byte("later"))
 		n.wantDisk("child0", []byte("desktop:1"))
-		if time.Sleep(time.Minute); len(n.shelved()) > 0 {
+		time.Sleep(time.Minute)
+		if len(n.shelved()) > 0 {
 			n.Errorf("the copies stay: %q", n.shelved())
 		}
 		n.wantMetric("cocoon_vk_postclone_total", "linux", 0) // The failures come first.
@@ -96,7 +97,8 @@ func TestACopyThatFailsIsTheChildsProblem(t *testing.T) {
 		n.host.Fail("Restore", errBroken)
 		time.Sleep(time.Minute)
 		pauses := n.count("Copied")
-		if time.Sleep(time.Hour); n.count("Copied") != pauses {
+		time.Sleep(time.Hour)
+		if n.count("Copied") != pauses {
 			n.Error("each retry of the child pauses its parent")
 		}
 
@@ -261,7 +263,8 @@ func TestChildrenThatCannotStartHoldNoCopies(t *testing.T) {
 		n.Set(pod("refused", lifecycle.Run, ofDesk, withOtherImage))
 		n.await("refused", lifecycle.Failed, "must name too")
 		n.run("child", ofDesk)
-		if time.Sleep(time.Minute); len(n.shelved()) > 0 || n.count("Copied") != 1 {
+		time.Sleep(time.Minute)
+		if len(n.shelved()) > 0 || n.count("Copied") != 1 {
 			n.Errorf("after %d pauses, %q stay", n.count("Copied"), n.shelved())
 		}
 		n.run("stranger", inOtherNamespace)

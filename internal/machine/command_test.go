@@ -44,7 +44,8 @@ func TestADeletedGuestGetsItsGraceAndNoMore(t *testing.T) {
 		}},
 	} {
 		onFakeClock(t, func(n *node) {
-			if n.run("a"); c.deaf {
+			n.run("a")
+			if c.deaf {
 				n.host.Fail("Terminate", errors.New("ignored"))
 			}
 			began := time.Now()

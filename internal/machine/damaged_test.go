@@ -50,12 +50,14 @@ func TestADamagedRecordHoldsUpOnlyItsOwnVMUntilItIsRepaired(t *testing.T) {
 			n.Set(pod("a", lifecycle.Run))
 			n.await("a", lifecycle.Creating, says)
 			time.Sleep(20 * time.Minute)
-			if n.wantMetric("torpor_vms", "damaged", 1); len(n.host.Dirs()) != 2 || !slices.Equal(n.damaged(), []string{status.ID}) {
+			n.wantMetric("torpor_vms", "damaged", 1)
+			if len(n.host.Dirs()) != 2 || !slices.Equal(n.damaged(), []string{status.ID}) {
 				n.Errorf("the hypervisors are %q, and the damaged VMs %q", n.host.Dirs(), n.damaged())
 			}
 
 			testenv.Must(n, os.WriteFile(path, []byte("\ufeff"+strings.ReplaceAll(good, "\n", "\r\n")), 0o600))
-			if n.resume("a", memory); len(n.damaged()) > 0 {
+			n.resume("a", memory)
+			if len(n.damaged()) > 0 {
 				n.Error("it is still listed as damaged")
 			}
 		}, func(c *machine.Config) { c.ReviewEvery = time.Minute })

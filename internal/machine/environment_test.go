@@ -56,7 +56,8 @@ func TestNoProbeRunsUntilAReplacementPodsEnvironmentHasArrived(t *testing.T) {
 		n.change(func() { n.supplyErr = errors.New("the Secret does not exist") })
 		n.Set(pod("b", lifecycle.Run, readyIf("true")))
 		time.Sleep(time.Minute)
-		if n.await("b", lifecycle.Creating, "the Secret does not exist"); len(n.host.Programs()) > 0 {
+		n.await("b", lifecycle.Creating, "the Secret does not exist")
+		if len(n.host.Programs()) > 0 {
 			n.Errorf("the guest has run %q", n.host.Programs())
 		}
 		n.change(func() { n.supplyErr = nil })

@@ -139,7 +139,7 @@ func (v view) account(pod *claimant) Account {
 		a.Awaited = "waiting for the guest to answer"
 	case s.Gone && s.ID != "" && s.State != "":
 		a.State, a.Reason = unclaimedState, ""
-		a.Awaited = cmp.Or(s.Message, "kept for a successor")
+		a.Awaited = cmp.Or(s.Message, "kept for a replacement pod")
 		a.Since = cmp.Or(v.record.Left, pod.since)
 	case s.Sleep.Asleep && s.State == lifecycle.Ready:
 		a.Reason = cmp.Or(string(s.Sleep.Reason), "Asleep")
@@ -191,7 +191,7 @@ func (v view) evidence(pod *claimant) (all []Fact) {
 	if !f.Owned {
 		return all
 	}
-	add("Machine", fmt.Sprintf("%d CPUs, %s of memory and %s of disk, from %s", m.Size.CPUs, units.Bytes(m.Size.MemoryBytes), units.Bytes(m.Size.DiskBytes), image.Redact(m.Image)))
+	add("Machine", fmt.Sprintf("%s, %s of memory and %s of disk, from %s", units.CPUs(m.Size.CPUs), units.Bytes(m.Size.MemoryBytes), units.Bytes(m.Size.DiskBytes), image.Redact(m.Image)))
 	add("Files", fmt.Sprintf("%s, in %s", r.Stage, v.node.root.Dir(r.ID)))
 	add("Hypervisor", presenceText[f.VM]+textIf(f.VM > lifecycle.Absent, fmt.Sprintf(" (%s with %s)", m.Platform.Hypervisor, m.Platform.Accelerator)))
 	if r.Stage == lifecycle.Saved {
@@ -259,7 +259,7 @@ func agentEvidence(f lifecycle.Facts) string {
 	case f.Agent.Command != "":
 		return "answers"
 	case f.FullOS && !f.AgentDue:
-		return "none, which a system does not need"
+		return "none, which a full-OS guest does not need"
 	default:
 		return "has not answered"
 	}
@@ -279,7 +279,7 @@ func Describe(s snapshot.Snapshot) []Fact {
 		{"Namespace", owner},
 		{"Image", image.Redact(m.Image)},
 		{"Image digest", m.Config.Digest},
-		{"Size", fmt.Sprintf("%d CPUs, %s of memory, %s of disk", m.Size.CPUs, units.Bytes(m.Size.MemoryBytes), units.Bytes(m.Size.DiskBytes))},
+		{"Size", fmt.Sprintf("%s, %s of memory, %s of disk", units.CPUs(m.Size.CPUs), units.Bytes(m.Size.MemoryBytes), units.Bytes(m.Size.DiskBytes))},
 		{"Hypervisor", fmt.Sprintf("%s %s with %s, on %s", m.Platform.Hypervisor, m.Platform.Version, m.Platform.Accelerator, m.Platform.CPU)},
 	}
 }

@@ -53,7 +53,7 @@ func TestANameThatFitsSeveralVMsPicksNone(t *testing.T) {
 	})
 }
 
-func TestAPodsNameRemovesNeitherItNorItsNamesakesLeftover(t *testing.T) {
+func TestAPodsNameRemovesNeitherItsVMNorThatOfAnEarlierPod(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		n.run("gone", func(in *spec.Intent) { in.Spec.Name = "leftover" })
 		n.leave("gone", lifecycle.Keep)

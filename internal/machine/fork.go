@@ -43,7 +43,7 @@ func (w *worker) clone(ctx context.Context, in spec.Intent) error {
 	}
 
 	size := r.Machine.Size
-	message := fmt.Sprintf("the guest is a copy of %s, with its %d CPUs, %s of memory and %s of disk", from.Name(), size.CPUs, units.Bytes(size.MemoryBytes), units.Bytes(size.DiskBytes))
+	message := fmt.Sprintf("the guest is a copy of %s, with its %s, %s of memory and %s of disk", from.Name(), units.CPUs(size.CPUs), units.Bytes(size.MemoryBytes), units.Bytes(size.DiskBytes))
 	if !r.Machine.Memory.NeedsIdentity {
 		return w.keepOnlyDisk(in.Pod, r, message)
 	}
@@ -78,7 +78,7 @@ func (w *worker) keepOnlyDisk(pod spec.Pod, r state.Record, message string) erro
 	if err := errors.Join(os.RemoveAll(w.dir().File(state.MemoryFile)), w.store.Advance(r, lifecycle.Cold)); err != nil {
 		return err
 	}
-	message += ", but boots anew from that disk: only torpor-guest can give a running system another identity, and it has none"
+	message += ", but boots anew from that disk: only torpor-guest can give a running guest another identity, and it has none"
 	if r.Machine.Config.Boot == image.Firmware {
 		message += "; the machine id on the disk stays the same"
 	}

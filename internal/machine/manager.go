@@ -162,7 +162,7 @@ func (m *Manager) Sweep(present []string) {
 
 func (n *node) sweep(pod spec.Pod, r state.Record) {
 	orphan := r.Active() || r.Stage == lifecycle.Cold
-	want, log, fate := lifecycle.Keep, n.Log.Warn, "it is hibernated, and kept for a successor"
+	want, log, fate := lifecycle.Keep, n.Log.Warn, "it is hibernated, and kept for a replacement pod"
 	switch {
 	case orphan && n.Orphans == DestroyOrphans:
 		want, fate = lifecycle.Delete, "it is destroyed, as the orphan policy asks"

@@ -59,9 +59,9 @@ func TestTwoPodsCannotShareAName(t *testing.T) {
 		id := n.run("first")
 		n.Set(pod("second", lifecycle.Run, func(in *spec.Intent) { in.Pod.Name = "other" }))
 		n.await("second", lifecycle.Failed, "another pod")
-		n.Set(pod("namesake", lifecycle.Run))
-		n.await("namesake", lifecycle.Creating, "earlier pod")
-		n.leave("namesake", lifecycle.Delete)
+		n.Set(pod("same-name", lifecycle.Run))
+		n.await("same-name", lifecycle.Creating, "earlier pod")
+		n.leave("same-name", lifecycle.Delete)
 		n.resume("first", id)
 
 		n.leave("first", lifecycle.Delete)
@@ -242,7 +242,7 @@ func TestAPushHoldsItsPodAndGivesWayToAWake(t *testing.T) {
 	two.resume("b", id)
 }
 
-func TestANamesakeNeverShowsItsPredecessorsFailure(t *testing.T) {
+func TestAPodNeverShowsTheFailureOfAnEarlierPodOfItsName(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		n.Set(pod("a", lifecycle.Run, restoring))
 		n.await("a", lifecycle.Failed, "must start from a snapshot")

@@ -68,7 +68,8 @@ func TestAMachineWithNoNamespaceUIDAndNoFilesStaysItsNamespaces(t *testing.T) {
 	two.Sweep(nil)
 	two.awaitEmpty()
 	one.resume("c", memory)
-	if one.hibernate("c"); one.count("NameShared") > 0 || len(one.cluster.Leases()[0].Entries) != 1 {
+	one.hibernate("c")
+	if one.count("NameShared") > 0 || len(one.cluster.Leases()[0].Entries) != 1 {
 		t.Errorf("the Lease is %+v", one.cluster.Leases())
 	}
 }
@@ -82,7 +83,8 @@ func TestANodeThatOnlyKeepsACopyLeavesALeaseOfVersion1ToOlderNodes(t *testing.T)
 		n.asReleased()
 		testenv.Must(n, n.start())
 		n.Sweep(nil)
-		if time.Sleep(time.Hour); n.cluster.Leases()[0].Created.IsZero() {
+		time.Sleep(time.Hour)
+		if n.cluster.Leases()[0].Created.IsZero() {
 			n.Error("the Lease was rewritten")
 		}
 		n.resume("b", memory)
@@ -152,7 +154,8 @@ func TestAnEarlierNamespacesOnlyCopyIsKeptAndCanBeHandedOver(t *testing.T) {
 		onFakeClock(t, func(n *node) {
 			earlier := n.run("a")
 			n.leave("a", lifecycle.Keep)
-			if n.stop(); dated {
+			n.stop()
+			if dated {
 				n.asReleased()
 				n.cluster.LoseLeases()
 			}

@@ -74,17 +74,17 @@ func (w *worker) replug(in spec.Intent) {
 }
 
 // noteAddress stores the address of a running guest if it has changed, and begins the wait for the guest to confirm it.
-// Lent is true if another DHCP server leases the address, and overheard if the guest has just been heard getting it.
-func (w *worker) noteAddress(address netip.Addr, lent, overheard bool) {
+// The address is external if another DHCP server leases it, and overheard if the guest has just been heard getting it.
+func (w *worker) noteAddress(address netip.Addr, external, overheard bool) {
 	r := w.record()
 	if address == r.Machine.Address {
 		return
 	}
 	r.Machine.MoveTo(address)
-	if lent && overheard && address.IsValid() {
+	if external && overheard && address.IsValid() {
 		r.Machine.Memory.Moved = false
 	}
-	if !lent || r.Wait.Since.IsZero() {
+	if !external || r.Wait.Since.IsZero() {
 		r.Wait.Since = time.Now()
 	}
 	w.store.Note(r)

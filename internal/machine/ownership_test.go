@@ -226,7 +226,8 @@ func TestAPodHasTheNameBeforeItInheritsAnything(t *testing.T) {
 	testenv.Eventually(t, func() error {
 		b, _ := one.Status("b")
 		c, _ := two.Status("c")
-		if winner = map[bool]string{true: "b", false: "c"}[c.Reason == lifecycle.NameInUse]; (b.Reason == lifecycle.NameInUse) == (c.Reason == lifecycle.NameInUse) {
+		winner = map[bool]string{true: "b", false: "c"}[c.Reason == lifecycle.NameInUse]
+		if (b.Reason == lifecycle.NameInUse) == (c.Reason == lifecycle.NameInUse) {
 			return fmt.Errorf("one of them must be refused: %+v and %+v", b, c)
 		}
 		return nil
@@ -240,12 +241,15 @@ func TestAPodHasTheNameBeforeItInheritsAnything(t *testing.T) {
 		if two.run("c", rival) == memory {
 			t.Error("the deleted VM is back")
 		}
-	} else if two.leave("c", lifecycle.Keep, rival); one.run("b") != memory {
+		return
+	}
+	two.leave("c", lifecycle.Keep, rival)
+	if one.run("b") != memory {
 		t.Error("the guest lost its memory")
 	}
 }
 
-func TestASuccessorThatHibernatesHasTheName(t *testing.T) {
+func TestAReplacementPodThatHibernatesHasTheName(t *testing.T) {
 	_, one, two := twoReviewing(t)
 	memory := one.run("a")
 	one.leave("a", lifecycle.Keep)

@@ -38,7 +38,8 @@ func TestAnOnlyCopyNeverExpires(t *testing.T) {
 			n.restart()
 			n.Sweep(nil)
 			time.Sleep(time.Hour)
-			if n.wantMetric("torpor_vms", "unclaimed", 1); n.metric("torpor_snapshot_store_bytes", "only") == 0 {
+			n.wantMetric("torpor_vms", "unclaimed", 1)
+			if n.metric("torpor_snapshot_store_bytes", "only") == 0 {
 				n.Error("the copy is not counted as an only one")
 			}
 			n.resume("b", memory)
@@ -152,10 +153,12 @@ type countingRegistry struct {
 }
 
 func (c *countingRegistry) RoundTrip(r *http.Request) (*http.Response, error) {
-	if c.requests.Add(1); r.Method == http.MethodGet && strings.Contains(r.URL.Path, "/manifests/") {
+	c.requests.Add(1)
+	if r.Method == http.MethodGet && strings.Contains(r.URL.Path, "/manifests/") {
 		c.manifestReads.Add(1)
 	}
-	if r = r.Clone(r.Context()); r.Body == nil {
+	r = r.Clone(r.Context())
+	if r.Body == nil {
 		r.Body = http.NoBody
 	}
 	defer r.Body.Close()
@@ -195,7 +198,8 @@ func TestASpareCopyIsKeptForItsTimeAcrossRestarts(t *testing.T) {
 		n.Sweep(nil)
 		time.Sleep(5 * time.Minute)
 		n.wantMetric("torpor_vms", "unclaimed", 1)
-		if time.Sleep(10 * time.Minute); n.kept() != "" {
+		time.Sleep(10 * time.Minute)
+		if n.kept() != "" {
 			n.Error("it is kept after its time")
 		}
 		n.awaitEmpty()

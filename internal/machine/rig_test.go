@@ -63,7 +63,7 @@ type node struct {
 	config   machine.Config
 	cluster  *clustertest.Cluster
 	host     *vmtest.Fake
-	ports    *taptest.Fake
+	fakeTaps *taptest.Fake
 	gathered *prometheus.Registry
 	stop     func()
 	changes  atomic.Int64
@@ -127,7 +127,7 @@ func newNode(t *testing.T, options ...func(*machine.Config)) *node {
 	dir := t.TempDir()
 	n := &node{T: t, host: vmtest.NewFake(), macs: map[string]net.HardwareAddr{}, taps: map[string]bool{}}
 	n.Pool = testenv.Value(dhcp.OpenPool(filepath.Join(dir, "leases.json"), netip.MustParsePrefix("10.9.0.0/29")))(t)
-	n.ports = &taptest.Fake{Lookup: n.Lookup}
+	n.fakeTaps = &taptest.Fake{Lookup: n.Lookup}
 	cluster, _ := clusters.LoadOrStore(t, new(clustertest.Cluster))
 	t.Cleanup(func() { clusters.Delete(t) })
 	n.cluster = cluster.(*clustertest.Cluster)
@@ -136,7 +136,7 @@ func newNode(t *testing.T, options ...func(*machine.Config)) *node {
 	n.config = machine.Config{
 		Dir: filepath.Join(dir, "vms"), Driver: func(string) vm.Driver { return n.host }, Boot: bootfiles.Files{Kernel: kernel, Initramfs: kernel}, Network: n, Images: n,
 		Node: "node-" + filepath.Base(dir), Cluster: n.cluster, Hypervisors: n.hypervisors,
-		Log: slog.New(slog.DiscardHandler), Hooks: state.Hooks{AfterWrite: n.afterWrite}, AddressWarning: 45 * time.Second, Budget: 1 << 40, Reserve: sparse.Reserve, Taps: n.ports, IdleMilliCPU: 100,
+		Log: slog.New(slog.DiscardHandler), Hooks: state.Hooks{AfterWrite: n.afterWrite}, AddressWarning: 45 * time.Second, Budget: 1 << 40, Reserve: sparse.Reserve, Taps: n.fakeTaps, IdleMilliCPU: 100,
 	}
 	for _, option := range options {
 		option(&n.config)
@@ -205,7 +205,8 @@ func (n *node) wantEvents(want ...string) {
 }
 
 func (n *node) Make(_ context.Context, r image.Request) (config image.Config, err error) {
-	if n.change(func() { config, err = image.Config{Cmd: []string{"serve"}, Boot: n.boot}, n.imageErr }); err == nil {
+	n.change(func() { config, err = image.Config{Cmd: []string{"serve"}, Boot: n.boot}, n.imageErr })
+	if err == nil {
 		err = r.Accept(config)
 	}
 	for _, path := range map[image.Boot][]string{"": {r.Disk}, image.Firmware: {r.Disk}, image.Kernel: {r.Disk, r.Kernel, r.Initramfs}}[config.Boot] {
@@ -217,7 +218,8 @@ func (n *node) Make(_ context.Context, r image.Request) (config image.Config, er
 }
 
 func (n *node) Supply(_ context.Context, pod spec.Pod, _ netip.Addr) (s spec.PodConfig, err error) {
-	if n.change(func() { s.Stamp, err = guest.Stamp{Pod: pod.UID, Expires: n.token}, n.supplyErr }); err != nil {
+	n.change(func() { s.Stamp, err = guest.Stamp{Pod: pod.UID, Expires: n.token}, n.supplyErr })
+	if err != nil {
 		return spec.PodConfig{}, err
 	}
 	s.Workload = &guest.Workload{Hostname: pod.Name, Env: []string{"POD=" + pod.UID}}
@@ -270,7 +272,7 @@ func (p port) Answers() <-chan netip.Addr { return p.answers }
 
 func (p port) Ask(address netip.Addr) error {
 	_, running := p.node.host.Guest(p.card.MAC)
-	held := p.node.ports.Held(p.card.Owner)
+	held := p.node.fakeTaps.Held(p.card.Owner)
 	p.node.change(func() {
 		if (held || running && !p.node.mute) && len(p.answers) == 0 {
 			p.answers <- address
@@ -282,7 +284,7 @@ func (p port) Ask(address netip.Addr) error {
 // podsCreated is after every namespace was.
 var podsCreated = time.Date(2100, 1, 1, 0, 0, 0, 0, time.UTC)
 
-// pod is one of the namesakes called desk.
+// pod returns the intent of a pod called desk.
 func pod(uid string, want lifecycle.Want, edits ...func(*spec.Intent)) spec.Intent {
 	in := spec.Intent{
 		Pod: spec.Pod{UID: uid, Namespace: "team", Name: "desk"}, Want: want,
@@ -298,7 +300,8 @@ func (n *node) until(uid, what string, holds func(status machine.Status, known b
 	n.Helper()
 	testenv.Eventually(n, func() error {
 		var known bool
-		if status, known = n.Status(uid); !holds(status, known) {
+		status, known = n.Status(uid)
+		if !holds(status, known) {
 			return fmt.Errorf("pod %s is not %s: %+v", uid, what, status)
 		}
 		return nil
@@ -355,7 +358,7 @@ func (n *node) awaitEmpty() {
 				_, has := n.Lookup(mac)
 				leased = leased || has
 			}
-			if len(left)+len(n.taps)+len(n.host.Dirs())+n.ports.Listeners() > 0 || leased {
+			if len(left)+len(n.taps)+len(n.host.Dirs())+n.fakeTaps.Listeners() > 0 || leased {
 				err = fmt.Errorf("left behind: files %v, taps %v, VMs %v, a lease: %t", left, n.taps, n.host.Dirs(), leased)
 			}
 		})

@@ -179,11 +179,11 @@ func (w *worker) ensureMonitor(ctx context.Context, in spec.Intent) error {
 	if err != nil {
 		return err
 	}
-	lent := w.node.Network.ExternalDHCP(w.record().NIC())
-	w.noteAddress(address, lent, last.LookedUp)
+	external := w.node.Network.ExternalDHCP(w.record().NIC())
+	w.noteAddress(address, external, last.LookedUp)
 
 	r, launch := w.record(), w.history.launch
-	setup := guest.Setup{Booted: launch.restored() && r.Machine.HasAgent(), Pod: r.Pod.UID, Address: address, Lent: lent}
+	setup := guest.Setup{Booted: launch.restored() && r.Machine.HasAgent(), Pod: r.Pod.UID, Address: address, ExternalLease: external}
 	if r.Machine.Memory.NeedsIdentity {
 		setup.Identity = guest.Identity{Pod: in.Pod.UID, MAC: r.Machine.MAC, Hostname: in.Spec.Advice.Hostname, MachineID: r.Machine.MachineID}
 	}
@@ -192,7 +192,7 @@ func (w *worker) ensureMonitor(ctx context.Context, in spec.Intent) error {
 		RunBegan:      w.view().runBegan(),
 		WokeFromSleep: w.run.phase.afterSleep(),
 		PassedProbes:  w.run.phase == justWoken,
-		LeaseInDoubt:  lent && (w.run.phase.settling() || r.Machine.Memory.Restored),
+		LeaseInDoubt:  external && (w.run.phase.settling() || r.Machine.Memory.Restored),
 		WatchAddress:  func(ctx context.Context, report func(netwatch.Evidence)) { w.node.Network.Watch(ctx, r.NIC(), report) },
 		PodConfig:     w.node.podConfig, Events: w.events, Metrics: w.node.Metrics, Changed: w.mailbox.wake,
 	})

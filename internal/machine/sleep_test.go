@@ -77,7 +77,7 @@ func TestAGuestSleepsOnlyOnceNothingHasNeededItForItsTime(t *testing.T) {
 		}
 	}
 	for name, keepAwake := range map[string]func(n *node, id string){
-		"traffic": func(n *node, id string) { every(idleFor-time.Second, func() { n.ports.Send(id) }) },
+		"traffic": func(n *node, id string) { every(idleFor-time.Second, func() { n.fakeTaps.Send(id) }) },
 		"work":    func(n *node, _ string) { every(time.Minute, func() { n.host.Work(7 * time.Second) }) },
 		"a session": func(n *node, _ string) {
 			_, leave, err := n.Enter(n.Context(), "a")
@@ -86,13 +86,13 @@ func TestAGuestSleepsOnlyOnceNothingHasNeededItForItsTime(t *testing.T) {
 			leave()
 		},
 		"a connection, through a restart": func(n *node, id string) {
-			_, end := n.ports.Connect(id)
+			_, end := n.fakeTaps.Connect(id)
 			time.Sleep(time.Hour)
 			n.restart()
 			n.run("a", sleepy)
 			time.Sleep(time.Hour)
 			end()
-			n.ports.Send(id)
+			n.fakeTaps.Send(id)
 		},
 		"not being ready": func(n *node, _ string) {
 			n.change(func() { n.mute = true })
@@ -109,7 +109,8 @@ func TestAGuestSleepsOnlyOnceNothingHasNeededItForItsTime(t *testing.T) {
 				n.wantMetric("torpor_sleeps_total", "slept", 0)
 				// This is within an idle guest's share.
 				n.host.Work(time.Second)
-				if n.wantAfter(2*time.Minute, true); len(n.host.Dirs()) > 0 {
+				n.wantAfter(2*time.Minute, true)
+				if len(n.host.Dirs()) > 0 {
 					n.Error("its hypervisor is left")
 				}
 			})
@@ -120,7 +121,7 @@ func TestAGuestSleepsOnlyOnceNothingHasNeededItForItsTime(t *testing.T) {
 func TestAConnectionThatEndedUnseenKeepsNoGuestAwake(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		_, id := n.sleeper()
-		_, end := n.ports.Connect(id)
+		_, end := n.fakeTaps.Connect(id)
 		n.wantAfter(time.Hour, false)
 		n.stop()
 		end()
@@ -137,14 +138,15 @@ func TestAFloodWakesAGuestOnceAndItsPodNeverLooksDifferent(t *testing.T) {
 			memory, id := n.sleeper()
 			before := n.wantAfter(0, false)
 			wantSame := func(now machine.Status) {
-				if now.Sleep, now.Steady = before.Sleep, before.Steady; now != before {
+				now.Sleep, now.Steady = before.Sleep, before.Steady
+				if now != before {
 					n.Fatalf("the pod was %+v\nand is %+v", before, now)
 				}
 			}
 			wantSame(n.wantAfter(time.Hour, true))
 			n.wantMetric("torpor_vms_asleep", "", 1)
 			for range 1000 {
-				n.ports.Send(id)
+				n.fakeTaps.Send(id)
 				status, _ := n.Status("a")
 				wantSame(status)
 			}
@@ -162,9 +164,9 @@ func TestAPacketAtAnyStepOfFallingAsleepFindsItsGuest(t *testing.T) {
 		onFakeClock(t, func(n *node) {
 			var id atomic.Pointer[string]
 			sent := make(chan struct{})
-			n.ports.Step = func(what string) error {
+			n.fakeTaps.Step = func(what string) error {
 				if what == step {
-					n.ports.Send(*id.Load())
+					n.fakeTaps.Send(*id.Load())
 					close(sent)
 				}
 				return nil
@@ -184,7 +186,7 @@ func TestAProbeThatFailsOnceAfterASleepIsOnlyOneFailure(t *testing.T) {
 		_, id := n.sleeper(readyIf("true"))
 		n.wantAfter(time.Hour, true)
 		n.host.Fail("True", errors.New("not today"))
-		n.ports.Send(id)
+		n.fakeTaps.Send(id)
 		n.wantAfter(19*time.Second, false)
 		n.await("a", lifecycle.Creating, "readiness probe failed")
 	})
@@ -209,7 +211,7 @@ func TestAGuestWithShortWakesStillGetsEachProbesVerdict(t *testing.T) {
 				id := n.wantAfter(2*time.Minute, true).ID
 				n.host.Fail("True", errors.New("broken"))
 				n.host.Fail("Terminate", errors.New("ignored"))
-				n.ports.Send(id)
+				n.fakeTaps.Send(id)
 				n.await("a", lifecycle.Creating, c.verdict)
 				n.wantMetric("torpor_sleeps_total", "slept", 1)
 			})
@@ -234,7 +236,7 @@ func TestAnAccountSaysOnlyWhatHoldsOfSleep(t *testing.T) {
 		}
 		_, id := n.sleeper()
 		want(fmt.Sprint("asleep, and the node answers for ", n.wantAfter(time.Hour, true).Address))
-		n.ports.Send(id)
+		n.fakeTaps.Send(id)
 		n.host.Fail("True", errors.New("broken"))
 		n.Set(pod("a", lifecycle.Run, sleepy, func(in *spec.Intent) {
 			in.Spec.Probes.Liveness = running("true")
@@ -275,7 +277,7 @@ func TestAGuestThatWokeBeforeTheClusterWasHeardStaysReady(t *testing.T) {
 		n.wantAfter(time.Hour, true)
 		n.restart()
 		synctest.Wait()
-		n.ports.Send(id)
+		n.fakeTaps.Send(id)
 		time.Sleep(time.Hour)
 		n.Set(pod("a", lifecycle.Run, sleepy, readyIf("sleep", "5")))
 		for range 20 {
@@ -290,7 +292,7 @@ func TestASleeperThatIsCalledAndCannotWakeIsStillForked(t *testing.T) {
 			memory, _ := n.sleeper()
 			n.wantAfter(time.Hour, true)
 			n.stop()
-			n.ports.Step = func(what string) error { return map[string]error{step: syscall.EIO}[what] }
+			n.fakeTaps.Step = func(what string) error { return map[string]error{step: syscall.EIO}[what] }
 			testenv.Must(n, n.start())
 			n.Set(pod("a", lifecycle.Run, sleepy))
 			refused := make(chan error)
@@ -313,7 +315,7 @@ func TestAWakeFromSleepWaitsVisiblyForMemory(t *testing.T) {
 		memory, id := n.sleeper()
 		n.wantAfter(time.Hour, true)
 		n.run("b", named("other"))
-		n.ports.Send(id)
+		n.fakeTaps.Send(id)
 		if s := n.wantAfter(5*time.Second, true).Sleep; s.Reason != lifecycle.HostMemory || !strings.Contains(s.Message, "has 0 B to spare") {
 			n.Errorf("%+v", s)
 		}
@@ -345,7 +347,7 @@ func TestAGuestThatCannotBeSavedStaysReadyAndSleepsLater(t *testing.T) {
 func TestASlowSaveThatNoOneWaitsForChangesNothing(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		paused := make(chan struct{})
-		n.ports.Step = func(what string) error {
+		n.fakeTaps.Step = func(what string) error {
 			if what == "pads the queue" {
 				close(paused)
 				time.Sleep(90 * time.Second)
@@ -365,7 +367,7 @@ func TestAPodIsNotReadyWhileItsWakeHangs(t *testing.T) {
 	for _, step := range []string{"pads the queue", "hands over the tap"} {
 		onFakeClock(t, func(n *node) {
 			hangs, goOn := make(chan struct{}), make(chan struct{})
-			n.ports.Step = func(what string) error {
+			n.fakeTaps.Step = func(what string) error {
 				if what == step {
 					close(hangs)
 					<-goOn
@@ -374,7 +376,7 @@ func TestAPodIsNotReadyWhileItsWakeHangs(t *testing.T) {
 			}
 			memory, id := n.sleeper()
 			time.Sleep(idleFor + time.Minute)
-			n.ports.Send(id)
+			n.fakeTaps.Send(id)
 			<-hangs
 			time.Sleep(14 * time.Second)
 			before := n.changes.Load()
@@ -396,7 +398,8 @@ func TestNewsOfItsPodNeverRobsADeletedSleeperOfItsSignal(t *testing.T) {
 		deleted := pod("a", lifecycle.Delete, sleepy, graceOf(time.Minute))
 		n.meddle.Store(new(func() { n.Set(deleted) }))
 		n.Set(deleted)
-		if time.Sleep(time.Minute); len(n.host.Dirs()) != 1 {
+		time.Sleep(time.Minute)
+		if len(n.host.Dirs()) != 1 {
 			n.Error("the guest has not had its grace period")
 		}
 	})
@@ -408,7 +411,7 @@ func TestATokenThatExpiresInSleepIsNoReasonToBeUnreadyOrStayAwake(t *testing.T) 
 		_, id := n.sleeper()
 		n.wantAfter(2*time.Hour, true)
 		n.change(func() { n.supplyErr = errors.New("the cluster is away") })
-		n.ports.Send(id)
+		n.fakeTaps.Send(id)
 		n.wantAfter(time.Minute, false)
 		n.wantAfter(idleFor+time.Minute, true)
 	})
@@ -423,7 +426,7 @@ func TestAFullDiskKeepsAGuestFromSleepingAndNeverFromWaking(t *testing.T) {
 		empty()
 		n.wantAfter(time.Minute, true)
 		fillDisk(t, n.config.Dir)
-		n.ports.Send(id)
+		n.fakeTaps.Send(id)
 		n.wantAwakeWith(memory, id)
 	}, onSmallDisk(t, 128*mib))
 }
@@ -455,12 +458,13 @@ func TestAWakeFromSleepNeverWaitsForTheCluster(t *testing.T) {
 			memory, id := n.sleeper()
 			n.wantAfter(time.Hour, true)
 			n.config.Cluster = cutOff{n.cluster}
-			if n.restart(); heard {
+			n.restart()
+			if heard {
 				n.Set(pod("a", lifecycle.Run, sleepy))
 			}
 			// A look at its Lease is under way.
 			time.Sleep(n.config.ReviewEvery)
-			n.ports.Send(id)
+			n.fakeTaps.Send(id)
 			synctest.Wait()
 			n.change(func() {
 				if has, _ := n.host.Guest(n.macs[id]); has != memory {
@@ -473,7 +477,7 @@ func TestAWakeFromSleepNeverWaitsForTheCluster(t *testing.T) {
 
 func TestAGuestIsAwakeToRenewALentAddress(t *testing.T) {
 	onFakeClock(t, func(n *node) {
-		n.ports.Lend(time.Now().Add(time.Hour))
+		n.fakeTaps.ExpireLeasesAt(time.Now().Add(time.Hour))
 		n.sleeper()
 		n.wantAfter(10*time.Minute, true)
 		n.restart()
@@ -481,14 +485,14 @@ func TestAGuestIsAwakeToRenewALentAddress(t *testing.T) {
 		n.wantAfter(13*time.Minute, true)
 		n.wantAfter(time.Minute+time.Second, false)
 		n.wantAfter(20*time.Minute, false)
-		n.ports.Lend(time.Now().Add(time.Hour))
+		n.fakeTaps.ExpireLeasesAt(time.Now().Add(time.Hour))
 		n.wantAfter(time.Minute, true)
 	})
 }
 
 func TestAnAddressIsNotKeptBeyondItsLease(t *testing.T) {
 	onFakeClock(t, func(n *node) {
-		n.ports.Lend(time.Now().Add(time.Hour))
+		n.fakeTaps.ExpireLeasesAt(time.Now().Add(time.Hour))
 		n.sleeper()
 		n.wantAfter(10*time.Minute, true)
 		n.host.Fail("Restore", errors.New("broken"))
@@ -505,12 +509,13 @@ func TestEveryWishIsHeardInSleep(t *testing.T) {
 		"to stay awake": func(n *node, memory, id string) {
 			n.Set(pod("a", lifecycle.Run))
 			n.wantAwakeWith(memory, id)
-			if n.wantAfter(time.Hour, false).Sleep.Allowed || n.ports.Listeners() > 0 {
+			if n.wantAfter(time.Hour, false).Sleep.Allowed || n.fakeTaps.Listeners() > 0 {
 				n.Error("it is still watched")
 			}
 		},
 		"to hibernate": func(n *node, memory, id string) {
-			if n.hibernate("a"); n.ports.Send(id) || len(n.taps) > 0 {
+			n.hibernate("a")
+			if n.fakeTaps.Send(id) || len(n.taps) > 0 {
 				n.Error("its port is still held")
 			}
 			n.resume("a", memory)
@@ -535,7 +540,8 @@ func TestEveryWishIsHeardInSleep(t *testing.T) {
 			n.awaitEmpty()
 		},
 		"to be removed on the node": func(n *node, _, id string) {
-			if testenv.Value(n.Remove(n.Context(), "a", true))(n); n.ports.Send(id) || len(n.taps) > 0 {
+			testenv.Value(n.Remove(n.Context(), "a", true))(n)
+			if n.fakeTaps.Send(id) || len(n.taps) > 0 {
 				n.Error("its port is still held")
 			}
 		},
@@ -571,10 +577,10 @@ func TestASleepingVMIsNoCopyToDropAndItsLossIsSaid(t *testing.T) {
 
 func TestALeaseThatWasRenewedWhileFallingAsleepWakesNoGuestByItsOldTime(t *testing.T) {
 	onFakeClock(t, func(n *node) {
-		n.ports.Lend(time.Now().Add(time.Hour))
-		n.ports.Step = func(what string) error {
+		n.fakeTaps.ExpireLeasesAt(time.Now().Add(time.Hour))
+		n.fakeTaps.Step = func(what string) error {
 			if what == "holds the port" {
-				n.ports.Lend(time.Now().Add(24 * time.Hour))
+				n.fakeTaps.ExpireLeasesAt(time.Now().Add(24 * time.Hour))
 			}
 			return nil
 		}
@@ -586,7 +592,7 @@ func TestALeaseThatWasRenewedWhileFallingAsleepWakesNoGuestByItsOldTime(t *testi
 
 func TestTheTimeLimitOfOneWakeDoesNotCountAgainstTheNextSleep(t *testing.T) {
 	onFakeClock(t, func(n *node) {
-		n.ports.Step = func(what string) error {
+		n.fakeTaps.Step = func(what string) error {
 			if what == "hands over the tap" || what == "pads the queue" {
 				time.Sleep(10 * time.Second)
 			}
@@ -594,7 +600,7 @@ func TestTheTimeLimitOfOneWakeDoesNotCountAgainstTheNextSleep(t *testing.T) {
 		}
 		n.run("a", func(in *spec.Intent) { in.Spec.SleepAfter = time.Second })
 		id := n.wantAfter(time.Minute, true).ID
-		n.ports.Send(id)
+		n.fakeTaps.Send(id)
 		for range time.Minute / time.Second {
 			time.Sleep(time.Second)
 			if status, _ := n.Status("a"); status.State != lifecycle.Ready {

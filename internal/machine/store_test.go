@@ -137,7 +137,8 @@ func TestAPushFinishesAfterARestartWithoutItsPod(t *testing.T) {
 		if user, _, _ := r.BasicAuth(); user != "team/login" {
 			return testenv.Status(http.StatusUnauthorized)(w, r)
 		}
-		if w.Header().Del("WWW-Authenticate"); r.Method == http.MethodPatch {
+		w.Header().Del("WWW-Authenticate")
+		if r.Method == http.MethodPatch {
 			uploads.Add(1)
 		}
 		return broken.Load() && r.Method == http.MethodPut && strings.Contains(r.URL.Path, "/manifests/") && testenv.Status(http.StatusBadGateway)(w, r)
@@ -224,7 +225,7 @@ func TestADamagedLocalCopyGivesWayToTheRegistrys(t *testing.T) {
 func TestADamagedOnlyCopyIsNotWokenUntilItIsPutRight(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		id := n.run("a")
-		for _, mend := range []func(disk string){
+		for _, repair := range []func(disk string){
 			func(disk string) { testenv.Flip(n, disk, 1) },
 			func(disk string) { testenv.Must(n, os.RemoveAll(filepath.Join(filepath.Dir(disk), ".pieces"))) },
 		} {
@@ -233,7 +234,7 @@ func TestADamagedOnlyCopyIsNotWokenUntilItIsPutRight(t *testing.T) {
 			n.Set(pod("a", lifecycle.Run))
 			n.await("a", lifecycle.Failed, "disk differs from what was saved")
 			n.stays("a", lifecycle.Failed, time.Minute)
-			mend(disk)
+			repair(disk)
 			n.resume("a", id)
 		}
 	})

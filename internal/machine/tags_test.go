@@ -46,7 +46,7 @@ func TestALastSnapshotOutlastsAnOutageItsPodAndTheDaemon(t *testing.T) {
 	one.awaitEmpty()
 
 	if two.run("heir", from(spec.Source{Template: "desk"})) != id || two.run("b") == id {
-		t.Error("the last snapshot is missing, or a namesake woke from it")
+		t.Error("the last snapshot is missing, or a later pod of the name woke from it")
 	}
 	two.wantDisk("heir", []byte("last"))
 
@@ -145,7 +145,8 @@ func TestARegistryThatKeepsTagsIsNamedAndHelped(t *testing.T) {
 	if one.run("c", restoring) != id {
 		t.Error("the guest lost its memory")
 	}
-	if one.awaitUntagged(); one.count("RegistryKeepsTags") != 1 {
+	one.awaitUntagged()
+	if one.count("RegistryKeepsTags") != 1 {
 		t.Error("no one was told")
 	}
 }
@@ -176,7 +177,8 @@ func TestADeletionDoesNotWaitForEverForItsLastSnapshot(t *testing.T) {
 		n.host.Fail("Save", errBroken)
 		n.Set(pod("a", lifecycle.Delete, archived))
 		n.await("a", lifecycle.Hibernating, errBroken.Error())
-		if n.awaitEmpty(); n.count("NotArchived") != 1 {
+		n.awaitEmpty()
+		if n.count("NotArchived") != 1 {
 			n.Error("no one was told")
 		}
 	})

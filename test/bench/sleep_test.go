@@ -19,7 +19,7 @@ import (
 
 func BenchmarkSleepFirstReply(b *testing.B) {
 	r := rig.New(b)
-	g, data := createFilled(r, "dozy", "256Mi", newCorpus(r), 140*rig.MiB)
+	g, data := createFilled(r, "sleeper", "256Mi", newCorpus(r), 140*rig.MiB)
 	token := g.Page()
 	g.Annotate(lab.SleepAnnotation, "1s")
 	g.AwaitSleep()
@@ -50,10 +50,10 @@ func BenchmarkSleepMemory(b *testing.B) {
 	r := rig.New(b)
 	r.RestartNode("node-1", "--pprof-addr=:6060")
 	// The first guest is not counted, because it also allocates what all guests share.
-	r.CreateManaged("dozy", "node-1", rig.Sleepy).AwaitSleep()
+	r.CreateManaged("sleeper", "node-1", rig.Sleepy).AwaitSleep()
 	daemon, kernel := unreclaimable(r)
 	for n := range count {
-		g := r.CreateManaged(fmt.Sprint("dozy-", n), "node-1", rig.Sleepy, r.WithContainer("resources: {requests: {cpu: 1m, memory: 1Mi}}"))
+		g := r.CreateManaged(fmt.Sprint("sleeper-", n), "node-1", rig.Sleepy, r.WithContainer("resources: {requests: {cpu: 1m, memory: 1Mi}}"))
 		g.AwaitSleep()
 		g.WakeBy(func() { g.WantFirstTry(rig.TemplatePage) })
 	}

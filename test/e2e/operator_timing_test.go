@@ -262,9 +262,9 @@ func TestTheRestoreFlagRestoresOnce(t *testing.T) {
 	g.WantPage(memory)
 }
 
-func TestANamesakeIsToldFromItsPredecessor(t *testing.T) {
+func TestAPodIsToldFromAnEarlierPodOfItsName(t *testing.T) {
 	r := rig.New(t)
-	old := r.CreateManaged("namesake", "node-2", rig.Annotated("theirs", "first"))
+	old := r.CreateManaged("same-name", "node-2", rig.Annotated("theirs", "first"))
 	old.Remember("old")
 	old.Annotate("theirs", "second")
 	old.Hibernate()
@@ -276,9 +276,9 @@ func TestANamesakeIsToldFromItsPredecessor(t *testing.T) {
 
 	// The node sees the replacement as one update, and the two pods name different VMs.
 	restore := r.Fault("apiserver")
-	r.MustKubectl("delete", "pod", "namesake", "--force", "--grace-period=0")
-	seen := r.NeverFailed("namesake")
-	next := r.CreateManaged("namesake", "node-2", rig.Annotated("vm.cocoonstack.io/name", "another"), r.WithSpec("nodeName: node-2"))
+	r.MustKubectl("delete", "pod", "same-name", "--force", "--grace-period=0")
+	seen := r.NeverFailed("same-name")
+	next := r.CreateManaged("same-name", "node-2", rig.Annotated("vm.cocoonstack.io/name", "another"), r.WithSpec("nodeName: node-2"))
 	restore()
 	next.WantPage(rig.TemplatePage)
 	seen.WantNever(r, "given the old pod's status, or its deletion", func(p *corev1.Pod) bool {

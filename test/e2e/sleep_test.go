@@ -36,8 +36,8 @@ func TestSleepEndsWithWhateverNeedsTheGuest(t *testing.T) {
 	if rig.OnCloudHypervisor() {
 		period = 30
 	}
-	r.Apply("{apiVersion: v1, kind: Service, metadata: {name: dozy}, spec: {selector: {app: dozy}, ports: [{port: 80}]}}")
-	g := r.Create("dozy", "node-2", rig.Sleepy, func(pod *corev1.Pod) { pod.Labels["app"] = "dozy" }, r.WithContainer(fmt.Sprintf(
+	r.Apply("{apiVersion: v1, kind: Service, metadata: {name: sleeper}, spec: {selector: {app: sleeper}, ports: [{port: 80}]}}")
+	g := r.Create("sleeper", "node-2", rig.Sleepy, func(pod *corev1.Pod) { pod.Labels["app"] = "sleeper" }, r.WithContainer(fmt.Sprintf(
 		"{readinessProbe: {httpGet: {port: 80}, periodSeconds: %[1]d, timeoutSeconds: 30}, livenessProbe: {tcpSocket: {port: 80}, periodSeconds: %[1]d, timeoutSeconds: 30}}", period)))
 	token := g.Page()
 	g.AwaitSleep()
@@ -46,7 +46,7 @@ func TestSleepEndsWithWhateverNeedsTheGuest(t *testing.T) {
 		t.Error("a VM that sleeps has a hypervisor or a tag, or is not counted")
 	}
 	testenv.Eventually(t, func() error {
-		return rig.Same("the Service", r.MustKubectl("get", "endpointslices", "--selector=kubernetes.io/service-name=dozy",
+		return rig.Same("the Service", r.MustKubectl("get", "endpointslices", "--selector=kubernetes.io/service-name=sleeper",
 			"--output=jsonpath={.items[*].endpoints[?(@.conditions.ready==true)].addresses[0]}"), g.Pod.Status.PodIP)
 	})
 
@@ -75,7 +75,7 @@ func TestSleepEndsWithWhateverNeedsTheGuest(t *testing.T) {
 	g.WakeBy(func() { g.WantFirstTry("done") })
 	g.WakeBy(func() {
 		conn := g.Dial("tcp", 80)
-		r.AwaitOnNode2(`awake, until .* a connection between its port 80 and `+conn.LocalAddr().String(), "vm", "describe", "default/dozy")
+		r.AwaitOnNode2(`awake, until .* a connection between its port 80 and `+conn.LocalAddr().String(), "vm", "describe", "default/sleeper")
 		testenv.Must(t, conn.Close())
 	})
 

@@ -73,7 +73,8 @@ func (h *history) act() {
 	for _, n := range h.nodes {
 		busy := slices.ContainsFunc(h.waiting, func(c *call) bool { return c.node == n })
 		offer(map[bool]int{true: 10, false: 1}[busy], n.daemon != nil, func() {
-			if n.crash(); !h.chance(4) {
+			n.crash()
+			if !h.chance(4) {
 				n.start()
 			}
 		})
@@ -93,7 +94,8 @@ func (h *history) act() {
 	}
 	choice := h.IntN(total)
 	for _, a := range actions {
-		if choice -= a.weight; choice < 0 {
+		choice -= a.weight
+		if choice < 0 {
 			a.do()
 			return
 		}
@@ -110,7 +112,8 @@ func count(holds bool) int {
 func (h *history) harmRegistry(what string, harm func()) {
 	h.note(what)
 	h.store.harmed, h.wasLost = true, h.wasLost || h.anyLost()
-	if harm(); h.chance(3) {
+	harm()
+	if h.chance(3) {
 		h.wait(3 * reviewEvery)
 	}
 }
@@ -132,7 +135,8 @@ func (h *history) outliveBackup(p *pod) {
 
 func (h *history) openNamespace() {
 	h.cluster.namespace = h.cluster.RenewNamespace(namespace)
-	if h.truths[h.cluster.namespace.UID] = new(truth); h.cluster.controller != "" {
+	h.truths[h.cluster.namespace.UID] = new(truth)
+	if h.cluster.controller != "" {
 		h.cluster.owner = h.cluster.AddSet(namespace, podName)
 	}
 }
@@ -203,7 +207,8 @@ func (h *history) heal() {
 	for _, n := range h.nodes {
 		n.apiCut.Store(false)
 		n.registryCut.Store(false)
-		if n.setFull(false); n.daemon == nil {
+		n.setFull(false)
+		if n.daemon == nil {
 			n.start()
 		}
 	}
@@ -258,12 +263,14 @@ func (h *history) finish() {
 	h.edit(p, "is deleted", func() { p.deleted = true })
 	h.settle("the pod is gone", func() bool { return len(h.cluster.pods) == 0 })
 
-	if h.checkSetAside(); len(h.setAside) > 0 {
+	h.checkSetAside()
+	if len(h.setAside) > 0 {
 		h.wait(keepUnclaimed + 2*reviewEvery)
 	}
 
 	// An administrator discards what earlier namespaces have left, and what was set aside.
-	if h.checkSetAside(); len(h.truths) > 1 {
+	h.checkSetAside()
+	if len(h.truths) > 1 {
 		for _, t := range h.truths {
 			t.discarded = true
 		}

@@ -108,7 +108,8 @@ func play(t *testing.T, seed uint64, disks []string, seen *coverage) {
 		for _, n := range h.nodes {
 			n.close()
 		}
-		if seen.add(h.seen); *onlySeed != 0 && !t.Failed() {
+		seen.add(h.seen)
+		if *onlySeed != 0 && !t.Failed() {
 			t.Log("\n" + strings.Join(h.trace, "\n"))
 		}
 	}()
@@ -172,7 +173,8 @@ func (h *history) ask(ctx context.Context, c *call) error {
 // look lets every goroutine come to rest, and checks the promises.
 func (h *history) look() {
 	synctest.Wait()
-	if h.checkPromises(); h.steps > maxSteps {
+	h.checkPromises()
+	if h.steps > maxSteps {
 		h.violate("the nodes are still busy after %d steps", maxSteps)
 	}
 	if h.broken != "" {

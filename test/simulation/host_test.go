@@ -77,7 +77,8 @@ type driver struct {
 func (d driver) launch(ctx context.Context, spec vm.Spec, create func() (vm.Instance, error)) (vm.Instance, error) {
 	g := &guest{node: d.node, spec: spec, machine: filepath.Base(filepath.Dir(spec.Dir))}
 	err := d.change(ctx, "starts a hypervisor for "+short(g.machine), func() (err error) {
-		if g.Instance, err = create(); err == nil {
+		g.Instance, err = create()
+		if err == nil {
 			g.truth = d.truthOf(d.node, g.machine)
 			d.locked(func() { d.launched = append(d.launched, g) })
 		}
@@ -159,7 +160,8 @@ func (d *daemon) call(id string) {
 	held := d.ports.Send(id)
 	d.note(d.name, "gets a packet for", short(id), fmt.Sprint("(held ", held, ")"))
 	if guests := d.guests(); held && !slices.ContainsFunc(guests, func(g *guest) bool { return g.machine == id && g.running }) {
-		if d.called[id] = true; len(guests) > 0 {
+		d.called[id] = true
+		if len(guests) > 0 {
 			d.saw("called while falling asleep")
 		}
 		if !d.swept {
@@ -182,12 +184,15 @@ type fakeNetwork struct{ *daemon }
 // mark is a step only if it changes something.
 func (n fakeNetwork) mark(set map[string]bool, id string, wanted bool, what string) (err error) {
 	var is bool
-	if n.locked(func() { is = set[id] }); is == wanted {
+	n.locked(func() { is = set[id] })
+	if is == wanted {
 		return n.cutOff(nil)
 	}
-	if err = n.turn(context.Background(), what, true); err == nil {
+	err = n.turn(context.Background(), what, true)
+	if err == nil {
 		n.locked(func() {
-			if set[id] = true; !wanted {
+			set[id] = true
+			if !wanted {
 				delete(set, id)
 			}
 		})

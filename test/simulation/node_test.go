@@ -145,7 +145,8 @@ func (n *node) crash() {
 }
 
 func (n *node) close() {
-	if synctest.Wait(); n.daemon != nil {
+	synctest.Wait()
+	if n.daemon != nil {
 		n.crash()
 	}
 	n.setFull(false)
@@ -174,7 +175,8 @@ func (n *node) setFull(full bool) {
 	n.note(n.name, "has a full disk:", fmt.Sprint(full))
 	var has syscall.Statfs_t
 	files := uint64(diskFiles)
-	if testenv.Must(n, syscall.Statfs(n.disk, &has)); full {
+	testenv.Must(n, syscall.Statfs(n.disk, &has))
+	if full {
 		files = has.Files - has.Ffree
 	}
 	n.full = full

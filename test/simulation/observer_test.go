@@ -147,13 +147,15 @@ func (h *history) deleting(n *node, t *truth, id string) {
 	if t.deleted || h.outcasts[id] || read(n.diskOf(id)) != t.disk {
 		return
 	}
-	if t.deleted = slices.ContainsFunc(n.copies(), func(c gc.Copy) bool { return machineOf(c) == id && !c.Saved }); t.deleted {
+	t.deleted = slices.ContainsFunc(n.copies(), func(c gc.Copy) bool { return machineOf(c) == id && !c.Saved })
+	if t.deleted {
 		h.amnesia[t.disk] = true
 	}
 }
 
 func (h *history) handedOver(from, to string) {
-	if h.saw("handed over"); !h.granted[to] || !h.truths[to].mayBeBlank() {
+	h.saw("handed over")
+	if !h.granted[to] || !h.truths[to].mayBeBlank() {
 		h.violate("%s is handed the state of %s, and has its own or no permission", to, from)
 	}
 	h.truths[to] = h.truths[from]
@@ -204,7 +206,8 @@ func neverResumed(memory string) bool { return strings.HasSuffix(memory, " 0\n")
 // resumed checks what a guest runs on with.
 func (h *history) resumed(g *guest, memory string) {
 	t, disk, first := g.truth, read(g.spec.Disks[0].Path), !g.ran
-	if g.ran, g.running = true, true; t == nil {
+	g.ran, g.running = true, true
+	if t == nil {
 		h.forkResumed(g, disk)
 		return
 	}

@@ -18,7 +18,8 @@ func (h *history) checkPromises() {
 		guests := n.guests()
 		for _, g := range guests {
 			if g.running && g.truth != nil && !h.outcasts[g.machine] {
-				if running[g.truth]++; running[g.truth] > 1 {
+				running[g.truth]++
+				if running[g.truth] > 1 {
 					h.violate("promise 4: two guests run under one name")
 				}
 			}
@@ -47,7 +48,8 @@ func (h *history) checkCopies(t *truth) {
 		return
 	}
 	had := t.holder != ""
-	if t.holder = cmp.Or(h.nodes[0].holds(t.disk), h.nodes[1].holds(t.disk)); t.holder != "" {
+	t.holder = cmp.Or(h.nodes[0].holds(t.disk), h.nodes[1].holds(t.disk))
+	if t.holder != "" {
 		return
 	}
 	if had {
@@ -65,7 +67,8 @@ func (h *history) checkSetAside() {
 	for _, n := range h.nodes {
 		for _, c := range n.copies() {
 			if strings.Contains(c.Name, "__lost-") && c.Absence == nil && !c.Left.IsZero() {
-				if h.setAside[c.Dir] = true; time.Since(c.Left) > keepUnclaimed+reviewEvery {
+				h.setAside[c.Dir] = true
+				if time.Since(c.Left) > keepUnclaimed+reviewEvery {
 					h.saw("outlasted its time")
 				}
 			}

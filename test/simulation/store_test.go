@@ -138,7 +138,8 @@ func (s *store) adopt(disk string) {
 }
 
 func (s *store) serve(r *http.Request) *http.Response {
-	if r = r.Clone(r.Context()); r.Body == nil {
+	r = r.Clone(r.Context())
+	if r.Body == nil {
 		r.Body = http.NoBody
 	}
 	defer r.Body.Close()
@@ -148,7 +149,8 @@ func (s *store) serve(r *http.Request) *http.Response {
 		r.Body = io.NopCloser(bytes.NewReader(manifest))
 	}
 	answer := httptest.NewRecorder()
-	switch s.ServeHTTP(answer, r); {
+	s.ServeHTTP(answer, r)
+	switch {
 	case !isManifest(r) || answer.Code/100 != 2:
 	case r.Method == http.MethodPut:
 		s.manifests[r.URL.Path], s.manifests[path.Dir(r.URL.Path)+"/"+digestOf(manifest)] = manifest, manifest
@@ -218,7 +220,8 @@ func (d *daemon) noteTagged(path string) {
 		for _, layer := range append([]v1.Descriptor{manifest.Config}, manifest.Layers...) {
 			s.layers[digest], s.packs[digest] = append(s.layers[digest], layer.Digest.String()), layer.Digest.String()
 		}
-		if s.disks[digest] = d.savedDisk(manifest.Annotations["torpor.vm/snapshot-id"]); s.disks[digest] == "" {
+		s.disks[digest] = d.savedDisk(manifest.Annotations["torpor.vm/snapshot-id"])
+		if s.disks[digest] == "" {
 			d.violate("the tag is given to a VM that is not hibernated")
 		}
 	}

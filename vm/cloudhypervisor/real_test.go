@@ -43,7 +43,8 @@ func TestALargeGuestIsSavedWhileItWrites(t *testing.T) {
 	id := r.run()
 	for range 3 {
 		r.awaitConsole(fmt.Sprint("round ", strings.Count(r.console(), "round")+2))
-		if r.cycle(); r.run() != id {
+		r.cycle()
+		if r.run() != id {
 			t.Fatal("the guest lost its memory")
 		}
 	}
@@ -67,7 +68,8 @@ func TestABusyHypervisorIsNotADeadOne(t *testing.T) {
 	for range 15 {
 		ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
 		state, err := r.vm.State(ctx)
-		if cancel(); state != vm.Unknown || err == nil {
+		cancel()
+		if state != vm.Unknown || err == nil {
 			t.Fatalf("state %d, %v", state, err)
 		}
 	}
@@ -114,7 +116,8 @@ func TestAGuestFromAHostWithNarrowerAddressesKeepsItsDevices(t *testing.T) {
 	r.plug(nic(1))
 	r.spec.NICs = []vm.NIC{nic(1)}
 	saved := r.driver.Platform()
-	if saved.AddressBits--; saved.TSCKHz == 0 {
+	saved.AddressBits--
+	if saved.TSCKHz == 0 {
 		t.Error("the TSC frequency is not recorded")
 	}
 	config := configure(r.spec, r.driver.landlock)
@@ -202,7 +205,8 @@ func TestAGuestInHugePagesHibernates(t *testing.T) {
 		t.Error("the guest uses no huge pages")
 	}
 	for range 2 {
-		if r.cycle(); r.run() != id {
+		r.cycle()
+		if r.run() != id {
 			t.Fatal("the guest lost its memory")
 		}
 	}

@@ -170,7 +170,8 @@ func TestReplayOfTheRealBinary(t *testing.T) {
 				t.Fatalf("the real binary was never sent %s here", got.Call)
 			}
 			e := left[0]
-			if left = left[1:]; got.Call != e.Call || !bytes.Equal(got.Request, e.Request) {
+			left = left[1:]
+			if got.Call != e.Call || !bytes.Equal(got.Request, e.Request) {
 				t.Fatalf("sent %s %s\nrecorded %s %s\n`make record-cloud-hypervisor` records anew", got.Call, got.Request, e.Call, e.Request)
 			}
 			for name, size := range e.Files {

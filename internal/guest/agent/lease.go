@@ -72,7 +72,7 @@ func (c *leaseClient) run(idle bool) {
 		for idle && c.wanted == c.taken {
 			setup := <-c.setups
 			c.record(setup)
-			if setup.Lent && c.wanted == c.taken {
+			if setup.ExternalLease && c.wanted == c.taken {
 				c.restartOwnClient(setup.Address)
 			}
 		}
@@ -111,7 +111,7 @@ func (c *leaseClient) run(idle bool) {
 
 func (c *leaseClient) record(setup guest.Setup) {
 	c.wanted = cmp.Or(setup.Identity, c.wanted)
-	c.external = setup.Lent
+	c.external = setup.ExternalLease
 }
 
 // restartOwnClient makes a full-OS guest ask for a new lease, if it holds an address other than the
@@ -172,7 +172,7 @@ func (c *leaseClient) hold(lease *nclient4.Lease) {
 		select {
 		case setup := <-c.setups:
 			c.record(setup)
-			mustMatch := setup.Address.IsValid() || setup.Lent
+			mustMatch := setup.Address.IsValid() || setup.ExternalLease
 			if c.wanted != c.taken || mustMatch && !c.address.IP.Equal(setup.Address.AsSlice()) {
 				return
 			}

@@ -59,7 +59,7 @@ func TestAGuestWakesInTimeToRenewAnotherServersLease(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		taps := newTaps()
 		d := Detector{Taps: taps}
-		taps.Lend(time.Now().Add(time.Hour))
+		taps.ExpireLeasesAt(time.Now().Add(time.Hour))
 		first := d.AtSleep(record)
 		time.Sleep(time.Minute)
 		if left := time.Until(first.WakeBy); left <= 0 || left >= time.Hour/2 || !d.AtSleep(record).WakeBy.Equal(first.WakeBy) {

@@ -33,7 +33,7 @@ func (g Guest) session(ctx context.Context, call func(context.Context) error) er
 	case g.m.ctx.Err() != nil:
 		return errors.New("the session has ended, because the VM hibernated or stopped, or its node restarted")
 	case errors.Is(err, guest.ErrNoAgent) && g.m.fullOS:
-		return errors.New("the guest is a system that runs no torpor-guest agent, which exec and cp need; kubectl attach reaches its serial console")
+		return errors.New("the full-OS guest runs no torpor-guest agent, which exec and cp need; kubectl attach reaches its serial console")
 	case errors.Is(err, guest.ErrNoAgent):
 		return errors.New("the guest's agent has not answered yet; try again")
 	default:

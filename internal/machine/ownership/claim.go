@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/torpor/torpor/internal/base/units"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/spec"
@@ -185,7 +186,7 @@ func (c *Claim) report() {
 	}
 	if r.Used() {
 		o.Events.Normal(pod, "Inherited",
-			"the pod continues the saved VM %s, with its %d CPUs, %d MiB and running processes; the pod's own command applies from its next start",
-			o.Name.VM, r.Machine.Size.CPUs, r.Machine.Size.MemoryBytes>>20)
+			"the pod continues the saved VM %s, with its %s, %s of memory and running processes; the pod's own command applies from its next start",
+			o.Name.VM, units.CPUs(r.Machine.Size.CPUs), units.Bytes(r.Machine.Size.MemoryBytes))
 	}
 }

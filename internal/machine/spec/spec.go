@@ -91,7 +91,7 @@ func (v VM) CheckImage(from image.Config) error {
 		return errors.New("it is not a disk image, which Windows needs")
 	}
 	if from.FullOS() && len(v.NeedsAgent) > 0 {
-		return fmt.Errorf("it boots as a whole system, to which the node cannot apply %s", strings.Join(v.NeedsAgent, ", "))
+		return fmt.Errorf("it boots as a full-OS guest, to which the node cannot apply %s", strings.Join(v.NeedsAgent, ", "))
 	}
 	return nil
 }

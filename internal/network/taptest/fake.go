@@ -97,8 +97,8 @@ func (f *Fake) Connect(owner string) (c network.Connection, end func()) {
 	}
 }
 
-// Lend makes every lease expire at the given time, as an external server's would.
-func (f *Fake) Lend(ends time.Time) {
+// ExpireLeasesAt makes every lease expire at the given time, as an external server's would.
+func (f *Fake) ExpireLeasesAt(ends time.Time) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.ends = ends

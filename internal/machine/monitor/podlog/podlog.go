@@ -22,7 +22,7 @@ import (
 
 const (
 	version = 1
-	// A segment begins with this, its version and its source.
+	// magic begins each segment. The format version and the source follow it.
 	magic = "torpor-log"
 
 	segmentSize    = 4 << 20
@@ -30,14 +30,14 @@ const (
 	// MaxText is the most that one call of Append takes.
 	MaxText = 16 << 10
 	maxLine = MaxText + 100
-	// stampLayout has a fixed width, as that of a kubelet does.
+	// stampLayout has a fixed width, like a kubelet's timestamps.
 	stampLayout = "2006-01-02T15:04:05.000000000Z07:00"
 )
 
 // errEnough ends a scan early.
 var errEnough = errors.New("enough lines")
 
-// segment is one file. Their numbers rise in the order of writing.
+// segment is one file of the log. Segments are numbered in the order of writing.
 type segment struct{ number, run int }
 
 const segmentName = "%d-run-%d.log"
@@ -47,7 +47,7 @@ func (s segment) path(dir string) string {
 }
 
 func segments(dir string) (all []segment) {
-	entries, _ := os.ReadDir(dir) // There is none until there is output.
+	entries, _ := os.ReadDir(dir) // The directory does not exist until there is output.
 	for _, entry := range entries {
 		var s segment
 		if n, _ := fmt.Sscanf(entry.Name(), segmentName, &s.number, &s.run); n == 2 {
@@ -58,23 +58,26 @@ func segments(dir string) (all []segment) {
 	return all
 }
 
-// line is stored as its time, its end, F or P, and its text.
+// line is stored as its time, its end, F for full or P for partial, and its text.
 type line struct {
 	time time.Time
-	// end is the source's offset after it.
+	// end is the source's offset after the line.
 	end uint64
-	// partial means that the next line continues it.
+	// partial is true if the next line continues this one.
 	partial bool
 	text    []byte
 }
 
 func (l line) appendTo(b []byte) []byte {
-	b = strconv.AppendUint(append(l.time.UTC().AppendFormat(b, stampLayout), ' '), l.end, 10)
+	b = l.time.UTC().AppendFormat(b, stampLayout)
+	b = strconv.AppendUint(append(b, ' '), l.end, 10)
 	mark := " F "
 	if l.partial {
 		mark = " P "
 	}
-	return append(append(append(b, mark...), l.text...), '\n')
+	b = append(b, mark...)
+	b = append(b, l.text...)
+	return append(b, '\n')
 }
 
 func parse(stored []byte) (l line, ok bool) {
@@ -108,7 +111,8 @@ func scan(dir string, s segment) (*scanner, error) {
 
 // each calls visit with every whole line that is new.
 func (s *scanner) each(visit func(line) error) error {
-	for lines := bufio.NewReaderSize(io.NewSectionReader(s.file, s.at, 2*segmentSize), maxLine); ; {
+	lines := bufio.NewReaderSize(io.NewSectionReader(s.file, s.at, 2*segmentSize), maxLine)
+	for {
 		stored, err := lines.ReadSlice('\n')
 		if errors.Is(err, io.EOF) {
 			return nil
@@ -117,7 +121,8 @@ func (s *scanner) each(visit func(line) error) error {
 		}
 		if s.at == 0 {
 			var has int
-			if _, _ = fmt.Sscanf(string(stored), magic+" %d %s", &has, &s.source); has > version {
+			_, _ = fmt.Sscanf(string(stored), magic+" %d %s", &has, &s.source)
+			if has > version {
 				return fmt.Errorf("%s has the format version %d: %w", s.file.Name(), has, durable.ErrNewer)
 			}
 		}

@@ -68,7 +68,8 @@ func TestAnyOutputComesBackOnceThroughRestarts(t *testing.T) {
 				torn := testenv.Value(os.OpenFile(all[len(all)-1].path(dir), os.O_WRONLY|os.O_APPEND, 0))(t)
 				testenv.Value(torn.WriteString("2026-01-02T03:04:05.000000006Z 7 F torn"[:random.IntN(2)*39]))(t)
 				testenv.Must(t, torn.Close())
-				if w = Resume(dir, "boot"); len(all) == segmentsPerRun {
+				w = Resume(dir, "boot")
+				if len(all) == segmentsPerRun {
 					break
 				}
 			}

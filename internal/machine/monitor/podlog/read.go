@@ -14,9 +14,9 @@ import (
 
 var poll = backoff.Policy{First: 20 * time.Millisecond, Max: 250 * time.Millisecond}
 
-// Query picks lines of one run. The zero one picks them all.
+// Query picks lines of one run. The zero Query picks them all.
 type Query struct {
-	// Tail, unless nil, is how many of the last lines there are so far to begin with.
+	// Tail, unless nil, starts the output that many lines before the end.
 	Tail       *int64
 	Since      time.Time
 	Timestamps bool
@@ -46,8 +46,9 @@ func Read(ctx context.Context, dir string, run int, q Query, to io.Writer) error
 	}
 
 	for idle := 0; ; idle++ {
-		// Asked first, so that what was written before the end is still read.
-		more, before := q.Follow != nil && q.Follow(), out.room
+		// Follow is asked before the read, so that the last lines of a run are not missed.
+		more := q.Follow != nil && q.Follow()
+		before := out.room
 		err := errors.Join(r.openNew(), r.each(out.print), out.to.Flush())
 		if errors.Is(err, errEnough) {
 			return nil
@@ -96,7 +97,7 @@ func (r *reader) each(visit func(line) error) error {
 	return nil
 }
 
-// count takes a line that is not ended for one.
+// count returns the number of lines, including a last one that has no newline.
 func (r *reader) count() (lines int64, err error) {
 	continued := false
 	for _, s := range r.open {
@@ -122,7 +123,7 @@ type printer struct {
 	Query
 	to         *bufio.Writer
 	skip, room int64
-	// A line that is continued is shown or not as its first part was.
+	// The rest of a partial line is shown only if its first part was.
 	continued, shown bool
 	buffer           []byte
 }
@@ -131,18 +132,22 @@ func (p *printer) print(l line) error {
 	text := p.buffer[:0]
 	if !p.continued {
 		p.shown = p.skip <= 0 && !l.time.Before(p.Since)
-		if p.skip--; p.Timestamps {
+		p.skip--
+		if p.Timestamps {
 			text = append(l.time.AppendFormat(text, stampLayout), ' ')
 		}
 	}
-	if p.continued = l.partial; !p.shown {
+	p.continued = l.partial
+	if !p.shown {
 		return nil
 	}
-	if text = append(text, l.text...); !l.partial {
+	text = append(text, l.text...)
+	if !l.partial {
 		text = append(text, '\n')
 	}
 	n, err := p.to.Write(text[:min(int64(len(text)), p.room)])
-	if p.buffer, p.room = text, p.room-int64(n); p.room == 0 {
+	p.buffer, p.room = text, p.room-int64(n)
+	if p.room == 0 {
 		return errEnough
 	}
 	return err

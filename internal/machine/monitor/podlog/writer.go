@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// bytesPerSecond is what one guest may have the node write. A call and a new file cost more.
+	// bytesPerSecond is what one guest may have the node write. Each call and each new file count as extra bytes.
 	bytesPerSecond = 8 << 20
 	callCost       = 512
 	fileCost       = 256 << 10
@@ -37,7 +37,12 @@ type Writer struct {
 
 // Resume continues where a writer of the same source stopped.
 func Resume(dir, source string) *Writer {
-	w := &Writer{dir: dir, source: fmt.Sprintf("%.8x", sha256.Sum256([]byte(source))), limiter: rate.NewLimiter(bytesPerSecond, bytesPerSecond), size: -1}
+	w := &Writer{
+		dir:     dir,
+		source:  fmt.Sprintf("%.8x", sha256.Sum256([]byte(source))),
+		limiter: rate.NewLimiter(bytesPerSecond, bytesPerSecond),
+		size:    -1,
+	}
 	all := segments(dir)
 	if len(all) == 0 {
 		return w
@@ -49,11 +54,20 @@ func Resume(dir, source string) *Writer {
 	}
 	defer s.file.Close()
 	info, err := s.file.Stat()
-	if err != nil || !errors.Is(s.each(func(line) error { return errEnough }), errEnough) || s.source != w.source {
+	if err != nil {
+		return w
+	}
+	// Reading up to the first line also reads the header, which names the source.
+	err = s.each(func(line) error { return errEnough })
+	if !errors.Is(err, errEnough) || s.source != w.source {
 		return w
 	}
 	s.at = max(1, info.Size()-tailSize)
-	_ = s.each(func(l line) error { w.last = line{time: l.time, end: l.end}; return nil }) // At worst, output is stored twice.
+	// If the tail cannot be read, some output is stored twice.
+	_ = s.each(func(l line) error {
+		w.last = line{time: l.time, end: l.end}
+		return nil
+	})
 	if s.at == info.Size() {
 		w.size = s.at
 	}
@@ -108,7 +122,9 @@ func (w *Writer) Append(ctx context.Context, run int, offset uint64, when time.T
 func (w *Writer) write(run int, stored []byte) error {
 	to, size := w.current, w.size
 	if size < 0 {
-		to, size, stored = segment{to.number + 1, run}, 0, append(fmt.Appendf(nil, "%s %d %s\n", magic, version, w.source), stored...)
+		to, size = segment{to.number + 1, run}, 0
+		header := fmt.Appendf(nil, "%s %d %s\n", magic, version, w.source)
+		stored = append(header, stored...)
 		_ = os.Mkdir(w.dir, 0o700) // Opening the file says what is wrong.
 	}
 	f, err := os.OpenFile(to.path(w.dir), os.O_WRONLY|os.O_CREATE, 0o600)
@@ -122,7 +138,8 @@ func (w *Writer) write(run int, stored []byte) error {
 	} else if err != nil {
 		return errors.Join(err, f.Truncate(size))
 	}
-	if w.current, w.size = to, size+int64(len(stored)); size == 0 {
+	w.current, w.size = to, size+int64(len(stored))
+	if size == 0 {
 		w.prune()
 	}
 	return nil

@@ -48,7 +48,8 @@ func Conformance(t *testing.T, cluster ownership.Cluster, admin Administrator) {
 		if !exists(pod) || exists(spec.Pod{UID: "other", Namespace: name, Name: "desk"}) || exists(spec.Pod{UID: "other", Namespace: name, Name: "none"}) {
 			t.Error("a pod is not its UID")
 		}
-		if admin.DeletePod(pod); exists(pod) {
+		admin.DeletePod(pod)
+		if exists(pod) {
 			t.Error("a deleted pod exists")
 		}
 	})
@@ -74,7 +75,8 @@ func Conformance(t *testing.T, cluster ownership.Cluster, admin Administrator) {
 		if deleted("CocoonSet/seat", uid) || !deleted("CocoonSet/seat", "earlier") {
 			t.Error("a set is not its UID")
 		}
-		if admin.DeleteSet(name, "seat"); !deleted("CocoonSet/seat", uid) {
+		admin.DeleteSet(name, "seat")
+		if !deleted("CocoonSet/seat", uid) {
 			t.Error("a deleted set exists")
 		}
 	})
