@@ -218,6 +218,8 @@ func brokenPromise(want Want, f Facts) string {
 	unseen := step == Remove || step == SetAside
 	bare := with(f, func(f *Facts) { f.Expired, f.Problem, f.Address = false, Problem{}, netwatch.Evidence{} })
 	hibernated := f.Stage == Saved && !f.Asleep
+	// The pod of this VM has been deleted, whatever it wants now, and has had its last snapshot.
+	parted := f.Stage == Parting && f.ArchiveDone
 	for _, promise := range []struct {
 		name   string
 		broken bool
@@ -226,7 +228,8 @@ func brokenPromise(want Want, f Facts) string {
 		{"unknown is not absent", f.VM == Unseen && step != Adopt},
 		{"one hypervisor at a time", f.VM != Absent && (step == Boot || step == Clone || step == Archive || step == Restore || step == Erase || step == Pull || step == Push)},
 		{"only a pod's own VM is discarded", (step == Discard || step == Verify) && !f.Owned},
-		{"only a leaving pod's state is discarded", (step == Discard && f.Used || step == Verify) && !want.Leaving()},
+		{"only a leaving pod's state is discarded", (step == Discard && f.Used || step == Verify) && !want.Leaving() && !parted},
+		{"a last snapshot is pushed once", step == Archive && f.ArchiveDone},
 		{"an eviction discards no VM that has files", step == Discard && want == Keep && !permitted && f.Stage != Finished && (f.Stage != Parting || !f.ArchiveDone) && (f.Stage != Saved || f.hasFiles())},
 		{"a snapshot's files go only through Verify", step == Discard && hibernated && !permitted && f.hasFiles()},
 		{"only what is elsewhere too is verified", step == Verify && (!hibernated || !f.Pushed && !f.Outdated)},

@@ -41,10 +41,14 @@ func Required(want Want, f Facts) Step {
 		return Claim
 	case f.Obsolete && !f.Used:
 		return Discard
-	case f.NameLost && f.VM == Absent:
+	case f.NameLost && f.VM == Absent && (!want.Leaving() || !disposable(want, f)):
+		// A VM that is to go anyway is not set aside first, since that needs room on the disk.
 		return SetAside
-	case f.Stage == Parting && (!f.ArchiveDone || !want.Leaving()) && (f.Archive || want != Delete):
+	case f.Stage == Parting && !f.ArchiveDone && (f.Archive || want != Delete):
 		return Archive
+	case f.Stage == Parting:
+		// Its pod has been deleted, so this VM never runs again, even if that pod comes back.
+		return Discard
 	case want == Delete && f.Archive && !f.ArchiveDone && f.Stage == Live && f.VM != Absent && !f.exited() && !f.NoDisk:
 		return Save
 	case terminating(want, f):

@@ -177,6 +177,7 @@ func Forkable(want Want, f Facts) bool {
 		return (f.VM == Absent || f.Asleep) && (f.Local || f.Pushed)
 	default:
 		// A guest that has just woken was healthy when it fell asleep.
-		return want == Run && (f.Healthy() || f.JustWoken && !f.Answered() && !f.NoDisk && !f.WakeOverdue)
+		waking := f.JustWoken && (f.Doing == WakeUp || f.guestRuns()) && !f.Answered()
+		return want == Run && (f.Healthy() || waking && !f.NoDisk && !f.WakeOverdue)
 	}
 }

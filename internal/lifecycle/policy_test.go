@@ -125,6 +125,7 @@ func TestForkable(t *testing.T) {
 		"one that is not ready":       {Run, late, false},
 		"one that is to hibernate":    {Hibernate, healthy, false},
 		"one that has just woken":     {Run, with(late, func(f *Facts) { f.JustWoken = true }), true},
+		"one that cannot be resumed":  {Run, with(late, func(f *Facts) { f.JustWoken, f.VM = true, Paused }), false},
 		"a sleeping VM":               {Run, asleep, true},
 		"a snapshot in the registry":  {Hibernate, remote, true},
 		"a snapshot that is lost":     {Hibernate, with(remote, func(f *Facts) { f.Pushed = false }), false},

@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/machine/spec"
@@ -41,4 +42,19 @@ func TestGuestsThatStartAtOnceAreNotPromisedTheSameMemory(t *testing.T) {
 			n.Errorf("%d guests run in room for two", len(n.host.Dirs()))
 		}
 	}, func(c *machine.Config) { c.FreeMemory = func() (int64, error) { return 1100 << 20, nil } })
+}
+
+func TestAGuestThatHasCrashedHoldsNoMemory(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		// A guest that has been woken is counted with all of its memory for a while.
+		n.run("a")
+		n.hibernate("a")
+		n.run("a", func(in *spec.Intent) { in.Spec.Restart = guest.Never })
+		n.killVM()
+		n.await("a", lifecycle.Failed, "exit code 137")
+		n.run("b", named("other"))
+		if waits := n.count(string(lifecycle.HostMemory)); waits != 0 {
+			n.Errorf("the only guest of the host has waited for memory %d times", waits)
+		}
+	}, func(c *machine.Config) { c.FreeMemory = func() (int64, error) { return 600 << 20, nil } })
 }

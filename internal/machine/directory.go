@@ -77,13 +77,15 @@ func (d *directory) assign(pod claimant, w *worker) {
 func (d *directory) deliver(in spec.Intent) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.byPod[in.Pod.UID] == nil {
-		if in.Want.Leaving() {
-			return
-		}
-		d.assign(claimant{Intent: spec.Intent{Pod: in.Pod}}, d.workerFor(spec.Name{Namespace: in.Pod.Namespace, VM: in.Spec.Name}))
+	w := d.byPod[in.Pod.UID]
+	if w == nil && in.Want.Leaving() {
+		return
 	}
-	d.byPod[in.Pod.UID].mailbox.put(in)
+	if w == nil {
+		w = d.workerFor(spec.Name{Namespace: in.Pod.Namespace, VM: in.Spec.Name})
+		d.byPod[in.Pod.UID] = w
+	}
+	w.mailbox.put(in)
 }
 
 // addStored gives a stored VM its worker, unless another VM has its name or its pod.

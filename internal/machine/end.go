@@ -22,7 +22,6 @@ func (w *worker) stop(ctx context.Context, _ spec.Intent) error {
 	if err := w.run.instance.Stop(ctx); err != nil {
 		return lifecycle.Because(lifecycle.Hypervisor, err)
 	}
-	w.node.admission.release(w.record().ID)
 	if w.record().Asleep() {
 		return nil
 	}

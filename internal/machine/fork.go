@@ -35,6 +35,7 @@ func (w *worker) clone(ctx context.Context, in spec.Intent) error {
 		},
 	})
 	w.mailbox.showProgress("")
+	w.announce()
 	if err != nil {
 		return err
 	}

@@ -160,8 +160,15 @@ func (b *mailbox) close() {
 	b.inbox, b.closed = inbox{}, true
 }
 
-// put gives a pod of this mailbox its latest intent, and interrupts a step that has become pointless.
-func (b *mailbox) put(in spec.Intent) { b.update(func() { b.hear(in) }) }
+// put gives a pod its latest intent, and interrupts a step that has become pointless. A new pod is added.
+func (b *mailbox) put(in spec.Intent) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.inbox.find(in.Pod.UID) == nil {
+		b.inbox.pods = append(b.inbox.pods, claimant{Intent: spec.Intent{Pod: in.Pod}})
+	}
+	b.hear(in)
+}
 
 // putIfUnknown is put for a pod of which nothing has been heard yet.
 func (b *mailbox) putIfUnknown(in spec.Intent) (put bool) {

@@ -5,9 +5,12 @@ import (
 	"net/http"
 	"os"
 	"strings"
+	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/machine/spec"
@@ -180,6 +183,39 @@ func TestADeletionDoesNotWaitForEverForItsLastSnapshot(t *testing.T) {
 		n.awaitEmpty()
 		if n.count("NotArchived") != 1 {
 			n.Error("no one was told")
+		}
+	})
+}
+
+func TestGivingUpOneLastSnapshotDoesNotCostTheNextPodItsOwn(t *testing.T) {
+	var full atomic.Bool
+	onFakeClock(t, func(n *node) {
+		memory := n.run("a")
+		n.hibernate("a")
+		n.stop()
+		n.config.Remote = testenv.Value(snapshot.OpenRemote("127.0.0.1:1/unreachable", snapshot.Options{}))(n)
+		testenv.Must(n, n.start())
+
+		// The pod is deleted between the restore and the resume. Its guest is still its snapshot, which outlasts the deletion.
+		deletePod := func() {
+			n.meddle.Store(nil)
+			full.Store(true)
+			n.Set(pod("a", lifecycle.Delete, archived))
+		}
+		n.meddle.Store(&deletePod)
+		n.Set(pod("a", lifecycle.Run))
+		n.until("a", "without its last snapshot", func(machine.Status, bool) bool { return n.count("NotArchived") == 1 })
+		full.Store(false)
+
+		n.resume("b", memory)
+		n.Set(pod("b", lifecycle.Delete, archived))
+		n.await("b", lifecycle.Hibernating, string(lifecycle.Archive))
+	}, func(c *machine.Config) {
+		c.Reserve = func(path string, size int64) error {
+			if full.Load() {
+				return syscall.ENOSPC
+			}
+			return sparse.Reserve(path, size)
 		}
 	})
 }

@@ -165,6 +165,7 @@ func (w *worker) observe(ctx context.Context) {
 	switch presence {
 	case lifecycle.Absent:
 		w.releaseInstance()
+		w.node.admission.release(w.record().ID)
 	case lifecycle.Silent:
 		w.node.Metrics.Unanswered()
 	default:
@@ -215,6 +216,10 @@ func (w *worker) decide(interrupt context.CancelFunc) (next task, settled bool) 
 	b := w.mailbox
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	// Whatever a pod has just asked for, such as the signal that stops its command, comes before a check.
+	if b.inbox.retryNow {
+		w.upkeep.Postpone()
+	}
 	b.published = w.state()
 	v := b.current()
 	if !v.settled() {
@@ -229,6 +234,13 @@ func (w *worker) decide(interrupt context.CancelFunc) (next task, settled bool) 
 	// Background work is planned anew before each rest, since any step may change what it rests on.
 	w.attempt.doing, w.attempt.forkDue = next, false
 	w.upkeep.Postpone()
+	if required.step != lifecycle.Discard {
+		w.upkeep.RevokePermit()
+	}
+	// The VM's next deletion gets a last snapshot of its own.
+	if !pod.Want.Leaving() && facts.Stage != lifecycle.Parting {
+		w.history.archiveDone = false
+	}
 	b.published, b.interrupt, b.inbox.retryNow = w.state(), interrupt, false
 	b.setUnmet(facts.Asleep && required.step != lifecycle.Idle)
 	b.announce()

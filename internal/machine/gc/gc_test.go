@@ -43,6 +43,12 @@ func TestACopyMayGoOnlyWhileTheRegistryHasItWhole(t *testing.T) {
 		t.Error("the permit does not cover the copy that it was given for")
 	}
 
+	woken := r
+	woken.Stage = lifecycle.Live
+	if permit.Covers(woken, store.Files()) {
+		t.Error("the permit covers a guest that has run on since")
+	}
+
 	// A command disowns the registry's copy between the check and the discard.
 	testenv.Must(t, CopyOf(store.Dir(), r).Resend(t.Context()))
 	store.Inspect()

@@ -34,6 +34,7 @@ type Grounds struct {
 // Permit is proof that MayGo has allowed the removal of one copy. The zero value allows nothing.
 type Permit struct {
 	id       string
+	stage    lifecycle.Stage
 	snapshot state.Snapshot
 	// disowned is whether the registry's copy had been disowned when the permit was given.
 	disowned bool
@@ -43,7 +44,8 @@ type Permit struct {
 
 // Covers reports whether the permit is for this VM, and nothing that it rests on has changed since.
 func (p Permit) Covers(r state.Record, files state.Files) bool {
-	return p.id != "" && p.id == r.ID && p.snapshot == r.Snapshot && (p.disowned || !files.Disowned)
+	sameCopy := p.id != "" && p.id == r.ID && p.stage == r.Stage && p.snapshot == r.Snapshot
+	return sameCopy && (p.disowned || !files.Disowned)
 }
 
 // Discard moves the store's VM to the stage Discarded, in which its worker erases it. It takes
@@ -85,7 +87,7 @@ func (c Copy) MayGo(ctx context.Context, remote *snapshot.Remote, g Grounds) (Pe
 	if err != nil {
 		return Permit{}, fmt.Errorf("%w: %w", ErrMayBeOnlyCopy, err)
 	}
-	return Permit{id: c.record.ID, snapshot: c.record.Snapshot, disowned: c.disowned, givenUp: g.GivenUp || !c.record.Used()}, nil
+	return Permit{id: c.record.ID, stage: c.record.Stage, snapshot: c.record.Snapshot, disowned: c.disowned, givenUp: g.GivenUp || !c.record.Used()}, nil
 }
 
 // verifyTag reads the whole snapshot. A manifest without a tag is not enough, since the registry may collect it.

@@ -54,6 +54,9 @@ func (u *Upkeep) Status() Status { return u.status }
 // Reset is for a VM that has a new pod, and for a worker that has another VM.
 func (u *Upkeep) Reset() { u.status = Status{} }
 
+// RevokePermit is for a VM that is not discarded straight after Verify, since the registry may change at any time.
+func (u *Upkeep) RevokePermit() { u.status.Permit = Permit{} }
+
 // AddFacts fills in the facts that rest on the upkeep. F.Surplus must be set.
 func (s Status) AddFacts(f *lifecycle.Facts, r state.Record, files state.Files) {
 	f.Confirmed = s.confirmed == r.Snapshot
