@@ -106,7 +106,8 @@ func (w *worker) forgetVM() {
 
 // loop observes, decides and acts, until ctx ends or the worker has no pod left.
 func (w *worker) loop(ctx context.Context) {
-	for ctx.Err() == nil && w.pass(ctx) {
+	for needed := true; needed && ctx.Err() == nil; {
+		needed = w.pass(ctx)
 	}
 	w.releaseInstance()
 	w.releaseTap()

@@ -79,7 +79,8 @@ func (p *Parent) Capture(ctx context.Context, store *state.Store, pause Pause) e
 
 func (p *Parent) fill(ctx context.Context, c *capture, store *state.Store, pause Pause) (err error) {
 	r, from := store.Record(), store.Dir()
-	if r.Stage == lifecycle.Saved && store.Files().Err != nil {
+	onNode := store.Files().Err == nil
+	if r.Stage == lifecycle.Saved && !onNode {
 		c.inRegistry = snapshot.Template{Name: r.Repository(), Tag: snapshot.HibernateTag, Digest: r.Snapshot.Digest}
 		return nil
 	}
