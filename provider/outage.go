@@ -46,7 +46,7 @@ func (o *outage) answered() {
 	o.lastAnswer = now
 }
 
-// want returns what the pod wants for its VM.
+// want is podspec.Want, except that a pod which was force-deleted during an outage keeps its VM.
 func (o *outage) want(pod *corev1.Pod) lifecycle.Want {
 	if pod.DeletionTimestamp == nil {
 		return podspec.Want(pod, false)

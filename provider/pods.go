@@ -21,7 +21,7 @@ import (
 // watchPods passes every pod's intent to the manager from now on. The cache must have synced, because a VM whose
 // pod is missing from it is hibernated.
 //
-// The library's pod controller is not enough for this: it matches pods by name, and misses deletions and changes
+// Virtual Kubelet's pod controller is not enough for this: it matches pods by name, and misses deletions and changes
 // of status.
 func (p *Provider) watchPods() error {
 	_, err := p.pods.Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{
@@ -61,7 +61,7 @@ func (p *Provider) watchPods() error {
 }
 
 // resync queues every pod for the publisher once a minute, in case a change of status was missed. The informer's
-// own resync would make the library compare every pod, which is slow.
+// own resync would make Virtual Kubelet compare every pod, which is slow.
 func (p *Provider) resync(ctx context.Context) {
 	ticks := time.Tick(time.Minute)
 	for {
@@ -148,7 +148,7 @@ func (p *Provider) warnOfEdits(old, pod *corev1.Pod) {
 
 func (p *Provider) warnIgnored(pod *corev1.Pod, names []string) {
 	if len(names) > 0 {
-		message := lifecycle.Clean(fmt.Sprintf("this node ignores %s", strings.Join(names, ", ")))
+		message := lifecycle.Clean(fmt.Sprintf("this node ignores %s", strings.Join(names, "; ")))
 		p.observer.Event(podspec.Identify(pod), events.Event{Warning: true, Reason: "Ignored", Message: message})
 	}
 }

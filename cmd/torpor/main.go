@@ -26,6 +26,10 @@ func main() {
 	root := &cobra.Command{
 		Use:           "torpor",
 		Short:         "Run Kubernetes pods as VMs that hibernate and wake",
+		Long: "Run Kubernetes pods as VMs that hibernate and wake.\n\n" +
+			"These commands run and inspect a node. To hibernate a pod, and to wake it, use kubectl:\n\n" +
+			"  kubectl annotate pod POD vm.cocoonstack.io/hibernate=true\n" +
+			"  kubectl annotate pod POD vm.cocoonstack.io/hibernate-",
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
@@ -37,6 +41,14 @@ func main() {
 		fmt.Fprintln(os.Stderr, "torpor:", printable(err))
 		os.Exit(1)
 	}
+}
+
+// refuseUnknownSubcommand is the argument check of a command that only groups others.
+func refuseUnknownSubcommand(cmd *cobra.Command, args []string) error {
+	if len(args) > 0 {
+		return fmt.Errorf("unknown command %q; `%s --help` lists the commands", args[0], cmd.CommandPath())
+	}
+	return nil
 }
 
 // printable removes control characters from an error but keeps its lines. The text may come from a registry, and

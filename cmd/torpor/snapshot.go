@@ -34,7 +34,7 @@ func snapshotCommand() *cobra.Command {
 		Long: "List, check and remove hibernated VMs, on this node and in the registry, and publish templates.\n\n" +
 			"Run these commands with the node's settings. They are safe while the node runs. With a kubeconfig they\n" +
 			"also cover VMs on other nodes. Only publish needs the node to be running.",
-		Args: cobra.NoArgs,
+		Args: refuseUnknownSubcommand,
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	flags := cmd.PersistentFlags()

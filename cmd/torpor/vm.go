@@ -33,7 +33,7 @@ func vmCommand() *cobra.Command {
 		Long: "Inspect the VMs on this node, attach to their consoles, and remove them.\n\n" +
 			"These commands ask the running daemon, need root, and work while the API server is down.\n" +
 			"Name a VM by its pod, as NAMESPACE/POD, or by its own name or ID.",
-		Args: cobra.NoArgs,
+		Args: refuseUnknownSubcommand,
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	v.declare(cmd)
@@ -96,8 +96,11 @@ func (v *vmCLI) describe(cmd *cobra.Command, names []string) error {
 	if err != nil {
 		return err
 	}
-	state := strings.TrimSuffix(a.State+", "+a.Reason, ", ") + ", for " + age(a.Since)
-	rows := [][]string{{"Pod:", a.Pod}, {"VM:", a.Name}, {"State:", state}}
+	state := a.State
+	if a.Reason != "" && !strings.EqualFold(a.Reason, a.State) {
+		state += ", " + a.Reason
+	}
+	rows := [][]string{{"Pod:", a.Pod}, {"VM:", a.Name}, {"State:", state + ", for " + age(a.Since)}}
 	if a.Awaited != "" {
 		rows = append(rows, []string{"Why:", a.Awaited})
 	}

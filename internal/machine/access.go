@@ -39,7 +39,7 @@ func (v view) notRunning(pod *claimant) error {
 	}
 	switch {
 	case report.State == lifecycle.Hibernated, report.State == lifecycle.Hibernating:
-		return fmt.Errorf("the pod's VM is %s; wake it first", report.State)
+		return fmt.Errorf("the pod's VM is %s; wake it first, by removing the pod's hibernate annotation", report.State)
 	case report.Message != "":
 		return fmt.Errorf("the pod's VM is not running: %s", report.Message)
 	default:
@@ -54,7 +54,7 @@ func (m *Manager) Guest(uid string) (monitor.Guest, error) {
 		return monitor.Guest{}, err
 	}
 	if v.run.monitor == nil {
-		return monitor.Guest{}, v.notRunning(v.owner())
+		return monitor.Guest{}, v.notRunning(v.owningPod())
 	}
 	return v.run.monitor.Guest(), nil
 }

@@ -108,7 +108,7 @@ func (n *node) lookUp(which string, mayGuess bool) (view, *claimant, error) {
 	}
 	switch len(found) {
 	case 0:
-		return view{}, nil, fmt.Errorf("the node has no such VM: %.200q; name a pod as NAMESPACE/POD, or see `torpor vm ls`", which)
+		return view{}, nil, fmt.Errorf("the node %s has no such VM: %.200q; `torpor vm ls` lists its VMs, and `kubectl get pod -o wide` shows a pod's node", n.Node, which)
 	case 1:
 		return found[0].view, found[0].pod, nil
 	}

@@ -35,7 +35,7 @@ func (w *worker) clone(ctx context.Context, in spec.Intent) error {
 		},
 	})
 	w.mailbox.showProgress("")
-	w.announce()
+	w.notify()
 	if err != nil {
 		return err
 	}

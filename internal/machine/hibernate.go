@@ -31,7 +31,8 @@ func (w *worker) save(ctx context.Context, in spec.Intent) error {
 	if err := errors.Join(w.node.Reserve(headroom, roomToSave(w.record().Machine)), os.Remove(headroom)); err != nil {
 		return err
 	}
-	w.run.phase = w.run.phase.settled()
+	// If the save fails, the guest's next monitor gets no extra time to hear from it.
+	w.run.phase = w.run.phase.afterSettling()
 	w.stopMonitor()
 
 	began, stage := time.Now(), lifecycle.Saved
@@ -54,6 +55,7 @@ func (w *worker) save(ctx context.Context, in spec.Intent) error {
 // writeSnapshot pauses and saves the guest, and returns the record for the caller to store.
 func (w *worker) writeSnapshot(ctx context.Context) (state.Record, error) {
 	r, data := w.run.monitor.Status().Apply(w.record()), w.dir().Data()
+	// Until the commit, these files must not pass for a snapshot, even after a crash.
 	if err := snapshot.Revoke(data); err != nil {
 		return r, err
 	}

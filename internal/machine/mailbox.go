@@ -69,7 +69,7 @@ type mailbox struct {
 	interrupt context.CancelFunc
 	// resting is true while the worker's goroutine waits. closed is true once the worker is retired.
 	resting, closed bool
-	// overdue announces that the demand has been unmet for too long, even if the worker's step hangs.
+	// overdue tells the observer that the demand has been unmet for too long, even if the worker's step hangs.
 	overdue *time.Timer
 }
 
@@ -249,7 +249,7 @@ func (b *mailbox) setUnmet(unmet bool) {
 	}
 	if b.overdue == nil && unmet {
 		b.inbox.demand.unmetSince = time.Now()
-		b.overdue = time.AfterFunc(lifecycle.SettleTime, func() { b.update(b.announce) })
+		b.overdue = time.AfterFunc(lifecycle.SettleTime, func() { b.update(b.notify) })
 	}
 }
 
@@ -273,7 +273,7 @@ func (b *mailbox) showProgress(text string) {
 	changed := text != b.progress
 	b.progress = text
 	if changed && text != "" {
-		b.announce()
+		b.notify()
 	}
 }
 
@@ -284,21 +284,21 @@ func (b *mailbox) readStatus(uid string) Status {
 	pod := b.inbox.find(uid)
 	status := b.current().status(pod)
 	pod.shown.remember(status)
-	pod.shown.misread = pod.shown.misread || status != pod.shown.announced
+	pod.shown.misread = pod.shown.misread || status != pod.shown.notified
 	return status
 }
 
-// announce tells the observer of each pod whose status has changed, and adds new states to the timeline. It needs the lock.
-func (b *mailbox) announce() {
+// notify tells the observer of each pod whose status has changed, and adds new states to the timeline. It needs the lock.
+func (b *mailbox) notify() {
 	v := b.current()
 	for n := range b.inbox.pods {
 		pod := &b.inbox.pods[n]
-		now, was := v.status(pod), pod.shown.announced
+		now, was := v.status(pod), pod.shown.notified
 		if now != was || pod.shown.misread {
 			b.node.observer.Changed(pod.Pod)
 		}
 		pod.shown.remember(now)
-		pod.shown.announced, pod.shown.misread = now, false
+		pod.shown.notified, pod.shown.misread = now, false
 		if !now.Withheld && (was.Withheld || now.State != was.State || now.Reason != was.Reason) {
 			pod.shown.enter(now.State, was.State)
 			b.events.Mark(cmp.Or(string(now.State), string(now.Reason)), now.Message)

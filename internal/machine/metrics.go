@@ -138,7 +138,7 @@ func (n *node) collectMetrics() metrics.Inventory {
 }
 
 func (v view) addPodMetrics(all *metrics.Inventory, pod *claimant) {
-	report, announced := v.report(pod), pod.shown.announced
+	report, notified := v.report(pod), pod.shown.notified
 	switch {
 	case report.Withheld, report.State == "":
 		return
@@ -152,7 +152,7 @@ func (v view) addPodMetrics(all *metrics.Inventory, pod *claimant) {
 	}
 	one := metrics.Pod{
 		VM: v.name.VM, Pod: pod.Pod.Name, Namespace: pod.Pod.Namespace, MaySleep: report.Sleep.Allowed, Asleep: report.Sleep.Asleep,
-		Restarts: announced.Restarts, Counted: announced.Restarts > 0 || announced.Running,
+		Restarts: notified.Restarts, Counted: notified.Restarts > 0 || notified.Running,
 	}
 	if since := pod.shown.pendingSince; !since.IsZero() {
 		one.State, one.Reason = string(report.State), string(report.Reason)

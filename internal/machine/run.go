@@ -56,8 +56,8 @@ func (p phase) settling() bool { return p == justAdopted || p == justWoken }
 
 func (p phase) afterSleep() bool { return p == justWoken || p == woken }
 
-// settled returns the phase once the guest has answered, or has had the time to.
-func (p phase) settled() phase {
+// afterSettling returns the phase once the guest has answered, or has had the time to.
+func (p phase) afterSettling() phase {
 	if p.afterSleep() {
 		return woken
 	}
@@ -100,7 +100,7 @@ func (w *worker) attend(ctx context.Context, in spec.Intent) time.Duration {
 			_ = w.runOn(ctx) // The next pass tries again.
 		}
 	case in.Want == lifecycle.Run, in.Want == lifecycle.Delete:
-		defer w.announce()
+		defer w.notify()
 		return w.attendRunning(ctx, in)
 	case w.seen.presence == lifecycle.Running && !r.Machine.Memory.NeedsIdentity:
 		// A guest needs its clock set even while its pod is unknown or its save fails. A new fork's setup needs the pod.
@@ -119,7 +119,7 @@ func (w *worker) attendRunning(ctx context.Context, in spec.Intent) time.Duratio
 	}
 	if err := w.ensureMonitor(ctx, in); err != nil {
 		w.run.networkProblem = err.Error()
-		w.run.phase = w.run.phase.settled()
+		w.run.phase = w.run.phase.afterSettling()
 		return min(w.awaitAddress(in), lifecycle.RetryDelay.Max/4)
 	}
 
@@ -134,7 +134,7 @@ func (w *worker) attendRunning(ctx context.Context, in spec.Intent) time.Duratio
 	pod := v.find(in.Pod.UID)
 	facts, settleLeft := v.facts(pod), v.settleLeft(pod)
 	if facts.Answered() || settleLeft <= 0 {
-		w.run.phase = w.run.phase.settled()
+		w.run.phase = w.run.phase.afterSettling()
 	}
 	rest = min(rest, w.detectIdle(in))
 	if facts.AgentDue {

@@ -37,8 +37,8 @@ type shown struct {
 	// report is the last that was rendered, and steady is since when it has been the same.
 	report lifecycle.Report
 	steady time.Time
-	// announced is the last status of which the observer was told. misread is true if someone has read another since.
-	announced Status
+	// notified is the last status of which the observer was told. misread is true if someone has read another since.
+	notified Status
 	misread   bool
 	// pendingSince is since when the pod has been neither ready nor hibernated.
 	pendingSince time.Time

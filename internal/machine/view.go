@@ -51,8 +51,8 @@ type view struct {
 	guest    monitor.Status
 }
 
-// owner returns the pod that has the VM, or nil if there is no VM.
-func (v view) owner() *claimant { return v.find(v.record.Pod.UID) }
+// owningPod returns the pod that has the VM, or nil if there is no VM.
+func (v view) owningPod() *claimant { return v.find(v.record.Pod.UID) }
 
 // served returns the pod whose want is followed, which is the owner until a replacement may take over. It may be nil.
 func (v view) served() *claimant {
@@ -102,7 +102,7 @@ func (v view) settled() bool {
 }
 
 func (v view) forkable() bool {
-	owner := v.owner()
+	owner := v.owningPod()
 	return owner != nil && lifecycle.Forkable(owner.Want, v.facts(owner))
 }
 

@@ -33,17 +33,17 @@ type worker struct {
 	events      *events.Recorder
 	credentials *transfer.Credentials
 
-	// The worker's goroutine alone uses the rest. Each comment says what starts a part over.
-	store   *state.Store     // Another VM.
-	owner   *ownership.Owner // Each write of the Lease.
-	upkeep  *gc.Upkeep       // Another pod.
-	history history          // Another VM.
-	seen    observation      // Each pass.
-	attempt attempt          // Another step or pod.
-	run     run              // Another hypervisor.
-	idle    idle.Detector    // The end of the VM's tap.
-	tap     idle.Tap         // A wake from sleep.
-	parent  fork.Parent      // A capture that succeeds.
+	// The worker's goroutine alone uses the rest. Each part has a lifetime of its own.
+	store   *state.Store     // The record is replaced when the worker gets another VM.
+	owner   *ownership.Owner // What is known of the Lease is renewed each time that is read or written.
+	upkeep  *gc.Upkeep       // The checks of a saved VM are reset when it gets another pod.
+	history history          // This is reset when the worker gets another VM.
+	seen    observation      // This is renewed at each pass.
+	attempt attempt          // This is reset when another step is required, or another pod is served.
+	run     run              // This is reset for each hypervisor.
+	idle    idle.Detector    // This is reset when the VM's tap is removed.
+	tap     idle.Tap         // The tap is held from the start of a sleep until the wake.
+	parent  fork.Parent      // The back-off of captures for forks is reset when one succeeds.
 }
 
 // observation is what the host said at the start of a pass.
@@ -244,7 +244,7 @@ func (w *worker) decide(interrupt context.CancelFunc) (next task, settled bool) 
 	}
 	b.published, b.interrupt, b.inbox.retryNow = w.state(), interrupt, false
 	b.setUnmet(facts.Asleep && required.step != lifecycle.Idle)
-	b.announce()
+	b.notify()
 	return next, true
 }
 
@@ -252,7 +252,7 @@ func (w *worker) decide(interrupt context.CancelFunc) (next task, settled bool) 
 func (w *worker) planBackground() time.Duration {
 	v := w.view()
 	var needs lifecycle.Checks
-	if owner := v.owner(); owner != nil {
+	if owner := v.owningPod(); owner != nil {
 		needs = lifecycle.ChecksFor(owner.Want, v.facts(owner), v.ownership.Standing, v.ownership.MayRun(v.record))
 	}
 	rest := w.upkeep.Plan(needs)
@@ -267,7 +267,7 @@ func (w *worker) planBackground() time.Duration {
 func (w *worker) check(ctx context.Context, step lifecycle.Step) {
 	ctx, cancel := context.WithTimeout(ctx, lifecycle.ResyncPeriod)
 	defer cancel()
-	in := w.view().owner().Intent
+	in := w.view().owningPod().Intent
 	if step == lifecycle.CheckLease {
 		w.upkeep.CheckLease(ctx, in)
 	} else {
@@ -279,7 +279,7 @@ func (w *worker) check(ctx context.Context, step lifecycle.Step) {
 func (w *worker) rest(ctx context.Context, longest time.Duration) (needed bool) {
 	v := w.view()
 	// Healthy VMs are looked at less often, and all at the same moment, which costs less.
-	if owner := v.owner(); longest >= lifecycle.ResyncPeriod && owner != nil && owner.Want == lifecycle.Run && !v.upkeep.LeaseCheckPlanned() {
+	if owner := v.owningPod(); longest >= lifecycle.ResyncPeriod && owner != nil && owner.Want == lifecycle.Run && !v.upkeep.LeaseCheckPlanned() {
 		if f := v.facts(owner); f.Healthy() || f.Asleep && !f.WakeOverdue {
 			longest = backoff.UntilNext(2 * lifecycle.ResyncPeriod)
 		}
@@ -309,10 +309,10 @@ func (w *worker) state() vmState {
 // publish lets other goroutines see the worker's state as it is now. Each change of the record does so too.
 func (w *worker) publish() { w.mailbox.update(func() { w.mailbox.published = w.state() }) }
 
-// announce publishes, and tells the observer of every status that has changed.
-func (w *worker) announce() {
+// notify publishes, and tells the observer of every status that has changed.
+func (w *worker) notify() {
 	w.publish()
-	w.mailbox.update(w.mailbox.announce)
+	w.mailbox.update(w.mailbox.notify)
 }
 
 // view publishes, and returns the result together with the inbox.

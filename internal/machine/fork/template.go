@@ -43,6 +43,9 @@ func (s *Sources) fromRegistry(ctx context.Context, t snapshot.Template, q Reque
 	if errors.Is(err, snapshot.ErrUnreadable) {
 		return notATemplate(err)
 	}
+	if errors.Is(err, snapshot.ErrAbsent) && t.Tag != snapshot.HibernateTag {
+		err = fmt.Errorf("%w; check the template's name and tag, or create it with `torpor snapshot publish`", err)
+	}
 	if err != nil {
 		return lifecycle.Because(lifecycle.ImagePull, err)
 	}

@@ -1,7 +1,7 @@
 // Package ownership makes sure that only one node runs a VM, and only from its newest state.
 //
 // Each VM name has a Lease in the API server, which has the compare-and-swap that registries lack.
-// The Lease names the pod before that inherits anything, and says that a snapshot is outdated
+// The Lease names the pod before that pod inherits anything, and says that a snapshot is outdated
 // before a guest runs past it. It lasts for as long as the name has state.
 package ownership
 

@@ -1,8 +1,8 @@
 // Package state is what a node stores of each VM: its directory and its record.
 //
-// A record is written by sync and rename, before the action that it allows. Only Store.Advance
-// changes its stage. A new stored fact is a field of Record, or of Machine if it must travel
-// with a snapshot. The JSON of both is a released format.
+// A record is written by sync and rename, before the action that it allows. Only Store.Advance and
+// its variants change its stage. A new stored fact is a field of Record, or of Machine if it must
+// travel with a snapshot. The JSON of both is a released format.
 package state
 
 import (

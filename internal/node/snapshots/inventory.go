@@ -76,7 +76,7 @@ func (s *Store) readLeases(ctx context.Context) (all []ownership.Recorded) {
 func (s *Store) survey(ctx context.Context, names []string) ([]vmState, error) {
 	for _, name := range names {
 		if err := snapshot.CheckName(name); err != nil {
-			return nil, fmt.Errorf("give a VM name, as in the first column of `torpor snapshot ls`: %w", err)
+			return nil, fmt.Errorf("give a VM name and not a pod, as in the first column of `torpor snapshot ls`: %w", err)
 		}
 	}
 	// A host that is not a node can still list a registry.

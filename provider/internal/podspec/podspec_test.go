@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -122,6 +123,22 @@ func TestARefusalNamesItsCause(t *testing.T) {
 	}
 	if got := fmt.Sprint(Ignored(podtest.With(t, podtest.Annotation(keys.HibernateAnnotation, "yes")+"\n"+"spec: {ephemeralContainers: [{name: e}]}"))); !strings.Contains(got, "ephemeralContainers") || !strings.Contains(got, `"yes"`) {
 		t.Errorf("ignored: %s", got)
+	}
+}
+
+func TestAMistypedKeyIsNamed(t *testing.T) {
+	for key, want := range map[string][]string{
+		"torpor.vm/hibernate":        {"torpor.vm/hibernate (did you mean vm.cocoonstack.io/hibernate?)"},
+		"torpor.vm/fork-from":        {"torpor.vm/fork-from (did you mean vm.cocoonstack.io/fork-from?)"},
+		"torpor.vm/sleep-afer":       {"torpor.vm/sleep-afer (it is not an annotation of Torpor's)"},
+		keys.SnapshotAnnotation:      nil,
+		spec.DeclareLostAnnotation:   nil,
+		"example.com/hibernate":      nil,
+		"vm.cocoonstack.io/vnc-port": nil,
+	} {
+		if got := Ignored(podtest.With(t, podtest.Annotation(key, "true"))); !slices.Equal(got, want) {
+			t.Errorf("%s: %q, want %q", key, got, want)
+		}
 	}
 }
 

@@ -168,21 +168,3 @@ func agentNeededFor(pod *corev1.Pod) []string {
 		})},
 	})
 }
-
-// Ignored names what the node ignores in a pod. These cannot be refused, because they can be added while the pod
-// runs.
-func Ignored(pod *corev1.Pod) []string {
-	names := namesInUse([]feature{{"ephemeralContainers", len(pod.Spec.EphemeralContainers) > 0}})
-	for _, key := range []string{keys.HibernateAnnotation, keys.RestoreAnnotation, keys.KeepAnnotation, keys.ForcePullAnnotation, spec.RestoreOlderAnnotation, spec.DeclareLostAnnotation} {
-		if isInvalidFlag(pod, key) {
-			names = append(names, fmt.Sprintf(`%s: %.20q (only "true" counts)`, key, strings.TrimSpace(pod.Annotations[key])))
-		}
-	}
-	if deletionIsAmbiguous(pod) {
-		names = append(names, "a deletion's usual effect: the VM is kept if the pod is deleted, because an annotation that could preserve it has an invalid value")
-	}
-	if _, understood := sleepAfter(pod); !understood {
-		names = append(names, fmt.Sprintf("%s: %.20q (only a time of %s or more in s, m and h counts, such as 90s, 5m or 24h)", keys.SleepAnnotation, pod.Annotations[keys.SleepAnnotation], minSleepAfter))
-	}
-	return names
-}
