@@ -24,8 +24,8 @@ func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // A second signal ends the program at once.
 	root := &cobra.Command{
-		Use:           "torpor",
-		Short:         "Run Kubernetes pods as VMs that hibernate and wake",
+		Use:   "torpor",
+		Short: "Run Kubernetes pods as VMs that hibernate and wake",
 		Long: "Run Kubernetes pods as VMs that hibernate and wake.\n\n" +
 			"These commands run and inspect a node. To hibernate a pod, and to wake it, use kubectl:\n\n" +
 			"  kubectl annotate pod POD vm.cocoonstack.io/hibernate=true\n" +

@@ -39,7 +39,7 @@ type shown struct {
 	steady time.Time
 	// notified is the last status of which the observer was told. misread is true if someone has read another since.
 	notified Status
-	misread   bool
+	misread  bool
 	// pendingSince is since when the pod has been neither ready nor hibernated.
 	pendingSince time.Time
 }
