@@ -1,7 +1,7 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation simulate chaos test-operator test-guides bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
+.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation test-long test-disk-image simulate chaos test-operator test-guides bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -45,7 +45,15 @@ test: test-tools
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=line --assume-old=test-tools test-end-to-end test-units test-exhaustive test-simulation
 
 test-end-to-end: test-tools
-	$(call strict,operator emulated-host) go test -count=1 -timeout=45m $(TESTFLAGS) ./test/e2e
+	$(call strict,operator emulated-host) go test -count=1 -timeout=45m -skip='^$(DISK_IMAGE)' $(TESTFLAGS) ./test/e2e
+
+# What takes too long for `make test`, and needs nothing that the lab cannot install.
+test-long: test-guides test-disk-image simulate
+
+# An emulated boot through UEFI and cloud-init takes minutes.
+DISK_IMAGE = TestADiskImageBootsByFirmware
+test-disk-image: test-tools
+	$(call strict) go test -count=1 -timeout=45m -run='^$(DISK_IMAGE)' $(TESTFLAGS) ./test/e2e
 
 # The race detector needs cgo. By default it also delays the exit of every test binary by a second.
 WITH_RACE = CGO_ENABLED=1 GORACE=atexit_sleep_ms=0 go test -race -count=1 -p=1 -timeout=45m $(TESTFLAGS)

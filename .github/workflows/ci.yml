@@ -10,6 +10,10 @@ jobs:
   check:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        command: [.ci/run, make test-long]
     steps:
       - uses: actions/checkout@v5
         # The upgrade test builds an older release from the history.
@@ -20,7 +24,7 @@ jobs:
       - uses: actions/setup-node@v5
         with: {node-version: 22}
       # Only root can run the tests of whole systems and of the package.
-      - run: sudo env "PATH=$PATH" "GOCACHE=$(go env GOCACHE)" "GOMODCACHE=$(go env GOMODCACHE)" .ci/run
+      - run: sudo env "PATH=$PATH" "GOCACHE=$(go env GOCACHE)" "GOMODCACHE=$(go env GOMODCACHE)" ${{ matrix.command }}
       - name: Let the caches be saved
         if: always()
         run: sudo chown -R "$USER" "$(go env GOCACHE)" "$(go env GOMODCACHE)"
