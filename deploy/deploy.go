@@ -13,7 +13,7 @@ import (
 
 var (
 	// Manifests holds the files for `kubectl apply -k`.
-	//go:embed kustomization.yaml rbac.yaml account.yaml
+	//go:embed kustomization.yaml rbac.yaml account.yaml runtimeclass.yaml
 	Manifests embed.FS
 	// RBAC is the manifest of a node's roles and bindings.
 	//go:embed rbac.yaml

@@ -4,5 +4,6 @@ kind: Kustomization
 resources:
   - rbac.yaml
   - account.yaml
+  - runtimeclass.yaml
 labels:
   - pairs: {app.kubernetes.io/name: torpor}

@@ -1,4 +1,4 @@
-# An ordinary Deployment, with the toleration and a selector added. The image is the lab's.
+# An ordinary Deployment, with runtimeClassName added. The image is the lab's.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -26,10 +26,7 @@ spec:
     metadata:
       labels: {app: site}
     spec:
-      nodeSelector:
-        type: virtual-kubelet
-      tolerations:
-        - {key: virtual-kubelet.io/provider, operator: Exists}
+      runtimeClassName: torpor
       securityContext:
         runAsNonRoot: true
         runAsUser: 65534

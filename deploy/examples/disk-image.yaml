@@ -18,10 +18,7 @@ metadata:
     cocoonset.cocoonstack.io/storage: 4Gi
     vm.cocoonstack.io/probe-port: "80"
 spec:
-  nodeSelector:
-    type: virtual-kubelet
-  tolerations:
-    - {key: virtual-kubelet.io/provider, operator: Exists}
+  runtimeClassName: torpor
   restartPolicy: OnFailure
   containers:
     - name: main

@@ -6,6 +6,7 @@ metadata:
   annotations:
     vm.cocoonstack.io/fork-from: vk-default-desk
 spec:
+  runtimeClassName: torpor
   # A fork runs on its parent's node.
   affinity:
     podAffinity:
@@ -13,8 +14,6 @@ spec:
         - topologyKey: kubernetes.io/hostname
           labelSelector:
             matchLabels: {example: desk}
-  tolerations:
-    - {key: virtual-kubelet.io/provider, operator: Exists}
   containers:
     - name: main
       image: 10.200.0.1:5000/lab/token:1

@@ -9,10 +9,7 @@ spec:
   parallelism: 2
   template:
     spec:
-      nodeSelector:
-        type: virtual-kubelet
-      tolerations:
-        - {key: virtual-kubelet.io/provider, operator: Exists}
+      runtimeClassName: torpor
       restartPolicy: Never
       containers:
         - name: main

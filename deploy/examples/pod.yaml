@@ -5,10 +5,7 @@ metadata:
   name: desk
   labels: {example: desk}
 spec:
-  nodeSelector:
-    type: virtual-kubelet
-  tolerations:
-    - {key: virtual-kubelet.io/provider, operator: Exists}
+  runtimeClassName: torpor
   containers:
     - name: main
       image: 10.200.0.1:5000/lab/token:1

@@ -20,10 +20,7 @@ spec:
     metadata:
       labels: {app: desks}
     spec:
-      nodeSelector:
-        type: virtual-kubelet
-      tolerations:
-        - {key: virtual-kubelet.io/provider, operator: Exists}
+      runtimeClassName: torpor
       containers:
         - name: main
           image: 10.200.0.1:5000/lab/token:1

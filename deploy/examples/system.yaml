@@ -5,10 +5,7 @@ kind: Pod
 metadata:
   name: system
 spec:
-  nodeSelector:
-    type: virtual-kubelet
-  tolerations:
-    - {key: virtual-kubelet.io/provider, operator: Exists}
+  runtimeClassName: torpor
   terminationGracePeriodSeconds: 600
   containers:
     - name: main

@@ -22,13 +22,19 @@ const (
 	MessageAnnotation   = "vm.cocoonstack.io/lifecycle-state-message"
 )
 
-// Pod returns the example pod with the given name.
+// Pod returns the example pod with the given name. It tolerates the nodes' taint itself instead of naming the
+// RuntimeClass, as cocoon-operator's pods do, so that a released node runs it too.
 func Pod(name string) (*corev1.Pod, error) {
 	pod := &corev1.Pod{}
 	err := yaml.UnmarshalStrict([]byte(deploy.ExamplePod), pod)
 	pod.Namespace, pod.Name = metav1.NamespaceDefault, name
-	// The lab's nodes share this machine's disk, and some tests fill theirs.
-	pod.Spec.Tolerations = append(pod.Spec.Tolerations, corev1.Toleration{Key: corev1.TaintNodeDiskPressure, Operator: corev1.TolerationOpExists})
+	pod.Spec.RuntimeClassName = nil
+	pod.Spec.NodeSelector = map[string]string{"type": "virtual-kubelet"}
+	pod.Spec.Tolerations = []corev1.Toleration{
+		{Key: "virtual-kubelet.io/provider", Operator: corev1.TolerationOpExists},
+		// The lab's nodes share this machine's disk, and some tests fill theirs.
+		{Key: corev1.TaintNodeDiskPressure, Operator: corev1.TolerationOpExists},
+	}
 	return pod, err
 }
 

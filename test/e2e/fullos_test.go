@@ -61,7 +61,8 @@ func pushDebian(r *rig.Rig, reference string) {
 }
 
 func pinnedTo(manifest, node string) string {
-	return strings.Replace(manifest, "type: virtual-kubelet", corev1.LabelHostname+": "+node, 1)
+	const class = "  runtimeClassName: torpor\n"
+	return strings.Replace(manifest, class, fmt.Sprintf("%s  nodeSelector: {%s: %s}\n", class, corev1.LabelHostname, node), 1)
 }
 
 // awaitBoot waits for a full-OS guest to boot. Each stage has a time limit of its own, because the whole boot can take

@@ -27,6 +27,7 @@ func TestANodeDescribesItself(t *testing.T) {
 	})
 	for key, want := range map[string]string{
 		"kubernetes.io/hostname": "node-2", "cocoonstack.io/snapshot-cpu-class": "zen4", "node-role.kubernetes.io/cocoon-vm": "", "type": "virtual-kubelet",
+		"torpor.vm/node": "true",
 	} {
 		if got, has := node.Labels[key]; !has || got != want {
 			t.Errorf("the label %s is %q, want %q", key, got, want)

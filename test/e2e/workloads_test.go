@@ -77,6 +77,21 @@ func TestADaemonSetThatToleratesEverythingGetsNoVMAndNoNewPods(t *testing.T) {
 	}
 }
 
+func TestTheRuntimeClassGivesEvenADaemonSetItsVM(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t)
+	r.Apply(`{apiVersion: apps/v1, kind: DaemonSet, metadata: {name: classy}, spec: {selector: {matchLabels: {app: classy}}, template: {
+  metadata: {labels: {app: classy}}, spec: {runtimeClassName: torpor, tolerations: [{operator: Exists}], nodeSelector: {kubernetes.io/hostname: node-1},
+  terminationGracePeriodSeconds: 1, containers: [{name: c, image: "` + os.Getenv("LAB_IMAGE") + `", resources: {requests: {cpu: 10m}, limits: {memory: 128Mi}}}]}}}}`)
+	testenv.Eventually(t, func() error { return rig.Same("pods", len(listPods(r, "app=classy")), 1) })
+	g := r.GuestOf(&listPods(r, "app=classy")[0])
+	g.Await("ready", "")
+	testenv.Must(t, rig.Same("the selected label", g.Pod.Spec.NodeSelector["torpor.vm/node"], "true"))
+	testenv.Must(t, rig.Same("the overhead", g.Pod.Spec.Overhead.Memory().String(), "128Mi"))
+	// The overhead is the hypervisor's, so the guest has less than its limit.
+	g.WantSh(`awk '/MemTotal/ {print $2 < 128 * 1024}' /proc/meminfo`, "1")
+}
+
 func TestThePullPolicyAndPullSecretsApplyToImages(t *testing.T) {
 	r := rig.New(t)
 	address, authority := startPrivateRegistry(r)

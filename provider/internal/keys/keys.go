@@ -49,6 +49,8 @@ const (
 
 // The node writes these keys on its Node.
 const (
+	// NodeLabel is on every Torpor node, and is what the RuntimeClass selects.
+	NodeLabel               = "torpor.vm/node"
 	PoolLabel               = "cocoonstack.io/pool"
 	CPUClassLabel           = "cocoonstack.io/snapshot-cpu-class"
 	NodeRoleLabel           = "node-role.kubernetes.io/cocoon-vm"
@@ -58,3 +60,6 @@ const (
 	HostAnnotation          = "torpor.vm/host"
 	Taint                   = "virtual-kubelet.io/provider"
 )
+
+// RuntimeClass is the name of the class in deploy/runtimeclass.yaml.
+const RuntimeClass = "torpor"

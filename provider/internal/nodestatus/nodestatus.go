@@ -96,6 +96,7 @@ func (r *Reporter) nodeObject(readySince metav1.Time) *corev1.Node {
 		corev1.LabelOSStable:   "linux",
 		corev1.LabelArchStable: runtime.GOARCH,
 		"type":                 "virtual-kubelet",
+		keys.NodeLabel:         "true",
 		keys.NodeRoleLabel:     "",
 		keys.PoolLabel:         n.Pool,
 		keys.AcceleratorLabel:  platform.Accelerator,

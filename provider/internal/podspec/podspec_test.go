@@ -95,7 +95,7 @@ func TestARefusalNamesItsCause(t *testing.T) {
 		volume("projected: {sources: [{clusterTrustBundle: {}}]}"):                                                              "clusterTrustBundle in the volume v",
 		volume("emptyDir: {sizeLimit: 1Gi}"):                                                                                    "sizeLimit",
 		volume("emptyDir: {medium: HugePages}"):                                                                                 "HugePages",
-		"spec: {initContainers: [{name: i}], runtimeClassName: r, activeDeadlineSeconds: 1}":                                    "initContainers, runtimeClassName, activeDeadlineSeconds",
+		"spec: {initContainers: [{name: i}], activeDeadlineSeconds: 1}":                                                         "initContainers, activeDeadlineSeconds",
 		"spec: {securityContext: {seccompProfile: {type: Localhost}, seLinuxOptions: {type: t}}}":                               "seLinuxOptions, a Localhost seccompProfile",
 		"spec: {setHostnameAsFQDN: true, subdomain: " + strings.Repeat("s", 60) + "}":                                           "setHostnameAsFQDN",
 		"metadata: {ownerReferences: [{kind: DaemonSet, controller: true, uid: d}]}\nspec: {tolerations: [{operator: Exists}]}": "DaemonSet",
@@ -142,9 +142,24 @@ func TestAMistypedKeyIsNamed(t *testing.T) {
 	}
 }
 
-func TestADaemonSetThatAsksForTheNodeByNameRuns(t *testing.T) {
-	if got := specOf(t, "metadata: {ownerReferences: [{kind: DaemonSet, controller: true, uid: d}]}\nspec: {tolerations: [{key: "+keys.Taint+"}]}").Refusal; got != "" {
-		t.Error(got)
+func TestAnyRuntimeClassIsAccepted(t *testing.T) {
+	for _, class := range []string{keys.RuntimeClass, "gvisor"} {
+		if got := specOf(t, "spec: {runtimeClassName: "+class+"}").Refusal; got != "" {
+			t.Errorf("%s: %s", class, got)
+		}
+	}
+}
+
+func TestADaemonSetRunsOnlyIfItAsksForAVM(t *testing.T) {
+	for podSpec, runs := range map[string]bool{
+		"tolerations: [{key: " + keys.Taint + "}]":                    true,
+		"tolerations: [{operator: Exists}], runtimeClassName: torpor": true,
+		"tolerations: [{operator: Exists}], runtimeClassName: nvidia": false,
+	} {
+		refusal := specOf(t, "metadata: {ownerReferences: [{kind: DaemonSet, controller: true, uid: d}]}\nspec: {"+podSpec+"}").Refusal
+		if (refusal == "") != runs {
+			t.Errorf("%s: the refusal is %q", podSpec, refusal)
+		}
 	}
 }
 

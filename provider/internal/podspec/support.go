@@ -12,6 +12,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
 
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/provider/internal/keys"
@@ -59,7 +60,6 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 		{fmt.Sprintf("imagePullSecrets beyond the first %d", maxPullSecrets), len(podSpec.ImagePullSecrets) > maxPullSecrets},
 		{fmt.Sprintf("mounts and references to Secrets and ConfigMaps beyond the first %d", maxSources), countSources(pod) > maxSources},
 		{"resourceClaims", len(podSpec.ResourceClaims) > 0},
-		{"runtimeClassName", podSpec.RuntimeClassName != nil},
 		{"activeDeadlineSeconds (a Job's own works)", podSpec.ActiveDeadlineSeconds != nil},
 		{"an os other than linux", podSpec.OS != nil && podSpec.OS.Name != corev1.Linux},
 		{"the container's own restartPolicy", c.RestartPolicy != nil},
@@ -76,11 +76,17 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 	if len(names) > 0 {
 		refusals = append(refusals, "remove "+strings.Join(names, ", "))
 	}
-	if owner := metav1.GetControllerOf(pod); owner != nil && owner.Kind == "DaemonSet" &&
-		!slices.ContainsFunc(podSpec.Tolerations, func(t corev1.Toleration) bool { return t.Key == keys.Taint }) {
-		refusals = append(refusals, "a DaemonSet gets a VM only if it tolerates "+keys.Taint+" by name")
+	if owner := metav1.GetControllerOf(pod); owner != nil && owner.Kind == "DaemonSet" && !asksForVM(pod) {
+		refusals = append(refusals, "a DaemonSet gets a VM only if it has the runtimeClassName "+keys.RuntimeClass+", or tolerates "+keys.Taint+" by name")
 	}
 	return refusals
+}
+
+// asksForVM reports whether a pod is here by choice, and not only because it tolerates every taint. The class counts
+// by itself, because the API server leaves its toleration out of a pod that has a wider one.
+func asksForVM(pod *corev1.Pod) bool {
+	return ptr.Deref(pod.Spec.RuntimeClassName, "") == keys.RuntimeClass ||
+		slices.ContainsFunc(pod.Spec.Tolerations, func(t corev1.Toleration) bool { return t.Key == keys.Taint })
 }
 
 func countSources(pod *corev1.Pod) int {
