@@ -88,16 +88,16 @@ func TestARefusalNamesItsCause(t *testing.T) {
 		doubling += fmt.Sprintf(`, {name: A%d, value: "$(A%d)$(A%d)"}`, n+1, n, n)
 	}
 	for patch, says := range map[string]string{
-		"spec: {hostNetwork: true, hostPID: true}":                                                                              "hostNetwork, hostPID",
-		"spec: {containers: [{name: d}]}":                                                                                       "more than one container",
-		volume("hostPath: {path: /}"):                                                                                           "hostPath in the volume v",
-		volume("persistentVolumeClaim: {claimName: c}"):                                                                         "persistentVolumeClaim in the volume v",
-		volume("projected: {sources: [{clusterTrustBundle: {}}]}"):                                                              "clusterTrustBundle in the volume v",
-		volume("emptyDir: {sizeLimit: 1Gi}"):                                                                                    "sizeLimit",
-		volume("emptyDir: {medium: HugePages}"):                                                                                 "HugePages",
-		"spec: {initContainers: [{name: i}], activeDeadlineSeconds: 1}":                                                         "initContainers, activeDeadlineSeconds",
-		"spec: {securityContext: {seccompProfile: {type: Localhost}, seLinuxOptions: {type: t}}}":                               "seLinuxOptions, a Localhost seccompProfile",
-		"spec: {setHostnameAsFQDN: true, subdomain: " + strings.Repeat("s", 60) + "}":                                           "setHostnameAsFQDN",
+		"spec: {hostNetwork: true, hostPID: true}":                                    "hostNetwork, hostPID",
+		"spec: {containers: [{name: d}]}":                                             "more than one container",
+		volume("hostPath: {path: /}"):                                                 "hostPath in the volume v",
+		volume("persistentVolumeClaim: {claimName: c}"):                               "persistentVolumeClaim in the volume v",
+		volume("projected: {sources: [{clusterTrustBundle: {}}]}"):                    "clusterTrustBundle in the volume v",
+		volume("emptyDir: {sizeLimit: 1Gi}"):                                          "sizeLimit",
+		volume("emptyDir: {medium: HugePages}"):                                       "HugePages",
+		"spec: {initContainers: [{name: i}], activeDeadlineSeconds: 1}":               "initContainers, activeDeadlineSeconds",
+		"spec: {securityContext: {seccompProfile: {type: Localhost}}}":                "a Localhost seccompProfile",
+		"spec: {setHostnameAsFQDN: true, subdomain: " + strings.Repeat("s", 60) + "}": "setHostnameAsFQDN",
 		"metadata: {ownerReferences: [{kind: DaemonSet, controller: true, uid: d}]}\nspec: {tolerations: [{operator: Exists}]}": "DaemonSet",
 		container("env: [{name: A, valueFrom: {fileKeyRef: {}}}]"):                                                              "fileKeyRef",
 		container("resources: {limits: {example.com/gpu: 1}}"):                                                                  "the resource example.com/gpu",
@@ -146,6 +146,20 @@ func TestAnyRuntimeClassIsAccepted(t *testing.T) {
 	for _, class := range []string{keys.RuntimeClass, "gvisor"} {
 		if got := specOf(t, "spec: {runtimeClassName: "+class+"}").Refusal; got != "" {
 			t.Errorf("%s: %s", class, got)
+		}
+	}
+}
+
+func TestSELinuxAndWindowsSettingsSuitEveryGuest(t *testing.T) {
+	const inert = "seLinuxOptions: {type: spc_t}, windowsOptions: {runAsUserName: guest}"
+	for patch, needsAgent := range map[string][]string{
+		"spec: {securityContext: {" + inert + ", seLinuxChangePolicy: Recursive}}": nil,
+		container("securityContext: {" + inert + "}"):                              nil,
+		"spec: {securityContext: {" + inert + ", fsGroup: 0}}":                     {"securityContext"},
+		container("securityContext: {" + inert + ", runAsUser: 0}"):                {"securityContext"},
+	} {
+		if got := specOf(t, patch); got.Refusal != "" || !slices.Equal(got.NeedsAgent, needsAgent) {
+			t.Errorf("%s: the refusal is %q, and the agent is needed for %q", patch, got.Refusal, got.NeedsAgent)
 		}
 	}
 }

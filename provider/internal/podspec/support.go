@@ -49,7 +49,6 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 	ofContainer := cmp.Or(c.SecurityContext, &corev1.SecurityContext{})
 	seccomp := cmp.Or(ofContainer.SeccompProfile, ofPod.SeccompProfile)
 	appArmor := cmp.Or(ofContainer.AppArmorProfile, ofPod.AppArmorProfile)
-	seLinux := cmp.Or(ofContainer.SELinuxOptions, ofPod.SELinuxOptions)
 	names := slices.Concat(namesInUse([]feature{
 		{"more than one container", len(podSpec.Containers) > 1},
 		{"initContainers", len(podSpec.InitContainers) > 0},
@@ -69,7 +68,6 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 		})},
 		{"bindMountOptions", slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool { return len(m.BindMountOptions) > 0 })},
 		{"fileKeyRef", slices.ContainsFunc(c.Env, func(e corev1.EnvVar) bool { return e.ValueFrom != nil && e.ValueFrom.FileKeyRef != nil })},
-		{"seLinuxOptions", seLinux != nil && *seLinux != corev1.SELinuxOptions{}},
 		{"a Localhost seccompProfile", seccomp != nil && seccomp.Type == corev1.SeccompProfileTypeLocalhost},
 		{"a Localhost appArmorProfile", appArmor != nil && appArmor.Type == corev1.AppArmorProfileTypeLocalhost},
 	}), unsupportedVolumes(pod), unsupportedResources(pod))
@@ -161,8 +159,7 @@ func agentNeededFor(pod *corev1.Pod) []string {
 		{"command", len(c.Command) > 0},
 		{"args", len(c.Args) > 0},
 		{"workingDir", c.WorkingDir != ""},
-		{"securityContext", !reflect.ValueOf(*cmp.Or(c.SecurityContext, &corev1.SecurityContext{})).IsZero() ||
-			!reflect.ValueOf(*cmp.Or(podSpec.SecurityContext, &corev1.PodSecurityContext{})).IsZero()},
+		{"securityContext", hasSecuritySettings(pod)},
 		{"lifecycle", c.Lifecycle != nil},
 		{"an exec probe", runs(c.StartupProbe) || runs(c.ReadinessProbe) || runs(c.LivenessProbe)},
 		{"hostAliases", len(podSpec.HostAliases) > 0},
@@ -173,4 +170,14 @@ func agentNeededFor(pod *corev1.Pod) []string {
 			return !isSeed && !strings.HasPrefix(m.Name, tokenPrefix)
 		})},
 	})
+}
+
+// hasSecuritySettings reports whether the pod or its container has a security setting with an effect. Those for SELinux
+// and Windows have none, as on a Linux kubelet without SELinux.
+func hasSecuritySettings(pod *corev1.Pod) bool {
+	ofPod := ptr.Deref(pod.Spec.SecurityContext, corev1.PodSecurityContext{})
+	ofPod.SELinuxOptions, ofPod.SELinuxChangePolicy, ofPod.WindowsOptions = nil, nil, nil
+	ofContainer := ptr.Deref(pod.Spec.Containers[0].SecurityContext, corev1.SecurityContext{})
+	ofContainer.SELinuxOptions, ofContainer.WindowsOptions = nil, nil
+	return !reflect.ValueOf(ofPod).IsZero() || !reflect.ValueOf(ofContainer).IsZero()
 }
