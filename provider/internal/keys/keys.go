@@ -60,6 +60,3 @@ const (
 	HostAnnotation          = "torpor.vm/host"
 	Taint                   = "virtual-kubelet.io/provider"
 )
-
-// RuntimeClass is the name of the class in deploy/runtimeclass.yaml.
-const RuntimeClass = "torpor"

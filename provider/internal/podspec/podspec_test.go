@@ -143,7 +143,7 @@ func TestAMistypedKeyIsNamed(t *testing.T) {
 }
 
 func TestAnyRuntimeClassIsAccepted(t *testing.T) {
-	for _, class := range []string{keys.RuntimeClass, "gvisor"} {
+	for _, class := range []string{"torpor", "gvisor"} {
 		if got := specOf(t, "spec: {runtimeClassName: "+class+"}").Refusal; got != "" {
 			t.Errorf("%s: %s", class, got)
 		}

@@ -25,6 +25,8 @@ const (
 	maxSources = 1024
 	// tokenPrefix begins the name of the volume that the API server adds to nearly every pod.
 	tokenPrefix = "kube-api-access-"
+	// runtimeClass is the name of the class in deploy/runtimeclass.yaml.
+	runtimeClass = "torpor"
 )
 
 type feature struct {
@@ -75,7 +77,7 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 		refusals = append(refusals, "remove "+strings.Join(names, ", "))
 	}
 	if owner := metav1.GetControllerOf(pod); owner != nil && owner.Kind == "DaemonSet" && !asksForVM(pod) {
-		refusals = append(refusals, "a DaemonSet gets a VM only if it has the runtimeClassName "+keys.RuntimeClass+", or tolerates "+keys.Taint+" by name")
+		refusals = append(refusals, "a DaemonSet gets a VM only if it has the runtimeClassName "+runtimeClass+", or tolerates "+keys.Taint+" by name")
 	}
 	return refusals
 }
@@ -83,7 +85,7 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 // asksForVM reports whether a pod is here by choice, and not only because it tolerates every taint. The class counts
 // by itself, because the API server leaves its toleration out of a pod that has a wider one.
 func asksForVM(pod *corev1.Pod) bool {
-	return ptr.Deref(pod.Spec.RuntimeClassName, "") == keys.RuntimeClass ||
+	return ptr.Deref(pod.Spec.RuntimeClassName, "") == runtimeClass ||
 		slices.ContainsFunc(pod.Spec.Tolerations, func(t corev1.Toleration) bool { return t.Key == keys.Taint })
 }
 
