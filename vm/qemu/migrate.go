@@ -18,6 +18,9 @@ const stateFile = "qemu.state"
 // skipRAM leaves shared memory out of the migration stream. Both the save and the restore must set it.
 var skipRAM = &parameters{Capabilities: []capability{{Name: "x-ignore-shared", State: true}}}
 
+// overStream names the socket that connectStream gives to QEMU.
+var overStream = &parameters{URI: "fd:stream"}
+
 var unthrottled = &parameters{Bandwidth: 1 << 40}
 
 func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
@@ -28,11 +31,7 @@ func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
 		if err := m.run("migrate-set-parameters", unthrottled); err != nil {
 			return err
 		}
-		conn, err := startMigration(m, "migrate")
-		if err != nil {
-			return err
-		}
-		if err := i.receive(ctx, conn, filepath.Join(dir, stateFile)); err != nil {
+		if err := i.migrateTo(ctx, m, filepath.Join(dir, stateFile)); err != nil {
 			return err
 		}
 		return awaitMigration(ctx, m)
@@ -41,6 +40,24 @@ func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
 		return nil, fmt.Errorf("save device state: %w", err)
 	}
 	return []string{stateFile}, nil
+}
+
+// migrateTo starts a migration and stores its stream. It reads the stream from before the command, because
+// QEMU may fill the socket while it holds the lock that it needs to answer.
+func (i *instance) migrateTo(ctx context.Context, m *monitor, path string) error {
+	conn, err := connectStream(m)
+	if err != nil {
+		return err
+	}
+	received := make(chan error, 1)
+	go func() { received <- i.receive(ctx, conn, path) }()
+	if err := m.run("migrate", overStream); err != nil {
+		// QEMU keeps its end open after a refusal.
+		_ = conn.Close()
+		<-received
+		return err
+	}
+	return <-received
 }
 
 func (i *instance) receive(ctx context.Context, conn net.Conn, path string) error {
@@ -87,9 +104,12 @@ func (i *instance) load(ctx context.Context, dir string) error {
 	}
 	defer f.Close()
 	return i.talk(ctx, func(m *monitor) error {
-		conn, err := startMigration(m, "migrate-incoming")
+		conn, err := connectStream(m)
 		if err != nil {
 			return err
+		}
+		if err := m.run("migrate-incoming", overStream); err != nil {
+			return errors.Join(err, conn.Close())
 		}
 		defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 		_, err = io.Copy(conn, f)
@@ -101,10 +121,10 @@ func (i *instance) load(ctx context.Context, dir string) error {
 	})
 }
 
-// startMigration starts a migration over a socket pair, and returns the driver's end. QEMU is handed a
+// connectStream prepares a migration over a socket pair, and returns the driver's end. QEMU is handed a
 // connected socket because it finishes connecting only when its main loop is idle, and that loop spins
 // once a tap has been deleted.
-func startMigration(m *monitor, direction string) (net.Conn, error) {
+func connectStream(m *monitor) (net.Conn, error) {
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, err
@@ -116,9 +136,6 @@ func startMigration(m *monitor, direction string) (net.Conn, error) {
 		return nil, err
 	}
 	if _, err := m.call("getfd", &parameters{Descriptor: "stream"}, pair[1]); err != nil {
-		return nil, err
-	}
-	if err := m.run(direction, &parameters{URI: "fd:stream"}); err != nil {
 		return nil, err
 	}
 	return net.FileConn(ours)
