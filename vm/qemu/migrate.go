@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 )
 
@@ -49,15 +50,15 @@ func (i *instance) migrateTo(ctx context.Context, m *monitor, path string) error
 	if err != nil {
 		return err
 	}
-	received := make(chan error, 1)
-	go func() { received <- i.receive(ctx, conn, path) }()
+	var receiving errgroup.Group
+	receiving.Go(func() error { return i.receive(ctx, conn, path) })
 	if err := m.run("migrate", overStream); err != nil {
 		// QEMU keeps its end open after a refusal.
 		_ = conn.Close()
-		<-received
+		_ = receiving.Wait() // The refusal is the cause of any error here.
 		return err
 	}
-	return <-received
+	return receiving.Wait()
 }
 
 func (i *instance) receive(ctx context.Context, conn net.Conn, path string) error {

@@ -32,7 +32,7 @@ func serveMonitor(listener *net.UnixListener, migrate func(stream *os.File) (ans
 	for {
 		n, rightsSize, _, _, err := conn.ReadMsgUnix(text, rights)
 		if n == 0 || err != nil {
-			return nil //nolint:nilerr // The driver has hung up.
+			return nil // The driver has hung up.
 		}
 		var asked command
 		if err := json.Unmarshal(text[:n], &asked); err != nil {
