@@ -22,8 +22,8 @@ const (
 	MessageAnnotation   = "vm.cocoonstack.io/lifecycle-state-message"
 )
 
-// Pod returns the example pod with the given name. It tolerates the nodes' taint itself instead of naming the
-// RuntimeClass, as cocoon-operator's pods do, so that a released node runs it too.
+// Pod returns the example pod with the given name. Like cocoon-operator's pods, it has its own toleration in place of
+// the RuntimeClass. The upgrade test runs it on the oldest release, which refuses a pod that names a class.
 func Pod(name string) (*corev1.Pod, error) {
 	pod := &corev1.Pod{}
 	err := yaml.UnmarshalStrict([]byte(deploy.ExamplePod), pod)

@@ -44,7 +44,7 @@ type Session struct {
 	transport  http.RoundTripper
 }
 
-// Options returns the options for calling package remote in this session.
+// Options returns the options with which package remote uses the authenticated connection.
 func (s *Session) Options(ctx context.Context) []remote.Option {
 	return []remote.Option{remote.WithContext(ctx), remote.WithTransport(s.transport), remote.WithRetryBackoff(remote.Backoff{Steps: 1})}
 }

@@ -43,8 +43,8 @@ func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
 	return []string{stateFile}, nil
 }
 
-// migrateTo starts a migration and stores its stream. It reads the stream from before the command, because
-// QEMU may fill the socket while it holds the lock that it needs to answer.
+// migrateTo starts a migration and stores its stream. It begins to read before it sends "migrate", because
+// QEMU may block on a full socket while it holds the lock that it needs to answer that command.
 func (i *instance) migrateTo(ctx context.Context, m *monitor, path string) error {
 	conn, err := connectStream(m)
 	if err != nil {

@@ -70,7 +70,7 @@ func saveScripted(t *testing.T, migrate func(stream *os.File) (answer string)) (
 	return filepath.Join(dir, stateFile), err
 }
 
-// A real QEMU does this about once in 3,000 saves on a busy host.
+// On a busy host, QEMU's migration thread sometimes runs before its monitor has answered.
 func TestASaveEndsIfQEMUSendsTheStreamBeforeItAnswers(t *testing.T) {
 	moreThanASocketHolds := bytes.Repeat([]byte("state"), 1<<20)
 	path, err := saveScripted(t, func(stream *os.File) string {

@@ -82,8 +82,8 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 	return refusals
 }
 
-// asksForVM reports whether a pod is here by choice, and not only because it tolerates every taint. The class counts
-// by itself, because the API server leaves its toleration out of a pod that has a wider one.
+// asksForVM reports whether a pod names Torpor's RuntimeClass or its taint. Tolerating every taint does not count.
+// The class is checked too, because the API server does not add its toleration to a pod that tolerates every taint.
 func asksForVM(pod *corev1.Pod) bool {
 	return ptr.Deref(pod.Spec.RuntimeClassName, "") == runtimeClass ||
 		slices.ContainsFunc(pod.Spec.Tolerations, func(t corev1.Toleration) bool { return t.Key == keys.Taint })
