@@ -24,7 +24,7 @@ const wakeTimeout = time.Minute
 var wakePoll = backoff.Policy{First: 5 * time.Millisecond, Max: 25 * time.Millisecond}
 
 // viewOfUsed returns the view of a pod whose own VM has run, and otherwise says why there is none.
-func (n *node) viewOfUsed(uid string) (view, error) {
+func (n *node) viewOfUsed(uid string) (*view, error) {
 	v, pod := n.workers.viewOf(uid)
 	if pod == nil || v.record.Pod.UID != uid || !v.record.Used() {
 		return v, v.notRunning(pod)
@@ -32,7 +32,7 @@ func (n *node) viewOfUsed(uid string) (view, error) {
 	return v, nil
 }
 
-func (v view) notRunning(pod *claimant) error {
+func (v *view) notRunning(pod *claimant) error {
 	var report lifecycle.Report
 	if pod != nil {
 		report = v.report(pod)
@@ -130,7 +130,7 @@ func (m *Manager) Logs(uid string, previous, follow bool, q podlog.Query) (func(
 }
 
 // currentRun returns the number of the command's current run, and whether the node has all of its output.
-func (v view) currentRun() (number int, over bool) {
+func (v *view) currentRun() (number int, over bool) {
 	r := v.guest.Apply(v.record)
 	return r.Restarts + r.Reruns, r.Stage == lifecycle.Finished || v.guest.Agent.Command == guest.BackingOff && !v.guest.LogBehind()
 }

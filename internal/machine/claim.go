@@ -135,7 +135,7 @@ func (l localVMs) loadRepaired(id string) bool {
 func (l localVMs) recallDisplaced(e ownership.Entry) error {
 	w := l.w
 	views := w.node.workers.views()
-	n := slices.IndexFunc(views, func(v view) bool {
+	n := slices.IndexFunc(views, func(v *view) bool {
 		return v.record.Displaced && v.record.Stage != lifecycle.Discarded && v.files.Err == nil && e.HasNewestOn(v.record)
 	})
 	vacant := w.record().Stage == lifecycle.None
@@ -161,7 +161,7 @@ func (l localVMs) DescribeMissing(id string) string {
 }
 
 func (l localVMs) OtherNamespaceUses(repository string) bool {
-	return slices.ContainsFunc(l.w.node.workers.views(), func(v view) bool {
+	return slices.ContainsFunc(l.w.node.workers.views(), func(v *view) bool {
 		return v.name.Namespace != l.w.name.Namespace && v.record.Repository() == repository
 	})
 }

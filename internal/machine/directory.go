@@ -193,13 +193,14 @@ func (d *directory) withPod(uid string, do func(*mailbox)) bool {
 }
 
 // viewOf returns the view of the pod's worker, and the pod in it. That is nil if there is no such pod.
-func (d *directory) viewOf(uid string) (v view, pod *claimant) {
+func (d *directory) viewOf(uid string) (v *view, pod *claimant) {
+	v = &view{}
 	d.withPod(uid, func(b *mailbox) { v = b.view() })
 	return v, v.find(uid)
 }
 
 // views returns the view of every worker.
-func (d *directory) views() (all []view) {
+func (d *directory) views() (all []*view) {
 	d.mu.RLock()
 	defer d.mu.RUnlock()
 	for _, w := range d.byName {

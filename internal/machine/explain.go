@@ -84,9 +84,9 @@ func (m *Manager) Explain(which string) (Account, error) {
 
 // lookUp finds a pod by any of the names that Explain takes. If mayGuess is true, it prefers a pod
 // that exists to earlier pods of the same name.
-func (n *node) lookUp(which string, mayGuess bool) (view, *claimant, error) {
+func (n *node) lookUp(which string, mayGuess bool) (*view, *claimant, error) {
 	type match struct {
-		view view
+		view *view
 		pod  *claimant
 	}
 	var found, existing []match
@@ -108,7 +108,7 @@ func (n *node) lookUp(which string, mayGuess bool) (view, *claimant, error) {
 	}
 	switch len(found) {
 	case 0:
-		return view{}, nil, fmt.Errorf("the node %s has no such VM: %.200q; `torpor vm ls` lists its VMs, and `kubectl get pod -o wide` shows a pod's node", n.Node, which)
+		return nil, nil, fmt.Errorf("the node %s has no such VM: %.200q; `torpor vm ls` lists its VMs, and `kubectl get pod -o wide` shows a pod's node", n.Node, which)
 	case 1:
 		return found[0].view, found[0].pod, nil
 	}
@@ -118,10 +118,10 @@ func (n *node) lookUp(which string, mayGuess bool) (view, *claimant, error) {
 		choices = append(choices, fmt.Sprintf("%s (%s, %s)", account.UID, account.Name, account.State))
 	}
 	slices.Sort(choices)
-	return view{}, nil, fmt.Errorf("%.200q fits several; name one by its VM name or its pod's UID: %s", which, strings.Join(choices, ", "))
+	return nil, nil, fmt.Errorf("%.200q fits several; name one by its VM name or its pod's UID: %s", which, strings.Join(choices, ", "))
 }
 
-func (v view) account(pod *claimant) Account {
+func (v *view) account(pod *claimant) Account {
 	s := v.status(pod)
 	a := Account{
 		Name: v.name.VM, Pod: pod.Pod.Namespace + "/" + pod.Pod.Name, UID: pod.Pod.UID, ID: s.ID,
@@ -177,7 +177,7 @@ var (
 )
 
 // evidence lists what the pod's readiness rests on, in the order in which it comes about.
-func (v view) evidence(pod *claimant) (all []Fact) {
+func (v *view) evidence(pod *claimant) (all []Fact) {
 	add := func(label, text string) { all = append(all, Fact{label, lifecycle.Clean(text)}) }
 	r, f, m := v.record, v.facts(pod), v.record.Machine
 	add("Asked for", wantText[pod.Want])
@@ -219,7 +219,7 @@ func textIf(holds bool, text string) string {
 	return text
 }
 
-func (v view) snapshotEvidence() string {
+func (v *view) snapshotEvidence() string {
 	local := "on the node"
 	if errors.Is(v.files.Err, snapshot.ErrAbsent) {
 		local = "not on the node"
@@ -232,7 +232,7 @@ func (v view) snapshotEvidence() string {
 	return local + ", and not in a registry"
 }
 
-func (v view) sleepEvidence(f lifecycle.Facts, after time.Duration) string {
+func (v *view) sleepEvidence(f lifecycle.Facts, after time.Duration) string {
 	switch {
 	case f.Asleep && f.TapHeld:
 		return fmt.Sprintf("asleep, and the node answers for %s", f.SleepAddress)

@@ -74,7 +74,7 @@ type mailbox struct {
 }
 
 // view returns a copy of everything, from which facts and statuses follow.
-func (b *mailbox) view() view {
+func (b *mailbox) view() *view {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	v := b.current()
@@ -83,8 +83,8 @@ func (b *mailbox) view() view {
 }
 
 // current is view for a caller that holds the lock, and does not keep the result beyond that.
-func (b *mailbox) current() view {
-	return view{node: b.node, name: b.name, vmState: b.published, inbox: b.inbox, progress: b.progress, guest: b.published.run.guestStatus()}
+func (b *mailbox) current() *view {
+	return &view{node: b.node, name: b.name, vmState: b.published, inbox: b.inbox, progress: b.progress, guest: b.published.run.guestStatus()}
 }
 
 // update changes the inbox or the published state under the lock.
@@ -140,7 +140,7 @@ func (b *mailbox) closeIfEmpty() bool {
 }
 
 // closeIfResting retires a worker that is not using its VM, and returns its last view.
-func (b *mailbox) closeIfResting() (last view, closed bool) {
+func (b *mailbox) closeIfResting() (last *view, closed bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if !b.resting || b.inbox.removal.done != nil {

@@ -137,7 +137,7 @@ func (n *node) collectMetrics() metrics.Inventory {
 	return all
 }
 
-func (v view) addPodMetrics(all *metrics.Inventory, pod *claimant) {
+func (v *view) addPodMetrics(all *metrics.Inventory, pod *claimant) {
 	report, notified := v.report(pod), pod.shown.notified
 	switch {
 	case report.Withheld, report.State == "":
@@ -162,7 +162,7 @@ func (v view) addPodMetrics(all *metrics.Inventory, pod *claimant) {
 }
 
 // usage leaves at zero whatever cannot be read, as when the hypervisor has just ended.
-func (v view) usage() metrics.Usage {
+func (v *view) usage() metrics.Usage {
 	r := v.record
 	process, _ := v.run.monitor.Guest().Usage()
 	u := metrics.Usage{VM: r.Name, Pod: r.Pod.Name, Namespace: r.Pod.Namespace, Backend: r.Machine.Platform.Hypervisor, CPU: process.CPU, MemoryBytes: process.MemoryBytes}

@@ -92,7 +92,7 @@ func (b *mailbox) takeRemoval() (request removal) {
 	return request
 }
 
-func (v view) checkRemovable(request removal) error {
+func (v *view) checkRemovable(request removal) error {
 	pod := v.find(request.pod.UID)
 	switch {
 	case request.id != v.record.ID:

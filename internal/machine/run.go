@@ -158,7 +158,7 @@ func (w *worker) attendRunning(ctx context.Context, in spec.Intent) time.Duratio
 }
 
 // settleLeft returns how much longer a guest that was taken back may take to answer.
-func (v view) settleLeft(pod *claimant) time.Duration {
+func (v *view) settleLeft(pod *claimant) time.Duration {
 	limit := lifecycle.SettleTime
 	if !v.record.Wait.Since.IsZero() {
 		limit = waitingSettleTime

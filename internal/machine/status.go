@@ -56,7 +56,7 @@ func (s *shown) enter(now, was lifecycle.State) {
 	}
 }
 
-func (v view) status(pod *claimant) Status {
+func (v *view) status(pod *claimant) Status {
 	s := Status{Report: v.report(pod), Generation: pod.Generation, Asked: pod.asked, Steady: pod.shown.steady}
 	if s.Report != pod.shown.report {
 		s.Steady = time.Now()
@@ -80,7 +80,7 @@ func (v view) status(pod *claimant) Status {
 }
 
 // report describes the VM to the served pod, and tells any other pod why it does not have the name.
-func (v view) report(pod *claimant) lifecycle.Report {
+func (v *view) report(pod *claimant) lifecycle.Report {
 	served := v.served()
 	if pod.Want.Leaving() || pod.Pod == served.Pod {
 		return lifecycle.Render(pod.Want, v.facts(pod))

@@ -52,10 +52,10 @@ type view struct {
 }
 
 // owningPod returns the pod that has the VM, or nil if there is no VM.
-func (v view) owningPod() *claimant { return v.find(v.record.Pod.UID) }
+func (v *view) owningPod() *claimant { return v.find(v.record.Pod.UID) }
 
 // served returns the pod whose want is followed, which is the owner until a replacement may take over. It may be nil.
-func (v view) served() *claimant {
+func (v *view) served() *claimant {
 	candidates := make([]lifecycle.Candidate, len(v.pods))
 	owner, ownerFacts := lifecycle.Nobody, lifecycle.Facts{}
 	for n, pod := range v.pods {
@@ -71,7 +71,7 @@ func (v view) served() *claimant {
 }
 
 // required returns the step that the served pod needs next, whether or not that is waiting out a back-off.
-func (v view) required() task {
+func (v *view) required() task {
 	pod := v.served()
 	if pod == nil {
 		return task{}
@@ -80,7 +80,7 @@ func (v view) required() task {
 }
 
 // overtaken reports whether the step under way should be cancelled, now that the pod has a new intent.
-func (v view) overtaken(pod spec.Pod, newWant bool) bool {
+func (v *view) overtaken(pod spec.Pod, newWant bool) bool {
 	doing, next := v.attempt.doing, v.required()
 	switch {
 	case doing.step.Background():
@@ -97,17 +97,17 @@ func (v view) overtaken(pod spec.Pod, newWant bool) bool {
 }
 
 // settled reports whether every pod is in the right mailbox, and there is one.
-func (v view) settled() bool {
+func (v *view) settled() bool {
 	return len(v.pods) > 0 && !slices.ContainsFunc(v.pods, func(pod claimant) bool { return pod.misplaced(v.name, v.record.Pod) })
 }
 
-func (v view) forkable() bool {
+func (v *view) forkable() bool {
 	owner := v.owningPod()
 	return owner != nil && lifecycle.Forkable(owner.Want, v.facts(owner))
 }
 
 // facts returns what is known of the VM from the point of view of one pod.
-func (v view) facts(pod *claimant) lifecycle.Facts {
+func (v *view) facts(pod *claimant) lifecycle.Facts {
 	r, verdict := v.record, v.ownership.Verdict
 	f := lifecycle.Facts{
 		Stage:        r.Stage,
@@ -162,7 +162,7 @@ func (v view) facts(pod *claimant) lifecycle.Facts {
 }
 
 // noLongerFits reports whether a VM that has no state yet was made for an earlier version of its pod.
-func (v view) noLongerFits(pod *claimant) bool {
+func (v *view) noLongerFits(pod *claimant) bool {
 	r, wanted := v.record, pod.Spec
 	if r.Pod.UID != pod.Pod.UID || r.Used() || r.Removed || pod.Want == lifecycle.Unknown {
 		return false
@@ -173,7 +173,7 @@ func (v view) noLongerFits(pod *claimant) bool {
 	return wanted.Name != v.name.VM || wanted.Refusal != "" || wanted.Image != r.Machine.Image || wanted.Network != r.Network || mustNotBeBlank || otherSize
 }
 
-func (v view) sleepFacts(pod *claimant) lifecycle.SleepFacts {
+func (v *view) sleepFacts(pod *claimant) lifecycle.SleepFacts {
 	r := v.record
 	f := lifecycle.SleepFacts{
 		MaySleep:     pod.Spec.SleepAfter > 0 && v.node.Taps != nil,
@@ -193,7 +193,7 @@ func (v view) sleepFacts(pod *claimant) lifecycle.SleepFacts {
 	return f
 }
 
-func (v view) guestFacts(pod *claimant) lifecycle.GuestFacts {
+func (v *view) guestFacts(pod *claimant) lifecycle.GuestFacts {
 	r := v.record
 	f := v.guest.Facts(r.Machine, pod.Intent, v.run.phase == justWoken)
 	f.Settling = v.run.phase.settling()
@@ -222,7 +222,7 @@ func (v view) guestFacts(pod *claimant) lifecycle.GuestFacts {
 }
 
 // runBegan returns when the current run of the command began.
-func (v view) runBegan() time.Time {
+func (v *view) runBegan() time.Time {
 	switch {
 	case !v.guest.Agent.Started.IsZero():
 		return v.guest.Agent.Started

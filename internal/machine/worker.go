@@ -316,7 +316,7 @@ func (w *worker) notify() {
 }
 
 // view publishes, and returns the result together with the inbox.
-func (w *worker) view() view {
+func (w *worker) view() *view {
 	w.publish()
 	return w.mailbox.view()
 }

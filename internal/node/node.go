@@ -55,6 +55,7 @@ type daemon struct {
 func Run(ctx context.Context, s *config.Settings) error {
 	log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: s.LogLevel}))
 	klog.SetSlogLogger(log)
+	LimitHeapGrowth()
 	client, err := s.Client()
 	if err != nil {
 		return err

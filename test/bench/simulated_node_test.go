@@ -30,6 +30,7 @@ import (
 	"github.com/torpor/torpor/internal/machine/fork/templates"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/network"
+	"github.com/torpor/torpor/internal/node"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/netwatch"
 	"github.com/torpor/torpor/netwatch/dhcp"
@@ -62,6 +63,7 @@ type simulated struct {
 }
 
 func runSimulatedNode(dir string) error {
+	node.LimitHeapGrowth()
 	s := &simulated{dir: dir, guests: vmtest.NewFake()}
 	if err := errors.Join(os.WriteFile(filepath.Join(dir, "kernel"), []byte("kernel"), 0o600), s.start()); err != nil {
 		return err
@@ -131,7 +133,7 @@ func (s *simulated) start() (err error) {
 		return err
 	}
 	plenty := resource.MustParse("100T")
-	node := provider.New(provider.Config{
+	served := provider.New(provider.Config{
 		Client: client, Heartbeat: kubernetes.NewForConfigOrDie(cluster), Machines: s.machines, Log: log, AdmitCluster: func(string) error { return nil },
 		Node:     provider.Node{Name: name, Address: netip.MustParseAddr(rig.Hub), Capacity: corev1.ResourceList{"memory": plenty, "pods": plenty}},
 		Backends: hypervisor.Set{Default: "fake", Drivers: map[string]vm.Driver{"fake": s.guests}},
@@ -139,7 +141,7 @@ func (s *simulated) start() (err error) {
 	})
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
-	running.Go(func() { log.Info("stopped", "error", node.Run(ctx)) })
+	running.Go(func() { log.Info("stopped", "error", served.Run(ctx)) })
 	s.stop = func() {
 		cancel()
 		running.Wait()
