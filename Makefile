@@ -1,7 +1,7 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation test-long test-disk-image simulate chaos test-operator test-guides bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
+.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation test-long test-disk-image test-docker simulate chaos test-operator test-guides upstream-suite conformance test-lifecycle bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -45,19 +45,25 @@ test: test-tools
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=line --assume-old=test-tools test-end-to-end test-units test-exhaustive test-simulation
 
 test-end-to-end: test-tools
-	$(call strict,operator emulated-host) go test -count=1 -timeout=45m -skip='^$(DISK_IMAGE)' $(TESTFLAGS) ./test/e2e
+	$(call strict,operator emulated-host) go test -count=1 -timeout=45m -skip='^($(DISK_IMAGE)|$(DOCKER))' $(TESTFLAGS) ./test/e2e
 
 # What takes too long for `make test`, and needs nothing that the lab cannot install.
-test-long: test-guides test-disk-image simulate
+test-long: test-guides test-disk-image test-docker simulate
 
 # An emulated boot through UEFI and cloud-init takes minutes.
 DISK_IMAGE = TestADiskImageBootsByFirmware
 test-disk-image: test-tools
 	$(call strict) go test -count=1 -timeout=45m -run='^$(DISK_IMAGE)' $(TESTFLAGS) ./test/e2e
 
+# So do systemd and Docker's daemon.
+DOCKER = TestDockerRunsUnderSystemd
+test-docker: test-tools
+	bin/torpor-lab install-docker
+	$(call strict) go test -count=1 -timeout=45m -run='^$(DOCKER)' $(TESTFLAGS) ./test/e2e
+
 # The race detector needs cgo. By default it also delays the exit of every test binary by a second.
 WITH_RACE = CGO_ENABLED=1 GORACE=atexit_sleep_ms=0 go test -race -count=1 -p=1 -timeout=45m $(TESTFLAGS)
-UNITS = $(filter-out %/test/e2e %/test/bench %/test/simulation %/test/guides,$(shell go list ./...))
+UNITS = $(filter-out %/test/e2e %/test/bench %/test/simulation %/test/guides %/test/conformance,$(shell go list ./...))
 test-units: test-tools
 	$(call strict,cloud-hypervisor) $(WITH_RACE) -skip='^($(EXHAUSTIVE))' $(UNITS)
 
@@ -94,6 +100,28 @@ test-operator: build
 test-guides: test-tools
 	$(call strict) go test -count=1 -timeout=30m -v ./test/guides
 
+# Builds Kubernetes' own tests and the programs of their images. The tests of container lifecycles cannot be
+# imported, so their two files are laid over the suite's directory.
+UPSTREAM = test/conformance/upstream
+upstream-suite:
+	mkdir -p bin/upstream
+	cd $(UPSTREAM) && go build -ldflags=-s -o $(CURDIR)/bin/upstream/ tool && \
+		from=$$(go list -m -f '{{.Dir}}' k8s.io/kubernetes)/test/e2e_node && \
+		install -m 644 $$from/../images/agnhost/porter/localhost.* $(CURDIR)/bin/upstream && \
+		printf '{"Replace": {"lifecycle_test.go": "%s", "construction_test.go": "%s"}}' \
+			$$from/container_lifecycle_test.go $$from/container_lifecycle_pod_construction.go >$(CURDIR)/bin/upstream/overlay.json && \
+		go test -c -vet=off -overlay=$(CURDIR)/bin/upstream/overlay.json -o $(CURDIR)/bin/upstream/suite.test .
+
+# The tests that are both Conformance and NodeConformance, and those of sidecars and container lifecycles.
+# FOCUS is a pattern that picks among them.
+FOCUS =
+WITH_UPSTREAM = $(call strict) go test -count=1 -timeout=120m -v ./test/conformance -suite='$(CURDIR)/bin/upstream' -focus='$(FOCUS)'
+conformance: test-tools upstream-suite
+	$(WITH_UPSTREAM) -run=TestNodeConformance
+
+test-lifecycle: test-tools upstream-suite
+	$(WITH_UPSTREAM) -run=TestContainerLifecycles
+
 # Measures the targets of docs/reference/performance.md, and fails if one is missed. BENCH picks among them.
 BENCH = .
 bench: build
@@ -102,7 +130,7 @@ bench: build
 
 # Tests against real Cloud Hypervisor, in an emulated host if KVM does not work here.
 # STORY picks the end-to-end tests, which are slow there; STORY=. runs them all.
-STORY = AForkIs|KubectlReaches|EnvironmentVolumes|ProbesDecide|KeepsItsMemory/local_copy|KeepsItsMemory/killed|MovesBetweenNodes|CostsWhatChanged|NoBackend|PodsLimits|TestSleep|AFullDiskMakes
+STORY = AForkIs|EachContainer|KernelsModules|KubectlReaches|EnvironmentVolumes|ProbesDecide|KeepsItsMemory/local_copy|KeepsItsMemory/killed|MovesBetweenNodes|CostsWhatChanged|NoBackend|PodsLimits|TestSleep|AFullDiskMakes
 CLOUD_HYPERVISOR = $(abspath $(shell command -v "$${TORPOR_TEST_CLOUD_HYPERVISOR:-cloud-hypervisor}"))
 # A host with real KVM is not the emulated one, and the emulated one lacks the overlays that root could mount elsewhere.
 WITH_KVM = $(call strict,operator firmware qemu-nodes emulated-host root) TORPOR_TEST_KVM=1 TORPOR_TEST_CLOUD_HYPERVISOR="$(CLOUD_HYPERVISOR)" \

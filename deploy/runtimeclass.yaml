@@ -12,6 +12,6 @@ scheduling:
   tolerations:
     - {key: virtual-kubelet.io/provider, operator: Exists}
 overhead:
-  # What a hypervisor may use beside the guest's memory, whatever the guest's size.
+  # What a pod takes beside its containers' limits, whatever its size: 128Mi for the hypervisor, and 72Mi for the guest's kernel.
   podFixed:
-    memory: 128Mi
+    memory: 200Mi

@@ -30,9 +30,11 @@ import (
 	"k8s.io/client-go/tools/record"
 	"k8s.io/client-go/util/workqueue"
 
+	"github.com/torpor/torpor/internal/base/wait"
 	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/netwatch/bridge"
 	"github.com/torpor/torpor/provider/internal/kubelet"
 	"github.com/torpor/torpor/provider/internal/nodestatus"
 	"github.com/torpor/torpor/provider/internal/podconfig"
@@ -71,7 +73,9 @@ type Config struct {
 	EvictionToleration int
 	// PodCIDR is optional. It is called every few seconds with the Node's IPv4 podCIDR, if there is one.
 	PodCIDR func(netip.Prefix)
-	Log     *slog.Logger
+	// SetHostPorts replaces the ports that the host forwards to this node's guests.
+	SetHostPorts func([]bridge.HostPort) error
+	Log          *slog.Logger
 }
 
 type (
@@ -105,6 +109,9 @@ type Provider struct {
 	podCIDR      func(netip.Prefix)
 	admitCluster func(uid string) error
 	toleration   int64
+	setHostPorts func([]bridge.HostPort) error
+	// hostPortsChanged is notified when a pod with a host port has changed.
+	hostPortsChanged wait.Signal
 
 	// syncMu keeps an older version of a pod from reaching the manager after a newer one.
 	syncMu sync.Mutex
@@ -123,12 +130,16 @@ func New(c Config) *Provider {
 	factory := informers.NewSharedInformerFactory(c.Client, 0)
 	factory.InformerFor(&corev1.Pod{}, podInformer(c.Node.Name))
 	p := &Provider{
-		client:            c.Client,
-		heartbeat:         cmp.Or(c.Heartbeat, c.Client),
-		node:              c.Node,
-		machines:          c.Machines,
-		log:               c.Log,
-		translator:        podspec.Translator{Defaults: c.Defaults, Backends: c.Backends, DNS: c.DNS, Networks: c.Networks, CPUClass: c.Node.CPUClass},
+		client:    c.Client,
+		heartbeat: cmp.Or(c.Heartbeat, c.Client),
+		node:      c.Node,
+		machines:  c.Machines,
+		log:       c.Log,
+		translator: podspec.Translator{
+			Defaults: c.Defaults, Backends: c.Backends, DNS: c.DNS, Networks: c.Networks, CPUClass: c.Node.CPUClass, KubeletPort: c.Kubelet.Number(),
+		},
+		setHostPorts:      c.SetHostPorts,
+		hostPortsChanged:  wait.NewSignal(),
 		kubelet:           c.Kubelet,
 		podCIDR:           c.PodCIDR,
 		admitCluster:      c.AdmitCluster,
@@ -217,6 +228,7 @@ func (p *Provider) Run(ctx context.Context) error {
 	}
 	p.synced.Store(true)
 	tasks.Go(func() { p.resync(ctx) })
+	tasks.Go(func() { p.keepHostPorts(ctx) })
 	err = p.runPodController(ctx)
 	if ctx.Err() == nil {
 		return fmt.Errorf("run the pod controller: %w", err)

@@ -73,6 +73,7 @@ func (p *Provider) publishNamed(ctx context.Context, name cache.ObjectName) erro
 }
 
 func (p *Provider) publish(ctx context.Context, pod *corev1.Pod) error {
+	p.noteHostPorts(pod)
 	status, known := p.machines.Status(string(pod.UID))
 	if pod.DeletionTimestamp != nil && (!known || status.Gone) {
 		return p.remove(ctx, pod)
@@ -105,13 +106,9 @@ func (p *Provider) publishStatus(ctx context.Context, pod *corev1.Pod, status ma
 func (p *Provider) remove(ctx context.Context, pod *corev1.Pod) error {
 	// A finalizer keeps the pod after its deletion, and a Job removes its finalizer only in a terminal phase.
 	if len(pod.Finalizers) > 0 && !podstatus.HasEnded(pod) {
-		final := machine.Status{Generation: podspec.Generation(pod), Ended: time.Now()}
-		final.Report = lifecycle.Report{Finished: true, ExitCode: lifecycle.Killed, Reason: "Deleted"}
-		if last, has := p.ended.Load(string(pod.UID)); has && !last.(machine.Status).Last.Ended.IsZero() {
-			final = last.(machine.Status)
-			final.Report = lifecycle.Report{Finished: true, ExitCode: final.LastCode, Reason: "Deleted"}
-		}
-		if err := p.write(ctx, pod, final); err != nil {
+		stored, _ := p.ended.Load(string(pod.UID))
+		last, _ := stored.(machine.Status)
+		if err := p.write(ctx, pod, podstatus.Deleted(pod, last)); err != nil {
 			return err
 		}
 	}

@@ -176,10 +176,12 @@ type Spec struct {
 	ConsoleLog string
 }
 
-// Disk is a writable raw image. The driver declares it as raw, so the hypervisor never interprets
+// Disk is a raw image. The driver declares it as raw, so the hypervisor never interprets
 // guest data that looks like another image format. At worst it refuses the disk.
 type Disk struct {
 	Path string
+	// ReadOnly keeps the guest from writing to the disk, so that many VMs can share its file.
+	ReadOnly bool
 }
 
 // NIC is a virtio network interface on an existing tap.

@@ -6,13 +6,27 @@ import (
 	"errors"
 	"log"
 	"os"
+	"runtime"
 
 	"github.com/torpor/torpor/internal/guest/agent"
+	"github.com/torpor/torpor/internal/guest/container"
+	"github.com/torpor/torpor/internal/guest/modules"
 )
+
+// Other threads enter containers. The first must not, because /proc/self describes that one.
+func init() { runtime.LockOSThread() }
 
 func main() {
 	err := errors.New("`torpor node` makes this a guest's init; in a guest that has its own, run `torpor-guest serve`")
-	switch args := os.Args[1:]; {
+	switch name, args := os.Args[0], os.Args[1:]; {
+	case name == container.InitName:
+		container.Init()
+	case name == container.PauseName:
+		container.Pause()
+	case name == agent.ModprobeName && len(args) > 0:
+		if err = modules.Load(agent.ModuleDisk, args[len(args)-1]); err == nil {
+			return
+		}
 	case os.Getpid() == 1 && len(args) == 0:
 		err = agent.Init("")
 	case os.Getpid() == 1:

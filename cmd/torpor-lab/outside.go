@@ -51,6 +51,7 @@ func outsideCommands() []*cobra.Command {
 		}),
 		outside("demo", "Show a VM boot, hibernate, wake, sleep and recover from a late lease, in a lab of its own", runDemo),
 		outside("install", "Install what the lab and the tests need", func(ctx context.Context, _ lab.Lab) error { return install(ctx) }),
+		outside("install-docker", "Make the Debian system with Docker and systemd that one long test runs as a pod", installDocker),
 		outside(lab.InitCommand, "", func(context.Context, lab.Lab) error { return lab.Init() }),
 	}
 }
@@ -72,6 +73,14 @@ func install(ctx context.Context) error {
 	ask := exec.CommandContext(ctx, line[0], "true")
 	ask.Stdin, ask.Stdout, ask.Stderr = os.Stdin, os.Stdout, os.Stderr
 	return ask.Run()
+}
+
+func installDocker(ctx context.Context, _ lab.Lab) error {
+	cache, err := lab.Install(ctx, os.Stdout)
+	if err != nil {
+		return err
+	}
+	return cache.InstallDocker(ctx, os.Stdout)
 }
 
 // prepare installs missing tools before it uses sudo, so that root does not own the cache.

@@ -6,19 +6,33 @@ import (
 	"time"
 )
 
-// Call is the first value on a stream, and has exactly one field set. The agent answers at once. For
-// Exec, Attach, Forward and Logs, it answers again when the call ends.
+// Call is the first value on a stream, and asks for exactly one thing. The agent answers at once. For
+// Exec, Attach, Forward, Logs and Root, it answers again when the call ends.
 type Call struct {
 	Supply *PodConfig `json:"supply,omitempty"`
-	Logs   *Logs      `json:"logs,omitempty"`
-	Stop   *Stop      `json:"stop,omitempty"`
-	Exec   *Exec      `json:"exec,omitempty"`
-	Attach *Attach    `json:"attach,omitempty"`
 	Clock  *Clock     `json:"clock,omitempty"`
 	// Time sets the clock of a guest that was paused.
 	Time time.Time `json:"time,omitzero"`
-	// Forward is a TCP port to connect to, on the guest's loopback or else on its own addresses.
+	// Usage asks what each running container uses.
+	Usage bool `json:"usage,omitempty"`
+	// Forward is a TCP port to connect to. Without a Host, that is on the guest's loopback or else on its own addresses.
 	Forward uint16 `json:"forward,omitempty"`
+	Host    string `json:"host,omitempty"`
+
+	// Container names the container that the remaining calls are about.
+	Container string  `json:"container,omitempty"`
+	Logs      *Logs   `json:"logs,omitempty"`
+	Stop      *Stop   `json:"stop,omitempty"`
+	Exec      *Exec   `json:"exec,omitempty"`
+	Attach    *Attach `json:"attach,omitempty"`
+	Probed    *Probed `json:"probed,omitempty"`
+	// Root announces an image, whose files follow as a tar archive.
+	Root *Image `json:"root,omitempty"`
+}
+
+// isSession reports whether a user has asked for the call, rather than the node itself.
+func (c Call) isSession() bool {
+	return c.Exec != nil && !c.Exec.Tied || c.Attach != nil || c.Forward != 0 && c.Host == ""
 }
 
 // Answer is the agent's reply to a Call. Problem is set if the call failed.
@@ -27,6 +41,21 @@ type Answer struct {
 	ExitCode uint8  `json:"exitCode,omitempty"`
 	// Time is the guest's clock, in the answer to a Clock call.
 	Time time.Time `json:"time,omitzero"`
+	// Usage answers the call of that name, by container.
+	Usage map[string]Usage `json:"usage,omitempty"`
+}
+
+// Usage is what the current run of a container uses.
+type Usage struct {
+	CPU time.Duration `json:"cpu"`
+	// WorkingSetBytes is MemoryBytes without the file cache that is not in use.
+	MemoryBytes     uint64 `json:"memoryBytes"`
+	WorkingSetBytes uint64 `json:"workingSetBytes"`
+}
+
+// Probed says that one run of a command has passed its startup probe.
+type Probed struct {
+	Run uint32 `json:"run"`
 }
 
 // Logs asks for the command's output from a byte offset. Each Data frame of the reply holds one Chunk.
@@ -38,7 +67,7 @@ type Logs struct {
 type Stop struct {
 	Run   uint32        `json:"run"`
 	Grace time.Duration `json:"grace"`
-	// Final stops the current run, whatever its number, and prevents any restart.
+	// Final stops every container of the pod, in the order that a kubelet keeps, and prevents any restart.
 	Final bool `json:"final,omitempty"`
 }
 

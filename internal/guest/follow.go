@@ -172,7 +172,7 @@ func ask(ctx context.Context, conn net.Conn, statuses <-chan Status, request Req
 
 // readStatuses reads from conn until that fails. The statuses channel holds only the latest status.
 func readStatuses(ctx context.Context, conn net.Conn, mux *Mux, statuses chan Status) {
-	bytes := rate.NewLimiter(bytesPerSecond, 2*maxFrame)
+	bytes := rate.NewLimiter(bytesPerSecond, 2*maxStatus)
 	lines := bufio.NewReaderSize(conn, readBuffer)
 	for {
 		status, err := Receive[Status](lines, maxStatus, mux, func(n int) error { return bytes.WaitN(ctx, n) })

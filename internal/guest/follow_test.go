@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"reflect"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -102,7 +103,7 @@ func TestAGuestThatKeepsChangingIsHeardAtAPaceAndLast(t *testing.T) {
 	follow(t, Setup{Booted: true}, func(conn net.Conn) {
 		request, _ := Receive[Request](bufio.NewReader(conn), MaxRequest, nil, nil)
 		for n := range uint32(1000) {
-			_ = Send(conn, Status{Seq: request.Seq, Restarts: n})
+			_ = Send(conn, Status{Seq: request.Seq, ContainerStatus: ContainerStatus{Restarts: n}})
 			time.Sleep(30 * time.Millisecond)
 		}
 	}, func(s Status) { heard = append(heard, s.Restarts) })
@@ -111,10 +112,10 @@ func TestAGuestThatKeepsChangingIsHeardAtAPaceAndLast(t *testing.T) {
 	}
 }
 
-func TestAVersion1AgentIsUnderstood(t *testing.T) {
+func TestAVersion2AgentIsUnderstood(t *testing.T) {
 	line := `{"version":2,"seq":7,"bootId":"B","command":"backing-off","restarts":2,"exitCode":3,"problem":"p","added":true}` + "\n"
 	got, err := Receive[Status](bufio.NewReader(strings.NewReader(line)), maxStatus, nil, nil)
-	if want := (Status{Version: 2, Seq: 7, BootID: "B", Command: BackingOff, Restarts: 2, ExitCode: 3, Problem: "p"}); got != want {
+	if want := (Status{Version: 2, Seq: 7, BootID: "B", ContainerStatus: ContainerStatus{Command: BackingOff, Restarts: 2, ExitCode: 3, Problem: "p"}}); !reflect.DeepEqual(got, want) {
 		t.Errorf("%+v, %v", got, err)
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"sync/atomic"
 	"time"
 
@@ -43,13 +44,7 @@ func (l *Link) call(ctx context.Context, call Call) (*Stream, Answer, error) {
 	if mux == nil {
 		return nil, answer, ErrNoAgent
 	}
-	// The node's own calls may use the streams that are reserved beyond users' sessions.
-	most := maxSessions
-	tied := call.Exec != nil && call.Exec.Tied
-	if call.Supply != nil || call.Stop != nil || call.Logs != nil || call.Clock != nil || !call.Time.IsZero() || tied {
-		most = maxStreams
-	}
-	s, err := mux.open(ctx, most)
+	s, err := mux.open(ctx, call.isSession())
 	if err != nil {
 		return nil, answer, err
 	}
@@ -76,7 +71,7 @@ func (s *Stream) answer(other func(Kind, []byte) error) (Answer, error) {
 	return answer, err
 }
 
-// Tell makes a call that has no input or output: Supply, Stop, Time or Clock.
+// Tell makes a call that has no input or output: Supply, Stop, Probed, Time or Clock.
 func (l *Link) Tell(ctx context.Context, call Call) error {
 	s, _, err := l.call(ctx, call)
 	if err == nil {
@@ -85,9 +80,18 @@ func (l *Link) Tell(ctx context.Context, call Call) error {
 	return err
 }
 
-// Logs passes each chunk of the command's output to keep, until keep or the connection fails.
-func (l *Link) Logs(ctx context.Context, from uint64, keep func(Chunk) error) error {
-	s, _, err := l.call(ctx, Call{Logs: &Logs{from}})
+// Usage returns what each running container uses.
+func (l *Link) Usage(ctx context.Context) (map[string]Usage, error) {
+	s, answer, err := l.call(ctx, Call{Usage: true})
+	if err == nil {
+		s.Close()
+	}
+	return answer.Usage, err
+}
+
+// Logs passes each chunk of a container's output to keep, until keep or the connection fails.
+func (l *Link) Logs(ctx context.Context, container string, from uint64, keep func(Chunk) error) error {
+	s, _, err := l.call(ctx, Call{Container: container, Logs: &Logs{from}})
 	if err != nil {
 		return err
 	}
@@ -116,6 +120,26 @@ func (l *Link) Join(ctx context.Context, call Call, session Session) (exitCode u
 	if err != nil {
 		return 0, err
 	}
+	return s.join(session)
+}
+
+// Dial has the guest connect to a host. The connection lasts until it is closed or ctx ends.
+func (l *Link) Dial(ctx context.Context, host string, port uint16) (net.Conn, error) {
+	s, _, err := l.call(ctx, Call{Forward: port, Host: host})
+	if err != nil {
+		return nil, err
+	}
+	near, far := net.Pipe()
+	context.AfterFunc(ctx, func() { _ = far.Close() })
+	go func() {
+		defer far.Close()
+		_, _ = s.join(Session{Stdin: far, Stdout: far}) // The caller sees the connection end.
+	}()
+	return near, nil
+}
+
+// join connects an accepted call to the caller's streams until it ends.
+func (s *Stream) join(session Session) (exitCode uint8, err error) {
 	defer s.Close()
 	if session.Stdin != nil {
 		go func() {

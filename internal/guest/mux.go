@@ -19,8 +19,8 @@ const (
 	// at a time.
 	Window = 16
 	// maxSessions limits the exec, attach and port-forward calls to one guest. maxStreams is higher,
-	// to leave room for the node's own calls.
-	maxSessions, maxStreams = 256, 272
+	// to leave room for the node's own calls, such as each container's log and three probes.
+	maxSessions, maxStreams = 256, 256 + 16 + 4*MaxContainers + MaxEphemeral
 
 	// A frame is one line. It has frameMark, and then its kind, stream id and payload with newlines
 	// escaped.
@@ -135,18 +135,29 @@ func (m *Mux) add(id uint64) *Stream {
 	return s
 }
 
-// open starts a stream, unless most streams are already open. The stream is closed when ctx ends.
-func (m *Mux) open(ctx context.Context, most int) (*Stream, error) {
+// open starts a stream, unless too many are open already. The stream is closed when ctx ends.
+func (m *Mux) open(ctx context.Context, session bool) (*Stream, error) {
 	m.mu.Lock()
-	if len(m.streams) >= most {
+	if len(m.streams) >= maxStreams || session && m.sessions() >= maxSessions {
 		m.mu.Unlock()
 		return nil, fmt.Errorf("the guest has %d sessions and forwarded connections already; close one and try again", maxSessions)
 	}
 	s := m.add(rand.Uint64())
+	s.session = session
 	m.mu.Unlock()
 	detach := context.AfterFunc(ctx, s.Close)
 	context.AfterFunc(s.ctx, func() { detach() })
 	return s, m.send(s.ctx, opening, s.id, nil)
+}
+
+// sessions counts the streams that users have asked for. The caller must hold mu.
+func (m *Mux) sessions() (count int) {
+	for _, s := range m.streams {
+		if s.session {
+			count++
+		}
+	}
+	return count
 }
 
 // deliver routes line to its stream if it is a frame. It reports whether the frame was expected, and

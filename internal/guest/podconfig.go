@@ -1,18 +1,99 @@
 package guest
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
-// PodConfig is what a guest gets from its pod and the cluster. Files are updated at
-// once, and the rest applies at the command's next start.
+// Main is the name by which a guest knows its pod's first ordinary container. That container's image is the root of the VM's disk.
+const Main = ""
+
+// MaxContainers limits a pod's init and ordinary containers together, and MaxEphemeral its ephemeral ones.
+const MaxContainers, MaxEphemeral = 64, 64
+
+// PodConfig is what a guest gets from its pod and the cluster. Files are updated at once, containers
+// come and go at once, and the rest applies at a command's next start.
 type PodConfig struct {
 	Stamp Stamp `json:"stamp"`
+	// Container is the main container. The node has already combined its workload with its image.
+	Container
+	// Others are the pod's other containers, in the order in which they start: init containers, ordinary ones and ephemeral ones.
+	Others []Container `json:"others,omitempty"`
+	// Done names the containers that ended for good before the guest last booted.
+	Done []string `json:"done,omitempty"`
+
+	// Hosts and Resolver are the contents of /etc/hosts and /etc/resolv.conf.
+	Hosts    string `json:"hosts"`
+	Resolver string `json:"resolver"`
+	// ShareProcesses puts all containers into one PID namespace.
+	ShareProcesses bool `json:"shareProcesses,omitempty"`
+	// Grace is how long containers get to end when the agent itself stops them, as it does sidecars once the others are done.
+	Grace time.Duration `json:"grace,omitempty"`
+}
+
+// InOrder returns all containers in the order in which they start.
+func (c PodConfig) InOrder() []Container {
+	inits := 0
+	for inits < len(c.Others) && c.Others[inits].Role.Initializes() {
+		inits++
+	}
+	return slices.Concat(c.Others[:inits], []Container{c.Container}, c.Others[inits:])
+}
+
+// Complete reports whether the config has everything that the pod needs to be ready.
+func (c PodConfig) Complete() bool {
+	return !slices.ContainsFunc(c.InOrder(), func(one Container) bool { return one.Workload == nil && one.Role != Ephemeral })
+}
+
+// Role says what part a container plays in its pod's life.
+type Role string
+
+const (
+	// Ordinary containers start once the pod is initialized. The pod ends when they all have.
+	Ordinary Role = ""
+	// Init containers run one at a time, and each must succeed before the next container starts.
+	Init Role = "init"
+	// Sidecar containers start among the init containers, and keep running until all ordinary ones have ended.
+	Sidecar Role = "sidecar"
+	// Ephemeral containers are added to a running pod, and run once.
+	Ephemeral Role = "ephemeral"
+)
+
+// Initializes reports whether the role is that of an entry in a pod's initContainers.
+func (r Role) Initializes() bool { return r == Init || r == Sidecar }
+
+// Container is one container of a pod.
+type Container struct {
+	Name string `json:"name,omitempty"`
+	Role Role   `json:"role,omitempty"`
+	// Target, unless nil, names the container whose processes an ephemeral one sees.
+	Target *string `json:"target,omitempty"`
 	// Workload is nil while part of the config, such as a Secret, is missing. The files that are
 	// present still replace older ones.
 	Workload *Workload `json:"workload,omitempty"`
 	Mounts   []Mount   `json:"mounts,omitempty"`
-	// Hosts and Resolver are the contents of /etc/hosts and /etc/resolv.conf.
-	Hosts    string `json:"hosts"`
-	Resolver string `json:"resolver"`
+}
+
+// RestartPolicy says which exits are followed by another start.
+type RestartPolicy string
+
+// These are the restart policies. The empty one means Always.
+const (
+	Always    RestartPolicy = "Always"
+	OnFailure RestartPolicy = "OnFailure"
+	Never     RestartPolicy = "Never"
+)
+
+// Restarts reports whether an exit with the given code is followed by a start.
+func (p RestartPolicy) Restarts(code int) bool {
+	return p != Never && (p != OnFailure || code != 0)
+}
+
+// RestartRule restarts a command for some exit codes, whatever its restart policy.
+type RestartRule struct {
+	Codes []int32 `json:"codes"`
+	// Except makes the rule apply to all other codes.
+	Except bool `json:"except,omitempty"`
 }
 
 // Stamp identifies one version of a pod config.
@@ -24,15 +105,24 @@ type Stamp struct {
 	Expires time.Time `json:"expires,omitzero"`
 }
 
-// Workload is the pod's command, and how to run it.
+// Workload is a container's command, and how to run it.
 type Workload struct {
-	Hostname string   `json:"hostname"`
-	Args     []string `json:"args"`
-	Env      []string `json:"env,omitempty"`
-	Dir      string   `json:"dir,omitempty"`
-	// User is "user" or "user:group", by name or number.
-	User    string        `json:"user,omitempty"`
-	Restart RestartPolicy `json:"restart,omitempty"`
+	Hostname string `json:"hostname"`
+	// Command and Args replace the image's entrypoint and command.
+	Command  []string  `json:"command,omitempty"`
+	Args     []string  `json:"args"`
+	Env      []string  `json:"env,omitempty"`
+	EnvFiles []EnvFile `json:"envFiles,omitempty"`
+	Dir      string    `json:"dir,omitempty"`
+	// User is "user" or "user:group", by name or number. Group replaces the group of the image's user.
+	User  string `json:"user,omitempty"`
+	Group string `json:"group,omitempty"`
+
+	Restart      RestartPolicy `json:"restart,omitempty"`
+	RestartRules []RestartRule `json:"restartRules,omitempty"`
+	Resources    Resources     `json:"resources,omitzero"`
+	// StartupProbe is true if the command counts as started only after a Probed call.
+	StartupProbe bool `json:"startupProbe,omitempty"`
 
 	// Stdin keeps standard input open for attach. With StdinOnce, it is closed when the first client
 	// leaves.
@@ -49,6 +139,28 @@ type Workload struct {
 	// command that fails without writing one gets the end of its output instead.
 	MessageFile    string `json:"messageFile,omitempty"`
 	MessageFromLog bool   `json:"messageFromLog,omitempty"`
+}
+
+// Restarts reports whether an exit with the given code is followed by a start.
+func (w Workload) Restarts(code uint8) bool {
+	applies := func(rule RestartRule) bool { return slices.Contains(rule.Codes, int32(code)) != rule.Except }
+	return slices.ContainsFunc(w.RestartRules, applies) || w.Restart.Restarts(int(code))
+}
+
+// EnvFile is a variable whose value is read from a file in an emptyDir volume, each time the command starts.
+type EnvFile struct {
+	Name     string `json:"name"`
+	Volume   string `json:"volume"`
+	Path     string `json:"path"`
+	Key      string `json:"key"`
+	Optional bool   `json:"optional,omitempty"`
+}
+
+// Resources are what a container's cgroup enforces. Zero means no request or no limit.
+type Resources struct {
+	MilliCPURequest int64 `json:"milliCpuRequest,omitempty"`
+	MilliCPULimit   int64 `json:"milliCpuLimit,omitempty"`
+	MemoryLimit     int64 `json:"memoryLimit,omitempty"`
 }
 
 // Security limits the command, and every exec and hook.
@@ -70,6 +182,7 @@ type Hook struct {
 	Args    []string      `json:"args,omitempty"`
 	Address string        `json:"address,omitempty"`
 	Request string        `json:"request,omitempty"`
+	TLS     bool          `json:"tls,omitempty"`
 	Sleep   time.Duration `json:"sleep,omitempty"`
 }
 
@@ -85,16 +198,30 @@ const (
 	OfFiles Medium = "files"
 )
 
+// Propagation says whether a container sees what others mount below a volume, and they what it does.
+type Propagation string
+
+// These are the kinds of propagation, under Kubernetes' names. Any other means none.
+const (
+	HostToContainer Propagation = "HostToContainer"
+	Bidirectional   Propagation = "Bidirectional"
+)
+
 // Mount puts a volume, or a part of one, at a path.
 type Mount struct {
 	Path     string `json:"path"`
 	Volume   string `json:"volume"`
 	SubPath  string `json:"subPath,omitempty"`
 	ReadOnly bool   `json:"readOnly,omitempty"`
+	// Options are any of noexec, nosuid and nodev.
+	Options     []string    `json:"options,omitempty"`
+	Propagation Propagation `json:"propagation,omitempty"`
 
 	Medium Medium `json:"medium"`
-	// Bytes limits the size of an InMemory volume. Zero means no limit.
+	// Bytes limits the size of an InMemory or OnDisk volume. Zero means no limit.
 	Bytes int64 `json:"bytes,omitempty"`
+	// Mode holds the permissions of an InMemory or OnDisk volume. If it is nil, everyone may write.
+	Mode *uint32 `json:"mode,omitempty"`
 	// Group owns the volume and everything in it.
 	Group uint32 `json:"group,omitempty"`
 	Files []File `json:"files,omitempty"`

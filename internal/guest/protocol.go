@@ -30,17 +30,19 @@ const (
 
 const (
 	// Version is the protocol version. An agent of version 2 does not support the Clock call.
-	Version = 3
+	Version = 4
 	// OwnEnvironmentVersion is the first version in which Exec and hooks use the environment of
 	// Setup.Pod.
 	OwnEnvironmentVersion = 3
+	// ContainersVersion is the first version that runs more than the main container, and that knows
+	// Call.Container and Call.Host.
+	ContainersVersion = 4
 )
 
-// These limit the length of a message. A request or a call may carry a command and its environment,
-// which Linux itself limits to 2 MiB.
+// These limit the length of a message. A call may carry the commands, environments and volumes of a whole pod.
 const (
-	MaxRequest = 8 << 20
-	maxStatus  = 32 << 10
+	MaxRequest = 32 << 20
+	maxStatus  = 256 << 10
 )
 
 // Request goes from the node to the agent. Without Setup it only asks for a Status.
@@ -78,73 +80,6 @@ type Identity struct {
 	Hostname  string `json:"hostname"`
 	MachineID string `json:"machineId"`
 }
-
-// RestartPolicy says which exits are followed by another start.
-type RestartPolicy string
-
-// These are the restart policies. The empty one means Always.
-const (
-	Always    RestartPolicy = "Always"
-	OnFailure RestartPolicy = "OnFailure"
-	Never     RestartPolicy = "Never"
-)
-
-// Restarts reports whether an exit with the given code is followed by a start.
-func (p RestartPolicy) Restarts(code int) bool {
-	return p != Never && (p != OnFailure || code != 0)
-}
-
-// Status goes from the agent to the node, after each request and each change.
-type Status struct {
-	Version int    `json:"version"`
-	Seq     uint64 `json:"seq"`
-	// BootID is random, and kept only in the guest's memory.
-	BootID  string       `json:"bootId"`
-	Command CommandState `json:"command"`
-	// Restarts counts the command's restarts since boot, and so numbers its runs.
-	Restarts uint32 `json:"restarts,omitempty"`
-	ExitCode uint8  `json:"exitCode,omitempty"`
-	// Problem says why the guest or its command could not start.
-	Problem string `json:"problem,omitempty"`
-
-	// Started is when the current run began. Last describes the run that ended with ExitCode.
-	Started time.Time `json:"started,omitzero"`
-	Last    Exit      `json:"last,omitzero"`
-	// Logged is how many bytes the command has written since boot. A change triggers a status only
-	// while no Logs call is reading them.
-	Logged uint64 `json:"logged,omitempty"`
-	// Supplied identifies the pod config that the guest has.
-	Supplied Stamp `json:"supplied,omitzero"`
-	// Unset says why the last Setup could not set the clock or reseed the random number generator.
-	Unset string `json:"unset,omitempty"`
-	// MachineID is the machine id of the last Identity that the guest has fully applied.
-	MachineID string `json:"machineId,omitempty"`
-}
-
-// MaxMessage limits the size of a command's termination message.
-const MaxMessage = 4096
-
-// Exit describes a run that has ended.
-type Exit struct {
-	Started time.Time `json:"started,omitzero"`
-	Ended   time.Time `json:"ended,omitzero"`
-	// OutOfMemory is true if the guest's kernel killed the command for lack of memory.
-	OutOfMemory bool   `json:"outOfMemory,omitempty"`
-	Message     string `json:"message,omitempty"`
-}
-
-// CommandState is the state of the pod's command.
-type CommandState string
-
-// These are the command's states. The empty one means that the agent has not answered.
-const (
-	Starting CommandState = "starting"
-	Running  CommandState = "running"
-	// BackingOff means that the command exited and will be started again.
-	BackingOff CommandState = "backing-off"
-	// Exited means that the command will not be started again, and that the disk has been synced.
-	Exited CommandState = "exited"
-)
 
 // Send writes one message. The leading newline ends any torn line before it.
 func Send[T Request | Status](w io.Writer, message T) error {

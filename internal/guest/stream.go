@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"sync/atomic"
 )
 
@@ -20,6 +21,8 @@ type Stream struct {
 	ctx  context.Context
 	end  context.CancelFunc
 	left atomic.Bool
+	// session is true for a call that a user has asked for.
+	session bool
 
 	inbox    chan frame
 	received int
@@ -94,6 +97,29 @@ func (w Writer) Write(p []byte) (int, error) {
 		return 0, err
 	}
 	return len(p), nil
+}
+
+// Reader reads the Data frames of a stream. It returns io.EOF only at an End frame.
+type Reader struct {
+	*Stream
+	unread []byte
+	ended  bool
+}
+
+func (r *Reader) Read(p []byte) (int, error) {
+	for len(r.unread) == 0 {
+		if r.ended {
+			return 0, io.EOF
+		}
+		kind, payload, err := r.Receive()
+		if err != nil {
+			return 0, err
+		}
+		r.unread, r.ended = payload, kind == End
+	}
+	n := copy(p, r.unread)
+	r.unread = r.unread[n:]
+	return n, nil
 }
 
 // SendValue sends value as JSON, in as many frames as it needs.

@@ -164,6 +164,26 @@ func (s *Store) remember(owner, reference string, known origin) error {
 	return durable.Write(s.originFile(owner, reference), known)
 }
 
+// pin keeps an entry in the cache until unpin is called.
+func (s *Store) pin(name string) (unpin func()) {
+	change := func(by int) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.pinned[name] += by
+		if s.pinned[name] == 0 {
+			delete(s.pinned, name)
+		}
+	}
+	change(1)
+	return func() { change(-1) }
+}
+
+func (s *Store) isPinned(name string) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.pinned[name] > 0
+}
+
 // prune removes entries and disks that have been unused for the given time. Errors are ignored,
 // because leftovers only take space.
 func (s *Store) prune(unused time.Duration) {
@@ -173,7 +193,7 @@ func (s *Store) prune(unused time.Duration) {
 	}
 	entries, _ := os.ReadDir(s.dir)
 	for _, entry := range entries {
-		if !strings.HasSuffix(entry.Name(), cachedSuffix) {
+		if !strings.HasSuffix(entry.Name(), cachedSuffix) || s.isPinned(entry.Name()) {
 			continue
 		}
 		release, free := s.locks.TryLock(entry.Name())

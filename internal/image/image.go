@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -18,8 +19,10 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/authn"
 
+	"github.com/torpor/torpor/internal/base/filetree"
 	"github.com/torpor/torpor/internal/base/locks"
 	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/registry"
 )
 
@@ -64,6 +67,14 @@ type Config struct {
 // FullOS reports whether the image boots as a full-OS guest.
 func (c Config) FullOS() bool { return c.Boot != "" }
 
+// ForGuest returns what a guest needs to know of the image with the given reference.
+func (c Config) ForGuest(reference string) guest.Image {
+	return guest.Image{
+		Origin:     guest.Origin{Reference: Redact(reference), Digest: c.Digest},
+		Entrypoint: c.Entrypoint, Cmd: c.Cmd, Env: c.Env, Dir: c.Dir, User: c.User, StopSignal: c.StopSignal,
+	}
+}
+
 // Request asks for one VM's files.
 type Request struct {
 	// Reference is that of an OCI image, or the URL of a disk image.
@@ -97,6 +108,8 @@ type Store struct {
 	mu sync.Mutex
 	// unusable remembers recent ErrUnusable results, so that retries do not repeat the work.
 	unusable map[string]verdict
+	// pinned counts the readers of each entry, which keep it from being pruned.
+	pinned map[string]int
 }
 
 // Open returns the store in dir, and removes unfinished work from it. Only one store may use a
@@ -109,7 +122,7 @@ func Open(dir string, client *registry.Client) (*Store, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
-	s := &Store{dir: dir, client: client, mke2fs: mke2fs, unusable: map[string]verdict{}}
+	s := &Store{dir: dir, client: client, mke2fs: mke2fs, unusable: map[string]verdict{}, pinned: map[string]int{}}
 	entries, err := os.ReadDir(dir)
 	for _, entry := range entries {
 		if !strings.HasSuffix(entry.Name(), cachedSuffix) {
@@ -121,32 +134,57 @@ func Open(dir string, client *registry.Client) (*Store, error) {
 }
 
 // Make fetches the image if needed, and writes the files that the request names.
-func (s *Store) Make(ctx context.Context, r Request) (Config, error) {
-	s.prune(keepUnused)
-	config, err := s.make(ctx, r)
-	if errors.Is(err, syscall.ENOSPC) {
-		s.prune(keepWhenFull)
-	}
-	if err != nil {
-		return Config{}, fmt.Errorf("image %.256q: %w", Redact(r.Reference), err)
-	}
-	return config, nil
+func (s *Store) Make(ctx context.Context, r Request) (config Config, err error) {
+	err = s.use(ctx, r, func(e entry) (err error) {
+		config, err = s.make(ctx, r, e)
+		return err
+	})
+	return config, err
 }
 
-func (s *Store) make(ctx context.Context, r Request) (Config, error) {
+// Export fetches a container image if needed, and calls send with its config and a function that writes
+// its files as a tar archive. It uses none of the request's paths.
+func (s *Store) Export(ctx context.Context, r Request, send func(config Config, pack func(io.Writer) error) error) error {
+	var found entry
+	if err := s.use(ctx, r, func(e entry) error { found = e; return nil }); err != nil {
+		return err
+	}
+	if found.Disk {
+		return fmt.Errorf("image %.256q: %w: it is a disk image, which runs only as the one container of its pod", Redact(r.Reference), ErrUnusable)
+	}
+	// The entry is not locked meanwhile, so that a slow guest holds up no other pod. It is pinned instead.
+	defer s.pin(filepath.Base(found.dir))()
+	return send(found.Config, func(w io.Writer) error { return filetree.Pack(w, found.path(rootDir)) })
+}
+
+// use fetches the image if needed, and calls work while it holds the lock of the image's cache entry.
+func (s *Store) use(ctx context.Context, r Request, work func(entry) error) (err error) {
+	s.prune(keepUnused)
+	defer func() {
+		if errors.Is(err, syscall.ENOSPC) {
+			s.prune(keepWhenFull)
+		}
+		if err != nil {
+			err = fmt.Errorf("image %.256q: %w", Redact(r.Reference), err)
+		}
+	}()
 	name, err := s.obtain(ctx, r)
 	if err != nil {
-		return Config{}, err
+		return err
 	}
 	release, err := s.locks.Lock(ctx, name)
 	if err != nil {
-		return Config{}, err
+		return err
 	}
 	defer release()
 	e, err := s.entry(name)
 	if err != nil {
-		return Config{}, err
+		return err
 	}
+	return work(e)
+}
+
+func (s *Store) make(ctx context.Context, r Request, e entry) (_ Config, err error) {
 	e.Config.Boot, err = e.choose(r)
 	if err == nil && r.Accept != nil {
 		err = r.Accept(e.Config)

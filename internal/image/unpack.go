@@ -10,13 +10,12 @@ import (
 	"os"
 	"path"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	securejoin "github.com/cyphar/filepath-securejoin"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
-	"golang.org/x/sys/unix"
 
+	"github.com/torpor/torpor/internal/base/filetree"
 	"github.com/torpor/torpor/internal/base/sparse"
 )
 
@@ -31,11 +30,7 @@ const (
 	layersPerDisk = 4
 	// maxPadding limits the data that may follow the end of a layer's archive.
 	maxPadding = 16 << 20
-	// maxAttributeNames is the space that ext4 has for one file's extended attributes.
-	maxAttributeNames = 4096
 )
-
-var linuxAttributes = []string{"user", "security", "system", "trusted"}
 
 // tree is a directory that layers are applied to. Nothing else writes to it, so a path that was
 // resolved to be inside it stays inside it.
@@ -152,11 +147,16 @@ func (t *tree) applyEntry(header *tar.Header, content io.Reader) error {
 		}
 		return fmt.Errorf("%w: it links to %.200q, which is not in the image", ErrUnusable, header.Linkname)
 	}
-	created, err := t.create(target, header, content)
-	if !created || err != nil {
-		return err
+	if header.Typeflag == tar.TypeDir {
+		if err := t.makeDirs(target); err != nil {
+			return err
+		}
 	}
-	return setAttributes(target, header)
+	err = filetree.Create(target, header, func(f *os.File) error { return fill(f, content, t.buf, header.Size) })
+	if errors.Is(err, filetree.ErrUnknownType) {
+		return fmt.Errorf("%w: %w", ErrUnusable, err)
+	}
+	return err
 }
 
 // makeDirs creates dir and its missing parents with mode 0755, whatever the umask.
@@ -168,84 +168,6 @@ func (t *tree) makeDirs(dir string) error {
 		return err
 	}
 	return errors.Join(os.Mkdir(dir, 0o755), os.Chmod(dir, 0o755))
-}
-
-func (t *tree) create(target string, header *tar.Header, content io.Reader) (created bool, err error) {
-	node := func(kind uint32) (bool, error) {
-		err := unix.Mknod(target, kind, int(unix.Mkdev(uint32(header.Devmajor), uint32(header.Devminor))))
-		// Skip devices if the node may not create them. The guest's kernel provides its own.
-		if errors.Is(err, unix.EPERM) {
-			return false, nil
-		}
-		return true, err
-	}
-	switch header.Typeflag {
-	case tar.TypeDir:
-		return true, t.makeDirs(target)
-	case tar.TypeSymlink:
-		return true, os.Symlink(header.Linkname, target)
-	case tar.TypeReg, tar.TypeGNUSparse:
-		f, err := os.OpenFile(target, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-		if err != nil {
-			return false, err
-		}
-		return true, errors.Join(fill(f, content, t.buf, header.Size), f.Close())
-	case tar.TypeFifo:
-		return node(unix.S_IFIFO)
-	case tar.TypeChar:
-		return node(unix.S_IFCHR)
-	case tar.TypeBlock:
-		return node(unix.S_IFBLK)
-	default:
-		return false, fmt.Errorf("%w: unknown entry type %q", ErrUnusable, header.Typeflag)
-	}
-}
-
-func setAttributes(target string, header *tar.Header) error {
-	mode := uint32(header.Mode) & 0o7777
-	// In a user namespace that does not map the owner, the file stays owned by root. It must then lose
-	// its setuid and setgid bits.
-	if err := os.Lchown(target, header.Uid, header.Gid); errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPERM) {
-		mode &^= unix.S_ISUID | unix.S_ISGID
-	} else if err != nil {
-		return err
-	}
-	if header.Typeflag != tar.TypeSymlink {
-		if err := unix.Chmod(target, mode); err != nil {
-			return err
-		}
-	}
-	if err := setExtended(target, header); err != nil {
-		return err
-	}
-	stamp := unix.Timespec{Sec: max(header.ModTime.Unix(), 0), Nsec: int64(header.ModTime.Nanosecond())}
-	return unix.UtimesNanoAt(unix.AT_FDCWD, target, []unix.Timespec{stamp, stamp}, unix.AT_SYMLINK_NOFOLLOW)
-}
-
-// setExtended replaces a file's extended attributes. It must run after chown, which clears file
-// capabilities.
-func setExtended(target string, header *tar.Header) error {
-	// First remove the attributes that came from a lower layer or were inherited from the parent
-	// directory.
-	names := make([]byte, maxAttributeNames)
-	n, _ := unix.Llistxattr(target, names)
-	for name := range strings.FieldsFuncSeq(string(names[:max(n, 0)]), func(r rune) bool { return r == 0 }) {
-		// This fails for the host's security label, which then stays.
-		_ = unix.Lremovexattr(target, name)
-	}
-	for key, value := range header.PAXRecords {
-		name, is := strings.CutPrefix(key, "SCHILY.xattr.")
-		if !is {
-			continue
-		}
-		// Skip attributes that only the host's real root may set, and those of other operating
-		// systems.
-		err := unix.Lsetxattr(target, name, []byte(value), 0)
-		if kind, _, _ := strings.Cut(name, "."); err != nil && !errors.Is(err, unix.EPERM) && slices.Contains(linuxAttributes, kind) {
-			return fmt.Errorf("keep its extended attribute %.100q in the state directory: %w", name, err)
-		}
-	}
-	return nil
 }
 
 // hide removes what lower layers put at target.

@@ -1,7 +1,5 @@
 package lifecycle
 
-import "github.com/torpor/torpor/internal/guest"
-
 // Decide returns the next step: the one that the pod requires, or else a background step that is due.
 func Decide(want Want, f Facts) Step {
 	required := Required(want, f)
@@ -37,6 +35,11 @@ func Required(want Want, f Facts) Step {
 		return Resume
 	case want == Unknown, want.Leaving() && !f.Owned:
 		return Idle
+	case f.PastDeadline && !want.Leaving() && (!f.Owned || f.Stage != Saved):
+		return requiredPastDeadline(f)
+	case f.PastDeadline && want == Run:
+		// A VM that is saved stays so, and is kept as safe as any other that hibernates.
+		return Required(Hibernate, f)
 	case !f.Owned:
 		return Claim
 	case f.Obsolete && !f.Used:
@@ -71,6 +74,20 @@ func Required(want Want, f Facts) Step {
 		return requiredSaved(want, f)
 	default:
 		return Idle
+	}
+}
+
+// requiredPastDeadline ends the VM of a pod that has been active for too long. A guest gets its grace period first.
+func requiredPastDeadline(f Facts) Step {
+	switch {
+	case !f.Owned, f.Stage == Finished, f.Stage == Parting:
+		return Idle
+	case f.Stage == Live && f.VM == Running && f.Grace && !f.exited():
+		return Idle
+	case f.Stage == Live && f.VM == Paused && f.Grace:
+		return Resume
+	default:
+		return Finish
 	}
 }
 
@@ -114,7 +131,7 @@ func requiredAsleep(want Want, f Facts) Step {
 		return ReleaseTap
 	case !f.TapHeld:
 		return HoldTap
-	case f.Demanded || want == Delete:
+	case f.Demanded || want == Delete || f.PastDeadline:
 		return WakeUp
 	default:
 		return Idle
@@ -172,8 +189,8 @@ func disposable(want Want, f Facts) bool {
 	}
 }
 
-// exited reports whether the command has ended for good, and the node has all of its output.
-func (f Facts) exited() bool { return f.Agent.Command == guest.Exited && !f.Draining }
+// exited reports whether every container has ended for good, and the node has all of their output.
+func (f Facts) exited() bool { return f.Agent.Ended() && !f.Draining }
 
 // hasFiles reports whether a Saved VM has, or may have, any of its state on this node.
 func (f Facts) hasFiles() bool { return f.Local || f.Unsure || f.Damaged }

@@ -2,6 +2,7 @@ package lifecycle
 
 import (
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/torpor/torpor/internal/guest"
@@ -30,6 +31,8 @@ type Facts struct {
 	RemovalAsked bool
 	// ForkDue is true if it is time to capture the VM for the forks that wait for it.
 	ForkDue bool
+	// PastDeadline is true once the pod has been active for longer than it allows.
+	PastDeadline bool
 
 	SnapshotFacts
 	OwnershipFacts
@@ -40,6 +43,8 @@ type Facts struct {
 	ExitCode uint8
 	Cause    string
 	Removed  bool
+	// Interrupted says why a Finished VM's containers were ended, if that was for exceeding a limit.
+	Interrupted Reason
 
 	// Postponed is the step that has failed and is waiting out its back-off, if there is one.
 	Postponed Step
@@ -116,7 +121,9 @@ type SleepFacts struct {
 type GuestFacts struct {
 	Address netwatch.Evidence
 	Agent   guest.Status
-	Health  probe.Verdict
+	// Health is that of the main container, and Others are the pod's other containers, in the order in which they start.
+	Health probe.Verdict
+	Others []Container
 	// FullOS is true if the guest boots its own operating system, and so need not have an agent.
 	FullOS bool
 	// AgentDue is true if a full-OS guest had an agent, which has not had time to answer again.
@@ -129,7 +136,7 @@ type GuestFacts struct {
 	StaleConfig bool
 	// ConfigProblem says what the pod names that the node cannot get, such as a Secret.
 	ConfigProblem string
-	// Draining is true while the node has yet to read the end of the command's output.
+	// Draining is true while the node has yet to read the end of the containers' output.
 	Draining bool
 	// Grace is true if the guest can be asked to end, and its grace period has not passed.
 	Grace bool
@@ -152,7 +159,8 @@ type Wait struct {
 func (f Facts) Answered() bool {
 	agentHeard := (f.FullOS || f.Agent.Command != "") && !f.AgentDue
 	probesHeard := !f.Health.Pending || !f.FullOS && f.Agent.Command != guest.Running
-	return f.Address.Confirmed && agentHeard && probesHeard && !f.NeedsIdentity && !f.StaleConfig
+	probing := func(c Container) bool { return c.Health.Pending && c.Command == guest.Running }
+	return f.Address.Confirmed && agentHeard && probesHeard && !slices.ContainsFunc(f.Others, probing) && !f.NeedsIdentity && !f.StaleConfig
 }
 
 // Healthy reports whether the pod's guest runs, can be reached and passes its probes.
@@ -161,7 +169,8 @@ func (f Facts) Healthy() bool {
 	commandRuns := f.Agent.Command == guest.Running || f.FullOS && f.Agent.Command == ""
 	configured := !f.AgentDue && !f.NeedsIdentity && !f.StaleConfig
 	probesPass := !f.Health.Starting && !f.Health.Unready
-	return runs && commandRuns && configured && probesPass && f.Address.Confirmed && (!f.Settling || f.Answered())
+	_, otherUnready := f.firstUnready(anyContainer)
+	return runs && commandRuns && configured && probesPass && !otherUnready && !f.PastDeadline && f.Address.Confirmed && (!f.Settling || f.Answered())
 }
 
 func (f Facts) guestRuns() bool {

@@ -18,7 +18,7 @@ var (
 
 	healthy = Facts{
 		Stage: Live, VM: Running, Owned: true, Used: true, Since: noon, SnapshotFacts: SnapshotFacts{Registry: true},
-		GuestFacts: GuestFacts{Address: netwatch.Evidence{Address: address, Confirmed: true}, Agent: guest.Status{Command: guest.Running}},
+		GuestFacts: GuestFacts{Address: netwatch.Evidence{Address: address, Confirmed: true}, Agent: guest.Status{ContainerStatus: guest.ContainerStatus{Command: guest.Running}}},
 	}
 	late = with(healthy, func(f *Facts) {
 		f.Address.Confirmed, f.Agent.Command, f.Wait = false, guest.Starting, Wait{Since: noon, Warned: true}
@@ -126,7 +126,7 @@ func TestDecideAndRender(t *testing.T) {
 		"a deleted guest gets time":                       {Delete, with(healthy, func(f *Facts) { f.Grace = true }), Idle, "", ""},
 		"until it has ended":                              {Delete, with(healthy, func(f *Facts) { f.Grace, f.Agent.Command = true, guest.Exited }), Discard, "", ""},
 		"the last output comes first":                     {Run, with(healthy, func(f *Facts) { f.Draining, f.Agent.Command = true, guest.Exited }), Idle, Creating, ""},
-		"a crashing command":                              {Run, with(healthy, func(f *Facts) { f.Agent = guest.Status{Command: guest.BackingOff, ExitCode: 9} }), Idle, Creating, "exit code 9"},
+		"a crashing command":                              {Run, with(healthy, func(f *Facts) { f.Agent.Command, f.Agent.ExitCode = guest.BackingOff, 9 }), Idle, Creating, "exit code 9"},
 		"a command that ended well is not failed":         {Run, Facts{Stage: Finished, VM: Absent, Owned: true}, Idle, "", ""},
 		"a command that ended badly stays that way":       {Hibernate, Facts{Stage: Finished, VM: Absent, Owned: true, ExitCode: 2, Cause: "no such file"}, Idle, Failed, "no such file"},
 	} {

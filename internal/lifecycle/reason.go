@@ -29,6 +29,19 @@ const (
 	AddressDeadline Reason = "AddressDeadlineExceeded"
 )
 
+// These say why a pod's containers were ended. The first two are a kubelet's names.
+const (
+	DeadlineExceeded Reason = "DeadlineExceeded"
+	Evicted          Reason = "Evicted"
+	Removed          Reason = "Removed"
+)
+
+// These are the reasons of a pod that is on its way, and has met no problem.
+const (
+	Starting        Reason = "Starting"
+	AwaitingAddress Reason = "AwaitingAddress"
+)
+
 // Permanent reports whether the reason makes a pod failed.
 func (r Reason) Permanent() bool {
 	return r == InvalidPod || r == NameInUse || r == Incompatible || r == StateLost || r == AddressDeadline

@@ -38,9 +38,11 @@ type Report struct {
 
 	// Withheld is true if nothing is known yet, so that the pod's last status stands.
 	Withheld bool
-	// Live is true if the guest has resumed, and Running if its command runs too.
+	// Live is true if the guest has resumed, and Running if its main container runs too.
 	Live, Running bool
-	// Started is true if the command has passed its startup probe.
+	// Serving is true if nothing but the state of its containers keeps the pod from being ready.
+	Serving bool
+	// Started is true if the main container has passed its startup probe.
 	Started bool
 	// Unsynced says why a woken guest's clock and random generator may not be right.
 	Unsynced string
@@ -104,7 +106,10 @@ func Render(want Want, f Facts) Report {
 		r.set(Failed, StateLost, DiskGone)
 	case f.Stage == Finished && f.Owned:
 		r.finished(f)
-	case terminating(want, f), want == Delete && (step == HoldTap || step == WakeUp || f.Doing == WakeUp):
+	case f.PastDeadline && !want.Leaving() && (!f.Owned || f.Stage == Saved && !f.Asleep):
+		f.ExitCode, f.Interrupted = Killed, DeadlineExceeded
+		r.finished(f)
+	case terminating(want, f), f.PastDeadline && r.Live, want == Delete && (step == HoldTap || step == WakeUp || f.Doing == WakeUp):
 		r.guest(f)
 		r.set("", "Terminating", "")
 		r.Overdue = false
@@ -120,7 +125,7 @@ func Render(want Want, f Facts) Report {
 	case want == Run && f.Stage == Saved:
 		r.set(Creating, "Waking", underway(step, f.Since))
 	case want == Run:
-		r.set(Creating, "Starting", underway(step, f.Since))
+		r.set(Creating, Starting, underway(step, f.Since))
 	case step == Idle && f.Doing == Idle:
 		r.set(Hibernated, "Hibernated", "")
 	default:
@@ -176,10 +181,14 @@ func stamp(t time.Time) string { return t.UTC().Format(time.RFC3339) }
 func (r *Report) finished(f Facts) {
 	r.Finished, r.ExitCode = true, f.ExitCode
 	switch {
+	case f.Interrupted == DeadlineExceeded:
+		r.set(Failed, DeadlineExceeded, "the pod was active on the node for longer than its activeDeadlineSeconds")
+	case f.Interrupted != "":
+		r.set(Failed, f.Interrupted, f.Cause)
 	case f.ExitCode == 0:
 		r.Reason = "Completed"
 	case f.Removed:
-		r.set(Failed, "Removed", "someone has removed the VM on its node, with torpor vm rm; replace the pod to start blank")
+		r.set(Failed, Removed, "someone has removed the VM on its node, with torpor vm rm; replace the pod to start blank")
 	default:
 		r.set(Failed, "Error", fmt.Sprintf("the command ended with exit code %d, and restartPolicy does not restart it; only a new pod runs it again", f.ExitCode))
 		if f.Cause != "" {
@@ -190,25 +199,31 @@ func (r *Report) finished(f Facts) {
 
 // guest describes a guest that runs and is wanted.
 func (r *Report) guest(f Facts) {
-	r.State, r.Reason = Creating, "Starting"
+	r.State, r.Reason = Creating, Starting
 	r.Running = f.FullOS || f.Agent.Command == guest.Running
 	r.Started = r.Running && !f.Health.Starting
 	if f.Address.Confirmed {
 		r.Address = f.Address.Address
 	}
 	r.Unsynced = unsynced(f)
+	r.Serving = f.Address.Confirmed && !f.NeedsIdentity && !f.StaleConfig
+	initializer, initializing := f.firstUnready(Container.initializing)
+	other, otherUnready := f.firstUnready(anyContainer)
 	switch {
-	case f.Settling && !f.Answered(), f.Agent.Command == guest.Exited:
+	case f.Settling && !f.Answered(), f.Agent.Ended():
 		r.Withheld = true
 	case f.NeedsIdentity:
 		r.Message = underway("waiting for the copy to take on its own identity", f.Since)
 	case !f.Address.Confirmed:
 		r.awaitAddress(f)
 	case f.Agent.Command == guest.BackingOff:
-		r.Reason = "CrashLoopBackOff"
-		r.Message = fmt.Sprintf("waiting to restart the command, which ended with exit code %d", f.Agent.ExitCode)
+		r.Reason, r.Message = Container{ContainerStatus: f.Agent.ContainerStatus}.obstacle()
+	case f.Agent.Command == guest.Exited:
+		r.Reason, r.Message = NotReady, fmt.Sprintf("the first container has ended with exit code %d, and others still run", f.Agent.ExitCode)
 	case f.AgentDue, f.Agent.Command == "" && !f.FullOS:
 		r.Message = underway("waiting for the guest's agent", f.Since)
+	case initializing && !r.Running:
+		r.blameContainer(initializer)
 	case f.ConfigProblem != "" && (!r.Running || f.StaleConfig):
 		r.Reason, r.Message = MissingConfig, f.ConfigProblem
 	case !r.Running:
@@ -216,7 +231,9 @@ func (r *Report) guest(f Facts) {
 	case f.StaleConfig:
 		r.Message = underway("refreshing the guest's volumes", f.Since)
 	case f.Health.Starting || f.Health.Unready:
-		r.Reason, r.Message = "ContainersNotReady", cmp.Or(f.Health.Problem, "waiting for the pod's probes to pass")
+		r.Reason, r.Message = NotReady, cmp.Or(f.Health.Problem, "waiting for the pod's probes to pass")
+	case otherUnready:
+		r.blameContainer(other)
 	default:
 		r.State, r.Reason = Ready, ""
 	}
@@ -249,7 +266,7 @@ func (r *Report) sleeping(f Facts, failing bool) {
 }
 
 func (r *Report) awaitAddress(f Facts) {
-	r.Reason, r.Overdue = "AwaitingAddress", f.Wait.Warned
+	r.Reason, r.Overdue = AwaitingAddress, f.Wait.Warned
 	r.Message = "waiting for the guest to take a DHCP lease and confirm its address"
 	if f.Address.Address.IsValid() {
 		r.Message += " " + f.Address.Address.String()

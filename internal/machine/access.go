@@ -15,11 +15,15 @@ import (
 	"github.com/torpor/torpor/internal/machine/monitor/podlog"
 )
 
-// ErrNoPrevious means that the command has not been restarted.
+// ErrNoPrevious means that the container has not been restarted.
 var ErrNoPrevious = errors.New("the command has no previous run")
 
-// wakeTimeout is how long a session waits for a sleeping guest that cannot be woken.
-const wakeTimeout = time.Minute
+const (
+	// wakeTimeout is how long a session waits for a sleeping guest that cannot be woken.
+	wakeTimeout = time.Minute
+	// logPatience is how long a reader of the log waits for the last output of a run that has ended.
+	logPatience = 2 * time.Second
+)
 
 var wakePoll = backoff.Policy{First: 5 * time.Millisecond, Max: 25 * time.Millisecond}
 
@@ -102,37 +106,42 @@ func (n *node) keepAwake(ctx context.Context, uid string) (leave func(), err err
 	return leave, nil
 }
 
-// Logs returns a function that writes the output of the command's current run, or of the previous
+// Logs returns a function that writes the output of a container's current run, or of the previous
 // one. If follow is true, that goes on until the run ends, through any hibernation.
-func (m *Manager) Logs(uid string, previous, follow bool, q podlog.Query) (func(context.Context, io.Writer) error, error) {
+func (m *Manager) Logs(uid, container string, previous, follow bool, q podlog.Query) (func(context.Context, io.Writer) error, error) {
 	v, err := m.node.viewOfUsed(uid)
 	if err != nil {
 		return nil, err
 	}
-	run, over := v.currentRun()
+	run, over := v.currentRun(container)
 	// As on a kubelet, a run that waits for its restart is both the current and the previous one.
-	if previous && v.guest.Agent.Command != guest.BackingOff {
+	if previous && v.guest.Agent.Container(container).Command != guest.BackingOff {
 		run--
 	}
 	if run < 0 {
 		return nil, ErrNoPrevious
 	}
-	if follow && !previous && !over {
-		q.Follow = func() bool {
-			now, _ := m.node.workers.viewOf(uid)
-			current, over := now.currentRun()
-			more := current == run && !over || now.guest.LogBehind() && now.record.Stage == lifecycle.Live
-			return more && now.name == v.name && now.record.Pod.UID == uid
+	// The output that the guest has already announced is waited for, so that a log which is read after its container has ended is whole.
+	patience := time.Now().Add(logPatience)
+	q.Follow = func() bool {
+		now, _ := m.node.workers.viewOf(uid)
+		current, overNow := now.currentRun(container)
+		behind := now.guest.LogBehind(container) && now.record.Stage == lifecycle.Live
+		more := behind && time.Now().Before(patience) && now.guest.Agent.Container(container).Command != guest.Running
+		if follow && !previous && !over {
+			more = current == run && !overNow || behind
 		}
+		return more && now.name == v.name && now.record.Pod.UID == uid
 	}
-	dir := m.node.root.Dir(v.record.ID).Logs()
+	dir := m.node.root.Dir(v.record.ID).Logs(container)
 	return func(ctx context.Context, to io.Writer) error { return podlog.Read(ctx, dir, run, q, to) }, nil
 }
 
-// currentRun returns the number of the command's current run, and whether the node has all of its output.
-func (v *view) currentRun() (number int, over bool) {
-	r := v.guest.Apply(v.record)
-	return r.Restarts + r.Reruns, r.Stage == lifecycle.Finished || v.guest.Agent.Command == guest.BackingOff && !v.guest.LogBehind()
+// currentRun returns the number of a container's current run, and whether the node has all of its output.
+func (v *view) currentRun(container string) (number int, over bool) {
+	c := v.guest.Apply(v.record).Container(container)
+	ended := c.Done || v.guest.Agent.Container(container).Command == guest.BackingOff
+	return c.Restarts + c.Reruns, v.record.Stage == lifecycle.Finished || ended && !v.guest.LogBehind(container)
 }
 
 // Console returns a function that joins a VM's serial port, whatever is known of its pod. That wakes a guest that sleeps.

@@ -44,7 +44,7 @@ func TestALeaseThatIsHoursLate(t *testing.T) {
 		n.change(func() { n.mute = false })
 		time.Sleep(3 * time.Second) // The longest pause between checks.
 		synctest.Wait()
-		if status, _ := n.Status("a"); status.State != lifecycle.Ready || status.Message != "" || !status.Address.IsValid() || status.Restarts != 0 {
+		if status, _ := n.Status("a"); status.State != lifecycle.Ready || status.Message != "" || !status.Address.IsValid() || status.Restarts() != 0 {
 			n.Errorf("after the lease: %+v", status)
 		}
 		n.wantEvents("AddressOverdue", "Saved", "Woken", "AddressConfirmed")

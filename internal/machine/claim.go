@@ -10,6 +10,7 @@ import (
 	"slices"
 
 	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/machine/spec"
@@ -41,8 +42,8 @@ func (w *worker) commitClaim(ctx context.Context, claim *ownership.Claim, dir st
 	if err := os.MkdirAll(string(dir), 0o700); err != nil {
 		return err
 	}
-	// The log starts over, since a guest tells a new pod what it remembers of its output.
-	if err := errors.Join(os.RemoveAll(dir.Logs()), durable.Sync(w.node.Dir)); err != nil {
+	// The logs start over, since a guest tells a new pod what it remembers of its output.
+	if err := errors.Join(os.RemoveAll(dir.Logs(guest.Main)), durable.Sync(w.node.Dir)); err != nil {
 		return err
 	}
 	if err := w.node.damaged.Stop(ctx, claim.Mentions); err != nil {

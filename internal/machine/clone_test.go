@@ -190,7 +190,7 @@ func TestAStoredTemplateAndAStoredCopyOpen(t *testing.T) {
 			n.Error("the clone lacks the template's memory")
 		}
 		n.Set(pod("uid-of-child", lifecycle.Run))
-		if status := n.await("uid-of-child", lifecycle.Ready, ""); status.Restarts != 0 || n.metric("cocoon_vk_vm_table_size", "team") != 1 {
+		if status := n.await("uid-of-child", lifecycle.Ready, ""); status.Restarts() != 0 || n.metric("cocoon_vk_vm_table_size", "team") != 1 {
 			n.Errorf("%+v", status)
 		}
 	}, func(c *machine.Config) {

@@ -69,7 +69,7 @@ func TestAGuestThatFailsItsProbeAndHangsIsEndedWhole(t *testing.T) {
 		live := &probe.Probe{Check: probe.Check{Args: []string{"check"}}, InitialDelay: 10 * time.Second, Period: time.Second, Timeout: time.Second, Failures: 1, Grace: 5 * time.Second}
 		probed := func(in *spec.Intent) { in.Spec.Probes.Liveness = live }
 		boot := n.run("a", probed)
-		n.until("a", "restarted", func(s machine.Status, _ bool) bool { return s.Restarts == 1 })
+		n.until("a", "restarted", func(s machine.Status, _ bool) bool { return s.Restarts() == 1 })
 		if n.run("a", probed) != boot {
 			n.Error("a guest that restarted its command lost its memory")
 		}
@@ -150,8 +150,8 @@ func TestASystemsLastWordsSayHowItEnded(t *testing.T) {
 			status, _ := n.Status("a")
 			testenv.Must(n, os.WriteFile(filepath.Join(n.config.Dir, status.ID, "run", "console.log"), []byte(words), 0o600))
 			n.killVM()
-			status = n.until("a", "ended or restarted", func(s machine.Status, _ bool) bool { return s.Finished || s.Restarts > 0 })
-			if got := fmt.Sprint(status.Finished, status.ExitCode, status.Restarts); got != want {
+			status = n.until("a", "ended or restarted", func(s machine.Status, _ bool) bool { return s.Finished || s.Restarts() > 0 })
+			if got := fmt.Sprint(status.Finished, status.ExitCode, status.Restarts()); got != want {
 				n.Errorf("%q gives %s, want %s", words, got, want)
 			}
 		})

@@ -2,6 +2,7 @@ package machine
 
 import (
 	"context"
+	"io"
 	"log/slog"
 	"net/netip"
 	"time"
@@ -95,9 +96,10 @@ type Network interface {
 	Watch(ctx context.Context, nic network.NIC, report func(netwatch.Evidence))
 }
 
-// Images makes root disks.
+// Images makes root disks, and archives of the roots of further containers.
 type Images interface {
 	Make(context.Context, image.Request) (image.Config, error)
+	Export(ctx context.Context, r image.Request, send func(config image.Config, pack func(io.Writer) error) error) error
 }
 
 // Observer hears of changes, from several goroutines at once. Its methods must not block or call the manager.
@@ -105,7 +107,7 @@ type Observer interface {
 	// Changed says that the pod's status may differ from the last that was read.
 	Changed(spec.Pod)
 	Event(spec.Pod, events.Event)
-	// Ended gives the last status of a pod whose command ended when it was asked to.
+	// Ended gives the last status of a pod whose containers ended when they were asked to.
 	Ended(spec.Pod, Status)
 }
 

@@ -7,7 +7,6 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/gc"
 	"github.com/torpor/torpor/internal/machine/monitor"
@@ -44,13 +43,30 @@ func (w *worker) freeIfFinished() error {
 	return errors.Join(os.RemoveAll(unneeded), os.RemoveAll(dir.Headroom()), w.node.Network.Release(r.ID))
 }
 
-// finish records that the command has exited, and is not to be restarted.
-func (w *worker) finish(context.Context, spec.Intent) error {
+// finish records that every container has ended for good, or that the pod's time is up.
+func (w *worker) finish(_ context.Context, in spec.Intent) error {
 	status := w.run.monitor.Status()
 	r := status.Apply(w.record())
 	r.Cause = lifecycle.Clean(status.Agent.Problem)
+	if len(in.Spec.Others) > 0 {
+		r.PodExitCode = lifecycle.ExitCodeOf(status.Containers(r, in.Spec))
+	}
+	switch {
+	case in.Spec.PastDeadline():
+		r.Interrupted = lifecycle.DeadlineExceeded
+		w.events.Normal(in.Pod, string(r.Interrupted), "the pod has been active for longer than its activeDeadlineSeconds, and is ended")
+	case status.Agent.Evicted != "":
+		r.Interrupted, r.Cause = lifecycle.Evicted, lifecycle.Clean(status.Agent.Evicted)
+		w.events.Warning(in.Pod, string(r.Interrupted), "%s", r.Cause)
+	}
+	if r.Interrupted != "" {
+		r.PodExitCode = lifecycle.Killed
+	}
 	r.Ended = time.Now()
-	return w.store.Advance(r, lifecycle.Finished)
+	if err := w.store.Advance(r, lifecycle.Finished); err != nil || w.run.instance != nil {
+		return err
+	}
+	return errors.Join(w.unplug(), w.freeIfFinished())
 }
 
 // recover deals with a hypervisor that has ended by itself.
@@ -70,16 +86,10 @@ func (w *worker) recover(_ context.Context, in spec.Intent) error {
 
 	outcome := lifecycle.AfterExit(in.Want, facts)
 	if outcome.Stage != lifecycle.Saved {
-		r.ExitCode = outcome.ExitCode
-		r.Exit = guest.Exit{Started: r.Launched, Ended: time.Now()}
+		r = afterCrash(r, in.Spec, outcome.ExitCode, outcome.Stage == lifecycle.Cold)
 	}
-	switch outcome.Stage {
-	case lifecycle.Cold:
-		r.Restarts += r.Reruns + 1
-		r.Reruns = 0
-	case lifecycle.Finished:
-		r.Ended = r.Exit.Ended
-	default:
+	if outcome.Stage == lifecycle.Finished {
+		r.PodExitCode, r.Ended = outcome.ExitCode, time.Now()
 	}
 	if err := errors.Join(w.unplug(), w.store.Advance(r, outcome.Stage)); err != nil {
 		return err
@@ -110,7 +120,7 @@ func (w *worker) discard(ctx context.Context, in spec.Intent) error {
 			return notWhole
 		}
 	}
-	if v := w.view(); v.guest.Agent.Command == guest.Exited && !r.Machine.FullOS() {
+	if v := w.view(); v.guest.Agent.Ended() && !r.Machine.FullOS() {
 		w.node.observer.Ended(in.Pod, v.status(v.find(in.Pod.UID)))
 	}
 	// Deleting the pod of a VM that is not hibernated gives up its state.

@@ -19,7 +19,7 @@ func (n *node) execTrue(uid string) []string {
 	g, leave, err := n.Enter(n.Context(), uid)
 	testenv.Must(n, err)
 	defer leave()
-	testenv.Value(g.Exec(n.Context(), guest.Exec{Args: []string{"true"}}, guest.Session{}))(n)
+	testenv.Value(g.Exec(n.Context(), guest.Main, guest.Exec{Args: []string{"true"}}, guest.Session{}))(n)
 	programs := n.host.Programs()
 	return programs[len(programs)-1]
 }

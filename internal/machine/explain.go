@@ -208,6 +208,9 @@ func (v *view) evidence(pod *claimant) (all []Fact) {
 	if !f.FullOS && f.Agent.Command != "" {
 		add("Command", fmt.Sprintf("%s, after %d restarts", f.Agent.Command, r.Restarts+r.Reruns))
 	}
+	for _, c := range f.Others {
+		add("Container", fmt.Sprintf("%s: %s, after %d restarts", c.Name, cmp.Or(string(c.Command), "not in the guest"), r.Container(c.Name).Restarts+int(c.Restarts))+textIf(c.Problem.Message != "", "; "+c.Problem.Message))
+	}
 	add("Probes", cmp.Or(textIf(!f.Health.Starting && !f.Health.Unready, "none fails"), f.Health.Problem, "have not passed yet"))
 	return all
 }

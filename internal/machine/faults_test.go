@@ -119,8 +119,8 @@ func TestACrashKeepsTheDiskAndBacksOff(t *testing.T) {
 			n.await("a", lifecycle.Creating, "ended unexpectedly")
 			status, took = n.await("a", lifecycle.Ready, ""), time.Since(began)
 		}
-		if disk, _ := os.ReadFile(n.data(status, "disk")); string(disk) != "work" || status.Restarts != 6 || took < 20*time.Second {
-			n.Errorf("disk %q, %d restarts, the last after %s", disk, status.Restarts, took)
+		if disk, _ := os.ReadFile(n.data(status, "disk")); string(disk) != "work" || status.Restarts() != 6 || took < 20*time.Second {
+			n.Errorf("disk %q, %d restarts, the last after %s", disk, status.Restarts(), took)
 		}
 		n.wantMetric("torpor_failures_total", "VMExited", 6)
 

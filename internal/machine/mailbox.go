@@ -284,7 +284,7 @@ func (b *mailbox) readStatus(uid string) Status {
 	pod := b.inbox.find(uid)
 	status := b.current().status(pod)
 	pod.shown.remember(status)
-	pod.shown.misread = pod.shown.misread || status != pod.shown.notified
+	pod.shown.misread = pod.shown.misread || !status.equal(pod.shown.notified)
 	return status
 }
 
@@ -294,7 +294,7 @@ func (b *mailbox) notify() {
 	for n := range b.inbox.pods {
 		pod := &b.inbox.pods[n]
 		now, was := v.status(pod), pod.shown.notified
-		if now != was || pod.shown.misread {
+		if !now.equal(was) || pod.shown.misread {
 			b.node.observer.Changed(pod.Pod)
 		}
 		pod.shown.remember(now)

@@ -152,7 +152,7 @@ func (v *view) addPodMetrics(all *metrics.Inventory, pod *claimant) {
 	}
 	one := metrics.Pod{
 		VM: v.name.VM, Pod: pod.Pod.Name, Namespace: pod.Pod.Namespace, MaySleep: report.Sleep.Allowed, Asleep: report.Sleep.Asleep,
-		Restarts: notified.Restarts, Counted: notified.Restarts > 0 || notified.Running,
+		Restarts: notified.Restarts(), Counted: notified.Restarts() > 0 || notified.Running,
 	}
 	if since := pod.shown.pendingSince; !since.IsZero() {
 		one.State, one.Reason = string(report.State), string(report.Reason)

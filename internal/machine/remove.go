@@ -154,6 +154,6 @@ func (w *worker) giveUp(ctx context.Context, in spec.Intent, force bool) error {
 		w.store.Note(r)
 		return nil
 	}
-	r.ExitCode, r.Ended = lifecycle.Killed, time.Now()
+	r.PodExitCode, r.Ended = lifecycle.Killed, time.Now()
 	return w.store.AdvanceAnyway(r, lifecycle.Finished)
 }

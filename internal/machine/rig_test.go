@@ -3,6 +3,7 @@ package machine_test
 import (
 	"context"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"net/netip"
@@ -74,7 +75,9 @@ type node struct {
 	// mute keeps guests from answering for their address.
 	mute     bool
 	imageErr error
-	boot     image.Boot
+	// missingImages has the error for each image of a further container that cannot be pulled.
+	missingImages map[string]error
+	boot          image.Boot
 	// supplyErr is what the cluster lacks, and token when the pods' tokens expire.
 	supplyErr error
 	token     time.Time
@@ -215,6 +218,14 @@ func (n *node) Make(_ context.Context, r image.Request) (config image.Config, er
 		}
 	}
 	return config, err
+}
+
+func (n *node) Export(_ context.Context, r image.Request, send func(image.Config, func(io.Writer) error) error) (err error) {
+	n.change(func() { err = n.missingImages[r.Reference] })
+	if err != nil {
+		return err
+	}
+	return send(image.Config{Digest: "digest of " + r.Reference}, func(io.Writer) error { return nil })
 }
 
 func (n *node) Supply(_ context.Context, pod spec.Pod, _ netip.Addr) (s spec.PodConfig, err error) {

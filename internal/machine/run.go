@@ -99,7 +99,7 @@ func (w *worker) attend(ctx context.Context, in spec.Intent) time.Duration {
 		if in.Want == lifecycle.Unknown && monitor.WaitsForDisk(ctx, w.run.instance) {
 			_ = w.runOn(ctx) // The next pass tries again.
 		}
-	case in.Want == lifecycle.Run, in.Want == lifecycle.Delete:
+	case in.Want == lifecycle.Run, in.Want == lifecycle.Delete, in.Want == lifecycle.Hibernate && in.Spec.PastDeadline():
 		defer w.notify()
 		return w.attendRunning(ctx, in)
 	case w.seen.presence == lifecycle.Running && !r.Machine.Memory.NeedsIdentity:
@@ -128,7 +128,8 @@ func (w *worker) attendRunning(ctx context.Context, in spec.Intent) time.Duratio
 	if r, changed := m.Remember(w.record(), now); changed {
 		w.store.Note(r)
 	}
-	rest := m.Reconcile(in, w.record(), now, in.Want == lifecycle.Delete && !w.node.archives(in.Spec))
+	terminate := in.Want == lifecycle.Delete && !w.node.archives(in.Spec) || in.Spec.PastDeadline()
+	rest := m.Reconcile(in, w.record(), now, terminate, w.exportImage(in))
 
 	v := w.view()
 	pod := v.find(in.Pod.UID)
@@ -143,7 +144,7 @@ func (w *worker) attendRunning(ctx context.Context, in spec.Intent) time.Duratio
 	switch {
 	case w.run.phase.settling():
 		return min(rest, settleLeft)
-	case in.Want == lifecycle.Delete:
+	case in.Want == lifecycle.Delete, terminate:
 		return min(rest, graceCheck)
 	}
 	m.ReportCrash(in.Pod, now)

@@ -40,7 +40,7 @@ func TestAShutdownSavesEveryGuestAndEachContinues(t *testing.T) {
 		}
 		testenv.Must(n, n.start())
 		for name, boot := range boots {
-			if n.run(name, named(name)) != boot || n.await(name, lifecycle.Ready, "").Restarts > 0 {
+			if n.run(name, named(name)) != boot || n.await(name, lifecycle.Ready, "").Restarts() > 0 {
 				n.Errorf("%s has lost its memory", name)
 			}
 		}

@@ -8,7 +8,6 @@ import (
 
 	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/base/sparse"
-	"github.com/torpor/torpor/internal/guest/probe"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/idle"
 	"github.com/torpor/torpor/internal/machine/spec"
@@ -65,7 +64,7 @@ func (w *worker) guestActivity(in spec.Intent) idle.Guest {
 		Run:          v.guest.Since,
 		HadSession:   w.mailbox.takeHadSession(),
 		Healthy:      f.Healthy() && !f.Settling && !f.WakeOverdue && pod.Want == lifecycle.Run && pod.Spec.SleepAfter == in.Spec.SleepAfter,
-		ProbePending: in.Spec.Probes != probe.Set{} && !v.guest.ProbesPassing,
+		ProbePending: v.guest.ProbePending(in.Spec),
 		CPU: func() (time.Duration, error) {
 			usage, err := m.Guest().Usage()
 			return usage.CPU - m.ProbeTime(), err

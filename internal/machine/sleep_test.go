@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"reflect"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -139,7 +140,7 @@ func TestAFloodWakesAGuestOnceAndItsPodNeverLooksDifferent(t *testing.T) {
 			before := n.wantAfter(0, false)
 			wantSame := func(now machine.Status) {
 				now.Sleep, now.Steady = before.Sleep, before.Steady
-				if now != before {
+				if !reflect.DeepEqual(now, before) {
 					n.Fatalf("the pod was %+v\nand is %+v", before, now)
 				}
 			}

@@ -82,7 +82,7 @@ func (w *worker) build(ctx context.Context, in spec.Intent) error {
 		return err
 	}
 	r := w.record()
-	r.Machine.Config = config
+	r.Machine.Config, r.Machine.Size = config, wanted.SizeFor(config)
 	if err := w.store.Advance(r, lifecycle.Cold); err != nil {
 		return err
 	}
@@ -100,9 +100,7 @@ func (w *worker) boot(ctx context.Context, in spec.Intent) error {
 	if len(in.Spec.Backends) > 0 {
 		driver = w.node.Driver(in.Spec.Backends[0])
 	}
-	r.Machine.Platform = driver.Platform().Booting(r.Machine.Windows)
-	r.Machine.Address = netip.Addr{}
-	r.Machine.Memory = state.Memory{}
+	r.Machine = r.Machine.Booting(driver.Platform(), w.node.Boot.Modules != "")
 	if err := errors.Join(w.placeBootFiles(ctx, r.Machine), w.prepareFirstBoot(ctx, in)); err != nil {
 		return err
 	}
@@ -124,7 +122,7 @@ func (w *worker) boot(ctx context.Context, in spec.Intent) error {
 	return nil
 }
 
-// placeBootFiles lets a VM keep the kernel or firmware that it booted with, whatever happens to the node's.
+// placeBootFiles lets a VM keep the kernel and modules, or the firmware, that it booted with, whatever happens to the node's.
 func (w *worker) placeBootFiles(ctx context.Context, machine state.Machine) (err error) {
 	switch hypervisor := machine.Platform.Hypervisor; machine.Config.Boot {
 	case image.Kernel:
@@ -135,7 +133,11 @@ func (w *worker) placeBootFiles(ctx context.Context, machine state.Machine) (err
 		}
 		return sparse.Copy(ctx, w.dir().File(state.FirmwareFile), w.node.Firmware[hypervisor])
 	default:
-		for name, from := range map[string]string{state.KernelFile: w.node.Boot.Kernel, state.InitramfsFile: w.node.Boot.Initramfs} {
+		files := map[string]string{state.KernelFile: w.node.Boot.Kernel, state.InitramfsFile: w.node.Boot.Initramfs}
+		if machine.Modules {
+			files[state.ModulesFile] = w.node.Boot.Modules
+		}
+		for name, from := range files {
 			err = errors.Join(err, os.RemoveAll(w.dir().File(name)), os.Link(from, w.dir().File(name)))
 		}
 		return err
@@ -162,15 +164,19 @@ func (w *worker) prepareFirstBoot(ctx context.Context, in spec.Intent) error {
 	return lifecycle.Because(lifecycle.MissingConfig, image.WriteSeed(seed, config.Seed(r.Machine.HardwareAddr())))
 }
 
-// wholePodConfig fails unless everything that the pod names exists. An address from another DHCP server is not known yet.
+// wholePodConfig fails unless everything that the pod names exists, or one of several containers can begin without the rest.
+// An address from another DHCP server is not known yet.
 func (w *worker) wholePodConfig(ctx context.Context, pod spec.Pod, machine state.Machine) (spec.PodConfig, error) {
 	address, err := w.node.Network.Reserve(w.record().NIC(), w.record().Machine.Address)
 	if err != nil {
 		return spec.PodConfig{}, lifecycle.Because(lifecycle.Network, err)
 	}
 	config, err := w.node.podConfig.Supply(ctx, pod, cmp.Or(address, netip.IPv4Unspecified()))
+	if config.CanBegin() {
+		return config, nil
+	}
 	if err == nil {
-		err = config.CheckNonRoot(machine.Config)
+		err = config.WithImage(machine.Config).Workload.CheckNonRoot()
 	}
 	return config, lifecycle.Because(lifecycle.MissingConfig, err)
 }
@@ -250,6 +256,9 @@ func (w *worker) prepareHost(r state.Record, wanted spec.VM) (s vm.Spec, address
 		MemoryFile: dir.File(state.MemoryFile), CopyOnWrite: machine.Memory.Shared,
 		Kernel: dir.File(state.KernelFile), Initramfs: dir.File(state.InitramfsFile), Cmdline: guest.Cmdline,
 		Disks: []vm.Disk{{Path: dir.File(state.DiskFile)}}, NICs: []vm.NIC{nic},
+	}
+	if machine.Modules {
+		s.Disks = append(s.Disks, vm.Disk{Path: dir.File(state.ModulesFile), ReadOnly: true})
 	}
 	if machine.FullOS() {
 		s.Cmdline = guest.FullOSCmdline(wanted.Advice.Hostname, machine.MachineID)

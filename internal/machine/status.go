@@ -2,9 +2,10 @@ package machine
 
 import (
 	"fmt"
+	"reflect"
+	"slices"
 	"time"
 
-	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 )
 
@@ -15,22 +16,38 @@ type Status struct {
 	// Asked is when the generation came, and Steady is when the report last changed.
 	Asked, Steady time.Time
 
+	// Containers are in the order in which they start.
+	Containers []ContainerStatus
+
 	// The remaining fields are set once the pod has a VM.
-	ID                 string
-	Image, ImageDigest string
-	Hypervisor         string
+	ID         string
+	Hypervisor string
 	// Used is true if a guest has run.
 	Used bool
-	// Launched is when the current run of the command began.
-	Launched, Ended time.Time
-	Restarts        int
-	// Last and LastCode describe the last run that ended, if one has.
-	Last     guest.Exit
-	LastCode uint8
+	// Ended is when a Finished VM ended.
+	Ended time.Time
 	// Snapshot is the reference of the VM's newest state, while the registry has that.
 	Snapshot      string
 	SnapshotBytes int64
 }
+
+// Container returns the status of the named container, which is zero if the pod has none.
+func (s Status) Container(name string) ContainerStatus {
+	if n := slices.IndexFunc(s.Containers, func(c ContainerStatus) bool { return c.Name == name }); n >= 0 {
+		return s.Containers[n]
+	}
+	return ContainerStatus{}
+}
+
+// Restarts counts the restarts of all containers.
+func (s Status) Restarts() (count int) {
+	for _, c := range s.Containers {
+		count += c.Restarts
+	}
+	return count
+}
+
+func (s Status) equal(other Status) bool { return reflect.DeepEqual(s, other) }
 
 // shown is what a pod has been told. No decision reads it.
 type shown struct {
@@ -61,17 +78,15 @@ func (v *view) status(pod *claimant) Status {
 	if s.Report != pod.shown.report {
 		s.Steady = time.Now()
 	}
-	r := v.guest.Apply(v.record)
+	s.Containers = v.containerStatuses(pod, s.Report)
+	r := v.record
 	if r.Pod.UID != pod.Pod.UID {
 		return s
 	}
 	s.ID = r.ID
-	s.Image, s.ImageDigest = r.Machine.Image, r.Machine.Config.Digest
 	s.Hypervisor = r.Machine.Platform.Hypervisor
 	s.Used = r.Used()
-	s.Launched, s.Ended = v.runBegan(), r.Ended
-	s.Restarts = r.Restarts + r.Reruns
-	s.Last, s.LastCode = r.Exit, r.ExitCode
+	s.Ended = r.Ended
 	if r.Stage == lifecycle.Saved && v.pushed {
 		s.Snapshot = r.Snapshot.Reference + "@" + r.Snapshot.Digest
 		s.SnapshotBytes = r.Snapshot.Bytes

@@ -122,6 +122,7 @@ func (v *view) facts(pod *claimant) lifecycle.Facts {
 		NoTap:        v.run.noTap,
 		RemovalAsked: v.removal.done != nil,
 		ForkDue:      v.attempt.forkDue,
+		PastDeadline: pod.Spec.PastDeadline(),
 		SnapshotFacts: lifecycle.SnapshotFacts{
 			Registry: v.node.Remote != nil && !r.Aside,
 			Local:    v.files.Err == nil,
@@ -140,15 +141,16 @@ func (v *view) facts(pod *claimant) lifecycle.Facts {
 			DiscardedElsewhere: verdict == ownership.DiscardedElsewhere,
 			Aside:              r.Aside,
 		},
-		SleepFacts: v.sleepFacts(pod),
-		GuestFacts: v.guestFacts(pod),
-		ExitCode:   r.ExitCode,
-		Cause:      r.Cause,
-		Removed:    r.Removed,
-		Doing:      v.attempt.doing.step,
-		Progress:   v.progress,
-		Problem:    pod.refusal.Problem,
-		Since:      pod.since,
+		SleepFacts:  v.sleepFacts(pod),
+		GuestFacts:  v.guestFacts(pod),
+		ExitCode:    cmp.Or(r.PodExitCode, r.ExitCode),
+		Interrupted: r.Interrupted,
+		Cause:       r.Cause,
+		Removed:     r.Removed,
+		Doing:       v.attempt.doing.step,
+		Progress:    v.progress,
+		Problem:     pod.refusal.Problem,
+		Since:       pod.since,
 	}
 	v.upkeep.AddFacts(&f, r, v.files)
 	if pod.Pod == v.attempt.problemOf {
@@ -169,7 +171,11 @@ func (v *view) noLongerFits(pod *claimant) bool {
 	}
 	mustNotBeBlank := wanted.MustRestore && wanted.Loss != spec.DeclareLost
 	// A fork or clone has the size of its source.
-	otherSize := wanted.Size != r.Machine.Size && r.Machine.MachineID == ""
+	size := wanted.Size
+	if r.Stage != lifecycle.Blank {
+		size = wanted.SizeFor(r.Machine.Config)
+	}
+	otherSize := size != r.Machine.Size && r.Machine.MachineID == ""
 	return wanted.Name != v.name.VM || wanted.Refusal != "" || wanted.Image != r.Machine.Image || wanted.Network != r.Network || mustNotBeBlank || otherSize
 }
 
@@ -195,7 +201,7 @@ func (v *view) sleepFacts(pod *claimant) lifecycle.SleepFacts {
 
 func (v *view) guestFacts(pod *claimant) lifecycle.GuestFacts {
 	r := v.record
-	f := v.guest.Facts(r.Machine, pod.Intent, v.run.phase == justWoken)
+	f := v.guest.Facts(r, pod.Intent, v.run.phase == justWoken)
 	f.Settling = v.run.phase.settling()
 	f.Wait = r.Wait
 	if deadline, has := v.node.addressDeadline(r, pod.Spec); has {
@@ -217,11 +223,15 @@ func (v *view) guestFacts(pod *claimant) lifecycle.GuestFacts {
 	if grace > 0 && !f.FullOS {
 		grace += afterGrace
 	}
-	f.Grace = canBeAsked && time.Since(pod.since) < grace
+	asked := pod.since
+	if pod.Spec.PastDeadline() && !pod.Want.Leaving() {
+		asked = pod.Spec.Deadline
+	}
+	f.Grace = canBeAsked && time.Since(asked) < grace
 	return f
 }
 
-// runBegan returns when the current run of the command began.
+// runBegan returns when the current run of the main container began.
 func (v *view) runBegan() time.Time {
 	switch {
 	case !v.guest.Agent.Started.IsZero():

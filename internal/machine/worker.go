@@ -284,6 +284,11 @@ func (w *worker) rest(ctx context.Context, longest time.Duration) (needed bool) 
 			longest = backoff.UntilNext(2 * lifecycle.ResyncPeriod)
 		}
 	}
+	for _, pod := range v.pods {
+		if left := time.Until(pod.Spec.Deadline); left > 0 {
+			longest = min(longest, left)
+		}
+	}
 	var exited <-chan struct{}
 	if w.run.instance != nil {
 		exited = w.run.instance.Done()

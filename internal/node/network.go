@@ -103,6 +103,10 @@ func (d *daemon) applyNAT(b *bridge.Bridge) error {
 	return err
 }
 
+func (d *daemon) setHostPorts(ports []bridge.HostPort) error {
+	return bridge.SetHostPorts(d.Node.Name, ports)
+}
+
 // maintainNetworks starts the tasks that keep the networks working until ctx ends.
 func (d *daemon) maintainNetworks(ctx context.Context, all *network.Networks) {
 	if all.Bridge != nil {

@@ -178,6 +178,7 @@ func (d *daemon) serve(ctx context.Context) error {
 		AdmitCluster:       d.owner.Claim,
 		EvictionToleration: d.EvictionToleration,
 		PodCIDR:            d.followPodCIDR(subnet),
+		SetHostPorts:       d.setHostPorts,
 		Log:                d.log,
 	})
 	health.ready.Store(new(pods.Ready))

@@ -18,7 +18,7 @@ const natChain, ownRules = "leaving", 3
 // Masquerade sets up NAT, so that guests reach other networks from the host's address. The networks in
 // except see the guest's own address.
 func (b *Bridge) Masquerade(except []netip.Prefix) error {
-	err := b.replaceTable(func(conn *nftables.Conn, table *nftables.Table) {
+	err := replaceTable(b.table(), func(conn *nftables.Conn, table *nftables.Table) {
 		conn.AddTable(table)
 		chain := conn.AddChain(&nftables.Chain{
 			Table: table, Name: natChain, Type: nftables.ChainTypeNAT, Hooknum: nftables.ChainHookPostrouting, Priority: nftables.ChainPriorityNATSource,
@@ -38,20 +38,19 @@ func (b *Bridge) Masquerade(except []netip.Prefix) error {
 
 // Unmasquerade undoes Masquerade.
 func (b *Bridge) Unmasquerade() error {
-	return b.replaceTable(func(*nftables.Conn, *nftables.Table) {})
+	return replaceTable(b.table(), func(*nftables.Conn, *nftables.Table) {})
 }
 
 func (b *Bridge) table() *nftables.Table {
 	return &nftables.Table{Family: nftables.TableFamilyIPv4, Name: "torpor-" + b.link.Attrs().Name}
 }
 
-// replaceTable deletes the bridge's nftables table and runs fill, in one transaction.
-func (b *Bridge) replaceTable(fill func(*nftables.Conn, *nftables.Table)) error {
+// replaceTable deletes an nftables table and runs fill, in one transaction.
+func replaceTable(table *nftables.Table, fill func(*nftables.Conn, *nftables.Table)) error {
 	conn, err := nftables.New()
 	if err != nil {
 		return err
 	}
-	table := b.table()
 	conn.DelTable(conn.AddTable(table))
 	fill(conn, table)
 	return conn.Flush()

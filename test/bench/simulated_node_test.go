@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"net/http"
@@ -33,6 +34,7 @@ import (
 	"github.com/torpor/torpor/internal/node"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/netwatch"
+	"github.com/torpor/torpor/netwatch/bridge"
 	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/provider"
 	"github.com/torpor/torpor/snapshot"
@@ -135,9 +137,10 @@ func (s *simulated) start() (err error) {
 	plenty := resource.MustParse("100T")
 	served := provider.New(provider.Config{
 		Client: client, Heartbeat: kubernetes.NewForConfigOrDie(cluster), Machines: s.machines, Log: log, AdmitCluster: func(string) error { return nil },
-		Node:     provider.Node{Name: name, Address: netip.MustParseAddr(rig.Hub), Capacity: corev1.ResourceList{"memory": plenty, "pods": plenty}},
-		Backends: hypervisor.Set{Default: "fake", Drivers: map[string]vm.Driver{"fake": s.guests}},
-		Defaults: spec.Size{CPUs: 1, MemoryBytes: spec.MinMemory, DiskBytes: spec.MinDisk}, DNS: provider.DNS{Domain: "cluster.local"},
+		Node:         provider.Node{Name: name, Address: netip.MustParseAddr(rig.Hub), Capacity: corev1.ResourceList{"memory": plenty, "pods": plenty}},
+		SetHostPorts: func([]bridge.HostPort) error { return nil },
+		Backends:     hypervisor.Set{Default: "fake", Drivers: map[string]vm.Driver{"fake": s.guests}},
+		Defaults:     spec.Size{CPUs: 1, MemoryBytes: spec.MinMemory, DiskBytes: spec.MinDisk}, DNS: provider.DNS{Domain: "cluster.local"},
 	})
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
@@ -151,6 +154,10 @@ func (s *simulated) start() (err error) {
 
 func (s *simulated) Make(_ context.Context, r image.Request) (image.Config, error) {
 	return image.Config{Cmd: []string{"serve"}}, os.WriteFile(r.Disk, []byte(r.Reference), 0o600)
+}
+
+func (s *simulated) Export(context.Context, image.Request, func(image.Config, func(io.Writer) error) error) error {
+	return errors.ErrUnsupported
 }
 
 func (s *simulated) Reserve(card network.NIC, prefer netip.Addr) (netip.Addr, error) {

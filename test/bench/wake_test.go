@@ -68,7 +68,7 @@ func bareRestore(r *rig.Rig, data string) (restore func() float64) {
 	spec := vm.Spec{
 		Dir: dir, ConsoleLog: filepath.Join(dir, "console"), CPUs: int(machine.Size.CPUs), MemoryBytes: machine.Size.MemoryBytes,
 		MemoryFile: filepath.Join(dir, "memory"), Kernel: filepath.Join(dir, "kernel"), Initramfs: filepath.Join(dir, "initramfs"), Cmdline: protocol.Cmdline,
-		Disks: []vm.Disk{{Path: filepath.Join(dir, "disk")}}, NICs: []vm.NIC{{Tap: "bare1", MAC: mac}},
+		Disks: []vm.Disk{{Path: filepath.Join(dir, "disk")}, {Path: filepath.Join(dir, "modules"), ReadOnly: true}}, NICs: []vm.NIC{{Tap: "bare1", MAC: mac}},
 	}
 	return func() float64 {
 		port := testenv.Value(network.Listen("bare1", mac))(r)

@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/torpor/torpor/internal/lab"
@@ -142,6 +143,15 @@ func TestUpgradeTakesOverTheVMsOfTheOldestRelease(t *testing.T) {
 	}
 	for _, g := range []*rig.Guest{create("running", upgraded2), create("moved", upgraded1)} {
 		wantStored(g, "newer-"+g.Pod.Name)
+		// The old agent has its log, and must not take a call about another container for one about its own.
+		g.Sh("echo noted >/proc/1/fd/1")
+		g.AwaitLog("noted")
+		r.MustKubectl("debug", g.Pod.Name, "--image="+rig.LabImage, "--container=late", "--profile=general", "--", "true")
+		g.Until("explained", func() bool {
+			waiting := g.Named("late").State.Waiting
+			return waiting != nil && strings.Contains(waiting.Message, "earlier release") && g.IsReady()
+		})
+		r.WantRefusal("earlier release", "exec", g.Pod.Name, "--container=late", "--", "true")
 	}
 
 	for _, seen := range histories {

@@ -80,6 +80,20 @@ func (g *Guest) Sh(line string) string {
 	return strings.TrimSpace(g.MustKubectl("exec", "--namespace="+g.Pod.Namespace, g.Pod.Name, "--", "sh", "-c", line))
 }
 
+// ShIn is Sh for the named container.
+func (g *Guest) ShIn(container, line string) string {
+	g.Helper()
+	return strings.TrimSpace(g.MustKubectl("exec", "--namespace="+g.Pod.Namespace, g.Pod.Name, "--container="+container, "--", "sh", "-c", line))
+}
+
+// WantShIn checks the output of a shell command in the named container.
+func (g *Guest) WantShIn(container, line, want string) {
+	g.Helper()
+	if got := g.ShIn(container, line); got != want {
+		g.Errorf("in %s: %s\ngives %q, want %q", container, line, got, want)
+	}
+}
+
 // WantSh checks the output of a shell command in the guest.
 func (g *Guest) WantSh(line, want string) {
 	g.Helper()

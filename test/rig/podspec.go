@@ -1,6 +1,8 @@
 package rig
 
 import (
+	"cmp"
+
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -39,6 +41,22 @@ func (r *Rig) WithSpec(text string) func(*corev1.Pod) {
 // WithContainer returns a pod edit that merges YAML into the pod's container.
 func (r *Rig) WithContainer(text string) func(*corev1.Pod) {
 	return func(pod *corev1.Pod) { testenv.Must(r, yaml.UnmarshalStrict([]byte(text), &pod.Spec.Containers[0])) }
+}
+
+// WithOthers returns a pod edit that adds the initContainers and containers in YAML. They get the image of the pod's
+// container unless they name one.
+func (r *Rig) WithOthers(text string) func(*corev1.Pod) {
+	return func(pod *corev1.Pod) {
+		var more corev1.PodSpec
+		testenv.Must(r, yaml.UnmarshalStrict([]byte(text), &more))
+		for _, list := range [][]corev1.Container{more.InitContainers, more.Containers} {
+			for n := range list {
+				list[n].Image = cmp.Or(list[n].Image, pod.Spec.Containers[0].Image)
+			}
+		}
+		pod.Spec.InitContainers = append(pod.Spec.InitContainers, more.InitContainers...)
+		pod.Spec.Containers = append(pod.Spec.Containers, more.Containers...)
+	}
 }
 
 // InNamespace returns a pod edit that sets the namespace. A missing namespace is created, and stays until the lab ends.

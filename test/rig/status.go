@@ -62,6 +62,26 @@ func (g *Guest) Container() corev1.ContainerStatus {
 	return g.Pod.Status.ContainerStatuses[0]
 }
 
+// Named returns the status of the pod's container of that name, whatever its kind. It is empty if there is none yet.
+func (g *Guest) Named(container string) corev1.ContainerStatus {
+	s := g.Pod.Status
+	for _, c := range slices.Concat(s.InitContainerStatuses, s.ContainerStatuses, s.EphemeralContainerStatuses) {
+		if c.Name == container {
+			return c
+		}
+	}
+	return corev1.ContainerStatus{}
+}
+
+// AwaitColumns waits until the columns READY and STATUS of kubectl get pod show the text, such as "0/1 Init:0/2".
+func (g *Guest) AwaitColumns(want string) {
+	g.Helper()
+	testenv.Eventually(g, func() error {
+		return Same("the pod's columns", strings.Join(strings.Fields(g.MustKubectl("get", "pod", g.Pod.Name, "--no-headers"))[1:3], " "), want)
+	})
+	testenv.Must(g, g.Refresh())
+}
+
 // WantHealthy checks that the guest serves the page, and that its status shows no trace of an earlier problem or restart.
 func (g *Guest) WantHealthy(page string) {
 	g.Helper()

@@ -128,7 +128,18 @@ func Tools(t testing.TB) tools.Cache {
 // Debian returns the files of a full-OS guest, which the test must not change.
 func Debian(t testing.TB) tools.System {
 	t.Helper()
-	system, err := Tools(t).Debian()
+	return requireSystem(t, Tools(t).Debian)
+}
+
+// Docker returns the Debian system with Docker, which only root can make.
+func Docker(t testing.TB) tools.System {
+	t.Helper()
+	return requireSystem(t, Tools(t).Docker)
+}
+
+func requireSystem(t testing.TB, find func() (tools.System, error)) tools.System {
+	t.Helper()
+	system, err := find()
 	if errors.Is(err, tools.ErrNeedsRoot) {
 		Without(t, Root, err.Error())
 	}

@@ -71,6 +71,7 @@ type diskConfig struct {
 	Path      string `json:"path"`
 	ImageType string `json:"image_type"`
 	Serial    string `json:"serial"`
+	ReadOnly  bool   `json:"readonly,omitempty"`
 }
 
 type netConfig struct {
@@ -131,7 +132,7 @@ func configure(spec vm.Spec, landlock bool) vmConfig {
 	for n, disk := range spec.Disks {
 		id := fmt.Sprint("disk", n)
 		// The default serial number comes from the file's inode, which changes when the VM moves.
-		c.Disks = append(c.Disks, diskConfig{ID: id, Path: disk.Path, ImageType: "Raw", Serial: id})
+		c.Disks = append(c.Disks, diskConfig{ID: id, Path: disk.Path, ImageType: "Raw", Serial: id, ReadOnly: disk.ReadOnly})
 	}
 	for _, nic := range spec.NICs {
 		c.Net = append(c.Net, nicConfig(nic))

@@ -131,7 +131,7 @@ func (r *rig) bootID() (id string) {
 		r.Fatal("the agent did not answer")
 	}
 	if r.workload != nil {
-		r.must(link.Tell(ctx, guest.Call{Supply: &guest.PodConfig{Workload: r.workload}}))
+		r.must(link.Tell(ctx, guest.Call{Supply: &guest.PodConfig{Container: guest.Container{Workload: r.workload}}}))
 	}
 	return id
 }

@@ -54,10 +54,14 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform) []string {
 		args = append(args, "-kernel", spec.Kernel, "-initrd", spec.Initramfs, "-append", spec.Cmdline)
 	}
 	for n, disk := range spec.Disks {
+		access := "discard=unmap"
+		if disk.ReadOnly {
+			access = "readonly=on"
+		}
 		args = append(args,
 			// With werror=enospc, a write that finds the host's disk full pauses the guest. Without
 			// drop-cache=off, a restore would drop the disk from the host's page cache.
-			"-drive", fmt.Sprintf("if=none,id=disk%d,format=raw,werror=enospc,discard=unmap,file.driver=file,file.drop-cache=off,file.filename=%s", n, escape(disk.Path)),
+			"-drive", fmt.Sprintf("if=none,id=disk%d,format=raw,werror=enospc,%s,file.driver=file,file.drop-cache=off,file.filename=%s", n, access, escape(disk.Path)),
 			"-device", fmt.Sprintf("virtio-blk-pci,drive=disk%d", n))
 	}
 	for n, nic := range spec.NICs {

@@ -1,7 +1,7 @@
 // Package agent is the program inside a guest that answers the node.
 //
 // When it runs as the guest's init, it also mounts the root disk, gets an address and runs the pod's
-// command. It retries the network without limit, and reports problems to the node instead of exiting.
+// containers. It retries the network without limit, and reports problems to the node instead of exiting.
 package agent
 
 import (
@@ -30,21 +30,22 @@ var reread = backoff.Policy{First: 2 * time.Millisecond, Max: 50 * time.Millisec
 type agent struct {
 	// sending is held while a status is sent, so that statuses arrive in order.
 	sending sync.Mutex
-	// random is /dev/urandom. It is opened once, before the root is switched, and used at every wake.
+	// random is /dev/urandom. It is opened once, and used at every wake.
 	random int
 
-	mu     sync.Mutex
+	mu sync.Mutex
+	// status is all of the status that is not about containers.
 	status guest.Status
-	// pod is the UID of the pod that the guest runs for, as of the last Setup.
-	pod     string
+	// podUID names the pod that the guest runs for, as of the last Setup.
+	podUID  string
 	changed chan struct{}
 	stream  atomic.Pointer[os.File]
 
 	// setups holds the latest Setup until the DHCP client reads it.
 	setups   chan guest.Setup
 	children *children
-	// command is nil in a full-OS guest, which has its own init.
-	command *supervisor
+	// pod is nil in a full-OS guest, which has its own init.
+	pod *pod
 }
 
 // Init runs the agent as the guest's init, with rootDevice as its root. It returns only if it cannot
@@ -53,12 +54,16 @@ func Init(rootDevice string) error {
 	if err := PrepareKernel(); err != nil {
 		return err
 	}
+	// The agent stays in the initramfs. A container can leave that behind only if it is not the kernel's first mount.
+	if err := SwitchRoot("/", "", unix.MS_BIND, ""); err != nil {
+		return err
+	}
 	a, connect, err := open(guest.Starting)
 	if err != nil {
 		return err
 	}
 	if rootDevice != "" {
-		a.command = newSupervisor(a)
+		a.pod = newPod(a)
 		go func() {
 			if err := a.boot(rootDevice); err != nil {
 				slog.Error("boot failed", "error", err)
@@ -92,7 +97,7 @@ func open(state guest.CommandState) (*agent, connector, error) {
 	}
 	return &agent{
 		random:   random,
-		status:   guest.Status{Version: guest.Version, BootID: rand.Text(), Command: state},
+		status:   guest.Status{Version: guest.Version, BootID: rand.Text(), ContainerStatus: guest.ContainerStatus{Command: state}},
 		changed:  make(chan struct{}, 1),
 		setups:   make(chan guest.Setup, 1),
 		children: reap(),
@@ -100,15 +105,7 @@ func open(state guest.CommandState) (*agent, connector, error) {
 }
 
 func (a *agent) boot(rootDevice string) error {
-	if err := awaitDevice(rootDevice, func() bool { _, err := os.Stat(rootDevice); return err == nil }); err != nil {
-		return err
-	}
-	// The inode tables are holes in the disk file and already read as zeros, so ext4 need not
-	// initialise them.
-	if err := SwitchRoot(rootDevice, "ext4", 0, "noinit_itable"); err != nil {
-		return err
-	}
-	if err := errors.Join(a.command.files.open(), a.command.proxyInit()); err != nil {
+	if err := errors.Join(prepareGuest(rootDevice), a.pod.files.open()); err != nil {
 		return err
 	}
 	client, err := newLeaseClient(a)
@@ -116,8 +113,9 @@ func (a *agent) boot(rootDevice string) error {
 		return err
 	}
 	go client.run(false)
-	// The command waits for an address, because a container expects a working network when it starts.
-	a.command.supervise(client.online)
+	// Containers wait for an address, because they expect a working network when they start.
+	<-client.online
+	a.pod.change(func() { a.pod.online = true })
 	return nil
 }
 
@@ -183,7 +181,7 @@ func (a *agent) apply(setup guest.Setup) (unset string) {
 		unset = summary(err)
 	}
 	a.mu.Lock()
-	a.pod = cmp.Or(setup.Pod, setup.Identity.Pod, a.pod)
+	a.podUID = cmp.Or(setup.Pod, setup.Identity.Pod, a.podUID)
 	a.mu.Unlock()
 	select {
 	case <-a.setups:
@@ -203,10 +201,10 @@ func reseed(random int, entropy []byte) error {
 
 // runsFor reports whether the guest runs for the pod with the given UID. It is true for every pod
 // until the node has named one.
-func (a *agent) runsFor(pod string) bool {
+func (a *agent) runsFor(uid string) bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	return a.pod == "" || a.pod == pod
+	return a.podUID == "" || a.podUID == uid
 }
 
 func (a *agent) update(change func(*guest.Status)) {
@@ -235,8 +233,8 @@ func (a *agent) send() {
 	a.mu.Lock()
 	status := a.status
 	a.mu.Unlock()
-	if a.command != nil {
-		status.Logged = a.command.journal.length()
+	if a.pod != nil {
+		a.pod.describe(&status)
 	}
 	if stream := a.stream.Load(); stream != nil {
 		// A node that misses a status asks for it again.

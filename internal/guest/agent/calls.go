@@ -14,8 +14,8 @@ import (
 	"github.com/torpor/torpor/internal/guest"
 )
 
-// session serves an accepted call until it ends, and returns its exit code.
-type session func() (exitCode uint8)
+// session serves an accepted call until it ends, and returns the last answer.
+type session func() guest.Answer
 
 func (a *agent) answer(s *guest.Stream) {
 	defer s.Close()
@@ -24,64 +24,97 @@ func (a *agent) answer(s *guest.Stream) {
 	if err == nil {
 		rest, err = a.accept(s, call)
 	}
-	var answer guest.Answer
-	if err != nil {
-		answer.Problem = summary(err)
-	} else if call.Clock != nil {
+	answer := answerFor(err)
+	switch {
+	case err != nil:
+	case call.Clock != nil:
 		answer.Time = time.Now()
+	case call.Usage:
+		answer.Usage = a.pod.usage()
 	}
 	// If the node is gone, the session notices that by itself.
 	_ = guest.SendValue(s, answer)
 	if rest != nil {
-		code := rest()
-		_ = guest.SendValue(s, guest.Answer{ExitCode: code})
+		_ = guest.SendValue(s, rest())
 	}
 }
 
+func answerFor(err error) guest.Answer {
+	if err == nil {
+		return guest.Answer{}
+	}
+	return guest.Answer{Problem: summary(err)}
+}
+
+// accept takes the calls that are about the whole guest.
 func (a *agent) accept(s *guest.Stream, call guest.Call) (session, error) {
 	switch {
-	case call.Exec != nil:
-		return a.exec(s, *call.Exec)
 	case call.Forward != 0:
-		return forward(s, call.Forward)
+		return forward(s, call.Host, call.Forward)
 	case !call.Time.IsZero():
 		return nil, setClock(call.Time)
 	case call.Clock != nil:
 		return nil, shiftClock(call.Clock.Shift)
-	case a.command == nil:
+	case a.pod == nil && call.Exec != nil:
+		return a.exec(s, *call.Exec, 0, guest.Workload{})
+	case a.pod == nil:
 		return nil, errors.New("the agent does not run this guest's command")
 	case call.Supply != nil:
-		return nil, a.command.supply(*call.Supply)
-	case call.Stop != nil:
-		a.command.stop(*call.Stop)
+		return nil, a.pod.supply(*call.Supply)
+	case call.Usage:
 		return nil, nil
+	case call.Stop != nil && call.Stop.Final:
+		a.pod.change(func() { a.pod.end(call.Stop.Grace) })
+		return nil, nil
+	}
+	c := a.pod.find(call.Container)
+	if c == nil {
+		return nil, fmt.Errorf("the guest has no container %q yet", call.Container)
+	}
+	return c.accept(s, call)
+}
+
+// accept takes the calls that are about one container.
+func (c *supervisor) accept(s *guest.Stream, call guest.Call) (session, error) {
+	switch {
+	case call.Exec != nil:
+		current, as, err := c.running()
+		if err != nil {
+			return nil, err
+		}
+		return c.pod.agent.exec(s, *call.Exec, current.pid, as)
 	case call.Attach != nil:
-		return a.command.attach(s, *call.Attach)
+		current, _, err := c.running()
+		if current == nil {
+			return nil, err
+		}
+		return current.attach(s, *call.Attach), nil
+	case call.Stop != nil:
+		c.stopRun(*call.Stop)
+		return nil, nil
+	case call.Probed != nil:
+		c.markProbed(call.Probed.Run)
+		return nil, nil
 	case call.Logs != nil:
-		return func() uint8 {
-			a.command.journal.send(s, call.Logs.From)
-			return 0
+		return func() guest.Answer {
+			c.journal.send(s, call.Logs.From)
+			return guest.Answer{}
 		}, nil
+	case call.Root != nil:
+		return func() guest.Answer { return answerFor(c.receiveRoot(*call.Root, &guest.Reader{Stream: s})) }, nil
 	default:
 		return nil, errors.New("the guest's agent is too old for this")
 	}
 }
 
-func (a *agent) exec(s *guest.Stream, call guest.Exec) (session, error) {
-	var as guest.Workload
-	if a.command != nil {
-		var err error
-		as, err = a.command.sessionWorkload()
-		if err != nil {
-			return nil, err
-		}
-	}
+// exec runs a program with the settings of a workload, in the container of the process beside.
+func (a *agent) exec(s *guest.Stream, call guest.Exec, beside int, as guest.Workload) (session, error) {
 	as.Args, as.Stdin, as.TTY = call.Args, call.Stdin, call.TTY
-	p, err := a.children.start(as, call.Size)
+	p, err := a.children.exec(beside, as, call.Size)
 	if err != nil {
 		return nil, err
 	}
-	return func() uint8 {
+	return func() guest.Answer {
 		go func() {
 			feed(s, p, call.Stdin, p.endInput)
 			p.endInput()
@@ -99,9 +132,9 @@ func (a *agent) exec(s *guest.Stream, call guest.Exec) (session, error) {
 		pumps.Wait()
 		select {
 		case <-p.exited:
-			return p.code
+			return guest.Answer{ExitCode: p.code}
 		case <-s.Context().Done():
-			return 0
+			return guest.Answer{}
 		}
 	}, nil
 }
@@ -127,9 +160,8 @@ func feed(s *guest.Stream, p *program, stdin bool, ended func()) {
 	}
 }
 
-// forward connects to a TCP port of the guest. It tries loopback first, and then the guest's own
-// addresses.
-func forward(s *guest.Stream, port uint16) (session, error) {
+// ownHosts returns the guest's addresses, beginning with loopback.
+func ownHosts() []string {
 	hosts := []string{"127.0.0.1", "::1"}
 	own, _ := net.InterfaceAddrs()
 	for _, address := range own {
@@ -137,13 +169,22 @@ func forward(s *guest.Stream, port uint16) (session, error) {
 			hosts = append(hosts, network.IP.String())
 		}
 	}
+	return hosts
+}
+
+// forward connects to a TCP port of a host, or of the guest itself if host is empty.
+func forward(s *guest.Stream, host string, port uint16) (session, error) {
+	hosts := []string{host}
+	if host == "" {
+		hosts = ownHosts()
+	}
 	var first error
 	for _, host := range hosts {
 		conn, err := new(net.Dialer).DialContext(s.Context(), "tcp", net.JoinHostPort(host, fmt.Sprint(port)))
 		if err == nil {
-			return func() uint8 {
+			return func() guest.Answer {
 				relay(s, conn.(*net.TCPConn))
-				return 0
+				return guest.Answer{}
 			}, nil
 		} else if first == nil {
 			first = err

@@ -1,14 +1,17 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"os"
+	"path/filepath"
 	"time"
 
+	securejoin "github.com/cyphar/filepath-securejoin"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
@@ -34,7 +37,7 @@ func (a *agent) assumeIdentity(nic netlink.Link, id guest.Identity) error {
 	}
 	// Take the NIC down, so that a full-OS guest's DHCP client does not use the new MAC with the old
 	// machine id.
-	if a.command == nil {
+	if a.pod == nil {
 		// If this fails, setting the MAC fails too and reports why.
 		_ = netlink.LinkSetDown(nic)
 	}
@@ -49,8 +52,8 @@ func (a *agent) assumeIdentity(nic netlink.Link, id guest.Identity) error {
 	if err := unix.Sethostname([]byte(id.Hostname)); err != nil {
 		return os.NewSyscallError("set the hostname", err)
 	}
-	if a.command != nil {
-		return a.command.rename(id)
+	if a.pod != nil {
+		return a.pod.files.rename(id)
 	}
 	if err := renameOS(id); err != nil {
 		return err
@@ -61,32 +64,39 @@ func (a *agent) assumeIdentity(nic netlink.Link, id guest.Identity) error {
 	return os.NewSyscallError("set the hostname", unix.Sethostname([]byte(id.Hostname)))
 }
 
-// busMachineID is D-Bus's machine id. It is usually a link to /etc/machine-id.
-const busMachineID = "/var/lib/dbus/machine-id"
-
-func writeBusMachineID(id string) {
-	if info, err := os.Lstat(busMachineID); err == nil && info.Mode().IsRegular() {
-		// This fails on a read-only root, which is harmless because /etc/machine-id is preferred.
-		_ = os.WriteFile(busMachineID, []byte(id+"\n"), 0o444)
+// writeBusMachineID replaces D-Bus's machine id in a root, unless that is a link to /etc/machine-id, as it usually is.
+func writeBusMachineID(root, id string) {
+	dir, err := securejoin.SecureJoin(root, "/var/lib/dbus")
+	path := filepath.Join(dir, "machine-id")
+	if info, missing := os.Lstat(path); err == nil && missing == nil && info.Mode().IsRegular() {
+		// A failure is harmless, because /etc/machine-id is preferred.
+		_ = os.WriteFile(path, []byte(id+"\n"), 0o444)
 	}
 }
 
-func (s *supervisor) rename(id guest.Identity) error {
-	s.runs.Lock()
-	defer s.runs.Unlock()
-	writeBusMachineID(id.MachineID)
-	s.files.writeEtc("hostname", id.Hostname+"\n")
-	s.files.writeEtc("machine-id", id.MachineID+"\n")
-	if s.files.written["machine-id"] != id.MachineID+"\n" {
-		return errors.New("cannot write /etc/machine-id; is the guest's disk full?")
+// rename gives every container's root the new machine id.
+func (f *files) rename(id guest.Identity) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	err := f.writeEtc("hostname", id.Hostname+"\n")
+	others, _ := filepath.Glob(rootOf("*")) // The pattern is valid.
+	for _, root := range append(others, diskDir) {
+		writeBusMachineID(root, id.MachineID)
+		etc, unresolved := securejoin.SecureJoin(root, "/etc")
+		// A new file is renamed into place, because an image may have a dangling link there.
+		path := filepath.Join(etc, "machine-id")
+		if failed := cmp.Or(unresolved, os.MkdirAll(etc, 0o755), os.WriteFile(path+".new", []byte(id.MachineID+"\n"), 0o644)); failed != nil {
+			return fmt.Errorf("cannot write /etc/machine-id; is the guest's disk full? %w", failed)
+		}
+		err = errors.Join(err, os.Rename(path+".new", path))
 	}
-	return nil
+	return err
 }
 
 func renameOS(id guest.Identity) error {
 	// systemd mounts over the file while its machine id has not been stored.
 	_ = unix.Unmount("/etc/machine-id", unix.MNT_DETACH)
-	writeBusMachineID(id.MachineID)
+	writeBusMachineID("/", id.MachineID)
 	return errors.Join(os.WriteFile("/etc/hostname", []byte(id.Hostname+"\n"), 0o644), os.WriteFile("/etc/machine-id", []byte(id.MachineID+"\n"), 0o444))
 }
 
@@ -94,7 +104,7 @@ func renameOS(id guest.Identity) error {
 // guest without systemd.
 func (a *agent) restartNetworkServices() {
 	args := append([]string{"systemctl", "try-restart"}, identityServices...)
-	p, err := a.children.start(guest.Workload{Args: args}, guest.TerminalSize{})
+	p, err := a.children.exec(0, guest.Workload{Args: args}, guest.TerminalSize{})
 	if err != nil {
 		return
 	}

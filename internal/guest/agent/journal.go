@@ -21,7 +21,7 @@ const (
 	stallLimit = 5 * time.Second
 )
 
-// journal holds the most recent output of the command.
+// journal holds the most recent output of one container.
 type journal struct {
 	// onUnread is called to tell the node that there may be output which no one is reading.
 	onUnread func()

@@ -84,7 +84,7 @@ func (c *leaseClient) run(idle bool) {
 		err := c.findNIC()
 		if err == nil && c.wanted != c.taken {
 			err = c.rename()
-			idle = err == nil && c.command == nil && awaitOwnClient(c.link)
+			idle = err == nil && c.pod == nil && awaitOwnClient(c.link)
 			if idle {
 				continue
 			}
@@ -130,7 +130,7 @@ func (c *leaseClient) restartOwnClient(known netip.Addr) {
 
 // findNIC looks up the NIC of a full-OS guest again, because the node may have swapped it.
 func (c *leaseClient) findNIC() (err error) {
-	if c.command != nil {
+	if c.pod != nil {
 		return nil
 	}
 	c.link, err = firstNIC()
@@ -185,7 +185,7 @@ func (c *leaseClient) hold(lease *nclient4.Lease) {
 			renewed, err := c.exchange(lease)
 			switch _, refused := errors.AsType[*nclient4.ErrNak](err); {
 			case refused:
-				// This fails if the command has already removed the address.
+				// This fails if a container has already removed the address.
 				_ = netlink.AddrDel(c.link, c.address)
 				return
 			case err != nil && c.external && age() > term*7/4:
@@ -217,7 +217,7 @@ func (c *leaseClient) exchange(held *nclient4.Lease) (*nclient4.Lease, error) {
 func (c *leaseClient) configure(ack *dhcpv4.DHCPv4) error {
 	address := &netlink.Addr{IPNet: &net.IPNet{IP: ack.YourIPAddr, Mask: ack.SubnetMask()}}
 	if c.address != nil && !c.address.Equal(*address) {
-		// This fails if the command has already removed the address.
+		// This fails if a container has already removed the address.
 		_ = netlink.AddrDel(c.link, c.address)
 	}
 	if err := netlink.AddrReplace(c.link, address); err != nil {

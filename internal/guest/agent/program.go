@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/guest/container"
 )
 
 const (
@@ -32,9 +33,8 @@ type program struct {
 	code   uint8
 }
 
-// wire creates the program's standard streams, and returns the program's ends of them. Those belong to
-// its user, so that it can reopen them through /dev/stdout and the like.
-func (p *program) wire(w guest.Workload, user int) (theirs [3]*os.File, err error) {
+// wire creates the program's standard streams, and returns the program's ends of them.
+func (p *program) wire(w guest.Workload) (theirs container.Stdio, err error) {
 	p.outputs = map[guest.Kind]*os.File{}
 	p.tty = w.TTY
 	if p.tty {
@@ -50,19 +50,18 @@ func (p *program) wire(w guest.Workload, user int) (theirs [3]*os.File, err erro
 			p.input = os.NewFile(uintptr(fd), "terminal")
 			p.outputs[guest.Data] = p.input
 		}
-		return [3]*os.File{terminal, terminal, terminal}, errors.Join(err, terminal.Chown(user, -1))
+		return container.Stdio{terminal, terminal, terminal}, err
 	}
 	if w.Stdin {
 		theirs[0], p.input, err = os.Pipe()
-		// If the pipe could not be made, err already says so.
-		_ = theirs[0].Chown(user, -1)
 	} else {
 		theirs[0], err = os.Open(os.DevNull)
 	}
 	for n, kind := range []guest.Kind{guest.Data, guest.Errors} {
 		var failed error
 		p.outputs[kind], theirs[n+1], failed = os.Pipe()
-		err = errors.Join(err, failed, theirs[n+1].Chown(user, -1))
+		// A server that has dropped its privileges can then still open its log as /dev/stdout.
+		err = errors.Join(err, failed, theirs[n+1].Chmod(0o622))
 	}
 	return theirs, err
 }
@@ -156,4 +155,13 @@ func (p *program) pump(from *os.File, to io.Writer) {
 			_, err = from.Read(buf)
 		}
 	}()
+}
+
+func closed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
 }

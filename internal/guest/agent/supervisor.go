@@ -3,15 +3,10 @@ package agent
 import (
 	"cmp"
 	"errors"
-	"log"
+	"io"
 	"log/slog"
-	"os"
-	ossignal "os/signal"
-	"runtime/debug"
 	"sync"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/torpor/torpor/internal/base/backoff"
 	"github.com/torpor/torpor/internal/guest"
@@ -20,8 +15,7 @@ import (
 const (
 	// cannotStart is the exit code that container runtimes report for this.
 	cannotStart = 128
-	// healthyRun is how long the command must run for its restart back-off to be reset, as on a
-	// kubelet.
+	// healthyRun is how long a command must run for its restart back-off to be reset, as on a kubelet.
 	healthyRun = 10 * time.Minute
 )
 
@@ -29,182 +23,172 @@ const (
 var restartDelay = backoff.Policy{First: 10 * time.Second, Max: 5 * time.Minute}
 
 var (
-	errNotRunning  = errors.New("the command is not running")
-	errNotSupplied = errors.New("the guest does not have its pod's environment yet")
+	errNotRunning       = errors.New("the command is not running")
+	errNotSupplied      = errors.New("the guest does not have its pod's environment yet")
+	errTargetNotRunning = errors.New("its target container is not running")
 )
 
-// supervisor runs the command under its restart policy, with or without a node.
+// supervisor runs one container under its restart policy.
 type supervisor struct {
-	*agent
+	pod     *pod
+	name    string
+	role    guest.Role
 	journal *journal
-	files   *files
+	// receiving is held while the container's root is written.
+	receiving sync.Mutex
+	// final is closed once the container may not start again, and done once it has ended for good.
+	final, done chan struct{}
 
-	// final is closed by a Stop with Final set, after which the command is not started again.
-	final chan struct{}
+	// The pod's lock guards the rest.
 
-	// runs is held while the command starts, so that a new pod config or a Stop cannot interleave with
-	// that.
-	runs sync.Mutex
-	// config is the last pod config that was complete.
-	config guest.PodConfig
-	// supplied signals that config has changed.
-	supplied chan struct{}
-	current  *run
+	status guest.ContainerStatus
+	// config is the last that was complete, and configPod is the UID of the pod that it belongs to.
+	config    guest.Container
+	configPod string
+	// image is nil until the container has its root.
+	image   *guest.Image
+	current *run
+	// hooked is true once the postStart hook of the current run has succeeded.
+	hooked bool
+	// released is true once the containers that come after this one need not wait for it.
+	released bool
+	// dropped is true if the guest now runs for a pod that lacks this container.
+	dropped bool
+	// stopCurrent is set together with final. It stops the current run.
+	stopCurrent func()
 }
 
-func newSupervisor(a *agent) *supervisor {
-	return &supervisor{
-		agent: a, files: newFiles(), supplied: make(chan struct{}, 1), final: make(chan struct{}),
-		journal: &journal{moved: make(chan struct{}), onUnread: func() { signal(a.changed) }},
+// newSupervisor starts a supervisor, which waits for the container's turn. The caller must hold the pod's lock.
+func (p *pod) newSupervisor(wanted guest.Container) *supervisor {
+	c := &supervisor{
+		pod: p, name: wanted.Name, role: wanted.Role, final: make(chan struct{}), done: make(chan struct{}),
+		journal: &journal{moved: make(chan struct{}), onUnread: func() { signal(p.agent.changed) }},
+		status:  guest.ContainerStatus{Name: wanted.Name, Command: guest.Starting},
+	}
+	if c.name == guest.Main {
+		// Its root is the disk, and the node has applied its image's defaults.
+		c.image = &guest.Image{}
+	} else if image, found := loadRoot(c.name); found {
+		c.image, c.status.Root = &image, image.Origin
+	}
+	go c.supervise()
+	return c
+}
+
+// configure takes a config for the next start. Done is true if the container ended for good before this boot.
+// The caller must hold the pod's lock.
+func (c *supervisor) configure(wanted guest.Container, pod string, done bool) {
+	if wanted.Workload == nil {
+		return
+	}
+	c.config, c.configPod = wanted, pod
+	if done && c.status.Started.IsZero() && wanted.Workload.Restart != guest.Always {
+		c.end(0, nil)
 	}
 }
 
-func closed(c <-chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	default:
-		return false
+// receiveRoot unpacks the container's root from an archive, unless the disk already has one.
+func (c *supervisor) receiveRoot(image guest.Image, archive io.Reader) error {
+	c.receiving.Lock()
+	defer c.receiving.Unlock()
+	if _, has := loadRoot(c.name); has || c.name == guest.Main || closed(c.final) {
+		return nil
 	}
-}
-
-func (s *supervisor) supply(config guest.PodConfig) error {
-	<-s.files.opened
-	s.runs.Lock()
-	defer s.runs.Unlock()
-	if config.Workload != nil {
-		s.config = config
-		signal(s.supplied)
-	}
-	if err := s.files.refresh(config); err != nil {
+	if err := storeRoot(c.name, image, archive); err != nil {
 		return err
 	}
-	s.update(func(status *guest.Status) {
-		// An incomplete pod config keeps the pod of the last complete one, and its expiry unless it
-		// brings its own.
-		if config.Workload == nil {
-			config.Stamp.Pod = status.Supplied.Pod
-			config.Stamp.Expires = cmp.Or(config.Stamp.Expires, status.Supplied.Expires)
-		}
-		status.Supplied = config.Stamp
-	})
+	c.pod.change(func() { c.image, c.status.Root = &image, image.Origin })
 	return nil
 }
 
-func (s *supervisor) stop(stop guest.Stop) {
-	s.runs.Lock()
-	defer s.runs.Unlock()
-	if stop.Final && !closed(s.final) {
-		close(s.final)
-	}
-	if s.current != nil && (stop.Final || s.current.number == stop.Run) {
-		// If the current pod's config has not arrived, no preStop hook is run.
-		own, _ := s.ownWorkload()
-		s.current.terminate(own, stop.Grace)
-	}
-}
-
-// hasOwnConfig reports whether config belongs to the pod that the guest now runs for. The caller must
-// hold runs.
-func (s *supervisor) hasOwnConfig() bool {
-	return s.config.Workload != nil && s.runsFor(s.config.Stamp.Pod)
-}
-
-// ownWorkload returns the settings for an exec or a hook. After a fork, a clone or a replacement, the
-// running command was started for another pod, and that pod's environment must not be used. The caller
-// must hold runs.
-func (s *supervisor) ownWorkload() (guest.Workload, error) {
-	if s.runsFor(s.current.pod) {
-		return s.current.workload, nil
-	} else if !s.hasOwnConfig() {
+// ownWorkload returns the settings of the pod that the guest now runs for. The caller must hold the pod's lock.
+func (c *supervisor) ownWorkload() (guest.Workload, error) {
+	if c.image == nil || c.config.Workload == nil || !c.pod.agent.runsFor(c.configPod) {
 		return guest.Workload{}, errNotSupplied
 	}
-	own := *s.config.Workload
-	// The pod's working directory may not exist yet, because it is created when the pod's own command
-	// starts.
-	if _, err := os.Stat(own.Dir); err != nil {
-		own.Dir = ""
-	}
-	return own, nil
+	return c.config.Workload.WithImage(*c.image), nil
 }
 
-func (s *supervisor) sessionWorkload() (guest.Workload, error) {
-	s.runs.Lock()
-	defer s.runs.Unlock()
-	if s.current == nil || !s.current.running() {
-		return guest.Workload{}, errNotRunning
-	}
-	return s.ownWorkload()
+// startable reports whether the container has all that it needs but its turn. The caller must hold the pod's lock.
+func (c *supervisor) startable() bool {
+	w, err := c.ownWorkload()
+	return err == nil && w.CheckNonRoot() == nil
 }
 
-func (s *supervisor) running() *run {
-	s.runs.Lock()
-	defer s.runs.Unlock()
-	if s.current == nil || !s.current.running() {
-		return nil
+// sessionWorkload returns the settings for an exec or a hook. After a fork, a clone or a replacement, the running
+// command was started for another pod, and that pod's environment must not be used. The caller must hold the pod's lock.
+func (c *supervisor) sessionWorkload() (guest.Workload, error) {
+	if c.pod.agent.runsFor(c.current.pod) {
+		return c.current.workload, nil
 	}
-	return s.current
+	return c.ownWorkload()
 }
 
-func (s *supervisor) attach(stream *guest.Stream, call guest.Attach) (session, error) {
-	if current := s.running(); current != nil {
-		return current.attach(stream, call), nil
+// running returns the current run if its command is running, and the settings for a program beside that.
+func (c *supervisor) running() (*run, guest.Workload, error) {
+	c.pod.mu.Lock()
+	defer c.pod.mu.Unlock()
+	if c.current == nil || !c.current.running() {
+		return nil, guest.Workload{}, errNotRunning
 	}
-	return nil, errNotRunning
+	as, err := c.sessionWorkload()
+	return c.current, as, err
 }
 
-// proxyInit makes process 1 behave as it does in a container. It forwards signals to the command,
-// since they would otherwise end the agent and the VM. It also adds whatever is written to process 1's
-// output to the command's log.
-func (s *supervisor) proxyInit() error {
-	signals := make(chan os.Signal, 16)
-	ossignal.Notify(signals, unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGABRT, unix.SIGTERM, unix.SIGUSR1, unix.SIGUSR2, unix.SIGWINCH)
-	go func() {
-		for received := range signals {
-			if current := s.running(); current != nil {
-				current.signal(received.(unix.Signal))
-			}
+func (c *supervisor) failed() bool {
+	c.pod.mu.Lock()
+	defer c.pod.mu.Unlock()
+	return c.status.ExitCode != 0
+}
+
+// stopRun ends one run, after which the restart policy applies.
+func (c *supervisor) stopRun(stop guest.Stop) {
+	c.pod.mu.Lock()
+	defer c.pod.mu.Unlock()
+	if c.current != nil && c.current.number == stop.Run {
+		c.terminate(stop.Grace, nil)
+	}
+}
+
+// end stops the container for good. Its stop signal waits for the channels in after. The caller must hold the pod's lock.
+func (c *supervisor) end(grace time.Duration, after []<-chan struct{}) {
+	if !closed(c.final) {
+		close(c.final)
+	}
+	c.stopCurrent = func() { c.terminate(grace, after) }
+	if c.current != nil {
+		c.stopCurrent()
+	}
+}
+
+func (c *supervisor) terminate(grace time.Duration, after []<-chan struct{}) {
+	// If the current pod's config has not arrived, no preStop hook is run.
+	own, _ := c.sessionWorkload()
+	c.current.terminate(own, grace, after)
+}
+
+func (c *supervisor) markProbed(number uint32) {
+	c.pod.change(func() {
+		if c.current != nil && c.current.number == number {
+			c.status.Probed = true
+			c.releaseIfStarted()
 		}
-	}()
-
-	console, err := unix.FcntlInt(os.Stderr.Fd(), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	own := os.NewFile(uintptr(console), "console")
-	log.SetOutput(own)
-	from, to, err := os.Pipe()
-	if err != nil {
-		return err
-	}
-	defer to.Close()
-	go func() {
-		output := &lines{journal: s.journal}
-		buf := make([]byte, guest.MaxChunk)
-		for {
-			n, err := from.Read(buf)
-			if err != nil {
-				return
-			}
-			s.mu.Lock()
-			output.run = s.status.Restarts
-			s.mu.Unlock()
-			_, _ = output.Write(buf[:n])
-		}
-	}()
-	return errors.Join(debug.SetCrashOutput(own, debug.CrashOptions{}), unix.Dup2(int(to.Fd()), 1), unix.Dup2(int(to.Fd()), 2))
+	})
 }
 
-// supervise starts the command once the guest is online, and restarts it until no further run is due.
-func (s *supervisor) supervise(online <-chan struct{}) {
-	defer s.update(func(status *guest.Status) { status.Command = guest.Exited })
-	select {
-	case <-online:
-	case <-s.final:
+// releaseIfStarted lets later containers start, if they only wait for this one to have started. The caller must hold the pod's lock.
+func (c *supervisor) releaseIfStarted() {
+	if c.role == guest.Sidecar && c.hooked && (c.status.Probed || !c.current.workload.StartupProbe) || c.role == guest.Ordinary && c.hooked {
+		c.released = true
 	}
+}
+
+// supervise starts the container when it is its turn, and restarts it until no further run is due.
+func (c *supervisor) supervise() {
+	defer c.pod.finish(c)
 	for number, failures := uint32(0), 0; ; number, failures = number+1, failures+1 {
 		began := time.Now()
-		if again := s.runOnce(number); !again {
+		if again := c.runOnce(number); !again {
 			return
 		}
 		if time.Since(began) > healthyRun {
@@ -213,61 +197,96 @@ func (s *supervisor) supervise(online <-chan struct{}) {
 		if failures > 0 {
 			select {
 			case <-time.After(restartDelay.Delay(failures - 1)):
-			case <-s.final:
+			case <-c.final:
 			}
 		}
 	}
 }
 
-func (s *supervisor) runOnce(number uint32) (again bool) {
-	s.runs.Lock()
-	for !s.hasOwnConfig() && !closed(s.final) {
-		s.runs.Unlock()
-		select {
-		case <-s.supplied:
-		case <-s.final:
+// awaitStart returns the config for a run, or false if there is to be none. Only the first run waits for its turn.
+func (c *supervisor) awaitStart(number uint32) (config guest.Container, pod string, ok bool) {
+	p := c.pod
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for ; !closed(c.final); p.changed.Wait() {
+		w, err := c.ownWorkload()
+		if err != nil || !p.online || number == 0 && !p.hasTurn(c) {
+			continue
 		}
-		s.runs.Lock()
+		signal(p.agent.changed)
+		if err := w.CheckNonRoot(); err != nil {
+			c.status.Problem = summary(err)
+			continue
+		}
+		c.status.Command, c.status.Problem, c.status.Probed = guest.Starting, "", false
+		c.status.Restarts, c.status.Started = number, time.Now()
+		c.current, c.hooked = nil, false
+		config = c.config
+		config.Workload = &w
+		return config, c.configPod, true
 	}
-	if closed(s.final) {
-		s.runs.Unlock()
+	return config, "", false
+}
+
+func (c *supervisor) runOnce(number uint32) (again bool) {
+	config, pod, ok := c.awaitStart(number)
+	if !ok {
 		return false
 	}
-	workload, exit := *s.config.Workload, guest.Exit{Started: time.Now()}
-	s.update(func(status *guest.Status) {
-		status.Command, status.Problem = guest.Starting, ""
-		status.Restarts, status.Started = number, exit.Started
-	})
-	var r *run
-	err := s.files.prepare(workload, s.config.Mounts)
+	r := &run{children: c.pod.agent.children, journal: c.journal, number: number, pod: pod}
+	code, exit := uint8(cannotStart), guest.Exit{StartError: true}
+	err := c.start(r, config)
 	if err == nil {
-		r, err = startRun(s.children, s.journal, number, s.config.Stamp.Pod, workload)
-	}
-	s.current = r
-	s.runs.Unlock()
-
-	code, stopped := uint8(cannotStart), false
-	if err == nil {
-		err = r.await(func() { s.update(func(status *guest.Status) { status.Command = guest.Running }) })
-		code, stopped = r.code, r.stopping.Load()
-		exit.OutOfMemory = r.outOfMemory()
-		exit.Message = r.terminationMessage()
+		exit.StartError = false
+		exit.OutOfMemory, err = r.await(
+			func() { c.pod.change(func() { c.hooked = true; c.releaseIfStarted() }) },
+			func() { c.pod.change(func() { c.status.Command = guest.Running }) })
+		code, exit.Message = r.code, r.terminationMessage(messageFile(c.name), c.messageLimit())
 	}
 	problem := ""
 	if err != nil {
-		slog.Error("cannot start the command", "error", err)
+		slog.Error("cannot start a container", "container", c.name, "error", err)
 		problem = summary(err)
 	}
-	exit.Ended = time.Now()
-	exit.Message = cmp.Or(exit.Message, problem)
 	// A command that was stopped for failing a probe counts as failed, whatever its exit code.
-	again = !closed(s.final) && (workload.Restart.Restarts(int(code)) || stopped && workload.Restart != guest.Never)
-	s.update(func(status *guest.Status) {
-		status.Command, status.ExitCode = guest.Exited, code
-		status.Problem, status.Last = problem, exit
+	w := config.Workload
+	again = w.Restarts(code) || r.stopping.Load() && w.Restart != guest.Never
+	c.pod.change(func() {
+		again = again && !closed(c.final)
+		exit.Started, exit.Ended, exit.Message = c.status.Started, time.Now(), cmp.Or(exit.Message, problem)
+		c.status.ExitCode, c.status.Last, c.status.Problem = code, exit, problem
+		c.released = c.released || c.role == guest.Ordinary
 		if again {
-			status.Command = guest.BackingOff
+			c.status.Command = guest.BackingOff
 		}
 	})
 	return again
+}
+
+func (c *supervisor) start(r *run, config guest.Container) error {
+	spec, err := c.pod.files.prepare(config)
+	if err != nil {
+		return err
+	}
+	spec.SharePIDs, err = c.pod.sharedPIDs(config)
+	if err != nil {
+		return err
+	}
+	if err := r.start(spec); err != nil {
+		return err
+	}
+	c.pod.change(func() {
+		c.current = r
+		if c.stopCurrent != nil {
+			c.stopCurrent()
+		}
+	})
+	return nil
+}
+
+// messageLimit returns the container's share of the room for termination messages.
+func (c *supervisor) messageLimit() int {
+	c.pod.mu.Lock()
+	defer c.pod.mu.Unlock()
+	return min(guest.MaxMessage, guest.MaxMessages/len(c.pod.containers))
 }

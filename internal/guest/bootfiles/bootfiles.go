@@ -1,7 +1,7 @@
-// Package bootfiles builds the kernel and initramfs that guests boot.
+// Package bootfiles builds the kernel and initramfs that guests boot, and the disk with that kernel's modules.
 //
-// Both are stored under the digest of their content and never change, so a VM keeps the pair that it
-// booted with through any upgrade of the host.
+// Each is stored under a digest and never changes, so a VM keeps the set that it booted with through
+// any upgrade of the host.
 package bootfiles
 
 import (
@@ -34,11 +34,13 @@ type Sources struct {
 	Init string
 	// Drivers are additional modules, which are loaded after those that every guest needs.
 	Drivers []Driver
+	// WithModuleDisk asks for Files.Modules.
+	WithModuleDisk bool
 }
 
-// Files are the paths of a kernel and its initramfs.
+// Files are the paths of a kernel, its initramfs and the disk with its other modules.
 type Files struct {
-	Kernel, Initramfs string
+	Kernel, Initramfs, Modules string
 	// Release is the kernel's release, as uname -r prints it.
 	Release string
 }
@@ -62,7 +64,14 @@ func Build(from Sources, dir string) (files Files, err error) {
 	if from.Modules == "" {
 		from.Modules = moduleDir(from.Kernel, release)
 	}
-	modules, err := loadModules(from.Modules, release, slices.Concat(guestDrivers, from.Drivers))
+	var drivers []module
+	tree, err := openModuleTree(from.Modules, release)
+	if err == nil {
+		err = tree.visit(slices.Concat(guestDrivers, from.Drivers), func(m module) error {
+			drivers = append(drivers, m)
+			return nil
+		})
+	}
 	if err != nil {
 		return files, fmt.Errorf("modules of guest kernel %s: %w", release, err)
 	}
@@ -70,7 +79,7 @@ func Build(from Sources, dir string) (files Files, err error) {
 	if err != nil {
 		return files, fmt.Errorf("guest init: %w", err)
 	}
-	initramfs, err := pack(program, modules)
+	initramfs, err := pack(program, drivers)
 	if err != nil {
 		return files, err
 	}
@@ -78,12 +87,15 @@ func Build(from Sources, dir string) (files Files, err error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return files, err
 	}
-	files.Kernel, err = store(dir, "kernel", kernel)
+	files.Kernel, err = storeContent(dir, "kernel", kernel)
 	if err != nil {
 		return files, err
 	}
 	files.Release = release
-	files.Initramfs, err = store(dir, "initramfs", initramfs)
+	files.Initramfs, err = storeContent(dir, "initramfs", initramfs)
+	if err == nil && from.WithModuleDisk {
+		files.Modules, err = store(dir, "modules", tree.moduleDiskID(), tree.moduleDisk)
+	}
 	return files, err
 }
 
@@ -126,7 +138,7 @@ func moduleDir(kernel, release string) string {
 	return filepath.Join(root, "lib/modules", release)
 }
 
-// ReadInit reads the guest's init program, and checks that it is a statically linked x86-64 binary.
+// ReadInit returns what the kernel loads of the guest's init program, and checks that it is a statically linked x86-64 binary.
 func ReadInit(path string) ([]byte, error) {
 	program, err := os.ReadFile(path)
 	if err != nil {
@@ -136,12 +148,15 @@ func ReadInit(path string) ([]byte, error) {
 	if err != nil || parsed.Machine != elf.EM_X86_64 {
 		return nil, fmt.Errorf("%s is not an x86-64 program", path)
 	}
+	var end uint64
 	for _, segment := range parsed.Progs {
+		end = max(end, segment.Off+segment.Filesz)
 		if segment.Type == elf.PT_INTERP {
 			return nil, fmt.Errorf("%s is linked dynamically; build it with CGO_ENABLED=0", path)
 		}
 	}
-	return program, nil
+	// What follows the segments is only for debuggers, and would take memory in every guest.
+	return program[:min(end, uint64(len(program)))], nil
 }
 
 // pack builds the initramfs. It is not compressed, because that boots faster.
@@ -165,10 +180,14 @@ func pack(program []byte, modules []module) ([]byte, error) {
 	return archive.Bytes(), nil
 }
 
-// store writes content to dir and removes older files of the same kind. VMs keep hard links to the
-// files that they use.
-func store(dir, kind string, content []byte) (string, error) {
-	name := fmt.Sprintf("%s-%x", kind, sha256.Sum256(content))
+func storeContent(dir, kind string, content []byte) (string, error) {
+	return store(dir, kind, fmt.Sprintf("%x", sha256.Sum256(content)), func() ([]byte, error) { return content, nil })
+}
+
+// store builds the file with the given id unless dir has it, and removes older files of the same kind.
+// VMs keep hard links to the files that they use.
+func store(dir, kind, id string, build func() ([]byte, error)) (string, error) {
+	name := kind + "-" + id
 	entries, err := os.ReadDir(dir)
 	if err != nil {
 		return "", err
@@ -182,8 +201,12 @@ func store(dir, kind string, content []byte) (string, error) {
 		}
 	}
 	path := filepath.Join(dir, name)
-	if err == nil && !present {
-		err = durable.WriteFile(path, content)
+	if err != nil || present {
+		return path, err
 	}
-	return path, err
+	content, err := build()
+	if err != nil {
+		return path, err
+	}
+	return path, durable.WriteFile(path, content)
 }

@@ -7,12 +7,15 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"strings"
 
 	"github.com/klauspost/compress/zstd"
 	"github.com/ulikunitz/xz"
+
+	"github.com/torpor/torpor/internal/guest/modules"
 )
 
 // Driver is a kernel module to load, unless it is built in.
@@ -38,80 +41,91 @@ var guestDrivers = []Driver{
 type module struct {
 	name  string
 	image []byte
+	// dependencies is a list of names, separated by spaces.
+	dependencies string
+	aliases      []string
 }
 
-// moduleSet orders modules after their dependencies. It reads those from the
-// modules themselves, because an unpacked kernel package has no modules.dep.
-type moduleSet struct {
-	release string
+// moduleTree is a kernel's directory of modules. Dependencies and aliases are read from the modules
+// themselves, because an unpacked kernel package has no modules.dep.
+type moduleTree struct {
+	dir, release string
+	// paths has the path of each module below dir.
 	paths   map[string]string
-	done    map[string]bool
-	ordered []module
+	builtin map[string]bool
 }
 
-func loadModules(dir, release string, drivers []Driver) ([]module, error) {
+func openModuleTree(dir, release string) (moduleTree, error) {
+	t := moduleTree{dir: dir, release: release, paths: map[string]string{}, builtin: map[string]bool{}}
 	builtin, err := os.ReadFile(filepath.Join(dir, "modules.builtin"))
 	if err != nil {
-		return nil, err
+		return t, err
 	}
-	set := moduleSet{release: release, paths: map[string]string{}, done: map[string]bool{}}
 	for path := range strings.FieldsSeq(string(builtin)) {
-		set.done[moduleName(path)] = true
+		t.builtin[moduleName(path)] = true
 	}
-	err = fs.WalkDir(os.DirFS(dir), ".", func(path string, entry fs.DirEntry, err error) error {
+	return t, fs.WalkDir(os.DirFS(dir), ".", func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.Type().IsRegular() && strings.Contains(entry.Name(), ".ko") {
-			set.paths[moduleName(path)] = filepath.Join(dir, path)
+			t.paths[moduleName(path)] = path
 		}
 		return err
 	})
-	if err != nil {
-		return nil, err
-	}
-	for _, want := range drivers {
-		if want.Optional && set.paths[want.Name] == "" {
-			continue
-		}
-		if err := set.add(want.Name); err != nil {
-			return nil, fmt.Errorf("%s: %w", dir, err)
-		}
-	}
-	return set.ordered, nil
 }
 
 func moduleName(path string) string {
 	name, _, _ := strings.Cut(filepath.Base(path), ".ko")
-	return strings.ReplaceAll(name, "-", "_")
+	return modules.Normalize(name)
 }
 
-func (s *moduleSet) add(name string) error {
-	if s.done[name] {
-		return nil
-	}
-	s.done[name] = true
-	path, ok := s.paths[name]
-	if !ok {
-		return fmt.Errorf("the kernel has no %s driver", name)
-	}
-	image, err := readModule(path)
-	if err != nil {
-		return fmt.Errorf("read %s: %w", path, err)
-	}
-	info, err := modinfo(image)
-	if err != nil {
-		return fmt.Errorf("read %s: %w", path, err)
-	}
-	if builtFor, _, _ := strings.Cut(info["vermagic"], " "); builtFor != s.release {
-		return fmt.Errorf("%s was built for kernel %s", name, builtFor)
-	}
-	for dependency := range strings.SplitSeq(info["depends"], ",") {
-		if dependency != "" {
-			if err := s.add(moduleName(dependency)); err != nil {
+// visit calls use once with each driver that is not built in, after the modules that it depends on.
+func (t moduleTree) visit(drivers []Driver, use func(module) error) error {
+	done := maps.Clone(t.builtin)
+	var add func(name string) error
+	add = func(name string) error {
+		if done[name] {
+			return nil
+		}
+		done[name] = true
+		m, err := t.read(name)
+		if err != nil {
+			return err
+		}
+		for dependency := range strings.FieldsSeq(m.dependencies) {
+			if err := add(dependency); err != nil {
 				return err
 			}
 		}
+		return use(m)
 	}
-	s.ordered = append(s.ordered, module{name, image})
+	for _, want := range drivers {
+		if want.Optional && t.paths[want.Name] == "" {
+			continue
+		}
+		if err := add(want.Name); err != nil {
+			return fmt.Errorf("%s: %w", t.dir, err)
+		}
+	}
 	return nil
+}
+
+func (t moduleTree) read(name string) (m module, err error) {
+	path, ok := t.paths[name]
+	if !ok {
+		return m, fmt.Errorf("the kernel has no %s driver", name)
+	}
+	image, err := readModule(filepath.Join(t.dir, path))
+	if err != nil {
+		return m, fmt.Errorf("read %s: %w", path, err)
+	}
+	info, err := modinfo(image)
+	if err != nil {
+		return m, fmt.Errorf("read %s: %w", path, err)
+	}
+	if builtFor, _, _ := strings.Cut(strings.Join(info["vermagic"], ""), " "); builtFor != t.release {
+		return m, fmt.Errorf("%s was built for kernel %s", name, builtFor)
+	}
+	dependencies := modules.Normalize(strings.ReplaceAll(strings.Join(info["depends"], ","), ",", " "))
+	return module{name: name, image: image, dependencies: dependencies, aliases: info["alias"]}, nil
 }
 
 // readModule reads a module and decompresses it, whichever format the distribution uses.
@@ -136,12 +150,12 @@ func readModule(path string) ([]byte, error) {
 	return io.ReadAll(r)
 }
 
-func modinfo(image []byte) (map[string]string, error) {
+func modinfo(image []byte) (map[string][]string, error) {
 	parsed, err := elf.NewFile(bytes.NewReader(image))
 	if err != nil {
 		return nil, err
 	}
-	info := map[string]string{}
+	info := map[string][]string{}
 	if section := parsed.Section(".modinfo"); section != nil {
 		data, err := section.Data()
 		if err != nil {
@@ -149,7 +163,7 @@ func modinfo(image []byte) (map[string]string, error) {
 		}
 		for entry := range strings.SplitSeq(string(data), "\x00") {
 			key, value, _ := strings.Cut(entry, "=")
-			info[key] = value
+			info[key] = append(info[key], value)
 		}
 	}
 	return info, nil

@@ -2,6 +2,7 @@ package probe
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/tls"
 	"encoding/binary"
@@ -12,6 +13,8 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"net/url"
+	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -43,7 +46,11 @@ const (
 type Check struct {
 	Args     []string
 	Protocol Protocol
-	Port     uint16
+	// Host is the guest itself if it is empty.
+	Host string
+	Port uint16
+	// HTTP2 makes an HTTP or HTTPS check use that version, and TLS makes a gRPC check use that.
+	HTTP2, TLS bool
 	// Path is the path of an HTTP request, or the name of a gRPC service.
 	Path    string
 	Headers http.Header
@@ -53,16 +60,22 @@ type Check struct {
 type Target struct {
 	Address netip.Addr
 	Exec    func(ctx context.Context, args []string) error
+	// DialInGuest connects from within the guest, for a check that names a host.
+	DialInGuest func(ctx context.Context, host string, port uint16) (net.Conn, error)
 	// Mark is the socket mark (SO_MARK) of a check's packets. It is left off if the process lacks the
 	// privilege.
 	Mark int
 }
 
-func (t Target) dial(ctx context.Context, network, address string) (net.Conn, error) {
+// dial connects to a port of the check's host. The connection is of no use once ctx has ended.
+func (t Target) dial(ctx context.Context, c Check, port uint16) (net.Conn, error) {
+	if c.Host != "" {
+		return t.DialInGuest(ctx, c.Host, port)
+	}
 	dialer := net.Dialer{Control: func(_, _ string, socket syscall.RawConn) error {
 		return socket.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_MARK, t.Mark) })
 	}}
-	return dialer.DialContext(ctx, network, address)
+	return dialer.DialContext(ctx, "tcp", netip.AddrPortFrom(t.Address, port).String())
 }
 
 func (t Target) check(ctx context.Context, c Check, timeout time.Duration) (err error) {
@@ -73,7 +86,7 @@ func (t Target) check(ctx context.Context, c Check, timeout time.Duration) (err 
 		err = t.Exec(ctx, c.Args)
 	case c.Protocol == TCP:
 		var conn net.Conn
-		conn, err = t.dial(ctx, "tcp", netip.AddrPortFrom(t.Address, c.Port).String())
+		conn, err = t.dial(ctx, c, c.Port)
 		if err == nil {
 			_ = conn.Close()
 		}
@@ -96,9 +109,10 @@ func (t Target) check(ctx context.Context, c Check, timeout time.Duration) (err 
 	return err
 }
 
-// Request builds the request of an HTTP check. It always goes to address, whatever the path contains.
+// Request builds the request of an HTTP check. It goes to the check's host, or else to address, whatever the path contains.
 func (c Check) Request(ctx context.Context, address netip.Addr) (*http.Request, error) {
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, fmt.Sprintf("%s://%s/%s", c.Protocol, netip.AddrPortFrom(address, c.Port), strings.TrimPrefix(c.Path, "/")), nil)
+	server := url.URL{Scheme: string(c.Protocol), Host: net.JoinHostPort(cmp.Or(c.Host, address.String()), fmt.Sprint(c.Port))}
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, server.String()+"/"+strings.TrimPrefix(c.Path, "/"), nil)
 	if err != nil {
 		return nil, err
 	}
@@ -108,9 +122,23 @@ func (c Check) Request(ctx context.Context, address netip.Addr) (*http.Request, 
 	return request, nil
 }
 
-func (t Target) transport() *http.Transport {
+// transport reaches only the check's host, whichever host a request names.
+func (t Target) transport(ctx context.Context, c Check) *http.Transport {
+	protocols := new(http.Protocols)
+	http2 := c.HTTP2 || c.Protocol == GRPC
+	protocols.SetHTTP1(!http2)
+	protocols.SetHTTP2(http2)
+	protocols.SetUnencryptedHTTP2(http2)
+	dial := func(_ context.Context, _, address string) (net.Conn, error) {
+		_, text, _ := net.SplitHostPort(address) // The transport has checked the address.
+		port, err := strconv.ParseUint(text, 10, 16)
+		if err != nil {
+			return nil, err
+		}
+		return t.dial(ctx, c, uint16(port))
+	}
 	return &http.Transport{
-		DialContext: t.dial, DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxAnswer,
+		DialContext: dial, Protocols: protocols, DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxAnswer,
 		// Like a kubelet, skip verification, because no certificate names a pod's address.
 		TLSClientConfig: &tls.Config{InsecureSkipVerify: true},
 	}
@@ -121,8 +149,10 @@ func (t Target) get(ctx context.Context, c Check) error {
 	if err != nil {
 		return err
 	}
-	client := http.Client{Transport: t.transport(), CheckRedirect: func(next *http.Request, before []*http.Request) error {
-		if next.URL.Hostname() != t.Address.String() {
+	transport := t.transport(ctx, c)
+	defer transport.CloseIdleConnections()
+	client := http.Client{Transport: transport, CheckRedirect: func(next *http.Request, before []*http.Request) error {
+		if next.URL.Hostname() != request.URL.Hostname() {
 			// A guest must not be able to redirect the node to another host.
 			return http.ErrUseLastResponse
 		} else if len(before) >= maxRedirects {
@@ -149,16 +179,18 @@ func (t Target) health(ctx context.Context, c Check) error {
 	const nameField, serving = "\x0a", "\x00\x00\x00\x00\x02\x08\x01"
 	message := append(binary.AppendUvarint([]byte(nameField), uint64(len(c.Path))), c.Path...)
 	body := append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(message))), message...)
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, fmt.Sprintf("http://%s/grpc.health.v1.Health/Check", netip.AddrPortFrom(t.Address, c.Port)), bytes.NewReader(body))
+	scheme := HTTP
+	if c.TLS {
+		scheme = HTTPS
+	}
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, fmt.Sprintf("%s://%s/grpc.health.v1.Health/Check", scheme, netip.AddrPortFrom(t.Address, c.Port)), bytes.NewReader(body))
 	if err != nil {
 		return err
 	}
 	request.Header = http.Header{"Content-Type": {"application/grpc"}, "Te": {"trailers"}}
-	plain := t.transport()
-	plain.Protocols = new(http.Protocols)
-	plain.Protocols.SetUnencryptedHTTP2(true)
-	defer plain.CloseIdleConnections()
-	response, err := plain.RoundTrip(request)
+	transport := t.transport(ctx, c)
+	defer transport.CloseIdleConnections()
+	response, err := transport.RoundTrip(request)
 	if err != nil {
 		return err
 	}

@@ -62,31 +62,41 @@ func (c Cache) InstallDebian(ctx context.Context, out io.Writer) error {
 	if _, err := c.Debian(); err == nil || errors.Is(err, ErrNeedsRoot) {
 		return nil
 	}
-	return c.install(ctx, out, []tool{{"a Debian system", debianMirror + ", by debootstrap", false, c.debootstrap}})
+	return c.install(ctx, out, []tool{{"a Debian system", debianMirror + ", by debootstrap", false, c.makeDebian}})
 }
 
-func (c Cache) debootstrap(ctx context.Context) error {
+func (c Cache) makeDebian(ctx context.Context) error {
+	return c.debootstrap(ctx, debianDir, debianPackages, func(s System) error {
+		if err := s.configure(); err != nil {
+			return err
+		}
+		return s.pack(ctx)
+	})
+}
+
+// debootstrap makes a system with the given packages in the cache's directory dir, once finish has completed it.
+func (c Cache) debootstrap(ctx context.Context, dir string, packages []string, finish func(System) error) error {
 	tools, err := (&apt{cache: c}).unpack(ctx, "debootstrap", "download", "debootstrap", "debian-archive-keyring")
 	if err != nil {
 		return err
 	}
-	partial := System(c.path(debianDir + ".partial"))
+	partial := System(c.path(dir + ".partial"))
 	if err := errors.Join(os.RemoveAll(string(partial)), os.Mkdir(string(partial), 0o700)); err != nil {
 		return err
 	}
 	// The new namespaces ensure that debootstrap leaves no mount and no process behind.
 	cmd := exec.CommandContext(ctx, "unshare", "--mount", "--pid", "--kill-child", "--mount-proc",
-		filepath.Join(tools, "usr/sbin/debootstrap"), "--variant=minbase", "--include="+strings.Join(debianPackages, ","),
+		filepath.Join(tools, "usr/sbin/debootstrap"), "--variant=minbase", "--include="+strings.Join(packages, ","),
 		"--keyring="+filepath.Join(tools, "usr/share/keyrings/debian-archive-keyring.gpg"), debianSuite, partial.Root(), debianMirror)
 	cmd.Env = append(os.Environ(), "DEBOOTSTRAP_DIR="+filepath.Join(tools, "usr/share/debootstrap"))
 	if _, err := output(cmd); err != nil {
 		return fmt.Errorf("make a Debian system: %w", err)
 	}
-	if err := partial.configure(); err != nil {
-		return err
+	for _, unused := range []string{"var/cache/apt", "var/lib/apt/lists", "usr/share/doc", "usr/share/locale", "usr/share/man"} {
+		err = errors.Join(err, os.RemoveAll(filepath.Join(partial.Root(), unused)))
 	}
-	if err := partial.pack(ctx); err != nil {
-		return fmt.Errorf("pack the Debian system: %w", err)
+	if err := errors.Join(err, finish(partial)); err != nil {
+		return fmt.Errorf("finish the Debian system: %w", err)
 	}
-	return os.Rename(string(partial), c.path(debianDir))
+	return os.Rename(string(partial), c.path(dir))
 }

@@ -42,10 +42,11 @@ func (s System) configure() (err error) {
 		path := filepath.Join(s.Root(), name)
 		err = errors.Join(err, os.RemoveAll(path), os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(content), 0o644))
 	}
-	for _, unused := range []string{"var/cache/apt", "var/lib/apt/lists", "usr/share/doc", "usr/share/locale", "usr/share/man"} {
-		err = errors.Join(err, os.RemoveAll(filepath.Join(s.Root(), unused)))
-	}
 	return err
+}
+
+func (s System) archiveCommand() []string {
+	return []string{"tar", "--create", "--numeric-owner", "--xattrs", "--file", s.Archive(), "--directory", s.Root(), "."}
 }
 
 // pack makes the system's Archive and Disk from its Root.
@@ -62,7 +63,7 @@ func (s System) pack(ctx context.Context) error {
 	}
 	loader := fmt.Sprint(raw, "@@", loaderAt)
 	for _, line := range [][]string{
-		{"tar", "--create", "--numeric-owner", "--xattrs", "--file", s.Archive(), "--directory", s.Root(), "."},
+		s.archiveCommand(),
 		{"mtools", "-c", "mformat", "-i", loader, "-T", fmt.Sprint((loaderEnd - loaderAt) / sector), "::"},
 		{"mtools", "-c", "mmd", "-i", loader, "::EFI", "::EFI/BOOT", "::loader", "::loader/entries"},
 		{"mtools", "-c", "mcopy", "-i", loader, filepath.Join(s.Root(), "usr/lib/systemd/boot/efi/systemd-bootx64.efi"), "::EFI/BOOT/BOOTX64.EFI"},

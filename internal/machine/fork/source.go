@@ -77,6 +77,7 @@ func (s Source) MachineFor(blank state.Machine) state.Machine {
 	m.MAC, m.Address = blank.MAC, netip.Addr{}
 	m.MachineID = hex.EncodeToString(id)
 	m.Template = false
+	m.ForgetRestarts()
 	m.Memory = state.Memory{}
 	if from := s.Machine.Memory; s.Machine.HasAgent() {
 		m.Memory = state.Memory{Agent: from.Agent, Started: from.Started, FirstMAC: cmp.Or(from.FirstMAC, s.Machine.MAC), NeedsIdentity: true, Shared: true}

@@ -18,7 +18,7 @@ const shortFlap, longFlap = time.Second, 8 * time.Second
 var promptAgain = backoff.Policy{First: 30 * time.Second, Max: 5 * time.Minute}
 
 // Prompting reports whether the monitor may have taken the guest's NIC out for a moment.
-func (m *Monitor) Prompting() bool { return m.tasks[promptTask].key != "" }
+func (m *Monitor) Prompting() bool { return m.tasks[taskName{kind: promptTask}].key != "" }
 
 // promptForLease makes a full-OS guest ask for a DHCP lease, by taking its link down for a moment. A
 // guest that has moved is prompted at once, and one whose lease is in doubt once it has had time to answer.

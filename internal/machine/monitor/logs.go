@@ -9,11 +9,12 @@ import (
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/monitor/podlog"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
 )
 
 const (
-	// drainTime is how long the end of a command waits for the last of its output.
+	// drainTime is how long the end of a pod waits for the last of its output.
 	drainTime = 20 * time.Second
 	// consoleSource is how a stored log says that it was copied from the serial console.
 	consoleSource = "console.log"
@@ -21,22 +22,14 @@ const (
 
 var consolePoll = backoff.Policy{First: 20 * time.Millisecond, Max: 500 * time.Millisecond}
 
-// collectLog stores the command's output, or the console of a full-OS guest. It returns how soon the wait for that ends.
-func (m *Monitor) collectLog(r state.Record, now Status) time.Duration {
+// collectLogs stores each container's output, or the console of a full-OS guest. It returns how soon the wait for that ends.
+func (m *Monitor) collectLogs(wanted spec.VM, r state.Record, now Status) time.Duration {
 	if m.fullOS {
-		m.ensure(logTask, strconv.Itoa(r.Restarts+r.Reruns), func(ctx context.Context) { copyConsole(ctx, m.config.Dir, r) })
+		m.ensure(taskName{kind: logTask}, strconv.Itoa(r.Restarts+r.Reruns), func(ctx context.Context) { copyConsole(ctx, m.config.Dir, r) })
 		return lifecycle.ResyncPeriod
 	}
-
-	// A guest that has no new output is not asked for any, which spares a wake that work.
-	key := keyIf(true, now.Agent.BootID)
-	if m.tasks[logTask].key != key && now.LogBehind() {
-		m.stopTask(logTask)
-		log := podlog.Resume(m.config.Dir.Logs(), now.Agent.BootID)
-		m.noteLogged(log.Offset())
-		if log.Offset() < now.Agent.Logged {
-			m.ensure(logTask, key, func(ctx context.Context) { m.copyOutput(ctx, log, r.Restarts) })
-		}
+	for _, c := range wanted.Containers() {
+		m.collectLog(c.Name, r.Container(c.Name).Restarts, now)
 	}
 	if left := drainTime - time.Since(now.exited); left > 0 {
 		return left
@@ -44,22 +37,36 @@ func (m *Monitor) collectLog(r state.Record, now Status) time.Duration {
 	return lifecycle.ResyncPeriod
 }
 
-// noteLogged prompts the worker only when the last output of a command that has exited is in.
-func (m *Monitor) noteLogged(offset uint64) {
+// collectLog does not ask a container that has no new output for any, which spares a wake that work.
+func (m *Monitor) collectLog(container string, firstRun int, now Status) {
+	task, key := taskName{logTask, container}, keyIf(true, now.Agent.BootID)
+	if m.tasks[task].key == key || !now.LogBehind(container) {
+		return
+	}
+	m.stopTask(task)
+	log := podlog.Resume(m.config.Dir.Logs(container), now.Agent.BootID)
+	m.noteLogged(container, log.Offset())
+	if log.Offset() < now.Agent.Container(container).Logged {
+		m.ensure(task, key, func(ctx context.Context) { m.copyOutput(ctx, container, log, firstRun) })
+	}
+}
+
+// noteLogged prompts the worker only when the last output of a pod that has ended is in.
+func (m *Monitor) noteLogged(container string, offset uint64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.status.logged = offset
-	if !m.status.exited.IsZero() && !m.status.LogBehind() {
+	m.status.note(container, func(f *findings) { f.logged = offset })
+	if !m.status.exited.IsZero() && !m.status.LogBehind(container) {
 		m.config.Changed.Notify()
 	}
 }
 
-func (m *Monitor) copyOutput(ctx context.Context, log *podlog.Writer, firstRun int) {
+func (m *Monitor) copyOutput(ctx context.Context, container string, log *podlog.Writer, firstRun int) {
 	// The stream is opened again whenever it breaks, until ctx ends.
 	_ = lifecycle.RetryDelay.Until(ctx, func() (bool, error) {
-		_ = m.link.Logs(ctx, log.Offset(), func(c guest.Chunk) error {
+		_ = m.link.Logs(ctx, container, log.Offset(), func(c guest.Chunk) error {
 			err := log.Append(ctx, firstRun+int(min(c.Run, maxRestarts)), c.Offset, time.Unix(0, c.UnixNano), c.Data)
-			m.noteLogged(log.Offset())
+			m.noteLogged(container, log.Offset())
 			return err
 		})
 		return false, nil
@@ -75,7 +82,7 @@ func FlushConsole(dir state.Dir, r state.Record) {
 
 // copyConsole copies until ctx ends, and then once more.
 func copyConsole(ctx context.Context, dir state.Dir, r state.Record) {
-	log := podlog.Resume(dir.Logs(), consoleSource)
+	log := podlog.Resume(dir.Logs(guest.Main), consoleSource)
 	_ = tailConsole(ctx, dir.Console(), int64(log.Offset()), consolePoll, func(offset int64, text []byte) error {
 		return log.Append(context.WithoutCancel(ctx), r.Restarts+r.Reruns, uint64(offset), time.Now(), text)
 	})

@@ -1,4 +1,4 @@
-// Package monitor attends to one running guest: its agent, address, clock, log, volumes and probes.
+// Package monitor attends to one running guest: its agent, address and clock, and its containers' images, logs, volumes and probes.
 //
 // A Monitor lasts for one run of one hypervisor at one address. Its goroutines write only to its
 // own Status, and then prompt the VM's worker to read that. Nothing that a guest says is trusted.
@@ -8,6 +8,8 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
+	"reflect"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -34,7 +36,7 @@ type Config struct {
 	Setup  guest.Setup
 	// Gate, unless nil, is opened once the guest's clock is set.
 	Gate *Gate
-	// RunBegan is when the command's run began, until the agent says so itself.
+	// RunBegan is when the main container's run began, until the agent says so itself.
 	RunBegan time.Time
 	// WokeFromSleep is true if the hypervisor was started to end a sleep.
 	WokeFromSleep bool
@@ -62,7 +64,7 @@ type Monitor struct {
 	link   guest.Link
 	// resumed takes the gate of a guest that has been paused, to be opened once its clock is set.
 	resumed chan *Gate
-	// workload is the latest command and environment that the pod gives.
+	// workload is the latest command and environment that the pod gives its main container.
 	workload atomic.Pointer[guest.Workload]
 	// probing measures the time that probes take.
 	probing stopwatch
@@ -84,7 +86,7 @@ func Start(ctx context.Context, c Config) *Monitor {
 	m.ctx, m.cancel = context.WithCancel(ctx)
 	m.status = Status{Since: time.Now(), WatchedAddress: c.Address, fullOS: m.fullOS, wokeFromSleep: c.WokeFromSleep, inheritedRun: memory.Inherited}
 	if c.PassedProbes {
-		m.status.probedRun = memory.Started
+		m.status.note(guest.Main, func(f *findings) { f.probedRun = memory.Started })
 	}
 	m.link.OnTime = c.Gate.Open
 
@@ -96,7 +98,15 @@ func Start(ctx context.Context, c Config) *Monitor {
 	m.goroutines.Go(m.keepClock)
 	m.goroutines.Go(func() {
 		m.link.Follow(m.ctx, c.Instance.DialAgent, c.Setup, func(said guest.Status) {
-			m.update(func(s *Status) { s.takeAgentStatus(said, c.Record.Pod) })
+			m.update(func(s *Status) {
+				first := !s.AgentAnswered()
+				s.takeAgentStatus(said, c.Record.Pod)
+				for _, other := range s.Agent.Others {
+					if first && c.PassedProbes && int(other.Restarts) == c.Record.Container(other.Name).Reruns {
+						s.note(other.Name, func(f *findings) { f.probedRun = s.run(other.Name) })
+					}
+				}
+			})
 		})
 	})
 	return m
@@ -123,9 +133,13 @@ func (m *Monitor) update(change func(*Status)) {
 	defer m.mu.Unlock()
 	before := m.status
 	change(&m.status)
-	if m.status != before {
+	if !reflect.DeepEqual(m.status, before) {
 		m.config.Changed.Notify()
 	}
+}
+
+func (m *Monitor) note(container string, change func(*findings)) {
+	m.update(func(s *Status) { s.note(container, change) })
 }
 
 // Remember returns the record with the little that must outlast the daemon, and reports whether that
@@ -145,36 +159,51 @@ func (m *Monitor) Remember(r state.Record, now Status) (updated state.Record, ch
 		m.renameReported = true
 		m.config.Metrics.Renamed(false)
 	}
-	if now.probedRun == now.run() && !now.health.Starting {
-		memory.Started = now.probedRun
+	if main := now.found[guest.Main]; main.probedRun == now.run(guest.Main) && !main.health.Starting {
+		memory.Started = main.probedRun
 	}
 	if now.failure.Failed {
 		memory.Unhealthy = now.failure
 	}
 	memory.Inherited = now.inheritedRun
-	return updated, *memory != r.Machine.Memory || updated.Reruns != r.Reruns
+	// A pod of one container is stored when that restarts. In a larger one, a reboot must also know which have begun or are done.
+	progressed := len(updated.Machine.Containers) > 0 && (updated.Started != r.Started || updated.Done != r.Done || !slices.Equal(updated.Machine.Containers, r.Machine.Containers))
+	return updated, *memory != r.Machine.Memory || updated.Reruns != r.Reruns || progressed
 }
 
 // Reconcile starts and stops the monitor's tasks to fit the pod, the record and the guest's status.
 // Terminate asks the guest to end. It returns how soon it has more to do.
-func (m *Monitor) Reconcile(in spec.Intent, r state.Record, now Status, terminate bool) time.Duration {
-	rest := m.collectLog(r, now)
-	m.ensure(terminateTask, keyIf(terminate), func(ctx context.Context) {
-		m.askToEnd(ctx, guest.Stop{Final: true, Grace: in.Spec.Grace})
+func (m *Monitor) Reconcile(in spec.Intent, r state.Record, now Status, terminate bool, export ExportImage) time.Duration {
+	rest := m.collectLogs(in.Spec, r, now)
+	m.ensure(taskName{kind: terminateTask}, keyIf(terminate), func(ctx context.Context) {
+		m.askToEnd(ctx, guest.Main, guest.Stop{Final: true, Grace: in.Spec.Grace})
 	})
 	m.supplyPodConfig(in.Pod, now)
-	m.runProbes(in, r, now)
+	m.supplyRoots(in, now, export)
+	for _, c := range in.Spec.Containers() {
+		m.runProbes(in, c, r, now, !terminate)
+	}
 	m.endUnhealthy(in, r.Machine.Memory.Unhealthy)
-	m.ensure(promptTask, keyIf(m.fullOS && !now.Address.Confirmed), func(ctx context.Context) { m.promptForLease(ctx, r.Machine.Memory.Moved) })
+	m.ensure(taskName{kind: promptTask}, keyIf(m.fullOS && !now.Address.Confirmed), func(ctx context.Context) { m.promptForLease(ctx, r.Machine.Memory.Moved) })
 	return rest
 }
 
-// ReportCrash warns the pod the first time that its command backs off after a restart.
+// ReportCrash warns the pod the first time that one of its containers backs off after a restart.
 func (m *Monitor) ReportCrash(pod spec.Pod, now Status) {
-	if now.Agent.Command == guest.BackingOff && now.Agent.Restarts > 0 && !m.crashReported {
-		m.crashReported = true
-		m.config.Events.Warning(pod, "BackOff", "the command ended with exit code %d, and will be restarted\n%s", now.Agent.ExitCode, now.Agent.Problem)
+	for _, c := range now.Agent.Containers() {
+		if c.Command == guest.BackingOff && c.Restarts > 0 && !m.crashReported {
+			m.crashReported = true
+			m.config.Events.Warning(pod, "BackOff", "%sthe command ended with exit code %d, and will be restarted\n%s", about(c.Name), c.ExitCode, c.Problem)
+		}
 	}
+}
+
+// about begins a message that is about a container. One about the main container needs no such beginning.
+func about(container string) string {
+	if container == guest.Main {
+		return ""
+	}
+	return "the container " + container + ": "
 }
 
 // Go runs work in a goroutine that ends with the monitor at the latest.
@@ -189,12 +218,18 @@ func (m *Monitor) Tap() string { return m.config.NIC.Tap }
 // AgentConnected reports whether the agent takes calls now.
 func (m *Monitor) AgentConnected() bool { return m.link.Connected() }
 
-// taskName names one of the things that a monitor does in the background.
-type taskName int
+// taskName names one of the things that a monitor does in the background. Each container has its own log and probe tasks.
+type taskName struct {
+	kind      taskKind
+	container string
+}
+
+type taskKind int
 
 const (
-	logTask taskName = iota
+	logTask taskKind = iota
 	podConfigTask
+	rootTask
 	probeTask
 	terminateTask
 	unhealthyTask

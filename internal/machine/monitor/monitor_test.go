@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"fmt"
 	"math"
 	"net/netip"
 	"os"
@@ -25,12 +26,25 @@ import (
 func TestAGuestsWordsCannotBreakItsRecordOrItsPod(t *testing.T) {
 	far := time.Date(99999, 1, 1, 0, 0, 0, 0, time.UTC)
 	var s Status
-	s.takeAgentStatus(guest.Status{
+	wild := guest.ContainerStatus{
 		Restarts: math.MaxUint32, Started: far,
 		Last: guest.Exit{Started: time.Date(2000, 1, 3, 0, 0, 0, 0, time.FixedZone("", 24*3600)), Ended: far, Message: strings.Repeat("é", 1<<20)},
-	}, spec.Pod{})
-	if _, err := json.Marshal(s.Agent); err != nil || int32(s.Agent.Restarts) < 0 || len(s.Agent.Last.Message) > guest.MaxMessage {
-		t.Errorf("%v, with %d restarts", err, s.Agent.Restarts)
+	}
+	said := guest.Status{ContainerStatus: wild}
+	for n := range 1000 {
+		wild.Name = []string{"../escape", "", fmt.Sprint("fine-", n)}[n%3]
+		said.Others = append(said.Others, wild)
+	}
+	s.takeAgentStatus(said, spec.Pod{})
+	if _, err := json.Marshal(s.Agent); err != nil || len(s.Agent.Others) != guest.MaxContainers+guest.MaxEphemeral {
+		t.Errorf("%v, with %d other containers", err, len(s.Agent.Others))
+	}
+	messages := 0
+	for n, c := range s.Agent.Containers() {
+		messages += len(c.Last.Message)
+		if int32(c.Restarts) < 0 || len(c.Last.Message) > guest.MaxMessage || messages > guest.MaxMessages || n > 0 && !strings.HasPrefix(c.Name, "fine-") {
+			t.Errorf("%q has %d restarts, and brings the messages to %d bytes", c.Name, c.Restarts, messages)
+		}
 	}
 }
 
@@ -49,10 +63,10 @@ func TestFactsFollowTheGuestsStatus(t *testing.T) {
 	} {
 		s := Status{
 			Since: now, WatchedAddress: address, Address: netwatch.Evidence{Address: address, Confirmed: true},
-			Agent: guest.Status{Command: guest.Running, Supplied: guest.Stamp{Pod: "a"}},
+			Agent: guest.Status{ContainerStatus: guest.ContainerStatus{Command: guest.Running}, Supplied: guest.Stamp{Pod: "a"}},
 		}
 		c.change(&s)
-		if f := s.Facts(state.Machine{}, in, false); f.Address.Confirmed != c.confirmed || f.StaleConfig != c.staleConfig {
+		if f := s.Facts(state.Record{}, in, false); f.Address.Confirmed != c.confirmed || f.StaleConfig != c.staleConfig {
 			t.Errorf("%s: %+v", name, f)
 		}
 	}
@@ -64,7 +78,7 @@ func TestATaskRunsOnceForEachKey(t *testing.T) {
 		m.ctx, m.cancel = context.WithCancel(t.Context())
 		var history []string
 		for _, key := range []string{"a", "a", "b", "", "", "b"} {
-			m.ensure(probeTask, key, func(ctx context.Context) {
+			m.ensure(taskName{kind: probeTask}, key, func(ctx context.Context) {
 				history = append(history, "+"+key)
 				<-ctx.Done()
 				history = append(history, "-"+key)

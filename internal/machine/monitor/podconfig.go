@@ -14,21 +14,27 @@ import (
 
 var errEnvironmentUnknown = errors.New("the node does not have the pod's environment yet; try again")
 
-// supplyPodConfig keeps a container guest's command, environment and volumes up to date.
+// supplyPodConfig keeps a container guest's commands, environments and volumes up to date.
 func (m *Monitor) supplyPodConfig(pod spec.Pod, now Status) {
 	wanted := now.AgentAnswered() && !m.fullOS && m.config.Address.IsValid()
-	m.ensure(podConfigTask, keyIf(wanted, now.Agent.BootID), func(ctx context.Context) { m.followPodConfig(ctx, pod, now.Agent.Supplied.Digest) })
+	m.ensure(taskName{kind: podConfigTask}, keyIf(wanted, now.Agent.BootID), func(ctx context.Context) { m.followPodConfig(ctx, pod, now.Agent) })
 }
 
-// followPodConfig sends each new config to the guest, which begins with the config that has the given digest.
-func (m *Monitor) followPodConfig(ctx context.Context, pod spec.Pod, digest string) {
+// followPodConfig sends each new config to the guest, whose agent has begun with the given status.
+func (m *Monitor) followPodConfig(ctx context.Context, pod spec.Pod, agent guest.Status) {
+	digest := agent.Supplied.Digest
 	for failures := 0; ctx.Err() == nil; {
 		config, problem := m.config.PodConfig.Supply(ctx, pod, m.config.Address)
+		if agent.Version < guest.ContainersVersion {
+			config.Others = nil
+		}
 		complete := config.WithImage(m.config.Record.Machine.Config)
 		if complete.Workload != nil {
 			m.workload.Store(complete.Workload)
 		}
 		if complete.Stamp.Pod != "" && complete.Stamp.Digest != digest {
+			// This is not in the digest, since it matters only to a guest that has just booted.
+			complete.Done = m.config.Record.DoneContainers()
 			switch err := m.link.Tell(ctx, guest.Call{Supply: &complete}); {
 			case errors.Is(err, guest.ErrClosed), errors.Is(err, guest.ErrNoAgent):
 				// The guest is either ending, or will answer again.
@@ -43,6 +49,11 @@ func (m *Monitor) followPodConfig(ctx context.Context, pod spec.Pod, digest stri
 		if ctx.Err() != nil {
 			return
 		}
+		m.update(func(s *Status) {
+			for _, c := range config.InOrder() {
+				s.note(c.Name, func(f *findings) { f.config = config.Problems[c.Name] })
+			}
+		})
 		var retry <-chan time.Time
 		if problem == nil {
 			failures = 0
@@ -71,7 +82,7 @@ func (m *Monitor) withOwnEnvironment(ctx context.Context, call guest.Exec) (gues
 	now, r, own := m.Status(), m.config.Record, m.workload.Load()
 	// Earlier releases did not record with which run a fork or clone began.
 	copied := r.Machine.Memory.FirstMAC != "" && now.Agent.Started.Before(r.Launched)
-	inherited := copied || now.configuredForAnother(r.Pod) || now.inheritedRun == now.run()
+	inherited := copied || now.configuredForAnother(r.Pod) || now.inheritedRun == now.run(guest.Main)
 	switch {
 	case m.fullOS:
 		return call, nil
@@ -83,5 +94,18 @@ func (m *Monitor) withOwnEnvironment(ctx context.Context, call guest.Exec) (gues
 		return call, errEnvironmentUnknown
 	default:
 		return m.link.WithEnvironment(ctx, call, *own)
+	}
+}
+
+// checkKnown fails for a container that the agent does not have. An older agent would take a call about that for one about its only container.
+func (m *Monitor) checkKnown(container string) error {
+	now := m.Status()
+	switch problem := now.problem(container); {
+	case container == guest.Main, !m.fullOS && now.Agent.Container(container).Command != "":
+		return nil
+	case problem.Message != "":
+		return errors.New(problem.Message)
+	default:
+		return fmt.Errorf("the guest does not have the container %s yet; try again", container)
 	}
 }

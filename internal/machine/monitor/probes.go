@@ -1,10 +1,12 @@
 package monitor
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net"
 	"sync"
 	"time"
 
@@ -55,60 +57,72 @@ func (m *Monitor) ProbeTime() time.Duration { return m.probing.add(0) }
 
 // StopProbes stops the probes until the next Reconcile, so that they do not take a pause for a failure.
 func (m *Monitor) StopProbes() {
-	if m != nil {
-		m.stopTask(probeTask)
+	if m == nil {
+		return
+	}
+	for name := range m.tasks {
+		if name.kind == probeTask {
+			m.stopTask(name)
+		}
 	}
 }
 
-// runProbes starts the probes of each run of the command, once the guest has its own pod's environment.
-func (m *Monitor) runProbes(in spec.Intent, r state.Record, now Status) {
-	set, run := in.Spec.Probes, now.run()
+// runProbes starts the probes of each run of a container, once the guest has its own pod's environment.
+func (m *Monitor) runProbes(in spec.Intent, c spec.Container, r state.Record, now Status, allowed bool) {
+	task, set := taskName{probeTask, c.Name}, c.Probes
 	if set == (probe.Set{}) {
-		m.update(func(s *Status) { s.probedRun = "" })
-		m.StopProbes()
+		m.note(c.Name, func(f *findings) { f.probedRun = "" })
+		m.stopTask(task)
 		return
 	}
-	commandRuns := m.fullOS || now.Agent.Command == guest.Running
-	wanted := in.Want == lifecycle.Run && commandRuns && !r.Machine.Memory.Unhealthy.Failed && !now.configuredForAnother(in.Pod)
+	said := now.Agent.Container(c.Name)
+	commandRuns := m.fullOS || said.Command == guest.Running
+	wanted := allowed && in.Want == lifecycle.Run && commandRuns && !r.Machine.Memory.Unhealthy.Failed && !now.configuredForAnother(in.Pod)
 	described, _ := json.Marshal(set) // Plain values always encode.
-	key := keyIf(wanted, run, string(described))
+	key := keyIf(wanted, now.run(c.Name), string(described))
 	// Probes do not start before the address is confirmed, so that a late DHCP lease gets no command killed.
-	if key != m.tasks[probeTask].key && !now.Address.Confirmed {
+	if key != m.tasks[task].key && !now.Address.Confirmed {
 		key = ""
 	}
-	m.ensure(probeTask, key, func(ctx context.Context) {
-		probing := m.newProbeRun(ctx, in, now)
-		probing.Started = r.Machine.Memory.Started == run
+	m.ensure(task, key, func(ctx context.Context) {
+		probing := m.newProbeRun(ctx, in.Pod, c, now)
+		probing.Started = now.passedStartup(c.Name, r.Machine)
 		if failed, why := m.watchProbes(ctx, set, probing); failed != nil {
 			message := "the command is being stopped, because " + why
 			probing.Report(probe.Verdict{Starting: failed == set.Startup, Unready: true, Problem: message})
-			m.config.Events.Normal(in.Pod, "Killing", "%s", message)
-			m.stopFailedRun(ctx, now.Agent.Restarts, failed.Grace)
+			m.config.Events.Normal(in.Pod, "Killing", "%s%s", about(c.Name), message)
+			m.stopFailedRun(ctx, c.Name, said.Restarts, failed.Grace)
 		}
 	})
 }
 
-// newProbeRun connects the probes of one run of the command to the status, the events and the metrics.
-func (m *Monitor) newProbeRun(ctx context.Context, in spec.Intent, now Status) probe.Run {
-	run, set := now.run(), in.Spec.Probes
+// newProbeRun connects the probes of one run of a container to the status, the agent, the events and the metrics.
+func (m *Monitor) newProbeRun(ctx context.Context, pod spec.Pod, c spec.Container, now Status) probe.Run {
+	run, said, found := now.run(c.Name), now.Agent.Container(c.Name), now.found[c.Name]
 	warnings := map[*probe.Probe]*rate.Sometimes{}
-	for _, p := range []*probe.Probe{set.Startup, set.Readiness, set.Liveness} {
+	for _, p := range []*probe.Probe{c.Probes.Startup, c.Probes.Readiness, c.Probes.Liveness} {
 		warnings[p] = &rate.Sometimes{First: 3, Interval: time.Minute}
 	}
-	began := now.Agent.Started
-	if began.IsZero() {
-		began = m.config.RunBegan
-	}
+	// The agent starts what comes after a sidecar when it hears this, and remembers it through a hibernation.
+	tellStarted := sync.OnceFunc(func() { m.tell(ctx, guest.Call{Container: c.Name, Probed: &guest.Probed{Run: said.Restarts}}) })
 	return probe.Run{
-		Target:  probe.Target{Address: m.config.Address, Exec: m.execProbe, Mark: network.ProbeMark},
-		Began:   began,
-		Ready:   now.probedRun == run && now.health == probe.Verdict{},
-		Report:  func(v probe.Verdict) { m.update(func(s *Status) { s.health, s.probedRun = v, run }) },
-		Passing: func(all bool) { m.update(func(s *Status) { s.ProbesPassing = all }) },
-		Failed: func(p *probe.Probe, message string) {
-			warnings[p].Do(func() { m.config.Events.Warning(in.Pod, "Unhealthy", "%s", message) })
+		Target: probe.Target{
+			Address: m.config.Address, Mark: network.ProbeMark, DialInGuest: m.dialProbe,
+			Exec: func(ctx context.Context, args []string) error { return m.execProbe(ctx, c.Name, args) },
 		},
-		Checking: func() (checked func()) { return m.timeCheck(ctx, in.Pod) },
+		Began: cmp.Or(said.Started, m.config.RunBegan),
+		Ready: found.probedRun == run && found.health == probe.Verdict{},
+		Report: func(v probe.Verdict) {
+			m.note(c.Name, func(f *findings) { f.health, f.probedRun = v, run })
+			if c.Name != guest.Main && c.Probes.Startup != nil && !v.Starting && !said.Probed {
+				tellStarted()
+			}
+		},
+		Passing: func(all bool) { m.note(c.Name, func(f *findings) { f.passing = all }) },
+		Failed: func(p *probe.Probe, message string) {
+			warnings[p].Do(func() { m.config.Events.Warning(pod, "Unhealthy", "%s%s", about(c.Name), message) })
+		},
+		Checking: func() (checked func()) { return m.timeCheck(ctx, pod) },
 	}
 }
 
@@ -147,14 +161,14 @@ func WaitsForDisk(ctx context.Context, instance vm.Instance) bool {
 }
 
 // stopFailedRun has the agent restart the command. A full-OS guest, or a guest that hangs, is ended whole instead.
-func (m *Monitor) stopFailedRun(ctx context.Context, run uint32, grace time.Duration) {
+func (m *Monitor) stopFailedRun(ctx context.Context, container string, run uint32, grace time.Duration) {
 	if m.fullOS {
 		m.update(func(s *Status) { s.failure = state.ProbeFailure{Failed: true, Grace: grace} })
 		return
 	}
 	waiting, cancel := context.WithTimeout(ctx, grace+guest.Patience)
 	defer cancel()
-	m.askToEnd(waiting, guest.Stop{Run: run, Grace: grace})
+	m.askToEnd(waiting, container, guest.Stop{Run: run, Grace: grace})
 	<-waiting.Done()
 	// The command's next run would have ended ctx.
 	if ctx.Err() == nil {
@@ -164,11 +178,11 @@ func (m *Monitor) stopFailedRun(ctx context.Context, run uint32, grace time.Dura
 
 // endUnhealthy ends a VM whose record says that it has failed its probe.
 func (m *Monitor) endUnhealthy(in spec.Intent, failure state.ProbeFailure) {
-	m.ensure(unhealthyTask, keyIf(failure.Failed && in.Want == lifecycle.Run), func(ctx context.Context) {
+	m.ensure(taskName{kind: unhealthyTask}, keyIf(failure.Failed && in.Want == lifecycle.Run), func(ctx context.Context) {
 		if m.fullOS {
 			grace, cancel := context.WithTimeout(ctx, failure.Grace)
 			defer cancel()
-			m.askToEnd(grace, guest.Stop{})
+			m.askToEnd(grace, guest.Main, guest.Stop{})
 		}
 		if ctx.Err() == nil {
 			_ = m.config.Instance.Stop(ctx) // The worker observes whether that has worked.
@@ -177,9 +191,9 @@ func (m *Monitor) endUnhealthy(in spec.Intent, failure state.ProbeFailure) {
 }
 
 // askToEnd returns once the agent has heard. For a full-OS guest, it presses the power button until ctx ends.
-func (m *Monitor) askToEnd(ctx context.Context, stop guest.Stop) {
+func (m *Monitor) askToEnd(ctx context.Context, container string, stop guest.Stop) {
 	if !m.fullOS {
-		_ = lifecycle.RetryDelay.Until(ctx, func() (bool, error) { return m.link.Tell(ctx, guest.Call{Stop: &stop}) == nil, nil })
+		m.tell(ctx, guest.Call{Container: container, Stop: &stop})
 		return
 	}
 	for ctx.Err() == nil {
@@ -190,7 +204,24 @@ func (m *Monitor) askToEnd(ctx context.Context, stop guest.Stop) {
 	}
 }
 
-func (m *Monitor) execProbe(ctx context.Context, args []string) error {
+// tell repeats a call until the agent has heard it, or ctx ends.
+func (m *Monitor) tell(ctx context.Context, call guest.Call) {
+	_ = lifecycle.RetryDelay.Until(ctx, func() (bool, error) { return m.link.Tell(ctx, call) == nil, nil })
+}
+
+// dialProbe connects to the host that a probe names. The guest does that, so that a pod cannot make the node reach what the pod cannot.
+func (m *Monitor) dialProbe(ctx context.Context, host string, port uint16) (net.Conn, error) {
+	if m.Status().Agent.Version < guest.ContainersVersion {
+		return nil, fmt.Errorf("%w: the guest's agent is too old for a probe with a host", probe.ErrNotMade)
+	}
+	conn, err := m.link.Dial(ctx, host, port)
+	if _, refused := errors.AsType[guest.Refusal](err); err != nil && !refused {
+		return nil, fmt.Errorf("%w: %w", probe.ErrNotMade, err)
+	}
+	return conn, err
+}
+
+func (m *Monitor) execProbe(ctx context.Context, container string, args []string) error {
 	call, err := m.withOwnEnvironment(ctx, guest.Exec{Args: args, Tied: true})
 	// If nothing can replace the command's environment, a probe with that environment is better than none.
 	if errors.Is(err, guest.ErrNoEnvProgram) {
@@ -199,7 +230,7 @@ func (m *Monitor) execProbe(ctx context.Context, args []string) error {
 	var output guest.Excerpt
 	var code uint8
 	if err == nil {
-		code, err = m.link.Join(ctx, guest.Call{Exec: &call}, guest.Session{Stdout: &output, Stderr: &output})
+		code, err = m.link.Join(ctx, guest.Call{Container: container, Exec: &call}, guest.Session{Stdout: &output, Stderr: &output})
 	}
 	_, refused := errors.AsType[guest.Refusal](err)
 	switch {

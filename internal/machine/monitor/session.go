@@ -41,26 +41,32 @@ func (g Guest) session(ctx context.Context, call func(context.Context) error) er
 	}
 }
 
-// Exec runs a program beside the command.
-func (g Guest) Exec(ctx context.Context, exec guest.Exec, session guest.Session) (exitCode uint8, err error) {
+// Exec runs a program in a container.
+func (g Guest) Exec(ctx context.Context, container string, exec guest.Exec, session guest.Session) (exitCode uint8, err error) {
 	err = g.session(ctx, func(ctx context.Context) error {
+		if err := g.m.checkKnown(container); err != nil {
+			return err
+		}
 		exec, err := g.m.withOwnEnvironment(ctx, exec)
 		if err != nil {
 			return err
 		}
-		exitCode, err = g.m.link.Join(ctx, guest.Call{Exec: &exec}, session)
+		exitCode, err = g.m.link.Join(ctx, guest.Call{Container: container, Exec: &exec}, session)
 		return err
 	})
 	return exitCode, err
 }
 
-// Attach joins the command, or the serial console of a full-OS guest.
-func (g Guest) Attach(ctx context.Context, session guest.Session) error {
+// Attach joins a container's command, or the serial console of a full-OS guest.
+func (g Guest) Attach(ctx context.Context, container string, session guest.Session) error {
 	return g.session(ctx, func(ctx context.Context) error {
+		if err := g.m.checkKnown(container); err != nil {
+			return err
+		}
 		if g.m.fullOS {
 			return g.attachToConsole(ctx, session)
 		}
-		_, err := g.m.link.Join(ctx, guest.Call{Attach: &guest.Attach{Stdin: session.Stdin != nil}}, session)
+		_, err := g.m.link.Join(ctx, guest.Call{Container: container, Attach: &guest.Attach{Stdin: session.Stdin != nil}}, session)
 		return err
 	})
 }
@@ -111,4 +117,14 @@ func (g Guest) Usage() (vm.Usage, error) {
 		return meter.Usage()
 	}
 	return vm.Usage{}, errors.ErrUnsupported
+}
+
+// ContainerUsage returns what each running container uses, or nothing if the guest does not answer.
+// Counts is false for a guest whose agent keeps no such figures.
+func (g Guest) ContainerUsage(ctx context.Context) (usage map[string]guest.Usage, counts bool) {
+	if now := g.m.Status(); g.m.fullOS || now.AgentAnswered() && now.Agent.Version < guest.ContainersVersion {
+		return nil, false
+	}
+	usage, _ = g.m.link.Usage(ctx)
+	return usage, true
 }

@@ -3,7 +3,9 @@ package monitor
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
@@ -19,6 +21,7 @@ import (
 const maxRestarts = 1 << 24
 
 // Status is what a guest has said, and what its monitor has found out, since the guest last resumed.
+// Copies share its slices and its map, which are therefore replaced and never changed.
 type Status struct {
 	// Since is when the monitor started, and WatchedAddress is the address for which it did.
 	Since          time.Time
@@ -28,19 +31,14 @@ type Status struct {
 	LookedUp bool
 	// Agent is the agent's last status, with everything that could do harm taken out.
 	Agent guest.Status
-	// ProbesPassing is true if the last check of every probe has passed.
-	ProbesPassing bool
 
 	fullOS, wokeFromSleep bool
-	// claimedTimes are the times in Agent as the guest gave them.
-	claimedTimes [3]time.Time
-	// exited is when the agent first said that the command had exited.
+	// claimed is the agent's last status as the guest gave it.
+	claimed guest.Status
+	// exited is when the agent first said that every container had exited.
 	exited time.Time
-	// logged is how many bytes of the command's output the node has.
-	logged uint64
-	// health is the verdict of the probes on the run that probedRun names.
-	health    probe.Verdict
-	probedRun string
+	// found has the findings on each container of the pod, by name.
+	found map[string]findings
 	// failure is set once a failed probe calls for the end of the whole VM.
 	failure state.ProbeFailure
 	// configProblem says what the pod names that could not be given to the guest.
@@ -49,31 +47,73 @@ type Status struct {
 	inheritedRun string
 }
 
+// findings is what the monitor has found out about one container.
+type findings struct {
+	// logged is how many bytes of the container's output the node has.
+	logged uint64
+	// health is the verdict of the probes on the run that probedRun names. passing is true if the last check of each has passed.
+	health    probe.Verdict
+	probedRun string
+	passing   bool
+	// pull and config say why the guest could not be given the container's image or config.
+	pull   lifecycle.Problem
+	config string
+}
+
+func (s *Status) note(name string, change func(*findings)) {
+	one := s.found[name]
+	if change(&one); one != s.found[name] {
+		all := map[string]findings{}
+		maps.Copy(all, s.found)
+		all[name] = one
+		s.found = all
+	}
+}
+
 // takeAgentStatus believes only as much of what the agent said as can do no harm.
 func (s *Status) takeAgentStatus(said guest.Status, pod spec.Pod) {
-	believed := [...]time.Time{s.Agent.Started, s.Agent.Last.Started, s.Agent.Last.Ended}
-	for n, t := range [...]*time.Time{&said.Started, &said.Last.Started, &said.Last.Ended} {
-		claimed, now := t.UTC(), time.Now().Round(0)
-		switch {
-		case claimed.Equal(s.claimedTimes[n]):
-			*t = believed[n]
-		case !claimed.IsZero() && (claimed.After(now) || claimed.Year() < 2000):
-			*t = now
-		default:
-			*t = claimed
-		}
-		s.claimedTimes[n] = claimed
+	said.Name = guest.Main
+	said.Others = slices.DeleteFunc(slices.Clone(said.Others), func(c guest.ContainerStatus) bool { return !spec.ContainerName.MatchString(c.Name) })
+	said.Others = said.Others[:min(len(said.Others), guest.MaxContainers+guest.MaxEphemeral)]
+	believed, room := said, guest.MaxMessages
+	believed.ContainerStatus = s.believe(said.ContainerStatus, &room)
+	believed.Others = nil
+	for _, c := range said.Others {
+		believed.Others = append(believed.Others, s.believe(c, &room))
 	}
 	// The boot ID cannot change, since a guest that boots again gets another monitor.
-	said.BootID = cmp.Or(s.Agent.BootID, fmt.Sprintf("%.64s", said.BootID))
-	said.Restarts = max(s.Agent.Restarts, min(said.Restarts, maxRestarts))
-	said.Last.Message = strings.ToValidUTF8(said.Last.Message[:min(len(said.Last.Message), guest.MaxMessage)], "")
-	s.Agent = said
-	if said.Command == guest.Exited && s.exited.IsZero() {
+	believed.BootID = cmp.Or(s.Agent.BootID, fmt.Sprintf("%.64s", said.BootID))
+	s.Agent, s.claimed = believed, said
+	if believed.Ended() && s.exited.IsZero() {
 		s.exited = time.Now()
 	}
 	if said.Version < guest.OwnEnvironmentVersion && s.configuredForAnother(pod) {
-		s.inheritedRun = s.run()
+		s.inheritedRun = s.run(guest.Main)
+	}
+}
+
+// believe bounds one container's status. Its termination message is taken out of room.
+func (s *Status) believe(said guest.ContainerStatus, room *int) guest.ContainerStatus {
+	claimed, before := s.claimed.Container(said.Name), s.Agent.Container(said.Name)
+	said.Started = believeTime(said.Started, claimed.Started, before.Started)
+	said.Last.Started = believeTime(said.Last.Started, claimed.Last.Started, before.Last.Started)
+	said.Last.Ended = believeTime(said.Last.Ended, claimed.Last.Ended, before.Last.Ended)
+	said.Restarts = max(before.Restarts, min(said.Restarts, maxRestarts))
+	said.Last.Message = strings.ToValidUTF8(said.Last.Message[:min(len(said.Last.Message), guest.MaxMessage, *room)], "")
+	*room -= len(said.Last.Message)
+	said.Root = guest.Origin{Reference: lifecycle.Clean(said.Root.Reference), Digest: lifecycle.Clean(fmt.Sprintf("%.160s", said.Root.Digest))}
+	return said
+}
+
+// believeTime replaces a time that cannot be right with the present. If the guest repeats its last claim, the last result stands.
+func believeTime(claim, lastClaim, lastResult time.Time) time.Time {
+	switch now := time.Now().Round(0); {
+	case claim.Equal(lastClaim):
+		return lastResult
+	case !claim.IsZero() && (claim.After(now) || claim.UTC().Year() < 2000):
+		return now
+	default:
+		return claim.UTC()
 	}
 }
 
@@ -83,64 +123,25 @@ func (s Status) AgentAnswered() bool { return s.Agent.Command != "" }
 // Moved reports whether the guest has been given another address than the one that the monitor was started for.
 func (s Status) Moved() bool { return s.LookedUp && s.Address.Address != s.WatchedAddress }
 
-// LogBehind reports whether the command has written output that the node does not have yet.
-func (s Status) LogBehind() bool { return s.logged < s.Agent.Logged }
+// LogBehind reports whether a container has written output that the node does not have yet.
+func (s Status) LogBehind(name string) bool {
+	return s.found[name].logged < s.Agent.Container(name).Logged
+}
 
-// run names the current run of the command. For a full-OS guest, the run is its boot.
-func (s Status) run() string {
+// ProbePending reports whether the last check of any of the pod's probes has not passed.
+func (s Status) ProbePending(wanted spec.VM) bool {
+	return slices.ContainsFunc(wanted.Containers(), func(c spec.Container) bool { return c.Probes != probe.Set{} && !s.found[c.Name].passing })
+}
+
+// run names the current run of a container. For a full-OS guest, the run is its boot.
+func (s Status) run(name string) string {
 	if s.fullOS {
 		return "boot"
 	}
-	return fmt.Sprint(s.Agent.BootID, "/", s.Agent.Restarts)
+	return fmt.Sprint(s.Agent.BootID, "/", s.Agent.Container(name).Restarts)
 }
 
 // configuredForAnother reports whether the guest's volumes and environment are still those of an earlier pod.
 func (s Status) configuredForAnother(pod spec.Pod) bool {
 	return s.Agent.Supplied.Pod != "" && s.Agent.Supplied.Pod != pod.UID
-}
-
-// Apply returns the record with the restarts and the last exit that the agent has reported since it was stored.
-func (s Status) Apply(r state.Record) state.Record {
-	if !s.AgentAnswered() || r.Stage != lifecycle.Live || r.Machine.FullOS() {
-		return r
-	}
-	r.Reruns = int(s.Agent.Restarts)
-	if !s.Agent.Last.Ended.IsZero() || s.Agent.Command == guest.Exited {
-		r.ExitCode, r.Exit = s.Agent.ExitCode, s.Agent.Last
-	}
-	return r
-}
-
-// Facts returns what the status says of the guest of the given VM and pod. It leaves the waits and the grace period to the caller.
-// JustWoken is true while a guest that has woken from sleep is taken to be as it fell asleep.
-func (s Status) Facts(machine state.Machine, in spec.Intent, justWoken bool) lifecycle.GuestFacts {
-	s.fullOS = machine.FullOS()
-	f := lifecycle.GuestFacts{
-		Address: s.Address, Agent: s.Agent, Health: s.health, ConfigProblem: s.configProblem,
-		FullOS: s.fullOS, Restored: machine.Memory.Restored,
-		NeedsIdentity: machine.Memory.NeedsIdentity && s.Agent.MachineID != machine.MachineID,
-	}
-	// The tap carries only the address for which the monitor was started.
-	f.Address.Confirmed = s.Address.Confirmed && !s.Since.IsZero() && s.Address.Address == s.WatchedAddress
-	if s.probedRun != s.run() {
-		f.Health = in.Spec.Probes.Initial(machine.Memory.Started == s.run())
-	}
-	if machine.Memory.Unhealthy.Failed && f.Health.Problem == "" {
-		f.Health = probe.Verdict{Unready: true, Problem: "the VM is being ended, because it failed its probe"}
-	}
-	switch {
-	case !s.AgentAnswered():
-		f.AgentDue = s.fullOS && machine.Memory.Agent
-	case s.fullOS:
-		// Whatever the agent of a full-OS guest says, the command is the whole system.
-		f.Agent = guest.Status{Command: guest.Running, Unset: s.Agent.Unset, Problem: s.Agent.Problem}
-	default:
-		stamp := s.Agent.Supplied
-		// A guest that has only slept gets a moment for a new token, and otherwise counts as if it had run on.
-		tokenMatters := !s.wokeFromSleep || justWoken && s.configProblem == ""
-		expired := !stamp.Expires.IsZero() && stamp.Expires.Before(s.Since) && tokenMatters
-		f.StaleConfig = stamp.Pod != in.Pod.UID || expired
-		f.Draining = s.LogBehind() && time.Since(s.exited) < drainTime
-	}
-	return f
 }

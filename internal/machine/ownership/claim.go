@@ -68,6 +68,7 @@ func (o *Owner) Resolve(ctx context.Context, in spec.Intent, local LocalVMs) (*C
 	r.Sleep = state.Sleep{}
 	r.Left = time.Time{}
 	r.Restarts = 0
+	r.Machine.ForgetRestarts()
 	r.Displaced = false
 	return c, nil
 }

@@ -1,11 +1,9 @@
 package spec
 
 import (
-	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -29,38 +27,19 @@ type ConfigSource interface {
 	Supply(ctx context.Context, pod Pod, address netip.Addr) (PodConfig, error)
 }
 
-// PodConfig is a guest's command, environment and volumes, before the image's defaults are added.
+// PodConfig is the commands, environments and volumes of a guest's containers, before the images' defaults are added.
 type PodConfig struct {
 	guest.PodConfig
-	// Command and Args replace the image's entrypoint and command.
-	Command, Args []string
-	// Group replaces the group of the image's user.
-	Group string
+	// Problems says what is missing for each container that has no workload, by name.
+	Problems map[string]string
 	// Changed yields when a later call may return another config.
 	Changed <-chan struct{}
 }
 
-// WithImage combines the pod's settings with the image's, as Kubernetes does.
+// WithImage adds the defaults of the main container's image, and then the digest. The guest has the other containers' images itself.
 func (c PodConfig) WithImage(from image.Config) guest.PodConfig {
 	if c.Workload != nil {
-		w := *c.Workload
-		switch {
-		case len(c.Command) > 0:
-			w.Args = slices.Concat(c.Command, c.Args)
-		case len(c.Args) > 0:
-			w.Args = slices.Concat(from.Entrypoint, c.Args)
-		default:
-			w.Args = slices.Concat(from.Entrypoint, from.Cmd)
-		}
-		w.User = cmp.Or(w.User, from.User)
-		if c.Group != "" {
-			user, _, _ := strings.Cut(w.User, ":")
-			w.User = user + ":" + c.Group
-		}
-		w.Env = slices.Concat(from.Env, w.Env)
-		w.Dir = cmp.Or(w.Dir, from.Dir)
-		w.StopSignal = cmp.Or(w.StopSignal, from.StopSignal)
-		c.Workload = &w
+		c.Workload = new(c.Workload.WithImage(from.ForGuest("")))
 	}
 	sum := sha256.New()
 	_ = json.NewEncoder(sum).Encode(c.PodConfig) // Plain values always encode.
@@ -68,14 +47,14 @@ func (c PodConfig) WithImage(from image.Config) guest.PodConfig {
 	return c.PodConfig
 }
 
-// CheckNonRoot finds a breach of runAsNonRoot that shows without the image's list of users. The agent finds the rest.
-func (c PodConfig) CheckNonRoot(from image.Config) error {
-	w := c.WithImage(from).Workload
-	user, _, _ := strings.Cut(w.User, ":")
-	if w.Security.NonRoot && (user == "" || user == "0" || user == "root") {
-		return errors.New("the pod has runAsNonRoot, and the command would run as root; set runAsUser")
+// CanBegin reports whether a pod of several containers has one that can start first.
+// What that one does may bring about what the rest still lack.
+func (c PodConfig) CanBegin() bool {
+	if len(c.Others) > 0 && c.Others[0].Role.Initializes() {
+		return c.Others[0].Workload != nil
 	}
-	return nil
+	return slices.ContainsFunc(c.Others, func(other guest.Container) bool { return other.Role == guest.Ordinary }) &&
+		slices.ContainsFunc(c.InOrder(), func(one guest.Container) bool { return one.Role == guest.Ordinary && one.Workload != nil })
 }
 
 // Seed returns the files of a full-OS guest's cloud-init disk: those that the pod mounts at SeedPath,

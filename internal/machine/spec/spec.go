@@ -55,12 +55,16 @@ type VM struct {
 	Network string
 	Windows bool
 
-	// From is what a new VM is a copy of. If it is zero, the VM is made from Image.
+	// From is what a new VM is a copy of. If it is zero, the VM is made from Image, which is the main container's.
 	From  Source
 	Image string
+	// Others are the pod's containers but the main one, in the order in which they start.
+	Others []Container
 	// PullSecrets name Secrets in the pod's namespace, for images and snapshots.
 	PullSecrets []string
 	Size        Size
+	// KernelBytes is the memory that a container guest gets beside Size, so that its containers can use all of their limits.
+	KernelBytes int64
 	// Backends are the hypervisors that may run the VM. A boot takes the first.
 	Backends []string
 	// AskedBackend is the hypervisor that the pod names, if any.
@@ -78,11 +82,26 @@ type VM struct {
 	Advice dhcp.Advice
 
 	Restart guest.RestartPolicy
-	Probes  probe.Set
+	// Probes are those of the main container.
+	Probes probe.Set
+	// Deadline is when the pod's activeDeadlineSeconds end. It is zero if there are none.
+	Deadline time.Time
 	// Grace is how long the guest of a deleted pod gets to end by itself.
 	Grace time.Duration
 	// SleepAfter is how long the guest must be idle to be put to sleep. Zero means never.
 	SleepAfter time.Duration
+}
+
+// PastDeadline reports whether the pod has been active for longer than it allows.
+func (v VM) PastDeadline() bool { return !v.Deadline.IsZero() && !time.Now().Before(v.Deadline) }
+
+// SizeFor returns the size of a VM that is made from the given image.
+func (v VM) SizeFor(from image.Config) Size {
+	size := v.Size
+	if !from.FullOS() {
+		size.MemoryBytes += v.KernelBytes
+	}
+	return size
 }
 
 // CheckImage says why the pod cannot run in a VM that was made from the given image.
@@ -121,7 +140,7 @@ type Source struct {
 	Parent, Template, Dir string
 	// Refetch has the node fetch a template again, even if it has a copy.
 	Refetch bool
-	// MostMemory is the pod's memory limit, if it has one. A copy has the size of its source.
+	// MostMemory is the most that a VM may have under the pod's memory limit, if it has one. A copy has the size of its source.
 	MostMemory int64
 }
 

@@ -13,7 +13,7 @@ import (
 func TestPodAndImageCombineAsInKubernetes(t *testing.T) {
 	from := image.Config{Entrypoint: []string{"entry"}, Cmd: []string{"cmd"}, User: "app:staff"}
 	as := func(user, group string, command, args []string) PodConfig {
-		return PodConfig{PodConfig: guest.PodConfig{Workload: &guest.Workload{User: user}}, Group: group, Command: command, Args: args}
+		return PodConfig{PodConfig: guest.PodConfig{Container: guest.Container{Workload: &guest.Workload{User: user, Group: group, Command: command, Args: args}}}}
 	}
 	for want, config := range map[string]PodConfig{
 		"entry cmd as app:staff": as("", "", nil, nil),

@@ -23,6 +23,7 @@ const (
 	DiskFile      = "disk"
 	KernelFile    = "kernel"
 	InitramfsFile = "initramfs"
+	ModulesFile   = "modules"
 	FirmwareFile  = "firmware"
 	SeedFile      = "seed"
 )
@@ -37,7 +38,7 @@ const (
 
 // Immutable reports whether no guest ever writes to the named file, so that copies may link to it.
 func Immutable(file string) bool {
-	return file == KernelFile || file == InitramfsFile || file == FirmwareFile
+	return file == KernelFile || file == InitramfsFile || file == ModulesFile || file == FirmwareFile
 }
 
 // Root is the directory that holds a directory for each of a node's VMs.
@@ -118,8 +119,8 @@ func (d Dir) Run() string { return filepath.Join(string(d), "run") }
 // Console is the file to which the hypervisor writes the serial console.
 func (d Dir) Console() string { return filepath.Join(d.Run(), "console.log") }
 
-// Logs is the directory of the pod's log.
-func (d Dir) Logs() string { return filepath.Join(string(d), "logs") }
+// Logs is the directory of a container's log. The main container's has those of the others below it.
+func (d Dir) Logs(container string) string { return filepath.Join(string(d), "logs", container) }
 
 // Headroom is a file that only takes up space, so that the VM can still be saved when the disk is full.
 func (d Dir) Headroom() string { return filepath.Join(string(d), "headroom") }

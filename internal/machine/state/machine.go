@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/spec"
@@ -19,8 +20,9 @@ import (
 )
 
 const (
-	machineVersion = 2
-	// maxOtherFile is the largest kernel, initramfs, firmware, seed or device state that a snapshot may have.
+	// Version 3 adds Modules and Containers. A machine of version 2 becomes one of version 3 when it next boots.
+	oldestMachineVersion, machineVersion = 2, 3
+	// maxOtherFile is the largest kernel, initramfs, disk of modules, firmware, seed or device state that a snapshot may have.
 	maxOtherFile = image.MaxBootFile
 )
 
@@ -36,6 +38,10 @@ type Machine struct {
 	Platform  vm.Platform  `json:"platform,omitzero"`
 	Memory    Memory       `json:"memory,omitzero"`
 	Windows   bool         `json:"windows,omitempty"`
+	// Modules is true if the guest has the disk with its kernel's modules.
+	Modules bool `json:"modules,omitempty"`
+	// Containers are those of the guest but the main one.
+	Containers []Container `json:"containers,omitempty"`
 	// NamespaceUID tells the VM's namespace from others of the same name.
 	NamespaceUID string `json:"namespaceUid,omitempty"`
 	// NamespaceSeen is a time at which the namespace existed. It stands in where there is no NamespaceUID.
@@ -56,7 +62,7 @@ type Memory struct {
 	Moved bool `json:"moved,omitempty"`
 	// Agent is true if an agent has answered in a full-OS guest.
 	Agent bool `json:"agent,omitempty"`
-	// Started names the run of the command that has passed its startup probe.
+	// Started names the run of the main container that has passed its startup probe.
 	Started string `json:"started,omitempty"`
 	// Inherited names the run that was started for another pod, if the agent is too old to know that itself.
 	Inherited string `json:"inherited,omitempty"`
@@ -102,8 +108,10 @@ func MachineOf(s snapshot.Snapshot) (Machine, error) {
 func (m Machine) check() error {
 	mac, size := m.HardwareAddr(), m.Size
 	switch {
-	case m.Version != machineVersion:
-		return fmt.Errorf("its machine has the format version %d, and this release reads version %d", m.Version, machineVersion)
+	case m.Version < oldestMachineVersion, m.Version > machineVersion:
+		return fmt.Errorf("its machine has the format version %d, and this release reads versions %d to %d", m.Version, oldestMachineVersion, machineVersion)
+	case len(m.Containers) > guest.MaxContainers+guest.MaxEphemeral:
+		return fmt.Errorf("no pod has %d containers", len(m.Containers))
 	case m.Memory.FirstMAC != "" && len(m.FirstHardwareAddr()) != 6, len(m.MachineID) > 32:
 		return errors.New("its first MAC or its machine id is malformed")
 	case len(mac) != 6, mac[0]&1 != 0:
@@ -131,9 +139,20 @@ func (m Machine) Files() []string {
 		return []string{MemoryFile, DiskFile, FirmwareFile, SeedFile}
 	case image.Kernel:
 		return []string{MemoryFile, DiskFile, KernelFile, InitramfsFile, SeedFile}
-	default:
-		return []string{MemoryFile, DiskFile, KernelFile, InitramfsFile}
 	}
+	if m.Modules {
+		return []string{MemoryFile, DiskFile, KernelFile, InitramfsFile, ModulesFile}
+	}
+	return []string{MemoryFile, DiskFile, KernelFile, InitramfsFile}
+}
+
+// Booting returns the machine as it is for a guest that boots on the given platform. Modules is true if
+// the node has a disk of modules for container guests.
+func (m Machine) Booting(platform vm.Platform, modules bool) Machine {
+	m.Version, m.Platform = machineVersion, platform.Booting(m.Windows)
+	m.Address, m.Memory = netip.Addr{}, Memory{}
+	m.Modules = modules && !m.FullOS()
+	return m
 }
 
 // FullOS reports whether the guest boots its own operating system, in place of running one command.

@@ -66,13 +66,19 @@ type Record struct {
 	Launched time.Time      `json:"launched,omitzero"`
 	Ended    time.Time      `json:"ended,omitzero"`
 	Wait     lifecycle.Wait `json:"wait,omitzero"`
-	// Restarts counts the restarts before the current boot, and Reruns those of the command since.
-	Restarts int `json:"restarts,omitempty"`
-	Reruns   int `json:"reruns,omitempty"`
-	// ExitCode and Exit describe the last run of the command that ended.
+	// These describe the main container, as the fields of a Container do any other.
+	Restarts int        `json:"restarts,omitempty"`
+	Reruns   int        `json:"reruns,omitempty"`
+	Started  time.Time  `json:"started,omitzero"`
 	ExitCode uint8      `json:"exitCode,omitempty"`
 	Exit     guest.Exit `json:"exit,omitzero"`
-	// Cause says why a finished command could not start, if it could not.
+	Done     bool       `json:"done,omitempty"`
+
+	// PodExitCode is the exit code of a Finished VM's pod, where that may differ from the main container's.
+	PodExitCode uint8 `json:"podExitCode,omitempty"`
+	// Interrupted says why a Finished VM's containers were ended, if that was for exceeding a limit.
+	Interrupted lifecycle.Reason `json:"interrupted,omitempty"`
+	// Cause says why a finished command could not start, or which limit was exceeded.
 	Cause string `json:"cause,omitempty"`
 }
 

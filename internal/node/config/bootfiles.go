@@ -20,9 +20,10 @@ import (
 
 const guestProgram = "torpor-guest"
 
-// BootFiles prepares the guests' kernel and initramfs below dir.
+// BootFiles prepares the guests' kernel, initramfs and modules below dir.
 func (s *Settings) BootFiles(ctx context.Context, dir string, log *slog.Logger) (files bootfiles.Files, err error) {
 	from := s.Guest
+	from.WithModuleDisk = true
 	if from.Init == "" {
 		from.Init, err = guestInit(ctx, filepath.Join(dir, "guest"), log)
 	}

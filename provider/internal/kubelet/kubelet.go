@@ -23,6 +23,7 @@ import (
 	listers "k8s.io/client-go/listers/core/v1"
 
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/provider/internal/podconfig"
 )
 
 const (
@@ -118,14 +119,16 @@ func (s *Server) routes() (http.Handler, error) {
 	return routes, nil
 }
 
-// find returns the named pod. Unless container is empty, it also checks that the pod runs that container.
-func (s *Server) find(namespace, name, container string) (*corev1.Pod, error) {
+// find returns the pod that a request names, and the container too if it names one.
+func (s *Server) find(r *http.Request) (*corev1.Pod, podconfig.Container, error) {
+	namespace, name, container := r.PathValue("namespace"), r.PathValue("pod"), r.PathValue("container")
 	pod, err := s.Pods.Pods(namespace).Get(name)
 	if err != nil {
-		return nil, fmt.Errorf("this node has no pod %.253q in %.63q", name, namespace)
+		return nil, podconfig.Container{}, fmt.Errorf("this node has no pod %.253q in %.63q", name, namespace)
 	}
-	if container != "" && container != pod.Spec.Containers[0].Name {
-		return nil, fmt.Errorf("the pod runs no container %.63q", container)
+	c, found := podconfig.Find(pod, container)
+	if container != "" && !found {
+		return nil, c, fmt.Errorf("the pod runs no container %.63q", container)
 	}
-	return pod, nil
+	return pod, c, nil
 }

@@ -16,8 +16,7 @@ import (
 // logs serves a container's log. The library's handler is not used, because it cannot tell --tail=0 from no
 // --tail.
 func (s *Server) logs(w http.ResponseWriter, r *http.Request) {
-	name, container := r.PathValue("pod"), r.PathValue("container")
-	pod, err := s.find(r.PathValue("namespace"), name, container)
+	pod, container, err := s.find(r)
 	if err != nil {
 		http.Error(w, err.Error(), http.StatusNotFound)
 		return
@@ -30,9 +29,9 @@ func (s *Server) logs(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, err.Error(), http.StatusBadRequest)
 		return
 	}
-	write, err := s.Machines.Logs(string(pod.UID), previous, follow, query)
+	write, err := s.Machines.Logs(string(pod.UID), container.InGuest, previous, follow, query)
 	if errors.Is(err, machine.ErrNoPrevious) {
-		err = fmt.Errorf("previous terminated container %q in pod %q not found", container, name)
+		err = fmt.Errorf("previous terminated container %q in pod %q not found", container.Name, pod.Name)
 	}
 	if err != nil {
 		http.Error(w, err.Error(), http.StatusBadRequest)

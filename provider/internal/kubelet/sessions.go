@@ -10,18 +10,19 @@ import (
 
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/machine/monitor"
+	"github.com/torpor/torpor/provider/internal/podconfig"
 )
 
 // sizeWait is how long exec waits for the caller's terminal size before it starts the program without one.
 const sizeWait = time.Second
 
 // enter wakes the guest of the pod that a request names, and keeps it awake until leave is called.
-func (s *Server) enter(ctx context.Context, r *http.Request) (pod *corev1.Pod, g monitor.Guest, leave func(), err error) {
-	pod, err = s.find(r.PathValue("namespace"), r.PathValue("pod"), r.PathValue("container"))
+func (s *Server) enter(ctx context.Context, r *http.Request) (c podconfig.Container, g monitor.Guest, leave func(), err error) {
+	pod, c, err := s.find(r)
 	if err == nil {
 		g, leave, err = s.Machines.Enter(ctx, string(pod.UID))
 	}
-	return pod, g, leave, err
+	return c, g, leave, err
 }
 
 func (s *Server) exec(w http.ResponseWriter, r *http.Request) {
@@ -31,7 +32,7 @@ func (s *Server) exec(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	serveSession(w, r, func(ctx context.Context, session guest.Session, tty bool) (uint8, error) {
-		_, g, leave, err := s.enter(ctx, r)
+		c, g, leave, err := s.enter(ctx, r)
 		if err != nil {
 			return 0, err
 		}
@@ -43,22 +44,22 @@ func (s *Server) exec(w http.ResponseWriter, r *http.Request) {
 			case <-time.After(sizeWait):
 			}
 		}
-		return g.Exec(ctx, call, session)
+		return g.Exec(ctx, c.InGuest, call, session)
 	})
 }
 
 func (s *Server) attach(w http.ResponseWriter, r *http.Request) {
 	serveSession(w, r, func(ctx context.Context, session guest.Session, _ bool) (uint8, error) {
-		pod, g, leave, err := s.enter(ctx, r)
+		c, g, leave, err := s.enter(ctx, r)
 		if err != nil {
 			return 0, err
 		}
 		defer leave()
-		if input := session.Stdin; input != nil && !pod.Spec.Containers[0].Stdin {
+		if input := session.Stdin; input != nil && !c.Stdin {
 			// Input that no one reads would stall the whole connection.
 			go func() { _, _ = io.Copy(io.Discard, input) }()
 			session.Stdin = nil
 		}
-		return 0, g.Attach(ctx, session)
+		return 0, g.Attach(ctx, c.InGuest, session)
 	})
 }

@@ -8,16 +8,22 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	dto "github.com/prometheus/client_model/go"
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/host/hoststat"
+	"github.com/torpor/torpor/provider/internal/podconfig"
 	"github.com/torpor/torpor/vm"
 )
 
 // A rate is taken over at least shortestRate, and samples older than longestRate are dropped.
 const shortestRate, longestRate = time.Second, 10 * time.Minute
+
+// usageTimeout is how long guests get to say what their containers use.
+const usageTimeout = 5 * time.Second
 
 // rates turns counters of CPU time into rates, from one request to the next.
 type rates struct {
@@ -60,29 +66,57 @@ func (s *Server) measure(key string, usage vm.Usage) (*stats.CPUStats, *stats.Me
 }
 
 // summary returns the usage of the host and of each pod whose VM is running.
-func (s *Server) summary(context.Context) (*stats.Summary, error) {
+func (s *Server) summary(ctx context.Context) (*stats.Summary, error) {
 	node, err := s.host()
 	if err != nil {
 		return nil, err
 	}
 	pods, err := s.Pods.List(labels.Everything())
+	measured := make([]*stats.PodStats, len(pods))
+	// All guests are asked at once, so that a few which do not answer hold up no other.
+	ctx, cancel := context.WithTimeout(ctx, usageTimeout)
+	defer cancel()
+	var asking sync.WaitGroup
+	for n, pod := range pods {
+		asking.Go(func() { measured[n] = s.measurePod(ctx, pod) })
+	}
+	asking.Wait()
 	summary := &stats.Summary{Node: node, Pods: []stats.PodStats{}}
-	for _, pod := range pods {
-		g, err := s.Machines.Guest(string(pod.UID))
-		var usage vm.Usage
-		if err == nil {
-			usage, err = g.Usage()
+	for _, one := range measured {
+		if one != nil {
+			summary.Pods = append(summary.Pods, *one)
 		}
-		if err != nil {
-			continue
-		}
-		status, _ := s.Machines.Status(string(pod.UID))
-		one := stats.PodStats{PodRef: stats.PodReference{Name: pod.Name, Namespace: pod.Namespace, UID: string(pod.UID)}, StartTime: metav1.NewTime(status.Launched)}
-		one.CPU, one.Memory = s.measure(one.PodRef.UID, usage)
-		one.Containers = []stats.ContainerStats{{Name: pod.Spec.Containers[0].Name, StartTime: one.StartTime, CPU: one.CPU, Memory: one.Memory}}
-		summary.Pods = append(summary.Pods, one)
 	}
 	return summary, err
+}
+
+// measurePod returns what a pod's VM costs the host, and what each container uses within that. It returns nil if the VM is not running.
+func (s *Server) measurePod(ctx context.Context, pod *corev1.Pod) *stats.PodStats {
+	uid := string(pod.UID)
+	g, err := s.Machines.Guest(uid)
+	if err != nil {
+		return nil
+	}
+	usage, err := g.Usage()
+	if err != nil {
+		return nil
+	}
+	status, _ := s.Machines.Status(uid)
+	one := &stats.PodStats{PodRef: stats.PodReference{Name: pod.Name, Namespace: pod.Namespace, UID: uid}, StartTime: metav1.NewTime(status.Container(guest.Main).Launched)}
+	one.CPU, one.Memory = s.measure(uid, usage)
+	within, counts := g.ContainerUsage(ctx)
+	if !counts {
+		one.Containers = []stats.ContainerStats{{Name: pod.Spec.Containers[0].Name, StartTime: one.StartTime, CPU: one.CPU, Memory: one.Memory}}
+	}
+	for c := range podconfig.Containers(pod) {
+		if used, runs := within[c.InGuest]; runs {
+			container := stats.ContainerStats{Name: c.Name, StartTime: metav1.NewTime(status.Container(c.InGuest).Launched)}
+			container.CPU, container.Memory = s.measure(uid+"/"+c.Name, vm.Usage{CPU: max(used.CPU, 0)})
+			container.Memory.UsageBytes, container.Memory.WorkingSetBytes = &used.MemoryBytes, &used.WorkingSetBytes
+			one.Containers = append(one.Containers, container)
+		}
+	}
+	return one
 }
 
 func (s *Server) host() (node stats.NodeStats, err error) {
@@ -122,8 +156,10 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	usage("node", c.Node.CPU, c.Node.Memory, nil)
 	for _, pod := range c.Pods {
 		usage("pod", pod.CPU, pod.Memory, prometheus.Labels{"namespace": pod.PodRef.Namespace, "pod": pod.PodRef.Name})
-		of := prometheus.Labels{"namespace": pod.PodRef.Namespace, "pod": pod.PodRef.Name, "container": pod.Containers[0].Name}
-		usage("container", pod.CPU, pod.Memory, of)
-		emit("container_start_time_seconds", "When the command started, since 1970.", prometheus.GaugeValue, float64(pod.StartTime.Unix()), pod.CPU.Time, of)
+		for _, container := range pod.Containers {
+			of := prometheus.Labels{"namespace": pod.PodRef.Namespace, "pod": pod.PodRef.Name, "container": container.Name}
+			usage("container", container.CPU, container.Memory, of)
+			emit("container_start_time_seconds", "When the command started, since 1970.", prometheus.GaugeValue, float64(container.StartTime.Unix()), container.CPU.Time, of)
+		}
 	}
 }

@@ -54,9 +54,13 @@ func (b builder) field(path string) (string, error) {
 // size, where a kubelet returns the node's.
 func (b builder) resource(ref *corev1.ResourceFieldSelector) (string, error) {
 	side, name, _ := strings.Cut(ref.Resource, ".")
-	amount := b.container.Resources.Requests[corev1.ResourceName(name)]
+	of := b.container
+	if named, found := Find(b.pod, ref.ContainerName); found {
+		of = named
+	}
+	amount := of.Resources.Requests[corev1.ResourceName(name)]
 	if side == "limits" {
-		amount = b.container.Resources.Limits[corev1.ResourceName(name)]
+		amount = of.Resources.Limits[corev1.ResourceName(name)]
 		if amount.IsZero() {
 			size := b.Size(b.pod)
 			ofVM := map[string]int64{"cpu": int64(size.CPUs), "memory": size.MemoryBytes, "ephemeral-storage": size.DiskBytes}

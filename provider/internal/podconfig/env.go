@@ -112,6 +112,9 @@ func (b builder) environment() (*variables, error) {
 			v.set(variable.Name, v.expand(variable.Value))
 			continue
 		}
+		if variable.ValueFrom.FileKeyRef != nil {
+			continue // The guest reads the file.
+		}
 		value, has, err := b.valueFrom(variable.ValueFrom)
 		if err != nil {
 			problems = errors.Join(problems, wrap(fmt.Sprintf("the variable %.253q", variable.Name), err))

@@ -7,6 +7,7 @@ package podconfig
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -17,8 +18,10 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/utils/ptr"
 
 	"github.com/torpor/torpor/internal/base/locks"
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/machine/spec"
 )
 
@@ -27,6 +30,8 @@ const (
 	requestTimeout = 15 * time.Second
 	maxRequests    = 8
 	maxProblems    = 8
+	// maxPodConfig bounds the configs of all containers together, and keeps them within guest.MaxRequest.
+	maxPodConfig = 24 << 20
 )
 
 // Config is what a Source needs.
@@ -106,10 +111,11 @@ func (s *Source) Forget(uid string) {
 type builder struct {
 	*Source
 	*podCache
-	ctx       context.Context
-	pod       *corev1.Pod
-	container *corev1.Container
-	address   netip.Addr
+	ctx     context.Context
+	pod     *corev1.Pod
+	address netip.Addr
+	// container is the one whose config is being built.
+	container Container
 }
 
 // Supply implements spec.ConfigSource.
@@ -127,32 +133,71 @@ func (s *Source) Supply(ctx context.Context, id spec.Pod, address netip.Addr) (s
 	}
 	b.busy.Lock()
 	defer b.busy.Unlock()
-	b.container = &b.pod.Spec.Containers[0]
 
-	supplies := spec.PodConfig{Changed: b.changed}
-	supplies.Stamp.Pod = id.UID
-	supplies.Hosts = s.DNS.hosts(b.pod, address)
-	supplies.Resolver = s.DNS.For(b.pod).String()
+	config := spec.PodConfig{Changed: b.changed, Problems: map[string]string{}}
+	config.Stamp.Pod = id.UID
+	config.Hosts = s.DNS.hosts(b.pod, address)
+	config.Resolver = s.DNS.For(b.pod).String()
+	config.ShareProcesses = isSet(b.pod.Spec.ShareProcessNamespace)
+	config.Grace = Seconds(ptr.Deref(b.pod.Spec.TerminationGracePeriodSeconds, corev1.DefaultTerminationGracePeriodSeconds))
+	var problems []string
+	room := maxPodConfig
+	for b.container = range Containers(b.pod) {
+		built, expires, err := b.build()
+		size := sizeOf(built)
+		if size > room {
+			built.Workload, built.Mounts = nil, nil
+			err = fmt.Errorf("with it, the environments and volumes of the pod's containers hold over %d MiB", maxPodConfig>>20)
+		} else {
+			room -= size
+		}
+		if err != nil {
+			config.Problems[built.Name] = err.Error()
+			problems = append(problems, strings.Split(b.container.Explain(err).Error(), "\n")...)
+		}
+		config.Stamp.Expires = earlier(config.Stamp.Expires, expires)
+		if built.Name == guest.Main {
+			config.Container = built
+		} else {
+			config.Others = append(config.Others, built)
+		}
+	}
+	if len(problems) > 0 {
+		return config, errors.New(strings.Join(distinct(problems, maxProblems), "\n"))
+	}
+	return config, nil
+}
+
+// build returns the config of one container, which has no workload if there is an error. Expires is when the first token in it does.
+func (b builder) build() (c guest.Container, expires time.Time, err error) {
+	c = guest.Container{Name: b.container.InGuest, Role: b.container.Role}
+	if target := b.container.Target; target != "" {
+		c.Target = new(GuestName(b.pod, target))
+	}
+	workload, workloadErr := Workload(b.pod, b.container, b.DNS, b.address)
 	vars, envErr := b.environment()
 	if envErr == nil {
-		supplies.Command = vars.expandAll(b.container.Command)
-		supplies.Args = vars.expandAll(b.container.Args)
+		workload.Command = vars.expandAll(b.container.Command)
+		workload.Args = vars.expandAll(b.container.Args)
 		envErr = vars.check()
 	}
 	if envErr != nil {
 		vars = nil
 	}
 	var mountErr error
-	supplies.Mounts, supplies.Stamp.Expires, mountErr = b.mounts(vars)
-	workload, workloadErr := Workload(b.pod, s.DNS, address)
+	c.Mounts, expires, mountErr = b.mounts(vars)
 	if err := errors.Join(mountErr, workloadErr, envErr); err != nil {
-		problems := distinct(strings.Split(err.Error(), "\n"), maxProblems)
-		return supplies, errors.New(strings.Join(problems, "\n"))
+		return c, expires, errors.New(strings.Join(distinct(strings.Split(err.Error(), "\n"), maxProblems), "\n"))
 	}
 	workload.Env = slices.Clone(vars.entries)
-	_, supplies.Group = userOf(b.pod)
-	supplies.Workload = &workload
-	return supplies, nil
+	c.Workload = &workload
+	return c, expires, nil
+}
+
+// sizeOf returns the length of a container's config on its way to the guest.
+func sizeOf(c guest.Container) int {
+	text, _ := json.Marshal(c) // Plain values always encode.
+	return len(text)
 }
 
 // wrap prefixes an error with what it is about. It returns nil for nil.

@@ -24,15 +24,14 @@ const maxSeconds = 10 * 365 * 24 * 3600
 // Seconds converts a number of seconds from a pod to a duration that is neither negative nor able to overflow.
 func Seconds(n int64) time.Duration { return time.Duration(min(max(n, 0), maxSeconds)) * time.Second }
 
-// Grace returns how long the pod's command may take to end after it is signalled.
+// Grace returns how long the pod's containers may take to end after they are signalled.
 func Grace(pod *corev1.Pod) time.Duration {
 	seconds := cmp.Or(pod.DeletionGracePeriodSeconds, pod.Spec.TerminationGracePeriodSeconds)
 	return Seconds(ptr.Deref(seconds, corev1.DefaultTerminationGracePeriodSeconds))
 }
 
-// Probes returns the probes of the pod's container.
-func Probes(pod *corev1.Pod) (set probe.Set, problems error) {
-	c := &pod.Spec.Containers[0]
+// Probes returns the probes of one of a pod's containers.
+func Probes(pod *corev1.Pod, c *corev1.Container) (set probe.Set, problems error) {
 	one := func(name string, from *corev1.Probe) *probe.Probe {
 		if from == nil {
 			return nil
@@ -68,36 +67,29 @@ func Probes(pod *corev1.Pod) (set probe.Set, problems error) {
 }
 
 func checkOf(from corev1.ProbeHandler, c *corev1.Container) (check probe.Check, err error) {
-	var host string
 	var port intstr.IntOrString
 	switch {
 	case from.Exec != nil:
 		return probe.Check{Args: from.Exec.Command}, nil
-	case from.HTTPGet != nil && ptr.Deref(from.HTTPGet.Protocol, corev1.HTTPProtocolHTTP1) != corev1.HTTPProtocolHTTP1:
-		return check, errors.New("remove its protocol, since the node probes by HTTP/1.1")
-	case from.GRPC != nil && ptr.Deref(from.GRPC.Mode, corev1.GRPCProbeModePlaintext) != corev1.GRPCProbeModePlaintext:
-		return check, errors.New("remove its mode, since the node probes gRPC without TLS")
 	case from.HTTPGet != nil:
 		get := from.HTTPGet
-		host, port = get.Host, get.Port
+		port = get.Port
 		check = probe.Check{Protocol: probe.Protocol(cmp.Or(strings.ToLower(string(get.Scheme)), "http")), Path: get.Path, Headers: http.Header{}}
+		check.Host, check.HTTP2 = get.Host, ptr.Deref(get.Protocol, "") == corev1.HTTPProtocolHTTP2
 		for _, header := range get.HTTPHeaders {
 			check.Headers.Add(header.Name, header.Value)
 		}
 		if _, err := check.Request(context.Background(), netip.IPv4Unspecified()); err != nil {
-			return check, fmt.Errorf("its path %.100q is not a valid URL path", get.Path)
+			return check, fmt.Errorf("its host %.100q and path %.100q do not make a valid URL", get.Host, get.Path)
 		}
 	case from.TCPSocket != nil:
-		host, port = from.TCPSocket.Host, from.TCPSocket.Port
+		check.Host, port = from.TCPSocket.Host, from.TCPSocket.Port
 		check.Protocol = probe.TCP
 	case from.GRPC != nil:
 		port = intstr.FromInt32(from.GRPC.Port)
-		check = probe.Check{Protocol: probe.GRPC, Path: ptr.Deref(from.GRPC.Service, "")}
+		check = probe.Check{Protocol: probe.GRPC, Path: ptr.Deref(from.GRPC.Service, ""), TLS: ptr.Deref(from.GRPC.Mode, "") == corev1.GRPCProbeModeTLS}
 	default:
 		return check, errors.New("its kind is not supported")
-	}
-	if host != "" {
-		return check, errors.New("remove its host, since the node probes only the pod's own address")
 	}
 	if n := slices.IndexFunc(c.Ports, func(p corev1.ContainerPort) bool { return port.Type == intstr.String && p.Name == port.StrVal }); n >= 0 {
 		port = intstr.FromInt32(c.Ports[n].ContainerPort)

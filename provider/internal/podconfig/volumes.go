@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	// maxFiles bounds the files of all of a pod's mounts. Each counts as its name, its content and fileCost.
+	// maxFiles bounds the files of all of a container's mounts. Each counts as its name, its content and fileCost.
 	maxFiles = 4 << 20
 	fileCost = 64
 	// defaultMode is the file mode that the API server gives a volume by default.
@@ -35,6 +35,7 @@ func (b builder) mounts(v *variables) (mounts []guest.Mount, expires time.Time, 
 			continue // The API server refuses a mount without a volume.
 		}
 		mount := guest.Mount{Path: path.Clean("/" + at.MountPath), Volume: at.Name, SubPath: at.SubPath, ReadOnly: at.ReadOnly, Medium: guest.OfFiles}
+		mount.Options, mount.Propagation = at.BindMountOptions, guest.Propagation(ptr.Deref(at.MountPropagation, ""))
 		if at.SubPathExpr != "" {
 			if v == nil {
 				continue
@@ -50,23 +51,17 @@ func (b builder) mounts(v *variables) (mounts []guest.Mount, expires time.Time, 
 		}
 		var err error
 		var until time.Time
-		switch volume := b.pod.Spec.Volumes[n]; {
-		case volume.EmptyDir == nil:
+		if volume := b.pod.Spec.Volumes[n]; volume.EmptyDir == nil {
 			mount.Files, until, err = b.files(Projection(volume), mount.Group != 0)
-		case volume.EmptyDir.Medium == corev1.StorageMediumMemory:
-			mount.Medium = guest.InMemory
-			if limit := volume.EmptyDir.SizeLimit; limit != nil {
-				mount.Bytes = int64(min(limit.AsApproximateFloat64(), spec.MaxMemory))
-			}
-		default:
-			mount.Medium = guest.OnDisk
+		} else {
+			describeEmptyDir(&mount, volume.EmptyDir)
 		}
 		size := 0
 		for _, file := range mount.Files {
 			size += len(file.Path) + len(file.Content) + fileCost
 		}
 		if err == nil && size > room {
-			err = fmt.Errorf("with it, the pod's volumes hold over %d MiB", maxFiles>>20)
+			err = fmt.Errorf("with it, the container's volumes hold over %d MiB", maxFiles>>20)
 		}
 		if err != nil {
 			problems = errors.Join(problems, wrap("the volume "+at.Name, err))
@@ -77,6 +72,19 @@ func (b builder) mounts(v *variables) (mounts []guest.Mount, expires time.Time, 
 		expires = earlier(expires, until)
 	}
 	return mounts, expires, problems
+}
+
+func describeEmptyDir(mount *guest.Mount, volume *corev1.EmptyDirVolumeSource) {
+	mount.Medium = guest.OnDisk
+	if volume.Medium == corev1.StorageMediumMemory {
+		mount.Medium = guest.InMemory
+	}
+	if volume.SizeLimit != nil {
+		mount.Bytes = int64(min(volume.SizeLimit.AsApproximateFloat64(), spec.MaxDisk))
+	}
+	if volume.Mode != nil {
+		mount.Mode = new(uint32(*volume.Mode) & 0o1777)
+	}
 }
 
 // earlier returns the earlier of two times, where zero means never.
@@ -166,7 +174,7 @@ func (b builder) files(volume *corev1.ProjectedVolumeSource, shared bool) (files
 			held, err = b.token(source.ServiceAccountToken)
 			expires = earlier(expires, held.expires)
 			// The token belongs to the command's user, who can then read it under any mode.
-			owner := cmp.Or(source.ServiceAccountToken.User, volume.DefaultUser, containerSecurity(b.pod).RunAsUser)
+			owner := cmp.Or(source.ServiceAccountToken.User, volume.DefaultUser, containerSecurity(b.pod, b.container.Container).RunAsUser)
 			add(source.ServiceAccountToken.Path, nil, owner, []byte(held.text))
 		}
 		problems = errors.Join(problems, err)

@@ -23,13 +23,22 @@ var capabilities = strings.Fields(`CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSE
 	SYS_BOOT SYS_NICE SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG MKNOD LEASE AUDIT_WRITE AUDIT_CONTROL SETFCAP MAC_OVERRIDE MAC_ADMIN SYSLOG
 	WAKE_ALARM BLOCK_SUSPEND AUDIT_READ PERFMON BPF CHECKPOINT_RESTORE`)
 
-// Workload returns how the pod's command is to run. It leaves out the command line and the environment, which may
+// unprivilegedCapabilities are those that container runtimes give a container which is not privileged.
+var unprivilegedCapabilities = []corev1.Capability{
+	"CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID", "SETPCAP",
+	"NET_BIND_SERVICE", "NET_RAW", "SYS_CHROOT", "MKNOD", "AUDIT_WRITE", "SETFCAP",
+}
+
+// Workload returns how a container's command is to run. It leaves out the command line and the environment, which may
 // need values from the cluster.
-func Workload(pod *corev1.Pod, dns DNS, address netip.Addr) (guest.Workload, error) {
-	c := &pod.Spec.Containers[0]
+func Workload(pod *corev1.Pod, of Container, dns DNS, address netip.Addr) (guest.Workload, error) {
+	c := of.Container
 	w := guest.Workload{
 		Dir:            c.WorkingDir,
-		Restart:        guest.RestartPolicy(pod.Spec.RestartPolicy),
+		Restart:        of.restartPolicy(pod),
+		RestartRules:   of.restartRules(),
+		Resources:      of.resources(pod),
+		StartupProbe:   c.StartupProbe != nil,
 		Stdin:          c.Stdin,
 		StdinOnce:      c.StdinOnce,
 		TTY:            c.TTY,
@@ -37,9 +46,15 @@ func Workload(pod *corev1.Pod, dns DNS, address netip.Addr) (guest.Workload, err
 		MessageFromLog: c.TerminationMessagePolicy == corev1.TerminationMessageFallbackToLogsOnError,
 	}
 	var nameErr, limitErr, startErr, stopErr error
-	w.User, _ = userOf(pod)
+	for _, variable := range c.Env {
+		if from := variable.ValueFrom; from != nil && from.FileKeyRef != nil {
+			ref := from.FileKeyRef
+			w.EnvFiles = append(w.EnvFiles, guest.EnvFile{Name: variable.Name, Volume: ref.VolumeName, Path: ref.Path, Key: ref.Key, Optional: isSet(ref.Optional)})
+		}
+	}
+	w.User, w.Group = userOf(pod, c)
 	w.Hostname, nameErr = dns.Hostname(pod)
-	w.Security, limitErr = securityOf(pod)
+	w.Security, limitErr = securityOf(pod, c)
 	if life := c.Lifecycle; life != nil {
 		w.PostStart, startErr = hookOf(life.PostStart, c, address)
 		w.PreStop, stopErr = hookOf(life.PreStop, c, address)
@@ -49,8 +64,8 @@ func Workload(pod *corev1.Pod, dns DNS, address netip.Addr) (guest.Workload, err
 }
 
 // containerSecurity returns the container's security context, with the pod's user and group as defaults.
-func containerSecurity(pod *corev1.Pod) corev1.SecurityContext {
-	ofContainer := *cmp.Or(pod.Spec.Containers[0].SecurityContext, &corev1.SecurityContext{})
+func containerSecurity(pod *corev1.Pod, c *corev1.Container) corev1.SecurityContext {
+	ofContainer := *cmp.Or(c.SecurityContext, &corev1.SecurityContext{})
 	if ofPod := pod.Spec.SecurityContext; ofPod != nil {
 		ofContainer.RunAsUser = cmp.Or(ofContainer.RunAsUser, ofPod.RunAsUser)
 		ofContainer.RunAsGroup = cmp.Or(ofContainer.RunAsGroup, ofPod.RunAsGroup)
@@ -59,19 +74,19 @@ func containerSecurity(pod *corev1.Pod) corev1.SecurityContext {
 	return ofContainer
 }
 
-func userOf(pod *corev1.Pod) (user, group string) {
+func userOf(pod *corev1.Pod, c *corev1.Container) (user, group string) {
 	text := func(id *int64) string {
 		if id == nil {
 			return ""
 		}
 		return strconv.FormatInt(*id, 10)
 	}
-	s := containerSecurity(pod)
+	s := containerSecurity(pod, c)
 	return text(s.RunAsUser), text(s.RunAsGroup)
 }
 
-func securityOf(pod *corev1.Pod) (guest.Security, error) {
-	ofContainer := containerSecurity(pod)
+func securityOf(pod *corev1.Pod, c *corev1.Container) (guest.Security, error) {
+	ofContainer := containerSecurity(pod, c)
 	ofPod := cmp.Or(pod.Spec.SecurityContext, &corev1.PodSecurityContext{})
 	limits := guest.Security{
 		NonRoot:      isSet(ofContainer.RunAsNonRoot),
@@ -96,16 +111,28 @@ func securityOf(pod *corev1.Pod) (guest.Security, error) {
 		}
 		limits.Sysctls[name] = sysctl.Value
 	}
-	if ofContainer.Capabilities == nil || isSet(ofContainer.Privileged) {
-		return limits, nil
+	var err error
+	limits.Dropped, err = droppedBy(ofContainer)
+	return limits, err
+}
+
+// droppedBy returns the capabilities that a container must not have. The VM is the boundary, so a
+// container has all that it does not drop, unless it says that it is not privileged.
+func droppedBy(s corev1.SecurityContext) (dropped uint64, err error) {
+	if isSet(s.Privileged) {
+		return 0, nil
 	}
-	dropped, dropErr := bitsOf(ofContainer.Capabilities.Drop)
-	added, addErr := bitsOf(ofContainer.Capabilities.Add)
-	limits.Dropped = dropped &^ added
-	if added == allCapabilities {
-		limits.Dropped = dropped
+	asked := ptr.Deref(s.Capabilities, corev1.Capabilities{})
+	dropped, dropErr := bitsOf(asked.Drop)
+	added, addErr := bitsOf(asked.Add)
+	if added != allCapabilities {
+		if s.Privileged != nil {
+			usual, _ := bitsOf(unprivilegedCapabilities) // They are all valid.
+			dropped |= ^usual
+		}
+		dropped &^= added
 	}
-	return limits, errors.Join(dropErr, addErr)
+	return dropped, errors.Join(dropErr, addErr)
 }
 
 const allCapabilities = ^uint64(0)
@@ -131,12 +158,12 @@ func hookOf(from *corev1.LifecycleHandler, c *corev1.Container, address netip.Ad
 	if from.Sleep != nil {
 		return &guest.Hook{Sleep: Seconds(from.Sleep.Seconds)}, nil
 	}
+	if from.Exec == nil && from.HTTPGet == nil {
+		return nil, errors.New("use exec, sleep or httpGet, since no kubelet runs any other kind")
+	}
 	check, err := checkOf(corev1.ProbeHandler{Exec: from.Exec, HTTPGet: from.HTTPGet}, c)
 	if err != nil || len(check.Args) > 0 {
 		return &guest.Hook{Args: check.Args}, err
-	}
-	if check.Protocol != probe.HTTP {
-		return nil, errors.New("use exec, sleep, or httpGet with the scheme HTTP")
 	}
 	request, err := check.Request(context.Background(), address)
 	if err != nil {
@@ -144,5 +171,5 @@ func hookOf(from *corev1.LifecycleHandler, c *corev1.Container, address netip.Ad
 	}
 	var text strings.Builder
 	err = request.Write(&text)
-	return &guest.Hook{Address: request.URL.Host, Request: text.String()}, err
+	return &guest.Hook{Address: request.URL.Host, Request: text.String(), TLS: check.Protocol == probe.HTTPS}, err
 }

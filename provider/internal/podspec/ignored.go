@@ -32,8 +32,7 @@ var knownKeys = slices.Concat(flags, []string{
 // Ignored names what the node ignores in a pod. These cannot be refused, because they can be added while the pod
 // runs.
 func Ignored(pod *corev1.Pod) []string {
-	names := namesInUse([]feature{{"ephemeralContainers", len(pod.Spec.EphemeralContainers) > 0}})
-	names = append(names, unknownKeys(pod)...)
+	names := unknownKeys(pod)
 	if _, understood := sleepAfter(pod); !understood {
 		names = append(names, fmt.Sprintf("%s: %.20q (only a time of %s or more in s, m and h counts, such as 90s, 5m or 24h)", keys.SleepAnnotation, pod.Annotations[keys.SleepAnnotation], minSleepAfter))
 	}

@@ -9,7 +9,6 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"math"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -57,6 +56,8 @@ type Translator struct {
 	DNS      podconfig.DNS
 	Networks []string
 	CPUClass string
+	// KubeletPort is the port of the node's kubelet API, which no pod may take.
+	KubeletPort int
 }
 
 // Intent translates a pod. If the node cannot run the pod, the spec's Refusal lists every reason.
@@ -91,14 +92,12 @@ func (t Translator) Intent(pod *corev1.Pod, want lifecycle.Want) spec.Intent {
 		wanted.PullSecrets = append(wanted.PullSecrets, secret.Name)
 	}
 
-	limits, requests := resourcesOf(pod)
-	// No VM has more CPUs than MaxCPUs, and a larger number could overflow.
-	milli := func(list corev1.ResourceList) int64 {
-		return int64(math.Round(1000 * min(list.Cpu().AsApproximateFloat64(), spec.MaxCPUs)))
+	wanted.MilliCPURequest, wanted.MilliCPULimit = cpuOf(pod)
+	if seconds, start := pod.Spec.ActiveDeadlineSeconds, pod.Status.StartTime; seconds != nil && start != nil {
+		wanted.Deadline = start.Add(podconfig.Seconds(*seconds)).UTC()
 	}
-	wanted.MilliCPURequest, wanted.MilliCPULimit = milli(requests), milli(limits)
 
-	refusals := slices.Concat(unsupportedIn(pod), t.applyOperatorKeys(pod, &wanted))
+	refusals := slices.Concat(unsupportedIn(pod), t.refusedHostPorts(pod), t.applyOperatorKeys(pod, &wanted))
 	var err error
 	wanted.Backends, err = t.Backends.For(wanted.AskedBackend)
 	if err != nil {
@@ -110,16 +109,16 @@ func (t Translator) Intent(pod *corev1.Pod, want lifecycle.Want) spec.Intent {
 	if !slices.Contains([]image.Boot{"", image.Container, image.Kernel, image.Firmware}, wanted.Boot) {
 		refusals = append(refusals, fmt.Sprintf("%s is %.40q, and not %s, %s or %s", keys.BootAnnotation, wanted.Boot, image.Container, image.Kernel, image.Firmware))
 	}
-	var sizeErr, probeErr error
+	var sizeErr error
 	wanted.Size, sizeErr = t.Size(pod)
-	if limits.Memory().Sign() > 0 || wanted.Size.HugePages {
-		wanted.From.MostMemory = wanted.Size.MemoryBytes
+	wanted.KernelBytes = kernelBytes(pod, wanted.Size)
+	if podLimit(pod, corev1.ResourceMemory) > 0 || wanted.Size.HugePages {
+		wanted.From.MostMemory = wanted.Size.MemoryBytes + wanted.KernelBytes
 	}
-	wanted.Probes, probeErr = probesOf(pod)
-	workload, workloadErr := podconfig.Workload(pod, t.DNS, netip.IPv4Unspecified())
+	hostname, _ := t.DNS.Hostname(pod) // Each container's workload has the same error.
 	names := t.DNS.For(pod)
-	wanted.Advice = dhcp.Advice{Hostname: workload.Hostname, Servers: names.Servers, Search: names.Search}
-	if err := errors.Join(sizeErr, probeErr, workloadErr, podconfig.CheckCommand(&container)); err != nil {
+	wanted.Advice = dhcp.Advice{Hostname: hostname, Servers: names.Servers, Search: names.Search}
+	if err := errors.Join(sizeErr, t.addContainers(pod, &wanted), addPortProbe(pod, &wanted.Probes)); err != nil {
 		refusals = append(refusals, strings.Split(err.Error(), "\n")...)
 	}
 	if len(refusals) > 0 {
@@ -151,13 +150,32 @@ func vmName(pod *corev1.Pod) string {
 	return fmt.Sprintf("%s-%x", strings.TrimRight(name[:snapshot.MaxName-17], "-."), sum[:8])
 }
 
-// probesOf returns the pod's probes. The probe-port annotation adds a readiness probe if the pod has none.
-func probesOf(pod *corev1.Pod) (probe.Set, error) {
-	set, err := podconfig.Probes(pod)
+// addContainers adds each container's image and probes, and returns what is wrong with the containers.
+// An ephemeral one cannot get its pod refused, and shows its problem in its own status.
+func (t Translator) addContainers(pod *corev1.Pod, wanted *spec.VM) (problems error) {
+	for c := range podconfig.Containers(pod) {
+		probes, probeErr := podconfig.Probes(pod, c.Container)
+		if c.InGuest == guest.Main {
+			wanted.Probes = probes
+		} else {
+			wanted.Others = append(wanted.Others, spec.Container{
+				Name: c.Name, Role: c.Role, Image: strings.TrimSpace(c.Image), Pull: image.Pull(c.ImagePullPolicy), Probes: probes,
+			})
+		}
+		if c.Role != guest.Ephemeral {
+			_, workloadErr := podconfig.Workload(pod, c, t.DNS, netip.IPv4Unspecified())
+			problems = errors.Join(problems, c.Explain(errors.Join(probeErr, workloadErr, podconfig.CheckCommand(c.Container))))
+		}
+	}
+	return problems
+}
+
+// addPortProbe adds the readiness probe of the probe-port annotation, if the main container has none.
+func addPortProbe(pod *corev1.Pod, set *probe.Set) error {
 	if text := strings.TrimSpace(pod.Annotations[keys.ProbePortAnnotation]); text != "" && set.Readiness == nil {
 		port, bad := strconv.ParseUint(text, 10, 16)
 		if bad != nil || port == 0 {
-			return set, errors.Join(err, fmt.Errorf("%s: %.20q is not a port", keys.ProbePortAnnotation, text))
+			return fmt.Errorf("%s: %.20q is not a port", keys.ProbePortAnnotation, text)
 		}
 		set.Readiness = &probe.Probe{
 			Check:     probe.Check{Protocol: probe.TCP, Port: uint16(port)},
@@ -167,5 +185,5 @@ func probesOf(pod *corev1.Pod) (probe.Set, error) {
 			Failures:  3,
 		}
 	}
-	return set, err
+	return nil
 }

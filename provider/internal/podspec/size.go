@@ -3,53 +3,133 @@ package podspec
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"math"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/internal/podconfig"
 )
 
-// sizeStep is the size of a huge page. Sizes are rounded up to it, because every hypervisor accepts that
-// alignment.
-const sizeStep = 2 << 20
+const (
+	// sizeStep is the size of a huge page. Sizes are rounded up to it, because every hypervisor accepts that alignment.
+	sizeStep = 2 << 20
+	// A guest's kernel and agent take kernelBase, and one part in kernelShare of the memory for tables that describe it.
+	kernelBase, kernelShare = 72 << 20, 40
+)
 
-// resourcesOf merges the pod's resources with its container's, which take precedence.
-func resourcesOf(pod *corev1.Pod) (limits, requests corev1.ResourceList) {
-	limits, requests = corev1.ResourceList{}, corev1.ResourceList{}
-	for _, from := range []*corev1.ResourceRequirements{pod.Spec.Resources, &pod.Spec.Containers[0].Resources} {
-		if from != nil {
-			maps.Copy(limits, from.Limits)
-			maps.Copy(requests, from.Requests)
-		}
+// amount picks one quantity from a container's or a pod's resources. It returns zero if there is none.
+// Amounts are floats, because an integer could overflow.
+type amount func(corev1.ResourceRequirements) float64
+
+func limitOf(name corev1.ResourceName) amount {
+	return func(r corev1.ResourceRequirements) float64 {
+		return max(r.Limits.Name(name, resource.DecimalSI).AsApproximateFloat64(), 0)
 	}
-	return limits, requests
 }
 
-// Size returns the size of the pod's VM. Each resource comes from its limit, or else its request, or else the
-// node's default.
-func (t Translator) Size(pod *corev1.Pod) (spec.Size, error) {
-	limits, requests := resourcesOf(pod)
-	asked := func(name corev1.ResourceName, fallback int64) float64 {
-		for _, list := range []corev1.ResourceList{limits, requests} {
-			if q := list[name]; q.Sign() > 0 {
-				return q.AsApproximateFloat64() // An integer could overflow.
-			}
-		}
-		return float64(fallback)
+func requestOf(name corev1.ResourceName) amount {
+	return func(r corev1.ResourceRequirements) float64 {
+		return limitOf(name)(corev1.ResourceRequirements{Limits: r.Requests})
 	}
-	cpus := math.Ceil(asked(corev1.ResourceCPU, int64(t.Defaults.CPUs)) - 1e-6)
-	memory := asked(corev1.ResourceMemory, t.Defaults.MemoryBytes)
-	huge := asked(corev1.ResourceHugePagesPrefix+"2Mi", 0)
-	if asked(corev1.ResourceHugePagesPrefix+"1Gi", 0) > 0 || huge > 0 && huge < spec.MinMemory {
+}
+
+// demand is what a pod's containers ask for of one resource.
+type demand struct {
+	// peak is the most that the containers which run at the same time ask for, and sum is what they all do.
+	peak, sum float64
+	// open is true if some container asks for nothing.
+	open bool
+}
+
+// demandOf adds up a pod's containers. The spare amount is added once wherever containers ask for nothing.
+func demandOf(pod *corev1.Pod, of amount, spare float64) (d demand) {
+	// Sidecars and ordinary containers keep running once they have started.
+	var running, runningSpare float64
+	for c := range podconfig.Containers(pod) {
+		if c.Role == guest.Ephemeral {
+			continue
+		}
+		own, ownSpare := of(c.Resources), runningSpare
+		if own == 0 {
+			d.open, ownSpare = true, spare
+		}
+		d.peak, d.sum = max(d.peak, running+own+ownSpare), d.sum+own
+		if c.Role != guest.Init {
+			running, runningSpare = running+own, ownSpare
+		}
+	}
+	return d
+}
+
+func ofPod(pod *corev1.Pod, of amount) float64 {
+	return of(*cmp.Or(pod.Spec.Resources, &corev1.ResourceRequirements{}))
+}
+
+// podLimit returns the limit of the whole pod, or zero if it has none.
+func podLimit(pod *corev1.Pod, name corev1.ResourceName) float64 {
+	own := ofPod(pod, limitOf(name))
+	if d := demandOf(pod, limitOf(name), 0); !d.open {
+		return min(d.peak, cmp.Or(own, d.peak))
+	}
+	return own
+}
+
+// asked returns how much of a resource a pod's VM needs. Each container counts with its limit, or else its request.
+func asked(pod *corev1.Pod, name corev1.ResourceName, spare float64) float64 {
+	either := func(r corev1.ResourceRequirements) float64 { return cmp.Or(limitOf(name)(r), requestOf(name)(r)) }
+	if limit := podLimit(pod, name); limit > 0 {
+		return limit
+	}
+	if request := ofPod(pod, requestOf(name)); request > 0 {
+		return max(request, demandOf(pod, either, 0).peak)
+	}
+	return demandOf(pod, either, spare).peak
+}
+
+// cpuOf returns the CPU request and limit of a pod's hypervisor.
+func cpuOf(pod *corev1.Pod) (milliRequest, milliLimit int64) {
+	milli := func(cpus float64) int64 { return int64(math.Round(1000 * min(cpus, spec.MaxCPUs))) }
+	request := requestOf(corev1.ResourceCPU)
+	return milli(max(ofPod(pod, request), demandOf(pod, request, 0).peak)), milli(podLimit(pod, corev1.ResourceCPU))
+}
+
+func roundSize(bytes, least float64) int64 {
+	return int64(math.Ceil(max(bytes, least)/sizeStep)) * sizeStep
+}
+
+// kernelBytes returns the memory that a container guest of the given size gets on top, so that its containers can reach their limits.
+func kernelBytes(pod *corev1.Pod, size spec.Size) int64 {
+	limited := demandOf(pod, limitOf(corev1.ResourceMemory), 0).sum+ofPod(pod, limitOf(corev1.ResourceMemory)) > 0
+	if !limited || size.HugePages {
+		return 0
+	}
+	memory := cmp.Or(podLimit(pod, corev1.ResourceMemory), float64(size.MemoryBytes))
+	return min(roundSize(memory+kernelBase+memory/kernelShare, spec.MinMemory), spec.MaxMemory) - size.MemoryBytes
+}
+
+// Size returns the size of the pod's VM. Where containers ask for no memory or no disk, the node's default is added for them once.
+func (t Translator) Size(pod *corev1.Pod) (spec.Size, error) {
+	cpus := math.Ceil(cmp.Or(asked(pod, corev1.ResourceCPU, 0), float64(t.Defaults.CPUs)) - 1e-6)
+	memory := asked(pod, corev1.ResourceMemory, float64(t.Defaults.MemoryBytes))
+	huge := asked(pod, corev1.ResourceHugePagesPrefix+"2Mi", 0)
+	if asked(pod, corev1.ResourceHugePagesPrefix+"1Gi", 0) > 0 || huge > 0 && huge < spec.MinMemory {
 		return t.Defaults, fmt.Errorf("resources: huge pages must be hugepages-2Mi, and hold the guest's whole memory of at least %d MiB", spec.MinMemory>>20)
 	}
 	memory = cmp.Or(huge, memory)
-	disk := asked(corev1.ResourceEphemeralStorage, t.Defaults.DiskBytes)
+
+	// Every container keeps its root, so that all of them count, whether or not they run at the same time.
+	storage := demandOf(pod, func(r corev1.ResourceRequirements) float64 {
+		return cmp.Or(limitOf(corev1.ResourceEphemeralStorage)(r), requestOf(corev1.ResourceEphemeralStorage)(r))
+	}, 0)
+	disk := storage.sum
+	if storage.open {
+		disk += float64(t.Defaults.DiskBytes)
+	}
 	if text := strings.TrimSpace(pod.Annotations[keys.StorageAnnotation]); text != "" {
 		q, err := resource.ParseQuantity(fmt.Sprintf("%.32s", text))
 		if err != nil || q.Sign() <= 0 {
@@ -61,11 +141,10 @@ func (t Translator) Size(pod *corev1.Pod) (spec.Size, error) {
 		return t.Defaults, fmt.Errorf("resources: a VM has at most %d CPUs, %d TiB of memory and %d TiB of disk",
 			spec.MaxCPUs, spec.MaxMemory>>40, spec.MaxDisk>>40)
 	}
-	round := func(bytes, least float64) int64 { return int64(math.Ceil(max(bytes, least)/sizeStep)) * sizeStep }
 	return spec.Size{
 		CPUs:        max(int(cpus), 1),
-		MemoryBytes: round(memory, spec.MinMemory),
-		DiskBytes:   round(disk, spec.MinDisk),
+		MemoryBytes: roundSize(memory, spec.MinMemory),
+		DiskBytes:   roundSize(disk, spec.MinDisk),
 		HugePages:   huge > 0,
 	}, nil
 }

@@ -14,6 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/provider/internal/keys"
 	"github.com/torpor/torpor/provider/internal/podconfig"
@@ -46,33 +47,24 @@ func namesInUse(features []feature) (names []string) {
 // unsupportedIn returns a refusal for the fields that the node cannot honour, and whose omission would change the
 // pod's meaning.
 func unsupportedIn(pod *corev1.Pod) (refusals []string) {
-	podSpec, c := pod.Spec, pod.Spec.Containers[0]
-	ofPod := cmp.Or(podSpec.SecurityContext, &corev1.PodSecurityContext{})
-	ofContainer := cmp.Or(c.SecurityContext, &corev1.SecurityContext{})
-	seccomp := cmp.Or(ofContainer.SeccompProfile, ofPod.SeccompProfile)
-	appArmor := cmp.Or(ofContainer.AppArmorProfile, ofPod.AppArmorProfile)
+	podSpec := pod.Spec
 	names := slices.Concat(namesInUse([]feature{
-		{"more than one container", len(podSpec.Containers) > 1},
-		{"initContainers", len(podSpec.InitContainers) > 0},
+		{fmt.Sprintf("containers and initContainers beyond the first %d", guest.MaxContainers), len(podSpec.Containers)+len(podSpec.InitContainers) > guest.MaxContainers},
 		{"hostNetwork", podSpec.HostNetwork},
 		{"hostPID", podSpec.HostPID},
 		{"hostIPC", podSpec.HostIPC},
-		{"hostPort", slices.ContainsFunc(c.Ports, func(p corev1.ContainerPort) bool { return p.HostPort != 0 })},
 		{fmt.Sprintf("imagePullSecrets beyond the first %d", maxPullSecrets), len(podSpec.ImagePullSecrets) > maxPullSecrets},
 		{fmt.Sprintf("mounts and references to Secrets and ConfigMaps beyond the first %d", maxSources), countSources(pod) > maxSources},
 		{"resourceClaims", len(podSpec.ResourceClaims) > 0},
-		{"activeDeadlineSeconds (a Job's own works)", podSpec.ActiveDeadlineSeconds != nil},
 		{"an os other than linux", podSpec.OS != nil && podSpec.OS.Name != corev1.Linux},
-		{"the container's own restartPolicy", c.RestartPolicy != nil},
-		{"volumeDevices", len(c.VolumeDevices) > 0},
-		{"mountPropagation", slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool {
-			return m.MountPropagation != nil && *m.MountPropagation != corev1.MountPropagationNone
-		})},
-		{"bindMountOptions", slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool { return len(m.BindMountOptions) > 0 })},
-		{"fileKeyRef", slices.ContainsFunc(c.Env, func(e corev1.EnvVar) bool { return e.ValueFrom != nil && e.ValueFrom.FileKeyRef != nil })},
-		{"a Localhost seccompProfile", seccomp != nil && seccomp.Type == corev1.SeccompProfileTypeLocalhost},
-		{"a Localhost appArmorProfile", appArmor != nil && appArmor.Type == corev1.AppArmorProfileTypeLocalhost},
-	}), unsupportedVolumes(pod), unsupportedResources(pod))
+	}), unsupportedVolumes(pod))
+	for _, c := range slices.Concat(podSpec.InitContainers, podSpec.Containers) {
+		for _, name := range unsupportedInContainer(pod, c) {
+			if !slices.Contains(names, name) {
+				names = append(names, name)
+			}
+		}
+	}
 	if len(names) > 0 {
 		refusals = append(refusals, "remove "+strings.Join(names, ", "))
 	}
@@ -82,6 +74,27 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 	return refusals
 }
 
+func unsupportedInContainer(pod *corev1.Pod, c corev1.Container) []string {
+	ofPod := cmp.Or(pod.Spec.SecurityContext, &corev1.PodSecurityContext{})
+	ofContainer := cmp.Or(c.SecurityContext, &corev1.SecurityContext{})
+	seccomp := cmp.Or(ofContainer.SeccompProfile, ofPod.SeccompProfile)
+	appArmor := cmp.Or(ofContainer.AppArmorProfile, ofPod.AppArmorProfile)
+	names := namesInUse([]feature{
+		{"volumeDevices", len(c.VolumeDevices) > 0},
+		{"restartPolicyRules with an action other than Restart", slices.ContainsFunc(c.RestartPolicyRules, func(r corev1.ContainerRestartRule) bool {
+			return r.Action != corev1.ContainerRestartRuleActionRestart
+		})},
+		{"a Localhost seccompProfile", seccomp != nil && seccomp.Type == corev1.SeccompProfileTypeLocalhost},
+		{"a Localhost appArmorProfile", appArmor != nil && appArmor.Type == corev1.AppArmorProfileTypeLocalhost},
+	})
+	for _, name := range slices.Sorted(maps.Keys(c.Resources.Limits)) {
+		if strings.Contains(string(name), "/") {
+			names = append(names, "the resource "+string(name))
+		}
+	}
+	return names
+}
+
 // asksForVM reports whether a pod names Torpor's RuntimeClass or its taint. Tolerating every taint does not count.
 // The class is checked too, because the API server does not add its toleration to a pod that tolerates every taint.
 func asksForVM(pod *corev1.Pod) bool {
@@ -89,12 +102,13 @@ func asksForVM(pod *corev1.Pod) bool {
 		slices.ContainsFunc(pod.Spec.Tolerations, func(t corev1.Toleration) bool { return t.Key == keys.Taint })
 }
 
-func countSources(pod *corev1.Pod) int {
-	c := pod.Spec.Containers[0]
-	count := len(c.VolumeMounts) + len(c.EnvFrom)
-	for _, variable := range c.Env {
-		if variable.ValueFrom != nil {
-			count++
+func countSources(pod *corev1.Pod) (count int) {
+	for _, c := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
+		count += len(c.VolumeMounts) + len(c.EnvFrom)
+		for _, variable := range c.Env {
+			if variable.ValueFrom != nil {
+				count++
+			}
 		}
 	}
 	for _, volume := range pod.Spec.Volumes {
@@ -119,13 +133,9 @@ func unsupportedVolumes(pod *corev1.Pod) (names []string) {
 			}
 		case empty == nil:
 			kinds = append(kinds, sourceName(volume.VolumeSource))
-		case empty.Mode != nil:
-			kinds = append(kinds, "the mode")
 		case empty.Medium == corev1.StorageMediumMemory:
 		case empty.Medium != corev1.StorageMediumDefault:
 			kinds = append(kinds, "the medium "+string(empty.Medium))
-		case empty.SizeLimit != nil && !empty.SizeLimit.IsZero():
-			kinds = append(kinds, "sizeLimit without the medium Memory")
 		}
 		for _, kind := range kinds {
 			names = append(names, fmt.Sprintf("%s in the volume %s", kind, volume.Name))
@@ -142,22 +152,20 @@ func sourceName[T corev1.VolumeSource | corev1.VolumeProjection](source T) strin
 	return cmp.Or(strings.Join(slices.Sorted(maps.Keys(fields)), " and "), "the unknown source")
 }
 
-func unsupportedResources(pod *corev1.Pod) (names []string) {
-	limits, _ := resourcesOf(pod)
-	for _, name := range slices.Sorted(maps.Keys(limits)) {
-		if strings.Contains(string(name), "/") {
-			names = append(names, "the resource "+string(name))
-		}
-	}
-	return names
-}
-
 // agentNeededFor names the fields that only Torpor's guest agent can honour. A full-OS guest has no agent, so it
 // is refused if there are any.
 func agentNeededFor(pod *corev1.Pod) []string {
 	podSpec, c := pod.Spec, pod.Spec.Containers[0]
 	runs := func(p *corev1.Probe) bool { return p != nil && p.Exec != nil }
+	namesHost := func(p *corev1.Probe) bool {
+		return p != nil && (p.HTTPGet != nil && p.HTTPGet.Host != "" || p.TCPSocket != nil && p.TCPSocket.Host != "")
+	}
 	return namesInUse([]feature{
+		{"more than one container", len(podSpec.Containers) > 1},
+		{"initContainers", len(podSpec.InitContainers) > 0},
+		{"the container's own restartPolicy", c.RestartPolicy != nil},
+		{"a probe with a host", namesHost(c.StartupProbe) || namesHost(c.ReadinessProbe) || namesHost(c.LivenessProbe)},
+		{"fileKeyRef", slices.ContainsFunc(c.Env, func(e corev1.EnvVar) bool { return e.ValueFrom != nil && e.ValueFrom.FileKeyRef != nil })},
 		{"command", len(c.Command) > 0},
 		{"args", len(c.Args) > 0},
 		{"workingDir", c.WorkingDir != ""},

@@ -2,6 +2,7 @@ package podstatus
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 	"time"
 
@@ -17,7 +18,14 @@ import (
 func setConditions(pod *corev1.Pod, s machine.Status, now time.Time) {
 	status := &pod.Status
 	ready := corev1.PodCondition{Status: corev1.ConditionTrue}
-	setCondition(status, corev1.PodInitialized, ready, now)
+	initialized := ready
+	if names := uninitialized(pod, s); len(names) > 0 && !podspec.HasCondition(pod, corev1.PodInitialized) {
+		// The message is a kubelet's, because clients compare it.
+		initialized = corev1.PodCondition{Status: corev1.ConditionFalse, Reason: "ContainersNotInitialized", Message: fmt.Sprintf("containers with incomplete status: %s", names)}
+	}
+	setCondition(status, corev1.PodInitialized, initialized, now)
+	// No scheduler has set this on a pod that names its node.
+	setCondition(status, corev1.PodScheduled, ready, now)
 	unready := corev1.PodCondition{Status: corev1.ConditionFalse, Reason: string(s.Reason), Message: s.Message}
 	if s.Reason != external {
 		// These conditions become true in order, and only the first false one carries the message.

@@ -16,6 +16,7 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/internal/podconfig"
 	"github.com/torpor/torpor/provider/internal/podspec"
 )
 
@@ -63,8 +64,11 @@ func setAnnotations(pod *corev1.Pod, s machine.Status) {
 
 func setStatusFields(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time) {
 	status := &pod.Status
-	status.Phase = phaseOf(s)
+	status.Phase = phaseOf(pod, s)
 	status.Reason, status.Message = "", ""
+	if s.Reason == lifecycle.DeadlineExceeded || s.Reason == lifecycle.Evicted {
+		status.Reason, status.Message = string(s.Reason), s.Message
+	}
 	status.HostIP = hostIP
 	status.HostIPs = []corev1.HostIP{{IP: hostIP}}
 	status.PodIP, status.PodIPs = "", nil
@@ -73,77 +77,46 @@ func setStatusFields(pod *corev1.Pod, s machine.Status, hostIP string, now time.
 		status.PodIPs = []corev1.PodIP{{IP: status.PodIP}}
 	}
 	status.StartTime = cmp.Or(status.StartTime, &metav1.Time{Time: now})
-	status.ContainerStatuses = containerStatuses(pod, s)
-	status.EphemeralContainerStatuses = nil
-	for _, extra := range pod.Spec.EphemeralContainers {
-		refused := &corev1.ContainerStateWaiting{Reason: string(lifecycle.InvalidPod), Message: "this node runs no ephemeralContainers; use kubectl exec"}
-		status.EphemeralContainerStatuses = append(status.EphemeralContainerStatuses,
-			corev1.ContainerStatus{Name: extra.Name, Image: extra.Image, State: corev1.ContainerState{Waiting: refused}})
-	}
+	setContainerStatuses(pod, s)
 }
 
 // phaseOf is terminal only for a VM that has ended for good, because a pod can never leave a terminal phase.
-func phaseOf(s machine.Status) corev1.PodPhase {
+// As on a kubelet, a pod is Running once all of its ordinary containers have been started.
+func phaseOf(pod *corev1.Pod, s machine.Status) corev1.PodPhase {
+	// Clients connect as soon as a pod is Running, so one that is about to get its address waits for that.
+	awaitsAddress := s.Running && !s.Address.IsValid() && s.Reason == lifecycle.AwaitingAddress && !s.Overdue
 	switch {
 	case s.Finished && s.ExitCode == 0:
 		return corev1.PodSucceeded
 	case s.Finished:
 		return corev1.PodFailed
-	case s.Used, s.Reason == external:
+	case s.Used && pod.Status.Phase == corev1.PodRunning, allBegan(pod, s) && !awaitsAddress:
 		return corev1.PodRunning
 	default:
 		return corev1.PodPending
 	}
 }
 
-func containerStatuses(pod *corev1.Pod, s machine.Status) (statuses []corev1.ContainerStatus) {
-	var state, last corev1.ContainerState
-	if !s.Last.Ended.IsZero() {
-		last.Terminated = terminated(s.Last, s.LastCode)
-	}
-	switch {
-	case s.Finished:
-		exit := guest.Exit{
-			Started:     cmp.Or(s.Last.Started, s.Launched),
-			Ended:       cmp.Or(s.Last.Ended, s.Ended),
-			OutOfMemory: s.Last.OutOfMemory,
-			Message:     s.Last.Message,
-		}
-		state.Terminated = terminated(exit, s.ExitCode)
-		last = corev1.ContainerState{}
-		if !exit.OutOfMemory {
-			state.Terminated.Reason = string(s.Reason)
-		}
-	case s.Running:
-		state.Running = &corev1.ContainerStateRunning{StartedAt: metav1.NewTime(s.Launched)}
-	default:
-		state.Waiting = &corev1.ContainerStateWaiting{Reason: string(s.Reason), Message: s.Message}
-	}
-	// Only a refused pod has more than one container.
-	for _, container := range pod.Spec.Containers {
-		status := corev1.ContainerStatus{
-			Name: container.Name, Image: container.Image, ImageID: s.ImageDigest, State: state, LastTerminationState: last,
-			Ready: s.State == lifecycle.Ready, Started: new(s.Started), RestartCount: int32(s.Restarts),
-		}
-		if s.Used {
-			status.Image = s.Image
-			status.ContainerID = s.Hypervisor + "://" + s.ID
-		}
-		statuses = append(statuses, status)
-	}
-	return statuses
-}
+// deleted is the reason in the last status of a pod that is kept by a finalizer.
+const deleted lifecycle.Reason = "Deleted"
 
-func terminated(exit guest.Exit, code uint8) *corev1.ContainerStateTerminated {
-	reason := "Completed"
-	if exit.OutOfMemory {
-		reason = "OOMKilled"
-	} else if code != 0 {
-		reason = "Error"
+// Deleted returns the last status of a deleted pod. Last is its status when its containers ended, and is zero if they did not.
+func Deleted(pod *corev1.Pod, last machine.Status) machine.Status {
+	final := last
+	final.Generation, final.Ended = podspec.Generation(pod), time.Now()
+	final.Report, final.Containers = lifecycle.Report{Finished: true, Reason: deleted}, nil
+	for of := range podconfig.Containers(pod) {
+		c := last.Container(of.InGuest)
+		c.Name, c.ContainerReport = of.InGuest, lifecycle.ContainerReport{Done: true}
+		if c.Last.Ended.IsZero() {
+			c.LastCode = lifecycle.Killed
+		}
+		if of.Role == guest.Ordinary {
+			final.ExitCode = cmp.Or(final.ExitCode, c.LastCode)
+		}
+		final.Containers = append(final.Containers, c)
 	}
-	return &corev1.ContainerStateTerminated{
-		ExitCode: int32(code), Reason: reason, Message: exit.Message, StartedAt: metav1.NewTime(exit.Started), FinishedAt: metav1.NewTime(exit.Ended),
-	}
+	return final
 }
 
 // external is the reason in the status of a static pod, which represents a VM that runs elsewhere.
@@ -152,10 +125,14 @@ const external lifecycle.Reason = "External"
 // Static returns the status of a static pod, which is always Ready. The pod gets no podIP, because anyone who can
 // write its annotations could then make the cluster send requests to any address.
 func Static(pod *corev1.Pod) machine.Status {
-	return machine.Status{
-		Report:     lifecycle.Report{State: lifecycle.Ready, Reason: external, Running: true, Started: true},
-		Generation: podspec.Generation(pod), Launched: pod.CreationTimestamp.Time,
+	s := machine.Status{Report: lifecycle.Report{State: lifecycle.Ready, Reason: external, Running: true, Started: true}, Generation: podspec.Generation(pod)}
+	for c := range podconfig.Containers(pod) {
+		s.Containers = append(s.Containers, machine.ContainerStatus{
+			ContainerReport: lifecycle.ContainerReport{Running: true, Started: true, Ready: true},
+			Name:            c.InGuest, Began: true, Released: true, Launched: pod.CreationTimestamp.Time,
+		})
 	}
+	return s
 }
 
 // HasEnded reports whether the pod is in a terminal phase.

@@ -23,7 +23,7 @@ func TestAPatchHasOnlyWhatTheNodeOwnsAndSettles(t *testing.T) {
 metadata: {annotations: {theirs: kept, `+keys.StateAnnotation+`: failed, `+keys.MessageAnnotation+`: late}}
 spec: {readinessGates: [{conditionType: theirs}]}
 status: {podIP: 10.0.0.1, podIPs: [{ip: 10.0.0.1}], conditions: [{type: theirs, status: "False"}]}`)
-	status := machine.Status{Generation: "3", ID: "id", Used: true, Launched: time.Now()}
+	status := machine.Status{Generation: "3", ID: "id", Used: true}
 	status.Report = lifecycle.Report{State: lifecycle.Ready, Live: true, Running: true, Address: netip.MustParseAddr("10.0.0.2")}
 
 	patch := testenv.Value(Patch(pod, Render(pod, status, "10.1.0.1", time.Now())))(t)
@@ -34,7 +34,7 @@ status: {podIP: 10.0.0.1, podIPs: [{ip: 10.0.0.1}], conditions: [{type: theirs, 
 	}
 	patched := &corev1.Pod{}
 	testenv.Must(t, json.Unmarshal(testenv.Value(strategicpatch.StrategicMergePatch(testenv.Value(json.Marshal(pod))(t), patch, pod))(t), patched))
-	if len(patched.Status.PodIPs) != 1 || !podspec.HasCondition(patched, corev1.ContainersReady) || podspec.HasCondition(patched, corev1.PodReady) || len(patched.Status.Conditions) != 6 {
+	if len(patched.Status.PodIPs) != 1 || !podspec.HasCondition(patched, corev1.ContainersReady) || podspec.HasCondition(patched, corev1.PodReady) || len(patched.Status.Conditions) != 7 {
 		t.Errorf("%v", patched.Status.String())
 	}
 	if again := testenv.Value(Patch(patched, Render(patched, status, "10.1.0.1", time.Now().Add(time.Hour))))(t); again != nil {

@@ -1,4 +1,4 @@
-// Package podlog keeps the output of a VM's command on the node, within fixed bounds.
+// Package podlog keeps the output of one container on the node, within fixed bounds.
 //
 // It holds the current run and the one before. Each line records how far its source
 // had been read, so a writer that starts anew neither repeats nor skips output.
@@ -50,7 +50,7 @@ func segments(dir string) (all []segment) {
 	entries, _ := os.ReadDir(dir) // The directory does not exist until there is output.
 	for _, entry := range entries {
 		var s segment
-		if n, _ := fmt.Sscanf(entry.Name(), segmentName, &s.number, &s.run); n == 2 {
+		if n, _ := fmt.Sscanf(entry.Name(), segmentName, &s.number, &s.run); n == 2 && !entry.IsDir() {
 			all = append(all, s)
 		}
 	}

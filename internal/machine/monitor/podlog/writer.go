@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -14,7 +15,7 @@ import (
 )
 
 const (
-	// bytesPerSecond is what one guest may have the node write. Each call and each new file count as extra bytes.
+	// bytesPerSecond is what one container may have the node write. Each call and each new file count as extra bytes.
 	bytesPerSecond = 8 << 20
 	callCost       = 512
 	fileCost       = 256 << 10
@@ -125,7 +126,8 @@ func (w *Writer) write(run int, stored []byte) error {
 		to, size = segment{to.number + 1, run}, 0
 		header := fmt.Appendf(nil, "%s %d %s\n", magic, version, w.source)
 		stored = append(header, stored...)
-		_ = os.Mkdir(w.dir, 0o700) // Opening the file says what is wrong.
+		// The directory may be below another log's. Nothing above that is created, since the VM may be gone.
+		_ = errors.Join(os.Mkdir(filepath.Dir(w.dir), 0o700), os.Mkdir(w.dir, 0o700)) // Opening the file says what is wrong.
 	}
 	f, err := os.OpenFile(to.path(w.dir), os.O_WRONLY|os.O_CREATE, 0o600)
 	if err != nil {

@@ -1,0 +1,122 @@
+package agent
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"strings"
+	"time"
+
+	securejoin "github.com/cyphar/filepath-securejoin"
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/guest/container"
+)
+
+// source creates a volume if needed, and returns the path within it to mount.
+func (f *files) source(key mountKey, m guest.Mount) (dir string, err error) {
+	if m.Medium == guest.OfFiles {
+		dir, err = f.stage(key, m)
+	} else {
+		dir, err = f.emptyDir(m)
+	}
+	if err == nil {
+		dir, err = securejoin.SecureJoin(dir, m.SubPath)
+	}
+	if err != nil {
+		return "", err
+	}
+	return dir, makeShared(dir, 0o777, m.Group)
+}
+
+// emptyDir returns the directory of a volume that all containers share.
+func (f *files) emptyDir(m guest.Mount) (dir string, err error) {
+	if dir, mounted := f.emptyDirs[m.Volume]; mounted {
+		return dir, nil
+	}
+	mode := uint32(0o777)
+	if m.Mode != nil {
+		mode = *m.Mode
+	}
+	if m.Medium == guest.InMemory {
+		dir = filepath.Join(stagingDir, "volume-"+m.Volume)
+		size := cmp.Or(strings.TrimPrefix(fmt.Sprint(m.Bytes), "0"), "100%")
+		err = errors.Join(mountAll([]mount{{"tmpfs", dir, "size=" + size}}), share(dir, mode, m.Group))
+	} else {
+		dir = filepath.Join(keptDir, m.Volume)
+		err = cmp.Or(makeShared(dir, mode, m.Group), unix.Mount(dir, dir, "", unix.MS_BIND, ""))
+	}
+	// Only a shared mount can pass on what one container mounts in it to another.
+	if err := cmp.Or(err, unix.Mount("", dir, "", unix.MS_SHARED, "")); err != nil {
+		return "", err
+	}
+	f.emptyDirs[m.Volume] = dir
+	return dir, nil
+}
+
+// makeShared creates dir and its missing parents with the given mode. It leaves existing directories unchanged.
+func makeShared(dir string, mode, group uint32) error {
+	if _, err := os.Stat(dir); err == nil {
+		return nil
+	}
+	return errors.Join(makeShared(filepath.Dir(dir), mode, group), os.Mkdir(dir, 0o700), share(dir, mode, group))
+}
+
+func share(dir string, mode, group uint32) error {
+	if group != 0 {
+		mode |= unix.S_ISGID
+	}
+	return errors.Join(os.Chown(dir, 0, int(group)), unix.Chmod(dir, mode))
+}
+
+// stage replaces all of a volume's files atomically, as a kubelet does. Each name is a link through
+// container.DataLink, and that one link is swapped.
+func (f *files) stage(key mountKey, m guest.Mount) (dir string, err error) {
+	dir = filepath.Join(stagingDir, fmt.Sprintf("files-%.8x", sha256.Sum256([]byte(key.container+key.path))))
+	old, has := f.staged[key]
+	if has && reflect.DeepEqual(old, m) {
+		return dir, nil
+	}
+	version := time.Now().UTC().Format("..2006_01_02_15_04_05.000000000")
+	err = errors.Join(os.MkdirAll(filepath.Join(dir, version), 0o755), share(dir, 0o755, m.Group))
+	for _, file := range m.Files {
+		path := filepath.Join(dir, version, file.Path)
+		err = errors.Join(err, os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, file.Content, 0o600),
+			os.Chown(path, int(file.Owner), int(m.Group)), os.Chmod(path, os.FileMode(file.Mode)))
+	}
+	if err != nil {
+		return "", errors.Join(err, os.RemoveAll(filepath.Join(dir, version)))
+	}
+	earlier, _ := os.Readlink(filepath.Join(dir, container.DataLink))
+	swap := filepath.Join(dir, container.DataLink+"_tmp")
+	err = errors.Join(os.Symlink(version, swap), os.Rename(swap, filepath.Join(dir, container.DataLink)))
+
+	names := topNames(m)
+	for _, name := range names {
+		if failed := os.Symlink(filepath.Join(container.DataLink, name), filepath.Join(dir, name)); !errors.Is(failed, os.ErrExist) {
+			err = errors.Join(err, failed)
+		}
+	}
+	for _, name := range append(topNames(old), earlier) {
+		if name != "" && !slices.Contains(names, name) {
+			// This fails for a name that has something mounted on it, which then stays.
+			_ = os.RemoveAll(filepath.Join(dir, name))
+		}
+	}
+	f.staged[key] = m
+	return dir, err
+}
+
+func topNames(m guest.Mount) (names []string) {
+	for _, file := range m.Files {
+		name, _, _ := strings.Cut(filepath.Clean(file.Path), "/")
+		names = append(names, name)
+	}
+	return names
+}

@@ -1,0 +1,126 @@
+package monitor
+
+import (
+	"slices"
+	"time"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/guest/probe"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
+)
+
+var (
+	oldAgent     = lifecycle.Problem{Reason: lifecycle.InvalidPod, Message: "the guest booted under an earlier release, whose agent runs only one container; it runs more once the VM has booted again"}
+	oneContainer = lifecycle.Problem{Reason: lifecycle.InvalidPod, Message: "a full-OS guest is a pod of one container; use kubectl exec or kubectl attach"}
+)
+
+// Apply returns the record with what the agent has reported of the containers since it was stored.
+func (s Status) Apply(r state.Record) state.Record {
+	if !s.AgentAnswered() || r.Stage != lifecycle.Live || r.Machine.FullOS() {
+		return r
+	}
+	r.SetMain(r.Container(guest.Main).With(s.Agent.ContainerStatus))
+	if s.Agent.Command == guest.Exited && s.Agent.Version < guest.ContainersVersion {
+		r.ExitCode = s.Agent.ExitCode
+	}
+	// A guest that has just booted knows of no other containers until it has its pod config.
+	if s.Agent.Supplied.Digest != "" {
+		var others []state.Container
+		for _, said := range s.Agent.Others {
+			others = append(others, r.Container(said.Name).With(said))
+		}
+		r.Machine.Containers = others
+	}
+	return r
+}
+
+// Containers returns what is known of each of the pod's containers, in the order in which they start.
+func (s Status) Containers(r state.Record, wanted spec.VM) []lifecycle.Container {
+	s.fullOS = r.Machine.FullOS()
+	r = s.Apply(r)
+	specs := wanted.Containers()
+	all := make([]lifecycle.Container, len(specs))
+	laterBegan := false
+	for n, c := range slices.Backward(specs) {
+		stored, one := r.Container(c.Name), &all[n]
+		*one = lifecycle.Container{Role: c.Role, Began: stored.Began(), Done: stored.Done, Health: s.health(c, r.Machine), Problem: s.problem(c.Name)}
+		if !s.fullOS {
+			one.ContainerStatus = s.Agent.Container(c.Name)
+		}
+		one.Name, one.ExitCode = c.Name, stored.ExitCode
+		started := one.Command == guest.Running && !one.Health.Starting
+		one.Released = c.Role == guest.Init && stored.Done && stored.Began() && stored.ExitCode == 0 || c.Role == guest.Sidecar && (started || laterBegan)
+		laterBegan = laterBegan || !stored.Started.IsZero() && c.Role != guest.Ephemeral
+	}
+	return all
+}
+
+// health returns the verdict of a container's probes on its current run.
+func (s Status) health(c spec.Container, machine state.Machine) probe.Verdict {
+	if found := s.found[c.Name]; found.probedRun == s.run(c.Name) {
+		return found.health
+	}
+	return c.Probes.Initial(s.passedStartup(c.Name, machine))
+}
+
+// passedStartup reports whether a container's current run is known to have passed its startup probe.
+func (s Status) passedStartup(name string, machine state.Machine) bool {
+	if name == guest.Main {
+		return machine.Memory.Started == s.run(name)
+	}
+	return s.Agent.Container(name).Probed
+}
+
+// problem says why the node cannot give the guest what a container needs.
+func (s Status) problem(name string) lifecycle.Problem {
+	switch found := s.found[name]; {
+	case name != guest.Main && s.fullOS:
+		return oneContainer
+	case name != guest.Main && s.AgentAnswered() && s.Agent.Version < guest.ContainersVersion:
+		return oldAgent
+	case found.pull.Reason != "":
+		return found.pull
+	case found.config != "":
+		return lifecycle.Problem{Reason: lifecycle.MissingConfig, Message: found.config}
+	default:
+		return lifecycle.Problem{}
+	}
+}
+
+// Facts returns what the status says of the guest of the given VM and pod. It leaves the waits and the grace period to the caller.
+// JustWoken is true while a guest that has woken from sleep is taken to be as it fell asleep.
+func (s Status) Facts(r state.Record, in spec.Intent, justWoken bool) lifecycle.GuestFacts {
+	machine := r.Machine
+	s.fullOS = machine.FullOS()
+	f := lifecycle.GuestFacts{
+		Address: s.Address, Agent: s.Agent, ConfigProblem: s.configProblem,
+		Health: s.health(spec.Container{Name: guest.Main, Probes: in.Spec.Probes}, machine),
+		FullOS: s.fullOS, Restored: machine.Memory.Restored,
+		NeedsIdentity: machine.Memory.NeedsIdentity && s.Agent.MachineID != machine.MachineID,
+	}
+	if len(in.Spec.Others) > 0 {
+		f.Others = slices.DeleteFunc(s.Containers(r, in.Spec), func(c lifecycle.Container) bool { return c.Name == guest.Main })
+	}
+	// The tap carries only the address for which the monitor was started.
+	f.Address.Confirmed = s.Address.Confirmed && !s.Since.IsZero() && s.Address.Address == s.WatchedAddress
+	if machine.Memory.Unhealthy.Failed && f.Health.Problem == "" {
+		f.Health = probe.Verdict{Unready: true, Problem: "the VM is being ended, because it failed its probe"}
+	}
+	switch {
+	case !s.AgentAnswered():
+		f.AgentDue = s.fullOS && machine.Memory.Agent
+	case s.fullOS:
+		// Whatever the agent of a full-OS guest says, the command is the whole system.
+		f.Agent = guest.Status{ContainerStatus: guest.ContainerStatus{Command: guest.Running, Problem: s.Agent.Problem}, Unset: s.Agent.Unset}
+	default:
+		stamp := s.Agent.Supplied
+		// A guest that has only slept gets a moment for a new token, and otherwise counts as if it had run on.
+		tokenMatters := !s.wokeFromSleep || justWoken && s.configProblem == ""
+		expired := !stamp.Expires.IsZero() && stamp.Expires.Before(s.Since) && tokenMatters
+		f.StaleConfig = stamp.Pod != in.Pod.UID || expired
+		f.Draining = slices.ContainsFunc(in.Spec.Containers(), func(c spec.Container) bool { return s.LogBehind(c.Name) }) && time.Since(s.exited) < drainTime
+	}
+	return f
+}

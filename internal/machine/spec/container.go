@@ -1,0 +1,33 @@
+package spec
+
+import (
+	"regexp"
+	"slices"
+
+	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/guest/probe"
+	"github.com/torpor/torpor/internal/image"
+)
+
+// ContainerName matches what Kubernetes allows as a container's name.
+var ContainerName = regexp.MustCompile(`^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$`)
+
+// Container is what the node itself needs to know of one container. The rest is in the pod config.
+type Container struct {
+	// Name is guest.Main for the main container.
+	Name   string
+	Role   guest.Role
+	Image  string
+	Pull   image.Pull
+	Probes probe.Set
+}
+
+// Containers returns all of the pod's containers, in the order in which they start.
+func (v VM) Containers() []Container {
+	inits := 0
+	for inits < len(v.Others) && v.Others[inits].Role.Initializes() {
+		inits++
+	}
+	main := Container{Name: guest.Main, Image: v.Image, Pull: v.Pull, Probes: v.Probes}
+	return slices.Concat(v.Others[:inits], []Container{main}, v.Others[inits:])
+}

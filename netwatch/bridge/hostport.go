@@ -1,0 +1,101 @@
+package bridge
+
+import (
+	"encoding/binary"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// portAt is the offset of the destination port in a TCP, UDP or SCTP header.
+	portAt = 2
+	// wasRedirected is the bit IPS_DST_NAT in a connection's status.
+	wasRedirected = 1 << 5
+)
+
+// HostPort sends what arrives at a port of the host on to a guest.
+type HostPort struct {
+	// Protocol is the number of TCP, UDP or SCTP.
+	Protocol    byte
+	Host, Guest netip.AddrPort
+}
+
+// SetHostPorts replaces the host ports that are kept under the owner's name. It leaves out a port whose
+// address is not one of the host's own, since that would capture traffic which is meant for others.
+func SetHostPorts(owner string, ports []HostPort) error {
+	own, err := hostPrefixes()
+	if err != nil {
+		return err
+	}
+	err = replaceTable(&nftables.Table{Family: nftables.TableFamilyIPv4, Name: fmt.Sprintf("torpor-ports-%.200s", owner)}, func(conn *nftables.Conn, table *nftables.Table) {
+		if len(ports) == 0 {
+			return
+		}
+		conn.AddTable(table)
+		chain := func(name string, hook *nftables.ChainHook, priority *nftables.ChainPriority) func(...[]expr.Any) {
+			c := conn.AddChain(&nftables.Chain{Table: table, Name: name, Type: nftables.ChainTypeNAT, Hooknum: hook, Priority: priority})
+			return func(parts ...[]expr.Any) {
+				conn.AddRule(&nftables.Rule{Table: table, Chain: c, Exprs: slices.Concat(parts...)})
+			}
+		}
+		arriving := chain("arriving", nftables.ChainHookPrerouting, nftables.ChainPriorityNATDest)
+		local := chain("local", nftables.ChainHookOutput, nftables.ChainPriorityNATDest)
+		returning := chain("returning", nftables.ChainHookPostrouting, nftables.ChainPriorityNATSource)
+		for _, port := range ports {
+			if !slices.ContainsFunc(own, func(p netip.Prefix) bool { return p.Addr() == port.Host.Addr() }) {
+				continue
+			}
+			arriving(sentTo(port.Protocol, port.Host), redirect(port.Guest))
+			local(sentTo(port.Protocol, port.Host), redirect(port.Guest))
+			// A guest would answer its neighbour directly, from an address that the neighbour did not call.
+			if n := slices.IndexFunc(own, func(p netip.Prefix) bool { return p.Contains(port.Guest.Addr()) }); n >= 0 {
+				returning(sentTo(port.Protocol, port.Guest), within(sourceAt, own[n]), redirected(), []expr.Any{&expr.Masq{}})
+			}
+		}
+	})
+	if err != nil {
+		return fmt.Errorf("set up host ports (this needs the kernel's nf_tables, nft_nat and nft_ct): %w", err)
+	}
+	return nil
+}
+
+// hostPrefixes returns the host's IPv4 addresses with their subnets, except for loopback.
+func hostPrefixes() (prefixes []netip.Prefix, err error) {
+	addresses, err := net.InterfaceAddrs()
+	for _, address := range addresses {
+		if p, bad := netip.ParsePrefix(address.String()); bad == nil && p.Addr().Is4() && !p.Addr().IsLoopback() {
+			prefixes = append(prefixes, p)
+		}
+	}
+	return prefixes, err
+}
+
+func sentTo(protocol byte, to netip.AddrPort) []expr.Any {
+	return append(within(destinationAt, netip.PrefixFrom(to.Addr(), 32)),
+		&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1},
+		&expr.Cmp{Register: 1, Op: expr.CmpOpEq, Data: []byte{protocol}},
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: portAt, Len: 2},
+		&expr.Cmp{Register: 1, Op: expr.CmpOpEq, Data: binary.BigEndian.AppendUint16(nil, to.Port())})
+}
+
+func redirect(to netip.AddrPort) []expr.Any {
+	return []expr.Any{
+		&expr.Immediate{Register: 1, Data: to.Addr().AsSlice()},
+		&expr.Immediate{Register: 2, Data: binary.BigEndian.AppendUint16(nil, to.Port())},
+		&expr.NAT{Type: expr.NATTypeDestNAT, Family: unix.NFPROTO_IPV4, RegAddrMin: 1, RegProtoMin: 2},
+	}
+}
+
+func redirected() []expr.Any {
+	return []expr.Any{
+		&expr.Ct{Key: expr.CtKeySTATUS, Register: 1},
+		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: binary.NativeEndian.AppendUint32(nil, wasRedirected), Xor: make([]byte, 4)},
+		&expr.Cmp{Register: 1, Op: expr.CmpOpNeq, Data: make([]byte, 4)},
+	}
+}
