@@ -137,12 +137,6 @@ func (p *Provider) warnOfEdits(old, pod *corev1.Pod) {
 		if was.Image != now.Image || was.Size != now.Size || was.Name != now.Name || was.Network != now.Network {
 			names = append(names, "a new image, size, network or name for a VM that has state")
 		}
-		for _, c := range was.Others {
-			changed := func(other spec.Container) bool { return other.Name == c.Name && other.Image != c.Image }
-			if status.Container(c.Name).Root.Digest != "" && slices.ContainsFunc(now.Others, changed) {
-				names = append(names, "a new image for the container "+c.Name+", which keeps its root")
-			}
-		}
 		if was.Refusal != now.Refusal && now.Refusal != "" {
 			names = append(names, "an edit to a VM that has state, although "+now.Refusal)
 		}

@@ -32,7 +32,9 @@ type Call struct {
 
 // isSession reports whether a user has asked for the call, rather than the node itself.
 func (c Call) isSession() bool {
-	return c.Exec != nil && !c.Exec.Tied || c.Attach != nil || c.Forward != 0 && c.Host == ""
+	probes := c.Exec != nil && c.Exec.Tied || c.Host != "" || c.Probed != nil
+	tends := c.Supply != nil || c.Root != nil || c.Logs != nil || c.Stop != nil || c.Usage || c.Clock != nil || !c.Time.IsZero()
+	return !probes && !tends
 }
 
 // Answer is the agent's reply to a Call. Problem is set if the call failed.

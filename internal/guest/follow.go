@@ -46,6 +46,7 @@ type Dialer func(context.Context) (net.Conn, error)
 // not wait for a call on this Link.
 func (l *Link) Follow(ctx context.Context, dial Dialer, setup Setup, report func(Status)) {
 	l.pace = rate.NewLimiter(rate.Every(statusEvery), statusBurst)
+	l.unasked = rate.NewLimiter(bytesPerSecond, 2*maxStatus)
 	for n := 0; ; n++ {
 		if conn, err := dial(ctx); err == nil {
 			l.followConn(ctx, timeoutConn{conn}, setup, report)
@@ -89,7 +90,7 @@ func (l *Link) followConn(ctx context.Context, conn net.Conn, setup Setup, repor
 	}
 	reader.Go(func() {
 		defer cancel()
-		readStatuses(ctx, conn, mux, statuses)
+		l.readStatuses(ctx, conn, mux, statuses)
 	})
 
 	if early {
@@ -171,11 +172,10 @@ func ask(ctx context.Context, conn net.Conn, statuses <-chan Status, request Req
 }
 
 // readStatuses reads from conn until that fails. The statuses channel holds only the latest status.
-func readStatuses(ctx context.Context, conn net.Conn, mux *Mux, statuses chan Status) {
-	bytes := rate.NewLimiter(bytesPerSecond, 2*maxStatus)
+func (l *Link) readStatuses(ctx context.Context, conn net.Conn, mux *Mux, statuses chan Status) {
 	lines := bufio.NewReaderSize(conn, readBuffer)
 	for {
-		status, err := Receive[Status](lines, maxStatus, mux, func(n int) error { return bytes.WaitN(ctx, n) })
+		status, err := Receive[Status](lines, maxStatus, mux, func(n int) error { return l.unasked.WaitN(ctx, n) })
 		if err != nil {
 			return
 		}

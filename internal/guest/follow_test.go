@@ -40,7 +40,7 @@ func TestOnlyAnswersToTheCurrentSetupAreBelieved(t *testing.T) {
 			}
 			// Send a stale status, as a hibernation can leave in the stream, and then a line that is
 			// too long.
-			_, _ = io.WriteString(conn, `{"seq":1,"bootId":"stale"}`+"\n"+`{"seq":`+strings.Repeat("1", 2*maxStatus))
+			_, _ = io.WriteString(conn, `{"seq":1,"bootId":"stale"}`+"\n"+`{"seq":`+strings.Repeat("1", maxStatus))
 			id := "before the setup"
 			if request.Setup != nil && len(request.Setup.Entropy) > 0 && time.Since(request.Setup.Time) < time.Second {
 				id = "current"

@@ -29,7 +29,8 @@ type Link struct {
 
 	// calls is set while the agent is connected and has acknowledged its Setup.
 	calls atomic.Pointer[Mux]
-	pace  *rate.Limiter
+	// pace limits statuses, and unasked limits the bytes that the node did not ask for. Reconnecting resets neither.
+	pace, unasked *rate.Limiter
 	// home caches homeDirectory.
 	home atomic.Pointer[string]
 }
@@ -64,7 +65,7 @@ func (l *Link) call(ctx context.Context, call Call) (*Stream, Answer, error) {
 }
 
 func (s *Stream) answer(other func(Kind, []byte) error) (Answer, error) {
-	answer, err := ReceiveValue[Answer](s, maxStatus, other)
+	answer, err := ReceiveValue[Answer](s, maxAnswer, other)
 	if err == nil && answer.Problem != "" {
 		err = Refusal(answer.Problem)
 	}

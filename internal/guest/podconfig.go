@@ -66,6 +66,8 @@ func (r Role) Initializes() bool { return r == Init || r == Sidecar }
 type Container struct {
 	Name string `json:"name,omitempty"`
 	Role Role   `json:"role,omitempty"`
+	// Image is the reference of the image that the container's root must be made from. It is empty for the main container.
+	Image string `json:"image,omitempty"`
 	// Target, unless nil, names the container whose processes an ephemeral one sees.
 	Target *string `json:"target,omitempty"`
 	// Workload is nil while part of the config, such as a Secret, is missing. The files that are

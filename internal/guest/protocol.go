@@ -43,6 +43,7 @@ const (
 const (
 	MaxRequest = 32 << 20
 	maxStatus  = 256 << 10
+	maxAnswer  = 32 << 10
 )
 
 // Request goes from the node to the agent. Without Setup it only asks for a Status.

@@ -196,9 +196,15 @@ func TestHealthyIsExactlyWhatIsReportedAsReady(t *testing.T) {
 		f.Agent.Command = []guest.CommandState{guest.Running, guest.Running, "", guest.Starting, guest.BackingOff, guest.Exited}[random.IntN(6)]
 		for _, fact := range []*bool{
 			&f.FullOS, &f.AgentDue, &f.NeedsIdentity, &f.StaleConfig, &f.Settling, &f.NoDisk, &f.NoTap, &f.Address.Confirmed,
-			&f.Health.Starting, &f.Health.Unready, &f.Health.Pending,
+			&f.Health.Starting, &f.Health.Unready, &f.Health.Pending, &f.PastDeadline,
 		} {
 			*fact = *fact != (random.IntN(6) == 0)
+		}
+		if random.IntN(2) == 0 {
+			role := []guest.Role{guest.Init, guest.Sidecar, guest.Ordinary, guest.Ephemeral}[random.IntN(4)]
+			state := []guest.CommandState{guest.Running, guest.Running, "", guest.Starting, guest.BackingOff, guest.Exited}[random.IntN(6)]
+			f.Others = []Container{containerIn("other", role, state, uint8(random.IntN(2)))}
+			f.Others[0].Health.Unready = random.IntN(4) == 0
 		}
 		// The agent of a full-OS guest is only ever silent or running.
 		if f.FullOS && f.Agent.Command != "" {
@@ -243,7 +249,8 @@ func brokenPromise(want Want, f Facts) string {
 		{"an address is shown only when confirmed", report.Address.IsValid() && !f.Address.Confirmed && !f.Asleep},
 		{"hibernated is saved everywhere", report.State == Hibernated && f.Stage != Saved && f.Stage != None && f.Owned},
 		{"hibernated is not live", report.State == Hibernated && (report.Live || f.VM != Absent || f.Registry && !f.Pushed && f.Local && !f.Outdated)},
-		{"only a deadline or a lost disk fails a VM that can retry", report.State == Failed && !f.Expired && !f.NoDisk},
+		{"only a deadline or a lost disk fails a VM that can retry", report.State == Failed && !f.Expired && !f.PastDeadline && !f.NoDisk},
+		{"nothing starts for a pod that is past its deadline", f.PastDeadline && !want.Leaving() && slices.Contains([]Step{Claim, Build, Clone, Boot, Restore}, step)},
 		{"a pod waits for its hypervisor to end", report.Gone && f.Owned && f.VM != Absent},
 		{"a pod waits for the registry to be right", report.Gone && f.Owned && step != Idle && step != Discard && step != Confirm && step != Verify && !unseen},
 		{"an unread snapshot is not an absent one", f.Stage == Saved && f.Unsure && f.Used && !f.Pushed && (step == Discard && !f.Asleep && !permitted || step == Pull)},

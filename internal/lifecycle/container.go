@@ -56,7 +56,7 @@ func (c Container) holdsUpPod() bool {
 // obstacle says why a container of a guest that runs is not ready, if it is that container's turn.
 func (c Container) obstacle() (Reason, string) {
 	switch {
-	case c.Command == guest.BackingOff:
+	case c.Command == guest.BackingOff && c.Problem.Reason != ImagePull && c.Problem.Reason != ImagePullBackOff:
 		return CrashLoopBackOff, fmt.Sprintf("waiting to restart the command, which ended with exit code %d", c.ExitCode)
 	case c.Done:
 		return NotReady, fmt.Sprintf("the command has ended with exit code %d", c.ExitCode)
@@ -115,7 +115,7 @@ func renderContainer(pod Report, c Container, blocked, alone bool) ContainerRepo
 	case c.Done && c.Began, pod.Finished && (c.Began || main && !blocked):
 		return ContainerReport{Done: true, Ready: c.Role == guest.Init && c.Done && c.ExitCode == 0}
 	case main && pod.Running, !main && asleep, pod.Live && c.Command == guest.Running:
-		started := c.Role != guest.Init && (asleep || !c.Health.Starting)
+		started := asleep || !c.Health.Starting
 		serves := pod.State == Ready || pod.Serving && started && !c.Health.Unready && !alone
 		return ContainerReport{Running: true, Started: started, Ready: serves && (c.Role == guest.Ordinary || c.Role == guest.Sidecar)}
 	case main && pod.Reason == ImagePull && c.Problem.Reason != "":

@@ -252,7 +252,7 @@ func unsynced(f Facts) string {
 // sleeping describes a guest that was ready when it fell asleep, and has not answered since.
 func (r *Report) sleeping(f Facts, failing bool) {
 	r.State = Ready
-	r.Live, r.Running, r.Started = true, true, true
+	r.Live, r.Running, r.Started, r.Serving = true, true, true, true
 	r.Address = f.SleepAddress
 	r.Unsynced = unsynced(f)
 	r.Sleep.Asleep = f.Asleep && f.VM == Absent

@@ -86,6 +86,8 @@ type node struct {
 	events    []string
 	// pods are all that it has heard of.
 	pods []spec.Pod
+	// others has the further containers of each pod.
+	others map[string][]spec.Container
 }
 
 func (n *node) afterWrite(state.Record) {
@@ -104,7 +106,13 @@ var clusters sync.Map
 
 // Set tells the cluster too, as if the node had the news from there.
 func (n *node) Set(in spec.Intent) {
-	n.change(func() { n.pods = append(n.pods, in.Pod) })
+	n.change(func() {
+		n.pods = append(n.pods, in.Pod)
+		if n.others == nil {
+			n.others = map[string][]spec.Container{}
+		}
+		n.others[in.Pod.UID] = in.Spec.Others
+	})
 	n.cluster.SetPod(in.Pod, !in.Want.Leaving())
 	n.manager.Set(in)
 }
@@ -234,6 +242,11 @@ func (n *node) Supply(_ context.Context, pod spec.Pod, _ netip.Addr) (s spec.Pod
 		return spec.PodConfig{}, err
 	}
 	s.Workload = &guest.Workload{Hostname: pod.Name, Env: []string{"POD=" + pod.UID}}
+	n.change(func() {
+		for _, c := range n.others[pod.UID] {
+			s.Others = append(s.Others, guest.Container{Name: c.Name, Role: c.Role, Workload: s.Workload})
+		}
+	})
 	return s, nil
 }
 

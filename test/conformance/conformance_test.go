@@ -30,15 +30,37 @@ func TestMain(m *testing.M) { os.Exit(rig.Main(m)) }
 
 func TestNodeConformance(t *testing.T) {
 	const all, least = 140, 135
-	ran, passed := runUpstream(t, "Conformance && NodeConformance", "")
+	r := prepare(t)
+	ran, passed := runUpstream(r, pushStandIns(r, bashAsShell(r)...), excusedTests(t), "--label-filter=Conformance && NodeConformance")
 	if *focus == "" && (ran != all || passed < least) {
 		t.Errorf("%d of %d pass, and at least %d of %d must", passed, ran, least, all)
 	}
 }
 
+// The tests of ephemeral containers begin by checking that nobody has edited their pod.
+func TestNodeConformanceOfEphemeralContainersWithTolerationsLeftAlone(t *testing.T) {
+	r := prepare(t)
+	for _, node := range rig.Nodes {
+		r.RestartNode(node, "--eviction-toleration-seconds=300")
+	}
+	runUpstream(r, pushStandIns(r), nil, "--label-filter=Conformance && NodeConformance", "--focus-file=ephemeral_containers.go")
+}
+
 // The tests that are marked Serial stop a kubelet, or call its container runtime.
 func TestContainerLifecycles(t *testing.T) {
-	runUpstream(t, "!Serial", "lifecycle_test.go")
+	r := prepare(t)
+	runUpstream(r, pushStandIns(r), excusedTests(t), "--label-filter=!Serial", "--focus-file=/upstream/lifecycle_test.go")
+}
+
+// prepare lets pods run on the lab's nodes that tolerate no taint, as the upstream ones do not.
+func prepare(t *testing.T) *rig.Rig {
+	if *suite == "" {
+		testenv.Require(t, errors.New("missing: Kubernetes' tests; `make conformance` builds and runs them"))
+	}
+	r := rig.New(t)
+	r.Kubectl("", "taint", "nodes", "--all", "virtual-kubelet.io/provider-") // An earlier test may have removed it.
+	r.MissedTarget = true                                                    // The nodes' logs would not explain a failure.
+	return r
 }
 
 // result is one test in Ginkgo's report.
@@ -52,27 +74,18 @@ func (r result) name() string {
 	return strings.Join(append(r.ContainerHierarchyTexts, r.LeafNodeText), " ")
 }
 
-// runUpstream runs the tests with the labels, in the file if one is named. Only those that the manual lists may fail.
-func runUpstream(t *testing.T, labels, file string) (ran, passed int) {
-	if *suite == "" {
-		testenv.Require(t, errors.New("missing: Kubernetes' tests; `make conformance` builds and runs them"))
-	}
-	r := rig.New(t)
-	// The upstream pods tolerate no taint.
-	r.MustKubectl("taint", "nodes", "--all", "--overwrite", "virtual-kubelet.io/provider=cocoon:PreferNoSchedule")
-	r.Kubectl("", "taint", "nodes", "--all", "virtual-kubelet.io/provider:NoSchedule-") // An earlier test may have removed it.
-
+// runUpstream runs the tests that the filters select, with the images of a KUBE_TEST_REPO_LIST. Only those
+// may fail whose name contains one of excused.
+func runUpstream(r *rig.Rig, images string, excused []string, filters ...string) (ran, passed int) {
+	t := r.TB
 	report := filepath.Join(*suite, t.Name()+".json")
 	testenv.Must(t, os.RemoveAll(report))
-	args := []string{"--no-color", "--silence-skips", "--timeout=110m", fmt.Sprint("--procs=", *procs), "--json-report=" + report, "--label-filter=" + labels}
+	args := append([]string{"--no-color", "--silence-skips", "--timeout=110m", fmt.Sprint("--procs=", *procs), "--json-report=" + report}, filters...)
 	if *focus != "" {
 		args = append(args, "--focus="+*focus)
 	}
-	if file != "" {
-		args = append(args, "--focus-file=/upstream/"+file)
-	}
 	cmd := exec.CommandContext(t.Context(), filepath.Join(*suite, "ginkgo"), append(args, filepath.Join(*suite, "suite.test"))...)
-	cmd.Env = append(os.Environ(), "KUBE_TEST_REPO_LIST="+pushStandIns(r))
+	cmd.Env = append(os.Environ(), "KUBE_TEST_REPO_LIST="+images)
 	log := testenv.Value(os.Create(filepath.Join(*suite, t.Name()+".log")))(t)
 	defer log.Close()
 	cmd.Stdout, cmd.Stderr = log, log
@@ -81,7 +94,6 @@ func runUpstream(t *testing.T, labels, file string) (ran, passed int) {
 
 	var suites []struct{ SpecReports []result }
 	testenv.Must(t, json.Unmarshal(testenv.Value(os.ReadFile(report))(t), &suites))
-	excused := excusedTests(t)
 	for _, one := range suites[0].SpecReports {
 		if one.LeafNodeText == "" || one.State == "skipped" && one.Failure.Message == "" {
 			continue
@@ -100,10 +112,9 @@ func runUpstream(t *testing.T, labels, file string) (ran, passed int) {
 		}
 	}
 	fmt.Printf("%d of %d pass, with stand-in images\n", passed, ran)
-	if ran == 0 {
+	if ran == 0 && *focus == "" {
 		t.Error("no test ran")
 	}
-	r.MissedTarget = true // The nodes' logs would not explain a failure.
 	return ran, passed
 }
 

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
@@ -17,9 +18,16 @@ const nmeter = `#!/bin/sh
 adjtimex | awk '/tv_sec/ {s = $2 % 86400} /tv_usec/ {printf "%02d:%02d:%02d.%03d\n", s / 3600, s / 60 % 60, s % 60, $2 / 1000}'
 `
 
+// curl fetches its last argument, which is all that the tests need of that program.
+const curl = `#!/bin/sh
+for url; do :; done
+exec wget -qO- "$url"
+`
+
 // pushStandIns pushes a stand-in for each image that the tests pull, since the lab has no route to the real ones.
-// They hold the distribution's busybox, and the tests' own programs. It returns a file for KUBE_TEST_REPO_LIST.
-func pushStandIns(r *rig.Rig) string {
+// They hold the distribution's busybox, and the tests' own programs. The image of busybox also gets the
+// given files. It returns a file for KUBE_TEST_REPO_LIST.
+func pushStandIns(r *rig.Rig, more ...rig.File) string {
 	const registry = rig.Registry + "/upstream"
 	program := func(name string) string { return string(testenv.Value(os.ReadFile(filepath.Join(*suite, name)))(r)) }
 	link := func(path, target string) rig.File {
@@ -32,14 +40,14 @@ func pushStandIns(r *rig.Rig) string {
 	web := v1.Config{Cmd: shell("httpd -f -p 80 -h /www")}
 	page := rig.Text("www/index.html", "It works!\n")
 
-	r.PushImage(registry+"/busybox:1.37.0-1", v1.Config{Cmd: []string{"sh"}}, rig.Text("bin/nmeter", nmeter))
+	r.PushImage(registry+"/busybox:1.37.0-1", v1.Config{Cmd: []string{"sh"}}, append(more, rig.Text("bin/nmeter", nmeter))...)
 	r.PushImage(registry+"/pause:3.10.1", idle)
 	r.PushImage(registry+"/nginx:1.14-4", web, page)
 	r.PushImage(registry+"/httpd:2.4.38-4", web, page)
 	r.PushImage(registry+"/nonewprivs:1.3", v1.Config{Cmd: []string{"nnp"}},
 		rig.File{Header: tar.Header{Name: "usr/local/bin/nnp", Mode: 0o6755}, Content: program("nonewprivs")})
 	r.PushImage(registry+"/agnhost:2.56", v1.Config{Entrypoint: []string{"/agnhost"}, Cmd: []string{"pause"}},
-		rig.Text("agnhost", program("agnhost")), link("agnhost-2", "agnhost"), rig.Text("bin/nmeter", nmeter),
+		rig.Text("agnhost", program("agnhost")), link("agnhost-2", "agnhost"), rig.Text("bin/nmeter", nmeter), rig.Text("bin/curl", curl),
 		rig.Text("localhost.crt", program("localhost.crt")), rig.Text("localhost.key", program("localhost.key")),
 		rig.Text("etc/passwd", "root:x:0:0::/root:/bin/sh\nuser-defined-in-image:x:1000:1000::/:/bin/sh\n"),
 		rig.Text("etc/group", "root:x:0:\nuser-defined-in-image:x:1000:\ngroup-defined-in-image:x:50000:user-defined-in-image\n"))
@@ -47,4 +55,15 @@ func pushStandIns(r *rig.Rig) string {
 	list := filepath.Join(r.TempDir(), "registries.yaml")
 	testenv.Must(r, os.WriteFile(list, fmt.Appendf(nil, "promoterE2eRegistry: %s\ngcRegistry: %[1]s\ninvalidRegistry: %[1]s/invalid\n", registry), 0o600))
 	return list
+}
+
+// bashAsShell returns this machine's bash as /bin/sh, with its libraries. The shell of Debian's busybox drops
+// variables with a dash in their name, which two tests look for.
+func bashAsShell(r *rig.Rig) []rig.File {
+	read := func(path string) string { return string(testenv.Value(os.ReadFile(path))(r)) }
+	files := []rig.File{rig.Text("bin/sh", read("/bin/bash"))}
+	for _, library := range regexp.MustCompile(`/\S+`).FindAllString(r.Run("ldd", "/bin/bash"), -1) {
+		files = append(files, rig.Text(library, read(library)))
+	}
+	return files
 }

@@ -44,6 +44,13 @@ chmod +x cgi-bin/step` + rig.ThenServe
 var keeperEdits = []func(*corev1.Pod){rig.Script(keeperScript), rig.Sleepy, func(pod *corev1.Pod) {
 	pod.Spec.TerminationGracePeriodSeconds = new(int64(1))
 	pod.Spec.Containers[0].Resources.Limits = corev1.ResourceList{"memory": resource.MustParse("128Mi"), "ephemeral-storage": resource.MustParse("64Mi")}
+	helper := func(name, script string) corev1.Container {
+		limits := corev1.ResourceList{"memory": resource.MustParse("16Mi"), "ephemeral-storage": resource.MustParse("8Mi")}
+		return corev1.Container{Name: name, Image: rig.LabImage, Command: []string{"sh", "-c", script}, Resources: corev1.ResourceRequirements{Limits: limits}}
+	}
+	// The init container fails if it runs a second time.
+	pod.Spec.InitContainers = []corev1.Container{helper("once", "mkdir /ran"), helper("beside", "trap exit TERM; sleep 999999 & wait")}
+	pod.Spec.InitContainers[1].RestartPolicy = new(corev1.ContainerRestartPolicyAlways)
 }}
 
 // keeper follows one VM of the chaos test through all of its pods, and checks that the VM keeps its state.
@@ -112,6 +119,10 @@ func (k *keeper) reach(state string) {
 		}
 		return k.State() == state && k.Pod.Annotations[rig.ObservedAnnotation] == strconv.Itoa(k.generation)
 	})
+	once, beside := k.Named("once"), k.Named("beside")
+	if state == "ready" && (once.State.Terminated == nil || !once.Ready || !beside.Ready || once.RestartCount+beside.RestartCount > 0) {
+		k.Fatalf("%s has lost track of its init containers: %v", k.name, k.Pod.Status.InitContainerStatuses)
+	}
 }
 
 // The ways in which a cycle stops a guest. Numbers from 0 to 9 are drawn, so a way with two numbers is twice as likely.

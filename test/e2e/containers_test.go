@@ -94,6 +94,12 @@ containers:
 	g.WantShIn("tools", "ls /tmp /run/app | xargs", "/run/app: /tmp: kept")
 	testenv.Must(t, rig.Same("the other restarts", g.Container().RestartCount+g.Named("outer").RestartCount, 0))
 
+	// A new image gives a container a fresh root.
+	pushToolsImage(r, tools+"-next")
+	r.MustKubectl("set", "image", "pod/several", "tools="+tools+"-next")
+	g.Until("updated", func() bool { return g.IsReady() && g.Named("tools").Image == tools+"-next" })
+	g.WantShIn("tools", "ls /tmp", "")
+
 	// An ephemeral container sees the processes of its target, and runs once.
 	r.MustKubectl("debug", "several", "--image="+rig.LabImage, "--container=look", "--target=tools", "--profile=general", "--", "sh", "-c", "wc -c </proc/1/root/odd; exit 3")
 	g.Until("debugged", func() bool { return g.Named("look").State.Terminated != nil })
@@ -104,7 +110,7 @@ containers:
 	testenv.Must(t, syscall.Kill(r.PID(g.VMDir()+"/run"), syscall.SIGKILL))
 	g.Until("booted again", func() bool { return g.IsReady() && g.Container().RestartCount == 1 })
 	counts := fmt.Sprint(g.Named("first").RestartCount, g.Named("tools").RestartCount, g.Named("look").RestartCount, g.Named("look").State.Terminated.ExitCode)
-	testenv.Must(t, rig.Same("the restarts, and the debugger's exit code", counts, "1 2 0 3"))
+	testenv.Must(t, rig.Same("the restarts, and the debugger's exit code", counts, "1 3 0 3"))
 
 	log := r.StartKubectl("logs", "--follow", "several", "--container=outer")
 	g.ShIn("outer", "echo following >/proc/1/fd/1")

@@ -45,7 +45,7 @@ readinessProbe: {httpGet: {host: localhost, port: 80}, periodSeconds: 1, timeout
 	}
 	awaitPage()
 	neighbour.Await("ready", "")
-	neighbour.WantSh("wget -T 60 -qO- http://"+address, token)
+	neighbour.WantSh("timeout 60 wget -qO- http://"+address, token)
 
 	g.Hibernate()
 	testenv.Eventually(t, func() error {

@@ -4,7 +4,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"testing"
 
@@ -23,26 +22,13 @@ var upgradedOn = map[string]string{"node-1": upgraded1, "node-2": upgraded2}
 func runUpgradedNodes(r *rig.Rig, programs string) {
 	r.Helper()
 	for _, host := range rig.Nodes {
-		line := []string{"node", "start", host, "--programs=" + programs, "--", "--node-name=" + upgradedOn[host], "--state-dir=" + r.Lab.StateDir(upgradedOn[host])}
-		if !rig.OnCloudHypervisor() {
-			line = append(line, "--accelerator=tcg") // A new state directory would repeat the slow KVM probe.
-		}
-		r.Run("torpor-lab", "node", "stop", host)
-		r.Run("torpor-lab", line...)
-
-		running := testenv.Value(os.Stat("/proc/" + strconv.Itoa(r.PID(filepath.Join(string(r.Lab), host))) + "/exe"))(r)
-		if !os.SameFile(running, testenv.Value(os.Stat(filepath.Join(programs, "torpor")))(r)) {
-			r.Fatalf("%s does not run the torpor in %s", host, programs)
-		}
+		r.RunPrograms(host, upgradedOn[host], programs)
 	}
 }
 
 func removeUpgradedNodes(r *rig.Rig) {
 	for _, host := range rig.Nodes {
-		r.Run("torpor-lab", "node", "stop", host)
-		r.MustKubectl("delete", "node", upgradedOn[host], "--ignore-not-found")
-		testenv.Must(r, os.RemoveAll(r.Lab.StateDir(upgradedOn[host])))
-		r.Run("torpor-lab", "node", "start", host)
+		r.RestoreHost(host, upgradedOn[host])
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 
 	"github.com/torpor/torpor/test/testenv"
@@ -23,6 +24,30 @@ func (r *Rig) RestartNode(node string, flags ...string) {
 
 // RestartNode2 is RestartNode for node-2, the node that tests reconfigure by convention.
 func (r *Rig) RestartNode2(flags ...string) { r.RestartNode("node-2", flags...) }
+
+// RunPrograms replaces the daemon on a host with the one in the directory programs, as a node with another name and state directory.
+func (r *Rig) RunPrograms(host, node, programs string) {
+	r.Helper()
+	line := []string{"node", "start", host, "--programs=" + programs, "--", "--node-name=" + node, "--state-dir=" + r.Lab.StateDir(node)}
+	if !OnCloudHypervisor() {
+		line = append(line, "--accelerator=tcg") // A new state directory would repeat the slow KVM probe.
+	}
+	r.Run("torpor-lab", "node", "stop", host)
+	r.Run("torpor-lab", line...)
+
+	running := testenv.Value(os.Stat(fmt.Sprintf("/proc/%d/exe", r.PID(filepath.Join(string(r.Lab), host)))))(r)
+	if !os.SameFile(running, testenv.Value(os.Stat(filepath.Join(programs, "torpor")))(r)) {
+		r.Fatalf("%s does not run the torpor in %s", host, programs)
+	}
+}
+
+// RestoreHost removes the node that RunPrograms made, and starts the host's own again.
+func (r *Rig) RestoreHost(host, node string) {
+	r.Run("torpor-lab", "node", "stop", host)
+	r.MustKubectl("delete", "node", node, "--ignore-not-found")
+	testenv.Must(r, os.RemoveAll(r.Lab.StateDir(node)))
+	r.Run("torpor-lab", "node", "start", host)
+}
 
 // OnNode2 runs torpor as the administrator of node-2 would, and returns its output.
 func (r *Rig) OnNode2(args ...string) (string, error) {

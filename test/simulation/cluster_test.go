@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	protocol "github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/machine/ownership/clustertest"
@@ -87,6 +88,14 @@ func (h *history) remove(p *pod, how string) {
 	}
 }
 
+// othersOf gives every second pod an init container and a sidecar. So a VM also gains and loses them with a replacement pod.
+func othersOf(uid string) []protocol.Container {
+	if uid[len(uid)-1]%2 == 0 {
+		return nil
+	}
+	return []protocol.Container{{Name: "setup", Role: protocol.Init}, {Name: "proxy", Role: protocol.Sidecar}}
+}
+
 // intent is what the provider makes of a pod.
 func (h *history) intent(p pod, gone bool) spec.Intent {
 	in := spec.Intent{
@@ -95,6 +104,9 @@ func (h *history) intent(p pod, gone bool) spec.Intent {
 			Name: vmName, Created: p.created, Image: "desktop:1", Backends: []string{"fake"}, Loss: p.loss, MustRestore: p.mustRestore, Archive: p.archive,
 			Size: spec.Size{CPUs: 1, MemoryBytes: spec.MinMemory, DiskBytes: spec.MinDisk},
 		},
+	}
+	for _, c := range othersOf(p.uid) {
+		in.Spec.Others = append(in.Spec.Others, spec.Container{Name: c.Name, Role: c.Role, Image: c.Name + ":1"})
 	}
 	if p.sleepy {
 		in.Spec.SleepAfter = sleepAfter

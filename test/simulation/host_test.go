@@ -181,6 +181,7 @@ func (d *daemon) Export(ctx context.Context, r image.Request, send func(image.Co
 
 func (d *daemon) Supply(_ context.Context, pod spec.Pod, _ netip.Addr) (s spec.PodConfig, err error) {
 	s.Stamp, s.Workload = protocol.Stamp{Pod: pod.UID}, &protocol.Workload{Hostname: pod.Name}
+	s.Others = othersOf(pod.UID)
 	return s, nil
 }
 

@@ -33,6 +33,7 @@ func (h *history) checkPromises() {
 			case in.Spec.Name == forkName && status.Reason == lifecycle.InvalidPod && len(h.truths) > 1:
 			case !in.Want.Leaving():
 				h.checkStatus(n, uid, status, guests)
+				h.checkContainers(uid, status)
 			}
 		}
 	}
@@ -108,5 +109,17 @@ func (h *history) checkStatus(n *node, uid string, status machine.Status, guests
 	case state == lifecycle.Failed && status.Reason == lifecycle.StateLost && (h.truthOfPod(uid).mayBeBlank() || h.wasLost || h.anyLost() || n.wants[uid].Spec.MustRestore && status.ID == ""):
 	case state == lifecycle.Failed:
 		h.violate("promise 1: %s has failed, of a fault that passes: %s: %s", uid, status.Reason, status.Message)
+	}
+}
+
+// checkContainers is the first promise for a pod's containers: they say what the pod's state does, also while its guest is saved.
+func (h *history) checkContainers(uid string, status machine.Status) {
+	for _, c := range status.Containers {
+		switch {
+		case status.State == lifecycle.Ready && (!c.Ready || c.Done != (c.Name == "setup") || c.Running == c.Done):
+			h.violate("promise 1: %s is ready, and has the container %+v", uid, c)
+		case status.State == lifecycle.Hibernated && c.Running:
+			h.violate("promise 1: %s is hibernated, and its container %q runs", uid, c.Name)
+		}
 	}
 }

@@ -1,8 +1,6 @@
 package vmtest
 
 import (
-	"bufio"
-	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -32,11 +30,16 @@ type Fake struct {
 	mu     sync.Mutex
 	guests map[string]*fakeGuest
 	faults map[string]error
-	// supplied holds the pod config that the guest in each directory had when it was saved. A real
-	// guest keeps that in its memory.
-	supplied map[string]guest.Stamp
+	// saved holds the pod config and the further containers that the guest in each directory had when it
+	// was saved. A real guest keeps them in its memory.
+	saved map[string]fakeMemory
 	// programs holds the arguments of every Exec call.
 	programs [][]string
+}
+
+type fakeMemory struct {
+	agent  guest.Status
+	config guest.PodConfig
 }
 
 type fakeGuest struct {
@@ -48,6 +51,8 @@ type fakeGuest struct {
 	resumed int
 	agent   guest.Status
 	used    time.Duration
+	// config is the last pod config.
+	config guest.PodConfig
 	// behind is how far the guest's clock is behind. The clock stands still from pausedAt until the
 	// guest resumes.
 	behind   time.Duration
@@ -56,7 +61,7 @@ type fakeGuest struct {
 
 // NewFake returns a host with no VMs.
 func NewFake() *Fake {
-	return &Fake{guests: map[string]*fakeGuest{}, faults: map[string]error{}, supplied: map[string]guest.Stamp{}}
+	return &Fake{guests: map[string]*fakeGuest{}, faults: map[string]error{}, saved: map[string]fakeMemory{}}
 }
 
 // Fail makes the named method return err, until it is called again with nil. These other
@@ -169,7 +174,7 @@ func (f *Fake) Restore(_ context.Context, spec vm.Spec, from vm.Saved) (vm.Insta
 		}
 		// The fake does not save when it was paused, so a restored guest's clock is always an hour
 		// behind.
-		g.agent.Supplied, g.behind = f.supplied[spec.Dir], time.Hour
+		g.agent, g.config, g.behind = f.saved[spec.Dir].agent, f.saved[spec.Dir].config, time.Hour
 		_, err := fmt.Sscan(string(memory), &g.bootID, &g.resumed)
 		return err
 	})
@@ -270,7 +275,7 @@ func (g *fakeGuest) Save(ctx context.Context, dir string) ([]string, error) {
 		return nil, err
 	}
 	return []string{fakeState}, g.do("Save", func() (err error) {
-		g.host.supplied[g.spec.Dir] = g.agent.Supplied
+		g.host.saved[g.spec.Dir] = fakeMemory{guest.Status{ContainerStatus: guest.ContainerStatus{Started: g.agent.Started}, Supplied: g.agent.Supplied, Others: g.agent.Others}, g.config}
 		if g.spec.CopyOnWrite {
 			err = errors.Join(os.Remove(g.spec.MemoryFile), g.write(g.spec.MemoryFile))
 		}
@@ -298,111 +303,6 @@ func (g *fakeGuest) DialAgent(context.Context) (net.Conn, error) {
 	node, agent := net.Pipe()
 	go g.serve(agent)
 	return node, nil
-}
-
-// serve acts as an agent whose command runs until it is stopped. It returns when the node disconnects.
-func (g *fakeGuest) serve(conn net.Conn) {
-	defer conn.Close()
-	ctx, cancel := context.WithCancel(context.Background())
-	defer cancel()
-	say := func(change func(*guest.Status)) {
-		var status guest.Status
-		err := g.do("Agent", func() error {
-			change(&g.agent)
-			status = g.agent
-			return nil
-		})
-		if err != nil {
-			return
-		}
-		status.Version, status.BootID = guest.Version, g.bootID
-		if status.Command == "" {
-			status.Command = guest.Running
-		}
-		if g.isOld() {
-			status.Version = 2
-		}
-		_ = guest.Send(conn, status)
-	}
-	calls := guest.NewMux(ctx, conn, func(s *guest.Stream) {
-		defer s.Close()
-		var answer guest.Answer
-		call, _ := guest.ReceiveValue[guest.Call](s, guest.MaxRequest, nil)
-		var program string
-		if call.Exec != nil {
-			program = g.start(call.Exec.Args)
-		}
-		switch {
-		case call.Clock != nil && g.isOld():
-			answer.Problem = "the guest's agent is too old for this"
-		case call.Clock != nil || !call.Time.IsZero():
-			err := g.do("Agent", func() error {
-				answer.Time = g.adjustClock(call)
-				return nil
-			})
-			if err != nil {
-				<-s.Context().Done()
-			}
-		case call.Supply != nil:
-			say(func(status *guest.Status) { status.Supplied = call.Supply.Stamp })
-		case program == "env", program == "true" && g.do("True", func() error { return nil }) == nil:
-			// The first answer says that the program has started, and the second that it has exited.
-			_ = guest.SendValue(s, answer)
-		case program == "sleep 5":
-			_ = guest.SendValue(s, answer)
-			select {
-			case <-time.After(5 * time.Second):
-			case <-ctx.Done():
-			}
-		case call.Stop == nil:
-			answer.Problem = "a fake guest runs no programs"
-		case g.do("Terminate", func() error { return nil }) != nil:
-		case call.Stop.Final:
-			say(func(status *guest.Status) { status.Command = guest.Exited })
-		default:
-			say(func(status *guest.Status) { status.Restarts = call.Stop.Run + 1 })
-		}
-		_ = guest.SendValue(s, answer)
-	})
-	for lines := bufio.NewReader(conn); ; {
-		request, err := guest.Receive[guest.Request](lines, guest.MaxRequest, calls, nil)
-		if err != nil {
-			return
-		}
-		if state, _ := g.State(ctx); state == vm.Running {
-			say(func(status *guest.Status) {
-				status.Seq = request.Seq
-				if request.Setup != nil {
-					status.MachineID = cmp.Or(request.Setup.Identity.MachineID, status.MachineID)
-					g.adjustClock(guest.Call{Time: request.Setup.Time})
-				}
-			})
-		}
-	}
-}
-
-func (g *fakeGuest) isOld() bool { return g.do("Version", func() error { return nil }) != nil }
-
-// start records an Exec call, and returns its command line without any leading `env -i` and variables.
-func (g *fakeGuest) start(args []string) string {
-	g.host.mu.Lock()
-	defer g.host.mu.Unlock()
-	g.host.programs = append(g.host.programs, args)
-	if len(args) > 2 && args[0] == "env" && args[1] == "-i" {
-		args = slices.DeleteFunc(slices.Clone(args[2:]), func(arg string) bool { return strings.Contains(arg, "=") })
-	}
-	return strings.Join(args, " ")
-}
-
-// adjustClock applies a Time or a Clock call, and returns the guest's time. The caller must hold the
-// Fake's lock.
-func (g *fakeGuest) adjustClock(call guest.Call) time.Time {
-	if call.Clock != nil {
-		g.behind -= call.Clock.Shift
-	} else {
-		g.behind = time.Since(call.Time)
-	}
-	return time.Now().Add(-g.behind)
 }
 
 func (g *fakeGuest) Usage() (usage vm.Usage, err error) {

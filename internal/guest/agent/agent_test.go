@@ -1,6 +1,8 @@
 package agent
 
 import (
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -37,6 +39,22 @@ func TestAStopSignalIsReadAsByDocker(t *testing.T) {
 	} {
 		if got := stopSignal(text); got != want {
 			t.Errorf("%q is %d, want %d", text, got, want)
+		}
+	}
+}
+
+func TestAFileOfVariablesReadsTheSameHoweverItWasSaved(t *testing.T) {
+	const clean = "# A=comment\nA=plain value\n  B='two\nC=lines'\nA=second\nEMPTY=\nLAST=1"
+	for _, text := range []string{clean, "\ufeff" + clean + "\n", strings.ReplaceAll(clean, "\n", "\r\n") + "\r\n"} {
+		f := &files{emptyDirs: map[string]string{"v": t.TempDir()}}
+		if err := os.WriteFile(filepath.Join(f.emptyDirs["v"], "env"), []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		for key, want := range map[string]string{"A": "plain value", "B": "two\nC=lines", "EMPTY": "", "LAST": "1", "C": "absent"} {
+			got, found := lookUpVariable(f.readEnvFile(guest.EnvFile{Volume: "v", Path: "env"}), key)
+			if found != (want != "absent") || found && got != want {
+				t.Errorf("%s of %q is %q, %t", key, text, got, found)
+			}
 		}
 	}
 }

@@ -1,16 +1,14 @@
 package agent
 
 import (
-	"bytes"
 	"fmt"
-	"io"
 	"os"
 	"regexp"
 	"slices"
 
 	securejoin "github.com/cyphar/filepath-securejoin"
-	"golang.org/x/sys/unix"
 
+	"github.com/torpor/torpor/internal/base/textfile"
 	"github.com/torpor/torpor/internal/guest"
 )
 
@@ -18,7 +16,7 @@ import (
 const maxEnvFile = 1 << 20
 
 // assignment is one variable of such a file. Its value is in single quotes, and may then have several lines, or is the rest of the line.
-var assignment = regexp.MustCompile(`(?m)^[ \t]*([^#=\s][^=\n]*)=(?:'([^']*)'|([^\r\n]*))`)
+var assignment = regexp.MustCompile(`(?m)^[ \t]*([^#=\s][^=\n]*)=(?:'([^']*)'|(.*))`)
 
 // withEnvFiles returns a workload's environment, with the variables that it takes from files. The caller must hold mu.
 func (f *files) withEnvFiles(w guest.Workload) ([]string, error) {
@@ -35,26 +33,21 @@ func (f *files) withEnvFiles(w guest.Workload) ([]string, error) {
 }
 
 // readEnvFile returns nothing for a file that cannot be read.
-func (f *files) readEnvFile(variable guest.EnvFile) []byte {
+func (f *files) readEnvFile(variable guest.EnvFile) string {
 	dir, inUse := f.emptyDirs[variable.Volume]
 	path, err := securejoin.SecureJoin(dir, variable.Path)
-	if !inUse || err != nil {
-		return nil
+	if info, missing := os.Stat(path); !inUse || err != nil || missing != nil || !info.Mode().IsRegular() {
+		return ""
 	}
-	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
-	if err != nil {
-		return nil
-	}
-	defer file.Close()
-	text, _ := io.ReadAll(io.LimitReader(file, maxEnvFile))
+	text, _ := textfile.Read(path, maxEnvFile)
 	return text
 }
 
 // lookUpVariable returns the first value that a file of variables gives the key.
-func lookUpVariable(text []byte, key string) (value string, found bool) {
-	for _, match := range assignment.FindAllSubmatch(bytes.TrimPrefix(text, []byte("\ufeff")), -1) {
-		if string(match[1]) == key {
-			return string(match[2]) + string(match[3]), true
+func lookUpVariable(text, key string) (value string, found bool) {
+	for _, match := range assignment.FindAllStringSubmatch(text, -1) {
+		if match[1] == key {
+			return match[2] + match[3], true
 		}
 	}
 	return "", false

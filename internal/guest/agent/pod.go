@@ -166,10 +166,8 @@ func (p *pod) finish(c *supervisor) {
 	if c.role != guest.Init || c.failed() {
 		unix.Sync()
 	}
-	if c.role == guest.Ephemeral {
-		if err := removeRoot(c.name); err != nil {
-			slog.Error("cannot remove an ephemeral container's root", "error", err)
-		}
+	if err := c.removeUnneededRoots(); err != nil {
+		slog.Error("cannot remove a container's root", "container", c.name, "error", err)
 	}
 	p.change(func() {
 		c.status.Command = guest.Exited

@@ -18,6 +18,18 @@ import (
 // rootsDir has a directory for each container but the main one. No volume can have its name.
 const rootsDir = keptDir + "/.containers"
 
+// incoming returns the name under which a container's root is unpacked, and waits for that container's next start.
+// No container can have such a name.
+func incoming(name string) string { return name + ".next" }
+
+// useIncomingRoot replaces a container's root with the one that has been unpacked for it.
+func useIncomingRoot(name string) error {
+	if err := removeRoot(name); err != nil {
+		return err
+	}
+	return os.Rename(filepath.Join(rootsDir, incoming(name)), filepath.Join(rootsDir, name))
+}
+
 // rootOf returns the directory that is a container's root.
 func rootOf(name string) string {
 	if name == guest.Main {
@@ -72,4 +84,71 @@ func writeSynced(path string, content []byte) error {
 func removeRoot(name string) error {
 	// The description goes first, so that a half-removed root never counts as whole.
 	return cmp.Or(os.RemoveAll(imageFile(name)), os.RemoveAll(filepath.Join(rootsDir, name)))
+}
+
+// removeUnneededRoots is for a container that has ended for good. Only an ephemeral one does not keep its root.
+func (c *supervisor) removeUnneededRoots() error {
+	switch {
+	case c.name == guest.Main:
+		return nil
+	case c.role == guest.Ephemeral:
+		return errors.Join(removeRoot(incoming(c.name)), removeRoot(c.name))
+	default:
+		return removeRoot(incoming(c.name))
+	}
+}
+
+// receiveRoot unpacks an image from an archive, for the container's next start. A sidecar or an ordinary
+// container that runs another image is restarted at once, as on a kubelet.
+func (c *supervisor) receiveRoot(image guest.Image, archive io.Reader) error {
+	c.receiving.Lock()
+	defer c.receiving.Unlock()
+	needed := false
+	c.pod.change(func() {
+		needed = c.name != guest.Main && !closed(c.final) && (c.image == nil || c.image.Reference != image.Reference)
+		if needed && c.unused {
+			// The root that is about to be overwritten can no longer be started.
+			c.image, c.unused = nil, false
+		}
+	})
+	if !needed {
+		return nil
+	}
+	if err := storeRoot(incoming(c.name), image, archive); err != nil {
+		return err
+	}
+	c.pod.change(func() {
+		c.image, c.unused = &image, true
+		c.status.Root = cmp.Or(c.status.Root, image.Origin)
+		c.restartForNewImage()
+	})
+	signal(c.replaced)
+	return nil
+}
+
+// restartForNewImage ends a run whose root is outdated. An init container runs to its end. The caller must hold the pod's lock.
+func (c *supervisor) restartForNewImage() {
+	if c.unused && c.current != nil && c.role != guest.Init && !closed(c.final) {
+		c.terminate(c.pod.config.Grace, nil)
+	}
+}
+
+// useNewRoot is called before each start. It fails if another image has arrived since the start was decided.
+func (c *supervisor) useNewRoot(config guest.Container) error {
+	c.receiving.Lock()
+	defer c.receiving.Unlock()
+	c.pod.mu.Lock()
+	image, unused := c.image, c.unused
+	c.pod.mu.Unlock()
+	switch {
+	case image == nil || image.Reference != config.Image:
+		return errors.New("its image has just been changed")
+	case !unused:
+		return nil
+	}
+	if err := useIncomingRoot(c.name); err != nil {
+		return err
+	}
+	c.pod.change(func() { c.status.Root, c.unused = image.Origin, false })
+	return nil
 }

@@ -3,7 +3,6 @@ package agent
 import (
 	"cmp"
 	"errors"
-	"io"
 	"log/slog"
 	"sync"
 	"time"
@@ -38,6 +37,8 @@ type supervisor struct {
 	receiving sync.Mutex
 	// final is closed once the container may not start again, and done once it has ended for good.
 	final, done chan struct{}
+	// replaced signals that the container has another image, which ends its back-off.
+	replaced chan struct{}
 
 	// The pod's lock guards the rest.
 
@@ -45,8 +46,9 @@ type supervisor struct {
 	// config is the last that was complete, and configPod is the UID of the pod that it belongs to.
 	config    guest.Container
 	configPod string
-	// image is nil until the container has its root.
+	// image is the one that the next run gets, and is nil while there is none. unused is true until a run has had it.
 	image   *guest.Image
+	unused  bool
 	current *run
 	// hooked is true once the postStart hook of the current run has succeeded.
 	hooked bool
@@ -61,7 +63,7 @@ type supervisor struct {
 // newSupervisor starts a supervisor, which waits for the container's turn. The caller must hold the pod's lock.
 func (p *pod) newSupervisor(wanted guest.Container) *supervisor {
 	c := &supervisor{
-		pod: p, name: wanted.Name, role: wanted.Role, final: make(chan struct{}), done: make(chan struct{}),
+		pod: p, name: wanted.Name, role: wanted.Role, final: make(chan struct{}), done: make(chan struct{}), replaced: make(chan struct{}, 1),
 		journal: &journal{moved: make(chan struct{}), onUnread: func() { signal(p.agent.changed) }},
 		status:  guest.ContainerStatus{Name: wanted.Name, Command: guest.Starting},
 	}
@@ -87,20 +89,6 @@ func (c *supervisor) configure(wanted guest.Container, pod string, done bool) {
 	}
 }
 
-// receiveRoot unpacks the container's root from an archive, unless the disk already has one.
-func (c *supervisor) receiveRoot(image guest.Image, archive io.Reader) error {
-	c.receiving.Lock()
-	defer c.receiving.Unlock()
-	if _, has := loadRoot(c.name); has || c.name == guest.Main || closed(c.final) {
-		return nil
-	}
-	if err := storeRoot(c.name, image, archive); err != nil {
-		return err
-	}
-	c.pod.change(func() { c.image, c.status.Root = &image, image.Origin })
-	return nil
-}
-
 // ownWorkload returns the settings of the pod that the guest now runs for. The caller must hold the pod's lock.
 func (c *supervisor) ownWorkload() (guest.Workload, error) {
 	if c.image == nil || c.config.Workload == nil || !c.pod.agent.runsFor(c.configPod) {
@@ -109,10 +97,13 @@ func (c *supervisor) ownWorkload() (guest.Workload, error) {
 	return c.config.Workload.WithImage(*c.image), nil
 }
 
+// hasImage reports whether the container has the image that its config names. The caller must hold the pod's lock.
+func (c *supervisor) hasImage() bool { return c.image != nil && c.image.Reference == c.config.Image }
+
 // startable reports whether the container has all that it needs but its turn. The caller must hold the pod's lock.
 func (c *supervisor) startable() bool {
 	w, err := c.ownWorkload()
-	return err == nil && w.CheckNonRoot() == nil
+	return err == nil && c.hasImage() && w.CheckNonRoot() == nil
 }
 
 // sessionWorkload returns the settings for an exec or a hook. After a fork, a clone or a replacement, the running
@@ -198,6 +189,7 @@ func (c *supervisor) supervise() {
 			select {
 			case <-time.After(restartDelay.Delay(failures - 1)):
 			case <-c.final:
+			case <-c.replaced:
 			}
 		}
 	}
@@ -210,7 +202,7 @@ func (c *supervisor) awaitStart(number uint32) (config guest.Container, pod stri
 	defer p.mu.Unlock()
 	for ; !closed(c.final); p.changed.Wait() {
 		w, err := c.ownWorkload()
-		if err != nil || !p.online || number == 0 && !p.hasTurn(c) {
+		if err != nil || !c.hasImage() || !p.online || number == 0 && !p.hasTurn(c) {
 			continue
 		}
 		signal(p.agent.changed)
@@ -221,6 +213,10 @@ func (c *supervisor) awaitStart(number uint32) (config guest.Container, pod stri
 		c.status.Command, c.status.Problem, c.status.Probed = guest.Starting, "", false
 		c.status.Restarts, c.status.Started = number, time.Now()
 		c.current, c.hooked = nil, false
+		select {
+		case <-c.replaced:
+		default:
+		}
 		config = c.config
 		config.Workload = &w
 		return config, c.configPod, true
@@ -252,7 +248,8 @@ func (c *supervisor) runOnce(number uint32) (again bool) {
 	w := config.Workload
 	again = w.Restarts(code) || r.stopping.Load() && w.Restart != guest.Never
 	c.pod.change(func() {
-		again = again && !closed(c.final)
+		replaced := c.unused && r.stopping.Load()
+		again = (again || replaced) && !closed(c.final)
 		exit.Started, exit.Ended, exit.Message = c.status.Started, time.Now(), cmp.Or(exit.Message, problem)
 		c.status.ExitCode, c.status.Last, c.status.Problem = code, exit, problem
 		c.released = c.released || c.role == guest.Ordinary
@@ -264,6 +261,9 @@ func (c *supervisor) runOnce(number uint32) (again bool) {
 }
 
 func (c *supervisor) start(r *run, config guest.Container) error {
+	if err := c.useNewRoot(config); err != nil {
+		return err
+	}
 	spec, err := c.pod.files.prepare(config)
 	if err != nil {
 		return err
@@ -279,6 +279,8 @@ func (c *supervisor) start(r *run, config guest.Container) error {
 		c.current = r
 		if c.stopCurrent != nil {
 			c.stopCurrent()
+		} else {
+			c.restartForNewImage()
 		}
 	})
 	return nil

@@ -1,11 +1,14 @@
 package bootfiles_test
 
 import (
+	"archive/zip"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/torpor/torpor/internal/guest/bootfiles"
+	"github.com/torpor/torpor/internal/guest/modules"
 	"github.com/torpor/torpor/test/testenv"
 )
 
@@ -22,6 +25,27 @@ func TestBuildNamesTheWrongInput(t *testing.T) {
 	} {
 		_, err := bootfiles.Build(from, t.TempDir())
 		testenv.Refused(t, err, says)
+	}
+}
+
+func TestTheModuleDiskFindsAModuleByItsAliasAfterWhatItNeeds(t *testing.T) {
+	tools := testenv.Tools(t)
+	files := testenv.Value(bootfiles.Build(bootfiles.Sources{Kernel: testenv.Value(tools.Kernel())(t), Init: tools.Busybox(), WithModuleDisk: true}, t.TempDir()))(t)
+	disk := testenv.Value(zip.OpenReader(files.Modules))(t)
+	defer disk.Close()
+	for request, want := range map[string]string{"rtnl-link-bridge": "llc stp bridge", "fs-overlay": "overlay", "block-major-7-3": "loop", "nf-defrag-ipv4": "nf_defrag_ipv4"} {
+		var names []string
+		for _, module := range testenv.Value(modules.Resolve(&disk.Reader, request))(t) {
+			names = append(names, module.Name)
+		}
+		if got := strings.Join(names, " "); got != want {
+			t.Errorf("%s loads %q, want %q", request, got, want)
+		}
+	}
+	_, err := modules.Resolve(&disk.Reader, "e1000")
+	testenv.Refused(t, err, "has no module e1000")
+	if size := testenv.Value(os.Stat(files.Modules))(t).Size(); size%512 != 0 {
+		t.Errorf("a disk cannot have %d bytes", size)
 	}
 }
 

@@ -112,20 +112,31 @@ func (c Cgroup) OutOfMemory() bool { return c.counter("memory.events", "oom_kill
 
 // Destroy kills the processes that remain, and removes the cgroup with all that the container has created below it.
 func (c Cgroup) Destroy() {
-	_ = c.write("cgroup.kill", "1") // A container with its own PID namespace has no processes left anyway.
 	const polls = 30
 	poll := backoff.Policy{First: time.Millisecond, Max: 100 * time.Millisecond}
+	// Only a container that shares its PID namespace has processes left.
 	for n := 0; n < polls && c.counter("cgroup.events", "populated") > 0; n++ {
+		for _, one := range c.tree() {
+			for line := range strings.Lines(one.read("cgroup.procs")) {
+				if pid := firstNumber(line); pid > 0 {
+					_ = unix.Kill(int(pid), unix.SIGKILL) // It may have ended meanwhile.
+				}
+			}
+		}
 		time.Sleep(poll.Delay(n))
 	}
-	var dirs []string
+	for _, one := range slices.Backward(c.tree()) {
+		_ = unix.Rmdir(string(one)) // A cgroup with a process that cannot be killed stays, and no later run uses it.
+	}
+}
+
+// tree returns the cgroup and all below it, each before its children.
+func (c Cgroup) tree() (all []Cgroup) {
 	_ = filepath.WalkDir(string(c), func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.IsDir() {
-			dirs = append(dirs, path)
+			all = append(all, Cgroup(path))
 		}
 		return nil
 	})
-	for _, dir := range slices.Backward(dirs) {
-		_ = unix.Rmdir(dir) // A cgroup with a process that cannot be killed stays, and no later run uses it.
-	}
+	return all
 }

@@ -49,6 +49,7 @@ func (s Status) Containers(r state.Record, wanted spec.VM) []lifecycle.Container
 		if !s.fullOS {
 			one.ContainerStatus = s.Agent.Container(c.Name)
 		}
+		one.Began = one.Began || one.Command == guest.Running
 		one.Name, one.ExitCode = c.Name, stored.ExitCode
 		started := one.Command == guest.Running && !one.Health.Starting
 		one.Released = c.Role == guest.Init && stored.Done && stored.Began() && stored.ExitCode == 0 || c.Role == guest.Sidecar && (started || laterBegan)

@@ -181,7 +181,7 @@ func (m *Monitor) Reconcile(in spec.Intent, r state.Record, now Status, terminat
 	m.supplyPodConfig(in.Pod, now)
 	m.supplyRoots(in, now, export)
 	for _, c := range in.Spec.Containers() {
-		m.runProbes(in, c, r, now, !terminate)
+		m.runProbes(in, c, r, now, terminate)
 	}
 	m.endUnhealthy(in, r.Machine.Memory.Unhealthy)
 	m.ensure(taskName{kind: promptTask}, keyIf(m.fullOS && !now.Address.Confirmed), func(ctx context.Context) { m.promptForLease(ctx, r.Machine.Memory.Moved) })

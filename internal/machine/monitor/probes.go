@@ -68,7 +68,11 @@ func (m *Monitor) StopProbes() {
 }
 
 // runProbes starts the probes of each run of a container, once the guest has its own pod's environment.
-func (m *Monitor) runProbes(in spec.Intent, c spec.Container, r state.Record, now Status, allowed bool) {
+// As on a kubelet, only the readiness probe goes on while the pod terminates.
+func (m *Monitor) runProbes(in spec.Intent, c spec.Container, r state.Record, now Status, terminate bool) {
+	if terminate {
+		c.Probes = probe.Set{Readiness: c.Probes.Readiness}
+	}
 	task, set := taskName{probeTask, c.Name}, c.Probes
 	if set == (probe.Set{}) {
 		m.note(c.Name, func(f *findings) { f.probedRun = "" })
@@ -77,7 +81,7 @@ func (m *Monitor) runProbes(in spec.Intent, c spec.Container, r state.Record, no
 	}
 	said := now.Agent.Container(c.Name)
 	commandRuns := m.fullOS || said.Command == guest.Running
-	wanted := allowed && in.Want == lifecycle.Run && commandRuns && !r.Machine.Memory.Unhealthy.Failed && !now.configuredForAnother(in.Pod)
+	wanted := (terminate || in.Want == lifecycle.Run) && commandRuns && !r.Machine.Memory.Unhealthy.Failed && !now.configuredForAnother(in.Pod)
 	described, _ := json.Marshal(set) // Plain values always encode.
 	key := keyIf(wanted, now.run(c.Name), string(described))
 	// Probes do not start before the address is confirmed, so that a late DHCP lease gets no command killed.
@@ -91,6 +95,13 @@ func (m *Monitor) runProbes(in spec.Intent, c spec.Container, r state.Record, no
 			message := "the command is being stopped, because " + why
 			probing.Report(probe.Verdict{Starting: failed == set.Startup, Unready: true, Problem: message})
 			m.config.Events.Normal(in.Pod, "Killing", "%s%s", about(c.Name), message)
+			var readiness sync.WaitGroup
+			defer readiness.Wait()
+			if failed == set.Liveness && !m.fullOS {
+				// The container stays unready whatever this finds.
+				probing.Report, probing.Passing = func(probe.Verdict) {}, nil
+				readiness.Go(func() { probe.Set{Readiness: set.Readiness}.Watch(ctx, probing) })
+			}
 			m.stopFailedRun(ctx, c.Name, said.Restarts, failed.Grace)
 		}
 	})

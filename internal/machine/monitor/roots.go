@@ -21,7 +21,7 @@ var pullDelay = backoff.Policy{First: 2 * time.Second, Max: time.Minute}
 // ExportImage fetches a container's image for a pod, and calls send as image.Store.Export does.
 type ExportImage func(ctx context.Context, c spec.Container, send func(image.Config, func(io.Writer) error) error) error
 
-// supplyRoots gives the guest the image of each container that has no root yet. They go one at a time
+// supplyRoots gives the guest the image of each container that has no root yet, or one of another image. They go one at a time
 // and in order, as on a kubelet, but one that fails does not hold up the next.
 func (m *Monitor) supplyRoots(in spec.Intent, now Status, export ExportImage) {
 	var key []string
@@ -45,7 +45,8 @@ func (m *Monitor) supplyRoots(in spec.Intent, now Status, export ExportImage) {
 
 // supplyRoot reports whether there is nothing more to do for the container.
 func (m *Monitor) supplyRoot(ctx context.Context, pod spec.Pod, c spec.Container, failures int, export ExportImage) (done bool) {
-	if said := m.Status().Agent.Container(c.Name); said.Command != guest.Starting || said.Root != (guest.Origin{}) {
+	if said := m.Status().Agent.Container(c.Name); said.Command == "" || said.Command == guest.Exited || said.Root.Reference == image.Redact(c.Image) {
+		m.note(c.Name, func(f *findings) { f.pull = lifecycle.Problem{} })
 		return true
 	}
 	err := export(ctx, c, func(config image.Config, pack func(io.Writer) error) error {

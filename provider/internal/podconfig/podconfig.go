@@ -22,6 +22,7 @@ import (
 
 	"github.com/torpor/torpor/internal/base/locks"
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/machine/spec"
 )
 
@@ -171,6 +172,9 @@ func (s *Source) Supply(ctx context.Context, id spec.Pod, address netip.Addr) (s
 // build returns the config of one container, which has no workload if there is an error. Expires is when the first token in it does.
 func (b builder) build() (c guest.Container, expires time.Time, err error) {
 	c = guest.Container{Name: b.container.InGuest, Role: b.container.Role}
+	if c.Name != guest.Main {
+		c.Image = image.Redact(strings.TrimSpace(b.container.Image))
+	}
 	if target := b.container.Target; target != "" {
 		c.Target = new(GuestName(b.pod, target))
 	}

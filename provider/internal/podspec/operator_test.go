@@ -40,7 +40,7 @@ func TestAPodSaysWhatItStartsFromAndWhatItLeaves(t *testing.T) {
 		operators("main", keys.PolicyAnnotation+": main-only"): {clone, true},
 		operators("main", keys.PolicyAnnotation+": never, "+keys.ForcePullAnnotation+`: "true"`): {from: spec.Source{Template: "app", Refetch: true}},
 		operators("sub-agent", keys.PolicyAnnotation+": main-only, "+keys.ForkAnnotation+": p"):  {from: spec.Source{Parent: "p"}},
-		container("resources: {limits: {memory: 1Gi}}"):                                          {from: spec.Source{MostMemory: 1 << 30}},
+		container("resources: {limits: {memory: 1Gi}}"):                                          {from: spec.Source{MostMemory: 1<<30 + 98<<20}},
 	} {
 		if spec := specOf(t, patch); (meaning{spec.From, spec.Archive}) != want || spec.Refusal != "" {
 			t.Errorf("%s: %+v", patch, spec)

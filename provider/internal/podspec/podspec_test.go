@@ -12,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/spec"
@@ -82,31 +83,65 @@ func TestAVMIsSizedFromResources(t *testing.T) {
 	}
 }
 
+func TestAVMHasRoomForAllContainersThatRunAtOnceAndForItsKernel(t *testing.T) {
+	limits := func(name, list string) string {
+		return fmt.Sprintf("{name: %s, resources: {limits: {%s}}}", name, list)
+	}
+	sidecar := func(list string) string { return limits("s, restartPolicy: Always", list) }
+	// The figures are CPUs, the hypervisor's CPU limit, MiB for the containers, MiB for the kernel, and GiB of disk.
+	for podSpec, want := range map[string]string{
+		"containers: [" + limits("c", "memory: 1Gi") + "]":                                                                                      "1 0 1024 98 10",
+		"containers: [" + limits("c", "memory: 16Mi") + "]":                                                                                     "1 0 128 0 10",
+		"containers: [" + limits("c", "memory: 1Gi, cpu: 1500m") + "," + limits("d", "memory: 1Gi, cpu: 1") + "]":                               "3 2500 2048 124 10",
+		"containers: [" + limits("c", "memory: 1Gi, cpu: 2, ephemeral-storage: 1Gi") + ", {name: d}, {name: e}]":                                "2 0 1536 112 11",
+		"containers: [" + limits("c", "memory: 1Gi") + "], initContainers: [" + limits("i", "memory: 2Gi") + "]":                                "1 0 2048 124 10",
+		"containers: [" + limits("c", "memory: 1Gi") + "], initContainers: [{name: i}]":                                                         "1 0 1024 98 10",
+		"containers: [" + limits("c", "memory: 1Gi") + "], initContainers: [" + sidecar("memory: 1Gi") + "," + limits("i", "memory: 2Gi") + "]": "1 0 3072 150 10",
+		"containers: [" + limits("c", "memory: 1Gi") + "], initContainers: [" + limits("i", "memory: 2Gi") + "," + sidecar("memory: 1Gi") + "]": "1 0 2048 124 10",
+		"containers: [" + limits("c", "memory: 1Gi") + ", {name: d}], resources: {limits: {memory: 4Gi, cpu: 2}}":                               "2 2000 4096 176 10",
+		"containers: [{name: d}], ephemeralContainers: [{name: e}]":                                                                             "1 0 512 0 10",
+	} {
+		v := specOf(t, "spec: {"+podSpec+"}")
+		if got := fmt.Sprint(v.Size.CPUs, v.MilliCPULimit, v.Size.MemoryBytes>>20, v.KernelBytes>>20, v.Size.DiskBytes>>30); got != want || v.Refusal != "" {
+			t.Errorf("%s: %s %s, want %s", podSpec, got, v.Refusal, want)
+		}
+	}
+}
+
+func TestAFullOSGuestIsAPodOfOneContainer(t *testing.T) {
+	got := specOf(t, "spec: {containers: [{name: d}], initContainers: [{name: i}]}").NeedsAgent
+	if !slices.Equal(got, []string{"more than one container", "initContainers"}) {
+		t.Error(got)
+	}
+}
+
 func TestARefusalNamesItsCause(t *testing.T) {
 	doubling := `env: [{name: A0, value: xxxxxxxx}`
 	for n := range 60 {
 		doubling += fmt.Sprintf(`, {name: A%d, value: "$(A%d)$(A%d)"}`, n+1, n, n)
 	}
+	crowd := "spec: {initContainers: ["
+	for n := range guest.MaxContainers {
+		crowd += fmt.Sprintf("{name: i%d},", n)
+	}
 	for patch, says := range map[string]string{
-		"spec: {hostNetwork: true, hostPID: true}":                                    "hostNetwork, hostPID",
-		"spec: {containers: [{name: d}]}":                                             "more than one container",
-		volume("hostPath: {path: /}"):                                                 "hostPath in the volume v",
-		volume("persistentVolumeClaim: {claimName: c}"):                               "persistentVolumeClaim in the volume v",
-		volume("projected: {sources: [{clusterTrustBundle: {}}]}"):                    "clusterTrustBundle in the volume v",
-		volume("emptyDir: {sizeLimit: 1Gi}"):                                          "sizeLimit",
-		volume("emptyDir: {medium: HugePages}"):                                       "HugePages",
-		"spec: {initContainers: [{name: i}], activeDeadlineSeconds: 1}":               "initContainers, activeDeadlineSeconds",
-		"spec: {securityContext: {seccompProfile: {type: Localhost}}}":                "a Localhost seccompProfile",
-		"spec: {setHostnameAsFQDN: true, subdomain: " + strings.Repeat("s", 60) + "}": "setHostnameAsFQDN",
+		"spec: {hostNetwork: true, hostPID: true}": "hostNetwork, hostPID",
+		crowd + "]}": "beyond the first 64",
+		"spec: {initContainers: [{name: i, resources: {limits: {example.com/gpu: 1}}}]}": "the resource example.com/gpu",
+		"spec: {initContainers: [{name: i, startupProbe: {httpGet: {port: web}}}]}":      "the container i: startupProbe",
+		container("ports: [{containerPort: 1, hostPort: 1, hostIP: 127.0.0.1}]"):         `the hostIP "127.0.0.1"`,
+		container(`livenessProbe: {httpGet: {host: "a b/c", port: 80}}`):                 "do not make a valid URL",
+		volume("hostPath: {path: /}"):                                                                                           "hostPath in the volume v",
+		volume("persistentVolumeClaim: {claimName: c}"):                                                                         "persistentVolumeClaim in the volume v",
+		volume("projected: {sources: [{clusterTrustBundle: {}}]}"):                                                              "clusterTrustBundle in the volume v",
+		volume("emptyDir: {medium: HugePages}"):                                                                                 "HugePages",
+		"spec: {securityContext: {seccompProfile: {type: Localhost}}}":                                                          "a Localhost seccompProfile",
+		"spec: {setHostnameAsFQDN: true, subdomain: " + strings.Repeat("s", 60) + "}":                                           "setHostnameAsFQDN",
 		"metadata: {ownerReferences: [{kind: DaemonSet, controller: true, uid: d}]}\nspec: {tolerations: [{operator: Exists}]}": "DaemonSet",
-		container("env: [{name: A, valueFrom: {fileKeyRef: {}}}]"):                                                              "fileKeyRef",
 		container("resources: {limits: {example.com/gpu: 1}}"):                                                                  "the resource example.com/gpu",
 		container("securityContext: {capabilities: {drop: [FLY]}}"):                                                             `"FLY"`,
-		container("livenessProbe: {tcpSocket: {host: elsewhere, port: 80}}"):                                                    "livenessProbe: remove its host",
 		container("startupProbe: {httpGet: {port: web}}"):                                                                       `startupProbe: the container has no port "web"`,
 		container("lifecycle: {preStop: {tcpSocket: {port: 80}}}"):                                                              "preStop",
-		container("livenessProbe: {grpc: {port: 1, mode: TLS}}"):                                                                "remove its mode",
-		volume("emptyDir: {mode: 448}"):                                                                                         "the mode in the volume v",
 		podtest.Annotation(keys.ProbePortAnnotation, "ssh"):                                                                     `"ssh" is not a port`,
 		podtest.Annotation(keys.BootAnnotation, "bios"):                                                                         `"bios"`,
 		container("resources: {limits: {memory: 1e999999999}}"):                                                                 "at most",
@@ -121,7 +156,7 @@ func TestARefusalNamesItsCause(t *testing.T) {
 			t.Errorf("%.80s: %q, want %q", patch, got, says)
 		}
 	}
-	if got := fmt.Sprint(Ignored(podtest.With(t, podtest.Annotation(keys.HibernateAnnotation, "yes")+"\n"+"spec: {ephemeralContainers: [{name: e}]}"))); !strings.Contains(got, "ephemeralContainers") || !strings.Contains(got, `"yes"`) {
+	if got := fmt.Sprint(Ignored(podtest.With(t, podtest.Annotation(keys.HibernateAnnotation, "yes")))); !strings.Contains(got, `"yes"`) {
 		t.Errorf("ignored: %s", got)
 	}
 }

@@ -51,7 +51,7 @@ func containerStatus(of podconfig.Container, s machine.Status) corev1.ContainerS
 	switch {
 	case c.Done:
 		status.State.Terminated = cmp.Or(last, terminated(guest.Exit{Started: c.Launched, Ended: s.Ended}, c.LastCode))
-		if s.Reason == deleted || s.Reason == lifecycle.Removed {
+		if s.Reason == deleted && last == nil || s.Reason == lifecycle.Removed {
 			status.State.Terminated.Reason = string(s.Reason)
 		}
 		return status
