@@ -20,8 +20,9 @@ const followed = 2 * time.Minute
 // follow runs an agent against Follow on the fake clock.
 func follow(t *testing.T, setup Setup, agent func(net.Conn), report func(Status)) {
 	synctest.Test(t, func(t *testing.T) {
-		ctx, cancel := context.WithTimeout(t.Context(), followed)
-		defer cancel()
+		// With a deadline, the rate limiter would fail early, and the link would reconnect.
+		ctx, cancel := context.WithCancel(t.Context())
+		defer time.AfterFunc(followed, cancel).Stop()
 		new(Link).Follow(ctx, func(context.Context) (net.Conn, error) {
 			ours, theirs := net.Pipe()
 			go agent(theirs)

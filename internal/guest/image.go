@@ -22,6 +22,8 @@ type Origin struct {
 // Image is what a container image says about how its command runs.
 type Image struct {
 	Origin
+	// Bytes is about how much of the disk the image's files take.
+	Bytes      int64    `json:"bytes,omitempty"`
 	Entrypoint []string `json:"entrypoint,omitempty"`
 	Cmd        []string `json:"cmd,omitempty"`
 	Env        []string `json:"env,omitempty"`

@@ -142,9 +142,17 @@ func (s *Store) Make(ctx context.Context, r Request) (config Config, err error) 
 	return config, err
 }
 
-// Export fetches a container image if needed, and calls send with its config and a function that writes
-// its files as a tar archive. It uses none of the request's paths.
-func (s *Store) Export(ctx context.Context, r Request, send func(config Config, pack func(io.Writer) error) error) error {
+// Archive is a container image's files, on their way into a running guest.
+type Archive struct {
+	Config
+	// Bytes is about how much of a disk the files take.
+	Bytes int64
+	// Pack writes the files as a tar archive.
+	Pack func(io.Writer) error
+}
+
+// Export fetches a container image if needed, and calls send with it. It uses none of the request's paths.
+func (s *Store) Export(ctx context.Context, r Request, send func(Archive) error) error {
 	var found entry
 	if err := s.use(ctx, r, func(e entry) error { found = e; return nil }); err != nil {
 		return err
@@ -154,7 +162,8 @@ func (s *Store) Export(ctx context.Context, r Request, send func(config Config, 
 	}
 	// The entry is not locked meanwhile, so that a slow guest holds up no other pod. It is pinned instead.
 	defer s.pin(filepath.Base(found.dir))()
-	return send(found.Config, func(w io.Writer) error { return filetree.Pack(w, found.path(rootDir)) })
+	root := found.path(rootDir)
+	return send(Archive{found.Config, filetree.Size(root), func(w io.Writer) error { return filetree.Pack(w, root) }})
 }
 
 // use fetches the image if needed, and calls work while it holds the lock of the image's cache entry.

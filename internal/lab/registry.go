@@ -19,12 +19,14 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 )
 
-// tokenScript keeps its token in a tmpfs, so only the guest's memory holds it.
+// tokenScript keeps its token in a tmpfs, so only the guest's memory holds it. As process 1, it gets SIGTERM only because it has a handler.
 const tokenScript = `#!/bin/sh
 set -e
+trap 'exit 143' TERM
 mkdir -p /dev/shm/www
 tr -d '\n-' </proc/sys/kernel/random/uuid >/dev/shm/www/index.html
-exec httpd -f -p 80 -h /dev/shm/www
+httpd -f -p 80 -h /dev/shm/www &
+wait $!
 `
 
 func (in *Inside) startRegistry(ctx context.Context) error {

@@ -35,7 +35,7 @@ func Required(want Want, f Facts) Step {
 		return Resume
 	case want == Unknown, want.Leaving() && !f.Owned:
 		return Idle
-	case f.PastDeadline && !want.Leaving() && (!f.Owned || f.Stage != Saved):
+	case f.PastDeadline && !want.Leaving() && (!f.Owned || f.Stage != Saved && f.Stage != Parting):
 		return requiredPastDeadline(f)
 	case f.PastDeadline && want == Run:
 		// A VM that is saved stays so, and is kept as safe as any other that hibernates.
@@ -80,8 +80,11 @@ func Required(want Want, f Facts) Step {
 // requiredPastDeadline ends the VM of a pod that has been active for too long. A guest gets its grace period first.
 func requiredPastDeadline(f Facts) Step {
 	switch {
-	case !f.Owned, f.Stage == Finished, f.Stage == Parting:
+	case !f.Owned, f.Stage == Finished:
 		return Idle
+	case f.Stage == Live && f.VM == Absent && !f.exited():
+		// Its files may still be a whole snapshot.
+		return Recover
 	case f.Stage == Live && f.VM == Running && f.Grace && !f.exited():
 		return Idle
 	case f.Stage == Live && f.VM == Paused && f.Grace:

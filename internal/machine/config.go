@@ -2,7 +2,6 @@ package machine
 
 import (
 	"context"
-	"io"
 	"log/slog"
 	"net/netip"
 	"time"
@@ -99,7 +98,7 @@ type Network interface {
 // Images makes root disks, and archives of the roots of further containers.
 type Images interface {
 	Make(context.Context, image.Request) (image.Config, error)
-	Export(ctx context.Context, r image.Request, send func(config image.Config, pack func(io.Writer) error) error) error
+	Export(ctx context.Context, r image.Request, send func(image.Archive) error) error
 }
 
 // Observer hears of changes, from several goroutines at once. Its methods must not block or call the manager.

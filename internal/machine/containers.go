@@ -3,7 +3,6 @@ package machine
 import (
 	"cmp"
 	"context"
-	"io"
 	"slices"
 	"time"
 
@@ -69,11 +68,23 @@ func (v *view) containerStatuses(pod *claimant, report lifecycle.Report) []Conta
 	return statuses
 }
 
+// awaitsImage reports whether the pod has a container that the guest has yet to start with its image. Such a guest must be awake.
+func (v *view) awaitsImage(wanted spec.VM) bool {
+	if len(wanted.Others) == 0 || !v.record.Machine.RunsContainers() {
+		return false
+	}
+	r := v.guest.Apply(v.record)
+	return slices.ContainsFunc(wanted.Others, func(c spec.Container) bool {
+		stored := r.Container(c.Name)
+		return !stored.Done && stored.Root.Reference != image.Redact(c.Image)
+	})
+}
+
 // exportImage returns the function by which the monitor gets the images of a pod's other containers.
 func (w *worker) exportImage(in spec.Intent) monitor.ExportImage {
 	request := image.Request{Owner: in.Pod.Namespace, Size: w.record().Machine.Size.DiskBytes}
 	secrets := w.record().PullSecretsFor(in)
-	return func(ctx context.Context, c spec.Container, send func(image.Config, func(io.Writer) error) error) error {
+	return func(ctx context.Context, c spec.Container, send func(image.Archive) error) error {
 		request := request
 		request.Reference, request.Pull, request.Keychains = c.Image, c.Pull, w.credentials.Keychains(secrets)
 		return w.node.Images.Export(ctx, request, send)
@@ -87,14 +98,17 @@ func afterCrash(r state.Record, wanted spec.VM, code uint8, reboots bool) state.
 	interrupt := func(c *state.Container, role guest.Role, ran bool) {
 		if ran && !c.Done {
 			c.ExitCode, c.Exit = code, guest.Exit{Started: cmp.Or(c.Started, r.Launched), Ended: now}
-			c.Done = role == guest.Ephemeral || !reboots
+			c.Done = role == guest.Ephemeral || !reboots || slices.Contains(wanted.RunOnce, c.Name)
 		}
-		if reboots && (role.Initializes() || !c.Done) {
-			c.Restarts += c.Reruns
+		if !reboots {
+			return
+		}
+		c.Restarts, c.Reruns = c.Restarts+c.Reruns, 0
+		if role.Initializes() || !c.Done {
 			if ran {
 				c.Restarts++
 			}
-			c.Reruns, c.Started, c.Done = 0, time.Time{}, false
+			c.Started, c.Done = time.Time{}, false
 		}
 	}
 	main := r.Container(guest.Main)

@@ -111,3 +111,14 @@ func TestAVersion3RecordOpens(t *testing.T) {
 		}
 	}, func(c *machine.Config) { testenv.Must(t, os.CopyFS(c.Dir, os.DirFS("testdata/v3"))) })
 }
+
+func TestASleepingGuestIsWokenForAnEphemeralContainer(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.run("a", sleepy)
+		n.until("a", "asleep", func(s machine.Status, _ bool) bool { return s.Sleep.Asleep })
+		n.Set(pod("a", lifecycle.Run, sleepy, func(in *spec.Intent) {
+			in.Spec.Others = []spec.Container{{Name: "debugger", Role: guest.Ephemeral, Image: "tools:1"}}
+		}))
+		n.until("a", "asleep with its debugger", func(s machine.Status, _ bool) bool { return s.Sleep.Asleep && s.Container("debugger").Running })
+	})
+}

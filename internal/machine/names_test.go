@@ -214,6 +214,8 @@ func TestARegistryErrorIsNotAnAbsentSnapshot(t *testing.T) {
 	two.Set(pod("b", lifecycle.Run))
 	two.await("b", lifecycle.Creating, "404")
 	two.awaitEmpty()
+	// If this pod stayed, its next attempt would race with the pods below for the name.
+	two.leave("b", lifecycle.Delete)
 	registry.Break(nil)
 
 	// Neither a stranger nor a pod that never woke the VM harms its snapshot.
@@ -223,7 +225,7 @@ func TestARegistryErrorIsNotAnAbsentSnapshot(t *testing.T) {
 	one.Set(pod("stranger", lifecycle.Delete, inOtherNamespace))
 	one.hibernate("sleeper")
 	one.leave("sleeper", lifecycle.Delete)
-	two.resume("b", id)
+	two.resume("c", id)
 }
 
 func TestAPushHoldsItsPodAndGivesWayToAWake(t *testing.T) {

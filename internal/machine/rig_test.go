@@ -228,12 +228,12 @@ func (n *node) Make(_ context.Context, r image.Request) (config image.Config, er
 	return config, err
 }
 
-func (n *node) Export(_ context.Context, r image.Request, send func(image.Config, func(io.Writer) error) error) (err error) {
+func (n *node) Export(_ context.Context, r image.Request, send func(image.Archive) error) (err error) {
 	n.change(func() { err = n.missingImages[r.Reference] })
 	if err != nil {
 		return err
 	}
-	return send(image.Config{Digest: "digest of " + r.Reference}, func(io.Writer) error { return nil })
+	return send(image.Archive{Config: image.Config{Digest: "digest of " + r.Reference}, Pack: func(io.Writer) error { return nil }})
 }
 
 func (n *node) Supply(_ context.Context, pod spec.Pod, _ netip.Addr) (s spec.PodConfig, err error) {

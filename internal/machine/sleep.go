@@ -220,7 +220,7 @@ func (d demand) cause(want lifecycle.Want) string {
 	case d.sessions > 0, d.hadSession:
 		return idle.BySession
 	default:
-		return "its pod, which no longer lets it sleep"
+		return "a change of its pod"
 	}
 }
 

@@ -1,12 +1,14 @@
 package bridge
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+	"github.com/mdlayher/netlink"
 )
 
 // These are the offsets of the addresses in an IPv4 header.
@@ -47,13 +49,21 @@ func (b *Bridge) table() *nftables.Table {
 
 // replaceTable deletes an nftables table and runs fill, in one transaction.
 func replaceTable(table *nftables.Table, fill func(*nftables.Conn, *nftables.Table)) error {
-	conn, err := nftables.New()
+	conn, err := nftables.New(nftables.WithSockOptions(enlargeBuffers))
 	if err != nil {
 		return err
 	}
 	conn.DelTable(conn.AddTable(table))
 	fill(conn, table)
 	return conn.Flush()
+}
+
+// enlargeBuffers makes room for a transaction of thousands of rules, which goes in one message and is echoed rule by rule.
+// The kernel takes only the memory that is used.
+func enlargeBuffers(conn *netlink.Conn) error {
+	const size = 256 << 20
+	// These fall back to the host's maximum where the process may not exceed that.
+	return errors.Join(conn.SetWriteBuffer(size), conn.SetReadBuffer(size))
 }
 
 func within(at uint32, network netip.Prefix) []expr.Any {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"net"
 	"net/http"
@@ -156,7 +155,7 @@ func (s *simulated) Make(_ context.Context, r image.Request) (image.Config, erro
 	return image.Config{Cmd: []string{"serve"}}, os.WriteFile(r.Disk, []byte(r.Reference), 0o600)
 }
 
-func (s *simulated) Export(context.Context, image.Request, func(image.Config, func(io.Writer) error) error) error {
+func (s *simulated) Export(context.Context, image.Request, func(image.Archive) error) error {
 	return errors.ErrUnsupported
 }
 

@@ -100,6 +100,14 @@ containers:
 	g.Until("updated", func() bool { return g.IsReady() && g.Named("tools").Image == tools+"-next" })
 	g.WantShIn("tools", "ls /tmp", "")
 
+	// An image that does not fit is refused before it fills the disk. Going back to the old one restarts nothing.
+	r.PushImage(tools+"-large", v1.Config{}, rig.Text("large", strings.Repeat("x", 4*rig.MiB)))
+	g.ShIn("main", "fallocate -l $(df -k / | awk 'END {print ($4 - int($2 / 32) - 4096) \"k\"}') /filler")
+	r.MustKubectl("set", "image", "pod/several", "tools="+tools+"-large")
+	g.AwaitEvent(corev1.EventTypeWarning, "ErrImagePull")
+	r.MustKubectl("set", "image", "pod/several", "tools="+tools+"-next")
+	g.ShIn("main", "rm /filler")
+
 	// An ephemeral container sees the processes of its target, and runs once.
 	r.MustKubectl("debug", "several", "--image="+rig.LabImage, "--container=look", "--target=tools", "--profile=general", "--", "sh", "-c", "wc -c </proc/1/root/odd; exit 3")
 	g.Until("debugged", func() bool { return g.Named("look").State.Terminated != nil })
@@ -141,6 +149,10 @@ containers:
 		t.Errorf("a mark is left: %s", text)
 	}
 	g.WantShIn("late", "cat /proc/1/cmdline; ps -o args | grep -c '^httpd'", "/pause\x001")
+
+	// The pod recovers from the end of its pause process.
+	r.Kubectl("", "exec", "troubled", "--container=main", "--", "reboot", "-f")
+	g.Until("restarted", func() bool { return g.IsReady() && g.Named("late").RestartCount > 0 })
 }
 
 func TestAnInitContainerThatFailsEndsAPodThatNeverRestarts(t *testing.T) {

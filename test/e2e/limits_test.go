@@ -16,7 +16,7 @@ func TestAPodEndsAtItsDeadlineOrBeyondItsVolumesLimit(t *testing.T) {
 	t.Parallel()
 	r := rig.New(t)
 	const script = "trap 'echo asked; exit 0' TERM; sleep 99999 & wait"
-	late := r.Create("overtime", "node-1", rig.Script(script))
+	late := r.Create("overtime", "node-1", rig.Script(script), r.WithSpec("terminationGracePeriodSeconds: 600"))
 	full := r.Create("hoarder", "node-2", rig.Script(script), r.WithSpec("volumes: [{name: small, emptyDir: {sizeLimit: 1Mi}}]"), r.WithContainer("volumeMounts: [{name: small, mountPath: /small}]"))
 	late.Await("ready", "")
 	r.MustKubectl("patch", "pod", "overtime", "--patch", `{"spec": {"activeDeadlineSeconds": 1}}`)
@@ -34,7 +34,12 @@ func TestAHostPortLeadsToItsGuestAndAProbesHostIsReachedFromThere(t *testing.T) 
 	const address = "10.200.0.11:8123"
 	g := r.Create("published", "node-1", r.WithSpec("terminationGracePeriodSeconds: 1"), r.WithContainer(`
 ports: [{containerPort: 80, hostPort: 8123}]
-readinessProbe: {httpGet: {host: localhost, port: 80}, periodSeconds: 1, timeoutSeconds: 60}`))
+readinessProbe: {httpGet: {host: localhost, port: 80}, periodSeconds: 1, timeoutSeconds: 60}`), func(pod *corev1.Pod) {
+		// The pod has as many host ports as it may.
+		for n := range int32(255) {
+			pod.Spec.Containers[0].Ports = append(pod.Spec.Containers[0].Ports, corev1.ContainerPort{ContainerPort: 9000 + n, HostPort: 9000 + n, Protocol: corev1.ProtocolUDP})
+		}
+	})
 	neighbour := r.Create("next-door", "node-1", r.WithSpec("terminationGracePeriodSeconds: 1"))
 	token := g.Page()
 	awaitPage := func() {

@@ -124,7 +124,7 @@ func TestProbesDecideReadinessAndRestarts(t *testing.T) {
 	t.Parallel()
 	r := rig.New(t)
 	g := r.Create("probed", "node-2", rig.Script(`trap 'echo terminated; exit 0' TERM; touch /dev/shm/alive; httpd -h /dev/shm; sleep 99999 & wait`),
-		r.WithSpec("restartPolicy: OnFailure"), r.WithContainer(`
+		r.WithSpec("{restartPolicy: OnFailure, terminationGracePeriodSeconds: 600}"), r.WithContainer(`
 startupProbe: {exec: {command: [ls, /dev/shm/started]}, periodSeconds: 1, timeoutSeconds: 60, failureThreshold: 1000}
 readinessProbe: {httpGet: {path: /ready, port: 80}, periodSeconds: 1, timeoutSeconds: 60, failureThreshold: 1}
 livenessProbe: {exec: {command: [ls, /dev/shm/alive]}, periodSeconds: 1, timeoutSeconds: 60, failureThreshold: 2}`))

@@ -25,9 +25,13 @@ func WithImage(reference string) func(*corev1.Pod) {
 	return func(pod *corev1.Pod) { pod.Spec.Containers[0].Image = reference }
 }
 
-// Script returns a pod edit that runs shell commands in place of the image's command.
+// Script returns a pod edit that runs shell commands in place of the image's command. Such a command ignores SIGTERM
+// unless it has a trap, so the pod gets a short grace period unless it already has one.
 func Script(text string) func(*corev1.Pod) {
-	return func(pod *corev1.Pod) { pod.Spec.Containers[0].Command = []string{"sh", "-c", text} }
+	return func(pod *corev1.Pod) {
+		pod.Spec.Containers[0].Command = []string{"sh", "-c", text}
+		pod.Spec.TerminationGracePeriodSeconds = cmp.Or(pod.Spec.TerminationGracePeriodSeconds, new(int64(1)))
+	}
 }
 
 // ThenServe ends a Script with a web server for /dev/shm.

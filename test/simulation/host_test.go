@@ -175,8 +175,8 @@ func (d *daemon) Make(ctx context.Context, r image.Request) (image.Config, error
 	return image.Config{Cmd: []string{"serve"}}, d.change(ctx, "makes a disk", func() error { return os.WriteFile(r.Disk, []byte(blank), 0o600) })
 }
 
-func (d *daemon) Export(ctx context.Context, r image.Request, send func(image.Config, func(io.Writer) error) error) error {
-	return send(image.Config{Digest: r.Reference}, func(io.Writer) error { return ctx.Err() })
+func (d *daemon) Export(ctx context.Context, r image.Request, send func(image.Archive) error) error {
+	return send(image.Archive{Config: image.Config{Digest: r.Reference}, Pack: func(io.Writer) error { return ctx.Err() }})
 }
 
 func (d *daemon) Supply(_ context.Context, pod spec.Pod, _ netip.Addr) (s spec.PodConfig, err error) {

@@ -15,7 +15,8 @@ import (
 
 // hook runs a lifecycle hook. It stops waiting for the hook when the command exits.
 func (r *run) hook(h *guest.Hook, as guest.Workload) error {
-	if h == nil {
+	// The process id of a command that has ended may already be another's.
+	if h == nil || !r.running() {
 		return nil
 	}
 	ctx, cancel := context.WithCancel(context.Background())

@@ -19,8 +19,9 @@ type pod struct {
 	files *files
 	// supplying is held while a pod config is applied.
 	supplying sync.Mutex
-	// pause returns process 1 of the PID namespace that containers share, which it starts at the first call.
-	pause func() (pid int, err error)
+	// pause is process 1 of the PID namespace that containers share, if they do. pausing guards it.
+	pause   *program
+	pausing sync.Mutex
 
 	// mu guards the rest, and the state of every supervisor. Nothing that waits for a container holds it.
 	mu sync.Mutex
@@ -40,11 +41,6 @@ type pod struct {
 func newPod(a *agent) *pod {
 	p := &pod{agent: a, files: newFiles()}
 	p.changed.L = &p.mu
-	p.pause = sync.OnceValues(func() (int, error) {
-		pause := &program{exited: make(chan struct{})}
-		err := container.StartPause(a.children.forkFor(pause))
-		return pause.pid, err
-	})
 	p.files.onExceeded = func(message string) {
 		p.change(func() {
 			p.evicted = cmp.Or(p.evicted, message)
@@ -208,7 +204,7 @@ func (p *pod) sharedPIDs(c guest.Container) (pid int, err error) {
 	share := p.config.ShareProcesses
 	p.mu.Unlock()
 	if share {
-		return p.pause()
+		return p.ensurePause()
 	}
 	if c.Target == nil {
 		return 0, nil
@@ -219,6 +215,20 @@ func (p *pod) sharedPIDs(c guest.Container) (pid int, err error) {
 		}
 	}
 	return 0, errTargetNotRunning
+}
+
+// ensurePause starts the pause process, also if an earlier one has been killed, and returns its id.
+func (p *pod) ensurePause() (pid int, err error) {
+	p.pausing.Lock()
+	defer p.pausing.Unlock()
+	if p.pause == nil || !p.pause.running() {
+		pause := &program{exited: make(chan struct{})}
+		if err := container.StartPause(p.agent.children.forkFor(pause)); err != nil {
+			return 0, err
+		}
+		p.pause = pause
+	}
+	return p.pause.pid, nil
 }
 
 func (p *pod) usage() map[string]guest.Usage {

@@ -49,6 +49,11 @@ func loadRoot(name string) (image guest.Image, found bool) {
 // storeRoot leaves nothing behind if it fails.
 func storeRoot(name string, image guest.Image, archive io.Reader) error {
 	err := cmp.Or(removeRoot(name), os.MkdirAll(rootOf(name), 0o755))
+	// The containers that already run need the disk too, so an image never takes the last 1/32 of it.
+	var disk unix.Statfs_t
+	if err == nil && unix.Statfs(diskDir, &disk) == nil && image.Bytes > (int64(disk.Bavail)-int64(disk.Blocks/32))*disk.Bsize {
+		err = unix.ENOSPC
+	}
 	if err == nil {
 		err = filetree.Unpack(archive, rootOf(name))
 	}
@@ -120,15 +125,23 @@ func (c *supervisor) receiveRoot(image guest.Image, archive io.Reader) error {
 	c.pod.change(func() {
 		c.image, c.unused = &image, true
 		c.status.Root = cmp.Or(c.status.Root, image.Origin)
-		c.restartForNewImage()
+		c.followConfig()
 	})
 	signal(c.replaced)
 	return nil
 }
 
-// restartForNewImage ends a run whose root is outdated. An init container runs to its end. The caller must hold the pod's lock.
-func (c *supervisor) restartForNewImage() {
-	if c.unused && c.current != nil && c.role != guest.Init && !closed(c.final) {
+// followConfig ends a run whose root is outdated, once the image that the config names has arrived. An init
+// container runs to its end. The caller must hold the pod's lock.
+func (c *supervisor) followConfig() {
+	if !c.hasImage() {
+		// The pod may have gone back to the image of the root that is still in place.
+		if image, found := loadRoot(c.name); found && image.Reference == c.config.Image {
+			c.image, c.unused = &image, false
+		}
+	}
+	if c.unused && c.hasImage() && c.current != nil && c.role != guest.Init && !closed(c.final) {
+		c.current.outdated.Store(true)
 		c.terminate(c.pod.config.Grace, nil)
 	}
 }

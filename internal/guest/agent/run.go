@@ -36,7 +36,8 @@ type run struct {
 	pod      string
 	workload guest.Workload
 	cgroup   container.Cgroup
-	stopping atomic.Bool
+	// stopping is true once the run is being ended, and outdated if that is because its container has a new image.
+	stopping, outdated atomic.Bool
 	// drained is closed when all output has been passed on.
 	drained chan struct{}
 

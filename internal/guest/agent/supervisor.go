@@ -84,6 +84,7 @@ func (c *supervisor) configure(wanted guest.Container, pod string, done bool) {
 		return
 	}
 	c.config, c.configPod = wanted, pod
+	c.followConfig()
 	if done && c.status.Started.IsZero() && wanted.Workload.Restart != guest.Always {
 		c.end(0, nil)
 	}
@@ -248,7 +249,7 @@ func (c *supervisor) runOnce(number uint32) (again bool) {
 	w := config.Workload
 	again = w.Restarts(code) || r.stopping.Load() && w.Restart != guest.Never
 	c.pod.change(func() {
-		replaced := c.unused && r.stopping.Load()
+		replaced := r.outdated.Load()
 		again = (again || replaced) && !closed(c.final)
 		exit.Started, exit.Ended, exit.Message = c.status.Started, time.Now(), cmp.Or(exit.Message, problem)
 		c.status.ExitCode, c.status.Last, c.status.Problem = code, exit, problem
@@ -280,7 +281,7 @@ func (c *supervisor) start(r *run, config guest.Container) error {
 		if c.stopCurrent != nil {
 			c.stopCurrent()
 		} else {
-			c.restartForNewImage()
+			c.followConfig()
 		}
 	})
 	return nil

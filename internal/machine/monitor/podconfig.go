@@ -33,8 +33,10 @@ func (m *Monitor) followPodConfig(ctx context.Context, pod spec.Pod, agent guest
 			m.workload.Store(complete.Workload)
 		}
 		if complete.Stamp.Pod != "" && complete.Stamp.Digest != digest {
-			// This is not in the digest, since it matters only to a guest that has just booted.
-			complete.Done = m.config.Record.DoneContainers()
+			// Only a guest that has just booted does not know this itself.
+			if agent.Supplied.Digest == "" {
+				complete.Done = m.config.Record.DoneContainers()
+			}
 			switch err := m.link.Tell(ctx, guest.Call{Supply: &complete}); {
 			case errors.Is(err, guest.ErrClosed), errors.Is(err, guest.ErrNoAgent):
 				// The guest is either ending, or will answer again.

@@ -3,7 +3,6 @@ package monitor
 import (
 	"context"
 	"errors"
-	"io"
 	"slices"
 	"time"
 
@@ -19,7 +18,7 @@ import (
 var pullDelay = backoff.Policy{First: 2 * time.Second, Max: time.Minute}
 
 // ExportImage fetches a container's image for a pod, and calls send as image.Store.Export does.
-type ExportImage func(ctx context.Context, c spec.Container, send func(image.Config, func(io.Writer) error) error) error
+type ExportImage func(ctx context.Context, c spec.Container, send func(image.Archive) error) error
 
 // supplyRoots gives the guest the image of each container that has no root yet, or one of another image. They go one at a time
 // and in order, as on a kubelet, but one that fails does not hold up the next.
@@ -49,10 +48,12 @@ func (m *Monitor) supplyRoot(ctx context.Context, pod spec.Pod, c spec.Container
 		m.note(c.Name, func(f *findings) { f.pull = lifecycle.Problem{} })
 		return true
 	}
-	err := export(ctx, c, func(config image.Config, pack func(io.Writer) error) error {
+	err := export(ctx, c, func(archive image.Archive) error {
+		described := archive.ForGuest(c.Image)
+		described.Bytes = archive.Bytes
 		for {
 			// A guest that has lost its connection is either ending, or will answer again.
-			err := m.link.SendRoot(ctx, c.Name, config.ForGuest(c.Image), pack)
+			err := m.link.SendRoot(ctx, c.Name, described, archive.Pack)
 			if ctx.Err() != nil || !errors.Is(err, guest.ErrClosed) && !errors.Is(err, guest.ErrNoAgent) {
 				return err
 			}

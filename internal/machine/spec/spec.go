@@ -81,7 +81,10 @@ type VM struct {
 	// Advice is what a full-OS guest is told by DHCP.
 	Advice dhcp.Advice
 
+	// Restart says whether a VM that has ended by itself boots again. RunOnce names the ordinary containers
+	// whose own policy keeps them from starting again even then.
 	Restart guest.RestartPolicy
+	RunOnce []string
 	// Probes are those of the main container.
 	Probes probe.Set
 	// Deadline is when the pod's activeDeadlineSeconds end. It is zero if there are none.

@@ -158,6 +158,9 @@ func (m Machine) Booting(platform vm.Platform, modules bool) Machine {
 // FullOS reports whether the guest boots its own operating system, in place of running one command.
 func (m Machine) FullOS() bool { return m.Config.FullOS() }
 
+// RunsContainers reports whether the guest has booted with an agent that runs more than the main container.
+func (m Machine) RunsContainers() bool { return !m.FullOS() && m.Version > oldestMachineVersion }
+
 // HasAgent reports whether the guest is known to run the agent.
 func (m Machine) HasAgent() bool { return !m.FullOS() || m.Memory.Agent }
 

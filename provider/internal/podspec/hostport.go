@@ -9,7 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/netwatch/bridge"
+	"github.com/torpor/torpor/provider/internal/podconfig"
 )
 
 // maxHostPorts bounds the host ports of one pod, each of which takes rules on the host.
@@ -18,8 +20,9 @@ const maxHostPorts = 256
 var protocols = map[corev1.Protocol]byte{corev1.ProtocolTCP: unix.IPPROTO_TCP, corev1.ProtocolUDP: unix.IPPROTO_UDP, corev1.ProtocolSCTP: unix.IPPROTO_SCTP}
 
 func portsOnHost(pod *corev1.Pod) (ports []corev1.ContainerPort) {
-	for _, list := range [][]corev1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
-		for _, c := range list {
+	for c := range podconfig.Containers(pod) {
+		// The scheduler keeps no port free for an init container that ends.
+		if c.Role != guest.Init {
 			ports = append(ports, c.Ports...)
 		}
 	}

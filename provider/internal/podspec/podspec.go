@@ -163,8 +163,15 @@ func (t Translator) addContainers(pod *corev1.Pod, wanted *spec.VM) (problems er
 			})
 		}
 		if c.Role != guest.Ephemeral {
-			_, workloadErr := podconfig.Workload(pod, c, t.DNS, netip.IPv4Unspecified())
+			workload, workloadErr := podconfig.Workload(pod, c, t.DNS, netip.IPv4Unspecified())
 			problems = errors.Join(problems, c.Explain(errors.Join(probeErr, workloadErr, podconfig.CheckCommand(c.Container))))
+			switch {
+			case c.Role != guest.Ordinary || c.RestartPolicy == nil:
+			case !workload.Restarts(lifecycle.Killed):
+				wanted.RunOnce = append(wanted.RunOnce, c.InGuest)
+			case wanted.Restart == guest.Never:
+				wanted.Restart = guest.OnFailure
+			}
 		}
 	}
 	return problems
