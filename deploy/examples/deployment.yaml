@@ -34,7 +34,8 @@ spec:
       containers:
         - name: web
           image: 10.200.0.1:5000/lab/token:1
-          command: [httpd, -f, -v, -p, "8080", -h, /site]
+          # Process 1 gets SIGTERM only if it has a handler, which httpd has not.
+          command: [sh, -c, "trap exit TERM; httpd -f -v -p 8080 -h /site & wait"]
           ports:
             - {name: http, containerPort: 8080}
           envFrom:

@@ -8,8 +8,12 @@ import (
 // Main is the name by which a guest knows its pod's first ordinary container. That container's image is the root of the VM's disk.
 const Main = ""
 
-// MaxContainers limits a pod's init and ordinary containers together, and MaxEphemeral its ephemeral ones.
-const MaxContainers, MaxEphemeral = 64, 64
+const (
+	// MaxContainers limits a pod's init and ordinary containers together.
+	MaxContainers = 64
+	// MaxEphemeral limits its ephemeral ones.
+	MaxEphemeral = 64
+)
 
 // PodConfig is what a guest gets from its pod and the cluster. Files are updated at once, containers
 // come and go at once, and the rest applies at a command's next start.

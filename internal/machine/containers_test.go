@@ -18,6 +18,8 @@ func withHelpers(in *spec.Intent) {
 	in.Spec.Others = []spec.Container{{Name: "setup", Role: guest.Init, Image: "setup:1"}, {Name: "proxy", Image: "proxy:1"}, {Name: "exporter", Image: "exporter:1"}}
 }
 
+func drowsy(in *spec.Intent) { in.Spec.SleepAfter = 5 * time.Second }
+
 func TestAnImageThatCannotBePulledHoldsUpOnlyItsContainer(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		n.change(func() { n.missingImages = map[string]error{"proxy:1": errors.New("manifest unknown")} })
@@ -69,7 +71,10 @@ func TestAnOldAgentIsNeverAskedAboutAnotherContainer(t *testing.T) {
 func TestADeadlineEndsAPodInEveryStateAndKeepsAHibernatedVM(t *testing.T) {
 	for name, before := range map[string]func(*node, func(*spec.Intent)){
 		"running": func(n *node, edit func(*spec.Intent)) { n.run("a", edit) },
-		"asleep":  func(n *node, edit func(*spec.Intent)) { n.run("a", edit, sleepy) },
+		"asleep": func(n *node, edit func(*spec.Intent)) {
+			n.run("a", edit, drowsy)
+			n.until("a", "asleep", func(s machine.Status, _ bool) bool { return s.Sleep.Asleep })
+		},
 		"deaf": func(n *node, edit func(*spec.Intent)) {
 			n.host.Fail("Terminate", errors.New("it ignores the signal"))
 			n.run("a", edit)
@@ -114,9 +119,9 @@ func TestAVersion3RecordOpens(t *testing.T) {
 
 func TestASleepingGuestIsWokenForAnEphemeralContainer(t *testing.T) {
 	onFakeClock(t, func(n *node) {
-		n.run("a", sleepy)
+		n.run("a", drowsy)
 		n.until("a", "asleep", func(s machine.Status, _ bool) bool { return s.Sleep.Asleep })
-		n.Set(pod("a", lifecycle.Run, sleepy, func(in *spec.Intent) {
+		n.Set(pod("a", lifecycle.Run, drowsy, func(in *spec.Intent) {
 			in.Spec.Others = []spec.Container{{Name: "debugger", Role: guest.Ephemeral, Image: "tools:1"}}
 		}))
 		n.until("a", "asleep with its debugger", func(s machine.Status, _ bool) bool { return s.Sleep.Asleep && s.Container("debugger").Running })

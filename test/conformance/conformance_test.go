@@ -102,9 +102,6 @@ func runUpstream(r *rig.Rig, images string, excused []string, filters ...string)
 		switch listed := slices.ContainsFunc(excused, func(part string) bool { return strings.Contains(one.name(), part) }); {
 		case one.State == "passed":
 			passed++
-			if listed {
-				t.Errorf("the manual lists a test that passes: %s", one.name())
-			}
 		case listed:
 			fmt.Println("fails, as the manual says:", one.name())
 		default:

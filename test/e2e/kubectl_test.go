@@ -129,9 +129,14 @@ func TestKubectlReachesIntoAGuest(t *testing.T) {
 		}
 		before := read()
 		g.Sh("timeout 2 sh -c 'while :; do :; done'; true")
-		after := read().Containers[0]
+		after := read()
 		if *after.CPU.UsageCoreNanoSeconds <= *before.CPU.UsageCoreNanoSeconds || *after.CPU.UsageNanoCores == 0 || *after.Memory.WorkingSetBytes < 32<<20 {
 			t.Errorf("%+v, %+v", after.CPU, after.Memory)
+		}
+		// The container's own figures leave out the guest's kernel and the hypervisor.
+		c := after.Containers[0]
+		if *c.CPU.UsageCoreNanoSeconds <= *before.Containers[0].CPU.UsageCoreNanoSeconds || *c.CPU.UsageNanoCores == 0 || *c.Memory.WorkingSetBytes >= *after.Memory.WorkingSetBytes {
+			t.Errorf("%+v, %+v", c.CPU, c.Memory)
 		}
 		page := g.MustKubectl("get", "--raw", proxy+"/metrics/resource")
 		labels := `\{container="main",namespace="default",pod="inside"\}`

@@ -23,7 +23,7 @@ func TestAVMFollowsItsPod(t *testing.T) {
 			c.SecurityContext = &corev1.SecurityContext{RunAsUser: new(int64(1234))}
 			c.Env = []corev1.EnvVar{{Name: "WHO", Value: `"; reboot`}, {Name: "GREETING", Value: "hello $(WHO)"}}
 		})
-	g.WantPage(`2 3xx 2097152 1234 shaped /tmp hello "; reboot` + "\n")
+	g.WantPage(`2 4xx 2097152 1234 shaped /tmp hello "; reboot` + "\n")
 }
 
 func TestAKilledVMRestartsOnItsOwnDisk(t *testing.T) {

@@ -32,7 +32,7 @@ func TestAGuestGetsItsEnvironmentVolumesAndNames(t *testing.T) {
 ---
 {apiVersion: v1, kind: ConfigMap, metadata: {name: settings}, data: {COLOUR: blue, SHADE: covered, old: going}, binaryData: {blob: AP8K}}`)
 	spec := []func(*corev1.Pod){
-		rig.Script(`echo "$(CFG_COLOUR) $PASSWORD"; sleep 99999; exit 1`), rig.Annotated("note", "two\nlines"),
+		rig.Script(`echo "$(CFG_COLOUR) $PASSWORD"; sleep 99999 & wait 2>/dev/null`), rig.Annotated("note", "two\nlines"),
 		r.WithSpec(`
 hostname: desk
 subdomain: floor

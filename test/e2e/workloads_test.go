@@ -87,9 +87,9 @@ func TestTheRuntimeClassGivesEvenADaemonSetItsVM(t *testing.T) {
 	g := r.GuestOf(&listPods(r, "app=classy")[0])
 	g.Await("ready", "")
 	testenv.Must(t, rig.Same("the selected label", g.Pod.Spec.NodeSelector["torpor.vm/node"], "true"))
-	testenv.Must(t, rig.Same("the overhead", g.Pod.Spec.Overhead.Memory().String(), "128Mi"))
-	// The overhead is the hypervisor's, so the guest has less than its limit.
-	g.WantSh(`awk '/MemTotal/ {print $2 < 128 * 1024}' /proc/meminfo`, "1")
+	testenv.Must(t, rig.Same("the overhead", g.Pod.Spec.Overhead.Memory().String(), "200Mi"))
+	// Of the overhead, the guest gets only what its kernel takes.
+	g.WantSh(`awk '/MemTotal/ {print ($2 > 128 * 1024 && $2 < 204 * 1024)}' /proc/meminfo`, "1")
 }
 
 func TestThePullPolicyAndPullSecretsApplyToImages(t *testing.T) {

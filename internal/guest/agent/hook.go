@@ -10,6 +10,9 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/base/wait"
 	"github.com/torpor/torpor/internal/guest"
 )
 
@@ -39,7 +42,11 @@ func (r *run) hook(h *guest.Hook, as guest.Workload) error {
 		}
 		select {
 		case <-p.exited:
-			if p.code != 0 {
+			// A hook is killed when its container ends, and is then reaped a moment before that container's command.
+			if p.code == 128+uint8(unix.SIGKILL) {
+				wait.For(ctx, time.Second)
+			}
+			if p.code != 0 && r.running() {
 				pumps.Wait()
 				return said.Failure(p.code)
 			}

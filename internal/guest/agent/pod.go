@@ -139,7 +139,7 @@ func (p *pod) reconcile() {
 			dropped = append(dropped, c)
 		}
 	}
-	p.containers = append(kept, dropped...)
+	p.containers = slices.Concat(kept, dropped)
 }
 
 // hasTurn reports whether all containers that must start before c have. The caller must hold mu.
