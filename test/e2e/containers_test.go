@@ -4,6 +4,7 @@ import (
 	"archive/tar"
 	"encoding/json"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -183,8 +184,12 @@ func TestTheCommandIsProcess1AndHasAllOfItsLimit(t *testing.T) {
 }
 
 func TestAGuestLoadsItsKernelsModulesAlsoAfterAMove(t *testing.T) {
-	t.Parallel()
 	r := rig.New(t)
+	// The guest moves to a node whose own kernel lacks overlayfs and FAT.
+	kernel, fewer := testenv.Value(testenv.Tools(t).Kernel())(t), r.ScratchDir()
+	r.Run("sh", "-ec", `cp -r "$(find "$0" -name modules.builtin -printf %h -quit)"/. "$1"; rm -r "$1"/kernel/fs/overlayfs "$1"/kernel/fs/fat`, filepath.Dir(filepath.Dir(kernel)), fewer)
+	r.RestartNode2("--guest-modules=" + fewer)
+
 	g := r.Create("modular", "node-1", r.WithSpec("terminationGracePeriodSeconds: 1"))
 	g.Await("ready", "")
 	g.WantSh("ip link add br0 type bridge && ip link add v0 type veth && tunctl -t tap0 >/dev/null && cut -d' ' -f1 /proc/modules | grep -cxE 'bridge|veth|tun'", "3")
