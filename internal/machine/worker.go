@@ -138,9 +138,14 @@ func (w *worker) pass(ctx context.Context) (needed bool) {
 		unlock()
 		w.check(stepCtx, next.step)
 	default:
+		err := w.perform(stepCtx, next)
 		// An interrupted step has not failed.
-		if err := w.perform(stepCtx, next); err == nil || stepCtx.Err() == nil {
+		if err == nil || stepCtx.Err() == nil {
 			w.conclude(next, err)
+		}
+		// Packets wait for the monitor to set a woken guest's clock. The next pass would first ask the hypervisor, which is slow to answer just now.
+		if err == nil && next.step == lifecycle.WakeUp {
+			_ = w.ensureMonitor(ctx, next.Intent) // The next pass tries again.
 		}
 	}
 	return true

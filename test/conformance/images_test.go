@@ -57,11 +57,11 @@ func pushStandIns(r *rig.Rig, more ...rig.File) string {
 	return list
 }
 
-// bashAsShell returns this machine's bash as /bin/sh, with its libraries. The shell of Debian's busybox drops
-// variables with a dash in their name, which two tests look for.
+// bashAsShell returns this machine's bash as the sh on PATH, with its libraries. The shell of Debian's busybox drops
+// variables with a dash in their name, which two tests look for. It remains /bin/sh, whose error message another test looks for.
 func bashAsShell(r *rig.Rig) []rig.File {
 	read := func(path string) string { return string(testenv.Value(os.ReadFile(path))(r)) }
-	files := []rig.File{rig.Text("bin/sh", read("/bin/bash"))}
+	files := []rig.File{rig.Text("usr/bin/sh", read("/bin/bash"))}
 	for _, library := range regexp.MustCompile(`/\S+`).FindAllString(r.Run("ldd", "/bin/bash"), -1) {
 		files = append(files, rig.Text(library, read(library)))
 	}
