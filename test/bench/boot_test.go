@@ -37,5 +37,5 @@ containers:
 		}
 	}
 	reportTarget(r, one.median() <= 1.15*old.median(), "a pod of one container is Ready after %v s, and under the oldest release after %v s: %.2f times as long, of 1.15", one, old, one.median()/old.median())
-	reportTarget(r, three.median() <= 1.5*one.median(), "a pod of three is Ready after %v s: %.2f times as long as one of one, of 1.5", three, three.median()/one.median())
+	reportTarget(r, three.median() <= 1.5*old.median(), "a pod of three is Ready after %v s: %.2f times as long as one under that release, of 1.5", three, three.median()/old.median())
 }
