@@ -153,6 +153,7 @@ need-cloud-hypervisor:
 
 lint:
 	golangci-lint run ./...
+	cd test/conformance/upstream && golangci-lint run ./...
 
 clean:
 	rm -rf bin dist

@@ -16,6 +16,8 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/torpor/torpor/internal/guest/bootfiles"
 )
 
@@ -162,12 +164,14 @@ func (c Cache) install(ctx context.Context, out io.Writer, missing []tool) error
 	if len(missing) == 0 {
 		return nil
 	}
+	lock, err := c.lock()
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
 	fmt.Fprintf(out, "Installing into %s (the system is not changed):\n", c)
 	for _, t := range missing {
 		fmt.Fprintf(out, "  %-20s from %s\n", t.name, t.source)
-	}
-	if err := os.MkdirAll(c.path("bin"), 0o755); err != nil {
-		return err
 	}
 	defer os.RemoveAll(c.path("apt"))
 	for _, t := range missing {
@@ -177,6 +181,26 @@ func (c Cache) install(ctx context.Context, out io.Writer, missing []tool) error
 		}
 	}
 	return nil
+}
+
+// lock creates the cache and keeps other installations out of it until the file is closed.
+// Two at once would delete each other's downloads.
+func (c Cache) lock() (*os.File, error) {
+	if err := os.MkdirAll(c.path("bin"), 0o755); err != nil {
+		return nil, err
+	}
+	dir, err := os.Open(string(c))
+	if err != nil {
+		return nil, err
+	}
+	err = unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB)
+	if errors.Is(err, unix.EWOULDBLOCK) {
+		err = fmt.Errorf("another process is installing into %s; try again when it has finished", c)
+	}
+	if err != nil {
+		return nil, errors.Join(err, dir.Close())
+	}
+	return dir, nil
 }
 
 func onPath(programs ...string) bool {
