@@ -18,7 +18,7 @@ func withHelpers(in *spec.Intent) {
 	in.Spec.Others = []spec.Container{{Name: "setup", Role: guest.Init, Image: "setup:1"}, {Name: "proxy", Image: "proxy:1"}, {Name: "exporter", Image: "exporter:1"}}
 }
 
-func drowsy(in *spec.Intent) { in.Spec.SleepAfter = 5 * time.Second }
+func sleepsWhenIdle(in *spec.Intent) { in.Spec.SleepAfter = 5 * time.Second }
 
 func TestAnImageThatCannotBePulledHoldsUpOnlyItsContainer(t *testing.T) {
 	onFakeClock(t, func(n *node) {
@@ -72,7 +72,7 @@ func TestADeadlineEndsAPodInEveryStateAndKeepsAHibernatedVM(t *testing.T) {
 	for name, before := range map[string]func(*node, func(*spec.Intent)){
 		"running": func(n *node, edit func(*spec.Intent)) { n.run("a", edit) },
 		"asleep": func(n *node, edit func(*spec.Intent)) {
-			n.run("a", edit, drowsy)
+			n.run("a", edit, sleepsWhenIdle)
 			n.until("a", "asleep", func(s machine.Status, _ bool) bool { return s.Sleep.Asleep })
 		},
 		"deaf": func(n *node, edit func(*spec.Intent)) {
@@ -119,9 +119,9 @@ func TestAVersion3RecordOpens(t *testing.T) {
 
 func TestASleepingGuestIsWokenForAnEphemeralContainer(t *testing.T) {
 	onFakeClock(t, func(n *node) {
-		n.run("a", drowsy)
+		n.run("a", sleepsWhenIdle)
 		n.until("a", "asleep", func(s machine.Status, _ bool) bool { return s.Sleep.Asleep })
-		n.Set(pod("a", lifecycle.Run, drowsy, func(in *spec.Intent) {
+		n.Set(pod("a", lifecycle.Run, sleepsWhenIdle, func(in *spec.Intent) {
 			in.Spec.Others = []spec.Container{{Name: "debugger", Role: guest.Ephemeral, Image: "tools:1"}}
 		}))
 		n.until("a", "asleep with its debugger", func(s machine.Status, _ bool) bool { return s.Sleep.Asleep && s.Container("debugger").Running })
