@@ -36,12 +36,12 @@ func dialWebSocket(t *testing.T, address, protocol string) *websocket.Conn {
 	return conn
 }
 
-func awaitEnd(t *testing.T, ended <-chan struct{}) {
+func await(t *testing.T, event <-chan struct{}, otherwise string) {
 	t.Helper()
 	select {
-	case <-ended:
+	case <-event:
 	case <-time.After(testenv.Patience):
-		t.Fatal("the guest's side goes on after its caller has gone")
+		t.Fatal(otherwise)
 	}
 }
 
@@ -84,22 +84,29 @@ func TestEachWebSocketProtocolHearsOfAFailure(t *testing.T) {
 }
 
 func TestASilentGuestIsLeftWhenItsCallerClosesTheWebSocket(t *testing.T) {
-	ended := make(chan struct{}, 1)
+	begun, ended := make(chan struct{}, 1), make(chan struct{}, 1)
 	wait := func(ctx context.Context) error {
 		<-ctx.Done()
 		ended <- struct{}{}
 		return ctx.Err()
 	}
-	session := serveProgram(t, func(ctx context.Context, _ guest.Session, _ bool) (uint8, error) { return 0, wait(ctx) })
+	session := serveProgram(t, func(ctx context.Context, _ guest.Session, _ bool) (uint8, error) {
+		begun <- struct{}{}
+		return 0, wait(ctx)
+	})
 	tunnel := serve(t, func(w http.ResponseWriter, r *http.Request) {
 		forwardOverWebSocket(w, r, func(ctx context.Context, _ uint16, conn io.ReadWriter) error {
+			begun <- struct{}{}
 			_, _ = io.Copy(io.Discard, conn)
 			return wait(ctx)
 		})
 	})
 	for _, address := range []string{session + "?output=1", session + "?input=1&output=1&tty=1", tunnel + "?port=80"} {
-		testenv.Must(t, dialWebSocket(t, address, v4Binary).Close())
-		awaitEnd(t, ended)
+		conn := dialWebSocket(t, address, v4Binary)
+		// The guest's side may never begin for a caller that leaves during the upgrade.
+		await(t, begun, "the guest's side does not begin")
+		testenv.Must(t, conn.Close())
+		await(t, ended, "the guest's side goes on after its caller has gone")
 	}
 }
 
