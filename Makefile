@@ -1,7 +1,7 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation test-long test-disk-image test-docker simulate chaos test-operator test-guides upstream-suite conformance test-lifecycle bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
+.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation test-long test-disk-image test-docker simulate chaos test-operator test-newer-kubernetes test-guides upstream-suite conformance test-lifecycle bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -45,7 +45,7 @@ test: test-tools
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=line --assume-old=test-tools test-end-to-end test-units test-exhaustive test-simulation
 
 test-end-to-end: test-tools
-	$(call strict,operator emulated-host) go test -count=1 -timeout=45m -skip='^($(DISK_IMAGE)|$(DOCKER))' $(TESTFLAGS) ./test/e2e
+	$(call strict,operator emulated-host newer-kubernetes) go test -count=1 -timeout=45m -skip='^($(DISK_IMAGE)|$(DOCKER))' $(TESTFLAGS) ./test/e2e
 
 # What takes too long for `make test`, and needs nothing that the lab cannot install.
 test-long: test-guides test-disk-image test-docker simulate
@@ -96,6 +96,12 @@ test-operator: build
 	$(call strict) TORPOR_TEST_OPERATOR="$$(realpath "$$TORPOR_TEST_OPERATOR")" TORPOR_TEST_CRDS="$$(realpath "$$TORPOR_TEST_CRDS")" \
 		go test -count=1 -timeout=60m -v -run=TestFlowsOfTheRealOperator ./test/e2e
 
+# The pod fields that the lab's API server does not know yet.
+test-newer-kubernetes: test-tools
+	@test -x "$$TORPOR_TEST_API_SERVER" || { echo "Name kube-apiserver 1.37 in TORPOR_TEST_API_SERVER." >&2; exit 1; }
+	$(call strict) TORPOR_LAB_API_SERVER="$$(realpath "$$TORPOR_TEST_API_SERVER") --feature-gates=EmptyDirVolumeMode=true,VolumeBindMountOptions=true" \
+		go test -count=1 -timeout=15m -v -run=TestFieldsOfANewerKubernetes ./test/e2e
+
 # Runs the commands of the guides in docs/guides against a lab.
 test-guides: test-tools
 	$(call strict) go test -count=1 -timeout=30m -v ./test/guides
@@ -133,7 +139,7 @@ bench: build
 STORY = AForkIs|EachExampleOf/database|KernelsModules|KubectlReaches|EnvironmentVolumes|ProbesDecide|KeepsItsMemory/local_copy|KeepsItsMemory/killed|MovesBetweenNodes|CostsWhatChanged|NoBackend|PodsLimits|TestSleep|AFullDiskMakes
 CLOUD_HYPERVISOR = $(abspath $(shell command -v "$${TORPOR_TEST_CLOUD_HYPERVISOR:-cloud-hypervisor}"))
 # A host with real KVM is not the emulated one, and the emulated one lacks the overlays that root could mount elsewhere.
-WITH_KVM = $(call strict,operator firmware qemu-nodes emulated-host root) TORPOR_TEST_KVM=1 TORPOR_TEST_CLOUD_HYPERVISOR="$(CLOUD_HYPERVISOR)" \
+WITH_KVM = $(call strict,operator newer-kubernetes firmware qemu-nodes emulated-host root) TORPOR_TEST_KVM=1 TORPOR_TEST_CLOUD_HYPERVISOR="$(CLOUD_HYPERVISOR)" \
 	go test -count=1 -p=1 -timeout=180m -exec="'$(CURDIR)/bin/torpor-lab' with-kvm --"
 
 test-cloud-hypervisor: need-cloud-hypervisor build

@@ -134,8 +134,11 @@ func (p *Provider) warnOfEdits(old, pod *corev1.Pod) {
 	if status, _ := p.machines.Status(string(pod.UID)); status.Used {
 		was := p.translator.Intent(old, lifecycle.Run).Spec
 		now := p.translator.Intent(pod, lifecycle.Run).Spec
-		if was.Image != now.Image || was.Size != now.Size || was.Name != now.Name || was.Network != now.Network {
-			names = append(names, "a new image, size, network or name for a VM that has state")
+		if was.Size != now.Size || was.Name != now.Name || was.Network != now.Network {
+			names = append(names, "a new size, network or name for a VM that has state")
+		}
+		if was.Image != now.Image && (!status.RunsContainers || now.From.Template != "") {
+			names = append(names, "a new image for a full-OS guest or a template's clone, and for a guest of an earlier release until it boots again")
 		}
 		if was.Refusal != now.Refusal && now.Refusal != "" {
 			names = append(names, "an edit to a VM that has state, although "+now.Refusal)

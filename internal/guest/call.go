@@ -7,7 +7,7 @@ import (
 )
 
 // Call is the first value on a stream, and asks for exactly one thing. The agent answers at once. For
-// Exec, Attach, Forward, Logs and Root, it answers again when the call ends.
+// Exec, Attach, Forward, Logs and Image, it answers again when the call ends.
 type Call struct {
 	Supply *PodConfig `json:"supply,omitempty"`
 	Clock  *Clock     `json:"clock,omitempty"`
@@ -26,14 +26,14 @@ type Call struct {
 	Exec      *Exec   `json:"exec,omitempty"`
 	Attach    *Attach `json:"attach,omitempty"`
 	Probed    *Probed `json:"probed,omitempty"`
-	// Root announces an image, whose files follow as a tar archive.
-	Root *Image `json:"root,omitempty"`
+	// Image announces an image, whose files follow as a tar archive.
+	Image *Image `json:"image,omitempty"`
 }
 
 // isSession reports whether a user has asked for the call, rather than the node itself.
 func (c Call) isSession() bool {
 	probes := c.Exec != nil && c.Exec.Tied || c.Host != "" || c.Probed != nil
-	tends := c.Supply != nil || c.Root != nil || c.Logs != nil || c.Stop != nil || c.Usage || c.Clock != nil || !c.Time.IsZero()
+	tends := c.Supply != nil || c.Image != nil || c.Logs != nil || c.Stop != nil || c.Usage || c.Clock != nil || !c.Time.IsZero()
 	return !probes && !tends
 }
 

@@ -19,9 +19,18 @@ type Origin struct {
 	Digest    string `json:"digest"`
 }
 
+// ImageUse names an image, and says whether a container has it as a volume or as its root.
+// The zero value stands for the main container's root that is the disk itself.
+type ImageUse struct {
+	Reference string `json:"reference"`
+	Volume    bool   `json:"volume,omitempty"`
+}
+
 // Image is what a container image says about how its command runs.
 type Image struct {
 	Origin
+	// Volume is true if the image's files are for a volume.
+	Volume bool `json:"volume,omitempty"`
 	// Bytes is about how much of the disk the image's files take.
 	Bytes      int64    `json:"bytes,omitempty"`
 	Entrypoint []string `json:"entrypoint,omitempty"`
@@ -31,6 +40,9 @@ type Image struct {
 	User       string   `json:"user,omitempty"`
 	StopSignal string   `json:"stopSignal,omitempty"`
 }
+
+// Use returns what the image is for.
+func (i Image) Use() ImageUse { return ImageUse{i.Reference, i.Volume} }
 
 // WithImage combines the pod's settings with the image's, as Kubernetes does. In the result, Args is the
 // whole command line, and User includes the group.
@@ -64,9 +76,9 @@ func (w Workload) CheckNonRoot() error {
 	return nil
 }
 
-// SendRoot gives a container its root. The function pack writes the image's files as a tar archive.
-func (l *Link) SendRoot(ctx context.Context, container string, image Image, pack func(io.Writer) error) error {
-	s, _, err := l.call(ctx, Call{Container: container, Root: &image})
+// SendImage gives a container an image that it needs. The function pack writes the image's files as a tar archive.
+func (l *Link) SendImage(ctx context.Context, container string, image Image, pack func(io.Writer) error) error {
+	s, _, err := l.call(ctx, Call{Container: container, Image: &image})
 	if err != nil {
 		return err
 	}

@@ -5,7 +5,7 @@ import (
 	"time"
 )
 
-// Main is the name by which a guest knows its pod's first ordinary container. That container's image is the root of the VM's disk.
+// Main is the name by which a guest knows its pod's first ordinary container. The VM's disk is made from that container's image.
 const Main = ""
 
 const (
@@ -19,7 +19,7 @@ const (
 // come and go at once, and the rest applies at a command's next start.
 type PodConfig struct {
 	Stamp Stamp `json:"stamp"`
-	// Container is the main container. The node has already combined its workload with its image.
+	// Container is the main container. If its root is the disk, the node has already combined its workload with its image.
 	Container
 	// Others are the pod's other containers, in the order in which they start: init containers, ordinary ones and ephemeral ones.
 	Others []Container `json:"others,omitempty"`
@@ -70,7 +70,7 @@ func (r Role) Initializes() bool { return r == Init || r == Sidecar }
 type Container struct {
 	Name string `json:"name,omitempty"`
 	Role Role   `json:"role,omitempty"`
-	// Image is the reference of the image that the container's root must be made from. It is empty for the main container.
+	// Image is the reference of the image that the container's root must be made from. It is empty if that root is the disk itself.
 	Image string `json:"image,omitempty"`
 	// Target, unless nil, names the container whose processes an ephemeral one sees.
 	Target *string `json:"target,omitempty"`
@@ -78,6 +78,20 @@ type Container struct {
 	// present still replace older ones.
 	Workload *Workload `json:"workload,omitempty"`
 	Mounts   []Mount   `json:"mounts,omitempty"`
+}
+
+// Root names the image of the container's root.
+func (c Container) Root() ImageUse { return ImageUse{Reference: c.Image} }
+
+// Images names every image that the container needs in order to start.
+func (c Container) Images() []ImageUse {
+	uses := []ImageUse{c.Root()}
+	for _, m := range c.Mounts {
+		if m.Medium == OfImage {
+			uses = append(uses, ImageUse{Reference: m.Image, Volume: true})
+		}
+	}
+	return uses
 }
 
 // RestartPolicy says which exits are followed by another start.
@@ -100,6 +114,8 @@ type RestartRule struct {
 	Codes []int32 `json:"codes"`
 	// Except makes the rule apply to all other codes.
 	Except bool `json:"except,omitempty"`
+	// All restarts every container of the pod, beginning with its init containers.
+	All bool `json:"all,omitempty"`
 }
 
 // Stamp identifies one version of a pod config.
@@ -149,8 +165,18 @@ type Workload struct {
 
 // Restarts reports whether an exit with the given code is followed by a start.
 func (w Workload) Restarts(code uint8) bool {
-	applies := func(rule RestartRule) bool { return slices.Contains(rule.Codes, int32(code)) != rule.Except }
-	return slices.ContainsFunc(w.RestartRules, applies) || w.Restart.Restarts(int(code))
+	_, ruled := w.RuleFor(code)
+	return ruled || w.Restart.Restarts(int(code))
+}
+
+// RuleFor returns the first restart rule that applies to an exit code.
+func (w Workload) RuleFor(code uint8) (_ RestartRule, found bool) {
+	for _, rule := range w.RestartRules {
+		if slices.Contains(rule.Codes, int32(code)) != rule.Except {
+			return rule, true
+		}
+	}
+	return RestartRule{}, false
 }
 
 // EnvFile is a variable whose value is read from a file in an emptyDir volume, each time the command starts.
@@ -190,6 +216,8 @@ type Hook struct {
 	Request string        `json:"request,omitempty"`
 	TLS     bool          `json:"tls,omitempty"`
 	Sleep   time.Duration `json:"sleep,omitempty"`
+	// Failure, unless empty, is the error with which the hook fails.
+	Failure string `json:"failure,omitempty"`
 }
 
 // Medium is the kind of storage behind a volume.
@@ -202,6 +230,10 @@ const (
 	InMemory Medium = "memory"
 	// OfFiles holds the files that the node sends, in memory and read-only.
 	OfFiles Medium = "files"
+	// InHugePages is like InMemory, and takes huge pages from the guest's free memory as it needs them.
+	InHugePages Medium = "hugePages"
+	// OfImage holds the files of an image, read-only.
+	OfImage Medium = "image"
 )
 
 // Propagation says whether a container sees what others mount below a volume, and they what it does.
@@ -224,9 +256,11 @@ type Mount struct {
 	Propagation Propagation `json:"propagation,omitempty"`
 
 	Medium Medium `json:"medium"`
-	// Bytes limits the size of an InMemory or OnDisk volume. Zero means no limit.
+	// Image is the reference of an OfImage volume.
+	Image string `json:"image,omitempty"`
+	// Bytes limits the size of a volume that starts empty. Zero means no limit.
 	Bytes int64 `json:"bytes,omitempty"`
-	// Mode holds the permissions of an InMemory or OnDisk volume. If it is nil, everyone may write.
+	// Mode holds the permissions of a volume that starts empty. If it is nil, everyone may write.
 	Mode *uint32 `json:"mode,omitempty"`
 	// Group owns the volume and everything in it.
 	Group uint32 `json:"group,omitempty"`

@@ -65,9 +65,11 @@ type ContainerStatus struct {
 	Logged uint64 `json:"logged,omitempty"`
 	// Probed is true once a Probed call has said that the current run passed its startup probe.
 	Probed bool `json:"probed,omitempty"`
-	// Root says which image the container's root was made from. It is zero for the main container,
-	// and for one that still waits for its image.
+	// Root says which image the container's root was made from. It is zero if that root is the disk
+	// itself, and while the container has none.
 	Root Origin `json:"root,omitzero"`
+	// Needs is the next image that the container's config names and the guest lacks.
+	Needs ImageUse `json:"needs,omitzero"`
 }
 
 // These limit the size of one container's termination message, and of all of a pod's together, as on a kubelet.

@@ -142,6 +142,23 @@ func (s *Store) Make(ctx context.Context, r Request) (config Config, err error) 
 	return config, err
 }
 
+// MakeEmpty writes a disk of the given size that has a file system and no files.
+func (s *Store) MakeEmpty(ctx context.Context, disk string, size int64) error {
+	work, err := os.MkdirTemp(s.dir, "empty-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(work)
+	root, formatted := filepath.Join(work, rootDir), filepath.Join(work, rawDisk)
+	if err := os.Mkdir(root, 0o755); err != nil {
+		return err
+	}
+	if err := s.format(ctx, root, size, formatted); err != nil {
+		return err
+	}
+	return sparse.Copy(ctx, disk, formatted)
+}
+
 // Archive is a container image's files, on their way into a running guest.
 type Archive struct {
 	Config

@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"cmp"
 	"context"
 	"crypto/ecdsa"
 	"crypto/elliptic"
@@ -13,6 +14,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"strings"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -26,6 +28,9 @@ import (
 )
 
 const etcdURL = "http://127.0.0.1:2379"
+
+// featureGates turns on the pod fields that later releases of Kubernetes have by default.
+const featureGates = "ImageVolume=true,EnvFiles=true,ContainerRestartRules=true,ClusterTrustBundle=true,ClusterTrustBundleProjection=true"
 
 // auditPolicy records which Secrets and ConfigMaps the nodes ask for, and what they write.
 const auditPolicy = `apiVersion: audit.k8s.io/v1
@@ -138,14 +143,16 @@ func (in *Inside) startAPIServer(ctx context.Context) (service, error) {
 	if err != nil {
 		return service{}, err
 	}
-	return in.start("kube-apiserver", nil, "kube-apiserver", "--etcd-servers="+etcdURL,
+	program := strings.Fields(cmp.Or(os.Getenv(APIServerVariable), "kube-apiserver"))
+	return in.start("kube-apiserver", nil, append(program, "--etcd-servers="+etcdURL,
 		"--bind-address="+hubAddress, "--advertise-address="+hubAddress, "--secure-port="+apiPort,
 		"--tls-cert-file=../serving.crt", "--tls-private-key-file=../serving.key",
 		"--client-ca-file=../clients.crt", "--kubelet-client-certificate=../kubelet-client.crt", "--kubelet-client-key=../kubelet-client.key",
 		"--audit-policy-file=../audit.yaml", "--audit-log-path="+in.Log("audit"), "--allow-privileged",
 		"--token-auth-file=../tokens.csv", "--authorization-mode=RBAC",
 		"--service-account-key-file=../accounts.key", "--service-account-signing-key-file=../accounts.key",
-		"--service-account-issuer=https://kubernetes.default.svc", "--service-cluster-ip-range=10.202.0.0/24")
+		"--service-account-issuer=https://kubernetes.default.svc", "--service-cluster-ip-range=10.202.0.0/24",
+		"--feature-gates="+featureGates, "--runtime-config=certificates.k8s.io/v1beta1=true")...)
 }
 
 func (in *Inside) startControllers(ctx context.Context, client kubernetes.Interface) error {

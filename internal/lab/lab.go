@@ -25,6 +25,8 @@ import (
 const (
 	// DirVariable overrides where the lab keeps its files, so several can exist.
 	DirVariable = "TORPOR_LAB_DIR"
+	// APIServerVariable names another kube-apiserver than the one that the lab installs, followed by any flags for it.
+	APIServerVariable = "TORPOR_LAB_API_SERVER"
 	// MaxNodes is the largest number of nodes that a lab can have.
 	MaxNodes = 32
 	// InitCommand is the subcommand with which Create starts this program again. It must call Init.

@@ -118,7 +118,7 @@ func renderContainer(pod Report, c Container, blocked, alone bool) ContainerRepo
 		started := asleep || !c.Health.Starting
 		serves := pod.State == Ready || pod.Serving && started && !c.Health.Unready && !alone
 		return ContainerReport{Running: true, Started: started, Ready: serves && (c.Role == guest.Ordinary || c.Role == guest.Sidecar)}
-	case main && pod.Reason == ImagePull && c.Problem.Reason != "":
+	case main && pod.Reason == ImagePull && !pod.Live && c.Problem.Reason != "":
 		return ContainerReport{Reason: c.Problem.Reason, Message: pod.Message}
 	case blocked:
 		return ContainerReport{Reason: PodInitializing}

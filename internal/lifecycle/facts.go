@@ -136,6 +136,8 @@ type GuestFacts struct {
 	StaleConfig bool
 	// ConfigProblem says what the pod names that the node cannot get, such as a Secret.
 	ConfigProblem string
+	// PullProblem says why the main container does not get an image that it needs.
+	PullProblem Problem
 	// Draining is true while the node has yet to read the end of the containers' output.
 	Draining bool
 	// Grace is true if the guest can be asked to end, and its grace period has not passed.

@@ -217,7 +217,7 @@ func (r *Report) guest(f Facts) {
 	case !f.Address.Confirmed:
 		r.awaitAddress(f)
 	case f.Agent.Command == guest.BackingOff:
-		r.Reason, r.Message = Container{ContainerStatus: f.Agent.ContainerStatus}.obstacle()
+		r.Reason, r.Message = Container{ContainerStatus: f.Agent.ContainerStatus, Problem: f.PullProblem}.obstacle()
 	case f.Agent.Command == guest.Exited:
 		r.Reason, r.Message = NotReady, fmt.Sprintf("the first container has ended with exit code %d, and others still run", f.Agent.ExitCode)
 	case f.AgentDue, f.Agent.Command == "" && !f.FullOS:
@@ -226,6 +226,8 @@ func (r *Report) guest(f Facts) {
 		r.blameContainer(initializer)
 	case f.ConfigProblem != "" && (!r.Running || f.StaleConfig):
 		r.Reason, r.Message = MissingConfig, f.ConfigProblem
+	case !r.Running && f.PullProblem.Reason != "":
+		r.Reason, r.Message = f.PullProblem.Reason, f.PullProblem.Message
 	case !r.Running:
 		r.Message = underway("waiting for the command to start", f.Since)
 	case f.StaleConfig:

@@ -98,6 +98,7 @@ type Network interface {
 // Images makes root disks, and archives of the roots of further containers.
 type Images interface {
 	Make(context.Context, image.Request) (image.Config, error)
+	MakeEmpty(ctx context.Context, disk string, size int64) error
 	Export(ctx context.Context, r image.Request, send func(image.Archive) error) error
 }
 

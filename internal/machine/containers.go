@@ -41,7 +41,7 @@ func (v *view) containerStatuses(pod *claimant, report lifecycle.Report) []Conta
 	main := &known[slices.IndexFunc(known, func(c lifecycle.Container) bool { return c.Name == guest.Main })]
 	// Only the agent says when a command begins. A full-OS guest has none, and earlier releases did not store it.
 	main.Began = main.Began || r.Machine.FullOS() && r.Used() || len(r.Machine.Containers) == 0 && (r.Stage == lifecycle.Saved || r.Machine.Memory.Restored)
-	if report.Reason == lifecycle.ImagePull {
+	if report.Reason == lifecycle.ImagePull && !report.Live {
 		main.Problem.Reason = lifecycle.ImagePull
 		if v.attempt.failures > 1 {
 			main.Problem.Reason = lifecycle.ImagePullBackOff
@@ -70,23 +70,28 @@ func (v *view) containerStatuses(pod *claimant, report lifecycle.Report) []Conta
 
 // awaitsImage reports whether the pod has a container that the guest has yet to start with its image. Such a guest must be awake.
 func (v *view) awaitsImage(wanted spec.VM) bool {
-	if len(wanted.Others) == 0 || !v.record.Machine.RunsContainers() {
+	if !v.record.Machine.RunsContainers() {
 		return false
 	}
 	r := v.guest.Apply(v.record)
+	if !r.Done && r.Machine.MainRootFor(wanted) != r.Machine.MainRoot.Reference {
+		return true
+	}
 	return slices.ContainsFunc(wanted.Others, func(c spec.Container) bool {
 		stored := r.Container(c.Name)
-		return !stored.Done && stored.Root.Reference != image.Redact(c.Image)
+		// An ephemeral container can be neither corrected nor removed, so a wrong image would keep the guest awake for ever.
+		givenUp := c.Role == guest.Ephemeral && stored.Blocked != ""
+		return !stored.Done && !givenUp && stored.Root.Reference != image.Redact(c.Image)
 	})
 }
 
-// exportImage returns the function by which the monitor gets the images of a pod's other containers.
+// exportImage returns the function by which the monitor gets a pod's images.
 func (w *worker) exportImage(in spec.Intent) monitor.ExportImage {
 	request := image.Request{Owner: in.Pod.Namespace, Size: w.record().Machine.Size.DiskBytes}
 	secrets := w.record().PullSecretsFor(in)
-	return func(ctx context.Context, c spec.Container, send func(image.Archive) error) error {
+	return func(ctx context.Context, wanted spec.Image, send func(image.Archive) error) error {
 		request := request
-		request.Reference, request.Pull, request.Keychains = c.Image, c.Pull, w.credentials.Keychains(secrets)
+		request.Reference, request.Pull, request.Keychains = wanted.Reference, wanted.Pull, w.credentials.Keychains(secrets)
 		return w.node.Images.Export(ctx, request, send)
 	}
 }

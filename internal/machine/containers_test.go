@@ -127,3 +127,46 @@ func TestASleepingGuestIsWokenForAnEphemeralContainer(t *testing.T) {
 		n.until("a", "asleep with its debugger", func(s machine.Status, _ bool) bool { return s.Sleep.Asleep && s.Container("debugger").Running })
 	})
 }
+
+func TestAnEphemeralContainerWithoutAnImageDoesNotKeepItsGuestAwake(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.change(func() { n.missingImages = map[string]error{"typo:1": errors.New("manifest unknown")} })
+		n.Set(pod("a", lifecycle.Run, sleepsWhenIdle, func(in *spec.Intent) {
+			in.Spec.Others = []spec.Container{{Name: "debugger", Role: guest.Ephemeral, Image: "typo:1"}}
+		}))
+		n.until("a", "asleep", func(s machine.Status, _ bool) bool { return s.Sleep.Asleep })
+		for range 10 {
+			time.Sleep(time.Minute)
+			if s, _ := n.Status("a"); !s.Sleep.Asleep || s.Container("debugger").Reason != lifecycle.ImagePullBackOff {
+				n.Fatalf("%+v", s)
+			}
+		}
+	})
+}
+
+func TestANewMainImageWakesItsGuestAndEitherImageContinuesTheVM(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		next := func(in *spec.Intent) { in.Spec.Image = "next:1" }
+		hasRoot := func(want string) func(machine.Status, bool) bool {
+			return func(s machine.Status, _ bool) bool {
+				return s.State == lifecycle.Ready && s.Container(guest.Main).Root.Reference == want
+			}
+		}
+		boot := n.run("a", sleepsWhenIdle)
+		first := n.until("a", "asleep", func(s machine.Status, _ bool) bool { return s.Sleep.Asleep }).Container(guest.Main).Root.Reference
+		n.Set(pod("a", lifecycle.Run, sleepsWhenIdle, next))
+		n.until("a", "updated", hasRoot("next:1"))
+
+		n.leave("a", lifecycle.Keep, next)
+		n.restart()
+		n.Sweep(nil)
+		n.Set(pod("b", lifecycle.Run, func(in *spec.Intent) { in.Spec.Image = "third:1" }))
+		n.await("b", lifecycle.Failed, "made from the image")
+		n.Set(pod("b", lifecycle.Run, next))
+		n.until("b", "continued", hasRoot("next:1"))
+		if n.run("b") != boot {
+			n.Error("the guest lost its memory")
+		}
+		n.until("b", "back on its disk", hasRoot(first))
+	})
+}

@@ -216,7 +216,9 @@ func (n *node) wantEvents(want ...string) {
 }
 
 func (n *node) Make(_ context.Context, r image.Request) (config image.Config, err error) {
-	n.change(func() { config, err = image.Config{Cmd: []string{"serve"}, Boot: n.boot}, n.imageErr })
+	n.change(func() {
+		config, err = image.Config{Digest: "digest of " + r.Reference, Cmd: []string{"serve"}, Boot: n.boot}, n.imageErr
+	})
 	if err == nil {
 		err = r.Accept(config)
 	}
@@ -226,6 +228,10 @@ func (n *node) Make(_ context.Context, r image.Request) (config image.Config, er
 		}
 	}
 	return config, err
+}
+
+func (n *node) MakeEmpty(_ context.Context, disk string, _ int64) error {
+	return os.WriteFile(disk, []byte("empty"), 0o600)
 }
 
 func (n *node) Export(_ context.Context, r image.Request, send func(image.Archive) error) (err error) {
@@ -244,7 +250,7 @@ func (n *node) Supply(_ context.Context, pod spec.Pod, _ netip.Addr) (s spec.Pod
 	s.Workload = &guest.Workload{Hostname: pod.Name, Env: []string{"POD=" + pod.UID}}
 	n.change(func() {
 		for _, c := range n.others[pod.UID] {
-			s.Others = append(s.Others, guest.Container{Name: c.Name, Role: c.Role, Workload: s.Workload})
+			s.Others = append(s.Others, guest.Container{Name: c.Name, Role: c.Role, Image: c.Image, Workload: s.Workload})
 		}
 	})
 	return s, nil

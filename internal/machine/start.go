@@ -75,18 +75,25 @@ func (w *worker) build(ctx context.Context, in spec.Intent) error {
 	if errors.Is(err, image.ErrUnusable) {
 		return lifecycle.Because(lifecycle.InvalidPod, err)
 	}
+	r := w.record()
+	// The other containers need not wait for this image. The guest gets it later, as it gets theirs.
+	if err != nil && ctx.Err() == nil && wanted.SeveralContainers() {
+		config, r.Machine.ImageRoot = image.Config{}, image.Redact(wanted.Image)
+		err = w.node.Images.MakeEmpty(ctx, dir.File(state.DiskFile), wanted.Size.DiskBytes)
+	}
 	if err != nil {
 		return lifecycle.Because(lifecycle.ImagePull, err)
 	}
 	if err := durable.Sync(dir.Data()); err != nil {
 		return err
 	}
-	r := w.record()
 	r.Machine.Config, r.Machine.Size = config, wanted.SizeFor(config)
 	if err := w.store.Advance(r, lifecycle.Cold); err != nil {
 		return err
 	}
-	w.events.Normal(in.Pod, "Pulled", "the VM has a disk made from %s", image.Redact(wanted.Image))
+	if r.Machine.ImageRoot == "" {
+		w.events.Normal(in.Pod, "Pulled", "the VM has a disk made from %s", image.Redact(wanted.Image))
+	}
 	return nil
 }
 
@@ -175,8 +182,8 @@ func (w *worker) wholePodConfig(ctx context.Context, pod spec.Pod, machine state
 	if config.CanBegin() {
 		return config, nil
 	}
-	if err == nil {
-		err = config.WithImage(machine.Config).Workload.CheckNonRoot()
+	if err == nil && machine.ImageRoot == "" {
+		err = config.WithMainRoot("", machine.Config).Workload.CheckNonRoot()
 	}
 	return config, lifecycle.Because(lifecycle.MissingConfig, err)
 }

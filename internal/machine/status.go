@@ -24,6 +24,8 @@ type Status struct {
 	Hypervisor string
 	// Used is true if a guest has run.
 	Used bool
+	// RunsContainers is false for a full-OS guest, and for one whose agent knows only the main container.
+	RunsContainers bool
 	// Ended is when a Finished VM ended.
 	Ended time.Time
 	// Snapshot is the reference of the VM's newest state, while the registry has that.
@@ -85,7 +87,7 @@ func (v *view) status(pod *claimant) Status {
 	}
 	s.ID = r.ID
 	s.Hypervisor = r.Machine.Platform.Hypervisor
-	s.Used = r.Used()
+	s.Used, s.RunsContainers = r.Used(), r.Machine.RunsContainers()
 	s.Ended = r.Ended
 	if r.Stage == lifecycle.Saved && v.pushed {
 		s.Snapshot = r.Snapshot.Reference + "@" + r.Snapshot.Digest

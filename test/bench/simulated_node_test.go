@@ -155,6 +155,8 @@ func (s *simulated) Make(_ context.Context, r image.Request) (image.Config, erro
 	return image.Config{Cmd: []string{"serve"}}, os.WriteFile(r.Disk, []byte(r.Reference), 0o600)
 }
 
+func (s *simulated) MakeEmpty(context.Context, string, int64) error { return errors.ErrUnsupported }
+
 func (s *simulated) Export(context.Context, image.Request, func(image.Archive) error) error {
 	return errors.ErrUnsupported
 }

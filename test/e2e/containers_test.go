@@ -203,3 +203,72 @@ func TestAGuestLoadsItsKernelsModulesAlsoAfterAMove(t *testing.T) {
 		truncate -s 8M image; mkdosfs image >/dev/null; mount -o loop -t vfat image disk; : </dev/fuse
 		cut -d' ' -f1 /proc/modules | grep -cxE 'overlay|loop|vfat|fuse'`, "below\n4")
 }
+
+func TestANewMainImageGetsAFreshRootAndTheEditCanBeUndone(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t)
+	const second, third = rig.Registry + "/lab/edited:2", rig.Registry + "/lab/edited:3"
+	pushToolsImage(r, second)
+	pushToolsImage(r, third)
+	settings := r.WithSpec("{terminationGracePeriodSeconds: 1, volumes: [{name: data, emptyDir: {}}]}")
+	mounts := r.WithContainer("volumeMounts: [{name: data, mountPath: /data}]")
+	g := r.Create("edited", "node-1", settings, mounts)
+	g.Await("ready", "")
+	change := func(image string) {
+		restarts := g.Container().RestartCount
+		r.MustKubectl("set", "image", "pod/edited", "main="+image)
+		g.Until("on "+image, func() bool {
+			return g.IsReady() && g.Container().Image == image && g.Container().RestartCount > restarts
+		})
+	}
+	const show = "echo $FROM $(cat /tmp/mark /data/mark 2>/dev/null)"
+	g.Sh("echo first >/tmp/mark; echo volume >/data/mark")
+	change(second)
+	g.WantSh(show+"; echo second >/tmp/mark", "tools volume")
+	change(third)
+	g.WantSh(show, "tools volume")
+
+	// The roots travel with the VM, and outlast a crash.
+	g.Hibernate()
+	g.Remove()
+	g = r.Create("edited", "node-2", settings, mounts, rig.WithImage(third))
+	g.Await("ready", "")
+	g.Sh("echo third >/tmp/mark; sync")
+	restarts := g.Container().RestartCount
+	testenv.Must(t, syscall.Kill(r.PID(g.VMDir()+"/run"), syscall.SIGKILL))
+	g.Until("booted again", func() bool {
+		return g.IsReady() && g.Container().RestartCount > restarts
+	})
+	g.WantSh(show, "tools third volume")
+	change(second)
+	g.WantSh(show, "tools second volume")
+	change(rig.LabImage)
+	g.WantSh(show, "first volume")
+}
+
+func TestTheOtherContainersRunWhileTheMainImageCannotBePulled(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t)
+	const late, data = rig.Registry + "/lab/late-main:1", rig.Registry + "/lab/data:1"
+	g := r.Create("headless", "node-1",
+		r.WithSpec("{terminationGracePeriodSeconds: 1, volumes: [{name: env, emptyDir: {}}, {name: data, image: {reference: '"+data+"'}}]}"),
+		r.WithContainer(`{env: [{name: FOUND, valueFrom: {fileKeyRef: {volumeName: env, path: vars, key: KEY}}}],
+			volumeMounts: [{name: data, mountPath: /data}, {name: data, mountPath: /part, subPath: etc}]}`),
+		r.WithOthers(`
+initContainers:
+  - {name: first, command: [sh, -c, "echo KEY=value >/env/vars"], volumeMounts: [{name: env, mountPath: /env}], resources: {limits: {memory: 32Mi}}}
+containers:
+  - {name: beside, command: [sleep, "99999"], resources: {limits: {memory: 32Mi}}}
+  - name: ruled
+    command: [sh, -c, "echo >>/runs; test $(wc -l </runs) = 1 && exit 42; exec sleep 99999"]
+    restartPolicy: Never
+    restartPolicyRules: [{action: Restart, exitCodes: {operator: In, values: [42]}}]
+    resources: {limits: {memory: 32Mi}}`), rig.WithImage(late))
+	g.AwaitColumns("2/3 ImagePullBackOff")
+	pushToolsImage(r, late)
+	g.Await("creating", "lab/data")
+	pushToolsImage(r, data)
+	g.AwaitColumns("3/3 Running")
+	g.WantShIn("main", "echo $FROM $FOUND; stat -c %s /data/odd; head -c 4 /part/passwd; touch /data/tmp/new 2>&1 | grep -o Read-only", "tools value\n5\nrootRead-only")
+	testenv.Must(t, rig.Same("the restarts", fmt.Sprint(g.Container().RestartCount, g.Named("ruled").RestartCount, " ", g.Container().Image), "0 1 "+late))
+}

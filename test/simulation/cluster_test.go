@@ -93,7 +93,7 @@ func othersOf(uid string) []protocol.Container {
 	if uid[len(uid)-1]%2 == 0 {
 		return nil
 	}
-	return []protocol.Container{{Name: "setup", Role: protocol.Init}, {Name: "proxy", Role: protocol.Sidecar}}
+	return []protocol.Container{{Name: "setup", Role: protocol.Init, Image: "setup:1"}, {Name: "proxy", Role: protocol.Sidecar, Image: "proxy:1"}}
 }
 
 // intent is what the provider makes of a pod.
@@ -106,7 +106,7 @@ func (h *history) intent(p pod, gone bool) spec.Intent {
 		},
 	}
 	for _, c := range othersOf(p.uid) {
-		in.Spec.Others = append(in.Spec.Others, spec.Container{Name: c.Name, Role: c.Role, Image: c.Name + ":1"})
+		in.Spec.Others = append(in.Spec.Others, spec.Container{Name: c.Name, Role: c.Role, Image: c.Image})
 	}
 	if p.sleepy {
 		in.Spec.SleepAfter = sleepAfter

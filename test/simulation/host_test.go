@@ -175,6 +175,11 @@ func (d *daemon) Make(ctx context.Context, r image.Request) (image.Config, error
 	return image.Config{Cmd: []string{"serve"}}, d.change(ctx, "makes a disk", func() error { return os.WriteFile(r.Disk, []byte(blank), 0o600) })
 }
 
+func (d *daemon) MakeEmpty(ctx context.Context, disk string, _ int64) error {
+	_, err := d.Make(ctx, image.Request{Disk: disk})
+	return err
+}
+
 func (d *daemon) Export(ctx context.Context, r image.Request, send func(image.Archive) error) error {
 	return send(image.Archive{Config: image.Config{Digest: r.Reference}, Pack: func(io.Writer) error { return ctx.Err() }})
 }

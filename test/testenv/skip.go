@@ -31,6 +31,8 @@ const (
 	EmulatedHost Part = "emulated-host"
 	// History is this repository's Git history, from which older releases are built.
 	History Part = "history"
+	// NewerKubernetes is an API server that knows the pod fields which the lab's own does not.
+	NewerKubernetes Part = "newer-kubernetes"
 	// Operator is the real cocoon-operator with its CRDs.
 	Operator Part = "operator"
 	// QEMUNodes are lab nodes that run their guests under QEMU.
@@ -41,7 +43,7 @@ const (
 	Root Part = "root"
 )
 
-var parts = []Part{CloudHypervisorBinary, CloudHypervisorFirmware, EmulatedHost, History, Operator, QEMUNodes, ReferenceFiles, Root}
+var parts = []Part{CloudHypervisorBinary, CloudHypervisorFirmware, EmulatedHost, History, NewerKubernetes, Operator, QEMUNodes, ReferenceFiles, Root}
 
 // Require ends the test if something is missing: with a failure under TORPOR_TEST_NO_SKIP, and otherwise with a skip.
 func Require(t testing.TB, missing error) {

@@ -275,7 +275,8 @@ func (g *fakeGuest) Save(ctx context.Context, dir string) ([]string, error) {
 		return nil, err
 	}
 	return []string{fakeState}, g.do("Save", func() (err error) {
-		g.host.saved[g.spec.Dir] = fakeMemory{guest.Status{ContainerStatus: guest.ContainerStatus{Started: g.agent.Started}, Supplied: g.agent.Supplied, Others: g.agent.Others}, g.config}
+		main := guest.ContainerStatus{Started: g.agent.Started, Root: g.agent.Root, Needs: g.agent.Needs}
+		g.host.saved[g.spec.Dir] = fakeMemory{guest.Status{ContainerStatus: main, Supplied: g.agent.Supplied, Others: g.agent.Others}, g.config}
 		if g.spec.CopyOnWrite {
 			err = errors.Join(os.Remove(g.spec.MemoryFile), g.write(g.spec.MemoryFile))
 		}

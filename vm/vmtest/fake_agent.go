@@ -59,10 +59,10 @@ func (g *fakeGuest) serve(conn net.Conn) {
 			}
 		case call.Supply != nil:
 			say(func(status *guest.Status) { g.configure(status, *call.Supply) })
-		case call.Root != nil:
+		case call.Image != nil:
 			_ = guest.SendValue(s, answer)
 			if _, err := io.Copy(io.Discard, &guest.Reader{Stream: s}); err == nil {
-				say(func(status *guest.Status) { g.startContainer(status, call.Container, call.Root.Origin) })
+				say(func(status *guest.Status) { g.startContainer(status, call.Container, call.Image.Origin) })
 			}
 		case program == "env", program == "true" && g.do("True", func() error { return nil }) == nil:
 			// The first answer says that the program has started, and the second that it has exited.
@@ -133,22 +133,37 @@ func (g *fakeGuest) configure(status *guest.Status, config guest.PodConfig) {
 	for _, wanted := range config.Others {
 		c := status.Container(wanted.Name)
 		c.Command = cmp.Or(c.Command, guest.Starting)
+		c.Needs = needOf(c, wanted)
 		others = append(others, c)
 	}
-	if len(others) > 0 {
+	if config.Image == "" {
+		status.Root = guest.Origin{}
+	}
+	status.Needs = needOf(status.ContainerStatus, config.Container)
+	if len(others) > 0 || config.Image != "" {
 		status.Started = cmp.Or(status.Started, time.Now())
 	}
 	g.config, status.Supplied, status.Others = config, config.Stamp, others
 }
 
+func needOf(c guest.ContainerStatus, wanted guest.Container) guest.ImageUse {
+	if c.Command == guest.Exited || c.Root.Reference == wanted.Image {
+		return guest.ImageUse{}
+	}
+	return wanted.Root()
+}
+
 // startContainer runs a container that has got its root. An init container succeeds at once.
 func (g *fakeGuest) startContainer(status *guest.Status, name string, root guest.Origin) {
+	if name == guest.Main {
+		status.Root, status.Needs = root, guest.ImageUse{}
+	}
 	ends := slices.ContainsFunc(g.config.Others, func(c guest.Container) bool { return c.Name == name && c.Role == guest.Init })
 	changeOthers(status, func(c *guest.ContainerStatus) {
 		if c.Name != name {
 			return
 		}
-		c.Root, c.Command, c.Started = root, guest.Running, time.Now()
+		c.Root, c.Needs, c.Command, c.Started = root, guest.ImageUse{}, guest.Running, time.Now()
 		if ends {
 			c.Command, c.Last = guest.Exited, guest.Exit{Started: c.Started, Ended: c.Started}
 		}

@@ -100,8 +100,8 @@ func (c *supervisor) accept(s *guest.Stream, call guest.Call) (session, error) {
 			c.journal.send(s, call.Logs.From)
 			return guest.Answer{}
 		}, nil
-	case call.Root != nil:
-		return func() guest.Answer { return answerFor(c.receiveRoot(*call.Root, &guest.Reader{Stream: s})) }, nil
+	case call.Image != nil:
+		return func() guest.Answer { return answerFor(c.receiveImage(*call.Image, &guest.Reader{Stream: s})) }, nil
 	default:
 		return nil, errors.New("the guest's agent is too old for this")
 	}

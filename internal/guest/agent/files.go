@@ -16,7 +16,7 @@ import (
 const (
 	// stagingDir is a tmpfs, so that no Secret reaches the disk.
 	stagingDir = "/staging"
-	// keptDir holds the volumes and the other roots that are on the disk. The main container sees it as empty.
+	// keptDir holds the volumes and the images that are on the disk. The main container sees it as empty.
 	keptName = "/.torpor"
 	keptDir  = diskDir + keptName
 )
@@ -118,8 +118,8 @@ func (f *files) prepare(c guest.Container) (spec container.Spec, err error) {
 		return spec, err
 	}
 
-	spec = container.Spec{Root: rootOf(c.Name), Workload: w}
-	if _, err := os.Stat(keptDir); err == nil && c.Name == guest.Main {
+	spec = container.Spec{Root: filesOf(c.Name, c.Root()), Workload: w}
+	if _, err := os.Stat(keptDir); err == nil && spec.Root == diskDir {
 		spec.Hidden = keptName
 	}
 	if w.MessageFile != "" {
@@ -132,12 +132,13 @@ func (f *files) prepare(c guest.Container) (spec container.Spec, err error) {
 	}
 	for _, m := range c.Mounts {
 		key := mountKey{c.Name, m.Path}
-		source, err := f.source(key, f.latest[key])
+		source, err := f.source(key, m)
 		if err != nil {
 			return spec, fmt.Errorf("mount the volume %s at %s: %w", m.Volume, m.Path, err)
 		}
 		spec.Binds = append(spec.Binds, container.Bind{
-			Source: source, Path: m.Path, ReadOnly: m.ReadOnly || m.Medium == guest.OfFiles, Options: m.Options, Propagation: m.Propagation,
+			Source: source, Path: m.Path, ReadOnly: m.ReadOnly || m.Medium == guest.OfFiles || m.Medium == guest.OfImage,
+			Options: m.Options, Propagation: m.Propagation,
 		})
 	}
 	spec.Workload.Env, err = f.withEnvFiles(w)

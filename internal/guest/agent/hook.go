@@ -29,6 +29,8 @@ func (r *run) hook(h *guest.Hook, as guest.Workload) error {
 		cancel()
 	}()
 	switch {
+	case h.Failure != "":
+		return errors.New(h.Failure)
 	case len(h.Args) > 0:
 		as.Args, as.Stdin, as.TTY = h.Args, false, false
 		p, err := r.children.exec(r.pid, as, guest.TerminalSize{})

@@ -53,7 +53,7 @@ func (a *agent) assumeIdentity(nic netlink.Link, id guest.Identity) error {
 		return os.NewSyscallError("set the hostname", err)
 	}
 	if a.pod != nil {
-		return a.pod.files.rename(id)
+		return a.pod.files.rename(id, a.pod.roots())
 	}
 	if err := renameOS(id); err != nil {
 		return err
@@ -74,13 +74,27 @@ func writeBusMachineID(root, id string) {
 	}
 }
 
-// rename gives every container's root the new machine id.
-func (f *files) rename(id guest.Identity) error {
+// roots returns the directory of every root that the pod's containers have.
+func (p *pod) roots() []string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	roots := []string{diskDir}
+	for _, c := range p.containers {
+		for use := range c.images {
+			if use.Reference != "" && !use.Volume {
+				roots = append(roots, filesOf(c.name, use))
+			}
+		}
+	}
+	return roots
+}
+
+// rename gives the roots the new machine id.
+func (f *files) rename(id guest.Identity, roots []string) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	err := f.writeEtc("hostname", id.Hostname+"\n")
-	others, _ := filepath.Glob(rootOf("*")) // The pattern is valid.
-	for _, root := range append(others, diskDir) {
+	for _, root := range roots {
 		writeBusMachineID(root, id.MachineID)
 		etc, unresolved := securejoin.SecureJoin(root, "/etc")
 		// A new file is renamed into place, because an image may have a dangling link there.

@@ -3,6 +3,7 @@ package agent
 import (
 	"cmp"
 	"log/slog"
+	"os"
 	"slices"
 	"sync"
 	"time"
@@ -36,6 +37,7 @@ type pod struct {
 	// ending is true once no container may start again.
 	ending  bool
 	evicted string
+	restart podRestart
 }
 
 func newPod(a *agent) *pod {
@@ -162,19 +164,29 @@ func (p *pod) finish(c *supervisor) {
 	if c.role != guest.Init || c.failed() {
 		unix.Sync()
 	}
-	if err := c.removeUnneededRoots(); err != nil {
-		slog.Error("cannot remove a container's root", "container", c.name, "error", err)
+	if c.role == guest.Ephemeral {
+		c.receiving.Lock()
+		defer c.receiving.Unlock()
+		if err := os.RemoveAll(containerDir(c.name)); err != nil {
+			slog.Error("cannot remove a container's root", "container", c.name, "error", err)
+		}
 	}
 	p.change(func() {
-		c.status.Command = guest.Exited
-		c.released = c.role != guest.Init || c.status.ExitCode == 0
 		close(c.done)
+		c.status.Command, c.status.Needs = guest.Exited, guest.ImageUse{}
+		if c.role == guest.Ephemeral {
+			clear(c.images)
+		} else if p.restart.underway && !p.ending && !c.dropped {
+			c.status.Command = c.waiting()
+			return
+		}
+		c.released = c.role != guest.Init || c.status.ExitCode == 0
 		if c.dropped {
 			p.containers = slices.DeleteFunc(p.containers, func(other *supervisor) bool { return other == c })
 			p.reconcile()
 		}
 		works := func(other *supervisor) bool { return other.role == guest.Ordinary && !closed(other.done) }
-		if !p.ending && (!c.released && !c.dropped || !slices.ContainsFunc(p.containers, works)) {
+		if !p.ending && !p.restart.underway && (!c.released && !c.dropped || !slices.ContainsFunc(p.containers, works)) {
 			p.end(p.config.Grace)
 		}
 	})
@@ -185,6 +197,10 @@ func (p *pod) end(grace time.Duration) {
 	p.ending = true
 	var earlier []<-chan struct{}
 	for _, c := range p.containers {
+		// A container may have ended for a restart of the pod, which now does not come.
+		if closed(c.done) {
+			c.status.Command = guest.Exited
+		}
 		if c.role != guest.Sidecar {
 			c.end(grace, nil)
 			earlier = append(earlier, c.done)

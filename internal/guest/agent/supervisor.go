@@ -33,7 +33,9 @@ type supervisor struct {
 	name    string
 	role    guest.Role
 	journal *journal
-	// receiving is held while the container's root is written.
+	// firstRun is the number of the supervisor's first run.
+	firstRun uint32
+	// receiving is held while the container's images are written or removed.
 	receiving sync.Mutex
 	// final is closed once the container may not start again, and done once it has ended for good.
 	final, done chan struct{}
@@ -46,9 +48,8 @@ type supervisor struct {
 	// config is the last that was complete, and configPod is the UID of the pod that it belongs to.
 	config    guest.Container
 	configPod string
-	// image is the one that the next run gets, and is nil while there is none. unused is true until a run has had it.
-	image   *guest.Image
-	unused  bool
+	// images are those that the container has on the disk. The map is nil until the first config has come.
+	images  map[guest.ImageUse]storedImage
 	current *run
 	// hooked is true once the postStart hook of the current run has succeeded.
 	hooked bool
@@ -62,49 +63,48 @@ type supervisor struct {
 
 // newSupervisor starts a supervisor, which waits for the container's turn. The caller must hold the pod's lock.
 func (p *pod) newSupervisor(wanted guest.Container) *supervisor {
-	c := &supervisor{
-		pod: p, name: wanted.Name, role: wanted.Role, final: make(chan struct{}), done: make(chan struct{}), replaced: make(chan struct{}, 1),
-		journal: &journal{moved: make(chan struct{}), onUnread: func() { signal(p.agent.changed) }},
-		status:  guest.ContainerStatus{Name: wanted.Name, Command: guest.Starting},
-	}
-	if c.name == guest.Main {
-		// Its root is the disk, and the node has applied its image's defaults.
-		c.image = &guest.Image{}
-	} else if image, found := loadRoot(c.name); found {
-		c.image, c.status.Root = &image, image.Origin
-	}
+	c := p.idleSupervisor(wanted.Name, wanted.Role)
 	go c.supervise()
 	return c
+}
+
+func (p *pod) idleSupervisor(name string, role guest.Role) *supervisor {
+	return &supervisor{
+		pod: p, name: name, role: role, final: make(chan struct{}), done: make(chan struct{}), replaced: make(chan struct{}, 1),
+		journal: &journal{moved: make(chan struct{}), onUnread: func() { signal(p.agent.changed) }},
+		status:  guest.ContainerStatus{Name: name, Command: guest.Starting},
+	}
 }
 
 // configure takes a config for the next start. Done is true if the container ended for good before this boot.
 // The caller must hold the pod's lock.
 func (c *supervisor) configure(wanted guest.Container, pod string, done bool) {
+	if c.images == nil {
+		c.images = loadImages(c.name)
+	}
 	if wanted.Workload == nil {
 		return
 	}
 	c.config, c.configPod = wanted, pod
-	c.followConfig()
 	if done && c.status.Started.IsZero() && wanted.Workload.Restart != guest.Always {
 		c.end(0, nil)
 	}
+	c.followConfig()
 }
 
-// ownWorkload returns the settings of the pod that the guest now runs for. The caller must hold the pod's lock.
-func (c *supervisor) ownWorkload() (guest.Workload, error) {
-	if c.image == nil || c.config.Workload == nil || !c.pod.agent.runsFor(c.configPod) {
+// ownWorkload returns the settings of the pod that the guest now runs for, in a root of the given image.
+// The caller must hold the pod's lock.
+func (c *supervisor) ownWorkload(root guest.ImageUse) (guest.Workload, error) {
+	if c.config.Workload == nil || !c.pod.agent.runsFor(c.configPod) {
 		return guest.Workload{}, errNotSupplied
 	}
-	return c.config.Workload.WithImage(*c.image), nil
+	return c.config.Workload.WithImage(c.images[root].Image), nil
 }
-
-// hasImage reports whether the container has the image that its config names. The caller must hold the pod's lock.
-func (c *supervisor) hasImage() bool { return c.image != nil && c.image.Reference == c.config.Image }
 
 // startable reports whether the container has all that it needs but its turn. The caller must hold the pod's lock.
 func (c *supervisor) startable() bool {
-	w, err := c.ownWorkload()
-	return err == nil && c.hasImage() && w.CheckNonRoot() == nil
+	w, err := c.ownWorkload(c.config.Root())
+	return err == nil && c.hasImages() && w.CheckNonRoot() == nil
 }
 
 // sessionWorkload returns the settings for an exec or a hook. After a fork, a clone or a replacement, the running
@@ -113,7 +113,7 @@ func (c *supervisor) sessionWorkload() (guest.Workload, error) {
 	if c.pod.agent.runsFor(c.current.pod) {
 		return c.current.workload, nil
 	}
-	return c.ownWorkload()
+	return c.ownWorkload(guest.ImageUse{Reference: c.status.Root.Reference})
 }
 
 // running returns the current run if its command is running, and the settings for a program beside that.
@@ -144,10 +144,15 @@ func (c *supervisor) stopRun(stop guest.Stop) {
 
 // end stops the container for good. Its stop signal waits for the channels in after. The caller must hold the pod's lock.
 func (c *supervisor) end(grace time.Duration, after []<-chan struct{}) {
+	c.endWith(func() { c.terminate(grace, after) })
+}
+
+// endWith is end with another way to stop the current run.
+func (c *supervisor) endWith(stop func()) {
 	if !closed(c.final) {
 		close(c.final)
 	}
-	c.stopCurrent = func() { c.terminate(grace, after) }
+	c.stopCurrent = stop
 	if c.current != nil {
 		c.stopCurrent()
 	}
@@ -178,7 +183,7 @@ func (c *supervisor) releaseIfStarted() {
 // supervise starts the container when it is its turn, and restarts it until no further run is due.
 func (c *supervisor) supervise() {
 	defer c.pod.finish(c)
-	for number, failures := uint32(0), 0; ; number, failures = number+1, failures+1 {
+	for number, failures := c.firstRun, 0; ; number, failures = number+1, failures+1 {
 		began := time.Now()
 		if again := c.runOnce(number); !again {
 			return
@@ -202,8 +207,8 @@ func (c *supervisor) awaitStart(number uint32) (config guest.Container, pod stri
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for ; !closed(c.final); p.changed.Wait() {
-		w, err := c.ownWorkload()
-		if err != nil || !c.hasImage() || !p.online || number == 0 && !p.hasTurn(c) {
+		w, err := c.ownWorkload(c.config.Root())
+		if err != nil || !c.hasImages() || !p.online || number == c.firstRun && !p.hasTurn(c) {
 			continue
 		}
 		signal(p.agent.changed)
@@ -214,6 +219,7 @@ func (c *supervisor) awaitStart(number uint32) (config guest.Container, pod stri
 		c.status.Command, c.status.Problem, c.status.Probed = guest.Starting, "", false
 		c.status.Restarts, c.status.Started = number, time.Now()
 		c.current, c.hooked = nil, false
+		c.noteUse()
 		select {
 		case <-c.replaced:
 		default:
@@ -250,6 +256,9 @@ func (c *supervisor) runOnce(number uint32) (again bool) {
 	again = w.Restarts(code) || r.stopping.Load() && w.Restart != guest.Never
 	c.pod.change(func() {
 		replaced := r.outdated.Load()
+		if rule, _ := w.RuleFor(code); rule.All && !replaced && !closed(c.final) {
+			c.pod.restartAll()
+		}
 		again = (again || replaced) && !closed(c.final)
 		exit.Started, exit.Ended, exit.Message = c.status.Started, time.Now(), cmp.Or(exit.Message, problem)
 		c.status.ExitCode, c.status.Last, c.status.Problem = code, exit, problem
@@ -262,8 +271,8 @@ func (c *supervisor) runOnce(number uint32) (again bool) {
 }
 
 func (c *supervisor) start(r *run, config guest.Container) error {
-	if err := c.useNewRoot(config); err != nil {
-		return err
+	if err := c.removeEarlierImages(config); err != nil {
+		slog.Error("cannot remove a container's earlier images", "container", c.name, "error", err)
 	}
 	spec, err := c.pod.files.prepare(config)
 	if err != nil {

@@ -5,10 +5,12 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"reflect"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -21,9 +23,16 @@ import (
 
 // source creates a volume if needed, and returns the path within it to mount.
 func (f *files) source(key mountKey, m guest.Mount) (dir string, err error) {
-	if m.Medium == guest.OfFiles {
+	switch m.Medium {
+	case guest.OfImage:
+		return securejoin.SecureJoin(filesOf(key.container, guest.ImageUse{Reference: m.Image, Volume: true}), m.SubPath)
+	case guest.OfFiles:
+		// The files may have changed since the container's config was last complete.
+		if latest := f.latest[key]; latest.Medium == guest.OfFiles {
+			m = latest
+		}
 		dir, err = f.stage(key, m)
-	} else {
+	default:
 		dir, err = f.emptyDir(m)
 	}
 	if err == nil {
@@ -44,11 +53,16 @@ func (f *files) emptyDir(m guest.Mount) (dir string, err error) {
 	if m.Mode != nil {
 		mode = *m.Mode
 	}
-	if m.Medium == guest.InMemory {
-		dir = filepath.Join(stagingDir, "volume-"+m.Volume)
+	dir = filepath.Join(stagingDir, "volume-"+m.Volume)
+	switch m.Medium {
+	case guest.InHugePages:
+		// The guest's memory bounds the number of pages.
+		unbounded := os.WriteFile("/proc/sys/vm/nr_overcommit_hugepages", []byte(strconv.Itoa(math.MaxInt32)), 0)
+		err = cmp.Or(unbounded, mountAll([]mount{{"hugetlbfs", dir, "pagesize=2M"}}), share(dir, mode, m.Group))
+	case guest.InMemory:
 		size := cmp.Or(strings.TrimPrefix(fmt.Sprint(m.Bytes), "0"), "100%")
 		err = errors.Join(mountAll([]mount{{"tmpfs", dir, "size=" + size}}), share(dir, mode, m.Group))
-	} else {
+	default:
 		dir = filepath.Join(keptDir, m.Volume)
 		err = cmp.Or(makeShared(dir, mode, m.Group), unix.Mount(dir, dir, "", unix.MS_BIND, ""))
 	}

@@ -45,7 +45,7 @@ func CheckFits(wanted spec.VM, from state.Machine, driver vm.Driver) error {
 	source := wanted.From
 	var mismatch error
 	switch {
-	case source.Parent != "" && from.Image != wanted.Image:
+	case source.Parent != "" && !from.HasImage(wanted.Image):
 		mismatch = fmt.Errorf("%s was made from the image %.256q, which a fork must name too", source.Parent, image.Redact(from.Image))
 	case source.MostMemory > 0 && from.Size.MemoryBytes > source.MostMemory:
 		mismatch = fmt.Errorf("%s has %s of memory, which is more than the pod's limit", source.Name(), units.Bytes(from.Size.MemoryBytes))
@@ -73,7 +73,10 @@ func (s Source) MachineFor(blank state.Machine) state.Machine {
 	m := s.Machine
 	m.Namespace, m.NamespaceUID, m.NamespaceSeen = blank.Namespace, blank.NamespaceUID, time.Time{}
 	m.Controller = blank.Controller
-	m.Image = blank.Image
+	if blank.Image != m.Image {
+		// The pod's own name for its image stands for the root that the source has now.
+		m.Image, m.ImageRoot = blank.Image, cmp.Or(m.MainRoot.Reference, m.ImageRoot)
+	}
 	m.MAC, m.Address = blank.MAC, netip.Addr{}
 	m.MachineID = hex.EncodeToString(id)
 	m.Template = false

@@ -1,6 +1,7 @@
 package monitor
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -29,9 +30,18 @@ func (s Status) Apply(r state.Record) state.Record {
 	if s.Agent.Supplied.Digest != "" {
 		var others []state.Container
 		for _, said := range s.Agent.Others {
-			others = append(others, r.Container(said.Name).With(said))
+			c := r.Container(said.Name).With(said)
+			c.Blocked = cmp.Or(s.problem(said.Name).Reason, c.Blocked)
+			if said.Root.Reference != "" {
+				c.Blocked = ""
+			}
+			others = append(others, c)
 		}
 		r.Machine.Containers = others
+		// Until the main container has a root, a zero one does not mean the disk.
+		if s.Agent.Root.Reference != "" || !s.Agent.Started.IsZero() {
+			r.Machine.MainRoot = s.Agent.Root
+		}
 	}
 	return r
 }
@@ -48,6 +58,9 @@ func (s Status) Containers(r state.Record, wanted spec.VM) []lifecycle.Container
 		*one = lifecycle.Container{Role: c.Role, Began: stored.Began(), Done: stored.Done, Health: s.health(c, r.Machine), Problem: s.problem(c.Name)}
 		if !s.fullOS {
 			one.ContainerStatus = s.Agent.Container(c.Name)
+		}
+		if stored.Blocked != "" && one.Command == "" {
+			one.Problem = lifecycle.Problem{Reason: stored.Blocked, Message: "the node tries again when the guest next runs"}
 		}
 		one.Began = one.Began || one.Command == guest.Running
 		one.Name, one.ExitCode = c.Name, stored.ExitCode
@@ -81,7 +94,7 @@ func (s Status) problem(name string) lifecycle.Problem {
 		return oneContainer
 	case name != guest.Main && s.AgentAnswered() && s.Agent.Version < guest.ContainersVersion:
 		return oldAgent
-	case found.pull.Reason != "":
+	case s.pullProblem(name).Reason != "":
 		return found.pull
 	case found.config != "":
 		return lifecycle.Problem{Reason: lifecycle.MissingConfig, Message: found.config}
@@ -90,13 +103,21 @@ func (s Status) problem(name string) lifecycle.Problem {
 	}
 }
 
+// pullProblem says why a container does not get the image that it needs now.
+func (s Status) pullProblem(name string) lifecycle.Problem {
+	if found := s.found[name]; found.pulled == s.Agent.Container(name).Needs {
+		return found.pull
+	}
+	return lifecycle.Problem{}
+}
+
 // Facts returns what the status says of the guest of the given VM and pod. It leaves the waits and the grace period to the caller.
 // JustWoken is true while a guest that has woken from sleep is taken to be as it fell asleep.
 func (s Status) Facts(r state.Record, in spec.Intent, justWoken bool) lifecycle.GuestFacts {
 	machine := r.Machine
 	s.fullOS = machine.FullOS()
 	f := lifecycle.GuestFacts{
-		Address: s.Address, Agent: s.Agent, ConfigProblem: s.configProblem,
+		Address: s.Address, Agent: s.Agent, ConfigProblem: s.configProblem, PullProblem: s.pullProblem(guest.Main),
 		Health: s.health(spec.Container{Name: guest.Main, Probes: in.Spec.Probes}, machine),
 		FullOS: s.fullOS, Restored: machine.Memory.Restored,
 		NeedsIdentity: machine.Memory.NeedsIdentity && s.Agent.MachineID != machine.MachineID,

@@ -64,6 +64,8 @@ type Monitor struct {
 	link   guest.Link
 	// resumed takes the gate of a guest that has been paused, to be opened once its clock is set.
 	resumed chan *Gate
+	// agentSpoke is notified after each status of the agent.
+	agentSpoke wait.Signal
 	// workload is the latest command and environment that the pod gives its main container.
 	workload atomic.Pointer[guest.Workload]
 	// probing measures the time that probes take.
@@ -82,7 +84,7 @@ type Monitor struct {
 // Start begins to follow the guest's address and its agent, until Stop is called or ctx ends.
 func Start(ctx context.Context, c Config) *Monitor {
 	memory := c.Record.Machine.Memory
-	m := &Monitor{config: c, fullOS: c.Record.Machine.FullOS(), resumed: make(chan *Gate, 1), tasks: map[taskName]task{}}
+	m := &Monitor{config: c, fullOS: c.Record.Machine.FullOS(), resumed: make(chan *Gate, 1), agentSpoke: make(wait.Signal, 1), tasks: map[taskName]task{}}
 	m.ctx, m.cancel = context.WithCancel(ctx)
 	m.status = Status{Since: time.Now(), WatchedAddress: c.Address, fullOS: m.fullOS, wokeFromSleep: c.WokeFromSleep, inheritedRun: memory.Inherited}
 	if c.PassedProbes {
@@ -107,6 +109,7 @@ func Start(ctx context.Context, c Config) *Monitor {
 					}
 				}
 			})
+			m.agentSpoke.Notify()
 		})
 	})
 	return m
@@ -168,7 +171,7 @@ func (m *Monitor) Remember(r state.Record, now Status) (updated state.Record, ch
 	memory.Inherited = now.inheritedRun
 	// A pod of one container is stored when that restarts. In a larger one, a reboot must also know which have begun or are done.
 	progressed := len(updated.Machine.Containers) > 0 && (updated.Started != r.Started || updated.Done != r.Done || !slices.Equal(updated.Machine.Containers, r.Machine.Containers))
-	return updated, *memory != r.Machine.Memory || updated.Reruns != r.Reruns || progressed
+	return updated, *memory != r.Machine.Memory || updated.Reruns != r.Reruns || updated.Machine.MainRoot != r.Machine.MainRoot || progressed
 }
 
 // Reconcile starts and stops the monitor's tasks to fit the pod, the record and the guest's status.
@@ -178,8 +181,8 @@ func (m *Monitor) Reconcile(in spec.Intent, r state.Record, now Status, terminat
 	m.ensure(taskName{kind: terminateTask}, keyIf(terminate), func(ctx context.Context) {
 		m.askToEnd(ctx, guest.Main, guest.Stop{Final: true, Grace: in.Spec.Grace})
 	})
-	m.supplyPodConfig(in.Pod, now)
-	m.supplyRoots(in, now, export)
+	m.supplyPodConfig(in, now)
+	m.supplyImages(in, now, export)
 	for _, c := range in.Spec.Containers() {
 		m.runProbes(in, c, r, now, terminate)
 	}
@@ -229,7 +232,7 @@ type taskKind int
 const (
 	logTask taskKind = iota
 	podConfigTask
-	rootTask
+	imageTask
 	probeTask
 	terminateTask
 	unhealthyTask

@@ -15,20 +15,27 @@ import (
 var errEnvironmentUnknown = errors.New("the node does not have the pod's environment yet; try again")
 
 // supplyPodConfig keeps a container guest's commands, environments and volumes up to date.
-func (m *Monitor) supplyPodConfig(pod spec.Pod, now Status) {
+func (m *Monitor) supplyPodConfig(in spec.Intent, now Status) {
 	wanted := now.AgentAnswered() && !m.fullOS && m.config.Address.IsValid()
-	m.ensure(taskName{kind: podConfigTask}, keyIf(wanted, now.Agent.BootID), func(ctx context.Context) { m.followPodConfig(ctx, pod, now.Agent) })
+	mainRoot := m.config.Record.Machine.MainRootFor(in.Spec)
+	task, digest := taskName{kind: podConfigTask}, now.Agent.Supplied.Digest
+	if m.tasks[task].key != "" {
+		digest = "" // The task that makes way may have sent a config of which the status does not tell yet.
+	}
+	m.ensure(task, keyIf(wanted, now.Agent.BootID, mainRoot), func(ctx context.Context) {
+		m.followPodConfig(ctx, in.Pod, mainRoot, digest, now.Agent)
+	})
 }
 
-// followPodConfig sends each new config to the guest, whose agent has begun with the given status.
-func (m *Monitor) followPodConfig(ctx context.Context, pod spec.Pod, agent guest.Status) {
-	digest := agent.Supplied.Digest
+// followPodConfig sends each new config to the guest, whose agent has begun with the given status
+// and is known to have the config with the given digest.
+func (m *Monitor) followPodConfig(ctx context.Context, pod spec.Pod, mainRoot, digest string, agent guest.Status) {
 	for failures := 0; ctx.Err() == nil; {
 		config, problem := m.config.PodConfig.Supply(ctx, pod, m.config.Address)
 		if agent.Version < guest.ContainersVersion {
 			config.Others = nil
 		}
-		complete := config.WithImage(m.config.Record.Machine.Config)
+		complete := config.WithMainRoot(mainRoot, m.config.Record.Machine.Config)
 		if complete.Workload != nil {
 			m.workload.Store(complete.Workload)
 		}

@@ -56,7 +56,9 @@ type findings struct {
 	probedRun string
 	passing   bool
 	// pull and config say why the guest could not be given the container's image or config.
+	// pulled is the image that pull is about.
 	pull   lifecycle.Problem
+	pulled guest.ImageUse
 	config string
 }
 

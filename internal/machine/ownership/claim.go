@@ -109,7 +109,7 @@ func (c *Claim) checkPermitted(ctx context.Context) error {
 		return c.nothingToRestore()
 	case machine.Namespace != c.in.Pod.Namespace:
 		return lifecycle.Because(lifecycle.NameInUse, fmt.Errorf("the VM name %s has saved state that belongs to another namespace; choose another name", wanted.Name))
-	case machine.Image != wanted.Image:
+	case !machine.HasImage(wanted.Image):
 		return lifecycle.Because(lifecycle.NameInUse, fmt.Errorf(
 			"the VM name %s has saved state made from the image %.256q; use that image to resume it (deleting that pod while it runs then discards it), or choose another name",
 			wanted.Name, image.Redact(machine.Image)))

@@ -22,6 +22,24 @@ type Container struct {
 	Probes probe.Set
 }
 
+// Image is an image that a pod names, with its pull policy.
+type Image struct {
+	Reference string
+	Pull      image.Pull
+}
+
+// ImageFor finds what a guest asks for on behalf of a container, if the pod names it. A guest can get no other image.
+func (v VM) ImageFor(c Container, use guest.ImageUse) (_ Image, named bool) {
+	candidates := v.ImageVolumes
+	if !use.Volume {
+		candidates = []Image{{c.Image, c.Pull}}
+	}
+	if n := slices.IndexFunc(candidates, func(i Image) bool { return image.Redact(i.Reference) == use.Reference }); n >= 0 && use.Reference != "" {
+		return candidates[n], true
+	}
+	return Image{}, false
+}
+
 // Containers returns all of the pod's containers, in the order in which they start.
 func (v VM) Containers() []Container {
 	inits := 0

@@ -36,10 +36,12 @@ type PodConfig struct {
 	Changed <-chan struct{}
 }
 
-// WithImage adds the defaults of the main container's image, and then the digest. The guest has the other containers' images itself.
-func (c PodConfig) WithImage(from image.Config) guest.PodConfig {
-	if c.Workload != nil {
-		c.Workload = new(c.Workload.WithImage(from.ForGuest("")))
+// WithMainRoot names the image of the main container's root, and then adds the digest. If root is empty, that root is
+// the disk, and the defaults of the disk's image are added. The guest has those of any other image itself.
+func (c PodConfig) WithMainRoot(root string, disk image.Config) guest.PodConfig {
+	c.Image = root
+	if c.Workload != nil && root == "" {
+		c.Workload = new(c.Workload.WithImage(disk.ForGuest("")))
 	}
 	sum := sha256.New()
 	_ = json.NewEncoder(sum).Encode(c.PodConfig) // Plain values always encode.

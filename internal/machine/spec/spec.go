@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -60,6 +61,8 @@ type VM struct {
 	Image string
 	// Others are the pod's containers but the main one, in the order in which they start.
 	Others []Container
+	// ImageVolumes are the images that the pod mounts as volumes.
+	ImageVolumes []Image
 	// PullSecrets name Secrets in the pod's namespace, for images and snapshots.
 	PullSecrets []string
 	Size        Size
@@ -97,6 +100,11 @@ type VM struct {
 
 // PastDeadline reports whether the pod has been active for longer than it allows.
 func (v VM) PastDeadline() bool { return !v.Deadline.IsZero() && !time.Now().Before(v.Deadline) }
+
+// SeveralContainers reports whether the pod was created with more than its main container.
+func (v VM) SeveralContainers() bool {
+	return slices.ContainsFunc(v.Others, func(c Container) bool { return c.Role != guest.Ephemeral })
+}
 
 // SizeFor returns the size of a VM that is made from the given image.
 func (v VM) SizeFor(from image.Config) Size {

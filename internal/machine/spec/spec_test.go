@@ -22,7 +22,7 @@ func TestPodAndImageCombineAsInKubernetes(t *testing.T) {
 		"command args as app:8":  as("", "8", []string{"command"}, []string{"args"}),
 		"entry cmd as 7:8":       as("7", "8", nil, nil),
 	} {
-		if w := config.WithImage(from).Workload; strings.Join(w.Args, " ")+" as "+w.User != want {
+		if w := config.WithMainRoot("", from).Workload; strings.Join(w.Args, " ")+" as "+w.User != want {
 			t.Errorf("%+v, want %s", w, want)
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/lifecycle"
 )
 
 // Container is what is stored of one container, so that its pod's status holds while no guest runs.
@@ -23,6 +24,8 @@ type Container struct {
 	Exit     guest.Exit `json:"exit,omitzero"`
 	// Done is true if the container has ended for good.
 	Done bool `json:"done,omitempty"`
+	// Blocked says why the node could not give the container its first image or config.
+	Blocked lifecycle.Reason `json:"blocked,omitempty"`
 }
 
 // Began reports whether the container's command has ever been started.
@@ -41,7 +44,10 @@ func (c Container) With(said guest.ContainerStatus) Container {
 // Container returns what is stored of the named container. For the main one, that is in the record's own fields.
 func (r Record) Container(name string) Container {
 	if name == guest.Main {
-		root := guest.Origin{Reference: r.Machine.Image, Digest: r.Machine.Config.Digest}
+		root := r.Machine.MainRoot
+		if root.Reference == "" && r.Machine.Config.Digest != "" {
+			root = guest.Origin{Reference: r.Machine.Image, Digest: r.Machine.Config.Digest}
+		}
 		return Container{Root: root, Restarts: r.Restarts, Reruns: r.Reruns, Started: r.Started, ExitCode: r.ExitCode, Exit: r.Exit, Done: r.Done}
 	}
 	if n := slices.IndexFunc(r.Machine.Containers, func(c Container) bool { return c.Name == name }); n >= 0 {

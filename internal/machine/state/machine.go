@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	// Version 3 adds Modules and Containers. A machine of version 2 becomes one of version 3 when it next boots.
+	// Version 3 adds Modules and all that is about containers. A machine of version 2 becomes one of version 3 when it next boots.
 	oldestMachineVersion, machineVersion = 2, 3
 	// maxOtherFile is the largest kernel, initramfs, disk of modules, firmware, seed or device state that a snapshot may have.
 	maxOtherFile = image.MaxBootFile
@@ -40,6 +40,11 @@ type Machine struct {
 	Windows   bool         `json:"windows,omitempty"`
 	// Modules is true if the guest has the disk with its kernel's modules.
 	Modules bool `json:"modules,omitempty"`
+	// ImageRoot is empty if Image stands for the files of the disk itself. Otherwise it is the reference of the
+	// root, in a directory of the disk, that Image stands for.
+	ImageRoot string `json:"imageRoot,omitempty"`
+	// MainRoot names the image of the main container's root. It is zero if that root is the disk itself.
+	MainRoot guest.Origin `json:"mainRoot,omitzero"`
 	// Containers are those of the guest but the main one.
 	Containers []Container `json:"containers,omitempty"`
 	// NamespaceUID tells the VM's namespace from others of the same name.
@@ -160,6 +165,20 @@ func (m Machine) FullOS() bool { return m.Config.FullOS() }
 
 // RunsContainers reports whether the guest has booted with an agent that runs more than the main container.
 func (m Machine) RunsContainers() bool { return !m.FullOS() && m.Version > oldestMachineVersion }
+
+// MainRootFor returns the reference of the root that a pod's main container is to have. It is empty for the disk itself.
+// The image of a clone's pod names a template, and so cannot replace a root.
+func (m Machine) MainRootFor(wanted spec.VM) string {
+	if wanted.Image == m.Image || wanted.From.Template != "" || !m.RunsContainers() {
+		return m.ImageRoot
+	}
+	return image.Redact(wanted.Image)
+}
+
+// HasImage reports whether the machine was made from the image, or its main container now runs it.
+func (m Machine) HasImage(reference string) bool {
+	return reference == m.Image || m.MainRoot.Reference != "" && image.Redact(reference) == m.MainRoot.Reference
+}
 
 // HasAgent reports whether the guest is known to run the agent.
 func (m Machine) HasAgent() bool { return !m.FullOS() || m.Memory.Agent }

@@ -117,6 +117,8 @@ func (r *Reporter) nodeObject(readySince metav1.Time) *corev1.Node {
 			Capacity:        n.Capacity.DeepCopy(),
 			Allocatable:     n.allocatable(),
 			Addresses:       []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: n.Address.String()}},
+			// A newer scheduler sends pods that use these fields only to nodes that name them, in sorted order.
+			DeclaredFeatures: []string{"RestartAllContainersOnContainerExits", "VolumeBindMountOptions"},
 			NodeInfo: corev1.NodeSystemInfo{
 				OperatingSystem: "linux", Architecture: runtime.GOARCH, KubeletVersion: kubeletVersion,
 				ContainerRuntimeVersion: fmt.Sprintf("%s://%s-%s", platform.Hypervisor, platform.Version, platform.Accelerator),

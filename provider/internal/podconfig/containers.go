@@ -89,6 +89,7 @@ func (c Container) restartRules() (rules []guest.RestartRule) {
 		if on := rule.ExitCodes; on != nil {
 			rules = append(rules, guest.RestartRule{
 				Codes: on.Values, Except: on.Operator == corev1.ContainerRestartRuleOnExitCodesOpNotIn,
+				All: rule.Action == corev1.ContainerRestartRuleActionRestartAllContainers,
 			})
 		}
 	}

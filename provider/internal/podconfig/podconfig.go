@@ -64,9 +64,11 @@ type podCache struct {
 	changed chan struct{}
 
 	// busy guards the fields below.
-	busy     sync.Mutex
-	tokens   map[string]*token
-	services []string
+	busy         sync.Mutex
+	tokens       map[string]*token
+	anchors      map[string]trustAnchors
+	certificates map[string]*podCertificate
+	services     []string
 }
 
 // New returns a source that watches until ctx ends.
@@ -125,7 +127,9 @@ func (s *Source) Supply(ctx context.Context, id spec.Pod, address netip.Addr) (s
 	s.mu.Lock()
 	b := builder{Source: s, ctx: ctx, pod: s.Pod(id), podCache: s.pods[id.UID], address: address}
 	if b.pod != nil && b.podCache == nil {
-		b.podCache = &podCache{changed: make(chan struct{}, 1), tokens: map[string]*token{}}
+		b.podCache = &podCache{
+			changed: make(chan struct{}, 1), tokens: map[string]*token{}, anchors: map[string]trustAnchors{}, certificates: map[string]*podCertificate{},
+		}
 		s.pods[id.UID] = b.podCache
 	}
 	s.mu.Unlock()

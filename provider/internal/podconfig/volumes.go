@@ -8,12 +8,14 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
 
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/machine/spec"
 )
 
@@ -51,10 +53,13 @@ func (b builder) mounts(v *variables) (mounts []guest.Mount, expires time.Time, 
 		}
 		var err error
 		var until time.Time
-		if volume := b.pod.Spec.Volumes[n]; volume.EmptyDir == nil {
-			mount.Files, until, err = b.files(Projection(volume), mount.Group != 0)
-		} else {
+		switch volume := b.pod.Spec.Volumes[n]; {
+		case volume.EmptyDir != nil:
 			describeEmptyDir(&mount, volume.EmptyDir)
+		case volume.Image != nil:
+			mount.Medium, mount.Image = guest.OfImage, image.Redact(strings.TrimSpace(volume.Image.Reference))
+		default:
+			mount.Files, until, err = b.files(volume.Name, Projection(volume), mount.Group != 0)
 		}
 		size := 0
 		for _, file := range mount.Files {
@@ -74,11 +79,14 @@ func (b builder) mounts(v *variables) (mounts []guest.Mount, expires time.Time, 
 	return mounts, expires, problems
 }
 
+// Media has the media of emptyDir volumes that a guest can provide.
+var Media = map[corev1.StorageMedium]guest.Medium{
+	corev1.StorageMediumDefault: guest.OnDisk, corev1.StorageMediumMemory: guest.InMemory,
+	corev1.StorageMediumHugePages: guest.InHugePages, corev1.StorageMediumHugePagesPrefix + "2Mi": guest.InHugePages,
+}
+
 func describeEmptyDir(mount *guest.Mount, volume *corev1.EmptyDirVolumeSource) {
-	mount.Medium = guest.OnDisk
-	if volume.Medium == corev1.StorageMediumMemory {
-		mount.Medium = guest.InMemory
-	}
+	mount.Medium = Media[volume.Medium]
 	if volume.SizeLimit != nil {
 		mount.Bytes = int64(min(volume.SizeLimit.AsApproximateFloat64(), spec.MaxDisk))
 	}
@@ -118,7 +126,7 @@ func Projection(v corev1.Volume) *corev1.ProjectedVolumeSource {
 	}
 }
 
-func (b builder) files(volume *corev1.ProjectedVolumeSource, shared bool) (files []guest.File, expires time.Time, problems error) {
+func (b builder) files(volumeName string, volume *corev1.ProjectedVolumeSource, shared bool) (files []guest.File, expires time.Time, problems error) {
 	if volume == nil {
 		return nil, expires, errors.New("its kind is not supported")
 	}
@@ -156,7 +164,11 @@ func (b builder) files(volume *corev1.ProjectedVolumeSource, shared bool) (files
 		return nil
 	}
 
-	for _, source := range volume.Sources {
+	// A credential belongs to the command's user, who can then read it under any mode.
+	ownerOr := func(user *int64) *int64 {
+		return cmp.Or(user, volume.DefaultUser, containerSecurity(b.pod, b.container.Container).RunAsUser)
+	}
+	for n, source := range volume.Sources {
 		var err error
 		switch {
 		case source.Secret != nil:
@@ -173,9 +185,23 @@ func (b builder) files(volume *corev1.ProjectedVolumeSource, shared bool) (files
 			var held token
 			held, err = b.token(source.ServiceAccountToken)
 			expires = earlier(expires, held.expires)
-			// The token belongs to the command's user, who can then read it under any mode.
-			owner := cmp.Or(source.ServiceAccountToken.User, volume.DefaultUser, containerSecurity(b.pod, b.container.Container).RunAsUser)
-			add(source.ServiceAccountToken.Path, nil, owner, []byte(held.text))
+			add(source.ServiceAccountToken.Path, nil, ownerOr(source.ServiceAccountToken.User), []byte(held.text))
+		case source.ClusterTrustBundle != nil:
+			var anchors []byte
+			anchors, err = b.trustAnchors(source.ClusterTrustBundle)
+			add(source.ClusterTrustBundle.Path, nil, ownerOr(source.ClusterTrustBundle.User), anchors)
+		case source.PodCertificate != nil:
+			var held credential
+			want := source.PodCertificate
+			held, err = b.certificate(fmt.Sprint(volumeName, "/", n), want)
+			expires = earlier(expires, held.expires)
+			for name, content := range map[string][]byte{
+				want.KeyPath: held.key, want.CertificateChainPath: held.chain, want.CredentialBundlePath: slices.Concat(held.key, held.chain),
+			} {
+				if name != "" {
+					add(name, nil, ownerOr(want.User), content)
+				}
+			}
 		}
 		problems = errors.Join(problems, err)
 	}

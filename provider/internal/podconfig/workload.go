@@ -159,7 +159,7 @@ func hookOf(from *corev1.LifecycleHandler, c *corev1.Container, address netip.Ad
 		return &guest.Hook{Sleep: Seconds(from.Sleep.Seconds)}, nil
 	}
 	if from.Exec == nil && from.HTTPGet == nil {
-		return nil, errors.New("use exec, sleep or httpGet, since no kubelet runs any other kind")
+		return &guest.Hook{Failure: "only exec, sleep and httpGet hooks can run, as on a kubelet"}, nil
 	}
 	check, err := checkOf(corev1.ProbeHandler{Exec: from.Exec, HTTPGet: from.HTTPGet}, c)
 	if err != nil || len(check.Args) > 0 {

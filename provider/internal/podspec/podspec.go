@@ -92,6 +92,12 @@ func (t Translator) Intent(pod *corev1.Pod, want lifecycle.Want) spec.Intent {
 		wanted.PullSecrets = append(wanted.PullSecrets, secret.Name)
 	}
 
+	for _, volume := range pod.Spec.Volumes {
+		if from := volume.Image; from != nil {
+			wanted.ImageVolumes = append(wanted.ImageVolumes, spec.Image{Reference: strings.TrimSpace(from.Reference), Pull: image.Pull(from.PullPolicy)})
+		}
+	}
+
 	wanted.MilliCPURequest, wanted.MilliCPULimit = cpuOf(pod)
 	if seconds, start := pod.Spec.ActiveDeadlineSeconds, pod.Status.StartTime; seconds != nil && start != nil {
 		wanted.Deadline = start.Add(podconfig.Seconds(*seconds)).UTC()

@@ -81,8 +81,8 @@ func unsupportedInContainer(pod *corev1.Pod, c corev1.Container) []string {
 	appArmor := cmp.Or(ofContainer.AppArmorProfile, ofPod.AppArmorProfile)
 	names := namesInUse([]feature{
 		{"volumeDevices", len(c.VolumeDevices) > 0},
-		{"restartPolicyRules with an action other than Restart", slices.ContainsFunc(c.RestartPolicyRules, func(r corev1.ContainerRestartRule) bool {
-			return r.Action != corev1.ContainerRestartRuleActionRestart
+		{"restartPolicyRules with an unknown action", slices.ContainsFunc(c.RestartPolicyRules, func(r corev1.ContainerRestartRule) bool {
+			return r.Action != corev1.ContainerRestartRuleActionRestart && r.Action != corev1.ContainerRestartRuleActionRestartAllContainers
 		})},
 		{"a Localhost seccompProfile", seccomp != nil && seccomp.Type == corev1.SeccompProfileTypeLocalhost},
 		{"a Localhost appArmorProfile", appArmor != nil && appArmor.Type == corev1.AppArmorProfileTypeLocalhost},
@@ -127,14 +127,14 @@ func unsupportedVolumes(pod *corev1.Pod) (names []string) {
 		switch empty, files := volume.EmptyDir, podconfig.Projection(volume); {
 		case files != nil:
 			for _, source := range files.Sources {
-				if source.Secret == nil && source.ConfigMap == nil && source.DownwardAPI == nil && source.ServiceAccountToken == nil {
+				if source == (corev1.VolumeProjection{}) {
 					kinds = append(kinds, sourceName(source))
 				}
 			}
+		case volume.Image != nil:
 		case empty == nil:
 			kinds = append(kinds, sourceName(volume.VolumeSource))
-		case empty.Medium == corev1.StorageMediumMemory:
-		case empty.Medium != corev1.StorageMediumDefault:
+		case podconfig.Media[empty.Medium] == "":
 			kinds = append(kinds, "the medium "+string(empty.Medium))
 		}
 		for _, kind := range kinds {
