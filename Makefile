@@ -1,7 +1,7 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation test-long test-disk-image test-docker simulate chaos test-operator test-newer-kubernetes test-guides upstream-suite conformance test-lifecycle bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
+.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation test-long test-disk-image test-docker simulate chaos test-operator test-newer-kubernetes test-guides upstream-suite conformance test-lifecycle test-network bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -121,12 +121,16 @@ upstream-suite:
 # The tests that are both Conformance and NodeConformance, and those of sidecars and container lifecycles.
 # FOCUS is a pattern that picks among them.
 FOCUS =
-WITH_UPSTREAM = $(call strict) go test -count=1 -timeout=120m -v ./test/conformance -suite='$(CURDIR)/bin/upstream' -focus='$(FOCUS)'
+WITH_UPSTREAM = $(call strict) go test -count=1 -timeout=8h -v ./test/conformance -suite='$(CURDIR)/bin/upstream' -focus='$(FOCUS)'
 conformance: test-tools upstream-suite
 	$(WITH_UPSTREAM) -run=TestNodeConformance
 
 test-lifecycle: test-tools upstream-suite
 	$(WITH_UPSTREAM) -run=TestContainerLifecycles
+
+# The Conformance tests of DNS and Services, and the tests of NetworkPolicy.
+test-network: test-tools upstream-suite
+	$(WITH_UPSTREAM) -run=TestNetwork
 
 # Measures the targets of docs/reference/performance.md, and fails if one is missed. BENCH picks among them.
 BENCH = .

@@ -6,15 +6,20 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get, create]
+    # The other Nodes say which subnets they have, and how to reach them.
+    verbs: [get, list, watch, create]
   - apiGroups: [""]
     resources: [pods]
     # The node patches pods to lift their default tolerations.
     verbs: [get, list, watch, patch, delete]
   # A namespace's UID distinguishes it from an earlier one of the same name. The UID of kube-system identifies the cluster.
+  # NetworkPolicies select namespaces by their labels.
   - apiGroups: [""]
     resources: [namespaces]
-    verbs: [get]
+    verbs: [get, list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
   # The node looks up a pod's top-level controller, such as the Deployment above its ReplicaSet.
   - apiGroups: [apps]
     resources: [replicasets]
@@ -35,7 +40,7 @@ rules:
   - apiGroups: [certificates.k8s.io]
     resources: [clustertrustbundles]
     verbs: [list]
-  # Services provide the service environment variables of pods.
+  # Services provide the service environment variables of pods, and the address of the cluster's DNS.
   - apiGroups: [""]
     resources: [services]
     verbs: [get, list]
@@ -56,6 +61,16 @@ kind: ClusterRoleBinding
 metadata:
   name: torpor-node
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: torpor-node}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}
+  - {kind: ServiceAccount, name: torpor-node, namespace: torpor-vms}
+---
+# On a host with no kubelet, kube-proxy runs with the node's credentials.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: torpor-kube-proxy
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:node-proxier"}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}
   - {kind: ServiceAccount, name: torpor-node, namespace: torpor-vms}

@@ -2,8 +2,6 @@ package provider
 
 import (
 	"context"
-	"errors"
-	"net/url"
 	"strconv"
 	"time"
 
@@ -29,7 +27,7 @@ func podInformer(node string) func(kubernetes.Interface, time.Duration) cache.Sh
 		var informer cache.SharedIndexInformer
 		list := func(ctx context.Context, options metav1.ListOptions) (*corev1.PodList, error) {
 			options.FieldSelector = onThisNode
-			return untilAnswered(ctx, func() (*corev1.PodList, error) { return pods.List(ctx, options) })
+			return apicall.UntilAnswered(ctx, func() (*corev1.PodList, error) { return pods.List(ctx, options) })
 		}
 		justListed := false
 		informer = cache.NewSharedIndexInformer(&cache.ListWatch{
@@ -39,7 +37,7 @@ func podInformer(node string) func(kubernetes.Interface, time.Duration) cache.Sh
 			},
 			WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
 				options.FieldSelector = onThisNode
-				return untilAnswered(ctx, func() (_ watch.Interface, err error) {
+				return apicall.UntilAnswered(ctx, func() (_ watch.Interface, err error) {
 					current := &corev1.PodList{}
 					resumed := !justListed && options.SendInitialEvents == nil
 					justListed = false
@@ -93,19 +91,5 @@ func hideMissedDeletions(current *corev1.PodList, known cache.Store) watch.Filte
 		last = last.DeepCopy()
 		last.ResourceVersion = pod.ResourceVersion
 		return watch.Event{Type: watch.Deleted, Object: last}, true
-	}
-}
-
-// untilAnswered repeats a request until it reaches the API server. A request that the server refuses is left to
-// client-go's slower back-off.
-func untilAnswered[T any](ctx context.Context, request func() (T, error)) (T, error) {
-	for attempt := 0; ; attempt++ {
-		answer, err := request()
-		if _, unreached := errors.AsType[*url.Error](err); !unreached {
-			return answer, err
-		}
-		if cancelled := apicall.Reconnect.Sleep(ctx, attempt); cancelled != nil {
-			return answer, err
-		}
 	}
 }

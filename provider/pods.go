@@ -87,7 +87,7 @@ func (p *Provider) syncPod(name cache.ObjectName) {
 		return // The pod is gone, and podRemoved deals with that.
 	}
 	_, known := p.machines.Status(string(pod.UID))
-	if known || !podstatus.HasEnded(pod) && !podspec.IsStatic(pod) {
+	if known || !podstatus.HasEnded(pod) && !podspec.IsStatic(pod) && !podspec.IsHostAgent(pod) {
 		in := p.translator.Intent(pod, p.outage.want(pod))
 		if !known && !in.Want.Leaving() {
 			p.warnIgnored(pod, podspec.Ignored(pod))
@@ -98,6 +98,7 @@ func (p *Provider) syncPod(name cache.ObjectName) {
 		p.podConfigs.Forget(string(pod.UID))
 	}
 	p.podConfigs.Edited(string(pod.UID))
+	p.network.policies.PodChanged(string(pod.UID), false)
 	p.statusQueue.Add(name)
 }
 
@@ -121,6 +122,7 @@ func (p *Provider) podRemoved(pod *corev1.Pod) {
 		want = p.outage.want(pod)
 	}
 	p.machines.Set(p.translator.Intent(pod, want))
+	p.network.policies.PodChanged(string(pod.UID), true)
 	p.ended.Delete(string(pod.UID))
 	p.statusQueue.Add(cache.MetaObjectToName(pod))
 	p.podConfigs.Forget(string(pod.UID))

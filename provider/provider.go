@@ -75,6 +75,7 @@ type Config struct {
 	PodCIDR func(netip.Prefix)
 	// SetHostPorts replaces the ports that the host forwards to this node's guests.
 	SetHostPorts func([]bridge.HostPort) error
+	Network      Network
 	Log          *slog.Logger
 }
 
@@ -113,6 +114,12 @@ type Provider struct {
 	// hostPortsChanged is notified when a pod with a host port has changed.
 	hostPortsChanged wait.Signal
 
+	reporter *nodestatus.Reporter
+	network  clusterNetwork
+	proxies  func(context.Context, netip.AddrPort) bool
+	// clusterDNS is nil until the node has found the cluster's DNS by itself.
+	clusterDNS atomic.Pointer[[]netip.Addr]
+
 	// syncMu keeps an older version of a pod from reaching the manager after a newer one.
 	syncMu sync.Mutex
 	// written maps a pod's name to the pod as this node last wrote it, until the cache has caught up.
@@ -148,6 +155,11 @@ func New(c Config) *Provider {
 		tolerationWarning: rate.Sometimes{Interval: time.Minute},
 		pods:              factory.Core().V1().Pods(),
 	}
+	p.translator.DNS.Found, p.proxies = p.foundDNS, c.Network.Proxies
+	p.network = p.newClusterNetwork(c.Network)
+	p.reporter = nodestatus.New(nodestatus.Config{
+		Client: p.heartbeat, Node: p.node, Backends: c.Backends, KubeletPort: c.Kubelet.Number(), Subnet: c.Network.Subnet, SubnetProblem: p.network.peers.Conflict, Log: p.log,
+	})
 	p.contactErr.Store(new(errors.New("the node has not registered yet")))
 	return p
 }
@@ -211,8 +223,7 @@ func (p *Provider) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	reporter := nodestatus.New(nodestatus.Config{Client: p.heartbeat, Node: p.node, Backends: p.translator.Backends, KubeletPort: p.kubelet.Number(), Log: p.log})
-	tasks.Go(func() { reporter.Run(ctx) })
+	tasks.Go(func() { p.reporter.Run(ctx) })
 	tasks.Go(func() { p.checkContact(ctx) })
 	for range publishers {
 		tasks.Go(func() { p.runPublisher(ctx) })
@@ -220,6 +231,12 @@ func (p *Provider) Run(ctx context.Context) error {
 
 	informer := p.pods.Informer()
 	tasks.Go(func() { informer.RunWithContext(ctx) })
+	tasks.Go(func() { p.network.run(ctx, informer.HasSynced) })
+	// Pods wait for the first search, so that a restart of the daemon does not change their name servers.
+	searchesDNS := len(p.translator.DNS.Cluster) == 0
+	if searchesDNS {
+		p.updateClusterDNS(ctx)
+	}
 	if !cache.WaitForCacheSync(ctx.Done(), informer.HasSynced) {
 		return nil
 	}
@@ -229,6 +246,9 @@ func (p *Provider) Run(ctx context.Context) error {
 	p.synced.Store(true)
 	tasks.Go(func() { p.resync(ctx) })
 	tasks.Go(func() { p.keepHostPorts(ctx) })
+	if searchesDNS {
+		tasks.Go(func() { p.followClusterDNS(ctx) })
+	}
 	err = p.runPodController(ctx)
 	if ctx.Err() == nil {
 		return fmt.Errorf("run the pod controller: %w", err)

@@ -91,6 +91,13 @@ func (p *Provider) publishStatus(ctx context.Context, pod *corev1.Pod, status ma
 	if !known && podspec.IsStatic(pod) && !podstatus.HasEnded(pod) {
 		return p.write(ctx, pod, podstatus.Static(pod))
 	}
+	if !known && podspec.IsHostAgent(pod) && !podstatus.HasEnded(pod) {
+		skipped := podstatus.Skipped(pod)
+		if pod.Annotations[keys.StateAnnotation] != string(skipped.State) {
+			p.observer.Event(podspec.Identify(pod), events.Event{Warning: true, Reason: string(skipped.Reason), Message: skipped.Message})
+		}
+		return p.write(ctx, pod, skipped)
+	}
 	// The API server does not let a pod leave a terminal phase.
 	if !known || status.Withheld || podstatus.HasEnded(pod) && !status.Finished {
 		return nil

@@ -36,7 +36,7 @@ func main() {
 	if info, ok := debug.ReadBuildInfo(); ok {
 		root.Version = cmp.Or(version, info.Main.Version)
 	}
-	root.AddCommand(nodeCommand(), doctorCommand(), vmCommand(), snapshotCommand(), saveGuestsCommand(), kubeconfigCommand())
+	root.AddCommand(nodeCommand(), doctorCommand(), vmCommand(), snapshotCommand(), saveGuestsCommand(), kubeProxyCommand(), kubeconfigCommand())
 	if err := root.ExecuteContext(ctx); err != nil {
 		fmt.Fprintln(os.Stderr, "torpor:", printable(err))
 		os.Exit(1)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/torpor/torpor/internal/node"
 	"github.com/torpor/torpor/internal/node/config"
+	"github.com/torpor/torpor/internal/node/kubeproxy"
 )
 
 func nodeCommand() *cobra.Command {
@@ -43,6 +44,25 @@ func saveGuestsCommand() *cobra.Command {
 		// A mistake in the settings is reported, but must not cost the guests their memory.
 		mistakes := apply()
 		return errors.Join(mistakes, node.SaveGuests(cmd.Context(), settings))
+	}
+	return cmd
+}
+
+func kubeProxyCommand() *cobra.Command {
+	settings := config.New()
+	cmd := &cobra.Command{
+		Use:   "kube-proxy [-- FLAG...]",
+		Short: "Run kube-proxy for this node, on a host that has no kubelet",
+		Long: "Run kube-proxy for this node, on a host that has no kubelet.\n\n" +
+			"This starts the kube-proxy on PATH with the node's name, credentials and bridge, and any further flags.\n" +
+			"torpor-kube-proxy.service runs it.",
+	}
+	apply := settings.DeclareProxy(cmd.Flags())
+	cmd.RunE = func(_ *cobra.Command, flags []string) error {
+		if err := apply(); err != nil {
+			return err
+		}
+		return kubeproxy.Exec(settings, flags)
 	}
 	return cmd
 }

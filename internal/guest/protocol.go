@@ -69,6 +69,8 @@ type Setup struct {
 	// ExternalLease is true if an external DHCP server leases the address, for a limited time. The guest renews
 	// its lease, or asks for a new one if the node knows of none.
 	ExternalLease bool `json:"lent,omitempty"`
+	// MTU, unless zero, is that of the guest's NIC. It may have changed while the guest kept its lease.
+	MTU int `json:"mtu,omitempty"`
 	// Identity is sent to a forked or cloned guest until its status reports that machine id.
 	Identity Identity `json:"identity,omitzero"`
 }

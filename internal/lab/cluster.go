@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"os"
 	"os/exec"
 	"strings"
@@ -69,11 +70,18 @@ func (in *Inside) Start(ctx context.Context, out io.Writer) error {
 		return err
 	}
 
-	fmt.Fprintln(out, "Starting the scheduler, the controller manager and the nodes...")
+	fmt.Fprintln(out, "Starting the scheduler, the controller manager, CoreDNS and the nodes...")
+	dns, err := in.startDNS(ctx)
+	if err != nil {
+		return err
+	}
 	if err := in.startControllers(ctx, client); err != nil {
 		return err
 	}
-	return in.startNodes(ctx, client, out)
+	if err := in.startNodes(ctx, client, out); err != nil {
+		return err
+	}
+	return dns.await(ctx, answers("http://"+dnsReadyAddress+"/ready"))
 }
 
 // Client returns an administrator's client for the lab that the caller has entered.
@@ -88,7 +96,8 @@ func Client() (kubernetes.Interface, error) {
 
 // writeCredentials writes the cluster's keys, and kubeconfigs for an administrator and for a user with only a node's rights.
 func (in *Inside) writeCredentials() error {
-	serving, servingKey, servingErr := cert.GenerateSelfSignedCertKey(hubAddress, nil, nil)
+	serving, servingKey, servingErr := cert.GenerateSelfSignedCertKey(hubAddress, []net.IP{net.ParseIP(apiService)},
+		[]string{"kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc.cluster.local"})
 	accountKey, accountErr := keyutil.MakeEllipticPrivateKeyPEM()
 	authority, client, clientKey, clientErr := kubeletClient()
 	err := errors.Join(servingErr, accountErr, clientErr)
@@ -151,7 +160,7 @@ func (in *Inside) startAPIServer(ctx context.Context) (service, error) {
 		"--audit-policy-file=../audit.yaml", "--audit-log-path="+in.Log("audit"), "--allow-privileged",
 		"--token-auth-file=../tokens.csv", "--authorization-mode=RBAC",
 		"--service-account-key-file=../accounts.key", "--service-account-signing-key-file=../accounts.key",
-		"--service-account-issuer=https://kubernetes.default.svc", "--service-cluster-ip-range=10.202.0.0/24",
+		"--service-account-issuer=https://kubernetes.default.svc", "--service-cluster-ip-range="+serviceCIDR,
 		"--feature-gates="+featureGates, "--runtime-config=certificates.k8s.io/v1beta1=true")...)
 }
 

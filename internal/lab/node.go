@@ -57,7 +57,7 @@ func (l Lab) StateDir(node string) string { return l.path(node, "state") }
 func (l Lab) Log(name string) string { return l.path(name + ".log") }
 
 func (in *Inside) startNodes(ctx context.Context, client kubernetes.Interface, out io.Writer) error {
-	var daemons []service
+	var daemons, proxies []service
 	for n := range in.nodes() {
 		if err := in.connect(ctx, n); err != nil {
 			return fmt.Errorf("connect %s: %w", n.name(), err)
@@ -71,7 +71,11 @@ func (in *Inside) startNodes(ctx context.Context, client kubernetes.Interface, o
 		if err != nil {
 			return err
 		}
-		daemons = append(daemons, daemon)
+		proxy, err := in.startProxy(n)
+		if err != nil {
+			return err
+		}
+		daemons, proxies = append(daemons, daemon), append(proxies, proxy)
 	}
 	for i, daemon := range daemons {
 		var found *corev1.Node
@@ -86,6 +90,9 @@ func (in *Inside) startNodes(ctx context.Context, client kubernetes.Interface, o
 			}
 			return answers(node(i + 1).url("/readyz"))(ctx)
 		})
+		if err == nil {
+			err = proxies[i].await(ctx, answers(node(i+1).proxyHealth()))
+		}
 		if err != nil {
 			return err
 		}

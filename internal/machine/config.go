@@ -84,6 +84,8 @@ type Network interface {
 	Reserve(nic network.NIC, prefer netip.Addr) (netip.Addr, error)
 	// ExternalDHCP reports whether another DHCP server than the node's leases the NIC's address.
 	ExternalDHCP(network.NIC) bool
+	// MTU is zero if the node does not decide it.
+	MTU(network.NIC) int
 	Advise(network.NIC, dhcp.Advice) error
 	Release(id string) error
 	// Retain frees the addresses of all VMs that do not exist.

@@ -7,6 +7,7 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
+	"github.com/torpor/torpor/internal/network"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -17,6 +18,16 @@ const (
 	// tapCheckInterval is the least time between two checks of a healthy guest's tap.
 	tapCheckInterval = lifecycle.ResyncPeriod / 2
 )
+
+// Guests returns the NIC and the address of every VM on the node.
+func (m *Manager) Guests() (all []network.Guest) {
+	for _, v := range m.node.workers.views() {
+		if v.record.ID != "" {
+			all = append(all, network.Guest{NIC: v.record.NIC(), Address: v.record.Machine.Address})
+		}
+	}
+	return all
+}
 
 // connect gives the VM its tap and its address, or finds them in place.
 func (w *worker) connect(r state.Record, wanted spec.VM) (nic vm.NIC, address netip.Addr, err error) {

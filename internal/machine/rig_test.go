@@ -267,6 +267,8 @@ func (n *node) Release(id string) error {
 
 func (n *node) ExternalDHCP(network.NIC) bool { return false }
 
+func (n *node) MTU(network.NIC) int { return 0 }
+
 func (n *node) Advise(card network.NIC, advice dhcp.Advice) error {
 	return n.Pool.Advise(card.MAC, advice)
 }

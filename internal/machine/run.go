@@ -184,7 +184,7 @@ func (w *worker) ensureMonitor(ctx context.Context, in spec.Intent) error {
 	w.noteAddress(address, external, last.LookedUp)
 
 	r, launch := w.record(), w.history.launch
-	setup := guest.Setup{Booted: launch.restored() && r.Machine.HasAgent(), Pod: r.Pod.UID, Address: address, ExternalLease: external}
+	setup := guest.Setup{Booted: launch.restored() && r.Machine.HasAgent(), Pod: r.Pod.UID, Address: address, ExternalLease: external, MTU: w.node.Network.MTU(r.NIC())}
 	if r.Machine.Memory.NeedsIdentity {
 		setup.Identity = guest.Identity{Pod: in.Pod.UID, MAC: r.Machine.MAC, Hostname: in.Spec.Advice.Hostname, MachineID: r.Machine.MachineID}
 	}

@@ -27,6 +27,7 @@ type NIC struct {
 	// Network is a key of Networks.Bridges, or empty for the default network.
 	Network string
 	MAC     net.HardwareAddr
+	Pod     Pod
 }
 
 // Networks are the networks of one node. On its own bridge, the node leases addresses from its pool.
@@ -42,7 +43,8 @@ type Networks struct {
 	// Learned holds the leases from external DHCP servers. It is nil if the node joins no bridge.
 	Learned *snoop.Table
 
-	snoopers snoopers
+	snoopers    snoopers
+	enforcement enforcement
 }
 
 // TapName returns the name of the tap of the VM with the given id. It fits the kernel's limit of 15
@@ -91,8 +93,7 @@ func (n *Networks) Reserve(c NIC, prefer netip.Addr) (netip.Addr, error) {
 		n.retainLearned(others)
 		return n.Pool.Reserve(c.Owner, c.MAC, prefer)
 	}
-	_, unplugged := net.InterfaceByName(TapName(c.Owner))
-	return n.Learned.Admit(c.Owner, name, c.MAC, unplugged == nil), n.retainOwn(others)
+	return n.Learned.Admit(c.Owner, name, c.MAC, hasTap(c.Owner)), n.retainOwn(others)
 }
 
 // Advise sets the DHCP options that the node's own server sends to the guest.
@@ -128,17 +129,23 @@ func (n *Networks) retainOwn(exists func(string) bool) error {
 }
 
 // Plug creates the NIC's tap and returns its name. The guest can send on it only from its own MAC and
-// the given address.
+// the given address, and only what its rules allow.
 func (n *Networks) Plug(c NIC, address netip.Addr) (string, error) {
 	b, _, err := n.find(c)
 	if err != nil {
 		return "", err
 	}
 	tap := TapName(c.Owner)
+	if err := n.admit(b, c, address); err != nil {
+		return "", err
+	}
 	if err := b.Plug(tap); err != nil {
 		return "", err
 	}
 	err = b.Confine(tap, c.MAC, orNone(address))
+	if err == nil {
+		err = n.enforcement.guard(c.Owner)
+	}
 	if err == nil && n.ExternalDHCP(c) {
 		err = n.snoopers.open(tap, c.MAC, n.Learned)
 	}
@@ -151,7 +158,19 @@ func (n *Networks) Unplug(id string) error {
 	if n.Learned != nil {
 		n.Learned.MarkStopped(id)
 	}
-	return bridge.Unplug(TapName(id))
+	if err := bridge.Unplug(TapName(id)); err != nil {
+		return err
+	}
+	n.enforcement.forget(id)
+	return nil
+}
+
+// MTU returns the MTU that the node gives the NIC, or zero if an external DHCP server decides that.
+func (n *Networks) MTU(c NIC) int {
+	if n.ExternalDHCP(c) || n.Bridge == nil {
+		return 0
+	}
+	return n.Bridge.MTU()
 }
 
 // TapCondition describes what is wrong with a NIC's tap. It is zero if nothing is, or if that cannot be found
@@ -192,5 +211,8 @@ func (n *Networks) Watch(ctx context.Context, c NIC, report func(netwatch.Eviden
 	}
 }
 
-// Close stops listening for DHCP replies. It leaves all taps in place.
-func (n *Networks) Close() { n.snoopers.closeAll() }
+// Close stops listening for DHCP replies. It leaves all taps and rules in place.
+func (n *Networks) Close() {
+	n.snoopers.closeAll()
+	n.enforcement.close()
+}

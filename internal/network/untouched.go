@@ -24,6 +24,9 @@ func (Untouched) Unplug(string) error { return nil }
 // ExternalDHCP reports false.
 func (Untouched) ExternalDHCP(NIC) bool { return false }
 
+// MTU implements machine.Network.
+func (Untouched) MTU(NIC) int { return 0 }
+
 // Advise leaves the DHCP options unchanged.
 func (Untouched) Advise(NIC, dhcp.Advice) error { return nil }
 

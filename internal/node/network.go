@@ -3,20 +3,19 @@ package node
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/torpor/torpor/internal/network"
+	"github.com/torpor/torpor/internal/node/kubeproxy"
 	"github.com/torpor/torpor/internal/node/statedir"
 	"github.com/torpor/torpor/netwatch/bridge"
 	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/netwatch/snoop"
+	"github.com/torpor/torpor/provider"
 )
 
 // bridgeCheck is how often the node checks that its bridge and its NAT rules are intact.
@@ -79,8 +78,15 @@ func (d *daemon) openNetworks(ctx context.Context, subnet netip.Prefix) (all *ne
 	if err != nil {
 		return nil, fmt.Errorf("--bridge (TORPOR_BRIDGE) or --subnet (TORPOR_SUBNET): %w", err)
 	}
-	if err := d.applyNAT(all.Bridge); err != nil {
-		return nil, fmt.Errorf("--nat (TORPOR_NAT): %w", err)
+	if err := all.Bridge.SetMTU(d.guestMTU()); err != nil {
+		return nil, fmt.Errorf("--mtu (TORPOR_MTU): %w", err)
+	}
+	if !bridge.Netfiltered() {
+		d.log.Warn("the kernel module br_netfilter is not loaded, so a pod that a NetworkPolicy selects cannot start, and guests cannot reach each other through a Service")
+	}
+	d.routing, err = newRouting(d.Settings, all.Bridge)
+	if err != nil {
+		return nil, err
 	}
 	server, err := dhcp.Listen(d.Bridge, all.Pool, d.DNS.Default.Servers)
 	if err != nil {
@@ -90,17 +96,20 @@ func (d *daemon) openNetworks(ctx context.Context, subnet netip.Prefix) (all *ne
 	return all, nil
 }
 
-// applyNAT adds or removes the bridge's rules for NAT, as the setting says.
-func (d *daemon) applyNAT(b *bridge.Bridge) error {
-	if d.NAT {
-		return b.Masquerade(d.NATExcept)
+func (d *daemon) guestMTU() int {
+	if d.MTU > 0 {
+		return d.MTU
 	}
-	err := b.Unmasquerade()
-	// A kernel that lacks netfilter's netlink socket, or nftables for IPv4, has no rule to remove.
-	if errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EAFNOSUPPORT) {
-		return nil
+	return bridge.UplinkMTU(d.Node.Address)
+}
+
+// clusterNetwork returns what the provider needs of the host's network.
+func (d *daemon) clusterNetwork(all *network.Networks, subnet netip.Prefix) provider.Network {
+	n := provider.Network{Kernel: all, Proxies: kubeproxy.Proxies}
+	if all.Bridge != nil {
+		n.Subnet, n.Route = subnet.Masked(), d.routing.setPeers
 	}
-	return err
+	return n
 }
 
 func (d *daemon) setHostPorts(ports []bridge.HostPort) error {
@@ -123,20 +132,26 @@ func (d *daemon) maintainNetworks(ctx context.Context, all *network.Networks) {
 	}
 }
 
-// guardBridge repairs the node's own bridge and its NAT rules if someone removes or changes them.
+// guardBridge repairs the node's own bridge and its rules if someone removes or changes them, and follows the uplink's MTU.
 func (d *daemon) guardBridge(ctx context.Context, b *bridge.Bridge) {
-	ticks := time.Tick(bridgeCheck)
+	ticks, netfiltered := time.Tick(bridgeCheck), bridge.Netfiltered()
 	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-ticks:
 		}
-		if !b.Intact() {
+		switch mtu := d.guestMTU(); {
+		case !b.Intact():
 			d.log.Warn("the bridge has been removed or changed, and is set up anew", "bridge", d.Bridge)
 			d.restart(errRestart)
-		} else if d.NAT && !b.Masquerades(len(d.NATExcept)) {
-			err := b.Masquerade(d.NATExcept)
+		case mtu != b.MTU(), bridge.Netfiltered() != netfiltered:
+			d.log.Info("the host's network has changed, and guests follow it", "mtu", mtu, "br_netfilter", bridge.Netfiltered())
+			d.restart(errRestart)
+		case !b.Clamps():
+			d.log.Warn("the rules for the MTU have been removed, and are set up anew", "error", b.Clamp())
+		}
+		if needed, err := d.routing.repairNAT(); needed {
 			d.log.Warn("the rules for NAT have been removed or changed, and are set up anew", "error", err)
 		}
 	}

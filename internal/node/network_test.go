@@ -33,7 +33,10 @@ func TestNATThatCannotBeTurnedOffStopsTheStart(t *testing.T) {
 	// The table goes with its owner, and having nothing to remove is no error.
 	stopOwner()
 	own := testenv.Value(bridge.Join("owned0"))(t)
-	testenv.Eventually(t, func() error { return s.applyNAT(own) })
+	testenv.Eventually(t, func() error {
+		_, err := newRouting(s.Settings, own)
+		return err
+	})
 }
 
 func TestMain(m *testing.M) { os.Exit(testenv.Main(m.Run)) }

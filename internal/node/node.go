@@ -46,6 +46,8 @@ type daemon struct {
 	client kubernetes.Interface
 	owner  *statedir.Owner
 	log    *slog.Logger
+	// routing is nil if the node has no bridge of its own.
+	routing *routing
 	// tasks owns every goroutine of the run, and restart ends them all.
 	tasks   *errgroup.Group
 	restart context.CancelCauseFunc
@@ -75,6 +77,7 @@ func Run(ctx context.Context, s *config.Settings) error {
 	if err != nil {
 		return err
 	}
+	s.Node.Name = owner.Claimant()
 	config.ReportRetired(log)
 	if unknown := config.UnknownVariables(); len(unknown) > 0 {
 		log.Warn("some variables look like settings, and are ignored; check their spelling against `torpor node --help`", "variables", strings.Join(unknown, ","))
@@ -179,8 +182,10 @@ func (d *daemon) serve(ctx context.Context) error {
 		EvictionToleration: d.EvictionToleration,
 		PodCIDR:            d.followPodCIDR(subnet),
 		SetHostPorts:       d.setHostPorts,
+		Network:            d.clusterNetwork(networks, subnet),
 		Log:                d.log,
 	})
+	networks.Govern(pods.Admission(), machines.Guests())
 	health.ready.Store(new(pods.Ready))
 	return pods.Run(ctx)
 }
@@ -209,9 +214,6 @@ func (d *daemon) logStart(backends hypervisor.Set, subnet netip.Prefix) {
 		d.log.Info("no registry is set, so hibernation is local")
 	} else if d.Registry.KeyFile == "" {
 		d.log.Warn("snapshots are not encrypted, so whoever can read the registry can read guests' memory; see --snapshot-key-file")
-	}
-	if len(d.DNS.Cluster) == 0 {
-		d.log.Info("no --cluster-dns is set, so pods cannot look up Services")
 	}
 	d.log.Info("starting", "node", d.Node.Name, "hypervisor", platform.Hypervisor+" "+platform.Version, "accelerator", platform.Accelerator, "subnet", subnet.String())
 }

@@ -38,6 +38,8 @@ var challengeAgain = backoff.Policy{First: time.Second, Max: 10 * time.Minute}
 type Activity struct {
 	host, guest net.HardwareAddr
 	address     netip.Addr
+	// filtered reports whether a policy may drop what the guest sends.
+	filtered func() bool
 	// samples receives some of the traffic, and edges every packet that opens or closes a connection.
 	samples, edges *packet.Conn
 	closed         chan struct{}
@@ -53,9 +55,9 @@ type connState struct {
 }
 
 // Observe starts to track a guest, beginning with the known connections. It learns of others when they
-// open or carry data.
-func (b *Bridge) Observe(tap string, guest net.HardwareAddr, address netip.Addr, known []Connection) (*Activity, error) {
-	a := &Activity{host: b.link.Attrs().HardwareAddr, guest: guest, address: address, closed: make(chan struct{}), open: map[Connection]*connState{}}
+// open or carry data. While filtered returns true, a packet of the guest's counts only if the host has not dropped it.
+func (b *Bridge) Observe(tap string, guest net.HardwareAddr, address netip.Addr, known []Connection, filtered func() bool) (*Activity, error) {
+	a := &Activity{host: b.link.Attrs().HardwareAddr, guest: guest, address: address, filtered: filtered, closed: make(chan struct{}), open: map[Connection]*connState{}}
 	for _, c := range known {
 		a.note(c)
 	}
@@ -69,7 +71,10 @@ func (b *Bridge) Observe(tap string, guest net.HardwareAddr, address netip.Addr,
 		return nil, errors.Join(err, a.samples.Close())
 	}
 	go a.follow()
-	err = control(a.samples, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, sampleBytes) })
+	err = control(a.samples, func(fd int) error {
+		// With the mark, a challenge passes a sealed tap.
+		return errors.Join(unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, sampleBytes), unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MARK, PolicyMark))
+	})
 	if err != nil {
 		return nil, errors.Join(err, a.Close())
 	}
@@ -96,6 +101,9 @@ func (a *Activity) follow() {
 // after its close. The caller must hold mu.
 func (a *Activity) drain() {
 	a.read(a.samples, func(h packetInfo) {
+		if !h.inbound && a.filtered() && (a.latest != "" || wasDropped(h, a.address)) {
+			return
+		}
 		a.latest = h.String()
 		if h.flags&psh != 0 || a.open[h.Connection] != nil && h.flags != 0 {
 			a.note(h.Connection)

@@ -53,11 +53,14 @@ func Open(name string, gateway netip.Prefix) (*Bridge, error) {
 			err = errors.Join(err, netlink.AddrDel(link, &earlier), netlink.AddrReplace(link, address))
 		}
 	}
-	if err := errors.Join(err, tune("ip_forward", "1"), loosenRPFilter(name)); err != nil {
+	if err := errors.Join(err, tune("ip_forward", "1"), loosenRPFilter(name), turnOnNetfilter(link.Attrs().Index)); err != nil {
 		return nil, fmt.Errorf("route for guests: %w", err)
 	}
 	return &Bridge{link: link, gateway: gateway.Addr(), subnet: gateway.Masked()}, nil
 }
+
+// Name returns the name of the bridge's link.
+func (b *Bridge) Name() string { return b.link.Attrs().Name }
 
 func setting(name string) string {
 	now, _ := os.ReadFile(settings + name)
@@ -132,7 +135,12 @@ func (b *Bridge) Plug(tap string) error {
 		return err
 	}
 	addGate(link.Attrs().Index)
-	if err := errors.Join(b.blendIn(link), netlink.LinkSetMaster(link, b.link), netlink.LinkSetUp(link)); err != nil {
+	err = errors.Join(b.blendIn(link), netlink.LinkSetMaster(link, b.link))
+	if err == nil && !b.joined {
+		// A Service or a host port may lead a guest back to itself.
+		err = netlink.LinkSetHairpin(link, true)
+	}
+	if err := errors.Join(err, netlink.LinkSetUp(link)); err != nil {
 		return fmt.Errorf("plug %s into %s: %w", tap, b.link.Attrs().Name, err)
 	}
 	return nil
@@ -148,13 +156,15 @@ func Traffic(tap string) (received, sent uint64, err error) {
 }
 
 // Unplug removes tap, whichever bridge it is on.
-func Unplug(tap string) error {
-	link, err := netlink.LinkByName(tap)
+func Unplug(tap string) error { return errors.Join(removeLink(tap), removeLink(shaperName(tap))) }
+
+func removeLink(name string) error {
+	link, err := netlink.LinkByName(name)
 	if err == nil {
 		err = netlink.LinkDel(link)
 	}
 	if err != nil && !isAbsent(err) {
-		return fmt.Errorf("remove tap %s: %w", tap, err)
+		return fmt.Errorf("remove link %s: %w", name, err)
 	}
 	return nil
 }

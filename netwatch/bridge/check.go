@@ -1,11 +1,9 @@
 package bridge
 
 import (
-	"errors"
 	"net"
 	"slices"
 
-	"github.com/google/nftables"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
@@ -46,16 +44,4 @@ func (b *Bridge) Intact() bool {
 	held, err := netlink.AddrList(link, netlink.FAMILY_V4)
 	return link.Attrs().Index == b.link.Attrs().Index && link.Attrs().Flags&net.FlagUp != 0 && setting("ip_forward") != "0" &&
 		(err != nil || slices.ContainsFunc(held, func(a netlink.Addr) bool { return a.IP.Equal(b.gateway.AsSlice()) }))
-}
-
-// Masquerades reports whether the NAT rules are complete, for the given number of exceptions. It
-// returns true if that cannot be found out.
-func (b *Bridge) Masquerades(exceptions int) bool {
-	conn, err := nftables.New()
-	if err != nil {
-		return true
-	}
-	table := b.table()
-	rules, err := conn.GetRules(table, &nftables.Chain{Table: table, Name: natChain})
-	return err != nil && !errors.Is(err, unix.ENOENT) || len(rules) == exceptions+ownRules
 }

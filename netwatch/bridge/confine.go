@@ -2,6 +2,7 @@ package bridge
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -14,8 +15,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// A tap's filters run in this order.
+const (
+	confinePriority = iota + 1
+	guardPriority
+	shaperPriority
+)
+
 // Confine filters tap so that its guest can send only IPv4 and ARP from the given MAC and address, and
-// receives only broadcasts, multicasts and its own frames. The guest can ask for a DHCP lease, but can
+// receives only others' broadcasts and multicasts, and what is for that MAC and address. The guest can ask for a DHCP lease, but can
 // neither serve one nor see another guest's.
 //
 // The filters are attached to the tap, so they survive a restart of the daemon or of the host's
@@ -29,19 +37,36 @@ func (b *Bridge) Confine(tap string, mac net.HardwareAddr, address netip.Addr) e
 		return fmt.Errorf("find tap %s: %w", tap, err)
 	}
 	index := link.Attrs().Index
-	err = netlink.QdiscAdd(&netlink.Clsact{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: index, Handle: netlink.MakeHandle(0xffff, 0), Parent: netlink.HANDLE_CLSACT}})
-	if err == nil || errors.Is(err, unix.EEXIST) {
-		err = errors.Join(setFilter(index, netlink.HANDLE_MIN_INGRESS, maySend(mac, address)), setFilter(index, netlink.HANDLE_MIN_EGRESS, mayReceive(mac)))
-	}
+	err = cmp.Or(addFilterHooks(index),
+		setFilter(index, netlink.HANDLE_MIN_INGRESS, confinePriority, maySend(mac, address)),
+		setFilter(index, netlink.HANDLE_MIN_EGRESS, confinePriority, mayReceive(mac, address)))
 	if err != nil {
 		return fmt.Errorf("filter tap %s (this needs the kernel's sch_ingress and cls_bpf): %w", tap, err)
 	}
 	return nil
 }
 
-// setFilter atomically replaces a tap's classic BPF filter. It builds the request itself because
-// package netlink supports only eBPF, which needs more privilege than the rest of the bridge.
-func setFilter(index int, direction uint32, filter program) error {
+// addFilterHooks lets a link have filters.
+func addFilterHooks(index int) error {
+	err := netlink.QdiscAdd(&netlink.Clsact{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: index, Handle: netlink.MakeHandle(0xffff, 0), Parent: netlink.HANDLE_CLSACT}})
+	if errors.Is(err, unix.EEXIST) {
+		return nil
+	}
+	return err
+}
+
+// setFilter atomically replaces a link's classic BPF filter, or removes it if filter is nil. It builds the request
+// itself because package netlink supports only eBPF, which needs more privilege than the rest of the bridge.
+func setFilter(index int, direction uint32, priority uint16, filter program) error {
+	if filter == nil {
+		request := nl.NewNetlinkRequest(unix.RTM_DELTFILTER, unix.NLM_F_ACK)
+		request.AddData(&nl.TcMsg{Ifindex: int32(index), Parent: direction, Info: netlink.MakeHandle(priority, 0)})
+		// These errors say that the link has no such filter, or none at all.
+		if _, err := request.Execute(unix.NETLINK_ROUTE, 0); !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.EINVAL) {
+			return err
+		}
+		return nil
+	}
 	raw, err := bpf.Assemble(filter)
 	if err != nil {
 		return err
@@ -51,7 +76,7 @@ func setFilter(index int, direction uint32, filter program) error {
 		return err
 	}
 	request := nl.NewNetlinkRequest(unix.RTM_NEWTFILTER, unix.NLM_F_CREATE|unix.NLM_F_REPLACE|unix.NLM_F_ACK)
-	request.AddData(&nl.TcMsg{Ifindex: int32(index), Handle: 1, Parent: direction, Info: netlink.MakeHandle(1, nl.Swap16(unix.ETH_P_ALL))})
+	request.AddData(&nl.TcMsg{Ifindex: int32(index), Handle: 1, Parent: direction, Info: netlink.MakeHandle(priority, nl.Swap16(unix.ETH_P_ALL))})
 	request.AddData(nl.NewRtAttr(nl.TCA_KIND, nl.ZeroTerminated("bpf")))
 	options := nl.NewRtAttr(nl.TCA_OPTIONS, nil)
 	options.AddRtAttr(nl.TCA_BPF_OPS_LEN, nl.Uint16Attr(uint16(len(raw))))
@@ -81,10 +106,15 @@ func maySend(mac net.HardwareAddr, address netip.Addr) program {
 }
 
 // mayReceive returns the filter for frames to the guest.
-func mayReceive(mac net.HardwareAddr) program {
+func mayReceive(mac net.HardwareAddr, address netip.Addr) program {
+	// An offer of a lease may be sent to an address that the guest does not have yet.
+	dhcp := ifUDP(all(when(port(udpToAt, serverPort), drop), when(port(udpToAt, clientPort), all(ownLease(mac), pass))))
 	return all(
-		when(is(typeAt, 2, unix.ETH_P_IP), all(atLeast(ipEnd), ifUDP(all(when(port(udpToAt, serverPort), drop), when(port(udpToAt, clientPort), ownLease(mac)))))),
+		// A policy judges a packet by its IP address, so no other may come in a frame for this MAC.
+		when(isIP, all(atLeast(ipEnd), dhcp, when(has(toAt, mac), need(has(ipToAt, address.AsSlice()))))),
 		when(has(toAt, mac), pass),
+		// A tap in hairpin mode would also get the guest's own broadcasts.
+		when(has(fromAt, mac), drop),
 		// Drop unicasts for other MACs, which a bridge floods to all ports while it has not learned
 		// them.
 		program{bpf.LoadAbsolute{Off: toAt, Size: 1}, bpf.JumpIf{Cond: bpf.JumpBitsSet, Val: 1, SkipTrue: 1}}, drop,

@@ -38,9 +38,9 @@ const (
 // each load.
 type program []bpf.Instruction
 
-// pass and drop are the verdicts of a tap's filter. keep and skip are those of a socket filter.
+// pass and drop are the verdicts of a tap's filter, and pass leaves a frame to its next one. keep and skip are those of a socket filter.
 var (
-	pass = program{bpf.RetConstant{Val: uint32(netlink.TC_ACT_OK)}}
+	pass = program{bpf.RetConstant{Val: math.MaxUint32}} // TC_ACT_UNSPEC
 	drop = program{bpf.RetConstant{Val: uint32(netlink.TC_ACT_SHOT)}}
 
 	keep = program{bpf.RetConstant{Val: math.MaxInt32}}

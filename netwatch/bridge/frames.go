@@ -17,12 +17,11 @@ const NoiseMark = 0x74
 
 var (
 	tcpFlags = bpf.LoadIndirect{Off: tcpFlagsAt, Size: 1}
-	noise    = test{{bpf.LoadExtension{Num: bpf.ExtMark}, NoiseMark}}
 
 	// wantsReply keeps the packets that a guest is expected to answer. It skips probes, DHCP replies
 	// and TCP resets.
 	wantsReply = unicast(all(
-		when(noise, skip),
+		ifNoise(skip),
 		laterFragment(keep),
 		when(carries(unix.IPPROTO_UDP), when(port(udpToAt, clientPort), skip)),
 		when(carries(unix.IPPROTO_TCP), whenAny(tcpFlags, rst, skip)),
@@ -43,10 +42,15 @@ var (
 		laterFragment(skip),
 		when(carries(unix.IPPROTO_TCP), all(
 			whenAny(tcpFlags, rst, keep),
-			whenAny(tcpFlags, fin, all(when(noise, keep), when(toGuest, skip), keep)),
+			whenAny(tcpFlags, fin, all(ifNoise(keep), when(toGuest, skip), keep)),
 			whenAny(tcpFlags, syn, whenAny(tcpFlags, ack, keep)))),
 		skip))
 )
+
+// ifNoise runs then on packets with NoiseMark.
+func ifNoise(then program) program {
+	return all(when(test{{bpf.LoadExtension{Num: bpf.ExtMark}, NoiseMark}}, then), when(test{{bpf.LoadExtension{Num: bpf.ExtMark}, NoiseMark | PolicyMark}}, then))
+}
 
 // unicast runs then on unicast IPv4 frames, and skips all others.
 func unicast(then program) program {

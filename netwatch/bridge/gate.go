@@ -1,6 +1,7 @@
 package bridge
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -30,13 +31,15 @@ const (
 	maxTapRead = 1 << 17
 )
 
-// bucket is the setting of a gate.
+// bucket is the setting of a gate or a shaper.
 type bucket struct {
 	bytesPerSecond uint64
 	// size is the bucket's capacity, as the time that it takes to fill.
 	size time.Duration
 	// minCost is the least number of bytes that a frame is charged.
 	minCost uint16
+	// queueBytes is how much may wait. Zero means gateBytes.
+	queueBytes uint32
 }
 
 var (
@@ -46,24 +49,24 @@ var (
 	closedBucket = bucket{bytesPerSecond: 16 << 10, size: 3 * time.Second, minCost: math.MaxUint16}
 )
 
-func (b bucket) set(index, flags int) error {
+func (b bucket) set(index int, handle, parent uint32, flags int) error {
 	const (
 		ethernetLayer = 1
 		tick          = 64 * time.Nanosecond
 	)
 	settings := nl.TcTbfQopt{
 		Rate:  nl.TcRateSpec{Linklayer: ethernetLayer, Mpu: b.minCost, Rate: uint32(min(b.bytesPerSecond, math.MaxUint32))},
-		Limit: gateBytes, Buffer: uint32(b.size / tick),
+		Limit: cmp.Or(b.queueBytes, gateBytes), Buffer: uint32(b.size / tick),
 	}
 	options := nl.NewRtAttr(nl.TCA_OPTIONS, nil)
 	options.AddRtAttr(nl.TCA_TBF_PARMS, settings.Serialize())
 	options.AddRtAttr(nl.TCA_TBF_RATE64, nl.Uint64Attr(b.bytesPerSecond))
 	request := nl.NewNetlinkRequest(unix.RTM_NEWQDISC, flags|unix.NLM_F_ACK)
-	request.AddData(&nl.TcMsg{Ifindex: int32(index), Handle: gateHandle, Parent: netlink.HANDLE_ROOT})
+	request.AddData(&nl.TcMsg{Ifindex: int32(index), Handle: handle, Parent: parent})
 	request.AddData(nl.NewRtAttr(nl.TCA_KIND, nl.ZeroTerminated("tbf")))
 	request.AddData(options)
 	if _, err := request.Execute(unix.NETLINK_ROUTE, 0); err != nil {
-		return fmt.Errorf("set the tap's gate (this needs the kernel's sch_tbf): %w", err)
+		return fmt.Errorf("set a token bucket (this needs the kernel's sch_tbf): %w", err)
 	}
 	return nil
 }
@@ -72,7 +75,7 @@ func (b bucket) set(index, flags int) error {
 func addGate(index int) {
 	// The error is ignored because a tap works without a gate. CloseGate reports the missing kernel
 	// support.
-	_ = openBucket.set(index, unix.NLM_F_CREATE|unix.NLM_F_EXCL)
+	_ = openBucket.set(index, gateHandle, netlink.HANDLE_ROOT, unix.NLM_F_CREATE|unix.NLM_F_EXCL)
 }
 
 // Gate is the closed gate of one tap. Frames for the guest wait at it in order.
@@ -92,7 +95,7 @@ func CloseGate(tap string, queue *os.File) (*Gate, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := closedBucket.set(g.index, 0); err != nil {
+	if err := closedBucket.set(g.index, gateHandle, netlink.HANDLE_ROOT, 0); err != nil {
 		return nil, errors.Join(err, g.conn.Close())
 	}
 	if queue == nil {
@@ -174,7 +177,7 @@ func (g *Gate) Open() error {
 			err = failed
 		}
 	}
-	err = errors.Join(err, g.setOption(unix.PACKET_QDISC_BYPASS, 0), openBucket.set(g.index, 0))
+	err = errors.Join(err, g.setOption(unix.PACKET_QDISC_BYPASS, 0), openBucket.set(g.index, gateHandle, netlink.HANDLE_ROOT, 0))
 	// Send a blank frame, because the kernel notices a changed bucket only when the next frame
 	// arrives.
 	nudge := slices.Concat(make([]byte, virtioHeader), blankFor(ethernet.Broadcast))

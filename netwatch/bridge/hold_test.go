@@ -115,7 +115,7 @@ func TestOnlyTrafficThatMattersIsActivity(t *testing.T) {
 	s := newFakeGuest(t, "awake")
 	guest := testenv.Tap(t, s.tap)
 	awaitLink(t, s.tap)
-	a := testenv.Value(s.Observe(s.tap, me, mine, nil))(t)
+	a := testenv.Value(s.Observe(s.tap, me, mine, nil, func() bool { return false }))(t)
 	defer a.Close()
 	for name, c := range towardsAGuest {
 		s.send(c.mark, c.wire)

@@ -10,14 +10,12 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/netwatch/internal/nft"
 )
 
-const (
-	// portAt is the offset of the destination port in a TCP, UDP or SCTP header.
-	portAt = 2
-	// wasRedirected is the bit IPS_DST_NAT in a connection's status.
-	wasRedirected = 1 << 5
-)
+// wasRedirected is the bit IPS_DST_NAT in a connection's status.
+const wasRedirected = 1 << 5
 
 // HostPort sends what arrives at a port of the host on to a guest.
 type HostPort struct {
@@ -33,7 +31,7 @@ func SetHostPorts(owner string, ports []HostPort) error {
 	if err != nil {
 		return err
 	}
-	err = replaceTable(&nftables.Table{Family: nftables.TableFamilyIPv4, Name: fmt.Sprintf("torpor-ports-%.200s", owner)}, func(conn *nftables.Conn, table *nftables.Table) {
+	err = nft.ReplaceTable(&nftables.Table{Family: nftables.TableFamilyIPv4, Name: fmt.Sprintf("torpor-ports-%.200s", owner)}, func(conn *nftables.Conn, table *nftables.Table) {
 		if len(ports) == 0 {
 			return
 		}
@@ -41,7 +39,7 @@ func SetHostPorts(owner string, ports []HostPort) error {
 		chain := func(name string, hook *nftables.ChainHook, priority *nftables.ChainPriority) func(...[]expr.Any) {
 			c := conn.AddChain(&nftables.Chain{Table: table, Name: name, Type: nftables.ChainTypeNAT, Hooknum: hook, Priority: priority})
 			return func(parts ...[]expr.Any) {
-				conn.AddRule(&nftables.Rule{Table: table, Chain: c, Exprs: slices.Concat(parts...)})
+				nft.AddRule(conn, c, parts...)
 			}
 		}
 		arriving := chain("arriving", nftables.ChainHookPrerouting, nftables.ChainPriorityNATDest)
@@ -55,7 +53,7 @@ func SetHostPorts(owner string, ports []HostPort) error {
 			local(sentTo(port.Protocol, port.Host), redirect(port.Guest))
 			// A guest would answer its neighbour directly, from an address that the neighbour did not call.
 			if n := slices.IndexFunc(own, func(p netip.Prefix) bool { return p.Contains(port.Guest.Addr()) }); n >= 0 {
-				returning(sentTo(port.Protocol, port.Guest), within(sourceAt, own[n]), redirected(), []expr.Any{&expr.Masq{}})
+				returning(sentTo(port.Protocol, port.Guest), nft.Within(nft.SourceAt, own[n]), redirected(), []expr.Any{&expr.Masq{}})
 			}
 		}
 	})
@@ -77,11 +75,7 @@ func hostPrefixes() (prefixes []netip.Prefix, err error) {
 }
 
 func sentTo(protocol byte, to netip.AddrPort) []expr.Any {
-	return append(within(destinationAt, netip.PrefixFrom(to.Addr(), 32)),
-		&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1},
-		&expr.Cmp{Register: 1, Op: expr.CmpOpEq, Data: []byte{protocol}},
-		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: portAt, Len: 2},
-		&expr.Cmp{Register: 1, Op: expr.CmpOpEq, Data: binary.BigEndian.AppendUint16(nil, to.Port())})
+	return append(nft.Within(nft.DestinationAt, netip.PrefixFrom(to.Addr(), 32)), nft.ToPort(protocol, to.Port())...)
 }
 
 func redirect(to netip.AddrPort) []expr.Any {
@@ -93,9 +87,5 @@ func redirect(to netip.AddrPort) []expr.Any {
 }
 
 func redirected() []expr.Any {
-	return []expr.Any{
-		&expr.Ct{Key: expr.CtKeySTATUS, Register: 1},
-		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: binary.NativeEndian.AppendUint32(nil, wasRedirected), Xor: make([]byte, 4)},
-		&expr.Cmp{Register: 1, Op: expr.CmpOpNeq, Data: make([]byte, 4)},
-	}
+	return nft.HasBits(&expr.Ct{Key: expr.CtKeySTATUS, Register: 1}, binary.NativeEndian.AppendUint32(nil, wasRedirected))
 }

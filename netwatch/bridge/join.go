@@ -48,11 +48,11 @@ func (b *Bridge) current(tap string) (*Bridge, error) {
 // takes the lowest MAC and MTU of its ports unless it was given its own.
 func (b *Bridge) blendIn(tap netlink.Link) (err error) {
 	has, bridge := tap.Attrs(), b.link.Attrs()
-	if has.MasterIndex == bridge.Index {
-		return nil
-	}
 	if has.MTU != bridge.MTU {
 		err = netlink.LinkSetMTU(tap, bridge.MTU)
+	}
+	if has.MasterIndex == bridge.Index {
+		return err
 	}
 	return errors.Join(err, netlink.LinkSetHardwareAddr(tap, append(net.HardwareAddr{0xfe}, has.HardwareAddr[1:]...)))
 }

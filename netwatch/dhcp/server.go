@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"math"
 	"net"
 	"net/netip"
 	"strings"
@@ -35,6 +36,7 @@ const (
 type Server struct {
 	pool   *Pool
 	dns    []netip.Addr
+	mtu    uint16
 	conn   net.PacketConn
 	strays strays
 	// declines are handled outside the request loop, because they write to the disk.
@@ -48,11 +50,14 @@ type Server struct {
 type limits struct{ requests, declines *rate.Limiter }
 
 // Listen opens the DHCP port on the named link. Guests are told to use the
-// given name servers.
+// given name servers, and the MTU that the link has now.
 func Listen(link string, pool *Pool, dns []netip.Addr) (*Server, error) {
 	s := &Server{pool: pool, dns: dns, limits: map[string]limits{}, declines: make(chan lease, 16)}
-	var err error
-	s.conn, err = server4.NewIPv4UDPConn(link, &net.UDPAddr{Port: dhcpv4.ServerPort})
+	found, err := net.InterfaceByName(link)
+	if err == nil {
+		s.mtu = uint16(min(found.MTU, math.MaxUint16))
+		s.conn, err = server4.NewIPv4UDPConn(link, &net.UDPAddr{Port: dhcpv4.ServerPort})
+	}
 	if err == nil {
 		s.strays, err = listenForStrays(link, pool.Gateway().Addr())
 		if err != nil {
@@ -167,9 +172,10 @@ func (s *Server) limitsOf(mac string) limits {
 	return s.limits[mac]
 }
 
-// network returns the DHCP options for the netmask, router, name servers, search domains and hostname.
+// network returns the DHCP options for the netmask, router, MTU, name servers, search domains and hostname.
 func (s *Server) network(advice Advice) []dhcpv4.Modifier {
 	content := []dhcpv4.Modifier{dhcpv4.WithNetmask(net.CIDRMask(s.pool.subnet.Bits(), 32)), dhcpv4.WithRouter(s.pool.Gateway().Addr().AsSlice())}
+	content = append(content, dhcpv4.WithGeneric(dhcpv4.OptionInterfaceMTU, dhcpv4.Uint16(s.mtu).ToBytes()))
 	if len(advice.Servers) == 0 {
 		advice.Servers = s.dns
 	}

@@ -15,7 +15,6 @@ import (
 	"time"
 
 	"github.com/prometheus/procfs"
-	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -60,12 +59,7 @@ func newFleet(r *rig.Rig, node, metricsURL string, pid, size int) *fleet {
 func (c *fleet) all(state string, ask func(n int) error) float64 {
 	began := time.Now()
 	which := metav1.ListOptions{LabelSelector: "crowd=" + c.node}
-	var asking errgroup.Group
-	asking.SetLimit(16)
-	for n := range c.pods {
-		asking.Go(func() error { return ask(n) })
-	}
-	testenv.Must(c, asking.Wait())
+	each(c.Rig, len(c.pods), ask)
 	for there := map[string]bool{}; len(there) < len(c.pods); {
 		changes := c.Watch(which)
 		for open := true; open && len(there) < len(c.pods); {
@@ -209,7 +203,8 @@ func BenchmarkScaleOf50RealGuests(b *testing.B) {
 }
 
 // newSimulatedFleet starts a simulated node with size pods, until the benchmark ends.
-func newSimulatedFleet(r *rig.Rig, size int) *fleet {
+// newSimulatedFleet also returns the node's state directory. Env has further variables for the node.
+func newSimulatedFleet(r *rig.Rig, size int, env ...string) (*fleet, string) {
 	node := fmt.Sprint("simulated-", size)
 	dir := filepath.Join(r.ScratchDir(), node)
 	testenv.Must(r, os.Mkdir(dir, 0o700))
@@ -217,9 +212,9 @@ func newSimulatedFleet(r *rig.Rig, size int) *fleet {
 		testenv.Must(r, r.Client.CoreV1().Pods(metav1.NamespaceDefault).DeleteCollection(r.Ctx, *metav1.NewDeleteOptions(0), metav1.ListOptions{LabelSelector: "crowd=" + node}))
 		r.MustKubectl("delete", "node", node)
 	})
-	daemon := r.StartDaemon([]string{simulatedVariable + "=" + dir, "KUBECONFIG=" + filepath.Join(string(r.Lab), "node.kubeconfig")}, "/proc/"+strconv.Itoa(os.Getpid())+"/exe")
+	daemon := r.StartDaemon(append(env, simulatedVariable+"="+dir, "KUBECONFIG="+filepath.Join(string(r.Lab), "node.kubeconfig")), "/proc/"+strconv.Itoa(os.Getpid())+"/exe")
 	r.KubectlWait("wait", "--for=create", "node/"+node)
-	return newFleet(r, node, "http://"+simulatedAddress+"/metrics", daemon.Process.Pid, size)
+	return newFleet(r, node, "http://"+simulatedAddress+"/metrics", daemon.Process.Pid, size), dir
 }
 
 // control calls a control route of the simulated node, and returns the number in its answer, if any.
@@ -264,7 +259,7 @@ func BenchmarkScaleOfSimulatedGuests(b *testing.B) {
 	var smallMemory float64
 	var smallRestart samples
 	b.Run("256", func(b *testing.B) {
-		c := newSimulatedFleet(rig.New(b), 256)
+		c, _ := newSimulatedFleet(rig.New(b), 256)
 		percent, memory, writes := c.idle()
 		reportTarget(c.Rig, memory < 150 && percent < 2, "256 idle pods: %.0f MiB, of 150, and %.2f%% of a core, of 2", memory, percent)
 		reportTarget(c.Rig, len(writes) == 0, "writes while nothing changes: %d, of 0", len(writes))
@@ -278,7 +273,7 @@ func BenchmarkScaleOfSimulatedGuests(b *testing.B) {
 		if smallRestart == nil {
 			testenv.Require(b, errors.New("missing: the figures of 256"))
 		}
-		c := newSimulatedFleet(rig.New(b), 2560)
+		c, _ := newSimulatedFleet(rig.New(b), 2560)
 		percent, memory, writes := c.idle()
 		reportTarget(c.Rig, memory <= 10*smallMemory && len(writes) == 0, "2,560 idle pods: %.0f MiB, or %.1f times as much, of 10; %.1f%% of a core; %d writes", memory, memory/smallMemory, percent, len(writes))
 		restart := c.restarts()

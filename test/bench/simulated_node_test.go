@@ -45,11 +45,13 @@ import (
 const (
 	// simulatedVariable makes the test program run as a node. It names the state directory, whose base name is the node's name.
 	simulatedVariable = "TORPOR_TEST_SIMULATED_NODE"
-	simulatedAddress  = "127.0.0.1:9092"
+	// tapsVariable gives the guests real taps, on a bridge with real rules.
+	tapsVariable     = "TORPOR_TEST_SIMULATED_TAPS"
+	simulatedAddress = "127.0.0.1:9092"
 )
 
 // simulated is a node with the real provider, manager, lease pool and address watcher, and with fake guests. The guests live
-// in its process, and survive its simulated restarts. It has no taps, because a bridge takes only 1,023.
+// in its process, and survive its simulated restarts. It has taps only if asked, because a bridge takes only 1,023.
 type simulated struct {
 	*dhcp.Pool
 	dir    string
@@ -58,6 +60,7 @@ type simulated struct {
 	mute     atomic.Bool
 	answered atomic.Int64
 
+	taps     *network.Networks
 	machines *machine.Manager
 	gathered *prometheus.Registry
 	stop     func()
@@ -133,14 +136,25 @@ func (s *simulated) start() (err error) {
 	if err != nil {
 		return err
 	}
+	s.taps = &network.Networks{Pool: s.Pool}
+	if os.Getenv(tapsVariable) != "" {
+		if s.taps.Bridge, err = bridge.Open("simulated", s.Gateway()); err != nil {
+			return err
+		}
+	}
 	plenty := resource.MustParse("100T")
 	served := provider.New(provider.Config{
 		Client: client, Heartbeat: kubernetes.NewForConfigOrDie(cluster), Machines: s.machines, Log: log, AdmitCluster: func(string) error { return nil },
-		Node:         provider.Node{Name: name, Address: netip.MustParseAddr(rig.Hub), Capacity: corev1.ResourceList{"memory": plenty, "pods": plenty}},
+		Node: provider.Node{Name: name, Address: netip.MustParseAddr(rig.Hub), Capacity: corev1.ResourceList{"memory": plenty, "pods": plenty}},
+		Network: provider.Network{
+			Subnet: s.Gateway().Masked(), Kernel: s.taps, Route: func([]provider.Peer) error { return nil },
+			Proxies: func(context.Context, netip.AddrPort) bool { return true },
+		},
 		SetHostPorts: func([]bridge.HostPort) error { return nil },
 		Backends:     hypervisor.Set{Default: "fake", Drivers: map[string]vm.Driver{"fake": s.guests}},
 		Defaults:     spec.Size{CPUs: 1, MemoryBytes: spec.MinMemory, DiskBytes: spec.MinDisk}, DNS: provider.DNS{Domain: "cluster.local"},
 	})
+	s.taps.Govern(served.Admission(), s.machines.Guests())
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	running.Go(func() { log.Info("stopped", "error", served.Run(ctx)) })
@@ -171,11 +185,23 @@ func (s *simulated) Release(id string) error {
 
 func (s *simulated) ExternalDHCP(network.NIC) bool { return false }
 
+func (s *simulated) MTU(network.NIC) int { return 0 }
+
 func (s *simulated) Advise(network.NIC, dhcp.Advice) error { return nil }
 
-func (s *simulated) Plug(card network.NIC, _ netip.Addr) (string, error) { return card.Owner, nil }
+func (s *simulated) Plug(card network.NIC, address netip.Addr) (string, error) {
+	if s.taps.Bridge == nil {
+		return card.Owner, nil
+	}
+	return s.taps.Plug(card, address)
+}
 
-func (s *simulated) Unplug(string) error { return nil }
+func (s *simulated) Unplug(id string) error {
+	if s.taps.Bridge == nil {
+		return nil
+	}
+	return s.taps.Unplug(id)
+}
 
 func (s *simulated) Check(network.NIC) network.TapCondition { return network.TapCondition{} }
 

@@ -31,7 +31,7 @@ func TestMain(m *testing.M) { os.Exit(rig.Main(m)) }
 func TestNodeConformance(t *testing.T) {
 	const all, least = 140, 135
 	r := prepare(t)
-	ran, passed := runUpstream(r, pushStandIns(r, bashAsShell(r)...), excusedTests(t), "--label-filter=Conformance && NodeConformance")
+	ran, passed := runUpstream(r, pushStandIns(r, nil, bashAsShell(r)...), excusedTests(t), "--label-filter=Conformance && NodeConformance")
 	if *focus == "" && (ran != all || passed < least) {
 		t.Errorf("%d of %d pass, and at least %d of %d must", passed, ran, least, all)
 	}
@@ -43,13 +43,24 @@ func TestNodeConformanceOfEphemeralContainersWithTolerationsLeftAlone(t *testing
 	for _, node := range rig.Nodes {
 		r.RestartNode(node, "--eviction-toleration-seconds=300")
 	}
-	runUpstream(r, pushStandIns(r), nil, "--label-filter=Conformance && NodeConformance", "--focus-file=ephemeral_containers.go")
+	runUpstream(r, pushStandIns(r, nil), nil, "--label-filter=Conformance && NodeConformance", "--focus-file=ephemeral_containers.go")
 }
 
 // The tests that are marked Serial stop a kubelet, or call its container runtime.
 func TestContainerLifecycles(t *testing.T) {
 	r := prepare(t)
-	runUpstream(r, pushStandIns(r), excusedTests(t), "--label-filter=!Serial", "--focus-file=/upstream/lifecycle_test.go")
+	runUpstream(r, pushStandIns(r, nil), excusedTests(t), "--label-filter=!Serial", "--focus-file=/upstream/lifecycle_test.go")
+}
+
+func TestNetworkServicesAndDNS(t *testing.T) {
+	r := prepare(t)
+	runUpstream(r, pushStandIns(r, networkTools(r)), excusedTests(t), "--label-filter=Conformance", "--focus-file=/e2e/network/(dns|service).go")
+}
+
+// Each of these tests has nine guests or more, so they run one at a time.
+func TestNetworkPolicies(t *testing.T) {
+	r := prepare(t)
+	runUpstream(r, pushStandIns(r, nil), excusedTests(t), "--focus-file=/netpol/network_policy.go", "--procs=1", "--timeout=6h")
 }
 
 // prepare lets pods run on the lab's nodes that tolerate no taint, as the upstream ones do not.

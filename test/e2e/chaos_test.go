@@ -2,15 +2,18 @@ package e2e
 
 import (
 	"context"
+	"errors"
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
 	"regexp"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -42,6 +45,8 @@ func TestChaos(t *testing.T) {
 	for _, node := range rig.Nodes {
 		r.OnSmallDisk(node, int64(*chaosGuests+1)*300<<20, flags...)
 	}
+
+	applyPolicy(r, "chaos", "{policyTypes: [Ingress], ingress: [{ports: [{port: 80}]}]}")
 
 	// Each node runs one guest first, so that the baseline includes the converted image and the lease file.
 	keepers := make([]*keeper, *chaosGuests)
@@ -94,10 +99,11 @@ func TestChaos(t *testing.T) {
 		}
 	}
 	together(c.enough, map[string]func(context.Context, *rig.Rig, *rand.Rand){
-		"kills":      func(ctx context.Context, r *rig.Rig, random *rand.Rand) { c.kill(ctx, r, random, flags) },
-		"faults":     c.disturb,
-		"lost tags":  c.untag,
-		"duplicates": wantNoDuplicate,
+		"kills":       func(ctx context.Context, r *rig.Rig, random *rand.Rand) { c.kill(ctx, r, random, flags) },
+		"faults":      c.disturb,
+		"lost tags":   c.untag,
+		"duplicates":  wantNoDuplicate,
+		"closed port": wantNoAnswerAtAClosedPort,
 	})
 	// A restart would hide what a daemon leaks, so the last cycles run without faults.
 	faulted := c.cycles.Load()
@@ -112,6 +118,24 @@ func TestChaos(t *testing.T) {
 	testenv.Eventually(t, func() error { return measureUsage(r).within(baseline) })
 	t.Logf("in %s, %d guests went through %d cycles with %d kills, %d cuts, %d full disks and %d lost tags, and then %d with none; %d began in sleep",
 		time.Since(began).Round(time.Second), len(keepers), faulted, c.kills.Load(), c.cuts.Load(), c.fills.Load(), c.untaggings.Load(), c.cycles.Load()-faulted, asleep)
+}
+
+// wantNoAnswerAtAClosedPort keeps calling a port that the policy denies, at every address that a pod has had.
+// A guest that the call reached would refuse it.
+func wantNoAnswerAtAClosedPort(ctx context.Context, r *rig.Rig, random *rand.Rand) {
+	addresses := map[string]bool{}
+	for pause(ctx, random, 300*time.Millisecond) {
+		for _, pod := range listPods(r, "") {
+			if pod.Status.PodIP != "" {
+				addresses[pod.Status.PodIP] = true
+			}
+		}
+		for address := range addresses {
+			if _, err := (&net.Dialer{Timeout: 50 * time.Millisecond}).DialContext(ctx, "tcp", address+":81"); errors.Is(err, syscall.ECONNREFUSED) {
+				r.Fatalf("a call has reached %s in spite of the policy", address)
+			}
+		}
+	}
 }
 
 // pause waits for a random time of up to most. It reports whether the test is still going on.

@@ -89,6 +89,11 @@ containers:
 	}
 	testenv.Must(t, rig.Same("the containers with statistics", fmt.Sprint(measured), "[outer inner main tools]"))
 
+	if figures := r.MustKubectl("get", "--raw", "/api/v1/nodes/node-1/proxy/metrics/cadvisor"); !strings.Contains(figures,
+		`container_memory_working_set_bytes{container="tools",image="`+tools+`",namespace="default",pod="several"}`) {
+		t.Errorf("cAdvisor's figures are:\n%s", figures)
+	}
+
 	// Only the container that fails its probe restarts. Its root keeps its changes, and its /run does not.
 	g.ShIn("tools", "touch /tmp/kept /run/app/sick")
 	g.Until("restarted", func() bool { return g.IsReady() && g.Named("tools").RestartCount == 1 })

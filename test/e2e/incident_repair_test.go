@@ -23,9 +23,6 @@ func TestIncidentWhatIsRemovedBehindTheNodesBackIsNoticed(t *testing.T) {
 	g := r.CreateManaged("exposed", "node-2")
 	memory, links := g.Remember("memory"), r.Links("node-2")
 	tap := func() netlink.Link { return r.Node2Taps()[0] }
-	nft := func(args ...string) string {
-		return r.Run("nsenter", append([]string{"--net=" + r.NetNS("node-2"), "nft"}, args...)...)
-	}
 
 	t.Log("the guest hangs")
 	hypervisor := r.PID(filepath.Join(g.VMDir(), "run"))
@@ -44,10 +41,12 @@ func TestIncidentWhatIsRemovedBehindTheNodesBackIsNoticed(t *testing.T) {
 	g.WantHealthy(memory)
 
 	t.Log("the bridge, the firewall's rules and the Node go")
-	rules := nft("list", "ruleset")
+	rules := r.NFT("node-2", "list", "table", "ip", "torpor-torpor0")
 	testenv.Must(t, rig.Same("there is a rule for NAT", strings.Contains(rules, "masquerade"), true))
-	nft("flush", "ruleset")
-	testenv.Eventually(t, func() error { return rig.Same("the rules", nft("list", "ruleset"), rules) })
+	r.FlushFirewall("node-2")
+	testenv.Eventually(t, func() error {
+		return rig.Same("the rules are back", strings.Contains(r.NFT("node-2", "list", "ruleset"), rules), true)
+	})
 	testenv.Must(t, links.LinkDel(testenv.Value(links.LinkByName("torpor0"))(t)))
 	g.WantHealthy(memory)
 	r.MustKubectl("delete", "node", "node-2", "--wait=false")

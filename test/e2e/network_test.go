@@ -28,11 +28,11 @@ func TestGuestsFollowTheNodesSubnetNATAndNameServers(t *testing.T) {
 	g.WantSh(seenAs, nodeAddress)
 
 	for _, flag := range []string{"--nat=false", "--nat-except=10.200.0.0/24"} {
-		r.RestartNode2(flag, "--cluster-dns=10.202.0.10")
+		r.RestartNode2(flag, "--cluster-dns=10.202.0.53")
 		g.AwaitAgent()
 		g.WantSh(seenAs, g.Pod.Status.PodIP)
 	}
-	g.AwaitSh("cat /etc/resolv.conf", "search default.svc.cluster.local svc.cluster.local cluster.local\nnameserver 10.202.0.10\noptions ndots:5")
+	g.AwaitSh("cat /etc/resolv.conf", "search default.svc.cluster.local svc.cluster.local cluster.local\nnameserver 10.202.0.53\noptions ndots:5")
 
 	// The hub has no route to the podCIDR, so only NAT brings an answer back.
 	podCIDR := netip.MustParsePrefix(r.MustKubectl("get", "node", "node-2", "--output=jsonpath={.spec.podCIDR}"))

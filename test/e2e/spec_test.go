@@ -85,7 +85,7 @@ volumeMounts:
 		"echo $MY_DB_SERVICE_HOST $MY_DB_SERVICE_PORT_SQL $MY_DB_PORT $KUBERNETES_PORT": "10.202.0.77 5432 tcp://10.202.0.77:5432 tcp://10.202.0.1:443",
 		"id -u; id -G; cat /proc/sys/net/core/somaxconn; ulimit -n; ulimit -Hn":         "1000\n2000 3000 4000\n777\n65536\n1048576",
 		"hostname; grep -e desk -e printer /etc/hosts":                                  "desk\n" + g.Pod.Status.PodIP + "\tdesk.floor.default.svc.cluster.local\tdesk\n10.1.2.3\tprinter\tprinter.office",
-		"cat /etc/resolv.conf": "search office\nnameserver 10.200.0.1\nnameserver 10.9.9.9\noptions ndots:2",
+		"cat /etc/resolv.conf": "search default.svc.cluster.local svc.cluster.local cluster.local office\nnameserver 10.202.0.10\nnameserver 10.9.9.9\noptions ndots:2",
 		"echo /etc/app/* /etc/app/keys/*/* $(ls /absent); od -An -tx1 /etc/app/blob":     "/etc/app/COLOUR /etc/app/SHADE /etc/app/blob /etc/app/keys /etc/app/old /etc/app/keys/deep/password\n 00 ff 0a",
 		"stat -Lc '%a %g' /etc/app/keys/deep/password; cat /etc/colour /about/cpu":       "440 3000\nblue100",
 		"echo kept >/mine/file; cat /view/pods/furnished/file; stat -c %g /mine/file":    "kept\n3000",
@@ -184,8 +184,8 @@ func TestWhatKeepsACommandFromRunningIsSaid(t *testing.T) {
 	r.Create("rooted", "node-2", r.WithContainer("securityContext: {runAsNonRoot: true}")).Await("creating", "would run as root; set runAsUser")
 	g := r.Create("hooked", "node-2", r.WithSpec("{restartPolicy: Never, volumes: [{name: etc, emptyDir: {}}]}"), r.WithContainer(`
 volumeMounts: [{name: etc, mountPath: /etc}]
-lifecycle: {postStart: {exec: {command: [sh, -c, "cat /etc/resolv.conf; exit 1"]}}}`))
-	const says = "the postStart hook failed: exit code 1: nameserver 10.200.0.1"
+lifecycle: {postStart: {exec: {command: [sh, -c, "grep nameserver /etc/resolv.conf; exit 1"]}}}`))
+	const says = "the postStart hook failed: exit code 1: nameserver 10.202.0.10"
 	g.Await("failed", says)
 	testenv.Must(t, rig.Same("the log", g.Logs(), "torpor: "+says+"\n"))
 }

@@ -56,25 +56,21 @@ func TestTheExampleStatefulSetAndJobRun(t *testing.T) {
 	}
 }
 
-func TestADaemonSetThatToleratesEverythingGetsNoVMAndNoNewPods(t *testing.T) {
+func TestADaemonSetThatToleratesEverythingRollsOutAndGetsNoVM(t *testing.T) {
 	r := rig.New(t)
 	r.Apply(`{apiVersion: apps/v1, kind: DaemonSet, metadata: {name: everywhere}, spec: {selector: {matchLabels: {app: everywhere}}, template: {
   metadata: {labels: {app: everywhere}}, spec: {tolerations: [{operator: Exists}], containers: [{name: c, image: "` + os.Getenv("LAB_IMAGE") + `"}]}}}}`)
-	testenv.Eventually(t, func() error { return rig.Same("pods", len(listPods(r, "app=everywhere")), 2) })
-	first := listPods(r, "app=everywhere")
-	for _, pod := range first {
-		r.GuestOf(&pod).Await("failed", "a DaemonSet gets a VM only if")
-	}
-	// The controller looks at the pods again for each edit of its own object.
-	for generation := 2; generation < 5; generation++ {
-		r.MustKubectl("patch", "daemonset/everywhere", "--patch", fmt.Sprintf(`{"spec": {"minReadySeconds": %d}}`, generation))
-		r.KubectlWait("wait", "daemonset/everywhere", fmt.Sprint("--for=jsonpath={.status.observedGeneration}=", generation))
-	}
-	for n, pod := range listPods(r, "app=everywhere") {
-		if n >= len(first) || pod.UID != first[n].UID || pod.Status.Phase != corev1.PodPending || r.Hypervisors() != 0 {
-			t.Fatalf("a pod was replaced, has ended, or has a VM: %v", pod.Status.String())
+	r.KubectlWait("rollout", "status", "daemonset/everywhere")
+	r.MustKubectl("set", "env", "daemonset/everywhere", "RELEASE=2")
+	r.KubectlWait("rollout", "status", "daemonset/everywhere")
+	pods := listPods(r, "app=everywhere")
+	for _, pod := range pods {
+		if pod.Status.Reason != "Skipped" || pod.Status.PodIP != "" || len(pod.Spec.Containers[0].Env) == 0 {
+			t.Errorf("%v", pod.Status.String())
 		}
+		r.GuestOf(&pod).AwaitEvent(corev1.EventTypeWarning, "Skipped")
 	}
+	testenv.Must(t, rig.Same("the pods and the VMs", fmt.Sprint(len(pods), r.Hypervisors()), "2 0"))
 }
 
 func TestTheRuntimeClassGivesEvenADaemonSetItsVM(t *testing.T) {

@@ -55,3 +55,18 @@ func (r *Rig) Hypervisors() (count int) {
 	}
 	return count
 }
+
+// NFT runs nft on a node's host, and returns its output.
+func (r *Rig) NFT(node string, args ...string) string {
+	r.Helper()
+	return r.Run("nsenter", append([]string{"--net=" + r.NetNS(node), "nft"}, args...)...)
+}
+
+// FlushFirewall removes every nftables rule of a node's host, as a reload of its firewall does. It puts back those
+// of kube-proxy, which would notice only at its next change.
+func (r *Rig) FlushFirewall(node string) {
+	r.Helper()
+	script := filepath.Join(r.TempDir(), "reload.nft")
+	testenv.Must(r, os.WriteFile(script, []byte("flush ruleset\n"+r.NFT(node, "list", "table", "ip", "kube-proxy")), 0o600))
+	r.NFT(node, "--file", script)
+}

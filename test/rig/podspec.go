@@ -86,3 +86,8 @@ func CloneOf(template string) func(*corev1.Pod) {
 		Annotated(ImageAnnotation, template)(pod)
 	}
 }
+
+// Labelled gives a pod a label.
+func Labelled(key, value string) func(*corev1.Pod) {
+	return func(pod *corev1.Pod) { metav1.SetMetaDataLabel(&pod.ObjectMeta, key, value) }
+}

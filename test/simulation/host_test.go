@@ -192,6 +192,8 @@ func (d *daemon) Supply(_ context.Context, pod spec.Pod, _ netip.Addr) (s spec.P
 
 type fakeNetwork struct{ *daemon }
 
+func (n fakeNetwork) MTU(network.NIC) int { return 0 }
+
 // mark is a step only if it changes something.
 func (n fakeNetwork) mark(set map[string]bool, id string, wanted bool, what string) (err error) {
 	var is bool

@@ -44,6 +44,8 @@ type leaseClient struct {
 	wanted, taken guest.Identity
 	// external is true if the DHCP server is not the node's own.
 	external bool
+	// mtu is the last that was set for the node.
+	mtu int
 }
 
 func newLeaseClient(a *agent) (*leaseClient, error) {
@@ -112,6 +114,19 @@ func (c *leaseClient) run(idle bool) {
 func (c *leaseClient) record(setup guest.Setup) {
 	c.wanted = cmp.Or(setup.Identity, c.wanted)
 	c.external = setup.ExternalLease
+	if setup.MTU > 0 {
+		c.setMTU(setup.MTU)
+	}
+}
+
+// setMTU sets the MTU that the node names, once. A guest that then chooses another keeps that until the node's changes.
+func (c *leaseClient) setMTU(mtu int) {
+	if mtu == c.mtu {
+		return
+	}
+	if nic, err := firstNIC(); err == nil && netlink.LinkSetMTU(nic, mtu) == nil {
+		c.mtu = mtu
+	}
 }
 
 // restartOwnClient makes a full-OS guest ask for a new lease, if it holds an address other than the

@@ -21,7 +21,7 @@ const (
 )
 
 // kubernetesPrograms come from one source as a set, so their versions match.
-var kubernetesPrograms = []string{"kube-apiserver", "kube-scheduler", "kube-controller-manager", "kubectl"}
+var kubernetesPrograms = []string{"kube-apiserver", "kube-scheduler", "kube-controller-manager", "kube-proxy", "kubectl"}
 
 func kubernetesSource() string {
 	if onPath("micromamba") {
@@ -34,19 +34,40 @@ func (c Cache) installKubernetes(ctx context.Context) error {
 	if !onPath("micromamba") {
 		return c.downloadKubernetes(ctx, kubernetesRelease)
 	}
-	prefix := c.path("kubernetes")
+	return c.installFromConda(ctx, "kubernetes", kubernetesPrograms, "kubernetes-server="+kubernetesSeries, "kubernetes-client="+kubernetesSeries)
+}
+
+// coreDNSModule is compiled where there is no micromamba.
+const coreDNSModule = "github.com/coredns/coredns@v1.14.7"
+
+func coreDNSSource() string {
+	if onPath("micromamba") {
+		return "conda-forge"
+	}
+	return coreDNSModule + " (compiled here)"
+}
+
+func (c Cache) installCoreDNS(ctx context.Context) error {
+	if !onPath("micromamba") {
+		return c.goInstall(ctx, coreDNSModule)
+	}
+	return c.installFromConda(ctx, "coredns", []string{"coredns"}, "coredns")
+}
+
+// installFromConda puts packages into the cache's directory dir, and links their programs.
+func (c Cache) installFromConda(ctx context.Context, dir string, programs []string, packages ...string) error {
+	prefix := c.path(dir)
 	defer os.RemoveAll(c.path("conda"))
 	if err := os.RemoveAll(prefix); err != nil {
 		return err
 	}
-	_, err := output(exec.CommandContext(ctx, "micromamba", "create", "--yes", "--quiet",
-		"--root-prefix", c.path("conda"), "--prefix", prefix, "--override-channels", "--channel", "conda-forge",
-		"kubernetes-server="+kubernetesSeries, "kubernetes-client="+kubernetesSeries))
+	_, err := output(exec.CommandContext(ctx, "micromamba", append([]string{"create", "--yes", "--quiet",
+		"--root-prefix", c.path("conda"), "--prefix", prefix, "--override-channels", "--channel", "conda-forge"}, packages...)...))
 	if err != nil {
 		return err
 	}
-	for _, program := range kubernetesPrograms {
-		err = errors.Join(err, c.link(program, c.path("kubernetes", "bin", program)))
+	for _, program := range programs {
+		err = errors.Join(err, c.link(program, c.path(dir, "bin", program)))
 	}
 	return err
 }

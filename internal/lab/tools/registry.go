@@ -39,8 +39,10 @@ func (c Cache) CollectGarbage(ctx context.Context, dir string) error {
 	return err
 }
 
-func (c Cache) installRegistry(ctx context.Context) error {
-	cmd := exec.CommandContext(ctx, "go", "install", registryModule)
+func (c Cache) installRegistry(ctx context.Context) error { return c.goInstall(ctx, registryModule) }
+
+func (c Cache) goInstall(ctx context.Context, module string) error {
+	cmd := exec.CommandContext(ctx, "go", "install", module)
 	cmd.Env = append(os.Environ(), "GOBIN="+c.path("bin"), "CGO_ENABLED=0")
 	_, err := output(cmd)
 	return err

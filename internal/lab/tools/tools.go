@@ -96,6 +96,7 @@ func (c Cache) missing() []tool {
 			return apt.installKernel(ctx, "kernel", "linux-image-cloud-amd64", "linux-image-virtual")
 		}},
 		{"Kubernetes " + kubernetesSeries, kubernetesSource(), onPath(kubernetesPrograms...), c.installKubernetes},
+		{"CoreDNS", coreDNSSource(), onPath("coredns"), c.installCoreDNS},
 		{"registry", registryModule + " (compiled here)", exists(c.registry()), c.installRegistry},
 	}
 	return slices.DeleteFunc(all, func(t tool) bool { return t.present })

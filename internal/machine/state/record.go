@@ -168,7 +168,7 @@ func (r Record) Lineage() snapshot.Lineage { return snapshot.Lineage{Writer: r.I
 
 // NIC returns the VM's network interface, as the host knows it.
 func (r Record) NIC() network.NIC {
-	return network.NIC{Owner: r.ID, Network: r.Network, MAC: r.Machine.HardwareAddr()}
+	return network.NIC{Owner: r.ID, Network: r.Network, MAC: r.Machine.HardwareAddr(), Pod: network.Pod(r.Pod)}
 }
 
 // ServedName is the name of the VM's worker. No pod can ask for that of a displaced VM.

@@ -63,7 +63,8 @@ type Settings struct {
 
 	Bridge                          string
 	Subnet                          netip.Prefix
-	NAT                             bool
+	NAT, Routes                     bool
+	MTU                             int
 	NATExcept                       []netip.Prefix
 	GuestDNS                        []netip.Addr
 	DNS                             provider.DNS

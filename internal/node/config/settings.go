@@ -38,10 +38,10 @@ func into[T any](field *T, parse func(string) (T, error)) func(string) error {
 // table lists the settings in the order in which they are applied.
 func (s *Settings) table() []setting {
 	return slices.Concat(s.stateDirTable(), []setting{
-		{"node-name", "VK_NODE_NAME", "cocoon-pool", "the Node's name, which no other host may use", into(&s.Node.Name, nodeName)},
+		{"node-name", "VK_NODE_NAME", "", "the Node's name, which no other host may use; if unset, the one that the node has had, or else torpor-HOSTNAME-SUFFIX", into(&s.Node.Name, nodeName)},
 		{"node-pool", "VK_NODE_POOL", "default", "the value of the Node's label cocoonstack.io/pool", into(&s.Node.Pool, labelValue)},
 		{"snapshot-cpu-class", "VK_SNAPSHOT_CPU_CLASS", "", "the value of the Node's label cocoonstack.io/snapshot-cpu-class", into(&s.Node.CPUClass, labelValue)},
-		{"provider-id", "VK_PROVIDER_ID", "", "the Node's providerID", into(&s.Node.ProviderID, plain)},
+		{"provider-id", "VK_PROVIDER_ID", "", "the providerID of a new Node; torpor://NAME if unset", into(&s.Node.ProviderID, plain)},
 		{"node-ip", "VK_NODE_IP", "", "the Node's address; detected if unset", into(&s.Node.Address, address)},
 		{"node-cpu", "VK_NODE_CPU", "", "CPU capacity; detected if unset", into(&s.cpu, quantity("1m", "1M"))},
 		{"node-mem", "VK_NODE_MEM", "", "memory capacity; detected if unset", into(&s.memory, quantity("1Mi", "1Pi"))},
@@ -64,7 +64,9 @@ func (s *Settings) table() []setting {
 		{"subnet", "TORPOR_SUBNET", "", "the guests' IPv4 subnet, from /16 to /30; if unset, the Node's podCIDR or else " + fallbackSubnet, into(&s.Subnet, subnet)},
 		{"nat", "TORPOR_NAT", "true", "masquerade the guests' traffic to other networks behind the host's address", into(&s.NAT, boolean)},
 		{"nat-except", "TORPOR_NAT_EXCEPT", "", "comma-separated networks to which the guests' traffic is not masqueraded", into(&s.NATExcept, list(network4))},
-		{"cluster-dns", "TORPOR_CLUSTER_DNS", "", "comma-separated addresses of the cluster's DNS servers, for pods with dnsPolicy ClusterFirst", into(&s.DNS.Cluster, list(address4))},
+		{"routes", "TORPOR_ROUTES", "true", "add a route to the pods of each node on the host's link, unless something else routes them", into(&s.Routes, boolean)},
+		{"mtu", "TORPOR_MTU", "", "the guests' MTU; that of the host's uplink if unset", into(&s.MTU, integer(576, 9000))},
+		{"cluster-dns", "TORPOR_CLUSTER_DNS", "", "comma-separated addresses of the cluster's DNS servers, for pods with dnsPolicy ClusterFirst; the cluster's DNS Service if unset", into(&s.DNS.Cluster, list(address4))},
 		{"cluster-domain", "TORPOR_CLUSTER_DOMAIN", "cluster.local", "the cluster's DNS domain", into(&s.DNS.Domain, domain)},
 		{"guest-dns", "TORPOR_GUEST_DNS", "", "comma-separated DNS servers for pods that do not use the cluster's; the host's if unset", into(&s.GuestDNS, list(address4))},
 		{"networks", "TORPOR_NETWORKS", "", "comma-separated name=bridge pairs for the networks that pods may ask for; a bridge other than --bridge needs its own DHCP server", into(&s.Networks, networks)},
@@ -133,7 +135,7 @@ func (s *Settings) registryTable() []setting {
 // DeclareAll adds a flag for every setting of a node. Call the returned function once the flags are parsed.
 func (s *Settings) DeclareAll(flags *pflag.FlagSet) (apply func() error) {
 	apply = declare(flags, s.table())
-	for _, flag := range []string{"qemu-stands-in", "nat"} {
+	for _, flag := range []string{"qemu-stands-in", "nat", "routes"} {
 		flags.Lookup(flag).NoOptDefVal = "true"
 	}
 	return apply
@@ -144,10 +146,18 @@ func (s *Settings) DeclareStateDir(flags *pflag.FlagSet) (apply func() error) {
 	return declare(flags, s.stateDirTable())
 }
 
+// DeclareProxy is like DeclareAll, for only the settings that kube-proxy shares with the node.
+func (s *Settings) DeclareProxy(flags *pflag.FlagSet) (apply func() error) {
+	return declare(flags, slices.Concat(s.stateDirTable(), s.only("node-name", "kubeconfig", "bridge")))
+}
+
+func (s *Settings) only(flags ...string) []setting {
+	return slices.DeleteFunc(s.table(), func(one setting) bool { return !slices.Contains(flags, one.flag) })
+}
+
 // DeclareSnapshots is like DeclareAll, for only the settings that locate snapshots and their ownership Leases.
 func (s *Settings) DeclareSnapshots(flags *pflag.FlagSet) (apply func() error) {
-	cluster := slices.DeleteFunc(s.table(), func(one setting) bool { return one.flag != "kubeconfig" && one.flag != "lease-namespace" })
-	return declare(flags, slices.Concat(s.stateDirTable(), s.registryTable(), cluster))
+	return declare(flags, slices.Concat(s.stateDirTable(), s.registryTable(), s.only("kubeconfig", "lease-namespace")))
 }
 
 // declare adds a flag for each setting, and returns a function that applies them all.

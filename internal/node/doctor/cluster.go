@@ -43,6 +43,10 @@ func (d *doctor) checkCluster(ctx context.Context) {
 		d.pass("permissions", "the node has all that it needs")
 	}
 	d.checkOwner(ctx, client, len(needed) == 0)
+	if len(needed) == 0 {
+		d.checkNode(ctx, client)
+		d.checkServices(ctx, client)
+	}
 }
 
 // checkOwner checks that the state directory has no VMs of another node or cluster.

@@ -5,6 +5,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/node/config"
+	"github.com/torpor/torpor/internal/node/statedir"
 )
 
 // Verdict is the outcome of a check.
@@ -69,10 +71,14 @@ func Run(ctx context.Context, settings *config.Settings, settingsErr error, onFi
 }
 
 func (d *doctor) examine(ctx context.Context) {
+	// The check of the state directory reports an error.
+	if name, settled, _ := statedir.NodeName(d.StateDir, d.Node.Name); settled {
+		d.Node.Name = name
+	}
 	if unknown := config.UnknownVariables(); len(unknown) > 0 {
 		d.warn("settings", errors.New("no setting has the variable "+strings.Join(unknown, ", ")), "correct or remove it; `torpor node --help` lists them")
 	} else {
-		d.pass("settings", "the node is %s", d.Node.Name)
+		d.pass("settings", "the node is %s", cmp.Or(d.Node.Name, "named when it first starts"))
 	}
 	d.checkKernel()
 	d.checkDisk()

@@ -42,6 +42,7 @@ func (d *doctor) checkNetwork() {
 	}
 	if d.ServesDHCP() {
 		d.checkFirewall()
+		d.checkPolicies()
 	}
 }
 
@@ -74,6 +75,15 @@ func (d *doctor) setUpTap(subnet netip.Prefix) error {
 	return errors.Join(err, b.Plug(tap), b.Confine(tap, mac, gateway.Next()), bridge.OpenGate(tap))
 }
 
+func (d *doctor) checkPolicies() {
+	if bridge.Netfiltered() {
+		d.pass("policies", "the kernel can filter traffic between guests")
+		return
+	}
+	d.warn("policies", errors.New("br_netfilter is not loaded, so a pod that a NetworkPolicy selects cannot start"),
+		"as root, run: modprobe br_netfilter; torpor.service does that when it starts")
+}
+
 // checkFirewall looks for chains that drop packets by default, in tables that have no rule for the bridge.
 func (d *doctor) checkFirewall() {
 	fix := fmt.Sprintf("accept forwarding from and to %[1]s, and UDP port 67 from it: iptables -I FORWARD -i %[1]s -j ACCEPT; "+
@@ -85,12 +95,14 @@ func (d *doctor) checkFirewall() {
 		return
 	}
 	var dropping []string
+	hasFirewalld := false
 	mentionsBridge := map[nftables.Table]bool{}
 	for _, chain := range chains {
 		rules, _ := conn.GetRules(chain.Table, chain) // Rules that cannot be read count as absent.
 		mentionsBridge[*chain.Table] = mentionsBridge[*chain.Table] || slices.ContainsFunc(rules, d.namesBridge)
 	}
 	for _, chain := range chains {
+		hasFirewalld = hasFirewalld || chain.Table.Name == "firewalld" && !mentionsBridge[*chain.Table]
 		forIPv4 := chain.Table.Family == nftables.TableFamilyIPv4 || chain.Table.Family == nftables.TableFamilyINet
 		if forIPv4 && chain.Policy != nil && *chain.Policy == nftables.ChainPolicyDrop && !mentionsBridge[*chain.Table] &&
 			(*chain.Hooknum == *nftables.ChainHookForward || *chain.Hooknum == *nftables.ChainHookInput) {
@@ -99,6 +111,10 @@ func (d *doctor) checkFirewall() {
 	}
 	legacy, _ := os.ReadFile("/proc/thread-self/net/ip_tables_names") // The file is absent without iptables-legacy.
 	switch {
+	case hasFirewalld:
+		// Its chains accept by default, and end with a rule that rejects.
+		d.warn("firewall", fmt.Errorf("firewalld runs, and has no zone for %s", d.Bridge),
+			fmt.Sprintf("firewall-cmd --permanent --zone=trusted --add-interface=%s, add a policy that accepts forwarding to that zone, and firewall-cmd --reload", d.Bridge))
 	case len(dropping) > 0:
 		d.warn("firewall", fmt.Errorf("these chains drop by default, and have no rule for %s: %s", d.Bridge, strings.Join(dropping, ", ")), fix)
 	case strings.Contains(string(legacy), "filter"):

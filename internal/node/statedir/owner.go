@@ -5,11 +5,14 @@
 package statedir
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
+	"strings"
 
 	"github.com/torpor/torpor/internal/base/durable"
 )
@@ -18,6 +21,8 @@ const (
 	ownerFile    = "node.json"
 	ownerVersion = 1
 )
+
+var nameWords = regexp.MustCompile(`[a-z0-9]+`)
 
 // Owner records which node and cluster a state directory belongs to. A directory without VMs may change its owner.
 type Owner struct {
@@ -33,7 +38,7 @@ type Owner struct {
 }
 
 // ReadOwner returns the owner of the state directory dir, for a node with the given name. It fails if the
-// directory has another node's VMs.
+// directory has another node's VMs. Without a name, the node keeps the one that it has had, or gets a new one.
 func ReadOwner(dir, nodeName string) (*Owner, error) {
 	path := filepath.Join(dir, ownerFile)
 	o, err := durable.Read[Owner](path, ownerVersion)
@@ -42,11 +47,40 @@ func ReadOwner(dir, nodeName string) (*Owner, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	o.dir, o.claimant = dir, nodeName
-	if o.Node != "" && o.Node != nodeName && o.hasVMs() {
+	o.dir, o.claimant = dir, cmp.Or(nodeName, o.Node)
+	if o.claimant == "" {
+		o.claimant, err = o.newName()
+		if err != nil {
+			return nil, err
+		}
+	}
+	if o.Node != "" && o.Node != o.claimant && o.hasVMs() {
 		return nil, fmt.Errorf("--node-name (VK_NODE_NAME): %s has the VMs of the node %q; use that name, or remove %s if the change is intended", dir, o.Node, path)
 	}
 	return &o, nil
+}
+
+// newName returns a name that no other host has, whatever its hostname, and that is not that of the host's kubelet.
+func (o *Owner) newName() (string, error) {
+	if o.hasVMs() {
+		return "", fmt.Errorf("--node-name (VK_NODE_NAME): %s has VMs, and %s does not say whose; set the name that the node has had", o.dir, o.path())
+	}
+	hostname, _ := os.Hostname() // The name is unique without it.
+	hostname, _, _ = strings.Cut(strings.ToLower(hostname), ".")
+	words := nameWords.FindAllString(fmt.Sprintf("torpor %.48s %.5s", hostname, strings.ToLower(o.Host)), -1)
+	return strings.Join(words, "-"), nil
+}
+
+// Claimant returns the name of the node that has opened the directory.
+func (o *Owner) Claimant() string { return o.claimant }
+
+// NodeName returns the name that a node has with the given setting. It is not settled if the node has yet to choose it.
+func NodeName(dir, setting string) (name string, settled bool, err error) {
+	o, err := ReadOwner(dir, setting)
+	if err != nil {
+		return "", false, err
+	}
+	return o.claimant, setting != "" || o.Node != "", nil
 }
 
 // VMs returns the directory that has a subdirectory for each VM.

@@ -6,6 +6,8 @@ import (
 	"strings"
 	"testing"
 
+	"k8s.io/apimachinery/pkg/util/validation"
+
 	"github.com/torpor/torpor/test/testenv"
 )
 
@@ -43,4 +45,22 @@ func TestAStateDirectoryChangesHandsOnlyWithoutVMs(t *testing.T) {
 	testenv.Must(t, start("host-8", "other"))
 	testenv.Must(t, os.Mkdir(vm, 0o700))
 	testenv.Refused(t, start("host-7", cluster), `"host-8"`)
+}
+
+func TestHostsWithDefaultsGetDifferentNamesAndKeepThem(t *testing.T) {
+	dir := t.TempDir()
+	first, second := testenv.Value(ReadOwner(dir, ""))(t), testenv.Value(ReadOwner(t.TempDir(), ""))(t)
+	if name := first.Claimant(); name == second.Claimant() || len(validation.IsDNS1123Label(name)) > 0 {
+		t.Errorf("the names are %q and %q", name, second.Claimant())
+	}
+	testenv.Must(t, first.Claim("cluster"))
+	if name, settled, err := NodeName(dir, ""); name != first.Claimant() || !settled {
+		t.Errorf("%q has become %q (%v)", first.Claimant(), name, err)
+	}
+
+	released := t.TempDir()
+	testenv.Must(t, testenv.Value(ReadOwner(released, "cocoon-pool"))(t).Claim("cluster"))
+	if name := testenv.Value(ReadOwner(released, ""))(t).Claimant(); name != "cocoon-pool" {
+		t.Errorf("the node of an earlier default has become %q", name)
+	}
 }

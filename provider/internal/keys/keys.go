@@ -26,6 +26,12 @@ const (
 	RoleLabel            = "cocoonset.cocoonstack.io/role"
 )
 
+// Kubernetes defines these annotations, which limit a pod's bandwidth.
+const (
+	IngressBandwidthAnnotation = "kubernetes.io/ingress-bandwidth"
+	EgressBandwidthAnnotation  = "kubernetes.io/egress-bandwidth"
+)
+
 // The node writes these keys on pods. None of them decides what happens to a VM.
 const (
 	IDAnnotation       = "vm.cocoonstack.io/id"
@@ -57,6 +63,9 @@ const (
 	AcceleratorLabel        = "torpor.vm/accelerator"
 	AcceleratorAnnotation   = "torpor.vm/accelerator-reason"
 	BackendReasonAnnotation = "torpor.vm/backend-reason"
-	HostAnnotation          = "torpor.vm/host"
-	Taint                   = "virtual-kubelet.io/provider"
+	SubnetAnnotation        = "torpor.vm/subnet"
+	// UnmanagedLabel tells Azure's cloud controller to neither route to the Node nor delete it.
+	UnmanagedLabel = "kubernetes.azure.com/managed"
+	HostAnnotation = "torpor.vm/host"
+	Taint          = "virtual-kubelet.io/provider"
 )

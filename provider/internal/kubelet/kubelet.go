@@ -113,6 +113,7 @@ func (s *Server) routes() (http.Handler, error) {
 	route("/portForward/{namespace}/{pod}", needs("create", "proxy"), s.portForward)
 	route("GET /stats/summary", needs("get", "stats"), library.ServeHTTP)
 	route("GET /metrics/resource", needs("get", "metrics"), library.ServeHTTP)
+	route("GET /metrics/cadvisor", needs("get", "metrics"), s.cadvisor)
 	route("GET /pods", needs("get", "proxy", "pods"), library.ServeHTTP)
 	route("GET /healthz", needs("get", "proxy", "healthz"), healthy)
 	route("/", needs("get", "proxy"), http.NotFound)

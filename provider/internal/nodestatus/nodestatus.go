@@ -4,19 +4,23 @@
 package nodestatus
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
 	"net/netip"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/version"
 	"k8s.io/client-go/kubernetes"
 
+	"github.com/torpor/torpor/internal/base/wait"
 	"github.com/torpor/torpor/internal/host/hoststat"
 	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/lifecycle"
@@ -25,8 +29,8 @@ import (
 )
 
 const (
-	// kubeletVersion is the Kubernetes release whose kubelet the node imitates.
-	kubeletVersion = "v1.34.0-torpor"
+	// versionCheck is how often the node asks for the API server's release.
+	versionCheck = 10 * time.Minute
 	// statusInterval is how often the status is written, and so how long the node may stay NotReady after an
 	// outage.
 	statusInterval = 10 * time.Second
@@ -57,17 +61,36 @@ type Config struct {
 	Backends hypervisor.Set
 	// KubeletPort is zero if the kubelet API is not served.
 	KubeletPort int
-	Log         *slog.Logger
+	// Subnet is invalid if the node has no bridge of its own. SubnetProblem, unless nil, says why it may not be handed out.
+	Subnet        netip.Prefix
+	SubnetProblem func() error
+	Log           *slog.Logger
 }
 
 // Reporter maintains one Node.
 type Reporter struct {
 	Config
 	pressure *pressure
+	// release is the API server's. It is nil until that has answered.
+	release atomic.Pointer[version.Version]
 }
 
 // New returns a Reporter that does nothing until it is run.
 func New(c Config) *Reporter { return &Reporter{Config: c, pressure: newPressure()} }
+
+// Changed has the Node's status written again.
+func (r *Reporter) Changed() { wait.Signal(r.pressure.changed).Notify() }
+
+// networkCondition also overrules a cloud that waits for a route to the Node, which it cannot make and guests do not need.
+func (r *Reporter) networkCondition(since metav1.Time) corev1.NodeCondition {
+	c := corev1.NodeCondition{Type: corev1.NodeNetworkUnavailable, Status: corev1.ConditionFalse, Reason: "TorporNetworkReady", Message: "the node gives its guests addresses", LastTransitionTime: since}
+	if r.SubnetProblem != nil {
+		if problem := r.SubnetProblem(); problem != nil {
+			c.Status, c.Reason, c.Message = corev1.ConditionTrue, "SubnetInUse", lifecycle.Clean(problem.Error())
+		}
+	}
+	return c
+}
 
 // Run keeps the Node registered and its status current until ctx ends.
 func (r *Reporter) Run(ctx context.Context) {
@@ -78,6 +101,12 @@ func (r *Reporter) Run(ctx context.Context) {
 		r.pressure.update(r.Node.Room)
 		tasks.Go(func() { r.pressure.watch(ctx, r.Node.Room) })
 	}
+	r.readRelease(ctx)
+	tasks.Go(func() {
+		for wait.For(ctx, versionCheck); ctx.Err() == nil; wait.For(ctx, versionCheck) {
+			r.readRelease(ctx)
+		}
+	})
 	r.keepRegistered(ctx)
 }
 
@@ -91,7 +120,14 @@ func (r *Reporter) nodeObject(readySince metav1.Time) *corev1.Node {
 	if n.Host != "" {
 		annotations[keys.HostAnnotation] = n.Host
 	}
+	if r.Subnet.IsValid() {
+		annotations[keys.SubnetAnnotation] = r.Subnet.String()
+	}
 	labels := map[string]string{
+		// The Node is no instance of any cloud.
+		corev1.LabelNodeExcludeBalancers: "true",
+		keys.UnmanagedLabel:              "false",
+
 		corev1.LabelHostname:   n.Name,
 		corev1.LabelOSStable:   "linux",
 		corev1.LabelArchStable: runtime.GOARCH,
@@ -109,24 +145,25 @@ func (r *Reporter) nodeObject(readySince metav1.Time) *corev1.Node {
 	return &corev1.Node{
 		ObjectMeta: metav1.ObjectMeta{Name: n.Name, Labels: labels, Annotations: annotations},
 		Spec: corev1.NodeSpec{
-			ProviderID: n.ProviderID,
+			// A cloud's controller cannot look this up, and so does not take the Node for an instance that is gone.
+			ProviderID: cmp.Or(n.ProviderID, "torpor://"+n.Name),
 			Taints:     []corev1.Taint{{Key: keys.Taint, Value: "cocoon", Effect: corev1.TaintEffectNoSchedule}},
 		},
 		Status: corev1.NodeStatus{
-			DaemonEndpoints: corev1.NodeDaemonEndpoints{KubeletEndpoint: corev1.DaemonEndpoint{Port: int32(r.KubeletPort)}},
-			Capacity:        n.Capacity.DeepCopy(),
-			Allocatable:     n.allocatable(),
-			Addresses:       []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: n.Address.String()}},
-			// A newer scheduler sends pods that use these fields only to nodes that name them, in sorted order.
-			DeclaredFeatures: []string{"RestartAllContainersOnContainerExits", "VolumeBindMountOptions"},
+			DaemonEndpoints:  corev1.NodeDaemonEndpoints{KubeletEndpoint: corev1.DaemonEndpoint{Port: int32(r.KubeletPort)}},
+			Capacity:         n.Capacity.DeepCopy(),
+			Allocatable:      n.allocatable(),
+			Addresses:        []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: n.Address.String()}},
+			DeclaredFeatures: r.declaredFeatures(),
 			NodeInfo: corev1.NodeSystemInfo{
-				OperatingSystem: "linux", Architecture: runtime.GOARCH, KubeletVersion: kubeletVersion,
+				OperatingSystem: "linux", Architecture: runtime.GOARCH, KubeletVersion: r.kubeletVersion(),
 				ContainerRuntimeVersion: fmt.Sprintf("%s://%s-%s", platform.Hypervisor, platform.Version, platform.Accelerator),
 			},
 			Conditions: []corev1.NodeCondition{
 				{Type: corev1.NodeReady, Status: corev1.ConditionTrue, Reason: "TorporReady", Message: "the node takes pods", LastTransitionTime: readySince},
 				memoryPressure,
 				diskPressure,
+				r.networkCondition(readySince),
 				// After an outage, the cluster leaves this condition Unknown unless the node sets it.
 				{Type: corev1.NodePIDPressure, Status: corev1.ConditionFalse, Reason: "NeverEvicts", Message: "the node evicts no pods", LastTransitionTime: readySince},
 			},

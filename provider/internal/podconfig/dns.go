@@ -59,8 +59,10 @@ func (r Resolver) String() string {
 
 // DNS is a node's configuration of name resolution for pods.
 type DNS struct {
-	// Cluster lists the cluster's name servers. If there are none, every pod gets Default.
+	// Cluster lists the cluster's name servers. If there are none, Found does, unless it is nil.
+	// While that has none either, every pod gets Default.
 	Cluster []netip.Addr
+	Found   func() []netip.Addr
 	Domain  string
 	Default Resolver
 }
@@ -68,6 +70,9 @@ type DNS struct {
 // For returns the resolver that a pod's dnsPolicy and dnsConfig ask for.
 func (d DNS) For(pod *corev1.Pod) Resolver {
 	r := d.Default
+	if len(d.Cluster) == 0 && d.Found != nil {
+		d.Cluster = d.Found()
+	}
 	if policy := pod.Spec.DNSPolicy; policy == corev1.DNSNone {
 		r = Resolver{}
 	} else if policy != corev1.DNSDefault && len(d.Cluster) > 0 {

@@ -11,6 +11,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/yaml"
 
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/hypervisor"
@@ -137,19 +138,18 @@ func TestARefusalNamesItsCause(t *testing.T) {
 		volume("emptyDir: {medium: HugePages-1Gi}"):                                   "HugePages",
 		"spec: {securityContext: {seccompProfile: {type: Localhost}}}":                "a Localhost seccompProfile",
 		"spec: {setHostnameAsFQDN: true, subdomain: " + strings.Repeat("s", 60) + "}": "setHostnameAsFQDN",
-		"metadata: {ownerReferences: [{kind: DaemonSet, controller: true, uid: d}]}\nspec: {tolerations: [{operator: Exists}]}": "DaemonSet",
-		container("resources: {limits: {example.com/gpu: 1}}"):                                                                  "the resource example.com/gpu",
-		container("securityContext: {capabilities: {drop: [FLY]}}"):                                                             `"FLY"`,
-		container("startupProbe: {httpGet: {port: web}}"):                                                                       `startupProbe: the container has no port "web"`,
-		podtest.Annotation(keys.ProbePortAnnotation, "ssh"):                                                                     `"ssh" is not a port`,
-		podtest.Annotation(keys.BootAnnotation, "bios"):                                                                         `"bios"`,
-		container("resources: {limits: {memory: 1e999999999}}"):                                                                 "at most",
-		container(doubling + "]"):                                                                                               "larger than 1 MiB",
-		podtest.Annotation(keys.StorageAnnotation, "big"):                                                                       `"big" is not a size`,
-		podtest.Annotation(keys.NameAnnotation, "a/../b"):                                                                       keys.NameAnnotation,
-		podtest.Annotation(keys.ModeAnnotation, "copy"):                                                                         `"copy"`,
-		podtest.Annotation(keys.BackendAnnotation, "firecracker"):                                                               "no driver for firecracker",
-		container("resources: {limits: {hugepages-1Gi: 2Gi}}"):                                                                  "hugepages-2Mi",
+		container("resources: {limits: {example.com/gpu: 1}}"):                        "the resource example.com/gpu",
+		container("securityContext: {capabilities: {drop: [FLY]}}"):                   `"FLY"`,
+		container("startupProbe: {httpGet: {port: web}}"):                             `startupProbe: the container has no port "web"`,
+		podtest.Annotation(keys.ProbePortAnnotation, "ssh"):                           `"ssh" is not a port`,
+		podtest.Annotation(keys.BootAnnotation, "bios"):                               `"bios"`,
+		container("resources: {limits: {memory: 1e999999999}}"):                       "at most",
+		container(doubling + "]"):                                                     "larger than 1 MiB",
+		podtest.Annotation(keys.StorageAnnotation, "big"):                             `"big" is not a size`,
+		podtest.Annotation(keys.NameAnnotation, "a/../b"):                             keys.NameAnnotation,
+		podtest.Annotation(keys.ModeAnnotation, "copy"):                               `"copy"`,
+		podtest.Annotation(keys.BackendAnnotation, "firecracker"):                     "no driver for firecracker",
+		container("resources: {limits: {hugepages-1Gi: 2Gi}}"):                        "hugepages-2Mi",
 	} {
 		if got := specOf(t, patch).Refusal; !strings.Contains(got, says) {
 			t.Errorf("%.80s: %q, want %q", patch, got, says)
@@ -204,9 +204,10 @@ func TestADaemonSetRunsOnlyIfItAsksForAVM(t *testing.T) {
 		"tolerations: [{operator: Exists}], runtimeClassName: torpor": true,
 		"tolerations: [{operator: Exists}], runtimeClassName: nvidia": false,
 	} {
-		refusal := specOf(t, "metadata: {ownerReferences: [{kind: DaemonSet, controller: true, uid: d}]}\nspec: {"+podSpec+"}").Refusal
-		if (refusal == "") != runs {
-			t.Errorf("%s: the refusal is %q", podSpec, refusal)
+		var pod corev1.Pod
+		testenv.Must(t, yaml.Unmarshal([]byte("metadata: {ownerReferences: [{kind: DaemonSet, controller: true, uid: d}]}\nspec: {"+podSpec+"}"), &pod))
+		if IsHostAgent(&pod) == runs {
+			t.Errorf("%s: it should get a VM: %t", podSpec, runs)
 		}
 	}
 }

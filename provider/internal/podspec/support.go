@@ -68,9 +68,6 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 	if len(names) > 0 {
 		refusals = append(refusals, "remove "+strings.Join(names, ", "))
 	}
-	if owner := metav1.GetControllerOf(pod); owner != nil && owner.Kind == "DaemonSet" && !asksForVM(pod) {
-		refusals = append(refusals, "a DaemonSet gets a VM only if it has the runtimeClassName "+runtimeClass+", or tolerates "+keys.Taint+" by name")
-	}
 	return refusals
 }
 
@@ -93,6 +90,15 @@ func unsupportedInContainer(pod *corev1.Pod, c corev1.Container) []string {
 		}
 	}
 	return names
+}
+
+// HostAgentHint says how the pod of a DaemonSet gets a VM.
+const HostAgentHint = "a DaemonSet gets a VM only if it has the runtimeClassName " + runtimeClass + ", or tolerates " + keys.Taint + " by name"
+
+// IsHostAgent reports whether the pod is that of a DaemonSet which has landed on the node only because it tolerates every taint.
+func IsHostAgent(pod *corev1.Pod) bool {
+	owner := metav1.GetControllerOf(pod)
+	return owner != nil && owner.Kind == "DaemonSet" && !asksForVM(pod)
 }
 
 // asksForVM reports whether a pod names Torpor's RuntimeClass or its taint. Tolerating every taint does not count.

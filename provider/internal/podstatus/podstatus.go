@@ -66,7 +66,7 @@ func setStatusFields(pod *corev1.Pod, s machine.Status, hostIP string, now time.
 	status := &pod.Status
 	status.Phase = phaseOf(pod, s)
 	status.Reason, status.Message = "", ""
-	if s.Reason == lifecycle.DeadlineExceeded || s.Reason == lifecycle.Evicted {
+	if s.Reason == lifecycle.DeadlineExceeded || s.Reason == lifecycle.Evicted || s.Reason == skipped {
 		status.Reason, status.Message = string(s.Reason), s.Message
 	}
 	status.HostIP = hostIP
@@ -132,6 +132,17 @@ func Static(pod *corev1.Pod) machine.Status {
 			Name:            c.InGuest, Began: true, Released: true, Launched: pod.CreationTimestamp.Time,
 		})
 	}
+	return s
+}
+
+const skipped lifecycle.Reason = "Skipped"
+
+// Skipped returns the status of a pod that is meant for hosts, and for which nothing runs. It is Ready all the same,
+// because a DaemonSet's roll-out would otherwise halt for the whole cluster. It has no address, so it is in no Service.
+func Skipped(pod *corev1.Pod) machine.Status {
+	s := Static(pod)
+	s.Reason = skipped
+	s.Message = "nothing runs for this pod, and it counts as Ready only so that its DaemonSet can roll out; " + podspec.HostAgentHint
 	return s
 }
 
