@@ -16,8 +16,9 @@ import (
 
 // These are the offsets of the addresses in an IPv4 header, and of the destination port in a TCP, UDP or SCTP header.
 const (
-	SourceAt, DestinationAt = 12, 16
-	PortAt                  = 2
+	SourceAt      = 12
+	DestinationAt = 16
+	PortAt        = 2
 )
 
 // Part is a match or an action. A rule is a sequence of parts.

@@ -438,7 +438,7 @@ func TestWhatCannotBeFollowedAllowsNothingAndSaysWhy(t *testing.T) {
 }
 
 func TestABandwidthIsReadAsByAKubelet(t *testing.T) {
-	for text, want := range map[string]uint64{"10M": 10e6, " 1Gi ": 1 << 30, "1k": 1000, "1P": 1e15, "999": 0, "2P": 0, "-5M": 0, "fast": 0, "": 0, "10Mbit": 0, "1e999999999": 0} {
+	for text, want := range map[string]uint64{"10M": 10e6, "\t1Gi\n": 1 << 30, "1k": 1000, "1P": 1e15, "999": 0, "2P": 0, "-5M": 0, "fast": 0, "": 0, "10Mbit": 0, "1e999999999": 0} {
 		pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{"kubernetes.io/egress-bandwidth": text}}}
 		if got, err := bandwidthOf(pod); got != (bridge.Bandwidth{Egress: want}) || (err == nil) != (want > 0) {
 			t.Errorf("%q gives %+v (%v)", text, got, err)
