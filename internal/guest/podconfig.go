@@ -72,6 +72,8 @@ type Container struct {
 	Role Role   `json:"role,omitempty"`
 	// Image is the reference of the image that the container's root must be made from. It is empty if that root is the disk itself.
 	Image string `json:"image,omitempty"`
+	// FirstImage, unless empty, names the root that the main container began with, which is never removed.
+	FirstImage string `json:"firstImage,omitempty"`
 	// Target, unless nil, names the container whose processes an ephemeral one sees.
 	Target *string `json:"target,omitempty"`
 	// Workload is nil while part of the config, such as a Secret, is missing. The files that are

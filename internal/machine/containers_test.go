@@ -156,12 +156,18 @@ func TestANewMainImageWakesItsGuestAndEitherImageContinuesTheVM(t *testing.T) {
 		first := n.until("a", "asleep", func(s machine.Status, _ bool) bool { return s.Sleep.Asleep }).Container(guest.Main).Root.Reference
 		n.Set(pod("a", lifecycle.Run, sleepsWhenIdle, next))
 		n.until("a", "updated", hasRoot("next:1"))
+		n.until("a", "asleep again", func(s machine.Status, _ bool) bool { return s.Sleep.Asleep })
+		n.restart()
+		if time.Sleep(time.Minute); len(n.host.Dirs()) > 0 {
+			n.Error("a restart of the daemon has woken the guest")
+		}
+		n.Set(pod("a", lifecycle.Run, sleepsWhenIdle, next))
 
 		n.leave("a", lifecycle.Keep, next)
 		n.restart()
 		n.Sweep(nil)
 		n.Set(pod("b", lifecycle.Run, func(in *spec.Intent) { in.Spec.Image = "third:1" }))
-		n.await("b", lifecycle.Failed, "made from the image")
+		n.await("b", lifecycle.Failed, `the image "next:1"`)
 		n.Set(pod("b", lifecycle.Run, next))
 		n.until("b", "continued", hasRoot("next:1"))
 		if n.run("b") != boot {

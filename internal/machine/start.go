@@ -61,11 +61,13 @@ func (w *worker) build(ctx context.Context, in spec.Intent) error {
 	if err := errors.Join(os.RemoveAll(dir.Data()), os.Mkdir(dir.Data(), 0o700)); err != nil {
 		return err
 	}
+	pulled := false
 	config, err := w.node.Images.Make(ctx, image.Request{
 		Reference: wanted.Image, Owner: in.Pod.Namespace, Keychains: w.keychains(in), Pull: wanted.Pull,
 		Boot: wanted.Boot, HasCommand: wanted.HasCommand, Size: wanted.Size.DiskBytes,
 		Disk: dir.File(state.DiskFile), Kernel: dir.File(state.KernelFile), Initramfs: dir.File(state.InitramfsFile),
 		Accept: func(config image.Config) error {
+			pulled = true
 			if !config.FullOS() && !wanted.HasCommand && len(config.Entrypoint)+len(config.Cmd) == 0 {
 				return lifecycle.Because(lifecycle.InvalidPod, errors.New("neither it nor the pod gives a command; set the container's command"))
 			}
@@ -77,7 +79,7 @@ func (w *worker) build(ctx context.Context, in spec.Intent) error {
 	}
 	r := w.record()
 	// The other containers need not wait for this image. The guest gets it later, as it gets theirs.
-	if err != nil && ctx.Err() == nil && wanted.SeveralContainers() {
+	if err != nil && !pulled && ctx.Err() == nil && wanted.SeveralContainers() {
 		config, r.Machine.ImageRoot = image.Config{}, image.Redact(wanted.Image)
 		err = w.node.Images.MakeEmpty(ctx, dir.File(state.DiskFile), wanted.Size.DiskBytes)
 	}

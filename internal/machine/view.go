@@ -191,7 +191,7 @@ func (v *view) sleepFacts(pod *claimant) lifecycle.SleepFacts {
 	if pod.Want == lifecycle.Unknown {
 		f.MaySleep = r.Sleep.Allowed
 	}
-	awaitsImage := f.MaySleep && v.awaitsImage(pod.Spec)
+	awaitsImage := f.MaySleep && pod.Want != lifecycle.Unknown && v.awaitsImage(pod.Spec)
 	f.GuestIdle = f.MaySleep && v.idle.Idle && v.demand.sessions == 0 && !awaitsImage
 	f.Demanded = v.demand.pending() || !f.MaySleep || awaitsImage
 	if ends := r.Sleep.LeaseEnds; f.Asleep && !ends.IsZero() && time.Now().After(ends) {

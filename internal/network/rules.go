@@ -124,7 +124,7 @@ func (e *enforcement) guard(owner string) error {
 	// The tap may be new, or may have lost its filters.
 	delete(e.applied, owner)
 	if rules, known := e.rules.Taps[owner]; known {
-		return e.applyToTap(owner, rules)
+		return errors.Join(e.applyToTap(owner, rules))
 	}
 	return nil
 }
@@ -141,60 +141,74 @@ func (e *enforcement) forget(owner string) {
 }
 
 // applyToTap does nothing if the tap has these rules. The caller must hold mu.
-func (e *enforcement) applyToTap(owner string, rules TapRules) error {
+func (e *enforcement) applyToTap(owner string, rules TapRules) (guardErr, bandwidthErr error) {
 	if has, known := e.applied[owner]; known && has == rules {
-		return nil
+		return nil, nil
 	}
 	delete(e.applied, owner)
-	err := bridge.SetGuard(TapName(owner), rules.Guard)
-	if err == nil && !rules.KeepBandwidth {
-		err = bridge.SetBandwidth(TapName(owner), rules.Bandwidth)
+	guardErr = bridge.SetGuard(TapName(owner), rules.Guard)
+	if !rules.KeepBandwidth {
+		bandwidthErr = bridge.SetBandwidth(TapName(owner), rules.Bandwidth)
 	}
-	if err == nil {
+	if guardErr == nil && bandwidthErr == nil {
 		e.applied[owner] = rules
 	}
-	return err
+	return guardErr, bandwidthErr
 }
 
-// Enforce puts rules in force. If the policy rules cannot be written, it blocks the guests that they isolate.
-func (n *Networks) Enforce(rules Rules) (err error) {
+// Enforce puts rules in force. If the policy rules cannot be written, it blocks the guests that they isolate, and
+// leaves the others alone. Unlimited says, by the id of its VM, why a guest has not got its bandwidth.
+func (n *Networks) Enforce(rules Rules) (unlimited map[string]error, err error) {
 	e := &n.enforcement
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	isolates := len(rules.Guests) > 0
+	var tableErr error
 	if isolates {
-		err = e.table.Apply(rules.Ruleset)
+		tableErr = e.table.Apply(rules.Ruleset)
 	}
-	e.rules = rules
+	e.rules, unlimited = rules, map[string]error{}
 	for owner, tap := range rules.Taps {
-		if _, isolated := rules.Guests[e.confined[owner]]; isolated && err != nil {
+		if _, isolated := rules.Guests[e.confined[owner]]; tableErr != nil && isolated {
 			tap.Guard = bridge.Blocked
-			rules.Taps[owner] = tap
+		} else if tableErr != nil && tap.Guard == bridge.Sealed {
+			tap.Guard = bridge.Unguarded
+		}
+		rules.Taps[owner] = tap
+	}
+	// Guests are blocked before any other tap is opened.
+	for _, blocking := range []bool{true, false} {
+		for owner, tap := range rules.Taps {
+			if blocking == (tap.Guard == bridge.Blocked) {
+				guardErr, bandwidthErr := e.applyToTap(owner, tap)
+				if err = errors.Join(err, guardErr); bandwidthErr != nil {
+					unlimited[owner] = bandwidthErr
+				}
+			}
 		}
 	}
-	written := err == nil
-	for owner, tap := range rules.Taps {
-		// A tap that fails here fails again when it is next plugged, and then its own pod is told.
-		if failed := e.applyToTap(owner, tap); failed != nil && tap.Guard != bridge.Unguarded {
-			err = errors.Join(err, failed)
-		}
+	if seal := isolates && tableErr == nil; n.Bridge != nil && (seal || err == nil) && (e.sealed == nil || *e.sealed != seal) {
+		err = errors.Join(err, n.setSeal(seal))
 	}
-	if n.Bridge == nil || !written || e.sealed != nil && *e.sealed == isolates {
-		return err
-	}
-	// A seal drops everything while there is no table. So it comes after the table, and goes before it.
+	return unlimited, errors.Join(tableErr, err)
+}
+
+// setSeal is called once the table is written, or is no longer needed. A seal drops everything while there is no
+// table, so it comes after the table and goes before it. The caller must hold the enforcement's lock.
+func (n *Networks) setSeal(on bool) error {
+	e := &n.enforcement
 	taps := map[string]bool{}
-	for owner := range rules.Taps {
+	for owner := range e.rules.Taps {
 		taps[TapName(owner)] = true
 	}
-	failed := errors.Join(n.Bridge.Seal(isolates), n.Bridge.BlockStrangers(func(tap string) bool { return taps[tap] }, isolates))
-	if failed == nil && !isolates {
-		failed = e.table.Remove()
+	err := errors.Join(n.Bridge.BlockStrangers(func(tap string) bool { return taps[tap] }, on), n.Bridge.Seal(on))
+	if err == nil && !on {
+		err = e.table.Remove()
 	}
-	if e.sealed = &isolates; failed != nil {
+	if e.sealed = &on; err != nil {
 		e.sealed = nil
 	}
-	return errors.Join(err, failed)
+	return err
 }
 
 // Enforcing reports whether the policy rules that were last put in force are still there.

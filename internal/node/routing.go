@@ -22,9 +22,9 @@ type routing struct {
 	torporSubnets []netip.Prefix
 }
 
-// newRouting sets up NAT. Until the Nodes are known, the routes of an earlier daemon stand in for them.
+// newRouting sets up NAT. Until the Nodes are known, those that an earlier daemon has exempted stay so.
 func newRouting(s *config.Settings, b *bridge.Bridge) (*routing, error) {
-	r := &routing{Settings: s, bridge: b, torporSubnets: bridge.RoutedSubnets()}
+	r := &routing{Settings: s, bridge: b, torporSubnets: b.ExemptPeers()}
 	if err := r.writeNAT(); err != nil {
 		return nil, fmt.Errorf("--nat (TORPOR_NAT): %w", err)
 	}
@@ -34,7 +34,7 @@ func newRouting(s *config.Settings, b *bridge.Bridge) (*routing, error) {
 // writeNAT adds or removes the rules for NAT, as the setting says. The caller must hold mu, or be the only user.
 func (r *routing) writeNAT() error {
 	if r.NAT {
-		return r.bridge.Masquerade(slices.Concat(r.NATExcept, r.torporSubnets))
+		return r.bridge.Masquerade(r.NATExcept, r.torporSubnets...)
 	}
 	return r.bridge.Unmasquerade()
 }

@@ -47,15 +47,6 @@ func destination(route netlink.Route) netip.Prefix {
 	return subnet
 }
 
-// RoutedSubnets returns the subnets to which SetRoutes has left routes.
-func RoutedSubnets() (subnets []netip.Prefix) {
-	own, _, _ := listRoutes() // The caller only uses them until it knows better.
-	for route := range own {
-		subnets = append(subnets, route.Subnet)
-	}
-	return subnets
-}
-
 // SetRoutes makes the wanted routes the node's own. It leaves out one whose host is not on a link of this host,
 // and one for a subnet that anyone else routes, such as a CNI plugin.
 func SetRoutes(wanted []Route) error {

@@ -41,3 +41,12 @@ func TestRoutesStayOutOfTheWayOfOthers(t *testing.T) {
 	wanted = nil
 	wantOwn("[]")
 }
+
+func TestThePeersThatNATExemptsCanBeReadBack(t *testing.T) {
+	testenv.Isolated(t)
+	b := testenv.Value(Open("exempting", netip.MustParsePrefix("10.32.0.1/24")))(t)
+	testenv.Must(t, b.Masquerade([]netip.Prefix{netip.MustParsePrefix("10.33.0.0/16")}, netip.MustParsePrefix("10.32.1.0/24")))
+	if got := fmt.Sprint(b.ExemptPeers()); got != "[10.32.1.0/24]" || !b.Masquerades(2) {
+		t.Errorf("the peers are %s", got)
+	}
+}

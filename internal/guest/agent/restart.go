@@ -65,10 +65,14 @@ func (p *pod) beginAgain() {
 	p.reconcile()
 }
 
-// continued starts a supervisor that goes on with the container's log, status and images. The caller must hold the pod's lock.
+// continued starts a supervisor that goes on with the container's log, status, config and images. The caller must hold the pod's lock.
 func (c *supervisor) continued() *supervisor {
 	next := c.pod.idleSupervisor(c.name, c.role)
 	next.journal, next.status, next.images = c.journal, c.status, c.images
+	next.receiving, next.config, next.configPod = c.receiving, c.config, c.configPod
+	if next.config.Workload != nil {
+		next.followConfig()
+	}
 	if !c.status.Started.IsZero() {
 		next.firstRun = c.status.Restarts + 1
 	}

@@ -58,7 +58,10 @@ func (c *supervisor) receiveImage(image guest.Image, archive io.Reader) error {
 	}
 	c.pod.change(func() {
 		c.images[image.Use()] = storedImage{image, neverUsed}
-		c.followConfig()
+		// The pod may have begun again meanwhile, with another supervisor for these images.
+		if current := c.pod.named(c.name); current != nil && current.config.Workload != nil {
+			current.followConfig()
+		}
 	})
 	return nil
 }
@@ -71,7 +74,7 @@ func (c *supervisor) noteUse() {
 	c.status.Root = c.images[c.config.Root()].Origin
 }
 
-// removeEarlierImages is called before each start. The main container keeps the root that it had last, and the disk's.
+// removeEarlierImages is called before each start. The main container keeps the root that it had last, and its first.
 func (c *supervisor) removeEarlierImages(config guest.Container) (err error) {
 	c.receiving.Lock()
 	defer c.receiving.Unlock()
@@ -82,12 +85,12 @@ func (c *supervisor) removeEarlierImages(config guest.Container) (err error) {
 	last := storedImage{used: neverUsed}
 	c.pod.mu.Lock()
 	for use, stored := range c.images {
-		if c.name == guest.Main && !use.Volume && use.Reference != "" && use != config.Root() && stored.used.After(last.used) {
+		if c.name == guest.Main && !use.Volume && use.Reference != "" && use.Reference != config.FirstImage && use != config.Root() && stored.used.After(last.used) {
 			last = stored
 		}
 	}
 	c.pod.mu.Unlock()
-	kept = append(kept, last.Use())
+	kept = append(kept, last.Use(), guest.ImageUse{Reference: config.FirstImage})
 	return errors.Join(err, c.removeImages(func(stored storedImage) bool { return !slices.Contains(kept, stored.Use()) }))
 }
 

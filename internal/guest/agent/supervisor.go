@@ -36,7 +36,7 @@ type supervisor struct {
 	// firstRun is the number of the supervisor's first run.
 	firstRun uint32
 	// receiving is held while the container's images are written or removed.
-	receiving sync.Mutex
+	receiving *sync.Mutex
 	// final is closed once the container may not start again, and done once it has ended for good.
 	final, done chan struct{}
 	// replaced signals that the container has another image, which ends its back-off.
@@ -70,7 +70,7 @@ func (p *pod) newSupervisor(wanted guest.Container) *supervisor {
 
 func (p *pod) idleSupervisor(name string, role guest.Role) *supervisor {
 	return &supervisor{
-		pod: p, name: name, role: role, final: make(chan struct{}), done: make(chan struct{}), replaced: make(chan struct{}, 1),
+		pod: p, name: name, role: role, receiving: new(sync.Mutex), final: make(chan struct{}), done: make(chan struct{}), replaced: make(chan struct{}, 1),
 		journal: &journal{moved: make(chan struct{}), onUnread: func() { signal(p.agent.changed) }},
 		status:  guest.ContainerStatus{Name: name, Command: guest.Starting},
 	}

@@ -16,7 +16,6 @@ import (
 	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/base/units"
-	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
@@ -46,7 +45,7 @@ func CheckFits(wanted spec.VM, from state.Machine, driver vm.Driver) error {
 	var mismatch error
 	switch {
 	case source.Parent != "" && !from.HasImage(wanted.Image):
-		mismatch = fmt.Errorf("%s was made from the image %.256q, which a fork must name too", source.Parent, image.Redact(from.Image))
+		mismatch = fmt.Errorf("%s was made from the image %.256q, which a fork must name too", source.Parent, from.MainImage())
 	case source.MostMemory > 0 && from.Size.MemoryBytes > source.MostMemory:
 		mismatch = fmt.Errorf("%s has %s of memory, which is more than the pod's limit", source.Name(), units.Bytes(from.Size.MemoryBytes))
 	case from.Size.HugePages && !wanted.Size.HugePages:

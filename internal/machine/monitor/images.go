@@ -26,11 +26,10 @@ type need struct {
 	guest.ImageUse
 }
 
-// delivery is how far a need has been met.
+// delivery is the attempts to meet a need. One that succeeds is repeated too, if the agent goes on asking.
 type delivery struct {
-	done     bool
-	failures int
-	retry    time.Time
+	attempts, failures int
+	retry              time.Time
 }
 
 // supplyImages gives the guest the images that it asks for, if the pod names them. They go one at a time
@@ -52,17 +51,17 @@ func (m *Monitor) supplyImages(in spec.Intent, now Status, export ExportImage) {
 				n := need{c.Name, m.Status().Agent.Container(c.Name).Needs}
 				wanted, named := in.Spec.ImageFor(c, n.ImageUse)
 				d := deliveries[n]
-				if !named || d.done {
+				if !named {
 					continue
 				}
 				if !time.Now().Before(d.retry) {
-					d.done = m.supplyImage(ctx, in.Pod, n, wanted, d.failures, export)
-					d.retry, d.failures = time.Now().Add(pullDelay.Delay(d.failures)), d.failures+1
+					if !m.supplyImage(ctx, in.Pod, n, wanted, d.failures, export) {
+						d.failures++
+					}
+					d.retry, d.attempts = time.Now().Add(pullDelay.Delay(d.attempts)), d.attempts+1
 					deliveries[n] = d
 				}
-				if !d.done {
-					retry = time.After(pullDelay.First)
-				}
+				retry = time.After(pullDelay.First)
 			}
 			select {
 			case <-m.agentSpoke:

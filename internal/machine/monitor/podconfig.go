@@ -35,6 +35,7 @@ func (m *Monitor) followPodConfig(ctx context.Context, pod spec.Pod, mainRoot, d
 		if agent.Version < guest.ContainersVersion {
 			config.Others = nil
 		}
+		config.FirstImage = m.config.Record.Machine.ImageRoot
 		complete := config.WithMainRoot(mainRoot, m.config.Record.Machine.Config)
 		if complete.Workload != nil {
 			m.workload.Store(complete.Workload)

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/base/units"
-	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
@@ -112,7 +111,7 @@ func (c *Claim) checkPermitted(ctx context.Context) error {
 	case !machine.HasImage(wanted.Image):
 		return lifecycle.Because(lifecycle.NameInUse, fmt.Errorf(
 			"the VM name %s has saved state made from the image %.256q; use that image to resume it (deleting that pod while it runs then discards it), or choose another name",
-			wanted.Name, image.Redact(machine.Image)))
+			wanted.Name, machine.MainImage()))
 	}
 	if err := machine.CheckRunnable(wanted, "the VM "+wanted.Name); err != nil {
 		return err

@@ -175,6 +175,14 @@ func (m Machine) MainRootFor(wanted spec.VM) string {
 	return image.Redact(wanted.Image)
 }
 
+// MainImage returns the image that a pod must name for the main container to go on as it is.
+func (m Machine) MainImage() string {
+	if m.MainRoot.Reference == m.ImageRoot || m.MainRoot.Reference == "" {
+		return image.Redact(m.Image)
+	}
+	return m.MainRoot.Reference
+}
+
 // HasImage reports whether the machine was made from the image, or its main container now runs it.
 func (m Machine) HasImage(reference string) bool {
 	return reference == m.Image || m.MainRoot.Reference != "" && image.Redact(reference) == m.MainRoot.Reference

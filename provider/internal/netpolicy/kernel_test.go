@@ -119,7 +119,7 @@ func (w *world) policiesIn(namespace string) (all []*compiled) {
 func (w *world) enforce() map[string]verdict {
 	w.Helper()
 	rules, verdicts := render(w, w.guests)
-	testenv.Must(w, w.kernel.Enforce(rules))
+	testenv.Value(w.kernel.Enforce(rules))(w)
 	return verdicts
 }
 
@@ -398,6 +398,25 @@ func TestRemovingTheTableOpensNothing(t *testing.T) {
 	w.set()
 	if !w.opens(closed, other, corev1.ProtocolTCP, 80) || strings.Contains(w.nft("list", "tables"), "world4") {
 		t.Error("something is left of the last policy")
+	}
+}
+
+func TestRulesThatCannotBeWrittenCutOffOnlyTheGuestsThatTheyIsolate(t *testing.T) {
+	w := newWorld(t, 6, 4)
+	// The kernel lets only the owner of a table change it, for as long as that program runs.
+	owner := exec.CommandContext(t.Context(), "nft", "--interactive")
+	commands := testenv.Value(owner.StdinPipe())(t)
+	testenv.Start(t, owner)
+	testenv.Value(fmt.Fprintln(commands, "add table ip torpor-policy-world6 { flags owner; }"))(t)
+	testenv.Eventually(t, func() error {
+		return exec.CommandContext(t.Context(), "nft", "list", "table", "ip", "torpor-policy-world6").Run()
+	})
+	w.policies = []*networkingv1.NetworkPolicy{{ObjectMeta: metav1.ObjectMeta{Namespace: "a"}, Spec: networkingv1.NetworkPolicySpec{PolicyTypes: []networkingv1.PolicyType{"Egress"}}}}
+	rules, _ := render(w, w.guests)
+	_, err := w.kernel.Enforce(rules)
+	testenv.Refused(t, err, "operation not permitted")
+	if w.opens(w.pods[0], w.pods[1], corev1.ProtocolTCP, 80) || !w.opens(w.pods[1], w.pods[3], corev1.ProtocolTCP, 80) {
+		t.Error("the wrong guests are cut off")
 	}
 }
 

@@ -35,11 +35,13 @@ const (
 	admitTimeout = 3 * time.Second
 )
 
+var errNotWritten = errors.New("the node cannot write the rules of the pod's NetworkPolicies; its log says why")
+
 var errNotHeard = errors.New("the node has not read the cluster's NetworkPolicies, pods and namespaces yet; if this lasts, apply deploy/rbac.yaml")
 
 // Kernel enforces rules. network.Networks implements it.
 type Kernel interface {
-	Enforce(network.Rules) error
+	Enforce(network.Rules) (unlimited map[string]error, err error)
 	Enforcing() bool
 }
 
@@ -185,22 +187,24 @@ func (c *Controller) Run(ctx context.Context, podsKnown func() bool) {
 func (c *Controller) enforce(admitting string) (map[string]verdict, error) {
 	rules, verdicts := render(c, c.guests)
 	maps.DeleteFunc(c.known, func(key string, _ knownSet) bool { return rules.Sets[key] == nil })
-	err := c.Kernel.Enforce(rules)
+	unlimited, err := c.Kernel.Enforce(rules)
 	c.isolating = len(rules.Guests) > 0
 	for owner, g := range c.guests {
 		v := verdicts[owner]
+		if _, isolated := rules.Guests[g.Address]; isolated && err != nil {
+			v.blocked = errNotWritten
+			verdicts[owner] = v
+		}
 		reason, message := "NetworkPolicyFailed", ""
-		switch _, isolated := rules.Guests[g.Address]; {
-		case owner == admitting && cmp.Or(v.blocked, g.badBandwidth, err) != nil:
+		switch badBandwidth := cmp.Or(g.badBandwidth, unlimited[owner]); {
+		case owner == admitting && cmp.Or(v.blocked, badBandwidth) != nil:
 			continue
 		case v.blocked != nil:
 			message = fmt.Sprintf("the guest is cut off: %v", v.blocked)
-		case isolated && err != nil:
-			message = "the guest is cut off, because the node cannot write its rules; the node's log says why"
 		case v.problem != nil:
 			message = v.problem.Error()
-		case g.badBandwidth != nil:
-			reason, message = "BandwidthInvalid", fmt.Sprintf("the guest keeps the limits that it had: %v", g.badBandwidth)
+		case badBandwidth != nil:
+			reason, message = "BandwidthInvalid", fmt.Sprintf("the guest keeps the limits that it had: %v", badBandwidth)
 		}
 		if message != g.warned && message != "" {
 			c.Warn(g.Pod, reason, message)
@@ -299,22 +303,25 @@ func (c *Controller) Admit(wanted network.Guest, plugged bool) error {
 	c.readPod(g)
 	wasIsolating := c.isolating
 	verdicts, err := c.enforce(wanted.Owner)
-	if !continues {
-		err = cmp.Or(verdicts[wanted.Owner].blocked, g.badBandwidth, err)
-	}
 	if err != nil || c.isolating && !wasIsolating {
 		// The loop must try again, or now has rules to look after.
 		c.changed.Notify()
 	}
+	// A guest that runs is never refused. If its rules are not in force, it has been blocked.
+	var refusal error
+	if !continues {
+		refusal = cmp.Or(verdicts[wanted.Owner].blocked, g.badBandwidth)
+	}
 	switch {
-	case err == nil:
+	case refusal == nil:
 		c.admitted[wanted.Pod.UID] = true
 	case !plugged:
 		c.remove(wanted.Owner)
+		c.changed.Notify()
 	default:
 		g.refused = true
 	}
-	return err
+	return refusal
 }
 
 // awaitCluster returns once the node knows every policy that the guest's namespace has now. Pods and policies come
