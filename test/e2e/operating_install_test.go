@@ -23,7 +23,7 @@ const module = "github.com/torpor/torpor"
 
 // replaceNode2 stops node-2, and returns the environment for a new node with the given name in its network namespace.
 func replaceNode2(r *rig.Rig, name string) (env []string) {
-	r.Run("torpor-lab", "node", "stop", "node-2")
+	r.Vacate("node-2")
 	r.Cleanup(func() {
 		r.MustKubectl("delete", "node", name, "--ignore-not-found")
 		r.Run("torpor-lab", "node", "start", "node-2")

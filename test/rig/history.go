@@ -79,7 +79,7 @@ func (h *History) WantNever(r *Rig, what string, matches func(*corev1.Pod) bool)
 	if len(h.versions) == 0 {
 		r.Error("no pod was seen")
 	} else if n := slices.IndexFunc(h.versions, matches); n >= 0 {
-		r.Errorf("%s was %s: %v", h.versions[n].Name, what, h.versions[n].Annotations)
+		r.Errorf("%s was %s: %v\n%s\nits first status: %s", h.versions[n].Name, what, h.versions[n].Annotations, &h.versions[n].Status, &h.versions[0].Status)
 	}
 }
 

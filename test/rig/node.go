@@ -25,6 +25,12 @@ func (r *Rig) RestartNode(node string, flags ...string) {
 // RestartNode2 is RestartNode for node-2, the node that tests reconfigure by convention.
 func (r *Rig) RestartNode2(flags ...string) { r.RestartNode("node-2", flags...) }
 
+// Vacate stops the daemon on a host, and frees the subnet of the host's Node for another. The daemon claims it again when it starts.
+func (r *Rig) Vacate(host string) {
+	r.Run("torpor-lab", "node", "stop", host)
+	r.MustKubectl("annotate", "node", host, "torpor.vm/subnet-")
+}
+
 // RunPrograms replaces the daemon on a host with the one in the directory programs, as a node with another name and state directory.
 func (r *Rig) RunPrograms(host, node, programs string) {
 	r.Helper()
@@ -32,7 +38,7 @@ func (r *Rig) RunPrograms(host, node, programs string) {
 	if !OnCloudHypervisor() {
 		line = append(line, "--accelerator=tcg") // A new state directory would repeat the slow KVM probe.
 	}
-	r.Run("torpor-lab", "node", "stop", host)
+	r.Vacate(host)
 	r.Run("torpor-lab", line...)
 
 	running := testenv.Value(os.Stat(fmt.Sprintf("/proc/%d/exe", r.PID(filepath.Join(string(r.Lab), host)))))(r)
