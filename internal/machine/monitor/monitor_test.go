@@ -108,3 +108,14 @@ func TestAConsoleTakesBoundedSpaceAndLosesNoPlace(t *testing.T) {
 		t.Errorf("it takes %d bytes, and %d were read up to %d", taken, len(read), end)
 	}
 }
+
+func TestATimeFromAClockThatIsALittleAheadReadsTheSameAfterAWake(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		claim := time.Now().Add(300 * time.Millisecond)
+		first := believeTime(claim, time.Time{}, time.Time{})
+		time.Sleep(time.Minute)
+		if later := believeTime(claim, time.Time{}, time.Time{}); !later.Equal(first) {
+			t.Errorf("%s has become %s", first, later)
+		}
+	})
+}

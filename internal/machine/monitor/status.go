@@ -17,6 +17,10 @@ import (
 	"github.com/torpor/torpor/netwatch"
 )
 
+// clockLead is how far a guest's clock may be ahead for its times to be taken as they are. Such a time then
+// reads the same after a wake, when it has long been past.
+const clockLead = 5 * time.Second
+
 // maxRestarts keeps a guest's count of restarts within what the API server takes.
 const maxRestarts = 1 << 24
 
@@ -112,7 +116,7 @@ func believeTime(claim, lastClaim, lastResult time.Time) time.Time {
 	switch now := time.Now().Round(0); {
 	case claim.Equal(lastClaim):
 		return lastResult
-	case !claim.IsZero() && (claim.After(now) || claim.UTC().Year() < 2000):
+	case !claim.IsZero() && (claim.After(now.Add(clockLead)) || claim.UTC().Year() < 2000):
 		return now
 	default:
 		return claim.UTC()
