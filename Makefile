@@ -111,7 +111,7 @@ test-guides: test-tools
 UPSTREAM = test/conformance/upstream
 upstream-suite:
 	mkdir -p bin/upstream
-	cd $(UPSTREAM) && go build -ldflags=-s -o $(CURDIR)/bin/upstream/ tool && \
+	cd $(UPSTREAM) && go build -ldflags=-s -o $(CURDIR)/bin/upstream/ tool ./small-agnhost && \
 		from=$$(go list -m -f '{{.Dir}}' k8s.io/kubernetes)/test/e2e_node && \
 		install -m 644 $$from/../images/agnhost/porter/localhost.* $(CURDIR)/bin/upstream && \
 		printf '{"Replace": {"lifecycle_test.go": "%s", "construction_test.go": "%s"}}' \

@@ -219,11 +219,12 @@ func (n *Networks) Enforcing() bool {
 	return len(e.rules.Guests) == 0 || e.table.Intact()
 }
 
-// limitsEgress reports whether a policy may drop what the guest at an address sends.
-func (e *enforcement) limitsEgress(address netip.Addr) bool {
+// isolates reports whether a policy may drop what the guest at an address sends.
+func (e *enforcement) isolates(address netip.Addr) bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return e.rules.Guests[address].Egress != nil
+	_, isolated := e.rules.Guests[address]
+	return isolated
 }
 
 func (e *enforcement) close() {

@@ -58,7 +58,7 @@ func (n *Networks) Observe(c NIC, address netip.Addr, known []Connection) (Activ
 	if err != nil {
 		return nil, err
 	}
-	return b.Observe(TapName(c.Owner), c.MAC, address, known, func() bool { return n.enforcement.limitsEgress(address) })
+	return b.Observe(TapName(c.Owner), c.MAC, address, known, func() bool { return n.enforcement.isolates(address) })
 }
 
 // Hold keeps the NIC's tap while its guest sleeps. It takes ownership of tap, or opens the tap itself

@@ -164,7 +164,7 @@ func (a *Activity) Connections() []Connection {
 }
 
 // Challenge asks the guest about silent connections, with a back-off for each. If the guest no longer
-// has one, its reset removes that from Connections.
+// has one, its reset removes that from Connections. So does a policy that drops the guest's answer.
 func (a *Activity) Challenge() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -172,6 +172,10 @@ func (a *Activity) Challenge() {
 	for c, s := range a.open {
 		if left > 0 && time.Now().After(s.challengeAt) {
 			left--
+			if a.filtered() && wasCut(c, a.address) {
+				delete(a.open, c)
+				continue
+			}
 			s.challenges++
 			s.challengeAt = time.Now().Add(challengeAgain.Delay(s.challenges))
 			// A packet socket gets no copy of its own frames, so the challenge does not count as

@@ -14,6 +14,7 @@ import (
 )
 
 // PolicyMark is the bit in a packet's mark which says that the rules of package policy were there to see it.
+// In a connection's mark, the same bit says that those rules have dropped its last packet.
 const PolicyMark = 0x08
 
 // Guard says which IP packets may pass a tap, beside what Confine allows.

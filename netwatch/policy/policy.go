@@ -4,8 +4,8 @@
 // after any address translation. So a reply needs no rule of its own, a Service hides nothing, and a connection
 // ends as soon as no rule allows it any more.
 //
-// The table also gives bridge.PolicyMark to all of the bridge's packets. A sealed bridge drops packets without
-// that mark, so removing the table opens nothing.
+// A reload of the host's firewall leaves the table alone. The table also gives bridge.PolicyMark to all of the bridge's
+// packets. A sealed bridge drops packets without that mark, so nothing opens if the table is removed all the same.
 package policy
 
 import (

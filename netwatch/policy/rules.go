@@ -44,6 +44,20 @@ func dispatch(load expr.Any, chains *nftables.Set) nft.Part {
 	return nft.Part{load, &expr.Lookup{SourceRegister: 1, SetName: chains.Name, IsDestRegSet: true}}
 }
 
+// withPolicyMark sets or clears bridge.PolicyMark in the first register.
+func withPolicyMark(set bool) expr.Any {
+	bit := make([]byte, 4)
+	if set {
+		binary.NativeEndian.PutUint32(bit, bridge.PolicyMark)
+	}
+	return &expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: binary.NativeEndian.AppendUint32(nil, ^uint32(bridge.PolicyMark)), Xor: bit}
+}
+
+// noteDenial records in a connection's mark whether its last packet was dropped, so that it does not keep a guest awake.
+func noteDenial(denied bool) nft.Part {
+	return nft.Part{&expr.Ct{Key: expr.CtKeyMARK, Register: 1}, withPolicyMark(denied), &expr.Ct{Key: expr.CtKeyMARK, Register: 1, SourceRegister: true}}
+}
+
 // match returns the conditions of a rule. Peer loads the address of the other end.
 func (t *Table) match(r Rule, peer func(register uint32) expr.Any) (conditions nft.Part) {
 	port := func(number uint16) []byte { return binary.BigEndian.AppendUint16(nil, number) }
@@ -76,12 +90,12 @@ type generation struct {
 // addEntryChains replaces the rules by which packets reach the allowlists.
 func (t *Table) addEntryChains(g generation) {
 	chain := func(name string, hook *nftables.ChainHook, priority nftables.ChainPriority) func(...nft.Part) {
-		c := &nftables.Chain{Table: t.table, Name: name}
+		c := &nftables.Chain{Table: t.owned.Table, Name: name}
 		if hook != nil {
 			c.Type, c.Hooknum, c.Priority = nftables.ChainTypeFilter, hook, &priority
 		}
-		t.conn.FlushChain(t.conn.AddChain(c))
-		return func(parts ...nft.Part) { nft.AddRule(t.conn, c, parts...) }
+		t.owned.FlushChain(t.owned.AddChain(c))
+		return func(parts ...nft.Part) { nft.AddRule(t.owned.Conn, c, parts...) }
 	}
 	accept, drop := nft.Verdict(expr.VerdictAccept), nft.Verdict(expr.VerdictDrop)
 	fromGuest, toGuest := nft.ArrivesOn(t.bridge), nft.LeavesOn(t.bridge)
@@ -96,6 +110,7 @@ func (t *Table) addEntryChains(g generation) {
 	judge(dispatch(server(1), g.ingress))
 	judge(untracked, dispatch(nft.Address(nft.SourceAt), g.egress))
 	judge(untracked, dispatch(nft.Address(nft.DestinationAt), g.ingress))
+	judge(noteDenial(false))
 	judge(key, nft.Part{&expr.Dynset{SrcRegKey: 1, SetName: g.allowed.Name, Operation: unix.NFT_DYNSET_OP_ADD}})
 	toJudge := nft.Part{&expr.Verdict{Kind: expr.VerdictGoto, Chain: "judge"}}
 
@@ -115,11 +130,8 @@ func (t *Table) addEntryChains(g generation) {
 
 	// The mark is set after all other chains, which might otherwise overwrite it.
 	const last = 1000
-	bit := binary.NativeEndian.AppendUint32(nil, bridge.PolicyMark)
 	mark := nft.Part{
-		&expr.Meta{Key: expr.MetaKeyMARK, Register: 1},
-		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: binary.NativeEndian.AppendUint32(nil, ^uint32(bridge.PolicyMark)), Xor: bit},
-		&expr.Meta{Key: expr.MetaKeyMARK, Register: 1, SourceRegister: true},
+		&expr.Meta{Key: expr.MetaKeyMARK, Register: 1}, withPolicyMark(true), &expr.Meta{Key: expr.MetaKeyMARK, Register: 1, SourceRegister: true},
 	}
 	chain("arriving", nftables.ChainHookPrerouting, last)(fromGuest, mark)
 	chain(markingChain, nftables.ChainHookPostrouting, last)(toGuest, mark)

@@ -2,12 +2,11 @@ package policy
 
 import (
 	"cmp"
-	"crypto/rand"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/google/nftables"
@@ -28,14 +27,12 @@ const (
 //
 // New chains and sets are built beside the old ones. One transaction then switches to them, and the old ones go last.
 type Table struct {
-	table  *nftables.Table
 	bridge string
 
-	// conn is nil while the kernel's table may hold anything. The rest is then unset too.
-	conn *nftables.Conn
-	// prefix begins the names of this connection's chains and sets, and named counts those.
-	prefix string
-	named  int
+	// owned is nil until a ruleset has been applied, and after a failure. The rest is then unset too.
+	owned *nft.Owned
+	// named counts the chains and sets that have been given a name.
+	named int
 	// queued counts the messages that have not been sent, and err is the first failure to send some.
 	queued int
 	err    error
@@ -51,49 +48,58 @@ type writtenSet struct {
 }
 
 // NewTable returns the table for the named bridge. It leaves the kernel's rules as they are.
-func NewTable(bridge string) *Table {
-	return &Table{table: &nftables.Table{Family: nftables.TableFamilyIPv4, Name: "torpor-policy-" + bridge}, bridge: bridge}
-}
+func NewTable(bridge string) *Table { return &Table{bridge: bridge} }
 
-// Intact reports whether the kernel still has the table.
-func (t *Table) Intact() bool { return nft.HasRules(t.table, markingChain, 1) }
+func (t *Table) name() string { return "torpor-policy-" + t.bridge }
+
+// Intact reports whether the kernel still has the table, and protects it.
+func (t *Table) Intact() bool { return t.owned != nil && t.owned.Intact(markingChain, 1) }
 
 // Remove ends all enforcement.
 func (t *Table) Remove() error {
 	t.Close()
-	return nft.RemoveTable(t.table)
+	return nft.RemoveOwned(nftables.TableFamilyIPv4, t.name())
 }
 
 // Close leaves the rules in force. The table may be used again.
 func (t *Table) Close() {
-	if t.conn != nil {
-		_ = t.conn.CloseLasting() // Nothing is waiting to be sent.
+	if t.owned != nil {
+		t.owned.Close()
 	}
-	*t = Table{table: t.table, bridge: t.bridge}
+	*t = Table{bridge: t.bridge}
 }
 
 // Apply puts a ruleset in force. If it fails, parts of the last one may still be.
-func (t *Table) Apply(rules Ruleset) (err error) {
-	if t.conn != nil && !t.Intact() {
-		t.Close()
-	}
-	fresh := t.conn == nil
-	if fresh {
-		t.conn, err = nft.Open(nftables.AsLasting())
-		t.prefix, t.sets, t.chains = "x"+strings.ToLower(rand.Text()[:8]), map[string]writtenSet{}, map[string]*nftables.Chain{}
-	}
-	if err == nil {
-		t.conn.AddTable(t.table)
+func (t *Table) Apply(rules Ruleset) error {
+	var err error
+	if t.Intact() {
 		err = t.write(rules)
-	}
-	if err == nil && fresh {
-		err = t.removeEarlier()
+	} else {
+		err = t.replace(rules)
 	}
 	if err != nil {
 		t.Close()
-		return fmt.Errorf("write the nftables table %s: %w", t.table.Name, err)
+		return fmt.Errorf("write the nftables table %s: %w", t.name(), err)
 	}
 	return nil
+}
+
+// replace writes a new table, and then removes those from before. In between, a packet must pass both.
+func (t *Table) replace(rules Ruleset) error {
+	earlier := t.owned
+	owned, err := nft.Own(nftables.TableFamilyIPv4, t.name(), t.bridge)
+	if err != nil {
+		return err
+	}
+	*t = Table{bridge: t.bridge, owned: owned, sets: map[string]writtenSet{}, chains: map[string]*nftables.Chain{}}
+	err = t.write(rules)
+	if earlier != nil {
+		earlier.Close()
+	}
+	if err != nil {
+		return errors.Join(err, owned.Discard())
+	}
+	return owned.RemoveEarlier()
 }
 
 func (t *Table) write(rules Ruleset) error {
@@ -128,7 +134,7 @@ func (t *Table) write(rules Ruleset) error {
 	t.addEntryChains(t.current)
 	if earlier.allowed != nil {
 		for _, set := range []*nftables.Set{earlier.ingress, earlier.egress, earlier.selves, earlier.allowed} {
-			t.conn.DelSet(set)
+			t.owned.DelSet(set)
 		}
 	}
 	t.flush()
@@ -136,14 +142,14 @@ func (t *Table) write(rules Ruleset) error {
 	for key, chain := range t.chains {
 		if !inUse[key] {
 			delete(t.chains, key)
-			t.conn.DelChain(chain)
+			t.owned.DelChain(chain)
 			t.sent(1)
 		}
 	}
 	for name, set := range t.sets {
 		if rules.Sets[name] == nil {
 			delete(t.sets, name)
-			t.conn.DelSet(set.Set)
+			t.owned.DelSet(set.Set)
 			t.sent(1)
 		}
 	}
@@ -151,38 +157,9 @@ func (t *Table) write(rules Ruleset) error {
 	return t.err
 }
 
-// removeEarlier removes the chains and sets of an earlier connection, which nothing leads to any more.
-func (t *Table) removeEarlier() error {
-	sets, setErr := t.conn.GetSets(t.table)
-	chains, chainErr := t.conn.ListChainsOfTableFamily(t.table.Family)
-	if err := cmp.Or(setErr, chainErr); err != nil {
-		return err
-	}
-	earlier := func(name string) bool { return strings.HasPrefix(name, "x") && !strings.HasPrefix(name, t.prefix) }
-	// Maps refer to chains, and chains to the other sets.
-	removeSets := func(maps bool) {
-		for _, set := range sets {
-			if earlier(set.Name) && set.IsMap == maps {
-				t.conn.DelSet(set)
-				t.sent(1)
-			}
-		}
-		t.flush()
-	}
-	removeSets(true)
-	for _, chain := range chains {
-		if chain.Table.Name == t.table.Name && earlier(chain.Name) {
-			t.conn.DelChain(chain)
-			t.sent(1)
-		}
-	}
-	removeSets(false)
-	return t.err
-}
-
 func (t *Table) newName() string {
 	t.named++
-	return fmt.Sprint(t.prefix, "-", t.named)
+	return fmt.Sprint("x", t.named)
 }
 
 // sent counts messages, and sends them once there are enough for a transaction.
@@ -192,29 +169,30 @@ func (t *Table) sent(messages int) {
 	}
 }
 
-func (t *Table) flush() { t.queued, t.err = 0, cmp.Or(t.err, t.conn.Flush()) }
+func (t *Table) flush() { t.queued, t.err = 0, cmp.Or(t.err, t.owned.Flush()) }
 
 // chainFor returns the chain of an allowlist. It returns for an allowed packet, and drops any other.
 func (t *Table) chainFor(list *Allowlist, peer func(uint32) expr.Any) *nftables.Chain {
 	if chain := t.chains[list.Key]; chain != nil {
 		return chain
 	}
-	chain := t.conn.AddChain(&nftables.Chain{Table: t.table, Name: t.newName()})
+	chain := t.owned.AddChain(&nftables.Chain{Table: t.owned.Table, Name: t.newName()})
 	t.chains[list.Key] = chain
 	for _, rule := range list.Rules {
-		nft.AddRule(t.conn, chain, t.match(rule, peer), nft.Verdict(expr.VerdictReturn))
+		nft.AddRule(t.owned.Conn, chain, t.match(rule, peer), nft.Verdict(expr.VerdictReturn))
 		t.sent(1)
 	}
-	nft.AddRule(t.conn, chain, nft.Verdict(expr.VerdictDrop))
-	t.sent(2)
+	nft.AddRule(t.owned.Conn, chain, noteDenial(true))
+	nft.AddRule(t.owned.Conn, chain, nft.Verdict(expr.VerdictDrop))
+	t.sent(3)
 	return chain
 }
 
 func (t *Table) addSet(set nftables.Set, elements []nftables.SetElement) *nftables.Set {
-	set.Table, set.Name = t.table, t.newName()
-	t.err = cmp.Or(t.err, t.conn.AddSet(&set, nil))
+	set.Table, set.Name = t.owned.Table, t.newName()
+	t.err = cmp.Or(t.err, t.owned.AddSet(&set, nil))
 	t.sent(1)
-	t.change(&set, t.conn.SetAddElements, elements)
+	t.change(&set, t.owned.SetAddElements, elements)
 	return &set
 }
 
@@ -231,8 +209,8 @@ func (t *Table) writeSet(name string, content *Set) {
 	switch {
 	case written.content == content, exists && content.Kind == Networks:
 	case exists:
-		t.change(written.Set, t.conn.SetDeleteElements, content.Kind.elements(without(written.content.Members, content.Members)))
-		t.change(written.Set, t.conn.SetAddElements, content.Kind.elements(without(content.Members, written.content.Members)))
+		t.change(written.Set, t.owned.SetDeleteElements, content.Kind.elements(without(written.content.Members, content.Members)))
+		t.change(written.Set, t.owned.SetAddElements, content.Kind.elements(without(content.Members, written.content.Members)))
 	case content.Kind == Networks:
 		var bounds []nftables.SetElement
 		for _, r := range content.Ranges {

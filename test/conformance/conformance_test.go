@@ -60,7 +60,9 @@ func TestNetworkServicesAndDNS(t *testing.T) {
 // Each of these tests has nine guests or more, so they run one at a time.
 func TestNetworkPolicies(t *testing.T) {
 	r := prepare(t)
-	runUpstream(r, pushStandIns(r, nil), excusedTests(t), "--focus-file=/netpol/network_policy.go", "--procs=1", "--timeout=6h")
+	images := pushStandIns(r, []rig.File{rig.Text("agnhost", suiteFile(r, "small-agnhost"))})
+	// Without a label filter, the suite skips every test that needs a feature.
+	runUpstream(r, images, excusedTests(t), "--label-filter=sig-network", "--focus-file=/netpol/network_policy.go", "--procs=1", "--timeout=6h", "-v")
 }
 
 // prepare lets pods run on the lab's nodes that tolerate no taint, as the upstream ones do not.

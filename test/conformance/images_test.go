@@ -27,12 +27,16 @@ for url; do :; done
 exec wget -qO- "$url"
 `
 
+// suiteFile returns the content of a file that `make upstream-suite` has made.
+func suiteFile(r *rig.Rig, name string) string {
+	return string(testenv.Value(os.ReadFile(filepath.Join(*suite, name)))(r))
+}
+
 // pushStandIns pushes a stand-in for each image that the tests pull, since the lab has no route to the real ones.
 // They hold the distribution's busybox, and the tests' own programs. Those of agnhost and dnsutils also get the
 // files in tools, and that of busybox the files in more. It returns a file for KUBE_TEST_REPO_LIST.
 func pushStandIns(r *rig.Rig, tools []rig.File, more ...rig.File) string {
 	const registry = rig.Registry + "/upstream"
-	program := func(name string) string { return string(testenv.Value(os.ReadFile(filepath.Join(*suite, name)))(r)) }
 	link := func(path, target string) rig.File {
 		return rig.File{Header: tar.Header{Name: path, Typeflag: tar.TypeSymlink, Linkname: target}}
 	}
@@ -48,10 +52,10 @@ func pushStandIns(r *rig.Rig, tools []rig.File, more ...rig.File) string {
 	r.PushImage(registry+"/nginx:1.14-4", web, page)
 	r.PushImage(registry+"/httpd:2.4.38-4", web, page)
 	r.PushImage(registry+"/nonewprivs:1.3", v1.Config{Cmd: []string{"nnp"}},
-		rig.File{Header: tar.Header{Name: "usr/local/bin/nnp", Mode: 0o6755}, Content: program("nonewprivs")})
+		rig.File{Header: tar.Header{Name: "usr/local/bin/nnp", Mode: 0o6755}, Content: suiteFile(r, "nonewprivs")})
 	r.PushImage(registry+"/agnhost:2.56", v1.Config{Entrypoint: []string{"/agnhost"}, Cmd: []string{"pause"}}, append([]rig.File{
-		rig.Text("agnhost", program("agnhost")), link("agnhost-2", "agnhost"), rig.Text("bin/nmeter", nmeter), rig.Text("bin/curl", curl),
-		rig.Text("localhost.crt", program("localhost.crt")), rig.Text("localhost.key", program("localhost.key")),
+		rig.Text("agnhost", suiteFile(r, "agnhost")), link("agnhost-2", "agnhost"), rig.Text("bin/nmeter", nmeter), rig.Text("bin/curl", curl),
+		rig.Text("localhost.crt", suiteFile(r, "localhost.crt")), rig.Text("localhost.key", suiteFile(r, "localhost.key")),
 		rig.Text("etc/passwd", "root:x:0:0::/root:/bin/sh\nuser-defined-in-image:x:1000:1000::/:/bin/sh\n"),
 		rig.Text("etc/group", "root:x:0:\nuser-defined-in-image:x:1000:\ngroup-defined-in-image:x:50000:user-defined-in-image\n"),
 	}, tools...)...)

@@ -88,12 +88,17 @@ func TestGuestsJoinANetworkWithItsOwnDHCP(t *testing.T) {
 
 	r.Create("lost", "node-2", on("wan")).Await("failed", `--networks are ["home" "lan"]`)
 	home := r.Create("home", "node-2", rig.CloneOf(rig.Template), on("home"))
+	applyPolicy(r, "unenforceable", "{podSelector: {matchLabels: {app: selected}}, policyTypes: [Ingress]}")
 	g := r.Create("joiner", "node-2", on("lan"), r.WithContainer("env: [{name: IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}]"))
 	seen := r.Record(rig.Named("joiner"))
 	g.Await("creating", "the bridge lan0 does not exist")
 	unchanged := l.build()
 	g.AwaitEvent(corev1.EventTypeWarning, "AddressOverdue")
 	g.Await("creating", "DHCP lease")
+
+	selected := r.Create("selected", "node-2", on("lan"), rig.Labelled("app", "selected"))
+	selected.Await("creating", "a bridge that the node has only joined")
+	selected.Remove()
 
 	stop := l.serve(5)
 	token, address := g.Page(), g.Pod.Status.PodIP

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/test/testenv"
 )
@@ -46,6 +47,7 @@ func TestOperatingTheDoctorFindsEachFaultAndSaysHowToFixIt(t *testing.T) {
 	examine(map[string]string{
 		"kernel": "ok", "disk": "ok", "guest kernel": "ok", "qemu": "ok version", "kvm": "warning an emulated one runs", "bridge": "ok", "firewall": "ok", "daemon": "ok",
 		"api server": "ok", "permissions": "ok", "registry push": "ok", "registry pull": "ok", "registry delete": "ok by tag", "encryption": "warning",
+		"policies": "ok", "services": "ok has only Torpor", "dns": "ok " + lab.DNSService,
 	}, "--accelerator=tcg")
 
 	nft := func(rules string) { r.Run("nsenter", "--net="+r.NetNS("node-2"), "nft", rules) }
@@ -67,6 +69,15 @@ func TestOperatingTheDoctorFindsEachFaultAndSaysHowToFixIt(t *testing.T) {
 		"disk": "failed torpor snapshot gc", "guest kernel": "failed linux-image", "firewall": "ok", "ports": "failed VK_METRICS_ADDR", "permissions": "warning administrator",
 		"registry push": "failed connection refused",
 	}, "--state-dir="+testenv.SmallDisk(t, 64<<20)+"/new", "--guest-kernel="+powerless, "--kubeconfig="+os.Getenv("KUBECONFIG"), fmt.Sprint("--oci-registry=", host, ":5003/vms"))
+
+	// The doctor knows a kubelet by its name.
+	kubelet := filepath.Join(t.TempDir(), "kubelet")
+	r.Run("cp", "/bin/sh", kubelet)
+	r.Run("mkfifo", kubelet+".never")
+	r.StartDaemon(nil, kubelet, "-c", `read line <"$0.never"`, kubelet)
+	nft("table inet firewalld { chain leaving { type filter hook output priority 0; ct original ip daddr 10.202.0.1 reject; }; }")
+	t.Cleanup(func() { nft("delete table inet firewalld") })
+	examine(map[string]string{"hypervisor": "failed", "firewall": "warning --zone=trusted", "services": "warning do not start a second one"}, "--qemu=off", "--oci-registry=")
 
 	r.Fault("apiserver", "node-2")
 	examine(map[string]string{"api server": "failed connection refused", "hypervisor": "failed", "registry": "warning OCI_REGISTRY"}, "--qemu=off", "--oci-registry=")

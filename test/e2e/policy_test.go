@@ -77,13 +77,15 @@ func TestAPolicyHoldsForServicesForksAndAStoppedDaemon(t *testing.T) {
 	r.Run("torpor-lab", "node", "stop", "node-2")
 	awaitCalls()
 	r.FlushFirewall("node-2")
+	awaitCalls()
 	r.Run("torpor-lab", "node", "start", "node-2")
 	awaitCalls()
 }
 
 func TestSleepEndsForAServiceAndNotForADeniedPacket(t *testing.T) {
 	r := rig.New(t)
-	applyPolicy(r, "sleeper", `{podSelector: {matchLabels: {app: sleeper}}, policyTypes: [Ingress, Egress], ingress: [{ports: [{port: 80}]}]}`)
+	const only = `{podSelector: {matchLabels: {app: sleeper}}, policyTypes: [Ingress, Egress], ingress: [{ports: [%s]}]}`
+	applyPolicy(r, "sleeper", fmt.Sprintf(only, "{port: 80}, {port: 9}"))
 	applyService(r, "sleeper")
 	quick := r.WithSpec("terminationGracePeriodSeconds: 1")
 	g, caller := r.Create("sleeper", "node-2", quick, rig.Labelled("app", "sleeper")), r.Create("caller", "node-2", quick)
@@ -94,7 +96,14 @@ func TestSleepEndsForAServiceAndNotForADeniedPacket(t *testing.T) {
 	// Both guests keep trying what the policy denies.
 	g.Sh("(nc -w 600 " + caller.Pod.Status.PodIP + " 80 >/dev/null 2>&1 &); (ping -c 600 " + rig.Hub + " >/dev/null 2>&1 &)")
 	caller.Sh("(ping -c 3000 -i 0.2 " + g.Pod.Status.PodIP + " >/dev/null 2>&1 &)")
+	// A connection is open when the policy stops allowing it.
+	g.Sh("(nc -ll -p 9 -e cat >/dev/null 2>&1 &)")
+	g.AwaitSh("netstat -ltn | grep -c ':9 '", "1")
+	caller.Sh("((echo; sleep 600) | nc " + g.Pod.Status.PodIP + " 9 >/dev/null 2>&1 &) >/dev/null 2>&1")
+	g.AwaitSh("netstat -tn | grep -c ':9 .*ESTABLISHED'", "1")
 	g.Annotate(lab.SleepAnnotation, "3s")
+	g.Until("kept awake", func() bool { return strings.Contains(fmt.Sprint(g.Pod.Status.Conditions), "a connection between its port 9") })
+	applyPolicy(r, "sleeper", fmt.Sprintf(only, "{port: 80}"))
 	g.AwaitSleep()
 	caller.WantSh(tries(g.Pod.Status.PodIP+" 22"), "closed")
 	testenv.Must(t, rig.Same("the wakes", g.Events(corev1.EventTypeNormal, "Roused"), 0))

@@ -51,10 +51,14 @@ func ReplaceTable(table *nftables.Table, fill func(*nftables.Conn, *nftables.Tab
 // RemoveTable succeeds if there is no such table, also in a kernel without nftables.
 func RemoveTable(table *nftables.Table) error {
 	err := ReplaceTable(table, func(*nftables.Conn, *nftables.Table) {})
-	if errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EAFNOSUPPORT) {
+	if lacksNftables(err) {
 		return nil
 	}
 	return err
+}
+
+func lacksNftables(err error) bool {
+	return errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EAFNOSUPPORT)
 }
 
 // HasRules reports whether a chain has the given number of rules. It returns true if that cannot be found out.

@@ -10,13 +10,16 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/mdlayher/arp"
 	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
@@ -27,6 +30,7 @@ import (
 
 	"github.com/torpor/torpor/internal/network"
 	"github.com/torpor/torpor/netwatch/bridge"
+	"github.com/torpor/torpor/netwatch/policy"
 	"github.com/torpor/torpor/test/testenv"
 )
 
@@ -318,7 +322,7 @@ func TestTheKernelPassesExactlyWhatRandomPoliciesAllow(t *testing.T) {
 	}
 	// What earlier rules have left must not pile up.
 	w.set("{policyTypes: [Ingress]}")
-	if table := w.nft("list", "table", "ip", "torpor-policy-world1"); strings.Count(table, "chain x") != 1 || strings.Count(table, "set x") != 2 {
+	if table := w.nft("list", "table", "ip", w.table()); strings.Count(table, "chain x") != 1 || strings.Count(table, "set x") != 2 {
 		t.Errorf("the table is:\n%s", table)
 	}
 }
@@ -329,6 +333,52 @@ func (w *world) nft(args ...string) string {
 		w.Fatalf("nft %q: %v\n%s", args, err, said)
 	}
 	return string(said)
+}
+
+// table returns the name of the bridge's only policy table.
+func (w *world) table() string {
+	w.Helper()
+	names := regexp.MustCompile(`torpor-policy-`+w.kernel.Bridge.Name()+`\.\d+`).FindAllString(w.nft("list", "tables"), -1)
+	if len(names) != 1 {
+		w.Fatalf("the policy tables are %q", names)
+	}
+	return names[0]
+}
+
+// killKeeper kills the process that protects the table.
+func (w *world) killKeeper() {
+	_, pid, _ := strings.Cut(w.table(), ".")
+	testenv.Must(w, unix.Kill(testenv.Value(strconv.Atoi(pid))(w), unix.SIGKILL))
+}
+
+func TestTheRulesOutlastTheDaemonAndAReloadOfTheFirewall(t *testing.T) {
+	w := newWorld(t, 7, 2)
+	want := func(when string, port uint16) {
+		t.Helper()
+		for _, tried := range []uint16{80, 81} {
+			if w.opens(w.pods[1], w.pods[0], corev1.ProtocolTCP, tried) != (tried == port) {
+				t.Errorf("%s, port %d has the wrong verdict", when, tried)
+			}
+		}
+	}
+	w.set("{policyTypes: [Ingress], ingress: [{ports: [{port: 80}]}]}")
+	w.kernel.Close()
+	w.nft("flush", "ruleset")
+	want("after a reload without a daemon", 80)
+
+	w.set("{policyTypes: [Ingress], ingress: [{ports: [{port: 81}]}]}")
+	want("under the next daemon", 81)
+	w.killKeeper()
+	testenv.Eventually(t, func() error {
+		if w.kernel.Enforcing() {
+			return errors.New("the loss of the keeper is not noticed")
+		}
+		return nil
+	})
+	w.enforce()
+	w.kernel.Close()
+	w.nft("flush", "ruleset")
+	want("with a new keeper", 81)
 }
 
 func TestARuleCoversRepliesAndItsEndCutsOpenConnections(t *testing.T) {
@@ -383,7 +433,15 @@ func TestRemovingTheTableOpensNothing(t *testing.T) {
 	}
 	w.set("{policyTypes: [Ingress, Egress]}")
 	toHost(closed)
-	w.nft("delete", "table", "ip", "torpor-policy-world4")
+	table := w.table()
+	w.kernel.Close()
+	w.killKeeper()
+	testenv.Eventually(t, func() error {
+		if w.nft("flush", "ruleset"); strings.Contains(w.nft("list", "tables"), table) {
+			return errors.New("the table is still protected")
+		}
+		return nil
+	})
 	toHost(closed)
 	if w.kernel.Enforcing() || w.opens(closed, other, corev1.ProtocolTCP, 80) || w.opens(other, closed, corev1.ProtocolTCP, 80) {
 		t.Error("the loss is not noticed, or has let a packet through")
@@ -403,18 +461,13 @@ func TestRemovingTheTableOpensNothing(t *testing.T) {
 
 func TestRulesThatCannotBeWrittenCutOffOnlyTheGuestsThatTheyIsolate(t *testing.T) {
 	w := newWorld(t, 6, 4)
-	// The kernel lets only the owner of a table change it, for as long as that program runs.
-	owner := exec.CommandContext(t.Context(), "nft", "--interactive")
-	commands := testenv.Value(owner.StdinPipe())(t)
-	testenv.Start(t, owner)
-	testenv.Value(fmt.Fprintln(commands, "add table ip torpor-policy-world6 { flags owner; }"))(t)
-	testenv.Eventually(t, func() error {
-		return exec.CommandContext(t.Context(), "nft", "list", "table", "ip", "torpor-policy-world6").Run()
-	})
-	w.policies = []*networkingv1.NetworkPolicy{{ObjectMeta: metav1.ObjectMeta{Namespace: "a"}, Spec: networkingv1.NetworkPolicySpec{PolicyTypes: []networkingv1.PolicyType{"Egress"}}}}
+	w.set("{policyTypes: [Egress]}")
 	rules, _ := render(w, w.guests)
+	// The kernel refuses a set whose ranges overlap.
+	overlapping := netipx.MustParseIPRange("10.0.0.0-10.0.0.9")
+	rules.Sets = map[string]*policy.Set{"bad": {Kind: policy.Networks, Ranges: []netipx.IPRange{overlapping, netipx.MustParseIPRange("10.0.0.5-10.0.0.20")}}}
 	_, err := w.kernel.Enforce(rules)
-	testenv.Refused(t, err, "operation not permitted")
+	testenv.Refused(t, err, "write the nftables table")
 	if w.opens(w.pods[0], w.pods[1], corev1.ProtocolTCP, 80) || !w.opens(w.pods[1], w.pods[3], corev1.ProtocolTCP, 80) {
 		t.Error("the wrong guests are cut off")
 	}

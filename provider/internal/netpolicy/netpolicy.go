@@ -168,7 +168,7 @@ func (c *Controller) Run(ctx context.Context, podsKnown func() bool) {
 			if failures == 0 && c.Kernel.Enforcing() {
 				continue
 			} else if failures == 0 {
-				c.Log.Warn("the rules for NetworkPolicies have been removed, and are set up anew")
+				c.Log.Warn("the rules for NetworkPolicies have been removed or are no longer protected, and are set up anew")
 			}
 		}
 		c.mu.Lock()
