@@ -13,18 +13,28 @@ import (
 
 var (
 	// Manifests holds the files for `kubectl apply -k`.
-	//go:embed kustomization.yaml rbac.yaml account.yaml runtimeclass.yaml
+	//go:embed kustomization.yaml rbac.yaml admission.yaml runtimeclass.yaml
 	Manifests embed.FS
 	// RBAC is the manifest of a node's roles and bindings.
 	//go:embed rbac.yaml
 	RBAC string
+	// OtherCredentials is the manifest for nodes that have no kubelet's identity.
+	//go:embed other-credentials.yaml
+	OtherCredentials string
 	// ExamplePod runs the lab's image as a VM.
 	//go:embed examples/pod.yaml
 	ExamplePod string
 )
 
-// ContentsRole is the role that a cluster may choose to bind in only some namespaces.
-const ContentsRole = "torpor-pod-contents"
+// These are the roles in the manifests.
+const (
+	NodeRole, VMsRole, EditorRole = "torpor:node", "torpor:vms", "torpor:editor"
+	// ContentsRole is the one in OtherCredentials that a cluster may choose to bind in only some namespaces.
+	ContentsRole = "torpor-pod-contents"
+)
+
+// Policies are the names of the admission policies, and of their bindings.
+var Policies = []string{"torpor-vm-leases", "torpor-editors"}
 
 // Right is one verb on one resource, from the named role.
 type Right struct {
@@ -32,9 +42,9 @@ type Right struct {
 	authorizationv1.ResourceAttributes
 }
 
-// Rights lists every permission that the RBAC manifest grants.
-func Rights() (rights []Right, err error) {
-	for document := range strings.SplitSeq(RBAC, "\n---\n") {
+// Rights lists every permission that a manifest's roles have.
+func Rights(manifest string) (rights []Right, err error) {
+	for document := range strings.SplitSeq(manifest, "\n---\n") {
 		// Documents of other kinds decode as a Role without rules.
 		var role rbacv1.Role
 		if err := yaml.Unmarshal([]byte(document), &role); err != nil {

@@ -60,8 +60,9 @@ func TestTheOperatorGetsTheSameRulesAndDashboard(t *testing.T) {
 }
 
 func TestNoRightHasAWildcard(t *testing.T) {
-	rights := testenv.Value(Rights())(t)
-	if len(rights) == 0 || strings.Contains(RBAC, "*") || strings.Contains(RBAC, `apiGroups: ["",`) {
-		t.Errorf("%+v", rights)
+	for _, manifest := range []string{RBAC, OtherCredentials} {
+		if rights := testenv.Value(Rights(manifest))(t); len(rights) == 0 || strings.Contains(manifest, "*") || strings.Contains(manifest, `apiGroups: ["",`) {
+			t.Errorf("%+v", rights)
+		}
 	}
 }

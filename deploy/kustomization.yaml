@@ -3,7 +3,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - rbac.yaml
-  - account.yaml
+  - admission.yaml
   - runtimeclass.yaml
 labels:
   - pairs: {app.kubernetes.io/name: torpor}

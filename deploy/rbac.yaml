@@ -1,17 +1,19 @@
-# What a Torpor node may do. It uses the account of account.yaml, or credentials of its own in the group torpor:nodes.
+# A Torpor node has a kubelet's identity, which gives it its own pods and their Secrets. These roles are what it needs
+# beyond that. `torpor kubeconfig NODE` binds them to one node, and admission.yaml narrows the rights to write.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: torpor-node
+  name: torpor:node
 rules:
+  # The other Nodes say which subnets they have, and how to reach them.
   - apiGroups: [""]
     resources: [nodes]
-    # The other Nodes say which subnets they have, and how to reach them.
-    verbs: [get, list, watch, create]
+    verbs: [list, watch]
+  # NetworkPolicies select the pods of other nodes. This role must not have the verb get, by which
+  # admission.yaml tells a node's own pods from others.
   - apiGroups: [""]
     resources: [pods]
-    # The node patches pods to lift their default tolerations.
-    verbs: [get, list, watch, patch, delete]
+    verbs: [list, watch]
   # A namespace's UID distinguishes it from an earlier one of the same name. The UID of kube-system identifies the cluster.
   # NetworkPolicies select namespaces by their labels.
   - apiGroups: [""]
@@ -20,6 +22,10 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
+  # A kubelet may read these too. They have the address of the cluster's DNS.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list]
   # The node looks up a pod's top-level controller, such as the Deployment above its ReplicaSet.
   - apiGroups: [apps]
     resources: [replicasets]
@@ -31,127 +37,76 @@ rules:
   - apiGroups: [cocoonset.cocoonstack.io]
     resources: [cocoonsets]
     verbs: [get]
-  - apiGroups: [""]
-    resources: [nodes/status, pods/status]
-    verbs: [patch]
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create, patch]
-  - apiGroups: [certificates.k8s.io]
-    resources: [clustertrustbundles]
-    verbs: [list]
-  # Services provide the service environment variables of pods, and the address of the cluster's DNS.
-  - apiGroups: [""]
-    resources: [services]
-    verbs: [get, list]
-  # The node authenticates and authorises callers of the kubelet port, and reads the CA of their certificates.
-  - apiGroups: [authentication.k8s.io]
-    resources: [tokenreviews]
-    verbs: [create]
-  - apiGroups: [authorization.k8s.io]
-    resources: [subjectaccessreviews]
-    verbs: [create]
+  # This has the CA of the kubelet port's callers.
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [extension-apiserver-authentication]
     verbs: [get]
+  # The cluster approves a node's requests for its own client certificate.
+  - apiGroups: [certificates.k8s.io]
+    resources: [certificatesigningrequests/selfnodeclient]
+    verbs: [create]
 ---
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: torpor-vms
+---
+# This role is bound only in torpor-vms, or in the namespace that --lease-namespace names.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: torpor:vms
+rules:
+  # A Lease for each VM name says where its newest state is.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, create, update, patch, delete]
+  # An administrator hands the state of an earlier namespace over with one of these.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [torpor-snapshot-keys]
+    verbs: [get]
+---
+# NodeRestriction lets no node extend its pods' tolerations, or set its role label. Each node does those two things
+# as its editor, the user torpor:editor:NODE, whom admission.yaml allows nothing else.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: torpor:editor
+rules:
+  - apiGroups: [""]
+    resources: [pods, nodes/status]
+    verbs: [patch]
+---
+# The remaining bindings are for nodes without a kubelet's identity, which also need other-credentials.yaml.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: torpor-node
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: torpor-node}
+  name: torpor:other-credentials
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "torpor:node"}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}
   - {kind: ServiceAccount, name: torpor-node, namespace: torpor-vms}
 ---
-# On a host with no kubelet, kube-proxy runs with the node's credentials.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: torpor-kube-proxy
+  name: torpor:other-credentials:kube-proxy
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:node-proxier"}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}
   - {kind: ServiceAccount, name: torpor-node, namespace: torpor-vms}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: torpor-node
-  namespace: kube-node-lease
-rules:
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    verbs: [get, create, update]
----
-apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  name: torpor-node
-  namespace: kube-node-lease
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: torpor-node}
-subjects:
-  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}
-  - {kind: ServiceAccount, name: torpor-node, namespace: torpor-vms}
----
-# A Lease for each VM name says where its newest state is.
-apiVersion: v1
-kind: Namespace
-metadata:
-  name: torpor-vms
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: torpor-node
+  name: torpor:other-credentials
   namespace: torpor-vms
-rules:
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    verbs: [get, list, create, update, delete]
-  # An administrator hands the state of an earlier namespace over with one of these.
-  - apiGroups: [""]
-    resources: [configmaps]
-    verbs: [get]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: torpor-node
-  namespace: torpor-vms
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: torpor-node}
-subjects:
-  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}
-  - {kind: ServiceAccount, name: torpor-node, namespace: torpor-vms}
----
-# This role covers the objects that pods refer to. A node reads no others, but its credentials reach every
-# Secret and can act as every service account, so guard them as an administrator's.
-# To narrow that, replace the binding with a RoleBinding in each namespace that has VMs.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: torpor-pod-contents
-rules:
-  - apiGroups: [""]
-    resources: [secrets, configmaps]
-    verbs: [get, list, watch]
-  - apiGroups: [""]
-    resources: [serviceaccounts/token]
-    verbs: [create]
-  # A request for a pod's certificate names the UID of its service account.
-  - apiGroups: [""]
-    resources: [serviceaccounts]
-    verbs: [get]
-  - apiGroups: [certificates.k8s.io]
-    resources: [podcertificaterequests]
-    verbs: [get, create]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: torpor-pod-contents
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: torpor-pod-contents}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "torpor:vms"}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}
   - {kind: ServiceAccount, name: torpor-node, namespace: torpor-vms}

@@ -49,7 +49,7 @@ func call[T any](ctx context.Context, c cluster, request func(context.Context) (
 		answer, err = request(ctx)
 		return err
 	})
-	if apierrors.IsForbidden(err) {
+	if apierrors.IsForbidden(err) && !strings.Contains(err.Error(), "ValidatingAdmissionPolicy") {
 		err = fmt.Errorf("%w; apply deploy/rbac.yaml", err)
 	}
 	return answer, err
@@ -85,17 +85,15 @@ func (c cluster) HandOver(ctx context.Context, to ownership.Namespace) (ownershi
 	return handOver, nil
 }
 
+// PodExists lists the pod, because a node may get only its own.
 func (c cluster) PodExists(ctx context.Context, id spec.Pod) (bool, error) {
-	pod, err := call(ctx, c, func(ctx context.Context) (*corev1.Pod, error) {
-		return c.client.CoreV1().Pods(id.Namespace).Get(ctx, id.Name, metav1.GetOptions{})
+	list, err := call(ctx, c, func(ctx context.Context) (*corev1.PodList, error) {
+		return c.client.CoreV1().Pods(id.Namespace).List(ctx, metav1.SingleObject(metav1.ObjectMeta{Name: id.Name}))
 	})
-	if apicall.IsAbsent(err) {
-		return false, nil
-	}
 	if err != nil {
 		return false, fmt.Errorf("find out whether the pod %.253s still has the VM name: %w", id.Name, err)
 	}
-	return string(pod.UID) == id.UID && pod.DeletionTimestamp == nil, nil
+	return slices.ContainsFunc(list.Items, func(pod corev1.Pod) bool { return string(pod.UID) == id.UID && pod.DeletionTimestamp == nil }), nil
 }
 
 // TopController returns the controller of a ReplicaSet or Job, because a Deployment or CronJob replaces those with

@@ -22,6 +22,9 @@ import (
 const (
 	leaseAnnotation = "torpor.vm/deed"
 	leaseVersion    = 2
+	// writtenForAnnotation names the pod by which deploy/admission.yaml lets a node change another's entry.
+	// That policy has a pattern for each field of ownership.Entry, so a new field must be added there too.
+	writtenForAnnotation = "torpor.vm/written-for"
 
 	// A Lease is labelled with its VM's namespace, a hash of the VM name, and each node that it mentions.
 	namespaceLabel  = "torpor.vm/namespace"
@@ -127,7 +130,7 @@ func encodeLease(lease ownership.Lease) *coordinationv1.Lease {
 		UID:             types.UID(uid),
 		ResourceVersion: version,
 		Labels:          map[string]string{namespaceLabel: lease.Namespace, nameLabel: hashOf(lease.Name)},
-		Annotations:     map[string]string{leaseAnnotation: string(text)},
+		Annotations:     map[string]string{leaseAnnotation: string(text), writtenForAnnotation: lease.WrittenFor},
 	}}
 	for _, e := range lease.Entries {
 		if e.Node != "" {
@@ -153,7 +156,7 @@ func (c cluster) WriteLease(ctx context.Context, lease ownership.Lease) (ownersh
 		case len(lease.Entries) == 0 && lease.Version == "":
 			return nil, nil
 		case len(lease.Entries) == 0:
-			return nil, leases.Delete(ctx, next.Name, metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &next.UID, ResourceVersion: &next.ResourceVersion}})
+			return nil, c.deleteLease(ctx, next.ObjectMeta)
 		case lease.Version == "":
 			return leases.Create(ctx, next, metav1.CreateOptions{})
 		default:
@@ -171,4 +174,25 @@ func (c cluster) WriteLease(ctx context.Context, lease ownership.Lease) (ownersh
 		lease.Version = versionOf(stored)
 	}
 	return lease, nil
+}
+
+// deleteLease deletes a Lease that is still at the given version. A deletion cannot name the pod that it is made for,
+// so if it is refused, the Lease is first annotated with that pod.
+func (c cluster) deleteLease(ctx context.Context, read metav1.ObjectMeta) error {
+	leases := c.client.CoordinationV1().Leases(c.leaseNamespace)
+	remove := func(version string) error {
+		return leases.Delete(ctx, read.Name, metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &read.UID, ResourceVersion: &version}})
+	}
+	pod := read.Annotations[writtenForAnnotation]
+	if err := remove(read.ResourceVersion); !apierrors.IsForbidden(err) || pod == "" {
+		return err
+	}
+	patch, _ := json.Marshal(metav1.PartialObjectMetadata{ObjectMeta: metav1.ObjectMeta{ // Plain values always encode.
+		UID: read.UID, ResourceVersion: read.ResourceVersion, Annotations: map[string]string{writtenForAnnotation: pod},
+	}})
+	annotated, err := leases.Patch(ctx, read.Name, types.MergePatchType, patch, metav1.PatchOptions{})
+	if err != nil {
+		return err
+	}
+	return remove(annotated.ResourceVersion)
 }

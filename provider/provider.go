@@ -55,9 +55,11 @@ type Config struct {
 	// Heartbeat is an optional second client for the Node, so that renewing its Lease never waits behind pod
 	// updates.
 	Heartbeat kubernetes.Interface
-	Node      Node
-	Machines  *machine.Manager
-	Backends  hypervisor.Set
+	// Editor is an optional client for the edits that NodeRestriction forbids Client: of pods' tolerations, and of the Node's role label.
+	Editor   kubernetes.Interface
+	Node     Node
+	Machines *machine.Manager
+	Backends hypervisor.Set
 	// Defaults is the size of a VM whose pod names no resources.
 	Defaults spec.Size
 	DNS      DNS
@@ -95,13 +97,13 @@ func ParseResolver(text string) Resolver { return podconfig.ParseResolver(text) 
 
 // Provider runs one virtual node.
 type Provider struct {
-	client, heartbeat kubernetes.Interface
-	node              Node
-	machines          *machine.Manager
-	log               *slog.Logger
-	translator        podspec.Translator
-	factory           informers.SharedInformerFactory
-	pods              coreinformers.PodInformer
+	client, heartbeat, editor kubernetes.Interface
+	node                      Node
+	machines                  *machine.Manager
+	log                       *slog.Logger
+	translator                podspec.Translator
+	factory                   informers.SharedInformerFactory
+	pods                      coreinformers.PodInformer
 	// statusQueue holds the pods whose status may need to be written.
 	statusQueue  workqueue.TypedRateLimitingInterface[cache.ObjectName]
 	observer     observer
@@ -139,6 +141,7 @@ func New(c Config) *Provider {
 	p := &Provider{
 		client:    c.Client,
 		heartbeat: cmp.Or(c.Heartbeat, c.Client),
+		editor:    cmp.Or(c.Editor, c.Client),
 		node:      c.Node,
 		machines:  c.Machines,
 		log:       c.Log,
@@ -158,7 +161,7 @@ func New(c Config) *Provider {
 	p.translator.DNS.Found, p.proxies = p.foundDNS, c.Network.Proxies
 	p.network = p.newClusterNetwork(c.Network)
 	p.reporter = nodestatus.New(nodestatus.Config{
-		Client: p.heartbeat, Node: p.node, Backends: c.Backends, KubeletPort: c.Kubelet.Number(), Subnet: c.Network.Subnet, SubnetProblem: p.network.peers.Conflict, Log: p.log,
+		Client: p.heartbeat, Editor: p.editor, Node: p.node, Backends: c.Backends, KubeletPort: c.Kubelet.Number(), Subnet: c.Network.Subnet, SubnetProblem: p.network.peers.Conflict, Log: p.log,
 	})
 	p.contactErr.Store(new(errors.New("the node has not registered yet")))
 	return p

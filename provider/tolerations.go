@@ -29,7 +29,7 @@ func (p *Provider) extendTolerations(ctx context.Context, pod *corev1.Pod) (*cor
 	}
 	ctx, cancel := context.WithTimeout(ctx, apicall.Timeout/3)
 	defer cancel()
-	extended, err := p.client.CoreV1().Pods(pod.Namespace).Patch(ctx, pod.Name, types.MergePatchType, patch, metav1.PatchOptions{})
+	extended, err := p.editor.CoreV1().Pods(pod.Namespace).Patch(ctx, pod.Name, types.MergePatchType, patch, metav1.PatchOptions{})
 	if err == nil {
 		return extended, nil
 	}

@@ -40,7 +40,7 @@ func TestVersion2ArtifactsAndTheirPageIndexOpen(t *testing.T) {
 	r.useKeys(key(1))
 	r.publishFixture("testdata/v2/encrypted")
 	r.wantMemory(want)
-	r.keyFile = ""
+	r.keys = nil
 	r.publishFixture("testdata/v2/plain")
 	r.wantMemory(want)
 

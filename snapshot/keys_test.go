@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"os"
 	"strings"
@@ -62,7 +63,7 @@ func TestKeysRotate(t *testing.T) {
 	g.dir = r.wantStored("desk", g)
 	old, _ := r.hibernate(g)
 
-	r.keyFile = ""
+	r.keys = nil
 	refused(old.Key)
 	r.useKeys(key(2))
 	refused(old.Key)
@@ -75,7 +76,7 @@ func TestKeysRotate(t *testing.T) {
 	r.wantStored("desk", g)
 	r.useKeys(keyring.Unencrypted, key(2))
 	r.hibernate(g)
-	r.keyFile = ""
+	r.keys = nil
 	r.wantStored("desk", g)
 }
 
@@ -84,11 +85,23 @@ func TestAKeyFileThatCannotBeReadSendsNothing(t *testing.T) {
 	g := newGuest(t, 1, mib)
 	r.useKeys(key(1))
 	r.hibernate(g)
-	testenv.Must(t, os.Truncate(r.keyFile, 0))
+	r.useKeys()
 	seen := r.watch(nil)
 	_, _, err := r.try(g.save("me"))
 	testenv.Refused(t, err, "it has no key")
 	if err := r.pull("desk", t.TempDir()); seen.bytes() > 0 || err == nil || errors.Is(err, ErrUnreadable) {
+		t.Error(err, seen.bytes())
+	}
+}
+
+func TestWithoutAKeyYetNothingIsPushedAndEarlierSnapshotsOpen(t *testing.T) {
+	r := newRig(t)
+	g := newGuest(t, 1, mib)
+	r.hibernate(g)
+	r.keys = func(context.Context) (string, error) { return "", ErrNoKey }
+	r.wantStored("desk", g)
+	seen := r.watch(nil)
+	if _, _, err := r.try(g.save("me")); !errors.Is(err, ErrNoKey) || seen.bytes() > 0 {
 		t.Error(err, seen.bytes())
 	}
 }

@@ -51,7 +51,10 @@ func (r *Remote) Lookup(ctx context.Context, vm, digest string) (stored Stored, 
 		if err != nil {
 			return err
 		}
-		ring, err := keyring.Read(r.keyFile)
+		ring, err := r.keyring(ctx)
+		if errors.Is(err, ErrNoKey) {
+			ring, err = keyring.Ring{{}}, nil
+		}
 		if err != nil {
 			return err
 		}

@@ -97,7 +97,7 @@ func (r *Remote) push(ctx context.Context, vm, dir string, lineage Lineage) (sto
 	if len(p.pages) > maxPages {
 		return stored, fmt.Errorf("it has %d GiB of pages that are not zero, and may have %d", len(p.pages)*pageSize>>30, maxPages*pageSize>>30)
 	}
-	ring, err := keyring.Read(r.keyFile)
+	ring, err := r.keyring(ctx)
 	if err != nil {
 		return stored, err
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"net/http"
 	"regexp"
@@ -39,10 +40,13 @@ func CheckName(vm string) error {
 	return nil
 }
 
-// KeyIDs reads a key file, and returns the ID of each key in order. The line "unencrypted" has the
-// empty ID.
-func KeyIDs(path string) (ids []string, err error) {
-	ring, err := keyring.Read(path)
+// ErrNoKey is what Options.Keys returns while the caller has been given no key. Nothing is pushed then, and only
+// unencrypted snapshots open.
+var ErrNoKey = errors.New("there is no key for snapshots")
+
+// KeyIDs returns the ID of each key in the text of a key file, in order. The line "unencrypted" has the empty ID.
+func KeyIDs(text string) (ids []string, err error) {
+	ring, err := keyring.Parse(text)
 	for _, key := range ring {
 		ids = append(ids, key.ID)
 	}
@@ -56,7 +60,7 @@ type Remote struct {
 	layout   Layout
 	tag      string
 	client   *registry.Client
-	keyFile  string
+	keys     func(context.Context) (string, error)
 	requests int
 	limits   repack.Limits
 	caller   Caller
@@ -70,9 +74,8 @@ type Options struct {
 	Insecure []string
 	// RootCAs replaces the host's certificate authorities.
 	RootCAs *x509.CertPool
-	// KeyFile turns encryption on. It is read for each call, so keys can change
-	// at any time.
-	KeyFile string
+	// Keys turns encryption on. It returns the text of a key file for each transfer, so keys can change at any time.
+	Keys func(context.Context) (string, error)
 	// Transport, if set, carries every request, and RootCAs is then ignored.
 	Transport http.RoundTripper
 	// Requests is how many requests a transfer makes in parallel. The default is 8.
@@ -91,7 +94,7 @@ type Caller struct {
 // does not contact the registry.
 func OpenRemote(prefix string, o Options) (*Remote, error) {
 	r := &Remote{
-		prefix: strings.TrimRight(prefix, "/"), tag: HibernateTag, keyFile: o.KeyFile, limits: formatLimits, requests: cmp.Or(o.Requests, 8),
+		prefix: strings.TrimRight(prefix, "/"), tag: HibernateTag, keys: o.Keys, limits: formatLimits, requests: cmp.Or(o.Requests, 8),
 		layout: cmp.Or(o.Layout, RepositoryPerVM),
 		client: registry.New(registry.Options{Insecure: o.Insecure, RootCAs: o.RootCAs, Transport: o.Transport, Trusted: true}),
 	}
@@ -118,6 +121,23 @@ func OpenRemote(prefix string, o Options) (*Remote, error) {
 		return nil, fmt.Errorf("%q is not host[:port][/path]: %w", prefix, err)
 	}
 	return r, nil
+}
+
+func (r *Remote) keyring(ctx context.Context) (keyring.Ring, error) {
+	if r.keys == nil {
+		return keyring.Ring{{}}, nil
+	}
+	text, err := r.keys(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return keyring.Parse(text)
+}
+
+// Host returns the registry's host[:port].
+func (r *Remote) Host() string {
+	host, _, _ := strings.Cut(r.prefix, "/")
+	return host
 }
 
 // For returns a copy of the remote that acts for the given caller.

@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"bytes"
+	"context"
 	"encoding/base64"
 	"encoding/json"
 	"fmt"
@@ -42,19 +43,18 @@ func newRig(t *testing.T) *rig {
 
 // restart drops all state that is not on disk, as a restart of the daemon would.
 func (r *rig) restart() {
-	var keyFile string
+	var options Options
 	if r.Remote != nil {
-		keyFile = r.keyFile
+		options.Keys = r.keys
 	}
-	r.Remote = testenv.Value(OpenRemote(r.server.Address+"/vms/", Options{KeyFile: keyFile}))(r)
+	r.Remote = testenv.Value(OpenRemote(r.server.Address+"/vms/", options))(r)
 	r.limits = smallLimits
 }
 
 func key(seed byte) string { return base64.StdEncoding.EncodeToString(bytes.Repeat([]byte{seed}, 32)) }
 
 func (r *rig) useKeys(lines ...string) {
-	r.keyFile = filepath.Join(r.TempDir(), "keys")
-	testenv.Must(r, os.WriteFile(r.keyFile, []byte(strings.Join(lines, "\n")), 0o600))
+	r.keys = func(context.Context) (string, error) { return strings.Join(lines, "\n"), nil }
 }
 
 // guest is the files of a VM, and what they should hold.

@@ -143,7 +143,8 @@ const (
 	Broken
 )
 
-// Spec describes a VM. Every path is absolute and chosen by the caller.
+// Spec describes a VM. Every path is absolute and chosen by the caller. The driver changes the group and the mode
+// of the files, so they must be in directories that only the caller may enter.
 type Spec struct {
 	// Dir is an existing directory in which the driver keeps sockets, locks and logs.
 	Dir         string
@@ -191,7 +192,7 @@ type NIC struct {
 	// FirstMAC is the MAC that the NIC was created with, if the guest has changed it since. RemoveNIC
 	// identifies the NIC by this MAC.
 	FirstMAC net.HardwareAddr
-	// Open is an optional open descriptor of the tap, which Restore uses instead of opening the tap
+	// Open is an optional open descriptor of the tap, which the driver uses instead of opening the tap
 	// again. The caller closes it.
 	Open *os.File
 }

@@ -1,29 +1,39 @@
 package main
 
 import (
+	"time"
+
 	"github.com/spf13/cobra"
 
+	"github.com/torpor/torpor/internal/node"
 	"github.com/torpor/torpor/internal/node/config"
 )
 
 func kubeconfigCommand() *cobra.Command {
-	s := config.New()
-	var server string
+	settings := config.New()
+	var request node.JoinRequest
 	cmd := &cobra.Command{
-		Use:   "kubeconfig",
-		Short: "Print a kubeconfig for nodes",
-		Long: "Print a kubeconfig for nodes. This needs an administrator's credentials, from KUBECONFIG or ~/.kube/config.\n\n" +
-			"Apply Torpor's manifests first. The result can read every Secret, so store it where only root can read it.",
-		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			text, err := s.NodeCredentials(cmd.Context(), server, output{stderr: cmd.ErrOrStderr()}.warn)
-			if err == nil {
-				_, err = cmd.OutOrStdout().Write(text)
-			}
-			return err
-		},
+		Use:   "kubeconfig NODE",
+		Short: "Let a node join the cluster, and print its kubeconfig",
+		Long: "Let a node join the cluster, and print its kubeconfig.\n\n" +
+			"This needs an administrator's credentials, from KUBECONFIG or ~/.kube/config. Apply Torpor's manifests first.\n" +
+			"The first run also makes the key that encrypts snapshots. The kubeconfig has a short-lived token, with which\n" +
+			"the node gets a certificate of its own. Until that token expires, whoever has it can act as the node.",
+		Args: argCount(1, 1),
 	}
-	cmd.Flags().StringVar(&s.Kubeconfig, "kubeconfig", config.Variable("KUBECONFIG"), "the administrator's kubeconfig")
-	cmd.Flags().StringVar(&server, "server", "", "the URL at which nodes reach the API server; the one in the administrator's kubeconfig if unset")
+	apply := settings.DeclareCluster(cmd.Flags())
+	cmd.Flags().StringVar(&request.Server, "server", "", "the URL at which the node reaches the API server; the one in the administrator's kubeconfig if unset")
+	cmd.Flags().DurationVar(&request.ValidFor, "valid-for", 2*time.Hour, "how long the node has to join")
+	cmd.RunE = func(cmd *cobra.Command, names []string) error {
+		if err := apply(); err != nil {
+			return err
+		}
+		request.Node, request.Warn = names[0], output{stderr: cmd.ErrOrStderr()}.warn
+		text, err := node.Admit(cmd.Context(), settings, request)
+		if err == nil {
+			_, err = cmd.OutOrStdout().Write(text)
+		}
+		return err
+	}
 	return cmd
 }

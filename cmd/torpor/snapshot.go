@@ -8,11 +8,13 @@ import (
 	"math"
 	"os"
 	"strconv"
+	"strings"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
 	"github.com/torpor/torpor/internal/base/units"
+	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/node/config"
 	"github.com/torpor/torpor/internal/node/snapshots"
 	"github.com/torpor/torpor/snapshot"
@@ -24,6 +26,7 @@ type snapshotCLI struct {
 	store                     snapshots.Store
 	local, force, all, dryRun bool
 	toDir                     string
+	publication               machine.Publication
 }
 
 func snapshotCommand() *cobra.Command {
@@ -63,10 +66,12 @@ func snapshotCommand() *cobra.Command {
 	gc := add("gc", "Drop local copies that the registry also has, the oldest first, until the node is within --snapshot-budget", argCount(0, 0), s.collect).Flags()
 	gc.BoolVar(&s.all, "all", false, "drop every spare copy")
 	gc.BoolVar(&s.dryRun, "dry-run", false, "show what would be dropped, and drop nothing")
-	publish := add("publish NAMESPACE/POD [TEMPLATE[:TAG]]", "Publish a VM's current state as a template that pods in every namespace can clone; a VM name may replace the pod", argCount(1, 2), s.publish).Flags()
+	publish := add("publish NAMESPACE/POD [TEMPLATE[:TAG]]", "Publish a VM's current state as a template that pods can clone; a VM name may replace the pod", argCount(1, 2), s.publish).Flags()
 	publish.StringVar(&s.toDir, "to-dir", "", "write the template to this new directory, for clone-from-dir, instead of the registry")
+	publish.StringSliceVar(&s.publication.Namespaces, "namespaces", nil, "the only namespaces that may clone the template; all if unset")
+	publish.BoolVar(&s.publication.WithSecrets, "with-secrets", false, "publish even a VM that was given a Secret or a token, which every clone can then read")
 	publish.BoolVar(&s.force, "force", false, "replace the tag even if it holds a deleted VM's last snapshot")
-	add("keys", "Show the ID of each key in the key file", argCount(0, 0), s.keys)
+	add("keys", "Show the ID of each key that the node has", argCount(0, 0), s.keys)
 	return cmd
 }
 
@@ -80,11 +85,12 @@ func argCount(least, most int) cobra.PositionalArgs {
 	}
 }
 
-func (s *snapshotCLI) keys(context.Context, []string) error {
-	if s.store.Registry.KeyFile == "" {
-		return errors.New("no key file is set; name one with --snapshot-key-file")
+func (s *snapshotCLI) keys(ctx context.Context, _ []string) error {
+	text, err := s.store.Keys(ctx)
+	if err != nil {
+		return err
 	}
-	ids, err := snapshot.KeyIDs(s.store.Registry.KeyFile)
+	ids, err := snapshot.KeyIDs(text)
 	if err != nil {
 		return err
 	}
@@ -156,18 +162,27 @@ func (s *snapshotCLI) publish(ctx context.Context, args []string) (err error) {
 	if (len(args) == 2) == (s.toDir != "") {
 		return errors.New("give either the template's name or --to-dir")
 	}
+	// An empty list would publish to everyone, as when a script's variable is not set.
+	if s.publication.Namespaces != nil && len(s.publication.Namespaces) == 0 {
+		return errors.New("--namespaces is empty; name some, or leave it out")
+	}
+	for _, name := range s.publication.Namespaces {
+		if _, err := config.Namespace(name); err != nil {
+			return fmt.Errorf("--namespaces: %.80q: %w", name, err)
+		}
+	}
 	var result snapshots.Published
 	var rows [][]string
 	if s.toDir != "" {
-		result, err = s.store.PublishToDir(ctx, args[0], s.toDir)
+		result, err = s.store.PublishToDir(ctx, args[0], s.toDir, s.publication)
 		rows = [][]string{{"TEMPLATE"}, {result.Template}}
 	} else {
-		result, err = s.store.Publish(ctx, args[0], args[1], s.force)
+		result, err = s.store.Publish(ctx, args[0], args[1], s.publication, s.force)
 		rows = [][]string{{"TEMPLATE", "SIZE", "DIGEST"}, {result.Template, units.Bytes(result.Bytes), result.Digest}}
 	}
 	if err != nil {
 		return err
 	}
-	fmt.Fprintln(s.stderr, "Pods of every namespace can now read all that was in this VM's memory and on its disk, its Secrets and tokens too.")
+	fmt.Fprintf(s.stderr, "Pods of %s can now read all that was in this VM's memory and on its disk.\n", cmp.Or(strings.Join(s.publication.Namespaces, ", "), "every namespace"))
 	return show(s.output, result, rows)
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"fmt"
 	"net/http"
@@ -11,6 +12,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/torpor/torpor/internal/node/keys"
 	"github.com/torpor/torpor/internal/node/snapshots"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/test/testenv"
@@ -43,7 +45,11 @@ func (s *store) path(name string) string { return filepath.Join(s.dir, "vms/slee
 
 // push does what the node would.
 func (s *store) push() {
-	remote := testenv.Value(snapshot.OpenRemote(s.server.Address+"/vms", snapshot.Options{KeyFile: os.Getenv("TORPOR_SNAPSHOT_KEY_FILE")}))(s)
+	var options snapshot.Options
+	if path := os.Getenv("TORPOR_SNAPSHOT_KEY_FILE"); path != "" {
+		options.Keys = func(context.Context) (string, error) { return keys.ReadFile(path) }
+	}
+	remote := testenv.Value(snapshot.OpenRemote(s.server.Address+"/vms", options))(s)
 	saved := testenv.Value(snapshot.Open(s.path("data")))(s)
 	stored := testenv.Value(remote.Push(s.Context(), "desk", s.path("data"), snapshot.Lineage{Writer: saved.Writer}))(s)
 	s.editRecord("snapshot", fmt.Sprintf(`{"id": %q, "reference": %q, "digest": %q}`, stored.ID, remote.Reference("desk"), stored.Digest))
@@ -179,7 +185,7 @@ func TestAMissingKeyIsNamedAndIsNotDamage(t *testing.T) {
 	testenv.Must(t, os.WriteFile(keys, []byte(strings.Repeat("ab", 32)+"\nunencrypted\n"), 0o600))
 	t.Setenv("TORPOR_SNAPSHOT_KEY_FILE", keys)
 	s.push()
-	id := testenv.Value(snapshot.KeyIDs(keys))(t)[0]
+	id := testenv.Value(snapshot.KeyIDs(strings.Repeat("ab", 32)))(t)[0]
 	s.want("keys", true, "1 "+id+" 2 none")
 	s.want("ls", true, "(stored) "+id)
 	s.want("ls --snapshot-key-file=", false, "unknown "+id, "--snapshot-key-file")

@@ -52,7 +52,7 @@ func (s *Store) download(ctx context.Context, r Request) (origin, error) {
 			request.Header.Set(header, value)
 		}
 	}
-	response, err := (&http.Client{Transport: s.client.Transport()}).Do(request)
+	response, err := (&http.Client{Transport: s.client.Downloads()}).Do(request)
 	if err != nil {
 		return origin{}, withoutURL(err)
 	}

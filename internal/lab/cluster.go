@@ -37,8 +37,8 @@ const featureGates = "ImageVolume=true,EnvFiles=true,ContainerRestartRules=true,
 const auditPolicy = `apiVersion: audit.k8s.io/v1
 kind: Policy
 rules:
-  - {level: Metadata, users: [node], resources: [{resources: [secrets, configmaps]}]}
-  - {level: Metadata, users: [node], verbs: [create, update, patch, delete], omitStages: [RequestReceived]}
+  - {level: Metadata, userGroups: ["system:nodes", "system:serviceaccounts:torpor-vms"], resources: [{resources: [secrets, configmaps]}]}
+  - {level: Metadata, userGroups: ["system:nodes", "system:serviceaccounts:torpor-vms"], verbs: [create, update, patch, delete], omitStages: [RequestReceived]}
 `
 
 // Start runs the control plane, the registry and the nodes in a new sandbox. It returns when the nodes accept pods.
@@ -94,34 +94,31 @@ func Client() (kubernetes.Interface, error) {
 	return kubernetes.NewForConfig(config)
 }
 
-// writeCredentials writes the cluster's keys, and kubeconfigs for an administrator and for a user with only a node's rights.
+// writeCredentials writes the cluster's keys, and a kubeconfig for an administrator.
 func (in *Inside) writeCredentials() error {
 	serving, servingKey, servingErr := cert.GenerateSelfSignedCertKey(hubAddress, []net.IP{net.ParseIP(apiService)},
 		[]string{"kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc.cluster.local"})
 	accountKey, accountErr := keyutil.MakeEllipticPrivateKeyPEM()
-	authority, client, clientKey, clientErr := kubeletClient()
-	err := errors.Join(servingErr, accountErr, clientErr)
-	var tokens []byte
-	for user, group := range map[string]string{"admin": "system:masters", "node": "torpor:nodes"} {
-		token := rand.Text()
-		tokens = fmt.Appendf(tokens, "%s,%s,%s,%s\n", token, user, user, group)
-		err = errors.Join(err, clientcmd.WriteToFile(kubeconfig.Config{
-			Clusters:       map[string]*kubeconfig.Cluster{"lab": {Server: "https://" + hubAddress + ":" + apiPort, CertificateAuthorityData: serving}},
-			AuthInfos:      map[string]*kubeconfig.AuthInfo{user: {Token: token}},
-			Contexts:       map[string]*kubeconfig.Context{"lab": {Cluster: "lab", AuthInfo: user}},
-			CurrentContext: "lab",
-		}, in.path(user+".kubeconfig")))
-	}
+	authority, client, key, clientErr := kubeletClient()
+	const user = "admin"
+	token := rand.Text()
+	err := errors.Join(servingErr, accountErr, clientErr, clientcmd.WriteToFile(kubeconfig.Config{
+		Clusters:       map[string]*kubeconfig.Cluster{"lab": {Server: "https://" + hubAddress + ":" + apiPort, CertificateAuthorityData: serving}},
+		AuthInfos:      map[string]*kubeconfig.AuthInfo{user: {Token: token}},
+		Contexts:       map[string]*kubeconfig.Context{"lab": {Cluster: "lab", AuthInfo: user}},
+		CurrentContext: "lab",
+	}, in.path(user+".kubeconfig")))
 	for name, content := range map[string][]byte{
-		"serving.crt": serving, "serving.key": servingKey, "accounts.key": accountKey, "tokens.csv": tokens,
-		"clients.crt": authority, "kubelet-client.crt": client, "kubelet-client.key": clientKey, "audit.yaml": []byte(auditPolicy),
+		"serving.crt": serving, "serving.key": servingKey, "accounts.key": accountKey, "tokens.csv": fmt.Appendf(nil, "%s,%s,%[2]s,system:masters\n", token, user),
+		"clients.crt": authority, "clients.key": key, "kubelet-client.crt": client, "kubelet-client.key": key, "audit.yaml": []byte(auditPolicy),
 	} {
 		err = errors.Join(err, os.WriteFile(in.path(name), content, 0o600))
 	}
 	return err
 }
 
-// kubeletClient creates the client certificate that the API server presents to nodes, and the CA that signs it.
+// kubeletClient creates the client certificate that the API server presents to nodes, and the CA that signs it and
+// the nodes' own. The two share a key.
 func kubeletClient() (authority, client, clientKey []byte, err error) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
@@ -158,7 +155,7 @@ func (in *Inside) startAPIServer(ctx context.Context) (service, error) {
 		"--tls-cert-file=../serving.crt", "--tls-private-key-file=../serving.key",
 		"--client-ca-file=../clients.crt", "--kubelet-client-certificate=../kubelet-client.crt", "--kubelet-client-key=../kubelet-client.key",
 		"--audit-policy-file=../audit.yaml", "--audit-log-path="+in.Log("audit"), "--allow-privileged",
-		"--token-auth-file=../tokens.csv", "--authorization-mode=RBAC",
+		"--token-auth-file=../tokens.csv", "--enable-bootstrap-token-auth", "--authorization-mode=Node,RBAC", "--enable-admission-plugins=NodeRestriction",
 		"--service-account-key-file=../accounts.key", "--service-account-signing-key-file=../accounts.key",
 		"--service-account-issuer=https://kubernetes.default.svc", "--service-cluster-ip-range="+serviceCIDR,
 		"--feature-gates="+featureGates, "--runtime-config=certificates.k8s.io/v1beta1=true")...)
@@ -172,6 +169,7 @@ func (in *Inside) startControllers(ctx context.Context, client kubernetes.Interf
 	}
 	manager, err := in.start("kube-controller-manager", nil, append([]string{"kube-controller-manager", "--secure-port=0",
 		"--service-account-private-key-file=../accounts.key", "--root-ca-file=../serving.crt", "--flex-volume-plugin-dir=plugins",
+		"--cluster-signing-cert-file=../clients.crt", "--cluster-signing-key-file=../clients.key",
 		"--allocate-node-cidrs", "--cluster-cidr=" + podCIDRs}, common...)...)
 	if err != nil {
 		return err

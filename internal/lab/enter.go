@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -99,13 +100,14 @@ func (l Lab) Enter() (*Inside, error) {
 		return nil, errors.Join(err, selfErr)
 	}
 	for name, value := range map[string]string{
-		"PATH":            in.programs + ":" + os.Getenv("PATH"),
-		"KUBECONFIG":      l.path("admin.kubeconfig"),
-		"KUBECACHEDIR":    l.path("kubectl-cache"),
-		"OCI_REGISTRY":    snapshotPrefix,
-		"TORPOR_ENV_FILE": os.DevNull,
-		"LAB_IMAGE":       imageReference,
-		"LAB_METRICS_URL": node(1).url("/metrics"),
+		"PATH":                       in.programs + ":" + os.Getenv("PATH"),
+		"KUBECONFIG":                 l.path("admin.kubeconfig"),
+		"KUBECACHEDIR":               l.path("kubectl-cache"),
+		"OCI_REGISTRY":               snapshotPrefix,
+		"TORPOR_ENV_FILE":            os.DevNull,
+		"TORPOR_INSECURE_REGISTRIES": cmp.Or(os.Getenv("TORPOR_INSECURE_REGISTRIES"), registryAddress),
+		"LAB_IMAGE":                  imageReference,
+		"LAB_METRICS_URL":            node(1).url("/metrics"),
 	} {
 		err = errors.Join(err, os.Setenv(name, value))
 	}

@@ -8,6 +8,7 @@ import (
 	"io"
 	"iter"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -53,6 +54,9 @@ func (in *Inside) node(name string) (node, error) {
 // StateDir returns the named node's state directory.
 func (l Lab) StateDir(node string) string { return l.path(node, "state") }
 
+// Kubeconfig returns the path of the named node's kubeconfig.
+func (l Lab) Kubeconfig(node string) string { return l.path(node + ".kubeconfig") }
+
 // Log returns the path of the named node's or service's log.
 func (l Lab) Log(name string) string { return l.path(name + ".log") }
 
@@ -67,7 +71,18 @@ func (in *Inside) startNodes(ctx context.Context, client kubernetes.Interface, o
 				return err
 			}
 		}
+		if err := in.admit(ctx, n); err != nil {
+			return err
+		}
 		daemon, err := in.startDaemon(n, in.programs, nil)
+		if err != nil {
+			return err
+		}
+		// kube-proxy uses the node's certificate.
+		err = daemon.await(ctx, func(context.Context) error {
+			_, err := os.Stat(filepath.Join(in.StateDir(n.name()), "credentials", "client.pem"))
+			return err
+		})
 		if err != nil {
 			return err
 		}
@@ -102,6 +117,18 @@ func (in *Inside) startNodes(ctx context.Context, client kubernetes.Interface, o
 	return nil
 }
 
+// admit lets a node join. Its token lasts long, so that the node can join again with an emptied state directory.
+func (in *Inside) admit(ctx context.Context, n node) error {
+	var said strings.Builder
+	cmd := exec.CommandContext(ctx, filepath.Join(in.programs, "torpor"), "kubeconfig", n.name(), "--valid-for=720h")
+	cmd.Stderr = &said
+	kubeconfig, err := cmd.Output()
+	if err != nil {
+		return fmt.Errorf("%s: %w: %s", cmd, err, said.String())
+	}
+	return os.WriteFile(in.Kubeconfig(n.name()), kubeconfig, 0o600)
+}
+
 // copyKVMVerdict waits until node-1 has probed KVM, and gives the result to a node that has yet to start.
 // All nodes share one machine, and each probe keeps two cores busy where KVM hangs.
 func (in *Inside) copyKVMVerdict(ctx context.Context, first service, to node) error {
@@ -126,12 +153,12 @@ func (in *Inside) startDaemon(n node, programs string, flags []string) (service,
 	// Without these settings, the node would use the host's cgroups, name servers and environment file.
 	env := slices.Concat([]string{
 		"TORPOR_GUEST_KERNEL=" + kernel, "TORPOR_QEMU_FIRMWARE=" + in.plan.Tools.Firmware(), "TORPOR_GUEST_DNS=" + hubAddress, "TORPOR_CGROUP=off",
-		"TORPOR_ENV_FILE=" + os.DevNull,
+		"TORPOR_ENV_FILE=" + os.DevNull, "TORPOR_METRICS_READERS=" + hubAddress,
 	}, in.plan.Settings, nodeSettings())
 	return in.start(n.name(), env, append([]string{
 		"nsenter", "--net=" + in.path(n.name(), "net"), filepath.Join(programs, "torpor"), "node",
 		"--node-name=" + n.name(), "--state-dir=" + in.StateDir(n.name()), "--subnet=" + n.subnet(), "--metrics-addr=:9091",
-		"--kubeconfig=" + in.path("node.kubeconfig"), "--oci-registry=" + snapshotPrefix,
+		"--kubeconfig=" + in.Kubeconfig(n.name()), "--oci-registry=" + snapshotPrefix,
 	}, flags...)...)
 }
 

@@ -55,7 +55,7 @@ func (in *Inside) startDNS(ctx context.Context) (service, error) {
 func (in *Inside) startProxy(n node) (service, error) {
 	return in.start("kube-proxy-"+n.name(), []string{"TORPOR_ENV_FILE=" + os.DevNull},
 		"nsenter", "--net="+in.path(n.name(), "net"), filepath.Join(in.programs, "torpor"), "kube-proxy",
-		"--node-name="+n.name(), "--state-dir="+in.StateDir(n.name()), "--kubeconfig="+in.path("node.kubeconfig"), "--",
+		"--node-name="+n.name(), "--state-dir="+in.StateDir(n.name()), "--kubeconfig="+in.Kubeconfig(n.name()), "--",
 		"--conntrack-max-per-core=0", "--conntrack-tcp-timeout-established=0", "--conntrack-tcp-timeout-close-wait=0", "--oom-score-adj=0")
 }
 

@@ -105,7 +105,7 @@ func (w *worker) chooseArchive(ctx context.Context, latest *snapshot.Remote) (re
 			return "", replacing, tag.Failure()
 		}
 		free := tag.Absent()
-		if tag.Readable() && !tag.Machine.Template {
+		if tag.Readable() && !tag.Machine.IsTemplate() {
 			free, err = tag.SameNamespace(ctx, w.node.Cluster, r)
 		}
 		if free || err != nil {

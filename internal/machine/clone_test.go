@@ -148,7 +148,7 @@ func TestASystemWithoutAnAgentLendsOnlyItsDisk(t *testing.T) {
 
 func (n *node) export(to string) {
 	n.Helper()
-	testenv.Must(n, n.Template(n.Context(), "desk", func(dir string) error { return os.CopyFS(to, os.DirFS(dir)) }))
+	testenv.Must(n, n.Template(n.Context(), "desk", machine.Publication{}, func(dir string) error { return os.CopyFS(to, os.DirFS(dir)) }))
 }
 
 func TestACloneFromADirectoryStaysWithinWhatIsAllowed(t *testing.T) {
@@ -201,7 +201,7 @@ func TestAStoredTemplateAndAStoredCopyOpen(t *testing.T) {
 
 func (n *node) publish(name string) {
 	n.Helper()
-	testenv.Must(n, n.Template(n.Context(), "desk", func(dir string) error {
+	testenv.Must(n, n.Template(n.Context(), "desk", machine.Publication{}, func(dir string) error {
 		_, err := n.config.Remote.At(snapshot.LatestTag).Push(n.Context(), name, dir, snapshot.Lineage{})
 		return err
 	}))
@@ -209,7 +209,7 @@ func (n *node) publish(name string) {
 
 func TestATemplateIsPulledOnceUnlessThatIsForced(t *testing.T) {
 	registry, one, two := twoNodes(t)
-	testenv.Refused(t, one.Template(t.Context(), "desk", nil), "has no such VM")
+	testenv.Refused(t, one.Template(t.Context(), "desk", machine.Publication{}, nil), "has no such VM")
 	id := one.run("source")
 	one.publish("base")
 	clones := []string{"a", "b", "c"}
@@ -268,7 +268,7 @@ func TestChildrenThatCannotStartHoldNoCopies(t *testing.T) {
 			n.Errorf("after %d pauses, %q stay", n.count("Copied"), n.shelved())
 		}
 		n.run("stranger", inOtherNamespace)
-		testenv.Refused(n, n.Template(n.Context(), "desk", nil), "fits several")
-		testenv.Must(n, n.Template(n.Context(), "others/desk", func(string) error { return nil }))
+		testenv.Refused(n, n.Template(n.Context(), "desk", machine.Publication{}, nil), "fits several")
+		testenv.Must(n, n.Template(n.Context(), "others/desk", machine.Publication{}, func(string) error { return nil }))
 	})
 }

@@ -121,31 +121,3 @@ func (w *worker) resumeAfterCapture(ctx context.Context, paused time.Time) {
 	_ = w.run.gate.Resume(ctx, w.run.instance, w.run.monitor) // The next pass finds a guest that is still paused.
 	w.events.Normal(w.record().Pod, "Copied", "the guest was paused for %s, to copy it for a fork or a template", time.Since(paused).Round(time.Millisecond))
 }
-
-// Template calls use with a directory that holds the named VM as it is now, as a template that any namespace may clone.
-func (m *Manager) Template(ctx context.Context, which string, use func(dir string) error) error {
-	n := m.node
-	v, _, err := n.lookUp(which, true)
-	if err != nil {
-		return err
-	}
-	dir, err := n.Templates.Scratch()
-	if err != nil {
-		return err
-	}
-	defer os.RemoveAll(dir)
-	err = n.forks.FromParent(ctx, v.name, fork.Request{
-		Remote: n.Remote,
-		Pull: func(work func(*snapshot.Remote) error) (snapshot.Progress, error) {
-			return snapshot.Progress{}, work(n.Remote)
-		},
-		Waiting:   errors.New,
-		NotBefore: time.Now(),
-		Accept:    func(state.Machine) error { return nil },
-		Use:       func(source fork.Source) error { return source.Publish(dir) },
-	})
-	if err != nil {
-		return err
-	}
-	return use(dir)
-}

@@ -51,7 +51,7 @@ type manager interface {
 	Accounts() []machine.Account
 	Explain(which string) (machine.Account, error)
 	Remove(ctx context.Context, which string, force bool) (machine.Account, error)
-	Template(ctx context.Context, name string, use func(dir string) error) error
+	Template(ctx context.Context, name string, p machine.Publication, use func(dir string) error) error
 	Enter(ctx context.Context, uid string) (monitor.Guest, func(), error)
 	Status(uid string) (machine.Status, bool)
 }

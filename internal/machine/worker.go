@@ -126,6 +126,7 @@ func (w *worker) pass(ctx context.Context) (needed bool) {
 	stepCtx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	next, settled := w.decide(cancel)
+	w.noteSecrets(next.Intent)
 	switch {
 	case !settled:
 		return w.node.workers.sortPods(w)

@@ -15,6 +15,7 @@ import (
 	"github.com/torpor/torpor/netwatch"
 	"github.com/torpor/torpor/netwatch/bridge"
 	"github.com/torpor/torpor/netwatch/dhcp"
+	"github.com/torpor/torpor/netwatch/firewall"
 	"github.com/torpor/torpor/netwatch/snoop"
 )
 
@@ -42,6 +43,8 @@ type Networks struct {
 	Default string
 	// Learned holds the leases from external DHCP servers. It is nil if the node joins no bridge.
 	Learned *snoop.Table
+	// Firewall closes the host to the guests. Only a test leaves it nil.
+	Firewall *firewall.Firewall
 
 	snoopers    snoopers
 	enforcement enforcement
@@ -139,6 +142,12 @@ func (n *Networks) Plug(c NIC, address netip.Addr) (string, error) {
 	if err := n.admit(b, c, address); err != nil {
 		return "", err
 	}
+	if n.ExternalDHCP(c) && n.Firewall != nil {
+		n.Firewall.Join(c.Owner, c.MAC)
+		if err := n.Firewall.Ensure(); err != nil {
+			return "", err
+		}
+	}
 	if err := b.Plug(tap); err != nil {
 		return "", err
 	}
@@ -152,6 +161,17 @@ func (n *Networks) Plug(c NIC, address netip.Addr) (string, error) {
 	return tap, err
 }
 
+// ShieldHost closes the host to all guests, and has it route for them. Known are the NICs that may still have a tap.
+// Until it is called, the rules of an earlier daemon stay in force.
+func (n *Networks) ShieldHost(known []Guest) error {
+	for _, g := range known {
+		if n.ExternalDHCP(g.NIC) && hasTap(g.Owner) {
+			n.Firewall.Join(g.Owner, g.MAC)
+		}
+	}
+	return n.Firewall.Ensure()
+}
+
 // Unplug removes the VM's tap.
 func (n *Networks) Unplug(id string) error {
 	n.snoopers.close(TapName(id))
@@ -162,6 +182,9 @@ func (n *Networks) Unplug(id string) error {
 		return err
 	}
 	n.enforcement.forget(id)
+	if n.Firewall != nil {
+		n.Firewall.Leave(id)
+	}
 	return nil
 }
 
@@ -215,4 +238,7 @@ func (n *Networks) Watch(ctx context.Context, c NIC, report func(netwatch.Eviden
 func (n *Networks) Close() {
 	n.snoopers.closeAll()
 	n.enforcement.close()
+	if n.Firewall != nil {
+		n.Firewall.Close()
+	}
 }

@@ -32,7 +32,7 @@ func (d *daemon) kubeletPort(ctx context.Context) (port provider.KubeletPort, er
 	if port.Open {
 		d.log.Warn("anyone who reaches the kubelet port can run commands in every guest; see --kubelet-auth")
 	}
-	port.Certificate, err = d.servingCertificate()
+	port.Certificate, err = d.certificate()
 	if err != nil {
 		return port, fmt.Errorf("--tls-cert (VK_TLS_CERT) and --tls-key (VK_TLS_KEY): %w", err)
 	}
@@ -43,14 +43,24 @@ func (d *daemon) kubeletPort(ctx context.Context) (port provider.KubeletPort, er
 	return port, nil
 }
 
-// servingCertificate uses the configured files, or else the default files, or else a self-signed certificate.
-func (d *daemon) servingCertificate() (certificateSource, error) {
-	k := d.Kubelet
-	_, err := os.Stat(config.DefaultCertificate)
-	if k.Certificate == "" && k.Key == "" && errors.Is(err, os.ErrNotExist) {
-		return selfSigned(d.Node)
+// servingCertificate uses the configured files, or else the default files. Without either it asks the cluster, until
+// ctx ends, and serves a self-signed certificate while that awaits approval.
+func servingCertificate(ctx context.Context, s *config.Settings, log *slog.Logger) (certificateSource, error) {
+	k := s.Kubelet
+	if _, err := os.Stat(config.DefaultCertificate); k.Certificate != "" || k.Key != "" || !errors.Is(err, os.ErrNotExist) {
+		return fromFiles(cmp.Or(k.Certificate, config.DefaultCertificate), cmp.Or(k.Key, config.DefaultKey), log)
 	}
-	return fromFiles(cmp.Or(k.Certificate, config.DefaultCertificate), cmp.Or(k.Key, config.DefaultKey), d.log)
+	meanwhile, err := selfSigned(s.Node)
+	if err != nil || s.Identity() == nil {
+		return meanwhile, err
+	}
+	issued, err := s.Identity().Serving(ctx, s.Node.Address)
+	return func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+		if pair := issued(); pair != nil {
+			return pair, nil
+		}
+		return meanwhile(hello)
+	}, err
 }
 
 type certificateSource = func(*tls.ClientHelloInfo) (*tls.Certificate, error)

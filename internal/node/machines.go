@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"fmt"
+	"net/netip"
 	"path/filepath"
 
 	"github.com/google/go-containerregistry/pkg/authn"
@@ -15,13 +16,14 @@ import (
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/machine/fork/templates"
 	"github.com/torpor/torpor/internal/machine/gc"
+	"github.com/torpor/torpor/internal/node/config"
 	"github.com/torpor/torpor/internal/registry"
 	"github.com/torpor/torpor/provider"
 )
 
 // machineConfig opens the storage and the cgroup that VMs need. The caller adds the network, the drivers and
 // the metrics.
-func (d *daemon) machineConfig(ctx context.Context) (c machine.Config, err error) {
+func (d *daemon) machineConfig(ctx context.Context, guests netip.Prefix) (c machine.Config, err error) {
 	c = machine.Config{
 		Dir:             d.VMDir(),
 		Node:            d.Node.Name,
@@ -49,7 +51,7 @@ func (d *daemon) machineConfig(ctx context.Context) (c machine.Config, err error
 	if err != nil {
 		return c, err
 	}
-	registries := registry.New(registry.Options{Insecure: d.Registry.Insecure, RootCAs: d.Registry.RootCAs})
+	registries := registry.New(registry.Options{Insecure: d.Registry.Insecure, RootCAs: d.Registry.RootCAs, Fence: d.Fence(guests)})
 	c.Images, err = image.Open(filepath.Join(d.StateDir, "images"), registries)
 	if err != nil {
 		return c, err
@@ -67,7 +69,14 @@ func (d *daemon) cgroups() (cgroup.Tree, error) {
 	if d.Cgroup == hypervisor.Off {
 		return "", nil
 	}
-	tree, err := cgroup.Open(d.CgroupPath())
+	var tree cgroup.Tree
+	var err error
+	if filepath.Dir(d.CgroupPath()) == config.DelegatedCgroup {
+		err = cgroup.Vacate(config.DelegatedCgroup)
+	}
+	if err == nil {
+		tree, err = cgroup.Open(d.CgroupPath())
+	}
 	if err != nil && d.Cgroup != "" {
 		return "", fmt.Errorf("--cgroup (TORPOR_CGROUP): %w", err)
 	}

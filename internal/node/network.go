@@ -9,11 +9,13 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/torpor/torpor/internal/base/wait"
 	"github.com/torpor/torpor/internal/network"
 	"github.com/torpor/torpor/internal/node/kubeproxy"
 	"github.com/torpor/torpor/internal/node/statedir"
 	"github.com/torpor/torpor/netwatch/bridge"
 	"github.com/torpor/torpor/netwatch/dhcp"
+	"github.com/torpor/torpor/netwatch/firewall"
 	"github.com/torpor/torpor/netwatch/snoop"
 	"github.com/torpor/torpor/provider"
 )
@@ -65,9 +67,13 @@ func (d *daemon) openNetworks(ctx context.Context, subnet netip.Prefix) (all *ne
 	} else if os.Getenv("VK_LEASES_PATH") != "" || os.Getenv("VK_COCOON_NET_CONTROL_SOCKET") != "" {
 		d.log.Warn("cocoon-net's lease file and socket are not used, because --networks names no bridge to join")
 	}
+	rules := firewall.Config{Name: d.Bridge, Open: d.OpenToGuests()}
 	if !d.ServesDHCP() {
+		all.Firewall = firewall.New(rules)
 		return all, nil
 	}
+	rules.Bridge = d.Bridge
+	all.Firewall = firewall.New(rules)
 
 	leaseFile := filepath.Join(d.StateDir, "leases.json")
 	all.Pool, err = statedir.OpenOrRebuild(leaseFile, d.log, func() (*dhcp.Pool, error) { return dhcp.OpenPool(leaseFile, subnet) })
@@ -118,6 +124,10 @@ func (d *daemon) setHostPorts(ports []bridge.HostPort) error {
 
 // maintainNetworks starts the tasks that keep the networks working until ctx ends.
 func (d *daemon) maintainNetworks(ctx context.Context, all *network.Networks) {
+	d.tasks.Go(func() error {
+		d.guardFirewall(ctx, all.Firewall)
+		return nil
+	})
 	if all.Bridge != nil {
 		d.tasks.Go(func() error {
 			d.guardBridge(ctx, all.Bridge)
@@ -129,6 +139,15 @@ func (d *daemon) maintainNetworks(ctx context.Context, all *network.Networks) {
 			all.Learned.Run(ctx)
 			return nil
 		})
+	}
+}
+
+// guardFirewall follows the host's links, and repairs the rules that close the host to guests.
+func (d *daemon) guardFirewall(ctx context.Context, rules *firewall.Firewall) {
+	for wait.For(ctx, bridgeCheck); ctx.Err() == nil; wait.For(ctx, bridgeCheck) {
+		if err := rules.Ensure(); err != nil {
+			d.log.Error("cannot update the host's firewall; retrying", "error", err)
+		}
 	}
 }
 

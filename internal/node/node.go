@@ -15,6 +15,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
@@ -29,11 +30,13 @@ import (
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/node/admin"
 	"github.com/torpor/torpor/internal/node/config"
+	"github.com/torpor/torpor/internal/node/keys"
 	"github.com/torpor/torpor/internal/node/statedir"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/provider"
 	"github.com/torpor/torpor/vm/cloudhypervisor"
 	"github.com/torpor/torpor/vm/qemu"
+	"github.com/torpor/torpor/vm/vmproc/jail"
 )
 
 // errRestart ends one run of the node's services and starts the next, which adopts running guests and connects
@@ -46,6 +49,8 @@ type daemon struct {
 	client kubernetes.Interface
 	owner  *statedir.Owner
 	log    *slog.Logger
+	// certificate is that of the kubelet port. It outlasts a run, as does its request to the cluster.
+	certificate func() (certificateSource, error)
 	// routing is nil if the node has no bridge of its own.
 	routing *routing
 	// tasks owns every goroutine of the run, and restart ends them all.
@@ -73,11 +78,21 @@ func Run(ctx context.Context, s *config.Settings) error {
 		log.Warn("cannot make a directory for temporary files", "error", err)
 	}
 
+	if err := s.TakeNameFromKubeconfig(); err != nil {
+		return err
+	}
 	owner, err := statedir.ReadOwner(s.StateDir, s.Node.Name)
 	if err != nil {
 		return err
 	}
 	s.Node.Name = owner.Claimant()
+	if own := s.Identity(); own == nil {
+		log.Warn("the node has no identity of its own, so its credentials reach more than its pods; see `torpor doctor`")
+	} else if err := own.Renew(ctx); err != nil {
+		return err
+	}
+	// The address is known by the time of the first call.
+	certificate := sync.OnceValues(func() (certificateSource, error) { return servingCertificate(ctx, s, log) })
 	config.ReportRetired(log)
 	if unknown := config.UnknownVariables(); len(unknown) > 0 {
 		log.Warn("some variables look like settings, and are ignored; check their spelling against `torpor node --help`", "variables", strings.Join(unknown, ","))
@@ -86,7 +101,7 @@ func Run(ctx context.Context, s *config.Settings) error {
 	for ctx.Err() == nil {
 		runCtx, restart := context.WithCancelCause(ctx)
 		tasks, taskCtx := errgroup.WithContext(runCtx)
-		d := &daemon{Settings: s, client: client, owner: owner, log: log, tasks: tasks, restart: restart}
+		d := &daemon{Settings: s, client: client, owner: owner, certificate: certificate, log: log, tasks: tasks, restart: restart}
 		tasks.Go(func() error { return d.serve(taskCtx) })
 		err := tasks.Wait()
 		restart(nil)
@@ -122,6 +137,16 @@ func (d *daemon) serve(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	editor, err := d.Editor()
+	if err != nil {
+		return err
+	}
+	if d.Remote != nil && d.KeyFile == "" {
+		d.tasks.Go(func() error {
+			d.SharedKeys().Follow(ctx, d.log)
+			return nil
+		})
+	}
 	subnet, err := d.GuestSubnet()
 	if err != nil {
 		return err
@@ -135,7 +160,7 @@ func (d *daemon) serve(ctx context.Context) error {
 	}
 	defer port.Listener.Close()
 
-	vms, err := d.machineConfig(ctx)
+	vms, err := d.machineConfig(ctx, subnet)
 	if err != nil {
 		return err
 	}
@@ -158,6 +183,9 @@ func (d *daemon) serve(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if err := networks.ShieldHost(machines.Guests()); err != nil {
+		return err
+	}
 	d.maintainNetworks(ctx, networks)
 	d.tasks.Go(func() error {
 		// The node is still useful without its socket, which it cannot create on a full disk.
@@ -171,6 +199,7 @@ func (d *daemon) serve(ctx context.Context) error {
 	pods := provider.New(provider.Config{
 		Client:             d.client,
 		Heartbeat:          heartbeat,
+		Editor:             editor,
 		Node:               d.Node,
 		Machines:           machines,
 		Backends:           backends,
@@ -210,10 +239,13 @@ func (d *daemon) logStart(backends hypervisor.Set, subnet netip.Prefix) {
 	if platform.Accelerator != qemu.KVM {
 		d.log.Warn("guests are emulated, which is slow", "reason", backends.Reason)
 	}
+	if err := jail.CheckUsers(qemu.Devices(platform.Accelerator)...); err != nil {
+		d.log.Warn("hypervisors run as the daemon's user; see `torpor doctor`", "reason", err)
+	}
 	if d.Remote == nil {
 		d.log.Info("no registry is set, so hibernation is local")
-	} else if d.Registry.KeyFile == "" {
-		d.log.Warn("snapshots are not encrypted, so whoever can read the registry can read guests' memory; see --snapshot-key-file")
+	} else if _, err := keys.ReadFile(d.KeyFile); errors.Is(err, keys.ErrExposed) {
+		d.log.Error("no snapshot is pushed or pulled", "reason", err)
 	}
 	d.log.Info("starting", "node", d.Node.Name, "hypervisor", platform.Hypervisor+" "+platform.Version, "accelerator", platform.Accelerator, "subnet", subnet.String())
 }

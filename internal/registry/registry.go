@@ -21,8 +21,7 @@ import (
 
 // Options configure a Client. All of them are optional.
 type Options struct {
-	// Insecure lists the host:port pairs that may use plain HTTP. Loopback and private IPv4 addresses
-	// always may.
+	// Insecure lists the host:port pairs that may use plain HTTP. Loopback always may.
 	Insecure []string
 	// RootCAs replaces the host's certificate authorities.
 	RootCAs *x509.CertPool
@@ -33,15 +32,17 @@ type Options struct {
 	Transport http.RoundTripper
 	// Trusted is true if the administrator chose the registries, rather than a pod.
 	Trusted bool
+	// Fence, if set, limits where the default transport connects to.
+	Fence *Fence
 }
 
 // Client talks to registries. It is safe for concurrent use.
 type Client struct {
 	insecure []string
 	// transport retries throttled requests. sessions also follows blob redirects to private stores.
-	// polling does neither.
-	transport, sessions, polling http.RoundTripper
-	google                       googleKeychain
+	// polling does neither. downloads is like transport, and may use plain HTTP.
+	transport, sessions, polling, downloads http.RoundTripper
+	google                                  googleKeychain
 
 	// chunks holds the chunk size for each host that needs chunked uploads.
 	chunks cache[string, int]
@@ -54,18 +55,27 @@ type Client struct {
 
 // New returns a client. It does not contact any registry.
 func New(o Options) *Client {
-	if o.Transport == nil {
-		o.Transport = newTransport(o.RootCAs, cmp.Or(o.Stall, 5*time.Minute))
+	base := o.Transport
+	if base == nil {
+		stall := cmp.Or(o.Stall, 5*time.Minute)
+		base = newTransport(o.RootCAs, stall, notLinkLocal)
+		if o.Fence != nil {
+			base = fenced{Fence: *o.Fence, free: base, guarded: newTransport(o.RootCAs, stall, o.Fence.control)}
+		}
 	}
 	named := func(t http.RoundTripper) http.RoundTripper { return transport.NewUserAgent(t, "torpor") }
+	secure := tlsOnly{base, o.Insecure}
 	return &Client{
-		insecure: o.Insecure, transport: named(throttleRetrier{o.Transport}), sessions: named(privateStores{throttleRetrier{o.Transport}, o.Trusted}), polling: named(o.Transport),
+		insecure:  o.Insecure,
+		transport: named(throttleRetrier{secure}),
+		sessions:  named(privateStores{throttleRetrier{secure}, o.Trusted}),
+		polling:   named(secure),
+		downloads: named(throttleRetrier{base}),
 	}
 }
 
-// Transport returns the client's transport, so that other downloads can use the same certificate
-// authorities and limits.
-func (c *Client) Transport() http.RoundTripper { return c.transport }
+// Downloads returns a transport for files that are not in a registry. It has the client's certificate authorities and limits.
+func (c *Client) Downloads() http.RoundTripper { return c.downloads }
 
 // Parse parses an image reference as Docker does.
 func (c *Client) Parse(text string) (name.Reference, error) {

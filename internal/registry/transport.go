@@ -34,8 +34,9 @@ var throttleDelay = backoff.Policy{First: 50 * time.Millisecond, Max: 2 * time.S
 // ErrHugeManifest is returned when reading a manifest that exceeds the size limit.
 var ErrHugeManifest = fmt.Errorf("the manifest is larger than %d MiB", maxManifest>>20)
 
-func newTransport(roots *x509.CertPool, stall time.Duration) http.RoundTripper {
-	dialer := &net.Dialer{Timeout: dialTimeout, Control: notLinkLocal}
+// newTransport calls control before each connection is made.
+func newTransport(roots *x509.CertPool, stall time.Duration, control func(network, address string, socket syscall.RawConn) error) http.RoundTripper {
+	dialer := &net.Dialer{Timeout: dialTimeout, Control: control}
 	return &http.Transport{
 		Proxy: http.ProxyFromEnvironment,
 		DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
@@ -52,8 +53,8 @@ func newTransport(roots *x509.CertPool, stall time.Duration) http.RoundTripper {
 	}
 }
 
-// notLinkLocal refuses link-local addresses, so that an image reference in a pod cannot reach a
-// cloud's metadata service.
+// notLinkLocal refuses link-local addresses, so that not even a registry that the node's owner has named can
+// redirect the node to a cloud's metadata service.
 func notLinkLocal(_, address string, _ syscall.RawConn) error {
 	if to, err := netip.ParseAddrPort(address); err != nil || to.Addr().Unmap().IsLinkLocalUnicast() {
 		return errors.New("the node fetches nothing from a link-local address")

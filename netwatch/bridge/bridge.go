@@ -11,17 +11,15 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
-	"strings"
 
 	"github.com/vishvananda/netlink"
+
+	"github.com/torpor/torpor/netwatch/internal/sysctl"
 )
 
 // gatewayMAC is the same on every node, so a guest's ARP cache is still right when it wakes on another
 // one. Without a fixed MAC, a bridge uses that of one of its ports and changes it as taps come and go.
 var gatewayMAC = net.HardwareAddr{0x02, 0x74, 0x70, 0x00, 0x00, 0x01}
-
-const settings = "/proc/sys/net/ipv4/"
 
 // Bridge is the link that a node's guests share.
 type Bridge struct {
@@ -31,7 +29,7 @@ type Bridge struct {
 	joined  bool
 }
 
-// Open creates the bridge if needed, makes gateway its only address, and turns on IP forwarding.
+// Open creates the bridge if needed, and makes gateway its only address. Package firewall has the host route for it.
 func Open(name string, gateway netip.Prefix) (*Bridge, error) {
 	if err := CheckUnused(name, gateway.Masked()); err != nil {
 		return nil, err
@@ -53,8 +51,8 @@ func Open(name string, gateway netip.Prefix) (*Bridge, error) {
 			err = errors.Join(err, netlink.AddrDel(link, &earlier), netlink.AddrReplace(link, address))
 		}
 	}
-	if err := errors.Join(err, tune("ip_forward", "1"), loosenRPFilter(name), turnOnNetfilter(link.Attrs().Index)); err != nil {
-		return nil, fmt.Errorf("route for guests: %w", err)
+	if err := errors.Join(err, loosenRPFilter(name), turnOnNetfilter(link.Attrs().Index)); err != nil {
+		return nil, fmt.Errorf("set up bridge %s: %w", name, err)
 	}
 	return &Bridge{link: link, gateway: gateway.Addr(), subnet: gateway.Masked()}, nil
 }
@@ -62,27 +60,13 @@ func Open(name string, gateway netip.Prefix) (*Bridge, error) {
 // Name returns the name of the bridge's link.
 func (b *Bridge) Name() string { return b.link.Attrs().Name }
 
-func setting(name string) string {
-	now, _ := os.ReadFile(settings + name)
-	return strings.TrimSpace(string(now))
-}
-
-// tune sets a sysctl unless it already has the value, because /proc/sys may be read-only in a
-// container.
-func tune(name, value string) error {
-	if setting(name) == value {
-		return nil
-	}
-	return os.WriteFile(settings+name, []byte(value), 0)
-}
-
 // loosenRPFilter admits DHCP requests from a guest that still has an address in another subnet. The
 // kernel applies the higher of the host's and the link's rp_filter, where 0 is off and 2 is loose.
 func loosenRPFilter(link string) error {
-	if setting("conf/all/rp_filter") == "0" {
-		return tune("conf/"+link+"/rp_filter", "0")
+	if sysctl.Get("conf/all/rp_filter") == "0" {
+		return sysctl.Set("conf/"+link+"/rp_filter", "0")
 	}
-	return tune("conf/"+link+"/rp_filter", "2")
+	return sysctl.Set("conf/"+link+"/rp_filter", "2")
 }
 
 // CheckUnused fails if subnet overlaps an address of the host that is not on the named bridge, because

@@ -42,6 +42,6 @@ func (b *Bridge) Intact() bool {
 		return !isAbsent(err)
 	}
 	held, err := netlink.AddrList(link, netlink.FAMILY_V4)
-	return link.Attrs().Index == b.link.Attrs().Index && link.Attrs().Flags&net.FlagUp != 0 && setting("ip_forward") != "0" &&
+	return link.Attrs().Index == b.link.Attrs().Index && link.Attrs().Flags&net.FlagUp != 0 &&
 		(err != nil || slices.ContainsFunc(held, func(a netlink.Addr) bool { return a.IP.Equal(b.gateway.AsSlice()) }))
 }

@@ -12,12 +12,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	hosttap "github.com/torpor/torpor/internal/host/tap"
 	"github.com/torpor/torpor/test/testenv"
 )
 
 // openAsHypervisor opens the tap as a hypervisor would, and waits until frames reach it.
 func (s *fakeGuest) openAsHypervisor() *os.File {
-	tap := testenv.Value(openTap(s.tap))(s)
+	tap := testenv.Value(hosttap.Open(s.tap))(s)
 	s.Cleanup(func() { _ = tap.Close() })
 	awaitLink(s.T, s.tap)
 	testenv.Eventually(s, func() error {

@@ -13,6 +13,8 @@ import (
 	"github.com/mdlayher/arp"
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
+
+	hosttap "github.com/torpor/torpor/internal/host/tap"
 )
 
 const (
@@ -49,7 +51,7 @@ func (b *Bridge) Hold(tap string, open *os.File, guest net.HardwareAddr, address
 func (h *Hold) open(tap string, called func(by string)) (err error) {
 	anew := h.tap == nil
 	if anew {
-		h.tap, err = openTap(tap)
+		h.tap, err = hosttap.Open(tap)
 		if err == nil {
 			err = h.Shut()
 		}
@@ -74,24 +76,6 @@ func (h *Hold) open(tap string, called func(by string)) (err error) {
 		})
 	}
 	return err
-}
-
-func openTap(name string) (*os.File, error) {
-	request, err := unix.NewIfreq(name)
-	if err != nil {
-		return nil, err
-	}
-	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
-	if err != nil {
-		return nil, err
-	}
-	// IFF_NOFILTER keeps the kernel from reattaching a dead daemon's filter, which it would read from
-	// the same address in this process.
-	request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR | unix.IFF_NOFILTER)
-	if err := unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err != nil {
-		return nil, errors.Join(err, unix.Close(fd))
-	}
-	return os.NewFile(uintptr(fd), name), nil
 }
 
 func (h *Hold) answer(request arp.Packet) error {

@@ -14,9 +14,6 @@ import (
 	"github.com/torpor/torpor/netwatch/internal/nft"
 )
 
-// wasRedirected is the bit IPS_DST_NAT in a connection's status.
-const wasRedirected = 1 << 5
-
 // HostPort sends what arrives at a port of the host on to a guest.
 type HostPort struct {
 	// Protocol is the number of TCP, UDP or SCTP.
@@ -53,7 +50,7 @@ func SetHostPorts(owner string, ports []HostPort) error {
 			local(sentTo(port.Protocol, port.Host), redirect(port.Guest))
 			// A guest would answer its neighbour directly, from an address that the neighbour did not call.
 			if n := slices.IndexFunc(own, func(p netip.Prefix) bool { return p.Contains(port.Guest.Addr()) }); n >= 0 {
-				returning(sentTo(port.Protocol, port.Guest), nft.Within(nft.SourceAt, own[n]), redirected(), []expr.Any{&expr.Masq{}})
+				returning(sentTo(port.Protocol, port.Guest), nft.Within(nft.SourceAt, own[n]), nft.Redirected(), []expr.Any{&expr.Masq{}})
 			}
 		}
 	})
@@ -84,8 +81,4 @@ func redirect(to netip.AddrPort) []expr.Any {
 		&expr.Immediate{Register: 2, Data: binary.BigEndian.AppendUint16(nil, to.Port())},
 		&expr.NAT{Type: expr.NATTypeDestNAT, Family: unix.NFPROTO_IPV4, RegAddrMin: 1, RegProtoMin: 2},
 	}
-}
-
-func redirected() []expr.Any {
-	return nft.HasBits(&expr.Ct{Key: expr.CtKeySTATUS, Register: 1}, binary.NativeEndian.AppendUint32(nil, wasRedirected))
 }

@@ -89,14 +89,7 @@ type generation struct {
 
 // addEntryChains replaces the rules by which packets reach the allowlists.
 func (t *Table) addEntryChains(g generation) {
-	chain := func(name string, hook *nftables.ChainHook, priority nftables.ChainPriority) func(...nft.Part) {
-		c := &nftables.Chain{Table: t.owned.Table, Name: name}
-		if hook != nil {
-			c.Type, c.Hooknum, c.Priority = nftables.ChainTypeFilter, hook, &priority
-		}
-		t.owned.FlushChain(t.owned.AddChain(c))
-		return func(parts ...nft.Part) { nft.AddRule(t.owned.Conn, c, parts...) }
-	}
+	chain := t.owned.ReplaceChain
 	accept, drop := nft.Verdict(expr.VerdictAccept), nft.Verdict(expr.VerdictDrop)
 	fromGuest, toGuest := nft.ArrivesOn(t.bridge), nft.LeavesOn(t.bridge)
 	// A packet without a connection matches no condition of an allowlist.

@@ -15,7 +15,7 @@ func BenchmarkBoot(b *testing.B) {
 	const released = "released"
 	r := rig.New(b)
 	r.Cleanup(func() { r.RestoreHost("node-2", released) })
-	r.RunPrograms("node-2", released, testenv.OldestRelease(b))
+	r.RunPrograms("node-2", released, testenv.OldestRelease(b), r.SharedCredentials())
 	onRelease := func(pod *corev1.Pod) { pod.Spec.NodeSelector[corev1.LabelHostname] = released }
 	twoMore := r.WithOthers(`
 containers:

@@ -212,7 +212,7 @@ func newSimulatedFleet(r *rig.Rig, size int, env ...string) (*fleet, string) {
 		testenv.Must(r, r.Client.CoreV1().Pods(metav1.NamespaceDefault).DeleteCollection(r.Ctx, *metav1.NewDeleteOptions(0), metav1.ListOptions{LabelSelector: "crowd=" + node}))
 		r.MustKubectl("delete", "node", node)
 	})
-	daemon := r.StartDaemon(append(env, simulatedVariable+"="+dir, "KUBECONFIG="+filepath.Join(string(r.Lab), "node.kubeconfig")), "/proc/"+strconv.Itoa(os.Getpid())+"/exe")
+	daemon := r.StartDaemon(append(env, simulatedVariable+"="+dir, "KUBECONFIG="+r.SharedCredentials()), "/proc/"+strconv.Itoa(os.Getpid())+"/exe")
 	r.KubectlWait("wait", "--for=create", "node/"+node)
 	return newFleet(r, node, "http://"+simulatedAddress+"/metrics", daemon.Process.Pid, size), dir
 }

@@ -128,7 +128,7 @@ func (s *simulated) start() (err error) {
 	var shelfErr, remoteErr error
 	s.Pool, err = dhcp.OpenPool(filepath.Join(s.dir, "leases.json"), netip.MustParsePrefix("10.208.0.0/20"))
 	config.Templates, shelfErr = templates.Open(filepath.Join(s.dir, "templates"))
-	config.Remote, remoteErr = snapshot.OpenRemote(os.Getenv("OCI_REGISTRY"), snapshot.Options{})
+	config.Remote, remoteErr = snapshot.OpenRemote(os.Getenv("OCI_REGISTRY"), snapshot.Options{Insecure: []string{rig.Registry}})
 	err = errors.Join(err, shelfErr, remoteErr)
 	if err == nil {
 		s.machines, err = machine.Open(config)

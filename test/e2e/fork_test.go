@@ -127,8 +127,11 @@ func TestOnlyAPublishedTemplateIsShared(t *testing.T) {
 	source := r.Create("source", "node-1", rig.Annotated(rig.PolicyAnnotation, "always"))
 	others := r.InNamespace("others")
 	first := source.Remember("first")
-	testenv.Value(source.Publish("team/base"))(t)
-	testenv.Value(source.Publish("--to-dir=" + filepath.Join(allowed, "base")))(t)
+	for _, where := range []string{"team/base", "--to-dir=" + filepath.Join(allowed, "base")} {
+		_, err := source.Publish(where)
+		testenv.Refused(t, err, "a token of the service account default", "--with-secrets")
+		testenv.Value(source.Publish(where, "--with-secrets"))(t)
+	}
 	second := source.Remember("second")
 
 	clone := r.Create("clone", "node-2", others, rig.CloneOf("team/base"))
@@ -157,11 +160,15 @@ func TestOnlyAPublishedTemplateIsShared(t *testing.T) {
 	}
 
 	// A clone waits for a tag that does not exist yet.
-	late := r.Create("late", "node-2", rig.CloneOf("team/base:v2"))
+	late := r.Create("late", "node-2", rig.CloneOf("team/base:v2"), rig.WithoutToken)
 	late.Await("creating", "team/base:v2: no snapshot")
-	testenv.Value(source.Publish("team/base:v2"))(t)
+	testenv.Value(source.Publish("team/base:v2", "--with-secrets", "--namespaces=default,third"))(t)
 	late.WantPage(second)
-	for says, args := range map[string][]string{"other than hibernate": {"base:hibernate"}, "exists": {"--to-dir=" + allowed}, "is not name[:tag]": {"../Base"}} {
+	r.Create("uninvited", "node-2", others, rig.CloneOf("team/base:v2")).Await("failed", "not published for the namespace others")
+	// A clone has its template's secrets, whatever its own pod says.
+	_, err := late.Publish("team/copy")
+	testenv.Refused(t, err, "a token of the service account default")
+	for says, args := range map[string][]string{"other than hibernate": {"base:hibernate"}, "exists": {"--to-dir=" + allowed}, "is not name[:tag]": {"../Base"}, "is empty": {"base", "--namespaces="}} {
 		_, err := source.Publish(args...)
 		testenv.Refused(t, err, says)
 	}
@@ -172,7 +179,7 @@ func TestOnlyAPublishedTemplateIsShared(t *testing.T) {
 	r.Create("heir", "node-2", rig.CloneOf(source.VMName())).WantPage(last)
 	r.Create("small", "node-2", rig.CloneOf("team/base"), r.WithContainer("resources: {limits: {memory: 128Mi}}")).Await("failed", "more than the pod's limit")
 	r.Create("outside", "node-2", rig.Annotated("vm.cocoonstack.io/clone-from-dir", allowed+"/../node-1")).Await("failed", "--clone-dirs")
-	_, err := late.Publish(source.VMName())
+	_, err = late.Publish(source.VMName())
 	testenv.Refused(t, err, "--force")
 }
 

@@ -90,9 +90,10 @@ func TestIncidentADaemonInTheWrongPlaceDeletesNothing(t *testing.T) {
 	}
 	r.Run("torpor-lab", "node", "stop", "node-2")
 	r.Cleanup(func() { r.Run("torpor-lab", "node", "start", "node-2") })
-	refused(`has the VMs of the node "node-2"`, "--node-name=node-3")
+	refused(`has the VMs of the node "node-2"`, "--node-name=node-3", "--kubeconfig="+r.Admit("node-3"))
+	refused("the kubeconfig is for the node node-2", "--node-name=node-3")
 	refused("another node uses", "--state-dir="+r.Lab.StateDir("node-1"))
-	refused("a daemon with another state directory is the node node-1", "--node-name=node-1", "--state-dir="+t.TempDir(), "--accelerator=tcg", "--bridge=spare0", "--subnet=10.205.0.0/24", "--nat=false")
+	refused("a daemon with another state directory is the node node-1", "--node-name=node-1", "--kubeconfig="+r.Lab.Kubeconfig("node-1"), "--state-dir="+t.TempDir(), "--accelerator=tcg", "--bridge=spare0", "--subnet=10.205.0.0/24", "--nat=false")
 	links := r.Links("node-2")
 	testenv.Must(t, links.LinkDel(testenv.Value(links.LinkByName("spare0"))(t)))
 

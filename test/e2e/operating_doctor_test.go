@@ -22,7 +22,7 @@ func TestOperatingTheDoctorFindsEachFaultAndSaysHowToFixIt(t *testing.T) {
 		t.Helper()
 		cmd := exec.CommandContext(r.Ctx, "nsenter", append([]string{
 			"--net=" + r.NetNS("node-2"), "torpor", "doctor", "-o", "json", "--node-name=node-2", "--state-dir=" + r.Lab.StateDir("node-2"),
-			"--subnet=10.201.2.0/24", "--kubeconfig=" + filepath.Join(string(r.Lab), "node.kubeconfig"), "--guest-kernel=" + kernel,
+			"--subnet=10.201.2.0/24", "--kubeconfig=" + r.Lab.Kubeconfig("node-2"), "--guest-kernel=" + kernel,
 		}, flags...)...)
 		said, _ := cmd.Output()
 		var findings []struct{ Check, Verdict, Detail, Fix string }
@@ -46,7 +46,8 @@ func TestOperatingTheDoctorFindsEachFaultAndSaysHowToFixIt(t *testing.T) {
 
 	examine(map[string]string{
 		"kernel": "ok", "disk": "ok", "guest kernel": "ok", "qemu": "ok version", "kvm": "warning an emulated one runs", "bridge": "ok", "firewall": "ok", "daemon": "ok",
-		"api server": "ok", "permissions": "ok", "registry push": "ok", "registry pull": "ok", "registry delete": "ok by tag", "encryption": "warning",
+		"api server": "ok", "permissions": "ok", "registry push": "ok", "registry pull": "ok", "registry delete": "ok by tag", "encryption": "ok",
+		"identity": "ok renewed", "serving certificate": "warning kubectl certificate approve",
 		"policies": "ok", "services": "ok has only Torpor", "dns": "ok " + lab.DNSService,
 	}, "--accelerator=tcg")
 
@@ -55,14 +56,11 @@ func TestOperatingTheDoctorFindsEachFaultAndSaysHowToFixIt(t *testing.T) {
 	t.Cleanup(func() { nft("delete table ip strict") })
 	host, _, _ := strings.Cut(os.Getenv("OCI_REGISTRY"), ":")
 	testenv.Serve(t, host+":5002", "REGISTRY_STORAGE_DELETE_ENABLED=false")
-	r.MustKubectl("create", "serviceaccount", "nobody")
-	powerless := filepath.Join(t.TempDir(), "kubeconfig")
-	r.Run("cp", os.Getenv("KUBECONFIG"), powerless)
-	r.MustKubectl("--kubeconfig="+powerless, "config", "set-credentials", "admin", "--token="+strings.TrimSpace(r.MustKubectl("create", "token", "nobody")))
+	powerless := r.KubeconfigFor("default", "nobody")
 	examine(map[string]string{
 		"hypervisor": "failed install qemu-system-x86", "firewall": "warning strict passing", "bridge": "failed overlaps", "permissions": "failed create leases in torpor-vms",
 		"registry delete": "warning by tag",
-	}, "--qemu=off", "--subnet=10.200.0.0/16", "--kubeconfig="+powerless, "--oci-registry="+host+":5002/vms")
+	}, "--qemu=off", "--subnet=10.200.0.0/16", "--kubeconfig="+powerless, "--oci-registry="+host+":5002/vms", "--insecure-registries="+host+":5002")
 
 	nft(`add rule ip strict passing iifname torpor0 accept`)
 	examine(map[string]string{

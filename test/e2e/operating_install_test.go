@@ -28,10 +28,8 @@ func replaceNode2(r *rig.Rig, name string) (env []string) {
 		r.MustKubectl("delete", "node", name, "--ignore-not-found")
 		r.Run("torpor-lab", "node", "start", "node-2")
 	})
-	credentials := filepath.Join(r.ScratchDir(), "kubeconfig")
-	testenv.Must(r, os.WriteFile(credentials, []byte(r.Run("torpor", "kubeconfig")), 0o600))
 	return []string{
-		"VK_NODE_NAME=" + name, "KUBECONFIG=" + credentials, "OCI_REGISTRY=" + os.Getenv("OCI_REGISTRY"), "TORPOR_SUBNET=10.201.2.0/24",
+		"TORPOR_INSECURE_REGISTRIES=" + rig.Registry, "KUBECONFIG=" + r.Admit(name), "OCI_REGISTRY=" + os.Getenv("OCI_REGISTRY"), "TORPOR_SUBNET=10.201.2.0/24",
 		"TORPOR_QEMU=" + testenv.Value(exec.LookPath("qemu-system-x86_64"))(r), "TORPOR_ACCELERATOR=tcg", "TORPOR_CGROUP=off",
 	}
 }

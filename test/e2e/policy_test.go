@@ -39,13 +39,13 @@ func TestAPolicyHoldsForServicesForksAndAStoppedDaemon(t *testing.T) {
 	quick := r.WithSpec("terminationGracePeriodSeconds: 1")
 	web := r.WithContainer("{ports: [{name: web, containerPort: 80}], readinessProbe: {tcpSocket: {port: 80}, periodSeconds: 1, timeoutSeconds: 30}}")
 	allowed, forbidden := r.Create("allowed", "node-1", quick, web, rig.Labelled("app", "allowed")), r.Create("forbidden", "node-2", quick, web, rig.Labelled("app", "forbidden"))
-	// Its first act is to call its host.
-	sandbox := r.Create("sandbox", "node-2", quick, web, rig.Labelled("app", "sandbox"), rig.Script(tries("10.201.2.1 9091")+"; httpd -f -p 80"))
+	// Its first act is to call another host.
+	sandbox := r.Create("sandbox", "node-2", quick, web, rig.Labelled("app", "sandbox"), rig.Script(tries("10.200.0.11 9091")+"; httpd -f -p 80"))
 	for _, g := range []*rig.Guest{allowed, forbidden, sandbox} {
 		g.Await("ready", "")
 	}
 	sandbox.AwaitLog("closed\n")
-	forbidden.AwaitSh(tries("allowed 81", "forbidden.default 81", "10.201.2.1 9091"), "open open open")
+	forbidden.AwaitSh(tries("allowed 81", "forbidden.default 81", "10.200.0.11 9091"), "open open open")
 	targets := tries("allowed 81", "forbidden.default 81", forbidden.Pod.Status.PodIP+" 80", "kubernetes 443")
 	sandbox.WantSh(targets, "open closed closed closed")
 	forbidden.WantSh(tries(sandbox.Pod.Status.PodIP+" 80"), "closed")
@@ -102,7 +102,7 @@ func TestSleepEndsForAServiceAndNotForADeniedPacket(t *testing.T) {
 	caller.Sh("((echo; sleep 600) | nc " + g.Pod.Status.PodIP + " 9 >/dev/null 2>&1 &) >/dev/null 2>&1")
 	g.AwaitSh("netstat -tn | grep -c ':9 .*ESTABLISHED'", "1")
 	g.Annotate(lab.SleepAnnotation, "3s")
-	g.Until("kept awake", func() bool { return strings.Contains(fmt.Sprint(g.Pod.Status.Conditions), "a connection between its port 9") })
+	r.AwaitOnNode2("a connection between its port 9", "vm", "describe", g.VMName())
 	applyPolicy(r, "sleeper", fmt.Sprintf(only, "{port: 80}"))
 	g.AwaitSleep()
 	caller.WantSh(tries(g.Pod.Status.PodIP+" 22"), "closed")

@@ -10,6 +10,7 @@ import (
 	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/test/testenv"
+	"github.com/torpor/torpor/vm/vmproc/jail"
 )
 
 // The nodes of the upgrade test run on the hosts of node-1 and node-2. They have names and
@@ -19,10 +20,10 @@ const upgraded1, upgraded2 = "upgraded-1", "upgraded-2"
 var upgradedOn = map[string]string{"node-1": upgraded1, "node-2": upgraded2}
 
 // runUpgradedNodes replaces the daemon on each host with the one in the given directory.
-func runUpgradedNodes(r *rig.Rig, programs string) {
+func runUpgradedNodes(r *rig.Rig, programs string, kubeconfig func(node string) string) {
 	r.Helper()
 	for _, host := range rig.Nodes {
-		r.RunPrograms(host, upgradedOn[host], programs)
+		r.RunPrograms(host, upgradedOn[host], programs, kubeconfig(upgradedOn[host]))
 	}
 }
 
@@ -51,8 +52,16 @@ func wantStored(g *rig.Guest, text string) {
 func TestUpgradeTakesOverTheVMsOfTheOldestRelease(t *testing.T) {
 	r := rig.New(t)
 	release := testenv.OldestRelease(t)
-	r.Cleanup(func() { removeUpgradedNodes(r) })
-	runUpgradedNodes(r, release)
+	shared, keys := r.SharedCredentials(), clusterKeys(r)
+	asBefore := func(string) string { return shared }
+	r.Cleanup(func() {
+		setClusterKeys(r, keys)
+		removeUpgradedNodes(r)
+	})
+	runUpgradedNodes(r, release, asBefore)
+	// The cluster of that release has never had a key.
+	r.MustKubectl("delete", "secret", keysSecret, "--namespace=torpor-vms")
+	r.MustKubectl("delete", "configmap", keysSecret, "--namespace=kube-system")
 
 	create := func(name, node string) *rig.Guest {
 		return r.Create("upgrade-"+name, node, r.WithSpec("terminationGracePeriodSeconds: 1"), r.WithContainer("resources: {limits: {memory: 128Mi}}"))
@@ -100,7 +109,10 @@ func TestUpgradeTakesOverTheVMsOfTheOldestRelease(t *testing.T) {
 	})
 	addresses := map[*rig.Guest]string{running: running.Pod.Status.PodIP, sleeping: sleeping.Pod.Status.PodIP, moved: moved.Pod.Status.PodIP}
 
-	runUpgradedNodes(r, filepath.Dir(testenv.Program("torpor")))
+	// No step of the upgrade has been taken but applying the manifests.
+	today := filepath.Dir(testenv.Program("torpor"))
+	t.Setenv("TORPOR_INSECURE_REGISTRIES", "another.invalid")
+	runUpgradedNodes(r, today, asBefore)
 
 	// The upgrade itself starts, stops and wakes nothing.
 	r.AwaitMetric("node-1", "torpor_vms_asleep", 1)
@@ -111,7 +123,29 @@ func TestUpgradeTakesOverTheVMsOfTheOldestRelease(t *testing.T) {
 	testenv.Must(t, rig.Same("hypervisors", r.Hypervisors(), 2))
 
 	sleeping.WantFirstTry("sleeping")
+	wantStored(running, "running")
+	doctor := func() string {
+		said, _ := r.OnNode2("doctor", "--state-dir="+r.Lab.StateDir(upgraded2), "--kubeconfig="+shared, "--subnet=10.201.2.0/24", "--accelerator=tcg",
+			"--guest-kernel="+testenv.Value(testenv.Tools(t).Kernel())(t))
+		return said
+	}
+	said := doctor()
+	for _, step := range []string{"`torpor kubeconfig " + upgraded2 + "`", "there is no key for snapshots", "TORPOR_INSECURE_REGISTRIES", "hibernate and wake each running pod"} {
+		if !strings.Contains(said, step) && (jail.CheckUsers() == nil || !strings.HasPrefix(step, "hibernate")) {
+			t.Errorf("the doctor does not say %q:\n%s", step, said)
+		}
+	}
+	// Without a key, a VM that hibernates stays on its node, and wakes from there.
+	t.Setenv("TORPOR_INSECURE_REGISTRIES", rig.Registry)
+	r.RunPrograms("node-1", upgraded1, today, shared)
 	hibernated.Wake()
+	wantStored(hibernated, "hibernated")
+	hibernated.Annotate(lab.HibernateAnnotation, "true")
+	hibernated.Await("hibernating", "there is no key for snapshots")
+	hibernated.Wake()
+
+	runUpgradedNodes(r, today, func(node string) string { return r.Admit(node) })
+	testenv.Must(t, rig.Same("the key of an earlier snapshot", keyOf(released), "none"))
 	guests["kept"] = create("kept", upgraded1)
 	guests["released"] = create("released", upgraded2)
 	for name, g := range guests {
@@ -125,10 +159,12 @@ func TestUpgradeTakesOverTheVMsOfTheOldestRelease(t *testing.T) {
 	for _, g := range []*rig.Guest{running, moved} {
 		storeText(g, "newer-"+g.Pod.Name)
 		g.Hibernate()
+		testenv.Must(t, rig.Same("its next push is encrypted", keyOf(g) != "none", true))
 		g.Remove()
 	}
 	for _, g := range []*rig.Guest{create("running", upgraded2), create("moved", upgraded1)} {
 		wantStored(g, "newer-"+g.Pod.Name)
+		testenv.Must(t, rig.Same("its hypervisor has a user of its own", jail.IsUser(userOf(g)), jail.CheckUsers() == nil))
 		// The old agent has its log, and must not take a call about another container for one about its own.
 		g.Sh("echo noted >/proc/1/fd/1")
 		g.AwaitLog("noted")

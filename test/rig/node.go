@@ -32,9 +32,9 @@ func (r *Rig) Vacate(host string) {
 }
 
 // RunPrograms replaces the daemon on a host with the one in the directory programs, as a node with another name and state directory.
-func (r *Rig) RunPrograms(host, node, programs string) {
+func (r *Rig) RunPrograms(host, node, programs, kubeconfig string) {
 	r.Helper()
-	line := []string{"node", "start", host, "--programs=" + programs, "--", "--node-name=" + node, "--state-dir=" + r.Lab.StateDir(node)}
+	line := []string{"node", "start", host, "--programs=" + programs, "--", "--node-name=" + node, "--state-dir=" + r.Lab.StateDir(node), "--kubeconfig=" + kubeconfig}
 	if !OnCloudHypervisor() {
 		line = append(line, "--accelerator=tcg") // A new state directory would repeat the slow KVM probe.
 	}

@@ -25,12 +25,15 @@ func (r *Rig) PublishTemplate() {
 	publishing.Lock()
 	defer publishing.Unlock()
 	if repository, tag, _ := strings.Cut(Template, ":"); !testenv.Value(r.ManifestRequest("HEAD", repository, tag))(r) {
-		source := r.Create("base", "node-1")
+		source := r.Create("base", "node-1", WithoutToken)
 		source.Remember(TemplatePage)
 		testenv.Value(source.Publish(Template))(r)
 		source.Remove()
 	}
 }
+
+// WithoutToken keeps the service account's token from a pod, whose VM can then be published.
+func WithoutToken(pod *corev1.Pod) { pod.Spec.AutomountServiceAccountToken = new(false) }
 
 // CreateManaged creates a pod as cocoon-operator does. It is a clone of Template, which starts much sooner than a guest
 // boots.

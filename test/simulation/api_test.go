@@ -2,7 +2,9 @@ package simulation_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -32,6 +34,10 @@ func (a api) ListLeases(ctx context.Context, filter ownership.LeaseFilter) ([]ow
 func (a api) WriteLease(ctx context.Context, next ownership.Lease) (ownership.Lease, error) {
 	written, err := request(ctx, a, "writes the Lease of "+next.Name, func() (ownership.Lease, error) {
 		old, _ := a.cluster.ReadLease(ctx, next.Namespace, next.Name) // It never fails.
+		if next.Version == old.Version && !a.admits(old, next) {
+			a.note("the write of the Lease is forbidden:", describeLease(next))
+			return ownership.Lease{}, errors.New("the VM is another node's, and this node has no pod for it")
+		}
 		written, err := a.cluster.WriteLease(ctx, next)
 		if err == nil {
 			a.note("the Lease is now", describeLease(next))
@@ -43,6 +49,24 @@ func (a api) WriteLease(ctx context.Context, next ownership.Lease) (ownership.Le
 		return written, err
 	}
 	return written, a.reach(ctx, &a.apiCut, "hears that the Lease of "+next.Name+" is written")
+}
+
+// admits is the rule of deploy/admission.yaml.
+func (a api) admits(old, next ownership.Lease) bool {
+	if pod := a.named(next.WrittenFor); old.Version == "" || pod != nil && pod.node == a.node {
+		return true
+	}
+	theirs := func(lease ownership.Lease) (entries []ownership.Entry) {
+		for _, e := range lease.Entries {
+			if e.Node != a.node.name && !e.Discarded {
+				e.Recheck = false
+				e.Copies = append([]ownership.NodeCopy{}, slices.DeleteFunc(slices.Clone(e.Copies), func(c ownership.NodeCopy) bool { return c.Node == a.node.name })...)
+				entries = append(entries, e)
+			}
+		}
+		return entries
+	}
+	return theirs(old) == nil || reflect.DeepEqual(theirs(old), theirs(next))
 }
 
 // leaseWritten tells the observer of a hand-over, and of a change of holder.

@@ -3,7 +3,6 @@ package cloudhypervisor
 import (
 	"fmt"
 	"net"
-	"path/filepath"
 
 	"github.com/torpor/torpor/vm"
 )
@@ -20,16 +19,14 @@ const (
 // hypervisor ignores a field that it does not know, so tests check these names
 // against its specification.
 type vmConfig struct {
-	CPUs          cpusConfig     `json:"cpus"`
-	Memory        memoryConfig   `json:"memory"`
-	Payload       payloadConfig  `json:"payload"`
-	Disks         []diskConfig   `json:"disks,omitempty"`
-	Net           []netConfig    `json:"net,omitempty"`
-	Serial        consoleConfig  `json:"serial"`
-	Console       consoleConfig  `json:"console"`
-	Vsock         vsockConfig    `json:"vsock"`
-	Landlock      bool           `json:"landlock_enable"`
-	LandlockRules []landlockRule `json:"landlock_rules,omitempty"`
+	CPUs    cpusConfig    `json:"cpus"`
+	Memory  memoryConfig  `json:"memory"`
+	Payload payloadConfig `json:"payload"`
+	Disks   []diskConfig  `json:"disks,omitempty"`
+	Net     []netConfig   `json:"net,omitempty"`
+	Serial  consoleConfig `json:"serial"`
+	Console consoleConfig `json:"console"`
+	Vsock   vsockConfig   `json:"vsock"`
 }
 
 type cpusConfig struct {
@@ -76,7 +73,6 @@ type diskConfig struct {
 
 type netConfig struct {
 	ID  string `json:"id"`
-	Tap string `json:"tap,omitempty"`
 	MAC string `json:"mac"`
 	// Descriptors holds one placeholder for each file descriptor of the NIC. The real descriptors are
 	// sent with the restore request.
@@ -93,16 +89,12 @@ type vsockConfig struct {
 	Socket string `json:"socket"`
 }
 
-type landlockRule struct {
-	Path   string `json:"path"`
-	Access string `json:"access"`
-}
-
 // configure builds a VM's configuration, for both a boot and a restore. The configuration in the
 // hypervisor's own snapshot names files on the host, so the driver never keeps it.
+// The spec has the paths by which the hypervisor opens its files.
 //
 // The devices and their ids are part of the snapshot format.
-func configure(spec vm.Spec, landlock bool) vmConfig {
+func configure(spec vm.Spec) vmConfig {
 	c := vmConfig{
 		// Nested virtualisation stays off, because it widens the host's attack surface.
 		CPUs: cpusConfig{Boot: spec.CPUs, Max: spec.CPUs},
@@ -115,8 +107,7 @@ func configure(spec vm.Spec, landlock bool) vmConfig {
 		Serial:  consoleConfig{Mode: "Tty"},
 		Console: consoleConfig{Mode: "Off"},
 		// The path is relative to the working directory, because a socket's path must be short.
-		Vsock:    vsockConfig{ID: "vsock", CID: guestCID, Socket: vsockSocket},
-		Landlock: landlock,
+		Vsock: vsockConfig{ID: "vsock", CID: guestCID, Socket: vsockSocket},
 	}
 	if spec.HugePages {
 		// Without Reserve, a shortage of huge pages would kill the guest later instead of failing its
@@ -135,22 +126,16 @@ func configure(spec vm.Spec, landlock bool) vmConfig {
 		c.Disks = append(c.Disks, diskConfig{ID: id, Path: disk.Path, ImageType: "Raw", Serial: id, ReadOnly: disk.ReadOnly})
 	}
 	for _, nic := range spec.NICs {
-		c.Net = append(c.Net, nicConfig(nic))
-	}
-	if landlock {
-		// Landlock allows the files in the configuration without a rule. The sysfs rule is needed
-		// because the hypervisor reads a tap's flags there.
-		c.LandlockRules = []landlockRule{{filepath.Join(spec.Dir, workDir), "rw"}, {"/dev/net/tun", "rw"}, {"/sys/devices/virtual/net", "r"}}
+		config := nicConfig(nic)
+		config.Descriptors = []int{-1}
+		c.Net = append(c.Net, config)
 	}
 	return c
 }
 
+// nicConfig leaves out the tap, whose descriptor is sent beside the request.
 func nicConfig(nic vm.NIC) netConfig {
-	config := netConfig{ID: nicID(nic.MadeWith()), Tap: nic.Tap, MAC: nic.MAC.String()}
-	if nic.Open != nil {
-		config.Tap, config.Descriptors = "", []int{-1}
-	}
-	return config
+	return netConfig{ID: nicID(nic.MadeWith()), MAC: nic.MAC.String()}
 }
 
 // nicID derives a device id from the MAC, so that the id does not depend on the order in which NICs

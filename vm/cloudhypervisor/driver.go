@@ -16,6 +16,7 @@ import (
 	"github.com/torpor/torpor/internal/host/unixsock"
 	"github.com/torpor/torpor/vm"
 	"github.com/torpor/torpor/vm/vmproc"
+	"github.com/torpor/torpor/vm/vmproc/jail"
 )
 
 // Name identifies this driver in vm.Platform.Hypervisor.
@@ -39,6 +40,8 @@ const (
 	// that file again.
 	payloadLink = "payload"
 	exchangeDir = "snapshot"
+	// exchangeURL is relative, because the hypervisor cannot enter the directories above its own.
+	exchangeURL = "file://" + exchangeDir
 )
 
 // The hypervisor writes the first three files as its snapshot. The driver keeps only the device state,
@@ -53,8 +56,9 @@ const (
 type driver struct {
 	binary   string
 	platform vm.Platform
-	landlock bool
-	tsc      hostTSC
+	// devices are those that the hypervisor may open.
+	devices []string
+	tsc     hostTSC
 	// connect returns a transport to the API socket at path.
 	connect func(path string) http.RoundTripper
 }
@@ -69,7 +73,7 @@ func New(ctx context.Context, binary string) (vm.Driver, error) {
 	if err != nil {
 		return nil, fmt.Errorf("find Cloud Hypervisor: %w", err)
 	}
-	d := &driver{binary: path, landlock: hasLandlock(), connect: unixsock.Transport}
+	d := &driver{binary: path, devices: []string{vmproc.KVMDevice}, connect: unixsock.Transport}
 	d.platform, err = inspect(ctx, path)
 	if err != nil {
 		return nil, err
@@ -85,17 +89,24 @@ func (d *driver) Boot(ctx context.Context, spec vm.Spec) (vm.Instance, error) {
 	if err := vmproc.FreshMemory(spec); err != nil {
 		return nil, err
 	}
-	return d.launch(ctx, spec, func(i *instance) error { return i.boot(ctx, spec, configure(spec, d.landlock)) })
+	return d.launch(ctx, spec, "", func(i *instance, in inJail) error { return i.boot(ctx, in, configure(in.Spec)) })
 }
 
 // boot creates the VM and pauses it. The API cannot start a VM paused, so the guest runs briefly
 // between the two requests.
-func (i *instance) boot(ctx context.Context, spec vm.Spec, config vmConfig) error {
-	if err := os.Symlink(cmp.Or(spec.Firmware, spec.Kernel), i.work(payloadLink)); err != nil {
+func (i *instance) boot(ctx context.Context, in inJail, config vmConfig) error {
+	if err := os.Symlink(cmp.Or(in.Firmware, in.Kernel), i.work(payloadLink)); err != nil {
 		return err
 	}
+	// This request takes no descriptors. NICs that are added before the boot get the same slots.
+	config.Net = nil
 	if err := put(ctx, i.api, "vm.create", config); err != nil {
 		return err
+	}
+	for _, nic := range in.NICs {
+		if err := i.addNet(ctx, nic); err != nil {
+			return err
+		}
 	}
 	if err := i.api.act(ctx, "vm.boot"); err != nil {
 		return err
@@ -110,37 +121,46 @@ func (d *driver) Restore(ctx context.Context, spec vm.Spec, from vm.Saved) (vm.I
 	if err := vmproc.SavedMemory(spec); err != nil {
 		return nil, err
 	}
-	config := configure(spec, d.landlock)
-	// The hypervisor puts its ACPI devices at the top of the address space. On a host with wider
-	// addresses they would move, so the guest keeps the width that it booted with.
-	if bits := from.Platform.AddressBits; bits > 0 && bits < d.platform.AddressBits && !spec.Windows {
-		config.CPUs.AddressBits = bits
-	}
-	return d.launch(ctx, spec, func(i *instance) error { return i.restore(ctx, spec, config, from.Dir, "") })
+	return d.launch(ctx, spec, from.Dir, func(i *instance, in inJail) error {
+		config := configure(in.Spec)
+		// The hypervisor puts its ACPI devices at the top of the address space. On a host with wider
+		// addresses they would move, so the guest keeps the width that it booted with.
+		if bits := from.Platform.AddressBits; bits > 0 && bits < d.platform.AddressBits && !spec.Windows {
+			config.CPUs.AddressBits = bits
+		}
+		return i.restore(ctx, in, config, "")
+	})
 }
 
-func (i *instance) restore(ctx context.Context, spec vm.Spec, config vmConfig, from, mode string) error {
+func (i *instance) restore(ctx context.Context, in inJail, config vmConfig, mode string) error {
 	encoded, err := json.Marshal(config)
 	if err != nil {
 		return err
 	}
-	dir := i.work(exchangeDir)
-	defer os.RemoveAll(dir)
-	err = errors.Join(
-		os.Mkdir(dir, 0o700),
-		os.WriteFile(filepath.Join(dir, snapshotConfigFile), encoded, 0o600),
-		os.Symlink(filepath.Join(from, stateFile), filepath.Join(dir, snapshotStateFile)),
-		os.Symlink(spec.MemoryFile, filepath.Join(dir, snapshotMemoryFile)))
+	dir, err := i.makeExchangeDir()
 	if err != nil {
 		return err
 	}
-	request := restoreConfig{SourceURL: "file://" + dir, Mode: mode}
-	for _, nic := range config.Net {
-		if len(nic.Descriptors) > 0 {
-			request.NICs = append(request.NICs, nicDescriptors{nic.ID, len(nic.Descriptors)})
-		}
+	defer os.RemoveAll(dir)
+	// No guest has run in this hypervisor yet, so it has put nothing in the directory.
+	configFile := filepath.Join(dir, snapshotConfigFile)
+	err = errors.Join(
+		os.WriteFile(configFile, encoded, 0o600), os.Chmod(configFile, 0o644),
+		os.Symlink(in.state, filepath.Join(dir, snapshotStateFile)),
+		os.Symlink(in.MemoryFile, filepath.Join(dir, snapshotMemoryFile)))
+	if err != nil {
+		return err
 	}
-	err = put(unixsock.WithFiles(ctx, vmproc.OpenTaps(spec)), i.api, "vm.restore", request)
+	taps, release, err := vmproc.OpenTaps(in.NICs...)
+	if err != nil {
+		return err
+	}
+	defer release()
+	request := restoreConfig{SourceURL: exchangeURL, Mode: mode}
+	for _, nic := range config.Net {
+		request.NICs = append(request.NICs, nicDescriptors{nic.ID, len(nic.Descriptors)})
+	}
+	err = put(unixsock.WithFiles(ctx, taps), i.api, "vm.restore", request)
 	// The hypervisor compares CPU features more strictly than CanRestore does, before it restores
 	// anything.
 	if refused, ok := errors.AsType[*apiError](err); ok && strings.Contains(refused.causes, "cpu feature compatibility") {
@@ -166,8 +186,15 @@ func (d *driver) instance(proc *vmproc.Process) *instance {
 	return &instance{proc, client{d.connect(filepath.Join(proc.Dir, workDir, apiSocket))}}
 }
 
-// launch starts a hypervisor without a VM, waits for its API, and runs create.
-func (d *driver) launch(ctx context.Context, spec vm.Spec, create func(*instance) error) (vm.Instance, error) {
+// inJail has the paths by which a hypervisor opens its files.
+type inJail struct {
+	vm.Spec
+	// state is the saved state of its devices, if any.
+	state string
+}
+
+// launch starts a hypervisor without a VM, waits for its API, and runs create. Saved is the directory of its saved state, if any.
+func (d *driver) launch(ctx context.Context, spec vm.Spec, saved string, create func(*instance, inJail) error) (vm.Instance, error) {
 	// The hypervisor does not start if an earlier one left its socket behind.
 	work := filepath.Join(spec.Dir, workDir)
 	if err := errors.Join(os.RemoveAll(work), os.RemoveAll(filepath.Join(spec.Dir, pausingFile)), os.Mkdir(work, 0o700)); err != nil {
@@ -179,12 +206,23 @@ func (d *driver) launch(ctx context.Context, spec vm.Spec, create func(*instance
 	}
 	defer events.Close()
 
-	//nolint:noctx // The VM outlives every context.
-	cmd := exec.Command(d.binary, "--api-socket", "path="+apiSocket, "--event-monitor", fmt.Sprint("fd=", vmproc.FirstExtraFD), "--seccomp", "true")
-	cmd.Dir, cmd.ExtraFiles = work, []*os.File{events}
-	// Cloud Hypervisor passes every failed write on to its guest and cannot pause instead, so it needs
-	// the disk guard.
-	proc, err := vmproc.StartGuarded(ctx, spec, cmd, func(proc *vmproc.Process) error {
+	j := jail.New(d.devices...)
+	defer j.Close()
+	j.WorkIn(work)
+	in := inJail{Spec: vmproc.Admit(j, spec)}
+	if saved != "" {
+		in.state = j.Share(filepath.Join(saved, stateFile))
+	}
+	switch {
+	case spec.HugePages && saved == "":
+	case spec.HugePages, spec.CopyOnWrite:
+		in.MemoryFile = j.Share(spec.MemoryFile)
+	default:
+		in.MemoryFile = j.Own(spec.MemoryFile)
+	}
+
+	l := vmproc.Launch{Jail: j, Program: d.binary, Args: []string{"--api-socket", "path=" + apiSocket, "--event-monitor", fmt.Sprint("fd=", j.Inherit(events)), "--seccomp", "true"}}
+	l.Prepare = func(proc *vmproc.Process) error {
 		i := d.instance(proc)
 		var ping vmmPing
 		answers := func() bool {
@@ -198,8 +236,10 @@ func (d *driver) launch(ctx context.Context, spec vm.Spec, create func(*instance
 		if err := checkVersion(ping.Version); err != nil {
 			return err
 		}
-		return create(i)
-	})
+		return create(i, in)
+	}
+	// Cloud Hypervisor passes every failed write on to its guest and cannot pause instead, so it needs the disk guard.
+	proc, err := vmproc.StartGuarded(ctx, spec, l)
 	if err != nil {
 		return nil, fmt.Errorf("start Cloud Hypervisor: %w", err)
 	}

@@ -11,7 +11,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/torpor/torpor/internal/host/unixsock"
 	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/vmproc"
 )
 
 // eventPatience is how long RemoveNIC waits for an event before it asks the API again. The hypervisor
@@ -36,8 +38,17 @@ func (i *instance) AddNIC(ctx context.Context, nic vm.NIC) error {
 	case present || err != nil:
 		return err
 	default:
-		return put(ctx, i.api, "vm.add-net", nicConfig(nic))
+		return i.addNet(ctx, nic)
 	}
+}
+
+func (i *instance) addNet(ctx context.Context, nic vm.NIC) error {
+	taps, release, err := vmproc.OpenTaps(nic)
+	if err != nil {
+		return err
+	}
+	defer release()
+	return put(unixsock.WithFiles(ctx, taps), i.api, "vm.add-net", nicConfig(nic))
 }
 
 func (i *instance) RemoveNIC(ctx context.Context, mac net.HardwareAddr) error {

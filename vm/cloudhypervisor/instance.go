@@ -11,6 +11,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/host/unixsock"
 	"github.com/torpor/torpor/vm"
@@ -27,6 +29,16 @@ type instance struct {
 }
 
 func (i *instance) work(name string) string { return filepath.Join(i.Dir, workDir, name) }
+
+// makeExchangeDir makes an empty directory that the hypervisor can write to, and cannot replace.
+func (i *instance) makeExchangeDir() (string, error) {
+	dir := i.work(exchangeDir)
+	var work unix.Stat_t
+	if err := errors.Join(unix.Stat(i.work(""), &work), os.RemoveAll(dir), os.Mkdir(dir, 0o700)); err != nil {
+		return "", err
+	}
+	return dir, errors.Join(os.Chown(dir, -1, int(work.Gid)), os.Chmod(dir, 0o770))
+}
 
 func (i *instance) State(ctx context.Context) (vm.State, error) {
 	i.Trim(vmproc.LogFile)
@@ -122,12 +134,12 @@ func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
 	}
 	// The hypervisor needs an existing, empty directory. Its files are complete only when it has
 	// answered the request; the event "snapshotted" comes too early.
-	theirs := i.work(exchangeDir)
-	defer os.RemoveAll(theirs)
-	if err := errors.Join(os.RemoveAll(theirs), os.Mkdir(theirs, 0o700)); err != nil {
+	theirs, err := i.makeExchangeDir()
+	if err != nil {
 		return nil, err
 	}
-	if err := put(ctx, i.api, "vm.snapshot", snapshotConfig{DestinationURL: "file://" + theirs}); err != nil {
+	defer os.RemoveAll(theirs)
+	if err := put(ctx, i.api, "vm.snapshot", snapshotConfig{DestinationURL: exchangeURL}); err != nil {
 		return nil, err
 	}
 
@@ -160,7 +172,8 @@ func take(from, to string) error {
 	if info, err := os.Lstat(to); err != nil || !info.Mode().IsRegular() {
 		return errors.Join(fmt.Errorf("the hypervisor left no plain file as %s", filepath.Base(from)), os.RemoveAll(to))
 	}
-	return nil
+	// Other VMs may come to share the file, so it must no longer be this hypervisor's.
+	return errors.Join(os.Chown(to, os.Geteuid(), os.Getegid()), os.Chmod(to, 0o600))
 }
 
 func (i *instance) DialAgent(ctx context.Context) (net.Conn, error) {

@@ -65,11 +65,10 @@ type measured struct {
 	onDisk string
 }
 
-func (m *measured) config() vmConfig {
-	c := configure(m.spec, m.driver.landlock)
+func (m *measured) config(in inJail) vmConfig {
+	c := configure(in.Spec)
 	if m.anonymous {
 		c.Memory = memoryConfig{Size: m.spec.MemoryBytes, Shared: true, THP: true}
-		c.LandlockRules = append(c.LandlockRules, landlockRule{"/dev/userfaultfd", "rw"})
 	}
 	return c
 }
@@ -79,6 +78,9 @@ func startMeasured(b *testing.B, a arrangement, mebibytes int64) *measured {
 	m := &measured{r, a, r.spec.MemoryFile}
 	r.spec.MemoryBytes = mebibytes << 20
 	r.runs(fmt.Sprintf(workload, mebibytes*4/10))
+	if a.anonymous {
+		r.driver.devices = append(r.driver.devices, "/dev/userfaultfd")
+	}
 	if a.inTmpfs {
 		dir := testenv.Value(os.MkdirTemp("/dev/shm", "torpor-"))(b) //nolint:usetesting // It must be a tmpfs.
 		b.Cleanup(func() { _ = os.RemoveAll(dir) })
@@ -86,7 +88,7 @@ func startMeasured(b *testing.B, a arrangement, mebibytes int64) *measured {
 	}
 
 	r.must(sparse.Reserve(r.spec.MemoryFile, r.spec.MemoryBytes))
-	r.keep(r.driver.launch(b.Context(), r.spec, func(i *instance) error { return i.boot(b.Context(), r.spec, m.config()) }))
+	r.keep(r.driver.launch(b.Context(), r.spec, "", func(i *instance, in inJail) error { return i.boot(b.Context(), in, m.config(in)) }))
 	r.run()
 	r.awaitConsole("filled")
 	return m
@@ -94,11 +96,11 @@ func startMeasured(b *testing.B, a arrangement, mebibytes int64) *measured {
 
 func (m *measured) process() procfs.Proc { return testenv.Value(procfs.NewProc(m.pid()))(m) }
 
-func (m *measured) restore(config vmConfig, mode string) {
+func (m *measured) restore(mode string) {
 	if m.inTmpfs {
 		m.must(sparse.Copy(m.Context(), m.spec.MemoryFile, m.onDisk))
 	}
-	m.keep(m.driver.launch(m.Context(), m.spec, func(i *instance) error { return i.restore(m.Context(), m.spec, config, m.spec.Dir, mode) }))
+	m.keep(m.driver.launch(m.Context(), m.spec, m.spec.Dir, func(i *instance, in inJail) error { return i.restore(m.Context(), in, m.config(in), mode) }))
 	m.run()
 }
 
@@ -126,7 +128,7 @@ func (m *measured) cycles(b *testing.B, mode string) {
 	totals := map[string]float64{}
 	// The first save also writes the pages that the boot dirtied.
 	m.save()
-	m.restore(m.config(), mode)
+	m.restore(mode)
 	for b.Loop() {
 		pause, safe := m.save()
 		f := testenv.Value(os.Open(m.onDisk))(b)
@@ -134,7 +136,7 @@ func (m *measured) cycles(b *testing.B, mode string) {
 
 		own := func() uint64 { return testenv.Value(testenv.Value(procfs.Self())(b).IO())(b).ReadBytes }
 		began, before := time.Now(), own()
-		m.restore(m.config(), mode)
+		m.restore(mode)
 		totals["wake-ms"] += float64(time.Since(began).Milliseconds())
 		totals["wake-read-MiB"] += float64(testenv.Value(m.process().IO())(b).ReadBytes+own()-before) / (1 << 20)
 		totals["pause-ms"] += float64(pause.Milliseconds())
@@ -147,13 +149,11 @@ func (m *measured) cycles(b *testing.B, mode string) {
 
 	// A fork maps a file privately. Without a file it has its own copy.
 	m.save()
-	fork := m.config()
-	if !m.anonymous {
-		fork.Memory.Zones[0].Shared = false
-	}
 	disk := m.spec.Disks[0].Path
 	m.must(sparse.Copy(b.Context(), disk+".parent", disk))
-	m.restore(fork, mode)
+	m.spec.CopyOnWrite = !m.anonymous
+	m.restore(mode)
+	m.spec.CopyOnWrite = false
 	time.Sleep(window / 2)
 	status := testenv.Value(m.process().NewStatus())(b)
 	private := status.RssAnon
@@ -162,7 +162,7 @@ func (m *measured) cycles(b *testing.B, mode string) {
 	}
 	b.ReportMetric(float64(private)/(1<<20), "fork-private-MiB")
 	m.must(errors.Join(m.vm.Stop(b.Context()), os.Rename(disk+".parent", disk)))
-	m.restore(m.config(), "Copy")
+	m.restore("Copy")
 }
 
 // running measures what the guest costs the disk, and how fast it is.

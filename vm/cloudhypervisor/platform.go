@@ -7,8 +7,6 @@ import (
 	"regexp"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/torpor/torpor/vm"
 	"github.com/torpor/torpor/vm/vmproc"
 )
@@ -17,9 +15,6 @@ const (
 	// supportedMajor is the first release that completes disk writes when it pauses, and the only one
 	// that the driver has been tested with.
 	supportedMajor = "53"
-	// landlockABI is the Landlock version, from Linux 6.2, that the hypervisor requires when Landlock
-	// is enabled.
-	landlockABI = 3
 )
 
 var versionLine = regexp.MustCompile(`^cloud-hypervisor v(\d+\.\d+(\.\d+)?)`)
@@ -52,11 +47,6 @@ func inspect(ctx context.Context, binary string) (p vm.Platform, err error) {
 	p.AddressBits = min(vmproc.HostAddressBits(), maxAddressBits)
 	p.CPU, p.Features, err = vmproc.HostCPU()
 	return p, err
-}
-
-func hasLandlock() bool {
-	abi, _, errno := unix.Syscall(unix.SYS_LANDLOCK_CREATE_RULESET, 0, 0, unix.LANDLOCK_CREATE_RULESET_VERSION)
-	return errno == 0 && abi >= landlockABI
 }
 
 func (d *driver) CanRestore(saved vm.Platform) error {

@@ -21,6 +21,7 @@ import (
 	"github.com/torpor/torpor/test/testenv"
 	"github.com/torpor/torpor/vm"
 	"github.com/torpor/torpor/vm/vmproc"
+	"github.com/torpor/torpor/vm/vmproc/jail"
 	"github.com/torpor/torpor/vm/vmtest"
 )
 
@@ -83,12 +84,17 @@ func TestABusyHypervisorIsNotADeadOne(t *testing.T) {
 
 func TestTheHypervisorCanWriteOnlyItsOwnFiles(t *testing.T) {
 	r := realRig(t)
-	if !r.driver.landlock {
-		testenv.Without(t, testenv.EmulatedHost, "missing: Landlock of Linux 6.2 or later")
+	if err := errors.Join(jail.CheckLandlock(), jail.CheckUsers(vmproc.KVMDevice)); err != nil {
+		testenv.Without(t, testenv.EmulatedHost, "missing: "+err.Error())
 	}
 	r.boot()
 	for range 2 {
-		err := put(t.Context(), r.vm.api, "vm.snapshot", snapshotConfig{DestinationURL: "file://" + t.TempDir()})
+		status := testenv.Value(testenv.Value(procfs.NewProc(r.pid()))(t).NewStatus())(t)
+		if !jail.IsUser(status.UIDs[1]) || status.CapEff != 0 {
+			t.Errorf("it runs as %d, with the capabilities %x", status.UIDs[1], status.CapEff)
+		}
+		// Every user may write there.
+		err := put(t.Context(), r.vm.api, "vm.snapshot", snapshotConfig{DestinationURL: "file:///dev/shm"})
 		testenv.Refused(t, err, "Permission denied")
 		r.cycle()
 	}
@@ -120,10 +126,12 @@ func TestAGuestFromAHostWithNarrowerAddressesKeepsItsDevices(t *testing.T) {
 	if saved.TSCKHz == 0 {
 		t.Error("the TSC frequency is not recorded")
 	}
-	config := configure(r.spec, r.driver.landlock)
-	config.CPUs.AddressBits = saved.AddressBits
 	r.must(vmproc.FreshMemory(r.spec))
-	r.keep(r.driver.launch(t.Context(), r.spec, func(i *instance) error { return i.boot(t.Context(), r.spec, config) }))
+	r.keep(r.driver.launch(t.Context(), r.spec, "", func(i *instance, in inJail) error {
+		config := configure(in.Spec)
+		config.CPUs.AddressBits = saved.AddressBits
+		return i.boot(t.Context(), in, config)
+	}))
 	id := r.run()
 	testenv.Value(r.vm.Save(t.Context(), r.spec.Dir))(t)
 	r.must(r.vm.Stop(t.Context()))

@@ -16,8 +16,6 @@ import (
 	"testing/synctest"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/torpor/torpor/internal/host/unixsock"
 	"github.com/torpor/torpor/test/testenv"
 	"github.com/torpor/torpor/vm"
@@ -55,10 +53,11 @@ func script(r *rig, awaitGuest, removed func()) {
 		r.must(errors.Join(do(), do()))
 	}
 
-	missing := r.spec
-	missing.Disks = []vm.Disk{{Path: filepath.Join(r.spec.Dir, "absent")}}
-	_, err := r.driver.Boot(ctx, missing)
-	testenv.Refused(r, err, "vm.boot: 500", "No such file")
+	unbootable := r.spec
+	unbootable.Kernel = filepath.Join(r.spec.Dir, "empty")
+	r.must(os.WriteFile(unbootable.Kernel, nil, 0o600))
+	_, err := r.driver.Boot(ctx, unbootable)
+	testenv.Refused(r, err, "vm.boot: 500")
 
 	r.spec.NICs = []vm.NIC{nic(1)}
 	r.boot()
@@ -101,9 +100,6 @@ func (r *rig) generalise(text []byte) []byte {
 
 func TestExchangesWithTheRealBinary(t *testing.T) {
 	r := realRig(t)
-	// As on a real host, the hypervisor finds its taps in sysfs.
-	r.must(unix.Mount("sysfs", "/sys", "sysfs", 0, ""))
-	defer func() { r.must(unix.Unmount("/sys", unix.MNT_DETACH)) }()
 	r.plug(nic(1), nic(2))
 
 	var seen []exchange
@@ -156,13 +152,16 @@ func recorded(t *testing.T) (exchanges []exchange) {
 func stub(t *testing.T, version string) string {
 	path := filepath.Join(t.TempDir(), "cloud-hypervisor")
 	text := "#!/bin/sh\n[ \"$1\" = --version ] && exec echo '" + version + "'\nexec /bin/sleep 600\n"
-	testenv.Must(t, os.WriteFile(path, []byte(text), 0o700))
+	testenv.Must(t, os.WriteFile(path, []byte(text), 0o755))
 	return path
 }
 
 func TestReplayOfTheRealBinary(t *testing.T) {
 	r, left := newRig(t, stub(t, "cloud-hypervisor v53.0.0")), recorded(t)
-	r.driver.landlock = bytes.Contains(left[1].Request, []byte(`"landlock_enable":true`))
+	testenv.Isolated(t)
+	r.driver.devices = nil
+	r.plug(nic(1), nic(2))
+	r.must(errors.Join(os.WriteFile(r.spec.Kernel, nil, 0o600), os.WriteFile(r.spec.Initramfs, nil, 0o600)))
 	r.driver.connect = func(string) http.RoundTripper {
 		return roundTripper(func(request *http.Request) (*http.Response, error) {
 			got := r.describe(request)

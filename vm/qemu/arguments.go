@@ -2,22 +2,25 @@ package qemu
 
 import (
 	"fmt"
-	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/vm"
-	"github.com/torpor/torpor/vm/vmproc"
 )
 
 const ramID = "ram"
 
-// arguments builds the command line of a paused VM.
+// descriptors are the numbers under which QEMU inherits its listening sockets and its taps.
+type descriptors struct {
+	monitor, agent int
+	taps           []int
+}
+
+// arguments builds the command line of a paused VM. The spec has the paths by which QEMU opens its files.
 //
 // The devices and their order are part of the snapshot format: saved state
 // loads only into the same set.
-func (d *driver) arguments(spec vm.Spec, p vm.Platform) []string {
+func (d *driver) arguments(spec vm.Spec, p vm.Platform, fds descriptors) []string {
 	cpu, accelerator := emulatedCPU, d.emulator()
 	if p.Accelerator == KVM {
 		cpu, accelerator = "host", KVM
@@ -36,12 +39,12 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform) []string {
 		"-cpu", cpu,
 		"-smp", strconv.Itoa(spec.CPUs),
 		"-m", fmt.Sprintf("%dB", spec.MemoryBytes),
-		"-object", fmt.Sprintf("memory-backend-file,id=%s,share=%s,size=%d,mem-path=%s", ramID, share, spec.MemoryBytes, escape(spec.MemoryFile)),
-		// Socket paths are relative to the working directory, because they must be short.
-		"-qmp", "unix:" + qmpSocket + ",server=on,wait=off",
+		"-object", fmt.Sprintf("memory-backend-file,id=%s,share=%s,size=%d,mem-path=%s", ramID, share, spec.MemoryBytes, spec.MemoryFile),
+		"-chardev", fmt.Sprint("socket,id=monitor,server=on,wait=off,fd=", fds.monitor),
+		"-mon", "chardev=monitor,mode=control",
 		"-chardev", "stdio,id=console,signal=off",
 		"-serial", "chardev:console",
-		"-chardev", "socket,id=agent,server=on,wait=off,path=" + agentSocket,
+		"-chardev", fmt.Sprint("socket,id=agent,server=on,wait=off,fd=", fds.agent),
 		"-device", "virtio-serial-pci,max_ports=4",
 		"-device", "virtserialport,chardev=agent,name=" + guest.PortName,
 		"-device", "virtio-rng-pci",
@@ -61,16 +64,12 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform) []string {
 		args = append(args,
 			// With werror=enospc, a write that finds the host's disk full pauses the guest. Without
 			// drop-cache=off, a restore would drop the disk from the host's page cache.
-			"-drive", fmt.Sprintf("if=none,id=disk%d,format=raw,werror=enospc,%s,file.driver=file,file.drop-cache=off,file.filename=%s", n, access, escape(disk.Path)),
+			"-drive", fmt.Sprintf("if=none,id=disk%d,format=raw,werror=enospc,%s,file.driver=file,file.drop-cache=off,file.filename=%s", n, access, disk.Path),
 			"-device", fmt.Sprintf("virtio-blk-pci,drive=disk%d", n))
 	}
 	for n, nic := range spec.NICs {
-		tap := "script=no,downscript=no,ifname=" + escape(nic.Tap)
-		if nic.Open != nil {
-			tap = fmt.Sprint("fd=", vmproc.FirstExtraFD+slices.Index(vmproc.OpenTaps(spec), nic.Open))
-		}
 		args = append(args,
-			"-netdev", fmt.Sprintf("tap,id=net%d,%s", n, tap),
+			"-netdev", fmt.Sprintf("tap,id=net%d,fd=%d", n, fds.taps[n]),
 			// The NIC has no boot ROM, because the ROM's size is part of the saved state and differs
 			// between QEMU builds.
 			"-device", fmt.Sprintf("virtio-net-pci,netdev=net%d,mac=%s,romfile=", n, nic.MAC))
@@ -93,6 +92,3 @@ func (d *driver) emulator() string {
 	}
 	return options
 }
-
-// escape doubles commas, so that a value cannot end its QEMU option early.
-func escape(value string) string { return strings.ReplaceAll(value, ",", ",,") }

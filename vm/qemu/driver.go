@@ -5,11 +5,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"os/exec"
 	"path/filepath"
 
+	"github.com/torpor/torpor/internal/host/unixsock"
 	"github.com/torpor/torpor/vm"
 	"github.com/torpor/torpor/vm/vmproc"
+	"github.com/torpor/torpor/vm/vmproc/jail"
 )
 
 // Name identifies this driver in vm.Platform.Hypervisor.
@@ -65,7 +68,7 @@ func (d *driver) Boot(ctx context.Context, spec vm.Spec) (vm.Instance, error) {
 	if err := vmproc.FreshMemory(spec); err != nil {
 		return nil, err
 	}
-	return d.launch(ctx, spec, d.arguments(spec, d.platform), func(*instance) error { return nil })
+	return d.launch(ctx, spec, d.platform, nil, func(*instance) error { return nil })
 }
 
 func (d *driver) Restore(ctx context.Context, spec vm.Spec, from vm.Saved) (vm.Instance, error) {
@@ -75,8 +78,7 @@ func (d *driver) Restore(ctx context.Context, spec vm.Spec, from vm.Saved) (vm.I
 	if err := vmproc.SavedMemory(spec); err != nil {
 		return nil, err
 	}
-	args := append(d.arguments(spec, from.Platform), "-incoming", "defer")
-	return d.launch(ctx, spec, args, func(i *instance) error { return i.load(ctx, from.Dir) })
+	return d.launch(ctx, spec, from.Platform, []string{"-incoming", "defer"}, func(i *instance) error { return i.load(ctx, from.Dir) })
 }
 
 func supported(spec vm.Spec) error {
@@ -98,22 +100,69 @@ func Adopt(_ context.Context, dir string) (vm.Instance, error) {
 }
 
 // launch starts QEMU paused, waits for its monitor, and runs prepare.
-func (d *driver) launch(ctx context.Context, spec vm.Spec, args []string, prepare func(*instance) error) (vm.Instance, error) {
-	cmd := exec.Command(d.binary, args...) //nolint:noctx // The VM outlives every context.
-	cmd.Dir, cmd.ExtraFiles = spec.Dir, vmproc.OpenTaps(spec)
-	proc, err := vmproc.Start(ctx, spec, cmd, func(proc *vmproc.Process) error {
-		i := &instance{proc}
-		answers := func() bool {
-			_, err := i.State(ctx)
-			return err == nil
-		}
-		if err := proc.Await(ctx, answers); err != nil {
-			return err
-		}
-		return prepare(i)
+func (d *driver) launch(ctx context.Context, spec vm.Spec, p vm.Platform, moreArgs []string, prepare func(*instance) error) (vm.Instance, error) {
+	j := jail.New(Devices(p.Accelerator)...)
+	defer j.Close()
+	theirs := vmproc.Admit(j, spec)
+	if spec.CopyOnWrite {
+		theirs.MemoryFile = j.SharePrivately(spec.MemoryFile)
+	} else {
+		theirs.MemoryFile = j.Own(spec.MemoryFile)
+	}
+	taps, release, err := vmproc.OpenTaps(spec.NICs...)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	// QEMU gets its sockets ready made, so that it needs no directory to write to.
+	monitor, monitorErr := listen(filepath.Join(spec.Dir, qmpSocket))
+	agent, agentErr := listen(filepath.Join(spec.Dir, agentSocket))
+	closeSockets := func() { _, _ = monitor.Close(), agent.Close() } // Closing a nil or closed file only returns an error.
+	defer closeSockets()
+	if err := errors.Join(monitorErr, agentErr); err != nil {
+		return nil, err
+	}
+	fds := descriptors{monitor: j.Inherit(monitor), agent: j.Inherit(agent)}
+	for _, tap := range taps {
+		fds.taps = append(fds.taps, j.Inherit(tap))
+	}
+
+	proc, err := vmproc.Start(ctx, spec, vmproc.Launch{
+		Jail: j, Program: d.binary, Args: append(d.arguments(theirs, p, fds), moreArgs...),
+		Prepare: func(proc *vmproc.Process) error {
+			// With these copies open, a call would go on waiting after QEMU has exited.
+			closeSockets()
+			i := &instance{proc}
+			answers := func() bool {
+				_, err := i.State(ctx)
+				return err == nil
+			}
+			if err := proc.Await(ctx, answers); err != nil {
+				return err
+			}
+			return prepare(i)
+		},
 	})
 	if err != nil {
 		return nil, fmt.Errorf("start QEMU: %w", err)
 	}
 	return &instance{proc}, nil
+}
+
+// Devices lists those that a hypervisor with the accelerator needs.
+func Devices(accelerator string) []string {
+	if accelerator == KVM {
+		return []string{vmproc.KVMDevice}
+	}
+	return nil
+}
+
+// listen returns a listening socket at path.
+func listen(path string) (*os.File, error) {
+	listener, err := unixsock.Listen(path)
+	if err != nil {
+		return nil, err
+	}
+	defer listener.Close()
+	return listener.File()
 }

@@ -75,11 +75,17 @@ func (i *instance) Resume(ctx context.Context) error {
 			return err
 		}
 		// Without free space, the guest would appear to run and then pause again at once.
-		if now.Status == diskFullStatus && !sparse.CanAllocate(i.Dir, roomToResume) {
+		if now.Status == diskFullStatus && !hasRoom(i.Dir) {
 			return vm.ErrDiskFull
 		}
 		return m.run("cont", nil)
 	})
+}
+
+// hasRoom leaves out the blocks that a file system reserves for root, which QEMU cannot use.
+func hasRoom(dir string) bool {
+	_, free, err := sparse.Space(dir)
+	return (err != nil || free >= roomToResume) && sparse.CanAllocate(dir, roomToResume)
 }
 
 // WaitsForDisk implements vm.DiskWaiter.

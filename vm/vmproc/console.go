@@ -14,13 +14,9 @@ import (
 	"github.com/torpor/torpor/internal/host/process"
 )
 
-const (
-	// keyboardFD is the descriptor in which a hypervisor holds the writing end of its own console
-	// input, so that a restarted daemon can find it.
-	keyboardFD = process.LockFD + 1
-	// FirstExtraFD is the descriptor number that a hypervisor gets for the first of cmd.ExtraFiles.
-	FirstExtraFD = keyboardFD + 1
-)
+// keyboardFD is the descriptor in which a hypervisor holds the writing end of its own console
+// input, so that a restarted daemon can find it.
+const keyboardFD = process.LockFD + 1
 
 // wireConsole makes the standard input and output of cmd the guest's serial port.
 // The input is a terminal, because Cloud Hypervisor reads nothing else.
@@ -39,19 +35,25 @@ func wireConsole(cmd *exec.Cmd, log string) (release func(), err error) {
 		return nil, err
 	}
 	cmd.Stdin, cmd.Stdout = input, output
-	cmd.ExtraFiles = append([]*os.File{keyboard}, cmd.ExtraFiles...)
+	process.Pass(cmd, keyboardFD, keyboard)
 	return release, nil
 }
 
 // Keyboard implements vm.Console.
 func (p *Process) Keyboard() (io.WriteCloser, error) {
-	fd, err := unix.Open(fmt.Sprintf("/proc/%d/fd/%d", p.proc.PID(), keyboardFD), unix.O_WRONLY|unix.O_NOCTTY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	// A copy of the descriptor gives no access that the hypervisor lacks, as opening its file again could.
+	copied, err := p.proc.Descriptor(keyboardFD, "the console")
 	if err != nil {
-		return nil, fmt.Errorf("open the console: %w", err)
+		return nil, err
 	}
-	keyboard := os.NewFile(uintptr(fd), "console")
-	if !term.IsTerminal(fd) || p.exited() {
-		return nil, errors.Join(errors.New("the VM's console takes no input"), keyboard.Close())
+	defer copied.Close()
+	fd, err := unix.FcntlInt(copied.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
 	}
-	return keyboard, nil
+	if !term.IsTerminal(fd) || unix.SetNonblock(fd, true) != nil {
+		return nil, errors.Join(errors.New("the VM's console takes no input"), unix.Close(fd))
+	}
+	// Only a file that does not block when it is made can be closed in the middle of a write.
+	return os.NewFile(uintptr(fd), "console"), nil
 }

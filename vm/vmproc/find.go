@@ -19,6 +19,7 @@ import (
 
 	"github.com/torpor/torpor/internal/host/process"
 	"github.com/torpor/torpor/internal/host/unixsock"
+	"github.com/torpor/torpor/vm/vmproc/jail"
 )
 
 const (
@@ -37,6 +38,8 @@ type Found struct {
 	Dir string
 	// PID is the hypervisor's process ID.
 	PID int
+	// User is its user ID.
+	User uint64
 	// Now is the current path of that directory. It equals Dir unless someone has moved the directory.
 	// It is empty if the directory was deleted, or was moved out of the mount through which the
 	// hypervisor opened it. systemd's StateDirectory= is such a mount.
@@ -48,7 +51,7 @@ type Found struct {
 	started uint64
 }
 
-// Find lists the hypervisors that this user started in a directory root/ID/run,
+// Find lists the hypervisors that a daemon started in a directory root/ID/run,
 // also if that has since been moved or deleted.
 //
 // It misses one case: a Cloud Hypervisor without dirVariable whose directory was
@@ -107,9 +110,11 @@ func identify(proc procfs.Proc, root string) (Found, bool) {
 	keyboard, _ := os.Readlink(procPath(proc, "fd", fmt.Sprint(keyboardFD)))
 	status, err := proc.NewStatus()
 	hasConsole := filepath.Base(keyboard) == "ptmx" || strings.HasPrefix(keyboard, "/dev/pts/")
-	if err != nil || status.UIDs[0] != uint64(os.Getuid()) || !hasConsole {
+	if err != nil || status.UIDs[0] != uint64(os.Getuid()) && !jail.IsUser(status.UIDs[0]) || !hasConsole {
 		return found, false
 	}
+
+	found.User = status.UIDs[0]
 
 	lockPath, _ := os.Readlink(procPath(proc, "fd", fmt.Sprint(process.LockFD)))
 	lockPath, found.Deleted = strings.CutSuffix(lockPath, " (deleted)")

@@ -4,9 +4,13 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 
+	"github.com/creack/pty"
+
+	"github.com/torpor/torpor/internal/host/process"
 	"github.com/torpor/torpor/test/testenv"
 	"github.com/torpor/torpor/vm"
 	"github.com/torpor/torpor/vm/qemu"
@@ -18,19 +22,32 @@ func TestMain(m *testing.M) { os.Exit(testenv.Main(m.Run)) }
 // starter starts a hypervisor whose guest never runs.
 type starter func(*testing.T, vm.Spec) <-chan struct{}
 
-// startQEMU runs the real QEMU through env(1), with the given arguments for env.
-func startQEMU(env string) starter {
-	return func(t *testing.T, spec vm.Spec) <-chan struct{} {
-		testenv.Tools(t)
-		wrapper := filepath.Join(t.TempDir(), "qemu")
-		script := "#!/bin/sh\nexec /usr/bin/env " + env + " " + testenv.Value(exec.LookPath(qemu.Program))(t) + ` "$@"`
-		testenv.Must(t, os.WriteFile(wrapper, []byte(script), 0o700))
-		testenv.Must(t, os.WriteFile(spec.Firmware, make([]byte, 64<<10), 0o600))
-		driver := testenv.Value(qemu.New(t.Context(), wrapper, qemu.TCG))(t)
-		instance := testenv.Value(driver.Boot(t.Context(), spec))(t)
-		t.Cleanup(func() { _ = instance.Stop(t.Context()) })
-		return instance.Done()
-	}
+func startQEMU(t *testing.T, spec vm.Spec) <-chan struct{} {
+	testenv.Tools(t)
+	testenv.Must(t, os.WriteFile(spec.Firmware, make([]byte, 64<<10), 0o600))
+	instance := testenv.Value(testenv.Value(qemu.New(t.Context(), qemu.Program, qemu.TCG))(t).Boot(t.Context(), spec))(t)
+	t.Cleanup(func() { _ = instance.Stop(t.Context()) })
+	return instance.Done()
+}
+
+// startAsEarlier runs QEMU as the release ba9b68e did: as the daemon's user, with no environment, and with the path of its memory file.
+func startAsEarlier(t *testing.T, spec vm.Spec) <-chan struct{} {
+	testenv.Tools(t)
+	cmd := exec.CommandContext(t.Context(), qemu.Program, "-S", "-nodefaults", "-display", "none", "-machine", "none",
+		"-object", "memory-backend-file,id=ram,size=4096,mem-path="+strings.ReplaceAll(spec.MemoryFile, ",", ",,"))
+	cmd.Env = []string{}
+	input, keyboard, err := pty.Open()
+	testenv.Must(t, err)
+	defer input.Close()
+	defer keyboard.Close()
+	process.Pass(cmd, process.LockFD+1, keyboard)
+	started := testenv.Value(process.Start(spec.Dir, cmd))(t)
+	t.Cleanup(func() { _ = started.Stop(t.Context(), syscall.SIGKILL) })
+	testenv.Eventually(t, func() error {
+		_, err := os.Stat(spec.MemoryFile)
+		return err
+	})
+	return started.Done()
 }
 
 func specIn(t *testing.T, dir string) vm.Spec {
@@ -54,8 +71,8 @@ func findOne(t *testing.T, root, dir, now string, deleted bool) vmproc.Found {
 
 func TestAHypervisorIsFoundWhateverBecomesOfItsDirectory(t *testing.T) {
 	for name, start := range map[string]starter{
-		"started today": startQEMU(""),
-		"started by an earlier release, with no environment": startQEMU("-i"),
+		"started today":                 startQEMU,
+		"started by an earlier release": startAsEarlier,
 	} {
 		t.Run(name, func(t *testing.T) {
 			base := t.TempDir()
@@ -102,7 +119,7 @@ func TestAHypervisorIsFoundAfterItsDirectoryHasLeftItsMount(t *testing.T) {
 	testenv.Must(t, syscall.Mount(filepath.Join(base, "vms"), root, "", syscall.MS_BIND, ""))
 	t.Cleanup(func() { _ = syscall.Unmount(root, syscall.MNT_DETACH) })
 	spec := specIn(t, filepath.Join(root, "one"))
-	startQEMU("-i")(t, spec)
+	startAsEarlier(t, spec)
 
 	testenv.Must(t, os.Rename(filepath.Join(base, "vms", "one"), filepath.Join(base, "away")))
 	testenv.Must(t, findOne(t, root, spec.Dir, "", false).Kill(t.Context()))

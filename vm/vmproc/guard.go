@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"os"
-	"os/exec"
 	"path/filepath"
 
 	"github.com/torpor/torpor/vm"
@@ -15,7 +14,7 @@ import (
 const cgroupLink = "cgroup.link"
 
 // StartGuarded is like Start, but the hypervisor's writes wait while the disk is full.
-func StartGuarded(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, prepare func(*Process) error) (*Process, error) {
+func StartGuarded(ctx context.Context, spec vm.Spec, l Launch) (*Process, error) {
 	link := filepath.Join(spec.Dir, cgroupLink)
 	err := os.RemoveAll(link)
 	if err == nil && spec.Cgroup != "" {
@@ -24,7 +23,8 @@ func StartGuarded(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, prepare func
 	if err != nil {
 		return nil, err
 	}
-	return start(ctx, spec, cmd, diskguard.StartFiltered, func(p *Process) error {
+	prepare := l.Prepare
+	l.Prepare = func(p *Process) error {
 		guard, err := p.openGuard()
 		if err != nil {
 			return err
@@ -35,7 +35,8 @@ func StartGuarded(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, prepare func
 		go func() { guarded <- p.ensure(ctx, guard) }()
 		err = prepare(p)
 		return errors.Join(err, <-guarded)
-	})
+	}
+	return start(ctx, spec, l, diskguard.StartFiltered)
 }
 
 func (p *Process) openGuard() (*diskguard.Guard, error) {

@@ -16,6 +16,7 @@ import (
 	"github.com/torpor/torpor/internal/base/backoff"
 	"github.com/torpor/torpor/internal/host/process"
 	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/vmproc/jail"
 )
 
 const (
@@ -56,13 +57,26 @@ func vacant(dir string) error {
 	return fmt.Errorf("start a VM in %s: %w", dir, process.ErrRunning)
 }
 
-// Start runs cmd and then prepare. If either fails, no process is left behind, and the error includes
-// the end of the hypervisor's log.
-func Start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, prepare func(*Process) error) (*Process, error) {
-	return start(ctx, spec, cmd, process.Start, prepare)
+// Launch says how a hypervisor is started.
+type Launch struct {
+	Jail    *jail.Jail
+	Program string
+	Args    []string
+	// Prepare is called once the process runs.
+	Prepare func(*Process) error
 }
 
-func start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, run func(string, *exec.Cmd) (*process.Process, error), prepare func(*Process) error) (*Process, error) {
+// Start runs a hypervisor and prepares it. If either fails, no process is left behind, and the error includes
+// the end of the hypervisor's log.
+func Start(ctx context.Context, spec vm.Spec, l Launch) (*Process, error) {
+	return start(ctx, spec, l, process.Start)
+}
+
+func start(ctx context.Context, spec vm.Spec, l Launch, run func(string, *exec.Cmd, ...func() error) (*process.Process, error)) (*Process, error) {
+	cmd, err := l.Jail.Command(l.Program, l.Args...)
+	if err != nil {
+		return nil, err
+	}
 	if err := noteMemory(spec); err != nil {
 		return nil, err
 	}
@@ -85,15 +99,15 @@ func start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, run func(string, *e
 			return nil, err
 		}
 		defer cgroup.Close()
-		cmd.SysProcAttr = &syscall.SysProcAttr{UseCgroupFD: true, CgroupFD: int(cgroup.Fd())}
+		cmd.SysProcAttr.UseCgroupFD, cmd.SysProcAttr.CgroupFD = true, int(cgroup.Fd())
 	}
-	proc, err := run(spec.Dir, cmd)
+	proc, err := run(spec.Dir, cmd, l.Jail.Restrict)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("%s: %w", l.Program, err)
 	}
 
 	p := &Process{spec.Dir, proc}
-	if err := prepare(p); err != nil {
+	if err := l.Prepare(p); err != nil {
 		err = errors.Join(err, p.Stop(context.WithoutCancel(ctx)))
 		p.Release()
 		if said, _ := os.ReadFile(log.Name()); len(said) > 0 {
@@ -102,16 +116,6 @@ func start(ctx context.Context, spec vm.Spec, cmd *exec.Cmd, run func(string, *e
 		return nil, err
 	}
 	return p, nil
-}
-
-// OpenTaps returns the already open taps in spec, in the order of their NICs.
-func OpenTaps(spec vm.Spec) (taps []*os.File) {
-	for _, nic := range spec.NICs {
-		if nic.Open != nil {
-			taps = append(taps, nic.Open)
-		}
-	}
-	return taps
 }
 
 // Await polls until holds returns true. It fails if the process exits first.

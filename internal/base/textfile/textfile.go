@@ -2,6 +2,7 @@
 package textfile
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -19,9 +20,18 @@ func Read(path string, most int64) (string, error) {
 		return "", err
 	}
 	defer f.Close()
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(f, unicode.BOMOverride(transform.Nop)), most+1))
+	text, err := Decode(f, most)
+	if _, named := errors.AsType[*os.PathError](err); err != nil && !named {
+		err = &os.PathError{Op: "read", Path: path, Err: err}
+	}
+	return text, err
+}
+
+// Decode is like Read, for the content of such a file.
+func Decode(content io.Reader, most int64) (string, error) {
+	text, err := io.ReadAll(io.LimitReader(transform.NewReader(content, unicode.BOMOverride(transform.Nop)), most+1))
 	if err == nil && int64(len(text)) > most {
-		err = &os.PathError{Op: "read", Path: path, Err: fmt.Errorf("it is larger than %d KiB", most>>10)}
+		err = fmt.Errorf("it is larger than %d KiB", most>>10)
 	}
 	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(text)), err
 }

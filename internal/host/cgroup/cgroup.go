@@ -48,6 +48,17 @@ func Open(path string) (Tree, error) {
 	return Tree(path), nil
 }
 
+// Vacate moves a cgroup's own processes into a child, since only a cgroup without any can enable controllers for its children.
+func Vacate(dir string) error {
+	const child = "holder"
+	own, err := os.ReadFile(filepath.Join(dir, "cgroup.procs"))
+	err = errors.Join(err, os.MkdirAll(filepath.Join(dir, child), 0o755))
+	for pid := range strings.FieldsSeq(string(own)) {
+		err = errors.Join(err, set(filepath.Join(dir, child), "cgroup.procs", pid))
+	}
+	return err
+}
+
 func set(dir, name, value string) error {
 	return os.WriteFile(filepath.Join(dir, name), []byte(value), 0o644)
 }

@@ -44,8 +44,17 @@ type Process struct {
 	done  chan struct{}
 }
 
-// Start runs cmd in a session of its own, as the owner of dir.
-func Start(dir string, cmd *exec.Cmd) (*Process, error) {
+// Pass has cmd inherit a file as the descriptor fd, which is at least LockFD.
+func Pass(cmd *exec.Cmd, fd int, file *os.File) {
+	for len(cmd.ExtraFiles) <= fd-LockFD {
+		cmd.ExtraFiles = append(cmd.ExtraFiles, nil)
+	}
+	cmd.ExtraFiles[fd-LockFD] = file
+}
+
+// Start runs cmd in a session of its own, as the owner of dir. The restrictions are called on the thread that starts
+// the program, which inherits what they do to that thread. The rest of the calling process is not affected.
+func Start(dir string, cmd *exec.Cmd, restrictions ...func() error) (*Process, error) {
 	lock, err := Lock(dir)
 	if err != nil {
 		return nil, err
@@ -56,14 +65,34 @@ func Start(dir string, cmd *exec.Cmd) (*Process, error) {
 		cmd.SysProcAttr = &syscall.SysProcAttr{}
 	}
 	cmd.SysProcAttr.Setsid = true
-	cmd.ExtraFiles = append([]*os.File{lock}, cmd.ExtraFiles...)
-	if err := cmd.Start(); err != nil {
+	Pass(cmd, LockFD, lock)
+	if err := onSpareThread(append(restrictions, cmd.Start)); err != nil {
 		return nil, err
 	}
 	// The PID file is only a hint that saves Find a search, so an error is ignored.
 	_ = os.WriteFile(filepath.Join(dir, pidFile), []byte(strconv.Itoa(cmd.Process.Pid)), 0o600)
 
 	return reap(cmd)
+}
+
+// onSpareThread takes the steps until one fails, on a thread that ends afterwards.
+func onSpareThread(steps []func() error) error {
+	result := make(chan error)
+	go func() {
+		// Go ends a thread whose goroutine exits while it is locked, unless it is the main thread.
+		runtime.LockOSThread()
+		if unix.Gettid() == os.Getpid() {
+			defer runtime.UnlockOSThread()
+			result <- onSpareThread(steps)
+			return
+		}
+		var err error
+		for n := 0; n < len(steps) && err == nil; n++ {
+			err = steps[n]()
+		}
+		result <- err
+	}()
+	return <-result
 }
 
 // StartUnowned starts a program that has no directory and exits by itself. The channel is closed when

@@ -1,5 +1,5 @@
 // Package unixsock uses Unix sockets at paths of any length. A socket address holds only 108 bytes, so
-// the socket's directory is referred to through /proc/self/fd.
+// the socket or its directory is referred to through /proc/self/fd.
 package unixsock
 
 import (
@@ -10,13 +10,22 @@ import (
 	"os"
 	"path/filepath"
 	"syscall"
+
+	"golang.org/x/sys/unix"
 )
 
-// Dial connects to the socket at path.
+// Dial connects to the socket at path. It follows no link there, which a hypervisor could point at another VM's socket.
 func Dial(ctx context.Context, path string) (net.Conn, error) {
-	return viaDir(path, func(short string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "unix", short)
-	})
+	socket, err := os.OpenFile(path, unix.O_PATH|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer socket.Close()
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", fmt.Sprint("/proc/self/fd/", socket.Fd()))
+	if err != nil {
+		return nil, fmt.Errorf("socket %s: %w", path, err)
+	}
+	return conn, nil
 }
 
 // Transport sends HTTP requests to the socket at path. It closes the connection after each request,
@@ -64,26 +73,16 @@ func Listen(path string) (*net.UnixListener, error) {
 	if err := os.RemoveAll(path); err != nil {
 		return nil, err
 	}
-	return viaDir(path, func(short string) (*net.UnixListener, error) {
-		l, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: short})
-		if err == nil {
-			// Do not unlink on close, because by then the descriptor number in the path may refer to
-			// another directory.
-			l.SetUnlinkOnClose(false)
-		}
-		return l, err
-	})
-}
-
-func viaDir[T any](path string, open func(short string) (T, error)) (sock T, err error) {
 	dir, err := os.Open(filepath.Dir(path))
 	if err != nil {
-		return sock, err
+		return nil, err
 	}
 	defer dir.Close()
-	sock, err = open(fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), filepath.Base(path)))
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), filepath.Base(path))})
 	if err != nil {
-		return sock, fmt.Errorf("socket %s: %w", path, err)
+		return nil, fmt.Errorf("socket %s: %w", path, err)
 	}
-	return sock, nil
+	// By the time it is closed, the descriptor's number in its path may refer to another directory.
+	listener.SetUnlinkOnClose(false)
+	return listener, nil
 }

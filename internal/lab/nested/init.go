@@ -21,6 +21,7 @@ const (
 	shareOptions = "trans=virtio,version=9p2000.L,msize=512000"
 	// scratchDir is where the scratch disk is mounted. It hides nothing that a command needs from this machine.
 	scratchDir = "/run"
+	kvmGroup   = 36
 )
 
 // IsInit reports whether this program was started as the emulated host's first process.
@@ -47,6 +48,8 @@ func runJob() error {
 	err := errors.Join(
 		unix.Mount("/dev/vda", scratchDir, "ext4", 0, "noinit_itable"),
 		unix.Mount("cgroup2", "/sys/fs/cgroup", "cgroup2", 0, ""),
+		// udev gives the device to a group on a real host.
+		os.Chown("/dev/kvm", 0, kvmGroup), os.Chmod("/dev/kvm", 0o660),
 		os.Mkdir(shared, 0o700),
 		unix.Mount("job", shared, "9p", 0, shareOptions))
 	if err != nil {

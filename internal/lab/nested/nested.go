@@ -42,6 +42,8 @@ var drivers = []string{
 	"nf_tables", "nft_reject_ipv4", "nft_chain_nat", "nft_masq", "sch_ingress", "sch_tbf", "cls_bpf",
 	// NetworkPolicies, bandwidth and kube-proxy need these.
 	"br_netfilter", "nft_ct", "nf_conntrack_netlink", "ifb", "cls_u32", "act_mirred", "nft_nat", "nft_numgen", "nft_fib_ipv4", "nft_fib_ipv6", "nft_reject_ipv6",
+	// The test of the package installs it on an overlay.
+	"overlay",
 }
 
 type job struct {

@@ -152,7 +152,7 @@ func (c Cache) HostKernel(ctx context.Context, out io.Writer) (string, error) {
 		return kernel, nil
 	}
 	err := c.install(ctx, out, []tool{{"a host kernel", "the distribution's kernel package", false, func(ctx context.Context) error {
-		// Debian 12's standard kernel is too old for the Landlock that Cloud Hypervisor asks for.
+		// Debian 12's standard kernel is too old for parts of Landlock.
 		return (&apt{cache: c}).installKernel(ctx, dir, "linux-image-6.12-amd64", "linux-image-amd64", "linux-image-generic")
 	}}})
 	if err != nil {

@@ -78,7 +78,7 @@ func (s Source) MachineFor(blank state.Machine) state.Machine {
 	}
 	m.MAC, m.Address = blank.MAC, netip.Addr{}
 	m.MachineID = hex.EncodeToString(id)
-	m.Template = false
+	m.Template, m.TemplateFor = false, nil
 	m.ForgetRestarts()
 	m.Memory = state.Memory{}
 	if from := s.Machine.Memory; s.Machine.HasAgent() {
@@ -113,15 +113,15 @@ func (s Source) Branch(ctx context.Context, dir string) error {
 	return errors.Join(snapshot.Inherit(dir, s.Dir), durable.Sync(dir))
 }
 
-// Publish makes the empty directory dir a template that any namespace may clone. The template reuses
-// none of the VM's blobs, which may hold pages that the guest has since overwritten.
-func (s Source) Publish(dir string) error {
+// Publish makes the empty directory dir a template that the given namespaces may clone, or all if there are none.
+// The template reuses none of the VM's blobs, which may hold pages that the guest has since overwritten.
+func (s Source) Publish(dir string, namespaces []string) error {
 	for _, name := range s.Files {
 		if err := os.Link(filepath.Join(s.Dir, name), filepath.Join(dir, name)); err != nil {
 			return err
 		}
 	}
-	s.Machine.Template = true
+	s.Machine.Template, s.Machine.TemplateFor = len(namespaces) == 0, namespaces
 	s.Machine.Address = netip.Addr{}
 	s.Machine.Memory.Shared = false
 	machine, err := json.Marshal(s.Machine)
@@ -135,7 +135,7 @@ func (s Source) Publish(dir string) error {
 // IsTemplate reports whether a snapshot has been published.
 func IsTemplate(s snapshot.Snapshot) bool {
 	machine, err := state.MachineOf(s)
-	return err == nil && machine.Template
+	return err == nil && machine.IsTemplate()
 }
 
 func duplicate(ctx context.Context, to, from string) error {

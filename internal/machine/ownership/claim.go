@@ -95,6 +95,7 @@ func (c *Claim) readCluster(ctx context.Context) (err error) {
 	} else {
 		lease, err = o.readLease(ctx, state.Record{})
 	}
+	lease.WrittenFor = c.in.Pod.Name
 	c.slot = lease.find(func(e Entry) bool { return e.NamespaceUID == c.namespace.UID })
 	c.entry = c.slot.Entry
 	return err

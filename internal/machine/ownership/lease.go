@@ -26,6 +26,9 @@ type Lease struct {
 	Created time.Time
 	// Version tells a Lease that was read from any that is written later.
 	Version string
+	// WrittenFor is the name of the pod for which a node writes the Lease, if any. Without a pod of its own, a node may
+	// change only its own entries and copies. It is empty in a Lease that has just been read.
+	WrittenFor string
 }
 
 // Entry says where the newest state of one namespace's VM is. Its JSON is a stored format.

@@ -121,6 +121,7 @@ func (o *Owner) readSlot(ctx context.Context, in spec.Intent) (Slot, state.Recor
 		r.Machine.NamespaceUID = uid
 	}
 	lease, err := o.readLease(ctx, r)
+	lease.WrittenFor = in.Pod.Name
 	return lease.slotOf(r), r, err
 }
 

@@ -326,8 +326,10 @@ func (c *Claim) whereIsNewest() string {
 // given name. Unless a machine is a published template, only its own namespace may copy it.
 func (o *Owner) CheckCloneSource(ctx context.Context, from state.Machine, name string) error {
 	switch {
-	case from.Template:
+	case from.Template, slices.Contains(from.TemplateFor, o.Name.Namespace):
 		return nil
+	case len(from.TemplateFor) > 0:
+		return lifecycle.Because(lifecycle.InvalidPod, fmt.Errorf("the template %s is not published for the namespace %s", name, o.Name.Namespace))
 	case from.Namespace != o.Name.Namespace:
 		return lifecycle.Because(lifecycle.InvalidPod, fmt.Errorf("%s is another namespace's VM, and not a published template", name))
 	case from.NamespaceUID != "" && from.NamespaceUID == o.Store.Record().Machine.NamespaceUID:

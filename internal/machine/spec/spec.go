@@ -79,6 +79,8 @@ type VM struct {
 	// Boot is found from the image if it is empty.
 	Boot       image.Boot
 	HasCommand bool
+	// Secrets names the Secrets and tokens that the guest is given, as in "the Secret db".
+	Secrets []string
 	// NeedsAgent names the pod's fields that cannot be applied to a full-OS guest.
 	NeedsAgent []string
 	// Advice is what a full-OS guest is told by DHCP.

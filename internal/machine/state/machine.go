@@ -24,6 +24,7 @@ const (
 	oldestMachineVersion, machineVersion = 2, 3
 	// maxOtherFile is the largest kernel, initramfs, disk of modules, firmware, seed or device state that a snapshot may have.
 	maxOtherFile = image.MaxBootFile
+	maxSecrets   = 32
 )
 
 // Machine is the part of a record that travels in a snapshot.
@@ -57,6 +58,24 @@ type Machine struct {
 	MachineID string `json:"machineId,omitempty"`
 	// Template is true if someone has published the snapshot, for any namespace to clone.
 	Template bool `json:"template,omitempty"`
+	// TemplateFor takes the place of Template if only these namespaces may clone it. A release that lacks
+	// this field then takes the snapshot for no template.
+	TemplateFor []string `json:"templateFor,omitempty"`
+	// Secrets names those that this guest, or one that it is a copy of, has ever been given. They may be in its memory or on its disk.
+	Secrets []string `json:"secrets,omitempty"`
+}
+
+// IsTemplate reports whether someone has published the snapshot, for any or for some namespaces.
+func (m Machine) IsTemplate() bool { return m.Template || len(m.TemplateFor) > 0 }
+
+// WithSecrets adds to the machine's Secrets, and reports whether that has changed them. The list stops growing at maxSecrets.
+func (m Machine) WithSecrets(names []string) (_ Machine, changed bool) {
+	for _, name := range names {
+		if len(m.Secrets) < maxSecrets && !slices.Contains(m.Secrets, name) {
+			m.Secrets, changed = append(slices.Clip(m.Secrets), name), true
+		}
+	}
+	return m, changed
 }
 
 // Memory is what is true of a guest until it next boots.

@@ -125,7 +125,7 @@ func NewRecord(in spec.Intent) Record {
 
 // InheritedRecord returns the record of a VM that so far exists only as a snapshot in the registry.
 func InheritedRecord(in spec.Intent, machine Machine, remote *snapshot.Remote, repository string, stored snapshot.Stored) Record {
-	machine.Template = false
+	machine.Template, machine.TemplateFor = false, nil
 	r := Record{
 		Version: recordVersion, ID: strings.ToLower(rand.Text()), Name: in.Spec.Name, Stage: lifecycle.Saved,
 		Machine: machine, Parent: stored.ID, Reserved: true,

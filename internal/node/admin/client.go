@@ -66,8 +66,13 @@ func (c Client) Console(ctx context.Context, name string) (Console, error) {
 
 // WithTemplate has the node capture a VM as a template, and calls use with its directory.
 // The node removes the directory once use has returned.
-func (c Client) WithTemplate(ctx context.Context, name string, use func(dir string) error) error {
-	body, err := c.call(ctx, http.MethodPost, "/v1/template", url.Values{"vm": {name}})
+func (c Client) WithTemplate(ctx context.Context, name string, p machine.Publication, use func(dir string) error) error {
+	query := url.Values{"vm": {name}, "namespace": p.Namespaces}
+	if p.WithSecrets {
+		query.Set("with-secrets", "true")
+	}
+	// A daemon that would ignore these choices lacks the route.
+	body, err := c.call(ctx, http.MethodPost, "/v2/template", query)
 	if err != nil {
 		return err
 	}

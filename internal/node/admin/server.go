@@ -20,7 +20,7 @@ import (
 
 const headerTimeout = 30 * time.Second
 
-// templateReply is the answer to POST /v1/template?vm=NAME. The directory exists until the client disconnects.
+// templateReply is the answer to POST /v2/template?vm=NAME. The directory exists until the client disconnects.
 type templateReply struct {
 	Dir string `json:"dir"`
 }
@@ -72,8 +72,10 @@ func newHandler(ctx context.Context, machines *machine.Manager, ready func() err
 			}
 		})
 	}
-	route("POST /v1/template", func(out http.ResponseWriter, request *http.Request, name string) error {
-		return machines.Template(request.Context(), name, func(dir string) error {
+	route("POST /v2/template", func(out http.ResponseWriter, request *http.Request, name string) error {
+		query := request.URL.Query()
+		publication := machine.Publication{Namespaces: query["namespace"], WithSecrets: query.Has("with-secrets")}
+		return machines.Template(request.Context(), name, publication, func(dir string) error {
 			// Neither fails unless the client has gone, and then the template is not needed.
 			encodeErr := json.NewEncoder(out).Encode(templateReply{dir})
 			flushErr := http.NewResponseController(out).Flush()

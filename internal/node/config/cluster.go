@@ -1,6 +1,7 @@
 package config
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -11,6 +12,8 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
+	"github.com/torpor/torpor/internal/node/identity"
+	"github.com/torpor/torpor/internal/node/keys"
 	"github.com/torpor/torpor/provider"
 )
 
@@ -44,14 +47,85 @@ func (s *Settings) restConfig() (*rest.Config, error) {
 	return config, nil
 }
 
-// Client returns a new client for the API server. Each client has its own rate limit.
-func (s *Settings) Client() (client kubernetes.Interface, err error) {
-	config, err := s.restConfig()
+// credentials are what the kubeconfig has. Identity is nil unless it is from `torpor kubeconfig`.
+type credentials struct {
+	config   *rest.Config
+	identity *identity.Identity
+}
+
+func (s *Settings) loadCredentials() (c credentials, err error) {
+	c.config, err = s.restConfig()
 	if err == nil {
-		client, err = kubernetes.NewForConfig(config)
+		c.identity, err = identity.Open(c.config, s.StateDir)
 	}
+	if err != nil {
+		return credentials{}, fmt.Errorf("--kubeconfig (KUBECONFIG): %w", err)
+	}
+	return c, nil
+}
+
+// Identity returns nil if the node has other credentials than a kubelet's identity, or none.
+func (s *Settings) Identity() *identity.Identity {
+	c, _ := s.credentials() // Client reports the error.
+	return c.identity
+}
+
+// Server returns the API server's address and CA, without credentials.
+func (s *Settings) Server() (*rest.Config, error) {
+	c, err := s.credentials()
+	if err != nil {
+		return nil, err
+	}
+	return rest.AnonymousClientConfig(c.config), nil
+}
+
+// Client returns a new client for the API server. Each client has its own rate limit.
+func (s *Settings) Client() (kubernetes.Interface, error) {
+	return s.client((*identity.Identity).Config)
+}
+
+// Editor is like Client, for the edits that NodeRestriction forbids a node.
+func (s *Settings) Editor() (kubernetes.Interface, error) {
+	return s.client((*identity.Identity).EditorConfig)
+}
+
+func (s *Settings) client(as func(*identity.Identity) *rest.Config) (kubernetes.Interface, error) {
+	c, err := s.credentials()
+	if err != nil {
+		return nil, err
+	}
+	if c.identity != nil {
+		c.config = as(c.identity)
+	}
+	client, err := kubernetes.NewForConfig(c.config)
 	if err != nil {
 		return nil, fmt.Errorf("--kubeconfig (KUBECONFIG): %w", err)
 	}
 	return client, nil
+}
+
+// TakeNameFromKubeconfig sets the node's name to the one that its credentials are for, if they are for one.
+func (s *Settings) TakeNameFromKubeconfig() error {
+	own := s.Identity()
+	if own == nil {
+		return nil
+	}
+	if s.Node.Name != "" && s.Node.Name != own.Node {
+		return fmt.Errorf("--node-name (VK_NODE_NAME) is %s, and the kubeconfig is for the node %.80s; make one with `torpor kubeconfig %[1]s`", s.Node.Name, own.Node)
+	}
+	s.Node.Name = own.Node
+	return nil
+}
+
+// SharedKeys returns the cluster's keys for snapshots. The node uses them unless it has a KeyFile.
+func (s *Settings) SharedKeys() keys.Shared {
+	return keys.Shared{Client: s.Client, Namespace: s.LeaseNamespace, Copy: filepath.Join(identity.Dir(s.StateDir), "snapshot-keys")}
+}
+
+// Keys returns the text of the keys that the node uses for snapshots.
+func (s *Settings) Keys(ctx context.Context) (string, error) {
+	if s.KeyFile != "" {
+		return keys.ReadFile(s.KeyFile)
+	}
+	return s.SharedKeys().Read(ctx)
 }

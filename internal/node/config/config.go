@@ -10,12 +10,15 @@ import (
 	"crypto/x509"
 	"log/slog"
 	"net/netip"
+	"os"
 	"path/filepath"
+	"sync"
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/torpor/torpor/internal/guest/bootfiles"
+	"github.com/torpor/torpor/internal/host/destination"
 	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/node/statedir"
@@ -27,9 +30,15 @@ import (
 // DefaultStateDir is the state directory of a node whose settings name none.
 const DefaultStateDir = "/var/lib/torpor"
 
+// defaultLeaseNamespace is the one that the manifests create.
+const defaultLeaseNamespace = "torpor-vms"
+
 const (
-	cgroupRoot    = "/sys/fs/cgroup"
-	defaultCgroup = cgroupRoot + "/torpor"
+	cgroupRoot = "/sys/fs/cgroup"
+	// DelegatedCgroup is the one that systemd leaves to the node, through torpor-vms.service.
+	DelegatedCgroup = cgroupRoot + "/system.slice/torpor-vms.service"
+	// FallbackCgroup is for a host without that unit.
+	FallbackCgroup = cgroupRoot + "/torpor"
 )
 
 // The kubelet port uses vk-cocoon's certificate and key if they exist and no others are set.
@@ -53,10 +62,14 @@ type Settings struct {
 
 	Kubeconfig, LeaseNamespace   string
 	MetricsAddress, PprofAddress string
+	MetricsReaders               []netip.Prefix
 	LogLevel                     slog.Level
 	Kubelet                      Kubelet
+	credentials                  func() (credentials, error)
 
 	StateDir string
+	// KeyFile is empty if the keys are the cluster's.
+	KeyFile  string
 	Registry snapshot.Options
 	Remote   *snapshot.Remote
 	budget   *resource.Quantity
@@ -66,6 +79,7 @@ type Settings struct {
 	NAT, Routes                     bool
 	MTU                             int
 	NATExcept                       []netip.Prefix
+	OpenDestinations                []destination.Range
 	GuestDNS                        []netip.Addr
 	DNS                             provider.DNS
 	AddressWarning, AddressDeadline time.Duration
@@ -93,7 +107,11 @@ type Kubelet struct {
 }
 
 // New returns settings for one of the Declare methods to fill in.
-func New() *Settings { return &Settings{StateDir: DefaultStateDir} }
+func New() *Settings {
+	s := &Settings{StateDir: DefaultStateDir}
+	s.credentials, s.Registry.Keys = sync.OnceValues(s.loadCredentials), s.Keys
+	return s
+}
 
 // VMDir returns the directory that has a subdirectory for each VM.
 func (s *Settings) VMDir() string { return statedir.VMs(s.StateDir) }
@@ -103,5 +121,8 @@ func (s *Settings) CgroupPath() string {
 	if s.Cgroup == "" && s.cgroupParent != "" {
 		return filepath.Join(cgroupRoot, s.cgroupParent)
 	}
-	return cmp.Or(s.Cgroup, defaultCgroup)
+	if _, err := os.Stat(DelegatedCgroup); err == nil {
+		return cmp.Or(s.Cgroup, DelegatedCgroup+"/vms")
+	}
+	return cmp.Or(s.Cgroup, FallbackCgroup)
 }

@@ -13,7 +13,9 @@ import (
 
 	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/base/textfile"
+	"github.com/torpor/torpor/internal/host/destination"
 	"github.com/torpor/torpor/internal/node/statedir"
+	"github.com/torpor/torpor/internal/registry"
 	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/provider"
 )
@@ -117,4 +119,32 @@ func (s *Settings) resolverFrom(files []string) provider.Resolver {
 		}
 	}
 	return provider.Resolver{Servers: s.GuestDNS}
+}
+
+// OpenToGuests lists what guests may reach on the host and among link-local addresses: --open-destinations, the name
+// servers that the node gives them, and the API server.
+func (s *Settings) OpenToGuests() []destination.Range {
+	const dnsPort = 53
+	open := slices.Clone(s.OpenDestinations)
+	for _, server := range slices.Concat(s.DNS.Cluster, s.GuestResolver().Servers) {
+		open = append(open, destination.One(server, dnsPort))
+	}
+	if cluster, err := s.Server(); err == nil {
+		if server, err := netip.ParseAddrPort(strings.Trim(strings.TrimPrefix(cluster.Host, "https:"), "/")); err == nil && server.Addr().Is4() {
+			open = append(open, destination.One(server.Addr(), server.Port()))
+		}
+	}
+	return open
+}
+
+// Fence says where the images of pods may not come from.
+func (s *Settings) Fence(guests netip.Prefix) *registry.Fence {
+	fence := &registry.Fence{Open: s.OpenDestinations, Registries: slices.Clone(s.Registry.Insecure)}
+	if s.ServesDHCP() {
+		fence.Guests = guests
+	}
+	if s.Remote != nil {
+		fence.Registries = append(fence.Registries, s.Remote.Host())
+	}
+	return fence
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/torpor/torpor/internal/host/destination"
 	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/machine/spec"
@@ -38,7 +39,7 @@ func into[T any](field *T, parse func(string) (T, error)) func(string) error {
 // table lists the settings in the order in which they are applied.
 func (s *Settings) table() []setting {
 	return slices.Concat(s.stateDirTable(), []setting{
-		{"node-name", "VK_NODE_NAME", "", "the Node's name, which no other host may use; if unset, the one that the node has had, or else torpor-HOSTNAME-SUFFIX", into(&s.Node.Name, nodeName)},
+		{"node-name", "VK_NODE_NAME", "", "the Node's name, which no other host may use; if unset, the one in its kubeconfig, the one that it has had, or else torpor-HOSTNAME-SUFFIX", into(&s.Node.Name, NodeName)},
 		{"node-pool", "VK_NODE_POOL", "default", "the value of the Node's label cocoonstack.io/pool", into(&s.Node.Pool, labelValue)},
 		{"snapshot-cpu-class", "VK_SNAPSHOT_CPU_CLASS", "", "the value of the Node's label cocoonstack.io/snapshot-cpu-class", into(&s.Node.CPUClass, labelValue)},
 		{"provider-id", "VK_PROVIDER_ID", "", "the providerID of a new Node; torpor://NAME if unset", into(&s.Node.ProviderID, plain)},
@@ -52,9 +53,10 @@ func (s *Settings) table() []setting {
 
 		{"kubeconfig", "KUBECONFIG", "", "kubeconfig files, separated by colons; if unset, ~/.kube/config or the in-cluster service account", into(&s.Kubeconfig, plain)},
 		{"metrics-addr", "VK_METRICS_ADDR", ":9091", "the address that serves /metrics, /healthz and /readyz", into(&s.MetricsAddress, listenAddress)},
+		{"metrics-readers", "TORPOR_METRICS_READERS", "", "comma-separated addresses and networks that see the names of pods in the metrics; others, except loopback, see pseudonyms", into(&s.MetricsReaders, list(addressOrNetwork))},
 		{"pprof-addr", "TORPOR_PPROF_ADDR", "", "the address that serves /debug/pprof/ without authentication, such as 127.0.0.1:6060; off if unset", into(&s.PprofAddress, listenAddress)},
 		{"kubelet-port", "VK_KUBELET_PORT", "10250", "the port that serves logs, exec and statistics, on every address of the host", into(&s.Kubelet.Port, integer(1, 65535))},
-		{"tls-cert", "VK_TLS_CERT", "", "the kubelet port's certificate file; if unset, " + DefaultCertificate + " or else a self-signed certificate", into(&s.Kubelet.Certificate, existing)},
+		{"tls-cert", "VK_TLS_CERT", "", "the kubelet port's certificate file; if unset, " + DefaultCertificate + ", one from the cluster, or else a self-signed one", into(&s.Kubelet.Certificate, existing)},
 		{"tls-key", "VK_TLS_KEY", "", "the private key file for --tls-cert; " + DefaultKey + " if unset", into(&s.Kubelet.Key, existing)},
 		{"client-ca", "TORPOR_CLIENT_CA", "", "a PEM file of the CAs for the kubelet port's client certificates; the API server's client CAs if unset", into(&s.Kubelet.ClientCAs, onlyAuthorities)},
 		{"kubelet-auth", "TORPOR_KUBELET_AUTH", AuthWebhook, "webhook to have the API server check each caller of the kubelet port, or none to allow anyone", into(&s.Kubelet.Auth, OneOf(AuthWebhook, AuthNone))},
@@ -64,6 +66,7 @@ func (s *Settings) table() []setting {
 		{"subnet", "TORPOR_SUBNET", "", "the guests' IPv4 subnet, from /16 to /30; if unset, the Node's podCIDR or else " + fallbackSubnet, into(&s.Subnet, subnet)},
 		{"nat", "TORPOR_NAT", "true", "masquerade the guests' traffic to other networks behind the host's address", into(&s.NAT, boolean)},
 		{"nat-except", "TORPOR_NAT_EXCEPT", "", "comma-separated networks to which the guests' traffic is not masqueraded", into(&s.NATExcept, list(network4))},
+		{"open-destinations", "TORPOR_OPEN_DESTINATIONS", "", "comma-separated addresses of the host, and link-local ones, that guests may reach and pods' images may come from, each as ADDRESS[/BITS][:PORT]", into(&s.OpenDestinations, list(destination.Parse))},
 		{"routes", "TORPOR_ROUTES", "true", "add a route to the pods of each node on the host's link, unless something else routes them", into(&s.Routes, boolean)},
 		{"mtu", "TORPOR_MTU", "", "the guests' MTU; that of the host's uplink if unset", into(&s.MTU, integer(576, 9000))},
 		{"cluster-dns", "TORPOR_CLUSTER_DNS", "", "comma-separated addresses of the cluster's DNS servers, for pods with dnsPolicy ClusterFirst; the cluster's DNS Service if unset", into(&s.DNS.Cluster, list(address4))},
@@ -85,7 +88,7 @@ func (s *Settings) table() []setting {
 		{"qemu-firmware", "TORPOR_QEMU_FIRMWARE", "", "QEMU's UEFI firmware as a single file, for disk images; the distribution's OVMF.fd if unset", into(&s.qemuFirmware, existing)},
 		{"accelerator", "TORPOR_ACCELERATOR", hypervisor.Auto, "kvm, tcg for emulation, or auto for KVM if a test guest runs under it",
 			into(&s.Backends.Accelerator, OneOf(hypervisor.Auto, qemu.KVM, qemu.TCG))},
-		{"cgroup", "TORPOR_CGROUP", "", "the cgroup v2 directory for hypervisors, or off; " + defaultCgroup + " if unset and the host allows it", into(&s.Cgroup, plain)},
+		{"cgroup", "TORPOR_CGROUP", "", "the cgroup v2 directory for hypervisors, or off; if unset, one below that of torpor-vms.service, or else " + FallbackCgroup + " if the host allows it", into(&s.Cgroup, plain)},
 		{"cgroup-parent", "COCOON_CGROUP_PARENT", "", "the cgroup for hypervisors as a path below " + cgroupRoot + ", used if --cgroup is unset", into(&s.cgroupParent, relative)},
 		{"clone-dirs", "TORPOR_CLONE_DIRS", "", "comma-separated directories below which a pod's clone-from-dir annotation may name a snapshot", into(&s.CloneDirs, list(absolute))},
 		{"orphan-policy", "VK_ORPHAN_POLICY", string(machine.AlertOrphans), "what to do at start-up with a VM that has no pod and is not hibernated: keep hibernates it, alert also warns, and destroy discards it",
@@ -94,7 +97,7 @@ func (s *Settings) table() []setting {
 		{"keep-unclaimed", "TORPOR_KEEP_UNCLAIMED", "720h", "how long the node keeps a spare copy of a VM whose pod is gone; 0 is no limit", into(&s.KeepUnclaimed, duration(0))},
 		{"review-every", "TORPOR_REVIEW_EVERY", "1m", "how often a hibernated or kept VM is checked against the registry and other nodes", into(&s.ReviewEvery, duration(100*time.Millisecond))},
 		{"idle-cpu", "TORPOR_IDLE_CPU", "100m", "the most CPU that a VM may use and still count as idle, if its pod allows it to sleep", into(&s.IdleCPU, quantity("1m", "255"))},
-		{"lease-namespace", "TORPOR_LEASE_NAMESPACE", AccountNamespace, "the namespace of the VMs' ownership Leases, which must be the same on all nodes", into(&s.LeaseNamespace, namespace)},
+		{"lease-namespace", "TORPOR_LEASE_NAMESPACE", defaultLeaseNamespace, "the namespace of the VMs' ownership Leases and of the snapshot keys, which must be the same on all nodes", into(&s.LeaseNamespace, Namespace)},
 		{"guest-kernel", "TORPOR_GUEST_KERNEL", "", "the guests' kernel; the newest /boot/vmlinuz-* if unset", into(&s.Guest.Kernel, existing)},
 		{"guest-modules", "TORPOR_GUEST_MODULES", "", "the directory of the guest kernel's modules; ../lib/modules/RELEASE relative to the kernel if unset", into(&s.Guest.Modules, existing)},
 		{"guest-init", "TORPOR_GUEST_INIT", "", "the path of torpor-guest; if unset, the one beside torpor, or else one that the node builds", into(&s.Guest.Init, existing)},
@@ -119,9 +122,9 @@ func (s *Settings) stateDirTable() []setting {
 func (s *Settings) registryTable() []setting {
 	return []setting{
 		{"snapshot-budget", "TORPOR_SNAPSHOT_BUDGET", "", "how much space saved VMs may take in the state directory before spare copies are dropped; half the file system if unset", into(&s.budget, wholeBytes)},
-		{"snapshot-key-file", "TORPOR_SNAPSHOT_KEY_FILE", "", "a file of keys that encrypt snapshots in the registry, one on each line; new snapshots use the first", into(&s.Registry.KeyFile, keyFile)},
+		{"snapshot-key-file", "TORPOR_SNAPSHOT_KEY_FILE", "", "a file of keys that encrypt snapshots in the registry, one on each line, in place of the cluster's Secret", into(&s.KeyFile, keyFile)},
 		{"registry-ca", "TORPOR_REGISTRY_CA", "", "a PEM file of CAs to trust for registries, in addition to the host's", into(&s.Registry.RootCAs, authorities)},
-		{"insecure-registries", "TORPOR_INSECURE_REGISTRIES", "", "comma-separated registries that may use plain HTTP, each as host[:port]", into(&s.Registry.Insecure, list(registryHost))},
+		{"insecure-registries", "TORPOR_INSECURE_REGISTRIES", "", "comma-separated registries that may use plain HTTP, each as host[:port]; one on loopback always may", into(&s.Registry.Insecure, list(registryHost))},
 		{"snapshot-transfer-concurrency", "SNAPSHOT_TRANSFER_CONCURRENCY", "8", "the number of concurrent requests in one push or pull", into(&s.Registry.Requests, integer(1, 64))},
 		{"registry-layout", "TORPOR_REGISTRY_LAYOUT", string(snapshot.RepositoryPerVM), "per-vm gives each VM a repository below --oci-registry, and single keeps all VMs in that one repository",
 			into(&s.Registry.Layout, registryLayout)},
@@ -149,6 +152,11 @@ func (s *Settings) DeclareStateDir(flags *pflag.FlagSet) (apply func() error) {
 // DeclareProxy is like DeclareAll, for only the settings that kube-proxy shares with the node.
 func (s *Settings) DeclareProxy(flags *pflag.FlagSet) (apply func() error) {
 	return declare(flags, slices.Concat(s.stateDirTable(), s.only("node-name", "kubeconfig", "bridge")))
+}
+
+// DeclareCluster is like DeclareAll, for only the settings that an administrator's commands need. It reads no environment file.
+func (s *Settings) DeclareCluster(flags *pflag.FlagSet) (apply func() error) {
+	return declare(flags, s.only("kubeconfig", "lease-namespace"))
 }
 
 func (s *Settings) only(flags ...string) []setting {

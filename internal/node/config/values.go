@@ -20,6 +20,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/torpor/torpor/internal/base/textfile"
+	"github.com/torpor/torpor/internal/node/keys"
 	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/snapshot"
 )
@@ -40,8 +41,9 @@ func existing(text string) (string, error) {
 	return text, err
 }
 
+// keyFile lets a node start with a file that others can read, and so serve its guests. Every transfer refuses that file.
 func keyFile(text string) (string, error) {
-	if _, err := snapshot.KeyIDs(text); err != nil {
+	if _, err := keys.ReadFile(text); err != nil && !errors.Is(err, keys.ErrExposed) {
 		return "", err
 	}
 	return absolute(text)
@@ -79,8 +81,8 @@ func labelValue(text string) (string, error) {
 	return text, firstOf(validation.IsValidLabelValue(text))
 }
 
-// nodeName also checks that the name is a valid label value, because it becomes the hostname label.
-func nodeName(text string) (string, error) {
+// NodeName also checks that the name is a valid label value, because it becomes the hostname label.
+func NodeName(text string) (string, error) {
 	return text, firstOf(append(validation.IsDNS1123Subdomain(text), validation.IsValidLabelValue(text)...))
 }
 
@@ -214,6 +216,17 @@ func network4(text string) (netip.Prefix, error) {
 	return prefix, nil
 }
 
+func addressOrNetwork(text string) (netip.Prefix, error) {
+	if one, err := address(text); err == nil {
+		return netip.PrefixFrom(one, one.BitLen()), nil
+	}
+	prefix, err := netip.ParsePrefix(text)
+	if err != nil {
+		return prefix, errors.New("want an address, or a network such as 10.0.0.0/8")
+	}
+	return prefix, nil
+}
+
 func listenAddress(text string) (string, error) {
 	_, port, err := net.SplitHostPort(text)
 	if _, badPort := strconv.ParseUint(port, 10, 16); err != nil || badPort != nil {
@@ -254,4 +267,5 @@ func relative(text string) (string, error) {
 	return text, nil
 }
 
-func namespace(text string) (string, error) { return text, firstOf(validation.IsDNS1123Label(text)) }
+// Namespace checks the name of a namespace.
+func Namespace(text string) (string, error) { return text, firstOf(validation.IsDNS1123Label(text)) }

@@ -71,6 +71,9 @@ func Run(ctx context.Context, settings *config.Settings, settingsErr error, onFi
 }
 
 func (d *doctor) examine(ctx context.Context) {
+	if err := d.TakeNameFromKubeconfig(); err != nil {
+		d.fail("node name", err, "correct the one or the other")
+	}
 	// The check of the state directory reports an error.
 	if name, settled, _ := statedir.NodeName(d.StateDir, d.Node.Name); settled {
 		d.Node.Name = name
@@ -80,7 +83,7 @@ func (d *doctor) examine(ctx context.Context) {
 	} else {
 		d.pass("settings", "the node is %s", cmp.Or(d.Node.Name, "named when it first starts"))
 	}
-	d.checkKernel()
+	d.checkKernel(ctx)
 	d.checkDisk()
 	d.checkUnit(ctx)
 	if d.scratch != "" {

@@ -26,7 +26,7 @@ import (
 // zfsMagic is the file system type that statfs gives for ZFS.
 const zfsMagic = 0x2fc12fc1
 
-func (d *doctor) checkKernel() {
+func (d *doctor) checkKernel(ctx context.Context) {
 	var host unix.Utsname
 	var major, minor int
 	_ = unix.Uname(&host) // It cannot fail.
@@ -49,6 +49,9 @@ func (d *doctor) checkKernel() {
 		d.pass("cgroups", "cgroups are turned off")
 	case err != nil || mounted.Type != unix.CGROUP2_SUPER_MAGIC:
 		d.warn("cgroups", fmt.Errorf("%s is not a cgroup v2 mount, so pods' CPU and memory limits are not enforced", where), "boot with systemd.unified_cgroup_hierarchy=1")
+	case d.CgroupPath() == config.FallbackCgroup && unitProperty(ctx, "torpor", "ActiveState") == "active":
+		d.warn("cgroups", errors.New("hypervisors are in a cgroup that systemd has not delegated"),
+			"install torpor-vms.service, add Wants=torpor-vms.service to the daemon's unit, and restart the daemon")
 	default:
 		d.pass("cgroups", "the host uses cgroup v2")
 	}
@@ -84,16 +87,20 @@ func (d *doctor) checkDisk() {
 	}
 }
 
+// unitProperty asks systemd, which alone knows what a unit's drop-ins say. It returns "" if that does not answer.
+func unitProperty(ctx context.Context, unit, name string) string {
+	output, _ := exec.CommandContext(ctx, "systemctl", "show", "--value", "--property="+name, unit).Output()
+	return strings.TrimSpace(string(output))
+}
+
 // checkUnit checks that systemd lets the daemon write to the state directory.
 func (d *doctor) checkUnit(ctx context.Context) {
-	// Only systemd knows what the unit's drop-ins allow. If it does not answer, no unit confines the daemon.
-	output, _ := exec.CommandContext(ctx, "systemctl", "show", "--property=ProtectSystem,ReadWritePaths", "torpor").Output()
-	words := strings.Fields(string(output))
-	if !slices.Contains(words, "ProtectSystem=strict") {
+	if unitProperty(ctx, "torpor", "ProtectSystem") != "strict" {
 		return
 	}
+	words := strings.Fields(unitProperty(ctx, "torpor", "ReadWritePaths"))
 	coversStateDir := func(word string) bool {
-		path := strings.TrimLeft(strings.TrimPrefix(word, "ReadWritePaths="), "-+")
+		path := strings.TrimLeft(word, "-+")
 		return strings.Contains(path, "/") && strings.HasPrefix(d.StateDir+"/", path+"/")
 	}
 	if !slices.ContainsFunc(append(words, config.DefaultStateDir), coversStateDir) {
@@ -134,6 +141,8 @@ func (d *doctor) checkGuests(ctx context.Context) {
 			d.warn(name, problem, fixes[name])
 		}
 	}
+
+	d.checkJail(ctx, set.Driver(set.Default).Platform().Accelerator)
 
 	// Detection boots a test guest only to try KVM, so an emulated guest is tried here.
 	driver := set.Driver(set.Default)

@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/torpor/torpor/internal/node/config"
 	"github.com/torpor/torpor/snapshot"
 )
 
@@ -26,6 +25,13 @@ func (d *doctor) checkRegistry(ctx context.Context) {
 		d.warn("registry", errors.New("none is set, so a hibernated VM has only its copy on this node"), "set OCI_REGISTRY; cocoon-operator needs one")
 		return
 	}
+	if !d.checkKeys(ctx) {
+		// Nothing can be pushed, but the registry's own faults should show now too.
+		if _, err := d.Remote.Lookup(ctx, doctorRepository, ""); err != nil && !errors.Is(err, snapshot.ErrAbsent) {
+			d.fail("registry", err, reachFix)
+		}
+		return
+	}
 	// The tag is random, so that several hosts can be checked at once. It begins like a VM's tag, so that a
 	// registry's rules for tags apply to both.
 	remote := d.Remote.At(snapshot.HibernateTag + "-check-" + strings.ToLower(rand.Text()))
@@ -34,10 +40,6 @@ func (d *doctor) checkRegistry(ctx context.Context) {
 	}
 	d.checkOverwrite(ctx, remote)
 	d.checkDelete(ctx, remote)
-	if d.Registry.KeyFile == "" {
-		d.warn("encryption", errors.New("whoever can read the registry can read guests' memory"),
-			fmt.Sprintf("run `umask 077; openssl rand -hex 32 >%s/keys`, copy that to every node, and name it in TORPOR_SNAPSHOT_KEY_FILE", filepath.Dir(config.DefaultEnvFile)))
-	}
 }
 
 // pushSample pushes a new snapshot that has one file, and returns that file's content.

@@ -16,8 +16,10 @@ import (
 	"time"
 
 	"github.com/google/nftables"
+	"golang.org/x/sys/unix"
 
 	"github.com/torpor/torpor/internal/node/config"
+	"github.com/torpor/torpor/internal/node/identity"
 	"github.com/torpor/torpor/internal/node/statedir"
 )
 
@@ -28,6 +30,9 @@ func Exec(s *config.Settings, extra []string) error {
 	program, err := exec.LookPath("kube-proxy")
 	if err != nil {
 		return fmt.Errorf("%w; install the kube-proxy of your cluster's Kubernetes release", err)
+	}
+	if err := s.TakeNameFromKubeconfig(); err != nil {
+		return err
 	}
 	name, named, err := statedir.NodeName(s.StateDir, s.Node.Name)
 	if err != nil {
@@ -41,15 +46,34 @@ func Exec(s *config.Settings, extra []string) error {
 		// A guest's own address then reaches a Service's pods, whose policies look at it.
 		"--detect-local-mode=BridgeInterface", "--pod-bridge-interface=" + s.Bridge,
 	}
-	switch files := filepath.SplitList(s.Kubeconfig); len(files) {
-	case 0:
+	switch files := filepath.SplitList(s.Kubeconfig); {
+	case s.Identity() != nil:
+		path, err := passKubeconfig(s.Identity())
+		if err != nil {
+			return err
+		}
+		args = append(args, "--kubeconfig="+path)
+	case len(files) == 0:
 		args = append(args, "--kubeconfig="+filepath.Join(os.Getenv("HOME"), ".kube", "config"))
-	case 1:
+	case len(files) == 1:
 		args = append(args, "--kubeconfig="+files[0])
 	default:
 		return errors.New("--kubeconfig (KUBECONFIG): kube-proxy reads only one file")
 	}
 	return syscall.Exec(program, append(args, extra...), os.Environ())
+}
+
+// passKubeconfig returns the path of a kubeconfig with the node's certificate. The file is in memory, and survives an exec.
+func passKubeconfig(own *identity.Identity) (string, error) {
+	text, err := own.Kubeconfig()
+	if err != nil {
+		return "", err
+	}
+	fd, err := unix.MemfdCreate("kubeconfig", 0)
+	if err == nil {
+		_, err = unix.Write(fd, text)
+	}
+	return fmt.Sprint("/proc/self/fd/", fd), err
 }
 
 // HasRules reports whether the host has kube-proxy's rules, in nftables or in iptables on top of that.

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 
 	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/machine/fork"
 	"github.com/torpor/torpor/internal/node/admin"
 	"github.com/torpor/torpor/snapshot"
@@ -22,17 +23,17 @@ type Published struct {
 
 // Publish pushes a template of a VM on this node to the registry, under reference.
 // With force it may replace the last snapshot of a deleted VM.
-func (s *Store) Publish(ctx context.Context, vm, reference string, force bool) (result Published, err error) {
+func (s *Store) Publish(ctx context.Context, vm, reference string, p machine.Publication, force bool) (result Published, err error) {
 	write, err := s.toRegistry(ctx, reference, force, &result)
 	if err != nil {
 		return result, err
 	}
-	err = admin.Client{StateDir: s.StateDir}.WithTemplate(ctx, vm, write)
+	err = admin.Client{StateDir: s.StateDir}.WithTemplate(ctx, vm, p, write)
 	return result, err
 }
 
 // PublishToDir writes a template of a VM on this node to a new directory, which appears whole or not at all.
-func (s *Store) PublishToDir(ctx context.Context, vm, dir string) (Published, error) {
+func (s *Store) PublishToDir(ctx context.Context, vm, dir string, p machine.Publication) (Published, error) {
 	target, err := filepath.Abs(dir)
 	if err != nil {
 		return Published{}, err
@@ -43,7 +44,7 @@ func (s *Store) PublishToDir(ctx context.Context, vm, dir string) (Published, er
 	if _, err := os.Stat(filepath.Dir(target)); err != nil {
 		return Published{}, fmt.Errorf("--to-dir: %w", err)
 	}
-	err = admin.Client{StateDir: s.StateDir}.WithTemplate(ctx, vm, func(source string) error { return copyTemplate(ctx, source, target) })
+	err = admin.Client{StateDir: s.StateDir}.WithTemplate(ctx, vm, p, func(source string) error { return copyTemplate(ctx, source, target) })
 	return Published{Template: target}, err
 }
 

@@ -122,3 +122,9 @@ func LeavesOn(link string) Part {
 
 // Verdict ends a rule.
 func Verdict(kind expr.VerdictKind) Part { return Part{&expr.Verdict{Kind: kind}} }
+
+// Redirected matches the packets of a connection whose destination has been translated.
+func Redirected() Part {
+	const destinationNAT = 1 << 5
+	return HasBits(&expr.Ct{Key: expr.CtKeySTATUS, Register: 1}, binary.NativeEndian.AppendUint32(nil, destinationNAT))
+}

@@ -66,6 +66,17 @@ func Own(family nftables.TableFamily, name, link string) (*Owned, error) {
 	return o, nil
 }
 
+// ReplaceChain queues an empty filter chain in place of any of that name, and returns a function that appends a rule
+// to it. A chain without a hook is reached only from other chains.
+func (o *Owned) ReplaceChain(name string, hook *nftables.ChainHook, priority nftables.ChainPriority) func(...Part) {
+	chain := &nftables.Chain{Table: o.Table, Name: name}
+	if hook != nil {
+		chain.Type, chain.Hooknum, chain.Priority = nftables.ChainTypeFilter, hook, &priority
+	}
+	o.FlushChain(o.AddChain(chain))
+	return func(parts ...Part) { AddRule(o.Conn, chain, parts...) }
+}
+
 // Intact reports whether the keeper runs, and the chain has the given number of rules.
 func (o *Owned) Intact(chain string, rules int) bool {
 	select {

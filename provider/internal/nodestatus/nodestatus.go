@@ -56,9 +56,10 @@ type Node struct {
 
 // Config is what a Reporter needs.
 type Config struct {
-	Client   kubernetes.Interface
-	Node     Node
-	Backends hypervisor.Set
+	// Editor sets the role label, which Client may not.
+	Client, Editor kubernetes.Interface
+	Node           Node
+	Backends       hypervisor.Set
 	// KubeletPort is zero if the kubelet API is not served.
 	KubeletPort int
 	// Subnet is invalid if the node has no bridge of its own. SubnetProblem, unless nil, says why it may not be handed out.

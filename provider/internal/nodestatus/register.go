@@ -31,7 +31,7 @@ func (r *Reporter) runNodeController(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	updates := &nodeUpdates{reporter: r, readySince: metav1.Now()}
-	controller, err := node.NewNodeController(updates, r.nodeObject(updates.readySince), r.Client.CoreV1().Nodes(),
+	controller, err := node.NewNodeController(updates, r.nodeObject(updates.readySince), r.nodes(),
 		node.WithNodeEnableLeaseV1(r.Client.CoordinationV1().Leases(corev1.NamespaceNodeLease), node.DefaultLeaseDuration),
 		node.WithNodeStatusUpdateInterval(statusInterval),
 		node.WithNodeStatusUpdateErrorHandler(func(_ context.Context, err error) error {

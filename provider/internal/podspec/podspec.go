@@ -73,6 +73,7 @@ func (t Translator) Intent(pod *corev1.Pod, want lifecycle.Want) spec.Intent {
 		Boot:         image.Boot(normalized(pod, keys.BootAnnotation)),
 		HasCommand:   len(container.Command)+len(container.Args) > 0,
 		NeedsAgent:   agentNeededFor(pod),
+		Secrets:      secretsOf(pod),
 		Restart:      guest.RestartPolicy(pod.Spec.RestartPolicy),
 		Grace:        podconfig.Grace(pod),
 	}

@@ -1,4 +1,4 @@
-// Package keyring reads the file of keys that encrypt snapshots. Its errors never include the file's
+// Package keyring reads the list of keys that encrypt snapshots. Its errors never include its
 // content.
 package keyring
 
@@ -11,10 +11,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
-	"os"
 	"strings"
-
-	"github.com/torpor/torpor/internal/base/textfile"
 )
 
 const (
@@ -22,7 +19,6 @@ const (
 	Unencrypted = "unencrypted"
 
 	keySize = 32
-	maxFile = 64 << 10
 )
 
 // Key is a secret. The zero Key has the empty ID, and encrypts nothing.
@@ -43,23 +39,8 @@ func (k Key) ForConfig() Key {
 // Ring lists the keys that can decrypt snapshots. New snapshots are encrypted with the first.
 type Ring []Key
 
-// Read returns a ring that is never empty. Without a path, it holds the zero Key.
-func Read(path string) (Ring, error) {
-	if path == "" {
-		return Ring{{}}, nil
-	}
-	text, err := textfile.Read(path, maxFile)
-	if err != nil {
-		return nil, fmt.Errorf("the key file: %w", err)
-	}
-	ring, err := parse(text)
-	if err != nil {
-		return nil, &os.PathError{Op: "read the key file", Path: path, Err: err}
-	}
-	return ring, nil
-}
-
-func parse(text string) (ring Ring, err error) {
+// Parse reads the text of a key file, and returns a ring that is never empty.
+func Parse(text string) (ring Ring, err error) {
 	for n, line := range strings.Split(text, "\n") {
 		line, _, _ = strings.Cut(line, "#")
 		line = strings.TrimSpace(line)
@@ -94,9 +75,9 @@ func (r Ring) Find(id string) (Key, error) {
 		}
 	}
 	if id == "" {
-		return Key{}, fmt.Errorf("it is not encrypted, so anyone may have written it; to accept it, add the line %q to the key file", Unencrypted)
+		return Key{}, fmt.Errorf("it is not encrypted, so anyone may have written it; to accept it, add the line %q to the keys", Unencrypted)
 	}
-	return Key{}, fmt.Errorf("it is encrypted with the key %.32q, and opens once the file in --snapshot-key-file has that key", id)
+	return Key{}, fmt.Errorf("it is encrypted with the key %.32q, and opens once the Secret torpor-snapshot-keys, or the file in --snapshot-key-file, has that key", id)
 }
 
 // Cipher returns AES-256-GCM under a key derived from the salt, or nil for the zero Key.

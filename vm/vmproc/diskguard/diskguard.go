@@ -18,7 +18,6 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"runtime"
 	"strconv"
 	"syscall"
 	"time"
@@ -28,6 +27,7 @@ import (
 
 	"github.com/torpor/torpor/internal/base/backoff"
 	"github.com/torpor/torpor/internal/host/process"
+	"github.com/torpor/torpor/internal/host/seccomp"
 )
 
 // A guarded hypervisor holds these descriptors without using them, so that a restarted daemon can find
@@ -47,32 +47,24 @@ var poll = backoff.Policy{First: time.Millisecond, Max: 20 * time.Millisecond}
 
 // StartFiltered is like process.Start, but routes the hypervisor's writes through a guard. The writes
 // wait until Ensure has started the guard.
-func StartFiltered(dir string, cmd *exec.Cmd) (proc *process.Process, err error) {
+func StartFiltered(dir string, cmd *exec.Cmd, restrictions ...func() error) (*process.Process, error) {
 	shared, err := newSharedFile()
 	if err != nil {
 		return nil, err
 	}
 	defer shared.Close()
+	process.Pass(cmd, sharedFD, shared)
 
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		// A seccomp filter applies only to the thread that installs it and to that thread's children.
-		// The thread stays locked, so that Go destroys it when this goroutine ends.
-		runtime.LockOSThread()
-		var listener *os.File
-		listener, err = installFilter()
-		if err != nil {
-			return
-		}
-		defer listener.Close()
-		const firstFD = process.LockFD + 1
-		unused := make([]*os.File, listenerFD-firstFD-len(cmd.ExtraFiles))
-		cmd.ExtraFiles = append(append(cmd.ExtraFiles, unused...), listener, shared)
-		proc, err = process.Start(dir, cmd)
-	}()
-	<-done
-	return proc, err
+	var listener *os.File
+	defer func() { _ = listener.Close() }() // Closing a nil file only returns an error.
+	return process.Start(dir, cmd, append(restrictions, func() (err error) {
+		// The guard cannot see the writes of io_uring and AIO. Without them, Cloud Hypervisor uses pwritev.
+		listener, err = seccomp.Intercept(
+			seccomp.On(unix.SYS_PWRITEV, seccomp.Notify), seccomp.On(unix.SYS_FALLOCATE, seccomp.Notify),
+			seccomp.On(unix.SYS_IO_URING_SETUP, seccomp.Fail(unix.ENOSYS)), seccomp.On(unix.SYS_IO_SETUP, seccomp.Fail(unix.ENOSYS)))
+		process.Pass(cmd, listenerFD, listener)
+		return err
+	})...)
 }
 
 func newSharedFile() (*os.File, error) {

@@ -10,6 +10,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/host/seccomp"
 )
 
 const (
@@ -28,7 +30,7 @@ const (
 type sharedState struct {
 	// current is the request being served. The kernel delivers each request only once and writes it
 	// directly here, so a new guard can finish the request of one that was killed.
-	current request
+	current seccomp.Request
 	// waiting is 1 while the current request waits for free space.
 	waiting byte
 }
@@ -49,7 +51,7 @@ func init() {
 // server is the state of the guard process. It uses only the hypervisor's own descriptors and memory,
 // so it gives the hypervisor no additional privileges.
 type server struct {
-	listener   listener
+	listener   seccomp.Listener
 	shared     *sharedState
 	pid, pidfd int
 	segments   [maxSegments]unix.RemoteIovec
@@ -84,9 +86,9 @@ func serve(hypervisor string) (err error) {
 	if err := unix.FcntlFlock(ownSharedFD, unix.F_SETLK, &unix.Flock_t{Type: unix.F_WRLCK}); err != nil {
 		return fmt.Errorf("another guard runs: %w", err)
 	}
-	s.listener.switchDirectly()
+	s.listener.SwitchDirectly()
 
-	if s.listener.pending(s.shared.current.id) {
+	if s.listener.Pending(s.shared.current.ID) {
 		s.handle(s.shared.current)
 	}
 	s.shared.waiting = 0
@@ -97,7 +99,7 @@ func serve(hypervisor string) (err error) {
 			return nil
 		}
 		if err == nil && events[1].Revents&unix.POLLIN != 0 {
-			err = s.listener.receive(&s.shared.current)
+			err = s.listener.Receive(&s.shared.current)
 			if err == nil {
 				s.handle(s.shared.current)
 			}
@@ -108,33 +110,33 @@ func serve(hypervisor string) (err error) {
 	}
 }
 
-func (s *server) handle(r request) {
-	if unix.Tgkill(s.pid, int(r.thread), 0) != nil {
+func (s *server) handle(r seccomp.Request) {
+	if unix.Tgkill(s.pid, int(r.Thread), 0) != nil {
 		// The caller is a child process that inherited the filter. Let it make the call itself.
-		s.listener.answer(response{id: r.id, flags: unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE})
+		s.listener.Answer(seccomp.Response{ID: r.ID, Flags: unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE})
 		return
 	}
 	written, err := s.perform(r)
 	s.shared.waiting = 0
 	if errno, failed := errors.AsType[unix.Errno](err); failed {
-		s.listener.answer(response{id: r.id, errno: -int32(errno)})
+		s.listener.Answer(seccomp.Response{ID: r.ID, Errno: -int32(errno)})
 	} else {
-		s.listener.answer(response{id: r.id, value: written})
+		s.listener.Answer(seccomp.Response{ID: r.ID, Value: written})
 	}
 }
 
 // perform makes the intercepted call on the hypervisor's behalf. Every error is a unix.Errno.
-func (s *server) perform(r request) (written int64, err error) {
-	fd, err := unix.PidfdGetfd(s.pidfd, int(r.args[0]), 0)
+func (s *server) perform(r seccomp.Request) (written int64, err error) {
+	fd, err := unix.PidfdGetfd(s.pidfd, int(r.Args[0]), 0)
 	if err != nil {
 		return 0, err
 	}
 	defer unix.Close(fd)
-	if r.syscall == unix.SYS_FALLOCATE {
-		return 0, s.untilRoom(r, func() error { return unix.Fallocate(fd, uint32(r.args[1]), int64(r.args[2]), int64(r.args[3])) })
+	if r.Syscall == unix.SYS_FALLOCATE {
+		return 0, s.untilRoom(r, func() error { return unix.Fallocate(fd, uint32(r.Args[1]), int64(r.Args[2]), int64(r.Args[3])) })
 	}
 
-	list, count, offset := uintptr(r.args[1]), r.args[2], int64(r.args[3])
+	list, count, offset := uintptr(r.Args[1]), r.Args[2], int64(r.Args[3])
 	if count > maxSegments {
 		return 0, unix.EINVAL
 	}
@@ -202,8 +204,8 @@ func (s *server) read(data []byte, from []unix.RemoteIovec) error {
 
 // untilRoom retries call while the disk or a quota is full and the hypervisor still waits for the
 // result.
-func (s *server) untilRoom(r request, call func() error) error {
-	for s.listener.pending(r.id) {
+func (s *server) untilRoom(r seccomp.Request, call func() error) error {
+	for s.listener.Pending(r.ID) {
 		err := call()
 		switch {
 		case errors.Is(err, unix.EINTR):

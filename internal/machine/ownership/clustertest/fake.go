@@ -65,7 +65,9 @@ func (c *Cluster) WriteLease(_ context.Context, lease ownership.Lease) (ownershi
 		lease.Version = ""
 	default:
 		lease.Version = c.nextVersion()
-		c.leases[key] = lease
+		stored := lease
+		stored.WrittenFor = ""
+		c.leases[key] = stored
 	}
 	return lease, nil
 }

@@ -1,0 +1,128 @@
+# A node may change a VM's Lease freely only for a pod of its own in that VM's namespace. A policy cannot read that pod,
+# and so cannot check its VM name. Without such a pod, a node may change only its own part of the Lease.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: torpor-vm-leases
+spec:
+  matchConstraints:
+    objectSelector:
+      matchExpressions: [{key: torpor.vm/namespace, operator: Exists}]
+    resourceRules:
+      - {apiGroups: [coordination.k8s.io], apiVersions: [v1], resources: [leases], operations: [UPDATE, DELETE]}
+  matchConditions:
+    - name: by-a-node
+      expression: request.userInfo.username.startsWith('system:node:')
+  variables:
+    - name: pod
+      expression: >-
+        (object == null ? oldObject : object).metadata.?annotations[?'torpor.vm/written-for'].orValue('')
+    # The Node authorizer lets a node get only its own pods.
+    - name: hasPod
+      expression: >-
+        variables.pod != '' && oldObject.metadata.?labels[?'torpor.vm/namespace'].orValue('') != '' &&
+        authorizer.group('').resource('pods').namespace(oldObject.metadata.labels['torpor.vm/namespace']).name(variables.pod).check('get').allowed()
+
+    # CEL cannot parse JSON, so these patterns describe the record exactly as a node writes it.
+    - name: text
+      expression: r'"(\\.|[^"\\])*"'
+    - name: copy
+      expression: r'\{"node":T,"machine":T(,"snapshot":T)?(,"discarded":true)?\}'.replace('T', variables.text)
+    - name: entry
+      expression: >-
+        (r'\{"namespaceUid":"[\w-]+"(,"handedFrom":T)?,"node":T,"machine":T' +
+        r'(,"(released|discarded|recheck|pod|owner|controller|mac|repository|snapshot|digest|saves)":(T|true|\d+|\{"uid":T,"namespace":T,"name":T\}))*' +
+        r'(,"copies":\[C(,C)*\])?\}').replace('T', variables.text).replace('C', variables.copy)
+    - name: mine
+      expression: >-
+        '"node":"' + request.userInfo.username.substring(size('system:node:')) + '",'
+    # These have one item for the Lease as it was, and one for the Lease as it would be.
+    - name: records
+      expression: >-
+        [oldObject, object].map(o, o == null ? '' : o.metadata.?annotations[?'torpor.vm/deed'].orValue(''))
+    - name: entries
+      expression: variables.records.map(r, r.findAll(variables.entry))
+    - name: heads
+      expression: variables.records.map(r, r.find(r'^\{"version":2,"vm":"[\w.-]*","entries":\['))
+    - name: whole
+      expression: >-
+        [0, 1].map(n, variables.heads[n] != '' && variables.records[n] == variables.heads[n] + variables.entries[n].join(',') + ']}')
+    # The entries of other nodes that have state, less the two things that any node may change: its own copies, and a request to recheck.
+    - name: theirs
+      expression: >-
+        variables.entries.map(all, all.map(e, [e.split(',"copies":[')[0].replace(',"recheck":true', '').find('.*[^}]')] +
+          e.findAll(variables.copy).filter(c, !c.contains(variables.mine))).
+          filter(e, !e[0].contains(variables.mine) && !e[0].contains(',"discarded":true')))
+    - name: namespaces
+      expression: variables.entries[1].map(e, e.split('"')[3])
+    - name: keepsTheirs
+      expression: >-
+        object != null && variables.whole[1] && variables.heads[0] == variables.heads[1] && variables.theirs[0] == variables.theirs[1] &&
+        variables.namespaces.all(a, variables.namespaces.exists_one(b, a == b)) &&
+        !has(object.metadata.ownerReferences) && !has(object.metadata.finalizers) &&
+        oldObject.metadata.labels.all(k, object.metadata.?labels[?k] == oldObject.metadata.labels[?k] ||
+          k.startsWith('node.torpor.vm/') && !variables.records[1].contains('"node":"' + k.split('/')[1] + '",'))
+  validations:
+    - expression: >-
+        variables.hasPod ||
+        variables.records[0].startsWith('{"version":1,') && variables.records[0].contains(variables.mine) ||
+        variables.whole[0] && (variables.theirs[0] == [] || variables.keepsTheirs)
+      reason: Forbidden
+      message: the VM is another node's, and this node has no pod for it
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: torpor-vm-leases
+spec:
+  policyName: torpor-vm-leases
+  validationActions: [Deny]
+---
+# A node's editor changes only the tolerations of that node's pods, and the role label of its Node.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: torpor-editors
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods, nodes/status], operations: [UPDATE]}
+  matchConditions:
+    - name: by-an-editor
+      expression: request.userInfo.username.startsWith('torpor:editor:')
+  variables:
+    - name: isPod
+      expression: request.resource.resource == 'pods'
+    # These compare the parts that an update can change.
+    - name: was
+      expression: dyn(oldObject)
+    - name: is
+      expression: dyn(object)
+    - name: labels
+      expression: "[variables.was, variables.is].map(o, o.metadata.?labels.orValue({}))"
+    - name: annotations
+      expression: "[variables.was, variables.is].map(o, o.metadata.?annotations.orValue({}))"
+  validations:
+    - expression: >-
+        request.userInfo.username == 'torpor:editor:' + (variables.isPod ? variables.was.spec.?nodeName.orValue('') : request.name)
+      reason: Forbidden
+      message: that is another node's
+    - expression: >-
+        variables.labels.all(m, m.all(k, !variables.isPod && k == 'node-role.kubernetes.io/cocoon-vm' || variables.labels[0][?k] == variables.labels[1][?k])) &&
+        variables.annotations.all(m, m.all(k, k == 'torpor.vm/eviction-toleration' || variables.annotations[0][?k] == variables.annotations[1][?k])) &&
+        variables.was.metadata.?finalizers == variables.is.metadata.?finalizers &&
+        variables.was.metadata.?ownerReferences == variables.is.metadata.?ownerReferences &&
+        variables.was.spec.?containers == variables.is.spec.?containers &&
+        variables.was.spec.?initContainers == variables.is.spec.?initContainers &&
+        variables.was.spec.?activeDeadlineSeconds == variables.is.spec.?activeDeadlineSeconds &&
+        size(variables.was.spec.?tolerations.orValue([])) == size(variables.is.spec.?tolerations.orValue([]))
+      reason: Forbidden
+      message: a node may change only how long its pods tolerate an outage, and its own role label
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: torpor-editors
+spec:
+  policyName: torpor-editors
+  validationActions: [Deny]

@@ -1,0 +1,225 @@
+package e2e
+
+import (
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	certificatesv1 "k8s.io/api/certificates/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/client-go/util/cert"
+	"k8s.io/client-go/util/keyutil"
+
+	"github.com/torpor/torpor/internal/host/process"
+	"github.com/torpor/torpor/internal/lab"
+	"github.com/torpor/torpor/test/rig"
+	"github.com/torpor/torpor/test/testenv"
+)
+
+func certificateOf(r *rig.Rig, node string) string {
+	return filepath.Join(r.Lab.StateDir(node), "credentials", "client.pem")
+}
+
+// asNode returns a function that runs kubectl with a node's certificate, and returns its error.
+func asNode(r *rig.Rig, node string) func(args ...string) error {
+	flags := []string{
+		"--kubeconfig=" + os.DevNull, "--server=https://" + rig.Hub + ":6443", "--certificate-authority=" + filepath.Join(string(r.Lab), "serving.crt"),
+		"--client-certificate=" + certificateOf(r, node), "--client-key=" + certificateOf(r, node),
+	}
+	return func(args ...string) error {
+		if got := r.Kubectl("", append(flags, args...)...); got.Code != 0 {
+			return errors.New(got.Stderr)
+		}
+		return nil
+	}
+}
+
+func TestANodeHasNoPowerOverAnothersPodsSecretsAndVMs(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t)
+	inVault := r.InNamespace("vault")
+	r.Apply("{apiVersion: v1, kind: Secret, metadata: {name: theirs, namespace: vault}}\n---\n{apiVersion: v1, kind: Secret, metadata: {name: mine}}")
+	quick := r.WithSpec("terminationGracePeriodSeconds: 1")
+	theirs := r.Create("theirs", "node-2", quick, inVault, r.WithContainer("envFrom: [{secretRef: {name: theirs}}]"))
+	mine := r.Create("mine", "node-1", quick, r.WithContainer("envFrom: [{secretRef: {name: mine}}]"))
+	theirs.Await("ready", "")
+	mine.Await("ready", "")
+	node1 := asNode(r, "node-1")
+
+	stored := testenv.Value(r.Client.CoordinationV1().Leases("torpor-vms").List(r.Ctx, metav1.ListOptions{LabelSelector: "torpor.vm/namespace=vault"}))(t).Items[0]
+	record := stored.Annotations["torpor.vm/deed"]
+	// These only try a change of that VM's Lease, which stays as it is.
+	patchLease := func(metadata string) []string {
+		return []string{"patch", "lease", stored.Name, "--namespace=torpor-vms", "--dry-run=server", "--type=merge", "--patch", `{"metadata": ` + metadata + `}`}
+	}
+	rewrite := func(pod, old, replacement string) []string {
+		if !strings.Contains(record, old) {
+			t.Fatalf("%s is not in %s", old, record)
+		}
+		return patchLease(fmt.Sprintf(`{"annotations": {"torpor.vm/deed": %q, "torpor.vm/written-for": %q}}`, strings.Replace(record, old, replacement, 1), pod))
+	}
+	const last, editor = "}]}", "--as=torpor:editor:node-1"
+	entry := func(uid, node, more string) string {
+		return fmt.Sprintf(`},{"namespaceUid":%q,"node":%q,"machine":"m"%s}]}`, uid, node, more)
+	}
+	vault := r.MustKubectl("get", "namespace", "vault", "--output=jsonpath={.metadata.uid}")
+	extend := `{"metadata": {"annotations": {"torpor.vm/eviction-toleration": "{}"}}}`
+
+	for _, args := range [][]string{
+		{"get", "secret", "mine"}, {"get", "pod", "mine"}, {"get", "secret", "torpor-snapshot-keys", "--namespace=torpor-vms"},
+		{"get", "pods", "--all-namespaces"},
+		rewrite("", last, `,"copies":[{"node":"node-1","machine":"m","snapshot":"s"}]`+last),
+		rewrite("", last, `,"recheck":true`+last),
+		rewrite("", last, entry("an-earlier-namespace", "node-1", "")),
+	} {
+		testenv.Must(t, node1(args...))
+	}
+	for _, args := range [][]string{
+		{"get", "secret", "theirs", "--namespace=vault"}, {"get", "secrets", "--all-namespaces"}, {"get", "secrets", "--namespace=torpor-vms"},
+		{"delete", "secret", "torpor-snapshot-keys", "--namespace=torpor-vms", "--dry-run=server"},
+		{"create", "token", "default", "--namespace=vault"}, {"create", "token", "default"},
+		{"get", "pod", "theirs", "--namespace=vault"}, {"delete", "pod", "theirs", "--namespace=vault", "--dry-run=server"},
+		{"exec", "theirs", "--namespace=vault", "--", "true"}, {"get", "--raw=/api/v1/nodes/node-2/proxy/pods"},
+		{"get", "namespaces", "--as=system:node:node-2"}, {"get", "namespaces", "--as=torpor:editor:node-2"}, {"get", "namespaces", editor, "--as-group=system:masters"},
+		{"delete", "lease", stored.Name, "--namespace=torpor-vms", "--dry-run=server"},
+		rewrite("theirs", `"node":"node-2"`, `"node":"node-1"`), rewrite("mine", `"node":"node-2"`, `"node":"node-1"`),
+		rewrite("", `,"pod":`, `,"released":true,"discarded":true,"pod":`), rewrite("", record, "{}"), rewrite("", `"vm":"`, `"vm":"x`),
+		rewrite("", last, `,"copies":[{"node":"node-3","machine":"m","discarded":true}]`+last),
+		rewrite("", last, entry(vault, "node-1", "")), rewrite("", last, entry("other", "node-1", fmt.Sprintf(`,"namespaceUID":%q`, vault))),
+		patchLease(`{"labels": {"torpor.vm/namespace": "default"}}`), patchLease(`{"labels": {"torpor.vm/namespace": null}}`),
+		patchLease(`{"ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": "gone", "uid": "gone"}]}`),
+	} {
+		if err := node1(args...); err == nil || !strings.Contains(strings.ToLower(err.Error()), "forbidden") {
+			t.Errorf("node-1 runs kubectl %q: %v", args, err)
+		}
+	}
+	testenv.Must(t, asNode(r, "node-2")("delete", "lease", stored.Name, "--namespace=torpor-vms", "--dry-run=server"))
+
+	// kubectl would read each object first, which these users may not.
+	for _, c := range []struct {
+		user, path, patch string
+		allowed           bool
+	}{
+		{"torpor:editor:node-1", "namespaces/default/pods/mine", extend, true},
+		{"torpor:editor:node-1", "namespaces/vault/pods/theirs", extend, false},
+		{"torpor:editor:node-1", "namespaces/default/pods/mine", `{"metadata": {"labels": {"app": "trusted"}}}`, false},
+		{"torpor:editor:node-1", "namespaces/default/pods/mine", `{"metadata": {"annotations": {"vm.cocoonstack.io/name": "other"}}}`, false},
+		{"torpor:editor:node-1", "namespaces/default/pods/mine", `{"spec": {"containers": [{"name": "main", "image": "other"}]}}`, false},
+		{"torpor:editor:node-1", "nodes/node-1/status", `{"metadata": {"labels": {"node-role.kubernetes.io/cocoon-vm": null}}}`, true},
+		{"torpor:editor:node-1", "nodes/node-1/status", `{"metadata": {"labels": {"node-restriction.kubernetes.io/trusted": ""}}}`, false},
+		{"torpor:editor:node-1", "nodes/node-2/status", `{"metadata": {"labels": {"node-role.kubernetes.io/cocoon-vm": null}}}`, false},
+		{"", "namespaces/default/pods/mine/status", `{"status": {"message": "changed"}}`, true},
+		{"", "namespaces/vault/pods/theirs/status", `{"status": {"message": "changed"}}`, false},
+		{"", "nodes/node-2/status", `{"metadata": {"annotations": {"torpor.vm/subnet": ""}}}`, false},
+	} {
+		file := certificateOf(r, "node-1")
+		client := kubernetes.NewForConfigOrDie(&rest.Config{
+			Host: "https://" + rig.Hub + ":6443", Impersonate: rest.ImpersonationConfig{UserName: c.user},
+			TLSClientConfig: rest.TLSClientConfig{CAFile: filepath.Join(string(r.Lab), "serving.crt"), CertFile: file, KeyFile: file},
+		})
+		err := client.CoreV1().RESTClient().Patch(types.StrategicMergePatchType).AbsPath("api/v1", c.path).Param("dryRun", "All").Body([]byte(c.patch)).Do(r.Ctx).Error()
+		if c.allowed && err != nil || !c.allowed && !apierrors.IsForbidden(err) {
+			t.Errorf("%+v: %v", c, err)
+		}
+	}
+}
+
+// reissue replaces a node's certificate by one that the cluster has signed a year before it ends.
+func reissue(r *rig.Rig, node string, ends time.Time) {
+	authority := testenv.Value(tls.LoadX509KeyPair(filepath.Join(string(r.Lab), "clients.crt"), filepath.Join(string(r.Lab), "clients.key")))(r)
+	pair := testenv.Value(tls.LoadX509KeyPair(certificateOf(r, node), certificateOf(r, node)))(r)
+	pair.Leaf.NotBefore, pair.Leaf.NotAfter = ends.AddDate(-1, 0, 0), ends
+	signed := testenv.Value(x509.CreateCertificate(rand.Reader, pair.Leaf, authority.Leaf, pair.Leaf.PublicKey, authority.PrivateKey))(r)
+	text := append(pem.EncodeToMemory(&pem.Block{Type: cert.CertificateBlockType, Bytes: signed}), testenv.Value(keyutil.MarshalPrivateKeyToPEM(pair.PrivateKey))(r)...)
+	testenv.Must(r, os.WriteFile(certificateOf(r, node), text, 0o600))
+}
+
+func TestIncidentOfACertificateThatEnds(t *testing.T) {
+	r := rig.New(t)
+	g := r.Create("patient", "node-2", r.WithSpec("terminationGracePeriodSeconds: 1"))
+	token := g.Page()
+	awaitFresh := func() {
+		testenv.Eventually(t, func() error {
+			pair, err := tls.LoadX509KeyPair(certificateOf(r, "node-2"), certificateOf(r, "node-2"))
+			return errors.Join(err, rig.Same("the certificate is fresh", err == nil && time.Until(pair.Leaf.NotAfter) > 24*time.Hour, true))
+		})
+	}
+
+	// A token can ask only for its own node's certificate.
+	own := r.Admit("node-2")
+	r.Cleanup(func() {
+		r.Run("cp", r.Admit("node-2", "--valid-for=720h"), r.Lab.Kubeconfig("node-2"))
+		r.RestartNode2()
+	})
+	testenv.Eventually(t, func() error {
+		return rig.Same("the token works", r.Kubectl("", "--kubeconfig="+own, "get", "nodes").Code, 0)
+	})
+	r.WantRefusal("forbidden", "--kubeconfig="+own, "--as=system:node:node-1", "--as-group=system:nodes", "get", "nodes")
+	key := testenv.Value(keyutil.ParsePrivateKeyPEM(testenv.Value(keyutil.MakeEllipticPrivateKeyPEM())(t)))(t)
+	for _, as := range []rest.ImpersonationConfig{{}, {UserName: "system:node:node-2", Groups: []string{"system:nodes"}}} {
+		config := testenv.Value(clientcmd.BuildConfigFromFlags("", own))(t)
+		config.Impersonate = as
+		request := testenv.Value(cert.MakeCSR(key, &pkix.Name{CommonName: "system:node:node-1", Organization: []string{"system:nodes"}}, nil, nil))(t)
+		_, err := kubernetes.NewForConfigOrDie(config).CertificatesV1().CertificateSigningRequests().Create(r.Ctx, &certificatesv1.CertificateSigningRequest{
+			ObjectMeta: metav1.ObjectMeta{Name: "usurper"},
+			Spec:       certificatesv1.CertificateSigningRequestSpec{Request: request, SignerName: certificatesv1.KubeAPIServerClientKubeletSignerName, Usages: []certificatesv1.KeyUsage{"client auth", "digital signature"}},
+		}, metav1.CreateOptions{})
+		testenv.Refused(t, err, "forbidden")
+	}
+
+	// The node renews its certificate without a token.
+	expired := r.Admit("node-2", "--valid-for=1ns")
+	r.Run("torpor-lab", "node", "stop", "node-2")
+	reissue(r, "node-2", time.Now().Add(time.Hour))
+	r.Run("torpor-lab", "node", "start", "node-2", "--", "--kubeconfig="+expired)
+	awaitFresh()
+
+	r.Run("torpor-lab", "node", "stop", "node-2")
+	reissue(r, "node-2", time.Now().Add(-time.Hour))
+	daemon := r.StartDaemon([]string{"TORPOR_GUEST_KERNEL=" + testenv.Value(testenv.Tools(t).Kernel())(t)}, "nsenter", "--net="+r.NetNS("node-2"), "torpor", "node",
+		"--state-dir="+r.Lab.StateDir("node-2"), "--subnet=10.201.2.0/24", "--kubeconfig="+expired, "--cgroup=off")
+	r.AwaitOnNode2("certificate expired at .* run `torpor kubeconfig node-2`", "vm", "describe", g.VMName())
+	r.WantRefusalOnNode2("to rejoin, run `torpor kubeconfig node-2`", "doctor", "--kubeconfig="+expired, "--qemu=off", "--oci-registry=")
+	testenv.Must(t, rig.Same("the page", testenv.Value(lab.Get(r.Ctx, "http://"+g.Pod.Status.PodIP))(t), token))
+	testenv.Must(t, daemon.Process.Signal(os.Interrupt))
+	testenv.Eventually(t, func() error { return rig.Same("the daemon has ended", daemonIsGone(r), true) })
+
+	r.Run("torpor-lab", "node", "start", "node-2", "--", "--kubeconfig="+r.Admit("node-2"))
+	awaitFresh()
+	g.Hibernate()
+	g.Wake()
+	g.WantPage(token)
+
+	// The kubelet port has worked all along, and has the cluster's certificate once that is approved.
+	g.WantSh("echo reached", "reached")
+	requests := r.MustKubectl("get", "csr", "--field-selector=spec.signerName="+certificatesv1.KubeletServingSignerName, `--output=jsonpath={.items[?(@.spec.username=="system:node:node-2")].metadata.name}`)
+	r.MustKubectl(append([]string{"certificate", "approve"}, strings.Fields(requests)...)...)
+	verifying := &tls.Dialer{Config: &tls.Config{RootCAs: testenv.Value(cert.NewPool(filepath.Join(string(r.Lab), "clients.crt")))(t)}}
+	testenv.Eventually(t, func() error {
+		conn, err := verifying.DialContext(r.Ctx, "tcp", "10.200.0.12:10250")
+		if err != nil {
+			return err
+		}
+		return conn.Close()
+	})
+}
+
+// daemonIsGone reports whether node-2's state directory is free for another daemon.
+func daemonIsGone(r *rig.Rig) bool {
+	lock, err := process.Lock(r.Lab.StateDir("node-2"))
+	return err == nil && lock.Close() == nil
+}
