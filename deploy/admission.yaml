@@ -1,27 +1,68 @@
-# A node may change a VM's Lease freely only for a pod of its own in that VM's namespace. A policy cannot read that pod,
-# and so cannot check its VM name. Without such a pod, a node may change only its own part of the Lease.
+# NodeRestriction lets a node write no Lease but its heartbeat, and edit no pod. So each node does that as its editor, the
+# service account torpor-editor-NODE, which it may impersonate. These policies hold an editor to its own node's affairs.
+#
+# A node gives its editor a permit to change a VM's Lease. That is an annotation of the editor's account, which reads
+# "NAMESPACE POD VERSION". The Node authorizer lets a node get only its own pods, which proves that the pod is this node's.
+# A policy cannot read that pod, and so cannot check that it asks for this very VM.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: torpor-permits
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [serviceaccounts], operations: [UPDATE]}
+  matchConditions:
+    - name: by-a-node
+      expression: request.userInfo.username.startsWith('system:node:')
+  variables:
+    - name: annotations
+      expression: object.metadata.?annotations.orValue({})
+  validations:
+    - expression: >-
+        variables.annotations.all(k, oldObject.metadata.?annotations[?k] == variables.annotations[?k] ||
+          k.startsWith('permit.torpor.vm/') && variables.annotations[k].matches('^[^ ]+ [^ ]+ [^ ]+$') &&
+          authorizer.group('').resource('pods').namespace(variables.annotations[k].split(' ')[0]).name(variables.annotations[k].split(' ')[1]).check('get').allowed())
+      reason: Forbidden
+      message: that pod is not this node's
+    - expression: >-
+        object.metadata.?labels == oldObject.metadata.?labels && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers && object.?secrets == oldObject.?secrets
+      reason: Forbidden
+      message: a node may change only its editor's permits
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: torpor-permits
+spec:
+  policyName: torpor-permits
+  validationActions: [Deny]
+---
+# Without a permit for this version of a Lease, an editor may change only its own node's part of it.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: torpor-vm-leases
 spec:
+  # The API server follows all service accounts anyway. For another kind, it would stop doing so for good if this policy
+  # were ever deleted and made again.
+  paramKind: {apiVersion: v1, kind: ServiceAccount}
   matchConstraints:
     objectSelector:
       matchExpressions: [{key: torpor.vm/namespace, operator: Exists}]
     resourceRules:
       - {apiGroups: [coordination.k8s.io], apiVersions: [v1], resources: [leases], operations: [UPDATE, DELETE]}
   matchConditions:
-    - name: by-a-node
-      expression: request.userInfo.username.startsWith('system:node:')
+    - name: by-this-editor
+      expression: request.userInfo.username == 'system:serviceaccount:' + params.metadata.namespace + ':' + params.metadata.name
   variables:
-    - name: pod
+    - name: permit
+      expression: params.metadata.?annotations[?('permit.torpor.vm/' + request.name)].orValue('')
+    - name: permitted
       expression: >-
-        (object == null ? oldObject : object).metadata.?annotations[?'torpor.vm/written-for'].orValue('')
-    # The Node authorizer lets a node get only its own pods.
-    - name: hasPod
-      expression: >-
-        variables.pod != '' && oldObject.metadata.?labels[?'torpor.vm/namespace'].orValue('') != '' &&
-        authorizer.group('').resource('pods').namespace(oldObject.metadata.labels['torpor.vm/namespace']).name(variables.pod).check('get').allowed()
+        variables.permit.startsWith(oldObject.metadata.?labels[?'torpor.vm/namespace'].orValue('') + ' ') &&
+        variables.permit.endsWith(' ' + oldObject.metadata.resourceVersion)
 
     # CEL cannot parse JSON, so these patterns describe the record exactly as a node writes it.
     - name: text
@@ -35,7 +76,7 @@ spec:
         r'(,"copies":\[C(,C)*\])?\}').replace('T', variables.text).replace('C', variables.copy)
     - name: mine
       expression: >-
-        '"node":"' + request.userInfo.username.substring(size('system:node:')) + '",'
+        '"node":"' + params.metadata.labels['torpor.vm/node-name'] + '",'
     # These have one item for the Lease as it was, and one for the Lease as it would be.
     - name: records
       expression: >-
@@ -64,7 +105,7 @@ spec:
           k.startsWith('node.torpor.vm/') && !variables.records[1].contains('"node":"' + k.split('/')[1] + '",'))
   validations:
     - expression: >-
-        variables.hasPod ||
+        variables.permitted ||
         variables.records[0].startsWith('{"version":1,') && variables.records[0].contains(variables.mine) ||
         variables.whole[0] && (variables.theirs[0] == [] || variables.keepsTheirs)
       reason: Forbidden
@@ -76,9 +117,13 @@ metadata:
   name: torpor-vm-leases
 spec:
   policyName: torpor-vm-leases
+  paramRef:
+    selector:
+      matchExpressions: [{key: torpor.vm/node-name, operator: Exists}]
+    parameterNotFoundAction: Allow
   validationActions: [Deny]
 ---
-# A node's editor changes only the tolerations of that node's pods, and the role label of its Node.
+# Of pods and Nodes, an editor may change only the tolerations of its node's pods, and the role label of its Node.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -89,7 +134,7 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods, nodes/status], operations: [UPDATE]}
   matchConditions:
     - name: by-an-editor
-      expression: request.userInfo.username.startsWith('torpor:editor:')
+      expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:torpor-editor-')
   variables:
     - name: isPod
       expression: request.resource.resource == 'pods'
@@ -104,7 +149,7 @@ spec:
       expression: "[variables.was, variables.is].map(o, o.metadata.?annotations.orValue({}))"
   validations:
     - expression: >-
-        request.userInfo.username == 'torpor:editor:' + (variables.isPod ? variables.was.spec.?nodeName.orValue('') : request.name)
+        request.userInfo.username.endsWith(':torpor-editor-' + (variables.isPod ? variables.was.spec.?nodeName.orValue('') : request.name))
       reason: Forbidden
       message: that is another node's
     - expression: >-

@@ -28,13 +28,14 @@ var (
 
 // These are the roles in the manifests.
 const (
-	NodeRole, VMsRole, EditorRole = "torpor:node", "torpor:vms", "torpor:editor"
+	NodeRole, VMsRole        = "torpor:node", "torpor:vms"
+	EditorRole, VMEditorRole = "torpor:editor", "torpor:vm-editor"
 	// ContentsRole is the one in OtherCredentials that a cluster may choose to bind in only some namespaces.
 	ContentsRole = "torpor-pod-contents"
 )
 
 // Policies are the names of the admission policies, and of their bindings.
-var Policies = []string{"torpor-vm-leases", "torpor-editors"}
+var Policies = []string{"torpor-permits", "torpor-vm-leases", "torpor-editors"}
 
 // Right is one verb on one resource, from the named role.
 type Right struct {

@@ -55,6 +55,16 @@ subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}
   - {kind: ServiceAccount, name: torpor-node, namespace: torpor-vms}
 ---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: torpor-vm-editor
+  namespace: torpor-vms
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "torpor:vm-editor"}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "torpor:nodes"}
+  - {kind: ServiceAccount, name: torpor-node, namespace: torpor-vms}
+---
 # This role covers the objects that pods refer to. To narrow it, replace its binding with a RoleBinding in each
 # namespace that has VMs.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -61,7 +61,7 @@ rules:
   # A Lease for each VM name says where its newest state is.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [get, list, create, update, patch, delete]
+    verbs: [get, list]
   # An administrator hands the state of an earlier namespace over with one of these.
   - apiGroups: [""]
     resources: [configmaps]
@@ -71,8 +71,17 @@ rules:
     resourceNames: [torpor-snapshot-keys]
     verbs: [get]
 ---
-# NodeRestriction lets no node extend its pods' tolerations, or set its role label. Each node does those two things
-# as its editor, the user torpor:editor:NODE, whom admission.yaml allows nothing else.
+# These two roles are for a node's editor, which admission.yaml describes. This one is bound only beside torpor:vms.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: torpor:vm-editor
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create, update, delete]
+---
+# The editor extends the tolerations of its node's pods, and sets its Node's role label.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -1,6 +1,7 @@
 package provider
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -31,14 +32,23 @@ const (
 	cocoonSetGroup = "cocoonset.cocoonstack.io"
 )
 
+// Editor is the service account as which a node with a kubelet's identity writes Leases. It is zero for other credentials.
+type Editor struct {
+	Client kubernetes.Interface
+	// Account is its name, in the Leases' namespace.
+	Account string
+}
+
 // NewCluster returns the API server as the workers see it. It keeps the ownership Leases in leaseNamespace.
-func NewCluster(client kubernetes.Interface, leaseNamespace string) ownership.Cluster {
-	return cluster{client, leaseNamespace, make(locks.Semaphore, maxClusterRequests)}
+func NewCluster(client kubernetes.Interface, editor Editor, leaseNamespace string) ownership.Cluster {
+	editor.Client = cmp.Or(editor.Client, client)
+	return cluster{client, editor, leaseNamespace, make(locks.Semaphore, maxClusterRequests)}
 }
 
 // cluster uses no cache, because its answers decide who gets a VM's state.
 type cluster struct {
 	client         kubernetes.Interface
+	editor         Editor
 	leaseNamespace string
 	requests       locks.Semaphore
 }
@@ -49,7 +59,7 @@ func call[T any](ctx context.Context, c cluster, request func(context.Context) (
 		answer, err = request(ctx)
 		return err
 	})
-	if apierrors.IsForbidden(err) && !strings.Contains(err.Error(), "ValidatingAdmissionPolicy") {
+	if apierrors.IsForbidden(err) && !refusedByPolicy(err) {
 		err = fmt.Errorf("%w; apply deploy/rbac.yaml", err)
 	}
 	return answer, err

@@ -27,7 +27,7 @@ func TestAProxys404IsNoAnswer(t *testing.T) {
 		}))
 		defer proxy.Close()
 		ctx, client := t.Context(), kubernetes.NewForConfigOrDie(&rest.Config{Host: proxy.URL, QPS: -1})
-		c, errs := NewCluster(client, "torpor-vms"), map[string]error{}
+		c, errs := NewCluster(client, Editor{}, "torpor-vms"), map[string]error{}
 		_, errs["ReadLease"] = c.ReadLease(ctx, "team", "desk")
 		_, errs["Namespace"] = c.Namespace(ctx, "team")
 		_, errs["HandOver"] = c.HandOver(ctx, ownership.Namespace{UID: "n"})

@@ -22,9 +22,6 @@ import (
 const (
 	leaseAnnotation = "torpor.vm/deed"
 	leaseVersion    = 2
-	// writtenForAnnotation names the pod by which deploy/admission.yaml lets a node change another's entry.
-	// That policy has a pattern for each field of ownership.Entry, so a new field must be added there too.
-	writtenForAnnotation = "torpor.vm/written-for"
 
 	// A Lease is labelled with its VM's namespace, a hash of the VM name, and each node that it mentions.
 	namespaceLabel  = "torpor.vm/namespace"
@@ -34,7 +31,8 @@ const (
 	leasesPerPage = 500
 )
 
-// storedLease is the format of a Lease's annotation.
+// storedLease is the format of a Lease's annotation. deploy/admission.yaml has a pattern for it, which must
+// follow any change of this type or of ownership.Entry.
 type storedLease struct {
 	Version int               `json:"version"`
 	VM      string            `json:"vm"`
@@ -130,7 +128,7 @@ func encodeLease(lease ownership.Lease) *coordinationv1.Lease {
 		UID:             types.UID(uid),
 		ResourceVersion: version,
 		Labels:          map[string]string{namespaceLabel: lease.Namespace, nameLabel: hashOf(lease.Name)},
-		Annotations:     map[string]string{leaseAnnotation: string(text), writtenForAnnotation: lease.WrittenFor},
+		Annotations:     map[string]string{leaseAnnotation: string(text)},
 	}}
 	for _, e := range lease.Entries {
 		if e.Node != "" {
@@ -150,19 +148,23 @@ func encodeLease(lease ownership.Lease) *coordinationv1.Lease {
 // expiry time, because a silent node still has its VMs.
 func (c cluster) WriteLease(ctx context.Context, lease ownership.Lease) (ownership.Lease, error) {
 	next := encodeLease(lease)
-	leases := c.client.CoordinationV1().Leases(c.leaseNamespace)
-	stored, err := call(ctx, c, func(ctx context.Context) (*coordinationv1.Lease, error) {
+	leases := c.editor.Client.CoordinationV1().Leases(c.leaseNamespace)
+	write := func(ctx context.Context) (*coordinationv1.Lease, error) {
 		switch {
 		case len(lease.Entries) == 0 && lease.Version == "":
 			return nil, nil
 		case len(lease.Entries) == 0:
-			return nil, c.deleteLease(ctx, next.ObjectMeta)
+			return nil, leases.Delete(ctx, next.Name, metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &next.UID, ResourceVersion: &next.ResourceVersion}})
 		case lease.Version == "":
 			return leases.Create(ctx, next, metav1.CreateOptions{})
 		default:
 			return leases.Update(ctx, next, metav1.UpdateOptions{})
 		}
-	})
+	}
+	stored, err := call(ctx, c, write)
+	if refusedByPolicy(err) && c.editor.Account != "" && lease.WrittenFor != "" {
+		stored, err = call(ctx, c, c.withPermit(next, lease.WrittenFor, write))
+	}
 	switch {
 	case apierrors.IsConflict(err), apierrors.IsAlreadyExists(err), apicall.IsAbsent(err) && lease.Version != "":
 		return ownership.Lease{}, ownership.ErrLeaseChanged
@@ -174,25 +176,4 @@ func (c cluster) WriteLease(ctx context.Context, lease ownership.Lease) (ownersh
 		lease.Version = versionOf(stored)
 	}
 	return lease, nil
-}
-
-// deleteLease deletes a Lease that is still at the given version. A deletion cannot name the pod that it is made for,
-// so if it is refused, the Lease is first annotated with that pod.
-func (c cluster) deleteLease(ctx context.Context, read metav1.ObjectMeta) error {
-	leases := c.client.CoordinationV1().Leases(c.leaseNamespace)
-	remove := func(version string) error {
-		return leases.Delete(ctx, read.Name, metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &read.UID, ResourceVersion: &version}})
-	}
-	pod := read.Annotations[writtenForAnnotation]
-	if err := remove(read.ResourceVersion); !apierrors.IsForbidden(err) || pod == "" {
-		return err
-	}
-	patch, _ := json.Marshal(metav1.PartialObjectMetadata{ObjectMeta: metav1.ObjectMeta{ // Plain values always encode.
-		UID: read.UID, ResourceVersion: read.ResourceVersion, Annotations: map[string]string{writtenForAnnotation: pod},
-	}})
-	annotated, err := leases.Patch(ctx, read.Name, types.MergePatchType, patch, metav1.PatchOptions{})
-	if err != nil {
-		return err
-	}
-	return remove(annotated.ResourceVersion)
 }

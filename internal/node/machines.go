@@ -27,7 +27,6 @@ func (d *daemon) machineConfig(ctx context.Context, guests netip.Prefix) (c mach
 	c = machine.Config{
 		Dir:             d.VMDir(),
 		Node:            d.Node.Name,
-		Cluster:         provider.NewCluster(d.client, d.LeaseNamespace),
 		Remote:          d.Remote,
 		Firmware:        d.Firmware(),
 		AddressWarning:  d.AddressWarning,
@@ -42,6 +41,10 @@ func (d *daemon) machineConfig(ctx context.Context, guests netip.Prefix) (c mach
 		Reserve:         sparse.Reserve,
 		PullSecret:      func(namespace, name string) authn.Keychain { return provider.PullSecret(d.client, namespace, name) },
 		Log:             d.log,
+	}
+	c.Cluster, err = d.Cluster()
+	if err != nil {
+		return c, err
 	}
 	c.Budget, err = d.BudgetBytes()
 	if err != nil {

@@ -121,7 +121,7 @@ func (s *simulated) start() (err error) {
 	s.gathered = prometheus.NewRegistry()
 	config := machine.Config{
 		Dir: filepath.Join(s.dir, "vms"), Driver: func(string) vm.Driver { return s.guests }, Boot: bootfiles.Files{Kernel: kernel, Initramfs: kernel},
-		Network: s, Images: s, Node: name, Cluster: provider.NewCluster(client, "torpor-vms"), ReviewEvery: time.Minute, AddressWarning: 45 * time.Second,
+		Network: s, Images: s, Node: name, Cluster: provider.NewCluster(client, provider.Editor{}, "torpor-vms"), ReviewEvery: time.Minute, AddressWarning: 45 * time.Second,
 		Reserve: func(path string, _ int64) error { return os.WriteFile(path, nil, 0o600) }, Budget: 1 << 40,
 		Metrics: metrics.New(s.gathered, "fake", lifecycle.Reasons()), Log: log,
 	}

@@ -23,7 +23,7 @@ const leaseNamespace = "torpor-vms"
 func TestTheRealClusterConforms(t *testing.T) {
 	r := rig.New(t)
 	r.Cleanup(func() { r.MustKubectl("delete", "namespace", "conformance", "--wait=false") })
-	clustertest.Conformance(t, provider.NewCluster(r.Client, leaseNamespace), &administrator{Rig: r})
+	clustertest.Conformance(t, provider.NewCluster(r.Client, provider.Editor{}, leaseNamespace), &administrator{Rig: r})
 }
 
 // administrator makes the changes that the conformance suite asks for in the real cluster.

@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
+	"encoding/json"
 	"encoding/pem"
 	"errors"
 	"fmt"
@@ -62,17 +63,30 @@ func TestANodeHasNoPowerOverAnothersPodsSecretsAndVMs(t *testing.T) {
 
 	stored := testenv.Value(r.Client.CoordinationV1().Leases("torpor-vms").List(r.Ctx, metav1.ListOptions{LabelSelector: "torpor.vm/namespace=vault"}))(t).Items[0]
 	record := stored.Annotations["torpor.vm/deed"]
+	const last, editorOf = "}]}", "system:serviceaccount:torpor-vms:torpor-editor-"
+	const editor = "--as=" + editorOf + "node-1"
 	// These only try a change of that VM's Lease, which stays as it is.
-	patchLease := func(metadata string) []string {
-		return []string{"patch", "lease", stored.Name, "--namespace=torpor-vms", "--dry-run=server", "--type=merge", "--patch", `{"metadata": ` + metadata + `}`}
+	replaceLease := func(edit func(*metav1.ObjectMeta)) []string {
+		lease, path := stored.DeepCopy(), filepath.Join(t.TempDir(), "lease.json")
+		edit(&lease.ObjectMeta)
+		lease.APIVersion, lease.Kind = "coordination.k8s.io/v1", "Lease"
+		testenv.Must(t, os.WriteFile(path, testenv.Value(json.Marshal(lease))(t), 0o600))
+		return []string{"replace", editor, "--raw=/apis/coordination.k8s.io/v1/namespaces/torpor-vms/leases/" + stored.Name + "?dryRun=All", "--filename=" + path}
 	}
-	rewrite := func(pod, old, replacement string) []string {
+	rewrite := func(old, replacement string) []string {
 		if !strings.Contains(record, old) {
 			t.Fatalf("%s is not in %s", old, record)
 		}
-		return patchLease(fmt.Sprintf(`{"annotations": {"torpor.vm/deed": %q, "torpor.vm/written-for": %q}}`, strings.Replace(record, old, replacement, 1), pod))
+		return replaceLease(func(m *metav1.ObjectMeta) {
+			m.Annotations["torpor.vm/deed"] = strings.Replace(record, old, replacement, 1)
+		})
 	}
-	const last, editor = "}]}", "--as=torpor:editor:node-1"
+	permit := func(text string) string {
+		return fmt.Sprintf(`{"metadata": {"annotations": {"permit.torpor.vm/%s": %q}}}`, stored.Name, text+" "+stored.ResourceVersion)
+	}
+	const account = "namespaces/torpor-vms/serviceaccounts/torpor-editor-"
+	// A permit by a pod of another namespace is of no use.
+	r.MustKubectl("patch", "serviceaccount", "torpor-editor-node-1", "--namespace=torpor-vms", "--patch", permit("default mine"))
 	entry := func(uid, node, more string) string {
 		return fmt.Sprintf(`},{"namespaceUid":%q,"node":%q,"machine":"m"%s}]}`, uid, node, more)
 	}
@@ -82,9 +96,9 @@ func TestANodeHasNoPowerOverAnothersPodsSecretsAndVMs(t *testing.T) {
 	for _, args := range [][]string{
 		{"get", "secret", "mine"}, {"get", "pod", "mine"}, {"get", "secret", "torpor-snapshot-keys", "--namespace=torpor-vms"},
 		{"get", "pods", "--all-namespaces"},
-		rewrite("", last, `,"copies":[{"node":"node-1","machine":"m","snapshot":"s"}]`+last),
-		rewrite("", last, `,"recheck":true`+last),
-		rewrite("", last, entry("an-earlier-namespace", "node-1", "")),
+		rewrite(last, `,"copies":[{"node":"node-1","machine":"m","snapshot":"s"}]`+last),
+		rewrite(last, `,"recheck":true`+last),
+		rewrite(last, entry("an-earlier-namespace", "node-1", "")),
 	} {
 		testenv.Must(t, node1(args...))
 	}
@@ -94,34 +108,43 @@ func TestANodeHasNoPowerOverAnothersPodsSecretsAndVMs(t *testing.T) {
 		{"create", "token", "default", "--namespace=vault"}, {"create", "token", "default"},
 		{"get", "pod", "theirs", "--namespace=vault"}, {"delete", "pod", "theirs", "--namespace=vault", "--dry-run=server"},
 		{"exec", "theirs", "--namespace=vault", "--", "true"}, {"get", "--raw=/api/v1/nodes/node-2/proxy/pods"},
-		{"get", "namespaces", "--as=system:node:node-2"}, {"get", "namespaces", "--as=torpor:editor:node-2"}, {"get", "namespaces", editor, "--as-group=system:masters"},
+		{"get", "namespaces", "--as=system:node:node-2"}, {"get", "namespaces", "--as=" + editorOf + "node-2"}, {"get", "namespaces", editor, "--as-group=system:masters"},
 		{"delete", "lease", stored.Name, "--namespace=torpor-vms", "--dry-run=server"},
-		rewrite("theirs", `"node":"node-2"`, `"node":"node-1"`), rewrite("mine", `"node":"node-2"`, `"node":"node-1"`),
-		rewrite("", `,"pod":`, `,"released":true,"discarded":true,"pod":`), rewrite("", record, "{}"), rewrite("", `"vm":"`, `"vm":"x`),
-		rewrite("", last, `,"copies":[{"node":"node-3","machine":"m","discarded":true}]`+last),
-		rewrite("", last, entry(vault, "node-1", "")), rewrite("", last, entry("other", "node-1", fmt.Sprintf(`,"namespaceUID":%q`, vault))),
-		patchLease(`{"labels": {"torpor.vm/namespace": "default"}}`), patchLease(`{"labels": {"torpor.vm/namespace": null}}`),
-		patchLease(`{"ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": "gone", "uid": "gone"}]}`),
+		{"delete", "lease", stored.Name, "--namespace=torpor-vms", "--dry-run=server", editor},
+		rewrite(`"node":"node-2"`, `"node":"node-1"`),
+		rewrite(`,"pod":`, `,"released":true,"discarded":true,"pod":`), rewrite(record, "{}"), rewrite(`"vm":"`, `"vm":"x`),
+		rewrite(last, `,"copies":[{"node":"node-3","machine":"m","discarded":true}]`+last),
+		rewrite(last, entry(vault, "node-1", "")), rewrite(last, entry("other", "node-1", fmt.Sprintf(`,"namespaceUID":%q`, vault))),
+		replaceLease(func(m *metav1.ObjectMeta) { m.Labels["torpor.vm/namespace"] = "default" }), replaceLease(func(m *metav1.ObjectMeta) { m.Labels = nil }),
+		replaceLease(func(m *metav1.ObjectMeta) {
+			m.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: "gone", UID: "gone"}}
+		}),
 	} {
 		if err := node1(args...); err == nil || !strings.Contains(strings.ToLower(err.Error()), "forbidden") {
 			t.Errorf("node-1 runs kubectl %q: %v", args, err)
 		}
 	}
-	testenv.Must(t, asNode(r, "node-2")("delete", "lease", stored.Name, "--namespace=torpor-vms", "--dry-run=server"))
+	testenv.Must(t, asNode(r, "node-2")("delete", "lease", stored.Name, "--namespace=torpor-vms", "--dry-run=server", "--as="+editorOf+"node-2"))
 
 	// kubectl would read each object first, which these users may not.
 	for _, c := range []struct {
 		user, path, patch string
 		allowed           bool
 	}{
-		{"torpor:editor:node-1", "namespaces/default/pods/mine", extend, true},
-		{"torpor:editor:node-1", "namespaces/vault/pods/theirs", extend, false},
-		{"torpor:editor:node-1", "namespaces/default/pods/mine", `{"metadata": {"labels": {"app": "trusted"}}}`, false},
-		{"torpor:editor:node-1", "namespaces/default/pods/mine", `{"metadata": {"annotations": {"vm.cocoonstack.io/name": "other"}}}`, false},
-		{"torpor:editor:node-1", "namespaces/default/pods/mine", `{"spec": {"containers": [{"name": "main", "image": "other"}]}}`, false},
-		{"torpor:editor:node-1", "nodes/node-1/status", `{"metadata": {"labels": {"node-role.kubernetes.io/cocoon-vm": null}}}`, true},
-		{"torpor:editor:node-1", "nodes/node-1/status", `{"metadata": {"labels": {"node-restriction.kubernetes.io/trusted": ""}}}`, false},
-		{"torpor:editor:node-1", "nodes/node-2/status", `{"metadata": {"labels": {"node-role.kubernetes.io/cocoon-vm": null}}}`, false},
+		{editorOf + "node-1", "namespaces/default/pods/mine", extend, true},
+		{editorOf + "node-1", "namespaces/vault/pods/theirs", extend, false},
+		{editorOf + "node-1", "namespaces/default/pods/mine", `{"metadata": {"labels": {"app": "trusted"}}}`, false},
+		{editorOf + "node-1", "namespaces/default/pods/mine", `{"metadata": {"annotations": {"vm.cocoonstack.io/name": "other"}}}`, false},
+		{editorOf + "node-1", "namespaces/default/pods/mine", `{"spec": {"containers": [{"name": "main", "image": "other"}]}}`, false},
+		{editorOf + "node-1", "nodes/node-1/status", `{"metadata": {"labels": {"node-role.kubernetes.io/cocoon-vm": null}}}`, true},
+		{editorOf + "node-1", "nodes/node-1/status", `{"metadata": {"labels": {"node-restriction.kubernetes.io/trusted": ""}}}`, false},
+		{editorOf + "node-1", "nodes/node-2/status", `{"metadata": {"labels": {"node-role.kubernetes.io/cocoon-vm": null}}}`, false},
+		{"", account + "node-1", permit("vault theirs"), false},
+		{"", account + "node-1", permit("vault mine"), false},
+		{"", account + "node-1", permit("default mine"), true},
+		{"", account + "node-1", `{"metadata": {"labels": {"torpor.vm/node-name": null}}}`, false},
+		{"", account + "node-2", permit("default mine"), false},
+		{editorOf + "node-1", account + "node-1", permit("vault theirs"), false},
 		{"", "namespaces/default/pods/mine/status", `{"status": {"message": "changed"}}`, true},
 		{"", "namespaces/vault/pods/theirs/status", `{"status": {"message": "changed"}}`, false},
 		{"", "nodes/node-2/status", `{"metadata": {"annotations": {"torpor.vm/subnet": ""}}}`, false},

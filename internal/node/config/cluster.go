@@ -12,6 +12,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
+	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/node/identity"
 	"github.com/torpor/torpor/internal/node/keys"
 	"github.com/torpor/torpor/provider"
@@ -84,9 +85,23 @@ func (s *Settings) Client() (kubernetes.Interface, error) {
 	return s.client((*identity.Identity).Config)
 }
 
-// Editor is like Client, for the edits that NodeRestriction forbids a node.
+// Editor is like Client, for the writes that NodeRestriction forbids a node.
 func (s *Settings) Editor() (kubernetes.Interface, error) {
-	return s.client((*identity.Identity).EditorConfig)
+	return s.client(func(own *identity.Identity) *rest.Config { return own.EditorConfig(s.LeaseNamespace) })
+}
+
+// Cluster returns the API server as the owners of VM names see it.
+func (s *Settings) Cluster() (ownership.Cluster, error) {
+	client, err := s.Client()
+	if err != nil {
+		return nil, err
+	}
+	var editor provider.Editor
+	if own := s.Identity(); own != nil {
+		editor.Account = identity.EditorAccount(own.Node)
+		editor.Client, err = s.Editor()
+	}
+	return provider.NewCluster(client, editor, s.LeaseNamespace), err
 }
 
 func (s *Settings) client(as func(*identity.Identity) *rest.Config) (kubernetes.Interface, error) {

@@ -114,6 +114,8 @@ func (d *doctor) missingRights(ctx context.Context, client kubernetes.Interface)
 		switch right.Role {
 		case deploy.VMsRole:
 			right.Namespace = d.LeaseNamespace
+		case deploy.VMEditorRole:
+			asker, right.Namespace = editor, d.LeaseNamespace
 		case deploy.EditorRole:
 			asker = editor
 		}

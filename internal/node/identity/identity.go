@@ -15,11 +15,11 @@ import (
 	"k8s.io/client-go/rest"
 )
 
-const (
-	nodePrefix, nodesGroup = "system:node:", "system:nodes"
-	// editorPrefix begins the user as whom a node makes the two edits that NodeRestriction forbids it.
-	editorPrefix = "torpor:editor:"
-)
+const nodePrefix, nodesGroup = "system:node:", "system:nodes"
+
+// EditorAccount returns the name of a node's editor, the service account as which it makes the writes that
+// NodeRestriction forbids a node. The policies in deploy/admission.yaml limit those.
+func EditorAccount(node string) string { return "torpor-editor-" + node }
 
 // Dir returns the directory in which a node keeps its certificates and keys.
 func Dir(stateDir string) string { return filepath.Join(stateDir, "credentials") }
@@ -64,10 +64,10 @@ func (i *Identity) Config() *rest.Config {
 	return &rest.Config{Host: i.server.Host, Transport: i, QPS: i.server.QPS, Burst: i.server.Burst, UserAgent: i.server.UserAgent}
 }
 
-// EditorConfig is like Config, for the node's editor.
-func (i *Identity) EditorConfig() *rest.Config {
+// EditorConfig is like Config, for the node's editor in the Leases' namespace.
+func (i *Identity) EditorConfig(namespace string) *rest.Config {
 	config := i.Config()
-	config.Impersonate.UserName = editorPrefix + i.Node
+	config.Impersonate.UserName = "system:serviceaccount:" + namespace + ":" + EditorAccount(i.Node)
 	return config
 }
 

@@ -12,6 +12,8 @@ import (
 	rbacv1 "k8s.io/api/rbac/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	core "k8s.io/client-go/applyconfigurations/core/v1"
+	meta "k8s.io/client-go/applyconfigurations/meta/v1"
 	rbac "k8s.io/client-go/applyconfigurations/rbac/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
@@ -74,36 +76,51 @@ func (g Grant) Issue(ctx context.Context, client kubernetes.Interface, server *r
 }
 
 // bind names the node as a user, because its only group is that of all kubelets.
-func (g Grant) bind(ctx context.Context, client kubernetes.Interface, tokenUser string) (err error) {
-	api, options := client.RbacV1(), metav1.ApplyOptions{FieldManager: "torpor", Force: true}
-	labels, node, editor := map[string]string{NodeLabel: g.Node}, nodePrefix+g.Node, editorPrefix+g.Node
-	name := func(purpose string) string { return "torpor:" + purpose + ":" + g.Node }
-	roleRef := func(role string) *rbac.RoleRefApplyConfiguration {
-		return rbac.RoleRef().WithAPIGroup(rbacv1.GroupName).WithKind("ClusterRole").WithName(role)
+func (g Grant) bind(ctx context.Context, client kubernetes.Interface, tokenUser string) error {
+	api, options, labels := client.RbacV1(), metav1.ApplyOptions{FieldManager: "torpor", Force: true}, map[string]string{NodeLabel: g.Node}
+	account, err := client.CoreV1().ServiceAccounts(g.LeaseNamespace).Apply(ctx,
+		core.ServiceAccount(EditorAccount(g.Node), g.LeaseNamespace).WithLabels(labels).WithAutomountServiceAccountToken(false), options)
+	if err != nil {
+		return err
 	}
-	user := func(name string) *rbac.SubjectApplyConfiguration {
+	type subject = *rbac.SubjectApplyConfiguration
+	user := func(name string) subject {
 		return rbac.Subject().WithAPIGroup(rbacv1.GroupName).WithKind(rbacv1.UserKind).WithName(name)
 	}
-	bind := func(purpose, role string, users ...*rbac.SubjectApplyConfiguration) {
-		_, failed := api.ClusterRoleBindings().Apply(ctx, rbac.ClusterRoleBinding(name(purpose)).WithLabels(labels).WithRoleRef(roleRef(role)).WithSubjects(users...), options)
-		err = errors.Join(err, failed)
+	node, token := user(nodePrefix+g.Node), user(tokenUser)
+	editor := rbac.Subject().WithKind(rbacv1.ServiceAccountKind).WithNamespace(g.LeaseNamespace).WithName(account.Name)
+
+	name := func(purpose string) string { return "torpor:" + purpose + ":" + g.Node }
+	rule := func(verb, resource, name string) *rbac.PolicyRuleApplyConfiguration {
+		return rbac.PolicyRule().WithAPIGroups("").WithVerbs(verb).WithResources(resource).WithResourceNames(name)
 	}
-	// impersonation makes a role that may act as the given users and groups, and returns its name.
-	impersonation := func(purpose string, whom ...[2]string) string {
-		role := rbac.ClusterRole(name(purpose)).WithLabels(labels)
-		for _, one := range whom {
-			role.WithRules(rbac.PolicyRule().WithAPIGroups("").WithVerbs("impersonate").WithResources(one[0]).WithResourceNames(one[1]))
-		}
-		_, failed := api.ClusterRoles().Apply(ctx, role, options)
+	role := func(purpose string, rules ...*rbac.PolicyRuleApplyConfiguration) string {
+		_, failed := api.ClusterRoles().Apply(ctx, rbac.ClusterRole(name(purpose)).WithLabels(labels).WithRules(rules...), options)
 		err = errors.Join(err, failed)
 		return name(purpose)
 	}
+	roleRef := func(role string) *rbac.RoleRefApplyConfiguration {
+		return rbac.RoleRef().WithAPIGroup(rbacv1.GroupName).WithKind("ClusterRole").WithName(role)
+	}
+	inCluster := func(purpose, role string, to ...subject) {
+		_, failed := api.ClusterRoleBindings().Apply(ctx, rbac.ClusterRoleBinding(name(purpose)).WithLabels(labels).WithRoleRef(roleRef(role)).WithSubjects(to...), options)
+		err = errors.Join(err, failed)
+	}
+	// The policy for Leases does not hold an editor whose account is gone, so these bindings go with the account.
+	owner := meta.OwnerReference().WithAPIVersion("v1").WithKind(rbacv1.ServiceAccountKind).WithName(account.Name).WithUID(account.UID)
+	inNamespace := func(purpose, role string, to ...subject) {
+		binding := rbac.RoleBinding(name(purpose), g.LeaseNamespace).WithLabels(labels).WithOwnerReferences(owner).WithRoleRef(roleRef(role)).WithSubjects(to...)
+		_, failed := api.RoleBindings(g.LeaseNamespace).Apply(ctx, binding, options)
+		err = errors.Join(err, failed)
+	}
 
-	bind("node", deploy.NodeRole, user(node))
-	bind("kube-proxy", "system:node-proxier", user(node))
-	bind("editor", deploy.EditorRole, user(editor))
-	bind("as-editor", impersonation("as-editor", [2]string{"users", editor}), user(node), user(tokenUser))
-	bind("as-node", impersonation("as-node", [2]string{"users", node}, [2]string{"groups", nodesGroup}), user(tokenUser))
-	_, failed := api.RoleBindings(g.LeaseNamespace).Apply(ctx, rbac.RoleBinding(name("vms"), g.LeaseNamespace).WithLabels(labels).WithRoleRef(roleRef(deploy.VMsRole)).WithSubjects(user(node)), options)
-	return errors.Join(err, failed)
+	inCluster("as-node", role("as-node", rule("impersonate", "users", *node.Name), rule("impersonate", "groups", nodesGroup)), token)
+	inCluster("node", deploy.NodeRole, node)
+	inCluster("kube-proxy", "system:node-proxier", node)
+	inNamespace("vms", deploy.VMsRole, node)
+	inNamespace("permits", role("permits", rule("patch", "serviceaccounts", account.Name)), node)
+	inNamespace("as-editor", role("as-editor", rule("impersonate", "serviceaccounts", account.Name)), node, token)
+	inCluster("editor", deploy.EditorRole, editor)
+	inNamespace("vm-editor", deploy.VMEditorRole, editor)
+	return err
 }

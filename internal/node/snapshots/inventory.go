@@ -14,7 +14,6 @@ import (
 	"github.com/torpor/torpor/internal/machine/gc"
 	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/machine/state"
-	"github.com/torpor/torpor/provider"
 	"github.com/torpor/torpor/snapshot"
 )
 
@@ -62,12 +61,10 @@ const clusterTimeout = 10 * time.Second
 func (s *Store) readLeases(ctx context.Context) (all []ownership.Recorded) {
 	ctx, cancel := context.WithTimeout(ctx, clusterTimeout)
 	defer cancel()
-	client, err := s.Client()
-	if err == nil {
-		s.cluster = provider.NewCluster(client, s.LeaseNamespace)
-		all, err = ownership.AllRecorded(ctx, s.cluster)
+	s.cluster, s.clusterErr = s.Cluster()
+	if s.clusterErr == nil {
+		all, s.clusterErr = ownership.AllRecorded(ctx, s.cluster)
 	}
-	s.clusterErr = err
 	return all
 }
 
