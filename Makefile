@@ -1,7 +1,7 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation test-long test-disk-image test-docker simulate chaos test-operator test-newer-kubernetes test-guides upstream-suite conformance test-lifecycle test-network bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
+.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation test-long test-disk-image test-docker simulate chaos fuzz test-operator test-newer-kubernetes test-guides upstream-suite conformance test-lifecycle test-network bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -89,6 +89,13 @@ chaos: build
 	bin/torpor-lab install
 	$(call strict) go test -count=1 -timeout=60m -v -run=TestChaos ./test/e2e -cycles=500 -kills=100 -guests=4 -seed=$(SEED)
 
+# Runs each fuzzer for FUZZTIME. `make test` runs only their seeds.
+FUZZTIME = 1m
+fuzz:
+	grep -rE --include='*_test.go' -o '^func Fuzz\w+' . | while IFS=' :' read -r file _ name; do \
+		go test -run='^$$' -fuzz="^$$name$$" -fuzztime=$(FUZZTIME) "$${file%/*}" || exit; \
+	done
+
 # The operator's flows, which `make test` only plays, against the real cocoon-operator.
 test-operator: build
 	@test -x "$$TORPOR_TEST_OPERATOR" -a -d "$$TORPOR_TEST_CRDS" || { echo "Name cocoon-operator's binary in TORPOR_TEST_OPERATOR, and the directory of its CRDs in TORPOR_TEST_CRDS." >&2; exit 1; }
@@ -140,9 +147,9 @@ bench: build
 
 # Tests against real Cloud Hypervisor, in an emulated host if KVM does not work here.
 # STORY picks the end-to-end tests, which are slow there; STORY=. runs them all.
-STORY = AForkIs|EachExampleOf/database|KernelsModules|KubectlReaches|EnvironmentVolumes|ProbesDecide|KeepsItsMemory/local_copy|KeepsItsMemory/killed|MovesBetweenNodes|CostsWhatChanged|NoBackend|PodsLimits|TestSleep|AFullDiskMakes
+STORY = AForkIs|EachExampleOf/database|KernelsModules|KubectlReaches|EnvironmentVolumes|ProbesDecide|KeepsItsMemory/local_copy|KeepsItsMemory/killed|MovesBetweenNodes|CostsWhatChanged|NoBackend|PodsLimits|TestSleep|AFullDiskMakes|PackageUnderSystemd
 CLOUD_HYPERVISOR = $(abspath $(shell command -v "$${TORPOR_TEST_CLOUD_HYPERVISOR:-cloud-hypervisor}"))
-# A host with real KVM is not the emulated one, and the emulated one lacks the overlays that root could mount elsewhere.
+# A host with real KVM is not the emulated one, and its user may not be root.
 WITH_KVM = $(call strict,operator newer-kubernetes firmware qemu-nodes emulated-host root) TORPOR_TEST_KVM=1 TORPOR_TEST_CLOUD_HYPERVISOR="$(CLOUD_HYPERVISOR)" \
 	go test -count=1 -p=1 -timeout=180m -exec="'$(CURDIR)/bin/torpor-lab' with-kvm --"
 

@@ -4,10 +4,22 @@ on:
     branches: [main]
   pull_request:
   workflow_call:
+  # New vulnerabilities are found in code that has not changed.
+  schedule: [{cron: "17 4 * * 1"}]
 permissions:
   contents: read
 jobs:
+  vulnerabilities:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v5
+        with: {persist-credentials: false}
+      - uses: actions/setup-go@v6
+        with: {go-version-file: go.mod}
+      - run: go run golang.org/x/vuln/cmd/govulncheck@v1.10.0 ./...
   check:
+    if: github.event_name != 'schedule'
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     strategy:

@@ -14,33 +14,10 @@ import (
 	"testing"
 
 	"github.com/klauspost/compress/zstd"
-	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/test/testenv"
 )
-
-const keysSecret = "torpor-snapshot-keys"
-
-// clusterKeys returns the text of the keys in the cluster's Secret.
-func clusterKeys(r *rig.Rig) string {
-	return string(testenv.Value(r.Client.CoreV1().Secrets("torpor-vms").Get(r.Ctx, keysSecret, metav1.GetOptions{}))(r).Data["keys"])
-}
-
-// setClusterKeys makes the Secret anew.
-func setClusterKeys(r *rig.Rig, text string) {
-	r.MustKubectl("delete", "secret", keysSecret, "--namespace=torpor-vms", "--ignore-not-found")
-	secret := &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: keysSecret}, StringData: map[string]string{"keys": text}}
-	testenv.Value(r.Client.CoreV1().Secrets("torpor-vms").Create(r.Ctx, secret, metav1.CreateOptions{}))(r)
-}
-
-func awaitKeysOn(r *rig.Rig, node, begin string) {
-	testenv.Eventually(r, func() error {
-		text, _ := os.ReadFile(filepath.Join(r.Lab.StateDir(node), "credentials", "snapshot-keys"))
-		return rig.Same(node+" has the keys", strings.HasPrefix(string(text), begin), true)
-	})
-}
 
 // keyOf returns the ID of the key with which the guest's snapshot in the registry is encrypted, or "none".
 func keyOf(g *rig.Guest) string {
@@ -79,13 +56,13 @@ func blobsWith(r *rig.Rig, text string, seen map[string]bool) (count int) {
 
 func TestIncidentOfLostKeysAndWhatTheRegistrySees(t *testing.T) {
 	r := rig.New(t)
-	first, second := clusterKeys(r), strings.Repeat("ab", 32)+"\n"
+	first, second := r.ClusterKeys(), strings.Repeat("ab", 32)+"\n"
 	r.Cleanup(func() {
-		setClusterKeys(r, first)
+		r.SetClusterKeys(first)
 		// The nodes would remember the other key.
 		for _, node := range rig.Nodes {
 			testenv.Must(t, os.RemoveAll(filepath.Join(r.Lab.StateDir(node), "credentials", "snapshot-keys")))
-			awaitKeysOn(r, node, first)
+			r.AwaitKeys(node, first)
 		}
 	})
 	marker, seen := rand.Text(), map[string]bool{}
@@ -98,12 +75,12 @@ func TestIncidentOfLostKeysAndWhatTheRegistrySees(t *testing.T) {
 	firstID := keyOf(g)
 
 	// The Secret is lost. No new key is made, and another node wakes the VM with its copy.
-	awaitKeysOn(r, "node-2", first)
-	r.MustKubectl("delete", "secret", keysSecret, "--namespace=torpor-vms")
+	r.AwaitKeys("node-2", first)
+	r.MustKubectl("delete", "secret", rig.KeysSecret, "--namespace=torpor-vms")
 	if said := r.Run("torpor", "kubeconfig", "newcomer"); !strings.Contains(said, "no new key is made") {
 		t.Errorf("torpor kubeconfig says:\n%s", said[:min(len(said), 200)])
 	}
-	r.WantRefusal("not found", "get", "secret", keysSecret, "--namespace=torpor-vms")
+	r.WantRefusal("not found", "get", "secret", rig.KeysSecret, "--namespace=torpor-vms")
 	g.Remove()
 	g = r.Create("marked", "node-2", quick)
 	wantStored(g, marker)
@@ -111,8 +88,8 @@ func TestIncidentOfLostKeysAndWhatTheRegistrySees(t *testing.T) {
 	// Someone makes the Secret anew, with another key. The node still opens what has the first.
 	g.Hibernate()
 	g.Remove()
-	setClusterKeys(r, second)
-	awaitKeysOn(r, "node-1", second)
+	r.SetClusterKeys(second)
+	r.AwaitKeys("node-1", second)
 	g = r.Create("marked", "node-1", quick)
 	wantStored(g, marker)
 	g.Hibernate()
@@ -122,8 +99,8 @@ func TestIncidentOfLostKeysAndWhatTheRegistrySees(t *testing.T) {
 	testenv.Must(t, rig.Same("the blobs with the marker", blobsWith(r, marker, seen), 0))
 
 	// With encryption turned off, the same search finds the marker.
-	setClusterKeys(r, fmt.Sprint("unencrypted\n", second, first))
-	awaitKeysOn(r, "node-1", "unencrypted")
+	r.SetClusterKeys(fmt.Sprint("unencrypted\n", second, first))
+	r.AwaitKeys("node-1", "unencrypted")
 	g.Wake()
 	g.Await("ready", "")
 	g.Hibernate()

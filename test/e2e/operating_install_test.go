@@ -28,10 +28,11 @@ func replaceNode2(r *rig.Rig, name string) (env []string) {
 		r.MustKubectl("delete", "node", name, "--ignore-not-found")
 		r.Run("torpor-lab", "node", "start", "node-2")
 	})
-	return []string{
-		"TORPOR_INSECURE_REGISTRIES=" + rig.Registry, "KUBECONFIG=" + r.Admit(name), "OCI_REGISTRY=" + os.Getenv("OCI_REGISTRY"), "TORPOR_SUBNET=10.201.2.0/24",
-		"TORPOR_QEMU=" + testenv.Value(exec.LookPath("qemu-system-x86_64"))(r), "TORPOR_ACCELERATOR=tcg", "TORPOR_CGROUP=off",
+	env = []string{"TORPOR_INSECURE_REGISTRIES=" + rig.Registry, "KUBECONFIG=" + r.Admit(name), "OCI_REGISTRY=" + os.Getenv("OCI_REGISTRY"), "TORPOR_SUBNET=10.201.2.0/24"}
+	if rig.OnCloudHypervisor() {
+		return append(env, "TORPOR_QEMU=off")
 	}
+	return append(env, "TORPOR_QEMU="+testenv.Value(exec.LookPath("qemu-system-x86_64"))(r), "TORPOR_ACCELERATOR=tcg", "TORPOR_CGROUP=off")
 }
 
 // cycleOn boots, hibernates and wakes a pod on the node.
@@ -93,6 +94,14 @@ func TestOperatingANodeFromThePackageUnderSystemd(t *testing.T) {
 	g, token := cycleOn(r, "from-package")
 
 	host("test -e /root/.caching/token")
+	wantConfinedUnderUnit(machine)
+
+	// kube-proxy runs within the restrictions of its own unit, with the node's certificate.
+	host(`printf 'Environment=PATH=%s/bin:/usr/bin\nExecStart=\nExecStart=/usr/bin/torpor kube-proxy -- -v=2\n' ` + string(testenv.Tools(t)) +
+		` >>/etc/only/torpor-kube-proxy.service.d/test.conf; systemctl daemon-reload; systemctl start torpor-kube-proxy`)
+	testenv.Eventually(t, func() error { return machine.command("grep -q 'SyncProxyRules complete' /torpor.log").Run() })
+	host("! grep 'nftables sync failed' /torpor.log")
+	host("systemctl stop torpor-kube-proxy")
 
 	const daemon = "systemctl show --value --property=MainPID torpor"
 	for _, restart := range []string{"systemctl restart torpor", install, "kill -KILL $(" + daemon + ")"} {
@@ -138,6 +147,22 @@ func TestOperatingANodeFromThePackageUnderSystemd(t *testing.T) {
 	odd.WantPage(oddToken)
 	g.WantPage(token)
 	testenv.Must(t, rig.Same("restarts", g.Container().RestartCount+odd.Container().RestartCount, 0))
+}
+
+// wantConfinedUnderUnit checks the user of the host's one hypervisor, and its cgroup where the host has the controllers.
+func wantConfinedUnderUnit(h *systemdHost) {
+	process := h.sh(`dirname $(grep -lE '^(qemu-system|cloud-hyperv)' /proc/[0-9]*/comm)`)
+	if status := h.sh("cat " + process + "/status"); strings.Contains(status, "Uid:\t0\t") || !strings.Contains(status, "CapEff:\t0000000000000000") {
+		h.Errorf("the hypervisor's status is:\n%s", status)
+	}
+	if rig.OnCloudHypervisor() {
+		group := strings.TrimPrefix(h.sh("grep ^0:: "+process+"/cgroup"), "0::")
+		// A reload makes systemd apply its own idea of every cgroup that it has not delegated.
+		limit := h.sh("systemctl daemon-reload; cat /sys/fs/cgroup" + group + "/memory.max")
+		if !strings.HasPrefix(group, "/system.slice/torpor-vms.service/") || limit == "max" {
+			h.Errorf("the hypervisor is in the cgroup %s, whose memory limit is %s", group, limit)
+		}
+	}
 }
 
 // pushOddImage pushes the lab's image with added files that only root can create, and returns its reference.

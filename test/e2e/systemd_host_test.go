@@ -20,7 +20,7 @@ mount -t proc proc proc; mount -t sysfs -o ro sysfs sys; mount -t cgroup2 cgroup
 # It must change nothing of the host's kernel.
 mount --bind proc/sys/net proc/sys/net; mount --rbind proc/sys proc/sys; mount -o remount,bind,ro proc/sys
 mount -t tmpfs -o mode=755 tmpfs dev; mkdir dev/net dev/pts dev/shm; mount -t devpts -o newinstance,ptmxmode=666 devpts dev/pts; ln -s pts/ptmx dev/ptmx
-for device in null zero full random urandom net/tun; do cp -a /dev/$device dev/$device; done
+for device in null zero full random urandom net/tun ${TORPOR_TEST_KVM:+kvm}; do cp -a /dev/$device dev/$device; done
 for dir; do mkdir -p ".$dir"; mount --bind "$dir" ".$dir"; done
 mkdir -p .host; pivot_root . .host; umount --lazy .host
 exec env --ignore-environment container=other SYSTEMD_UNIT_PATH=/etc/only /lib/systemd/systemd --unit=basic.target`
@@ -57,14 +57,21 @@ func startSystemdHost(r *rig.Rig, shared ...string) *systemdHost {
 			return exec.CommandContext(r.Ctx, "find", h.groups, "-depth", "-type", "d", "-delete").Run()
 		})
 	})
+	if rig.OnCloudHypervisor() {
+		// The emulated host has no systemd of its own that would hand the controllers down.
+		for _, dir := range []string{filepath.Dir(h.groups), h.groups} {
+			testenv.Must(r, os.WriteFile(dir+"/cgroup.subtree_control", []byte("+cpu +memory"), 0))
+		}
+		r.Run("install", os.Getenv(testenv.CloudHypervisorVariable), root+"/usr/bin/cloud-hypervisor")
+	}
 
 	kernel := testenv.Value(testenv.Tools(r).Kernel())(r)
-	r.Run("sh", "-ec", `cd "$0"; rm -rf boot usr/lib/modules etc/torpor var/lib/torpor; mkdir -p boot etc/only/torpor.service.d etc/only/torpor-shutdown.service.d; cp "$1" boot
+	r.Run("sh", "-ec", `cd "$0"; rm -rf boot usr/lib/modules etc/torpor var/lib/torpor; mkdir -p boot etc/only; cp "$1" boot
 		for dir in "${1%/boot/*}/lib/modules" "${1%/boot/*}/usr/lib/modules"; do [ ! -d "$dir" ] || ln -s "$dir" usr/lib/modules; done
 		cd etc/only; for name in basic sysinit; do printf '[Unit]\nDefaultDependencies=no\n' >$name.target; done
 		for name in shutdown.target umount.target final.target exit.target systemd-exit.service; do ln -s /lib/systemd/system/$name .; done
-		for name in torpor torpor-shutdown; do
-			ln -s /usr/lib/systemd/system/$name.service .
+		for name in torpor torpor-shutdown torpor-vms torpor-kube-proxy; do
+			ln -s /usr/lib/systemd/system/$name.service .; mkdir $name.service.d
 			printf '[Service]\nStandardOutput=append:/torpor.log\nBindReadOnlyPaths=%s\n' "$2" >$name.service.d/test.conf
 		done`,
 		root, kernel, string(testenv.Tools(r)))

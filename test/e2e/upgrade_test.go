@@ -52,16 +52,16 @@ func wantStored(g *rig.Guest, text string) {
 func TestUpgradeTakesOverTheVMsOfTheOldestRelease(t *testing.T) {
 	r := rig.New(t)
 	release := testenv.OldestRelease(t)
-	shared, keys := r.SharedCredentials(), clusterKeys(r)
+	shared, keys := r.SharedCredentials(), r.ClusterKeys()
 	asBefore := func(string) string { return shared }
 	r.Cleanup(func() {
-		setClusterKeys(r, keys)
+		r.SetClusterKeys(keys)
 		removeUpgradedNodes(r)
 	})
 	runUpgradedNodes(r, release, asBefore)
 	// The cluster of that release has never had a key.
-	r.MustKubectl("delete", "secret", keysSecret, "--namespace=torpor-vms")
-	r.MustKubectl("delete", "configmap", keysSecret, "--namespace=kube-system")
+	r.MustKubectl("delete", "secret", rig.KeysSecret, "--namespace=torpor-vms")
+	r.MustKubectl("delete", "configmap", rig.KeysSecret, "--namespace=kube-system")
 
 	create := func(name, node string) *rig.Guest {
 		return r.Create("upgrade-"+name, node, r.WithSpec("terminationGracePeriodSeconds: 1"), r.WithContainer("resources: {limits: {memory: 128Mi}}"))
