@@ -62,7 +62,7 @@ func TestNetworkPolicies(t *testing.T) {
 	r := prepare(t)
 	images := pushStandIns(r, []rig.File{rig.Text("agnhost", suiteFile(r, "small-agnhost"))})
 	// Without a label filter, the suite skips every test that needs a feature.
-	runUpstream(r, images, excusedTests(t), "--label-filter=sig-network", "--focus-file=/netpol/network_policy.go", "--procs=1", "--timeout=6h", "-v")
+	runUpstream(r, images, excusedTests(t), "--label-filter=sig-network", "--focus-file=/netpol/network_policy.go", "--procs=1", "--timeout=6h")
 }
 
 // prepare lets pods run on the lab's nodes that tolerate no taint, as the upstream ones do not.

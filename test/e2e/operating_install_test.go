@@ -97,7 +97,7 @@ func TestOperatingANodeFromThePackageUnderSystemd(t *testing.T) {
 	wantConfinedUnderUnit(machine)
 
 	// kube-proxy runs within the restrictions of its own unit, with the node's certificate.
-	host(`printf 'Environment=PATH=%s/bin:/usr/bin\nExecStart=\nExecStart=/usr/bin/torpor kube-proxy -- -v=2\n' ` + string(testenv.Tools(t)) +
+	host(`printf 'Environment=PATH=%s/bin:/usr/bin\nExecStart=\nExecStart=/usr/bin/torpor kube-proxy -- -v=2 --conntrack-max-per-core=0 --oom-score-adj=0\n' ` + string(testenv.Tools(t)) +
 		` >>/etc/only/torpor-kube-proxy.service.d/test.conf; systemctl daemon-reload; systemctl start torpor-kube-proxy`)
 	testenv.Eventually(t, func() error { return machine.command("grep -q 'SyncProxyRules complete' /torpor.log").Run() })
 	host("! grep 'nftables sync failed' /torpor.log")

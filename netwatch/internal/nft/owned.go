@@ -4,7 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
+	"math/rand/v2"
+	"path"
 	"strings"
 	"time"
 
@@ -15,7 +16,7 @@ import (
 	"github.com/torpor/torpor/internal/base/backoff"
 )
 
-// releaseTimeout limits the wait for the kernel to release the table of a keeper that has been killed.
+// releaseTimeout limits the wait for the kernel to release the table of a keeper that has been stopped.
 const releaseTimeout = 10 * time.Second
 
 var releasePoll = backoff.Policy{First: time.Millisecond, Max: 50 * time.Millisecond}
@@ -28,7 +29,7 @@ var protections = []nftables.TableFlags{nftables.TableFlagOwner | nftables.Table
 //
 // The kernel protects a table for as long as its socket is open. A small process, the keeper, holds a copy of the
 // socket, so the protection outlasts the daemon. A later daemon fills a table of its own, and then removes the earlier
-// ones. A table is named NAME.PID, after its keeper.
+// ones. A table is named NAME.NUMBER, with a random number.
 type Owned struct {
 	*nftables.Conn
 	Table *nftables.Table
@@ -47,20 +48,21 @@ func Own(family nftables.TableFamily, name, link string) (*Owned, error) {
 	if err != nil {
 		return nil, err
 	}
-	pid, exited, err := startKeeper(socket, name, link)
+	table := fmt.Sprint(name, ".", rand.Uint32())
+	exited, err := startKeeper(socket, table, link)
 	if err != nil {
 		return nil, errors.Join(err, conn.CloseLasting())
 	}
 	o := &Owned{Conn: conn, name: name, keeperExited: exited}
 	for _, flags := range protections {
-		o.Table = conn.AddTable(&nftables.Table{Family: family, Name: fmt.Sprint(name, ".", pid), Flags: flags})
+		o.Table = conn.AddTable(&nftables.Table{Family: family, Name: table, Flags: flags})
 		err = conn.Flush()
 		if !errors.Is(err, unix.EOPNOTSUPP) && !errors.Is(err, unix.EINVAL) {
 			break
 		}
 	}
 	if err != nil {
-		stopKeeper(pid, name)
+		stopKeeper(context.Background(), table)
 		return nil, errors.Join(err, conn.CloseLasting())
 	}
 	return o, nil
@@ -116,14 +118,12 @@ func removeOwned(family nftables.TableFamily, name string, chosen func(table str
 	ctx, cancel := context.WithTimeout(context.Background(), releaseTimeout)
 	defer cancel()
 	for _, table := range tables {
-		number, found := strings.CutPrefix(table.Name, name+".")
-		pid, bad := strconv.Atoi(number)
-		if !found || bad != nil || !chosen(table.Name) {
+		if strings.TrimSuffix(table.Name, path.Ext(table.Name)) != name || !chosen(table.Name) {
 			continue
 		}
-		stopKeeper(pid, name)
 		var removal error
 		_ = releasePoll.Until(ctx, func() (bool, error) { // After a time-out, removal has the cause.
+			stopKeeper(ctx, table.Name)
 			conn := new(nftables.Conn)
 			conn.DelTable(table)
 			removal = conn.Flush()

@@ -12,12 +12,12 @@ import (
 	"os/exec"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/mdlayher/arp"
+	"github.com/prometheus/procfs"
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
@@ -347,8 +347,14 @@ func (w *world) table() string {
 
 // killKeeper kills the process that protects the table.
 func (w *world) killKeeper() {
-	_, pid, _ := strings.Cut(w.table(), ".")
-	testenv.Must(w, unix.Kill(testenv.Value(strconv.Atoi(pid))(w), unix.SIGKILL))
+	table := w.table()
+	for _, process := range testenv.Value(procfs.AllProcs())(w) {
+		if line, _ := process.CmdLine(); slices.Contains(line, table) {
+			testenv.Must(w, unix.Kill(process.PID, unix.SIGKILL))
+			return
+		}
+	}
+	w.Fatal("the table has no keeper")
 }
 
 func TestTheRulesOutlastTheDaemonAndAReloadOfTheFirewall(t *testing.T) {
