@@ -39,6 +39,31 @@ spec:
   policyName: torpor-permits
   validationActions: [Deny]
 ---
+# A kubelet may create a mirror pod in any namespace, which would get it a permit there. A Torpor node has no static pods.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: torpor-mirror-pods
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+  matchConditions:
+    - name: by-a-node
+      expression: request.userInfo.username.startsWith('system:node:')
+  validations:
+    - expression: "!authorizer.group('torpor.vm').resource('permits').check('use').allowed()"
+      reason: Forbidden
+      message: a Torpor node creates no pods
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: torpor-mirror-pods
+spec:
+  policyName: torpor-mirror-pods
+  validationActions: [Deny]
+---
 # Without a permit for this version of a Lease, an editor may change only its own node's part of it.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -88,10 +113,12 @@ spec:
     - name: whole
       expression: >-
         [0, 1].map(n, variables.heads[n] != '' && variables.records[n] == variables.heads[n] + variables.entries[n].join(',') + ']}')
-    # The entries of other nodes that have state, less the two things that any node may change: its own copies, and a request to recheck.
+    # The entries of other nodes that have state, less what any node may change: its own copies, a request to recheck,
+    # and the digest, which differs once it has pushed its copy again. A node checks a snapshot by its ID, and not by that.
     - name: theirs
       expression: >-
-        variables.entries.map(all, all.map(e, [e.split(',"copies":[')[0].replace(',"recheck":true', '').find('.*[^}]')] +
+        variables.entries.map(all, all.map(e, [e.split(',"copies":[')[0].replace(',"recheck":true', '').
+          replace(e.find(r',"digest":"[\w:]*"'), '').find('.*[^}]')] +
           e.findAll(variables.copy).filter(c, !c.contains(variables.mine))).
           filter(e, !e[0].contains(variables.mine) && !e[0].contains(',"discarded":true')))
     - name: namespaces

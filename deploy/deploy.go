@@ -35,7 +35,7 @@ const (
 )
 
 // Policies are the names of the admission policies, and of their bindings.
-var Policies = []string{"torpor-permits", "torpor-vm-leases", "torpor-editors"}
+var Policies = []string{"torpor-permits", "torpor-mirror-pods", "torpor-vm-leases", "torpor-editors"}
 
 // Right is one verb on one resource, from the named role.
 type Right struct {

@@ -42,6 +42,10 @@ rules:
     resources: [configmaps]
     resourceNames: [extension-apiserver-authentication]
     verbs: [get]
+  # No such resource exists. By this right, admission.yaml tells a Torpor node from a kubelet.
+  - apiGroups: [torpor.vm]
+    resources: [permits]
+    verbs: [use]
   # The cluster approves a node's requests for its own client certificate.
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests/selfnodeclient]

@@ -13,7 +13,6 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
-	"os"
 	"sync"
 	"time"
 
@@ -47,7 +46,7 @@ func (d *daemon) kubeletPort(ctx context.Context) (port provider.KubeletPort, er
 // ctx ends, and serves a self-signed certificate while that awaits approval.
 func servingCertificate(ctx context.Context, s *config.Settings, log *slog.Logger) (certificateSource, error) {
 	k := s.Kubelet
-	if _, err := os.Stat(config.DefaultCertificate); k.Certificate != "" || k.Key != "" || !errors.Is(err, os.ErrNotExist) {
+	if k.HasFiles() {
 		return fromFiles(cmp.Or(k.Certificate, config.DefaultCertificate), cmp.Or(k.Key, config.DefaultKey), log)
 	}
 	meanwhile, err := selfSigned(s.Node)

@@ -35,6 +35,9 @@ func (f Fence) check(to netip.AddrPort) error {
 		return nil
 	case address.IsLinkLocalUnicast():
 		place = "a link-local address"
+	case address.Is6() && address.IsPrivate():
+		// Guests have no IPv6, and some clouds have a metadata service at such an address.
+		return errors.New("the node fetches nothing for a pod from a private IPv6 address, unless that host is in --oci-registry or --insecure-registries")
 	case destination.IsHost(address):
 		place = "its own host"
 	case f.Guests.Contains(address):

@@ -28,7 +28,7 @@ func fetch(t *testing.T, through http.RoundTripper, url string) error {
 func TestAFenceClosesTheHostItsGuestsAndLinkLocalAddresses(t *testing.T) {
 	fence := Fence{Guests: netip.MustParsePrefix("10.213.0.0/20"), Open: []destination.Range{{Network: netip.MustParsePrefix("127.0.0.1/32"), Port: 5000}}}
 	for address, allowed := range map[string]bool{
-		"169.254.7.7:80": false, "[::ffff:169.254.7.7]:80": false, "[fe80::7%eth0]:443": false,
+		"169.254.7.7:80": false, "[::ffff:169.254.7.7]:80": false, "[fe80::7%eth0]:443": false, "[fd77::7]:80": false,
 		"127.0.0.1:5001": false, "127.9.9.9:5000": false, "[::1]:80": false, "0.0.0.0:80": false, "[::]:80": false, "[::ffff:127.0.0.1]:80": false,
 		"10.213.0.7:80": false, "192.0.2.7:5000": true, "127.0.0.1:5000": true,
 	} {

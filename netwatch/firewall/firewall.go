@@ -93,6 +93,9 @@ func (f *Firewall) write(wanted inputs) error {
 	if intact && reflect.DeepEqual(wanted, f.written) {
 		return nil
 	}
+	if err := f.copyRoutingRules(wanted.uplinks); err != nil {
+		return err
+	}
 	table := f.table
 	if !intact {
 		var err error

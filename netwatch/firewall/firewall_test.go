@@ -173,6 +173,12 @@ func TestAGuestReachesOnlyWhatIsOpenAndTheHostRoutesOnlyForGuests(t *testing.T) 
 	nftCommand(t, "flush ruleset")
 	check()
 
+	// The host is no router even once the owned table has gone.
+	f = New(config)
+	testenv.Must(t, f.Ensure())
+	testenv.Must(t, f.table.Discard())
+	office.want(false, "10.4.0.2:80", backend, 80)
+
 	// Someone else makes the host a router. The next daemon stays out of the way, and still closes what is closed.
 	testenv.Must(t, sysctl.Set("ip_forward", "1"))
 	f = New(config)

@@ -86,16 +86,7 @@ func (f *Firewall) addRules(table *nft.Owned, in inputs) {
 	fromGuests("guests-onward", "onward")
 	forward := chain("forward", nftables.ChainHookForward)
 	forward(jump("guests-onward"))
-	forward(nft.LeavesOn(f.Bridge), accept)
-	// A NodePort may lead to a pod on another node.
-	forward(nft.Redirected(), accept)
-	for _, link := range in.uplinks {
-		if link.bridge {
-			// With br_netfilter, the frames that a bridge passes between its own ports come here too.
-			forward(nft.ArrivesOn(link.name), nft.LeavesOn(link.name), accept)
-		}
-		forward(nft.ArrivesOn(link.name), drop)
-	}
+	f.limitRouting(forward, in.uplinks)
 
 	// What the node fetches for a pod must not reach a guest through a Service. kube-proxy adds higher bits to the mark.
 	isFetch := nft.Part{
@@ -104,4 +95,33 @@ func (f *Firewall) addRules(table *nft.Owned, in inputs) {
 		&expr.Cmp{Register: 1, Op: expr.CmpOpEq, Data: binary.NativeEndian.AppendUint32(nil, destination.FetchMark)},
 	}
 	chain("leaving", nftables.ChainHookPostrouting)(isFetch, nft.LeavesOn(f.Bridge), drop)
+}
+
+// limitRouting adds the rules by which the uplinks forward only for guests.
+func (f *Firewall) limitRouting(add func(...nft.Part), uplinks []uplink) {
+	add(nft.LeavesOn(f.Bridge), accept)
+	// A NodePort may lead to a pod on another node.
+	add(nft.Redirected(), accept)
+	for _, link := range uplinks {
+		if link.bridge {
+			// With br_netfilter, the frames that a bridge passes between its own ports come here too.
+			add(nft.ArrivesOn(link.name), nft.LeavesOn(link.name), accept)
+		}
+		add(nft.ArrivesOn(link.name), drop)
+	}
+}
+
+// copyRoutingRules repeats those rules in an ordinary table. Before Linux 6.9, the owned table
+// ends with its keeper, as when the node is uninstalled, while the uplinks go on forwarding.
+func (f *Firewall) copyRoutingRules(uplinks []uplink) error {
+	table := &nftables.Table{Family: nftables.TableFamilyIPv4, Name: "torpor-routing-" + f.Name}
+	if len(uplinks) == 0 {
+		return nft.RemoveTable(table)
+	}
+	return nft.ReplaceTable(table, func(conn *nftables.Conn, table *nftables.Table) {
+		chain := conn.AddChain(&nftables.Chain{
+			Table: table, Name: "forward", Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookForward, Priority: nftables.ChainPriorityRef(priority),
+		})
+		f.limitRouting(func(parts ...nft.Part) { nft.AddRule(conn, chain, parts...) }, uplinks)
+	})
 }

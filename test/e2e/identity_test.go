@@ -97,7 +97,7 @@ func TestANodeHasNoPowerOverAnothersPodsSecretsAndVMs(t *testing.T) {
 		{"get", "secret", "mine"}, {"get", "pod", "mine"}, {"get", "secret", "torpor-snapshot-keys", "--namespace=torpor-vms"},
 		{"get", "pods", "--all-namespaces"},
 		rewrite(last, `,"copies":[{"node":"node-1","machine":"m","snapshot":"s"}]`+last),
-		rewrite(last, `,"recheck":true`+last),
+		rewrite(last, `,"recheck":true`+last), rewrite(last, `,"digest":"sha256:00"`+last),
 		rewrite(last, entry("an-earlier-namespace", "node-1", "")),
 	} {
 		testenv.Must(t, node1(args...))
@@ -124,6 +124,12 @@ func TestANodeHasNoPowerOverAnothersPodsSecretsAndVMs(t *testing.T) {
 			t.Errorf("node-1 runs kubectl %q: %v", args, err)
 		}
 	}
+	mirror := filepath.Join(t.TempDir(), "mirror.json")
+	testenv.Must(t, os.WriteFile(mirror, fmt.Appendf(nil, `{"apiVersion": "v1", "kind": "Pod", "spec": {"nodeName": "node-1", "containers": [{"name": "c", "image": "i"}]},
+		"metadata": {"name": "mirror", "annotations": {"kubernetes.io/config.mirror": "1"},
+			"ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": "node-1", "uid": %q, "controller": true}]}}`,
+		r.MustKubectl("get", "node", "node-1", "--output=jsonpath={.metadata.uid}")), 0o600))
+	testenv.Refused(t, node1("create", "--raw=/api/v1/namespaces/vault/pods?dryRun=All", "--filename="+mirror), "creates no pods")
 	testenv.Must(t, asNode(r, "node-2")("delete", "lease", stored.Name, "--namespace=torpor-vms", "--dry-run=server", "--as="+editorOf+"node-2"))
 
 	// kubectl would read each object first, which these users may not.

@@ -23,6 +23,9 @@ const (
 // used.
 type Tree string
 
+// Fallback is the tree of a host that delegates none. A hypervisor that started there stays there, even after the node has got another.
+const Fallback Tree = "/sys/fs/cgroup/torpor"
+
 // Limits are the resource limits of one hypervisor. A zero CPU limit means no limit.
 type Limits struct {
 	MilliCPURequest, MilliCPULimit int64
@@ -90,8 +93,10 @@ func (t Tree) Remove(name string) error {
 	if t == "" {
 		return nil
 	}
-	if err := os.Remove(filepath.Join(string(t), name)); !errors.Is(err, os.ErrNotExist) {
-		return err
+	for _, tree := range []Tree{t, Fallback} {
+		if err := os.Remove(filepath.Join(string(tree), name)); err != nil && !errors.Is(err, os.ErrNotExist) {
+			return err
+		}
 	}
 	return nil
 }
@@ -102,7 +107,10 @@ func (t Tree) Throttled(name string) (total time.Duration, periods uint64) {
 	if t == "" {
 		return 0, 0
 	}
-	text, _ := os.ReadFile(filepath.Join(string(t), name, "cpu.stat"))
+	text, err := os.ReadFile(filepath.Join(string(t), name, "cpu.stat"))
+	if err != nil {
+		text, _ = os.ReadFile(filepath.Join(string(Fallback), name, "cpu.stat"))
+	}
 	for line := range strings.Lines(string(text)) {
 		key, value, _ := strings.Cut(strings.TrimSpace(line), " ")
 		switch number, _ := strconv.ParseUint(value, 10, 64); key {

@@ -90,8 +90,9 @@ func (c *Claim) readCluster(ctx context.Context) (err error) {
 	if kept := o.Store.Record(); kept.Used() {
 		// The VM that the node has kept under the name gets its entry first, if that is missing.
 		var s Slot
+		o.claimant = c.in.Pod.Name
 		s, err = o.Sync(ctx, spec.Intent{Pod: kept.Pod, Want: lifecycle.Keep})
-		lease = s.lease
+		lease, o.claimant = s.lease, ""
 	} else {
 		lease, err = o.readLease(ctx, state.Record{})
 	}

@@ -76,6 +76,8 @@ type Owner struct {
 	Log            *slog.Logger
 
 	status Status
+	// claimant is the name of the pod for which a claim brings a kept VM's entry up to date, while it does.
+	claimant string
 }
 
 // Status returns what is known of the VM's entry.
@@ -121,7 +123,7 @@ func (o *Owner) readSlot(ctx context.Context, in spec.Intent) (Slot, state.Recor
 		r.Machine.NamespaceUID = uid
 	}
 	lease, err := o.readLease(ctx, r)
-	lease.WrittenFor = in.Pod.Name
+	lease.WrittenFor = cmp.Or(o.claimant, in.Pod.Name)
 	return lease.slotOf(r), r, err
 }
 

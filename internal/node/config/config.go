@@ -8,6 +8,7 @@ package config
 import (
 	"cmp"
 	"crypto/x509"
+	"errors"
 	"log/slog"
 	"net/netip"
 	"os"
@@ -18,6 +19,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/torpor/torpor/internal/guest/bootfiles"
+	"github.com/torpor/torpor/internal/host/cgroup"
 	"github.com/torpor/torpor/internal/host/destination"
 	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/machine/spec"
@@ -38,7 +40,7 @@ const (
 	// DelegatedCgroup is the one that systemd leaves to the node, through torpor-vms.service.
 	DelegatedCgroup = cgroupRoot + "/system.slice/torpor-vms.service"
 	// FallbackCgroup is for a host without that unit.
-	FallbackCgroup = cgroupRoot + "/torpor"
+	FallbackCgroup = string(cgroup.Fallback)
 )
 
 // The kubelet port uses vk-cocoon's certificate and key if they exist and no others are set.
@@ -104,6 +106,12 @@ type Kubelet struct {
 	Port                   int
 	Certificate, Key, Auth string
 	ClientCAs              *x509.CertPool
+}
+
+// HasFiles reports whether the port's certificate comes from the configured files or the default ones, and not from the cluster.
+func (k Kubelet) HasFiles() bool {
+	_, err := os.Stat(DefaultCertificate)
+	return k.Certificate != "" || k.Key != "" || !errors.Is(err, os.ErrNotExist)
 }
 
 // New returns settings for one of the Declare methods to fill in.

@@ -41,13 +41,13 @@ func (d *doctor) checkCluster(ctx context.Context) {
 		d.warn("permissions", errors.New("in some or all namespaces, the node may not "+strings.Join(optional, ", ")), "bind the role "+deploy.ContentsRole+" in each namespace that has VMs")
 	case isAdmin:
 		d.warn("permissions", errors.New("the node's credentials are an administrator's"), apply+credentials)
-	case d.Identity() == nil:
-		d.warn("permissions", errors.New("the node has no identity of its own, so its credentials reach the Secrets of other nodes' pods"), apply+credentials)
 	default:
 		d.pass("permissions", "the node has all that it needs")
 	}
 	if own := d.Identity(); own != nil {
 		d.checkIdentity(ctx, client, own)
+	} else {
+		d.warn("identity", errors.New("the node has no identity of its own, so its credentials reach the Secrets of other nodes' pods"), apply+credentials)
 	}
 	d.checkOwner(ctx, client, len(needed) == 0)
 	if len(needed) == 0 {
@@ -71,7 +71,7 @@ func (d *doctor) checkIdentity(ctx context.Context, client kubernetes.Interface,
 	default:
 		d.pass(check, "the node's certificate lasts until %s, and is renewed before that", expires.Format(time.DateOnly))
 	}
-	if !own.HasServing() && d.Kubelet.Certificate == "" && !own.Expires().IsZero() {
+	if !own.HasServing() && !d.Kubelet.HasFiles() && !own.Expires().IsZero() {
 		d.warn("serving certificate", errors.New("the cluster has not issued one, so clients that verify the kubelet port refuse it"),
 			"find the request of system:node:"+own.Node+" with `kubectl get csr`, and run `kubectl certificate approve` on it")
 	}

@@ -43,7 +43,18 @@ func (d *doctor) checkNetwork() {
 	if d.ServesDHCP() {
 		d.checkFirewall()
 		d.checkPolicies()
+		d.checkForwarding()
 	}
+}
+
+// checkForwarding looks for a host that routes for everyone. Only its owner knows whether something needs that.
+func (d *doctor) checkForwarding() {
+	if setting, _ := os.ReadFile("/proc/sys/net/ipv4/ip_forward"); strings.HasPrefix(string(setting), "1") {
+		d.warn("forwarding", errors.New("net.ipv4.ip_forward is 1, so the host routes for others too, and not only for its guests"),
+			"unless a CNI plugin, Docker or the like needs that, run: sysctl net.ipv4.ip_forward=0")
+		return
+	}
+	d.pass("forwarding", "the host routes only for its guests")
 }
 
 // rehearse sets up a bridge and a tap as the node would, in a network namespace of its own.

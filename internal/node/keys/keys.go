@@ -90,7 +90,8 @@ func (s Shared) Fetch(ctx context.Context) (string, error) {
 	if err != nil {
 		return "", fmt.Errorf("the field %s of the Secret %s/%s: %w", secretField, s.Namespace, SecretName, err)
 	}
-	return text, nil
+	// A node's copy may have been put back as the Secret.
+	return strings.ReplaceAll(text, earlierMark, "\n"), nil
 }
 
 // Follow keeps the node's copy up to date until ctx ends. The copy stays as it is while the Secret is missing or invalid.
@@ -123,11 +124,12 @@ func (s Shared) update(ctx context.Context) error {
 	return durable.WriteFile(s.Copy, []byte(merged))
 }
 
-// merge returns the node's next copy. An edit of the Secret may remove keys. A Secret that has none of the keys that it
-// had was lost or overwritten, so the node goes on reading with those, until the Secret has them again.
+// merge returns the node's next copy. An edit of the Secret may remove any key but the one that the node pushes with.
+// A Secret without that one was lost, overwritten or restored from an old backup. So the node goes on reading with
+// the keys that it had, until the Secret has them again.
 func merge(had, secret string) string {
 	last, earlier, _ := strings.Cut(had, earlierMark)
-	if len(keysNotIn(secret, last)) == len(keysNotIn("", last)) {
+	if all := keysNotIn("", last); len(all) > 0 && len(keysNotIn(secret, all[0])) > 0 {
 		earlier = last + "\n" + earlier
 	}
 	if lines := keysNotIn(secret, earlier); len(lines) > 0 {

@@ -18,6 +18,7 @@ func TestACopyFollowsEditsAndOutlivesAReplacedSecret(t *testing.T) {
 	for _, step := range [][2]string{
 		{"A -", "A -"}, {"A", "A"}, {"A B", "A B"}, {"B A", "B A"}, {"B", "B"},
 		{"C", "C|B "}, {"C", "C|B "}, {"A", "A|C B "}, {"-", "-|A C B "}, {"A B", "A B|C "}, {"A C", "A C"},
+		{"C A", "C A"}, {"A", "A|C "},
 	} {
 		if had = merge(had, expand(step[0])); had != expand(step[1]) {
 			t.Fatalf("the Secret %q gives %q", step[0], had)

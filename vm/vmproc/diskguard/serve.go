@@ -86,6 +86,9 @@ func serve(hypervisor string) (err error) {
 	if err := unix.FcntlFlock(ownSharedFD, unix.F_SETLK, &unix.Flock_t{Type: unix.F_WRLCK}); err != nil {
 		return fmt.Errorf("another guard runs: %w", err)
 	}
+	if err := leaveReservedBlocks(); err != nil {
+		return fmt.Errorf("give up the disk's reserved blocks: %w", err)
+	}
 	s.listener.SwitchDirectly()
 
 	if s.listener.Pending(s.shared.current.ID) {
@@ -108,6 +111,19 @@ func serve(hypervisor string) (err error) {
 			return fmt.Errorf("wait for the hypervisor's writes: %w", err)
 		}
 	}
+}
+
+// leaveReservedBlocks has the disk be full for the guard when it is for the hypervisor, which is not root. If the guard
+// wrote into the blocks that ext4 reserves for root, the room that the node frees for a save would only refill those.
+// It acts on the calling thread, to which a package's init function is locked.
+func leaveReservedBlocks() error {
+	const nobody = 65534
+	header, sets := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, [2]unix.CapUserData{}
+	if err := errors.Join(unix.Setfsuid(nobody), unix.Capget(&header, &sets[0])); err != nil {
+		return err
+	}
+	sets[0].Effective &^= 1 << unix.CAP_SYS_RESOURCE
+	return unix.Capset(&header, &sets[0])
 }
 
 func (s *server) handle(r seccomp.Request) {
