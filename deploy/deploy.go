@@ -28,8 +28,10 @@ var (
 
 // These are the roles in the manifests.
 const (
-	NodeRole, VMsRole        = "torpor:node", "torpor:vms"
-	EditorRole, VMEditorRole = "torpor:editor", "torpor:vm-editor"
+	NodeRole     = "torpor:node"
+	VMsRole      = "torpor:vms"
+	EditorRole   = "torpor:editor"
+	VMEditorRole = "torpor:vm-editor"
 	// ContentsRole is the one in OtherCredentials that a cluster may choose to bind in only some namespaces.
 	ContentsRole = "torpor-pod-contents"
 )

@@ -42,7 +42,7 @@ func blobsWith(r *rig.Rig, text string, seen map[string]bool) (count int) {
 		blob, magic := testenv.Value(os.ReadFile(path))(r), []byte{0x28, 0xb5, 0x2f, 0xfd}
 		found := bytes.Contains(blob, []byte(text))
 		for rest := blob; !found && bytes.Contains(rest, magic); rest = rest[len(magic):] {
-			rest = rest[bytes.Index(rest, magic):]
+			rest = rest[max(bytes.Index(rest, magic), 0):]
 			plain, _ := decoder.DecodeAll(rest, nil) // What follows a frame is no frame.
 			found = bytes.Contains(plain, []byte(text))
 		}

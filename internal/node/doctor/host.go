@@ -49,7 +49,7 @@ func (d *doctor) checkKernel(ctx context.Context) {
 		d.pass("cgroups", "cgroups are turned off")
 	case err != nil || mounted.Type != unix.CGROUP2_SUPER_MAGIC:
 		d.warn("cgroups", fmt.Errorf("%s is not a cgroup v2 mount, so pods' CPU and memory limits are not enforced", where), "boot with systemd.unified_cgroup_hierarchy=1")
-	case d.CgroupPath() == config.FallbackCgroup && unitProperty(ctx, "torpor", "ActiveState") == "active":
+	case d.CgroupPath() == config.FallbackCgroup && unitProperty(ctx, "ActiveState") == "active":
 		d.warn("cgroups", errors.New("hypervisors are in a cgroup that systemd has not delegated"),
 			"install torpor-vms.service, add Wants=torpor-vms.service to the daemon's unit, and restart the daemon")
 	default:
@@ -87,18 +87,18 @@ func (d *doctor) checkDisk() {
 	}
 }
 
-// unitProperty asks systemd, which alone knows what a unit's drop-ins say. It returns "" if that does not answer.
-func unitProperty(ctx context.Context, unit, name string) string {
-	output, _ := exec.CommandContext(ctx, "systemctl", "show", "--value", "--property="+name, unit).Output()
+// unitProperty asks systemd, which alone knows what the drop-ins of the daemon's unit say. It returns "" if that does not answer.
+func unitProperty(ctx context.Context, name string) string {
+	output, _ := exec.CommandContext(ctx, "systemctl", "show", "--value", "--property="+name, "torpor").Output()
 	return strings.TrimSpace(string(output))
 }
 
 // checkUnit checks that systemd lets the daemon write to the state directory.
 func (d *doctor) checkUnit(ctx context.Context) {
-	if unitProperty(ctx, "torpor", "ProtectSystem") != "strict" {
+	if unitProperty(ctx, "ProtectSystem") != "strict" {
 		return
 	}
-	words := strings.Fields(unitProperty(ctx, "torpor", "ReadWritePaths"))
+	words := strings.Fields(unitProperty(ctx, "ReadWritePaths"))
 	coversStateDir := func(word string) bool {
 		path := strings.TrimLeft(word, "-+")
 		return strings.Contains(path, "/") && strings.HasPrefix(d.StateDir+"/", path+"/")

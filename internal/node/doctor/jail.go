@@ -15,7 +15,7 @@ import (
 func (d *doctor) checkJail(ctx context.Context, accelerator string) {
 	const check = "confinement"
 	noUsers := jail.CheckUsers(qemu.Devices(accelerator)...)
-	if allowed := unitProperty(ctx, "torpor", "CapabilityBoundingSet"); allowed != "" && (!strings.Contains(allowed, "cap_setuid") || !strings.Contains(allowed, "cap_setgid")) {
+	if allowed := unitProperty(ctx, "CapabilityBoundingSet"); allowed != "" && (!strings.Contains(allowed, "cap_setuid") || !strings.Contains(allowed, "cap_setgid")) {
 		noUsers = errors.New("torpor.service lacks CAP_SETUID or CAP_SETGID")
 	}
 	running, _ := vmproc.Find(d.VMDir()) // Without a list of processes, no guest has booted either.
