@@ -120,7 +120,7 @@ func (f *Firewall) copyRoutingRules(uplinks []uplink) error {
 	}
 	return nft.ReplaceTable(table, func(conn *nftables.Conn, table *nftables.Table) {
 		chain := conn.AddChain(&nftables.Chain{
-			Table: table, Name: "forward", Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookForward, Priority: nftables.ChainPriorityRef(priority),
+			Table: conn.AddTable(table), Name: "forward", Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookForward, Priority: nftables.ChainPriorityRef(priority),
 		})
 		f.limitRouting(func(parts ...nft.Part) { nft.AddRule(conn, chain, parts...) }, uplinks)
 	})

@@ -59,7 +59,7 @@ func (a api) admits(old, next ownership.Lease) bool {
 	theirs := func(lease ownership.Lease) (entries []ownership.Entry) {
 		for _, e := range lease.Entries {
 			if e.Node != a.name && !e.Discarded {
-				e.Recheck = false
+				e.Recheck, e.Digest = false, ""
 				e.Copies = append([]ownership.NodeCopy{}, slices.DeleteFunc(slices.Clone(e.Copies), func(c ownership.NodeCopy) bool { return c.Node == a.name })...)
 				entries = append(entries, e)
 			}

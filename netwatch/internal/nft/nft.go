@@ -37,7 +37,7 @@ func enlargeBuffers(conn *netlink.Conn) error {
 	return errors.Join(conn.SetWriteBuffer(size), conn.SetReadBuffer(size))
 }
 
-// ReplaceTable deletes a table and runs fill, in one transaction.
+// ReplaceTable deletes a table and runs fill, which may add it again, in one transaction.
 func ReplaceTable(table *nftables.Table, fill func(*nftables.Conn, *nftables.Table)) error {
 	conn, err := Open()
 	if err != nil {
