@@ -83,6 +83,12 @@ type Hotplugger interface {
 	RemoveNIC(ctx context.Context, mac net.HardwareAddr) error
 }
 
+// Grower is an Instance whose disks can grow while its guest runs.
+type Grower interface {
+	// GrowDisk tells the guest that the disk with the given index in Spec.Disks has grown to exactly that size. It may be repeated.
+	GrowDisk(ctx context.Context, index int, bytes int64) error
+}
+
 // Linker is an Instance that can change the link state of a NIC.
 type Linker interface {
 	// SetLink tells the guest whether the link of its first NIC is up.
@@ -183,6 +189,10 @@ type Disk struct {
 	Path string
 	// ReadOnly keeps the guest from writing to the disk, so that many VMs can share its file.
 	ReadOnly bool
+	// Block is true if Path is a block device of the host. Its owner and mode are left as they are.
+	Block bool
+	// Serial, unless empty, is the serial number that the guest sees. It has up to 20 letters, digits and hyphens.
+	Serial string
 }
 
 // NIC is a virtio network interface on an existing tap.

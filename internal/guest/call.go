@@ -14,7 +14,9 @@ type Call struct {
 	// Time sets the clock of a guest that was paused.
 	Time time.Time `json:"time,omitzero"`
 	// Usage asks what each running container uses.
-	Usage bool `json:"usage,omitempty"`
+	Usage bool   `json:"usage,omitempty"`
+	Flush *Flush `json:"flush,omitempty"`
+	Grow  *Grow  `json:"grow,omitempty"`
 	// Forward is a TCP port to connect to. Without a Host, that is on the guest's loopback or else on its own addresses.
 	Forward uint16 `json:"forward,omitempty"`
 	Host    string `json:"host,omitempty"`
@@ -33,7 +35,7 @@ type Call struct {
 // isSession reports whether a user has asked for the call, rather than the node itself.
 func (c Call) isSession() bool {
 	probes := c.Exec != nil && c.Exec.Tied || c.Host != "" || c.Probed != nil
-	tends := c.Supply != nil || c.Image != nil || c.Logs != nil || c.Stop != nil || c.Usage || c.Clock != nil || !c.Time.IsZero()
+	tends := c.Supply != nil || c.Image != nil || c.Logs != nil || c.Stop != nil || c.Usage || c.Clock != nil || !c.Time.IsZero() || c.Flush != nil || c.Grow != nil
 	return !probes && !tends
 }
 
@@ -45,6 +47,30 @@ type Answer struct {
 	Time time.Time `json:"time,omitzero"`
 	// Usage answers the call of that name, by container.
 	Usage map[string]Usage `json:"usage,omitempty"`
+	// Disks answers that call too, with the mounted claims by serial number.
+	Disks map[string]DiskUsage `json:"disks,omitempty"`
+}
+
+// DiskUsage is what the file system on a claim holds.
+type DiskUsage struct {
+	Bytes          uint64 `json:"bytes"`
+	UsedBytes      uint64 `json:"usedBytes"`
+	AvailableBytes uint64 `json:"availableBytes"`
+	Inodes         uint64 `json:"inodes"`
+	FreeInodes     uint64 `json:"freeInodes"`
+}
+
+// Flush writes everything that the guest has cached to its disks, and empties the journals of its claims.
+type Flush struct {
+	// Final leaves the claims' file systems clean, and holds up every later write to them. The VM must end next.
+	Final bool `json:"final,omitempty"`
+}
+
+// Grow has a file system fill its disk, once that has the given size. It may be repeated.
+type Grow struct {
+	// Serial is empty for the root disk.
+	Serial string `json:"serial,omitempty"`
+	Bytes  int64  `json:"bytes"`
 }
 
 // Usage is what the current run of a container uses.

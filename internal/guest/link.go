@@ -72,7 +72,7 @@ func (s *Stream) answer(other func(Kind, []byte) error) (Answer, error) {
 	return answer, err
 }
 
-// Tell makes a call that has no input or output: Supply, Stop, Probed, Time or Clock.
+// Tell makes a call that has no input or output: Supply, Stop, Probed, Flush, Grow, Time or Clock.
 func (l *Link) Tell(ctx context.Context, call Call) error {
 	s, _, err := l.call(ctx, call)
 	if err == nil {
@@ -81,13 +81,13 @@ func (l *Link) Tell(ctx context.Context, call Call) error {
 	return err
 }
 
-// Usage returns what each running container uses.
-func (l *Link) Usage(ctx context.Context) (map[string]Usage, error) {
+// Usage returns what each running container uses, and what each mounted claim holds.
+func (l *Link) Usage(ctx context.Context) (map[string]Usage, map[string]DiskUsage, error) {
 	s, answer, err := l.call(ctx, Call{Usage: true})
 	if err == nil {
 		s.Close()
 	}
-	return answer.Usage, err
+	return answer.Usage, answer.Disks, err
 }
 
 // Logs passes each chunk of a container's output to keep, until keep or the connection fails.

@@ -16,7 +16,7 @@ const (
 )
 
 // PodConfig is what a guest gets from its pod and the cluster. Files are updated at once, containers
-// come and go at once, and the rest applies at a command's next start.
+// come and go at once, their limits change at once, and the rest applies at a command's next start.
 type PodConfig struct {
 	Stamp Stamp `json:"stamp"`
 	// Container is the main container. If its root is the disk, the node has already combined its workload with its image.
@@ -236,6 +236,10 @@ const (
 	InHugePages Medium = "hugePages"
 	// OfImage holds the files of an image, read-only.
 	OfImage Medium = "image"
+	// OfClaim is the file system on a disk of its own.
+	OfClaim Medium = "claim"
+	// RawClaim is such a disk itself, as a block device.
+	RawClaim Medium = "device"
 )
 
 // Propagation says whether a container sees what others mount below a volume, and they what it does.
@@ -260,6 +264,11 @@ type Mount struct {
 	Medium Medium `json:"medium"`
 	// Image is the reference of an OfImage volume.
 	Image string `json:"image,omitempty"`
+	// Serial is the serial number of a claim's disk, and DiskOptions are the mount options of its file system.
+	Serial      string   `json:"serial,omitempty"`
+	DiskOptions []string `json:"diskOptions,omitempty"`
+	// GroupOnRootMismatch gives a claim's files to Group only if its top directory is not that group's yet.
+	GroupOnRootMismatch bool `json:"groupOnRootMismatch,omitempty"`
 	// Bytes limits the size of a volume that starts empty. Zero means no limit.
 	Bytes int64 `json:"bytes,omitempty"`
 	// Mode holds the permissions of a volume that starts empty. If it is nil, everyone may write.

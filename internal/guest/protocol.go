@@ -35,7 +35,7 @@ const (
 	// Setup.Pod.
 	OwnEnvironmentVersion = 3
 	// ContainersVersion is the first version that runs more than the main container, and that knows
-	// Call.Container and Call.Host.
+	// Call.Container, Call.Host and claims.
 	ContainersVersion = 4
 )
 

@@ -8,9 +8,7 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"strings"
 
 	"github.com/klauspost/compress/flate"
 	"github.com/klauspost/compress/zstd"
@@ -18,7 +16,7 @@ import (
 
 	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/base/sparse"
-	"github.com/torpor/torpor/internal/host/process"
+	"github.com/torpor/torpor/internal/host/ext4"
 )
 
 // These are the limits that QEMU puts on a qcow2 file.
@@ -136,12 +134,6 @@ func copyDisk(ctx context.Context, to, from string, size int64) error {
 	return errors.Join(os.Truncate(to, size), durable.Sync(to))
 }
 
-// ext4Features begins with "none" to drop the host's defaults. Those follow the host's kernel, and may
-// include features that a guest's kernel cannot mount, such as orphan_file before Linux 5.15. Linux
-// 3.18 supports all that are listed.
-const ext4Features = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg," +
-	"sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
-
 // format builds an ext4 disk from a file tree.
 func (s *Store) format(ctx context.Context, root string, size int64, path string) error {
 	work, err := os.MkdirTemp(s.dir, "formatting-")
@@ -153,17 +145,10 @@ func (s *Store) format(ctx context.Context, root string, size int64, path string
 	if err := sparse.Create(disk, size, func(*os.File) error { return nil }); err != nil {
 		return err
 	}
-	// The file is all holes, so mke2fs need not zero anything.
-	cmd := exec.CommandContext(ctx, s.mke2fs, "-q", "-t", "ext4", "-b", "4096", "-I", "256", "-m", "0", "-O", ext4Features,
-		"-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard", "-d", root, disk)
-	cmd.Env = append(os.Environ(), "LC_ALL=C")
-	var said strings.Builder
-	cmd.Stdout, cmd.Stderr = &said, &said
-	err = process.RunTied(cmd)
-	if err != nil && strings.Contains(said.String(), "Could not allocate") {
+	if err := ext4.Make(ctx, disk, root); errors.Is(err, ext4.ErrTooSmall) {
 		return tooLarge(size)
 	} else if err != nil {
-		return cmp.Or(checkRoom(disk), fmt.Errorf("make a disk of %d MiB: %w: %.400s", size>>20, err, said.String()))
+		return cmp.Or(checkRoom(disk), fmt.Errorf("make a disk of %d MiB: %w", size>>20, err))
 	}
 	return durable.Rename(disk, path)
 }

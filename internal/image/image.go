@@ -101,7 +101,6 @@ type Request struct {
 type Store struct {
 	dir    string
 	client *registry.Client
-	mke2fs string
 
 	locks locks.KeyedMutex
 
@@ -115,14 +114,13 @@ type Store struct {
 // Open returns the store in dir, and removes unfinished work from it. Only one store may use a
 // directory at a time.
 func Open(dir string, client *registry.Client) (*Store, error) {
-	mke2fs, err := exec.LookPath("mke2fs")
-	if err != nil {
+	if _, err := exec.LookPath("mke2fs"); err != nil {
 		return nil, fmt.Errorf("find mke2fs (Debian's e2fsprogs): %w", err)
 	}
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
-	s := &Store{dir: dir, client: client, mke2fs: mke2fs, unusable: map[string]verdict{}, pinned: map[string]int{}}
+	s := &Store{dir: dir, client: client, unusable: map[string]verdict{}, pinned: map[string]int{}}
 	entries, err := os.ReadDir(dir)
 	for _, entry := range entries {
 		if !strings.HasSuffix(entry.Name(), cachedSuffix) {

@@ -19,6 +19,14 @@ func Decide(want Want, f Facts) Step {
 
 // Required returns the step that brings the VM closer to what its pod wants, or Idle if there is none.
 func Required(want Want, f Facts) Step {
+	step := requiredOfVM(want, f)
+	if f.VolumesUnpushed && awaitsVolumes(want, step, f) {
+		return PushVolumes
+	}
+	return step
+}
+
+func requiredOfVM(want Want, f Facts) Step {
 	switch {
 	case f.VM == Unseen:
 		return Adopt
@@ -26,6 +34,8 @@ func Required(want Want, f Facts) Step {
 		return Remove
 	case f.VM != Absent && (f.Stage != Live || f.VM == Broken || f.NoDisk && (want == Keep || want == Release)):
 		return Stop
+	case f.VolumesHeld && f.VM == Absent && !needsVolumes(want, f):
+		return Detach
 	case f.Stage == Discarded:
 		return Erase
 	case f.Asleep && f.Owned:
@@ -39,7 +49,7 @@ func Required(want Want, f Facts) Step {
 		return requiredPastDeadline(f)
 	case f.PastDeadline && want == Run:
 		// A VM that is saved stays so, and is kept as safe as any other that hibernates.
-		return Required(Hibernate, f)
+		return requiredOfVM(Hibernate, f)
 	case !f.Owned:
 		return Claim
 	case f.Obsolete && !f.Used:
@@ -66,6 +76,9 @@ func Required(want Want, f Facts) Step {
 		}
 		return Build
 	case Cold:
+		if f.VolumesMissing && !want.Leaving() {
+			return Attach
+		}
 		// A pod that wants to hibernate boots too, since only a running VM can be saved.
 		return Boot
 	case Live:
@@ -101,6 +114,8 @@ func terminating(want Want, f Facts) bool {
 
 func requiredLive(want Want, f Facts) Step {
 	switch {
+	case f.Rebooting && (f.exited() || f.VM == Absent || f.RebootOverdue):
+		return Reboot
 	case f.exited():
 		return Finish
 	case f.VM == Absent:
@@ -112,8 +127,14 @@ func requiredLive(want Want, f Facts) Step {
 	case f.NoTap && !f.NoDisk && f.VM == Running:
 		// Only a new hypervisor can open a new tap, so the VM is saved and then restored.
 		return Save
-	case f.GuestIdle && !f.NoDisk && f.VM == Running:
+	case f.NoDisk, f.VM != Running, f.Rebooting:
+		return Idle
+	case f.RebootDue:
+		return BeginReboot
+	case f.GuestIdle:
 		return FallAsleep
+	case f.GrowDue:
+		return Grow
 	default:
 		return Idle
 	}
@@ -131,6 +152,11 @@ func requiredAsleep(want Want, f Facts) Step {
 		return Inspect
 	case !f.Local:
 		// As an ordinary Saved VM, it then reports that its state is lost.
+		return ReleaseTap
+	case f.VolumesMissing && want == Unknown:
+		return Idle
+	case f.VolumesMissing:
+		// The host has been restarted. As an ordinary Saved VM, it gets its devices again, and they are checked.
 		return ReleaseTap
 	case !f.TapHeld:
 		return HoldTap
@@ -151,6 +177,8 @@ func requiredSaved(want Want, f Facts) Step {
 		return Idle
 	case f.Local && f.Touched && want == Run:
 		return Index
+	case f.Local && f.VolumesMissing && want == Run:
+		return Attach
 	case f.Local && want == Run:
 		return Restore
 	case f.Local && !f.Registry && !f.Sealed && want == Hibernate:

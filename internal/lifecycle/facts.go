@@ -38,6 +38,8 @@ type Facts struct {
 	OwnershipFacts
 	SleepFacts
 	GuestFacts
+	VolumeFacts
+	ResizeFacts
 
 	// ExitCode and Cause say how a Finished VM ended. Removed is true if an administrator ended it.
 	ExitCode uint8
@@ -117,6 +119,26 @@ type SleepFacts struct {
 	SleepAddress netip.Addr
 }
 
+// VolumeFacts describe the volumes of a VM's claims.
+type VolumeFacts struct {
+	// VolumesMissing is true if the VM cannot start before a volume is attached, or its claims are looked at again.
+	VolumesMissing bool
+	// VolumesHeld is true if any volume is attached to the VM.
+	VolumesHeld bool
+	// VolumesUnpushed is true if the pod waits for a volume that it has written to, and that only this node has.
+	VolumesUnpushed bool
+}
+
+// ResizeFacts describe a VM whose pod or claims ask for another size.
+type ResizeFacts struct {
+	// GrowDue is true if a disk is to grow, and the guest can be told so.
+	GrowDue bool
+	// RebootDue is true if the pod asks for a boot, to apply a change of its resources.
+	RebootDue bool
+	// Rebooting is true once the containers have been told to end for that, and RebootOverdue once their grace period has passed.
+	Rebooting, RebootOverdue bool
+}
+
 // GuestFacts describe a running guest.
 type GuestFacts struct {
 	Address netwatch.Evidence
@@ -169,7 +191,7 @@ func (f Facts) Answered() bool {
 func (f Facts) Healthy() bool {
 	runs := f.guestRuns() && !f.NoDisk && (!f.NoTap || f.VM != Running)
 	commandRuns := f.Agent.Command == guest.Running || f.FullOS && f.Agent.Command == ""
-	configured := !f.AgentDue && !f.NeedsIdentity && !f.StaleConfig
+	configured := !f.Rebooting && !f.AgentDue && !f.NeedsIdentity && !f.StaleConfig
 	probesPass := !f.Health.Starting && !f.Health.Unready
 	_, otherUnready := f.firstUnready(anyContainer)
 	return runs && commandRuns && configured && probesPass && !otherUnready && !f.PastDeadline && f.Address.Confirmed && (!f.Settling || f.Answered())

@@ -7,17 +7,20 @@ type Reason string
 
 // A retry may cure these.
 const (
-	ImagePull        Reason = "ErrImagePull"
-	MissingConfig    Reason = "CreateContainerConfigError"
-	Hypervisor       Reason = "HypervisorError"
-	Network          Reason = "NetworkError"
-	Storage          Reason = "StorageError"
-	Registry         Reason = "RegistryError"
-	SnapshotConflict Reason = "SnapshotConflict"
-	Cluster          Reason = "APIServerError"
-	HostMemory       Reason = "InsufficientMemory"
-	StateElsewhere   Reason = "StateOutOfReach"
-	VMExited         Reason = "VMExited"
+	ImagePull         Reason = "ErrImagePull"
+	MissingConfig     Reason = "CreateContainerConfigError"
+	Hypervisor        Reason = "HypervisorError"
+	Network           Reason = "NetworkError"
+	Storage           Reason = "StorageError"
+	Registry          Reason = "RegistryError"
+	SnapshotConflict  Reason = "SnapshotConflict"
+	Cluster           Reason = "APIServerError"
+	HostMemory        Reason = "InsufficientMemory"
+	StateElsewhere    Reason = "StateOutOfReach"
+	VMExited          Reason = "VMExited"
+	VolumeUnavailable Reason = "VolumeUnavailable"
+	VolumeInUse       Reason = "VolumeInUse"
+	VolumeChanged     Reason = "VolumeChanged"
 )
 
 // These hold until someone changes something.
@@ -40,6 +43,7 @@ const (
 const (
 	Starting        Reason = "Starting"
 	AwaitingAddress Reason = "AwaitingAddress"
+	Resizing        Reason = "Resizing"
 )
 
 // Permanent reports whether the reason makes a pod failed.
@@ -51,7 +55,7 @@ func (r Reason) Permanent() bool {
 func Reasons() (all []string) {
 	for _, r := range []Reason{
 		ImagePull, MissingConfig, Hypervisor, Network, Storage, Registry, SnapshotConflict, Cluster, HostMemory, StateElsewhere, VMExited,
-		InvalidPod, NameInUse, Incompatible, StateLost, AddressDeadline,
+		VolumeUnavailable, VolumeInUse, VolumeChanged, InvalidPod, NameInUse, Incompatible, StateLost, AddressDeadline,
 	} {
 		all = append(all, string(r))
 	}

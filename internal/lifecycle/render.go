@@ -70,6 +70,7 @@ type Sleep struct {
 func withoutHiddenWork(want Want, f Facts) Facts {
 	// A guest that fails to fall asleep is as healthy as before.
 	f.GuestIdle = false
+	f.GrowDue, f.RebootDue = false, false
 	f.VerifyDue = false
 	f.RemovalAsked = false
 	f.Obsolete = false
@@ -210,6 +211,8 @@ func (r *Report) guest(f Facts) {
 	initializer, initializing := f.firstUnready(Container.initializing)
 	other, otherUnready := f.firstUnready(anyContainer)
 	switch {
+	case f.Rebooting:
+		r.Reason, r.Message = Resizing, underway(BeginReboot, f.Since)
 	case f.Settling && !f.Answered(), f.Agent.Ended():
 		r.Withheld = true
 	case f.NeedsIdentity:

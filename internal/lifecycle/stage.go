@@ -33,7 +33,7 @@ var nextStages = map[Stage][]Stage{
 	Blank:     {Cold, Live, Finished, Discarded},
 	Cold:      {Live, Finished, Discarded},
 	Live:      {Cold, Saved, Parting, Finished, Discarded},
-	Saved:     {Live, Parting, Finished, Discarded},
+	Saved:     {Cold, Live, Parting, Finished, Discarded},
 	Parting:   {Finished, Discarded},
 	Finished:  {Discarded},
 	Discarded: {},

@@ -6,34 +6,40 @@ type Step string
 
 // The steps that bring a VM to the state that its pod wants.
 const (
-	Idle       Step = ""
-	Adopt      Step = "looking for the VM's hypervisor"
-	Claim      Step = "looking for saved state under the VM's name"
-	Build      Step = "making a disk from the image"
-	Clone      Step = "copying the VM that the pod starts from"
-	Boot       Step = "booting the VM"
-	Resume     Step = "letting the guest run"
-	Recover    Step = "restarting the VM"
-	Finish     Step = "recording the command's exit"
-	Save       Step = "saving memory and disk"
-	Stop       Step = "stopping the hypervisor"
-	Inspect    Step = "reading the local snapshot"
-	Index      Step = "checking the snapshot, which is on the node"
-	Push       Step = "pushing the snapshot, which is safe on the node, to the registry"
-	Archive    Step = "pushing the VM's last snapshot, as its snapshot policy asks"
-	Announce   Step = "telling other nodes of the snapshot"
-	Confirm    Step = "checking that the registry has the snapshot"
-	Verify     Step = "reading the registry's copy of the snapshot"
-	Pull       Step = "pulling the snapshot from the registry"
-	Restore    Step = "waking the VM"
-	FallAsleep Step = "putting the idle VM to sleep"
-	HoldTap    Step = "holding the sleeping VM's tap"
-	WakeUp     Step = "waking the sleeping VM"
-	ReleaseTap Step = "giving up the sleeping VM's tap"
-	SetAside   Step = "setting aside a VM whose name another has taken"
-	Remove     Step = "ending the VM, as an administrator asks"
-	Discard    Step = "giving up the VM"
-	Erase      Step = "removing the VM"
+	Idle        Step = ""
+	Adopt       Step = "looking for the VM's hypervisor"
+	Claim       Step = "looking for saved state under the VM's name"
+	Build       Step = "making a disk from the image"
+	Clone       Step = "copying the VM that the pod starts from"
+	Boot        Step = "booting the VM"
+	Resume      Step = "letting the guest run"
+	Recover     Step = "restarting the VM"
+	Finish      Step = "recording the command's exit"
+	Save        Step = "saving memory and disk"
+	Stop        Step = "stopping the hypervisor"
+	Inspect     Step = "reading the local snapshot"
+	Index       Step = "checking the snapshot, which is on the node"
+	Push        Step = "pushing the snapshot, which is safe on the node, to the registry"
+	Archive     Step = "pushing the VM's last snapshot, as its snapshot policy asks"
+	Announce    Step = "telling other nodes of the snapshot"
+	Confirm     Step = "checking that the registry has the snapshot"
+	Verify      Step = "reading the registry's copy of the snapshot"
+	Pull        Step = "pulling the snapshot from the registry"
+	Restore     Step = "waking the VM"
+	FallAsleep  Step = "putting the idle VM to sleep"
+	HoldTap     Step = "holding the sleeping VM's tap"
+	WakeUp      Step = "waking the sleeping VM"
+	ReleaseTap  Step = "giving up the sleeping VM's tap"
+	Attach      Step = "attaching the pod's volumes"
+	Detach      Step = "detaching the pod's volumes"
+	PushVolumes Step = "pushing the pod's volumes, which are safe on the node, to the registry"
+	Grow        Step = "growing the VM's disks"
+	BeginReboot Step = "ending the containers, to resize the VM"
+	Reboot      Step = "ending the guest, to resize the VM"
+	SetAside    Step = "setting aside a VM whose name another has taken"
+	Remove      Step = "ending the VM, as an administrator asks"
+	Discard     Step = "giving up the VM"
+	Erase       Step = "removing the VM"
 )
 
 // The background steps, which a VM takes only when its pod needs nothing. Their failures are not shown on the pod.
@@ -49,7 +55,7 @@ func (s Step) Background() bool { return s == CaptureForFork || s == CheckLease 
 // Interruptible reports whether the step may take long, and so is cancelled when another becomes due.
 func (s Step) Interruptible() bool {
 	switch s {
-	case Claim, Build, Clone, Archive, Index, Push, Announce, Confirm, Verify, Pull:
+	case Claim, Build, Clone, Archive, Index, Push, Announce, Confirm, Verify, Pull, Attach, Detach, PushVolumes:
 		return true
 	default:
 		return false

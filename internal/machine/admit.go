@@ -70,6 +70,18 @@ func (a *admission) reserve(r state.Record, othersRun func() bool) error {
 	return nil
 }
 
+// checkGrowth keeps a guest from being ended for a size that it could not boot with now.
+func (a *admission) checkGrowth(now, resized state.Machine) error {
+	if a.freeMemory == nil {
+		return nil
+	}
+	more := expectedMemory(resized) - expectedMemory(now)
+	if free, unknown := a.freeMemory(); unknown == nil && more > free {
+		return lifecycle.Because(lifecycle.HostMemory, fmt.Errorf("the VM's new size needs %s more, and the host has %s to spare", units.Bytes(more), units.Bytes(free)))
+	}
+	return nil
+}
+
 func (a *admission) release(id string) {
 	a.mu.Lock()
 	defer a.mu.Unlock()

@@ -83,7 +83,7 @@ func (w *worker) pushLatest(ctx context.Context, in spec.Intent) error {
 	if r.Stage == lifecycle.Saved && r.Snapshot.Digest != "" && repository == r.Repository() {
 		err = latest.Retag(ctx, repository, r.Snapshot.Digest, replacing)
 	} else {
-		_, err = w.transfer(in, func(remote *snapshot.Remote) error {
+		_, err = w.mover.Run(in, func(remote *snapshot.Remote) error {
 			_, err := remote.At(snapshot.LatestTag).Push(ctx, repository, w.dir().Data(), replacing)
 			return err
 		})

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -87,9 +86,7 @@ func (w *worker) setAside(_ context.Context, in spec.Intent) error {
 	if !in.Want.Leaving() {
 		r.Pod.UID += "-" + r.ID
 	}
-	r.Name, r.OtherRepository = spec.LostName(r.Name, r.ID), ""
-	r.Aside, r.Displaced = true, false
-	r.Snapshot = r.Snapshot.Unpushed()
+	r = r.SetAside()
 	if err := w.handOff(r); err != nil {
 		return err
 	}
@@ -154,12 +151,7 @@ func (l localVMs) recallDisplaced(e ownership.Entry) error {
 	}
 }
 
-func (l localVMs) DescribeMissing(id string) string {
-	if damaged, is := l.w.node.damaged.Find(id); is {
-		return fmt.Sprintf("is on this node, which cannot use it until this is repaired: %v", damaged.Cause)
-	}
-	return "was on this node, which has lost its record"
-}
+func (l localVMs) DescribeMissing(id string) string { return l.w.node.damaged.DescribeMissing(id) }
 
 func (l localVMs) OtherNamespaceUses(repository string) bool {
 	return slices.ContainsFunc(l.w.node.workers.views(), func(v *view) bool {

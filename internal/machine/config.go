@@ -27,8 +27,10 @@ import (
 
 // Config is what a Manager works with.
 type Config struct {
-	// Dir holds the VMs, and belongs to one manager at a time.
+	// Dir holds the VMs and Torpor's own volumes, and belongs to one manager at a time.
 	Dir string
+	// DeviceDir holds the records of the volumes that other storage than Torpor's provides.
+	DeviceDir string
 	// Node is this node's name in Leases.
 	Node    string
 	Cluster ownership.Cluster

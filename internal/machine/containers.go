@@ -102,7 +102,10 @@ func afterCrash(r state.Record, wanted spec.VM, code uint8, reboots bool) state.
 	now := time.Now()
 	interrupt := func(c *state.Container, role guest.Role, ran bool) {
 		if ran && !c.Done {
-			c.ExitCode, c.Exit = code, guest.Exit{Started: cmp.Or(c.Started, r.Launched), Ended: now}
+			// A container that was told to end for a reboot may have its own exit code.
+			if r.Machine.Memory.Rebooting.IsZero() || !c.Exit.Started.Equal(c.Started) || c.Exit.Ended.IsZero() {
+				c.ExitCode, c.Exit = code, guest.Exit{Started: cmp.Or(c.Started, r.Launched), Ended: now}
+			}
 			c.Done = role == guest.Ephemeral || !reboots || slices.Contains(wanted.RunOnce, c.Name)
 		}
 		if !reboots {

@@ -4,9 +4,9 @@ import (
 	"context"
 	"errors"
 	"os"
-	"path/filepath"
 	"time"
 
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/gc"
 	"github.com/torpor/torpor/internal/machine/monitor"
@@ -17,6 +17,9 @@ import (
 
 // stop ends a hypervisor whose guest is saved, finished, discarded or broken.
 func (w *worker) stop(ctx context.Context, _ spec.Intent) error {
+	if stage := w.record().Stage; stage != lifecycle.Saved && stage != lifecycle.Parting {
+		w.flush(ctx, guest.Flush{Final: true})
+	}
 	w.stopMonitor()
 	if err := w.run.instance.Stop(ctx); err != nil {
 		return lifecycle.Because(lifecycle.Hypervisor, err)
@@ -139,7 +142,7 @@ func (w *worker) permitToRemove(ctx context.Context, in spec.Intent, givenUp boo
 // erase removes everything of a discarded VM. The record goes last, so that whatever is left always has an owner.
 func (w *worker) erase(ctx context.Context, in spec.Intent) error {
 	id := w.record().ID
-	if err := w.eraseFiles(); err != nil {
+	if err := gc.EraseFiles(w.store); err != nil {
 		return err
 	}
 	if err := errors.Join(w.unplug(), w.node.Network.Release(id)); err != nil {
@@ -156,33 +159,5 @@ func (w *worker) erase(ctx context.Context, in spec.Intent) error {
 	}
 	w.node.Log.Info("removed a VM", "vm", w.name.VM, "id", id)
 	w.forgetVM()
-	return nil
-}
-
-// eraseFiles removes all of the VM's files but its record. On a full disk, the record may not say yet that the VM is
-// discarded, so it is stored as soon as there is room. The data goes last, since a record that still
-// counted on it would keep a replacement pod waiting.
-func (w *worker) eraseFiles() error {
-	dir := w.dir()
-	entries, err := os.ReadDir(string(dir))
-	if err != nil && !errors.Is(err, os.ErrNotExist) {
-		return err
-	}
-	var others []string
-	for _, entry := range entries {
-		if path := filepath.Join(string(dir), entry.Name()); path != dir.Record() && path != dir.Data() {
-			others = append(others, path)
-		}
-	}
-	for _, paths := range [][]string{others, {dir.Data()}} {
-		for _, path := range paths {
-			if err := os.RemoveAll(path); err != nil {
-				return err
-			}
-		}
-		if stored, err := dir.ReadRecord(); err == nil && stored.Stage != lifecycle.Discarded {
-			w.store.Note(w.record())
-		}
-	}
 	return nil
 }

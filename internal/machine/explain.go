@@ -13,6 +13,7 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/events"
 	"github.com/torpor/torpor/internal/machine/state"
+	"github.com/torpor/torpor/internal/machine/volumes"
 	"github.com/torpor/torpor/snapshot"
 )
 
@@ -193,6 +194,10 @@ func (v *view) evidence(pod *claimant) (all []Fact) {
 	}
 	add("Machine", fmt.Sprintf("%s, %s of memory and %s of disk, from %s", units.CPUs(m.Size.CPUs), units.Bytes(m.Size.MemoryBytes), units.Bytes(m.Size.DiskBytes), image.Redact(m.Image)))
 	add("Files", fmt.Sprintf("%s, in %s", r.Stage, v.node.root.Dir(r.ID)))
+	for _, d := range m.Disks {
+		attached := slices.ContainsFunc(v.seen.volumes, func(s volumes.Status) bool { return serves(s, d) })
+		add("Claim", fmt.Sprintf("%s, as the disk %s of %s, from the volume %s", d.Claim, d.Serial, units.Bytes(d.Bytes), d.Volume)+textIf(!attached, ", which is detached"))
+	}
 	add("Hypervisor", presenceText[f.VM]+textIf(f.VM > lifecycle.Absent, fmt.Sprintf(" (%s with %s)", m.Platform.Hypervisor, m.Platform.Accelerator)))
 	if r.Stage == lifecycle.Saved {
 		add("Snapshot", v.snapshotEvidence())
@@ -273,6 +278,9 @@ func Describe(s snapshot.Snapshot) []Fact {
 	m, err := state.MachineOf(s)
 	if err != nil {
 		return []Fact{{"Problem", err.Error()}}
+	}
+	if m.IsVolume() {
+		return []Fact{{"Volume", units.Bytes(m.Size.DiskBytes)}}
 	}
 	owner := m.Namespace
 	if m.Template {

@@ -24,7 +24,7 @@ func (w *worker) clone(ctx context.Context, in spec.Intent) error {
 	began, r, from := time.Now(), w.record(), in.Spec.From
 	err := w.node.forks.From(ctx, in.Pod.Namespace, from, fork.Request{
 		Remote:    w.remote(in),
-		Pull:      func(work func(*snapshot.Remote) error) (snapshot.Progress, error) { return w.transfer(in, work) },
+		Pull:      func(work func(*snapshot.Remote) error) (snapshot.Progress, error) { return w.mover.Run(in, work) },
 		Waiting:   func(why string) error { w.mailbox.showProgress(why); return nil },
 		NotBefore: w.view().find(in.Pod.UID).since,
 		Refetch:   from.Refetch,
@@ -46,7 +46,10 @@ func (w *worker) clone(ctx context.Context, in spec.Intent) error {
 	size := r.Machine.Size
 	message := fmt.Sprintf("the guest is a copy of %s, with its %s, %s of memory and %s of disk", from.Name(), units.CPUs(size.CPUs), units.Bytes(size.MemoryBytes), units.Bytes(size.DiskBytes))
 	if !r.Machine.Memory.NeedsIdentity {
-		return w.keepOnlyDisk(in.Pod, r, message)
+		return w.keepOnlyDisk(in.Pod, r, message, "only torpor-guest can give a running guest another identity, and it has none")
+	}
+	if len(in.Spec.Claims) > 0 {
+		return w.keepOnlyDisk(in.Pod, r, message, "a guest gets the disks of claims only when it boots")
 	}
 	ctx, cancel := context.WithTimeout(ctx, lifecycle.StepTimeout)
 	defer cancel()
@@ -74,12 +77,14 @@ func (w *worker) checkSource(ctx context.Context, in spec.Intent, from state.Mac
 	return err
 }
 
-// keepOnlyDisk is for the copy of a guest that has no agent.
-func (w *worker) keepOnlyDisk(pod spec.Pod, r state.Record, message string) error {
+// keepOnlyDisk is for a copy that cannot have the memory of its source.
+func (w *worker) keepOnlyDisk(pod spec.Pod, r state.Record, message, why string) error {
+	r.Machine.Memory = state.Memory{}
+	r.Machine.ChangeOthers(func(c *state.Container) { *c = state.Container{Name: c.Name, Root: c.Root} })
 	if err := errors.Join(os.RemoveAll(w.dir().File(state.MemoryFile)), w.store.Advance(r, lifecycle.Cold)); err != nil {
 		return err
 	}
-	message += ", but boots anew from that disk: only torpor-guest can give a running guest another identity, and it has none"
+	message += ", but boots anew from that disk: " + why
 	if r.Machine.Config.Boot == image.Firmware {
 		message += "; the machine id on the disk stays the same"
 	}

@@ -9,11 +9,10 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/base/sparse"
-	"github.com/torpor/torpor/internal/base/units"
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
-	"github.com/torpor/torpor/internal/machine/transfer"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm"
 )
@@ -33,6 +32,7 @@ func (w *worker) save(ctx context.Context, in spec.Intent) error {
 	}
 	// If the save fails, the guest's next monitor gets no extra time to hear from it.
 	w.run.phase = w.run.phase.afterSettling()
+	w.flush(ctx, guest.Flush{})
 	w.stopMonitor()
 
 	began, stage := time.Now(), lifecycle.Saved
@@ -63,6 +63,10 @@ func (w *worker) writeSnapshot(ctx context.Context) (state.Record, error) {
 	deviceState, err := w.run.instance.Save(ctx, data)
 	if err != nil {
 		return r, lifecycle.Because(lifecycle.Hypervisor, err)
+	}
+	r.Machine.Disks, err = w.node.volumes.Capture(ctx, r.ID, r.Machine.Disks)
+	if err != nil {
+		return r, err
 	}
 	r.Machine.Memory.Shared = false
 	machine, err := json.Marshal(r.Machine)
@@ -128,67 +132,19 @@ func (w *worker) keepHeadroom() {
 // inspect only shows why the local snapshot cannot be read. Every pass reads it again.
 func (w *worker) inspect(context.Context, spec.Intent) error { return w.store.Files().Err }
 
-// index brings the page index up to date, which also shows whether files that were written to are still the snapshot.
-func (w *worker) index(ctx context.Context, _ spec.Intent) error {
-	defer w.node.grown.Notify()
-	_, err := transfer.WithProgress(w.mailbox.showProgress, func(report func(snapshot.Progress)) error {
-		return snapshot.Index(ctx, w.dir().Data(), report)
-	})
-	return err
-}
+func (w *worker) index(ctx context.Context, _ spec.Intent) error { return w.mover.Index(ctx) }
 
-// push sends a snapshot that is its name's newest, to a repository that the Lease has reserved.
 func (w *worker) push(ctx context.Context, in spec.Intent) error {
-	began := time.Now()
-	if err := w.prepareToPush(ctx, in); err != nil {
-		return err
-	}
-	r, metrics := w.record(), w.node.Metrics
-	var stored snapshot.Stored
-	done, err := w.transfer(in, func(remote *snapshot.Remote) (err error) {
-		stored, err = remote.Push(ctx, r.Repository(), w.dir().Data(), r.Lineage())
-		return err
-	})
-	took := time.Since(began)
-	metrics.Changed(done.Changed)
+	summary, err := w.mover.Push(ctx, in)
 	if err != nil {
-		metrics.Interrupted("push", done.Moved)
-		if errors.Is(err, snapshot.ErrConflict) {
-			return w.owner.SettleConflict(ctx, in, err)
-		}
-		return transfer.Failed(err)
+		return err
 	}
-	metrics.Pushed(in.Pod.Namespace, took, done.Moved)
-	metrics.Logical("push", stored.DataBytes)
 	if paused := w.history.pausedAt; !paused.IsZero() {
-		metrics.Hibernated(time.Since(paused))
+		w.node.Metrics.Hibernated(time.Since(paused))
 	}
 	w.history.pausedAt = time.Time{}
-
-	r.SetPushed(w.node.Remote, stored)
-	if err := errors.Join(w.store.Save(r), os.RemoveAll(w.dir().File(state.DisownedMarker))); err != nil {
-		return err
-	}
-	w.node.grown.Notify()
-	w.events.Normal(in.Pod, "Pushed", "%s holds the snapshot after %s: of %s, %s had changed, and %s was sent",
-		r.Snapshot.Reference, took.Round(time.Millisecond), units.Bytes(stored.DataBytes), units.Bytes(done.Changed), units.Bytes(done.Moved))
+	w.events.Normal(in.Pod, "Pushed", "%s", summary)
 	return nil
-}
-
-func (w *worker) prepareToPush(ctx context.Context, in spec.Intent) error {
-	slot, err := w.owner.Sync(ctx, in)
-	if err != nil {
-		return err
-	}
-	if !w.owner.Status().Standing.HasNewest() {
-		return lifecycle.ErrStartOver
-	}
-	if w.record().Snapshot.Untagged {
-		if err := w.upkeep.DiscardIfSetDeleted(ctx, in, slot); err != nil {
-			return err
-		}
-	}
-	return w.owner.ReserveRepository(ctx, in, slot)
 }
 
 // announceSnapshot writes the pushed snapshot into the Lease, which lets other nodes start from it.

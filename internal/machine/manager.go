@@ -21,11 +21,13 @@ import (
 	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/base/wait"
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine/events"
 	"github.com/torpor/torpor/internal/machine/fork"
 	"github.com/torpor/torpor/internal/machine/gc"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/internal/machine/transfer"
+	"github.com/torpor/torpor/internal/machine/volumes"
 	"github.com/torpor/torpor/snapshot"
 )
 
@@ -45,8 +47,11 @@ type node struct {
 	transfers *transfer.Slots
 	admission *admission
 	forks     *fork.Sources
+	volumes   *volumes.Manager
 	damaged   *gc.Damaged
 	schedule  *gc.Schedule
+	// goneUsers are the VMs that still held volumes when the daemon started, and no longer exist.
+	goneUsers []string
 	// grown and diskFull prompt the disk budget, and staleLeases prompts the Lease collector.
 	grown, diskFull, staleLeases wait.Signal
 
@@ -71,6 +76,15 @@ func Open(config Config) (*Manager, error) {
 	n.workers = newDirectory(n)
 	n.damaged = gc.NewDamaged(n.root, n.freeHostResources, n.Log)
 	n.forks = fork.NewSources(fork.Config{VMs: n.workers, Templates: n.Templates, CloneDirs: n.CloneDirs, Downloads: n.transfers.Images, Metrics: n.Metrics})
+	var err error
+	n.volumes, err = volumes.Open(volumes.Config{
+		Node: n.Node, Root: n.root, DeviceDir: n.DeviceDir, Cluster: n.Cluster, Remote: n.Remote, PullSecret: n.PullSecret,
+		Schedule: n.schedule, Transfers: n.transfers, Damaged: n.damaged, Grown: n.grown, DiskFull: n.diskFull, StaleLeases: n.staleLeases,
+		Event: func(pod spec.Pod, e events.Event) { n.observer.Event(pod, e) }, Metrics: n.Metrics, Log: n.Log, Hooks: n.Hooks,
+	})
+	if err != nil {
+		return nil, err
+	}
 	if err := n.load(); err != nil {
 		return nil, err
 	}
@@ -91,7 +105,11 @@ func (n *node) load() error {
 	slices.SortStableFunc(records, func(a, b state.Record) int { return b.Launched.Compare(a.Launched) })
 	loaded := map[string]bool{}
 	for _, r := range records {
-		if !n.workers.addStored(r) {
+		add := n.workers.addStored
+		if r.Machine.IsVolume() {
+			add = n.volumes.Load
+		}
+		if !add(r) {
 			n.damaged.Add(r.ID, fmt.Errorf("%s repeats the VM name or the pod of another record", n.root.Dir(r.ID).Record()))
 			continue
 		}
@@ -108,14 +126,18 @@ func (n *node) load() error {
 		}
 	}
 	damaged := n.damaged.List()
-	if err := n.Network.Retain(func(id string) bool { return loaded[id] || damaged[id].Cause != nil }); err != nil {
+	exists := func(id string) bool { return loaded[id] || damaged[id].Cause != nil }
+	n.goneUsers = slices.DeleteFunc(n.volumes.Users(), exists)
+	if err := n.Network.Retain(exists); err != nil {
 		n.Log.Warn("cannot free the addresses that belong to no VM", "error", err)
 	}
 	return nil
 }
 
 func (n *node) freeHostResources(id string) error {
-	return errors.Join(n.Network.Unplug(id), n.Network.Release(id), n.Cgroups.Remove(id))
+	ctx, cancel := context.WithTimeout(context.Background(), lifecycle.ResyncPeriod)
+	defer cancel()
+	return errors.Join(n.Network.Unplug(id), n.Network.Release(id), n.Cgroups.Remove(id), n.volumes.DetachAll(ctx, id, ""))
 }
 
 // Run works until ctx ends, and leaves every guest as it is.
@@ -131,11 +153,15 @@ func (m *Manager) Run(ctx context.Context, observer Observer, podConfig spec.Con
 		Node: n.Node, Root: n.root, Cluster: n.Cluster, Remote: n.Remote, Damaged: n.damaged, Period: n.ReviewEvery, Stale: n.staleLeases, Log: n.Log,
 	}
 	var running sync.WaitGroup
+	running.Go(func() { n.volumes.Run(ctx, n.goneUsers) })
 	for _, run := range []func(context.Context){budget.Run, leases.Run, n.forks.Run, n.watchDisk, n.workers.run} {
 		running.Go(func() { run(ctx) })
 	}
 	running.Wait()
 }
+
+// Volumes returns the node's volumes.
+func (m *Manager) Volumes() *volumes.Manager { return m.node.volumes }
 
 // Set hands over a pod's latest intent. It does not block.
 func (m *Manager) Set(in spec.Intent) { m.node.workers.deliver(in) }
@@ -205,6 +231,9 @@ func (n *node) watchDisk(ctx context.Context) {
 }
 
 func (n *node) workerForBudget(r state.Record) (gc.Worker, bool) {
+	if r.Machine.IsVolume() {
+		return n.volumes.WorkerOf(r)
+	}
 	w := n.workers.named(r.ServedName())
 	if w == nil {
 		return gc.Worker{}, false

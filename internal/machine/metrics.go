@@ -107,6 +107,7 @@ func (w *worker) countStep(t task, err error) {
 // countUnfinished records what a stored VM was in the middle of when the last daemon ended.
 func (n *node) countUnfinished(r state.Record) {
 	switch {
+	case r.Machine.IsVolume():
 	case !r.Used():
 		n.Metrics.Resumed("create")
 	case r.Hibernated() && n.Remote != nil && r.Snapshot.Reference == "":

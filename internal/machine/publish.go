@@ -25,6 +25,9 @@ type Publication struct {
 }
 
 func (p Publication) check(source state.Machine, given []string) error {
+	if len(source.Disks) > 0 {
+		return fmt.Errorf("the VM has the claim %s, and a copy of a VM never shares a volume with it; publish a VM without claims", source.Disks[0].Claim)
+	}
 	if source, _ = source.WithSecrets(given); len(source.Secrets) > 0 && !p.WithSecrets {
 		return fmt.Errorf("the VM was given %s, which every clone could read; publish a VM whose pods have had no Secret and automountServiceAccountToken: false, or add --with-secrets",
 			strings.Join(source.Secrets, ", "))

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/host/cgroup"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/monitor"
 	"github.com/torpor/torpor/internal/machine/spec"
@@ -34,6 +35,8 @@ type run struct {
 	// tapChecked is when the guest's tap was last checked, and noTap is true if the hypervisor had lost it.
 	tapChecked time.Time
 	noTap      bool
+	// limits are those that the hypervisor's cgroup is known to have.
+	limits cgroup.Limits
 	// deadlineReported is true once the pod has been told that its address is past the deadline.
 	deadlineReported bool
 }
@@ -112,6 +115,7 @@ func (w *worker) attend(ctx context.Context, in spec.Intent) time.Duration {
 // attendRunning keeps the monitor of a guest that its pod wants running, or that is ending, in step with the pod.
 func (w *worker) attendRunning(ctx context.Context, in spec.Intent) time.Duration {
 	w.keepHeadroom()
+	w.followResources(in)
 	if in.Want == lifecycle.Run && !w.run.noTap && !w.seen.noDisk && w.repairTap(in) {
 		w.run.noTap = true
 		w.mailbox.restartClock(in.Pod.UID)
@@ -128,7 +132,7 @@ func (w *worker) attendRunning(ctx context.Context, in spec.Intent) time.Duratio
 	if r, changed := m.Remember(w.record(), now); changed {
 		w.store.Note(r)
 	}
-	terminate := in.Want == lifecycle.Delete && !w.node.archives(in.Spec) || in.Spec.PastDeadline()
+	terminate := in.Want == lifecycle.Delete && !w.node.archives(in.Spec) || in.Spec.PastDeadline() || !w.record().Machine.Memory.Rebooting.IsZero()
 	rest := m.Reconcile(in, w.record(), now, terminate, w.exportImage(in))
 
 	v := w.view()

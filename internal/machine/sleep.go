@@ -8,6 +8,7 @@ import (
 
 	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/idle"
 	"github.com/torpor/torpor/internal/machine/spec"
@@ -82,6 +83,8 @@ func (w *worker) fallAsleep(ctx context.Context, in spec.Intent) error {
 	if err := sparse.Fits(string(dir), roomToSave(w.record().Machine)); err != nil {
 		return err
 	}
+	// A sleep may become a hibernation without the guest running again.
+	w.flush(ctx, guest.Flush{})
 	// Whatever is synced now does not lengthen the pause. A failure shows again in the save.
 	_ = errors.Join(durable.Sync(dir.File(state.MemoryFile)), durable.Sync(dir.File(state.DiskFile)))
 	// Packets that wait at the gate have not been seen yet.

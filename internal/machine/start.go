@@ -12,11 +12,11 @@ import (
 	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/guest"
-	"github.com/torpor/torpor/internal/host/cgroup"
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
+	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -109,7 +109,17 @@ func (w *worker) boot(ctx context.Context, in spec.Intent) error {
 	if len(in.Spec.Backends) > 0 {
 		driver = w.node.Driver(in.Spec.Backends[0])
 	}
-	r.Machine = r.Machine.Booting(driver.Platform(), w.node.Boot.Modules != "")
+	r.Machine = r.Machine.Booting(driver.Platform(), w.node.Boot.Modules != "").Resized(in.Spec)
+	if !hasExactly(w.seen.volumes, r.Machine.Disks) {
+		// The pod is leaving, and this guest boots only to be saved, so that its own disk can be pushed.
+		r.Machine.Disks = nil
+	}
+	// The files are still a snapshot if the VM's memory has just been given up.
+	if r.Snapshot.ID != "" {
+		if err := errors.Join(snapshot.Revoke(w.dir().Data()), snapshot.Unseal(w.dir().Data())); err != nil {
+			return err
+		}
+	}
 	if err := errors.Join(w.placeBootFiles(ctx, r.Machine), w.prepareFirstBoot(ctx, in)); err != nil {
 		return err
 	}
@@ -122,6 +132,9 @@ func (w *worker) boot(ctx context.Context, in spec.Intent) error {
 	}
 	if err := w.start(ctx, r, in.Spec, func(s vm.Spec) (vm.Instance, error) { return driver.Boot(ctx, s) }); err != nil {
 		return err
+	}
+	if r.Machine.FullOS() {
+		w.nameDisks(in.Pod, r.Machine)
 	}
 	if got := r.Machine.Platform.Hypervisor; expected != "" && expected != got {
 		w.events.Normal(in.Pod, "StandIn", "the VM boots under %s in place of %s, as the node's settings have it", got, expected)
@@ -203,7 +216,7 @@ func (w *worker) startSaved(ctx context.Context, r state.Record, wanted spec.VM)
 // start has create make a paused VM, and then stores the stage that lets it run.
 func (w *worker) start(ctx context.Context, r state.Record, wanted spec.VM, create func(vm.Spec) (vm.Instance, error)) error {
 	return w.node.admission.admit(ctx, r, w.othersRun, func() error {
-		described, address, err := w.prepareHost(r, wanted)
+		described, address, err := w.prepareHost(ctx, r, wanted)
 		if err != nil {
 			return err
 		}
@@ -241,8 +254,8 @@ func (w *worker) othersRun() bool {
 	return false
 }
 
-// prepareHost makes the tap, the directory and the cgroup of a hypervisor, and returns its description for the driver.
-func (w *worker) prepareHost(r state.Record, wanted spec.VM) (s vm.Spec, address netip.Addr, err error) {
+// prepareHost makes the tap, the directory and the cgroup of a hypervisor, opens its volumes, and returns its description for the driver.
+func (w *worker) prepareHost(ctx context.Context, r state.Record, wanted spec.VM) (s vm.Spec, address netip.Addr, err error) {
 	dir, machine := w.dir(), r.Machine
 	nic, address, err := w.connect(r, wanted)
 	if err != nil {
@@ -251,7 +264,7 @@ func (w *worker) prepareHost(r state.Record, wanted spec.VM) (s vm.Spec, address
 	if err := os.MkdirAll(dir.Run(), 0o700); err != nil {
 		return s, address, err
 	}
-	group, err := w.node.Cgroups.Ensure(r.ID, cgroup.Limits{MilliCPURequest: wanted.MilliCPURequest, MilliCPULimit: wanted.MilliCPULimit, MemoryBytes: memoryLimit(machine)})
+	group, err := w.node.Cgroups.Ensure(r.ID, hostLimits(machine, wanted))
 	if err != nil {
 		return s, address, lifecycle.Because(lifecycle.Hypervisor, err)
 	}
@@ -264,19 +277,34 @@ func (w *worker) prepareHost(r state.Record, wanted spec.VM) (s vm.Spec, address
 		CPUs: machine.Size.CPUs, MemoryBytes: machine.Size.MemoryBytes, HugePages: machine.Size.HugePages,
 		MemoryFile: dir.File(state.MemoryFile), CopyOnWrite: machine.Memory.Shared,
 		Kernel: dir.File(state.KernelFile), Initramfs: dir.File(state.InitramfsFile), Cmdline: guest.Cmdline,
-		Disks: []vm.Disk{{Path: dir.File(state.DiskFile)}}, NICs: []vm.NIC{nic},
+		Disks: ownDisks(dir, machine), NICs: []vm.NIC{nic},
 	}
-	if machine.Modules {
-		s.Disks = append(s.Disks, vm.Disk{Path: dir.File(state.ModulesFile), ReadOnly: true})
+	for _, claimed := range machine.Disks {
+		disk, err := w.node.volumes.Disk(ctx, r.ID, claimed)
+		if err != nil {
+			return s, address, err
+		}
+		s.Disks = append(s.Disks, disk)
 	}
 	if machine.FullOS() {
 		s.Cmdline = guest.FullOSCmdline(wanted.Advice.Hostname, machine.MachineID)
 		s.Generation = true
-		s.Disks = append(s.Disks, vm.Disk{Path: dir.File(state.SeedFile)})
 	}
 	if machine.Config.Boot == image.Firmware {
 		s.Firmware = dir.File(state.FirmwareFile)
 		s.Kernel, s.Initramfs, s.Cmdline = "", "", ""
 	}
 	return s, address, nil
+}
+
+// ownDisks returns the disks that are part of the VM's snapshot. Those of its claims come after them.
+func ownDisks(dir state.Dir, machine state.Machine) []vm.Disk {
+	disks := []vm.Disk{{Path: dir.File(state.DiskFile)}}
+	if machine.Modules {
+		disks = append(disks, vm.Disk{Path: dir.File(state.ModulesFile), ReadOnly: true})
+	}
+	if machine.FullOS() {
+		disks = append(disks, vm.Disk{Path: dir.File(state.SeedFile)})
+	}
+	return disks
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine/state"
 )
 
 // Status answers a pod's latest intent.
@@ -26,6 +27,9 @@ type Status struct {
 	Used bool
 	// RunsContainers is false for a full-OS guest, and for one whose agent knows only the main container.
 	RunsContainers bool
+	Resize         ResizeStatus
+	// Disks are the guest's claims.
+	Disks []state.Disk
 	// Ended is when a Finished VM ended.
 	Ended time.Time
 	// Snapshot is the reference of the VM's newest state, while the registry has that.
@@ -89,6 +93,7 @@ func (v *view) status(pod *claimant) Status {
 	s.Hypervisor = r.Machine.Platform.Hypervisor
 	s.Used, s.RunsContainers = r.Used(), r.Machine.RunsContainers()
 	s.Ended = r.Ended
+	s.Resize, s.Disks = v.resizeStatus(pod.Spec), r.Machine.Disks
 	if r.Stage == lifecycle.Saved && v.pushed {
 		s.Snapshot = r.Snapshot.Reference + "@" + r.Snapshot.Digest
 		s.SnapshotBytes = r.Snapshot.Bytes

@@ -13,7 +13,6 @@ import (
 	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
-	"github.com/torpor/torpor/snapshot"
 )
 
 const (
@@ -108,51 +107,18 @@ func (v *view) forkable() bool {
 
 // facts returns what is known of the VM from the point of view of one pod.
 func (v *view) facts(pod *claimant) lifecycle.Facts {
-	r, verdict := v.record, v.ownership.Verdict
-	f := lifecycle.Facts{
-		Stage:        r.Stage,
-		VM:           v.seen.presence,
-		Owned:        r.Pod.UID == pod.Pod.UID,
-		Used:         r.Used(),
-		Obsolete:     v.noLongerFits(pod) || verdict == ownership.NameTaken,
-		Copy:         pod.Spec.From.Name() != "",
-		Archive:      v.node.archives(pod.Spec),
-		ArchiveDone:  v.archiveDone,
-		NoDisk:       v.seen.noDisk,
-		NoTap:        v.run.noTap,
-		RemovalAsked: v.removal.done != nil,
-		ForkDue:      v.attempt.forkDue,
-		PastDeadline: pod.Spec.PastDeadline(),
-		SnapshotFacts: lifecycle.SnapshotFacts{
-			Registry: v.node.Remote != nil && !r.Aside,
-			Local:    v.files.Err == nil,
-			Pushed:   v.pushed,
-			Unsure:   state.Unsure(v.files.Err),
-			Damaged:  v.files.Damaged,
-			Sealed:   v.files.Seal == snapshot.Sealed,
-			Touched:  v.files.Seal == snapshot.Touched,
-			Disowned: v.files.Disowned,
-			Surplus:  v.node.schedule.Surplus(pod.Want, v.ownership.Standing, r),
-		},
-		OwnershipFacts: lifecycle.OwnershipFacts{
-			Announced:          v.ownership.Announced(r),
-			Outdated:           v.ownership.Standing.Outdated(),
-			NameLost:           verdict == ownership.NameLost,
-			DiscardedElsewhere: verdict == ownership.DiscardedElsewhere,
-			Aside:              r.Aside,
-		},
-		SleepFacts:  v.sleepFacts(pod),
-		GuestFacts:  v.guestFacts(pod),
-		ExitCode:    cmp.Or(r.PodExitCode, r.ExitCode),
-		Interrupted: r.Interrupted,
-		Cause:       r.Cause,
-		Removed:     r.Removed,
-		Doing:       v.attempt.doing.step,
-		Progress:    v.progress,
-		Problem:     pod.refusal.Problem,
-		Since:       pod.since,
-	}
-	v.upkeep.AddFacts(&f, r, v.files)
+	r := v.record
+	f := gc.Known{Record: r, Files: v.files, Pushed: v.pushed, HasRegistry: v.node.Remote != nil, Ownership: v.ownership, Upkeep: v.upkeep}.Facts(pod.Want, v.node.schedule)
+	f.VM, f.NoDisk, f.NoTap = v.seen.presence, v.seen.noDisk, v.run.noTap
+	f.Owned = r.Pod.UID == pod.Pod.UID
+	f.Obsolete = f.Obsolete || v.noLongerFits(pod)
+	f.Copy = pod.Spec.From.Name() != ""
+	f.Archive, f.ArchiveDone = v.node.archives(pod.Spec), v.archiveDone
+	f.RemovalAsked, f.ForkDue, f.PastDeadline = v.removal.done != nil, v.attempt.forkDue, pod.Spec.PastDeadline()
+	f.SleepFacts, f.GuestFacts, f.VolumeFacts, f.ResizeFacts = v.sleepFacts(pod), v.guestFacts(pod), v.volumeFacts(pod), v.resizeFacts(pod)
+	f.Demanded = f.Demanded || f.RebootDue
+	f.ExitCode, f.Interrupted, f.Cause, f.Removed = cmp.Or(r.PodExitCode, r.ExitCode), r.Interrupted, r.Cause, r.Removed
+	f.Doing, f.Progress, f.Problem, f.Since = v.attempt.doing.step, v.progress, pod.refusal.Problem, pod.since
 	if pod.Pod == v.attempt.problemOf {
 		f.Problem = cmp.Or(v.attempt.problem, f.Problem)
 	}

@@ -20,6 +20,7 @@ import (
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/internal/machine/transfer"
+	"github.com/torpor/torpor/internal/machine/volumes"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/vm"
 )
@@ -37,6 +38,7 @@ type worker struct {
 	store   *state.Store     // The record is replaced when the worker gets another VM.
 	owner   *ownership.Owner // What is known of the Lease is renewed each time that is read or written.
 	upkeep  *gc.Upkeep       // The checks of a saved VM are reset when it gets another pod.
+	mover   transfer.Mover   // It has no state of its own.
 	history history          // This is reset when the worker gets another VM.
 	seen    observation      // This is renewed at each pass.
 	attempt attempt          // This is reset when another step is required, or another pod is served.
@@ -51,6 +53,8 @@ type observation struct {
 	presence lifecycle.Presence
 	// noDisk is true if someone has removed the disk of a running guest.
 	noDisk bool
+	// volumes are those that the VM has, or that its guest has had.
+	volumes []volumes.Status
 }
 
 // history is what a worker remembers of its VM across hypervisors, and does not store.
@@ -75,6 +79,7 @@ func newWorker(n *node, name spec.Name) *worker {
 		HypervisorGone: func() bool { return w.seen.presence == lifecycle.Absent },
 	}
 	w.upkeep = &gc.Upkeep{Owner: w.owner, Schedule: n.schedule, Archive: w.archiveHibernated, Grown: n.grown, Metrics: n.Metrics}
+	w.mover = transfer.Mover{Upkeep: w.upkeep, Keychains: w.keychains, Show: w.mailbox.showProgress}
 	w.idle = idle.Detector{Taps: n.Taps, MilliCPU: n.IdleMilliCPU}
 	w.tap = idle.Tap{Taps: n.Taps, Wake: w.mailbox.needGuest}
 	w.parent = fork.Parent{Sources: n.forks, Name: name}
@@ -137,7 +142,8 @@ func (w *worker) pass(ctx context.Context) (needed bool) {
 		w.captureForFork(ctx, stepCtx)
 	case next.step.Background():
 		unlock()
-		w.check(stepCtx, next.step)
+		// A check acts for the VM's owner, even if another pod waits for the name.
+		w.upkeep.Check(stepCtx, next.step, w.view().owningPod().Intent)
 	default:
 		err := w.perform(stepCtx, next)
 		// An interrupted step has not failed.
@@ -178,7 +184,7 @@ func (w *worker) observe(ctx context.Context) {
 	default:
 	}
 	w.store.Inspect()
-	w.seen = observation{presence: presence, noDisk: w.diskGone()}
+	w.seen = observation{presence: presence, noDisk: w.diskGone(), volumes: w.node.volumes.Of(w.record())}
 }
 
 func presenceOf(ctx context.Context, instance vm.Instance) lifecycle.Presence {
@@ -269,18 +275,6 @@ func (w *worker) planBackground() time.Duration {
 	return rest
 }
 
-// check takes a background step that checks the Lease or the tag. It acts for the VM's owner, even if another pod waits for the name.
-func (w *worker) check(ctx context.Context, step lifecycle.Step) {
-	ctx, cancel := context.WithTimeout(ctx, lifecycle.ResyncPeriod)
-	defer cancel()
-	in := w.view().owningPod().Intent
-	if step == lifecycle.CheckLease {
-		w.upkeep.CheckLease(ctx, in)
-	} else {
-		w.upkeep.CheckTag(ctx, in)
-	}
-}
-
 // rest waits until something happens, or for the given time. It returns false if the worker has been retired meanwhile.
 func (w *worker) rest(ctx context.Context, longest time.Duration) (needed bool) {
 	v := w.view()
@@ -349,11 +343,4 @@ func (w *worker) remote(in spec.Intent) *snapshot.Remote {
 		return nil
 	}
 	return w.node.Remote.For(snapshot.Caller{Keychains: w.keychains(in)})
-}
-
-// transfer has the registry do work for the pod, shows the progress on the pod meanwhile, and returns how far it came.
-func (w *worker) transfer(in spec.Intent, work func(*snapshot.Remote) error) (snapshot.Progress, error) {
-	return transfer.WithProgress(w.mailbox.showProgress, func(report func(snapshot.Progress)) error {
-		return work(w.node.Remote.For(snapshot.Caller{Keychains: w.keychains(in), Progress: report}))
-	})
 }

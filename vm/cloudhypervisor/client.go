@@ -70,7 +70,7 @@ func (c client) act(ctx context.Context, action string) error {
 	return err
 }
 
-func put[T vmConfig | netConfig | deviceID | snapshotConfig | restoreConfig](ctx context.Context, c client, action string, body T) error {
+func put[T vmConfig | netConfig | deviceID | diskSize | snapshotConfig | restoreConfig](ctx context.Context, c client, action string, body T) error {
 	encoded, err := json.Marshal(body)
 	if err == nil {
 		_, err = c.exchange(ctx, http.MethodPut, action, encoded)
@@ -103,6 +103,11 @@ type vmInfo struct {
 
 type deviceID struct {
 	ID string `json:"id"`
+}
+
+type diskSize struct {
+	ID    string `json:"id"`
+	Bytes int64  `json:"desired_size"`
 }
 
 type snapshotConfig struct {

@@ -1,6 +1,7 @@
 package cloudhypervisor
 
 import (
+	"cmp"
 	"fmt"
 	"net"
 
@@ -121,9 +122,9 @@ func configure(spec vm.Spec) vmConfig {
 		c.CPUs.HyperV, c.CPUs.AddressBits = true, vm.WindowsAddressBits
 	}
 	for n, disk := range spec.Disks {
-		id := fmt.Sprint("disk", n)
+		id := diskID(n)
 		// The default serial number comes from the file's inode, which changes when the VM moves.
-		c.Disks = append(c.Disks, diskConfig{ID: id, Path: disk.Path, ImageType: "Raw", Serial: id, ReadOnly: disk.ReadOnly})
+		c.Disks = append(c.Disks, diskConfig{ID: id, Path: disk.Path, ImageType: "Raw", Serial: cmp.Or(disk.Serial, id), ReadOnly: disk.ReadOnly})
 	}
 	for _, nic := range spec.NICs {
 		config := nicConfig(nic)
@@ -132,6 +133,8 @@ func configure(spec vm.Spec) vmConfig {
 	}
 	return c
 }
+
+func diskID(index int) string { return fmt.Sprint("disk", index) }
 
 // nicConfig leaves out the tap, whose descriptor is sent beside the request.
 func nicConfig(nic vm.NIC) netConfig {

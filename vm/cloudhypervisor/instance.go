@@ -115,6 +115,11 @@ func (i *instance) Resume(ctx context.Context) error {
 
 func (i *instance) PressPower(ctx context.Context) error { return i.api.act(ctx, "vm.power-button") }
 
+// GrowDisk implements vm.Grower.
+func (i *instance) GrowDisk(ctx context.Context, index int, bytes int64) error {
+	return put(ctx, i.api, "vm.resize-disk", diskSize{diskID(index), bytes})
+}
+
 // ask requests a change of state. The hypervisor refuses a request for the state that the VM is
 // already in, so after an error ask checks whether the VM is in the wanted state.
 func (i *instance) ask(ctx context.Context, action string, want vm.State) (state vm.State, err error) {

@@ -3,6 +3,7 @@ package qemu
 import (
 	"fmt"
 	"strconv"
+	"strings"
 
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/vm"
@@ -56,16 +57,14 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform, fds descriptors) []strin
 	} else {
 		args = append(args, "-kernel", spec.Kernel, "-initrd", spec.Initramfs, "-append", spec.Cmdline)
 	}
+	// Disks with a serial number come last, so that the NIC has the same slot, and so the same name, however many there are.
+	var last []string
 	for n, disk := range spec.Disks {
-		access := "discard=unmap"
-		if disk.ReadOnly {
-			access = "readonly=on"
+		if disk.Serial == "" {
+			args = append(args, diskArguments(n, disk)...)
+		} else {
+			last = append(last, diskArguments(n, disk)...)
 		}
-		args = append(args,
-			// With werror=enospc, a write that finds the host's disk full pauses the guest. Without
-			// drop-cache=off, a restore would drop the disk from the host's page cache.
-			"-drive", fmt.Sprintf("if=none,id=disk%d,format=raw,werror=enospc,%s,file.driver=file,file.drop-cache=off,file.filename=%s", n, access, disk.Path),
-			"-device", fmt.Sprintf("virtio-blk-pci,drive=disk%d", n))
 	}
 	for n, nic := range spec.NICs {
 		args = append(args,
@@ -77,7 +76,26 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform, fds descriptors) []strin
 	if spec.Generation {
 		args = append(args, "-device", "vmgenid,guid=auto")
 	}
-	return args
+	return append(args, last...)
+}
+
+func diskID(index int) string { return fmt.Sprint("disk", index) }
+
+func diskArguments(index int, disk vm.Disk) []string {
+	access, kind, device := "discard=unmap", "file", "virtio-blk-pci,drive="+diskID(index)
+	if disk.ReadOnly {
+		access = "readonly=on"
+	}
+	if disk.Block {
+		kind = "host_device"
+	}
+	if disk.Serial != "" {
+		device += ",serial=" + strings.ReplaceAll(disk.Serial, ",", ",,")
+	}
+	// With werror=enospc, a write that finds the host's disk full pauses the guest. Without
+	// drop-cache=off, a restore would drop the disk from the host's page cache.
+	drive := fmt.Sprintf("if=none,id=%s,format=raw,werror=enospc,%s,file.driver=%s,file.drop-cache=off,file.filename=%s", diskID(index), access, kind, disk.Path)
+	return []string{"-drive", drive, "-device", device}
 }
 
 // emulator returns the options for TCG. They limit the cache of translated code, which can otherwise

@@ -107,6 +107,11 @@ func (i *instance) SetLink(ctx context.Context, up bool) error {
 	return i.talk(ctx, func(m *monitor) error { return m.run("set_link", &parameters{Name: "net0", Up: &up}) })
 }
 
+// GrowDisk implements vm.Grower.
+func (i *instance) GrowDisk(ctx context.Context, index int, bytes int64) error {
+	return i.talk(ctx, func(m *monitor) error { return m.run("block_resize", &parameters{Device: diskID(index), Size: bytes}) })
+}
+
 func (i *instance) DialAgent(ctx context.Context) (net.Conn, error) {
 	return unixsock.Dial(ctx, filepath.Join(i.Dir, agentSocket))
 }

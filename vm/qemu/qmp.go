@@ -32,6 +32,8 @@ type parameters struct {
 	Descriptor   string       `json:"fdname,omitempty"`
 	Up           *bool        `json:"up,omitempty"`
 	Bandwidth    int64        `json:"max-bandwidth,omitempty"`
+	Device       string       `json:"device,omitempty"`
+	Size         int64        `json:"size,omitempty"`
 }
 
 type capability struct {

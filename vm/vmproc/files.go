@@ -18,9 +18,12 @@ const KVMDevice = "/dev/kvm"
 func Admit(j *jail.Jail, spec vm.Spec) vm.Spec {
 	spec.Disks = slices.Clone(spec.Disks)
 	for n, disk := range spec.Disks {
-		if disk.ReadOnly {
+		switch {
+		case disk.Block:
+			spec.Disks[n].Path = j.Device(disk.Path, disk.ReadOnly)
+		case disk.ReadOnly:
 			spec.Disks[n].Path = j.Share(disk.Path)
-		} else {
+		default:
 			spec.Disks[n].Path = j.Own(disk.Path)
 		}
 	}

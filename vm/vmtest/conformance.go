@@ -39,6 +39,7 @@ func Conformance(t *testing.T, subject Subject) {
 		{"saving again, also after running on, gives the later state", saveRepeatedly},
 		{"guests share a memory file without changing it, and are saved into their own", copyOnWrite},
 		{"a guest that never ran can be saved", saveUnstarted},
+		{"a disk grows, and the guest is saved with it", growDisk},
 		{"a guest that reboots ends its process", endOnReboot},
 		{"a refused restore leaves no process and harms nothing", refuseRestore},
 	} {
@@ -271,6 +272,20 @@ func copyOnWrite(r *rig) {
 	r.must(grandchild.Stop(r.ctx))
 	r.spec = child
 	r.spec.CopyOnWrite = false
+	r.wantGuest(r.restore(), id)
+}
+
+func growDisk(r *rig) {
+	const grown = 3 << 20
+	r.spec.Disks[0].Serial = "a-claim"
+	instance := r.boot()
+	id := r.run(instance)
+	r.must(os.Truncate(r.spec.Disks[0].Path, grown))
+	for range 2 {
+		r.must(instance.(vm.Grower).GrowDisk(r.ctx, 0, grown))
+	}
+	r.save(instance)
+	r.must(instance.Stop(r.ctx))
 	r.wantGuest(r.restore(), id)
 }
 

@@ -316,6 +316,10 @@ func (g *fakeGuest) ShareTap(string) (*os.File, error) {
 	return nil, g.do("ShareTap", func() error { return nil })
 }
 
+func (g *fakeGuest) GrowDisk(_ context.Context, index int, bytes int64) error {
+	return g.do("GrowDisk", func() error { return os.Truncate(g.spec.Disks[index].Path, bytes) })
+}
+
 func (g *fakeGuest) Done() <-chan struct{} { return g.done }
 
 func (g *fakeGuest) Release() {}

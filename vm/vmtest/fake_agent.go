@@ -57,6 +57,7 @@ func (g *fakeGuest) serve(conn net.Conn) {
 			if err != nil {
 				<-s.Context().Done()
 			}
+		case call.Flush != nil, call.Grow != nil:
 		case call.Supply != nil:
 			say(func(status *guest.Status) { g.configure(status, *call.Supply) })
 		case call.Image != nil:

@@ -30,7 +30,7 @@ func (a *agent) answer(s *guest.Stream) {
 	case call.Clock != nil:
 		answer.Time = time.Now()
 	case call.Usage:
-		answer.Usage = a.pod.usage()
+		answer.Usage, answer.Disks = a.pod.usage(), a.pod.files.claims.usage()
 	}
 	// If the node is gone, the session notices that by itself.
 	_ = guest.SendValue(s, answer)
@@ -55,6 +55,9 @@ func (a *agent) accept(s *guest.Stream, call guest.Call) (session, error) {
 		return nil, setClock(call.Time)
 	case call.Clock != nil:
 		return nil, shiftClock(call.Clock.Shift)
+	case a.pod == nil && call.Flush != nil:
+		unix.Sync()
+		return nil, nil
 	case a.pod == nil && call.Exec != nil:
 		return a.exec(s, *call.Exec, 0, guest.Workload{})
 	case a.pod == nil:
@@ -63,6 +66,11 @@ func (a *agent) accept(s *guest.Stream, call guest.Call) (session, error) {
 		return nil, a.pod.supply(*call.Supply)
 	case call.Usage:
 		return nil, nil
+	case call.Flush != nil:
+		a.pod.files.claims.flush(call.Flush.Final)
+		return nil, nil
+	case call.Grow != nil:
+		return nil, a.pod.files.grow(*call.Grow)
 	case call.Stop != nil && call.Stop.Final:
 		a.pod.change(func() { a.pod.end(call.Stop.Grace) })
 		return nil, nil

@@ -35,6 +35,7 @@ type files struct {
 	// onExceeded is called when a volume on the disk has grown beyond its limit.
 	onExceeded  func(message string)
 	watchLimits sync.Once
+	claims      claims
 
 	mu sync.Mutex
 	// written holds the content that was last written to each of etcFiles.
@@ -48,7 +49,7 @@ type files struct {
 
 func newFiles() *files {
 	return &files{
-		opened: make(chan struct{}), written: map[string]string{},
+		opened: make(chan struct{}), written: map[string]string{}, claims: claims{mounted: map[string]string{}},
 		latest: map[mountKey]guest.Mount{}, staged: map[mountKey]guest.Mount{}, emptyDirs: map[string]string{},
 	}
 }

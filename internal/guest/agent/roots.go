@@ -14,12 +14,15 @@ func (c *supervisor) hasImages() bool {
 	return c.config.Workload != nil && c.status.Needs == guest.ImageUse{}
 }
 
-// followConfig asks for the next image that the config names. Once all are there, it ends a run whose root is
-// of another image, as a kubelet does. An init container runs to its end. The caller must hold the pod's lock.
+// followConfig applies the config's limits, and asks for the next image that it names. Once all are there, it ends a run
+// whose root is of another image, as a kubelet does. An init container runs to its end. The caller must hold the pod's lock.
 func (c *supervisor) followConfig() {
 	c.status.Needs = guest.ImageUse{}
 	if closed(c.final) {
 		return
+	}
+	if c.current != nil {
+		c.current.limit(c.config.Workload.Resources)
 	}
 	for _, use := range c.config.Images() {
 		if _, has := c.images[use]; !has {

@@ -3,6 +3,7 @@ package agent
 import (
 	"bytes"
 	"io"
+	"log/slog"
 	"os"
 	"strconv"
 	"strings"
@@ -36,6 +37,8 @@ type run struct {
 	pod      string
 	workload guest.Workload
 	cgroup   container.Cgroup
+	// limits are what the cgroup enforces. The pod's lock guards them once the run has started.
+	limits guest.Resources
 	// stopping is true once the run is being ended, and outdated if that is because its container has a new image.
 	stopping, outdated atomic.Bool
 	// drained is closed when all output has been passed on.
@@ -52,7 +55,7 @@ func (r *run) start(spec container.Spec) (err error) {
 	if err != nil {
 		return err
 	}
-	spec.Cgroup = r.cgroup
+	spec.Cgroup, r.limits = r.cgroup, spec.Workload.Resources
 	r.program, err = r.children.start(spec.Workload, guest.TerminalSize{}, func(stdio container.Stdio, fork container.Fork) error {
 		return container.Start(spec, stdio, fork)
 	})
@@ -73,6 +76,18 @@ func (r *run) start(spec container.Spec) (err error) {
 		close(r.drained)
 	}()
 	return nil
+}
+
+// limit changes the limits of a run that may have ended.
+func (r *run) limit(wanted guest.Resources) {
+	if wanted == r.limits || !r.running() {
+		return
+	}
+	if err := r.cgroup.Limit(wanted); err != nil {
+		slog.Warn("a container keeps some of its limits", "error", err)
+		return
+	}
+	r.limits = wanted
 }
 
 // await runs the postStart hook and waits for the command to exit. It calls hooked once the hook has

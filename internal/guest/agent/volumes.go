@@ -23,7 +23,16 @@ import (
 
 // source creates a volume if needed, and returns the path within it to mount.
 func (f *files) source(key mountKey, m guest.Mount) (dir string, err error) {
+	mode := uint32(0o777)
 	switch m.Medium {
+	case guest.RawClaim:
+		return deviceNode(m.Serial)
+	case guest.OfClaim:
+		// As on a kubelet, a new subPath gets the permissions of the volume's top directory.
+		var top unix.Stat_t
+		dir, err = f.claims.mount(m)
+		err = cmp.Or(err, unix.Stat(dir, &top))
+		mode = top.Mode & 0o7777
 	case guest.OfImage:
 		return securejoin.SecureJoin(filesOf(key.container, guest.ImageUse{Reference: m.Image, Volume: true}), m.SubPath)
 	case guest.OfFiles:
@@ -41,7 +50,7 @@ func (f *files) source(key mountKey, m guest.Mount) (dir string, err error) {
 	if err != nil {
 		return "", err
 	}
-	return dir, makeShared(dir, 0o777, m.Group)
+	return dir, makeShared(dir, mode, m.Group)
 }
 
 // emptyDir returns the directory of a volume that all containers share.

@@ -45,20 +45,33 @@ func NewCgroup(r guest.Resources) (Cgroup, error) {
 	c := Cgroup(dir)
 	// As on a kubelet, running out of memory ends every process of the container.
 	err = errors.Join(os.Chmod(dir, 0o755), c.write("memory.oom.group", "1"))
-	if r.MemoryLimit > 0 {
-		err = errors.Join(err, c.write("memory.max", fmt.Sprint(r.MemoryLimit)))
-	}
-	if r.MilliCPULimit > 0 {
-		err = errors.Join(err, c.write("cpu.max", fmt.Sprint(max(r.MilliCPULimit*cpuPeriod/1000, minQuota), cpuPeriod)))
-	}
-	if r.MilliCPURequest > 0 {
-		// A request of one CPU has the default weight of 100.
-		err = errors.Join(err, c.write("cpu.weight", fmt.Sprint(min(max(r.MilliCPURequest/10, 1), 10_000))))
+	if r != (guest.Resources{}) {
+		err = errors.Join(err, c.Limit(r))
 	}
 	if err != nil {
 		return "", errors.Join(fmt.Errorf("set the container's limits: %w", err), os.Remove(dir))
 	}
 	return c, nil
+}
+
+// Limit replaces the cgroup's limits. As on a kubelet, it does not lower that of memory below what is in use.
+func (c Cgroup) Limit(r guest.Resources) error {
+	memory, quota, weight := "max", "max", int64(100)
+	if r.MemoryLimit > 0 {
+		memory = fmt.Sprint(r.MemoryLimit)
+	}
+	if r.MilliCPULimit > 0 {
+		quota = fmt.Sprint(max(r.MilliCPULimit*cpuPeriod/1000, minQuota))
+	}
+	if r.MilliCPURequest > 0 {
+		// A request of one CPU has the default weight.
+		weight = min(max(r.MilliCPURequest/10, 1), 10_000)
+	}
+	err := errors.Join(c.write("cpu.max", fmt.Sprint(quota, " ", cpuPeriod)), c.write("cpu.weight", fmt.Sprint(weight)))
+	if used := c.Usage().WorkingSetBytes; r.MemoryLimit > 0 && used > uint64(r.MemoryLimit) {
+		return errors.Join(err, fmt.Errorf("it uses %d bytes of memory, which is more than its new limit", used))
+	}
+	return errors.Join(err, c.write("memory.max", memory))
 }
 
 func (c Cgroup) write(file, value string) error {

@@ -44,6 +44,8 @@ func CheckFits(wanted spec.VM, from state.Machine, driver vm.Driver) error {
 	source := wanted.From
 	var mismatch error
 	switch {
+	case len(from.Disks) > 0:
+		mismatch = fmt.Errorf("%s has the claim %.253s, and a copy of a VM never shares a volume with it", source.Name(), from.Disks[0].Claim)
 	case source.Parent != "" && !from.HasImage(wanted.Image):
 		mismatch = fmt.Errorf("%s was made from the image %.256q, which a fork must name too", source.Parent, from.MainImage())
 	case source.MostMemory > 0 && from.Size.MemoryBytes > source.MostMemory:
@@ -71,7 +73,7 @@ func (s Source) MachineFor(blank state.Machine) state.Machine {
 	_, _ = rand.Read(id) // It never fails.
 	m := s.Machine
 	m.Namespace, m.NamespaceUID, m.NamespaceSeen = blank.Namespace, blank.NamespaceUID, time.Time{}
-	m.Controller = blank.Controller
+	m.Controller, m.Asked = blank.Controller, blank.Asked
 	if blank.Image != m.Image {
 		// The pod's own name for its image stands for the root that the source has now.
 		m.Image, m.ImageRoot = blank.Image, cmp.Or(m.MainRoot.Reference, m.ImageRoot)

@@ -99,6 +99,17 @@ func (u *Upkeep) Postpone() { u.status.lease.due, u.status.tag.due = false, fals
 // LeaseCheckPlanned reports whether the VM has a check of its Lease ahead of it.
 func (s Status) LeaseCheckPlanned() bool { return !s.lease.at.IsZero() }
 
+// Check takes the step CheckLease or CheckTag, for a limited time.
+func (u *Upkeep) Check(ctx context.Context, step lifecycle.Step, in spec.Intent) {
+	ctx, cancel := context.WithTimeout(ctx, lifecycle.ResyncPeriod)
+	defer cancel()
+	if step == lifecycle.CheckLease {
+		u.CheckLease(ctx, in)
+	} else {
+		u.CheckTag(ctx, in)
+	}
+}
+
 // CheckLease writes an entry that is missing, and learns what has become of a kept VM's name.
 // If the cluster cannot be reached, nothing changes.
 func (u *Upkeep) CheckLease(ctx context.Context, in spec.Intent) {

@@ -29,7 +29,7 @@ type Copy struct {
 	Left time.Time
 	// Displaced is true if the node has another VM under the same name, which is the one that counts.
 	Displaced bool
-	// Saved is true if the VM is hibernated, at the snapshot with the given ID. A sleeping VM counts as running.
+	// Saved is true if the VM is hibernated, at the snapshot with the given ID. A sleeping VM counts as running, and so does a volume that is in use.
 	Saved bool
 	ID    string
 	// Pushed is the reference under which the registry took that snapshot, if it did.
@@ -65,7 +65,7 @@ func Copies(root state.Root) (copies []Copy, problems error) {
 // CopyOf looks at the files of the VM with the given directory and record.
 func CopyOf(dir state.Dir, r state.Record) Copy {
 	c := Copy{
-		Name: r.Repository(), Pod: r.Pod, Left: r.Left, Displaced: r.Displaced, Saved: r.Hibernated(),
+		Name: r.Repository(), Pod: r.Pod, Left: r.Left, Displaced: r.Displaced, Saved: r.Hibernated() && len(r.Users) == 0,
 		Dir: dir.Data(), Absence: snapshot.ErrAbsent, dir: dir, record: r,
 	}
 	if !c.Saved {

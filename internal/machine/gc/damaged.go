@@ -58,7 +58,7 @@ type Damaged struct {
 	unadopted map[string][]Hypervisor
 }
 
-// NewDamaged returns an empty list. Free gives back the tap, the address and the cgroup of a VM.
+// NewDamaged returns an empty list. Free gives back the tap, the address, the cgroup and the volumes of a VM.
 func NewDamaged(root state.Root, free func(id string) error, log *slog.Logger) *Damaged {
 	return &Damaged{root: root, free: free, log: log, vms: map[string]DamagedVM{}, unadopted: map[string][]Hypervisor{}}
 }
@@ -94,6 +94,14 @@ func (d *Damaged) Find(id string) (DamagedVM, bool) {
 	defer d.mu.Unlock()
 	vm, found := d.vms[id]
 	return vm, found
+}
+
+// DescribeMissing completes "its newest state", for a VM or volume of this node that has no usable record.
+func (d *Damaged) DescribeMissing(id string) string {
+	if damaged, is := d.Find(id); is {
+		return fmt.Sprintf("is on this node, which cannot use it until this is repaired: %v", damaged.Cause)
+	}
+	return "was on this node, which has lost its record"
 }
 
 // Forget is for a VM that has been repaired or removed.

@@ -57,13 +57,54 @@ func (u *Upkeep) Reset() { u.status = Status{} }
 // RevokePermit is for a VM that is not discarded straight after Verify, since the registry may change at any time.
 func (u *Upkeep) RevokePermit() { u.status.Permit = Permit{} }
 
-// AddFacts fills in the facts that rest on the upkeep. F.Surplus must be set.
-func (s Status) AddFacts(f *lifecycle.Facts, r state.Record, files state.Files) {
-	f.Confirmed = s.confirmed == r.Snapshot
-	f.VerifyDue = (f.Surplus || s.recheck) && !time.Now().Before(s.verifyAfter)
-	f.Verified = s.Permit.Covers(r, files)
-	f.LeaseCheckDue = s.lease.due
-	f.TagCheckDue = s.tag.due
+// Known is what has been found out about a node's copy at one moment.
+type Known struct {
+	Record state.Record
+	Files  state.Files
+	// Pushed is the store's answer of that name, and HasRegistry is true if the node has one.
+	Pushed, HasRegistry bool
+	Ownership           ownership.Status
+	Upkeep              Status
+}
+
+// Known returns what is known now.
+func (u *Upkeep) Known() Known {
+	store := u.Owner.Store
+	return Known{store.Record(), store.Files(), store.Pushed(), store.Remote != nil, u.Owner.Status(), u.status}
+}
+
+// Facts returns the facts about the copy's files, its snapshot and its Lease, for a pod with the given want.
+func (k Known) Facts(want lifecycle.Want, schedule *Schedule) lifecycle.Facts {
+	r, s, verdict := k.Record, k.Upkeep, k.Ownership.Verdict
+	surplus := schedule.Surplus(want, k.Ownership.Standing, r)
+	return lifecycle.Facts{
+		Stage:    r.Stage,
+		Used:     r.Used(),
+		Obsolete: verdict == ownership.NameTaken,
+		SnapshotFacts: lifecycle.SnapshotFacts{
+			Registry:    k.HasRegistry && !r.Aside,
+			Local:       k.Files.Err == nil,
+			Pushed:      k.Pushed,
+			Unsure:      state.Unsure(k.Files.Err),
+			Damaged:     k.Files.Damaged,
+			Sealed:      k.Files.Seal == snapshot.Sealed,
+			Touched:     k.Files.Seal == snapshot.Touched,
+			Disowned:    k.Files.Disowned,
+			Confirmed:   s.confirmed == r.Snapshot,
+			Surplus:     surplus,
+			VerifyDue:   (surplus || s.recheck) && !time.Now().Before(s.verifyAfter),
+			Verified:    s.Permit.Covers(r, k.Files),
+			TagCheckDue: s.tag.due,
+		},
+		OwnershipFacts: lifecycle.OwnershipFacts{
+			Announced:          k.Ownership.Announced(r),
+			Outdated:           k.Ownership.Standing.Outdated(),
+			NameLost:           verdict == ownership.NameLost,
+			DiscardedElsewhere: verdict == ownership.DiscardedElsewhere,
+			Aside:              r.Aside,
+			LeaseCheckDue:      s.lease.due,
+		},
+	}
 }
 
 // Confirm checks that the registry has the tag and every blob, before a leaving pod may go. It reads no blob.

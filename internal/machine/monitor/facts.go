@@ -22,7 +22,16 @@ func (s Status) Apply(r state.Record) state.Record {
 	if !s.AgentAnswered() || r.Stage != lifecycle.Live || r.Machine.FullOS() {
 		return r
 	}
-	r.SetMain(r.Container(guest.Main).With(s.Agent.ContainerStatus))
+	apply := func(said guest.ContainerStatus) state.Container {
+		stored := r.Container(said.Name)
+		c := stored.With(said)
+		// A container that ends for a reboot starts again.
+		if !r.Machine.Memory.Rebooting.IsZero() {
+			c.Done = stored.Done
+		}
+		return c
+	}
+	r.SetMain(apply(s.Agent.ContainerStatus))
 	if s.Agent.Command == guest.Exited && s.Agent.Version < guest.ContainersVersion {
 		r.ExitCode = s.Agent.ExitCode
 	}
@@ -30,7 +39,7 @@ func (s Status) Apply(r state.Record) state.Record {
 	if s.Agent.Supplied.Digest != "" {
 		var others []state.Container
 		for _, said := range s.Agent.Others {
-			c := r.Container(said.Name).With(said)
+			c := apply(said)
 			c.Blocked = cmp.Or(s.problem(said.Name).Reason, c.Blocked)
 			if said.Root.Reference != "" {
 				c.Blocked = ""

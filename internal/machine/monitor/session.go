@@ -119,12 +119,12 @@ func (g Guest) Usage() (vm.Usage, error) {
 	return vm.Usage{}, errors.ErrUnsupported
 }
 
-// ContainerUsage returns what each running container uses, or nothing if the guest does not answer.
+// ContainerUsage returns what each running container uses and each mounted claim holds, or nothing if the guest does not answer.
 // Counts is false for a guest whose agent keeps no such figures.
-func (g Guest) ContainerUsage(ctx context.Context) (usage map[string]guest.Usage, counts bool) {
+func (g Guest) ContainerUsage(ctx context.Context) (usage map[string]guest.Usage, disks map[string]guest.DiskUsage, counts bool) {
 	if now := g.m.Status(); g.m.fullOS || now.AgentAnswered() && now.Agent.Version < guest.ContainersVersion {
-		return nil, false
+		return nil, nil, false
 	}
-	usage, _ = g.m.link.Usage(ctx)
-	return usage, true
+	usage, disks, _ = g.m.link.Usage(ctx)
+	return usage, disks, true
 }

@@ -50,6 +50,7 @@ type Claim struct {
 // is proven that there is none. Nothing is taken until the claim is committed.
 func (o *Owner) Resolve(ctx context.Context, in spec.Intent, local LocalVMs) (*Claim, error) {
 	c := &Claim{Record: state.NewRecord(in), owner: o, local: local, in: in}
+	c.Record.Machine.Namespace = o.Name.Namespace
 	for _, part := range []func(context.Context) error{c.readCluster, c.resolve, c.checkPermitted} {
 		if err := part(ctx); err != nil {
 			return nil, err
@@ -74,7 +75,7 @@ func (o *Owner) Resolve(ctx context.Context, in spec.Intent, local LocalVMs) (*C
 
 func (c *Claim) readCluster(ctx context.Context) (err error) {
 	o := c.owner
-	c.namespace, err = o.Cluster.Namespace(ctx, o.Name.Namespace)
+	c.namespace, err = o.namespace(ctx)
 	if err != nil {
 		return clusterError(err)
 	}
@@ -108,12 +109,12 @@ func (c *Claim) checkPermitted(ctx context.Context) error {
 	switch {
 	case !c.Record.Used() && wanted.MustRestore && wanted.Loss != spec.DeclareLost:
 		return c.nothingToRestore()
-	case machine.Namespace != c.in.Pod.Namespace:
+	case machine.Namespace != c.owner.Name.Namespace:
 		return lifecycle.Because(lifecycle.NameInUse, fmt.Errorf("the VM name %s has saved state that belongs to another namespace; choose another name", wanted.Name))
 	case !machine.HasImage(wanted.Image):
 		return lifecycle.Because(lifecycle.NameInUse, fmt.Errorf(
-			"the VM name %s has saved state made from the image %.256q; use that image to resume it (deleting that pod while it runs then discards it), or choose another name",
-			wanted.Name, machine.MainImage()))
+			"the VM name %s has saved state made from the image %.256q; to lose nothing, give this pod that image with `kubectl set image`, %s",
+			wanted.Name, machine.MainImage(), wayToNewImage(machine)))
 	}
 	if err := machine.CheckRunnable(wanted, "the VM "+wanted.Name); err != nil {
 		return err
@@ -128,6 +129,14 @@ func (c *Claim) checkPermitted(ctx context.Context) error {
 	}
 	return lifecycle.Because(lifecycle.NameInUse, fmt.Errorf(
 		"the VM name %s has saved state that belongs to %.320q; set restore-from-hibernate to take it over, or choose another name", wanted.Name, last))
+}
+
+func wayToNewImage(machine state.Machine) string {
+	const otherName = "or else choose another VM name, which leaves that state as it is"
+	if machine.FullOS() {
+		return "and upgrade the system from within; " + otherName
+	}
+	return "and the new one once it runs, which replaces the container and keeps the VM's disk; " + otherName
 }
 
 func (c *Claim) nothingToRestore() error {
@@ -181,12 +190,12 @@ func (c *Claim) report() {
 		o.warnOfRepository(pod)
 	}
 	if c.givenUp {
-		o.Events.Warning(pod, "StateGivenUp", "the pod goes on without the newest state of the VM %s, as its annotation asks", o.Name.VM)
+		o.Events.Warning(pod, "StateGivenUp", "the pod goes on without the newest state of %s, as an annotation asks", o.subject())
 	}
 	if c.overruledTag != nil {
 		o.warnOfOverruledTag(pod, *c.overruledTag)
 	}
-	if r.Used() {
+	if r.Used() && !o.Name.IsVolume() {
 		o.Events.Normal(pod, "Inherited",
 			"the pod continues the saved VM %s, with its %s, %s of memory and running processes; the pod's own command applies from its next start",
 			o.Name.VM, units.CPUs(r.Machine.Size.CPUs), units.Bytes(r.Machine.Size.MemoryBytes))

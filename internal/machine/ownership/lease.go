@@ -29,6 +29,8 @@ type Lease struct {
 	// WrittenFor is the name of the pod for which a node writes the Lease, if any. Without a pod of its own, a node may
 	// change only its own entries and copies. It is empty in a Lease that has just been read.
 	WrittenFor string
+	// GoesWith, unless empty, is the UID of the PersistentVolume whose deletion is to remove the Lease. It is only written.
+	GoesWith string
 }
 
 // Entry says where the newest state of one namespace's VM is. Its JSON is a stored format.

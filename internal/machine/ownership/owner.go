@@ -272,7 +272,8 @@ func (o *Owner) standingAfterTaking(ctx context.Context, in spec.Intent, r state
 
 // claimedByOther reports whether the name belongs to another pod, which is not being deleted.
 func (o *Owner) claimedByOther(ctx context.Context, pod spec.Pod, e Entry) (bool, error) {
-	if e.Pod.UID == "" || e.Pod.UID == pod.UID {
+	// A volume is anyone's once it is in the registry, even if the pod that last had it is only hibernated.
+	if e.Pod.UID == "" || e.Pod.UID == pod.UID || o.Name.IsVolume() && e.Snapshot != "" {
 		return false, nil
 	}
 	exists, err := o.Cluster.PodExists(ctx, e.Pod)
@@ -354,6 +355,9 @@ func (o *Owner) Take(ctx context.Context, in spec.Intent) error {
 }
 
 func (o *Owner) nameInUse(e Entry) error {
+	if o.Name.IsVolume() {
+		return InUse(e.Pod, e.Node)
+	}
 	return lifecycle.Because(lifecycle.NameInUse, fmt.Errorf("the pod %.253s on the node %.253s has the VM name %s; choose another name", e.Pod.Name, e.Node, o.Name.VM))
 }
 

@@ -23,7 +23,8 @@ func AllRecorded(ctx context.Context, cluster Cluster) (all []Recorded, err erro
 	leases, err := cluster.ListLeases(ctx, LeaseFilter{})
 	for _, lease := range leases {
 		for _, s := range lease.Slots() {
-			if s.Discarded {
+			// The Lease of a device is about no saved state.
+			if s.Discarded || (spec.Name{Namespace: lease.Namespace, VM: lease.Name}).IsDevice() {
 				continue
 			}
 			if s.NamespaceUID == "" {

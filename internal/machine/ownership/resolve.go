@@ -293,6 +293,9 @@ func (c *Claim) mayHavePlainName() bool {
 // outOfReach is the error for a pod whose VM's newest state is neither here nor in the registry.
 // Older is the time of the snapshot under the tag, if there is one.
 func (c *Claim) outOfReach(older time.Time) error {
+	if c.owner.Name.IsVolume() {
+		return VolumeOutOfReach(c.whereIsNewest(), c.entry, older)
+	}
 	choices := fmt.Sprintf(", and there is no older snapshot; the pod waits, unless %s is removed and it is annotated %s=true to start blank",
 		spec.RestoreOlderAnnotation, spec.DeclareLostAnnotation)
 	if c.in.Spec.Loss != spec.RestoreOlder {

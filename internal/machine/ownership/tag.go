@@ -87,7 +87,7 @@ func (t Tag) entry(namespaceUID, node string) Entry {
 // SameNamespace reports whether a readable tag holds state of the VM's own namespace.
 func (t Tag) SameNamespace(ctx context.Context, cluster Cluster, r state.Record) (bool, error) {
 	switch {
-	case t.Machine.Namespace != r.Pod.Namespace:
+	case t.Machine.Namespace != r.Namespace():
 		return false, nil
 	case t.Machine.MAC == r.Machine.MAC:
 		return true, nil

@@ -66,6 +66,11 @@ type VM struct {
 	// PullSecrets name Secrets in the pod's namespace, for images and snapshots.
 	PullSecrets []string
 	Size        Size
+	// Asked is what the pod itself says of its size. NoResize says why no VM on this node can be changed to that.
+	Asked    Asked
+	NoResize string
+	// Claims are in the order of their serial numbers.
+	Claims []Claim
 	// KernelBytes is the memory that a container guest gets beside Size, so that its containers can use all of their limits.
 	KernelBytes int64
 	// Backends are the hypervisors that may run the VM. A boot takes the first.
@@ -170,7 +175,17 @@ const (
 	MaxDisk   = 8 << 40
 )
 
-// Size is fixed when a VM is made.
+// Asked is what a pod says of its size, without the node's defaults. A VM follows changes of this, so that it keeps
+// its size when it moves to a node with other defaults, or is a copy of another. Its JSON is a stored format.
+type Asked struct {
+	// Size is zero in each part that the pod leaves open.
+	Size
+	// RestartCPU and RestartMemory describe the amounts whose resizePolicy is RestartContainer, if any.
+	RestartCPU    string `json:"restartCpu,omitempty"`
+	RestartMemory string `json:"restartMemory,omitempty"`
+}
+
+// Size is that of a VM. Its CPUs and memory change only at a boot, and its disk only grows.
 type Size struct {
 	CPUs        int   `json:"cpus"`
 	MemoryBytes int64 `json:"memoryBytes"`

@@ -91,7 +91,7 @@ func (r Root) RunDir(namespace, name string) (string, error) {
 	dirs, err := r.Dirs()
 	for _, dir := range dirs {
 		record, err := dir.ReadRecord()
-		if err == nil && record.Stage == lifecycle.Live && record.Pod.Namespace == namespace && record.Pod.Name == name {
+		if err == nil && record.Stage == lifecycle.Live && record.Namespace() == namespace && record.Pod.Name == name {
 			return dir.Run(), nil
 		}
 	}

@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	// Version 3 adds Modules and all that is about containers. A machine of version 2 becomes one of version 3 when it next boots.
+	// Version 3 adds Modules and all that is about containers, claims and resizing. A machine of version 2 becomes one of version 3 when it next boots.
 	oldestMachineVersion, machineVersion = 2, 3
 	// maxOtherFile is the largest kernel, initramfs, disk of modules, firmware, seed or device state that a snapshot may have.
 	maxOtherFile = image.MaxBootFile
@@ -48,6 +48,14 @@ type Machine struct {
 	MainRoot guest.Origin `json:"mainRoot,omitzero"`
 	// Containers are those of the guest but the main one.
 	Containers []Container `json:"containers,omitempty"`
+	// Disks are the guest's claims, in the order of their serial numbers.
+	Disks []Disk `json:"disks,omitempty"`
+	// Asked is what the machine has been sized for. Growing is true until the guest fills a root disk that has grown.
+	Asked   *spec.Asked `json:"asked,omitempty"`
+	Growing bool        `json:"growing,omitempty"`
+	// SavedWith is for a volume. It is the ID of the snapshot of the VM that last wrote to it, if that VM was saved then.
+	SavedWith string `json:"savedWith,omitempty"`
+
 	// NamespaceUID tells the VM's namespace from others of the same name.
 	NamespaceUID string `json:"namespaceUid,omitempty"`
 	// NamespaceSeen is a time at which the namespace existed. It stands in where there is no NamespaceUID.
@@ -92,6 +100,8 @@ type Memory struct {
 	Inherited string `json:"inherited,omitempty"`
 	// Unhealthy is set once the VM is to be ended for failing a probe.
 	Unhealthy ProbeFailure `json:"unhealthy,omitzero"`
+	// Rebooting is since when the guest is being ended, so that it can boot with another size.
+	Rebooting time.Time `json:"rebooting,omitzero"`
 	// FirstMAC is the MAC of the guest that booted, if this is a fork or clone of it.
 	FirstMAC string `json:"firstMac,omitempty"`
 	// NeedsIdentity is true until a fork or clone says that it has its own MAC, hostname and machine id.
@@ -140,12 +150,14 @@ func (m Machine) check() error {
 		return errors.New("its first MAC or its machine id is malformed")
 	case len(mac) != 6, mac[0]&1 != 0:
 		return fmt.Errorf("%.40q is not the MAC of an Ethernet card", m.MAC)
+	case m.IsVolume():
+		return nil
 	case size.CPUs < 1, size.CPUs > spec.MaxCPUs, size.MemoryBytes < spec.MinMemory, size.MemoryBytes > spec.MaxMemory:
 		return fmt.Errorf("no VM has %d CPUs and %d bytes of memory", size.CPUs, size.MemoryBytes)
 	case !slices.Contains([]image.Boot{"", image.Kernel, image.Firmware}, m.Config.Boot):
 		return fmt.Errorf("no VM boots by %.40q", m.Config.Boot)
 	default:
-		return nil
+		return m.checkDisks()
 	}
 }
 
@@ -158,6 +170,9 @@ func (m *Machine) dateNamespace(seen time.Time) {
 
 // Files lists the files that every snapshot of the machine has, beside the driver's own.
 func (m Machine) Files() []string {
+	if m.IsVolume() {
+		return []string{DiskFile}
+	}
 	switch m.Config.Boot {
 	case image.Firmware:
 		return []string{MemoryFile, DiskFile, FirmwareFile, SeedFile}

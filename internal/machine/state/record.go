@@ -60,6 +60,9 @@ type Record struct {
 	// Retire is true if a Discarded VM's state is given up, so that its tag must go too.
 	Retire bool `json:"retire,omitempty"`
 
+	// Users are the VMs that have a volume attached.
+	Users []User `json:"users,omitempty"`
+
 	Sleep Sleep `json:"sleep,omitzero"`
 
 	// Launched is when a hypervisor was last started for the VM, other than to end a sleep.
@@ -119,7 +122,7 @@ func NewRecord(in spec.Intent) Record {
 	mac[0] = 0x02         // The address is unicast, and locally administered.
 	return Record{
 		Version: recordVersion, ID: strings.ToLower(rand.Text()), Name: in.Spec.Name, Stage: lifecycle.Blank,
-		Machine: Machine{Version: machineVersion, Namespace: in.Pod.Namespace, Image: in.Spec.Image, Size: in.Spec.Size, MAC: mac.String(), Windows: in.Spec.Windows},
+		Machine: Machine{Version: machineVersion, Namespace: in.Pod.Namespace, Image: in.Spec.Image, Size: in.Spec.Size, Asked: &in.Spec.Asked, MAC: mac.String(), Windows: in.Spec.Windows},
 	}
 }
 
@@ -174,9 +177,17 @@ func (r Record) NIC() network.NIC {
 // ServedName is the name of the VM's worker. No pod can ask for that of a displaced VM.
 func (r Record) ServedName() spec.Name {
 	if r.Displaced {
-		return spec.Name{Namespace: r.Pod.Namespace, VM: spec.DisplacedName(r.Name, r.ID)}
+		return spec.Name{Namespace: r.Namespace(), VM: spec.DisplacedName(r.Name, r.ID)}
 	}
-	return spec.Name{Namespace: r.Pod.Namespace, VM: r.Name}
+	return spec.Name{Namespace: r.Namespace(), VM: r.Name}
+}
+
+// SetAside returns the record of a VM whose name has gone on without its state, under a name that no pod can ask for.
+func (r Record) SetAside() Record {
+	r.Name, r.OtherRepository = spec.LostName(r.Name, r.ID), ""
+	r.Aside, r.Displaced = true, false
+	r.Snapshot = r.Snapshot.Unpushed()
+	return r
 }
 
 // Repository returns the VM's name in the registry.
@@ -192,7 +203,7 @@ func (r *Record) SetRepository(repository string) {
 
 // Repositories lists those that the VM may use, in order of preference.
 func (r Record) Repositories() []string {
-	return spec.Name{Namespace: r.Pod.Namespace, VM: r.Name}.Repositories(r.Machine.NamespaceUID)
+	return spec.Name{Namespace: r.Namespace(), VM: r.Name}.Repositories(r.Machine.NamespaceUID)
 }
 
 // RepositoryRank is the index of the VM's repository among its Repositories, or -1 if it is not among them.

@@ -1,5 +1,5 @@
-// Package transfer has what all of a VM's uploads and downloads share: limits on how many run
-// at once, the pod's registry credentials, and progress reports.
+// Package transfer pushes and pulls the snapshots of VMs and volumes. It also has what all uploads and
+// downloads share: limits on how many run at once, the pod's registry credentials, and progress reports.
 package transfer
 
 import (

@@ -66,7 +66,7 @@ func (c *Cluster) WriteLease(_ context.Context, lease ownership.Lease) (ownershi
 	default:
 		lease.Version = c.nextVersion()
 		stored := lease
-		stored.WrittenFor = ""
+		stored.WrittenFor, stored.GoesWith = "", ""
 		c.leases[key] = stored
 	}
 	return lease, nil
