@@ -75,7 +75,7 @@ linters:
             - {pkg: github.com/torpor/torpor/internal/hypervisor, desc: imports point down}
             - {pkg: github.com/torpor/torpor/internal/network, desc: imports point down}
         guests-and-images:
-          files: ["!$test", "${config-path}/internal/image/**", "${config-path}/internal/guest/**", "${config-path}/internal/registry/**"]
+          files: ["!$test", "${config-path}/internal/image/**", "${config-path}/internal/guest/**", "${config-path}/internal/registry/**", "${config-path}/internal/volume/**"]
           list-mode: lax
           deny:
             - {pkg: github.com/torpor/torpor/, desc: imports point down}

@@ -3,7 +3,8 @@
 #
 # A node gives its editor a permit to change a VM's Lease. That is an annotation of the editor's account, which reads
 # "NAMESPACE POD VERSION". The Node authorizer lets a node get only its own pods, which proves that the pod is this node's.
-# A policy cannot read that pod, and so cannot check that it asks for this very VM.
+# A policy cannot read that pod, and so cannot check that it asks for this very VM. The permit for a volume reads
+# "torpor.volumes VOLUME VERSION", and a node may get only the PersistentVolumes of its own pods.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -22,9 +23,11 @@ spec:
     - expression: >-
         variables.annotations.all(k, oldObject.metadata.?annotations[?k] == variables.annotations[?k] ||
           k.startsWith('permit.torpor.vm/') && variables.annotations[k].matches('^[^ ]+ [^ ]+ [^ ]+$') &&
-          authorizer.group('').resource('pods').namespace(variables.annotations[k].split(' ')[0]).name(variables.annotations[k].split(' ')[1]).check('get').allowed())
+          (variables.annotations[k].startsWith('torpor.volumes ') ? authorizer.group('').resource('persistentvolumes') :
+            authorizer.group('').resource('pods').namespace(variables.annotations[k].split(' ')[0])).
+          name(variables.annotations[k].split(' ')[1]).check('get').allowed())
       reason: Forbidden
-      message: that pod is not this node's
+      message: that pod or volume is not this node's
     - expression: >-
         object.metadata.?labels == oldObject.metadata.?labels && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
         object.metadata.?finalizers == oldObject.metadata.?finalizers && object.?secrets == oldObject.?secrets
@@ -87,7 +90,9 @@ spec:
     - name: permitted
       expression: >-
         variables.permit.startsWith(oldObject.metadata.?labels[?'torpor.vm/namespace'].orValue('') + ' ') &&
-        variables.permit.endsWith(' ' + oldObject.metadata.resourceVersion)
+        variables.permit.endsWith(' ' + oldObject.metadata.resourceVersion) &&
+        (!variables.permit.startsWith('torpor.volumes ') ||
+          oldObject.metadata.?annotations[?'torpor.vm/deed'].orValue('').startsWith('{"version":2,"vm":"' + variables.permit.split(' ')[1] + '__'))
 
     # CEL cannot parse JSON, so these patterns describe the record exactly as a node writes it.
     - name: text
@@ -197,4 +202,54 @@ metadata:
   name: torpor-editors
 spec:
   policyName: torpor-editors
+  validationActions: [Deny]
+---
+# An editor may make a volume of Torpor's own for a claim, let it grow, and delete it as its reclaim policy asks.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: torpor-volumes
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [persistentvolumes], operations: [CREATE, UPDATE, DELETE]}
+  matchConditions:
+    - name: by-an-editor
+      expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:torpor-editor-')
+  variables:
+    - name: was
+      expression: dyn(oldObject)
+    - name: is
+      expression: dyn(object)
+    - name: reclaimed
+      expression: variables.was.status.?phase.orValue('') == 'Released' && variables.was.spec.persistentVolumeReclaimPolicy == 'Delete'
+  validations:
+    - expression: "[variables.was, variables.is].all(v, v == null || v.spec.?csi.orValue({}) == {'driver': 'torpor.vm', 'volumeHandle': v.metadata.name})"
+      reason: Forbidden
+      message: that is not a volume of Torpor's own
+    # The name keeps a node from binding another claim to the state of a volume that is gone.
+    - expression: >-
+        request.operation != 'CREATE' ||
+        variables.is.metadata.name == 'pvc-' + variables.is.spec.?claimRef.?uid.orValue('') && !has(variables.is.metadata.ownerReferences)
+      reason: Forbidden
+      message: a node may make a volume only for one claim, and under that claim's UID
+    - expression: request.operation != 'DELETE' || variables.reclaimed
+      reason: Forbidden
+      message: a node may delete only a released volume whose reclaim policy is Delete
+    - expression: >-
+        request.operation != 'UPDATE' ||
+        [variables.was.spec, variables.is.spec].all(s, s.all(k, k == 'capacity' || variables.was.spec[?k] == variables.is.spec[?k])) &&
+        !quantity(variables.is.spec.capacity.storage).isLessThan(quantity(variables.was.spec.capacity.storage)) &&
+        ['labels', 'annotations', 'ownerReferences'].all(k, variables.was.metadata[?k] == variables.is.metadata[?k]) &&
+        variables.was.metadata.?finalizers.orValue([]).filter(f, !f.startsWith('external-provisioner.')) ==
+          variables.is.metadata.?finalizers.orValue([]).filter(f, !f.startsWith('external-provisioner.'))
+      reason: Forbidden
+      message: a node may change only a volume's provisioner finalizer, and raise its capacity
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: torpor-volumes
+spec:
+  policyName: torpor-volumes
   validationActions: [Deny]

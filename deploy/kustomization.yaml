@@ -5,5 +5,6 @@ resources:
   - rbac.yaml
   - admission.yaml
   - runtimeclass.yaml
+  - storageclass.yaml
 labels:
   - pairs: {app.kubernetes.io/name: torpor}

@@ -22,6 +22,13 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
+  # Each node provisions and reclaims volumes of the class torpor. As with pods, the verb get would let it take any.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims, persistentvolumes]
+    verbs: [list, watch]
+  - apiGroups: [storage.k8s.io]
+    resources: [storageclasses]
+    verbs: [list, watch]
   # A kubelet may read these too. They have the address of the cluster's DNS.
   - apiGroups: [""]
     resources: [services]
@@ -85,7 +92,7 @@ rules:
     resources: [leases]
     verbs: [create, update, delete]
 ---
-# The editor extends the tolerations of its node's pods, and sets its Node's role label.
+# The editor extends the tolerations of its node's pods, sets its Node's role label, and provisions Torpor's own volumes.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -94,6 +101,12 @@ rules:
   - apiGroups: [""]
     resources: [pods, nodes/status]
     verbs: [patch]
+  - apiGroups: [""]
+    resources: [persistentvolumes]
+    verbs: [create, patch, delete]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
 ---
 # The remaining bindings are for nodes without a kubelet's identity, which also need other-credentials.yaml.
 apiVersion: rbac.authorization.k8s.io/v1

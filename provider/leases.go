@@ -16,6 +16,7 @@ import (
 
 	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/provider/internal/apicall"
 )
 
@@ -130,6 +131,10 @@ func encodeLease(lease ownership.Lease) *coordinationv1.Lease {
 		Labels:          map[string]string{namespaceLabel: lease.Namespace, nameLabel: hashOf(lease.Name)},
 		Annotations:     map[string]string{leaseAnnotation: string(text)},
 	}}
+	if lease.GoesWith != "" {
+		volume := spec.Name{Namespace: lease.Namespace, VM: lease.Name}.Volume()
+		stored.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "PersistentVolume", Name: volume, UID: types.UID(lease.GoesWith)}}
+	}
 	for _, e := range lease.Entries {
 		if e.Node != "" {
 			stored.Labels[nodeLabelPrefix+e.Node] = "true"
@@ -163,7 +168,7 @@ func (c cluster) WriteLease(ctx context.Context, lease ownership.Lease) (ownersh
 	}
 	stored, err := call(ctx, c, write)
 	if refusedByPolicy(err) && c.editor.Account != "" && lease.WrittenFor != "" {
-		stored, err = call(ctx, c, c.withPermit(next, lease.WrittenFor, write))
+		stored, err = call(ctx, c, c.withPermit(next, proofFor(lease), write))
 	}
 	switch {
 	case apierrors.IsConflict(err), apierrors.IsAlreadyExists(err), apicall.IsAbsent(err) && lease.Version != "":

@@ -13,6 +13,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/torpor/torpor/internal/base/backoff"
+	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/spec"
 )
 
 const (
@@ -31,11 +33,19 @@ func refusedByPolicy(err error) bool {
 
 type leaseWrite = func(context.Context) (*coordinationv1.Lease, error)
 
+// proofFor names the object that a node may get only if it has business with a Lease: a pod, or else a PersistentVolume.
+func proofFor(lease ownership.Lease) string {
+	if name := (spec.Name{Namespace: lease.Namespace, VM: lease.Name}); name.IsVolume() {
+		return name.Volume()
+	}
+	return lease.WrittenFor
+}
+
 // withPermit returns a write that is made under a permit. The node gets one only for a pod of its own, and it
 // holds only for the version of the Lease that was read.
-func (c cluster) withPermit(read *coordinationv1.Lease, pod string, write leaseWrite) leaseWrite {
+func (c cluster) withPermit(read *coordinationv1.Lease, proof string, write leaseWrite) leaseWrite {
 	return func(ctx context.Context) (*coordinationv1.Lease, error) {
-		permit := read.Labels[namespaceLabel] + " " + pod + " " + read.ResourceVersion
+		permit := read.Labels[namespaceLabel] + " " + proof + " " + read.ResourceVersion
 		if err := c.setPermit(ctx, read.Name, &permit); err != nil {
 			// The cause is not wrapped, so that a missing account is not taken for a missing Lease.
 			return nil, fmt.Errorf("the VM is another node's, and this node gets no permit to take it: %s", err.Error())

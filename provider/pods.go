@@ -88,7 +88,7 @@ func (p *Provider) syncPod(name cache.ObjectName) {
 	}
 	_, known := p.machines.Status(string(pod.UID))
 	if known || !podstatus.HasEnded(pod) && !podspec.IsStatic(pod) && !podspec.IsHostAgent(pod) {
-		in := p.translator.Intent(pod, p.outage.want(pod))
+		in := p.intent(pod, p.outage.want(pod))
 		if !known && !in.Want.Leaving() {
 			p.warnIgnored(pod, podspec.Ignored(pod))
 		}
@@ -121,7 +121,7 @@ func (p *Provider) podRemoved(pod *corev1.Pod) {
 	if pod.DeletionTimestamp != nil {
 		want = p.outage.want(pod)
 	}
-	p.machines.Set(p.translator.Intent(pod, want))
+	p.machines.Set(p.intent(pod, want))
 	p.network.policies.PodChanged(string(pod.UID), true)
 	p.ended.Delete(string(pod.UID))
 	p.statusQueue.Add(cache.MetaObjectToName(pod))
@@ -136,8 +136,8 @@ func (p *Provider) warnOfEdits(old, pod *corev1.Pod) {
 	if status, _ := p.machines.Status(string(pod.UID)); status.Used {
 		was := p.translator.Intent(old, lifecycle.Run).Spec
 		now := p.translator.Intent(pod, lifecycle.Run).Spec
-		if was.Size != now.Size || was.Name != now.Name || was.Network != now.Network {
-			names = append(names, "a new size, network or name for a VM that has state")
+		if was.Name != now.Name || was.Network != now.Network {
+			names = append(names, "a new network or name for a VM that has state")
 		}
 		if was.Image != now.Image && (!status.RunsContainers || now.From.Template != "") {
 			names = append(names, "a new image for a full-OS guest or a template's clone, and for a guest of an earlier release until it boots again")

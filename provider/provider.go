@@ -39,6 +39,7 @@ import (
 	"github.com/torpor/torpor/provider/internal/nodestatus"
 	"github.com/torpor/torpor/provider/internal/podconfig"
 	"github.com/torpor/torpor/provider/internal/podspec"
+	"github.com/torpor/torpor/provider/internal/storage"
 )
 
 // Tune sets a client configuration's rate limit and user agent. The limit lets every pod of a full node change at
@@ -55,7 +56,8 @@ type Config struct {
 	// Heartbeat is an optional second client for the Node, so that renewing its Lease never waits behind pod
 	// updates.
 	Heartbeat kubernetes.Interface
-	// Editor is an optional client for the edits that NodeRestriction forbids Client: of pods' tolerations, and of the Node's role label.
+	// Editor is an optional client for the edits that NodeRestriction forbids Client: of pods' tolerations, of the Node's
+	// role label, and of PersistentVolumes.
 	Editor   kubernetes.Interface
 	Node     Node
 	Machines *machine.Manager
@@ -78,7 +80,11 @@ type Config struct {
 	// SetHostPorts replaces the ports that the host forwards to this node's guests.
 	SetHostPorts func([]bridge.HostPort) error
 	Network      Network
-	Log          *slog.Logger
+	// NoRegistry is true if no state can leave the node.
+	NoRegistry bool
+	// KubeletDir is the directory in which the host's CSI drivers expect a kubelet.
+	KubeletDir string
+	Log        *slog.Logger
 }
 
 type (
@@ -118,7 +124,10 @@ type Provider struct {
 
 	reporter *nodestatus.Reporter
 	network  clusterNetwork
-	proxies  func(context.Context, netip.AddrPort) bool
+	storage  *storage.Storage
+	// followsClaims is true once a change of a claim is to be passed on to its pods.
+	followsClaims atomic.Bool
+	proxies       func(context.Context, netip.AddrPort) bool
 	// clusterDNS is nil until the node has found the cluster's DNS by itself.
 	clusterDNS atomic.Pointer[[]netip.Addr]
 
@@ -147,6 +156,7 @@ func New(c Config) *Provider {
 		log:       c.Log,
 		translator: podspec.Translator{
 			Defaults: c.Defaults, Backends: c.Backends, DNS: c.DNS, Networks: c.Networks, CPUClass: c.Node.CPUClass, KubeletPort: c.Kubelet.Number(),
+			Capacity: c.Node.Capacity, Allocatable: c.Node.Allocatable(),
 		},
 		setHostPorts:      c.SetHostPorts,
 		hostPortsChanged:  wait.NewSignal(),
@@ -159,9 +169,10 @@ func New(c Config) *Provider {
 		pods:              factory.Core().V1().Pods(),
 	}
 	p.translator.DNS.Found, p.proxies = p.foundDNS, c.Network.Proxies
-	p.network = p.newClusterNetwork(c.Network)
+	p.network, p.storage = p.newClusterNetwork(c.Network), p.newStorage(c)
 	p.reporter = nodestatus.New(nodestatus.Config{
-		Client: p.heartbeat, Editor: p.editor, Node: p.node, Backends: c.Backends, KubeletPort: c.Kubelet.Number(), Subnet: c.Network.Subnet, SubnetProblem: p.network.peers.Conflict, Log: p.log,
+		Client: p.heartbeat, Editor: p.editor, Node: p.node, Backends: c.Backends, KubeletPort: c.Kubelet.Number(), Subnet: c.Network.Subnet, SubnetProblem: p.network.peers.Conflict,
+		VolumesInUse: p.volumesInUse, Log: p.log,
 	})
 	p.contactErr.Store(new(errors.New("the node has not registered yet")))
 	return p
@@ -196,10 +207,11 @@ func (p *Provider) Run(ctx context.Context) error {
 	p.observer = observer{p, p.statusQueue, events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "torpor", Host: p.node.Name})}
 
 	p.podConfigs = podconfig.New(ctx, podconfig.Config{
-		Client: p.client,
-		Host:   p.node.Address,
-		DNS:    p.translator.DNS,
-		Pod:    p.current,
+		Client:       p.client,
+		Host:         p.node.Address,
+		DNS:          p.translator.DNS,
+		Pod:          p.current,
+		MountOptions: p.storage.MountOptions,
 		Size: func(pod *corev1.Pod) spec.Size {
 			size, _ := p.translator.Size(pod) // A pod whose size is invalid gets no VM.
 			return size
@@ -235,6 +247,7 @@ func (p *Provider) Run(ctx context.Context) error {
 	informer := p.pods.Informer()
 	tasks.Go(func() { informer.RunWithContext(ctx) })
 	tasks.Go(func() { p.network.run(ctx, informer.HasSynced) })
+	tasks.Go(func() { p.storage.Run(ctx) })
 	// Pods wait for the first search, so that a restart of the daemon does not change their name servers.
 	searchesDNS := len(p.translator.DNS.Cluster) == 0
 	if searchesDNS {
@@ -243,6 +256,7 @@ func (p *Provider) Run(ctx context.Context) error {
 	if !cache.WaitForCacheSync(ctx.Done(), informer.HasSynced) {
 		return nil
 	}
+	p.awaitClaims(ctx)
 	if err := p.watchPods(); err != nil {
 		return fmt.Errorf("follow pods: %w", err)
 	}

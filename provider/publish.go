@@ -84,7 +84,7 @@ func (p *Provider) publish(ctx context.Context, pod *corev1.Pod) error {
 	if apierrors.IsConflict(err) {
 		return err
 	}
-	return cmp.Or(p.publishStatus(ctx, extended, status, known), err)
+	return cmp.Or(p.publishStatus(ctx, extended, status, known), err, p.storage.ReportGrowth(ctx, pod.Namespace, status.Disks))
 }
 
 func (p *Provider) publishStatus(ctx context.Context, pod *corev1.Pod, status machine.Status, known bool) error {

@@ -14,6 +14,7 @@ import (
 type Status struct {
 	lifecycle.Report
 	Generation string
+	Revision   int64
 	// Asked is when the generation came, and Steady is when the report last changed.
 	Asked, Steady time.Time
 
@@ -80,7 +81,7 @@ func (s *shown) enter(now, was lifecycle.State) {
 }
 
 func (v *view) status(pod *claimant) Status {
-	s := Status{Report: v.report(pod), Generation: pod.Generation, Asked: pod.asked, Steady: pod.shown.steady}
+	s := Status{Report: v.report(pod), Generation: pod.Generation, Revision: pod.Revision, Asked: pod.asked, Steady: pod.shown.steady}
 	if s.Report != pod.shown.report {
 		s.Steady = time.Now()
 	}

@@ -26,6 +26,7 @@ import (
 func (d *daemon) machineConfig(ctx context.Context, guests netip.Prefix) (c machine.Config, err error) {
 	c = machine.Config{
 		Dir:             d.VMDir(),
+		DeviceDir:       d.DeviceDir(),
 		Node:            d.Node.Name,
 		Remote:          d.Remote,
 		Firmware:        d.Firmware(),

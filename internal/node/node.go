@@ -212,6 +212,8 @@ func (d *daemon) serve(ctx context.Context) error {
 		PodCIDR:            d.followPodCIDR(subnet),
 		SetHostPorts:       d.setHostPorts,
 		Network:            d.clusterNetwork(networks, subnet),
+		NoRegistry:         d.Remote == nil,
+		KubeletDir:         d.KubeletDir,
 		Log:                d.log,
 	})
 	networks.Govern(pods.Admission(), machines.Guests())

@@ -36,7 +36,7 @@ func SaveGuests(ctx context.Context, s *config.Settings) error {
 	defer lock.Close()
 
 	machines, err := machine.Open(machine.Config{
-		Dir: s.VMDir(), Driver: hypervisor.AdoptOnly, Network: network.Untouched{}, Reserve: sparse.Reserve,
+		Dir: s.VMDir(), DeviceDir: s.DeviceDir(), Driver: hypervisor.AdoptOnly, Network: network.Untouched{}, Reserve: sparse.Reserve,
 		Metrics: metrics.New(prometheus.NewRegistry(), "", lifecycle.Reasons()), Log: log,
 	})
 	if err != nil {

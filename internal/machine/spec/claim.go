@@ -46,8 +46,7 @@ type Claim struct {
 	// Raw is true for the volumeMode Block.
 	Raw bool
 	// FileSystem is the type that the volume names, if any.
-	FileSystem   string
-	MountOptions []string
+	FileSystem string
 	// Capacity is the size that the claim is known to have, and Bytes is the size that it is to grow to.
 	Capacity, Bytes int64
 	// Loss applies only while the newest state is in the copy whose ID begins with LostCopy.

@@ -29,8 +29,10 @@ type Pod struct {
 type Intent struct {
 	Pod  Pod
 	Want lifecycle.Want
-	// Generation is echoed in the status that answers this intent.
+	// Generation and Revision are echoed in the status that answers this intent. The first is cocoon-operator's, and
+	// the second counts the edits of the pod's spec.
 	Generation string
+	Revision   int64
 	Spec       VM
 }
 

@@ -69,7 +69,7 @@ type Settings struct {
 	Kubelet                      Kubelet
 	credentials                  func() (credentials, error)
 
-	StateDir string
+	StateDir, KubeletDir string
 	// KeyFile is empty if the keys are the cluster's.
 	KeyFile  string
 	Registry snapshot.Options
@@ -123,6 +123,9 @@ func New() *Settings {
 
 // VMDir returns the directory that has a subdirectory for each VM.
 func (s *Settings) VMDir() string { return statedir.VMs(s.StateDir) }
+
+// DeviceDir returns the directory that records which volumes of other storage the VMs have.
+func (s *Settings) DeviceDir() string { return filepath.Join(s.StateDir, "devices") }
 
 // CgroupPath returns the cgroup below which hypervisors run.
 func (s *Settings) CgroupPath() string {

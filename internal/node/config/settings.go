@@ -91,6 +91,7 @@ func (s *Settings) table() []setting {
 		{"cgroup", "TORPOR_CGROUP", "", "the cgroup v2 directory for hypervisors, or off; if unset, one below that of torpor-vms.service, or else " + FallbackCgroup + " if the host allows it", into(&s.Cgroup, plain)},
 		{"cgroup-parent", "COCOON_CGROUP_PARENT", "", "the cgroup for hypervisors as a path below " + cgroupRoot + ", used if --cgroup is unset", into(&s.cgroupParent, relative)},
 		{"clone-dirs", "TORPOR_CLONE_DIRS", "", "comma-separated directories below which a pod's clone-from-dir annotation may name a snapshot", into(&s.CloneDirs, list(absolute))},
+		{"kubelet-dir", "TORPOR_KUBELET_DIR", "/var/lib/kubelet", "the directory in which the host's CSI drivers expect a kubelet; it need not exist", into(&s.KubeletDir, absolute)},
 		{"orphan-policy", "VK_ORPHAN_POLICY", string(machine.AlertOrphans), "what to do at start-up with a VM that has no pod and is not hibernated: keep hibernates it, alert also warns, and destroy discards it",
 			into(&s.Orphans, OneOf(string(machine.AlertOrphans), string(machine.KeepOrphans), string(machine.DestroyOrphans)))},
 		{"eviction-toleration-seconds", "EVICTION_TOLERATION_SECONDS", "0", "how long a pod with the default tolerations stays on the node during an outage; 0 is no limit", into(&s.EvictionToleration, integer(0, math.MaxInt32))},

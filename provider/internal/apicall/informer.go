@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/url"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -25,6 +26,9 @@ func UntilAnswered[T any](ctx context.Context, request func() (T, error)) (T, er
 	}
 }
 
+// ResyncPeriod is how often a Cache shows all its objects again to a library's handler. OnChange gets only changes.
+const ResyncPeriod = time.Minute
+
 // Collection is a typed client of one kind of object, whose lists have the type L.
 type Collection[L runtime.Object] interface {
 	List(context.Context, metav1.ListOptions) (L, error)
@@ -45,7 +49,7 @@ func NewCache[T metav1.Object, O runtime.Object, L runtime.Object](of Collection
 			options.FieldSelector = fields
 			return UntilAnswered(ctx, func() (watch.Interface, error) { return of.Watch(ctx, options) })
 		},
-	}, example, 0, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc})
+	}, example, ResyncPeriod, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc})
 	// This fails only after the informer has started. It may be given an object that it has trimmed before.
 	_ = informer.SetTransform(func(object any) (any, error) {
 		if whole, is := object.(O); is {
@@ -81,7 +85,7 @@ func (c Cache[T]) Get(namespace, name string) (object T, found bool) {
 func (c Cache[T]) OnChange(changed func(before, after T)) {
 	var none T
 	// This fails only after the informer has stopped.
-	_, _ = c.AddEventHandler(cache.ResourceEventHandlerFuncs{
+	_, _ = c.AddEventHandlerWithResyncPeriod(cache.ResourceEventHandlerFuncs{
 		AddFunc:    func(added any) { changed(none, added.(T)) },
 		UpdateFunc: func(before, after any) { changed(before.(T), after.(T)) },
 		DeleteFunc: func(deleted any) {
@@ -92,7 +96,7 @@ func (c Cache[T]) OnChange(changed func(before, after T)) {
 				changed(last, none)
 			}
 		},
-	})
+	}, 0)
 }
 
 func typed[T metav1.Object](objects []any) []T {

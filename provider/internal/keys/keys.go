@@ -66,6 +66,8 @@ const (
 	SubnetAnnotation        = "torpor.vm/subnet"
 	// UnmanagedLabel tells Azure's cloud controller to neither route to the Node nor delete it.
 	UnmanagedLabel = "kubernetes.azure.com/managed"
-	HostAnnotation = "torpor.vm/host"
-	Taint          = "virtual-kubelet.io/provider"
+	// AttachAnnotation has the cluster attach the CSI volumes of the Node's pods.
+	AttachAnnotation = "volumes.kubernetes.io/controller-managed-attach-detach"
+	HostAnnotation   = "torpor.vm/host"
+	Taint            = "virtual-kubelet.io/provider"
 )

@@ -13,13 +13,17 @@ import (
 
 // cadvisor serves the figures of each container and pod under cAdvisor's names, which most dashboards read.
 func (s *Server) cadvisor(w http.ResponseWriter, r *http.Request) {
+	s.serveMetrics(w, r, func(summary *stats.Summary) prometheus.Collector { return cadvisorCollector{s, summary} })
+}
+
+func (s *Server) serveMetrics(w http.ResponseWriter, r *http.Request, collector func(*stats.Summary) prometheus.Collector) {
 	summary, err := s.summary(r.Context())
 	if err != nil {
 		http.Error(w, err.Error(), http.StatusInternalServerError)
 		return
 	}
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(cadvisorCollector{s, summary})
+	registry.MustRegister(collector(summary))
 	promhttp.HandlerFor(registry, promhttp.HandlerOpts{}).ServeHTTP(w, r)
 }
 

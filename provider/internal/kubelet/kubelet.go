@@ -112,6 +112,7 @@ func (s *Server) routes() (http.Handler, error) {
 	route("/attach/{namespace}/{pod}/{container}", needs("create", "proxy"), s.attach)
 	route("/portForward/{namespace}/{pod}", needs("create", "proxy"), s.portForward)
 	route("GET /stats/summary", needs("get", "stats"), library.ServeHTTP)
+	route("GET /metrics", needs("get", "metrics"), s.volumeMetrics)
 	route("GET /metrics/resource", needs("get", "metrics"), library.ServeHTTP)
 	route("GET /metrics/cadvisor", needs("get", "metrics"), s.cadvisor)
 	route("GET /pods", needs("get", "proxy", "pods"), library.ServeHTTP)

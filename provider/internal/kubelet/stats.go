@@ -104,7 +104,8 @@ func (s *Server) measurePod(ctx context.Context, pod *corev1.Pod) *stats.PodStat
 	status, _ := s.Machines.Status(uid)
 	one := &stats.PodStats{PodRef: stats.PodReference{Name: pod.Name, Namespace: pod.Namespace, UID: uid}, StartTime: metav1.NewTime(status.Container(guest.Main).Launched)}
 	one.CPU, one.Memory = s.measure(uid, usage)
-	within, counts := g.ContainerUsage(ctx)
+	within, mounted, counts := g.ContainerUsage(ctx)
+	one.VolumeStats = volumeStats(pod, status.Disks, mounted)
 	if !counts {
 		one.Containers = []stats.ContainerStats{{Name: pod.Spec.Containers[0].Name, StartTime: one.StartTime, CPU: one.CPU, Memory: one.Memory}}
 	}

@@ -65,7 +65,9 @@ type Config struct {
 	// Subnet is invalid if the node has no bridge of its own. SubnetProblem, unless nil, says why it may not be handed out.
 	Subnet        netip.Prefix
 	SubnetProblem func() error
-	Log           *slog.Logger
+	// VolumesInUse, unless nil, returns the volumes that the cluster must not detach.
+	VolumesInUse func() []corev1.UniqueVolumeName
+	Log          *slog.Logger
 }
 
 // Reporter maintains one Node.
@@ -114,7 +116,7 @@ func (r *Reporter) Run(ctx context.Context) {
 func (r *Reporter) nodeObject(readySince metav1.Time) *corev1.Node {
 	n, backends := r.Node, r.Backends
 	platform := backends.Driver(backends.Default).Platform()
-	annotations := map[string]string{keys.AcceleratorAnnotation: lifecycle.Clean(backends.Reason)}
+	annotations := map[string]string{keys.AcceleratorAnnotation: lifecycle.Clean(backends.Reason), keys.AttachAnnotation: "true"}
 	if problem := backends.Problem(cloudhypervisor.Name); problem != nil {
 		annotations[keys.BackendReasonAnnotation] = lifecycle.Clean(problem.Error())
 	}
@@ -142,6 +144,10 @@ func (r *Reporter) nodeObject(readySince metav1.Time) *corev1.Node {
 	if n.CPUClass != "" {
 		labels[keys.CPUClassLabel] = n.CPUClass
 	}
+	var inUse []corev1.UniqueVolumeName
+	if r.VolumesInUse != nil {
+		inUse = r.VolumesInUse()
+	}
 	memoryPressure, diskPressure := r.pressure.conditions()
 	return &corev1.Node{
 		ObjectMeta: metav1.ObjectMeta{Name: n.Name, Labels: labels, Annotations: annotations},
@@ -153,7 +159,8 @@ func (r *Reporter) nodeObject(readySince metav1.Time) *corev1.Node {
 		Status: corev1.NodeStatus{
 			DaemonEndpoints:  corev1.NodeDaemonEndpoints{KubeletEndpoint: corev1.DaemonEndpoint{Port: int32(r.KubeletPort)}},
 			Capacity:         n.Capacity.DeepCopy(),
-			Allocatable:      n.allocatable(),
+			Allocatable:      n.Allocatable(),
+			VolumesInUse:     inUse,
 			Addresses:        []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: n.Address.String()}},
 			DeclaredFeatures: r.declaredFeatures(),
 			NodeInfo: corev1.NodeSystemInfo{
@@ -172,8 +179,8 @@ func (r *Reporter) nodeObject(readySince metav1.Time) *corev1.Node {
 	}
 }
 
-// allocatable returns the capacity less the reserve. Sizes are rounded down to whole KiB.
-func (n Node) allocatable() corev1.ResourceList {
+// Allocatable returns the capacity less the reserve. Sizes are rounded down to whole KiB.
+func (n Node) Allocatable() corev1.ResourceList {
 	offered := n.Capacity.DeepCopy()
 	percent := int64(100 - n.ReservePercent)
 	offered[corev1.ResourceCPU] = *resource.NewMilliQuantity(n.Capacity.Cpu().MilliValue()*percent/100, resource.DecimalSI)

@@ -43,6 +43,8 @@ type Config struct {
 	// Pod returns the current version of a pod, or nil if it is not on the node.
 	Pod  func(spec.Pod) *corev1.Pod
 	Size func(*corev1.Pod) spec.Size
+	// MountOptions returns those of a claim's volume.
+	MountOptions func(namespace, claim string) []string
 }
 
 // Source implements spec.ConfigSource.

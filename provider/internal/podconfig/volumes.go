@@ -36,7 +36,7 @@ func (b builder) mounts(v *variables) (mounts []guest.Mount, expires time.Time, 
 		if n < 0 {
 			continue // The API server refuses a mount without a volume.
 		}
-		mount := guest.Mount{Path: path.Clean("/" + at.MountPath), Volume: at.Name, SubPath: at.SubPath, ReadOnly: at.ReadOnly, Medium: guest.OfFiles}
+		mount := guest.Mount{Path: inRoot(at.MountPath), Volume: at.Name, SubPath: at.SubPath, ReadOnly: at.ReadOnly, Medium: guest.OfFiles}
 		mount.Options, mount.Propagation = at.BindMountOptions, guest.Propagation(ptr.Deref(at.MountPropagation, ""))
 		if at.SubPathExpr != "" {
 			if v == nil {
@@ -58,6 +58,8 @@ func (b builder) mounts(v *variables) (mounts []guest.Mount, expires time.Time, 
 			describeEmptyDir(&mount, volume.EmptyDir)
 		case volume.Image != nil:
 			mount.Medium, mount.Image = guest.OfImage, image.Redact(strings.TrimSpace(volume.Image.Reference))
+		case ClaimName(b.pod, volume) != "":
+			b.describeClaim(&mount, volume)
 		default:
 			mount.Files, until, err = b.files(volume.Name, Projection(volume), mount.Group != 0)
 		}
@@ -76,8 +78,10 @@ func (b builder) mounts(v *variables) (mounts []guest.Mount, expires time.Time, 
 		room -= size
 		expires = earlier(expires, until)
 	}
-	return mounts, expires, problems
+	return append(mounts, b.devices()...), expires, problems
 }
+
+func inRoot(name string) string { return path.Clean("/" + name) }
 
 // Media has the media of emptyDir volumes that a guest can provide.
 var Media = map[corev1.StorageMedium]guest.Medium{

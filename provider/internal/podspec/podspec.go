@@ -58,6 +58,8 @@ type Translator struct {
 	CPUClass string
 	// KubeletPort is the port of the node's kubelet API, which no pod may take.
 	KubeletPort int
+	// Capacity and Allocatable are the Node's.
+	Capacity, Allocatable corev1.ResourceList
 }
 
 // Intent translates a pod. If the node cannot run the pod, the spec's Refusal lists every reason.
@@ -118,7 +120,10 @@ func (t Translator) Intent(pod *corev1.Pod, want lifecycle.Want) spec.Intent {
 	}
 	var sizeErr error
 	wanted.Size, sizeErr = t.Size(pod)
-	wanted.KernelBytes = kernelBytes(pod, wanted.Size)
+	wanted.Asked, wanted.KernelBytes = askedOf(pod), kernelBytes(pod, wanted.Size)
+	if err := cmp.Or(sizeErr, t.checkFeasible(pod, wanted.Size)); err != nil {
+		wanted.NoResize = err.Error()
+	}
 	if podLimit(pod, corev1.ResourceMemory) > 0 || wanted.Size.HugePages {
 		wanted.From.MostMemory = wanted.Size.MemoryBytes + wanted.KernelBytes
 	}
@@ -131,7 +136,7 @@ func (t Translator) Intent(pod *corev1.Pod, want lifecycle.Want) spec.Intent {
 	if len(refusals) > 0 {
 		wanted.Refusal = "this node cannot run the pod as it is: " + strings.Join(refusals, "; ")
 	}
-	return spec.Intent{Pod: Identify(pod), Want: want, Generation: Generation(pod), Spec: wanted}
+	return spec.Intent{Pod: Identify(pod), Want: want, Generation: Generation(pod), Revision: pod.Generation, Spec: wanted}
 }
 
 func imageOf(pod *corev1.Pod) string {

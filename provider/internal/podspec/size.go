@@ -122,20 +122,9 @@ func (t Translator) Size(pod *corev1.Pod) (spec.Size, error) {
 	}
 	memory = cmp.Or(huge, memory)
 
-	// Every container keeps its root, so that all of them count, whether or not they run at the same time.
-	storage := demandOf(pod, func(r corev1.ResourceRequirements) float64 {
-		return cmp.Or(limitOf(corev1.ResourceEphemeralStorage)(r), requestOf(corev1.ResourceEphemeralStorage)(r))
-	}, 0)
-	disk := storage.sum
-	if storage.open {
-		disk += float64(t.Defaults.DiskBytes)
-	}
-	if text := strings.TrimSpace(pod.Annotations[keys.StorageAnnotation]); text != "" {
-		q, err := resource.ParseQuantity(fmt.Sprintf("%.32s", text))
-		if err != nil || q.Sign() <= 0 {
-			return t.Defaults, fmt.Errorf("%s: %.32q is not a size such as 20Gi", keys.StorageAnnotation, text)
-		}
-		disk = q.AsApproximateFloat64()
+	disk, err := diskOf(pod, t.Defaults.DiskBytes)
+	if err != nil {
+		return t.Defaults, err
 	}
 	if cpus > spec.MaxCPUs || memory > spec.MaxMemory || disk > spec.MaxDisk {
 		return t.Defaults, fmt.Errorf("resources: a VM has at most %d CPUs, %d TiB of memory and %d TiB of disk",
@@ -147,4 +136,23 @@ func (t Translator) Size(pod *corev1.Pod) (spec.Size, error) {
 		DiskBytes:   roundSize(disk, spec.MinDisk),
 		HugePages:   huge > 0,
 	}, nil
+}
+
+// diskOf returns the size of a pod's own disk. The spare amount is added once if a container asks for nothing.
+func diskOf(pod *corev1.Pod, spare int64) (float64, error) {
+	if text := strings.TrimSpace(pod.Annotations[keys.StorageAnnotation]); text != "" {
+		q, err := resource.ParseQuantity(fmt.Sprintf("%.32s", text))
+		if err != nil || q.Sign() <= 0 {
+			return 0, fmt.Errorf("%s: %.32q is not a size such as 20Gi", keys.StorageAnnotation, text)
+		}
+		return q.AsApproximateFloat64(), nil
+	}
+	// Every container keeps its root, so that all of them count, whether or not they run at the same time.
+	storage := demandOf(pod, func(r corev1.ResourceRequirements) float64 {
+		return cmp.Or(limitOf(corev1.ResourceEphemeralStorage)(r), requestOf(corev1.ResourceEphemeralStorage)(r))
+	}, 0)
+	if storage.open {
+		return storage.sum + float64(spare), nil
+	}
+	return storage.sum, nil
 }

@@ -55,6 +55,7 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 		{"hostIPC", podSpec.HostIPC},
 		{fmt.Sprintf("imagePullSecrets beyond the first %d", maxPullSecrets), len(podSpec.ImagePullSecrets) > maxPullSecrets},
 		{fmt.Sprintf("mounts and references to Secrets and ConfigMaps beyond the first %d", maxSources), countSources(pod) > maxSources},
+		{fmt.Sprintf("claims beyond the first %d", spec.MaxClaims), len(podconfig.Claims(pod)) > spec.MaxClaims},
 		{"resourceClaims", len(podSpec.ResourceClaims) > 0},
 		{"an os other than linux", podSpec.OS != nil && podSpec.OS.Name != corev1.Linux},
 	}), unsupportedVolumes(pod))
@@ -68,6 +69,9 @@ func unsupportedIn(pod *corev1.Pod) (refusals []string) {
 	if len(names) > 0 {
 		refusals = append(refusals, "remove "+strings.Join(names, ", "))
 	}
+	if slices.ContainsFunc(podSpec.Volumes, func(v corev1.Volume) bool { return v.HostPath != nil || v.NFS != nil }) {
+		refusals = append(refusals, "a VM cannot hibernate with a directory of the host, so keep data on a claim of the storage class torpor")
+	}
 	return refusals
 }
 
@@ -77,7 +81,6 @@ func unsupportedInContainer(pod *corev1.Pod, c corev1.Container) []string {
 	seccomp := cmp.Or(ofContainer.SeccompProfile, ofPod.SeccompProfile)
 	appArmor := cmp.Or(ofContainer.AppArmorProfile, ofPod.AppArmorProfile)
 	names := namesInUse([]feature{
-		{"volumeDevices", len(c.VolumeDevices) > 0},
 		{"restartPolicyRules with an unknown action", slices.ContainsFunc(c.RestartPolicyRules, func(r corev1.ContainerRestartRule) bool {
 			return r.Action != corev1.ContainerRestartRuleActionRestart && r.Action != corev1.ContainerRestartRuleActionRestartAllContainers
 		})},
@@ -137,7 +140,7 @@ func unsupportedVolumes(pod *corev1.Pod) (names []string) {
 					kinds = append(kinds, sourceName(source))
 				}
 			}
-		case volume.Image != nil:
+		case volume.Image != nil, podconfig.ClaimName(pod, volume) != "":
 		case empty == nil:
 			kinds = append(kinds, sourceName(volume.VolumeSource))
 		case podconfig.Media[empty.Medium] == "":
@@ -180,10 +183,14 @@ func agentNeededFor(pod *corev1.Pod) []string {
 		{"an exec probe", runs(c.StartupProbe) || runs(c.ReadinessProbe) || runs(c.LivenessProbe)},
 		{"hostAliases", len(podSpec.HostAliases) > 0},
 		{"dnsConfig.options", podSpec.DNSConfig != nil && len(podSpec.DNSConfig.Options) > 0},
-		{"volumeMounts other than a volume of files at " + spec.SeedPath, slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool {
-			isSeed := path.Clean(m.MountPath) == spec.SeedPath && m.SubPath+m.SubPathExpr == "" &&
-				slices.ContainsFunc(podSpec.Volumes, func(v corev1.Volume) bool { return v.Name == m.Name && podconfig.Projection(v) != nil })
-			return !isSeed && !strings.HasPrefix(m.Name, tokenPrefix)
+		{"volumeMounts other than whole claims and a volume of files at " + spec.SeedPath, slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool {
+			isDisk := m.SubPath+m.SubPathExpr == "" && slices.ContainsFunc(podSpec.Volumes, func(v corev1.Volume) bool {
+				isSeed := path.Clean(m.MountPath) == spec.SeedPath && podconfig.Projection(v) != nil
+				// Only the disk itself can keep such a guest from writing.
+				isClaim := podconfig.ClaimName(pod, v) != "" && (!m.ReadOnly || v.PersistentVolumeClaim != nil && v.PersistentVolumeClaim.ReadOnly)
+				return v.Name == m.Name && (isSeed || isClaim)
+			})
+			return !isDisk && !strings.HasPrefix(m.Name, tokenPrefix)
 		})},
 	})
 }

@@ -57,6 +57,7 @@ func setConditions(pod *corev1.Pod, s machine.Status, now time.Time) {
 		asleep = corev1.PodCondition{Status: corev1.ConditionTrue, Reason: cmp.Or(string(s.Sleep.Reason), "Idle"), Message: s.Sleep.Message}
 	}
 	offerCondition(status, keys.AsleepCondition, s.Sleep.Allowed, asleep, now)
+	setResizeConditions(status, s, now)
 }
 
 // offerCondition sets a condition if present is true, and otherwise removes it.

@@ -3,6 +3,7 @@ package podstatus
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -15,6 +16,7 @@ import (
 
 func setContainerStatuses(pod *corev1.Pod, s machine.Status) {
 	status := &pod.Status
+	before := slices.Concat(status.InitContainerStatuses, status.ContainerStatuses)
 	status.InitContainerStatuses, status.ContainerStatuses, status.EphemeralContainerStatuses = nil, nil, nil
 	for c := range podconfig.Containers(pod) {
 		list := &status.ContainerStatuses
@@ -23,7 +25,11 @@ func setContainerStatuses(pod *corev1.Pod, s machine.Status) {
 		} else if c.Role == guest.Ephemeral {
 			list = &status.EphemeralContainerStatuses
 		}
-		*list = append(*list, containerStatus(c, s))
+		one := containerStatus(c, s)
+		if c.Role != guest.Ephemeral && s.Reason != external && s.Reason != skipped {
+			setResources(&one, pod, c, s, before)
+		}
+		*list = append(*list, one)
 	}
 	for _, c := range pod.Spec.EphemeralContainers[len(status.EphemeralContainerStatuses):] {
 		waiting := &corev1.ContainerStateWaiting{Reason: string(lifecycle.InvalidPod), Message: fmt.Sprintf("a pod runs at most %d ephemeral containers", guest.MaxEphemeral)}

@@ -1,0 +1,46 @@
+package storage
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/torpor/torpor/internal/machine/state"
+)
+
+// growthConditions are those with which a claim shows that it has yet to grow.
+var growthConditions = []corev1.PersistentVolumeClaimConditionType{
+	corev1.PersistentVolumeClaimResizing, corev1.PersistentVolumeClaimFileSystemResizePending, corev1.PersistentVolumeClaimNodeResizeError,
+}
+
+// ReportGrowth writes the sizes of a guest's disks to the claims, and to Torpor's own volumes, that show less.
+func (s *Storage) ReportGrowth(ctx context.Context, namespace string, disks []state.Disk) error {
+	for _, disk := range disks {
+		claim, volume, err := s.bound(namespace, disk.Claim)
+		if err != nil || volume.Name != disk.Volume || disk.Bytes <= bytesIn(claim.Status.Capacity) {
+			continue
+		}
+		size := resource.NewQuantity(disk.Bytes, claim.Spec.Resources.Requests.Storage().Format)
+		if isOwn(volume) && disk.Bytes > bytesIn(volume.Spec.Capacity) {
+			patch := fmt.Appendf(nil, `{"metadata": {"resourceVersion": %q}, "spec": {"capacity": {"storage": %q}}}`, volume.ResourceVersion, size)
+			if _, err := s.Editor.CoreV1().PersistentVolumes().Patch(ctx, volume.Name, types.MergePatchType, patch, metav1.PatchOptions{}); err != nil {
+				return err
+			}
+		}
+		conditions, _ := json.Marshal(slices.DeleteFunc(slices.Clone(claim.Status.Conditions), func(c corev1.PersistentVolumeClaimCondition) bool {
+			return slices.Contains(growthConditions, c.Type)
+		})) // Plain values always encode.
+		patch := fmt.Appendf(nil, `{"metadata": {"resourceVersion": %q}, "status": {"capacity": {"storage": %q}, "conditions": %s, "allocatedResourceStatuses": null}}`,
+			claim.ResourceVersion, size, conditions)
+		if _, err := s.Client.CoreV1().PersistentVolumeClaims(namespace).Patch(ctx, claim.Name, types.MergePatchType, patch, metav1.PatchOptions{}, "status"); err != nil {
+			return err
+		}
+	}
+	return nil
+}
