@@ -1,7 +1,7 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation test-long test-disk-image test-docker simulate chaos fuzz test-operator test-newer-kubernetes test-guides upstream-suite conformance test-lifecycle test-network bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
+.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation test-long test-disk-image test-docker test-volumes simulate chaos fuzz test-operator test-newer-kubernetes test-guides upstream-suite conformance test-lifecycle test-network test-storage bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -48,7 +48,7 @@ test-end-to-end: test-tools
 	$(call strict,operator emulated-host newer-kubernetes) go test -count=1 -timeout=45m -skip='^($(DISK_IMAGE)|$(DOCKER))' $(TESTFLAGS) ./test/e2e
 
 # What takes too long for `make test`, and needs nothing that the lab cannot install.
-test-long: test-guides test-disk-image test-docker simulate
+test-long: test-guides test-disk-image test-docker test-volumes simulate
 
 # An emulated boot through UEFI and cloud-init takes minutes.
 DISK_IMAGE = TestADiskImageBootsByFirmware
@@ -58,12 +58,18 @@ test-disk-image: test-tools
 # So do systemd and Docker's daemon.
 DOCKER = TestDockerRunsUnderSystemd
 test-docker: test-tools
-	bin/torpor-lab install-docker
+	bin/torpor-lab install-workload docker
 	$(call strict) go test -count=1 -timeout=45m -run='^$(DOCKER)' $(TESTFLAGS) ./test/e2e
+
+# PostgreSQL on each kind of claim, and all that can go wrong with a claim.
+test-volumes: test-tools
+	bin/torpor-lab install-workload postgres
+	$(call strict,$(if $(TORPOR_TEST_CSI_DRIVER),,csi-driver)) TORPOR_TEST_CSI_DRIVER="$(abspath $(TORPOR_TEST_CSI_DRIVER))" \
+		go test -count=1 -timeout=90m $(TESTFLAGS) ./test/volumes
 
 # The race detector needs cgo. By default it also delays the exit of every test binary by a second.
 WITH_RACE = CGO_ENABLED=1 GORACE=atexit_sleep_ms=0 go test -race -count=1 -p=1 -timeout=45m $(TESTFLAGS)
-UNITS = $(filter-out %/test/e2e %/test/bench %/test/simulation %/test/guides %/test/conformance,$(shell go list ./...))
+UNITS = $(filter-out %/test/e2e %/test/bench %/test/simulation %/test/guides %/test/conformance %/test/volumes,$(shell go list ./...))
 test-units: test-tools
 	$(call strict,cloud-hypervisor) $(WITH_RACE) -skip='^($(EXHAUSTIVE))' $(UNITS)
 
@@ -139,6 +145,10 @@ test-lifecycle: test-tools upstream-suite
 test-network: test-tools upstream-suite
 	$(WITH_UPSTREAM) -run=TestNetwork
 
+# The tests of a storage driver, for the class torpor.
+test-storage: test-tools upstream-suite
+	$(WITH_UPSTREAM) -run=TestStorage
+
 # Measures the targets of docs/reference/performance.md, and fails if one is missed. BENCH picks among them.
 BENCH = .
 bench: build
@@ -147,7 +157,7 @@ bench: build
 
 # Tests against real Cloud Hypervisor, in an emulated host if KVM does not work here.
 # STORY picks the end-to-end tests, which are slow there; STORY=. runs them all.
-STORY = AForkIs|EachExampleOf/database|KernelsModules|KubectlReaches|EnvironmentVolumes|ProbesDecide|KeepsItsMemory/local_copy|KeepsItsMemory/killed|MovesBetweenNodes|CostsWhatChanged|NoBackend|PodsLimits|TestSleep|AFullDiskMakes|PackageUnderSystemd
+STORY = AClaimOutlives|AForkIs|EachExampleOf/database|KernelsModules|KubectlReaches|EnvironmentVolumes|ProbesDecide|KeepsItsMemory/local_copy|KeepsItsMemory/killed|MovesBetweenNodes|CostsWhatChanged|NoBackend|PodsLimits|TestSleep|AFullDiskMakes|PackageUnderSystemd
 CLOUD_HYPERVISOR = $(abspath $(shell command -v "$${TORPOR_TEST_CLOUD_HYPERVISOR:-cloud-hypervisor}"))
 # A host with real KVM is not the emulated one, and its user may not be root.
 WITH_KVM = $(call strict,operator newer-kubernetes firmware qemu-nodes emulated-host root) TORPOR_TEST_KVM=1 TORPOR_TEST_CLOUD_HYPERVISOR="$(CLOUD_HYPERVISOR)" \

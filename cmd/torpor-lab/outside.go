@@ -7,12 +7,14 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
 
 	"github.com/torpor/torpor/internal/host/sandbox"
 	"github.com/torpor/torpor/internal/lab"
+	"github.com/torpor/torpor/internal/lab/tools"
 )
 
 // outsideCommands returns the commands that create and remove a lab, and so run outside it.
@@ -51,7 +53,7 @@ func outsideCommands() []*cobra.Command {
 		}),
 		outside("demo", "Show a VM boot, hibernate, wake, sleep and recover from a late lease, in a lab of its own", runDemo),
 		outside("install", "Install what the lab and the tests need", func(ctx context.Context, _ lab.Lab) error { return install(ctx) }),
-		outside("install-docker", "Make the Debian system with Docker and systemd that one long test runs as a pod", installDocker),
+		installWorkloadCommand(),
 		outside(lab.InitCommand, "", func(context.Context, lab.Lab) error { return lab.Init() }),
 	}
 }
@@ -75,12 +77,20 @@ func install(ctx context.Context) error {
 	return ask.Run()
 }
 
-func installDocker(ctx context.Context, _ lab.Lab) error {
-	cache, err := lab.Install(ctx, os.Stdout)
-	if err != nil {
-		return err
+func installWorkloadCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:       "install-workload " + strings.Join(tools.Workloads(), "|"),
+		Short:     "Make a Debian system that a long test runs as a pod",
+		ValidArgs: tools.Workloads(),
+		Args:      cobra.MatchAll(cobra.ExactArgs(1), cobra.OnlyValidArgs),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			cache, err := lab.Install(cmd.Context(), os.Stdout)
+			if err != nil {
+				return err
+			}
+			return cache.InstallWorkload(cmd.Context(), args[0], os.Stdout)
+		},
 	}
-	return cache.InstallDocker(ctx, os.Stdout)
 }
 
 // prepare installs missing tools before it uses sudo, so that root does not own the cache.

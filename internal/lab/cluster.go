@@ -70,6 +70,9 @@ func (in *Inside) Start(ctx context.Context, out io.Writer) error {
 		return err
 	}
 
+	if err := runQuietly(exec.CommandContext(ctx, "kubectl", "annotate", "storageclass", "torpor", "storageclass.kubernetes.io/is-default-class=true")); err != nil {
+		return err
+	}
 	fmt.Fprintln(out, "Starting the scheduler, the controller manager, CoreDNS and the nodes...")
 	dns, err := in.startDNS(ctx)
 	if err != nil {

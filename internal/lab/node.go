@@ -54,6 +54,9 @@ func (in *Inside) node(name string) (node, error) {
 // StateDir returns the named node's state directory.
 func (l Lab) StateDir(node string) string { return l.path(node, "state") }
 
+// KubeletDir returns the directory in which the named node looks for CSI drivers.
+func (l Lab) KubeletDir(node string) string { return l.path(node, "kubelet") }
+
 // Kubeconfig returns the path of the named node's kubeconfig.
 func (l Lab) Kubeconfig(node string) string { return l.path(node + ".kubeconfig") }
 
@@ -150,10 +153,10 @@ func (in *Inside) startDaemon(n node, programs string, flags []string) (service,
 	if err != nil {
 		return service{}, err
 	}
-	// Without these settings, the node would use the host's cgroups, name servers and environment file.
+	// Without these settings, the node would use the host's cgroups, name servers, environment file and CSI drivers.
 	env := slices.Concat([]string{
 		"TORPOR_GUEST_KERNEL=" + kernel, "TORPOR_QEMU_FIRMWARE=" + in.plan.Tools.Firmware(), "TORPOR_GUEST_DNS=" + hubAddress, "TORPOR_CGROUP=off",
-		"TORPOR_ENV_FILE=" + os.DevNull, "TORPOR_METRICS_READERS=" + hubAddress,
+		"TORPOR_ENV_FILE=" + os.DevNull, "TORPOR_METRICS_READERS=" + hubAddress, "TORPOR_KUBELET_DIR=" + in.KubeletDir(n.name()),
 	}, in.plan.Settings, nodeSettings())
 	return in.start(n.name(), env, append([]string{
 		"nsenter", "--net=" + in.path(n.name(), "net"), filepath.Join(programs, "torpor"), "node",

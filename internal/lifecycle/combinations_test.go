@@ -258,6 +258,11 @@ func brokenPromise(want Want, f Facts) string {
 		{"only a delete discards a sleeper", f.Asleep && step == Discard && want != Delete},
 		{"a wake from sleep has the tap", step == WakeUp && (!f.TapHeld || f.VM != Absent || !f.Local)},
 		{"a policy is followed before a VM goes", step == Discard && f.Archive && !f.ArchiveDone && f.Used && (f.Stage == Parting || want == Delete && f.Stage == Live && f.VM != Absent && !f.exited() && !f.NoDisk)},
+		{"volumes change hands only without a hypervisor", (step == Attach || step == Detach) && f.VM != Absent},
+		{"no guest wakes without its volumes", f.VolumesMissing && (step == Restore || step == WakeUp || step == Boot && !want.Leaving())},
+		{"a sleeper keeps its volumes", step == Detach && f.Asleep},
+		{"a VM is erased only once it has no volume", step == Erase && f.VolumesHeld},
+		{"hibernated has its volumes in the registry", report.State == Hibernated && f.Owned && f.Stage == Saved && want == Hibernate && (f.VolumesHeld || f.VolumesUnpushed)},
 		{"no running guest is handed over", Inheritable(want, f) && f.VM != Absent},
 	} {
 		if promise.broken {

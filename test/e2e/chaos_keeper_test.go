@@ -22,7 +22,7 @@ import (
 )
 
 // keeperScript keeps a token, a counter and the checksum of a file in memory. Each request verifies the file, bypassing the
-// page cache, and then counts and rewrites the file. It notices if memory and disk are from different moments.
+// page cache, and then counts and rewrites the file. It notices if memory, disk and claim are from different moments.
 const keeperScript = `cd /dev/shm; mkdir cgi-bin
 echo $(hostname) $(cat /proc/sys/kernel/random/uuid) 0 none >state
 cat >cgi-bin/step <<'END'
@@ -31,9 +31,11 @@ cd /dev/shm
 until mkdir lock 2>/dev/null; do usleep 20000; done
 read name token count sum <state
 disk=damaged
-if [ $count = 0 ] || [ "$(dd if=/file iflag=direct bs=64k status=none | md5sum)" = "$sum" ]; then
+whole() { [ "$(dd if=$1 iflag=direct bs=64k status=none | md5sum)" = "$sum" ]; }
+if [ $count = 0 ] || { whole /file && { [ ! -d /claim ] || whole /claim/file; }; }; then
   sum=$(head -c 65536 /dev/urandom | tee next | md5sum) disk=whole
   dd if=next of=/file oflag=direct bs=64k conv=notrunc,fsync status=none
+  [ ! -d /claim ] || dd if=next of=/claim/file oflag=direct bs=64k conv=notrunc,fsync status=none
   echo "$name $token $((count += 1)) $sum" >state
 fi
 rmdir lock
@@ -59,6 +61,7 @@ type keeper struct {
 	name       string
 	random     *rand.Rand
 	generation int
+	edits      []func(*corev1.Pod)
 	// token and count come from the guest's latest answer.
 	token string
 	count int
@@ -66,8 +69,8 @@ type keeper struct {
 	sleeps int
 }
 
-func newKeeper(r *rig.Rig, name, node string, random *rand.Rand) *keeper {
-	k := &keeper{Guest: rig.Guest{Rig: r}, name: name, random: random}
+func newKeeper(r *rig.Rig, name, node string, random *rand.Rand, edits ...func(*corev1.Pod)) *keeper {
+	k := &keeper{Guest: rig.Guest{Rig: r}, name: name, random: random, edits: slices.Concat(keeperEdits, edits)}
 	k.createPod(node)
 	r.Cleanup(func() {
 		k.Rig = r
@@ -94,7 +97,7 @@ func (k *keeper) logNodeLines() {
 func (k *keeper) createPod(node string) {
 	pod := testenv.Value(lab.Pod(k.name))(k)
 	k.generation++
-	for _, edit := range append(keeperEdits, rig.Annotated(rig.GenerationAnnotation, strconv.Itoa(k.generation))) {
+	for _, edit := range append(k.edits, rig.Annotated(rig.GenerationAnnotation, strconv.Itoa(k.generation))) {
 		edit(pod)
 	}
 	pod.Spec.NodeName = node

@@ -17,6 +17,8 @@ import (
 	"testing"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/test/testenv"
 )
@@ -58,8 +60,16 @@ func TestChaos(t *testing.T) {
 		warm.Remove()
 	}
 	baseline := settledUsage(r)
+	// Every second guest has a claim.
+	claims := map[string]rig.Claim{}
 	for n := range keepers {
-		keepers[n] = newKeeper(r, fmt.Sprint("keeper-", n), rig.Nodes[n%2], rand.New(rand.NewPCG(*chaosSeed, uint64(n))))
+		name := fmt.Sprint("keeper-", n)
+		var edits []func(*corev1.Pod)
+		if n%2 == 1 {
+			claim := r.CreateClaim(name, "16Mi")
+			claims[claim.ProvisionOn("node-1")], edits = claim, append(edits, claim.At("/claim"))
+		}
+		keepers[n] = newKeeper(r, name, rig.Nodes[n%2], rand.New(rand.NewPCG(*chaosSeed, uint64(n))), edits...)
 	}
 
 	// together cycles the guests while the other actors run. It stops all of them when done is true or one has failed.
@@ -114,6 +124,10 @@ func TestChaos(t *testing.T) {
 		k.Rig = r
 		asleep += k.sleeps
 		k.Remove()
+	}
+	for volume, claim := range claims {
+		claim.Remove()
+		r.AwaitReclaimed(volume)
 	}
 	testenv.Eventually(t, func() error { return measureUsage(r).within(baseline) })
 	t.Logf("in %s, %d guests went through %d cycles with %d kills, %d cuts, %d full disks and %d lost tags, and then %d with none; %d began in sleep",

@@ -104,7 +104,7 @@ func TestEachExampleOfSeveralContainersHibernatesSleepsMovesAndForks(t *testing.
 
 func TestDockerRunsUnderSystemdAndSurvivesAMove(t *testing.T) {
 	r := rig.New(t)
-	system := testenv.Docker(t)
+	system := testenv.Workload(t, "docker")
 	layer := testenv.Value(tarball.LayerFromFile(system.Archive(), tarball.WithCompressionLevel(gzip.NoCompression)))(t)
 	testenv.Must(t, remote.Write(name.MustParseReference(rig.Registry+"/lab/docker:1"), testenv.Value(mutate.AppendLayers(empty.Image, layer))(t)))
 	shape := fromExample(r, "docker.yaml")

@@ -59,6 +59,13 @@ func (g *Guest) Annotate(key, value string) {
 	testenv.Must(g, lab.Annotate(g.Ctx, g.Client, g.Pod, key, value))
 }
 
+// Resize changes the resources of the pod's container, which are given in JSON.
+func (g *Guest) Resize(resources string) {
+	g.Helper()
+	g.MustKubectl("patch", "pod", g.Pod.Name, "--subresource=resize", "--patch",
+		fmt.Sprintf(`{"spec": {"containers": [{"name": %q, "resources": %s}]}}`, g.Pod.Spec.Containers[0].Name, resources))
+}
+
 // Hibernate asks for a hibernation, and waits until it is complete.
 func (g *Guest) Hibernate() {
 	g.Helper()

@@ -20,6 +20,9 @@ func Annotated(key, value string) func(*corev1.Pod) {
 // Sleepy is a pod edit that lets the guest sleep after one idle second.
 var Sleepy = Annotated(lab.SleepAnnotation, "1s")
 
+// Hasty is a pod edit that shortens the grace period to a second.
+func Hasty(pod *corev1.Pod) { pod.Spec.TerminationGracePeriodSeconds = new(int64(1)) }
+
 // WithImage returns a pod edit that sets the container's image.
 func WithImage(reference string) func(*corev1.Pod) {
 	return func(pod *corev1.Pod) { pod.Spec.Containers[0].Image = reference }

@@ -54,6 +54,14 @@ func (g *Guest) IsReady() bool {
 	})
 }
 
+// Condition returns the pod's condition of that type, or an empty one.
+func (g *Guest) Condition(kind corev1.PodConditionType) corev1.PodCondition {
+	if n := slices.IndexFunc(g.Pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == kind }); n >= 0 {
+		return g.Pod.Status.Conditions[n]
+	}
+	return corev1.PodCondition{}
+}
+
 // Container returns the status of the pod's container, or an empty one if there is none yet.
 func (g *Guest) Container() corev1.ContainerStatus {
 	if len(g.Pod.Status.ContainerStatuses) == 0 {

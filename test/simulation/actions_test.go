@@ -38,15 +38,18 @@ func (h *history) act() {
 		offer(3*weight, h.store.backup != nil, func() { h.harmRegistry("the registry is restored from its backup", h.store.restore) })
 		offer(weight, true, func() { h.harmRegistry("a blob rots in the registry", h.store.rot) })
 	}
-	offer(2+12*count(len(h.cluster.pods) == 0), h.truth().disk != "", h.renewNamespace)
+	offer(2+12*count(len(h.cluster.pods) == 0), h.truth().disk != "" && h.claim == nil, h.renewNamespace)
 	offer(8, len(h.cluster.pods) == 0 && strings.HasPrefix(h.cluster.controller, "CocoonSet/"), h.renewSet)
+	if h.claim != nil {
+		h.offerClaimActions(offer)
+	}
 	for _, p := range h.cluster.pods {
 		status, _ := p.node.status(p.uid)
-		if p.name == forkName {
-			offer(2, !p.deleted, func() { h.edit(p, "is deleted", func() { p.deleted = true }) })
+		if p.name == forkName || p.name == borrowerName {
+			offer(2+10*count(p.name == borrowerName), !p.deleted, func() { h.edit(p, "is deleted", func() { p.deleted = true }) })
 			continue
 		}
-		offer(5, h.forkedAt == "" && h.truth().disk != "" && h.named(forkName) == nil, func() { h.fork(p); h.wait(2 * time.Second) })
+		offer(5, h.forkedAt == "" && h.truth().disk != "" && h.named(forkName) == nil && h.claim == nil, func() { h.fork(p); h.wait(2 * time.Second) })
 		offer(10, status.State == lifecycle.Hibernated && p.hibernated && !p.deleted, func() { h.outliveBackup(p) })
 		offer(6, status.State == lifecycle.Hibernated && p.hibernated, func() { h.edit(p, "is released", func() { p.deleted = true }); h.run(40) })
 		offer(10, !p.deleted, func() { h.edit(p, "is asked to hibernate or wake", func() { p.hibernated = !p.hibernated }) })
@@ -215,8 +218,10 @@ func (h *history) heal() {
 	if rival := h.named(rivalName); rival != nil && !rival.deleted {
 		h.evict(rival)
 	}
-	if fork := h.named(forkName); fork != nil && !fork.deleted {
-		h.edit(fork, "is deleted", func() { fork.deleted = true })
+	for _, name := range []string{forkName, borrowerName} {
+		if p := h.named(name); p != nil && !p.deleted {
+			h.edit(p, "is deleted", func() { p.deleted = true })
+		}
 	}
 	h.settle("every deleted pod is gone", func() bool {
 		return !slices.ContainsFunc(h.cluster.pods, func(p *pod) bool { return p.deleted })
@@ -232,10 +237,13 @@ func (h *history) finish() {
 	replaced := 0
 	reach := func(state lifecycle.State) {
 		h.settle("the pod is "+string(state), func() bool {
-			if p.mustRestore && (h.truth().mayBeBlank() || h.lost(h.truth())) {
+			status, _ := p.node.status(p.uid)
+			if p.mustRestore && (h.truth().mayBeBlank() || h.lost(h.truth()) || status.Reason == lifecycle.VolumeChanged) {
 				h.edit(p, "may start blank", func() { p.mustRestore = false })
 			}
-			status, _ := p.node.status(p.uid)
+			if h.claim != nil {
+				h.giveUpLostVolume(status.Reason)
+			}
 			stuck := status.Reason == lifecycle.StateElsewhere || status.Reason == lifecycle.StateLost || status.Reason == lifecycle.Registry
 			if stuck && h.anyLost() && (p.loss != spec.DeclareLost || status.ID != "") && replaced < 2 {
 				h.saw("lost in the registry")
@@ -277,6 +285,10 @@ func (h *history) finish() {
 		h.discardSavedState(vmName)
 	}
 	h.discardSavedState(forkName) // It is kept if its pod was deleted just as it was saved.
+	if h.claim != nil {
+		h.discardSavedState(borrowerName)
+		h.reclaim()
+	}
 	h.settle("nothing is left", func() bool {
 		h.removeSetAside()
 		return h.describe() == ""

@@ -39,6 +39,9 @@ type pod struct {
 	// namespace is the UID of the one that it was created in.
 	namespace, owner string
 	created          time.Time
+	// growth and lostCopy are those of the claim, as the pod's node sees it.
+	growth   int64
+	lostCopy string
 
 	hibernated, deleted, evicted, mustRestore, archive, sleepy, graceful bool
 }
@@ -55,6 +58,9 @@ func (h *history) create(name string) *pod {
 	p := &pod{
 		uid: fmt.Sprint(name, h.cluster.created), name: name, node: pick(h, h.nodes), namespace: h.cluster.namespace.UID, owner: h.cluster.owner, created: time.Now(),
 		hibernated: h.chance(6), archive: h.chance(20), sleepy: h.chance(3), graceful: h.chance(4), mustRestore: h.chance(3) && !h.truth().mayBeBlank(),
+	}
+	if h.claim != nil {
+		p.growth, p.lostCopy = h.claim.growth, h.claim.lostCopy
 	}
 	h.cluster.pods, h.everyPod[p.uid] = append(h.cluster.pods, p), p
 	h.edit(p, "is created on "+p.node.name, func() {})
@@ -119,6 +125,9 @@ func (h *history) intent(p pod, gone bool) spec.Intent {
 	}
 	if p.name == forkName {
 		in.Spec.Name, in.Spec.From.Parent = forkName, vmName
+	}
+	if h.claim != nil {
+		h.claim.addTo(&in.Spec, p)
 	}
 	switch {
 	case p.evicted, gone && !p.deleted:

@@ -75,6 +75,8 @@ type history struct {
 	cluster cluster
 	store   *store
 	observer
+	// claim is nil unless the pods have one.
+	claim *claim
 	steps int
 	// calm means that the faults have ended.
 	calm bool
@@ -101,6 +103,9 @@ func play(t *testing.T, seed uint64, disks []string, seen *coverage) {
 	h.store, h.observer, h.cluster.Cluster = newStore(), newObserver(), new(clustertest.Cluster)
 	h.cluster.controller = pick(h, []string{"", "StatefulSet/desk", "CocoonSet/desk"})
 	h.openNamespace()
+	if seed%4 == 0 {
+		h.claim = new(claim)
+	}
 	for n, disk := range disks {
 		h.nodes = append(h.nodes, newNode(h, string(rune('a'+n)), disk))
 	}
@@ -282,6 +287,7 @@ func (c *coverage) wantAll(t *testing.T) {
 		"PortLost", "VMExited", "StorageError", "RegistryError", "APIServerError", "HypervisorError", "NetworkError", "moved with its memory",
 		"Forked", "EarlierNamespace", "handed over", "RegistryCopyDamaged", "TagOverruled", "a spare copy went", "lost in the registry", "outlasted its time",
 		"Asleep", "Roused", "called while falling asleep", "called without the cluster",
+		"VolumePushed", "VolumeInUse", "VolumeChanged", "a volume moved", "DiskGrown", "Resizing",
 	} {
 		if c.counts[what] < 10 {
 			t.Errorf("only %d histories came across %s", c.counts[what], what)

@@ -147,6 +147,10 @@ func (i instance) Stop(ctx context.Context) error {
 	return i.daemon.change(ctx, "stops the hypervisor", func() error { return i.guest.Stop(ctx) })
 }
 
+func (i instance) GrowDisk(ctx context.Context, index int, bytes int64) error {
+	return i.daemon.change(ctx, "grows a disk", func() error { return i.Instance.(vm.Grower).GrowDisk(ctx, index, bytes) })
+}
+
 func (i instance) Usage() (vm.Usage, error) { return i.Instance.(vm.Meter).Usage() }
 
 func (i instance) ShareTap(name string) (tap *os.File, err error) {

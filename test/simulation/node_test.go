@@ -107,7 +107,7 @@ func (n *node) start() {
 		Step:   func(what string) error { return d.turn(context.Background(), what, true) },
 	}
 	config := machine.Config{
-		Dir: n.machines(), Driver: func(string) vm.Driver { return driver{n.host, d} }, Boot: bootfiles.Files{Kernel: n.state("kernel"), Initramfs: n.state("kernel")},
+		Dir: n.machines(), DeviceDir: n.state("devices"), Driver: func(string) vm.Driver { return driver{n.host, d} }, Boot: bootfiles.Files{Kernel: n.state("kernel"), Initramfs: n.state("kernel")},
 		Network: fakeNetwork{d}, Taps: d.ports, IdleMilliCPU: 100, Images: d, Node: n.name, Cluster: api{d}, ReviewEvery: reviewEvery, KeepUnclaimed: keepUnclaimed, AddressWarning: time.Minute,
 		Templates: testenv.Value(templates.Open(n.state("templates")))(n), Remote: testenv.Value(snapshot.OpenRemote(registryPrefix, snapshot.Options{Transport: d}))(n),
 		Metrics: counted(), Log: slog.New(traceLog{slog.DiscardHandler, d}),
@@ -118,6 +118,7 @@ func (n *node) start() {
 		config.Budget = diskBytes
 	}
 	d.manager = testenv.Value(machine.Open(config))(n)
+	d.manager.Volumes().Use(noDevices{})
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	running.Go(func() { d.manager.Run(ctx, d, d) })

@@ -3,6 +3,7 @@ package simulation_test
 import (
 	"cmp"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -37,8 +38,9 @@ type observer struct {
 }
 
 type writing struct {
-	truth  *truth
-	memory string
+	truth       *truth
+	memory      string
+	memoryBytes int64
 }
 
 // truth is one namespace's VM.
@@ -67,19 +69,25 @@ func (h *history) truth() *truth { return h.truths[h.cluster.namespace.UID] }
 
 func (h *history) truthOfPod(uid string) *truth { return h.truths[h.everyPod[uid].namespace] }
 
-// truthOf returns nil for a fork.
+// truthOf returns nil for a fork and a borrower.
 func (h *history) truthOf(n *node, id string) *truth {
 	for _, c := range n.copies() {
-		if machineOf(c) == id && c.Pod.Name != forkName {
+		if machineOf(c) == id && c.Pod.Name != forkName && c.Pod.Name != borrowerName {
 			return h.truthOfPod(c.Pod.UID)
 		}
 	}
 	return nil
 }
 
+// read returns the text at the start of a file. One that is missing holds nothing, and an empty volume is blank.
 func read(path string) string {
-	data, _ := os.ReadFile(path) // One that is missing holds nothing.
-	return string(data)
+	f, _ := os.Open(path)
+	defer f.Close()
+	data, _ := io.ReadAll(io.LimitReader(f, 256))
+	if len(data) > 0 && data[0] == 0 {
+		return blank
+	}
+	return strings.TrimRight(string(data), "\x00")
 }
 
 func machineOf(c gc.Copy) string { return filepath.Base(filepath.Dir(c.Dir)) }
@@ -130,9 +138,12 @@ func (h *history) anyLost() bool {
 func (h *history) work(g *guest) {
 	t, path, disk := g.truth, g.spec.Disks[0].Path, fmt.Sprintf("%05d", len(h.written)+1)
 	h.note(g.node.name, "has the guest", short(g.machine), "write", disk, "over", read(path))
-	h.written[disk] = writing{t, read(g.spec.MemoryFile)}
+	h.written[disk] = writing{t, read(g.spec.MemoryFile), g.spec.MemoryBytes}
 	if err := os.WriteFile(path, []byte(disk), 0o600); err != nil {
 		h.violate("a running guest cannot write to its disk: %v", err)
+	}
+	if len(g.spec.Disks) > 1 {
+		h.writeVolume(g, disk)
 	}
 	if t != nil && !h.outcasts[g.machine] {
 		t.disk, t.holder = disk, path
@@ -207,6 +218,7 @@ func neverResumed(memory string) bool { return strings.HasSuffix(memory, " 0\n")
 func (h *history) resumed(g *guest, memory string) {
 	t, disk, first := g.truth, read(g.spec.Disks[0].Path), !g.ran
 	g.ran, g.running = true, true
+	cause := first && h.resumedWithVolume(g, disk, neverResumed(memory))
 	if t == nil {
 		h.forkResumed(g, disk)
 		return
@@ -224,7 +236,7 @@ func (h *history) resumed(g *guest, memory string) {
 		h.violate("promise 3: the guest is rolled back from %s to %s", t.disk, disk)
 	}
 	switch booted := neverResumed(memory); {
-	case first && booted && disk != blank && !h.amnesia[disk]:
+	case first && booted && disk != blank && !h.amnesia[disk] && !cause:
 		h.violate("promise 5: the guest boots anew on %s, and no one had ended its hypervisor", disk)
 	case first && !booted && memory != h.written[disk].memory:
 		h.violate("promise 3: the memory %q resumes over the disk %s, which belongs with %q", memory, disk, h.written[disk].memory)
@@ -241,6 +253,7 @@ func (h *history) resumed(g *guest, memory string) {
 func (h *history) forkResumed(g *guest, disk string) {
 	switch source := h.written[disk].truth; {
 	case source == nil && disk != blank: // The fork has written it.
+	case source == nil && h.claim != nil: // A borrower is no fork, and starts blank.
 	case source != h.truth() && !h.granted[h.cluster.namespace.UID]:
 		h.violate("a fork runs with the disk %s, which is not of its namespace's VM", disk)
 	case disk < h.forkedAt && source == h.truth() && len(h.outcasts) == 0 && disk < source.disk:

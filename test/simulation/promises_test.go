@@ -40,6 +40,9 @@ func (h *history) checkPromises() {
 	for _, t := range h.truths {
 		h.checkCopies(t)
 	}
+	if h.claim != nil {
+		h.checkVolume()
+	}
 }
 
 // checkCopies is the third promise, for files. The last node to have the newest state must have read

@@ -27,6 +27,8 @@ const (
 	CloudHypervisorBinary Part = "cloud-hypervisor"
 	// CloudHypervisorFirmware is the UEFI firmware with which Cloud Hypervisor boots disk images.
 	CloudHypervisorFirmware Part = "firmware"
+	// CSIDriver is the program hostpathplugin of kubernetes-csi/csi-driver-host-path.
+	CSIDriver Part = "csi-driver"
 	// EmulatedHost has a recent kernel, and cgroups and huge pages that a test may change.
 	EmulatedHost Part = "emulated-host"
 	// History is this repository's Git history, from which older releases are built.
@@ -39,11 +41,11 @@ const (
 	QEMUNodes Part = "qemu-nodes"
 	// ReferenceFiles are other projects' specifications and output, which this repository does not hold.
 	ReferenceFiles Part = "reference-files"
-	// Root is the real root user, who can make a Debian system and mount overlays and cgroups.
+	// Root is the real root user, who can make a Debian system mount overlays and cgroups, and set up loop devices.
 	Root Part = "root"
 )
 
-var parts = []Part{CloudHypervisorBinary, CloudHypervisorFirmware, EmulatedHost, History, NewerKubernetes, Operator, QEMUNodes, ReferenceFiles, Root}
+var parts = []Part{CloudHypervisorBinary, CloudHypervisorFirmware, CSIDriver, EmulatedHost, History, NewerKubernetes, Operator, QEMUNodes, ReferenceFiles, Root}
 
 // Require ends the test if something is missing: with a failure under TORPOR_TEST_NO_SKIP, and otherwise with a skip.
 func Require(t testing.TB, missing error) {

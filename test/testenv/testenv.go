@@ -131,10 +131,10 @@ func Debian(t testing.TB) tools.System {
 	return requireSystem(t, Tools(t).Debian)
 }
 
-// Docker returns the Debian system with Docker, which only root can make.
-func Docker(t testing.TB) tools.System {
+// Workload returns one of the Debian systems that tools.Workloads names, which only root can make.
+func Workload(t testing.TB, name string) tools.System {
 	t.Helper()
-	return requireSystem(t, Tools(t).Docker)
+	return requireSystem(t, func() (tools.System, error) { return Tools(t).Workload(name) })
 }
 
 func requireSystem(t testing.TB, find func() (tools.System, error)) tools.System {
