@@ -65,6 +65,25 @@ func TestNetworkPolicies(t *testing.T) {
 	runUpstream(r, images, excusedTests(t), "--label-filter=sig-network", "--focus-file=/netpol/network_policy.go", "--procs=1", "--timeout=6h")
 }
 
+// storageDriver describes the class torpor to Kubernetes' tests of a storage driver.
+const storageDriver = `
+StorageClass: {FromExistingClassName: torpor}
+DriverInfo:
+  Name: torpor.vm
+  SupportedSizeRange: {Min: 64Mi}
+  SupportedMountOption: {noatime: {}}
+  Capabilities: {persistence: true, block: true, fsGroup: true, exec: true, readWriteOncePod: true, controllerExpansion: true, nodeExpansion: true}
+`
+
+// The suite skips what a driver does not claim to do. The manual lists that, and what the filter leaves out.
+func TestStorage(t *testing.T) {
+	r := prepare(t)
+	driver := filepath.Join(t.TempDir(), "driver.yaml")
+	testenv.Must(t, os.WriteFile(driver, []byte(storageDriver), 0o600))
+	runUpstream(r, pushStandIns(r, nil), excusedTests(t), "--label-filter=sig-storage && !Disruptive && !Serial && Feature: isEmpty",
+		"--focus-file=/storage/testsuites/", "--", "--storage.testdriver="+driver)
+}
+
 // prepare lets pods run on the lab's nodes that tolerate no taint, as the upstream ones do not.
 func prepare(t *testing.T) *rig.Rig {
 	if *suite == "" {
@@ -88,16 +107,20 @@ func (r result) name() string {
 }
 
 // runUpstream runs the tests that the filters select, with the images of a KUBE_TEST_REPO_LIST. Only those
-// may fail whose name contains one of excused.
+// may fail whose name contains one of excused. What follows "--" among the filters is for the suite itself.
 func runUpstream(r *rig.Rig, images string, excused []string, filters ...string) (ran, passed int) {
 	t := r.TB
 	report := filepath.Join(*suite, t.Name()+".json")
 	testenv.Must(t, os.RemoveAll(report))
+	var suiteFlags []string
+	if n := slices.Index(filters, "--"); n >= 0 {
+		filters, suiteFlags = filters[:n], filters[n:]
+	}
 	args := append([]string{"--no-color", "--silence-skips", "--timeout=110m", fmt.Sprint("--procs=", *procs), "--json-report=" + report}, filters...)
 	if *focus != "" {
 		args = append(args, "--focus="+*focus)
 	}
-	cmd := exec.CommandContext(t.Context(), filepath.Join(*suite, "ginkgo"), append(args, filepath.Join(*suite, "suite.test"))...)
+	cmd := exec.CommandContext(t.Context(), filepath.Join(*suite, "ginkgo"), slices.Concat(args, []string{filepath.Join(*suite, "suite.test")}, suiteFlags)...)
 	cmd.Env = append(os.Environ(), "KUBE_TEST_REPO_LIST="+images)
 	log := testenv.Value(os.Create(filepath.Join(*suite, t.Name()+".log")))(t)
 	defer log.Close()

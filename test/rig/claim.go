@@ -44,7 +44,7 @@ func (c Claim) Remove() { c.KubectlWait("delete", "pvc", c.Name, "--ignore-not-f
 // Get reads the claim.
 func (c Claim) Get() *corev1.PersistentVolumeClaim {
 	c.Helper()
-	return testenv.Value(c.Client.CoreV1().PersistentVolumeClaims(metav1.NamespaceDefault).Get(c.Ctx, c.Name, metav1.GetOptions{}))(c)
+	return testenv.Value(c.Client.CoreV1().PersistentVolumeClaims(metav1.NamespaceDefault).Get(c.Ctx, c.Name, metav1.GetOptions{}))(c.Rig)
 }
 
 // ProvisionOn does what the scheduler does for a claim's first pod, and returns the name of the volume.
@@ -56,7 +56,7 @@ func (c Claim) ProvisionOn(node string) string {
 // Volume waits until the claim is bound, and returns the name of its PersistentVolume.
 func (c Claim) Volume() string {
 	c.Helper()
-	testenv.Eventually(c, func() error { return Same("the phase of "+c.Name, c.Get().Status.Phase, corev1.ClaimBound) })
+	testenv.Eventually(c.Rig, func() error { return Same("the phase of "+c.Name, c.Get().Status.Phase, corev1.ClaimBound) })
 	return c.Get().Spec.VolumeName
 }
 
@@ -69,7 +69,7 @@ func (c Claim) Expand(size string) {
 // AwaitCapacity waits until the claim's status has the size, and no condition.
 func (c Claim) AwaitCapacity(size string) {
 	c.Helper()
-	testenv.Eventually(c, func() error {
+	testenv.Eventually(c.Rig, func() error {
 		status := c.Get().Status
 		return Same("the capacity and the conditions of "+c.Name, fmt.Sprint(status.Capacity.Storage(), status.Conditions), size+" []")
 	})

@@ -119,7 +119,7 @@ func TestAKeptDiskOfAnotherImageNamesAWayOnThatLosesNothing(t *testing.T) {
 
 	g = r.Create("upgraded", "node-1", rig.Hasty, claim.At("/data"), rig.WithImage(next))
 	g.Await("failed", rig.LabImage)
-	if !strings.Contains(g.Message(), "edit") {
+	if !strings.Contains(g.Message(), "kubectl set image") {
 		t.Errorf("the message gives no way on: %s", g.Message())
 	}
 	setImage := func(image string) { r.MustKubectl("set", "image", "pod/upgraded", "*="+image) }

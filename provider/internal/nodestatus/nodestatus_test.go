@@ -113,7 +113,7 @@ func TestHugePagesAreNotOfferedAsMemoryToo(t *testing.T) {
 	offered := Node{
 		Capacity:      corev1.ResourceList{corev1.ResourceMemory: resource.MustParse("64Gi"), "hugepages-2Mi": resource.MustParse("24Gi")},
 		HugePageBytes: 24 << 30, ReservePercent: 10,
-	}.allocatable()
+	}.Allocatable()
 	if huge := offered["hugepages-2Mi"]; offered.Memory().String() != "36Gi" || huge.String() != "24Gi" {
 		t.Errorf("%s of memory and %s of huge pages are offered", offered.Memory(), &huge)
 	}
