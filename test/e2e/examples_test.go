@@ -1,15 +1,10 @@
 package e2e
 
 import (
-	"compress/gzip"
 	"fmt"
 	"testing"
 
-	"github.com/google/go-containerregistry/pkg/name"
-	"github.com/google/go-containerregistry/pkg/v1/empty"
-	"github.com/google/go-containerregistry/pkg/v1/mutate"
-	"github.com/google/go-containerregistry/pkg/v1/remote"
-	"github.com/google/go-containerregistry/pkg/v1/tarball"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/yaml"
@@ -104,9 +99,7 @@ func TestEachExampleOfSeveralContainersHibernatesSleepsMovesAndForks(t *testing.
 
 func TestDockerRunsUnderSystemdAndSurvivesAMove(t *testing.T) {
 	r := rig.New(t)
-	system := testenv.Workload(t, "docker")
-	layer := testenv.Value(tarball.LayerFromFile(system.Archive(), tarball.WithCompressionLevel(gzip.NoCompression)))(t)
-	testenv.Must(t, remote.Write(name.MustParseReference(rig.Registry+"/lab/docker:1"), testenv.Value(mutate.AppendLayers(empty.Image, layer))(t)))
+	r.PushSystem(rig.Registry+"/lab/docker:1", testenv.Workload(t, "docker"), v1.Config{})
 	shape := fromExample(r, "docker.yaml")
 	g := r.Create("docker", "node-1", shape)
 	g.Await("ready", "")

@@ -4,14 +4,17 @@ import (
 	"archive/tar"
 	"bytes"
 	"cmp"
+	"compress/gzip"
 	"io"
 
 	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/empty"
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 
+	"github.com/torpor/torpor/internal/lab/tools"
 	"github.com/torpor/torpor/test/testenv"
 )
 
@@ -44,5 +47,13 @@ func (r *Rig) PushImage(reference string, config v1.Config, files ...File) {
 	layer := testenv.Value(tarball.LayerFromOpener(func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(archive.Bytes())), nil }))(r)
 	img := testenv.Value(remote.Image(name.MustParseReference(LabImage)))(r)
 	img = testenv.Value(mutate.Config(testenv.Value(mutate.AppendLayers(img, layer))(r), config))(r)
+	testenv.Must(r, remote.Write(testenv.Value(name.ParseReference(reference))(r), img))
+}
+
+// PushSystem pushes a Debian system as an image with the config.
+func (r *Rig) PushSystem(reference string, system tools.System, config v1.Config) {
+	r.Helper()
+	layer := testenv.Value(tarball.LayerFromFile(system.Archive(), tarball.WithCompressionLevel(gzip.NoCompression)))(r)
+	img := testenv.Value(mutate.Config(testenv.Value(mutate.AppendLayers(empty.Image, layer))(r), config))(r)
 	testenv.Must(r, remote.Write(testenv.Value(name.ParseReference(reference))(r), img))
 }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/ownership"
@@ -125,15 +126,15 @@ func (h *history) giveUpLostVolume(reason lifecycle.Reason) {
 func (h *history) reclaim() {
 	h.note("the claim is deleted")
 	h.claim.discarded = true
-	done := make(chan struct{}, len(h.nodes))
+	var done atomic.Bool
 	h.settle("the volume is reclaimed", func() bool {
-		if len(done) > 0 {
+		if done.Load() {
 			return true
 		}
 		for _, n := range h.nodes {
 			go func() {
 				if n.daemon.manager.Volumes().Delete(h.Context(), volumeName) == nil {
-					done <- struct{}{}
+					done.Store(true)
 				}
 			}()
 		}

@@ -1,7 +1,6 @@
 package volumes
 
 import (
-	"compress/gzip"
 	"context"
 	"fmt"
 	"os/exec"
@@ -12,12 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
-	"github.com/google/go-containerregistry/pkg/v1/empty"
-	"github.com/google/go-containerregistry/pkg/v1/mutate"
-	"github.com/google/go-containerregistry/pkg/v1/remote"
-	"github.com/google/go-containerregistry/pkg/v1/tarball"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -47,12 +41,10 @@ exec postgres -D /data/db -h '*' -k /tmp -c shared_buffers=16MB`
 
 // pushPostgres pushes two images that differ in the variable RELEASE, which is their tag.
 func pushPostgres(r *rig.Rig, system tools.System) {
-	layer := testenv.Value(tarball.LayerFromFile(system.Archive(), tarball.WithCompressionLevel(gzip.NoCompression)))(r)
 	for _, tag := range []string{"1", "2"} {
-		img := testenv.Value(mutate.Config(testenv.Value(mutate.AppendLayers(empty.Image, layer))(r), v1.Config{
+		r.PushSystem(postgresImage+":"+tag, system, v1.Config{
 			User: "postgres", StopSignal: "SIGINT", Cmd: []string{"sh", "-c", postgresCommand}, Env: []string{"PATH=/usr/bin:/bin:" + postgresPrograms, "RELEASE=" + tag},
-		}))(r)
-		testenv.Must(r, remote.Write(testenv.Value(name.ParseReference(postgresImage+":"+tag))(r), img))
+		})
 	}
 }
 
