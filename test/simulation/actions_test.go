@@ -242,7 +242,7 @@ func (h *history) finish() {
 				h.edit(p, "may start blank", func() { p.mustRestore = false })
 			}
 			if h.claim != nil {
-				h.giveUpLostVolume(status.Reason)
+				h.giveUpLostVolume(status)
 			}
 			stuck := status.Reason == lifecycle.StateElsewhere || status.Reason == lifecycle.StateLost || status.Reason == lifecycle.Registry
 			if stuck && h.anyLost() && (p.loss != spec.DeclareLost || status.ID != "") && replaced < 2 {
@@ -295,11 +295,15 @@ func (h *history) finish() {
 	})
 }
 
-// removeSetAside does what `torpor vm rm --force` does to each VM that has lost its name.
+// removeSetAside does what `torpor vm rm --force` does to each VM that has lost its name, and `torpor snapshot rm --force` to such a volume.
 func (h *history) removeSetAside() {
 	for _, n := range h.nodes {
 		for _, c := range n.copies() {
-			if id := machineOf(c); strings.Contains(c.Name, "__lost-") && !h.removed[id] {
+			switch id := machineOf(c); {
+			case !strings.Contains(c.Name, "__lost-") || h.removed[id]:
+			case strings.HasPrefix(c.Name, volumeName):
+				h.removed[id] = c.Discard(h.Context(), func() error { return nil }) == nil
+			default:
 				h.removed[id] = true
 				go func() { _, _ = n.daemon.manager.Remove(h.Context(), id, true) }() // What is left shows a failure.
 			}

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/volumes"
@@ -115,9 +116,10 @@ func (h *history) checkVolume() {
 }
 
 // giveUpLostVolume annotates the claim if harm to the registry has taken the volume's last copy, and a pod waits for that.
-func (h *history) giveUpLostVolume(reason lifecycle.Reason) {
+func (h *history) giveUpLostVolume(status machine.Status) {
 	entry := testenv.Value(ownership.ReadVolume(h.Context(), h.cluster, spec.StoredName(volumeName)))(h)
-	if waits := reason == lifecycle.StateElsewhere || reason == lifecycle.Registry; waits && h.lost(&h.claim.truth) && entry.Machine != h.claim.lostCopy {
+	waits := (status.Reason == lifecycle.StateElsewhere || status.Reason == lifecycle.Registry) && strings.Contains(status.Message, "the claim home")
+	if lost := h.lost(&h.claim.truth) || h.store.harmed && h.claim.disk == ""; waits && lost && entry.Machine != h.claim.lostCopy {
 		h.editClaim("is declared lost", func() { h.claim.lostCopy, h.claim.discarded = entry.Machine, true })
 	}
 }

@@ -114,6 +114,8 @@ func TestTheVolumeOfALostNodeGoesBackOnlyWhenItsClaimSaysSo(t *testing.T) {
 	heir.Hibernate()
 	r.Run("torpor-lab", "node", "start", "node-2")
 	r.AwaitOnNode2(claim.Volume()+"__volume__lost-", "snapshot", "ls")
+	lost := regexp.MustCompile(claim.Volume() + `__volume__lost-\w+`).FindString(testenv.Value(r.OnNode2("snapshot", "ls"))(t))
+	r.AwaitOnNode2("removed", "snapshot", "rm", "--force", lost)
 	testenv.Must(t, os.Remove(r.VolumeFile("node-1", claim.Volume())))
 	heir.Wake()
 	heir.Await("ready", "")
