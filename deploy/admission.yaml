@@ -224,13 +224,16 @@ spec:
     - name: reclaimed
       expression: variables.was.status.?phase.orValue('') == 'Released' && variables.was.spec.persistentVolumeReclaimPolicy == 'Delete'
   validations:
-    - expression: "[variables.was, variables.is].all(v, v == null || v.spec.?csi.orValue({}) == {'driver': 'torpor.vm', 'volumeHandle': v.metadata.name})"
+    - expression: >-
+        [variables.was, variables.is].all(v, v == null || has(v.spec.csi) && v.spec.csi.driver == 'torpor.vm' && v.spec.csi.volumeHandle == v.metadata.name)
       reason: Forbidden
       message: that is not a volume of Torpor's own
-    # The name keeps a node from binding another claim to the state of a volume that is gone.
+    # The name keeps a node from binding another claim to the state of a volume that is gone. A further field of the
+    # source could name a Secret, which the node of the claim's pod may then read.
     - expression: >-
         request.operation != 'CREATE' ||
-        variables.is.metadata.name == 'pvc-' + variables.is.spec.?claimRef.?uid.orValue('') && !has(variables.is.metadata.ownerReferences)
+        variables.is.metadata.name == 'pvc-' + variables.is.spec.?claimRef.?uid.orValue('') &&
+        size(variables.is.spec.csi) == 2 && !has(variables.is.metadata.ownerReferences)
       reason: Forbidden
       message: a node may make a volume only for one claim, and under that claim's UID
     - expression: request.operation != 'DELETE' || variables.reclaimed

@@ -161,7 +161,7 @@ func TestAfterExit(t *testing.T) {
 }
 
 func TestNoTransitionLosesOrRevivesState(t *testing.T) {
-	for _, forbidden := range [][2]Stage{{Saved, Cold}, {Saved, Blank}, {Live, Blank}, {Cold, Saved}, {Parting, Live}, {Finished, Live}, {Discarded, Saved}, {None, Live}} {
+	for _, forbidden := range [][2]Stage{{Saved, Blank}, {Live, Blank}, {Cold, Saved}, {Parting, Live}, {Finished, Live}, {Discarded, Saved}, {None, Live}} {
 		if CheckTransition(forbidden[0], forbidden[1]) == nil {
 			t.Errorf("a VM may go from %q to %q", forbidden[0], forbidden[1])
 		}

@@ -26,7 +26,8 @@ func TestNATThatCannotBeTurnedOffStopsTheStart(t *testing.T) {
 		return exec.CommandContext(t.Context(), "nft", "list", "table", "ip", "torpor-owned0").Run()
 	})
 
-	s := &daemon{Settings: &config.Settings{Bridge: "owned0", StateDir: t.TempDir()}, tasks: new(errgroup.Group), log: slog.New(slog.DiscardHandler)}
+	s := &daemon{Settings: config.New(), tasks: new(errgroup.Group), log: slog.New(slog.DiscardHandler)}
+	s.Bridge, s.StateDir = "owned0", t.TempDir()
 	_, err := s.openNetworks(t.Context(), netip.MustParsePrefix("10.213.9.0/24"))
 	testenv.Refused(t, err, "--nat", "operation not permitted")
 

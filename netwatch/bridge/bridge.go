@@ -14,6 +14,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"github.com/torpor/torpor/netwatch/internal/nft"
 	"github.com/torpor/torpor/netwatch/internal/sysctl"
 )
 
@@ -39,7 +40,7 @@ func Open(name string, gateway netip.Prefix) (*Bridge, error) {
 		return nil, err
 	}
 	address := &netlink.Addr{IPNet: &net.IPNet{IP: gateway.Addr().AsSlice(), Mask: net.CIDRMask(gateway.Bits(), 32)}}
-	if err := errors.Join(netlink.AddrReplace(link, address), netlink.LinkSetUp(link)); err != nil {
+	if err := errors.Join(netlink.LinkSetGroup(link, nft.GuestsGroup), netlink.AddrReplace(link, address), netlink.LinkSetUp(link)); err != nil {
 		return nil, fmt.Errorf("set up bridge %s: %w", name, err)
 	}
 	// If listing fails, old addresses are removed at the next start.

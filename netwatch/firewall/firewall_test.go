@@ -193,6 +193,22 @@ func TestAGuestReachesOnlyWhatIsOpenAndTheHostRoutesOnlyForGuests(t *testing.T) 
 	}
 }
 
+func TestTheRulesThatAnotherBridgeHasLeftCutOffNoGuest(t *testing.T) {
+	testenv.Tools(t)
+	testenv.Must(t, sysctl.Set("ip_forward", "0"))
+	openBridge(t, "earlier", "10.11.0.1/24")
+	openBridge(t, "present", "10.12.0.1/24")
+	guest, office, backend := attach(t, 12, "present"), attach(t, 13, ""), attach(t, 14, "")
+	for _, name := range []string{"earlier", "present"} {
+		f := New(Config{Name: name, Bridge: name})
+		testenv.Must(t, f.Ensure())
+		t.Cleanup(func() { testenv.Must(t, errors.Join(f.table.Discard(), f.copyRoutingRules(nil))) })
+	}
+	guest.want(true, "10.13.0.2:80", office, 80)
+	office.want(true, "10.12.0.2:80", guest, 80)
+	office.want(false, "10.14.0.2:80", backend, 80)
+}
+
 func TestTheLinkLocalNetworkIsClosedByDefault(t *testing.T) {
 	testenv.Tools(t)
 	openBridge(t, "plain", "10.7.0.1/24")

@@ -86,7 +86,7 @@ func (f *Firewall) addRules(table *nft.Owned, in inputs) {
 	fromGuests("guests-onward", "onward")
 	forward := chain("forward", nftables.ChainHookForward)
 	forward(jump("guests-onward"))
-	f.limitRouting(forward, in.uplinks)
+	limitRouting(forward, in.uplinks)
 
 	// What the node fetches for a pod must not reach a guest through a Service. kube-proxy adds higher bits to the mark.
 	isFetch := nft.Part{
@@ -98,8 +98,9 @@ func (f *Firewall) addRules(table *nft.Owned, in inputs) {
 }
 
 // limitRouting adds the rules by which the uplinks forward only for guests.
-func (f *Firewall) limitRouting(add func(...nft.Part), uplinks []uplink) {
-	add(nft.LeavesOn(f.Bridge), accept)
+func limitRouting(add func(...nft.Part), uplinks []uplink) {
+	add(nft.FromGuests, accept)
+	add(nft.ToGuests, accept)
 	// A NodePort may lead to a pod on another node.
 	add(nft.Redirected(), accept)
 	for _, link := range uplinks {
@@ -122,6 +123,6 @@ func (f *Firewall) copyRoutingRules(uplinks []uplink) error {
 		chain := conn.AddChain(&nftables.Chain{
 			Table: conn.AddTable(table), Name: "forward", Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookForward, Priority: nftables.ChainPriorityRef(priority),
 		})
-		f.limitRouting(func(parts ...nft.Part) { nft.AddRule(conn, chain, parts...) }, uplinks)
+		limitRouting(func(parts ...nft.Part) { nft.AddRule(conn, chain, parts...) }, uplinks)
 	})
 }

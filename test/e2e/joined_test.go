@@ -46,7 +46,13 @@ func (l *lan) build() (unchanged func()) {
 	address := testenv.Value(netlink.ParseAddr("10.204.0.1/24"))(l)
 	route := &netlink.Route{Dst: testenv.Value(netlink.ParseIPNet("10.204.0.0/24"))(l), Gw: net.ParseIP("10.200.0.12")}
 	testenv.Must(l, errors.Join(l.links.LinkAdd(port), l.links.AddrAdd(bridge, address), l.links.LinkSetUp(bridge), netlink.RouteAdd(route)))
+	// Whoever owns a bridge also routes for it.
+	forward := func(setting string) {
+		l.Run("nsenter", "--net="+l.space, "sh", "-c", "echo "+setting+" >/proc/sys/net/ipv4/ip_forward")
+	}
+	forward("1")
 	l.Cleanup(func() {
+		forward("0")
 		testenv.Must(l, errors.Join(netlink.RouteDel(route), l.links.LinkDel(port), l.links.LinkDel(bridge)))
 	})
 	return func() {

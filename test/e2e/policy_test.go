@@ -88,7 +88,9 @@ func TestSleepEndsForAServiceAndNotForADeniedPacket(t *testing.T) {
 	applyPolicy(r, "sleeper", fmt.Sprintf(only, "{port: 80}, {port: 9}"))
 	applyService(r, "sleeper")
 	quick := r.WithSpec("terminationGracePeriodSeconds: 1")
-	g, caller := r.Create("sleeper", "node-2", quick, rig.Labelled("app", "sleeper")), r.Create("caller", "node-2", quick)
+	// The node follows the connections only of a guest that may sleep.
+	g := r.Create("sleeper", "node-2", quick, rig.Labelled("app", "sleeper"), rig.Annotated(lab.SleepAnnotation, "1h"))
+	caller := r.Create("caller", "node-2", quick)
 	token := g.Page()
 	caller.Await("ready", "")
 	caller.AwaitSh("timeout 5 wget -qO- sleeper:81", token)

@@ -69,7 +69,7 @@ func TestAMisspeltVariableIsPointedOut(t *testing.T) {
 func TestTheExampleEnvironmentFileWorksWithEveryLineOn(t *testing.T) {
 	text := regexp.MustCompile(`(?m)^#(\w)`).ReplaceAllString(string(testenv.Value(os.ReadFile("../../../deploy/torpor.env"))(t)), "$1")
 	s := testenv.Value(parse(t, nil, "--env-file="+saved(t, text), "--snapshot-key-file="))(t)
-	if s.Node.Name != "host-7" || s.Remote == nil || len(UnknownVariables()) > 0 {
+	if len(s.MetricsReaders) != 1 || s.Remote == nil || len(UnknownVariables()) > 0 {
 		t.Errorf("%+v, and unknown: %q", s, UnknownVariables())
 	}
 }

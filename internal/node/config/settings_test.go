@@ -46,10 +46,11 @@ func TestABadValueIsNamed(t *testing.T) {
 		"snapshot-budget": "100m", "snapshot-key-file": "config.go", "registry-ca": "config.go",
 		"snapshot-transfer-concurrency": "0", "networks": "lan", "default-network": "absent", "cgroup-parent": "../up", "orphan-policy": "adopt",
 		"eviction-toleration-seconds": "-1", "keep-unclaimed": "30d", "review-every": "0s", "lease-namespace": "a.b",
+		"metrics-readers": "prometheus", "open-destinations": "10.0.0.1:http",
 		"registry-layout": "flat", "idle-cpu": "0", "env-file": "absent", "pprof-addr": "6060", "backend": "firecracker", "qemu-stands-in": "maybe", "default-cpus": "1.5", "default-memory": "512", "default-disk": "9Ti",
 	}
 	// Any text may be one of these, until it is used.
-	for _, flag := range []string{"provider-id", "kubeconfig", "state-dir", "qemu", "cloud-hypervisor", "cgroup", "cocoon-root-dir", "leases-path", "cocoon-net-control-socket", "clone-dirs"} {
+	for _, flag := range []string{"provider-id", "kubeconfig", "state-dir", "qemu", "cloud-hypervisor", "cgroup", "cocoon-root-dir", "leases-path", "cocoon-net-control-socket", "clone-dirs", "kubelet-dir"} {
 		bad[flag] = ""
 	}
 	for _, one := range new(Settings).table() {

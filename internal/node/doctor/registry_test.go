@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"encoding/base64"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -18,7 +19,9 @@ func wantFindings(t *testing.T, hosted *testenv.Hosted, layout snapshot.Layout, 
 	d := &doctor{scratch: t.TempDir(), Settings: config.New(), onFinding: func(Finding) {}}
 	t.Setenv("DOCKER_CONFIG", d.scratch)
 	testenv.Must(t, os.WriteFile(filepath.Join(d.scratch, "config.json"), hosted.DockerConfig(), 0o600))
-	d.Remote = testenv.Value(snapshot.OpenRemote(hosted.Address+"/project/team/vms", snapshot.Options{Layout: layout}))(t)
+	d.KeyFile = filepath.Join(d.scratch, "keys")
+	testenv.Must(t, os.WriteFile(d.KeyFile, []byte(base64.StdEncoding.EncodeToString(make([]byte, 32))), 0o600))
+	d.Remote = testenv.Value(snapshot.OpenRemote(hosted.Address+"/project/team/vms", snapshot.Options{Layout: layout, Keys: d.Keys}))(t)
 	d.checkRegistry(t.Context())
 	found := map[string]Finding{}
 	for _, f := range d.findings {

@@ -120,6 +120,16 @@ func LeavesOn(link string) Part {
 	return Equals(&expr.Meta{Key: expr.MetaKeyOIFNAME, Register: 1}, []byte(link+"\x00"))
 }
 
+// GuestsGroup is the device group of every node's own bridge, by which the rules of one node know the guests of another
+// on the same host, and those of a bridge that had another name.
+const GuestsGroup = 0x746f7270
+
+// FromGuests matches packets that have come in through a link in GuestsGroup, and ToGuests those that go out through one.
+var (
+	FromGuests = Equals(&expr.Meta{Key: expr.MetaKeyIIFGROUP, Register: 1}, binary.NativeEndian.AppendUint32(nil, GuestsGroup))
+	ToGuests   = Equals(&expr.Meta{Key: expr.MetaKeyOIFGROUP, Register: 1}, binary.NativeEndian.AppendUint32(nil, GuestsGroup))
+)
+
 // Verdict ends a rule.
 func Verdict(kind expr.VerdictKind) Part { return Part{&expr.Verdict{Kind: kind}} }
 

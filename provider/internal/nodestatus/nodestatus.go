@@ -8,6 +8,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"maps"
 	"net/netip"
 	"runtime"
 	"sync"
@@ -181,7 +182,8 @@ func (r *Reporter) nodeObject(readySince metav1.Time) *corev1.Node {
 
 // Allocatable returns the capacity less the reserve. Sizes are rounded down to whole KiB.
 func (n Node) Allocatable() corev1.ResourceList {
-	offered := n.Capacity.DeepCopy()
+	offered := corev1.ResourceList{}
+	maps.Copy(offered, n.Capacity)
 	percent := int64(100 - n.ReservePercent)
 	offered[corev1.ResourceCPU] = *resource.NewMilliQuantity(n.Capacity.Cpu().MilliValue()*percent/100, resource.DecimalSI)
 	for name, bytes := range map[corev1.ResourceName]int64{

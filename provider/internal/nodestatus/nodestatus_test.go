@@ -27,7 +27,7 @@ import (
 
 func newReporter(client *fake.Clientset) *Reporter {
 	backends := hypervisor.Set{Default: "fake", Drivers: map[string]vm.Driver{"fake": vmtest.NewFake()}}
-	return New(Config{Client: client, Node: Node{Name: "n", Capacity: corev1.ResourceList{}}, Backends: backends, Log: slog.New(slog.DiscardHandler)})
+	return New(Config{Client: client, Editor: client, VolumesInUse: func() []corev1.UniqueVolumeName { return nil }, Node: Node{Name: "n", Capacity: corev1.ResourceList{}}, Backends: backends, Log: slog.New(slog.DiscardHandler)})
 }
 
 func TestPressureShowsAtOnceAndClearsOnlyAfterFiveQuietMinutes(t *testing.T) {

@@ -133,7 +133,7 @@ func TestARefusalNamesItsCause(t *testing.T) {
 		container("ports: [{containerPort: 1, hostPort: 1, hostIP: 127.0.0.1}]"):         `the hostIP "127.0.0.1"`,
 		container(`livenessProbe: {httpGet: {host: "a b/c", port: 80}}`):                 "do not make a valid URL",
 		volume("hostPath: {path: /}"):                                                 "hostPath in the volume v",
-		volume("persistentVolumeClaim: {claimName: c}"):                               "persistentVolumeClaim in the volume v",
+		volume("nfs: {server: s, path: /}"):                                           "nfs in the volume v",
 		volume("projected: {sources: [{}]}"):                                          "the unknown source in the volume v",
 		volume("emptyDir: {medium: HugePages-1Gi}"):                                   "HugePages",
 		"spec: {securityContext: {seccompProfile: {type: Localhost}}}":                "a Localhost seccompProfile",

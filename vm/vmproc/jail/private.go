@@ -57,8 +57,13 @@ func (p *privateFile) serve(file *os.File) {
 			listener.Answer(seccomp.Response{ID: call.ID, Flags: unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE})
 			continue
 		}
-		if fd, err := listener.Give(call.ID, p.readOnly.Fd()); err == nil {
-			listener.Answer(seccomp.Response{ID: call.ID, Value: fd})
+		// Control keeps the descriptor from being closed, and its number from being reused, while it is passed.
+		if conn, err := p.readOnly.SyscallConn(); err == nil {
+			_ = conn.Control(func(ours uintptr) { // It fails if the start has been given up.
+				if fd, err := listener.Give(call.ID, ours); err == nil {
+					listener.Answer(seccomp.Response{ID: call.ID, Value: fd})
+				}
+			})
 		}
 		return
 	}
