@@ -4,6 +4,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"testing"
 
 	"github.com/torpor/torpor/test/testenv"
@@ -32,7 +33,7 @@ func TestAVolumeIsEmptyOnlyIfEveryByteIsZero(t *testing.T) {
 		"written zeros":                 {0, make([]byte, size), true},
 		"a first byte":                  {0, []byte{1}, false},
 		"a last byte":                   {size - 1, []byte{1}, false},
-		"formatting that was cut short": {0, append(formatting[:len(formatting):len(formatting)], "half a file system"...), true},
+		"formatting that was cut short": {0, append(slices.Clip(formatting), "half a file system"...), true},
 		"its mark elsewhere":            {512, formatting, false},
 	} {
 		if empty := testenv.Value(IsEmpty(t.Context(), create(t, c.offset, c.data)))(t); empty != c.empty {

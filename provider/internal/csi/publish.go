@@ -149,10 +149,10 @@ func (p *Plugins) awaitAttachment(ctx context.Context, source *corev1.CSIPersist
 	err = attachmentPoll.Until(ctx, func() (bool, error) {
 		found, err := p.Client.StorageV1().VolumeAttachments().Get(ctx, name, metav1.GetOptions{})
 		switch {
-		case err != nil && !apierrors.IsNotFound(err) && !apierrors.IsForbidden(err):
-			return false, err
-		case err != nil: // A node may not even ask for an attachment that does not exist.
+		case apierrors.IsNotFound(err), apierrors.IsForbidden(err): // A node may not even ask for an attachment that does not exist.
 			return false, nil
+		case err != nil:
+			return false, err
 		case found.Status.AttachError != nil:
 			problem = errors.New(found.Status.AttachError.Message)
 		}

@@ -89,7 +89,7 @@ func checkProvisionable(o controller.ProvisionOptions) error {
 }
 
 func (p provisioner) Delete(ctx context.Context, volume *corev1.PersistentVolume) error {
-	if _, err := deviceOf(volume); err != nil || !isOwn(volume) {
+	if !isOwn(volume) || volume.Spec.CSI.VolumeHandle != volume.Name || len(volume.Name) > spec.MaxVolumeName {
 		return nil // No VM can have had it.
 	}
 	err := p.Config.Delete(ctx, volume.Name)
