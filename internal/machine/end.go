@@ -18,7 +18,7 @@ import (
 // stop ends a hypervisor whose guest is saved, finished, discarded or broken.
 func (w *worker) stop(ctx context.Context, _ spec.Intent) error {
 	if stage := w.record().Stage; stage != lifecycle.Saved && stage != lifecycle.Parting {
-		w.flush(ctx, guest.Flush{Final: true})
+		w.flushVolumes(ctx, guest.Flush{Final: true})
 	}
 	w.stopMonitor()
 	if err := w.run.instance.Stop(ctx); err != nil {

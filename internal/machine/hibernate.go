@@ -32,7 +32,7 @@ func (w *worker) save(ctx context.Context, in spec.Intent) error {
 	}
 	// If the save fails, the guest's next monitor gets no extra time to hear from it.
 	w.run.phase = w.run.phase.afterSettling()
-	w.flush(ctx, guest.Flush{})
+	w.flushVolumes(ctx, guest.Flush{})
 	w.stopMonitor()
 
 	began, stage := time.Now(), lifecycle.Saved

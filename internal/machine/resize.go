@@ -55,7 +55,9 @@ func describeSize(s spec.Size) string {
 func (v *view) resizeFacts(pod *claimant) (f lifecycle.ResizeFacts) {
 	r := v.record
 	if since := r.Machine.Memory.Rebooting; r.Stage == lifecycle.Live && !since.IsZero() {
-		return lifecycle.ResizeFacts{Rebooting: true, RebootOverdue: time.Since(since) > pod.Spec.Grace+afterGrace}
+		// A guest that was saved meanwhile gets its whole grace period again.
+		waited := min(time.Since(since), time.Since(r.Launched))
+		return lifecycle.ResizeFacts{Rebooting: true, RebootOverdue: waited > pod.Spec.Grace+afterGrace}
 	}
 	if pod.Want != lifecycle.Run || pod.Pod != r.Pod || !r.Active() {
 		return f
@@ -185,8 +187,9 @@ func (w *worker) beginReboot(_ context.Context, in spec.Intent) error {
 }
 
 // reboot leaves the hypervisor to the step Stop, and the new size to Boot.
-func (w *worker) reboot(_ context.Context, in spec.Intent) error {
+func (w *worker) reboot(ctx context.Context, in spec.Intent) error {
 	r := w.run.monitor.Status().Apply(w.record())
+	w.flush(ctx, guest.Flush{})
 	if r.Machine.FullOS() {
 		monitor.FlushConsole(w.dir(), r)
 	}

@@ -9,9 +9,12 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/events"
+	"github.com/torpor/torpor/internal/machine/monitor"
 	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/vm"
 )
 
 // maxSaves is how many guests SaveAll saves at once.
@@ -64,11 +67,25 @@ func (m *Manager) SaveAll(ctx context.Context) (saved int, err error) {
 
 // pauseForShutdown ignores failures, since the save meets them again.
 func (w *worker) pauseForShutdown(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, lifecycle.QueryTimeout)
-	defer cancel()
-	if err := w.findInstance(ctx); err == nil && w.run.instance != nil {
-		_ = w.run.instance.Pause(ctx)
+	query := func(ask func(context.Context) error) error {
+		ctx, cancel := context.WithTimeout(ctx, lifecycle.QueryTimeout)
+		defer cancel()
+		return ask(ctx)
 	}
+	if err := query(w.findInstance); err != nil || w.run.instance == nil {
+		return
+	}
+	var now vm.State
+	if r := w.record(); len(r.Machine.Disks) > 0 && r.Machine.HasAgent() {
+		_ = query(func(ctx context.Context) (err error) {
+			now, err = w.run.instance.State(ctx)
+			return err
+		})
+	}
+	if now == vm.Running {
+		monitor.FlushUnattended(ctx, w.run.instance, w.record().Pod.UID, guest.Flush{})
+	}
+	_ = query(w.run.instance.Pause)
 }
 
 // saveForShutdown may be repeated. It does nothing for a VM whose hypervisor has ended.

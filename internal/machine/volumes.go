@@ -10,6 +10,7 @@ import (
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/gc"
+	"github.com/torpor/torpor/internal/machine/monitor"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/internal/machine/volumes"
@@ -24,7 +25,7 @@ func (v *view) volumeFacts(pod *claimant) (f lifecycle.VolumeFacts) {
 		f.VolumesHeld = f.VolumesHeld || s.Held
 		f.VolumesUnpushed = f.VolumesUnpushed || awaits(pod.Intent, s)
 	}
-	// A replacement pod on this node needs no push, and must not wait behind one.
+	// A replacement pod on this node waits for the push itself, but only for one attempt.
 	if r.Stage == lifecycle.Discarded && len(v.pods) > 1 {
 		f.VolumesUnpushed = false
 	}
@@ -164,10 +165,23 @@ func (w *worker) makeRoom() error {
 	return gc.EraseFiles(w.store)
 }
 
-// flush has a running guest write its caches to its volumes, so that whoever gets them next finds all of that.
+// flushVolumes is flush for a guest that has volumes, so that whoever gets them next finds all that it has written.
+func (w *worker) flushVolumes(ctx context.Context, how guest.Flush) {
+	if len(w.record().Machine.Disks) > 0 {
+		w.flush(ctx, how)
+	}
+}
+
+// flush has a running guest write its caches to its disks. The guest's monitor may be gone afterwards.
 func (w *worker) flush(ctx context.Context, how guest.Flush) {
-	if w.run.monitor != nil && w.seen.presence == lifecycle.Running && len(w.record().Machine.Disks) > 0 {
+	switch r := w.record(); {
+	case w.seen.presence != lifecycle.Running:
+	case w.run.monitor != nil && w.run.monitor.AgentConnected():
 		w.run.monitor.Flush(ctx, how)
+	case r.Machine.HasAgent() && w.history.launch == (launch{}):
+		// The guest is not just starting, so its agent is there although this daemon has not heard it yet.
+		w.stopMonitor()
+		monitor.FlushUnattended(ctx, w.run.instance, r.Pod.UID, how)
 	}
 }
 

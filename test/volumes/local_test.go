@@ -115,4 +115,18 @@ func TestADeviceHasOneWriterAndNoMemoryResumesOverAnothersWrites(t *testing.T) {
 		t.Error("the memory has resumed")
 	}
 	g.WantSh("cat /data/note", "first\nhost")
+	g.Remove()
+
+	// The writer of another node waits until the last reader has gone.
+	readers := []*rig.Guest{r.Create("one", "node-1", rig.Hasty, claim.At("/data"), readOnly), r.Create("two", "node-1", rig.Hasty, claim.At("/data"), readOnly)}
+	for _, reader := range readers {
+		reader.Await("ready", "")
+	}
+	writer := r.Create("last", "node-2", rig.Hasty, claim.At("/data"))
+	for _, reader := range readers {
+		writer.Await("creating", "on the node node-1 has it")
+		reader.WantSh("cat /data/note", "first\nhost")
+		reader.Remove()
+	}
+	writer.Await("ready", "")
 }

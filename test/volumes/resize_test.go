@@ -1,6 +1,7 @@
 package volumes
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -45,11 +46,13 @@ func TestAResizeIsLiveOrPendingUntilTheNextBoot(t *testing.T) {
 	g.Hibernate()
 	g.Wake()
 	g.WantPage(token)
+	g.WantSh("cat /sys/fs/cgroup/memory.max", fmt.Sprint(256*rig.MiB))
 
 	r.Run("torpor-lab", "kill-vm", "default/patient")
 	awaitResources(g, "900m", "512Mi")
 	g.Await("ready", "")
 	g.WantSh("cat /note; "+memoryOver400, "kept\n1")
+	g.AwaitSh("cat /sys/fs/cgroup/memory.max", fmt.Sprint(512*rig.MiB))
 }
 
 func TestAResizePolicyBootsTheVMAgainWithItsDisks(t *testing.T) {
@@ -129,4 +132,26 @@ func TestAKeptDiskOfAnotherImageNamesAWayOnThatLosesNothing(t *testing.T) {
 	setImage(next)
 	g.Until("upgraded", func() bool { return g.Container().RestartCount == 1 && g.IsReady() })
 	g.WantSh("cat /data/note /release", "claim\n2")
+}
+
+// A first pod makes each file system, through the raw device.
+func TestXFSAndBtrfsAreMountedAndGrow(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t)
+	const image = rig.Registry + "/lab/mkfs:1"
+	r.PushSystem(image, testenv.Workload(t, "postgres"), v1.Config{Env: []string{"PATH=/usr/sbin:/usr/bin"}})
+	xfs, btrfs := r.CreateClaim("xfs", "320Mi", "volumeMode: Block"), r.CreateClaim("btrfs", "320Mi", "volumeMode: Block")
+	maker := r.Create("maker", "node-1", rig.WithImage(image), xfs.DeviceAt("/dev/one"), btrfs.DeviceAt("/dev/two"),
+		rig.Script("mkfs.xfs /dev/one && mkfs.btrfs /dev/two"), r.WithSpec("restartPolicy: Never"))
+	maker.Until("completed", func() bool { return maker.Pod.Status.Phase == corev1.PodSucceeded })
+
+	g := r.Create("mounter", "node-1", rig.Hasty, xfs.At("/xfs"), btrfs.At("/btrfs"))
+	g.Await("ready", "")
+	const sizes = `df -Tm /xfs /btrfs | awk 'NR > 1 {print $2, ($3 > 900)}'`
+	g.WantSh(sizes, "xfs 0\nbtrfs 0")
+	for _, claim := range []rig.Claim{xfs, btrfs} {
+		claim.Expand("1Gi")
+		claim.AwaitCapacity("1Gi")
+	}
+	g.WantSh(sizes, "xfs 1\nbtrfs 1")
 }

@@ -2,6 +2,7 @@ package volumes
 
 import (
 	"bytes"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -11,11 +12,14 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/test/testenv"
 )
 
 func onNode(node string) func(*corev1.Pod) { return func(pod *corev1.Pod) { pod.Spec.NodeName = node } }
+
+func readOnly(pod *corev1.Pod) { pod.Spec.Volumes[0].PersistentVolumeClaim.ReadOnly = true }
 
 func TestAPodWaitsForAClaimThatCannotBeUsedAndSaysWhy(t *testing.T) {
 	r := rig.New(t)
@@ -80,7 +84,6 @@ func TestARetainedVolumeIsEncryptedOutlivesItsClaimAndIsReadByMany(t *testing.T)
 	r.KubectlWait("wait", "--for=jsonpath={.status.phase}=Released", "pv/"+volume)
 	r.MustKubectl("patch", "pv", volume, "--patch", `{"spec": {"claimRef": null}}`)
 	again := r.CreateClaim("again", "32Mi", "volumeName: "+volume)
-	readOnly := func(pod *corev1.Pod) { pod.Spec.Volumes[0].PersistentVolumeClaim.ReadOnly = true }
 	for _, reader := range []*rig.Guest{
 		r.Create("reader-1", "node-2", rig.Hasty, again.At("/data"), readOnly), r.Create("reader-2", "node-2", rig.Hasty, again.At("/data"), readOnly),
 	} {
@@ -120,4 +123,31 @@ func TestTheVolumeOfALostNodeGoesBackOnlyWhenItsClaimSaysSo(t *testing.T) {
 	heir.Wake()
 	heir.Await("ready", "")
 	heir.WantSh("cat /data/note", "inherited")
+}
+
+func TestWhatAGuestHasNotSyncedReachesTheRegistryAndTheNextPod(t *testing.T) {
+	r := rig.New(t)
+	claim := r.CreateClaim("handed", "32Mi")
+	// Nothing but a flush writes this guest's caches out.
+	create := func(name string) *rig.Guest {
+		return r.Create(name, "node-2", rig.Hasty, claim.At("/data"), rig.Script("sysctl vm.dirty_writeback_centisecs=0"+rig.ThenServe))
+	}
+	g := create("hand-0")
+	g.Await("ready", "")
+	for n, whileTheDaemonIsDown := range []func(){
+		func() {},
+		func() { testenv.Value(r.OnNode2("save-guests"))(t) },
+	} {
+		g.Sh(fmt.Sprintf("echo %d >/data/note", n))
+		next := create(fmt.Sprint("hand-", n+1))
+		next.Await("creating", "has it")
+		r.Run("torpor-lab", "node", "stop", "node-2")
+		whileTheDaemonIsDown()
+		g.Annotate(lab.HibernateAnnotation, "true")
+		r.Run("torpor-lab", "node", "start", "node-2")
+		next.Await("ready", "")
+		next.WantSh("cat /data/note", fmt.Sprint(n))
+		g.AwaitEvent(corev1.EventTypeNormal, "VolumePushed")
+		g = next
+	}
 }

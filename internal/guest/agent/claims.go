@@ -56,7 +56,7 @@ func (c *claims) mount(m guest.Mount) (dir string, err error) {
 	// Only a shared mount can pass on what one container mounts in it to another.
 	err = unix.Mount("", dir, "", unix.MS_SHARED, "")
 	if err == nil && isWritable(dir) {
-		if err := d.growFileSystem(dir); err != nil && !errors.Is(err, errNotExt4) {
+		if err := d.growFileSystem(dir); err != nil {
 			slog.Warn("a claim's file system does not fill its disk", "serial", m.Serial, "error", err)
 		}
 		err = giveToGroup(dir, m)
@@ -159,8 +159,8 @@ func deviceNode(serial string) (path string, err error) {
 func (c *claims) flush(final bool) {
 	unix.Sync()
 	for _, dir := range c.dirs() {
-		if ioctl(dir, freezeRequest, 0) == nil && !final {
-			_ = ioctl(dir, thawRequest, 0) // That fails only if someone else has thawed it.
+		if ioctl(dir, fiFreeze, new(uint64)) == nil && !final {
+			_ = ioctl(dir, fiThaw, new(uint64)) // That fails only if someone else has thawed it.
 		}
 	}
 }

@@ -2,7 +2,6 @@ package agent
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -16,13 +15,32 @@ import (
 	"github.com/torpor/torpor/internal/base/backoff"
 )
 
-// These are the kernel's FIFREEZE, FITHAW and EXT4_IOC_RESIZE_FS.
-const freezeRequest, thawRequest, resizeRequest = 0xc0045877, 0xc0045878, 0x40086610
+// These requests have the kernel's names.
+const (
+	fiFreeze, fiThaw               = 0xc0045877, 0xc0045878
+	ext4ResizeFS, btrfsResize      = 0x40086610, 0x50009403
+	xfsFSGeometryV1, xfsGrowFSData = 0x80705864, 0x4010586e
+)
+
+// xfsGeometry, xfsGrowth and btrfsVolume are the arguments of those.
+type (
+	xfsGeometry struct {
+		_            [7]uint32
+		inodePercent uint32
+		_            [80]byte
+	}
+	xfsGrowth struct {
+		blocks       uint64
+		inodePercent uint32
+	}
+	btrfsVolume struct {
+		_    int64
+		size [4088]byte
+	}
+)
 
 // sizeTimeout is how long the kernel may take to notice that a disk has grown.
 const sizeTimeout = 10 * time.Second
-
-var errNotExt4 = errors.New("the disk has grown, but the node grows no file system but ext4")
 
 // disk is the kernel's name for a virtio disk.
 type disk string
@@ -74,20 +92,29 @@ func (d disk) growFileSystem(dir string) error {
 	if err := unix.Statfs(dir, &s); err != nil {
 		return err
 	}
-	if s.Type != unix.EXT4_SUPER_MAGIC {
-		return errNotExt4
+	var err error
+	switch blocks := uint64(d.bytes() / s.Bsize); s.Type {
+	case unix.XFS_SUPER_MAGIC:
+		var has xfsGeometry
+		if err = ioctl(dir, xfsFSGeometryV1, &has); err == nil {
+			err = ioctl(dir, xfsGrowFSData, &xfsGrowth{blocks, has.inodePercent})
+		}
+	case unix.BTRFS_SUPER_MAGIC:
+		err = ioctl(dir, btrfsResize, &btrfsVolume{size: [4088]byte{'m', 'a', 'x'}})
+	default:
+		err = ioctl(dir, ext4ResizeFS, &blocks)
 	}
-	return os.NewSyscallError("grow the file system", ioctl(dir, resizeRequest, uint64(d.bytes()/s.Bsize)))
+	return os.NewSyscallError("grow the file system", err)
 }
 
-// ioctl makes a request of the file system at dir, with a pointer to the argument.
-func ioctl(dir string, request uintptr, argument uint64) error {
+// ioctl makes a request of the file system at dir.
+func ioctl[T uint64 | xfsGeometry | xfsGrowth | btrfsVolume](dir string, request uintptr, argument *T) error {
 	f, err := os.Open(dir)
 	if err != nil {
 		return err
 	}
 	defer f.Close()
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, f.Fd(), request, uintptr(unsafe.Pointer(&argument))); errno != 0 {
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, f.Fd(), request, uintptr(unsafe.Pointer(argument))); errno != 0 {
 		return errno
 	}
 	return nil

@@ -19,7 +19,7 @@ var workloads = map[string]struct {
 	packages []string
 }{
 	"docker":   {"debian-docker-1", []string{"systemd-sysv", "docker.io", "nftables", "iproute2", "busybox-static"}},
-	"postgres": {"debian-postgres-1", []string{"postgresql-15"}},
+	"postgres": {"debian-postgres-1", []string{"postgresql-15", "xfsprogs", "btrfs-progs"}},
 }
 
 // Workloads returns the names that InstallWorkload takes.

@@ -62,7 +62,7 @@ type Stamp struct {
 }
 
 // DeviceLease keeps the VMs of different nodes from writing to one volume of other storage. Its entry's Machine is
-// the ID of the VM that writes to the device. It exists only while there is such a VM, or a Stamp.
+// the ID of the VM that writes to the device, or of one on the node that reads it. It exists only while there is such a VM, or a Stamp.
 type DeviceLease struct {
 	Slot
 	cluster Cluster
@@ -78,17 +78,17 @@ func ReadDevice(ctx context.Context, cluster Cluster, volume string, device spec
 // Stamp returns the entry's.
 func (d *DeviceLease) Stamp() Stamp { return Stamp{d.Snapshot, d.Digest} }
 
-// HeldBy reports whether the VM with the given ID is the writer.
+// HeldBy reports whether the VM with the given ID is the holder.
 func (d *DeviceLease) HeldBy(vm string) bool { return d.Held() && d.Machine == vm }
 
-// Hold makes a VM the writer. It must clear the stamp before that VM writes.
+// Hold makes a VM the holder. It must clear the stamp before that VM writes.
 func (d *DeviceLease) Hold(ctx context.Context, node, vm string, pod spec.Pod, stamp Stamp) (err error) {
 	next := Entry{NamespaceUID: volumeNamespace.UID, Node: node, Machine: vm, Pod: pod, Snapshot: stamp.Snapshot, Digest: stamp.Digest}
 	d.Slot, err = d.write(ctx, d.cluster, next)
 	return err
 }
 
-// Release leaves the device without a writer.
+// Release leaves the device without a holder.
 func (d *DeviceLease) Release(ctx context.Context, stamp Stamp) (err error) {
 	next := d.at(stamp.Snapshot, stamp.Digest)
 	next.Released, next.Discarded = true, stamp == Stamp{}

@@ -43,8 +43,8 @@ type Claim struct {
 	Volume string
 	// Device is zero for a volume that Torpor itself stores.
 	Device Device
-	// Raw is true for the volumeMode Block.
-	Raw bool
+	// Raw is true for the volumeMode Block, and Immutable if no pod at all may write to the volume.
+	Raw, Immutable bool
 	// FileSystem is the type that the volume names, if any.
 	FileSystem string
 	// Capacity is the size that the claim is known to have, and Bytes is the size that it is to grow to.

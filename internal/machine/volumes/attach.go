@@ -36,6 +36,9 @@ func storedSize(bytes int64) int64 { return (max(bytes, leastBytes) + 1<<20 - 1)
 
 func (m *Manager) attachStored(ctx context.Context, q Request) (capacity int64, err error) {
 	name, urgent := spec.StoredName(q.Claim.Volume), true
+	if err := m.awaitPush(ctx, name, q); err != nil {
+		return 0, err
+	}
 	m.mu.Lock()
 	if v := m.stored[name]; v != nil {
 		// A pod that keeps being refused must not keep the volume from being pushed.
@@ -60,6 +63,30 @@ func (m *Manager) attachStored(ctx context.Context, q Request) (capacity int64, 
 	defer m.mu.Unlock()
 	v.refused = err != nil
 	return min(q.Claim.Capacity, v.published.Record.Machine.Size.DiskBytes), err
+}
+
+// awaitPush gives one attempt to the push of what another pod has written. A volume that passes from pod to pod on one
+// node would otherwise never reach the registry.
+func (m *Manager) awaitPush(ctx context.Context, name spec.Name, q Request) error {
+	defer q.Show("")
+	for {
+		var p published
+		m.mu.Lock()
+		if v := m.stored[name]; v != nil {
+			p = v.published
+		}
+		changed := m.changed
+		m.mu.Unlock()
+		if p.Record.Pod == q.Pod || !isToBePushed(p.Known) || p.Pushed || p.problem != nil {
+			return nil
+		}
+		q.Show(p.progress)
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
 }
 
 // attach brings the volume's newest state to the node. A VM that is to write becomes its user only once the Lease says

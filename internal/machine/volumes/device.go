@@ -60,12 +60,13 @@ func (m *Manager) attachDevice(ctx context.Context, q Request) error {
 		return ErrChanged
 	}
 
-	d.Version, d.Volume, d.Device, d.Raw = deviceVersion, c.Volume, c.Device, c.Raw
+	d.Version, d.Volume, d.Device, d.Raw = deviceVersion, c.Volume, c.Device, c.Raw && !c.Mounted
 	if err := m.saveDevice(d.with(user)); err != nil {
 		return err
 	}
 	stamp := lease.Stamp()
-	if user.Writes {
+	// A reader too keeps the writers of other nodes away, if there can be any.
+	if !c.Immutable {
 		if err := lease.Hold(ctx, m.Node, q.VM, q.Pod, stamp); err != nil {
 			return err
 		}
@@ -218,15 +219,8 @@ func (m *Manager) detachDevice(ctx context.Context, vm, name, saved string) erro
 			return err
 		}
 	}
-	if user.Writes {
-		lease, err := ownership.ReadDevice(ctx, m.Cluster, name, d.Device, user.Pod)
-		if err == nil && lease.HeldBy(vm) {
-			// A VM that never came to write leaves the stamp that it found.
-			err = lease.Release(ctx, cmp.Or(lease.Stamp(), user.Stamp))
-		}
-		if err != nil {
-			return err
-		}
+	if err := m.leaveLease(ctx, d, user); err != nil {
+		return err
 	}
 	if len(d.Users) == 1 {
 		user.Ready = false
@@ -240,10 +234,29 @@ func (m *Manager) detachDevice(ctx context.Context, vm, name, saved string) erro
 	return m.saveDevice(d.without(vm))
 }
 
+// leaveLease passes the Lease to another reader on the node, or else releases it. A VM that never came to write leaves
+// the stamp that it found.
+func (m *Manager) leaveLease(ctx context.Context, d deviceRecord, user deviceUser) error {
+	lease, err := ownership.ReadDevice(ctx, m.Cluster, d.Volume, d.Device, user.Pod)
+	switch others := d.without(user.VM).Users; {
+	case err != nil || !lease.HeldBy(user.VM):
+		return err
+	case len(others) > 0:
+		return lease.Hold(ctx, m.Node, others[0].VM, others[0].Pod, lease.Stamp())
+	default:
+		return lease.Release(ctx, cmp.Or(lease.Stamp(), user.Stamp))
+	}
+}
+
 // stampFor flushes what a VM has written, and returns the stamp for its snapshot. A device that fails has none, and can still be detached.
 func (d deviceRecord) stampFor(ctx context.Context, saved string) ownership.Stamp {
 	stamp := ownership.Stamp{Snapshot: saved}
-	if d.Boot != hostBoot() {
+	switch {
+	case d.Boot == hostBoot():
+	case d.Raw:
+		// It has not been digested whole, and anyone may have written to it while the host was down.
+		return ownership.Stamp{}
+	default:
 		return stamp
 	}
 	err := durable.Sync(d.Path)

@@ -23,7 +23,8 @@ type deviceRecord struct {
 	Version int         `json:"version"`
 	Volume  string      `json:"volume"`
 	Device  spec.Device `json:"device"`
-	Raw     bool        `json:"raw,omitempty"`
+	// Raw is true if the device need not hold a file system, whose superblock would show that it has been written to.
+	Raw bool `json:"raw,omitempty"`
 	// Path and Number are those of the block device, during the host's boot with the given ID.
 	Path   string       `json:"path,omitempty"`
 	Number uint64       `json:"number,omitempty"`

@@ -57,7 +57,7 @@ func (m *Manager) discardEntry(ctx context.Context, name spec.Name) error {
 		return fmt.Errorf("%w: %.253s", ErrAnothers, slot.Node)
 	}
 	if err := slot.Discard(ctx, m.Cluster); err != nil {
-		m.Log.Warn("a deleted volume leaves its Lease, which names a node that is gone; remove it with `torpor snapshot rm --force`", "name", name.VM, "error", err)
+		return fmt.Errorf("its Lease names the node %.253s, which is gone; as an administrator, run `torpor snapshot rm --force %s`: %w", slot.Node, name.VM, err)
 	}
 	return nil
 }

@@ -32,7 +32,7 @@ func restartsFor(pod *corev1.Pod, name corev1.ResourceName) string {
 	var amounts []byte
 	for c := range podconfig.Containers(pod) {
 		if slices.Contains(c.ResizePolicy, corev1.ContainerResizePolicy{ResourceName: name, RestartPolicy: corev1.RestartContainer}) {
-			amounts = fmt.Appendln(amounts, c.Name, requestOf(name)(c.Resources), limitOf(name)(c.Resources))
+			amounts = fmt.Appendln(amounts, requestOf(name)(c.Resources), limitOf(name)(c.Resources))
 		}
 	}
 	if amounts == nil {

@@ -104,12 +104,13 @@ func isOwn(volume *corev1.PersistentVolume) bool {
 
 func describe(c *spec.Claim, claim *corev1.PersistentVolumeClaim, volume *corev1.PersistentVolume) {
 	c.Volume, c.Raw = volume.Name, ptr.Deref(volume.Spec.VolumeMode, "") == corev1.PersistentVolumeBlock
-	c.ReadOnly = c.ReadOnly || slices.Equal(volume.Spec.AccessModes, []corev1.PersistentVolumeAccessMode{corev1.ReadOnlyMany})
+	c.Immutable = slices.Equal(volume.Spec.AccessModes, []corev1.PersistentVolumeAccessMode{corev1.ReadOnlyMany})
 	if from := volume.Spec.CSI; from != nil {
-		c.FileSystem, c.ReadOnly = from.FSType, c.ReadOnly || from.ReadOnly
+		c.FileSystem, c.Immutable = from.FSType, c.Immutable || from.ReadOnly
 	} else {
 		c.FileSystem = ptr.Deref(volume.Spec.Local.FSType, "")
 	}
+	c.ReadOnly = c.ReadOnly || c.Immutable
 	c.Bytes = bytesIn(volume.Spec.Capacity)
 	c.Capacity = min(cmp.Or(bytesIn(claim.Status.Capacity), c.Bytes), c.Bytes)
 	if !isOwn(volume) {
