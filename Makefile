@@ -1,7 +1,7 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation test-long test-disk-image test-docker test-volumes simulate chaos fuzz test-operator test-newer-kubernetes test-guides upstream-suite conformance test-lifecycle test-network test-storage bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
+.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation test-long test-disk-image test-docker test-installation test-volumes simulate chaos fuzz test-operator test-newer-kubernetes test-guides upstream-suite conformance test-lifecycle test-network test-storage bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -45,21 +45,26 @@ test: test-tools
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=line --assume-old=test-tools test-end-to-end test-units test-exhaustive test-simulation
 
 test-end-to-end: test-tools
-	$(call strict,operator emulated-host newer-kubernetes) go test -count=1 -timeout=45m -skip='^($(DISK_IMAGE)|$(DOCKER))' $(TESTFLAGS) ./test/e2e
+	$(call strict,operator emulated-host newer-kubernetes) go test -count=1 -timeout=45m -skip='^($(DISK_IMAGE)|$(DOCKER)|$(INSTALLATION))' $(TESTFLAGS) ./test/e2e
 
 # What takes too long for `make test`, and needs nothing that the lab cannot install.
-test-long: test-guides test-disk-image test-docker test-volumes simulate
+test-long: test-guides test-disk-image test-docker test-installation test-volumes simulate
 
-# An emulated boot through UEFI and cloud-init takes minutes.
-DISK_IMAGE = TestADiskImageBootsByFirmware
+# An emulated boot of a whole system takes minutes.
+DISK_IMAGE = TestADiskImageBootsByFirmware|TestASystemWithItsOwnKernel
 test-disk-image: test-tools
-	$(call strict) go test -count=1 -timeout=45m -run='^$(DISK_IMAGE)' $(TESTFLAGS) ./test/e2e
+	$(call strict) go test -count=1 -timeout=45m -run='^($(DISK_IMAGE))' $(TESTFLAGS) ./test/e2e
 
 # So do systemd and Docker's daemon.
 DOCKER = TestDockerRunsUnderSystemd
 test-docker: test-tools
 	bin/torpor-lab install-workload docker
 	$(call strict) go test -count=1 -timeout=45m -run='^$(DOCKER)' $(TESTFLAGS) ./test/e2e
+
+# Each of these builds the programs once more, as a user would.
+INSTALLATION = TestOperatingANodeFrom
+test-installation: test-tools
+	$(call strict) go test -count=1 -timeout=45m -run='^$(INSTALLATION)' $(TESTFLAGS) ./test/e2e
 
 # PostgreSQL on each kind of claim, and all that can go wrong with a claim.
 test-volumes: test-tools
@@ -75,7 +80,7 @@ test-units: test-tools
 
 # These unit tests put very many inputs through code that smaller tests already run under the race detector.
 # With it they take minutes: `make test-exhaustive CGO_ENABLED=1 TESTFLAGS=-race`.
-EXHAUSTIVE = TestLimitsHold|TestPromisesHoldForEveryCombination
+EXHAUSTIVE = TestLimitsHold|TestAnIdleNodeWithManyHibernatedVMs|TestPromisesHoldForEveryCombination
 test-exhaustive: test-tools
 	$(call strict) go test -count=1 -p=1 -timeout=45m $(TESTFLAGS) -run='^($(EXHAUSTIVE))' \
 		$(sort $(dir $(shell grep -rlE --include='*_test.go' '^func ($(EXHAUSTIVE))' .)))

@@ -14,7 +14,7 @@ var (
 	// waitingLab has the tests that spend most of their time waiting for a timer of the node, the cluster or Prometheus.
 	waitingLab = regexp.MustCompile(`^Test(Incident|ALateLease|ADeletedNode|OperatingPrometheus|GuestsFollowTheUplinks|ANodeWhoseSubnet)`)
 	// secondLab has enough of the other tests that cannot run in parallel to take about as long as the main lab.
-	secondLab = regexp.MustCompile(`^Test(Chaos|Operating|Sleep|Upgrade|FlowsOf|GuestsJoin|ASessionThatIsCut|LogsAre|APolicyHolds)`)
+	secondLab = regexp.MustCompile(`^Test(Chaos|Operating|Sleep|Upgrade|FlowsOf|GuestsJoin|ASessionThatIsCut|LogsAre|AGuestKeepsIts|OnlyAPublished|APolicyHolds)`)
 )
 
 func TestMain(m *testing.M) { os.Exit(rig.Main(m, waitingLab, secondLab)) }
