@@ -11,8 +11,11 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes/fake"
 
+	"github.com/prometheus/client_golang/prometheus"
+
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/network"
+	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/provider/internal/keys"
 	"github.com/torpor/torpor/test/testenv"
 )
@@ -31,7 +34,7 @@ func TestAHostTakesOverANameOnlyOnceTheOtherIsSilent(t *testing.T) {
 					_, _ = client.CoordinationV1().Leases(lease.Namespace).Update(t.Context(), lease, metav1.UpdateOptions{})
 				}
 			})
-			machines := testenv.Value(machine.Open(machine.Config{Dir: t.TempDir(), Network: network.Untouched{}}))(t)
+			machines := testenv.Value(machine.Open(machine.Config{Dir: t.TempDir(), Network: network.Untouched{}, Metrics: metrics.New(prometheus.NewRegistry(), "", nil)}))(t)
 			p := New(Config{Client: client, Machines: machines, Node: Node{Name: "n", Host: "this"}, AdmitCluster: func(string) error { return nil }, Log: slog.New(slog.DiscardHandler)})
 			began := time.Now()
 			err := p.checkIdentity(t.Context())
