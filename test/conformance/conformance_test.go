@@ -80,7 +80,7 @@ func TestStorage(t *testing.T) {
 	r := prepare(t)
 	driver := filepath.Join(t.TempDir(), "driver.yaml")
 	testenv.Must(t, os.WriteFile(driver, []byte(storageDriver), 0o600))
-	runUpstream(r, pushStandIns(r, nil), excusedTests(t), "--label-filter=sig-storage && !Disruptive && !Serial && Feature: isEmpty",
+	runUpstream(r, pushStandIns(r, nil), excusedTests(t), "--label-filter=!Disruptive && !Serial && Feature: isEmpty",
 		"--focus-file=/storage/testsuites/", "--", "--storage.testdriver="+driver)
 }
 

@@ -135,7 +135,7 @@ func (f *files) prepare(c guest.Container) (spec container.Spec, err error) {
 		key := mountKey{c.Name, m.Path}
 		source, err := f.source(key, m)
 		if err != nil {
-			return spec, fmt.Errorf("mount the volume %s at %s: %w", m.Volume, m.Path, err)
+			return spec, mountError(m, err)
 		}
 		spec.Binds = append(spec.Binds, container.Bind{
 			Source: source, Path: m.Path, ReadOnly: m.ReadOnly || m.Medium == guest.OfFiles || m.Medium == guest.OfImage,

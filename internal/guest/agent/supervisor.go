@@ -206,14 +206,20 @@ func (c *supervisor) awaitStart(number uint32) (config guest.Container, pod stri
 	p := c.pod
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for ; !closed(c.final); p.changed.Wait() {
+	for hasVolumes := false; !closed(c.final); {
 		w, err := c.ownWorkload(c.config.Root())
 		if err != nil || !c.hasImages() || !p.online || number == c.firstRun && !p.hasTurn(c) {
+			p.changed.Wait()
 			continue
 		}
 		signal(p.agent.changed)
 		if err := w.CheckNonRoot(); err != nil {
 			c.status.Problem = summary(err)
+			p.changed.Wait()
+			continue
+		}
+		if !hasVolumes {
+			hasVolumes = c.tryVolumes()
 			continue
 		}
 		c.status.Command, c.status.Problem, c.status.Probed = guest.Starting, "", false
@@ -229,6 +235,24 @@ func (c *supervisor) awaitStart(number uint32) (config guest.Container, pod stri
 		return config, c.configPod, true
 	}
 	return config, "", false
+}
+
+// tryVolumes reports whether the container can have its volumes, and otherwise says why and waits a while. As on a
+// kubelet, that does not count as a run. The caller must hold the pod's lock, which is released meanwhile.
+func (c *supervisor) tryVolumes() bool {
+	const retryAfter = 5 * time.Second
+	config := c.config
+	c.pod.mu.Unlock()
+	defer c.pod.mu.Lock()
+	err := c.pod.files.checkVolumes(config)
+	if err != nil {
+		c.pod.change(func() { c.status.Problem = summary(err) })
+		select {
+		case <-time.After(retryAfter):
+		case <-c.final:
+		}
+	}
+	return err == nil
 }
 
 func (c *supervisor) runOnce(number uint32) (again bool) {

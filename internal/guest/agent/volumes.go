@@ -45,12 +45,43 @@ func (f *files) source(key mountKey, m guest.Mount) (dir string, err error) {
 		dir, err = f.emptyDir(m)
 	}
 	if err == nil {
-		dir, err = securejoin.SecureJoin(dir, m.SubPath)
+		dir, err = joinSubPath(dir, m.SubPath)
 	}
 	if err != nil {
 		return "", err
 	}
 	return dir, makeShared(dir, mode, m.Group)
+}
+
+// joinSubPath refuses a path that a link leads out of the volume, as a kubelet does. The path need not exist.
+func joinSubPath(volume, subPath string) (string, error) {
+	root, err := os.OpenRoot(volume)
+	if err != nil {
+		return "", err
+	}
+	defer root.Close()
+	if _, err := root.Stat(cmp.Or(subPath, ".")); err != nil && !errors.Is(err, os.ErrNotExist) {
+		return "", fmt.Errorf("its subPath: %w", err)
+	}
+	return securejoin.SecureJoin(volume, subPath)
+}
+
+// checkVolumes says why a container cannot have one of the volumes that containers write to.
+func (f *files) checkVolumes(c guest.Container) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, m := range c.Mounts {
+		if m.Medium != guest.OfFiles && m.Medium != guest.OfImage {
+			if _, err := f.source(mountKey{c.Name, m.Path}, m); err != nil {
+				return mountError(m, err)
+			}
+		}
+	}
+	return nil
+}
+
+func mountError(m guest.Mount, err error) error {
+	return fmt.Errorf("mount the volume %s at %s: %w", m.Volume, m.Path, err)
 }
 
 // emptyDir returns the directory of a volume that all containers share.

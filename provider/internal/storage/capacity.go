@@ -44,7 +44,8 @@ func (s *Storage) ReportGrowth(ctx context.Context, namespace string, disks []st
 			}
 		}
 		conditions, _ := json.Marshal(slices.DeleteFunc(slices.Clone(claim.Status.Conditions), isAboutGrowth)) // Plain values always encode.
-		patch := fmt.Appendf(nil, `{"metadata": {"resourceVersion": %q}, "status": {"capacity": {"storage": %q}, "conditions": %s, "allocatedResourceStatuses": null}}`,
+		patch := fmt.Appendf(nil, `{"metadata": {"resourceVersion": %q}, "status": {"capacity": {"storage": %q}, "allocatedResources": {"storage": %[2]q},
+			"conditions": %s, "allocatedResourceStatuses": null}}`,
 			claim.ResourceVersion, size, conditions)
 		if _, err := s.Client.CoreV1().PersistentVolumeClaims(namespace).Patch(ctx, claim.Name, types.MergePatchType, patch, metav1.PatchOptions{}, "status"); err != nil {
 			return err
