@@ -107,7 +107,8 @@ func (r result) name() string {
 }
 
 // runUpstream runs the tests that the filters select, with the images of a KUBE_TEST_REPO_LIST. Only those
-// may fail whose name contains one of excused. What follows "--" among the filters is for the suite itself.
+// may fail whose name contains one of excused, and only those may skip themselves whose reason does.
+// What follows "--" among the filters is for the suite itself.
 func runUpstream(r *rig.Rig, images string, excused []string, filters ...string) (ran, passed int) {
 	t := r.TB
 	report := filepath.Join(*suite, t.Name()+".json")
@@ -130,15 +131,22 @@ func runUpstream(r *rig.Rig, images string, excused []string, filters ...string)
 
 	var suites []struct{ SpecReports []result }
 	testenv.Must(t, json.Unmarshal(testenv.Value(os.ReadFile(report))(t), &suites))
+	listed := func(text string) bool {
+		return slices.ContainsFunc(excused, func(part string) bool { return strings.Contains(text, part) })
+	}
 	for _, one := range suites[0].SpecReports {
 		if one.LeafNodeText == "" || one.State == "skipped" && one.Failure.Message == "" {
 			continue
 		}
+		if one.State == "skipped" && listed(one.Failure.Message) {
+			fmt.Println("skips itself, as the manual says:", one.name())
+			continue
+		}
 		ran++
-		switch listed := slices.ContainsFunc(excused, func(part string) bool { return strings.Contains(one.name(), part) }); {
+		switch {
 		case one.State == "passed":
 			passed++
-		case listed:
+		case listed(one.name()):
 			fmt.Println("fails, as the manual says:", one.name())
 		default:
 			t.Errorf("%s: %s: %.600s", one.State, one.name(), one.Failure.Message)

@@ -110,7 +110,7 @@ func (c Container) resources(pod *corev1.Pod) guest.Resources {
 	maps.Copy(limits, c.Resources.Limits)
 	// A memory limit changes only once the VM has the memory for it, which the container's status shows.
 	for _, s := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
-		if s.Name == c.Container.Name && s.Resources != nil && !s.Resources.Limits.Memory().IsZero() {
+		if s.Name == c.Name && s.Resources != nil && !s.Resources.Limits.Memory().IsZero() {
 			limits[corev1.ResourceMemory] = *s.Resources.Limits.Memory()
 		}
 	}
