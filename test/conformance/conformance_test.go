@@ -72,7 +72,9 @@ DriverInfo:
   Name: torpor.vm
   SupportedSizeRange: {Min: 64Mi}
   SupportedMountOption: {noatime: {}}
-  Capabilities: {persistence: true, block: true, fsGroup: true, exec: true, readWriteOncePod: true, controllerExpansion: true, nodeExpansion: true}
+  SupportedFsType: {"": {}, ext4: {}}
+  Capabilities: {persistence: true, block: true, fsGroup: true, exec: true, readWriteOncePod: true,
+    controllerExpansion: true, nodeExpansion: true, offlineExpansion: false}
 `
 
 // The suite skips what a driver does not claim to do. The manual lists that, and what the filter leaves out.

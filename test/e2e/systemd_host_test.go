@@ -91,8 +91,9 @@ func startSystemdHost(r *rig.Rig, shared ...string) *systemdHost {
 func (h *systemdHost) boot() {
 	h.powerOff()
 	group := testenv.Value(os.MkdirTemp(h.groups, "boot-"))(h)
-	parent := exec.CommandContext(h.Ctx, "sh", append([]string{"-ec", `echo $$ >"$0/cgroup.procs"; exec "$@"`, group,
-		"nsenter", "--net=" + h.NetNS("node-2"), "unshare", "--pid", "--mount", "--cgroup", "--uts", "--ipc", "--kill-child", "sh", "-ec", bootSystemd, h.root}, h.shared...)...)
+	// Only systemd joins the group. It could enable no controllers there beside a process that it cannot see and move.
+	parent := exec.CommandContext(h.Ctx, "nsenter", append([]string{"--net=" + h.NetNS("node-2"), "unshare", "--pid", "--mount", "--uts", "--ipc", "--kill-child",
+		"sh", "-ec", `echo $$ >"$0/cgroup.procs"; exec unshare --cgroup "$@"`, group, "sh", "-ec", bootSystemd, h.root}, h.shared...)...)
 	parent.Stdout, parent.Stderr = h.log, h.log
 	testenv.Must(h, parent.Start())
 	h.powerOff = func() { _, _ = parent.Process.Kill(), parent.Wait() }

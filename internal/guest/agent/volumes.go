@@ -44,13 +44,17 @@ func (f *files) source(key mountKey, m guest.Mount) (dir string, err error) {
 	default:
 		dir, err = f.emptyDir(m)
 	}
-	if err == nil {
-		dir, err = joinSubPath(dir, m.SubPath)
-	}
 	if err != nil {
 		return "", err
 	}
-	return dir, makeShared(dir, mode, m.Group)
+	dir, err = joinSubPath(dir, m.SubPath)
+	if err == nil {
+		err = makeShared(dir, mode, m.Group)
+	}
+	if err != nil {
+		return "", fmt.Errorf("its subPath: %w", err)
+	}
+	return dir, nil
 }
 
 // joinSubPath refuses a path that a link leads out of the volume, as a kubelet does. The path need not exist.
@@ -61,7 +65,7 @@ func joinSubPath(volume, subPath string) (string, error) {
 	}
 	defer root.Close()
 	if _, err := root.Stat(cmp.Or(subPath, ".")); err != nil && !errors.Is(err, os.ErrNotExist) {
-		return "", fmt.Errorf("its subPath: %w", err)
+		return "", err
 	}
 	return securejoin.SecureJoin(volume, subPath)
 }
@@ -119,7 +123,10 @@ func makeShared(dir string, mode, group uint32) error {
 	if _, err := os.Stat(dir); err == nil {
 		return nil
 	}
-	return errors.Join(makeShared(filepath.Dir(dir), mode, group), os.Mkdir(dir, 0o700), share(dir, mode, group))
+	if err := cmp.Or(makeShared(filepath.Dir(dir), mode, group), os.Mkdir(dir, 0o700)); err != nil {
+		return err
+	}
+	return share(dir, mode, group)
 }
 
 func share(dir string, mode, group uint32) error {
