@@ -72,7 +72,6 @@ DriverInfo:
   Name: torpor.vm
   SupportedSizeRange: {Min: 64Mi}
   SupportedMountOption: {noatime: {}}
-  SupportedFsType: {"": {}, ext4: {}}
   Capabilities: {persistence: true, block: true, fsGroup: true, exec: true, readWriteOncePod: true,
     controllerExpansion: true, nodeExpansion: true, offlineExpansion: false}
 `
