@@ -145,6 +145,14 @@ func TestDecideAndRender(t *testing.T) {
 	}
 }
 
+func TestAContainerThatTheGuestCannotSetUpHasAKubeletsReason(t *testing.T) {
+	blocked := with(healthy, func(f *Facts) { f.Agent.Command, f.Agent.Problem = guest.Starting, "its subPath: read-only" })
+	alone := []Container{{ContainerStatus: blocked.Agent.ContainerStatus}}
+	if got := RenderContainers(Render(Run, blocked), alone)[0]; got.Reason != MissingConfig || !strings.Contains(got.Message, "subPath") {
+		t.Errorf("it waits with %+v", got)
+	}
+}
+
 func TestAGuestTakenBackIsNotDoubtedAtOnce(t *testing.T) {
 	unheard := with(healthy, func(f *Facts) { f.Settling, f.Address, f.Agent = true, netwatch.Evidence{}, guest.Status{} })
 	if !Render(Run, unheard).Withheld || Render(Hibernate, unheard).Withheld {

@@ -231,6 +231,8 @@ func (r *Report) guest(f Facts) {
 		r.Reason, r.Message = MissingConfig, f.ConfigProblem
 	case !r.Running && f.PullProblem.Reason != "":
 		r.Reason, r.Message = f.PullProblem.Reason, f.PullProblem.Message
+	case !r.Running && f.Agent.Problem != "" && f.Agent.Started.IsZero():
+		r.Reason, r.Message = MissingConfig, underway("waiting for the command to start", f.Since)
 	case !r.Running:
 		r.Message = underway("waiting for the command to start", f.Since)
 	case f.StaleConfig:
