@@ -34,6 +34,8 @@ var variables = []variable{
 	{pattern: `__lost-[a-z2-7]{8}\b`, stable: true},
 	// A digest.
 	{pattern: `\bsha256:[0-9a-f]{64}\b`},
+	// The ID of a snapshot key.
+	{pattern: `\b[0-9a-f]{16}\b`, stable: true},
 	// A duration or an age.
 	{pattern: `\b(?:[\d.]+(?:ms|s|m|h))+\b`},
 	// A size.
