@@ -125,8 +125,7 @@ func TestOperatingANodeFromThePackageUnderSystemd(t *testing.T) {
 	machine.shutDown()
 	restoreAPI()
 	restoreRegistry()
-	machine.boot()
-	host("systemctl start torpor")
+	bootAndContinue(machine, g)
 	g.WantPage(token)
 	g.Annotate(lab.SleepAnnotation, "1s")
 	g.AwaitSleep()
@@ -142,11 +141,23 @@ func TestOperatingANodeFromThePackageUnderSystemd(t *testing.T) {
 	// The host now reboots while the daemon runs. One guest is awake, and the other may be asleep.
 	oddToken := odd.Page()
 	machine.shutDown()
-	machine.boot()
-	host("systemctl start torpor")
+	bootAndContinue(machine, g, odd)
 	odd.WantPage(oddToken)
 	g.WantPage(token)
 	testenv.Must(t, rig.Same("restarts", g.Container().RestartCount+odd.Container().RestartCount, 0))
+}
+
+// bootAndContinue boots the host, and waits until its daemon speaks for the pods again. If the host was down for long,
+// the cluster has meanwhile marked them as not ready.
+func bootAndContinue(h *systemdHost, guests ...*rig.Guest) {
+	h.boot()
+	h.sh("systemctl start torpor")
+	testenv.Eventually(h, func() error {
+		return rig.Same("the daemon has a ready VM", strings.Contains(h.sh("torpor vm ls || true"), " ready "), true)
+	})
+	for _, g := range guests {
+		g.Until("Ready", g.IsReady)
+	}
 }
 
 // wantConfinedUnderUnit checks the user of the host's one hypervisor, and its cgroup where the host has the controllers.
