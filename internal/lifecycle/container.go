@@ -53,6 +53,9 @@ func (c Container) holdsUpPod() bool {
 	}
 }
 
+// cannotSetUp reports whether a problem in the guest, such as a volume that does not mount, prevents a container's first run.
+func cannotSetUp(c guest.ContainerStatus) bool { return c.Problem != "" && c.Started.IsZero() }
+
 // obstacle says why a container of a guest that runs is not ready, if it is that container's turn.
 func (c Container) obstacle() (Reason, string) {
 	switch {
@@ -66,7 +69,7 @@ func (c Container) obstacle() (Reason, string) {
 		return NotReady, cmp.Or(c.Health.Problem, "waiting for its probes to pass")
 	case c.Problem.Reason != "":
 		return c.Problem.Reason, c.Problem.Message
-	case c.ContainerStatus.Problem != "" && c.Started.IsZero():
+	case cannotSetUp(c.ContainerStatus):
 		return MissingConfig, c.ContainerStatus.Problem
 	case c.Role.Initializes():
 		return PodInitializing, "waiting for the command to start"

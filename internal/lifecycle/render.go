@@ -231,7 +231,7 @@ func (r *Report) guest(f Facts) {
 		r.Reason, r.Message = MissingConfig, f.ConfigProblem
 	case !r.Running && f.PullProblem.Reason != "":
 		r.Reason, r.Message = f.PullProblem.Reason, f.PullProblem.Message
-	case !r.Running && f.Agent.Problem != "" && f.Agent.Started.IsZero():
+	case !r.Running && cannotSetUp(f.Agent.ContainerStatus):
 		r.Reason, r.Message = MissingConfig, underway("waiting for the command to start", f.Since)
 	case !r.Running:
 		r.Message = underway("waiting for the command to start", f.Since)

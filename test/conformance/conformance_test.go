@@ -107,8 +107,8 @@ func (r result) name() string {
 	return strings.Join(append(r.ContainerHierarchyTexts, r.LeafNodeText), " ")
 }
 
-// runUpstream runs the tests that the filters select, with the images of a KUBE_TEST_REPO_LIST. Only those
-// may fail whose name contains one of excused, and only those may skip themselves whose reason does.
+// runUpstream runs the tests that the filters select, with the images of a KUBE_TEST_REPO_LIST. A test may
+// fail only if its name contains one of excused, and skip itself only if its name or its reason contains one.
 // What follows "--" among the filters is for the suite itself.
 func runUpstream(r *rig.Rig, images string, excused []string, filters ...string) (ran, passed int) {
 	t := r.TB

@@ -147,8 +147,8 @@ func TestOperatingANodeFromThePackageUnderSystemd(t *testing.T) {
 	testenv.Must(t, rig.Same("restarts", g.Container().RestartCount+odd.Container().RestartCount, 0))
 }
 
-// bootAndContinue boots the host, and waits until its daemon speaks for the pods again. If the host was down for long,
-// the cluster has meanwhile marked them as not ready.
+// bootAndContinue boots the host, and waits until the pods are Ready again. The controller manager marks them
+// as not ready if the host was down for long.
 func bootAndContinue(h *systemdHost, guests ...*rig.Guest) {
 	h.boot()
 	h.sh("systemctl start torpor")

@@ -91,7 +91,7 @@ func startSystemdHost(r *rig.Rig, shared ...string) *systemdHost {
 func (h *systemdHost) boot() {
 	h.powerOff()
 	group := testenv.Value(os.MkdirTemp(h.groups, "boot-"))(h)
-	// Only systemd joins the group. It could enable no controllers there beside a process that it cannot see and move.
+	// Only systemd joins the cgroup. It must empty that to enable controllers, and cannot move a process of another PID namespace.
 	parent := exec.CommandContext(h.Ctx, "nsenter", append([]string{"--net=" + h.NetNS("node-2"), "unshare", "--pid", "--mount", "--uts", "--ipc", "--kill-child",
 		"sh", "-ec", `echo $$ >"$0/cgroup.procs"; exec unshare --cgroup "$@"`, group, "sh", "-ec", bootSystemd, h.root}, h.shared...)...)
 	parent.Stdout, parent.Stderr = h.log, h.log
