@@ -1,7 +1,7 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation test-long test-disk-image test-docker test-installation test-volumes simulate chaos fuzz test-operator test-newer-kubernetes test-guides upstream-suite conformance test-lifecycle test-network test-storage bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
+.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation test-long test-incidents test-stories test-disk-image test-docker test-installation test-volumes simulate chaos fuzz test-operator test-newer-kubernetes test-guides upstream-suite conformance test-lifecycle test-network test-storage bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -45,10 +45,20 @@ test: test-tools
 	$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync=line --assume-old=test-tools test-end-to-end test-units test-exhaustive test-simulation
 
 test-end-to-end: test-tools
-	$(call strict,operator emulated-host newer-kubernetes) go test -count=1 -timeout=45m -skip='^($(DISK_IMAGE)|$(DOCKER)|$(INSTALLATION))' $(TESTFLAGS) ./test/e2e
+	$(call strict,operator emulated-host newer-kubernetes) go test -count=1 -timeout=45m -skip='^($(INCIDENTS)|$(STORIES)|$(DISK_IMAGE)|$(DOCKER)|$(INSTALLATION))' $(TESTFLAGS) ./test/e2e
 
 # What takes too long for `make test`, and needs nothing that the lab cannot install.
-test-long: test-guides test-disk-image test-docker test-installation test-volumes simulate
+test-long: test-guides test-incidents test-stories test-disk-image test-docker test-installation test-volumes simulate
+
+# These wait for timers of the node, the cluster or Prometheus.
+INCIDENTS = TestIncident|TestALateLease|TestOperatingPrometheus
+test-incidents: test-tools
+	$(call strict) go test -count=1 -timeout=45m -run='^($(INCIDENTS))' $(TESTFLAGS) ./test/e2e
+
+# Each of these boots many guests, or keeps them busy.
+STORIES = TestFlowsOfThePlayed|TestTheExample(StatefulSet|Deployment)|TestEachContainerHas|TestBandwidthIs|TestGuestsJoin|TestGuestsFollowTheUplinks|TestAPolicyHolds|TestAGuestLoadsItsKernels
+test-stories: test-tools
+	$(call strict) go test -count=1 -timeout=45m -run='^($(STORIES))' $(TESTFLAGS) ./test/e2e
 
 # An emulated boot of a whole system takes minutes.
 DISK_IMAGE = TestADiskImageBootsByFirmware|TestASystemWithItsOwnKernel
@@ -107,7 +117,7 @@ fuzz:
 		go test -run='^$$' -fuzz="^$$name$$" -fuzztime=$(FUZZTIME) "$${file%/*}" || exit; \
 	done
 
-# The operator's flows, which `make test` only plays, against the real cocoon-operator.
+# The operator's flows, which `make test-stories` only plays, against the real cocoon-operator.
 test-operator: build
 	@test -x "$$TORPOR_TEST_OPERATOR" -a -d "$$TORPOR_TEST_CRDS" || { echo "Name cocoon-operator's binary in TORPOR_TEST_OPERATOR, and the directory of its CRDs in TORPOR_TEST_CRDS." >&2; exit 1; }
 	bin/torpor-lab install

@@ -85,6 +85,10 @@ func TestRequestsFollowTheSpecification(t *testing.T) {
 	}
 	var spec specification
 	testenv.Must(t, yaml.Unmarshal(text, &spec))
+	// The specification omits net_fds, which Cloud Hypervisor's RestoreConfig has had since version 40.
+	spec.Components.Schemas["RestoreConfig"].Properties["net_fds"] = schema{Type: "array", Items: &schema{
+		Type: "object", Required: []string{"id", "num_fds"}, Properties: map[string]schema{"id": {Type: "string"}, "num_fds": {Type: "integer"}},
+	}}
 	check := func(e exchange) []string {
 		method, action, _ := strings.Cut(e.Call, " ")
 		operation, known := spec.Paths["/"+action][strings.ToLower(method)]
