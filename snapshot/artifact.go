@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
 	"slices"
 	"time"
 
@@ -22,11 +23,15 @@ import (
 )
 
 const (
-	artifactVersion = 2
-	artifactType    = "application/vnd.torpor.snapshot.v2+json"
-	configType      = "application/vnd.torpor.snapshot.config.v2+json"
-	mapType         = "application/vnd.torpor.map.v2"
-	packType        = "application/vnd.torpor.pack.v2"
+	// Version 3 adds the table at the end of a pack, the packs of base files, and the frames to fetch first.
+	oldestVersion, artifactVersion = 2, 3
+
+	artifactType = "application/vnd.torpor.snapshot.v3+json"
+	configType   = "application/vnd.torpor.snapshot.config.v3+json"
+	mapType      = "application/vnd.torpor.map.v2"
+	packType     = "application/vnd.torpor.pack.v3"
+	// plainPackType is that of a pack without a table.
+	plainPackType = "application/vnd.torpor.pack.v2"
 
 	// These annotations repeat the config's ID and writer, so that a tag whose config blob is lost
 	// still has a known owner.
@@ -46,9 +51,13 @@ const (
 	maxAmendment = 384 << 10
 )
 
-// formatLimits are the limits on packs. MaxBytes leaves room for one more frame, because a pack ends
-// only after it has reached that size.
-var formatLimits = repack.Limits{Packs: maxLayers - maxMaps, MinBytes: 32 << 20, MaxBytes: maxBlob - frame.MaxStored, StreamPages: 48 << 20 / pageSize}
+func typeOf(version int) string {
+	return fmt.Sprintf("application/vnd.torpor.snapshot.v%d+json", version)
+}
+
+// formatLimits are the limits on packs. A pack ends only after its frames and its table have reached
+// MaxBytes, so that leaves room for one more frame.
+var formatLimits = repack.Limits{Packs: maxLayers - maxMaps, MinBytes: 32 << 20, MaxBytes: maxBlob - 2*frame.MaxStored, StreamPages: 48 << 20 / pageSize}
 
 // maxRuns returns how many runs a snapshot's maps may have in total.
 func maxRuns(pages int64) int64 { return 2*pages + 1<<16 }
@@ -66,21 +75,50 @@ type config struct {
 	// Layers repeats the manifest's list of layers, because encryption does not authenticate the
 	// manifest. Maps come first.
 	Layers []layer `json:"layers,omitempty"`
+	// Prefetch lists the frames that a guest needs first.
+	Prefetch []span `json:"prefetch,omitempty"`
 }
 
 // layer describes a pack if it has pages, and otherwise a map.
 type layer struct {
-	Digest v1.Hash `json:"digest"`
-	Size   int64   `json:"size"`
-	First  uint64  `json:"first,omitempty"`
-	Pages  int64   `json:"pieces,omitempty"`
+	Digest v1.Hash         `json:"digest"`
+	Size   int64           `json:"size"`
+	First  uint64          `json:"first,omitempty"`
+	Pages  int64           `json:"pieces,omitempty"`
+	Table  pageindex.Table `json:"table,omitzero"`
+	Base   string          `json:"base,omitempty"`
+}
+
+func layerOf(p pageindex.Pack) layer {
+	return layer{p.Digest, p.Size, p.First, p.Pages, p.Table, p.Base}
+}
+
+func (l layer) pack(key string) pageindex.Pack {
+	return pageindex.Pack{Blob: pageindex.Blob{Digest: l.Digest, Size: l.Size, Key: key}, First: l.First, Pages: l.Pages, Table: l.Table, Base: l.Base}
+}
+
+var baseID = regexp.MustCompile(`^[0-9a-f]{32}$`)
+
+// checkPack validates what a pack has beyond those of version 2.
+func (l layer) checkPack() error {
+	switch {
+	case l.Pages <= 0, l.Table.Size < 0, l.Table.Size >= l.Size, l.Table.Size > frame.MaxTableBytes(l.Pages/framePages+1):
+		return errors.New("has a table of the wrong size")
+	case l.Base != "" && (!baseID.MatchString(l.Base) || l.Table.Size == 0 || l.Pages%framePages != 0):
+		return errors.New("is no valid part of a base file")
+	default:
+		return nil
+	}
 }
 
 func (l layer) descriptor() v1.Descriptor {
+	d := v1.Descriptor{MediaType: packType, Digest: l.Digest, Size: l.Size}
 	if l.Pages == 0 {
-		return v1.Descriptor{MediaType: mapType, Digest: l.Digest, Size: l.Size}
+		d.MediaType = mapType
+	} else if l.Table.Size == 0 {
+		d.MediaType = plainPackType
 	}
-	return v1.Descriptor{MediaType: packType, Digest: l.Digest, Size: l.Size}
+	return d
 }
 
 func describe(s Snapshot, pages int64, maps []pageindex.Blob, packs []pageindex.Pack) config {
@@ -90,7 +128,7 @@ func describe(s Snapshot, pages int64, maps []pageindex.Blob, packs []pageindex.
 		c.Layers = append(c.Layers, layer{Digest: m.Digest, Size: m.Size})
 	}
 	for _, p := range layout.NewPacks(packs) {
-		c.Layers = append(c.Layers, layer{p.Digest, p.Size, p.First, p.Pages})
+		c.Layers = append(c.Layers, layerOf(p))
 	}
 	return c
 }
@@ -158,8 +196,10 @@ type Stored struct {
 	// Key is the ID of the key that encrypts it, if any.
 	Key string
 
-	key    keyring.Key
-	layers []pageindex.Blob
+	key      keyring.Key
+	manifest v1.Manifest
+	prefetch []span
+	layers   []pageindex.Blob
 	// packs describes the layers that follow the maps.
 	packs layout.Packs
 }
@@ -181,13 +221,14 @@ func (h head) open(ring keyring.Ring) (Stored, error) {
 func (h head) check(key keyring.Key) (Stored, error) {
 	c := h.config
 	s := Stored{
-		Snapshot: c.Snapshot, Digest: h.digest, Layers: len(h.manifest.Layers), Format: c.Version, Key: key.ID, key: key,
+		Snapshot: c.Snapshot, Digest: h.digest, Layers: len(h.manifest.Layers), Format: c.Version, Key: key.ID,
+		key: key, manifest: h.manifest, prefetch: c.Prefetch,
 	}
 	s.Version = version
 	err := s.check()
 	switch {
 	case err != nil:
-	case s.Format != artifactVersion:
+	case typeOf(s.Format) != h.manifest.ArtifactType:
 		err = errors.New("its description is not of its manifest's version")
 	default:
 		err = s.takeLayers(c, h.manifest.Layers)
@@ -232,7 +273,10 @@ func (s *Stored) takeLayers(c config, listed []v1.Descriptor) error {
 		case l.First < next || l.First >= pagemap.Limit:
 			return fmt.Errorf("the stored pages of layer %d are out of order or out of range", n)
 		default:
-			s.packs = append(s.packs, pageindex.Pack{Blob: blob, First: l.First, Pages: l.Pages})
+			if err := l.checkPack(); err != nil {
+				return fmt.Errorf("layer %d %w", n, err)
+			}
+			s.packs = append(s.packs, l.pack(s.Key))
 			next = l.First + uint64(l.Pages)
 			storedPages += l.Pages
 		}
@@ -241,5 +285,5 @@ func (s *Stored) takeLayers(c config, listed []v1.Descriptor) error {
 	if len(s.layers) == 0 {
 		return errors.New("it has no map")
 	}
-	return nil
+	return checkPrefetch(c.Prefetch, s.packs)
 }

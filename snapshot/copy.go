@@ -18,6 +18,9 @@ func Describe(from *os.Root) (Snapshot, error) {
 	if _, err := from.Lstat("memory-ranges"); err == nil {
 		return Snapshot{}, errCocoon
 	}
+	if IsPartial(from.Name()) {
+		return Snapshot{}, ErrPartial
+	}
 	f, _, err := openPlain(from, descriptionFile)
 	if errors.Is(err, os.ErrNotExist) {
 		return Snapshot{}, fmt.Errorf("%w in %s", ErrAbsent, from.Name())

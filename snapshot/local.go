@@ -9,6 +9,7 @@ import (
 
 	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/snapshot/internal/pageindex"
+	"github.com/torpor/torpor/snapshot/internal/partial"
 )
 
 // Seal says how much is known about the integrity of a snapshot's files.
@@ -22,6 +23,8 @@ const (
 	// Touched means that the files were modified after they were indexed. Index finds out whether
 	// their content changed.
 	Touched
+	// Partial means that the files still lack pages, and so must be read only through a pager.
+	Partial
 )
 
 // local is the state of a snapshot's directory when it was opened.
@@ -56,6 +59,10 @@ func openLocal(dir string) (local, error) {
 		}
 		l.stamp.Modified = append(l.stamp.Modified, info.ModTime().UnixNano())
 	}
+	if lacks, err := partial.Lacks(dir); lacks || err != nil {
+		l.seal = Partial
+		return l, err
+	}
 
 	index, err := pageindex.Find(dir)
 	var indexed pageindex.Stamp
@@ -86,18 +93,6 @@ func Inspect(dir string) (Snapshot, Seal, error) {
 	return l.Snapshot, l.seal, err
 }
 
-// Unseal drops the index of the snapshot's files. Call it before a hypervisor opens them, because it
-// may write to them even if its guest never runs.
-func Unseal(dir string) error {
-	index, err := pageindex.Find(dir)
-	if errors.Is(err, pageindex.ErrAbsent) {
-		return nil
-	} else if err != nil {
-		return err
-	}
-	return index.DropPages()
-}
-
 // Forget makes the next push from dir upload everything, instead of reusing earlier blobs.
 func Forget(dir string) error {
 	index, err := pageindex.Open(dir)
@@ -121,23 +116,60 @@ func Index(ctx context.Context, dir string, progress func(Progress)) error {
 	return l.buildIndex(ctx, index, &meter{report: progress})
 }
 
+// buildIndex reads only what has changed, if that is known, and otherwise everything.
 func (l local) buildIndex(ctx context.Context, index *pageindex.Index, m *meter) error {
-	draft, err := index.Draft()
+	build := func(read func(use func([]pageindex.Page) error) error) error {
+		draft, err := index.Draft()
+		if err != nil {
+			return err
+		}
+		defer draft.Close()
+		if err := read(draft.AddPages); err != nil {
+			return err
+		}
+		return draft.KeepAsPages(l.stamp)
+	}
+	if changes, err := index.Changes(); err == nil && l.seal == Unsealed && changesHold(l.dir, changes) {
+		err := build(func(use func([]pageindex.Page) error) error { return l.rescan(ctx, index, changes, m, use) })
+		if !errors.Is(err, pageindex.ErrAbsent) {
+			return err
+		}
+	}
+	return build(func(use func([]pageindex.Page) error) error {
+		_, err := l.scan(ctx, index, m, use)
+		return err
+	})
+}
+
+func (l local) rescan(ctx context.Context, index *pageindex.Index, changes pageindex.Changes, m *meter, use func([]pageindex.Page) error) error {
+	files, err := openFiles(l.dir, l.Files, os.O_RDONLY)
 	if err != nil {
 		return err
 	}
-	defer draft.Close()
-	if _, err := l.scan(ctx, index, m, draft.AddPages); err != nil {
+	defer files.close()
+	m.begin(Scanning, files.allocated())
+	err = index.Rescan(ctx, files, changes, func(pages []pageindex.Page, read int64) error {
+		m.add(Progress{Done: read, Read: read})
+		return use(pages)
+	})
+	if err != nil {
 		return err
 	}
-	return draft.KeepAsPages(l.stamp)
+	return l.checkUnchanged()
+}
+
+func (l local) checkUnchanged() error {
+	if now, err := openLocal(l.dir); err != nil || !now.stamp.Equal(l.stamp) || now.seal != l.seal {
+		return errors.Join(&os.PathError{Op: "read", Path: l.dir, Err: errors.New("the snapshot was changed, or its VM was woken, while it was being read")}, err)
+	}
+	return nil
 }
 
 // Verify reads the whole snapshot in dir and compares it with its page index. It reports whether there
 // was an index to compare with. A difference is handled as in Index.
 func Verify(ctx context.Context, dir string, progress func(Progress)) (compared bool, err error) {
 	l, err := openLocal(dir)
-	if err != nil || l.seal == Unsealed {
+	if err != nil || l.seal == Unsealed || l.seal == Partial {
 		return false, err
 	}
 	index, err := pageindex.Find(dir)
@@ -150,6 +182,9 @@ func Verify(ctx context.Context, dir string, progress func(Progress)) (compared 
 // scan hashes the pages of the files and passes them to use. It also compares them with the page
 // index, if there is one.
 func (l local) scan(ctx context.Context, index *pageindex.Index, m *meter, use func([]pageindex.Page) error) (compared bool, err error) {
+	if l.seal == Partial {
+		return false, fmt.Errorf("%s: %w", l.dir, ErrPartial)
+	}
 	files, err := openFiles(l.dir, l.Files, os.O_RDONLY)
 	if err != nil {
 		return false, err
@@ -166,7 +201,7 @@ func (l local) scan(ctx context.Context, index *pageindex.Index, m *meter, use f
 	m.begin(Scanning, files.allocated())
 	var differs *pageindex.Page
 	err = index.Scan(ctx, files, func(pages []pageindex.Page, read int64) error {
-		m.add(Progress{Done: read})
+		m.add(Progress{Done: read, Read: read})
 		for n := 0; compared && differs == nil && n < len(pages); n++ {
 			switch {
 			case len(want) == 0 || pages[n].At < want[0].At:
@@ -182,8 +217,8 @@ func (l local) scan(ctx context.Context, index *pageindex.Index, m *meter, use f
 	if err != nil {
 		return false, err
 	}
-	if now, err := openLocal(l.dir); err != nil || !now.stamp.Equal(l.stamp) || now.seal != l.seal {
-		return false, errors.Join(&os.PathError{Op: "read", Path: l.dir, Err: errors.New("the snapshot was changed, or its VM was woken, while it was being read")}, err)
+	if err := l.checkUnchanged(); err != nil {
+		return false, err
 	}
 	if differs == nil && len(want) > 0 {
 		differs = &want[0]

@@ -17,7 +17,6 @@ import (
 
 	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/registry"
-	"github.com/torpor/torpor/snapshot/internal/keyring"
 	"github.com/torpor/torpor/snapshot/internal/pageindex"
 )
 
@@ -51,10 +50,7 @@ func (r *Remote) Lookup(ctx context.Context, vm, digest string) (stored Stored, 
 		if err != nil {
 			return err
 		}
-		ring, err := r.keyring(ctx)
-		if errors.Is(err, ErrNoKey) {
-			ring, err = keyring.Ring{{}}, nil
-		}
+		ring, err := r.readingKeys(ctx)
 		if err != nil {
 			return err
 		}
@@ -105,7 +101,7 @@ func readHead(ctx context.Context, s *registry.Session, ref name.Reference) (hea
 		return h, errCocoon
 	case !strings.HasPrefix(kind, "application/vnd.torpor."):
 		return h, unreadable(fmt.Errorf("its artifact type is %.80q, which is not Torpor's", kind))
-	case kind != artifactType:
+	case kind != artifactType && kind != typeOf(oldestVersion):
 		return h, unreadable(fmt.Errorf("its type %.80q is unknown, and may have been %w", kind, durable.ErrNewer))
 	case size < 0 || size > maxDescription:
 		return h, unreadable(fmt.Errorf("its description is larger than %d MiB", maxDescription>>20))

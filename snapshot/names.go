@@ -35,7 +35,7 @@ func (r *Remote) Names(ctx context.Context) (names []string, err error) {
 	if err != nil {
 		return nil, fmt.Errorf("list %s: %w", r.prefix, err)
 	}
-	names = slices.DeleteFunc(names, func(vm string) bool { return CheckName(vm) != nil })
+	names = slices.DeleteFunc(names, func(vm string) bool { return CheckName(vm) != nil || vm == pointersName })
 	slices.Sort(names)
 	return names, nil
 }

@@ -1,6 +1,9 @@
 package snapshot
 
-import "sync"
+import (
+	"io"
+	"sync"
+)
 
 // Phase is a stage of a transfer. Its text is meant to be shown to users.
 type Phase string
@@ -19,6 +22,8 @@ type Progress struct {
 	// Done and Total count the bytes of this phase. A scan skips holes, and may end short of its
 	// total.
 	Done, Total int64
+	// Read is how much of the files has been read to find out what has changed.
+	Read int64
 	// Changed is the size of the new pages that have been uploaded.
 	Changed int64
 	// Moved is the number of bytes sent to or received from the registry.
@@ -39,6 +44,7 @@ func (m *meter) begin(phase Phase, total int64) {
 func (m *meter) add(more Progress) {
 	m.update(func(p *Progress) {
 		p.Done = min(p.Done+more.Done, p.Total)
+		p.Read += more.Read
 		p.Changed += more.Changed
 		p.Moved += more.Moved
 	})
@@ -51,6 +57,17 @@ func (m *meter) update(change func(*Progress)) {
 	if m.report != nil {
 		m.report(m.now)
 	}
+}
+
+func (m *meter) moved() int64 {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.now.Moved
+}
+
+// counting counts what is read from the registry.
+func (m *meter) counting(r io.Reader) io.Reader {
+	return io.TeeReader(r, tally(func(n int64) { m.add(Progress{Done: n, Moved: n}) }))
 }
 
 // tally is a Writer that only reports the size of each write.

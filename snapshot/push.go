@@ -31,6 +31,7 @@ var ErrNoRepository = errors.New("the repository does not exist, and the registr
 // the next attempt can reuse it.
 type push struct {
 	local
+	remote   *Remote
 	lineage  Lineage
 	tag      string
 	label    func(*v1.Manifest)
@@ -41,6 +42,10 @@ type push struct {
 	meter    *meter
 	files    files
 	pages    []pageindex.Page
+	// hot has the places that the guest needs first.
+	hot []layout.Range
+	// bases is empty unless this is a first push.
+	bases []sharedBase
 	// origin is another repository that has the blobs in the page index, if there is one. They are
 	// mounted from there.
 	origin *name.Repository
@@ -79,7 +84,7 @@ func (r *Remote) push(ctx context.Context, vm, dir string, lineage Lineage) (sto
 	if err != nil {
 		return stored, err
 	}
-	p := &push{lineage: lineage, tag: r.tagOf(vm), requests: r.requests, limits: r.limits, meter: &meter{report: r.caller.Progress}}
+	p := &push{remote: r, lineage: lineage, tag: r.tagOf(vm), requests: r.requests, limits: r.limits, meter: &meter{report: r.caller.Progress}}
 	p.label = func(manifest *v1.Manifest) { r.label(manifest, vm) }
 	p.local, err = openLocal(dir)
 	if err != nil {
@@ -108,15 +113,19 @@ func (r *Remote) push(ctx context.Context, vm, dir string, lineage Lineage) (sto
 	}
 	defer p.files.close()
 
-	var scopes []string
+	p.hot = p.hotRanges()
+	scopes := p.findBases(ctx)
 	if from, err := name.NewRepository(p.index.Origin()); err == nil && from.RegistryStr() == ref.Context().RegistryStr() && from.Name() != ref.Context().Name() {
-		p.origin, scopes = &from, []string{from.Scope(transport.PullScope)}
+		p.origin, scopes = &from, append(scopes, from.Scope(transport.PullScope))
 	}
 	err = r.use(ctx, vm, transport.PushScope, func(s *registry.Session) (err error) {
 		p.session = s
 		stored, err = p.run(ctx)
 		return err
 	}, scopes...)
+	if err == nil {
+		p.announceBases(ctx, vm)
+	}
 	return stored, err
 }
 
@@ -139,14 +148,15 @@ func (p *push) readIndex(ctx context.Context) (free func(), err error) {
 func (p *push) run(ctx context.Context) (Stored, error) {
 	// Check the tag now, to avoid a useless upload. publish checks it again, because the upload can
 	// take long.
-	var held []pageindex.Pack
 	var preparing errgroup.Group
-	preparing.Go(func() (err error) {
-		err = p.lineage.mayReplace(ctx, p.session, p.tag)
-		if err == nil {
-			held, err = p.findPacks(ctx)
+	preparing.Go(func() error {
+		if err := p.lineage.mayReplace(ctx, p.session, p.tag); err != nil {
+			return err
 		}
-		return err
+		if err := p.findPacks(ctx); err != nil || len(p.taken) > 0 {
+			return err
+		}
+		return p.shareBases(ctx)
 	})
 	var err error
 	p.layout, err = layout.New(p.index.Scratch(), p.pages)
@@ -156,12 +166,14 @@ func (p *push) run(ctx context.Context) (Stored, error) {
 	if err := cmp.Or(preparing.Wait(), err); err != nil {
 		return Stored{}, err
 	}
-	if err := p.reuse(held); err != nil {
+	if err := p.reuse(p.taken); err != nil {
 		return Stored{}, err
 	}
 
+	// A snapshot that has changed also leaves the packs of version 2 behind, which keep it from being pulled lazily.
 	phase, changed := Sending, p.layout.Unplaced
 	if changed > 0 {
+		p.giveUpWhere(func(pack usedPack) bool { return pack.Table.Size == 0 })
 		p.giveUp(repack.Fold(p.usage()))
 	}
 	streams := p.limits.Streams(p.layout.Unplaced)
@@ -211,18 +223,18 @@ func blobsOf(packs []pageindex.Pack) (blobs []pageindex.Blob) {
 	return blobs
 }
 
-// findPacks returns the packs in the page index that can be reused, and drops the others from it.
-func (p *push) findPacks(ctx context.Context) (held []pageindex.Pack, err error) {
+// findPacks takes the packs in the page index that can be reused, and drops the others from it.
+func (p *push) findPacks(ctx context.Context) (err error) {
 	p.taken, err = p.index.Packs()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	lost, err := lacking(ctx, p.requests, blobsOf(p.taken), func(b pageindex.Blob) (bool, error) { return p.holds(ctx, b) })
 	if err != nil {
-		return nil, err
+		return err
 	}
 	p.taken = slices.DeleteFunc(p.taken, func(pack pageindex.Pack) bool { return slices.Contains(lost, pack.Blob) })
-	return p.taken, p.index.Retain(p.taken)
+	return p.index.Retain(p.taken)
 }
 
 // reuse assigns the snapshot's pages to existing packs. It prefers newer packs, because an interrupted
@@ -270,6 +282,16 @@ func (p *push) giveUp(positions []int) {
 	p.layout.Withdraw(given)
 }
 
+func (p *push) giveUpWhere(unwanted func(usedPack) bool) {
+	var positions []int
+	for n, pack := range p.used {
+		if unwanted(pack) {
+			positions = append(positions, n)
+		}
+	}
+	p.giveUp(positions)
+}
+
 var errLost = errors.New("the registry lost a blob that it had taken")
 
 // publish uploads the maps and the config, and moves the tag. If the registry has lost a blob, it
@@ -280,6 +302,7 @@ func (p *push) publish(ctx context.Context) (Stored, error) {
 		return Stored{}, err
 	}
 	h := head{config: describe(p.Snapshot, int64(len(p.pages)), maps, p.packs())}
+	h.config.Prefetch = p.prefetchSpans(layout.NewPacks(p.packs()))
 	described, err := p.sendConfig(ctx, h.config)
 	if err != nil {
 		return Stored{}, err
@@ -304,13 +327,7 @@ func (p *push) publish(ctx context.Context) (Stored, error) {
 		return Stored{}, err
 	}
 	if len(lost) > 0 {
-		var positions []int
-		for n, pack := range p.used {
-			if slices.Contains(lost, pack.Blob) {
-				positions = append(positions, n)
-			}
-		}
-		p.giveUp(positions)
+		p.giveUpWhere(func(pack usedPack) bool { return slices.Contains(lost, pack.Blob) })
 		return Stored{}, errLost
 	}
 

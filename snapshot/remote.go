@@ -3,12 +3,12 @@ package snapshot
 import (
 	"cmp"
 	"context"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"net/http"
 	"regexp"
 	"strings"
+	"time"
 
 	"github.com/google/go-containerregistry/pkg/authn"
 
@@ -64,6 +64,8 @@ type Remote struct {
 	requests int
 	limits   repack.Limits
 	caller   Caller
+	// settings is the part of an Access that is the same for all callers.
+	settings Access
 }
 
 // Options configure a Remote. All of them are optional.
@@ -72,14 +74,16 @@ type Options struct {
 	Layout Layout
 	// Insecure lists the hosts that may be reached by plain HTTP.
 	Insecure []string
-	// RootCAs replaces the host's certificate authorities.
-	RootCAs *x509.CertPool
+	// ExtraCAs has certificate authorities in PEM form, which are trusted beside the host's.
+	ExtraCAs string
 	// Keys turns encryption on. It returns the text of a key file for each transfer, so keys can change at any time.
 	Keys func(context.Context) (string, error)
-	// Transport, if set, carries every request, and RootCAs is then ignored.
+	// Transport, if set, carries every request, and ExtraCAs is then ignored.
 	Transport http.RoundTripper
 	// Requests is how many requests a transfer makes in parallel. The default is 8.
 	Requests int
+
+	stall time.Duration
 }
 
 // Caller holds the settings that differ between users of one Remote.
@@ -88,6 +92,8 @@ type Caller struct {
 	Keychains []authn.Keychain
 	// Progress is called often, from one goroutine at a time, and must not block.
 	Progress func(Progress)
+	// Bases returns the node's files that a snapshot is likely to have pages of. It may be nil.
+	Bases func(Snapshot) []Base
 }
 
 // OpenRemote returns a Remote for prefix, which is host[:port][/path]. It validates the prefix but
@@ -96,8 +102,9 @@ func OpenRemote(prefix string, o Options) (*Remote, error) {
 	r := &Remote{
 		prefix: strings.TrimRight(prefix, "/"), tag: HibernateTag, keys: o.Keys, limits: formatLimits, requests: cmp.Or(o.Requests, 8),
 		layout: cmp.Or(o.Layout, RepositoryPerVM),
-		client: registry.New(registry.Options{Insecure: o.Insecure, RootCAs: o.RootCAs, Transport: o.Transport, Trusted: true}),
+		client: registry.New(registry.Options{Insecure: o.Insecure, ExtraCAs: o.ExtraCAs, Stall: o.stall, Transport: o.Transport, Trusted: true}),
 	}
+	r.settings = Access{Prefix: r.prefix, Layout: r.layout, Insecure: o.Insecure, ExtraCAs: o.ExtraCAs, Requests: r.requests}
 	if strings.Contains(prefix, "://") {
 		return nil, fmt.Errorf("%q must be host[:port][/path], without a scheme", prefix)
 	}
@@ -132,6 +139,15 @@ func (r *Remote) keyring(ctx context.Context) (keyring.Ring, error) {
 		return nil, err
 	}
 	return keyring.Parse(text)
+}
+
+// readingKeys is like keyring, but without any key it still opens what is not encrypted.
+func (r *Remote) readingKeys(ctx context.Context) (keyring.Ring, error) {
+	ring, err := r.keyring(ctx)
+	if errors.Is(err, ErrNoKey) {
+		return keyring.Ring{{}}, nil
+	}
+	return ring, err
 }
 
 // Host returns the registry's host[:port].

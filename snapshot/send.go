@@ -6,8 +6,10 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"iter"
 	"sync"
 
+	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/torpor/torpor/snapshot/internal/frame"
@@ -40,15 +42,20 @@ func (p *push) sendPacks(ctx context.Context, phase Phase, streams int, changed 
 	var sending errgroup.Group
 	sending.SetLimit(p.requests)
 	var mu sync.Mutex
-	for n, stream := range p.layout.Place(p.taken, streams) {
+	// A repack is planned for an exact number of packs.
+	hot := p.hot
+	if phase == Repacking {
+		hot = nil
+	}
+	for n, stream := range p.layout.Place(p.taken, streams, hot) {
 		sending.Go(func() error {
-			first := repack.FirstPack(size, int64(stream.End-stream.Next)*pageSize, n, streams)
+			first := repack.FirstPack(size, int64(stream.End-stream.Next)*pageSize, n%streams, streams)
 			for limit := first; stream.Next < stream.End; limit = size {
-				pack, rest, err := p.sendPack(ctx, stream, limit, depth(streams))
+				pack, err := p.sendPack(ctx, pageindex.Pack{First: stream.Next}, limit, depth(streams), p.framesOf(stream))
 				if err != nil {
 					return err
 				}
-				stream = rest
+				stream = p.layout.Skip(stream, pack.Pages)
 				mu.Lock()
 				p.taken = append(p.taken, pack)
 				p.used = append(p.used, usedPack{pack, repack.Usage{Bytes: pack.Size, LiveBytes: pack.Size, Pages: pack.Pages, LivePages: pack.Pages}})
@@ -66,23 +73,38 @@ func (p *push) sendPacks(ctx context.Context, phase Phase, streams int, changed 
 type packed struct {
 	stored      []byte
 	storedPages []pageindex.StoredPage
-	rest        layout.Stream
+	entry       frame.Entry
+}
+
+// frames yields the jobs that make the frames of a pack, and of whatever comes after it.
+type frames func(frame.Codec) iter.Seq[pipeline.Job[packed]]
+
+func (p *push) framesOf(stream layout.Stream) frames {
+	return func(codec frame.Codec) iter.Seq[pipeline.Job[packed]] {
+		return func(yield func(pipeline.Job[packed]) bool) {
+			for n, left := uint64(0), stream; left.Next < left.End; n++ {
+				pages, after := p.layout.Take(left, framePages)
+				left = after
+				if !yield(func() (packed, error) { return p.pack(codec, n, pages) }) {
+					return
+				}
+			}
+		}
+	}
 }
 
 var errFull = errors.New("full")
 
-// sendPack uploads pages from the start of a stream until the pack reaches size, and returns the rest
-// of the stream.
-func (p *push) sendPack(ctx context.Context, stream layout.Stream, size int64, depth int) (pack pageindex.Pack, rest layout.Stream, err error) {
-	var table *pageindex.Draft
-	defer func() { table.Close() }()
-	rest = stream
-	pack.Blob, err = p.upload(ctx, func(w io.Writer) (err error) {
+// sendPack uploads frames until the pack reaches size, and completes the pack's description.
+func (p *push) sendPack(ctx context.Context, pack pageindex.Pack, size int64, depth int, jobs frames) (pageindex.Pack, error) {
+	var draft *pageindex.Draft
+	defer func() { draft.Close() }()
+	blob, err := p.upload(ctx, func(w io.Writer) (err error) {
 		// This function runs again if the upload restarts, so first undo the previous attempt.
-		table.Close()
-		p.meter.add(Progress{Done: -int64(rest.Next-stream.Next) * pageSize})
-		rest = stream
-		table, err = p.index.Draft()
+		draft.Close()
+		p.meter.add(Progress{Done: -pack.Pages * pageSize})
+		pack.Pages = 0
+		draft, err = p.index.Draft()
 		if err != nil {
 			return err
 		}
@@ -90,47 +112,53 @@ func (p *push) sendPack(ctx context.Context, stream layout.Stream, size int64, d
 		if err != nil {
 			return err
 		}
-		frames := func(yield func(pipeline.Job[packed]) bool) {
-			for n, left := uint64(0), stream; left.Next < left.End; n++ {
-				pages, after := p.layout.Take(left, framePages)
-				left = after
-				if !yield(func() (packed, error) { return p.pack(codec, n, pages, after) }) {
-					return
-				}
-			}
-		}
-		written := int64(frame.SaltSize)
-		err = pipeline.Run(ctx, depth, frames, func(f packed) error {
+		table, written := frame.Table{Salt: codec.Salt}, int64(frame.SaltSize)
+		err = pipeline.Run(ctx, depth, jobs(codec), func(f packed) error {
 			defer frame.Recycle(f.stored)
 			if _, err := w.Write(f.stored); err != nil {
 				return err
 			}
-			if err := table.Add(f.storedPages); err != nil {
+			if err := draft.Add(f.storedPages); err != nil {
 				return err
 			}
 			p.meter.add(Progress{Done: int64(len(f.storedPages)) * pageSize})
-			rest = f.rest
-			written += int64(len(f.stored))
-			if written >= size {
+			pack.Pages += int64(len(f.storedPages))
+			table.Entries, written = append(table.Entries, f.entry), written+int64(len(f.stored))
+			if written >= size || written+frame.MaxTableBytes(int64(len(table.Entries))) >= p.limits.MaxBytes {
 				return errFull
 			}
 			return nil
 		})
-		if errors.Is(err, errFull) {
-			return nil
+		if err != nil && !errors.Is(err, errFull) {
+			return err
 		}
+		pack.Table, err = p.writeTable(w, table)
 		return err
 	})
 	if err != nil {
-		return pack, rest, err
+		return pack, err
 	}
-	pack.First, pack.Pages = stream.Next, int64(rest.Next-stream.Next)
-	return pack, rest, table.KeepAsPack(pack)
+	pack.Blob = blob
+	return pack, draft.KeepAsPack(pack)
+}
+
+func (p *push) writeTable(w io.Writer, table frame.Table) (written pageindex.Table, err error) {
+	encoded, err := table.Encode(p.key)
+	if err != nil {
+		return written, err
+	}
+	written.Digest, written.Size, err = v1.SHA256(io.TeeReader(bytes.NewReader(encoded), w))
+	return written, err
+}
+
+func (p *push) encode(codec frame.Codec, n uint64, data []byte) packed {
+	stored := codec.Encode(n, data)
+	return packed{stored, p.index.Describe(data, len(stored)), codec.Describe(frame.Body(stored))}
 }
 
 // pack reads the given pages and encodes them as frame n. It fails if a page no longer matches the
 // index.
-func (p *push) pack(codec frame.Codec, n uint64, pages []pageindex.Page, rest layout.Stream) (packed, error) {
+func (p *push) pack(codec frame.Codec, n uint64, pages []pageindex.Page) (packed, error) {
 	data := frame.Buffer()[:len(pages)*pageSize]
 	defer frame.Recycle(data)
 	for start, end := 0, 1; start < len(pages); start, end = end, end+1 {
@@ -142,8 +170,7 @@ func (p *push) pack(codec frame.Codec, n uint64, pages []pageindex.Page, rest la
 			return packed{}, err
 		}
 	}
-	f := packed{stored: codec.Encode(n, data), rest: rest}
-	f.storedPages = p.index.Describe(data, len(f.stored))
+	f := p.encode(codec, n, data)
 	for n, page := range pages {
 		if f.storedPages[n].Address != page.Address {
 			return packed{}, p.differs(p.index, page)
@@ -185,7 +212,7 @@ func (p *push) sendMaps(ctx context.Context) (maps []pageindex.Blob, err error) 
 		return err
 	})
 	if errors.Is(err, pageindex.ErrAbsent) {
-		base, err := p.sendBase(ctx)
+		base, err := p.sendWholeMap(ctx)
 		return []pageindex.Blob{base}, err
 	} else if err != nil || len(amendment.data) == 0 {
 		return maps, err
@@ -196,7 +223,7 @@ func (p *push) sendMaps(ctx context.Context) (maps []pageindex.Blob, err error) 
 	return append(maps, blob), err
 }
 
-func (p *push) sendBase(ctx context.Context) (pageindex.Blob, error) {
+func (p *push) sendWholeMap(ctx context.Context) (pageindex.Blob, error) {
 	draft, err := p.index.Draft()
 	if err != nil {
 		return pageindex.Blob{}, err
@@ -229,10 +256,7 @@ func (p *push) sendConfig(ctx context.Context, c config) (pageindex.Blob, error)
 	if err != nil {
 		return pageindex.Blob{}, err
 	}
-	return p.sendOnce(ctx, pageindex.Config, plain, func(w io.Writer) error {
-		_, err := w.Write(stored)
-		return err
-	})
+	return p.sendOnce(ctx, pageindex.Config, plain, writeAll(stored))
 }
 
 // sendOnce uploads a small blob, unless an earlier attempt has sent the same content.

@@ -5,7 +5,8 @@
 // registry is untrusted: it cannot choose a path, and is verified before it replaces anything.
 //
 // A push sends only the pages that the registry lacks. It finds them with a page index in the
-// snapshot's directory, which survives Revoke and which Pull fills in.
+// snapshot's directory, which survives Revoke and which Pull fills in. A lazy pull leaves a
+// directory whose files lack pages, and which package pager serves until a Filler has fetched them.
 package snapshot
 
 import (
@@ -19,6 +20,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/base/durable"
+	"github.com/torpor/torpor/snapshot/internal/partial"
 )
 
 const (
@@ -78,6 +80,9 @@ func Commit(dir, writer string, machine json.RawMessage, names []string) (Snapsh
 	if err := s.check(); err != nil {
 		return Snapshot{}, err
 	}
+	if err := partial.Sync(dir); err != nil {
+		return Snapshot{}, err
+	}
 	return s, durable.Write(filepath.Join(dir, descriptionFile), s)
 }
 
@@ -105,6 +110,13 @@ func decode(data []byte) (Snapshot, error) {
 		return Snapshot{}, fmt.Errorf("%w: %w", ErrUnreadable, err)
 	}
 	return s, nil
+}
+
+func (s Snapshot) names() (names []string) {
+	for _, file := range s.Files {
+		names = append(names, file.Name)
+	}
+	return names
 }
 
 func (s Snapshot) check() error {

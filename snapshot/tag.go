@@ -7,7 +7,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"time"
 
 	"github.com/google/go-containerregistry/pkg/name"
@@ -163,15 +162,18 @@ func untag(ctx context.Context, s *registry.Session, tag string, look func() (he
 			return err
 		}
 	}
-	empty := v1.Descriptor{MediaType: "application/vnd.oci.empty.v1+json"}
-	empty.Digest, empty.Size, err = s.Upload(ctx, func(w io.Writer) error {
-		_, err := io.WriteString(w, "{}")
-		return err
-	})
+	empty, err := uploadEmpty(ctx, s)
 	if err == nil {
 		_, err = moveTag(ctx, s, tag, v1.Manifest{
 			SchemaVersion: 2, MediaType: types.OCIManifestSchema1, ArtifactType: retiredType, Config: empty, Layers: []v1.Descriptor{empty},
 		})
 	}
 	return err
+}
+
+// uploadEmpty uploads the blob that the OCI image specification has for an artifact without content.
+func uploadEmpty(ctx context.Context, s *registry.Session) (empty v1.Descriptor, err error) {
+	empty.MediaType = "application/vnd.oci.empty.v1+json"
+	empty.Digest, empty.Size, err = s.Upload(ctx, writeAll([]byte("{}")))
+	return empty, err
 }

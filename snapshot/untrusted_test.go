@@ -126,9 +126,9 @@ func TestAnUntrustedArtifactIsRefusedByCause(t *testing.T) {
 		says  string
 		spoil func(*forgery)
 	}{
-		{"newer release", func(f *forgery) { f.Version = 3 }},
+		{"newer release", func(f *forgery) { f.Version = 4 }},
 		{"newer release", func(f *forgery) {
-			f.edit = func(m *v1.Manifest) { m.ArtifactType = strings.Replace(artifactType, "v2", "v3", 1) }
+			f.edit = func(m *v1.Manifest) { m.ArtifactType = strings.Replace(artifactType, "v3", "v4", 1) }
 		}},
 		{"not Torpor's", func(f *forgery) {
 			f.edit = func(m *v1.Manifest) { m.ArtifactType = "application/vnd.example.chart.v1+json" }
@@ -229,11 +229,15 @@ func (s blobMap) Read(_ context.Context, digest v1.Hash, _ int64, read func(io.R
 	return read(bytes.NewReader(s[digest]))
 }
 
+func (blobMap) ReadRange(context.Context, v1.Hash, int64, int64, func(io.Reader) error) error {
+	return registry.ErrNoRanges
+}
+
 func FuzzAPullStaysWithinWhatItsDescriptionSays(f *testing.F) {
 	hash := func(n int) v1.Hash { return v1.Hash{Algorithm: "sha256", Hex: fmt.Sprintf("%064d", n)} }
 	seed := honest()
 	seed.Files = append(seed.Files, File{"disk", 5000})
-	seed.Layers = []layer{{Digest: hash(0), Size: 99}, {Digest: hash(1), Size: 99}, {hash(2), 99, 1, 2}}
+	seed.Layers = []layer{{Digest: hash(0), Size: 99}, {Digest: hash(1), Size: 99}, {Digest: hash(2), Size: 99, First: 1, Pages: 2}}
 	description := testenv.Value(json.Marshal(seed.config))(f)
 	f.Add(description, encoded(run(1, 2, 1)), []byte{}, seed.blobs[1])
 	f.Add(description, encoded(run(0, 2, 1), run(3, 1, 1)), encoded(run(0, 2, pagemap.Zero), run(pagemap.At(1, pageSize), 1, 1)), seed.blobs[1])
@@ -247,7 +251,7 @@ func FuzzAPullStaysWithinWhatItsDescriptionSays(f *testing.F) {
 			return
 		}
 		blobs := blobMap{hash(0): framed(base), hash(1): framed(amendment), hash(2): pack}
-		verified := (&pull{blobs: blobs, requests: 8, stored: stored, meter: &meter{}}).fetch(t.Context())
+		verified := (&pull{blobs: blobs, requests: 8, stored: stored, meter: &meter{}}).verify(t.Context())
 		if verified != nil && !errors.Is(verified, ErrUnreadable) {
 			t.Fatal(verified)
 		} else if verified != nil || slices.ContainsFunc(stored.Files, func(f File) bool { return f.Size > 1<<40 }) {

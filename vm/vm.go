@@ -2,13 +2,14 @@
 //
 // A VM is a host process that outlives its caller and is identified by a directory. Its RAM is a file
 // that the caller names, so a saved VM consists of that file, its disks and a little device state.
-// Saving copies no memory, and restoring reads only the pages that the guest touches.
+// Saving writes only the pages that the guest has changed, and restoring reads only those that it touches.
 //
 // Driver and Instance gain no methods. Further abilities are separate interfaces that a driver may
 // also implement.
 package vm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,6 +18,8 @@ import (
 	"os"
 	"syscall"
 	"time"
+
+	"github.com/torpor/torpor/internal/base/sparse"
 )
 
 var (
@@ -122,6 +125,36 @@ type DiskWaiter interface {
 	WaitsForDisk(ctx context.Context) bool
 }
 
+// Tracker is an Instance that knows which parts of its files its guest has used since the hypervisor started.
+type Tracker interface {
+	// Changes is exact only for a guest that is paused.
+	Changes() Changes
+	// Touched returns the parts of the memory file that the guest has read or written, or nil if that is not known.
+	Touched() sparse.Set
+	// WriteMemory does as much of Save's work as is possible while the guest runs.
+	WriteMemory(ctx context.Context) error
+}
+
+// Changes describes the memory file, and each of Spec.Disks.
+type Changes struct {
+	Memory Change
+	Disks  []Change
+}
+
+// Disk returns the change of the disk with the given index.
+func (c Changes) Disk(index int) Change {
+	if index >= len(c.Disks) {
+		return Change{}
+	}
+	return c.Disks[index]
+}
+
+// Change says where a file may differ from what it was. Unless it is Known, any part may.
+type Change struct {
+	Known   bool
+	Extents sparse.Set
+}
+
 // Meter is an Instance that can report its resource usage.
 type Meter interface {
 	Usage() (Usage, error)
@@ -156,8 +189,11 @@ type Spec struct {
 	Dir         string
 	CPUs        int
 	MemoryBytes int64
-	// MemoryFile is the guest's RAM, mapped shared. It is on the file system of Dir.
+	// MemoryFile holds the guest's RAM whenever that has been saved. It is on the file system of Dir.
 	MemoryFile string
+	// MemoryView, unless empty, is what the hypervisor opens in place of MemoryFile, which may still lack pages that
+	// the view has. A page that the guest has touched must be in the file.
+	MemoryView string
 	// CopyOnWrite makes Restore map MemoryFile privately, so that many VMs can share the file and the
 	// pages that they leave unchanged. Save then reads all of the RAM, and renames a new file over
 	// MemoryFile.
@@ -173,6 +209,8 @@ type Spec struct {
 	// Generation adds a VM generation ID device, if the hypervisor has one. It tells the guest about
 	// each restore, and Linux then reseeds its random number generator.
 	Generation bool
+	// Balloon adds a device by which the guest reports its free memory. That memory goes back to the host, and is saved as zeros.
+	Balloon bool
 	// Windows gives the guest the CPU features that Windows expects.
 	Windows bool
 	// Cgroup is the cgroup v2 directory in which the process starts. It may be empty.
@@ -182,6 +220,9 @@ type Spec struct {
 	// ConsoleLog receives the serial console, in append mode.
 	ConsoleLog string
 }
+
+// MappedFile returns the file that the hypervisor maps as the guest's RAM.
+func (s Spec) MappedFile() string { return cmp.Or(s.MemoryView, s.MemoryFile) }
 
 // Disk is a raw image. The driver declares it as raw, so the hypervisor never interprets
 // guest data that looks like another image format. At worst it refuses the disk.

@@ -63,6 +63,25 @@ func entryName(source, digest string) string {
 	return fmt.Sprintf("%s-%.8x%s", strings.ReplaceAll(digest, ":", "-"), sha256.Sum256([]byte(source)), cachedSuffix)
 }
 
+func formattedName(size int64) string { return fmt.Sprint(size, formatVersion, formattedSuffix) }
+
+// Disk returns the path of the disk from which the node makes VMs of the image with the given digest, at the given size.
+// It is empty if the node has none. The file never changes, but may be removed at any time.
+func (s *Store) Disk(digest string, size int64) string {
+	entries, _ := os.ReadDir(s.dir)
+	for _, entry := range entries {
+		if digest == "" || !strings.HasPrefix(entry.Name(), strings.ReplaceAll(digest, ":", "-")+"-") {
+			continue
+		}
+		for _, name := range []string{formattedName(size), rawDisk} {
+			if _, err := os.Stat(filepath.Join(s.dir, entry.Name(), name)); err == nil {
+				return filepath.Join(s.dir, entry.Name(), name)
+			}
+		}
+	}
+	return ""
+}
+
 // entry reads a cache entry, and marks it as recently used.
 func (s *Store) entry(name string) (entry, error) {
 	dir := filepath.Join(s.dir, name)

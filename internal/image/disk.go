@@ -135,7 +135,7 @@ func copyDisk(ctx context.Context, to, from string, size int64) error {
 }
 
 // format builds an ext4 disk from a file tree.
-func (s *Store) format(ctx context.Context, root string, size int64, path string) error {
+func (s *Store) format(ctx context.Context, root, digest string, size int64, path string) error {
 	work, err := os.MkdirTemp(s.dir, "formatting-")
 	if err != nil {
 		return err
@@ -145,7 +145,7 @@ func (s *Store) format(ctx context.Context, root string, size int64, path string
 	if err := sparse.Create(disk, size, func(*os.File) error { return nil }); err != nil {
 		return err
 	}
-	if err := ext4.Make(ctx, disk, root); errors.Is(err, ext4.ErrTooSmall) {
+	if err := ext4.Make(ctx, disk, root, digest); errors.Is(err, ext4.ErrTooSmall) {
 		return tooLarge(size)
 	} else if err != nil {
 		return cmp.Or(checkRoom(disk), fmt.Errorf("make a disk of %d MiB: %w", size>>20, err))

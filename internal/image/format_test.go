@@ -22,7 +22,7 @@ func TestADiskHasTheSameFeaturesWhateverTheHostsDefaults(t *testing.T) {
 `), 0o600))
 	t.Setenv("MKE2FS_CONFIG", config)
 	store := testenv.Value(Open(t.TempDir(), nil))(t)
-	testenv.Must(t, store.format(t.Context(), t.TempDir(), diskSize, disk))
+	testenv.Must(t, store.format(t.Context(), t.TempDir(), "", diskSize, disk))
 
 	// features holds the three feature words of an ext4 superblock.
 	type features struct{ Compatible, Incompatible, ReadOnly uint32 }

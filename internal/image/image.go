@@ -151,7 +151,7 @@ func (s *Store) MakeEmpty(ctx context.Context, disk string, size int64) error {
 	if err := os.Mkdir(root, 0o755); err != nil {
 		return err
 	}
-	if err := s.format(ctx, root, size, formatted); err != nil {
+	if err := s.format(ctx, root, "", size, formatted); err != nil {
 		return err
 	}
 	return sparse.Copy(ctx, disk, formatted)
@@ -220,10 +220,10 @@ func (s *Store) make(ctx context.Context, r Request, e entry) (_ Config, err err
 	if e.Config.Boot == Firmware {
 		return e.Config, copyDisk(ctx, r.Disk, e.path(rawDisk), r.Size)
 	}
-	formatted := e.path(fmt.Sprint(r.Size, formatVersion, formattedSuffix))
+	formatted := e.path(formattedName(r.Size))
 	// Marking the disk as recently used fails if it has not been built yet.
 	if err := os.Chtimes(formatted, time.Time{}, time.Now()); err != nil {
-		if err := s.once(formatted, func() error { return s.format(ctx, e.path(rootDir), r.Size, formatted) }); err != nil {
+		if err := s.once(formatted, func() error { return s.format(ctx, e.path(rootDir), e.Config.Digest, r.Size, formatted) }); err != nil {
 			return Config{}, err
 		}
 	}

@@ -100,7 +100,7 @@ func (s situation) deciding() (found []toggle) {
 
 // possible leaves out facts that contradict their own definitions.
 func possible(f Facts) bool {
-	return (!f.Local || !f.Unsure && !f.Damaged) && (!f.Unsure || !f.Damaged) && (!f.Sealed || !f.Touched) && (!f.Aside || !f.Registry)
+	return (!f.Local || !f.Unsure && !f.Damaged) && (!f.Unsure || !f.Damaged) && (!f.Sealed || !f.Touched) && (!f.Partial || !f.Sealed && !f.Touched) && (!f.Aside || !f.Registry)
 }
 
 // combinations yields every one of the given toggles. The facts that only Render reads take turns.

@@ -8,6 +8,8 @@ func Decide(want Want, f Facts) Step {
 		return required
 	case f.ForkDue:
 		return CaptureForFork
+	case f.PullCheckDue:
+		return CheckPull
 	case f.LeaseCheckDue:
 		return CheckLease
 	case f.TagCheckDue:
@@ -20,10 +22,28 @@ func Decide(want Want, f Facts) Step {
 // Required returns the step that brings the VM closer to what its pod wants, or Idle if there is none.
 func Required(want Want, f Facts) Step {
 	step := requiredOfVM(want, f)
-	if f.VolumesUnpushed && awaitsVolumes(want, step, f) {
+	switch {
+	case f.Partial && awaitsPages(want, step, f):
+		return Fetch
+	case f.VolumesUnpushed && awaitsVolumes(want, step, f):
 		return PushVolumes
+	default:
+		return step
 	}
-	return step
+}
+
+// awaitsPages reports whether the given step has to wait until the VM's files lack no page. A guest that is to be saved runs on meanwhile.
+func awaitsPages(want Want, step Step, f Facts) bool {
+	switch step {
+	case Boot, Archive, Index, Push, Announce, Confirm:
+		return true
+	case Save:
+		return want != Run
+	case Idle, Verify:
+		return f.Owned && f.Stage == Saved && f.Local && !f.Asleep && !f.Outdated && want != Unknown
+	default:
+		return false
+	}
 }
 
 func requiredOfVM(want Want, f Facts) Step {

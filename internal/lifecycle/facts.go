@@ -71,6 +71,10 @@ type SnapshotFacts struct {
 	Damaged bool
 	// Sealed is true if the local snapshot is as it was indexed, and Touched if it has been written to since.
 	Sealed, Touched bool
+	// Partial is true if the VM's files still lack pages that only the registry has. That may be so in any stage.
+	Partial bool
+	// PullCheckDue is true if it is time to look after a lazy pull.
+	PullCheckDue bool
 	// Disowned is true if a command has said not to count on the registry's copy.
 	Disowned bool
 	// Confirmed is true if the tag and every blob have been seen since the pod began to leave.
@@ -160,6 +164,8 @@ type GuestFacts struct {
 	ConfigProblem string
 	// PullProblem says why the main container does not get an image that it needs.
 	PullProblem Problem
+	// Stall says what the guest is waiting for, if the registry is slow to send a page.
+	Stall string
 	// Draining is true while the node has yet to read the end of the containers' output.
 	Draining bool
 	// Grace is true if the guest can be asked to end, and its grace period has not passed.
@@ -204,7 +210,7 @@ func (f Facts) guestRuns() bool {
 // Forkable reports whether forks can be made of a VM now. Want and f are those of the pod that owns it.
 func Forkable(want Want, f Facts) bool {
 	switch {
-	case want == Unknown:
+	case want == Unknown, f.Partial:
 		return false
 	case f.Stage == Saved:
 		return (f.VM == Absent || f.Asleep) && (f.Local || f.Pushed)

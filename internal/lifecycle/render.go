@@ -29,6 +29,9 @@ const maxMessage = 1024
 // DiskGone is the message for a guest that still runs although its disk has been removed.
 const DiskGone = "the VM's disk has been removed from the node, so its state cannot be saved; copy what is needed from the guest, and replace the pod to start blank"
 
+// PullStalled is the reason of the event and of the condition that say that a guest waits for the registry.
+const PullStalled = "PullStalled"
+
 // Report is what a pod is told of its VM.
 type Report struct {
 	State State
@@ -46,6 +49,8 @@ type Report struct {
 	Started bool
 	// Unsynced says why a woken guest's clock and random generator may not be right.
 	Unsynced string
+	// Stall says what the guest is waiting for, if the registry is slow to send a page.
+	Stall string
 	// Address is valid only while it is confirmed, or kept for a guest that sleeps.
 	Address netip.Addr
 	// Overdue is true if the guest is late to confirm its address.
@@ -95,6 +100,7 @@ func Render(want Want, f Facts) Report {
 	failing := step != Idle && f.Problem.Step == step
 	r := Report{
 		Live:  f.guestRuns(),
+		Stall: Clean(f.Stall),
 		Sleep: Sleep{Allowed: f.MaySleep || f.Asleep && f.Owned},
 		Gone:  want.Leaving() && mayLeave(step, f),
 	}

@@ -10,7 +10,7 @@ type CopyFacts struct {
 	Used, Hibernated bool
 	// HasFiles is true if any of a hibernated VM's state is, or may be, on the node.
 	HasFiles bool
-	// RunsElsewhere is true if another node has taken the name and run past this copy.
+	// RunsElsewhere is true if another node has taken the name, has all of this copy, and has run past it.
 	RunsElsewhere bool
 	// InRegistry is true if the registry is believed to have this snapshot, or one that descends from it.
 	InRegistry bool
@@ -38,7 +38,7 @@ func Retain(f CopyFacts) Retention {
 	case !f.Hibernated:
 		return KeepActive
 	case f.RunsElsewhere:
-		// A node takes the name only after it has pulled and verified the snapshot.
+		// That node has verified every page.
 		return RemoveFreely
 	case f.InRegistry:
 		return RemoveIfVerified
@@ -56,6 +56,8 @@ func Surplus(want Want, standing Standing, unclaimed, limit time.Duration) bool 
 // Checks are the periodic checks that a VM needs.
 type Checks struct {
 	Lease, Tag bool
+	// Pull is true if a lazy pull may be looked after now.
+	Pull bool
 	// Unclaimed is true if the VM is stopped, and kept for a replacement pod.
 	Unclaimed bool
 }
@@ -70,6 +72,7 @@ func ChecksFor(want Want, f Facts, standing Standing, mayRun bool) Checks {
 	return Checks{
 		Lease:     !f.Aside && (unclaimed || running && !mayRun || hibernated && standing != Holder),
 		Tag:       (unclaimed || hibernated) && f.Stage == Saved && f.Pushed,
+		Pull:      want != Unknown,
 		Unclaimed: unclaimed,
 	}
 }

@@ -25,6 +25,7 @@ const (
 	Confirm     Step = "checking that the registry has the snapshot"
 	Verify      Step = "reading the registry's copy of the snapshot"
 	Pull        Step = "pulling the snapshot from the registry"
+	Fetch       Step = "pulling the rest of the snapshot from the registry"
 	Restore     Step = "waking the VM"
 	FallAsleep  Step = "putting the idle VM to sleep"
 	HoldTap     Step = "holding the sleeping VM's tap"
@@ -47,15 +48,18 @@ const (
 	CaptureForFork Step = "copying the VM for a fork or a template"
 	CheckLease     Step = "checking the VM's Lease"
 	CheckTag       Step = "checking the VM's tag"
+	CheckPull      Step = "checking the pull of the VM's snapshot"
 )
 
 // Background reports whether the step is one of the background steps.
-func (s Step) Background() bool { return s == CaptureForFork || s == CheckLease || s == CheckTag }
+func (s Step) Background() bool {
+	return s == CaptureForFork || s == CheckLease || s == CheckTag || s == CheckPull
+}
 
 // Interruptible reports whether the step may take long, and so is cancelled when another becomes due.
 func (s Step) Interruptible() bool {
 	switch s {
-	case Claim, Build, Clone, Archive, Index, Push, Announce, Confirm, Verify, Pull, Attach, Detach, PushVolumes:
+	case Claim, Build, Clone, Archive, Index, Push, Announce, Confirm, Verify, Pull, Fetch, Attach, Detach, PushVolumes:
 		return true
 	default:
 		return false

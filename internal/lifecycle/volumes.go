@@ -47,6 +47,8 @@ func VolumeStep(use VolumeUse, f Facts) Step {
 		f.VerifyDue, f.Verified, f.NameLost, f.DiscardedElsewhere = false, false, false, false
 	}
 	switch step := Decide(Keep, f); {
+	case use == Written && f.PullCheckDue:
+		return CheckPull
 	case use == Written && f.LeaseCheckDue:
 		return CheckLease
 	case use == Written, use == Read && step == Discard:
@@ -62,7 +64,7 @@ func VolumeStep(use VolumeUse, f Facts) Step {
 // VolumeChecks is ChecksFor for such a copy.
 func VolumeChecks(use VolumeUse, f Facts, mayRun bool) Checks {
 	if use == Written {
-		return Checks{Lease: !mayRun}
+		return Checks{Lease: !mayRun, Pull: true}
 	}
-	return Checks{Lease: !f.Aside, Tag: f.Pushed, Unclaimed: use == Unused}
+	return Checks{Lease: !f.Aside, Tag: f.Pushed, Pull: true, Unclaimed: use == Unused}
 }

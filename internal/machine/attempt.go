@@ -30,6 +30,7 @@ var steps = map[lifecycle.Step]func(*worker, context.Context, spec.Intent) error
 	lifecycle.Verify:      (*worker).verify,
 	lifecycle.Archive:     (*worker).archive,
 	lifecycle.Pull:        (*worker).pull,
+	lifecycle.Fetch:       (*worker).fetch,
 	lifecycle.Restore:     (*worker).restore,
 	lifecycle.FallAsleep:  (*worker).fallAsleep,
 	lifecycle.HoldTap:     (*worker).holdTap,

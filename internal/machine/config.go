@@ -45,7 +45,9 @@ type Config struct {
 	FreeMemory func() (int64, error)
 
 	Images Images
-	Boot   bootfiles.Files
+	// ImageDisk returns the path of the node's disk for the image with a digest, at a size, or "". It may be nil.
+	ImageDisk func(digest string, size int64) string
+	Boot      bootfiles.Files
 	// Firmware has the path of the UEFI firmware of each hypervisor that has one.
 	Firmware map[string]string
 	// Templates is on the same file system as Dir.
@@ -64,6 +66,8 @@ type Config struct {
 
 	// Remote is nil if hibernation is local to the node.
 	Remote *snapshot.Remote
+	// CheckLazy says why the host cannot run a guest whose snapshot is still being pulled. If it is nil, no pull is lazy.
+	CheckLazy func() error
 	// PullSecret returns the keychain of a Secret, without calling the API server yet.
 	PullSecret func(namespace, name string) authn.Keychain
 	// Budget is how many bytes saved VMs may take before spare copies are dropped.

@@ -19,9 +19,10 @@ import (
 func (w *worker) stop(ctx context.Context, _ spec.Intent) error {
 	if stage := w.record().Stage; stage != lifecycle.Saved && stage != lifecycle.Parting {
 		w.flushVolumes(ctx, guest.Flush{Final: true})
+		w.trackVolumes(ctx)
 	}
 	w.stopMonitor()
-	if err := w.run.instance.Stop(ctx); err != nil {
+	if err := w.stopInstance(ctx, w.run.instance); err != nil {
 		return lifecycle.Because(lifecycle.Hypervisor, err)
 	}
 	if w.record().Asleep() {
@@ -142,7 +143,7 @@ func (w *worker) permitToRemove(ctx context.Context, in spec.Intent, givenUp boo
 // erase removes everything of a discarded VM. The record goes last, so that whatever is left always has an owner.
 func (w *worker) erase(ctx context.Context, in spec.Intent) error {
 	id := w.record().ID
-	if err := gc.EraseFiles(w.store); err != nil {
+	if err := gc.EraseFiles(ctx, w.store); err != nil {
 		return err
 	}
 	if err := errors.Join(w.unplug(), w.node.Network.Release(id)); err != nil {

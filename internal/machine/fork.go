@@ -14,6 +14,8 @@ import (
 	"github.com/torpor/torpor/internal/machine/fork"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
+	"github.com/torpor/torpor/internal/machine/transfer"
+	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/snapshot"
 )
 
@@ -33,7 +35,13 @@ func (w *worker) clone(ctx context.Context, in spec.Intent) error {
 			r.Machine = source.MachineFor(w.record().Machine)
 			return source.Branch(ctx, w.dir().Data())
 		},
+		PullOwn: func(t snapshot.Template, stored snapshot.Stored, source fork.Source) (bool, error) {
+			r.Machine = source.MachineFor(w.record().Machine)
+			r.Machine.Memory.Shared = false
+			return w.pullTemplate(ctx, in, t, stored, r.Machine)
+		},
 	})
+	r.Pin = w.record().Pin
 	w.mailbox.showProgress("")
 	w.notify()
 	if err != nil {
@@ -63,6 +71,28 @@ func (w *worker) clone(ctx context.Context, in spec.Intent) error {
 		w.events.Normal(in.Pod, "Cloned", "%s", message)
 	}
 	return nil
+}
+
+// pullTemplate pulls a template lazily into the VM's own directory, if the machine is to keep its memory.
+func (w *worker) pullTemplate(ctx context.Context, in spec.Intent, t snapshot.Template, stored snapshot.Stored, machine state.Machine) (pulled bool, err error) {
+	if !machine.Memory.NeedsIdentity || len(in.Spec.Claims) > 0 {
+		return false, nil
+	}
+	// An earlier attempt may have been for a template that has since been replaced.
+	if err := w.owner.Unpin(ctx, in); err != nil {
+		return false, transfer.Failed(err)
+	}
+	pin := state.Pin{Repository: t.Name, Tag: "cloning-" + w.record().ID, Snapshot: stored.ID}
+	_, err = w.mover.Run(in, func(remote *snapshot.Remote) (err error) {
+		pulled, err = w.mover.Lazily(ctx, in, remote, pin, stored, w.node.lazily(machine))
+		return err
+	})
+	if err != nil || !pulled {
+		return false, transfer.Failed(err)
+	}
+	w.node.Metrics.Attempted(metrics.Pull, true)
+	w.node.Metrics.Logical("pull", stored.DataBytes)
+	return true, snapshot.Unseal(w.dir().Data())
 }
 
 // checkSource says why the pod may not have a copy of the machine, or could not run one yet.

@@ -64,8 +64,9 @@ func (w *worker) writeSnapshot(ctx context.Context) (state.Record, error) {
 	if err != nil {
 		return r, lifecycle.Because(lifecycle.Hypervisor, err)
 	}
-	r.Machine.Disks, err = w.node.volumes.Capture(ctx, r.ID, r.Machine.Disks)
-	if err != nil {
+	changes := w.changes()
+	r.Machine.Disks, err = w.captureVolumes(ctx, r, changes)
+	if err := errors.Join(err, snapshot.Track(data, changedFiles(r.Machine, changes))); err != nil {
 		return r, err
 	}
 	r.Machine.Memory.Shared = false
@@ -80,6 +81,31 @@ func (w *worker) writeSnapshot(ctx context.Context) (state.Record, error) {
 	r.Snapshot = state.Snapshot{ID: saved.ID}
 	r.Saves++
 	return r, nil
+}
+
+// changes returns what the paused guest has changed, as far as its hypervisor knows.
+func (w *worker) changes() vm.Changes {
+	if tracker, can := w.run.instance.(vm.Tracker); can {
+		return tracker.Changes()
+	}
+	return vm.Changes{}
+}
+
+// changedFiles has the changes of those of a machine's files for which they are known.
+func changedFiles(machine state.Machine, changes vm.Changes) map[string]sparse.Set {
+	changed := map[string]sparse.Set{}
+	for _, name := range machine.Files() {
+		change := vm.Change{Known: state.Immutable(name)}
+		if name == state.MemoryFile {
+			change = changes.Memory
+		} else if n := slices.Index(ownDisks(machine), name); n >= 0 && !change.Known {
+			change = changes.Disk(n)
+		}
+		if change.Known {
+			changed[name] = change.Extents
+		}
+	}
+	return changed
 }
 
 // putBackNIC is for a full-OS guest whose NIC the monitor may have taken out, to make it ask for a DHCP lease.

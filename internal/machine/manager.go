@@ -78,7 +78,7 @@ func Open(config Config) (*Manager, error) {
 	n.forks = fork.NewSources(fork.Config{VMs: n.workers, Templates: n.Templates, CloneDirs: n.CloneDirs, Downloads: n.transfers.Images, Metrics: n.Metrics})
 	var err error
 	n.volumes, err = volumes.Open(volumes.Config{
-		Node: n.Node, Root: n.root, DeviceDir: n.DeviceDir, Cluster: n.Cluster, Remote: n.Remote, PullSecret: n.PullSecret,
+		Node: n.Node, Root: n.root, DeviceDir: n.DeviceDir, Cluster: n.Cluster, Remote: n.Remote, PullSecret: n.PullSecret, CheckLazy: n.CheckLazy,
 		Schedule: n.schedule, Transfers: n.transfers, Damaged: n.damaged, Grown: n.grown, DiskFull: n.diskFull, StaleLeases: n.staleLeases,
 		Event: func(pod spec.Pod, e events.Event) { n.observer.Event(pod, e) }, Metrics: n.Metrics, Log: n.Log, Hooks: n.Hooks,
 	})

@@ -119,7 +119,7 @@ func (w *worker) growClaim(ctx context.Context, pod spec.Pod, c spec.Claim, n in
 	if err != nil {
 		return err
 	}
-	if err := w.tellOfGrowth(ctx, len(ownDisks(w.dir(), r.Machine))+n, guest.Grow{Serial: c.Serial, Bytes: bytes}); err != nil {
+	if err := w.tellOfGrowth(ctx, len(ownDisks(r.Machine))+n, guest.Grow{Serial: c.Serial, Bytes: bytes}); err != nil {
 		return err
 	}
 	r.Machine.Disks = slices.Clone(r.Machine.Disks)

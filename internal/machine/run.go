@@ -39,6 +39,8 @@ type run struct {
 	limits cgroup.Limits
 	// deadlineReported is true once the pod has been told that its address is past the deadline.
 	deadlineReported bool
+	// stallReported is true once the pod has been told that its guest waits for the registry.
+	stallReported bool
 }
 
 // phase says how a hypervisor came to the worker, and whether its guest has had time to answer since.
@@ -157,6 +159,7 @@ func (w *worker) attendRunning(ctx context.Context, in spec.Intent) time.Duratio
 	}
 	w.addressConfirmed(in.Pod)
 	if facts.Healthy() {
+		w.guestHasWoken()
 		w.measureLaunch(in.Pod)
 	}
 	return rest
@@ -194,12 +197,13 @@ func (w *worker) ensureMonitor(ctx context.Context, in spec.Intent) error {
 	}
 	m := monitor.Start(ctx, monitor.Config{
 		Instance: w.run.instance, NIC: nic, Address: address, Dir: w.dir(), Record: r, Setup: setup, Gate: w.run.gate,
-		RunBegan:      w.view().runBegan(),
-		WokeFromSleep: w.run.phase.afterSleep(),
-		PassedProbes:  w.run.phase == justWoken,
-		LeaseInDoubt:  external && (w.run.phase.settling() || r.Machine.Memory.Restored),
-		WatchAddress:  func(ctx context.Context, report func(netwatch.Evidence)) { w.node.Network.Watch(ctx, r.NIC(), report) },
-		PodConfig:     w.node.podConfig, Events: w.events, Metrics: w.node.Metrics, Changed: w.mailbox.wake,
+		RunBegan:       w.view().runBegan(),
+		WokeFromSleep:  w.run.phase.afterSleep(),
+		PassedProbes:   w.run.phase == justWoken,
+		LeaseInDoubt:   external && (w.run.phase.settling() || r.Machine.Memory.Restored),
+		WatchAddress:   func(ctx context.Context, report func(netwatch.Evidence)) { w.node.Network.Watch(ctx, r.NIC(), report) },
+		WaitedForPages: w.waitedForPages(),
+		PodConfig:      w.node.podConfig, Events: w.events, Metrics: w.node.Metrics, Changed: w.mailbox.wake,
 	})
 	w.run.monitor, w.run.tapChecked = m, time.Now()
 	if in.Want == lifecycle.Unknown {

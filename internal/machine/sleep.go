@@ -85,7 +85,10 @@ func (w *worker) fallAsleep(ctx context.Context, in spec.Intent) error {
 	}
 	// A sleep may become a hibernation without the guest running again.
 	w.flush(ctx, guest.Flush{})
-	// Whatever is synced now does not lengthen the pause. A failure shows again in the save.
+	// Whatever is written and synced now does not lengthen the pause. A failure shows again in the save.
+	if tracker, can := w.run.instance.(vm.Tracker); can {
+		_ = tracker.WriteMemory(ctx)
+	}
 	_ = errors.Join(durable.Sync(dir.File(state.MemoryFile)), durable.Sync(dir.File(state.DiskFile)))
 	// Packets that wait at the gate have not been seen yet.
 	w.run.gate.Wait()

@@ -17,6 +17,7 @@ import (
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/snapshot/pager"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -114,9 +115,9 @@ func (w *worker) boot(ctx context.Context, in spec.Intent) error {
 		// The pod is leaving, and this guest boots only to be saved, so that its own disk can be pushed.
 		r.Machine.Disks = nil
 	}
-	// The files are still a snapshot if the VM's memory has just been given up.
-	if r.Snapshot.ID != "" {
-		if err := errors.Join(snapshot.Revoke(w.dir().Data()), snapshot.Unseal(w.dir().Data())); err != nil {
+	// The files are still a snapshot if the VM's memory has just been given up. Without that memory, nothing that was tracked holds.
+	if data := w.dir().Data(); r.Snapshot.ID != "" || r.Used() {
+		if err := errors.Join(snapshot.Revoke(data), os.RemoveAll(w.dir().File(state.MemoryFile)), snapshot.Unseal(data)); err != nil {
 			return err
 		}
 	}
@@ -155,15 +156,20 @@ func (w *worker) placeBootFiles(ctx context.Context, machine state.Machine) (err
 		}
 		return sparse.Copy(ctx, w.dir().File(state.FirmwareFile), w.node.Firmware[hypervisor])
 	default:
-		files := map[string]string{state.KernelFile: w.node.Boot.Kernel, state.InitramfsFile: w.node.Boot.Initramfs}
-		if machine.Modules {
-			files[state.ModulesFile] = w.node.Boot.Modules
-		}
-		for name, from := range files {
+		for name, from := range w.node.bootFiles(machine) {
 			err = errors.Join(err, os.RemoveAll(w.dir().File(name)), os.Link(from, w.dir().File(name)))
 		}
 		return err
 	}
+}
+
+// bootFiles has the paths of the node's files that a container guest boots with, by their names in its directory.
+func (n *node) bootFiles(machine state.Machine) map[string]string {
+	files := map[string]string{state.KernelFile: n.Boot.Kernel, state.InitramfsFile: n.Boot.Initramfs}
+	if machine.Modules {
+		files[state.ModulesFile] = n.Boot.Modules
+	}
+	return files
 }
 
 // prepareFirstBoot keeps a VM from booting for the first time before everything that its pod names
@@ -216,11 +222,22 @@ func (w *worker) startSaved(ctx context.Context, r state.Record, wanted spec.VM)
 // start has create make a paused VM, and then stores the stage that lets it run.
 func (w *worker) start(ctx context.Context, r state.Record, wanted spec.VM, create func(vm.Spec) (vm.Instance, error)) error {
 	return w.node.admission.admit(ctx, r, w.othersRun, func() error {
-		described, address, err := w.prepareHost(ctx, r, wanted)
+		described, address, err := w.prepareHost(r, wanted)
 		if err != nil {
 			return err
 		}
+		described, views, err := w.openFiles(ctx, r, wanted, described)
+		defer func() {
+			for _, view := range views {
+				view.Close()
+			}
+		}()
+		if err != nil {
+			return err
+		}
+		keepPagers := w.endPagersAfter(ctx)
 		instance, err := create(described)
+		keepPagers()
 		switch {
 		case errors.Is(err, vm.ErrIncompatible):
 			return state.Unusable(err)
@@ -239,7 +256,7 @@ func (w *worker) start(ctx context.Context, r state.Record, wanted spec.VM, crea
 		r.Machine.MoveTo(address)
 		if err := w.store.Advance(r, lifecycle.Live); err != nil {
 			// The hypervisor is stopped here, so that it is this step whose failure is shown and backed off.
-			return errors.Join(err, instance.Stop(context.Background()))
+			return errors.Join(err, w.stopInstance(context.Background(), instance))
 		}
 		return nil
 	})
@@ -254,8 +271,8 @@ func (w *worker) othersRun() bool {
 	return false
 }
 
-// prepareHost makes the tap, the directory and the cgroup of a hypervisor, opens its volumes, and returns its description for the driver.
-func (w *worker) prepareHost(ctx context.Context, r state.Record, wanted spec.VM) (s vm.Spec, address netip.Addr, err error) {
+// prepareHost makes the tap, the directory and the cgroup of a hypervisor, and describes all of it but its files.
+func (w *worker) prepareHost(r state.Record, wanted spec.VM) (s vm.Spec, address netip.Addr, err error) {
 	dir, machine := w.dir(), r.Machine
 	nic, address, err := w.connect(r, wanted)
 	if err != nil {
@@ -275,36 +292,59 @@ func (w *worker) prepareHost(ctx context.Context, r state.Record, wanted spec.VM
 	s = vm.Spec{
 		Dir: dir.Run(), ConsoleLog: dir.Console(), Cgroup: group, Windows: machine.Windows,
 		CPUs: machine.Size.CPUs, MemoryBytes: machine.Size.MemoryBytes, HugePages: machine.Size.HugePages,
-		MemoryFile: dir.File(state.MemoryFile), CopyOnWrite: machine.Memory.Shared,
-		Kernel: dir.File(state.KernelFile), Initramfs: dir.File(state.InitramfsFile), Cmdline: guest.Cmdline,
-		Disks: ownDisks(dir, machine), NICs: []vm.NIC{nic},
-	}
-	for _, claimed := range machine.Disks {
-		disk, err := w.node.volumes.Disk(ctx, r.ID, claimed)
-		if err != nil {
-			return s, address, err
-		}
-		s.Disks = append(s.Disks, disk)
+		MemoryFile: dir.File(state.MemoryFile), CopyOnWrite: machine.Memory.Shared, Balloon: machine.Balloon,
+		Cmdline: guest.Cmdline, NICs: []vm.NIC{nic},
 	}
 	if machine.FullOS() {
 		s.Cmdline = guest.FullOSCmdline(wanted.Advice.Hostname, machine.MachineID)
 		s.Generation = true
 	}
-	if machine.Config.Boot == image.Firmware {
-		s.Firmware = dir.File(state.FirmwareFile)
-		s.Kernel, s.Initramfs, s.Cmdline = "", "", ""
-	}
 	return s, address, nil
 }
 
-// ownDisks returns the disks that are part of the VM's snapshot. Those of its claims come after them.
-func ownDisks(dir state.Dir, machine state.Machine) []vm.Disk {
-	disks := []vm.Disk{{Path: dir.File(state.DiskFile)}}
+// openFiles adds the VM's files and volumes to the description of its hypervisor. The caller closes the views, also after an error.
+func (w *worker) openFiles(ctx context.Context, r state.Record, wanted spec.VM, s vm.Spec) (_ vm.Spec, views []pager.View, err error) {
+	machine := r.Machine
+	// Asking for the remote only if it is needed leaves the pod's credentials alone during a wake from sleep.
+	var remote *snapshot.Remote
+	if snapshot.IsPartial(w.dir().Data()) {
+		remote = w.remote(spec.Intent{Pod: r.Pod, Want: lifecycle.Run, Spec: wanted})
+	}
+	own, err := pager.Open(ctx, w.dir().Data(), pagedFiles(machine), remote)
+	if err != nil {
+		return s, nil, err
+	}
+	views = append(views, own)
+	if own.Paged() {
+		s.MemoryView = own.Path(state.MemoryFile)
+	}
+	if machine.Config.Boot == image.Firmware {
+		s.Firmware, s.Cmdline = own.Path(state.FirmwareFile), ""
+	} else {
+		s.Kernel, s.Initramfs = own.Path(state.KernelFile), own.Path(state.InitramfsFile)
+	}
+	for _, name := range ownDisks(machine) {
+		s.Disks = append(s.Disks, vm.Disk{Path: own.Path(name), ReadOnly: state.Immutable(name)})
+	}
+	for _, claimed := range machine.Disks {
+		disk, view, err := w.node.volumes.Disk(ctx, r.ID, claimed)
+		views = append(views, view)
+		if err != nil {
+			return s, views, err
+		}
+		s.Disks = append(s.Disks, disk)
+	}
+	return s, views, nil
+}
+
+// ownDisks names the disks that are part of the VM's snapshot. Those of its claims come after them.
+func ownDisks(machine state.Machine) []string {
+	disks := []string{state.DiskFile}
 	if machine.Modules {
-		disks = append(disks, vm.Disk{Path: dir.File(state.ModulesFile), ReadOnly: true})
+		disks = append(disks, state.ModulesFile)
 	}
 	if machine.FullOS() {
-		disks = append(disks, vm.Disk{Path: dir.File(state.SeedFile)})
+		disks = append(disks, state.SeedFile)
 	}
 	return disks
 }

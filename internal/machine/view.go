@@ -158,7 +158,7 @@ func (v *view) sleepFacts(pod *claimant) lifecycle.SleepFacts {
 		f.MaySleep = r.Sleep.Allowed
 	}
 	awaitsImage := f.MaySleep && pod.Want != lifecycle.Unknown && v.awaitsImage(pod.Spec)
-	f.GuestIdle = f.MaySleep && v.idle.Idle && v.demand.sessions == 0 && !awaitsImage
+	f.GuestIdle = f.MaySleep && v.idle.Idle && v.demand.sessions == 0 && !v.seen.pulls.unfinished && !awaitsImage
 	f.Demanded = v.demand.pending() || !f.MaySleep || awaitsImage
 	if ends := r.Sleep.LeaseEnds; f.Asleep && !ends.IsZero() && time.Now().After(ends) {
 		f.SleepAddress = netip.Addr{}
@@ -170,9 +170,9 @@ func (v *view) guestFacts(pod *claimant) lifecycle.GuestFacts {
 	r := v.record
 	f := v.guest.Facts(r, pod.Intent, v.run.phase == justWoken)
 	f.Settling = v.run.phase.settling()
-	f.Wait = r.Wait
+	f.Wait, f.Stall = r.Wait, v.seen.pulls.stall
 	if deadline, has := v.node.addressDeadline(r, pod.Spec); has {
-		f.Expired = !f.Settling && !time.Now().Before(deadline)
+		f.Expired = !f.Settling && !v.seen.pulls.unfinished && !time.Now().Before(deadline)
 	}
 
 	var canBeAsked bool

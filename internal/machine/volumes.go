@@ -14,6 +14,7 @@ import (
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/internal/machine/volumes"
+	"github.com/torpor/torpor/vm"
 )
 
 // A VM has its volumes from the step Attach, before a boot or a wake, until the step Detach, after its hypervisor has ended.
@@ -142,7 +143,7 @@ func (w *worker) dropMemory(ctx context.Context, in spec.Intent, why error) erro
 }
 
 func (w *worker) detach(ctx context.Context, _ spec.Intent) error {
-	if err := w.makeRoom(); err != nil {
+	if err := w.makeRoom(ctx); err != nil {
 		return err
 	}
 	r := w.record()
@@ -151,18 +152,18 @@ func (w *worker) detach(ctx context.Context, _ spec.Intent) error {
 
 // pushVolumes only waits, since each volume is pushed by a goroutine of its own.
 func (w *worker) pushVolumes(ctx context.Context, in spec.Intent) error {
-	if err := w.makeRoom(); err != nil {
+	if err := w.makeRoom(ctx); err != nil {
 		return err
 	}
 	return w.node.volumes.AwaitPushes(ctx, w.record(), func(s volumes.Status) bool { return awaits(in, s) }, w.mailbox.showProgress)
 }
 
 // makeRoom erases the files of a discarded VM early, since its volumes may need that room.
-func (w *worker) makeRoom() error {
+func (w *worker) makeRoom(ctx context.Context) error {
 	if w.record().Stage != lifecycle.Discarded {
 		return nil
 	}
-	return gc.EraseFiles(w.store)
+	return gc.EraseFiles(ctx, w.store)
 }
 
 // flushVolumes is flush for a guest that has volumes, so that whoever gets them next finds all that it has written.
@@ -170,6 +171,22 @@ func (w *worker) flushVolumes(ctx context.Context, how guest.Flush) {
 	if len(w.record().Machine.Disks) > 0 {
 		w.flush(ctx, how)
 	}
+}
+
+// trackVolumes notes what a guest that is about to end unsaved has changed of its volumes, so that their pushes read only that.
+func (w *worker) trackVolumes(ctx context.Context) {
+	if len(w.record().Machine.Disks) == 0 || w.seen.presence != lifecycle.Running {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, lifecycle.QueryTimeout)
+	defer cancel()
+	if w.run.instance.Pause(ctx) == nil {
+		_, _ = w.captureVolumes(ctx, w.record(), w.changes()) // Otherwise they read everything.
+	}
+}
+
+func (w *worker) captureVolumes(ctx context.Context, r state.Record, changes vm.Changes) ([]state.Disk, error) {
+	return w.node.volumes.Capture(ctx, r.ID, r.Machine.Disks, func(n int) vm.Change { return changes.Disk(len(ownDisks(r.Machine)) + n) })
 }
 
 // flush has a running guest write its caches to its disks. The guest's monitor may be gone afterwards.

@@ -26,8 +26,11 @@ func (w *worker) pull(ctx context.Context, in spec.Intent) error {
 	if err := w.checkRestorable(); err != nil {
 		return err
 	}
-	began := time.Now()
-	err := w.mover.Pull(ctx, in)
+	began, lazy := time.Now(), transfer.Lazy{}
+	if in.Want == lifecycle.Run {
+		lazy = w.node.lazily(w.record().Machine)
+	}
+	err := w.mover.Pull(ctx, in, lazy)
 	switch missing, is := errors.AsType[transfer.Missing](err); {
 	case is && missing.Node != "":
 		return lifecycle.Because(lifecycle.StateElsewhere, fmt.Errorf("the registry has lost the VM's snapshot; the pod waits for the node %.253s to push its copy again", missing.Node))

@@ -55,6 +55,7 @@ type observation struct {
 	noDisk bool
 	// volumes are those that the VM has, or that its guest has had.
 	volumes []volumes.Status
+	pulls   pulls
 }
 
 // history is what a worker remembers of its VM across hypervisors, and does not store.
@@ -79,7 +80,7 @@ func newWorker(n *node, name spec.Name) *worker {
 		HypervisorGone: func() bool { return w.seen.presence == lifecycle.Absent },
 	}
 	w.upkeep = &gc.Upkeep{Owner: w.owner, Schedule: n.schedule, Archive: w.archiveHibernated, Grown: n.grown, Metrics: n.Metrics}
-	w.mover = transfer.Mover{Upkeep: w.upkeep, Keychains: w.keychains, Show: w.mailbox.showProgress}
+	w.mover = transfer.Mover{Upkeep: w.upkeep, Keychains: w.keychains, Bases: w.basesOf, Show: w.mailbox.showProgress}
 	w.idle = idle.Detector{Taps: n.Taps, MilliCPU: n.IdleMilliCPU}
 	w.tap = idle.Tap{Taps: n.Taps, Wake: w.mailbox.needGuest}
 	w.parent = fork.Parent{Sources: n.forks, Name: name}
@@ -137,7 +138,7 @@ func (w *worker) pass(ctx context.Context) (needed bool) {
 		return w.node.workers.sortPods(w)
 	case next.step == lifecycle.Idle:
 		unlock()
-		return w.rest(ctx, min(w.attempt.backOffLeft(), w.attend(ctx, next.Intent), w.planBackground()))
+		return w.rest(ctx, min(w.attempt.backOffLeft(), w.attend(ctx, next.Intent), w.followPulls(next.Pod), w.planBackground()))
 	case next.step == lifecycle.CaptureForFork:
 		w.captureForFork(ctx, stepCtx)
 	case next.step.Background():
@@ -175,6 +176,10 @@ func (w *worker) observe(ctx context.Context) {
 	if w.run.instance != nil {
 		presence = presenceOf(ctx, w.run.instance)
 	}
+	pulls := w.observePulls()
+	if pulls.lost && presence != lifecycle.Absent {
+		presence = lifecycle.Broken
+	}
 	switch presence {
 	case lifecycle.Absent:
 		w.releaseInstance()
@@ -184,7 +189,7 @@ func (w *worker) observe(ctx context.Context) {
 	default:
 	}
 	w.store.Inspect()
-	w.seen = observation{presence: presence, noDisk: w.diskGone(), volumes: w.node.volumes.Of(w.record())}
+	w.seen = observation{presence: presence, noDisk: w.diskGone(), volumes: w.node.volumes.Of(w.record()), pulls: pulls}
 }
 
 func presenceOf(ctx context.Context, instance vm.Instance) lifecycle.Presence {

@@ -19,6 +19,7 @@ import (
 	"github.com/torpor/torpor/internal/node/config"
 	"github.com/torpor/torpor/internal/registry"
 	"github.com/torpor/torpor/provider"
+	"github.com/torpor/torpor/vm/vmproc"
 )
 
 // machineConfig opens the storage and the cgroup that VMs need. The caller adds the network, the drivers and
@@ -40,6 +41,7 @@ func (d *daemon) machineConfig(ctx context.Context, guests netip.Prefix) (c mach
 		Hypervisors:     gc.HostHypervisors,
 		FreeMemory:      hoststat.FreeMemory,
 		Reserve:         sparse.Reserve,
+		CheckLazy:       d.CheckLazyPull,
 		PullSecret:      func(namespace, name string) authn.Keychain { return provider.PullSecret(d.client, namespace, name) },
 		Log:             d.log,
 	}
@@ -55,10 +57,14 @@ func (d *daemon) machineConfig(ctx context.Context, guests netip.Prefix) (c mach
 	if err != nil {
 		return c, err
 	}
-	registries := registry.New(registry.Options{Insecure: d.Registry.Insecure, RootCAs: d.Registry.RootCAs, Fence: d.Fence(guests)})
-	c.Images, err = image.Open(filepath.Join(d.StateDir, "images"), registries)
+	registries := registry.New(registry.Options{Insecure: d.Registry.Insecure, ExtraCAs: d.Registry.ExtraCAs, Fence: d.Fence(guests)})
+	images, err := image.Open(filepath.Join(d.StateDir, "images"), registries)
 	if err != nil {
 		return c, err
+	}
+	c.Images, c.ImageDisk = images, images.Disk
+	if err := vmproc.CheckPrivateRAM(); err != nil {
+		d.log.Warn("guests that change much memory run slowly, and each hibernation reads all of it", "reason", err)
 	}
 	c.Templates, err = templates.Open(filepath.Join(d.StateDir, "templates"))
 	if err != nil {

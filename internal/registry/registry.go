@@ -23,8 +23,8 @@ import (
 type Options struct {
 	// Insecure lists the host:port pairs that may use plain HTTP. Loopback always may.
 	Insecure []string
-	// RootCAs replaces the host's certificate authorities.
-	RootCAs *x509.CertPool
+	// ExtraCAs has certificate authorities in PEM form, which are trusted beside the host's.
+	ExtraCAs string
 	// Stall is how long a connection may go without progress. The default gives a registry time to
 	// commit a large blob before it answers.
 	Stall time.Duration
@@ -57,10 +57,10 @@ type Client struct {
 func New(o Options) *Client {
 	base := o.Transport
 	if base == nil {
-		stall := cmp.Or(o.Stall, 5*time.Minute)
-		base = newTransport(o.RootCAs, stall, notLinkLocal)
+		stall, roots := cmp.Or(o.Stall, 5*time.Minute), trusted(o.ExtraCAs)
+		base = newTransport(roots, stall, notLinkLocal)
 		if o.Fence != nil {
-			base = fenced{Fence: *o.Fence, free: base, guarded: newTransport(o.RootCAs, stall, o.Fence.control)}
+			base = fenced{Fence: *o.Fence, free: base, guarded: newTransport(roots, stall, o.Fence.control)}
 		}
 	}
 	named := func(t http.RoundTripper) http.RoundTripper { return transport.NewUserAgent(t, "torpor") }
@@ -72,6 +72,19 @@ func New(o Options) *Client {
 		polling:   named(secure),
 		downloads: named(throttleRetrier{base}),
 	}
+}
+
+// trusted returns nil for the host's authorities alone.
+func trusted(extra string) *x509.CertPool {
+	if extra == "" {
+		return nil
+	}
+	pool, err := x509.SystemCertPool()
+	if err != nil {
+		pool = x509.NewCertPool()
+	}
+	pool.AppendCertsFromPEM([]byte(extra))
+	return pool
 }
 
 // Downloads returns a transport for files that are not in a registry. It has the client's certificate authorities and limits.

@@ -90,7 +90,7 @@ func Format(ctx context.Context, path string) error {
 	if err := draft.Truncate(size); err != nil {
 		return err
 	}
-	if err := ext4.Make(ctx, draft.Name(), ""); err != nil {
+	if err := ext4.Make(ctx, draft.Name(), "", ""); err != nil {
 		return fmt.Errorf("format the volume: %w", err)
 	}
 	f, err := os.OpenFile(path, os.O_WRONLY, 0)

@@ -59,6 +59,7 @@ func bareRestore(r *rig.Rig, data string) (restore func() float64) {
 		MAC      string
 		Address  netip.Addr
 		Platform vm.Platform
+		Balloon  bool
 	}
 	testenv.Must(r, json.Unmarshal(saved.Machine, &machine))
 	mac := testenv.Value(net.ParseMAC(machine.MAC))(r)
@@ -66,7 +67,7 @@ func bareRestore(r *rig.Rig, data string) (restore func() float64) {
 	network := testenv.Value(bridge.Open("bare0", netip.MustParsePrefix("10.202.0.1/24")))(r)
 	testenv.Must(r, network.Plug("bare1"))
 	spec := vm.Spec{
-		Dir: dir, ConsoleLog: filepath.Join(dir, "console"), CPUs: int(machine.Size.CPUs), MemoryBytes: machine.Size.MemoryBytes,
+		Dir: dir, ConsoleLog: filepath.Join(dir, "console"), CPUs: int(machine.Size.CPUs), MemoryBytes: machine.Size.MemoryBytes, Balloon: machine.Balloon,
 		MemoryFile: filepath.Join(dir, "memory"), Kernel: filepath.Join(dir, "kernel"), Initramfs: filepath.Join(dir, "initramfs"), Cmdline: protocol.Cmdline,
 		Disks: []vm.Disk{{Path: filepath.Join(dir, "disk")}, {Path: filepath.Join(dir, "modules"), ReadOnly: true}}, NICs: []vm.NIC{{Tap: "bare1", MAC: mac}},
 	}

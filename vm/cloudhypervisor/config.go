@@ -28,6 +28,12 @@ type vmConfig struct {
 	Serial  consoleConfig `json:"serial"`
 	Console consoleConfig `json:"console"`
 	Vsock   vsockConfig   `json:"vsock"`
+	Balloon balloonConfig `json:"balloon,omitzero"`
+}
+
+type balloonConfig struct {
+	Size      int64 `json:"size"`
+	Reporting bool  `json:"free_page_reporting"`
 }
 
 type cpusConfig struct {
@@ -108,7 +114,8 @@ func configure(spec vm.Spec) vmConfig {
 		Serial:  consoleConfig{Mode: "Tty"},
 		Console: consoleConfig{Mode: "Off"},
 		// The path is relative to the working directory, because a socket's path must be short.
-		Vsock: vsockConfig{ID: "vsock", CID: guestCID, Socket: vsockSocket},
+		Vsock:   vsockConfig{ID: "vsock", CID: guestCID, Socket: vsockSocket},
+		Balloon: balloonConfig{Reporting: spec.Balloon},
 	}
 	if spec.HugePages {
 		// Without Reserve, a shortage of huge pages would kill the guest later instead of failing its

@@ -59,6 +59,8 @@ type driver struct {
 	// devices are those that the hypervisor may open.
 	devices []string
 	tsc     hostTSC
+	// privateRAM is true if guests get vmproc.Launch.PrivateRAM.
+	privateRAM bool
 	// connect returns a transport to the API socket at path.
 	connect func(path string) http.RoundTripper
 }
@@ -73,7 +75,7 @@ func New(ctx context.Context, binary string) (vm.Driver, error) {
 	if err != nil {
 		return nil, fmt.Errorf("find Cloud Hypervisor: %w", err)
 	}
-	d := &driver{binary: path, devices: []string{vmproc.KVMDevice}, connect: unixsock.Transport}
+	d := &driver{binary: path, devices: []string{vmproc.KVMDevice}, connect: unixsock.Transport, privateRAM: vmproc.CheckPrivateRAM() == nil}
 	d.platform, err = inspect(ctx, path)
 	if err != nil {
 		return nil, err
@@ -218,7 +220,7 @@ func (d *driver) launch(ctx context.Context, spec vm.Spec, saved string, create 
 	case spec.HugePages, spec.CopyOnWrite:
 		in.MemoryFile = j.Share(spec.MemoryFile)
 	default:
-		in.MemoryFile = j.Own(spec.MemoryFile)
+		in.MemoryFile = j.Own(spec.MappedFile())
 	}
 
 	l := vmproc.Launch{Jail: j, Program: d.binary, Args: []string{"--api-socket", "path=" + apiSocket, "--event-monitor", fmt.Sprint("fd=", j.Inherit(events)), "--seccomp", "true"}}
@@ -238,8 +240,9 @@ func (d *driver) launch(ctx context.Context, spec vm.Spec, saved string, create 
 		}
 		return create(i, in)
 	}
-	// Cloud Hypervisor passes every failed write on to its guest and cannot pause instead, so it needs the disk guard.
-	proc, err := vmproc.StartGuarded(ctx, spec, l)
+	// Cloud Hypervisor passes every failed write on to its guest and cannot pause instead.
+	l.Guard, l.PrivateRAM, l.Blank = vmproc.HoldWrites, d.privateRAM, saved == ""
+	proc, err := vmproc.Start(ctx, spec, l)
 	if err != nil {
 		return nil, fmt.Errorf("start Cloud Hypervisor: %w", err)
 	}

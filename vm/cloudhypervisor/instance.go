@@ -54,7 +54,7 @@ func (i *instance) State(ctx context.Context) (vm.State, error) {
 }
 
 // WaitsForDisk implements vm.DiskWaiter. The guest's vCPUs keep running while its write waits.
-func (i *instance) WaitsForDisk(ctx context.Context) bool { return i.WriteWaits(ctx) }
+func (i *instance) WaitsForDisk(ctx context.Context) bool { return i.KeepGuard(ctx) }
 
 // halfPaused reports whether a pause was requested and has not been seen to succeed.
 func (i *instance) halfPaused() bool {
@@ -165,7 +165,10 @@ func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
 	if err == nil && private {
 		err = forgetRanges(filepath.Join(dir, stateFile))
 	}
-	return []string{stateFile}, err
+	if err != nil {
+		return nil, err
+	}
+	return []string{stateFile}, i.WriteMemory(ctx)
 }
 
 // take moves a file out of the hypervisor's directory. It fails unless the file is a regular one,

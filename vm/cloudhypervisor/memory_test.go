@@ -14,6 +14,7 @@ import (
 
 	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/internal/host/cgroup"
 	"github.com/torpor/torpor/test/testenv"
 )
 
@@ -182,4 +183,63 @@ func (m *measured) makeBusy() {
 	testenv.Value(f.WriteString("busy\n"))(m)
 	m.must(f.Close())
 	m.awaitConsole("round")
+}
+
+// The guest rewrites a buffer as fast as it can, four times in each round.
+const rewriting = `while :; do dd if=/dev/zero of=/dev/null bs=%dM count=4 2>/dev/null; echo round; done`
+
+// BenchmarkRewriting measures a guest that rewrites half of its RAM, in the cgroup that a node gives it, against the same on anonymous memory.
+func BenchmarkRewriting(b *testing.B) {
+	const mebibytes, rounds, least = 512, 4, 0.8
+	tree, err := cgroup.Open("/sys/fs/cgroup/torpor-bench")
+	if err != nil {
+		testenv.Without(b, testenv.EmulatedHost, fmt.Sprint("missing: ", err))
+	}
+	speeds := map[string]float64{}
+	for _, name := range []string{"anonymous", "booted", "woken", "shared-file"} {
+		b.Run(name, func(b *testing.B) {
+			r := realRig(b)
+			r.spec.MemoryBytes, r.driver.privateRAM = mebibytes<<20, name == "booted" || name == "woken"
+			r.spec.Cgroup = testenv.Value(tree.Ensure(name, cgroup.Limits{MemoryBytes: (mebibytes + mebibytes/64 + 128) << 20}))(b)
+			r.runs(fmt.Sprintf(rewriting, mebibytes/2))
+			r.must(sparse.Reserve(r.spec.MemoryFile, r.spec.MemoryBytes))
+			r.keep(r.driver.launch(b.Context(), r.spec, "", func(i *instance, in inJail) error {
+				c := configure(in.Spec)
+				if name == "anonymous" {
+					c.Memory = memoryConfig{Size: r.spec.MemoryBytes}
+				}
+				return i.boot(b.Context(), in, c)
+			}))
+			r.run()
+			r.awaitRounds(1)
+			if name == "woken" {
+				r.cycle()
+				r.run()
+			}
+			r.awaitRounds(2)
+			began := time.Now()
+			r.awaitRounds(rounds)
+			speeds[name] = rounds * 4 * mebibytes / 2 / time.Since(began).Seconds()
+			b.ReportMetric(speeds[name], "MiB/s")
+			b.ReportMetric(speeds[name]/speeds["anonymous"], "of-anonymous")
+			b.ReportMetric(0, "ns/op")
+		})
+	}
+	for _, name := range []string{"booted", "woken"} {
+		if share := speeds[name] / speeds["anonymous"]; share < least {
+			b.Errorf("a guest that has %s runs at %.0f%% of its speed on anonymous memory, of %.0f%%", name, 100*share, 100*least)
+		}
+	}
+}
+
+func (r *rig) awaitRounds(more int) {
+	first := strings.Count(r.console(), "round")
+	for done := first; done < first+more; done++ {
+		testenv.Eventually(r, func() error {
+			if strings.Count(r.console(), "round") <= done {
+				return errors.New("the guest ends no round")
+			}
+			return nil
+		})
+	}
 }

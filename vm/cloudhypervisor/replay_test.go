@@ -159,7 +159,7 @@ func stub(t *testing.T, version string) string {
 func TestReplayOfTheRealBinary(t *testing.T) {
 	r, left := newRig(t, stub(t, "cloud-hypervisor v53.0.0")), recorded(t)
 	testenv.Isolated(t)
-	r.driver.devices = nil
+	r.driver.devices, r.driver.privateRAM = nil, false
 	r.plug(nic(1), nic(2))
 	r.must(errors.Join(os.WriteFile(r.spec.Kernel, nil, 0o600), os.WriteFile(r.spec.Initramfs, nil, 0o600)))
 	r.driver.connect = func(string) http.RoundTripper {

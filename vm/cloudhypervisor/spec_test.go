@@ -101,7 +101,7 @@ func TestRequestsFollowTheSpecification(t *testing.T) {
 		return spec.check(action, e.Request, body.Schema)
 	}
 
-	unrecorded := testenv.Value(json.Marshal(configure(vm.Spec{HugePages: true, Windows: true, Firmware: "firmware"})))(t)
+	unrecorded := testenv.Value(json.Marshal(configure(vm.Spec{HugePages: true, Windows: true, Balloon: true, Firmware: "firmware"})))(t)
 	for _, e := range append(recorded(t), exchange{Call: "PUT vm.create", Request: unrecorded}, exchange{Call: "PUT vm.power-button"}) {
 		for _, problem := range check(e) {
 			t.Error(problem)

@@ -35,7 +35,7 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform, fds descriptors) []strin
 		// QEMU exits when the guest reboots or panics, so that the daemon notices.
 		"-no-reboot",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
-		"-machine", p.Machine + ",memory-backend=" + ramID + ",sata=off,smbus=off,vmport=off",
+		"-machine", p.Machine + ",memory-backend=" + ramID + ",sata=off,smbus=off,vmport=off,mem-merge=off",
 		"-accel", accelerator,
 		"-cpu", cpu,
 		"-smp", strconv.Itoa(spec.CPUs),
@@ -75,6 +75,9 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform, fds descriptors) []strin
 	}
 	if spec.Generation {
 		args = append(args, "-device", "vmgenid,guid=auto")
+	}
+	if spec.Balloon {
+		args = append(args, "-device", "virtio-balloon-pci,free-page-reporting=on")
 	}
 	return append(args, last...)
 }

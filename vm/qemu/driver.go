@@ -68,7 +68,7 @@ func (d *driver) Boot(ctx context.Context, spec vm.Spec) (vm.Instance, error) {
 	if err := vmproc.FreshMemory(spec); err != nil {
 		return nil, err
 	}
-	return d.launch(ctx, spec, d.platform, nil, func(*instance) error { return nil })
+	return d.launch(ctx, spec, d.platform, "")
 }
 
 func (d *driver) Restore(ctx context.Context, spec vm.Spec, from vm.Saved) (vm.Instance, error) {
@@ -78,7 +78,7 @@ func (d *driver) Restore(ctx context.Context, spec vm.Spec, from vm.Saved) (vm.I
 	if err := vmproc.SavedMemory(spec); err != nil {
 		return nil, err
 	}
-	return d.launch(ctx, spec, from.Platform, []string{"-incoming", "defer"}, func(i *instance) error { return i.load(ctx, from.Dir) })
+	return d.launch(ctx, spec, from.Platform, from.Dir)
 }
 
 func supported(spec vm.Spec) error {
@@ -99,15 +99,17 @@ func Adopt(_ context.Context, dir string) (vm.Instance, error) {
 	return &instance{proc}, nil
 }
 
-// launch starts QEMU paused, waits for its monitor, and runs prepare.
-func (d *driver) launch(ctx context.Context, spec vm.Spec, p vm.Platform, moreArgs []string, prepare func(*instance) error) (vm.Instance, error) {
+// launch starts QEMU paused, and waits for its monitor. Saved is the directory of the device state to load, if any.
+func (d *driver) launch(ctx context.Context, spec vm.Spec, p vm.Platform, saved string) (vm.Instance, error) {
 	j := jail.New(Devices(p.Accelerator)...)
 	defer j.Close()
 	theirs := vmproc.Admit(j, spec)
+	guard := vmproc.TrackWrites
 	if spec.CopyOnWrite {
-		theirs.MemoryFile = j.SharePrivately(spec.MemoryFile)
+		// A process can have only one seccomp listener, and the jail needs it for this.
+		theirs.MemoryFile, guard = j.SharePrivately(spec.MemoryFile), vmproc.NoGuard
 	} else {
-		theirs.MemoryFile = j.Own(spec.MemoryFile)
+		theirs.MemoryFile = j.Own(spec.MappedFile())
 	}
 	taps, release, err := vmproc.OpenTaps(spec.NICs...)
 	if err != nil {
@@ -126,9 +128,14 @@ func (d *driver) launch(ctx context.Context, spec vm.Spec, p vm.Platform, moreAr
 	for _, tap := range taps {
 		fds.taps = append(fds.taps, j.Inherit(tap))
 	}
+	args := d.arguments(theirs, p, fds)
+	if saved != "" {
+		args = append(args, "-incoming", "defer")
+	}
 
 	proc, err := vmproc.Start(ctx, spec, vmproc.Launch{
-		Jail: j, Program: d.binary, Args: append(d.arguments(theirs, p, fds), moreArgs...),
+		Jail: j, Program: d.binary, Args: args,
+		PrivateRAM: vmproc.CheckPrivateRAM() == nil, Blank: saved == "", Guard: guard,
 		Prepare: func(proc *vmproc.Process) error {
 			// With these copies open, a call would go on waiting after QEMU has exited.
 			closeSockets()
@@ -137,10 +144,10 @@ func (d *driver) launch(ctx context.Context, spec vm.Spec, p vm.Platform, moreAr
 				_, err := i.State(ctx)
 				return err == nil
 			}
-			if err := proc.Await(ctx, answers); err != nil {
+			if err := proc.Await(ctx, answers); err != nil || saved == "" {
 				return err
 			}
-			return prepare(i)
+			return i.load(ctx, saved)
 		},
 	})
 	if err != nil {

@@ -43,6 +43,7 @@ func (i *instance) talk(ctx context.Context, fn func(*monitor) error) error {
 
 func (i *instance) State(ctx context.Context) (vm.State, error) {
 	i.Trim(vmproc.LogFile)
+	i.KeepGuard(ctx)
 	var now result
 	err := i.talk(ctx, func(m *monitor) (err error) {
 		now, err = m.call("query-status", nil)

@@ -40,7 +40,7 @@ func (i *instance) Save(ctx context.Context, dir string) ([]string, error) {
 	if err != nil {
 		return nil, fmt.Errorf("save device state: %w", err)
 	}
-	return []string{stateFile}, nil
+	return []string{stateFile}, i.WriteMemory(ctx)
 }
 
 // migrateTo starts a migration and stores its stream. It begins to read before it sends "migrate", because

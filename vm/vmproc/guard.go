@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"os"
+	"os/exec"
 	"path/filepath"
 
+	"github.com/torpor/torpor/internal/host/process"
 	"github.com/torpor/torpor/vm"
 	"github.com/torpor/torpor/vm/vmproc/diskguard"
 )
@@ -13,8 +15,22 @@ import (
 // cgroupLink points to the VM's cgroup, so that a restarted disk guard can be placed in it.
 const cgroupLink = "cgroup.link"
 
-// StartGuarded is like Start, but the hypervisor's writes wait while the disk is full.
-func StartGuarded(ctx context.Context, spec vm.Spec, l Launch) (*Process, error) {
+// GuardMode says what a hypervisor's disk guard does.
+type GuardMode int
+
+const (
+	// NoGuard leaves the hypervisor's writes alone.
+	NoGuard GuardMode = iota
+	// TrackWrites notes which blocks of the VM's files change.
+	TrackWrites
+	// HoldWrites does that too, and makes writes wait while the host's disk is full.
+	HoldWrites
+)
+
+func (mode GuardMode) start(spec vm.Spec, cmd *exec.Cmd, restrictions []func() error) (*process.Process, error) {
+	if mode == NoGuard {
+		return process.Start(spec.Dir, cmd, restrictions...)
+	}
 	link := filepath.Join(spec.Dir, cgroupLink)
 	err := os.RemoveAll(link)
 	if err == nil && spec.Cgroup != "" {
@@ -23,20 +39,31 @@ func StartGuarded(ctx context.Context, spec vm.Spec, l Launch) (*Process, error)
 	if err != nil {
 		return nil, err
 	}
-	prepare := l.Prepare
-	l.Prepare = func(p *Process) error {
-		guard, err := p.openGuard()
-		if err != nil {
-			return err
-		}
-		defer guard.Close()
-		// The guard starts in parallel with prepare, so that it does not slow down a wake.
-		guarded := make(chan error, 1)
-		go func() { guarded <- p.ensure(ctx, guard) }()
-		err = prepare(p)
-		return errors.Join(err, <-guarded)
+	tracked := make([]string, 1+len(spec.Disks))
+	if !spec.HugePages && !spec.CopyOnWrite {
+		tracked[0] = spec.MappedFile()
 	}
-	return start(ctx, spec, l, diskguard.StartFiltered)
+	for n, disk := range spec.Disks {
+		if !disk.Block {
+			tracked[1+n] = disk.Path
+		}
+	}
+	return diskguard.StartFiltered(spec.Dir, cmd, diskguard.Options{Wait: mode == HoldWrites, Tracked: tracked}, restrictions...)
+}
+
+// whileGuardStarts runs prepare in parallel with the start of the guard, if there is one, so that this does not slow down a wake.
+func (p *Process) whileGuardStarts(ctx context.Context, prepare func(*Process) error) error {
+	guard, err := p.openGuard()
+	if errors.Is(err, diskguard.ErrUnguarded) {
+		return prepare(p)
+	} else if err != nil {
+		return err
+	}
+	defer guard.Close()
+	guarded := make(chan error, 1)
+	go func() { guarded <- p.ensure(ctx, guard) }()
+	err = prepare(p)
+	return errors.Join(err, <-guarded)
 }
 
 func (p *Process) openGuard() (*diskguard.Guard, error) {
@@ -56,9 +83,8 @@ func (p *Process) ensure(ctx context.Context, guard *diskguard.Guard) error {
 	return guard.Ensure(ctx, cgroup, log)
 }
 
-// WriteWaits reports whether a write of a guarded hypervisor is waiting for free space. If the guard
-// has been killed, it first starts a new one.
-func (p *Process) WriteWaits(ctx context.Context) bool {
+// KeepGuard starts a new guard if the hypervisor's has been killed. It reports whether a write is waiting for free space.
+func (p *Process) KeepGuard(ctx context.Context) (writeWaits bool) {
 	guard, err := p.openGuard()
 	if err != nil {
 		return false

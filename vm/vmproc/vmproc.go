@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -16,6 +15,7 @@ import (
 	"github.com/torpor/torpor/internal/base/backoff"
 	"github.com/torpor/torpor/internal/host/process"
 	"github.com/torpor/torpor/vm"
+	"github.com/torpor/torpor/vm/vmproc/guestram"
 	"github.com/torpor/torpor/vm/vmproc/jail"
 )
 
@@ -62,6 +62,12 @@ type Launch struct {
 	Jail    *jail.Jail
 	Program string
 	Args    []string
+	// PrivateRAM has a guest's changes kept out of its memory file until it is saved. See CheckPrivateRAM.
+	PrivateRAM bool
+	// Blank is true if the guest boots, so that its memory file holds only zeros.
+	Blank bool
+	// Guard says what the hypervisor's disk guard does.
+	Guard GuardMode
 	// Prepare is called once the process runs.
 	Prepare func(*Process) error
 }
@@ -69,10 +75,6 @@ type Launch struct {
 // Start runs a hypervisor and prepares it. If either fails, no process is left behind, and the error includes
 // the end of the hypervisor's log.
 func Start(ctx context.Context, spec vm.Spec, l Launch) (*Process, error) {
-	return start(ctx, spec, l, process.Start)
-}
-
-func start(ctx context.Context, spec vm.Spec, l Launch, run func(string, *exec.Cmd, ...func() error) (*process.Process, error)) (*Process, error) {
 	cmd, err := l.Jail.Command(l.Program, l.Args...)
 	if err != nil {
 		return nil, err
@@ -101,13 +103,28 @@ func start(ctx context.Context, spec vm.Spec, l Launch, run func(string, *exec.C
 		defer cgroup.Close()
 		cmd.SysProcAttr.UseCgroupFD, cmd.SysProcAttr.CgroupFD = true, int(cgroup.Fd())
 	}
-	proc, err := run(spec.Dir, cmd, l.Jail.Restrict)
+	restrictions, prepare := []func() error{l.Jail.Restrict}, l.Prepare
+	if l.PrivateRAM && canBePrivate(spec) {
+		mapping := &guestram.Mapping{File: spec.MappedFile(), Bytes: spec.MemoryBytes, Blank: l.Blank}
+		if err := mapping.Prepare(cmd); err != nil {
+			return nil, err
+		}
+		defer mapping.Close()
+		restrictions = append(restrictions, mapping.Restrict)
+		prepare = func(p *Process) error {
+			if err := mapping.Trace(p.proc.PID()); err != nil {
+				return err
+			}
+			return l.Prepare(p)
+		}
+	}
+	proc, err := l.Guard.start(spec, cmd, restrictions)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", l.Program, err)
 	}
 
 	p := &Process{spec.Dir, proc}
-	if err := l.Prepare(p); err != nil {
+	if err := p.whileGuardStarts(ctx, prepare); err != nil {
 		err = errors.Join(err, p.Stop(context.WithoutCancel(ctx)))
 		p.Release()
 		if said, _ := os.ReadFile(log.Name()); len(said) > 0 {

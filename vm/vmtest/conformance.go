@@ -3,6 +3,7 @@
 package vmtest
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"hash/crc32"
@@ -40,6 +41,7 @@ func Conformance(t *testing.T, subject Subject) {
 		{"guests share a memory file without changing it, and are saved into their own", copyOnWrite},
 		{"a guest that never ran can be saved", saveUnstarted},
 		{"a disk grows, and the guest is saved with it", growDisk},
+		{"every page that has changed is among the tracked changes", trackChanges},
 		{"a guest that reboots ends its process", endOnReboot},
 		{"a refused restore leaves no process and harms nothing", refuseRestore},
 	} {
@@ -285,6 +287,42 @@ func growDisk(r *rig) {
 		r.must(instance.(vm.Grower).GrowDisk(r.ctx, 0, grown))
 	}
 	r.save(instance)
+	r.must(instance.Stop(r.ctx))
+	r.wantGuest(r.restore(), id)
+}
+
+// trackChanges has a balloon, so that the guest also discards memory.
+func trackChanges(r *rig) {
+	r.spec.Balloon = true
+	instance := r.boot()
+	id := r.run(instance)
+	r.save(instance)
+	r.must(instance.Stop(r.ctx))
+	before, err := os.ReadFile(r.spec.MemoryFile)
+	r.must(err)
+
+	instance = r.restore()
+	r.wantGuest(instance, id)
+	r.must(instance.(vm.Tracker).WriteMemory(r.ctx))
+	r.save(instance)
+	changes := r.keep(r.driver.Adopt(r.ctx, r.spec.Dir)).(vm.Tracker).Changes()
+	after, err := os.ReadFile(r.spec.MemoryFile)
+	r.must(err)
+	if !changes.Memory.Known || !changes.Disk(0).Known || changes.Disk(1).Known {
+		r.Fatalf("the wrong files are tracked: %+v", changes)
+	}
+	const pageSize = 4096
+	tracked := 0
+	for at := 0; at < len(after); at += pageSize {
+		if changes.Memory.Extents.Has(int64(at)) {
+			tracked += pageSize
+		} else if end := min(at+pageSize, len(after)); !bytes.Equal(before[at:end], after[at:end]) {
+			r.Fatalf("the page at %d has changed unseen", at)
+		}
+	}
+	if int64(tracked) >= r.spec.MemoryBytes {
+		r.Error("all of the memory counts as changed")
+	}
 	r.must(instance.Stop(r.ctx))
 	r.wantGuest(r.restore(), id)
 }

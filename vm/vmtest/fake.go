@@ -13,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/vm"
 )
@@ -318,6 +319,21 @@ func (g *fakeGuest) ShareTap(string) (*os.File, error) {
 
 func (g *fakeGuest) GrowDisk(_ context.Context, index int, bytes int64) error {
 	return g.do("GrowDisk", func() error { return os.Truncate(g.spec.Disks[index].Path, bytes) })
+}
+
+// Changes counts all of each disk as changed, because tests write to disks in a guest's place.
+func (g *fakeGuest) Changes() vm.Changes {
+	changes := vm.Changes{Memory: vm.Change{Known: !g.spec.CopyOnWrite, Extents: g.Touched()}}
+	for range g.spec.Disks {
+		changes.Disks = append(changes.Disks, vm.Change{Known: true, Extents: sparse.Set{{End: 16 << 40}}})
+	}
+	return changes
+}
+
+func (g *fakeGuest) Touched() sparse.Set { return sparse.Set{{End: 4096}} }
+
+func (g *fakeGuest) WriteMemory(context.Context) error {
+	return g.do("WriteMemory", func() error { return nil })
 }
 
 func (g *fakeGuest) Done() <-chan struct{} { return g.done }

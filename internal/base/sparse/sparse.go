@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"math"
 	"os"
 	"syscall"
 
@@ -25,16 +26,20 @@ var zeroPage [pageSize]byte
 type Extent struct{ Start, End int64 }
 
 // Extents yields the extents of f in order. It stops after an error.
-func Extents(f *os.File) iter.Seq2[Extent, error] {
+func Extents(f *os.File) iter.Seq2[Extent, error] { return ExtentsIn(f, Extent{End: math.MaxInt64}) }
+
+// ExtentsIn is like Extents for one part of f.
+func ExtentsIn(f *os.File, part Extent) iter.Seq2[Extent, error] {
 	return func(yield func(Extent, error) bool) {
-		for e := (Extent{}); ; {
+		for e := (Extent{End: part.Start}); e.End < part.End; {
 			var err error
 			e.Start, err = f.Seek(e.End, unix.SEEK_DATA)
-			if errors.Is(err, unix.ENXIO) {
+			if errors.Is(err, unix.ENXIO) || err == nil && e.Start >= part.End {
 				return
 			} else if err == nil {
 				e.End, err = f.Seek(e.Start, unix.SEEK_HOLE)
 			}
+			e.End = min(e.End, part.End)
 			if !yield(e, err) || err != nil {
 				return
 			}

@@ -29,6 +29,7 @@ type Driver struct {
 var guestDrivers = []Driver{
 	{"virtio_pci", false},
 	{"virtio_rng", true},
+	{"virtio_balloon", true},
 	{"virtio_console", false},
 	{"vmw_vsock_virtio_transport", true},
 	{"virtio_blk", false},

@@ -9,6 +9,8 @@ import (
 	"os/exec"
 	"strings"
 
+	"github.com/google/uuid"
+
 	"github.com/torpor/torpor/internal/host/process"
 )
 
@@ -22,10 +24,15 @@ const features = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,exte
 var ErrTooSmall = errors.New("the file system is too small")
 
 // Make formats a file that is all holes, and so zeroes nothing. It copies in the tree at root, unless that is empty.
-func Make(ctx context.Context, path, root string) error {
+// The UUID is derived from the seed, unless that is empty. It is part of many blocks' checksums, so two hosts that use the
+// same seed and tree make file systems that differ in few blocks.
+func Make(ctx context.Context, path, root, seed string) error {
 	args := []string{"-q", "-t", "ext4", "-b", "4096", "-I", "256", "-m", "0", "-O", features, "-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard"}
 	if root != "" {
 		args = append(args, "-d", root)
+	}
+	if seed != "" {
+		args = append(args, "-U", uuid.NewSHA1(uuid.NameSpaceURL, []byte(seed)).String())
 	}
 	cmd := exec.CommandContext(ctx, "mke2fs", append(args, path)...)
 	cmd.Env = append(os.Environ(), "LC_ALL=C")

@@ -8,6 +8,7 @@ package process
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -54,6 +55,7 @@ func Pass(cmd *exec.Cmd, fd int, file *os.File) {
 
 // Start runs cmd in a session of its own, as the owner of dir. The restrictions are called on the thread that starts
 // the program, which inherits what they do to that thread. The rest of the calling process is not affected.
+// If cmd asks for Ptrace, the program is left as StartStopped leaves it.
 func Start(dir string, cmd *exec.Cmd, restrictions ...func() error) (*Process, error) {
 	lock, err := Lock(dir)
 	if err != nil {
@@ -66,7 +68,11 @@ func Start(dir string, cmd *exec.Cmd, restrictions ...func() error) (*Process, e
 	}
 	cmd.SysProcAttr.Setsid = true
 	Pass(cmd, LockFD, lock)
-	if err := onSpareThread(append(restrictions, cmd.Start)); err != nil {
+	start := cmd.Start
+	if cmd.SysProcAttr.Ptrace {
+		start = func() error { return StartStopped(cmd) }
+	}
+	if err := OnSpareThread(append(restrictions, start)...); err != nil {
 		return nil, err
 	}
 	// The PID file is only a hint that saves Find a search, so an error is ignored.
@@ -75,15 +81,31 @@ func Start(dir string, cmd *exec.Cmd, restrictions ...func() error) (*Process, e
 	return reap(cmd)
 }
 
-// onSpareThread takes the steps until one fails, on a thread that ends afterwards.
-func onSpareThread(steps []func() error) error {
+// StartStopped starts a cmd that asks for Ptrace, and leaves it stopped before its first instruction, with no tracer.
+// SIGCONT lets it run. The caller must be locked to its thread.
+func StartStopped(cmd *exec.Cmd) error {
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+	pid, err := cmd.Process.Pid, error(unix.EINTR)
+	for errors.Is(err, unix.EINTR) {
+		_, err = unix.Wait4(pid, nil, 0, nil)
+	}
+	if _, _, errno := unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_DETACH, uintptr(pid), 0, uintptr(unix.SIGSTOP), 0, 0); err != nil || errno != 0 {
+		return errors.Join(fmt.Errorf("stop a new process: %w", cmp.Or(err, error(errno))), cmd.Process.Kill(), cmd.Wait())
+	}
+	return nil
+}
+
+// OnSpareThread takes the steps until one fails, on a thread that ends afterwards.
+func OnSpareThread(steps ...func() error) error {
 	result := make(chan error)
 	go func() {
 		// Go ends a thread whose goroutine exits while it is locked, unless it is the main thread.
 		runtime.LockOSThread()
 		if unix.Gettid() == os.Getpid() {
 			defer runtime.UnlockOSThread()
-			result <- onSpareThread(steps)
+			result <- OnSpareThread(steps...)
 			return
 		}
 		var err error

@@ -27,17 +27,20 @@ func Fail(errno unix.Errno) uint32 { return unix.SECCOMP_RET_ERRNO | uint32(errn
 // Rule says what happens to one system call. A call that no rule matches is allowed.
 type Rule []bpf.Instruction
 
-// On applies the action to every such call.
-func On(call, action uint32) Rule {
-	return Rule{bpf.LoadAbsolute{Off: numberAt, Size: 4}, bpf.JumpIf{Cond: bpf.JumpNotEqual, Val: call, SkipTrue: 1}, bpf.RetConstant{Val: action}}
+// Argument is a test of the low half of a call's Nth argument, counted from 0.
+type Argument struct {
+	N     uint32
+	Test  bpf.JumpTest
+	Value uint32
 }
 
-// OnArgument applies the action if the low half of the nth argument, counted from 0, passes the test.
-func OnArgument(call, n uint32, test bpf.JumpTest, value, action uint32) Rule {
-	return Rule{
-		bpf.LoadAbsolute{Off: numberAt, Size: 4}, bpf.JumpIf{Cond: bpf.JumpNotEqual, Val: call, SkipTrue: 3},
-		bpf.LoadAbsolute{Off: argumentsAt + 8*n, Size: 4}, bpf.JumpIf{Cond: test, Val: value, SkipFalse: 1}, bpf.RetConstant{Val: action},
+// When applies the action to every such call whose arguments pass all the tests.
+func When(call, action uint32, tests ...Argument) Rule {
+	rule := Rule{bpf.LoadAbsolute{Off: numberAt, Size: 4}, bpf.JumpIf{Cond: bpf.JumpEqual, Val: call, SkipFalse: uint8(2*len(tests) + 1)}}
+	for n, test := range tests {
+		rule = append(rule, bpf.LoadAbsolute{Off: argumentsAt + 8*test.N, Size: 4}, bpf.JumpIf{Cond: test.Test, Val: test.Value, SkipFalse: uint8(2*(len(tests)-n) - 1)})
 	}
+	return append(rule, bpf.RetConstant{Val: action})
 }
 
 // Restrict installs a filter on the calling thread.

@@ -44,6 +44,8 @@ var drivers = []string{
 	"br_netfilter", "nft_ct", "nf_conntrack_netlink", "ifb", "cls_u32", "act_mirred", "nft_nat", "nft_numgen", "nft_fib_ipv4", "nft_fib_ipv6", "nft_reject_ipv6",
 	// The test of the package installs it on an overlay.
 	"overlay",
+	// The pager needs this.
+	"fuse",
 }
 
 type job struct {

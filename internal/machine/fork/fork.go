@@ -63,6 +63,8 @@ type Request struct {
 	Accept func(state.Machine) error
 	// Use may link to the source's files, and must not change them.
 	Use func(Source) error
+	// PullOwn, unless nil, may take the place of Use for a template that the node does not have. It reports whether it has.
+	PullOwn func(snapshot.Template, snapshot.Stored, Source) (bool, error)
 }
 
 // capture is a parent as it was at one moment.

@@ -131,7 +131,7 @@ func (s Source) Publish(dir string, namespaces []string) error {
 		return err
 	}
 	_, err = snapshot.Commit(dir, filepath.Base(dir), machine, s.Files)
-	return err
+	return errors.Join(err, snapshot.InheritWorkingSet(dir, s.Dir))
 }
 
 // IsTemplate reports whether a snapshot has been published.

@@ -49,7 +49,14 @@ func (s *Sources) fromRegistry(ctx context.Context, t snapshot.Template, q Reque
 	if err != nil {
 		return lifecycle.Because(lifecycle.ImagePull, err)
 	}
-	return s.fromCache(ctx, stored.Snapshot, t.Name+"@"+stored.Digest, q, func(dir string) error {
+	key := t.Name + "@" + stored.Digest
+	// The first clone need not wait for the cache. Any further one makes it worth filling.
+	if source, err := sourceOf(stored.Snapshot, ""); err == nil && q.PullOwn != nil && !q.Refetch && q.Accept(source.Machine) == nil && s.config.Templates.IsFirstUse(key) {
+		if pulled, err := q.PullOwn(t, stored, source); pulled || err != nil {
+			return err
+		}
+	}
+	return s.fromCache(ctx, stored.Snapshot, key, q, func(dir string) error {
 		began := time.Now()
 		done, err := q.Pull(func(remote *snapshot.Remote) error { return remote.At(t.Tag).Pull(ctx, t.Name, stored, dir) })
 		s.config.Metrics.Attempted(metrics.Pull, err == nil)

@@ -86,7 +86,8 @@ func (u *Upkeep) Plan(needs lifecycle.Checks) time.Duration {
 	}
 	rest := min(
 		status.lease.plan(enabled && needs.Lease, u.Schedule.nextLeaseCheck),
-		status.tag.plan(enabled && needs.Tag, u.Schedule.nextTagCheck))
+		status.tag.plan(enabled && needs.Tag, u.Schedule.nextTagCheck),
+		status.pull.plan(needs.Pull && u.Owner.Store.Record().Pin != state.Pin{}, u.nextPullCheck))
 	if left := time.Until(status.verifyAfter); needs.Unclaimed && left > 0 {
 		rest = min(rest, left)
 	}
@@ -94,18 +95,23 @@ func (u *Upkeep) Plan(needs lifecycle.Checks) time.Duration {
 }
 
 // Postpone keeps the checks from being due until the next Plan. It is for a VM that is about to change.
-func (u *Upkeep) Postpone() { u.status.lease.due, u.status.tag.due = false, false }
+func (u *Upkeep) Postpone() {
+	u.status.lease.due, u.status.tag.due, u.status.pull.due = false, false, false
+}
 
 // LeaseCheckPlanned reports whether the VM has a check of its Lease ahead of it.
 func (s Status) LeaseCheckPlanned() bool { return !s.lease.at.IsZero() }
 
-// Check takes the step CheckLease or CheckTag, for a limited time.
+// Check takes the step CheckLease, CheckPull or CheckTag, for a limited time.
 func (u *Upkeep) Check(ctx context.Context, step lifecycle.Step, in spec.Intent) {
 	ctx, cancel := context.WithTimeout(ctx, lifecycle.ResyncPeriod)
 	defer cancel()
-	if step == lifecycle.CheckLease {
+	switch step {
+	case lifecycle.CheckLease:
 		u.CheckLease(ctx, in)
-	} else {
+	case lifecycle.CheckPull:
+		u.CheckPull(ctx, in)
+	default:
 		u.CheckTag(ctx, in)
 	}
 }
@@ -116,6 +122,10 @@ func (u *Upkeep) CheckLease(ctx context.Context, in spec.Intent) {
 	u.status.lease = check{}
 	if slot, err := u.Owner.Sync(ctx, in); err == nil && slot.Recheck && u.Owner.Store.Files().Err == nil {
 		u.status.recheck = true
+		if slot.Pulling != "" {
+			// A guest is waiting.
+			u.status.verifyAfter = time.Time{}
+		}
 	}
 }
 

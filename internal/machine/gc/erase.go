@@ -1,19 +1,24 @@
 package gc
 
 import (
+	"context"
 	"errors"
 	"os"
 	"path/filepath"
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/state"
+	"github.com/torpor/torpor/snapshot/pager"
 )
 
 // EraseFiles removes all of a discarded VM's files but its record. On a full disk, the record may not say yet that the VM is
 // discarded, so it is stored as soon as there is room. The data goes last, since a record that still
 // counted on it would keep a replacement pod waiting.
-func EraseFiles(store *state.Store) error {
+func EraseFiles(ctx context.Context, store *state.Store) error {
 	dir := store.Dir()
+	if err := pager.AwaitEnd(ctx, dir.Data()); err != nil {
+		return err
+	}
 	entries, err := os.ReadDir(string(dir))
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return err

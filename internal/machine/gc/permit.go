@@ -74,7 +74,7 @@ func (c Copy) MayGo(ctx context.Context, remote *snapshot.Remote, g Grounds) (Pe
 	var err error
 	switch lifecycle.Retain(lifecycle.CopyFacts{
 		GivenUp: g.GivenUp, Used: c.record.Used(), Hibernated: c.Saved, HasFiles: c.Saved && c.hasFiles(),
-		RunsElsewhere: g.Descendant.Held() && g.Descendant.Snapshot == "", InRegistry: remote != nil && id != "",
+		RunsElsewhere: g.Descendant.Held() && g.Descendant.Snapshot == "" && g.Descendant.Pulling == "", InRegistry: remote != nil && id != "",
 	}) {
 	case lifecycle.KeepActive:
 		err = errors.New("it is not hibernated")

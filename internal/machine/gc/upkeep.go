@@ -43,7 +43,9 @@ type Status struct {
 	verifyAfter   time.Time
 	verifications int
 
-	lease, tag check
+	lease, tag, pull check
+	// pullProblems counts the checks of a lazy pull in a row that have found one.
+	pullProblems int
 	// tagMissed is true if the last check did not find the snapshot under its tag.
 	tagMissed bool
 }
@@ -82,19 +84,21 @@ func (k Known) Facts(want lifecycle.Want, schedule *Schedule) lifecycle.Facts {
 		Used:     r.Used(),
 		Obsolete: verdict == ownership.NameTaken,
 		SnapshotFacts: lifecycle.SnapshotFacts{
-			Registry:    k.HasRegistry && !r.Aside,
-			Local:       k.Files.Err == nil,
-			Pushed:      k.Pushed,
-			Unsure:      state.Unsure(k.Files.Err),
-			Damaged:     k.Files.Damaged,
-			Sealed:      k.Files.Seal == snapshot.Sealed,
-			Touched:     k.Files.Seal == snapshot.Touched,
-			Disowned:    k.Files.Disowned,
-			Confirmed:   s.confirmed == r.Snapshot,
-			Surplus:     surplus,
-			VerifyDue:   (surplus || s.recheck) && !time.Now().Before(s.verifyAfter),
-			Verified:    s.Permit.Covers(r, k.Files),
-			TagCheckDue: s.tag.due,
+			Registry:     k.HasRegistry && !r.Aside,
+			Local:        k.Files.Err == nil,
+			Pushed:       k.Pushed,
+			Unsure:       state.Unsure(k.Files.Err),
+			Damaged:      k.Files.Damaged,
+			Sealed:       k.Files.Seal == snapshot.Sealed,
+			Touched:      k.Files.Seal == snapshot.Touched,
+			Partial:      k.Files.Partial,
+			PullCheckDue: s.pull.due,
+			Disowned:     k.Files.Disowned,
+			Confirmed:    s.confirmed == r.Snapshot,
+			Surplus:      surplus,
+			VerifyDue:    (surplus || s.recheck) && !time.Now().Before(s.verifyAfter),
+			Verified:     s.Permit.Covers(r, k.Files),
+			TagCheckDue:  s.tag.due,
 		},
 		OwnershipFacts: lifecycle.OwnershipFacts{
 			Announced:          k.Ownership.Announced(r),
@@ -154,6 +158,9 @@ func (u *Upkeep) verify(ctx context.Context, in spec.Intent) error {
 	}
 	r, standing := u.Owner.Store.Record(), u.Owner.Status().Standing
 	local, remote := CopyOf(u.Owner.Store.Dir(), r), u.Owner.Remote(in)
+	if standing == lifecycle.Ancestor && slot.Pulling != "" {
+		return u.serveLazyPull(ctx, in, slot)
+	}
 	if standing == lifecycle.Ancestor {
 		u.status.Permit, err = local.MayGo(ctx, remote, Grounds{Descendant: slot.Entry})
 		return err

@@ -47,9 +47,11 @@ type Config struct {
 
 	// WatchAddress reports evidence of the guest's address until ctx ends.
 	WatchAddress func(ctx context.Context, report func(netwatch.Evidence))
-	PodConfig    spec.ConfigSource
-	Events       *events.Recorder
-	Metrics      *metrics.Metrics
+	// WaitedForPages reports whether the registry is holding the guest up, or has just done so.
+	WaitedForPages func() bool
+	PodConfig      spec.ConfigSource
+	Events         *events.Recorder
+	Metrics        *metrics.Metrics
 	// Changed is notified when the Status has changed.
 	Changed wait.Signal
 }

@@ -151,11 +151,12 @@ func (m *Monitor) timeCheck(ctx context.Context, pod spec.Pod) (checked func()) 
 	}
 }
 
-// watchProbes is set.Watch, except that a probe which fails while the guest waits for the node's disk does not count.
+// watchProbes is set.Watch, except that a probe which fails while the guest waits for the node's disk or for the
+// registry does not count.
 func (m *Monitor) watchProbes(ctx context.Context, set probe.Set, run probe.Run) (failed *probe.Probe, why string) {
 	for ctx.Err() == nil {
 		failed, why = set.Watch(ctx, run)
-		if failed == nil || !WaitsForDisk(ctx, m.config.Instance) && ctx.Err() == nil {
+		if failed == nil || !WaitsForDisk(ctx, m.config.Instance) && !m.config.WaitedForPages() && ctx.Err() == nil {
 			return failed, why
 		}
 		wait.For(ctx, diskRetry)

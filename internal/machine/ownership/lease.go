@@ -63,7 +63,9 @@ type Entry struct {
 	Digest   string `json:"digest,omitempty"`
 	// Saves is how many snapshots the holder had made when it last pushed one.
 	Saves int `json:"saves,omitempty"`
-	// Recheck is true if a node could not get that snapshot. It asks the nodes that have a copy to push it again.
+	// Pulling is the ID of a snapshot that the holder runs past and does not have all of yet. Its copies are kept meanwhile.
+	Pulling string `json:"pulling,omitempty"`
+	// Recheck is true if a node could not get either of those snapshots. It asks the nodes that have a copy to push it again.
 	Recheck bool `json:"recheck,omitempty"`
 
 	// Copies are former holders that are still on their nodes.
@@ -166,7 +168,7 @@ func (e Entry) vacated() Entry {
 // heldBy returns the entry with the given VM as its holder.
 func (e Entry) heldBy(node string, r state.Record) Entry {
 	if e.Machine != r.ID {
-		e.Saves = 0
+		e.Saves, e.Pulling = 0, ""
 	}
 	e = e.vacated().without(r.ID)
 	e.NamespaceUID = r.Machine.NamespaceUID

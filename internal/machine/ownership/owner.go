@@ -233,7 +233,12 @@ func (o *Owner) placeIn(e Entry, in spec.Intent, r state.Record, standing lifecy
 		if in.Want.Leaving() && e.Held() && e.Machine == r.ID && e.Pod != r.Pod {
 			return e
 		}
-		return e.heldBy(o.Node, r)
+		e = e.heldBy(o.Node, r)
+		e.Pulling = ""
+		if r.Pin.Tag == state.WakeTag && snapshot.IsPartial(o.Store.Dir().Data()) {
+			e.Pulling = r.Pin.Snapshot
+		}
+		return e
 	case lifecycle.Spare, lifecycle.Ancestor:
 		return e.withCopy(NodeCopy{Node: o.Node, Machine: r.ID, Snapshot: r.Snapshot.ID})
 	default:
@@ -383,7 +388,7 @@ func (o *Owner) takeVacantName(ctx context.Context, in spec.Intent) error {
 
 // AskForRecheck has the nodes that have a copy of the newest snapshot compare it with the registry's.
 func (o *Owner) AskForRecheck(ctx context.Context, s Slot) {
-	if s.Snapshot != "" && s.NodeWithNewest(o.Node) != "" {
+	if s.Snapshot != "" && s.NodeWithNewest(o.Node) != "" || s.Pulling != "" && len(s.Copies) > 0 {
 		next := s.Entry
 		next.Recheck = true
 		_, _ = s.write(ctx, o.Cluster, next) // The caller fails, and asks again at its next attempt.
@@ -401,6 +406,9 @@ func (o *Owner) AcceptRecheck(ctx context.Context, s Slot) error {
 // Leave takes a VM whose files are gone out of the Lease. If its state was discarded, the
 // tag and the entry go too. Otherwise the entry goes on naming the newest snapshot.
 func (o *Owner) Leave(ctx context.Context, in spec.Intent) error {
+	if err := o.Unpin(ctx, in); err != nil {
+		return lifecycle.Because(lifecycle.Registry, err)
+	}
 	if o.Store.Record().Aside {
 		return nil
 	}

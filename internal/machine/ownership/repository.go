@@ -120,6 +120,15 @@ func (o *Owner) FindSnapshot(ctx context.Context, in spec.Intent, e Entry) Tag {
 	return found
 }
 
+// Unpin removes the tag of the VM's lazy pull, if it has one.
+func (o *Owner) Unpin(ctx context.Context, in spec.Intent) error {
+	pin := o.Store.Record().Pin
+	if pin == (state.Pin{}) || o.Store.Remote == nil {
+		return nil
+	}
+	return o.Remote(in).Unpin(ctx, pin.Repository, pin.Tag, pin.Snapshot)
+}
+
 // removeTag is for the holder of a name whose state is discarded.
 func (o *Owner) removeTag(ctx context.Context, in spec.Intent, r state.Record) error {
 	tag := LookUpTag(ctx, o.Remote(in), r.Repository())

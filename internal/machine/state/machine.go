@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	// Version 3 adds Modules and all that is about containers, claims and resizing. A machine of version 2 becomes one of version 3 when it next boots.
+	// Version 3 adds Modules, Balloon and all that is about containers, claims and resizing. A machine of version 2 becomes one of version 3 when it next boots.
 	oldestMachineVersion, machineVersion = 2, 3
 	// maxOtherFile is the largest kernel, initramfs, disk of modules, firmware, seed or device state that a snapshot may have.
 	maxOtherFile = image.MaxBootFile
@@ -41,6 +41,8 @@ type Machine struct {
 	Windows   bool         `json:"windows,omitempty"`
 	// Modules is true if the guest has the disk with its kernel's modules.
 	Modules bool `json:"modules,omitempty"`
+	// Balloon is true if the guest has a device by which it reports free memory.
+	Balloon bool `json:"balloon,omitempty"`
 	// ImageRoot is empty if Image stands for the files of the disk itself. Otherwise it is the reference of the
 	// root, in a directory of the disk, that Image stands for.
 	ImageRoot string `json:"imageRoot,omitempty"`
@@ -168,7 +170,7 @@ func (m *Machine) dateNamespace(seen time.Time) {
 	}
 }
 
-// Files lists the files that every snapshot of the machine has, beside the driver's own.
+// Files lists the files that every snapshot of the machine has, beside the driver's own. The memory comes first.
 func (m Machine) Files() []string {
 	if m.IsVolume() {
 		return []string{DiskFile}
@@ -191,6 +193,8 @@ func (m Machine) Booting(platform vm.Platform, modules bool) Machine {
 	m.Version, m.Platform = machineVersion, platform.Booting(m.Windows)
 	m.Address, m.Memory = netip.Addr{}, Memory{}
 	m.Modules = modules && !m.FullOS()
+	// Windows has no driver for it, and huge pages stay the guest's anyway.
+	m.Balloon = !m.Windows && !m.Size.HugePages
 	return m
 }
 

@@ -45,6 +45,8 @@ type Record struct {
 
 	// Snapshot is the newest snapshot. In every stage but Saved, a guest may have run past it.
 	Snapshot Snapshot `json:"snapshot,omitzero"`
+	// Pin is set from just before a lazy pull until its tag has been removed.
+	Pin Pin `json:"pin,omitzero"`
 	// Saves counts the VM's snapshots, and so reveals a record that has been restored from a backup.
 	Saves int `json:"saves,omitempty"`
 	// Parent is the ID of the snapshot that the VM was started from.
@@ -100,6 +102,16 @@ type Snapshot struct {
 
 // Unpushed returns the same snapshot, once the registry is no longer known to have it.
 func (s Snapshot) Unpushed() Snapshot { return Snapshot{ID: s.ID} }
+
+// WakeTag is the tag of a Pin in the VM's own repository.
+const WakeTag = "waking"
+
+// Pin is a tag that keeps the snapshot with the given ID in the registry.
+type Pin struct {
+	Repository string `json:"repository"`
+	Tag        string `json:"tag"`
+	Snapshot   string `json:"snapshot"`
+}
 
 // Sleep is what a daemon needs to wake a sleeping VM before it has heard from the API server.
 type Sleep struct {

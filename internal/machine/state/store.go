@@ -21,6 +21,8 @@ type Files struct {
 	Seal snapshot.Seal
 	// Damaged is true if there are files, and they are not the snapshot as it was saved.
 	Damaged bool
+	// Partial is true if the files lack pages. It is looked for in every stage.
+	Partial bool
 	// Disowned and Discarded are true if a command has left the marker of that name.
 	Disowned, Discarded bool
 }
@@ -55,7 +57,7 @@ func (s *Store) Pushed() bool {
 
 // Inspect looks at the data directory.
 func (s *Store) Inspect() {
-	s.files = Files{Err: snapshot.ErrAbsent, Seal: snapshot.Unsealed}
+	s.files = Files{Err: snapshot.ErrAbsent, Seal: snapshot.Unsealed, Partial: s.record.Stage != lifecycle.None && snapshot.IsPartial(s.Dir().Data())}
 	if s.record.Stage != lifecycle.Saved {
 		return
 	}

@@ -25,6 +25,8 @@ type Mover struct {
 	*gc.Upkeep
 	// Keychains returns the credentials for a pod.
 	Keychains func(spec.Intent) []authn.Keychain
+	// Bases is the snapshot.Caller's function of that name.
+	Bases func(snapshot.Snapshot) []snapshot.Base
 	// Show is given a description of a transfer's progress now and then, and the empty text at its end.
 	Show func(string)
 }
@@ -32,7 +34,7 @@ type Mover struct {
 // Run has the registry do work for the pod, shows the progress meanwhile, and returns how far it came.
 func (m Mover) Run(in spec.Intent, work func(*snapshot.Remote) error) (snapshot.Progress, error) {
 	return WithProgress(m.Show, func(report func(snapshot.Progress)) error {
-		return work(m.Owner.Store.Remote.For(snapshot.Caller{Keychains: m.Keychains(in), Progress: report}))
+		return work(m.Owner.Store.Remote.For(snapshot.Caller{Keychains: m.Keychains(in), Progress: report, Bases: m.Bases}))
 	})
 }
 
@@ -74,8 +76,8 @@ func (m Mover) Push(ctx context.Context, in spec.Intent) (summary string, err er
 		return "", err
 	}
 	m.Grown.Notify()
-	return fmt.Sprintf("%s holds the snapshot after %s: of %s, %s had changed, and %s was sent",
-		r.Snapshot.Reference, took.Round(time.Millisecond), units.Bytes(stored.DataBytes), units.Bytes(done.Changed), units.Bytes(done.Moved)), nil
+	return fmt.Sprintf("%s holds the snapshot after %s: of %s, %s was read, %s had changed, and %s was sent",
+		r.Snapshot.Reference, took.Round(time.Millisecond), units.Bytes(stored.DataBytes), units.Bytes(done.Read), units.Bytes(done.Changed), units.Bytes(done.Moved)), nil
 }
 
 func (m Mover) prepareToPush(ctx context.Context, in spec.Intent) error {
@@ -104,7 +106,7 @@ type Missing struct {
 func (Missing) Error() string { return "the registry does not have the snapshot" }
 
 // Pull fetches exactly the snapshot that the record names, and never an older one. The node must have a registry.
-func (m Mover) Pull(ctx context.Context, in spec.Intent) error {
+func (m Mover) Pull(ctx context.Context, in spec.Intent, lazy Lazy) error {
 	began, o, store := time.Now(), m.Owner, m.Owner.Store
 	slot, err := o.Sync(ctx, in)
 	if err != nil {
@@ -124,9 +126,14 @@ func (m Mover) Pull(ctx context.Context, in spec.Intent) error {
 	}
 
 	var done snapshot.Progress
+	var partly bool
 	err = found.Err
 	if err == nil {
-		done, err = m.Run(in, func(remote *snapshot.Remote) error {
+		done, err = m.Run(in, func(remote *snapshot.Remote) (err error) {
+			partly, err = m.Lazily(ctx, in, remote, state.Pin{Repository: found.Repository, Tag: state.WakeTag, Snapshot: found.ID}, found.Stored, lazy)
+			if partly || err != nil {
+				return err
+			}
 			return remote.Pull(ctx, found.Repository, found.Stored, store.Dir().Data())
 		})
 	}
@@ -137,8 +144,12 @@ func (m Mover) Pull(ctx context.Context, in spec.Intent) error {
 	if local := store.Files().Err; errors.Is(local, snapshot.ErrUnreadable) {
 		o.Events.Warning(in.Pod, "LocalCopyDamaged", "the registry's copy replaces the node's: %v", local)
 	}
-	m.Metrics.Pulled(time.Since(began), done.Moved)
+	// A lazy pull is counted once it is whole.
+	if !partly {
+		m.Metrics.Pulled(time.Since(began), done.Moved)
+	}
 	m.Metrics.Logical("pull", found.DataBytes)
+	r = store.Record()
 	r.SetRepository(found.Repository)
 	r.SetPushed(store.Remote, found.Stored)
 	return store.Save(r)

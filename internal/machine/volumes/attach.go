@@ -22,6 +22,8 @@ import (
 	"github.com/torpor/torpor/internal/machine/transfer"
 	"github.com/torpor/torpor/internal/volume"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/snapshot/pager"
+	"github.com/torpor/torpor/vm"
 )
 
 const (
@@ -115,7 +117,7 @@ func (v *stored) attach(ctx context.Context, q Request) error {
 	if r := v.store.Record(); q.Snapshot != "" && q.Snapshot != r.Machine.SavedWith && q.Seen != r.Snapshot.ID {
 		return ErrChanged
 	}
-	if err := v.fetch(ctx, in, q.Show); err != nil {
+	if err := v.fetch(ctx, in, q); err != nil {
 		return err
 	}
 	if !q.Claim.ReadOnly {
@@ -216,11 +218,18 @@ func (v *stored) makeEmpty(ctx context.Context, in spec.Intent) error {
 	return v.commit(v.store.Record(), "")
 }
 
-// fetch makes sure that the node's files are the snapshot that the record names.
-func (v *stored) fetch(ctx context.Context, in spec.Intent, show func(string)) error {
+// fetch makes sure that the node's files are the snapshot that the record names. They may lack pages only for a guest
+// that resumes and is their one user, since the node itself reads the volume of one that boots.
+func (v *stored) fetch(ctx context.Context, in spec.Intent, q Request) error {
 	v.store.Inspect()
-	mover := v.mover(show)
+	mover := v.mover(q.Show)
+	var lazy transfer.Lazy
+	if q.Snapshot != "" && !q.Claim.ReadOnly && v.m.CheckLazy != nil && v.m.CheckLazy() == nil {
+		lazy.Paged = pagedFiles.Names()
+	}
 	switch files := v.store.Files(); {
+	case files.Err == nil && files.Partial && lazy.Paged == nil:
+		return cmp.Or(v.complete(ctx, mover, in), lifecycle.ErrStartOver)
 	case files.Err == nil && files.Seal == snapshot.Touched:
 		return mover.Index(ctx)
 	case files.Err == nil, state.Unsure(files.Err):
@@ -228,7 +237,7 @@ func (v *stored) fetch(ctx context.Context, in spec.Intent, show func(string)) e
 	case v.m.Remote == nil:
 		return lifecycle.ErrStartOver // The next claim says what can be done.
 	}
-	err := v.m.Transfers.Run(ctx, lifecycle.Pull, "", func() error { return mover.Pull(ctx, in) })
+	err := v.m.Transfers.Run(ctx, lifecycle.Pull, "", func() error { return mover.Pull(ctx, in, lazy) })
 	if missing, is := errors.AsType[transfer.Missing](err); is {
 		where := "was only in the registry, which no longer has it"
 		if missing.Node != "" {
@@ -238,6 +247,16 @@ func (v *stored) fetch(ctx context.Context, in spec.Intent, show func(string)) e
 	}
 	v.store.Inspect()
 	return err
+}
+
+var pagedFiles = pager.Files{Others: []string{state.DiskFile}}
+
+// complete fetches what the files of a volume that no guest uses still lack.
+func (v *stored) complete(ctx context.Context, mover transfer.Mover, in spec.Intent) error {
+	if v.m.Remote == nil {
+		return lifecycle.Because(lifecycle.VolumeUnavailable, fmt.Errorf("%w, and the node has no registry", snapshot.ErrPartial))
+	}
+	return mover.Fetch(ctx, in, false)
 }
 
 func (v *stored) formatIfEmpty(ctx context.Context, q Request) error {
@@ -283,7 +302,7 @@ func (v *stored) open() error {
 		}
 	}
 	data := v.store.Dir().Data()
-	return cmp.Or(snapshot.Revoke(data), snapshot.Unseal(data))
+	return cmp.Or(snapshot.Unseal(data), snapshot.Revoke(data))
 }
 
 // commit makes the files of an open volume a snapshot, and stores r with that. SavedWith is the machine's field of that name.
@@ -307,12 +326,12 @@ func (v *stored) commit(r state.Record, savedWith string) error {
 	return v.store.AdvanceToSnapshot(r, lifecycle.Saved)
 }
 
-func (v *stored) detach(vm, saved string) error {
+func (v *stored) detach(user, saved string) error {
 	r := v.store.Record()
-	if _, uses := userOf(r, vm); !uses {
+	if _, uses := userOf(r, user); !uses {
 		return lifecycle.ErrStartOver // The copy has just passed to another name.
 	}
-	r.Users = slices.DeleteFunc(slices.Clone(r.Users), func(u state.User) bool { return u.VM == vm })
+	r.Users = slices.DeleteFunc(slices.Clone(r.Users), func(u state.User) bool { return u.VM == user })
 	if r.Stage == lifecycle.Live {
 		return v.commit(r, saved)
 	}
@@ -320,12 +339,16 @@ func (v *stored) detach(vm, saved string) error {
 }
 
 // capture needs no lock, since a copy that is in use keeps its directory and, for its readers, its snapshot.
-func (v *stored) capture(readOnly bool) (seen string, err error) {
+func (v *stored) capture(readOnly bool, change vm.Change) (seen string, err error) {
 	r := v.view().Record
 	if readOnly {
 		return r.Snapshot.ID, nil
 	}
-	return "", durable.Sync(v.m.Root.Dir(r.ID).File(state.DiskFile))
+	changed, dir := map[string]sparse.Set{}, v.m.Root.Dir(r.ID)
+	if change.Known {
+		changed[state.DiskFile] = change.Extents
+	}
+	return "", errors.Join(snapshot.Track(dir.Data(), changed), durable.Sync(dir.File(state.DiskFile)), snapshot.SyncPartial(dir.Data()))
 }
 
 // grow returns the volume's size, which is never less than before.

@@ -16,6 +16,8 @@ type Status struct {
 	Volume string
 	// Held is true if the VM has to detach the volume. Attached is true if its present pod can use it, as Writes says.
 	Held, Attached, Writes bool
+	// Dir holds the files of a stored volume that the VM writes to.
+	Dir string
 	// Unpushed is true if the VM's pod was the last to have the volume, and the registry lacks its newest state.
 	// Unannounced is also true while other nodes may not know that the registry has that.
 	Unpushed, Unannounced bool
@@ -40,7 +42,11 @@ func (m *Manager) statuses(vm state.Record) (all []Status) {
 	for name, v := range m.stored {
 		known := v.published.Known
 		if u, uses := userOf(known.Record, vm.ID); uses {
-			all = append(all, held(name.Volume(), u, true))
+			s := held(name.Volume(), u, true)
+			if u.Writes {
+				s.Dir = m.Root.Dir(known.Record.ID).Data()
+			}
+			all = append(all, s)
 		} else if known.Record.Pod == vm.Pod && isToBePushed(known) {
 			all = append(all, Status{
 				Volume: name.Volume(), Unpushed: !known.Pushed, Unannounced: !known.Pushed || !known.Ownership.Announced(known.Record),

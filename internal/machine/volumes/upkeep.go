@@ -147,7 +147,9 @@ func (v *stored) perform(ctx context.Context, step lifecycle.Step) error {
 			return v.upkeep.Confirm(ctx, in)
 		case lifecycle.Verify:
 			return v.upkeep.Verify(ctx, in)
-		case lifecycle.CheckLease, lifecycle.CheckTag:
+		case lifecycle.Fetch:
+			return v.complete(ctx, mover, in)
+		case lifecycle.CheckLease, lifecycle.CheckTag, lifecycle.CheckPull:
 			v.upkeep.Check(ctx, step, in)
 			return nil
 		case lifecycle.SetAside:
@@ -191,7 +193,7 @@ func (v *stored) discard(ctx context.Context, in spec.Intent) error {
 
 // erase removes the record last, so that whatever is left always has an owner.
 func (v *stored) erase(ctx context.Context, in spec.Intent) error {
-	if err := gc.EraseFiles(v.store); err != nil {
+	if err := gc.EraseFiles(ctx, v.store); err != nil {
 		return err
 	}
 	if err := v.owner.Leave(ctx, in); err != nil {

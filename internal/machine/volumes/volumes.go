@@ -28,6 +28,7 @@ import (
 	"github.com/torpor/torpor/internal/machine/transfer"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/snapshot/pager"
 	"github.com/torpor/torpor/vm"
 )
 
@@ -44,9 +45,11 @@ type Config struct {
 	// Remote is nil if the node has no registry.
 	Remote     *snapshot.Remote
 	PullSecret func(namespace, name string) authn.Keychain
-	Schedule   *gc.Schedule
-	Transfers  *transfer.Slots
-	Damaged    *gc.Damaged
+	// CheckLazy says why the host cannot pull lazily. If it is nil, no pull is lazy.
+	CheckLazy func() error
+	Schedule  *gc.Schedule
+	Transfers *transfer.Slots
+	Damaged   *gc.Damaged
 	// These prompt the disk budget and the Lease collector.
 	Grown, DiskFull, StaleLeases wait.Signal
 	Event                        func(spec.Pod, events.Event)
@@ -174,33 +177,43 @@ func (m *Manager) DetachAll(ctx context.Context, vm, saved string) (err error) {
 	return err
 }
 
-// Disk returns the disk of an attached volume, for a hypervisor that is about to start.
-func (m *Manager) Disk(ctx context.Context, id string, disk state.Disk) (vm.Disk, error) {
-	result := vm.Disk{Serial: disk.Serial, ReadOnly: disk.ReadOnly}
+// Disk returns the disk of an attached volume, for a hypervisor that is about to start. The caller closes the view after that.
+func (m *Manager) Disk(ctx context.Context, id string, disk state.Disk) (result vm.Disk, view pager.View, err error) {
+	result = vm.Disk{Serial: disk.Serial, ReadOnly: disk.ReadOnly}
 	if v := m.usedBy(id, disk.Volume); v != nil {
-		result.Path = m.Root.Dir(v.view().Record.ID).File(state.DiskFile)
+		r := v.view().Record
+		result.Path = m.Root.Dir(r.ID).File(state.DiskFile)
 		if disk.ReadOnly {
-			return result, nil
+			return result, view, nil
 		}
-		return result, about(disk.Volume, v.use(ctx, v.open))
+		err := v.use(ctx, func() (err error) {
+			if err := v.open(); err != nil {
+				return err
+			}
+			view, err = pager.Open(ctx, m.Root.Dir(r.ID).Data(), pagedFiles, v.remote(keeperOf(r)))
+			result.Path = view.Path(state.DiskFile)
+			return err
+		})
+		return result, view, about(disk.Volume, err)
 	}
 	if d := m.device(disk.Volume); d.user(id).Ready {
 		result.Path, result.Block = d.Path, true
-		return result, nil
+		return result, view, nil
 	}
-	return result, about(disk.Volume, lifecycle.Because(lifecycle.VolumeUnavailable, errors.New("it is not attached")))
+	return result, view, about(disk.Volume, lifecycle.Because(lifecycle.VolumeUnavailable, errors.New("it is not attached")))
 }
 
 // Capture is part of saving a paused guest. It syncs the guest's disks, and returns them with what the guest has seen.
-func (m *Manager) Capture(ctx context.Context, vm string, disks []state.Disk) ([]state.Disk, error) {
+// Changed says what the guest has changed of the disk at each position.
+func (m *Manager) Capture(ctx context.Context, id string, disks []state.Disk, changed func(int) vm.Change) ([]state.Disk, error) {
 	disks = slices.Clone(disks)
 	for n := range disks {
 		var err error
 		disk := &disks[n]
-		if v := m.usedBy(vm, disk.Volume); v != nil {
-			disk.Seen, err = v.capture(disk.ReadOnly)
+		if v := m.usedBy(id, disk.Volume); v != nil {
+			disk.Seen, err = v.capture(disk.ReadOnly, changed(n))
 		} else {
-			disk.Seen, err = m.device(disk.Volume).capture(ctx, vm)
+			disk.Seen, err = m.device(disk.Volume).capture(ctx, id)
 		}
 		if err != nil {
 			return nil, about(disk.Volume, err)

@@ -27,6 +27,8 @@ import (
 	"github.com/torpor/torpor/netwatch/snoop"
 	"github.com/torpor/torpor/provider"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/snapshot/pager"
+	"github.com/torpor/torpor/vm/vmproc"
 )
 
 // DefaultStateDir is the state directory of a node whose settings name none.
@@ -73,6 +75,7 @@ type Settings struct {
 	// KeyFile is empty if the keys are the cluster's.
 	KeyFile  string
 	Registry snapshot.Options
+	LazyPull bool
 	Remote   *snapshot.Remote
 	budget   *resource.Quantity
 
@@ -136,4 +139,13 @@ func (s *Settings) CgroupPath() string {
 		return cmp.Or(s.Cgroup, DelegatedCgroup+"/vms")
 	}
 	return cmp.Or(s.Cgroup, FallbackCgroup)
+}
+
+// CheckLazyPull says why a guest on this node cannot resume before all of its snapshot has been pulled.
+func (s *Settings) CheckLazyPull() error {
+	if !s.LazyPull {
+		return errors.New("--lazy-pull is off")
+	}
+	// The kernel would let a guest change only little of a shared mapping of the pager's file.
+	return cmp.Or(vmproc.CheckPrivateRAM(), pager.Check())
 }

@@ -124,9 +124,10 @@ func (s *Settings) registryTable() []setting {
 	return []setting{
 		{"snapshot-budget", "TORPOR_SNAPSHOT_BUDGET", "", "how much space saved VMs may take in the state directory before spare copies are dropped; half the file system if unset", into(&s.budget, wholeBytes)},
 		{"snapshot-key-file", "TORPOR_SNAPSHOT_KEY_FILE", "", "a file of keys that encrypt snapshots in the registry, one on each line, in place of the cluster's Secret", into(&s.KeyFile, keyFile)},
-		{"registry-ca", "TORPOR_REGISTRY_CA", "", "a PEM file of CAs to trust for registries, in addition to the host's", into(&s.Registry.RootCAs, authorities)},
+		{"registry-ca", "TORPOR_REGISTRY_CA", "", "a PEM file of CAs to trust for registries, in addition to the host's", into(&s.Registry.ExtraCAs, authorities)},
 		{"insecure-registries", "TORPOR_INSECURE_REGISTRIES", "", "comma-separated registries that may use plain HTTP, each as host[:port]; one on loopback always may", into(&s.Registry.Insecure, list(registryHost))},
 		{"snapshot-transfer-concurrency", "SNAPSHOT_TRANSFER_CONCURRENCY", "8", "the number of concurrent requests in one push or pull", into(&s.Registry.Requests, integer(1, 64))},
+		{"lazy-pull", "TORPOR_LAZY_PULL", "true", "whether a guest resumes before all of its snapshot has been pulled", into(&s.LazyPull, boolean)},
 		{"registry-layout", "TORPOR_REGISTRY_LAYOUT", string(snapshot.RepositoryPerVM), "per-vm gives each VM a repository below --oci-registry, and single keeps all VMs in that one repository",
 			into(&s.Registry.Layout, registryLayout)},
 		{"oci-registry", "OCI_REGISTRY", "", "the registry for snapshots, as host[:port][/path]; if unset, hibernated VMs stay only on this node", func(text string) (err error) {
@@ -139,7 +140,7 @@ func (s *Settings) registryTable() []setting {
 // DeclareAll adds a flag for every setting of a node. Call the returned function once the flags are parsed.
 func (s *Settings) DeclareAll(flags *pflag.FlagSet) (apply func() error) {
 	apply = declare(flags, s.table())
-	for _, flag := range []string{"qemu-stands-in", "nat", "routes"} {
+	for _, flag := range []string{"qemu-stands-in", "nat", "routes", "lazy-pull"} {
 		flags.Lookup(flag).NoOptDefVal = "true"
 	}
 	return apply

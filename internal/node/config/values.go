@@ -49,24 +49,19 @@ func keyFile(text string) (string, error) {
 	return absolute(text)
 }
 
-// authorities returns the host's certificate authorities together with those in a file.
-func authorities(path string) (*x509.CertPool, error) {
-	pool, err := x509.SystemCertPool()
-	if err != nil {
-		return nil, err
+// authorities returns the text of a file of certificate authorities.
+func authorities(path string) (string, error) {
+	text, err := textfile.Read(path, MaxPEMFile)
+	if err == nil && !x509.NewCertPool().AppendCertsFromPEM([]byte(text)) {
+		err = errors.New("it has no certificate in PEM form")
 	}
-	return addAuthorities(pool, path)
+	return text, err
 }
 
 func onlyAuthorities(path string) (*x509.CertPool, error) {
-	return addAuthorities(x509.NewCertPool(), path)
-}
-
-func addAuthorities(pool *x509.CertPool, path string) (*x509.CertPool, error) {
-	text, err := textfile.Read(path, MaxPEMFile)
-	if err == nil && !pool.AppendCertsFromPEM([]byte(text)) {
-		err = errors.New("it has no certificate in PEM form")
-	}
+	text, err := authorities(path)
+	pool := x509.NewCertPool()
+	pool.AppendCertsFromPEM([]byte(text))
 	return pool, err
 }
 

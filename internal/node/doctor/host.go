@@ -21,6 +21,7 @@ import (
 	"github.com/torpor/torpor/internal/node/config"
 	"github.com/torpor/torpor/vm/cloudhypervisor"
 	"github.com/torpor/torpor/vm/qemu"
+	"github.com/torpor/torpor/vm/vmproc"
 )
 
 // zfsMagic is the file system type that statfs gives for ZFS.
@@ -143,6 +144,7 @@ func (d *doctor) checkGuests(ctx context.Context) {
 	}
 
 	d.checkJail(ctx, set.Driver(set.Default).Platform().Accelerator)
+	d.checkMemory()
 
 	// Detection boots a test guest only to try KVM, so an emulated guest is tried here.
 	driver := set.Driver(set.Default)
@@ -152,5 +154,23 @@ func (d *doctor) checkGuests(ctx context.Context) {
 		d.fail("kvm", fmt.Errorf("%s, and an emulated test guest fails too: %w", set.Reason, err), "try another kernel in TORPOR_GUEST_KERNEL")
 	} else {
 		d.warn("kvm", fmt.Errorf("%s; an emulated one runs, which is slow", set.Reason), "leave TORPOR_ACCELERATOR at auto, "+getKVM)
+	}
+}
+
+// checkMemory tries what makes the cost of a hibernation or a wake follow the guest's changes, and not its size.
+func (d *doctor) checkMemory() {
+	const useUnit = "run the daemon with the capabilities and system calls that the package's torpor.service allows"
+	if err := vmproc.CheckPrivateRAM(); err != nil {
+		d.warn("guest memory", fmt.Errorf("a guest that changes much memory runs slowly, and each hibernation reads all of it: %w", err), useUnit+", and keep kernel.yama.ptrace_scope below 3")
+	} else {
+		d.pass("guest memory", "a hibernation reads only what has changed")
+	}
+	switch err := d.CheckLazyPull(); {
+	case !d.LazyPull:
+		d.pass("lazy pull", "it is turned off")
+	case err != nil:
+		d.warn("lazy pull", fmt.Errorf("a guest wakes only once all of its snapshot is on the node: %w", err), "load the kernel module fuse, and "+useUnit)
+	default:
+		d.pass("lazy pull", "a guest wakes before all of its snapshot is on the node")
 	}
 }

@@ -49,6 +49,8 @@ const (
 	AddressCondition     = "torpor.vm/AddressConfirmed"
 	// AsleepCondition is present only on a pod whose VM may sleep.
 	AsleepCondition = "torpor.vm/Asleep"
+	// StalledCondition is present only while it is true.
+	StalledCondition = "torpor.vm/WaitingForRegistry"
 	// SyncedCondition is present only while it is false.
 	SyncedCondition = "torpor.vm/ClockAndEntropySet"
 )

@@ -52,6 +52,7 @@ func setConditions(pod *corev1.Pod, s machine.Status, now time.Time) {
 	}
 	setCondition(status, corev1.PodReady, ready, now)
 	offerCondition(status, keys.SyncedCondition, s.Unsynced != "", corev1.PodCondition{Status: corev1.ConditionFalse, Reason: "NotSet", Message: s.Unsynced}, now)
+	offerCondition(status, keys.StalledCondition, s.Stall != "", corev1.PodCondition{Status: corev1.ConditionTrue, Reason: lifecycle.PullStalled, Message: s.Stall}, now)
 	asleep := corev1.PodCondition{Status: corev1.ConditionFalse}
 	if s.Sleep.Asleep {
 		asleep = corev1.PodCondition{Status: corev1.ConditionTrue, Reason: cmp.Or(string(s.Sleep.Reason), "Idle"), Message: s.Sleep.Message}

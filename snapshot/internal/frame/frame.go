@@ -64,12 +64,15 @@ func Recycle(buffer []byte) {
 }
 
 // Codec encodes and decodes the frames of one blob, which are numbered from zero.
-type Codec struct{ aead cipher.AEAD }
+type Codec struct {
+	Salt [SaltSize]byte
+	aead cipher.AEAD
+}
 
 // Begin starts a blob by writing its salt. The salt also gives every upload a new digest, so a
 // registry cannot substitute a damaged copy that it already has.
 func Begin(w io.Writer, key keyring.Key) (c Codec, err error) {
-	salt := make([]byte, SaltSize)
+	salt := c.Salt[:]
 	// crypto/rand.Read never fails.
 	_, _ = rand.Read(salt)
 	c.aead, err = key.Cipher(salt)
@@ -81,7 +84,7 @@ func Begin(w io.Writer, key keyring.Key) (c Codec, err error) {
 
 // Open reads a blob's salt, and returns the codec for its frames.
 func Open(r io.Reader, key keyring.Key) (c Codec, err error) {
-	salt := make([]byte, SaltSize)
+	salt := c.Salt[:]
 	if _, err := io.ReadFull(r, salt); err != nil {
 		return c, cutShort(err)
 	}

@@ -80,6 +80,11 @@ func (r Ring) Find(id string) (Key, error) {
 	return Key{}, fmt.Errorf("it is encrypted with the key %.32q, and opens once the Secret torpor-snapshot-keys, or the file in --snapshot-key-file, has that key", id)
 }
 
+// Blind returns a name for the text that tells nothing of it to those who lack the key.
+func (k Key) Blind(text string) string {
+	return hex.EncodeToString(k.derive([]byte(text), "torpor base name")[:16])
+}
+
 // Cipher returns AES-256-GCM under a key derived from the salt, or nil for the zero Key.
 func (k Key) Cipher(salt []byte) (cipher.AEAD, error) {
 	if k.ID == "" {

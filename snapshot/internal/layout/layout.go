@@ -138,21 +138,75 @@ type Stream struct {
 	row       int
 }
 
-// Place gives every unplaced page a number that is in none of the taken packs, and divides those pages
-// among at most the given number of streams.
-func (l *Layout) Place(taken []pageindex.Pack, streams int) (shares []Stream) {
-	next, count := NewPacks(taken).gap(uint64(l.Unplaced)), uint64(l.Unplaced)
-	each, end := (count+uint64(streams)-1)/uint64(streams), next+count
-	for row := 0; next < end; row++ {
-		if l.number[row] != unplaced {
-			continue
+// Range is a range of places.
+type Range struct{ First, End pagemap.Place }
+
+// rowsIn yields the rows of the pages in the ranges, which are in ascending order.
+func (l *Layout) rowsIn(ranges []Range) iter.Seq[int] {
+	return func(yield func(int) bool) {
+		row := 0
+		for _, r := range ranges {
+			row += sort.Search(len(l.pages)-row, func(n int) bool { return l.pages[row+n].At >= r.First })
+			for ; row < len(l.pages) && l.pages[row].At < r.End; row++ {
+				if !yield(row) {
+					return
+				}
+			}
 		}
-		if len(shares) == 0 || next == shares[len(shares)-1].End {
-			shares = append(shares, Stream{next, min(next+each, end), row})
-		}
-		l.number[row] = next
-		next++
 	}
+}
+
+// NumbersIn yields the stored page number of each page in the ranges. Every page must have been placed.
+func (l *Layout) NumbersIn(ranges []Range) iter.Seq[uint64] {
+	return func(yield func(uint64) bool) {
+		for row := range l.rowsIn(ranges) {
+			if !yield(l.numberOf(row)) {
+				return
+			}
+		}
+	}
+}
+
+func (l *Layout) numberOf(row int) uint64 {
+	if number := l.number[row]; number&likeRow != 0 {
+		return l.number[number&^likeRow]
+	}
+	return l.number[row]
+}
+
+// minCold is how many other pages it takes to make a stream of only the hot ones worth a pack.
+const minCold = 1024
+
+// Place gives every unplaced page a number that is in none of the taken packs, and divides those pages
+// among at most the given number of streams. Pages in the hot ranges get one more, so that few frames have them all.
+func (l *Layout) Place(taken []pageindex.Pack, streams int, hot []Range) (shares []Stream) {
+	next := NewPacks(taken).gap(uint64(l.Unplaced))
+	end := next + uint64(l.Unplaced)
+	place := func(rows iter.Seq[int], each uint64) {
+		var open *Stream
+		for row := range rows {
+			if l.number[row] != unplaced {
+				continue
+			}
+			if open == nil || open.End-open.Next == each {
+				shares = append(shares, Stream{next, next, row})
+				open = &shares[len(shares)-1]
+			}
+			l.number[row] = next
+			next++
+			open.End = next
+		}
+	}
+	cold := l.Unplaced
+	for row := range l.rowsIn(hot) {
+		if l.number[row] == unplaced {
+			cold--
+		}
+	}
+	if cold >= minCold {
+		place(l.rowsIn(hot), end)
+	}
+	place(l.rowsIn([]Range{{End: pagemap.Limit}}), (end-next+uint64(streams)-1)/uint64(streams))
 	l.Unplaced = 0
 	return shares
 }
@@ -169,14 +223,21 @@ func (l *Layout) Take(s Stream, most int) (pages []pageindex.Page, rest Stream) 
 	return pages, s
 }
 
+// Skip returns the stream without the given number of its first pages.
+func (l *Layout) Skip(s Stream, pages int64) Stream {
+	for end := s.Next + uint64(pages); s.Next < end; s.row++ {
+		if l.number[s.row] == s.Next {
+			s.Next++
+		}
+	}
+	return s
+}
+
 // Runs returns the snapshot's page map. Every page must have been placed.
 func (l *Layout) Runs() iter.Seq[pagemap.Run] {
 	return pagemap.Join(func(yield func(pagemap.Run) bool) {
-		for row, number := range l.number {
-			if number&likeRow != 0 {
-				number = l.number[number&^likeRow]
-			}
-			if !yield(pagemap.Run{At: l.pages[row].At, Count: 1, Number: number}) {
+		for row := range l.number {
+			if !yield(pagemap.Run{At: l.pages[row].At, Count: 1, Number: l.numberOf(row)}) {
 				return
 			}
 		}

@@ -59,5 +59,13 @@ func (x *Index) Recall(kind Note, content []byte) (Blob, bool) {
 
 // Forget drops every record of uploaded blobs, so that the next push uploads everything.
 func (x *Index) Forget() error {
-	return errors.Join(x.Retain(nil), os.RemoveAll(x.path(baseFile)), os.RemoveAll(x.path(string(Amendment))), os.RemoveAll(x.path(string(Config))))
+	// With no repository that holds the packs, the file of the origin says that they were forgotten.
+	err := errors.Join(x.Retain(nil), os.WriteFile(x.path(originFile), nil, 0o600))
+	return errors.Join(err, os.RemoveAll(x.path(baseFile)), os.RemoveAll(x.path(string(Amendment))), os.RemoveAll(x.path(string(Config))))
+}
+
+// Forgotten reports whether nothing has been pushed since Forget.
+func (x *Index) Forgotten() bool {
+	origin, err := os.ReadFile(x.path(originFile))
+	return err == nil && len(origin) == 0
 }

@@ -32,6 +32,16 @@ type Pack struct {
 	First uint64    `json:"first"`
 	Pages int64     `json:"pieces"`
 	Noted time.Time `json:"noted"`
+	// Table is the end of the blob, which lists its frames. A pack of artifact version 2 has none.
+	Table Table `json:"table,omitzero"`
+	// Base is the ID of the base file that the pack is a part of, if it is.
+	Base string `json:"base,omitempty"`
+}
+
+// Table describes the last bytes of a pack.
+type Table struct {
+	Digest v1.Hash `json:"digest"`
+	Size   int64   `json:"size"`
 }
 
 // End returns the number after the pack's last stored page.
@@ -49,6 +59,18 @@ func (d *Draft) Add(storedPages []StoredPage) error {
 func (d *Draft) KeepAsPack(p Pack) error {
 	p.Noted = time.Now()
 	return keep(d, p.file(), p)
+}
+
+// AddPack stores the list of a pack's stored pages.
+func (x *Index) AddPack(p Pack, storedPages []StoredPage) error {
+	p.Noted = time.Now()
+	return keepRows(x, p.file(), p, scratch.Bytes(storedPages))
+}
+
+// HasPacks reports whether any pack with the given key is known.
+func (x *Index) HasPacks(key string) bool {
+	packs, _ := x.Packs()
+	return slices.ContainsFunc(packs, func(p Pack) bool { return p.Key == key })
 }
 
 // Packs returns the known packs, newest first.
@@ -109,7 +131,7 @@ func (x *Index) CopyTo(dir string) error {
 		return err
 	}
 	for _, entry := range entries {
-		if name := entry.Name(); strings.HasPrefix(name, packPrefix) || name == baseFile {
+		if name := entry.Name(); strings.HasPrefix(name, packPrefix) || name == baseFile || name == workingSetFile {
 			err = errors.Join(err, os.Link(x.path(name), other.path(name)))
 		}
 	}

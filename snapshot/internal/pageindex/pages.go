@@ -12,10 +12,9 @@ import (
 
 const (
 	pagesFile = "pages"
-	// stalePagesFile is what DropPages renames pagesFile to. That is faster than removing a large file
-	// during a wake.
-	stalePagesFile = "pages.stale"
-	damageFile     = "damage"
+	// baselineFile is what DropPages renames pagesFile to.
+	baselineFile = "pages.stale"
+	damageFile   = "damage"
 )
 
 // Page is a non-zero page of a snapshot's files.
@@ -44,7 +43,7 @@ func (d *Draft) AddPages(pages []Page) error {
 
 // KeepAsPages stores the draft as the snapshot's page list.
 func (d *Draft) KeepAsPages(stamp Stamp) error {
-	return errors.Join(os.RemoveAll(d.index.path(stalePagesFile)), keep(d, pagesFile, stamp))
+	return errors.Join(d.index.DropChanges(), os.RemoveAll(d.index.path(baselineFile)), keep(d, pagesFile, stamp))
 }
 
 // Stamp returns the stamp of the page list, or ErrAbsent.
@@ -60,7 +59,11 @@ func (x *Index) Stamp() (Stamp, error) {
 // Pages returns the page list of the given snapshot in ascending order, or ErrAbsent. The slice is
 // valid until free is called.
 func (x *Index) Pages(snapshot string) (pages []Page, free func(), err error) {
-	t, err := readTable[Stamp](x, pagesFile)
+	return x.pageList(pagesFile, snapshot)
+}
+
+func (x *Index) pageList(name, snapshot string) (pages []Page, free func(), err error) {
+	t, err := readTable[Stamp](x, name)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -71,10 +74,10 @@ func (x *Index) Pages(snapshot string) (pages []Page, free func(), err error) {
 	return scratch.As[Page](t.rows), t.free, nil
 }
 
-// DropPages removes the page list. It syncs the directory, because files that differed from a list
+// DropPages makes the page list the baseline. It syncs the directory, because files that differed from a list
 // which reappeared after a crash would count as damaged.
 func (x *Index) DropPages() error {
-	if err := os.Rename(x.path(pagesFile), x.path(stalePagesFile)); errors.Is(err, os.ErrNotExist) {
+	if err := os.Rename(x.path(pagesFile), x.path(baselineFile)); errors.Is(err, os.ErrNotExist) {
 		return nil
 	} else if err != nil {
 		return err

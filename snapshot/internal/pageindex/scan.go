@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"io"
+	"iter"
+	"math"
 	"os"
 
 	"github.com/torpor/torpor/internal/base/sparse"
@@ -36,6 +38,16 @@ type scanned struct {
 // Scan hashes the non-zero pages of the files, and passes them to use in order, with the number of
 // bytes read. It skips holes.
 func (x *Index) Scan(ctx context.Context, files []*os.File, use func(pages []Page, bytes int64) error) error {
+	all := func(yield func(int, sparse.Set) bool) {
+		for n := 0; n < len(files) && yield(n, Everything); {
+			n++
+		}
+	}
+	return x.scanParts(ctx, files, all, use)
+}
+
+// scanParts is Scan for the given parts of the files at the given positions.
+func (x *Index) scanParts(ctx context.Context, files []*os.File, parts iter.Seq2[int, sparse.Set], use func(pages []Page, bytes int64) error) error {
 	jobs := func(yield func(pipeline.Job[scanned]) bool) {
 		var batch []stretch
 		var size int64
@@ -44,9 +56,9 @@ func (x *Index) Scan(ctx context.Context, files []*os.File, use func(pages []Pag
 			batch, size = nil, 0
 			return yield(func() (scanned, error) { return x.scan(files, taken) })
 		}
-		for n, f := range files {
+		for n, wanted := range parts {
 			done := int64(0)
-			for extent, err := range sparse.Extents(f) {
+			for extent, err := range dataIn(files[n], wanted) {
 				if err != nil {
 					yield(pipeline.Failed[scanned](err))
 					return
@@ -68,6 +80,34 @@ func (x *Index) Scan(ctx context.Context, files []*os.File, use func(pages []Pag
 		flush()
 	}
 	return pipeline.Run(ctx, 2*pipeline.Workers(), jobs, func(s scanned) error { return use(s.pages, s.bytes) })
+}
+
+// dataIn yields the parts of a set that may hold data. Finding where a hole begins can take as long as the file is, so
+// parts that are small are read whether or not they are holes.
+func dataIn(f *os.File, set sparse.Set) iter.Seq2[sparse.Extent, error] {
+	return func(yield func(sparse.Extent, error) bool) {
+		var known sparse.Extent
+		for _, part := range set {
+			if part.End-part.Start <= readBytes || part.Start >= known.Start && part.End <= known.End {
+				if !yield(part, nil) {
+					return
+				}
+				continue
+			}
+			for data, err := range sparse.ExtentsIn(f, sparse.Extent{Start: part.Start, End: math.MaxInt64}) {
+				known = data
+				if err == nil && data.Start >= part.End {
+					break
+				}
+				if !yield(sparse.Extent{Start: data.Start, End: min(data.End, part.End)}, err) {
+					return
+				}
+				if data.End >= part.End {
+					break
+				}
+			}
+		}
+	}
 }
 
 func (x *Index) scan(files []*os.File, batch []stretch) (scanned, error) {

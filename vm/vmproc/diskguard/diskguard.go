@@ -1,10 +1,9 @@
-// Package diskguard makes a hypervisor's disk writes wait while the host's disk is full, for a
-// hypervisor that would otherwise fail them.
+// Package diskguard sees every write of a hypervisor to its disks. It notes which blocks change, so that a hibernation
+// reads only those. For a hypervisor that would fail a write while the host's disk is full, it makes the write wait.
 //
-// A seccomp filter stops each pwritev and fallocate call of the hypervisor before it has any effect. A
-// small helper process, the guard, makes the call instead, retries it for as long as the disk is full,
-// and returns the result. This works without the daemon, and without anyone having to notice a full
-// disk in time.
+// A seccomp filter stops each such call of the hypervisor before it has any effect. A small helper process, the guard,
+// notes it. Then it either lets the call go on, or makes the call itself, retries it for as long as the disk is full,
+// and returns the result. This works without the daemon, and without anyone having to notice a full disk in time.
 //
 // The hypervisor keeps a copy of the filter's descriptor. If the guard is killed, writes therefore
 // wait until Ensure has started another guard.
@@ -45,10 +44,19 @@ var ErrUnguarded = errors.New("the hypervisor has no disk guard")
 
 var poll = backoff.Policy{First: time.Millisecond, Max: 20 * time.Millisecond}
 
+// Options say what the guard of a hypervisor does.
+type Options struct {
+	// Wait makes writes wait while the disk is full.
+	Wait bool
+	// Tracked lists the files whose changes are noted. The first is the memory file, which keeps its reserved blocks when
+	// the hypervisor discards a part of it. An empty path only takes up its position.
+	Tracked []string
+}
+
 // StartFiltered is like process.Start, but routes the hypervisor's writes through a guard. The writes
 // wait until Ensure has started the guard.
-func StartFiltered(dir string, cmd *exec.Cmd, restrictions ...func() error) (*process.Process, error) {
-	shared, err := newSharedFile()
+func StartFiltered(dir string, cmd *exec.Cmd, o Options, restrictions ...func() error) (*process.Process, error) {
+	shared, err := newSharedFile(o)
 	if err != nil {
 		return nil, err
 	}
@@ -58,22 +66,32 @@ func StartFiltered(dir string, cmd *exec.Cmd, restrictions ...func() error) (*pr
 	var listener *os.File
 	defer func() { _ = listener.Close() }() // Closing a nil file only returns an error.
 	return process.Start(dir, cmd, append(restrictions, func() (err error) {
-		// The guard cannot see the writes of io_uring and AIO. Without them, Cloud Hypervisor uses pwritev.
-		listener, err = seccomp.Intercept(
-			seccomp.On(unix.SYS_PWRITEV, seccomp.Notify), seccomp.On(unix.SYS_FALLOCATE, seccomp.Notify),
-			seccomp.On(unix.SYS_IO_URING_SETUP, seccomp.Fail(unix.ENOSYS)), seccomp.On(unix.SYS_IO_SETUP, seccomp.Fail(unix.ENOSYS)))
+		// The guard cannot see the writes of io_uring and AIO. Without them, both hypervisors change a disk only by these calls.
+		rules := []seccomp.Rule{seccomp.When(unix.SYS_IO_URING_SETUP, seccomp.Fail(unix.ENOSYS)), seccomp.When(unix.SYS_IO_SETUP, seccomp.Fail(unix.ENOSYS))}
+		for _, call := range []uint32{unix.SYS_PWRITE64, unix.SYS_PWRITEV, unix.SYS_PWRITEV2, unix.SYS_FALLOCATE, unix.SYS_FTRUNCATE} {
+			rules = append(rules, seccomp.When(call, seccomp.Notify))
+		}
+		listener, err = seccomp.Intercept(rules...)
 		process.Pass(cmd, listenerFD, listener)
 		return err
 	})...)
 }
 
-func newSharedFile() (*os.File, error) {
+func newSharedFile(o Options) (*os.File, error) {
+	var state sharedState
+	if !o.Wait {
+		state.passOn = 1
+	}
+	if err := state.track(o.Tracked); err != nil {
+		return nil, err
+	}
 	fd, err := unix.MemfdCreate(programName, unix.MFD_CLOEXEC)
 	if err != nil {
 		return nil, fmt.Errorf("make the disk guard's shared memory: %w", err)
 	}
 	file := os.NewFile(uintptr(fd), programName)
-	if err := file.Truncate(int64(unsafe.Sizeof(sharedState{}))); err != nil {
+	_, err = file.Write(state.bytes())
+	if err := errors.Join(err, file.Truncate(sharedBytes)); err != nil {
 		return nil, errors.Join(err, file.Close())
 	}
 	return file, nil

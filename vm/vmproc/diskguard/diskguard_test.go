@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"syscall"
 	"testing"
 
@@ -84,7 +85,7 @@ func startWriter(t *testing.T) writer {
 
 	cmd := exec.CommandContext(t.Context(), "/proc/self/exe")
 	cmd.Env, cmd.Stdout, cmd.Stderr = []string{writerVariable + "=" + w.disk}, said, said
-	w.Process = testenv.Value(diskguard.StartFiltered(dir, cmd))(t)
+	w.Process = testenv.Value(diskguard.StartFiltered(dir, cmd, diskguard.Options{Wait: true, Tracked: []string{"", w.disk}}))(t)
 	w.guard = testenv.Value(diskguard.Open(w.Process))(t)
 	t.Cleanup(w.guard.Close)
 	testenv.Must(t, w.guard.Ensure(t.Context(), "", os.Stderr))
@@ -111,6 +112,12 @@ func (w writer) wantWhole(t *testing.T) {
 	want := append(make([]byte, offset+4096), bytes.Join(segments(), nil)[4096:]...)
 	if !bytes.Equal(testenv.Value(os.ReadFile(w.disk))(t), want) {
 		t.Error("the disk does not hold what was written")
+	}
+	if written, known := w.guard.Written(1); !known || !slices.Equal(written, sparse.Set{{End: (int64(len(want)) + 64<<10 - 1) &^ (64<<10 - 1)}}) {
+		t.Errorf("%d bytes were written, and the guard has noted %v (%t)", len(want), written, known)
+	}
+	if _, known := w.guard.Written(0); known {
+		t.Error("the guard knows the changes of a file that it does not track")
 	}
 	if w.guard.Waiting() {
 		t.Error("a write is still said to wait")

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/torpor/torpor/internal/host/process"
 	"github.com/torpor/torpor/internal/host/seccomp"
 )
 
@@ -33,6 +34,10 @@ type sharedState struct {
 	current seccomp.Request
 	// waiting is 1 while the current request waits for free space.
 	waiting byte
+	// passOn is 1 if the hypervisor makes its calls itself. Under a hypervisor that an earlier release has started, this
+	// and what follows read as zeros.
+	passOn byte
+	files  [MaxTracked]trackedFile
 }
 
 // init runs the guard in place of main, so every program that can start a hypervisor can also act as
@@ -51,7 +56,9 @@ func init() {
 // server is the state of the guard process. It uses only the hypervisor's own descriptors and memory,
 // so it gives the hypervisor no additional privileges.
 type server struct {
-	listener   seccomp.Listener
+	listener seccomp.Listener
+	// memory is all of the shared memory, which begins with shared.
+	memory     []byte
 	shared     *sharedState
 	pid, pidfd int
 	segments   [maxSegments]unix.RemoteIovec
@@ -73,11 +80,11 @@ func serve(hypervisor string) (err error) {
 	if err != nil {
 		return fmt.Errorf("open the hypervisor's process: %w", err)
 	}
-	memory, err := unix.Mmap(ownSharedFD, 0, int(unsafe.Sizeof(sharedState{})), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	s.memory, err = unix.Mmap(ownSharedFD, 0, sharedBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
 		return fmt.Errorf("map the shared memory: %w", err)
 	}
-	s.shared = (*sharedState)(unsafe.Pointer(&memory[0]))
+	s.shared = (*sharedState)(unsafe.Pointer(&s.memory[0]))
 	// Reading address zero must fail with EFAULT. Any other result means that the guard may not read
 	// the hypervisor's memory.
 	if err := s.read(s.chunk[:1], []unix.RemoteIovec{{Len: 1}}); !errors.Is(err, unix.EFAULT) {
@@ -86,7 +93,8 @@ func serve(hypervisor string) (err error) {
 	if err := unix.FcntlFlock(ownSharedFD, unix.F_SETLK, &unix.Flock_t{Type: unix.F_WRLCK}); err != nil {
 		return fmt.Errorf("another guard runs: %w", err)
 	}
-	if err := leaveReservedBlocks(); err != nil {
+	// A package's init function is locked to its thread.
+	if _, err := process.LeaveReservedBlocks(); err != nil {
 		return fmt.Errorf("give up the disk's reserved blocks: %w", err)
 	}
 	s.listener.SwitchDirectly()
@@ -111,127 +119,4 @@ func serve(hypervisor string) (err error) {
 			return fmt.Errorf("wait for the hypervisor's writes: %w", err)
 		}
 	}
-}
-
-// leaveReservedBlocks has the disk be full for the guard when it is for the hypervisor, which is not root. If the guard
-// wrote into the blocks that ext4 reserves for root, the room that the node frees for a save would only refill those.
-// It acts on the calling thread, to which a package's init function is locked.
-func leaveReservedBlocks() error {
-	const nobody = 65534
-	header, sets := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, [2]unix.CapUserData{}
-	if err := errors.Join(unix.Setfsuid(nobody), unix.Capget(&header, &sets[0])); err != nil {
-		return err
-	}
-	sets[0].Effective &^= 1 << unix.CAP_SYS_RESOURCE
-	return unix.Capset(&header, &sets[0])
-}
-
-func (s *server) handle(r seccomp.Request) {
-	if unix.Tgkill(s.pid, int(r.Thread), 0) != nil {
-		// The caller is a child process that inherited the filter. Let it make the call itself.
-		s.listener.Answer(seccomp.Response{ID: r.ID, Flags: unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE})
-		return
-	}
-	written, err := s.perform(r)
-	s.shared.waiting = 0
-	if errno, failed := errors.AsType[unix.Errno](err); failed {
-		s.listener.Answer(seccomp.Response{ID: r.ID, Errno: -int32(errno)})
-	} else {
-		s.listener.Answer(seccomp.Response{ID: r.ID, Value: written})
-	}
-}
-
-// perform makes the intercepted call on the hypervisor's behalf. Every error is a unix.Errno.
-func (s *server) perform(r seccomp.Request) (written int64, err error) {
-	fd, err := unix.PidfdGetfd(s.pidfd, int(r.Args[0]), 0)
-	if err != nil {
-		return 0, err
-	}
-	defer unix.Close(fd)
-	if r.Syscall == unix.SYS_FALLOCATE {
-		return 0, s.untilRoom(r, func() error { return unix.Fallocate(fd, uint32(r.Args[1]), int64(r.Args[2]), int64(r.Args[3])) })
-	}
-
-	list, count, offset := uintptr(r.Args[1]), r.Args[2], int64(r.Args[3])
-	if count > maxSegments {
-		return 0, unix.EINVAL
-	}
-	segments := s.segments[:count]
-	raw := unsafe.Slice((*byte)(unsafe.Pointer(&s.segments)), uintptr(count)*unsafe.Sizeof(s.segments[0]))
-	if err := s.read(raw, []unix.RemoteIovec{{Base: list, Len: len(raw)}}); err != nil {
-		return 0, err
-	}
-	for len(segments) > 0 {
-		var data []byte
-		data, segments, err = s.nextChunk(segments)
-		if err != nil {
-			return 0, err
-		}
-		// Write everything, because Cloud Hypervisor would treat a short write as a complete one.
-		for len(data) > 0 {
-			var n int
-			err := s.untilRoom(r, func() (err error) {
-				n, err = unix.Pwrite(fd, data, offset+written)
-				return err
-			})
-			if err != nil {
-				return 0, err
-			}
-			data = data[n:]
-			written += int64(n)
-		}
-	}
-	return written, nil
-}
-
-// nextChunk copies up to chunkBytes from the start of segments, and returns the segments that remain.
-func (s *server) nextChunk(segments []unix.RemoteIovec) (data []byte, rest []unix.RemoteIovec, err error) {
-	size, whole := 0, 0
-	for ; whole < len(segments) && size < chunkBytes; whole++ {
-		if segments[whole].Len < 0 {
-			return nil, nil, unix.EINVAL
-		} else if segments[whole].Len > chunkBytes-size {
-			break
-		}
-		size += segments[whole].Len
-	}
-	rest = segments[whole:]
-	if len(rest) == 0 || size == chunkBytes {
-		return s.chunk[:size], rest, s.read(s.chunk[:size], segments[:whole])
-	}
-	// The chunk ends within a segment.
-	err = s.read(s.chunk[:], segments[:whole+1])
-	rest[0].Base += uintptr(chunkBytes - size)
-	rest[0].Len -= chunkBytes - size
-	return s.chunk[:], rest, err
-}
-
-// read fills data from the hypervisor's memory.
-func (s *server) read(data []byte, from []unix.RemoteIovec) error {
-	if len(data) == 0 {
-		return nil
-	}
-	n, err := unix.ProcessVMReadv(s.pid, []unix.Iovec{{Base: &data[0], Len: uint64(len(data))}}, from, 0)
-	if err == nil && n < len(data) {
-		return unix.EFAULT
-	}
-	return err
-}
-
-// untilRoom retries call while the disk or a quota is full and the hypervisor still waits for the
-// result.
-func (s *server) untilRoom(r seccomp.Request, call func() error) error {
-	for s.listener.Pending(r.ID) {
-		err := call()
-		switch {
-		case errors.Is(err, unix.EINTR):
-		case errors.Is(err, unix.ENOSPC), errors.Is(err, unix.EDQUOT):
-			s.shared.waiting = 1
-			// The hypervisor's exit ends the wait early.
-			_, _ = unix.Poll([]unix.PollFd{{Fd: int32(s.pidfd), Events: unix.POLLIN}}, int(retryInterval.Milliseconds()))
-		default:
-			return err
-		}
-	}
-	return unix.ECANCELED
 }

@@ -136,9 +136,9 @@ func (j *Jail) reach(program string) string {
 func (j *Jail) Restrict() error {
 	// Hypervisors need Unix sockets to listen on, and for questions about their taps. io_uring would get around the filter.
 	err := seccomp.Restrict(
-		seccomp.OnArgument(unix.SYS_SOCKET, 0, bpf.JumpNotEqual, unix.AF_UNIX, seccomp.Fail(unix.EPERM)),
-		seccomp.On(unix.SYS_CONNECT, seccomp.Fail(unix.EPERM)),
-		seccomp.On(unix.SYS_IO_URING_SETUP, seccomp.Fail(unix.ENOSYS)))
+		seccomp.When(unix.SYS_SOCKET, seccomp.Fail(unix.EPERM), seccomp.Argument{N: 0, Test: bpf.JumpNotEqual, Value: unix.AF_UNIX}),
+		seccomp.When(unix.SYS_CONNECT, seccomp.Fail(unix.EPERM)),
+		seccomp.When(unix.SYS_IO_URING_SETUP, seccomp.Fail(unix.ENOSYS)))
 	if err == nil {
 		err = restrictFiles(j.grants)
 	}

@@ -31,7 +31,7 @@ func (j *Jail) SharePrivately(path string) string {
 
 // intercept catches the calls that open a file with no flag but O_RDWR. QEMU opens only its memory that way.
 func (p *privateFile) intercept() error {
-	listener, err := seccomp.Intercept(seccomp.OnArgument(unix.SYS_OPENAT, 2, bpf.JumpEqual, unix.O_RDWR, seccomp.Notify))
+	listener, err := seccomp.Intercept(seccomp.When(unix.SYS_OPENAT, seccomp.Notify, seccomp.Argument{N: 2, Test: bpf.JumpEqual, Value: unix.O_RDWR}))
 	if err == nil {
 		go p.serve(listener)
 	}

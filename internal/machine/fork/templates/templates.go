@@ -52,10 +52,22 @@ type Item struct {
 	Fetch func(dir string) error
 }
 
+func nameOf(key string) string { return fmt.Sprintf("%s%.16x", keptPrefix, sha256.Sum256([]byte(key))) }
+
+// IsFirstUse reports whether the cache has no trace of the key, and leaves one.
+func (s *Cache) IsFirstUse(key string) bool {
+	release, free := s.locks.TryLock(nameOf(key))
+	if !free {
+		return false
+	}
+	defer release()
+	return os.Mkdir(filepath.Join(s.dir, nameOf(key)), 0o700) == nil
+}
+
 // Use calls use with the item's directory, for one caller at a time. It may link
 // to the files there, and must not change them.
 func (s *Cache) Use(ctx context.Context, item Item, use func(dir string) error) error {
-	name := fmt.Sprintf("%s%.16x", keptPrefix, sha256.Sum256([]byte(item.Key)))
+	name := nameOf(item.Key)
 	release, err := s.locks.Lock(ctx, name)
 	if err != nil {
 		return err
