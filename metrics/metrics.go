@@ -21,7 +21,7 @@ type Metrics struct {
 	save, push, boot, wake                 *prometheus.HistogramVec
 	pull, hibernate, addressWait           prometheus.Histogram
 	failures, logical, transferred, sleeps *prometheus.CounterVec
-	changed                                prometheus.Counter
+	read, changed                          prometheus.Counter
 	stored                                 *prometheus.GaugeVec
 	budget                                 prometheus.Gauge
 	registerer                             prometheus.Registerer
@@ -56,6 +56,8 @@ func New(registerer prometheus.Registerer, backend string, reasons []string) *Me
 		transferred: counter("torpor_snapshot_bytes_total", "Bytes of snapshots sent to and received from the registry.", "direction", "push", "pull"),
 		logical:     counter("torpor_snapshot_logical_bytes_total", "Size of the snapshots pushed and pulled, without their zero pages.", "direction", "push", "pull"),
 		sleeps:      counter("torpor_sleeps_total", "Idle guests that were paused to sleep, by whether they did or were needed meanwhile.", "outcome", "slept", "needed"),
+		read: with.NewCounter(prometheus.CounterOpts{
+			Name: "torpor_snapshot_read_bytes_total", Help: "Size of what pushes have read of their files to find the pages that had changed."}),
 		changed: with.NewCounter(prometheus.CounterOpts{
 			Name: "torpor_snapshot_changed_bytes_total", Help: "Size of the pages that were pushed because the registry lacked them."}),
 		hibernate: with.NewHistogram(prometheus.HistogramOpts{
@@ -103,8 +105,11 @@ func (m *Metrics) Logical(direction string, bytes int64) {
 	m.logical.WithLabelValues(direction).Add(float64(bytes))
 }
 
-// Changed records the size of the new pages that a push uploaded.
-func (m *Metrics) Changed(bytes int64) { m.changed.Add(float64(bytes)) }
+// Changed records how much a push has read, and the size of the new pages that it has uploaded.
+func (m *Metrics) Changed(read, uploaded int64) {
+	m.read.Add(float64(read))
+	m.changed.Add(float64(uploaded))
+}
 
 // Hibernated records the time from pausing a guest until its snapshot is in the registry.
 func (m *Metrics) Hibernated(took time.Duration) { m.hibernate.Observe(took.Seconds()) }

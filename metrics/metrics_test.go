@@ -70,6 +70,7 @@ torpor_sleeps_total outcome
 torpor_snapshot_bytes_total direction
 torpor_snapshot_changed_bytes_total
 torpor_snapshot_logical_bytes_total direction
+torpor_snapshot_read_bytes_total
 torpor_snapshot_store_budget_bytes
 torpor_snapshot_store_bytes copy
 torpor_vm_asleep namespace pod vm

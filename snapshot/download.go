@@ -9,7 +9,6 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
-	"time"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
@@ -214,12 +213,7 @@ func (d *download) install(f partial.Frame, data []byte, size int, h hooks) erro
 func (d *download) finish() error {
 	// Without the index, that push is only larger.
 	_ = d.writeIndex()
-	if err := d.copy.Finish(); err != nil {
-		return err
-	}
-	status := partial.ReadStatus(d.dir)
-	_ = partial.Status{Began: status.Began, Ended: time.Now(), Pages: d.copy.Pages, Moved: max(status.Moved, d.meter.moved())}.Write(d.dir) // It is only shown.
-	return nil
+	return d.copy.Finish(d.meter.moved())
 }
 
 func (d *download) writeIndex() error {

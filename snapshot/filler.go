@@ -12,6 +12,7 @@ import (
 
 	"github.com/torpor/torpor/internal/base/backoff"
 	"github.com/torpor/torpor/internal/base/wait"
+	"github.com/torpor/torpor/internal/registry"
 	"github.com/torpor/torpor/snapshot/internal/partial"
 )
 
@@ -147,8 +148,12 @@ func (f *Filler) fetchRest(ctx context.Context) error {
 			if err := failed.Err(); err != nil {
 				return err
 			}
+			// A fault may come to wait for the table, so that is not left to the background.
+			_, err := f.table(ctx, f.blobs, s.pack())
+			if err == nil {
+				err = f.fetch(registry.InBackground(ctx), f.blobs, s, hooks{beforeRead: func() { f.yield(ctx) }})
+			}
 			// Damage to one part of the registry's copy is no reason to do without the others.
-			err := f.fetch(ctx, f.blobs, s, hooks{beforeRead: func() { f.yield(ctx) }})
 			if errors.Is(err, ErrDamaged) {
 				damage[n], err = err, nil
 			}

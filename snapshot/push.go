@@ -148,33 +148,32 @@ func (p *push) readIndex(ctx context.Context) (free func(), err error) {
 func (p *push) run(ctx context.Context) (Stored, error) {
 	// Check the tag now, to avoid a useless upload. publish checks it again, because the upload can
 	// take long.
-	var preparing errgroup.Group
-	preparing.Go(func() error {
-		if err := p.lineage.mayReplace(ctx, p.session, p.tag); err != nil {
-			return err
-		}
-		if err := p.findPacks(ctx); err != nil || len(p.taken) > 0 {
-			return err
-		}
-		return p.shareBases(ctx)
-	})
-	var err error
-	p.layout, err = layout.New(p.index.Scratch(), p.pages)
-	if err == nil {
-		defer p.layout.Close()
+	var checking errgroup.Group
+	checking.Go(func() error { return p.lineage.mayReplace(ctx, p.session, p.tag) })
+	found := p.findPacks(ctx)
+	err := cmp.Or(checking.Wait(), found)
+	if err == nil && len(p.taken) == 0 {
+		err = p.shareBases(ctx)
 	}
-	if err := cmp.Or(preparing.Wait(), err); err != nil {
+	if err != nil {
 		return Stored{}, err
 	}
-	if err := p.reuse(p.taken); err != nil {
+	p.layout, err = layout.New(p.index.Scratch(), p.pages)
+	if err != nil {
+		return Stored{}, err
+	}
+	defer p.layout.Close()
+	if err := p.reuse(); err != nil {
 		return Stored{}, err
 	}
 
 	// A snapshot that has changed also leaves the packs of version 2 behind, which keep it from being pulled lazily.
 	phase, changed := Sending, p.layout.Unplaced
 	if changed > 0 {
-		p.giveUpWhere(func(pack usedPack) bool { return pack.Table.Size == 0 })
-		p.giveUp(repack.Fold(p.usage()))
+		err = p.giveUpWhere(func(pack usedPack) bool { return pack.Table.Size == 0 })
+		if err := cmp.Or(err, p.giveUp(repack.Fold(p.usage()))); err != nil {
+			return Stored{}, err
+		}
 	}
 	streams := p.limits.Streams(p.layout.Unplaced)
 	for range maxRounds {
@@ -188,7 +187,9 @@ func (p *push) run(ctx context.Context) (Stored, error) {
 		}
 		phase, changed = Repacking, 0
 		if len(given) > 0 {
-			p.giveUp(given)
+			if err := p.giveUp(given); err != nil {
+				return Stored{}, err
+			}
 			continue
 		}
 		if stored, err := p.publish(ctx); !errors.Is(err, errLost) {
@@ -239,23 +240,26 @@ func (p *push) findPacks(ctx context.Context) (err error) {
 
 // reuse assigns the snapshot's pages to existing packs. It prefers newer packs, because an interrupted
 // repack wrote those to replace older ones.
-func (p *push) reuse(held []pageindex.Pack) error {
-	p.used = nil
-	for _, pack := range held {
-		err := p.index.PackPages(pack, func(storedPages []pageindex.StoredPage) {
-			if usage := p.layout.Offer(pack, storedPages); usage.LivePages > 0 {
-				p.used = append(p.used, usedPack{pack, usage})
-			}
-		})
-		if err != nil && !errors.Is(err, pageindex.ErrAbsent) {
+func (p *push) reuse() error {
+	var offers []*layout.Offer
+	for _, pack := range p.taken {
+		stored, free, err := p.index.PackPages(pack)
+		if errors.Is(err, pageindex.ErrAbsent) {
+			continue
+		} else if err != nil {
 			return err
 		}
+		defer free()
+		offers = append(offers, &layout.Offer{Pack: pack, Stored: stored})
 	}
-	repeats := p.layout.Repeats(p.packs())
-	for n, pack := range p.used {
-		p.used[n].usage.Repeats = repeats[pack.First]
+	err := p.layout.Reuse(offers, p.index.LastMap(p.taken))
+	p.used = nil
+	for _, offer := range offers {
+		if offer.Usage.LivePages > 0 {
+			p.used = append(p.used, usedPack{offer.Pack, offer.Usage})
+		}
 	}
-	return nil
+	return err
 }
 
 func (p *push) usage() (all []repack.Usage) {
@@ -273,23 +277,23 @@ func (p *push) packs() (all []pageindex.Pack) {
 }
 
 // giveUp stops using the packs at the given positions in p.used. Their pages are then sent again.
-func (p *push) giveUp(positions []int) {
+func (p *push) giveUp(positions []int) error {
 	var given []pageindex.Pack
 	for _, n := range slices.Backward(slices.Sorted(slices.Values(positions))) {
 		given = append(given, p.used[n].Pack)
 		p.used = slices.Delete(p.used, n, n+1)
 	}
-	p.layout.Withdraw(given)
+	return p.layout.Withdraw(given)
 }
 
-func (p *push) giveUpWhere(unwanted func(usedPack) bool) {
+func (p *push) giveUpWhere(unwanted func(usedPack) bool) error {
 	var positions []int
 	for n, pack := range p.used {
 		if unwanted(pack) {
 			positions = append(positions, n)
 		}
 	}
-	p.giveUp(positions)
+	return p.giveUp(positions)
 }
 
 var errLost = errors.New("the registry lost a blob that it had taken")
@@ -317,6 +321,8 @@ func (p *push) publish(ctx context.Context) (Stored, error) {
 
 	var lost []pageindex.Blob
 	var asking errgroup.Group
+	// Without this map, the next push only takes longer.
+	asking.Go(func() error { _ = p.index.KeepLastMap(p.packs(), p.layout.Runs()); return nil })
 	asking.Go(func() error { return p.lineage.mayReplace(ctx, p.session, p.tag) })
 	asking.Go(func() (err error) {
 		has := func(b pageindex.Blob) (bool, error) { return p.session.Has(ctx, b.Digest, b.Size) }
@@ -327,8 +333,7 @@ func (p *push) publish(ctx context.Context) (Stored, error) {
 		return Stored{}, err
 	}
 	if len(lost) > 0 {
-		p.giveUpWhere(func(pack usedPack) bool { return slices.Contains(lost, pack.Blob) })
-		return Stored{}, errLost
+		return Stored{}, cmp.Or(p.giveUpWhere(func(pack usedPack) bool { return slices.Contains(lost, pack.Blob) }), errLost)
 	}
 
 	raw, err := moveTag(ctx, p.session, p.tag, h.manifest)

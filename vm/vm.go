@@ -166,6 +166,8 @@ type Usage struct {
 	CPU time.Duration
 	// MemoryBytes is the resident memory, not counting huge pages.
 	MemoryBytes int64
+	// OwnBytes is the part of that which no file has.
+	OwnBytes int64
 }
 
 // State is a guest's run state, as its hypervisor reports it.

@@ -14,6 +14,8 @@ func Decide(want Want, f Facts) Step {
 		return CheckLease
 	case f.TagCheckDue:
 		return CheckTag
+	case f.WriteDue:
+		return WriteMemory
 	default:
 		return Idle
 	}

@@ -31,6 +31,8 @@ type Facts struct {
 	RemovalAsked bool
 	// ForkDue is true if it is time to capture the VM for the forks that wait for it.
 	ForkDue bool
+	// WriteDue is true if the guest has come to use much memory that its memory file lacks.
+	WriteDue bool
 	// PastDeadline is true once the pod has been active for longer than it allows.
 	PastDeadline bool
 

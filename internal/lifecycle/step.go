@@ -46,6 +46,7 @@ const (
 // The background steps, which a VM takes only when its pod needs nothing. Their failures are not shown on the pod.
 const (
 	CaptureForFork Step = "copying the VM for a fork or a template"
+	WriteMemory    Step = "writing the guest's memory to the node's disk"
 	CheckLease     Step = "checking the VM's Lease"
 	CheckTag       Step = "checking the VM's tag"
 	CheckPull      Step = "checking the pull of the VM's snapshot"
@@ -53,7 +54,7 @@ const (
 
 // Background reports whether the step is one of the background steps.
 func (s Step) Background() bool {
-	return s == CaptureForFork || s == CheckLease || s == CheckTag || s == CheckPull
+	return s == CaptureForFork || s == WriteMemory || s == CheckLease || s == CheckTag || s == CheckPull
 }
 
 // Interruptible reports whether the step may take long, and so is cancelled when another becomes due.

@@ -76,6 +76,8 @@ type attempt struct {
 	resumed bool
 	// forkDue is true if the next background step is a capture for the forks that wait.
 	forkDue bool
+	// writeDue is true if it is time for the background step WriteMemory.
+	writeDue bool
 }
 
 // prepare forgets the problem of any other task than the required one. It returns the step that is held back, if one is.

@@ -39,6 +39,8 @@ type run struct {
 	limits cgroup.Limits
 	// deadlineReported is true once the pod has been told that its address is past the deadline.
 	deadlineReported bool
+	// written is how much memory the hypervisor had of its own when the guest's was last written to the memory file.
+	written int64
 	// stallReported is true once the pod has been told that its guest waits for the registry.
 	stallReported bool
 }

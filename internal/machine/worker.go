@@ -141,6 +141,8 @@ func (w *worker) pass(ctx context.Context) (needed bool) {
 		return w.rest(ctx, min(w.attempt.backOffLeft(), w.attend(ctx, next.Intent), w.followPulls(next.Pod), w.planBackground()))
 	case next.step == lifecycle.CaptureForFork:
 		w.captureForFork(ctx, stepCtx)
+	case next.step == lifecycle.WriteMemory:
+		w.writeMemory(stepCtx)
 	case next.step.Background():
 		unlock()
 		// A check acts for the VM's owner, even if another pod waits for the name.
@@ -250,7 +252,7 @@ func (w *worker) decide(interrupt context.CancelFunc) (next task, settled bool) 
 	next = task{lifecycle.Decide(pod.Want, facts), pod.Intent}
 
 	// Background work is planned anew before each rest, since any step may change what it rests on.
-	w.attempt.doing, w.attempt.forkDue = next, false
+	w.attempt.doing, w.attempt.forkDue, w.attempt.writeDue = next, false, false
 	w.upkeep.Postpone()
 	if required.step != lifecycle.Discard {
 		w.upkeep.RevokePermit()
@@ -276,6 +278,10 @@ func (w *worker) planBackground() time.Duration {
 	if left, wanted := w.parent.DueIn(); wanted && w.canBeCaptured() {
 		w.attempt.forkDue = left == 0
 		rest = min(rest, left)
+	}
+	w.attempt.writeDue = w.memoryHasGrown()
+	if w.attempt.writeDue {
+		return 0
 	}
 	return rest
 }

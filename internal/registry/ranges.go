@@ -17,6 +17,13 @@ import (
 // ErrNoRanges means that a registry sends only whole blobs.
 var ErrNoRanges = errors.New("the registry does not serve parts of a blob")
 
+type backgroundKey struct{}
+
+// InBackground gives the requests of ReadRange the lowest urgency of RFC 9218, which some servers and proxies follow.
+func InBackground(ctx context.Context) context.Context {
+	return context.WithValue(ctx, backgroundKey{}, true)
+}
+
 // ReadRange passes a part of a blob to read. Nothing checks it against the digest, so the caller must have a way to.
 // It follows every redirect that the transport allows, and so is only for a registry that is Trusted.
 func (s *Session) ReadRange(ctx context.Context, digest v1.Hash, offset, length int64, read func(io.Reader) error) error {
@@ -27,6 +34,9 @@ func (s *Session) ReadRange(ctx context.Context, digest v1.Hash, offset, length 
 	}
 	span := fmt.Sprintf("%d-%d", offset, offset+length-1)
 	request.Header.Set("Range", "bytes="+span)
+	if ctx.Value(backgroundKey{}) != nil {
+		request.Header.Set("Priority", "u=7")
+	}
 	response, err := (&http.Client{Transport: s.transport}).Do(request)
 	if err != nil {
 		return err

@@ -56,7 +56,7 @@ func chunkBuffer() (buffer []byte, done func()) {
 }
 
 func newBaseline(r *rig.Rig, repository string) *baseline {
-	return &baseline{Rig: r, repository: testenv.Value(name.NewRepository(os.Getenv("OCI_REGISTRY") + "/" + repository))(r)}
+	return &baseline{Rig: r, repository: testenv.Value(name.NewRepository(repository))(r)}
 }
 
 func (b *baseline) each(do func(context.Context, *chunk) error) {

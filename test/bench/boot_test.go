@@ -36,6 +36,6 @@ containers:
 			g.Remove()
 		}
 	}
-	reportTarget(r, one.median() <= 1.15*old.median(), "a pod of one container is Ready after %v s, and under the oldest release after %v s: %.2f times as long, of 1.15", one, old, one.median()/old.median())
+	reportTarget(r, one.median() <= 0.5*old.median(), "a pod of one container is Ready after %v s, and under the oldest release after %v s: %.2f times as long, of 0.5", one, old, one.median()/old.median())
 	reportTarget(r, three.median() <= 1.5*old.median(), "a pod of three is Ready after %v s: %.2f times as long as one under that release, of 1.5", three, three.median()/old.median())
 }

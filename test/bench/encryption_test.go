@@ -2,13 +2,11 @@ package bench
 
 import (
 	"fmt"
-	"os"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/torpor/torpor/test/rig"
-	"github.com/torpor/torpor/test/testenv"
 )
 
 // transfers holds the seconds that each kind of transfer took.
@@ -33,8 +31,7 @@ func BenchmarkEncryption(b *testing.B) {
 		forgetPushes(b, data)
 		took.first = append(took.first, hibernate(rig.PushSeconds))
 		r.CollectGarbage()
-		testenv.Must(b, os.RemoveAll(data))
-		took.pull = append(took.pull, r.Increase(func() { timeWake(g) }, rig.PullSeconds)...)
+		took.pull = append(took.pull, timeColdWake(g, data).whole)
 		// The first hibernation after a pull is left out, since the guest is still settling.
 		hibernate(rig.HibernateSeconds)
 		for range 3 {

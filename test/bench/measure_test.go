@@ -93,15 +93,16 @@ func (c *changes) since(r *rig.Rig, dir string) (raw, compressed float64) {
 	return raw, compressed
 }
 
-// peakMemory returns by how many MiB the heap and the anonymous memory of node-1's daemon rose while do ran. It restarts the
-// daemon first, so that there are no buffers to reuse.
+// peakMemory returns by how many MiB the heap and the anonymous memory of node-1's daemon rose while do ran, together
+// with the memory of all pagers. It restarts the daemon first, so that there are no buffers to reuse.
 func peakMemory(r *rig.Rig, do func()) (heap, anonymous float64) {
 	r.Run("torpor-lab", "node", "stop", "node-1")
 	r.Run("torpor-lab", "node", "start", "node-1")
 	daemon := testenv.Value(procfs.NewProc(r.PID(filepath.Join(string(r.Lab), "node-1"))))(r)
 	look := func() (float64, float64) {
 		status, _ := daemon.NewStatus()
-		return r.Metric("go_memstats_heap_inuse_bytes") / rig.MiB, float64(status.RssAnon) / rig.MiB
+		pagers := pagersMemory()
+		return (r.Metric("go_memstats_heap_inuse_bytes") + pagers) / rig.MiB, (float64(status.RssAnon) + pagers) / rig.MiB
 	}
 	idleHeap, idleAnonymous := look()
 	var looking sync.WaitGroup
@@ -125,6 +126,18 @@ func peakMemory(r *rig.Rig, do func()) (heap, anonymous float64) {
 	return heap, anonymous
 }
 
+// pagersMemory returns the bytes that the pagers and their standbys have for themselves.
+func pagersMemory() (bytes float64) {
+	all, _ := procfs.AllProcs()
+	for _, process := range all {
+		if line, _ := process.CmdLine(); slices.Equal(line, []string{"vm-pager"}) {
+			status, _ := process.NewStatus()
+			bytes += float64(status.RssAnon + status.RssShmem)
+		}
+	}
+	return bytes
+}
+
 // timeChange makes a change, and returns the seconds until a watcher sees its effect.
 // Unlike polling, that takes no processor time from the node.
 func timeChange(g *rig.Guest, change func(), holds func() bool) float64 {
@@ -144,13 +157,30 @@ func timeChange(g *rig.Guest, change func(), holds func() bool) float64 {
 	return time.Since(began).Seconds()
 }
 
-// hibernateWatching hibernates the guest, and waits with a watch so as not to disturb the measurement.
-func hibernateWatching(g *rig.Guest) {
-	timeChange(g, func() { g.Annotate(lab.HibernateAnnotation, "true") }, func() bool { return g.State() == "hibernated" })
+// hibernateWatching hibernates the guest, and returns the seconds until its pod says so.
+func hibernateWatching(g *rig.Guest) float64 {
+	return timeChange(g, func() { g.Annotate(lab.HibernateAnnotation, "true") }, func() bool { return g.State() == "hibernated" })
 }
 
 // timeWake wakes the guest, and returns the seconds until the pod is Ready.
 func timeWake(g *rig.Guest) float64 {
 	syscall.Sync()
 	return timeChange(g, g.Wake, g.IsReady)
+}
+
+// coldWake is what one wake on a node without a copy took, in seconds.
+type coldWake struct{ ready, whole float64 }
+
+// timeColdWake removes the node's copy of a hibernated guest, wakes that, and waits until the copy is whole again.
+func timeColdWake(g *rig.Guest, data string) (took coldWake) {
+	testenv.Must(g, os.RemoveAll(data))
+	before := g.Metric(rig.PullSeconds)
+	took.ready = timeWake(g)
+	for began := time.Now(); took.whole == 0 && time.Since(began) < testenv.Patience; time.Sleep(250 * time.Millisecond) {
+		took.whole = g.Metric(rig.PullSeconds) - before
+	}
+	if took.whole == 0 {
+		g.Fatal("the copy does not become whole")
+	}
+	return took
 }

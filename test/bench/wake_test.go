@@ -39,7 +39,7 @@ func BenchmarkWake(b *testing.B) {
 		}
 		timeWake(g)
 		g.Remove()
-		reportTarget(r, ours.median() <= 2.5*bare.median(), "wake of %s: %v s, bare hypervisor %v s: %.2f times as long, of 2.5", memory, ours, bare, ours.median()/bare.median())
+		reportTarget(r, ours.median() <= 1.5*bare.median(), "wake of %s: %v s, bare hypervisor %v s: %.2f times as long, of 1.5", memory, ours, bare, ours.median()/bare.median())
 		return ours
 	}
 	small := measure("256Mi", 140*rig.MiB, 1)

@@ -1,10 +1,13 @@
 package e2e
 
 import (
+	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,6 +20,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/torpor/torpor/internal/lab"
+	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/test/testenv"
 )
@@ -67,6 +71,8 @@ type keeper struct {
 	count int
 	// sleeps counts the cycles that began with the guest asleep.
 	sleeps int
+	// compared counts the snapshots whose tracked changes were compared with a full read.
+	compared int
 }
 
 func newKeeper(r *rig.Rig, name, node string, random *rand.Rand, edits ...func(*corev1.Pod)) *keeper {
@@ -174,6 +180,7 @@ func (k *keeper) cycle() {
 	case byHibernation:
 		k.ask(true)
 		k.reach("hibernated")
+		k.compareWithFullRead()
 	case byReversedHibernation: // The wake is requested as soon as the node has seen the request to hibernate.
 		k.ask(true)
 		k.Until("stopping", func() bool { return k.Pod.Annotations[rig.ObservedAnnotation] == strconv.Itoa(k.generation) })
@@ -197,6 +204,25 @@ func (k *keeper) cycle() {
 		k.createPod(node)
 	}
 	k.step()
+}
+
+// compareWithFullRead checks that the page index of the hibernated VM has every change, and so has that of its volume.
+func (k *keeper) compareWithFullRead() {
+	k.Helper()
+	dirs, _ := filepath.Glob(filepath.Join(k.Lab.StateDir(k.Pod.Spec.NodeName), "vms", "*", "record.json"))
+	for _, path := range dirs {
+		record, _ := os.ReadFile(path)
+		if !bytes.Contains(record, []byte(k.Pod.UID)) {
+			continue
+		}
+		// The node may drop its copy at any time, but a difference always makes it unreadable.
+		compared, err := snapshot.Verify(k.Ctx, filepath.Join(filepath.Dir(path), "data"), nil)
+		if errors.Is(err, snapshot.ErrUnreadable) {
+			k.Fatal(err)
+		} else if compared {
+			k.compared++
+		}
+	}
 }
 
 func (k *keeper) url() string { return "http://" + k.Pod.Status.PodIP + "/cgi-bin/step" }

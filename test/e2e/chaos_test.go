@@ -17,6 +17,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/prometheus/procfs"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/torpor/torpor/test/rig"
@@ -32,7 +33,7 @@ var (
 
 // chaos counts the cycles and the faults so far.
 type chaos struct {
-	cycles, kills, cuts, fills, untaggings atomic.Int64
+	cycles, kills, helperKills, cuts, fills, untaggings atomic.Int64
 }
 
 func (c *chaos) enough() bool {
@@ -109,20 +110,21 @@ func TestChaos(t *testing.T) {
 		}
 	}
 	together(c.enough, map[string]func(context.Context, *rig.Rig, *rand.Rand){
-		"kills":       func(ctx context.Context, r *rig.Rig, random *rand.Rand) { c.kill(ctx, r, random, flags) },
-		"faults":      c.disturb,
-		"lost tags":   c.untag,
-		"duplicates":  wantNoDuplicate,
-		"closed port": wantNoAnswerAtAClosedPort,
+		"kills":            func(ctx context.Context, r *rig.Rig, random *rand.Rand) { c.kill(ctx, r, random, flags) },
+		"faults":           c.disturb,
+		"kills of helpers": c.killHelpers,
+		"lost tags":        c.untag,
+		"duplicates":       wantNoDuplicate,
+		"closed port":      wantNoAnswerAtAClosedPort,
 	})
 	// A restart would hide what a daemon leaks, so the last cycles run without faults.
 	faulted := c.cycles.Load()
 	together(func() bool { return c.cycles.Load() >= faulted+faulted/5 }, map[string]func(context.Context, *rig.Rig, *rand.Rand){"duplicates": wantNoDuplicate})
 
-	asleep := 0
+	asleep, compared := 0, 0
 	for _, k := range keepers {
 		k.Rig = r
-		asleep += k.sleeps
+		asleep, compared = asleep+k.sleeps, compared+k.compared
 		k.Remove()
 	}
 	for volume, claim := range claims {
@@ -132,6 +134,10 @@ func TestChaos(t *testing.T) {
 	testenv.Eventually(t, func() error { return measureUsage(r).within(baseline) })
 	t.Logf("in %s, %d guests went through %d cycles with %d kills, %d cuts, %d full disks and %d lost tags, and then %d with none; %d began in sleep",
 		time.Since(began).Round(time.Second), len(keepers), faulted, c.kills.Load(), c.cuts.Load(), c.fills.Load(), c.untaggings.Load(), c.cycles.Load()-faulted, asleep)
+	t.Logf("%d guards and pagers were killed, and %d snapshots were compared with a full read", c.helperKills.Load(), compared)
+	if compared == 0 && faulted >= 100 {
+		t.Error("no snapshot was compared with a full read")
+	}
 }
 
 // wantNoAnswerAtAClosedPort keeps calling a port that the policy denies, at every address that a pod has had.
@@ -168,6 +174,30 @@ func (c *chaos) kill(ctx context.Context, r *rig.Rig, random *rand.Rand, flags [
 		c.kills.Add(1)
 		pause(ctx, random, time.Second)
 		r.Run("torpor-lab", append([]string{"node", "start", node, "--"}, flags...)...)
+	}
+}
+
+// killHelpers kills a disk guard, or a pager that has a standby.
+func (c *chaos) killHelpers(ctx context.Context, r *rig.Rig, random *rand.Rand) {
+	for pause(ctx, random, 3*time.Second) {
+		var victims []int
+		for _, process := range testenv.Value(procfs.AllProcs())(r) {
+			switch stat, _ := process.Stat(); {
+			case stat.State == "Z":
+			case stat.Comm == "disk-guard":
+				victims = append(victims, stat.PID)
+			case stat.Comm == "standby":
+				parent, _ := procfs.NewProc(stat.PPID)
+				if name, _ := parent.Comm(); name == "pager" {
+					victims = append(victims, stat.PPID, stat.PPID, stat.PID)
+				}
+			}
+		}
+		if len(victims) > 0 && syscall.Kill(victims[random.IntN(len(victims))], syscall.SIGKILL) == nil {
+			c.helperKills.Add(1)
+			// The one that is left needs a moment to start another.
+			time.Sleep(2 * time.Second)
+		}
 	}
 }
 

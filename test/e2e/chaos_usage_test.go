@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net/http"
 	"os"
 	"path/filepath"
 	"slices"
@@ -51,8 +50,10 @@ func measureUsage(r *rig.Rig) usage {
 	}
 	u["Leases"] = len(testenv.Value(r.Client.CoordinationV1().Leases("torpor-vms").List(r.Ctx, metav1.ListOptions{}))(r).Items)
 	for n := range *chaosGuests {
-		if testenv.Value(r.ManifestRequest(http.MethodHead, fmt.Sprint("vk-default-keeper-", n), "hibernate"))(r) {
-			u["tags"]++
+		for _, tag := range []string{"hibernate", "waking"} {
+			if r.HasTag(fmt.Sprint("keeper-", n), tag) {
+				u["tags"]++
+			}
 		}
 	}
 	for _, node := range rig.Nodes {

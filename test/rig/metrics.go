@@ -16,6 +16,7 @@ const (
 	PullSeconds      = "cocoon_vk_snapshot_pull_duration_seconds_sum"
 	PushedBytes      = `torpor_snapshot_bytes_total{direction="push"}`
 	LogicalBytes     = `torpor_snapshot_logical_bytes_total{direction="push"}`
+	ReadBytes        = "torpor_snapshot_read_bytes_total"
 	ChangedBytes     = "torpor_snapshot_changed_bytes_total"
 )
 

@@ -77,7 +77,8 @@ func (d *driver) arguments(spec vm.Spec, p vm.Platform, fds descriptors) []strin
 		args = append(args, "-device", "vmgenid,guid=auto")
 	}
 	if spec.Balloon {
-		args = append(args, "-device", "virtio-balloon-pci,free-page-reporting=on")
+		// Without page-poison, a guest that counts on the content of its free pages reports none.
+		args = append(args, "-device", "virtio-balloon-pci,free-page-reporting=on,page-poison=off")
 	}
 	return append(args, last...)
 }

@@ -19,10 +19,17 @@ func (p *Process) Usage() (vm.Usage, error) {
 		return vm.Usage{}, err
 	}
 	stat, err := proc.Stat()
+	if err != nil {
+		return vm.Usage{}, err
+	}
+	pages, err := proc.Statm()
 	if err == nil && p.exited() {
 		err = errExited
 	}
-	return vm.Usage{CPU: time.Duration(stat.CPUTime() * float64(time.Second)), MemoryBytes: int64(stat.ResidentMemory())}, err
+	return vm.Usage{
+		CPU: time.Duration(stat.CPUTime() * float64(time.Second)), MemoryBytes: int64(stat.ResidentMemory()),
+		OwnBytes: int64(pages.Resident-pages.Shared) * int64(os.Getpagesize()),
+	}, err
 }
 
 // ShareTap implements vm.TapSharer.

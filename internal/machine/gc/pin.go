@@ -27,9 +27,10 @@ func (u *Upkeep) nextPullCheck() time.Time {
 func (u *Upkeep) CheckPull(ctx context.Context, in spec.Intent) {
 	u.status.pull = check{}
 	data, remote := u.Owner.Store.Dir().Data(), u.Owner.Remote(in)
+	partial := snapshot.IsPartial(data)
 	status, failing := snapshot.StatusOfPull(data), true
 	switch {
-	case !snapshot.IsPartial(data):
+	case !partial:
 		failing = u.unpin(ctx, in, status) != nil
 	case status.Problem == "" || remote == nil:
 		failing = false

@@ -60,7 +60,7 @@ func (m Mover) Push(ctx context.Context, in spec.Intent) (summary string, err er
 		return err
 	})
 	took := time.Since(began)
-	m.Metrics.Changed(done.Changed)
+	m.Metrics.Changed(done.Read, done.Changed)
 	if err != nil {
 		m.Metrics.Interrupted("push", done.Moved)
 		if errors.Is(err, snapshot.ErrConflict) {

@@ -3,16 +3,12 @@
 package layout
 
 import (
-	"encoding/binary"
 	"iter"
-	"math/bits"
 	"slices"
 	"sort"
 
-	"github.com/torpor/torpor/snapshot/internal/frame"
 	"github.com/torpor/torpor/snapshot/internal/pageindex"
 	"github.com/torpor/torpor/snapshot/internal/pagemap"
-	"github.com/torpor/torpor/snapshot/internal/repack"
 	"github.com/torpor/torpor/snapshot/internal/scratch"
 )
 
@@ -30,107 +26,20 @@ type Layout struct {
 
 	pages []pageindex.Page
 	// number holds, for each page, the number of its stored page, unplaced, or a likeRow reference.
-	number []uint64
-	// slots is a hash table from an address to the first row that has it, plus one.
-	slots []uint32
-	free  [2]func()
+	number     []uint64
+	scratchDir string
+	free       func()
 }
 
-// New returns a layout in which every page is unplaced. There must be fewer than 2^31 pages.
+// New returns a layout for Reuse to begin with. There must be fewer than 2^31 pages.
 func New(scratchDir string, pages []pageindex.Page) (l *Layout, err error) {
-	l = &Layout{pages: pages}
-	l.number, l.free[0], err = scratch.Array[uint64](scratchDir, int64(len(pages)))
-	if err != nil {
-		return nil, err
-	}
-	l.slots, l.free[1], err = scratch.Array[uint32](scratchDir, int64(len(pages))*2+1)
-	if err != nil {
-		l.free[0]()
-		return nil, err
-	}
-	for row := range pages {
-		if slot := l.find(pages[row].Address); *slot == 0 {
-			*slot = uint32(row + 1)
-			l.Unplaced++
-		} else {
-			l.number[row] = likeRow | uint64(*slot-1)
-		}
-	}
-	return l, nil
+	l = &Layout{pages: pages, scratchDir: scratchDir}
+	l.number, l.free, err = scratch.Array[uint64](scratchDir, int64(len(pages)))
+	return l, err
 }
 
 // Close frees the layout.
-func (l *Layout) Close() {
-	l.free[0]()
-	l.free[1]()
-}
-
-// find returns the address's slot, or the empty one where it belongs.
-func (l *Layout) find(address pageindex.Address) *uint32 {
-	n, _ := bits.Mul64(binary.LittleEndian.Uint64(address[:]), uint64(len(l.slots)))
-	for l.slots[n] != 0 && l.pages[l.slots[n]-1].Address != address {
-		n++
-		if n == uint64(len(l.slots)) {
-			n = 0
-		}
-	}
-	return &l.slots[n]
-}
-
-// Offer assigns a pack's stored pages to the unplaced pages that match them, and returns how much of
-// the pack is used.
-func (l *Layout) Offer(pack pageindex.Pack, storedPages []pageindex.StoredPage) repack.Usage {
-	usage := repack.Usage{Bytes: pack.Size, LiveBytes: frame.SaltSize, Pages: pack.Pages}
-	// Stored pages are mostly in the same order as the pages, so try the next row before the hash
-	// table.
-	row := 0
-	for n := range storedPages {
-		if row >= len(l.pages) || l.pages[row].Address != storedPages[n].Address || l.number[row]&likeRow != 0 {
-			slot := *l.find(storedPages[n].Address)
-			if slot == 0 {
-				row++
-				continue
-			}
-			row = int(slot - 1)
-		}
-		if l.number[row] == unplaced {
-			l.number[row] = pack.First + uint64(n)
-			l.Unplaced--
-			usage.LivePages++
-			usage.LiveBytes += int64(storedPages[n].Cost)
-		}
-		row++
-	}
-	return usage
-}
-
-// Repeats counts the duplicate pages that refer to each pack. The result is keyed by Pack.First.
-func (l *Layout) Repeats(packs []pageindex.Pack) map[uint64]int64 {
-	index, repeats := NewPacks(packs), map[uint64]int64{}
-	for _, number := range l.number {
-		if number&likeRow == 0 {
-			continue
-		}
-		if n, in := index.Find(l.number[number&^likeRow]); in {
-			repeats[index[n].First]++
-		}
-	}
-	return repeats
-}
-
-// Withdraw makes the pages that use the given packs unplaced again.
-func (l *Layout) Withdraw(packs []pageindex.Pack) {
-	if len(packs) == 0 {
-		return
-	}
-	index := NewPacks(packs)
-	for row, number := range l.number {
-		if _, in := index.Find(number); in {
-			l.number[row] = unplaced
-			l.Unplaced++
-		}
-	}
-}
+func (l *Layout) Close() { l.free() }
 
 // Stream is a range of consecutive stored pages that have yet to be uploaded.
 type Stream struct {
@@ -168,14 +77,15 @@ func (l *Layout) NumbersIn(ranges []Range) iter.Seq[uint64] {
 }
 
 func (l *Layout) numberOf(row int) uint64 {
-	if number := l.number[row]; number&likeRow != 0 {
-		return l.number[number&^likeRow]
+	number := l.number[row]
+	for number&likeRow != 0 {
+		number = l.number[number&^likeRow]
 	}
-	return l.number[row]
+	return number
 }
 
-// minCold is how many other pages it takes to make a stream of only the hot ones worth a pack.
-const minCold = 1024
+// A stream of only the hot pages is worth a pack if there are at least so many of them, and so many others.
+const minHot, minCold = 8, 1024
 
 // Place gives every unplaced page a number that is in none of the taken packs, and divides those pages
 // among at most the given number of streams. Pages in the hot ranges get one more, so that few frames have them all.
@@ -203,7 +113,7 @@ func (l *Layout) Place(taken []pageindex.Pack, streams int, hot []Range) (shares
 			cold--
 		}
 	}
-	if cold >= minCold {
+	if l.Unplaced-cold >= minHot && cold >= minCold {
 		place(l.rowsIn(hot), end)
 	}
 	place(l.rowsIn([]Range{{End: pagemap.Limit}}), (end-next+uint64(streams)-1)/uint64(streams))
@@ -235,13 +145,17 @@ func (l *Layout) Skip(s Stream, pages int64) Stream {
 
 // Runs returns the snapshot's page map. Every page must have been placed.
 func (l *Layout) Runs() iter.Seq[pagemap.Run] {
-	return pagemap.Join(func(yield func(pagemap.Run) bool) {
-		for row := range l.number {
-			if !yield(pagemap.Run{At: l.pages[row].At, Count: 1, Number: l.numberOf(row)}) {
+	return func(yield func(pagemap.Run) bool) {
+		for row := 0; row < len(l.pages); {
+			run := pagemap.Run{At: l.pages[row].At, Count: 1, Number: l.numberOf(row)}
+			for row++; row < len(l.pages) && l.pages[row].At == run.End() && l.numberOf(row) == run.Number+run.Count && run.End().File() == run.At.File(); row++ {
+				run.Count++
+			}
+			if !yield(run) {
 				return
 			}
 		}
-	})
+	}
 }
 
 // Packs is a list of packs, sorted by their first stored page.

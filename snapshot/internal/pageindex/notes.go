@@ -3,7 +3,13 @@ package pageindex
 import (
 	"bytes"
 	"errors"
+	"iter"
 	"os"
+	"slices"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+
+	"github.com/torpor/torpor/snapshot/internal/pagemap"
 )
 
 // Base is the blob of a whole page map, which later snapshots can amend.
@@ -23,6 +29,39 @@ func (x *Index) Base(use func(Base, []byte) error) error {
 	}
 	defer t.free()
 	return use(t.about, t.rows)
+}
+
+const lastMapFile = "last-map"
+
+// KeepLastMap stores the whole map of the snapshot that has just been pushed or pulled, with the packs that it has.
+func (x *Index) KeepLastMap(packs []Pack, runs iter.Seq[pagemap.Run]) error {
+	d, err := x.Draft()
+	if err != nil {
+		return err
+	}
+	defer d.Close()
+	var digests []v1.Hash
+	for _, pack := range packs {
+		digests = append(digests, pack.Digest)
+	}
+	if _, err := pagemap.Write(d, runs); err != nil {
+		return err
+	}
+	return keep(d, lastMapFile, digests)
+}
+
+// LastMap yields the runs of that map. It yields none if one of the given packs has come since, which must not be passed over.
+func (x *Index) LastMap(packs []Pack) iter.Seq[pagemap.Run] {
+	return func(yield func(pagemap.Run) bool) {
+		t, err := readTable[[]v1.Hash](x, lastMapFile)
+		if err != nil {
+			return
+		}
+		defer t.free()
+		if !slices.ContainsFunc(packs, func(p Pack) bool { return !slices.Contains(t.about, p.Digest) }) {
+			pagemap.NewReader(bytes.NewReader(t.rows), pagemap.Limit).All()(yield)
+		}
+	}
 }
 
 // Note is a kind of small blob. The index remembers the last one of each kind that was uploaded.

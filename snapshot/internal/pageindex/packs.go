@@ -96,15 +96,18 @@ func (x *Index) Packs() (packs []Pack, err error) {
 	return packs, nil
 }
 
-// PackPages calls use with the stored pages of a pack, or returns ErrAbsent.
-func (x *Index) PackPages(p Pack, use func([]StoredPage)) error {
+// PackPages returns the stored pages of a pack, which are valid until free is called, or ErrAbsent.
+func (x *Index) PackPages(p Pack) (stored []StoredPage, free func(), err error) {
 	t, err := readTable[Pack](x, p.file())
 	if err != nil {
-		return err
+		return nil, nil, err
 	}
-	defer t.free()
-	use(scratch.As[StoredPage](t.rows))
-	return nil
+	stored = scratch.As[StoredPage](t.rows)
+	if int64(len(stored)) != p.Pages {
+		t.free()
+		return nil, nil, ErrAbsent
+	}
+	return stored, t.free, nil
 }
 
 // Retain forgets all packs except the given ones, and removes drafts that a crash left behind. No

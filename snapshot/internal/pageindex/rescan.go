@@ -68,23 +68,29 @@ func (m *merge) add(read []Page, bytes int64) error {
 
 // carry passes on the unchanged pages that come before a place.
 func (m *merge) carry(until pagemap.Place) error {
-	for ; len(m.old) > 0; m.old = m.old[1:] {
-		offset := m.old[0].At.Offset()
-		page := Page{pagemap.At(m.file, offset), m.old[0].Address}
-		if page.At >= until {
+	for len(m.old) > 0 {
+		offset, was := m.old[0].At.Offset(), m.old[0].At.File()
+		if pagemap.At(m.file, offset) >= until {
 			break
 		}
-		for len(m.changed) > 0 && m.changed[0].End <= offset {
-			m.changed = m.changed[1:]
+		m.changed = m.changed.From(offset)
+		if len(m.changed) > 0 && m.changed[0].Start < offset+pagemap.PageSize {
+			m.old = m.old[1:]
+			continue
 		}
-		switch {
-		case len(m.changed) > 0 && m.changed[0].Start < offset+pagemap.PageSize:
-		case page.Address == Address{}:
-			return ErrAbsent
-		default:
-			m.batch = append(m.batch, page)
+		// A page that was read lies in a change, so none comes before the next of those.
+		same := m.old[:min(len(m.old), carryPages)]
+		if len(m.changed) > 0 {
+			same = before(same, pagemap.At(was, m.changed[0].Start))
 		}
-		if len(m.batch) >= jobBytes/pagemap.PageSize {
+		m.old = m.old[len(same):]
+		for _, page := range same {
+			if page.Address == (Address{}) {
+				return ErrAbsent
+			}
+			m.batch = append(m.batch, Page{page.At - pagemap.At(was, 0) + pagemap.At(m.file, 0), page.Address})
+		}
+		if len(m.batch) >= carryPages {
 			if err := m.flush(0); err != nil {
 				return err
 			}
@@ -92,6 +98,9 @@ func (m *merge) carry(until pagemap.Place) error {
 	}
 	return nil
 }
+
+// carryPages is how many pages are passed on at a time.
+const carryPages = 8192
 
 func (m *merge) flush(bytes int64) error {
 	batch := m.batch

@@ -137,6 +137,7 @@ func readTable[T any](x *Index, name string) (*table[T], error) {
 	if err != nil {
 		return nil, err
 	}
+	_ = unix.Madvise(t.whole, unix.MADV_POPULATE_READ) // That is only faster than a fault for every few pages.
 	if end := len(t.whole) - crc32.Size; crc32.Checksum(t.whole[:end], castagnoli) != binary.LittleEndian.Uint32(t.whole[end:]) {
 		t.free()
 		return nil, ErrAbsent

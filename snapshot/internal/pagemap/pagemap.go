@@ -146,6 +146,15 @@ func (r *Reader) read() Run {
 	return end
 }
 
+// All yields the runs that are left.
+func (r *Reader) All() iter.Seq[Run] {
+	return func(yield func(Run) bool) {
+		for run := r.read(); run.At < Limit && yield(run); {
+			run = r.read()
+		}
+	}
+}
+
 // beside walks two maps together. For each range that either maps, it yields the run in other and the
 // stored page number in base. A map that omits the range gives unmapped.
 func beside(base *Reader, other iter.Seq[Run]) iter.Seq2[Run, uint64] {
@@ -207,13 +216,8 @@ func Diff(base *Reader, want iter.Seq[Run]) iter.Seq[Run] {
 
 // Amend applies amendment to base, and returns the runs of non-zero pages.
 func Amend(base, amendment *Reader) iter.Seq[Run] {
-	changes := func(yield func(Run) bool) {
-		for run := amendment.read(); run.At < Limit && yield(run); {
-			run = amendment.read()
-		}
-	}
 	return func(yield func(Run) bool) {
-		for run, old := range beside(base, changes) {
+		for run, old := range beside(base, amendment.All()) {
 			if run.Number == unmapped {
 				run.Number = old
 			}

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -104,8 +105,8 @@ func (s Source) syncFiles(dir string) error {
 	return nil
 }
 
-// Finish syncs files that lack nothing any more, and makes their directory whole.
-func (c *Copy) Finish() error {
+// Finish syncs files that lack nothing any more, and makes their directory whole. Moved is for the Status.
+func (c *Copy) Finish(moved int64) error {
 	if absent := c.Absent(); absent > 0 {
 		return fmt.Errorf("the copy still lacks %d pages", absent)
 	}
@@ -115,6 +116,7 @@ func (c *Copy) Finish() error {
 			return err
 		}
 	}
+	_ = Status{Began: ReadStatus(c.dir).Began, Ended: time.Now(), Pages: c.Pages, Moved: moved}.Write(c.dir) // It is only shown.
 	if err := errors.Join(os.Remove(path(c.dir, sourceFile)), durable.Sync(filepath.Join(c.dir, Dir))); err != nil {
 		return err
 	}
@@ -146,6 +148,9 @@ func (c *Copy) Describe(index *pageindex.Index, pages *pageindex.Draft) (exact b
 			return false, err
 		}
 	}
+	if err := index.KeepLastMap(c.Packs, pagemap.Join(c.runs)); err != nil {
+		return false, err
+	}
 	exact = true
 	var batch []pageindex.Page
 	for n := range len(c.pieces) - 1 {
@@ -160,6 +165,16 @@ func (c *Copy) Describe(index *pageindex.Index, pages *pageindex.Draft) (exact b
 		}
 	}
 	return exact, nil
+}
+
+func (c *Copy) runs(yield func(pagemap.Run) bool) {
+	for n := range len(c.pieces) - 1 {
+		s := c.span(n)
+		f := c.frameOf(s.slot)
+		if !yield(pagemap.Run{At: s.at, Count: uint64(s.end - s.first), Number: c.Packs[f.Pack].First + uint64(f.N*FramePages) + uint64(s.slot%FramePages)}) {
+			return
+		}
+	}
 }
 
 // BasePath returns where the directory keeps a link to the base file with the given key, until it is whole.

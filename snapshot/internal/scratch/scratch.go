@@ -13,7 +13,7 @@ import (
 )
 
 // small is the size up to which an array is allocated on the heap.
-const small = 4 << 20
+const small = 16 << 20
 
 // Array returns n zeros, which are valid until free is called. A large array is an unlinked file in
 // dir, so a crash leaves nothing behind.
