@@ -41,7 +41,7 @@ func TestABadValueIsNamed(t *testing.T) {
 		"node-storage": "lots", "node-hugepages": "-2Mi", "node-pods": "0", "reserve-percent": "100", "metrics-addr": "9091", "log-level": "loud",
 		"insecure-registries": "http://r.example", "oci-registry": "vms", "bridge": "a-very-long-bridge", "subnet": "10.0.0.0/8", "guest-dns": "1.1.1.1,::1",
 		"address-warning": "45", "address-deadline": "-1s", "accelerator": "xen", "guest-kernel": "absent", "guest-modules": "absent", "guest-init": "absent",
-		"kubelet-port": "65536", "tls-cert": "absent", "tls-key": "absent", "client-ca": "config.go", "kubelet-auth": "off", "routes": "perhaps", "mtu": "100", "nat": "maybe",
+		"kubelet-port": "65536", "tls-cert": "absent", "tls-key": "absent", "client-ca": "config.go", "kubelet-auth": "off", "routes": "perhaps", "lazy-pull": "later", "mtu": "100", "nat": "maybe",
 		"nat-except": "10.0.0.0", "cluster-dns": "kube-dns", "cluster-domain": "a_b", "cloud-hypervisor-firmware": "absent", "qemu-firmware": "absent",
 		"snapshot-budget": "100m", "snapshot-key-file": "config.go", "registry-ca": "config.go",
 		"snapshot-transfer-concurrency": "0", "networks": "lan", "default-network": "absent", "cgroup-parent": "../up", "orphan-policy": "adopt",

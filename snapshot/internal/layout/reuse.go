@@ -42,7 +42,7 @@ func (l *Layout) Reuse(offers []*Offer, earlier iter.Seq[pagemap.Run]) error {
 	var packs []pageindex.Pack
 	byFirst := map[uint64]*Offer{}
 	for _, o := range offers {
-		o.Usage, o.live = repack.Usage{Bytes: o.Size, LiveBytes: frame.SaltSize, Pages: o.Pages}, make([]uint64, len(o.Stored)/64+1)
+		o.Usage, o.live = repack.Usage{Bytes: o.Size, LiveBytes: frame.SaltSize + o.Table.Size, Pages: o.Pages}, make([]uint64, len(o.Stored)/64+1)
 		packs, byFirst[o.First] = append(packs, o.Pack), o
 	}
 	sorted := NewPacks(packs)
