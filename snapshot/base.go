@@ -60,7 +60,7 @@ func (d *download) copyFromBase(ctx context.Context, table frame.Table, s span, 
 	}
 	base, err := os.Open(partial.BasePath(d.dir, pack.Base))
 	if err != nil {
-		return nil //nolint:nilerr // The frames are downloaded instead.
+		return nil // The frames are downloaded instead.
 	}
 	defer base.Close()
 	for n := s.first(); n < s.end() && ctx.Err() == nil; n++ {

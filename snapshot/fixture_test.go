@@ -51,3 +51,34 @@ func TestVersion2ArtifactsAndTheirPageIndexOpen(t *testing.T) {
 		t.Errorf("%v; compared: %t; %+v; %d layers", err, compared, done, stored.Layers)
 	}
 }
+
+// fixtureGuest has the content of the fixtures of version 3. Its disk is a base file, and too large to be fetched first.
+func fixtureGuest(t *testing.T) *guest {
+	g := &guest{T: t, dir: t.TempDir(), disk: make([]byte, smallFile+pageSize)}
+	for n := range 2 * framePages {
+		g.disk[n*pageSize], g.disk[n*pageSize+1] = 1, byte(n)
+	}
+	g.memory = bytes.Clone(g.disk[:5*pageSize])
+	return g
+}
+
+func TestAVersion3ArtifactAndAnUnfinishedPullOfItOpen(t *testing.T) {
+	r, g := newRig(t), fixtureGuest(t)
+	r.useKeys(key(1))
+	r.publishFixture("testdata/v3/encrypted")
+	r.wantStored("desk", g)
+	r.lazily(g).wantRange(0, pageSize)
+
+	// The guest has overwritten the first page of its disk, and then the host has restarted.
+	testenv.Must(t, os.CopyFS(g.dir, os.DirFS("testdata/v3/pulling")))
+	copy(g.disk, bytes.Repeat([]byte("w"), pageSize))
+	if StatusOfPull(g.dir).Absent == 0 {
+		t.Fatal("the fixture lacks no page")
+	}
+	testenv.Must(t, r.Complete(t.Context(), g.dir))
+	for name, want := range g.files() {
+		if !bytes.Equal(testenv.Value(os.ReadFile(g.path(name)))(t), want) {
+			t.Errorf("the %s differs", name)
+		}
+	}
+}

@@ -203,7 +203,9 @@ func TestAFaultWaitsOutAnOutage(t *testing.T) {
 	testenv.Must(t, <-needed)
 	g.wantRange(2*mib, pageSize)
 	cancel()
-	<-ran
+	if err := <-ran; err != nil && !errors.Is(err, context.Canceled) {
+		t.Error(err)
+	}
 }
 
 func TestWhatKeepsAPullFromBeingLazyIsNamed(t *testing.T) {

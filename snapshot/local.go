@@ -142,7 +142,7 @@ func (l local) buildIndex(ctx context.Context, index *pageindex.Index, m *meter)
 }
 
 func (l local) rescan(ctx context.Context, index *pageindex.Index, changes pageindex.Changes, m *meter, use func([]pageindex.Page) error) error {
-	files, err := openFiles(l.dir, l.Files, os.O_RDONLY)
+	files, err := openFiles(l.dir, l.Files)
 	if err != nil {
 		return err
 	}
@@ -185,7 +185,7 @@ func (l local) scan(ctx context.Context, index *pageindex.Index, m *meter, use f
 	if l.seal == Partial {
 		return false, fmt.Errorf("%s: %w", l.dir, ErrPartial)
 	}
-	files, err := openFiles(l.dir, l.Files, os.O_RDONLY)
+	files, err := openFiles(l.dir, l.Files)
 	if err != nil {
 		return false, err
 	}
@@ -238,9 +238,9 @@ func (l local) differs(index *pageindex.Index, page pageindex.Page) error {
 // files are the open files of a snapshot, in the order of its description.
 type files []*os.File
 
-func openFiles(dir string, listed []File, flags int) (opened files, err error) {
+func openFiles(dir string, listed []File) (opened files, err error) {
 	for _, file := range listed {
-		f, err := os.OpenFile(filepath.Join(dir, file.Name), flags, 0o600)
+		f, err := os.Open(filepath.Join(dir, file.Name))
 		if err != nil {
 			opened.close()
 			return nil, err
@@ -252,7 +252,6 @@ func openFiles(dir string, listed []File, flags int) (opened files, err error) {
 
 func (fs files) close() {
 	for _, f := range fs {
-		// Writers call Sync first, which reports any error.
 		_ = f.Close()
 	}
 }

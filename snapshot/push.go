@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 
 	"github.com/google/go-containerregistry/pkg/name"
@@ -107,7 +106,7 @@ func (r *Remote) push(ctx context.Context, vm, dir string, lineage Lineage) (sto
 		return stored, err
 	}
 	p.key = ring[0]
-	p.files, err = openFiles(dir, p.Files, os.O_RDONLY)
+	p.files, err = openFiles(dir, p.Files)
 	if err != nil {
 		return stored, err
 	}

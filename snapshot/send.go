@@ -55,7 +55,7 @@ func (p *push) sendPacks(ctx context.Context, phase Phase, streams int, changed 
 				if err != nil {
 					return err
 				}
-				stream = p.layout.Skip(stream, pack.Pages)
+				stream = p.layout.After(stream, pack.Pages)
 				mu.Lock()
 				p.taken = append(p.taken, pack)
 				p.used = append(p.used, usedPack{pack, repack.Usage{Bytes: pack.Size, LiveBytes: pack.Size, Pages: pack.Pages, LivePages: pack.Pages}})

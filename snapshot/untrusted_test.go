@@ -261,7 +261,7 @@ func FuzzAPullStaysWithinWhatItsDescriptionSays(f *testing.F) {
 		dir := filepath.Join(parent, "pulled")
 		testenv.Must(t, (&pull{blobs: blobs, requests: 8, stored: stored, meter: &meter{}}).fill(t.Context(), dir))
 		testenv.Value(Open(dir))(t)
-		written := testenv.Value(openFiles(dir, stored.Files, os.O_RDONLY))(t)
+		written := testenv.Value(openFiles(dir, stored.Files))(t)
 		defer written.close()
 		if beside := testenv.Value(os.ReadDir(parent))(t); len(beside) != 1 || written.allocated() > 2*stored.DataBytes+mib {
 			t.Fatalf("%d bytes were written for %d, in %v", written.allocated(), stored.DataBytes, beside)

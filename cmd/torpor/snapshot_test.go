@@ -90,7 +90,7 @@ func TestListAndInspect(t *testing.T) {
 	s.want("ls", true, "NAME POD SAVED ON THE NODE IN THE REGISTRY KEY NODE desk team/desk", "(only) - -")
 	s.push()
 	s.want("ls", true, "(spare)", "(stored) none")
-	s.want("inspect desk", true, "Namespace: team", "File: memory", "Digest: sha256:", "format 2, 2 layers")
+	s.want("inspect desk", true, "Namespace: team", "File: memory", "Digest: sha256:", "format 3, 2 layers")
 	s.want("inspect dsek", false, "no snapshot of dsek")
 	s.want("inspect ../desk", false, "lower-case letters")
 	s.want("inspect", false, "usage: snapshot inspect VM")

@@ -12,6 +12,7 @@ import (
 	"github.com/prometheus/procfs"
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/snapshot/pager"
 	"github.com/torpor/torpor/test/rig"
@@ -126,6 +127,35 @@ func TestALazyWakeIsHealedFromTheCopyOfTheLastNode(t *testing.T) {
 	}
 	g.AwaitEvent(corev1.EventTypeNormal, "PulledWhole")
 	testenv.Eventually(t, func() error { return rig.Same("the old copy", exists(old), false) })
+}
+
+func TestALazyCloneOutlastsItsTemplateAndCanBeForkedAndSleep(t *testing.T) {
+	r := rig.New(t)
+	link := r.NewLink("node-2")
+	source := r.Create("source", "node-1", rig.WithShell("192Mi"), rig.WithoutToken)
+	token, want := source.Page(), source.Shell(fillNoise+"; "+sumNoise, nil)
+	testenv.Value(source.Publish("lazy/base"))(t)
+	source.Remove()
+
+	link.Hold(isForTheRest)
+	clone := r.Create("lazy-clone", "node-2", rig.WithShell("192Mi"), rig.CloneOf("lazy/base"))
+	clone.WantPage(token)
+	testenv.Value(r.ManifestRequest(http.MethodDelete, "lazy/base", "latest"))(t)
+	r.CollectGarbage()
+	clone.Annotate(lab.SleepAnnotation, "1s")
+	child := r.Create("lazy-child", "node-2", rig.WithShell("192Mi"), rig.CloneOf("lazy/base"), rig.ForkOf(clone))
+	child.Await("creating", "")
+	if !snapshot.IsPartial(dataDir(clone)) {
+		t.Fatal("the clone has waited for all of its template")
+	}
+	link.Hold(nil)
+	clone.AwaitAsleep()
+	for _, g := range []*rig.Guest{clone, child} {
+		if got := g.Shell(sumNoise, nil); got != want {
+			t.Errorf("the files were\n%s and those of %s are\n%s", want, g.Pod.Name, got)
+		}
+	}
+	clone.AwaitEvent(corev1.EventTypeNormal, "PulledWhole")
 }
 
 func TestALazyPullThatIsTurnedOffSaysSoAndFreedMemoryIsNotPushed(t *testing.T) {

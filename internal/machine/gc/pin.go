@@ -71,7 +71,8 @@ func (u *Upkeep) unpin(ctx context.Context, in spec.Intent, status snapshot.Pull
 func (u *Upkeep) serveLazyPull(ctx context.Context, in spec.Intent, slot ownership.Slot) error {
 	store := u.Owner.Store
 	r := store.Record()
-	if !slot.Recheck || slot.Pulling != r.Snapshot.ID || store.Files().Err != nil || store.Remote == nil {
+	asked, intact := slot.Recheck && slot.Pulling == r.Snapshot.ID, store.Files().Err == nil
+	if !asked || !intact || store.Remote == nil {
 		return nil
 	}
 	u.Owner.Events.Warning(in.Pod, "RegistryCopyDamaged", "the node %.253s cannot get all of the snapshot, so this node pushes its copy again", slot.Node)

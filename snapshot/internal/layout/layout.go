@@ -133,8 +133,8 @@ func (l *Layout) Take(s Stream, most int) (pages []pageindex.Page, rest Stream) 
 	return pages, s
 }
 
-// Skip returns the stream without the given number of its first pages.
-func (l *Layout) Skip(s Stream, pages int64) Stream {
+// After returns the stream without the given number of its first pages.
+func (l *Layout) After(s Stream, pages int64) Stream {
 	for end := s.Next + uint64(pages); s.Next < end; s.row++ {
 		if l.number[s.row] == s.Next {
 			s.Next++
