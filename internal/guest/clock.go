@@ -28,7 +28,7 @@ type Clock struct {
 // started. An agent of version 2 ignores the frame.
 func SendClock(w io.Writer, now time.Time) error {
 	// The leading newline ends any torn line before the frame.
-	_, err := w.Write(append([]byte{'\n'}, encodeFrame(clock, uint64(now.UnixNano()), nil)...))
+	_, err := w.Write(append([]byte{'\n'}, appendFrame(nil, clock, uint64(now.UnixNano()), nil)...))
 	return err
 }
 

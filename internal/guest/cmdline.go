@@ -11,8 +11,8 @@ const ModuleDir = "modules"
 // DisklessCmdline boots a guest whose agent only answers the protocol.
 //
 // A panic reboots at once, which ends the hypervisor. The kernel's timer check is off because it
-// panics when a busy host delays the guest's first interrupts.
-const DisklessCmdline = "console=ttyS0 quiet panic=-1 no_timer_check"
+// panics when a busy host delays the guest's first interrupts. The self-tests of its ciphers take a sixth of its boot.
+const DisklessCmdline = "console=ttyS0 quiet panic=-1 no_timer_check cryptomgr.notests"
 
 // Cmdline boots a guest whose first disk is its root. The kernel hands what
 // follows "--" to the agent.

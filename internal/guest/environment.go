@@ -58,7 +58,7 @@ func (l *Link) homeDirectory(ctx context.Context) (string, error) {
 	home := "/"
 	for line := range bytes.Lines(listing.text) {
 		if value, found := bytes.CutPrefix(line, []byte("HOME=")); found {
-			home = string(bytes.TrimSuffix(value, newline))
+			home = string(bytes.TrimSuffix(value, []byte("\n")))
 			break
 		}
 	}

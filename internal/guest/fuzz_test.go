@@ -14,9 +14,9 @@ func FuzzWhatAGuestSendsIsPaidForOrWasAskedFor(f *testing.F) {
 	status := []byte(`{"seq":1,"bootId":"b","command":"running","others":[{"name":"side","command":"exited","last":{"message":"m"}}]}` + "\n")
 	for _, seed := range [][]byte{
 		status,
-		slices.Concat(encodeFrame(valuePart, 1, []byte(`{"pro`)), encodeFrame(valueEnd, 1, []byte(`blem":"p"}`)), status),
-		slices.Concat(encodeFrame(clock, 1<<62, nil), encodeFrame(opening, 2, nil), encodeFrame(acknowledged, 1, nil), encodeFrame(closing, 1, nil)),
-		bytes.Repeat(encodeFrame(Data, 1, []byte("\n\xdb")), 2*Window),
+		slices.Concat(appendFrame(nil, valuePart, 1, []byte(`{"pro`)), appendFrame(nil, valueEnd, 1, []byte(`blem":"p"}`)), status),
+		slices.Concat(appendFrame(nil, clock, 1<<62, nil), appendFrame(nil, opening, 2, nil), appendFrame(nil, acknowledged, 1, nil), appendFrame(nil, closing, 1, nil)),
+		bytes.Repeat(appendFrame(nil, Data, 1, []byte("\n\xdb")), 2*Window),
 		[]byte("#\n#d\xdb\n{\n\n"),
 	} {
 		f.Add(seed)

@@ -1,7 +1,6 @@
 package guest
 
 import (
-	"bytes"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -56,10 +55,8 @@ const (
 	clock Kind = 'c'
 )
 
-var (
-	newline, escapedNewline = []byte{'\n'}, []byte{0xdb, 'n'}
-	escape, escapedEscape   = []byte{0xdb}, []byte{0xdb, 'e'}
-)
+// lines holds the buffers of frames that have been written.
+var lines = sync.Pool{New: func() any { return new([]byte) }}
 
 // ErrClosed is the error of a stream that has ended.
 var ErrClosed = errors.New("the connection to the guest has ended")
@@ -72,7 +69,7 @@ type Mux struct {
 	OnClock func(time.Time)
 
 	ctx    context.Context
-	outbox chan []byte
+	outbox chan *[]byte
 	accept func(*Stream)
 
 	mu      sync.Mutex
@@ -85,13 +82,14 @@ type Mux struct {
 // NewMux returns a Mux that writes to w until ctx ends. It calls accept for each stream that the peer
 // opens. The node passes nil.
 func NewMux(ctx context.Context, w io.Writer, accept func(*Stream)) *Mux {
-	m := &Mux{ctx: ctx, outbox: make(chan []byte), accept: accept, streams: map[uint64]*Stream{}, late: 4 * Window}
+	m := &Mux{ctx: ctx, outbox: make(chan *[]byte), accept: accept, streams: map[uint64]*Stream{}, late: 4 * Window}
 	go func() {
 		for {
 			select {
 			case line := <-m.outbox:
 				// A broken connection is noticed and reported by its reader.
-				_, _ = w.Write(line)
+				_, _ = w.Write(*line)
+				lines.Put(line)
 			case <-ctx.Done():
 				return
 			}
@@ -114,17 +112,19 @@ func (m *Mux) send(ctx context.Context, kind Kind, id uint64, payload []byte) er
 	if ctx.Err() != nil {
 		return ErrClosed
 	}
+	line := lines.Get().(*[]byte)
+	*line = appendFrame((*line)[:0], kind, id, payload)
 	select {
-	case m.outbox <- encodeFrame(kind, id, payload):
+	case m.outbox <- line:
 		return nil
 	case <-ctx.Done():
 		return ErrClosed
 	}
 }
 
-func encodeFrame(kind Kind, id uint64, payload []byte) []byte {
-	plain := append(binary.BigEndian.AppendUint64([]byte{frameMark, byte(kind)}, id), payload...)
-	return append(bytes.ReplaceAll(bytes.ReplaceAll(plain, escape, escapedEscape), newline, escapedNewline), '\n')
+func appendFrame(line []byte, kind Kind, id uint64, payload []byte) []byte {
+	header := binary.BigEndian.AppendUint64([]byte{frameMark, byte(kind)}, id)
+	return append(appendEscaped(appendEscaped(line, header), payload), '\n')
 }
 
 // add registers a new stream. The caller must hold mu.
@@ -166,7 +166,7 @@ func (m *Mux) deliver(line []byte) bool {
 	if len(line) == 0 || line[0] != frameMark {
 		return false
 	}
-	plain := bytes.ReplaceAll(bytes.ReplaceAll(line[1:], escapedNewline, newline), escapedEscape, escape)
+	plain := unescape(line[1:])
 	if len(plain) < frameHeader || len(plain) > frameHeader+MaxPayload {
 		return false
 	}

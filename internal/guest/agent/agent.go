@@ -76,6 +76,7 @@ func Init(rootDevice string) error {
 
 // Serve runs the agent as a service of a full-OS guest.
 func Serve() error {
+	calmSysmon()
 	a, connect, err := open(guest.Running)
 	if err != nil {
 		return err

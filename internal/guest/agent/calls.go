@@ -122,6 +122,7 @@ func (a *agent) exec(s *guest.Stream, call guest.Exec, beside int, as guest.Work
 	if err != nil {
 		return nil, err
 	}
+	p.widen()
 	return func() guest.Answer {
 		go func() {
 			feed(s, p, call.Stdin, p.endInput)

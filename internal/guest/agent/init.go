@@ -40,6 +40,7 @@ func PrepareKernel() error {
 	if err := mountAll(kernelMounts); err != nil {
 		return err
 	}
+	calmSysmon()
 	modules, err := filepath.Glob("/" + guest.ModuleDir + "/*")
 	if err != nil {
 		return err

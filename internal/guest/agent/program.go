@@ -19,6 +19,8 @@ const (
 	// while more arrives within linger, and only up to maxLinger, the most that a pipe can hold.
 	linger    = time.Second
 	maxLinger = 1 << 20
+	// A program that writes blocks of bulkWrite or more gets fillTime to fill its pipe. Otherwise each would cost a frame.
+	bulkWrite, fillTime = 4 << 10, 2 * time.Millisecond
 )
 
 // program is a process, and the agent's ends of its input and output.
@@ -64,6 +66,15 @@ func (p *program) wire(w guest.Workload) (theirs container.Stdio, err error) {
 		err = errors.Join(err, failed, theirs[n+1].Chmod(0o622))
 	}
 	return theirs, err
+}
+
+// widen lets a program's pipes hold as much as a stream has in flight, so that the program and the agent take turns less often.
+func (p *program) widen() {
+	for _, pipe := range []*os.File{p.input, p.outputs[guest.Data]} {
+		if conn, err := pipe.SyscallConn(); err == nil && !p.tty {
+			_ = conn.Control(func(fd uintptr) { _, _ = unix.FcntlInt(fd, unix.F_SETPIPE_SZ, guest.Window*guest.MaxPayload) })
+		}
+	}
 }
 
 func closeAll(files ...*os.File) {
@@ -118,7 +129,7 @@ func (p *program) pump(from *os.File, to io.Writer) {
 		<-p.exited
 		_ = from.SetReadDeadline(time.Now().Add(linger))
 	}()
-	buf, late := make([]byte, guest.MaxChunk), 0
+	buf, late := make([]byte, guest.MaxPayload), 0
 	for late < maxLinger {
 		ended := !p.running()
 		if ended {
@@ -145,6 +156,8 @@ func (p *program) pump(from *os.File, to io.Writer) {
 		}
 		if ended {
 			late += max(n, maxLinger/256)
+		} else if !p.tty && n >= bulkWrite && n < len(buf) {
+			time.Sleep(fillTime)
 		}
 	}
 	// Keep discarding output, so that surviving children are not killed by SIGPIPE.

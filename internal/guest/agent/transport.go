@@ -34,9 +34,9 @@ func serialPort() connector {
 		if name, _ := os.ReadFile(path); strings.TrimSpace(string(name)) != guest.PortName {
 			continue
 		}
-		// Open the port in blocking mode, because to a poller a port without a node looks closed.
+		// The port is polled, because the runtime would hand its processor to another thread at every blocking call.
 		device := "/dev/" + filepath.Base(filepath.Dir(path))
-		if fd, err := unix.Open(device, unix.O_RDWR|unix.O_CLOEXEC, 0); err == nil {
+		if fd, err := unix.Open(device, unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0); err == nil {
 			once := make(chan *os.File, 1)
 			once <- os.NewFile(uintptr(fd), device)
 			return func() (*os.File, error) { return <-once, nil }
