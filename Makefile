@@ -56,7 +56,7 @@ test-incidents: test-tools
 	$(call strict) go test -count=1 -timeout=45m -run='^($(INCIDENTS))' $(TESTFLAGS) ./test/e2e
 
 # Each of these boots many guests, or keeps them busy.
-STORIES = TestFlowsOfThePlayed|TestTheExample(StatefulSet|Deployment)|TestEachContainerHas|TestBandwidthIs|TestGuestsJoin|TestGuestsFollowTheUplinks|TestAPolicyHolds|TestAGuestLoadsItsKernels
+STORIES = TestFlowsOfThePlayed|TestTheExample(StatefulSet|Deployment)|TestEachContainerHas|TestBandwidthIs|TestGuestsJoin|TestGuestsFollowTheUplinks|TestAPolicyHolds|TestAGuestLoadsItsKernels|TestALazyWake(Loses|IsHealed)|TestALazyClone
 test-stories: test-tools
 	$(call strict) go test -count=1 -timeout=45m -run='^($(STORIES))' $(TESTFLAGS) ./test/e2e
 
@@ -172,7 +172,7 @@ bench: build
 
 # Tests against real Cloud Hypervisor, in an emulated host if KVM does not work here.
 # STORY picks the end-to-end tests, which are slow there; STORY=. runs them all.
-STORY = AClaimOutlives|AForkIs|EachExampleOf/database|KernelsModules|KubectlReaches|EnvironmentVolumes|ProbesDecide|KeepsItsMemory/local_copy|KeepsItsMemory/killed|MovesBetweenNodes|CostsWhatChanged|NoBackend|PodsLimits|TestSleep|AFullDiskMakes|PackageUnderSystemd
+STORY = AClaimOutlives|ALazyWakeOutlasts|ALazyPullThat|AForkIs|EachExampleOf/database|KernelsModules|KubectlReaches|EnvironmentVolumes|ProbesDecide|KeepsItsMemory/local_copy|KeepsItsMemory/killed|MovesBetweenNodes|CostsWhatChanged|NoBackend|PodsLimits|TestSleep|AFullDiskMakes|PackageUnderSystemd
 CLOUD_HYPERVISOR = $(abspath $(shell command -v "$${TORPOR_TEST_CLOUD_HYPERVISOR:-cloud-hypervisor}"))
 # A host with real KVM is not the emulated one, and its user may not be root.
 WITH_KVM = $(call strict,operator newer-kubernetes firmware qemu-nodes emulated-host root) TORPOR_TEST_KVM=1 TORPOR_TEST_CLOUD_HYPERVISOR="$(CLOUD_HYPERVISOR)" \
@@ -182,7 +182,7 @@ test-cloud-hypervisor: need-cloud-hypervisor build
 	$(WITH_KVM) -v ./vm/cloudhypervisor ./vm/qemu
 	$(WITH_KVM) -v -run='$(STORY)' ./test/e2e
 
-# Measures the memory arrangements of docs/reference/performance.md.
+# Measures the speed of a guest's memory, for docs/reference/performance.md.
 bench-cloud-hypervisor: need-cloud-hypervisor build
 	$(WITH_KVM) -v -run='^$$' -bench=. -benchtime=3x $(TESTFLAGS) ./vm/cloudhypervisor
 

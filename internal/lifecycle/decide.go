@@ -146,8 +146,9 @@ func requiredLive(want Want, f Facts) Step {
 		return Save
 	case f.VM == Paused:
 		return Resume
-	case f.NoTap && !f.NoDisk && f.VM == Running:
-		// Only a new hypervisor can open a new tap, so the VM is saved and then restored.
+	case (f.NoTap || f.MemoryNeeded) && !f.NoDisk && f.VM == Running:
+		// Only a new hypervisor can open a new tap, or do without the memory that its guest has written to. So the VM is
+		// saved and then restored.
 		return Save
 	case f.NoDisk, f.VM != Running, f.Rebooting:
 		return Idle

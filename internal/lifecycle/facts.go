@@ -33,6 +33,8 @@ type Facts struct {
 	ForkDue bool
 	// WriteDue is true if the guest has come to use much memory that its memory file lacks.
 	WriteDue bool
+	// MemoryNeeded is true if the host is about to run out of memory, and is to get this guest's.
+	MemoryNeeded bool
 	// PastDeadline is true once the pod has been active for longer than it allows.
 	PastDeadline bool
 

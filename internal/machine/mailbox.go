@@ -22,6 +22,8 @@ type inbox struct {
 	removal removal
 	// retryNow ends the back-off of a step that has failed.
 	retryNow bool
+	// runToEnd is the launch time of a hypervisor whose memory the host needs.
+	runToEnd time.Time
 }
 
 // claimant is a pod that asks for a worker's name.
@@ -263,6 +265,12 @@ func (b *mailbox) noteDisk(full bool) {
 	if !full && b.published.attempt.problem.Step == lifecycle.Resume {
 		b.inbox.retryNow = true
 	}
+	b.wake.Notify()
+}
+
+// endRun has the guest saved, if its hypervisor is still the one that was launched then. The zero time withdraws that.
+func (b *mailbox) endRun(launched time.Time) {
+	b.update(func() { b.inbox.runToEnd = launched })
 	b.wake.Notify()
 }
 

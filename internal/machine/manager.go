@@ -154,7 +154,7 @@ func (m *Manager) Run(ctx context.Context, observer Observer, podConfig spec.Con
 	}
 	var running sync.WaitGroup
 	running.Go(func() { n.volumes.Run(ctx, n.goneUsers) })
-	for _, run := range []func(context.Context){budget.Run, leases.Run, n.forks.Run, n.watchDisk, n.workers.run} {
+	for _, run := range []func(context.Context){budget.Run, leases.Run, n.forks.Run, n.watchDisk, n.watchMemory, n.workers.run} {
 		running.Go(func() { run(ctx) })
 	}
 	running.Wait()

@@ -115,7 +115,7 @@ func (v *view) facts(pod *claimant) lifecycle.Facts {
 	f.Copy = pod.Spec.From.Name() != ""
 	f.Archive, f.ArchiveDone = v.node.archives(pod.Spec), v.archiveDone
 	f.RemovalAsked, f.ForkDue, f.PastDeadline = v.removal.done != nil, v.attempt.forkDue, pod.Spec.PastDeadline()
-	f.WriteDue = v.attempt.writeDue
+	f.WriteDue, f.MemoryNeeded = v.attempt.writeDue, !v.runToEnd.IsZero() && v.runToEnd.Equal(r.Launched)
 	f.SleepFacts, f.GuestFacts, f.VolumeFacts, f.ResizeFacts = v.sleepFacts(pod), v.guestFacts(pod), v.volumeFacts(pod), v.resizeFacts(pod)
 	f.Demanded = f.Demanded || f.RebootDue
 	f.ExitCode, f.Interrupted, f.Cause, f.Removed = cmp.Or(r.PodExitCode, r.ExitCode), r.Interrupted, r.Cause, r.Removed

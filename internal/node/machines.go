@@ -40,6 +40,7 @@ func (d *daemon) machineConfig(ctx context.Context, guests netip.Prefix) (c mach
 		IdleMilliCPU:    d.IdleCPU.MilliValue(),
 		Hypervisors:     gc.HostHypervisors,
 		FreeMemory:      hoststat.FreeMemory,
+		ShortOfMemory:   hoststat.ShortOfMemory,
 		Reserve:         sparse.Reserve,
 		CheckLazy:       d.CheckLazyPull,
 		PullSecret:      func(namespace, name string) authn.Keychain { return provider.PullSecret(d.client, namespace, name) },

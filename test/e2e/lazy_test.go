@@ -149,7 +149,7 @@ func TestALazyCloneOutlastsItsTemplateAndCanBeForkedAndSleep(t *testing.T) {
 		t.Fatal("the clone has waited for all of its template")
 	}
 	link.Hold(nil)
-	clone.AwaitAsleep()
+	clone.AwaitSleep()
 	for _, g := range []*rig.Guest{clone, child} {
 		if got := g.Shell(sumNoise, nil); got != want {
 			t.Errorf("the files were\n%s and those of %s are\n%s", want, g.Pod.Name, got)

@@ -88,6 +88,12 @@ func (h *history) act() {
 		for _, g := range n.guests() {
 			offer(4, g.running, func() { h.work(g) })
 			offer(1, true, func() { g.kill() })
+			offer(1, g.running, func() {
+				h.note(n.name, "is short of memory for a while")
+				n.short.Store(true)
+				h.wait(35 * time.Second)
+				n.short.Store(false)
+			})
 			offer(1, g.running, func() { n.loseTap(g.machine); h.wait(20 * time.Second) })
 		}
 	}

@@ -52,6 +52,8 @@ func (unscraped) MustRegister(...prometheus.Collector) {}
 
 // node is a host, and all of it that outlives a daemon.
 type node struct {
+	// short is true while the host is almost out of memory.
+	short atomic.Bool
 	*history
 	name, disk string
 	host       *vmtest.Fake
@@ -110,7 +112,7 @@ func (n *node) start() {
 		Dir: n.machines(), DeviceDir: n.state("devices"), Driver: func(string) vm.Driver { return driver{n.host, d} }, Boot: bootfiles.Files{Kernel: n.state("kernel"), Initramfs: n.state("kernel")},
 		Network: fakeNetwork{d}, Taps: d.ports, IdleMilliCPU: 100, Images: d, Node: n.name, Cluster: api{d}, ReviewEvery: reviewEvery, KeepUnclaimed: keepUnclaimed, AddressWarning: time.Minute,
 		Templates: testenv.Value(templates.Open(n.state("templates")))(n), Remote: testenv.Value(snapshot.OpenRemote(registryPrefix, snapshot.Options{Transport: d}))(n),
-		Metrics: counted(), Log: slog.New(traceLog{slog.DiscardHandler, d}),
+		ShortOfMemory: n.short.Load, Metrics: counted(), Log: slog.New(traceLog{slog.DiscardHandler, d}),
 		Hooks:   state.Hooks{BeforeWrite: d.crashPoint("storing a record"), AfterWrite: d.crashPoint("stored a record")},
 		Reserve: func(path string, _ int64) error { return os.WriteFile(path, nil, 0o600) },
 	}

@@ -308,7 +308,7 @@ func (g *fakeGuest) DialAgent(context.Context) (net.Conn, error) {
 }
 
 func (g *fakeGuest) Usage() (usage vm.Usage, err error) {
-	err = g.do("Usage", func() error { usage.CPU = g.used; return nil })
+	err = g.do("Usage", func() error { usage.CPU, usage.OwnBytes = g.used, g.spec.MemoryBytes; return nil })
 	return usage, err
 }
 

@@ -61,16 +61,26 @@ func ReadRoom(dir string) (Room, error) {
 	}, err
 }
 
-// FreeMemory returns the kernel's MemAvailable minus mapped files, which include the guests' memory.
+// FreeMemory returns the kernel's MemAvailable minus mapped files, which include the memory that woken guests have read.
 func FreeMemory() (int64, error) {
-	proc, err := procfs.NewDefaultFS()
-	if err != nil {
-		return 0, err
-	}
-	memory, err := proc.Meminfo()
+	memory, err := meminfo()
 	if err != nil {
 		return 0, err
 	}
 	// Mapped also counts shared memory, which MemAvailable already excludes.
 	return int64(*memory.MemAvailableBytes) - max(0, int64(*memory.MappedBytes)-int64(*memory.ShmemBytes)), nil
+}
+
+// ShortOfMemory reports whether the kernel could free less than a twentieth of the host's memory, even by swapping.
+func ShortOfMemory() bool {
+	memory, err := meminfo()
+	return err == nil && *memory.MemAvailableBytes+*memory.SwapFreeBytes < *memory.MemTotalBytes/20
+}
+
+func meminfo() (procfs.Meminfo, error) {
+	proc, err := procfs.NewDefaultFS()
+	if err != nil {
+		return procfs.Meminfo{}, err
+	}
+	return proc.Meminfo()
 }

@@ -1,0 +1,43 @@
+package machine_test
+
+import (
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/spec"
+)
+
+func TestAHostThatIsShortOfMemorySavesItsLargestGuestUntilThereIsRoom(t *testing.T) {
+	var overcommitted atomic.Bool
+	var host *node
+	sized := func(bytes int64) func(*spec.Intent) {
+		return func(in *spec.Intent) { in.Spec.Size.MemoryBytes = bytes }
+	}
+	onFakeClock(t, func(n *node) {
+		host = n
+		small, large := n.run("b", named("other"), sized(128<<20)), n.run("a", sized(192<<20))
+		time.Sleep(time.Minute)
+		overcommitted.Store(true)
+		n.await("a", lifecycle.Creating, "0 B to spare")
+		time.Sleep(time.Hour)
+		if n.run("b", named("other"), sized(128<<20)) != small || len(n.host.Dirs()) != 1 {
+			n.Errorf("the hypervisors in %q run", n.host.Dirs())
+		}
+		overcommitted.Store(false)
+		time.Sleep(lifecycle.ResyncPeriod)
+		if n.run("a", sized(192<<20)) != large {
+			n.Error("the guest has lost its memory")
+		}
+	}, func(c *machine.Config) {
+		c.ShortOfMemory = func() bool { return overcommitted.Load() && len(host.host.Dirs()) > 1 }
+		c.FreeMemory = func() (int64, error) {
+			if overcommitted.Load() {
+				return 0, nil
+			}
+			return 8 << 30, nil
+		}
+	})
+}
