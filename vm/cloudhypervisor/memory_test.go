@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -197,13 +196,8 @@ func BenchmarkRewriting(b *testing.B) {
 		testenv.Without(b, testenv.EmulatedHost, fmt.Sprint("missing: ", err))
 	}
 	speeds := map[string]float64{}
-	for _, name := range []string{"anonymous", "anonymous-in-small-pages", "booted", "woken", "shared-file"} {
+	for _, name := range []string{"anonymous", "booted", "woken", "shared-file"} {
 		b.Run(name, func(b *testing.B) {
-			if name == "anonymous-in-small-pages" {
-				// The hypervisor inherits this.
-				testenv.Must(b, unix.Prctl(unix.PR_SET_THP_DISABLE, 1, 0, 0, 0))
-				defer func() { testenv.Must(b, unix.Prctl(unix.PR_SET_THP_DISABLE, 0, 0, 0, 0)) }()
-			}
 			r := realRig(b)
 			r.spec.MemoryBytes, r.driver.privateRAM = mebibytes<<20, name == "booted" || name == "woken"
 			r.spec.Cgroup = testenv.Value(tree.Ensure(name, cgroup.Limits{MemoryBytes: (mebibytes + mebibytes/64 + 128) << 20}))(b)
@@ -211,7 +205,7 @@ func BenchmarkRewriting(b *testing.B) {
 			r.must(sparse.Reserve(r.spec.MemoryFile, r.spec.MemoryBytes))
 			r.keep(r.driver.launch(b.Context(), r.spec, "", func(i *instance, in inJail) error {
 				c := configure(in.Spec)
-				if strings.HasPrefix(name, "anonymous") {
+				if name == "anonymous" {
 					c.Memory = memoryConfig{Size: r.spec.MemoryBytes}
 				}
 				return i.boot(b.Context(), in, c)
@@ -227,7 +221,6 @@ func BenchmarkRewriting(b *testing.B) {
 			r.awaitRounds(rounds)
 			speeds[name] = rounds * 4 * mebibytes / 2 / time.Since(began).Seconds()
 			b.ReportMetric(speeds[name], "MiB/s")
-			b.Log(regexp.MustCompile(`AnonHugePages.*`).FindString(string(testenv.Value(os.ReadFile(fmt.Sprintf("/proc/%d/smaps_rollup", r.pid())))(b))))
 			b.ReportMetric(speeds[name]/speeds["anonymous"], "of-anonymous")
 			b.ReportMetric(0, "ns/op")
 		})
