@@ -18,14 +18,8 @@ import (
 	"github.com/torpor/torpor/test/testenv"
 )
 
-// The guest fills 40% of its memory and idles. Once its disk's first bytes say
-// so, it rewrites 32 MiB of memory as fast as it can.
-const workload = `dd if=/dev/zero of=/dev/shm/fill bs=1M count=%d 2>/dev/null; echo filled
-until dd if=/dev/vda bs=512 count=1 iflag=direct 2>/dev/null | grep -q busy; do sleep 5; done
-while :; do dd if=/dev/zero of=/dev/shm/fill bs=1M count=32 conv=notrunc 2>/dev/null; echo round; done`
-
-// window is how long the kernel lets a page stay dirty before it writes it back.
-const window = 30 * time.Second
+// The guest fills 40% of its memory and idles.
+const workload = `dd if=/dev/zero of=/dev/shm/fill bs=1M count=%d 2>/dev/null; echo filled; sleep 99999`
 
 // arrangement is one place for a guest's RAM.
 type arrangement struct {
@@ -35,8 +29,7 @@ type arrangement struct {
 	modes              []string
 }
 
-// BenchmarkMemory compares the driver's arrangement with the others that stock
-// Cloud Hypervisor offers.
+// BenchmarkMemory compares the arrangements that stock Cloud Hypervisor offers.
 func BenchmarkMemory(b *testing.B) {
 	for _, mebibytes := range []int64{256, 1024} {
 		for _, a := range []arrangement{
@@ -48,11 +41,6 @@ func BenchmarkMemory(b *testing.B) {
 				m := startMeasured(b, a, mebibytes)
 				for _, mode := range a.modes {
 					b.Run(mode, func(b *testing.B) { m.cycles(b, mode) })
-				}
-				if mebibytes == 256 && !a.inTmpfs {
-					b.Run("idle", m.running)
-					m.makeBusy()
-					b.Run("busy", m.running)
 				}
 			})
 		}
@@ -77,7 +65,7 @@ func (m *measured) config(in inJail) vmConfig {
 func startMeasured(b *testing.B, a arrangement, mebibytes int64) *measured {
 	r := realRig(b)
 	m := &measured{r, a, r.spec.MemoryFile}
-	r.spec.MemoryBytes = mebibytes << 20
+	r.spec.MemoryBytes, r.driver.privateRAM = mebibytes<<20, false
 	r.runs(fmt.Sprintf(workload, mebibytes*4/10))
 	if a.anonymous {
 		r.driver.devices = append(r.driver.devices, "/dev/userfaultfd")
@@ -155,7 +143,7 @@ func (m *measured) cycles(b *testing.B, mode string) {
 	m.spec.CopyOnWrite = !m.anonymous
 	m.restore(mode)
 	m.spec.CopyOnWrite = false
-	time.Sleep(window / 2)
+	time.Sleep(15 * time.Second)
 	status := testenv.Value(m.process().NewStatus())(b)
 	private := status.RssAnon
 	if m.anonymous {
@@ -164,25 +152,6 @@ func (m *measured) cycles(b *testing.B, mode string) {
 	b.ReportMetric(float64(private)/(1<<20), "fork-private-MiB")
 	m.must(errors.Join(m.vm.Stop(b.Context()), os.Rename(disk+".parent", disk)))
 	m.restore("Copy")
-}
-
-// running measures what the guest costs the disk, and how fast it is.
-func (m *measured) running(b *testing.B) {
-	written := func() float64 { return float64(testenv.Value(m.process().IO())(b).WriteBytes) / (1 << 20) }
-	before, rounds := written(), strings.Count(m.console(), "round")
-	for b.Loop() {
-		time.Sleep(window)
-	}
-	b.ReportMetric((written()-before)/b.Elapsed().Minutes(), "written-MiB/min")
-	b.ReportMetric(float64(strings.Count(m.console(), "round")-rounds)/b.Elapsed().Minutes(), "rounds/min")
-	b.ReportMetric(0, "ns/op")
-}
-
-func (m *measured) makeBusy() {
-	f := testenv.Value(os.OpenFile(m.spec.Disks[0].Path, os.O_WRONLY, 0))(m)
-	testenv.Value(f.WriteString("busy\n"))(m)
-	m.must(f.Close())
-	m.awaitConsole("round")
 }
 
 // The guest rewrites a buffer as fast as it can, four times in each round.
