@@ -51,6 +51,10 @@ func serve(t *testing.T) *served {
 	view := testenv.Value(Open(t.Context(), s.dir, Files{Others: []string{"disk"}}, s.remote))(t)
 	defer view.Close()
 	s.disk = testenv.Value(os.OpenFile(view.Path("disk"), os.O_RDWR, 0))(t)
+	var system syscall.Statfs_t
+	if err := syscall.Fstatfs(int(s.disk.Fd()), &system); err != nil || system.Bsize != 4096 {
+		t.Errorf("the mount has blocks of %d bytes: %v", system.Bsize, err)
+	}
 	t.Cleanup(func() { testenv.Must(t, AwaitEnd(context.Background(), s.dir)) })
 	return s
 }

@@ -1,15 +1,18 @@
 package e2e
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/google/go-containerregistry/pkg/crane"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/empty"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -53,6 +56,35 @@ func TestASnapshotCostsWhatChangedAndNeedsNothingElse(t *testing.T) {
 	const stop = "touch /ram/stop; until [ -s /ram/stopped ]; do :; done; cat /ram/stopped; dd if=/count bs=4096 iflag=direct 2>/dev/null | head -n 1; [ ! -e /ram/torn ]"
 	if counted := strings.Fields(g.Shell(stop, nil)); len(counted) != 2 || counted[0] != counted[1] {
 		t.Errorf("memory and disk have counted to %q", counted)
+	}
+}
+
+func TestAFirstPushSendsNoImageOrKernelThatAnotherNodeHasPushed(t *testing.T) {
+	r := rig.New(t)
+	first, second := r.Create("pioneer", "node-2"), r.Create("follower", "node-1")
+	first.Page()
+	second.Page()
+	data := dataDir(second)
+	first.Hibernate()
+	sent := int64(r.Increase(second.Hibernate, rig.PushedBytes)[0])
+
+	layersOf := func(g *rig.Guest) []v1.Descriptor {
+		manifest := testenv.Value(crane.Manifest(os.Getenv("OCI_REGISTRY") + "/" + g.VMName() + ":hibernate"))(t)
+		return testenv.Value(v1.ParseManifest(bytes.NewReader(manifest)))(t).Layers
+	}
+	var shared, own int64
+	earlier := layersOf(first)
+	for _, layer := range layersOf(second) {
+		if slices.ContainsFunc(earlier, func(d v1.Descriptor) bool { return d.Digest == layer.Digest }) {
+			shared += layer.Size
+		} else {
+			own += layer.Size
+		}
+	}
+	// These two files are compressed already.
+	known := testenv.Value(os.Stat(filepath.Join(data, "kernel")))(t).Size() + testenv.Value(os.Stat(filepath.Join(data, "modules")))(t).Size()
+	if shared < known*95/100 || sent < own || sent > own+known/20 {
+		t.Errorf("it has sent %d bytes for %d of its own, and shares %d where its kernel and modules have %d", sent, own, shared, known)
 	}
 }
 

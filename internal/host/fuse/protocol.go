@@ -13,6 +13,7 @@ const (
 	opOpen        = 14
 	opRead        = 15
 	opWrite       = 16
+	opStatfs      = 17
 	opRelease     = 18
 	opFsync       = 20
 	opInit        = 26
@@ -81,6 +82,12 @@ type setattrIn struct {
 	_                 [4]uint64
 	_                 [3]uint32
 	Mode, _, UID, GID uint32
+}
+
+type statfsOut struct {
+	_                           [5]uint64
+	BlockSize, NameLength, Unit uint32
+	_                           [7]uint32
 }
 
 type openOut struct {

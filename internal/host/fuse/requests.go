@@ -12,8 +12,11 @@ import (
 	"github.com/torpor/torpor/internal/host/process"
 )
 
-// attrSeconds is for how long the kernel may remember a file's size, which others may change.
-const attrSeconds = 1
+const (
+	// attrSeconds is for how long the kernel may remember a file's size, which others may change.
+	attrSeconds = 1
+	blockSize   = 4096
+)
 
 // handle returns the body of the answer. The kernel does without the operations that get ENOSYS.
 func (w *worker) handle(header inHeader, in []byte) ([]byte, error) {
@@ -23,6 +26,9 @@ func (w *worker) handle(header inHeader, in []byte) ([]byte, error) {
 			Major: majorVersion, Minor: minorVersion, Flags: initAsyncRead | initBigWrites | initMaxPages, MaxReadahead: readahead,
 			MaxBackground: maxBackground, CongestionThreshold: maxBackground, MaxWrite: maxTransfer, MaxPages: uint16(maxTransfer / os.Getpagesize()),
 		}), nil
+	case header.Opcode == opStatfs:
+		// Cloud Hypervisor asks for the block size of its memory file.
+		return encode(statfsOut{BlockSize: blockSize, NameLength: unix.NAME_MAX, Unit: blockSize}), nil
 	case header.Node == rootNode && header.Opcode == opGetattr:
 		root := attr{Inode: rootNode, Mode: unix.S_IFDIR | 0o700, Links: 2, UID: uint32(os.Geteuid()), GID: uint32(os.Getegid())}
 		return encode(attrOut{AttrValid: attrSeconds, Attr: root}), nil
@@ -85,7 +91,7 @@ func (w *worker) attr(n int) (attr, error) {
 	var stat unix.Stat_t
 	err := unix.Fstat(int(w.files[n].Backing.Fd()), &stat)
 	return attr{
-		Inode: rootNode + 1 + uint64(n), Size: uint64(stat.Size), Blocks: uint64(stat.Blocks), Mode: stat.Mode, Links: 1, UID: stat.Uid, GID: stat.Gid, Unit: 4096,
+		Inode: rootNode + 1 + uint64(n), Size: uint64(stat.Size), Blocks: uint64(stat.Blocks), Mode: stat.Mode, Links: 1, UID: stat.Uid, GID: stat.Gid, Unit: blockSize,
 	}, err
 }
 
