@@ -151,7 +151,7 @@ func factsThatDecideReads(t *testing.T) (names []string) {
 func TestPromisesHoldForEveryCombinationOfFacts(t *testing.T) {
 	varied := map[string]bool{"Stage": true, "VM": true, "Owned": true, "Asleep": true}
 	// TestBackgroundStepsGiveWayToEveryRequiredOne varies these.
-	for _, name := range []string{"Postponed", "ForkDue", "LeaseCheckDue", "TagCheckDue"} {
+	for _, name := range []string{"Postponed", "ForkDue", "WriteDue", "PullCheckDue", "LeaseCheckDue", "TagCheckDue"} {
 		varied[name] = true
 	}
 	for _, s := range situations() {
@@ -176,7 +176,7 @@ func TestBackgroundStepsGiveWayToEveryRequiredOne(t *testing.T) {
 	for _, s := range situations() {
 		for _, f := range samples[:64] {
 			s.fix(&f)
-			required, due := Required(s.want, f), f.ForkDue || f.LeaseCheckDue || f.TagCheckDue
+			required, due := Required(s.want, f), f.ForkDue || f.WriteDue || f.PullCheckDue || f.LeaseCheckDue || f.TagCheckDue
 			if step := Decide(s.want, f); required.Background() || required != Idle && step != required {
 				t.Fatalf("%q is taken in place of %q: want %d, facts %+v", step, required, s.want, f)
 			}

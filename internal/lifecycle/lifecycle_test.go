@@ -122,6 +122,8 @@ func TestDecideAndRender(t *testing.T) {
 		"a leaving pod does not wait for that":                {Keep, with(unpushed, func(f *Facts) { f.NameLost, f.Outdated = true, true }), SetAside, Hibernated, ""},
 		"a VM that is deleted is not set aside first":         {Delete, Facts{Stage: Cold, VM: Absent, Owned: true, Used: true, OwnershipFacts: OwnershipFacts{NameLost: true}}, Discard, "", ""},
 		"a parent stays ready while it is captured":           {Run, with(healthy, func(f *Facts) { f.ForkDue, f.Doing = true, CaptureForFork }), CaptureForFork, Ready, ""},
+		"a guest whose memory the host needs is saved":        {Run, with(healthy, func(f *Facts) { f.MemoryNeeded = true }), Save, Creating, "saving"},
+		"grown memory is written while the guest runs":        {Run, with(healthy, func(f *Facts) { f.WriteDue = true }), WriteMemory, Ready, ""},
 		"a fork waits for its parent's own steps":             {Hibernate, with(healthy, func(f *Facts) { f.ForkDue = true }), Save, Hibernating, "saving"},
 		"a fork does not wait out a back-off":                 {Hibernate, with(failing(unpushed, Push, Registry), func(f *Facts) { f.ForkDue, f.Postponed = true, Push }), CaptureForFork, Hibernating, "it broke"},
 		"a hibernated VM's tag is checked unseen":             {Hibernate, with(hibernated, func(f *Facts) { f.TagCheckDue, f.Doing = true, CheckTag }), CheckTag, Hibernated, ""},

@@ -75,12 +75,12 @@ func TestChecksFor(t *testing.T) {
 		mayRun   bool
 		checks   Checks
 	}{
-		"a running holder":              {Run, healthy, Holder, true, Checks{}},
-		"a guest with no known entry":   {Run, healthy, Unrecorded, false, Checks{Lease: true}},
-		"a sleeping VM has no tag":      {Run, with(asleep, func(f *Facts) { f.Pushed = true }), Holder, true, Checks{}},
-		"a hibernated holder":           {Hibernate, hibernated, Holder, false, Checks{Tag: true}},
-		"a kept VM":                     {Keep, hibernated, Holder, false, Checks{Lease: true, Tag: true, Unclaimed: true}},
-		"a VM set aside is in no Lease": {Keep, with(unpushed, func(f *Facts) { f.Aside = true }), Unrecorded, true, Checks{Unclaimed: true}},
+		"a running holder":              {Run, healthy, Holder, true, Checks{Pull: true}},
+		"a guest with no known entry":   {Run, healthy, Unrecorded, false, Checks{Pull: true, Lease: true}},
+		"a sleeping VM has no tag":      {Run, with(asleep, func(f *Facts) { f.Pushed = true }), Holder, true, Checks{Pull: true}},
+		"a hibernated holder":           {Hibernate, hibernated, Holder, false, Checks{Pull: true, Tag: true}},
+		"a kept VM":                     {Keep, hibernated, Holder, false, Checks{Pull: true, Lease: true, Tag: true, Unclaimed: true}},
+		"a VM set aside is in no Lease": {Keep, with(unpushed, func(f *Facts) { f.Aside = true }), Unrecorded, true, Checks{Pull: true, Unclaimed: true}},
 		"a pod that has not been heard": {Unknown, hibernated, Unrecorded, false, Checks{}},
 	} {
 		if got := ChecksFor(c.want, c.facts, c.standing, c.mayRun); got != c.checks {

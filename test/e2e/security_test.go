@@ -104,11 +104,14 @@ func TestTheKubeletPortLetsInOnlyThoseWithLeaveAndShowsNoSecret(t *testing.T) {
 	watches := func() (open int) {
 		for line := range strings.Lines(string(testenv.Value(os.ReadFile(r.Lab.Log("audit")))(t))) {
 			var event struct {
-				Verb, Stage string
-				ObjectRef   struct{ Name, Resource string }
+				Verb, Stage, UserAgent string
+				ObjectRef              struct{ Name, Resource string }
 			}
 			if json.Unmarshal([]byte(line), &event) != nil || event.ObjectRef.Resource != "secrets" && event.ObjectRef.Resource != "configmaps" {
 				continue // The line is incomplete, or about another resource.
+			}
+			if strings.HasPrefix(event.UserAgent, "kubectl/") {
+				continue // Another test has tried what a node's certificate allows.
 			}
 			if name := event.ObjectRef.Name; name == "" || name == "unnamed" {
 				t.Fatalf("a node asked for more than its pods name: %s", line)

@@ -52,7 +52,7 @@ func (mode GuardMode) start(spec vm.Spec, cmd *exec.Cmd, restrictions []func() e
 }
 
 // whileGuardStarts runs prepare in parallel with the start of the guard, if there is one, so that this does not slow down a wake.
-func (p *Process) whileGuardStarts(ctx context.Context, prepare func(*Process) error) error {
+func (p *Process) whileGuardStarts(ctx context.Context, prepare func(*Process) error) (err error) {
 	guard, err := p.openGuard()
 	if errors.Is(err, diskguard.ErrUnguarded) {
 		return prepare(p)
@@ -62,8 +62,8 @@ func (p *Process) whileGuardStarts(ctx context.Context, prepare func(*Process) e
 	defer guard.Close()
 	guarded := make(chan error, 1)
 	go func() { guarded <- p.ensure(ctx, guard) }()
-	err = prepare(p)
-	return errors.Join(err, <-guarded)
+	defer func() { err = errors.Join(err, <-guarded) }()
+	return prepare(p)
 }
 
 func (p *Process) openGuard() (*diskguard.Guard, error) {
