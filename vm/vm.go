@@ -127,8 +127,10 @@ type DiskWaiter interface {
 
 // Tracker is an Instance that knows which parts of its files its guest has used since the hypervisor started.
 type Tracker interface {
-	// Changes is exact only for a guest that is paused.
+	// Changes is exact only for a guest that is paused. The memory file has the guest's changes only after WriteMemory or Save.
 	Changes() Changes
+	// ForgetChanges has Changes count from now on. The guest must be paused.
+	ForgetChanges() error
 	// Touched returns the parts of the memory file that the guest has read or written, or nil if that is not known.
 	Touched() sparse.Set
 	// WriteMemory does as much of Save's work as is possible while the guest runs.

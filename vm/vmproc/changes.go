@@ -46,6 +46,7 @@ func (p *Process) WriteMemory(ctx context.Context) error {
 	} else if err != nil {
 		return err
 	}
+	defer ram.Close()
 	file, err := os.OpenFile(filepath.Join(p.Dir, memoryLink), os.O_RDWR, 0)
 	if err != nil {
 		return err
@@ -59,6 +60,7 @@ func (p *Process) Touched() sparse.Set {
 	if err != nil {
 		return nil
 	}
+	defer ram.Close()
 	touched, _ := ram.Touched() // A part of it is still of use.
 	return touched
 }
@@ -78,9 +80,23 @@ func (p *Process) Changes() (changes vm.Changes) {
 	if err != nil {
 		return changes
 	}
-	written, err := ram.Written()
+	defer ram.Close()
+	written, err := ram.Stored()
 	if discarded, known := guard.Written(0); known && err == nil {
 		changes.Memory = vm.Change{Known: true, Extents: written.Union(discarded)}
 	}
 	return changes
+}
+
+// ForgetChanges implements vm.Tracker. After an error, Changes may only say too much.
+func (p *Process) ForgetChanges() (err error) {
+	if guard, unguarded := p.openGuard(); unguarded == nil {
+		defer guard.Close()
+		err = guard.ForgetWritten()
+	}
+	if ram, shared := p.ram(); shared == nil {
+		defer ram.Close()
+		err = errors.Join(err, ram.ForgetStored())
+	}
+	return err
 }

@@ -302,16 +302,30 @@ func trackChanges(r *rig) {
 	r.must(err)
 
 	instance = r.restore()
-	r.wantGuest(instance, id)
-	r.must(instance.(vm.Tracker).WriteMemory(r.ctx))
-	r.save(instance)
+	for range 2 {
+		r.wantGuest(instance, id)
+		r.must(instance.(vm.Tracker).WriteMemory(r.ctx))
+		r.save(instance)
+		before = wantTracked(r, before)
+		r.must(instance.(vm.Tracker).ForgetChanges())
+		if left := instance.(vm.Tracker).Changes().Memory.Extents.Bytes(r.spec.MemoryBytes); left > pageSize {
+			r.Errorf("%d bytes still count as changed", left)
+		}
+	}
+	r.must(instance.Stop(r.ctx))
+	r.wantGuest(r.restore(), id)
+}
+
+const pageSize = 4096
+
+// wantTracked compares the memory file with what it was, and returns what it is.
+func wantTracked(r *rig, before []byte) (after []byte) {
 	changes := r.keep(r.driver.Adopt(r.ctx, r.spec.Dir)).(vm.Tracker).Changes()
 	after, err := os.ReadFile(r.spec.MemoryFile)
 	r.must(err)
 	if !changes.Memory.Known || !changes.Disk(0).Known || changes.Disk(1).Known {
 		r.Fatalf("the wrong files are tracked: %+v", changes)
 	}
-	const pageSize = 4096
 	tracked := 0
 	for at := 0; at < len(after); at += pageSize {
 		if changes.Memory.Extents.Has(int64(at)) {
@@ -323,8 +337,7 @@ func trackChanges(r *rig) {
 	if int64(tracked) >= r.spec.MemoryBytes {
 		r.Error("all of the memory counts as changed")
 	}
-	r.must(instance.Stop(r.ctx))
-	r.wantGuest(r.restore(), id)
+	return after
 }
 
 func saveUnstarted(r *rig) {

@@ -52,6 +52,7 @@ type fakeGuest struct {
 	resumed int
 	agent   guest.Status
 	used    time.Duration
+	grown   int64
 	// config is the last pod config.
 	config guest.PodConfig
 	// behind is how far the guest's clock is behind. The clock stands still from pausedAt until the
@@ -97,6 +98,15 @@ func (f *Fake) Work(used time.Duration) {
 	defer f.mu.Unlock()
 	for _, g := range f.guests {
 		g.used += used
+	}
+}
+
+// Grow adds to the memory that every guest holds.
+func (f *Fake) Grow(bytes int64) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, g := range f.guests {
+		g.grown += bytes
 	}
 }
 
@@ -308,7 +318,7 @@ func (g *fakeGuest) DialAgent(context.Context) (net.Conn, error) {
 }
 
 func (g *fakeGuest) Usage() (usage vm.Usage, err error) {
-	err = g.do("Usage", func() error { usage.CPU, usage.OwnBytes = g.used, g.spec.MemoryBytes; return nil })
+	err = g.do("Usage", func() error { usage.CPU, usage.OwnBytes = g.used, g.spec.MemoryBytes+g.grown; return nil })
 	return usage, err
 }
 
@@ -329,6 +339,8 @@ func (g *fakeGuest) Changes() vm.Changes {
 	}
 	return changes
 }
+
+func (g *fakeGuest) ForgetChanges() error { return g.do("ForgetChanges", func() error { return nil }) }
 
 func (g *fakeGuest) Touched() sparse.Set { return sparse.Set{{End: 4096}} }
 

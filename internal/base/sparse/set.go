@@ -2,6 +2,8 @@ package sparse
 
 import (
 	"cmp"
+	"math/bits"
+	"os"
 	"slices"
 )
 
@@ -40,4 +42,33 @@ func (s Set) From(offset int64) Set {
 func (s Set) Has(offset int64) bool {
 	rest := s.From(offset)
 	return len(rest) > 0 && rest[0].Start <= offset
+}
+
+// ReadBitmap returns the blocks whose bits are set in a part of a file, which may be mostly holes. The lowest bit of a byte comes first.
+func ReadBitmap(f *os.File, bitmap Extent, blockBytes int64) (set Set, err error) {
+	buffer := make([]byte, pageSize)
+	for used, err := range ExtentsIn(f, bitmap) {
+		for at := used.Start; at < used.End && err == nil; at += pageSize {
+			chunk := buffer[:min(used.End-at, pageSize)]
+			_, err = f.ReadAt(chunk, at)
+			for n, eight := range chunk {
+				for ; eight != 0; eight &= eight - 1 {
+					block := (at-bitmap.Start+int64(n))*8 + int64(bits.TrailingZeros8(eight))
+					set = set.Append(Extent{Start: block * blockBytes, End: (block + 1) * blockBytes})
+				}
+			}
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return set, nil
+}
+
+// Bytes returns the total length of the extents, as far as they lie below the given size.
+func (s Set) Bytes(size int64) (total int64) {
+	for _, e := range s {
+		total += max(min(e.End, size)-e.Start, 0)
+	}
+	return total
 }

@@ -1,7 +1,6 @@
 package diskguard
 
 import (
-	"math/bits"
 	"os"
 	"syscall"
 	"unsafe"
@@ -54,22 +53,15 @@ func (g *Guard) Written(index int) (written sparse.Set, known bool) {
 	if _, err := g.shared.ReadAt(state.bytes(), 0); err != nil || index >= MaxTracked || state.files[index].inode == 0 || state.files[index].doubtful != 0 {
 		return nil, false
 	}
-	start, buffer := firstBitmap+int64(index)*bitmapBytes, make([]byte, 4096)
-	for used, err := range sparse.ExtentsIn(g.shared, sparse.Extent{Start: start, End: start + bitmapBytes}) {
-		for at := used.Start; at < used.End && err == nil; at += int64(len(buffer)) {
-			_, err = g.shared.ReadAt(buffer, at)
-			for n, eight := range buffer {
-				for ; eight != 0; eight &= eight - 1 {
-					block := (at-start+int64(n))*8 + int64(bits.TrailingZeros8(eight))
-					written = written.Append(sparse.Extent{Start: block * blockBytes, End: (block + 1) * blockBytes})
-				}
-			}
-		}
-		if err != nil {
-			return nil, false
-		}
-	}
-	return written, true
+	start := firstBitmap + int64(index)*bitmapBytes
+	written, err := sparse.ReadBitmap(g.shared, sparse.Extent{Start: start, End: start + bitmapBytes}, blockBytes)
+	return written, err == nil
+}
+
+// ForgetWritten has Written count from now on. No write of the hypervisor may be under way.
+func (g *Guard) ForgetWritten() error {
+	err := unix.Fallocate(int(g.shared.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, firstBitmap, sharedBytes-firstBitmap)
+	return os.NewSyscallError("clear the disk guard's bitmaps", err)
 }
 
 func (s *sharedState) bytes() []byte {

@@ -13,6 +13,8 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
+	"sync"
 
 	"github.com/torpor/torpor/internal/host/process"
 )
@@ -35,11 +37,14 @@ type region struct{ Address, Bytes, Offset int64 }
 type RAM struct {
 	pid     int
 	regions []region
+	// notes is the file that lists the regions.
+	notes   *os.File
+	marking *sync.Mutex
 }
 
-// Open returns the RAM of a hypervisor, or ErrShared.
+// Open returns the RAM of a hypervisor, or ErrShared. The caller closes it.
 func Open(hypervisor *process.Process) (RAM, error) {
-	ram := RAM{pid: hypervisor.PID()}
+	ram := RAM{pid: hypervisor.PID(), marking: new(sync.Mutex)}
 	link, err := os.Readlink(fmt.Sprintf("/proc/%d/fd/%d", ram.pid, regionsFD))
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return ram, err
@@ -51,18 +56,25 @@ func Open(hypervisor *process.Process) (RAM, error) {
 		}
 		return ram, ErrShared
 	}
-	list, err := hypervisor.Descriptor(regionsFD, "the list of RAM regions")
+	ram.notes, err = hypervisor.Descriptor(regionsFD, "the list of RAM regions")
 	if err != nil {
 		return ram, err
 	}
-	defer list.Close()
-	encoded, err := io.ReadAll(io.NewSectionReader(list, 0, maxRegions*int64(binary.Size(region{}))))
-	if err != nil {
-		return ram, err
+	encoded, err := io.ReadAll(io.NewSectionReader(ram.notes, 0, maxRegions*int64(binary.Size(region{}))))
+	if err == nil {
+		ram.regions = make([]region, len(encoded)/binary.Size(region{}))
+		err = binary.Read(bytes.NewReader(encoded), binary.LittleEndian, ram.regions)
 	}
-	ram.regions = make([]region, len(encoded)/binary.Size(region{}))
-	return ram, binary.Read(bytes.NewReader(encoded), binary.LittleEndian, ram.regions)
+	if err != nil {
+		return ram, errors.Join(err, ram.notes.Close())
+	}
+	// Once the file has a bitmap, zeros follow the list.
+	ram.regions = slices.DeleteFunc(ram.regions, func(part region) bool { return part == region{} })
+	return ram, nil
 }
+
+// Close frees the handle.
+func (r RAM) Close() { _ = r.notes.Close() }
 
 // covers fails unless the regions are exactly the file, in order.
 func (r RAM) covers(size int64) error {

@@ -21,14 +21,9 @@ func isWritten(entry uint64) bool { return entry&(present|swapped) != 0 && entry
 
 func isTouched(entry uint64) bool { return entry&(present|swapped) != 0 }
 
-// Written returns extents of the memory file that hold every page which the guest has written to.
-func (r RAM) Written() (sparse.Set, error) { return r.collect(isWritten) }
-
-// Touched is like Written, and also has the pages that the guest has only read, unless the host has reclaimed them.
-func (r RAM) Touched() (sparse.Set, error) { return r.collect(isTouched) }
-
-func (r RAM) collect(wanted func(entry uint64) bool) (set sparse.Set, err error) {
-	err = r.walk(wanted, func(_ int64, run sparse.Extent) error {
+// Touched returns extents of the memory file that hold every page which the guest has used, unless the host has reclaimed it.
+func (r RAM) Touched() (set sparse.Set, err error) {
+	err = r.walk(isTouched, func(_ int64, run sparse.Extent) error {
 		set = set.Append(run)
 		return nil
 	})

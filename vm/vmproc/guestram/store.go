@@ -45,7 +45,7 @@ func (r RAM) Store(ctx context.Context, file *os.File) error {
 	batches := make(chan []piece)
 	for range min(runtime.GOMAXPROCS(0), maxWorkers) {
 		storing.Go(func() error {
-			w := writer{pid: r.pid, file: file, now: make([]byte, chunkBytes), before: make([]byte, chunkBytes)}
+			w := writer{RAM: r, file: file, now: make([]byte, chunkBytes), before: make([]byte, chunkBytes)}
 			for batch := range batches {
 				if err := w.store(batch); err != nil {
 					return err
@@ -87,7 +87,7 @@ func (r RAM) Store(ctx context.Context, file *os.File) error {
 }
 
 type writer struct {
-	pid         int
+	RAM
 	file        *os.File
 	now, before []byte
 }
@@ -115,15 +115,21 @@ func (w writer) storePiece(p piece) error {
 	differs := func(at int) bool {
 		return at+blockBytes > len(before) || !bytes.Equal(now[at:at+blockBytes], before[at:at+blockBytes])
 	}
+	var changed []sparse.Extent
 	for at := 0; at < len(now); at += blockBytes {
 		start := at
 		for at < len(now) && differs(at) {
 			at += blockBytes
 		}
-		if at == start {
-			continue
+		if at > start {
+			changed = append(changed, sparse.Extent{Start: p.Start + int64(start), End: p.Start + int64(at)})
 		}
-		if _, err := w.file.WriteAt(now[start:at], p.Start+int64(start)); err != nil {
+	}
+	if err := w.markStored(changed); err != nil {
+		return err
+	}
+	for _, e := range changed {
+		if _, err := w.file.WriteAt(now[e.Start-p.Start:e.End-p.Start], e.Start); err != nil {
 			return err
 		}
 	}
