@@ -29,6 +29,10 @@ func setContainerStatuses(pod *corev1.Pod, s machine.Status) {
 		if c.Role != guest.Ephemeral && s.Reason != external && s.Reason != skipped {
 			setResources(&one, pod, c, s, before)
 		}
+		n := slices.IndexFunc(before, func(was corev1.ContainerStatus) bool { return was.Name == c.Name })
+		if n >= 0 && one.State.Terminated == nil && staysTerminated(pod, c, before[n]) {
+			one = before[n]
+		}
 		*list = append(*list, one)
 	}
 	for _, c := range pod.Spec.EphemeralContainers[len(status.EphemeralContainerStatuses):] {
@@ -36,6 +40,31 @@ func setContainerStatuses(pod *corev1.Pod, s machine.Status) {
 		status.EphemeralContainerStatuses = append(status.EphemeralContainerStatuses,
 			corev1.ContainerStatus{Name: c.Name, Image: c.Image, State: corev1.ContainerState{Waiting: waiting}})
 	}
+}
+
+// staysTerminated reports whether the API server would refuse the pod's whole status if it showed the container as anything else.
+// The node knows nothing of a container once its VM is removed, and a VM can go back to before the container's end.
+func staysTerminated(pod *corev1.Pod, c podconfig.Container, was corev1.ContainerStatus) bool {
+	ended, policy := was.State.Terminated, pod.Spec.RestartPolicy
+	if ended == nil || len(c.RestartPolicyRules) > 0 || restartsAll(pod) {
+		return ended != nil && pod.DeletionTimestamp != nil
+	}
+	if c.RestartPolicy != nil {
+		policy = corev1.RestartPolicy(*c.RestartPolicy)
+	}
+	return policy == corev1.RestartPolicyNever || policy == corev1.RestartPolicyOnFailure && ended.ExitCode == 0
+}
+
+// restartsAll reports whether one of the pod's containers may have all of them start again.
+func restartsAll(pod *corev1.Pod) bool {
+	for c := range podconfig.Containers(pod) {
+		for _, rule := range c.RestartPolicyRules {
+			if rule.Action == corev1.ContainerRestartRuleActionRestartAllContainers {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 func containerStatus(of podconfig.Container, s machine.Status) corev1.ContainerStatus {

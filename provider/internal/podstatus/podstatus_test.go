@@ -62,3 +62,18 @@ func TestOnlyPassingStepsAndAHibernatedPodsEchoAreHeldBack(t *testing.T) {
 		}
 	}
 }
+
+func TestAContainerStaysTerminatedUnlessItsPolicyRestartsIt(t *testing.T) {
+	for _, c := range []struct {
+		policy corev1.RestartPolicy
+		code   int32
+		stays  bool
+	}{{"Never", 1, true}, {"OnFailure", 0, true}, {"OnFailure", 1, false}, {"Always", 0, false}} {
+		pod := podtest.With(t, "spec: {restartPolicy: "+string(c.policy)+"}")
+		ended := corev1.ContainerState{Terminated: &corev1.ContainerStateTerminated{ExitCode: c.code}}
+		pod.Status.ContainerStatuses = []corev1.ContainerStatus{{Name: pod.Spec.Containers[0].Name, State: ended}}
+		if got := Render(pod, machine.Status{}, "10.1.0.1", time.Now()).Status.ContainerStatuses[0].State; (got.Terminated != nil) != c.stays {
+			t.Errorf("%+v becomes %v", c, got.String())
+		}
+	}
+}
