@@ -43,8 +43,8 @@ type Config struct {
 	Cgroups     cgroup.Tree
 	// FreeMemory returns how much memory the host can give to further guests. It may be nil.
 	FreeMemory func() (int64, error)
-	// ShortOfMemory reports whether the host will soon have to kill a process. It may be nil.
-	ShortOfMemory func() bool
+	// SpareMemory returns how much more may be taken before the host is almost out of memory. It is negative from then on, and may be nil.
+	SpareMemory func() (int64, error)
 
 	Images Images
 	// ImageDisk returns the path of the node's disk for the image with a digest, at a size, or "". It may be nil.

@@ -32,7 +32,12 @@ func TestAHostThatIsShortOfMemorySavesItsLargestGuestUntilThereIsRoom(t *testing
 			n.Error("the guest has lost its memory")
 		}
 	}, func(c *machine.Config) {
-		c.ShortOfMemory = func() bool { return overcommitted.Load() && len(host.host.Dirs()) > 1 }
+		c.SpareMemory = func() (int64, error) {
+			if overcommitted.Load() && len(host.host.Dirs()) > 1 {
+				return -1, nil
+			}
+			return 8 << 30, nil
+		}
 		c.FreeMemory = func() (int64, error) {
 			if overcommitted.Load() {
 				return 0, nil
@@ -40,4 +45,19 @@ func TestAHostThatIsShortOfMemorySavesItsLargestGuestUntilThereIsRoom(t *testing
 			return 8 << 30, nil
 		}
 	})
+}
+
+func TestAGuestThatGrowsDuringAShortageIsSavedAtOnceEvenIfItIsNew(t *testing.T) {
+	var spare atomic.Int64
+	spare.Store(1 << 20)
+	onFakeClock(t, func(n *node) {
+		bootID := n.run("a")
+		spare.Store(-1)
+		time.Sleep(time.Second)
+		n.wantEvents("AddressConfirmed")
+		n.host.Grow(65 << 20)
+		time.Sleep(100 * time.Millisecond)
+		n.wantEvents("AddressConfirmed", "InsufficientMemory", "Saved", "Woken", "AddressConfirmed")
+		n.resume("a", bootID)
+	}, func(c *machine.Config) { c.SpareMemory = func() (int64, error) { return spare.Load(), nil } })
 }

@@ -40,7 +40,7 @@ func (d *daemon) machineConfig(ctx context.Context, guests netip.Prefix) (c mach
 		IdleMilliCPU:    d.IdleCPU.MilliValue(),
 		Hypervisors:     gc.HostHypervisors,
 		FreeMemory:      hoststat.FreeMemory,
-		ShortOfMemory:   hoststat.ShortOfMemory,
+		SpareMemory:     hoststat.SpareMemory,
 		Reserve:         sparse.Reserve,
 		CheckLazy:       d.CheckLazyPull,
 		PullSecret:      func(namespace, name string) authn.Keychain { return provider.PullSecret(d.client, namespace, name) },

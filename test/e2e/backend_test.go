@@ -5,14 +5,17 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 
+	"github.com/torpor/torpor/internal/host/hoststat"
 	"github.com/torpor/torpor/internal/lab/nested"
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/test/testenv"
@@ -104,4 +107,43 @@ func TestAHypervisorHasItsPodsLimitsAndASandbox(t *testing.T) {
 	if _, err := os.Stat(dir); !errors.Is(err, os.ErrNotExist) {
 		t.Errorf("the cgroup outlasts its pod: %v", err)
 	}
+}
+
+func TestAHostThatRunsShortOfMemoryKillsNoGuestEvenWithoutItsDaemon(t *testing.T) {
+	r := onDisposableHost(t)
+	const tree, left = "/sys/fs/cgroup/torpor-short", 100 << 20
+	r.RestartNode2("--cgroup=" + tree)
+	g := r.Create("greedy", "node-2", rig.WithShell("1Gi"))
+	token := g.Page()
+	number := func(pattern, path string) int64 {
+		found := regexp.MustCompile(pattern).FindSubmatch(testenv.Value(os.ReadFile(path))(t))
+		return testenv.Value(strconv.ParseInt(string(found[1]), 10, 64))(t)
+	}
+
+	// Something else takes all but a little of the spare memory.
+	ballast := os.NewFile(uintptr(testenv.Value(unix.MemfdCreate("ballast", unix.MFD_CLOEXEC))(t)), "ballast")
+	defer ballast.Close()
+	for size := int64(0); testenv.Value(hoststat.SpareMemory())(t) > left; size += 16 << 20 {
+		testenv.Must(t, unix.Fallocate(int(ballast.Fd()), 0, size, 16<<20))
+	}
+	testenv.Eventually(t, func() error {
+		return rig.Same("the limit follows", number(`(\d+)`, tree+"/memory.high")-number(`(?m)^anon (\d+)`, tree+"/memory.stat") < 2*left, true)
+	})
+	r.Run("torpor-lab", "node", "kill", "node-2")
+	throttled := number(`high (\d+)`, tree+"/memory.events")
+	g.Shell("mount -t tmpfs -o size=900m none /mnt; (dd if=/dev/zero of=/mnt/fill bs=1M count=800; touch /mnt/done) >/dev/null 2>&1 </dev/null &", nil)
+	testenv.Eventually(t, func() error {
+		over := number(`(?m)^anon (\d+)`, tree+"/memory.stat") > number(`(\d+)`, tree+"/memory.high")*9/10
+		return rig.Same("the kernel holds the guest back", over && number(`high (\d+)`, tree+"/memory.events") > throttled, true)
+	})
+
+	testenv.Must(t, unix.Fallocate(int(ballast.Fd()), 0, 1<<40, left))
+	r.Run("torpor-lab", "node", "start", "node-2", "--", "--cgroup="+tree)
+	g.AwaitEvent(corev1.EventTypeWarning, "InsufficientMemory")
+	g.AwaitEvent(corev1.EventTypeNormal, "Saved")
+	testenv.Must(t, ballast.Truncate(0))
+	g.Await("ready", "")
+	g.AwaitSh("ls /mnt", "done\nfill\n")
+	g.WantHealthy(token)
+	testenv.Must(t, rig.Same("kills", number(`oom_kill (\d+)`, "/proc/vmstat"), 0))
 }

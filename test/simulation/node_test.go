@@ -99,6 +99,13 @@ func (n *node) state(parts ...string) string {
 	return filepath.Join(n.disk, "state", filepath.Join(parts...))
 }
 
+func (n *node) spareMemory() (int64, error) {
+	if n.short.Load() {
+		return -1, nil
+	}
+	return 1 << 40, nil
+}
+
 func (n *node) machines() string { return n.state("vms") }
 
 func (n *node) start() {
@@ -112,7 +119,7 @@ func (n *node) start() {
 		Dir: n.machines(), DeviceDir: n.state("devices"), Driver: func(string) vm.Driver { return driver{n.host, d} }, Boot: bootfiles.Files{Kernel: n.state("kernel"), Initramfs: n.state("kernel")},
 		Network: fakeNetwork{d}, Taps: d.ports, IdleMilliCPU: 100, Images: d, Node: n.name, Cluster: api{d}, ReviewEvery: reviewEvery, KeepUnclaimed: keepUnclaimed, AddressWarning: time.Minute,
 		Templates: testenv.Value(templates.Open(n.state("templates")))(n), Remote: testenv.Value(snapshot.OpenRemote(registryPrefix, snapshot.Options{Transport: d}))(n),
-		ShortOfMemory: n.short.Load, Metrics: counted(), Log: slog.New(traceLog{slog.DiscardHandler, d}),
+		SpareMemory: n.spareMemory, Metrics: counted(), Log: slog.New(traceLog{slog.DiscardHandler, d}),
 		Hooks:   state.Hooks{BeforeWrite: d.crashPoint("storing a record"), AfterWrite: d.crashPoint("stored a record")},
 		Reserve: func(path string, _ int64) error { return os.WriteFile(path, nil, 0o600) },
 	}

@@ -111,14 +111,29 @@ func (t Tree) Throttled(name string) (total time.Duration, periods uint64) {
 	if err != nil {
 		text, _ = os.ReadFile(filepath.Join(string(Fallback), name, "cpu.stat"))
 	}
+	stat := parseStat(text)
+	return time.Duration(stat["throttled_usec"]) * time.Microsecond, uint64(stat["nr_throttled"])
+}
+
+// LimitGrowth has the kernel slow the hypervisors down, and kill none, once together they have taken so much more
+// memory that it cannot reclaim.
+func (t Tree) LimitGrowth(bytes int64) error {
+	if t == "" {
+		return nil
+	}
+	text, err := os.ReadFile(filepath.Join(string(t), "memory.stat"))
+	if err != nil {
+		return err
+	}
+	stat := parseStat(text)
+	return set(string(t), "memory.high", strconv.FormatInt(stat["anon"]+stat["shmem"]+stat["pagetables"]+stat["slab_unreclaimable"]+bytes, 10))
+}
+
+func parseStat(text []byte) map[string]int64 {
+	stat := map[string]int64{}
 	for line := range strings.Lines(string(text)) {
 		key, value, _ := strings.Cut(strings.TrimSpace(line), " ")
-		switch number, _ := strconv.ParseUint(value, 10, 64); key {
-		case "throttled_usec":
-			total = time.Duration(number) * time.Microsecond
-		case "nr_throttled":
-			periods = number
-		}
+		stat[key], _ = strconv.ParseInt(value, 10, 64) // The kernel writes only numbers.
 	}
-	return total, periods
+	return stat
 }

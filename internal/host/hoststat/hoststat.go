@@ -71,10 +71,13 @@ func FreeMemory() (int64, error) {
 	return int64(*memory.MemAvailableBytes) - max(0, int64(*memory.MappedBytes)-int64(*memory.ShmemBytes)), nil
 }
 
-// ShortOfMemory reports whether the kernel could free less than a twentieth of the host's memory, even by swapping.
-func ShortOfMemory() bool {
+// SpareMemory returns how much memory the kernel could free, also by swapping, beyond a twentieth of all that the host has.
+func SpareMemory() (int64, error) {
 	memory, err := meminfo()
-	return err == nil && *memory.MemAvailableBytes+*memory.SwapFreeBytes < *memory.MemTotalBytes/20
+	if err != nil {
+		return 0, err
+	}
+	return int64(*memory.MemAvailableBytes+*memory.SwapFreeBytes) - int64(*memory.MemTotalBytes/20), nil
 }
 
 func meminfo() (procfs.Meminfo, error) {
