@@ -28,6 +28,16 @@ linters:
           list-mode: lax
           deny:
             - {pkg: github.com/torpor/torpor/internal/lab, desc: imports point down}
+        plugin:
+          files: ["!$test", "${config-path}/internal/plugin/**", "${config-path}/cmd/kubectl-torpor/**", "${config-path}/provider/api/**", "${config-path}/provider/keys/**"]
+          list-mode: lax
+          deny:
+            - {pkg: github.com/torpor/torpor/, desc: the plugin builds for every system}
+          allow:
+            - github.com/torpor/torpor/internal/plugin
+            - github.com/torpor/torpor/provider/api
+            - github.com/torpor/torpor/provider/keys
+            - github.com/torpor/torpor/internal/base/units
         provider:
           files: ["!$test", "${config-path}/provider/**"]
           list-mode: lax
@@ -113,9 +123,9 @@ linters:
           allow:
             - github.com/torpor/torpor/internal/base
         only-the-edge-knows-kubernetes:
-          files: ["$all", "!${config-path}/cmd/**", "!${config-path}/deploy/**", "!${config-path}/internal/lab/**", "!${config-path}/internal/node/**", "!${config-path}/provider/**", "!${config-path}/test/**"]
+          files: ["$all", "!${config-path}/cmd/**", "!${config-path}/deploy/**", "!${config-path}/internal/lab/**", "!${config-path}/internal/node/**", "!${config-path}/internal/plugin/**", "!${config-path}/provider/**", "!${config-path}/test/**"]
           deny:
-            - {pkg: k8s.io, desc: "only provider, internal/node, cmd, deploy and the lab know Kubernetes"}
+            - {pkg: k8s.io, desc: "only provider, internal/node, internal/plugin, cmd, deploy and the lab know Kubernetes"}
         no-fake-ships:
           files: ["!$test", "!**/taptest/**", "!**/clustertest/**", "!${config-path}/test/**"]
           deny:

@@ -102,7 +102,7 @@ spec:
     - name: entry
       expression: >-
         (r'\{"namespaceUid":"[\w-]+"(,"handedFrom":T)?,"node":T,"machine":T' +
-        r'(,"(released|discarded|recheck|pod|owner|controller|mac|repository|snapshot|digest|saves)":(T|true|\d+|\{"uid":T,"namespace":T,"name":T\}))*' +
+        r'(,"(released|discarded|recheck|pod|owner|controller|mac|repository|snapshot|digest|saves|pulling)":(T|true|\d+|\{"uid":T,"namespace":T,"name":T\}))*' +
         r'(,"copies":\[C(,C)*\])?\}').replace('T', variables.text).replace('C', variables.copy)
     - name: mine
       expression: >-
@@ -255,4 +255,49 @@ metadata:
   name: torpor-volumes
 spec:
   policyName: torpor-volumes
+  validationActions: [Deny]
+---
+# A node may write a checkpoint only in a namespace where it has a pod, and delete only those that a schedule or a fork
+# has asked for. Any node may let go of one that has been deleted, since its own node may be gone.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: torpor-checkpoints
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [torpor.vm], apiVersions: [v1], resources: [vmcheckpoints, vmcheckpoints/status], operations: [CREATE, UPDATE, DELETE]}
+  matchConditions:
+    - name: by-a-node
+      expression: request.userInfo.username.startsWith('system:node:')
+  variables:
+    - name: it
+      expression: "dyn(object) == null ? dyn(oldObject) : dyn(object)"
+    - name: proof
+      expression: >-
+        request.?subResource.orValue('') == 'status' ? variables.it.spec.pod : variables.it.metadata.?annotations[?'torpor.vm/written-for'].orValue('')
+    - name: asked
+      expression: variables.it.spec.?kind.orValue('')
+  validations:
+    - expression: >-
+        request.operation == 'UPDATE' && has(dyn(oldObject).metadata.deletionTimestamp) && dyn(oldObject).?status == variables.it.?status ||
+        variables.proof != '' && authorizer.group('').resource('pods').namespace(request.namespace).name(variables.proof).check('get').allowed()
+      reason: Forbidden
+      message: that pod is not this node's
+    - expression: request.operation != 'DELETE' || variables.asked in ['scheduled', 'fork']
+      reason: Forbidden
+      message: only the namespace's users may delete a checkpoint that has a name of its own
+    # The cluster would delete a checkpoint whose owner is gone.
+    - expression: >-
+        request.operation != 'UPDATE' || !has(variables.it.metadata.ownerReferences) ||
+        dyn(oldObject).metadata.?ownerReferences == variables.it.metadata.?ownerReferences
+      reason: Forbidden
+      message: a node may give a checkpoint no owner
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: torpor-checkpoints
+spec:
+  policyName: torpor-checkpoints
   validationActions: [Deny]

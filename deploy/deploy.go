@@ -13,7 +13,7 @@ import (
 
 var (
 	// Manifests holds the files for `kubectl apply -k`.
-	//go:embed kustomization.yaml rbac.yaml admission.yaml runtimeclass.yaml storageclass.yaml
+	//go:embed kustomization.yaml crds.yaml rbac.yaml tenants.yaml admission.yaml runtimeclass.yaml storageclass.yaml
 	Manifests embed.FS
 	// RBAC is the manifest of a node's roles and bindings.
 	//go:embed rbac.yaml
@@ -37,7 +37,7 @@ const (
 )
 
 // Policies are the names of the admission policies, and of their bindings.
-var Policies = []string{"torpor-permits", "torpor-mirror-pods", "torpor-vm-leases", "torpor-editors", "torpor-volumes"}
+var Policies = []string{"torpor-permits", "torpor-mirror-pods", "torpor-vm-leases", "torpor-editors", "torpor-volumes", "torpor-checkpoints"}
 
 // Right is one verb on one resource, from the named role.
 type Right struct {

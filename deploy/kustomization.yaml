@@ -2,7 +2,9 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
+  - crds.yaml
   - rbac.yaml
+  - tenants.yaml
   - admission.yaml
   - runtimeclass.yaml
   - storageclass.yaml

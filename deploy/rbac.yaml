@@ -49,6 +49,16 @@ rules:
     resources: [configmaps]
     resourceNames: [extension-apiserver-authentication]
     verbs: [get]
+  # A node takes the checkpoints of its pods, and lists VMs that have no pod.
+  - apiGroups: [torpor.vm]
+    resources: [vmcheckpoints]
+    verbs: [get, list, watch, create, update, delete]
+  - apiGroups: [torpor.vm]
+    resources: [vmcheckpoints/status]
+    verbs: [update]
+  - apiGroups: [torpor.vm]
+    resources: [savedvms]
+    verbs: [get, list, create, update, delete]
   # No such resource exists. By this right, admission.yaml tells a Torpor node from a kubelet.
   - apiGroups: [torpor.vm]
     resources: [permits]

@@ -33,6 +33,10 @@ type Pod struct {
 	Pending       time.Duration
 	// MaySleep is true if the pod allows its VM to sleep, and Asleep is true while the VM does.
 	MaySleep, Asleep bool
+	// Pushed is the time of the VM's newest state in the registry, or of its pod's creation if there is none. It is zero before the guest has run.
+	Pushed time.Time
+	// CheckpointEvery is zero unless the VM has run since its last scheduled checkpoint.
+	CheckpointEvery time.Duration
 }
 
 // Usage is the resource usage of one VM since its hypervisor started.
@@ -75,6 +79,8 @@ var (
 	restartsDesc = prometheus.NewDesc("torpor_vm_restarts_total", "Restarts of a pod's command or guest.", []string{"vm", "pod", "namespace"}, nil)
 	asleepDesc   = prometheus.NewDesc("torpor_vm_asleep", "Whether the VM of a pod that allows it sleeps.", []string{"vm", "pod", "namespace"}, nil)
 	sleepersDesc = prometheus.NewDesc("torpor_vms_asleep", "VMs on this node that sleep.", nil, nil)
+	pushedDesc   = prometheus.NewDesc("torpor_vm_pushed_state_age_seconds", "Age of the VM's newest state in the registry, or of its pod if there is none.", []string{"vm", "pod", "namespace"}, nil)
+	scheduleDesc = prometheus.NewDesc("torpor_vm_checkpoint_interval_seconds", "Time between the scheduled checkpoints of a VM that has run since its last.", []string{"vm", "pod", "namespace"}, nil)
 	pendingDesc  = prometheus.NewDesc("torpor_vm_pending_seconds", "For how long a pod has been neither ready nor hibernated.",
 		[]string{"vm", "pod", "namespace", "state", "reason"}, nil)
 
@@ -108,6 +114,8 @@ func (inventoryCollector) Describe(descs chan<- *prometheus.Desc) {
 	descs <- restartsDesc
 	descs <- pendingDesc
 	descs <- asleepDesc
+	descs <- pushedDesc
+	descs <- scheduleDesc
 	descs <- sleepersDesc
 	for _, s := range vmSeries {
 		descs <- s.Desc
@@ -131,6 +139,12 @@ func (take inventoryCollector) Collect(samples chan<- prometheus.Metric) {
 			seen[name] = true
 			if p.Counted {
 				samples <- prometheus.MustNewConstMetric(restartsDesc, counts, float64(p.Restarts), p.VM, p.Pod, p.Namespace)
+			}
+			if !p.Pushed.IsZero() {
+				samples <- prometheus.MustNewConstMetric(pushedDesc, gauges, time.Since(p.Pushed).Seconds(), p.VM, p.Pod, p.Namespace)
+			}
+			if p.CheckpointEvery > 0 {
+				samples <- prometheus.MustNewConstMetric(scheduleDesc, gauges, p.CheckpointEvery.Seconds(), p.VM, p.Pod, p.Namespace)
 			}
 			if p.MaySleep {
 				asleep := 0.0

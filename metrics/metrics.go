@@ -18,13 +18,14 @@ var seconds = []float64{.005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 20, 30
 // Metrics records what happens to a node's VMs.
 type Metrics struct {
 	inherited
-	save, push, boot, wake                 *prometheus.HistogramVec
-	pull, hibernate, addressWait           prometheus.Histogram
-	failures, logical, transferred, sleeps *prometheus.CounterVec
-	read, changed                          prometheus.Counter
-	stored                                 *prometheus.GaugeVec
-	budget                                 prometheus.Gauge
-	registerer                             prometheus.Registerer
+	save, push, boot, wake                        *prometheus.HistogramVec
+	pull, hibernate, addressWait, checkpointPause prometheus.Histogram
+	checkpoints, rollbacks                        *prometheus.CounterVec
+	failures, logical, transferred, sleeps        *prometheus.CounterVec
+	read, changed                                 prometheus.Counter
+	stored                                        *prometheus.GaugeVec
+	budget                                        prometheus.Gauge
+	registerer                                    prometheus.Registerer
 }
 
 // New registers a node's metrics. Backend is the node's default hypervisor, and reasons lists all
@@ -56,6 +57,10 @@ func New(registerer prometheus.Registerer, backend string, reasons []string) *Me
 		transferred: counter("torpor_snapshot_bytes_total", "Bytes of snapshots sent to and received from the registry.", "direction", "push", "pull"),
 		logical:     counter("torpor_snapshot_logical_bytes_total", "Size of the snapshots pushed and pulled, without their zero pages.", "direction", "push", "pull"),
 		sleeps:      counter("torpor_sleeps_total", "Idle guests that were paused to sleep, by whether they did or were needed meanwhile.", "outcome", "slept", "needed"),
+		checkpoints: counter("torpor_checkpoints_total", "Attempts to take a checkpoint.", "result", ok, failed),
+		rollbacks:   counter("torpor_rollbacks_total", "Attempts to return a hibernated VM to a checkpoint.", "result", ok, failed),
+		checkpointPause: with.NewHistogram(prometheus.HistogramOpts{
+			Name: "torpor_checkpoint_pause_seconds", Help: "Longest time for which a checkpoint paused its guest.", Buckets: seconds}),
 		read: with.NewCounter(prometheus.CounterOpts{
 			Name: "torpor_snapshot_read_bytes_total", Help: "Size of what pushes have read of their files to find the pages that had changed."}),
 		changed: with.NewCounter(prometheus.CounterOpts{
@@ -95,8 +100,19 @@ func (m *Metrics) Pulled(took time.Duration, bytes int64) {
 	m.transferred.WithLabelValues("pull").Add(float64(bytes))
 }
 
-// Interrupted records the bytes of a "push" or "pull" that did not finish.
-func (m *Metrics) Interrupted(direction string, bytes int64) {
+// Checkpointed records an attempt to take a checkpoint.
+func (m *Metrics) Checkpointed(succeeded bool) {
+	m.checkpoints.WithLabelValues(result(succeeded)).Inc()
+}
+
+// PausedForCheckpoint records the longest pause for one checkpoint.
+func (m *Metrics) PausedForCheckpoint(took time.Duration) { m.checkpointPause.Observe(took.Seconds()) }
+
+// RolledBack records an attempt to return a VM to a checkpoint.
+func (m *Metrics) RolledBack(succeeded bool) { m.rollbacks.WithLabelValues(result(succeeded)).Inc() }
+
+// Transferred records the bytes of a "push" or "pull" that did not finish, or was of no whole snapshot.
+func (m *Metrics) Transferred(direction string, bytes int64) {
 	m.transferred.WithLabelValues(direction).Add(float64(bytes))
 }
 

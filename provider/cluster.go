@@ -106,6 +106,17 @@ func (c cluster) PodExists(ctx context.Context, id spec.Pod) (bool, error) {
 	return slices.ContainsFunc(list.Items, func(pod corev1.Pod) bool { return string(pod.UID) == id.UID && pod.DeletionTimestamp == nil }), nil
 }
 
+// OutOfService lists the Node, because a node may get only its own.
+func (c cluster) OutOfService(ctx context.Context, node string) (bool, error) {
+	list, err := call(ctx, c, func(ctx context.Context) (*corev1.NodeList, error) {
+		return c.client.CoreV1().Nodes().List(ctx, metav1.SingleObject(metav1.ObjectMeta{Name: node}))
+	})
+	if err != nil {
+		return false, fmt.Errorf("find out whether the node %.253s is out of service: %w", node, err)
+	}
+	return len(list.Items) == 1 && slices.ContainsFunc(list.Items[0].Spec.Taints, func(t corev1.Taint) bool { return t.Key == corev1.TaintNodeOutOfService }), nil
+}
+
 // TopController returns the controller of a ReplicaSet or Job, because a Deployment or CronJob replaces those with
 // differently named ones. Any other controller is its own top.
 func (c cluster) TopController(ctx context.Context, namespace, controller string) (string, error) {

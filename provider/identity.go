@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/virtual-kubelet/virtual-kubelet/node"
@@ -13,7 +12,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/torpor/torpor/provider/internal/apicall"
-	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/internal/nodestatus"
+	"github.com/torpor/torpor/provider/keys"
 )
 
 // checkIdentity waits for the API server. It fails if the state directory belongs to another cluster, or if
@@ -50,7 +50,7 @@ func (p *Provider) tryIdentity(ctx context.Context, other *heartbeat) (mismatch,
 	if err != nil && !apicall.IsAbsent(err) {
 		return nil, err
 	}
-	if err == nil && node.Annotations[keys.HostAnnotation] != "" && node.Annotations[keys.HostAnnotation] != p.node.Host && isReady(node) {
+	if err == nil && node.Annotations[keys.HostAnnotation] != "" && node.Annotations[keys.HostAnnotation] != p.node.Host && nodestatus.IsReady(node) {
 		renewed, err := p.leaseIsRenewed(ctx, other)
 		if err != nil {
 			return nil, err
@@ -63,12 +63,6 @@ func (p *Provider) tryIdentity(ctx context.Context, other *heartbeat) (mismatch,
 		return nil, nil
 	}
 	return p.admitCluster(string(system.UID)), nil
-}
-
-func isReady(node *corev1.Node) bool {
-	return slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
-		return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
-	})
 }
 
 // heartbeat is a resource version of the Node's Lease, and the time at which this daemon first saw it.

@@ -16,7 +16,8 @@ import (
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/network"
 	"github.com/torpor/torpor/metrics"
-	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/api"
+	"github.com/torpor/torpor/provider/keys"
 	"github.com/torpor/torpor/test/testenv"
 )
 
@@ -35,7 +36,7 @@ func TestAHostTakesOverANameOnlyOnceTheOtherIsSilent(t *testing.T) {
 				}
 			})
 			machines := testenv.Value(machine.Open(machine.Config{Dir: t.TempDir(), Network: network.Untouched{}, Metrics: metrics.New(prometheus.NewRegistry(), "", nil)}))(t)
-			p := New(Config{Client: client, Machines: machines, Node: Node{Name: "n", Host: "this"}, AdmitCluster: func(string) error { return nil }, Log: slog.New(slog.DiscardHandler)})
+			p := New(Config{Client: client, API: new(api.Client), Machines: machines, Node: Node{Name: "n", Host: "this"}, AdmitCluster: func(string) error { return nil }, Log: slog.New(slog.DiscardHandler)})
 			began := time.Now()
 			err := p.checkIdentity(t.Context())
 			if renews {

@@ -14,8 +14,10 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/events"
 	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/provider/api"
 	"github.com/torpor/torpor/provider/internal/podspec"
 	"github.com/torpor/torpor/provider/internal/podstatus"
+	"github.com/torpor/torpor/provider/keys"
 )
 
 // watchPods passes every pod's intent to the manager from now on. The cache must have synced, because a VM whose
@@ -90,7 +92,10 @@ func (p *Provider) syncPod(name cache.ObjectName) {
 	if known || !podstatus.HasEnded(pod) && !podspec.IsStatic(pod) && !podspec.IsHostAgent(pod) {
 		in := p.intent(pod, p.outage.want(pod))
 		if !known && !in.Want.Leaving() {
-			p.warnIgnored(pod, podspec.Ignored(pod))
+			p.warnIgnored(pod, p.ignored(pod))
+		}
+		if !known && pod.Status.StartTime == nil {
+			p.savedVMs.PodAdded(spec.Name{Namespace: pod.Namespace, VM: in.Spec.Name})
 		}
 		p.machines.Set(in)
 	}
@@ -127,12 +132,22 @@ func (p *Provider) podRemoved(pod *corev1.Pod) {
 	p.statusQueue.Add(cache.MetaObjectToName(pod))
 	p.podConfigs.Forget(string(pod.UID))
 	p.noteHostPorts(pod)
+	p.savedVMs.PodRemoved(spec.Name{Namespace: pod.Namespace, VM: api.VMName(pod)})
+}
+
+// ignored names what this node ignores in a pod.
+func (p *Provider) ignored(pod *corev1.Pod) []string {
+	names := podspec.Ignored(pod)
+	if p.noRegistry && pod.Annotations[keys.CheckpointEveryAnnotation] != "" {
+		names = append(names, keys.CheckpointEveryAnnotation+" (a checkpoint needs a registry, and the node has none)")
+	}
+	return names
 }
 
 // warnOfEdits records an event about edits to a pod that have no effect.
 func (p *Provider) warnOfEdits(old, pod *corev1.Pod) {
-	before := podspec.Ignored(old)
-	names := slices.DeleteFunc(podspec.Ignored(pod), func(name string) bool { return slices.Contains(before, name) })
+	before := p.ignored(old)
+	names := slices.DeleteFunc(p.ignored(pod), func(name string) bool { return slices.Contains(before, name) })
 	if status, _ := p.machines.Status(string(pod.UID)); status.Used {
 		was := p.translator.Intent(old, lifecycle.Run).Spec
 		now := p.translator.Intent(pod, lifecycle.Run).Spec

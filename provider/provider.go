@@ -33,12 +33,16 @@ import (
 	"github.com/torpor/torpor/internal/base/wait"
 	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/netwatch/bridge"
+	"github.com/torpor/torpor/provider/api"
+	"github.com/torpor/torpor/provider/internal/checkpoints"
 	"github.com/torpor/torpor/provider/internal/kubelet"
 	"github.com/torpor/torpor/provider/internal/nodestatus"
 	"github.com/torpor/torpor/provider/internal/podconfig"
 	"github.com/torpor/torpor/provider/internal/podspec"
+	"github.com/torpor/torpor/provider/internal/savedvms"
 	"github.com/torpor/torpor/provider/internal/storage"
 )
 
@@ -58,7 +62,10 @@ type Config struct {
 	Heartbeat kubernetes.Interface
 	// Editor is an optional client for the edits that NodeRestriction forbids Client: of pods' tolerations, of the Node's
 	// role label, and of PersistentVolumes.
-	Editor   kubernetes.Interface
+	Editor kubernetes.Interface
+	// API is the client for Torpor's own objects, and Cluster the one that Machines has.
+	API      *api.Client
+	Cluster  ownership.Cluster
 	Node     Node
 	Machines *machine.Manager
 	Backends hypervisor.Set
@@ -122,9 +129,12 @@ type Provider struct {
 	// hostPortsChanged is notified when a pod with a host port has changed.
 	hostPortsChanged wait.Signal
 
-	reporter *nodestatus.Reporter
-	network  clusterNetwork
-	storage  *storage.Storage
+	reporter    *nodestatus.Reporter
+	network     clusterNetwork
+	storage     *storage.Storage
+	checkpoints *checkpoints.Controller
+	savedVMs    *savedvms.Mirror
+	noRegistry  bool
 	// followsClaims is true once a change of a claim is to be passed on to its pods.
 	followsClaims atomic.Bool
 	proxies       func(context.Context, netip.AddrPort) bool
@@ -170,6 +180,7 @@ func New(c Config) *Provider {
 	}
 	p.translator.DNS.Found, p.proxies = p.foundDNS, c.Network.Proxies
 	p.network, p.storage = p.newClusterNetwork(c.Network), p.newStorage(c)
+	p.checkpoints, p.savedVMs, p.noRegistry = p.newCheckpoints(c), p.newSavedVMs(c), c.NoRegistry
 	p.reporter = nodestatus.New(nodestatus.Config{
 		Client: p.heartbeat, Editor: p.editor, Node: p.node, Backends: c.Backends, KubeletPort: c.Kubelet.Number(), Subnet: c.Network.Subnet, SubnetProblem: p.network.peers.Conflict,
 		VolumesInUse: p.volumesInUse, Log: p.log,
@@ -262,6 +273,8 @@ func (p *Provider) Run(ctx context.Context) error {
 	}
 	p.synced.Store(true)
 	tasks.Go(func() { p.resync(ctx) })
+	tasks.Go(func() { p.checkpoints.Run(ctx) })
+	tasks.Go(func() { p.savedVMs.Run(ctx) })
 	tasks.Go(func() { p.keepHostPorts(ctx) })
 	if searchesDNS {
 		tasks.Go(func() { p.followClusterDNS(ctx) })

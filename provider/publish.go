@@ -16,34 +16,20 @@ import (
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/machine/events"
 	"github.com/torpor/torpor/provider/internal/apicall"
-	"github.com/torpor/torpor/provider/internal/keys"
 	"github.com/torpor/torpor/provider/internal/podspec"
 	"github.com/torpor/torpor/provider/internal/podstatus"
+	"github.com/torpor/torpor/provider/keys"
 )
 
 // publishers is how many pods are written at once.
 const publishers = 8
 
-// runPublisher writes the status of queued pods until the queue shuts down. Publishers are the only writers of
+// runPublisher writes the status of queued pods until ctx ends. Publishers are the only writers of
 // pods, and retry without limit.
 func (p *Provider) runPublisher(ctx context.Context) {
-	for {
-		name, closed := p.statusQueue.Get()
-		if closed {
-			return
-		}
-		err := p.publishNamed(ctx, name)
-		if err == nil || apicall.IsAbsent(err) {
-			p.statusQueue.Forget(name)
-		} else if ctx.Err() == nil {
-			// Conflicts are routine. Of other failures, the first and every tenth are logged.
-			if !apierrors.IsConflict(err) && p.statusQueue.NumRequeues(name)%10 == 0 {
-				p.log.Warn("cannot update a pod; retrying", "pod", name.String(), "error", err)
-			}
-			p.statusQueue.AddRateLimited(name)
-		}
-		p.statusQueue.Done(name)
-	}
+	apicall.Work(ctx, p.statusQueue, p.publishNamed, func(name cache.ObjectName, err error) {
+		p.log.Warn("cannot update a pod; retrying", "pod", name.String(), "error", err)
+	})
 }
 
 // publishNamed publishes the status of a pod, starting from the newest version of it that the node knows.

@@ -31,10 +31,10 @@ func (p *Provider) volumesInUse() []corev1.UniqueVolumeName {
 	return storage.InUse(p.machines.Volumes().Devices())
 }
 
-// intent translates a pod, and adds what the cluster says of its claims.
+// intent translates a pod, and adds what the cluster says of its claims and checkpoints.
 func (p *Provider) intent(pod *corev1.Pod, want lifecycle.Want) spec.Intent {
 	in := p.translator.Intent(pod, want)
-	in.Spec.Claims = p.storage.Claims(pod)
+	in.Spec.Claims, in.Checkpoints = p.storage.Claims(pod), p.checkpoints.Requests(cache.MetaObjectToName(pod))
 	return in
 }
 

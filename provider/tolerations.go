@@ -12,8 +12,8 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/torpor/torpor/provider/internal/apicall"
-	"github.com/torpor/torpor/provider/internal/keys"
 	"github.com/torpor/torpor/provider/internal/podstatus"
+	"github.com/torpor/torpor/provider/keys"
 )
 
 // defaultToleration is the number of seconds that the API server lets a pod stay on an unreachable node, unless

@@ -8,8 +8,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/torpor/torpor/provider/internal/keys"
 	"github.com/torpor/torpor/provider/internal/podtest"
+	"github.com/torpor/torpor/provider/keys"
 	"github.com/torpor/torpor/test/testenv"
 )
 

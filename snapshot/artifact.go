@@ -145,21 +145,21 @@ func (c config) manifest(blob pageindex.Blob) v1.Manifest {
 	return m
 }
 
-// seal returns the bytes to store for c, given its JSON. They are encrypted unless key is the zero
-// Key.
-func (c config) seal(plain []byte, key keyring.Key) (stored []byte, err error) {
+// seal returns the JSON of c, and the bytes to store for that. They are encrypted unless key is the zero Key.
+func (c config) seal(key keyring.Key) (plain, stored []byte, err error) {
+	plain, err = json.Marshal(c)
 	stored = plain
-	if key.ID != "" {
+	if err == nil && key.ID != "" {
 		var sealed bytes.Buffer
 		if err := frame.Write(&sealed, key.ForConfig(), bytes.NewReader(plain)); err != nil {
-			return nil, err
+			return nil, nil, err
 		}
 		stored, err = json.Marshal(config{Snapshot: Snapshot{Version: c.Version, ID: c.ID, Writer: c.Writer, Created: c.Created}, Key: key.ID, Sealed: sealed.Bytes()})
 	}
 	if max(len(plain), len(stored)) > maxDescription {
-		return nil, fmt.Errorf("the snapshot's description is larger than %d MiB", maxDescription>>20)
+		return nil, nil, fmt.Errorf("the snapshot's description is larger than %d MiB", maxDescription>>20)
 	}
-	return stored, err
+	return plain, stored, err
 }
 
 func (c config) unseal(key keyring.Key) (config, error) {
@@ -203,6 +203,8 @@ type Stored struct {
 	// packs describes the layers that follow the maps.
 	packs layout.Packs
 }
+
+func (s Stored) maps() []pageindex.Blob { return s.layers[:len(s.layers)-len(s.packs)] }
 
 func (h head) open(ring keyring.Ring) (Stored, error) {
 	key, err := ring.Find(h.config.Key)

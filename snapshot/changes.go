@@ -28,7 +28,7 @@ func Unseal(dir string) error {
 	changes, _ := index.Changes()
 	switch {
 	case l.seal == Sealed:
-		changes = pageindex.Changes{Baseline: l.ID, Files: l.names()}
+		changes = pageindex.Changes{Baseline: l.ID, Files: l.Names()}
 	case changes.Pulling && l.seal == Partial, changesHold(dir, changes):
 		changes.Modified, changes.Pulling = nil, false
 	default:
@@ -50,13 +50,7 @@ func Track(dir string, changed map[string]sparse.Set) error {
 	} else if err != nil {
 		return err
 	}
-	for n, name := range changes.Files {
-		more, known := changed[name]
-		if !known {
-			more = pageindex.Everything
-		}
-		changes.Extents[n] = changes.Extents[n].Union(more)
-	}
+	changes.Add(changed)
 	// A pull that is under way still writes to the files, so their times would prove nothing.
 	changes.Modified = nil
 	if !IsPartial(dir) {

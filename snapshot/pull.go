@@ -119,7 +119,7 @@ func (p *pull) begin(ctx context.Context, dir string) error {
 	if err != nil {
 		return err
 	}
-	err = errors.Join(index.SetOrigin(p.origin), index.KeepChanges(pageindex.Changes{Baseline: p.stored.ID, Files: p.stored.names(), Pulling: true}))
+	err = errors.Join(index.SetOrigin(p.origin), index.KeepChanges(pageindex.Changes{Baseline: p.stored.ID, Files: p.stored.Names(), Pulling: true}))
 	if err != nil {
 		return err
 	}

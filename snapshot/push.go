@@ -6,10 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
-	"github.com/google/go-containerregistry/pkg/v1/partial"
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 	"golang.org/x/sync/errgroup"
 
@@ -48,6 +48,10 @@ type push struct {
 	// origin is another repository that has the blobs in the page index, if there is one. They are
 	// mounted from there.
 	origin *name.Repository
+	// capture is nil unless the files are in use. The push then moves no tag if precopy is true, or once it has been overtaken by the guest.
+	capture   *Capture
+	precopy   bool
+	overtaken atomic.Bool
 
 	session *registry.Session
 	layout  *layout.Layout
@@ -64,7 +68,25 @@ type usedPack struct {
 // Push uploads the parts of the snapshot in dir that the registry lacks, and then moves the VM's tag
 // to it. It seals the snapshot even if the registry is down.
 func (r *Remote) Push(ctx context.Context, vm, dir string, lineage Lineage) (Stored, error) {
-	stored, err := r.push(ctx, vm, dir, lineage)
+	return r.pushFrom(ctx, vm, lineage, func(p *push) (free func(), err error) {
+		if p.local, err = openLocal(dir); err != nil {
+			return nil, err
+		}
+		if p.index, err = pageindex.Open(dir); err != nil {
+			return nil, err
+		}
+		if p.files, err = openFiles(dir, p.Files); err != nil {
+			return nil, err
+		}
+		return p.readIndex(ctx)
+	})
+}
+
+// opener gives a push its snapshot, index, files and pages. Those pages are valid until free is called.
+type opener func(*push) (free func(), err error)
+
+func (r *Remote) pushFrom(ctx context.Context, vm string, lineage Lineage, open opener) (Stored, error) {
+	stored, err := r.push(ctx, vm, lineage, open)
 	if registry.LacksRepository(err) {
 		advice := "create it"
 		if r.layout != SingleRepository {
@@ -78,22 +100,15 @@ func (r *Remote) Push(ctx context.Context, vm, dir string, lineage Lineage) (Sto
 	return stored, nil
 }
 
-func (r *Remote) push(ctx context.Context, vm, dir string, lineage Lineage) (stored Stored, err error) {
+func (r *Remote) push(ctx context.Context, vm string, lineage Lineage, open opener) (stored Stored, err error) {
 	ref, err := r.parse(vm)
 	if err != nil {
 		return stored, err
 	}
 	p := &push{remote: r, lineage: lineage, tag: r.tagOf(vm), requests: r.requests, limits: r.limits, meter: &meter{report: r.caller.Progress}}
 	p.label = func(manifest *v1.Manifest) { r.label(manifest, vm) }
-	p.local, err = openLocal(dir)
-	if err != nil {
-		return stored, err
-	}
-	p.index, err = pageindex.Open(dir)
-	if err != nil {
-		return stored, err
-	}
-	free, err := p.readIndex(ctx)
+	free, err := open(p)
+	defer p.files.close()
 	if err != nil {
 		return stored, err
 	}
@@ -106,11 +121,6 @@ func (r *Remote) push(ctx context.Context, vm, dir string, lineage Lineage) (sto
 		return stored, err
 	}
 	p.key = ring[0]
-	p.files, err = openFiles(dir, p.Files)
-	if err != nil {
-		return stored, err
-	}
-	defer p.files.close()
 
 	p.hot = p.hotRanges()
 	scopes := p.findBases(ctx)
@@ -190,6 +200,12 @@ func (p *push) run(ctx context.Context) (Stored, error) {
 				return Stored{}, err
 			}
 			continue
+		}
+		if p.precopy {
+			return Stored{}, p.index.Retain(p.packs())
+		}
+		if p.overtaken.Load() {
+			return Stored{}, ErrOvertaken
 		}
 		if stored, err := p.publish(ctx); !errors.Is(err, errLost) {
 			return stored, err
@@ -342,7 +358,6 @@ func (p *push) publish(ctx context.Context) (Stored, error) {
 		return Stored{}, err
 	}
 	p.meter.add(Progress{Moved: int64(len(raw))})
-	digest, err := partial.Digest(raw)
-	stored.Digest = digest.String()
-	return stored, errors.Join(err, p.index.Retain(p.packs()), p.index.SetOrigin(p.session.Repository.Name()))
+	stored.Digest = raw.digest()
+	return stored, errors.Join(p.index.Retain(p.packs()), p.index.SetOrigin(p.session.Repository.Name()))
 }

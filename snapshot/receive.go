@@ -104,7 +104,7 @@ func (p *pull) plan(ctx context.Context, dir string, index *pageindex.Index, use
 
 // readMaps downloads and validates the page maps, and writes the whole one to keep.
 func (p *pull) readMaps(ctx context.Context, keep io.Writer) (base pageindex.Base, err error) {
-	maps := p.stored.layers[:len(p.stored.layers)-len(p.stored.packs)]
+	maps := p.stored.maps()
 	readMap := func(b pageindex.Blob, use func(io.Reader) error) error {
 		return p.read(ctx, b, func(blob io.Reader) error {
 			data, err := frame.NewReader(blob, p.stored.key)

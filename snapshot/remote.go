@@ -163,6 +163,11 @@ func (r *Remote) For(c Caller) *Remote {
 	return &other
 }
 
+// With returns a copy of the remote whose caller has the given functions.
+func (r *Remote) With(progress func(Progress), bases func(Snapshot) []Base) *Remote {
+	return r.For(Caller{Keychains: r.caller.Keychains, Progress: progress, Bases: bases})
+}
+
 // At returns a copy of the remote that uses another tag than hibernate. Names may then have slashes.
 func (r *Remote) At(tag string) *Remote {
 	other := *r

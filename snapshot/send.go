@@ -3,7 +3,6 @@ package snapshot
 import (
 	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
 	"io"
 	"iter"
@@ -156,8 +155,8 @@ func (p *push) encode(codec frame.Codec, n uint64, data []byte) packed {
 	return packed{stored, p.index.Describe(data, len(stored)), codec.Describe(frame.Body(stored))}
 }
 
-// pack reads the given pages and encodes them as frame n. It fails if a page no longer matches the
-// index.
+// pack reads the given pages and encodes them as frame n. It fails if a page of a snapshot no longer
+// matches the index.
 func (p *push) pack(codec frame.Codec, n uint64, pages []pageindex.Page) (packed, error) {
 	data := frame.Buffer()[:len(pages)*pageSize]
 	defer frame.Recycle(data)
@@ -166,14 +165,24 @@ func (p *push) pack(codec frame.Codec, n uint64, pages []pageindex.Page) (packed
 		for end < len(pages) && pages[end].At == pages[end-1].At+1 && pages[end].At.File() == at.File() {
 			end++
 		}
-		if err := pageindex.ReadPages(p.files[at.File()], data[start*pageSize:end*pageSize], at.Offset()); err != nil {
+		run := data[start*pageSize : end*pageSize]
+		err := pageindex.ReadPages(p.files[at.File()], run, at.Offset())
+		if err == nil && p.capture != nil {
+			err = p.capture.readUnfrozen(at.File(), run, at.Offset())
+		}
+		if err != nil {
 			return packed{}, err
 		}
 	}
 	f := p.encode(codec, n, data)
 	for n, page := range pages {
-		if f.storedPages[n].Address != page.Address {
+		switch {
+		case f.storedPages[n].Address == page.Address:
+		case p.capture == nil:
 			return packed{}, p.differs(p.index, page)
+		default:
+			// The index lists the pack by what it holds, so the next push can still use it.
+			p.overtaken.Store(true)
 		}
 	}
 	return f, nil
@@ -248,11 +257,7 @@ func (p *push) sendWholeMap(ctx context.Context) (pageindex.Blob, error) {
 }
 
 func (p *push) sendConfig(ctx context.Context, c config) (pageindex.Blob, error) {
-	plain, err := json.Marshal(c)
-	if err != nil {
-		return pageindex.Blob{}, err
-	}
-	stored, err := c.seal(plain, p.key)
+	plain, stored, err := c.seal(p.key)
 	if err != nil {
 		return pageindex.Blob{}, err
 	}

@@ -10,7 +10,6 @@
 package snapshot
 
 import (
-	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -65,18 +64,16 @@ type File struct {
 // Commit syncs the named files in dir and writes their description, which makes them a snapshot. They
 // must not change until Revoke.
 func Commit(dir, writer string, machine json.RawMessage, names []string) (Snapshot, error) {
-	s := Snapshot{Version: version, ID: rand.Text(), Writer: writer, Created: time.Now().UTC(), Machine: machine}
 	for _, name := range names {
-		path := filepath.Join(dir, name)
-		info, err := os.Stat(path)
-		if err == nil {
-			err = durable.Sync(path)
-		}
-		if err != nil {
+		if err := durable.Sync(filepath.Join(dir, name)); err != nil {
 			return Snapshot{}, err
 		}
-		s.Files = append(s.Files, File{Name: name, Size: info.Size()})
 	}
+	files, err := sizesOf(dir, names)
+	if err != nil {
+		return Snapshot{}, err
+	}
+	s := Label{ID: NewID(), Writer: writer, Created: time.Now(), Machine: machine}.on(files)
 	if err := s.check(); err != nil {
 		return Snapshot{}, err
 	}
@@ -112,7 +109,8 @@ func decode(data []byte) (Snapshot, error) {
 	return s, nil
 }
 
-func (s Snapshot) names() (names []string) {
+// Names lists the snapshot's files.
+func (s Snapshot) Names() (names []string) {
 	for _, file := range s.Files {
 		names = append(names, file.Name)
 	}

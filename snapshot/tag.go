@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -34,6 +35,8 @@ type Lineage struct {
 	Writer string
 	// Parent is the ID of the snapshot that the VM was started from, if any.
 	Parent string
+	// Any is true for a tag that no other VM can have.
+	Any bool
 }
 
 // superseded returns the tag's snapshot. It returns ErrConflict unless the VM descends from that
@@ -52,6 +55,9 @@ func (by Lineage) superseded(ctx context.Context, s *registry.Session, tag strin
 }
 
 func (by Lineage) mayReplace(ctx context.Context, s *registry.Session, tag string) error {
+	if by.Any {
+		return nil
+	}
 	if _, err := by.superseded(ctx, s, tag); !errors.Is(err, ErrAbsent) {
 		return err
 	}
@@ -62,6 +68,8 @@ type rawManifest []byte
 
 func (m rawManifest) RawManifest() ([]byte, error)        { return m, nil }
 func (m rawManifest) MediaType() (types.MediaType, error) { return types.OCIManifestSchema1, nil }
+
+func (m rawManifest) digest() string { return fmt.Sprintf("sha256:%x", sha256.Sum256(m)) }
 
 func moveTag(ctx context.Context, s *registry.Session, tag string, manifest v1.Manifest) (rawManifest, error) {
 	raw, err := json.Marshal(manifest)

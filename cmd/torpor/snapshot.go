@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 
@@ -26,6 +27,7 @@ type snapshotCLI struct {
 	store                     snapshots.Store
 	local, force, all, dryRun bool
 	toDir                     string
+	export                    snapshots.ExportOptions
 	publication               machine.Publication
 }
 
@@ -33,8 +35,8 @@ func snapshotCommand() *cobra.Command {
 	s := &snapshotCLI{store: snapshots.Store{Settings: config.New()}}
 	cmd := &cobra.Command{
 		Use:   "snapshot",
-		Short: "List, check and remove hibernated VMs, on this node and in the registry, and publish templates",
-		Long: "List, check and remove hibernated VMs, on this node and in the registry, and publish templates.\n\n" +
+		Short: "List, check, export and remove hibernated VMs, on this node and in the registry, and publish templates",
+		Long: "List, check, export and remove hibernated VMs, on this node and in the registry, and publish templates.\n\n" +
 			"Run these commands with the node's settings. They are safe while the node runs. With a kubeconfig they\n" +
 			"also cover VMs on other nodes. Only publish needs the node to be running.",
 		Args: refuseUnknownSubcommand,
@@ -71,6 +73,9 @@ func snapshotCommand() *cobra.Command {
 	publish.StringSliceVar(&s.publication.Namespaces, "namespaces", nil, "the only namespaces that may clone the template; all if unset")
 	publish.BoolVar(&s.publication.WithSecrets, "with-secrets", false, "publish even a VM that was given a Secret or a token, which every clone can then read")
 	publish.BoolVar(&s.force, "force", false, "replace the tag even if it holds a deleted VM's last snapshot")
+	export := add("export VM FILE", "Write the disk of a saved VM, a volume or a checkpoint to a file; this needs no cluster", argCount(2, 2), s.exportDisk).Flags()
+	export.StringVar(&s.export.Format, "format", "", "raw or qcow2; qcow2 if unset and FILE ends in .qcow2, and otherwise raw")
+	export.StringVar(&s.export.Tag, "tag", "", "a tag in the registry, such as checkpoint-UID; the VM's saved state if unset")
 	add("keys", "Show the ID of each key that the node has", argCount(0, 0), s.keys)
 	return cmd
 }
@@ -100,6 +105,21 @@ func (s *snapshotCLI) keys(ctx context.Context, _ []string) error {
 		rows = append(rows, []string{strconv.Itoa(n + 1), ids[n]})
 	}
 	return show(s.output, ids, rows)
+}
+
+func (s *snapshotCLI) exportDisk(ctx context.Context, args []string) (err error) {
+	format := "raw"
+	if strings.EqualFold(filepath.Ext(args[1]), ".qcow2") {
+		format = "qcow2"
+	}
+	if s.export.Format, err = config.OneOf(snapshots.ExportFormats...)(cmp.Or(s.export.Format, format)); err != nil {
+		return fmt.Errorf("--format: %w", err)
+	}
+	result, err := s.store.Export(ctx, args[0], args[1], s.export)
+	if err != nil {
+		return err
+	}
+	return show(s.output, result, [][]string{{"FILE", "FORMAT", "SAVED", "FROM"}, {result.File, result.Format, timeText(result.Saved), result.From}})
 }
 
 func (s *snapshotCLI) list(ctx context.Context, names []string) error {

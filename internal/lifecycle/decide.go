@@ -6,6 +6,10 @@ func Decide(want Want, f Facts) Step {
 	switch {
 	case required != Idle && required != f.Postponed:
 		return required
+	case f.RollbackCheckDue && (want == Run || want == Hibernate):
+		return CheckRollback
+	case f.CheckpointWaits:
+		return Checkpoint
 	case f.ForkDue:
 		return CaptureForFork
 	case f.PullCheckDue:
@@ -23,6 +27,9 @@ func Decide(want Want, f Facts) Step {
 
 // Required returns the step that brings the VM closer to what its pod wants, or Idle if there is none.
 func Required(want Want, f Facts) Step {
+	if f.RollingBack && (want == Run || want == Hibernate) {
+		return requiredForRollback(f)
+	}
 	step := requiredOfVM(want, f)
 	switch {
 	case f.Partial && awaitsPages(want, step, f):
@@ -37,7 +44,7 @@ func Required(want Want, f Facts) Step {
 // awaitsPages reports whether the given step has to wait until the VM's files lack no page. A guest that is to be saved runs on meanwhile.
 func awaitsPages(want Want, step Step, f Facts) bool {
 	switch step {
-	case Boot, Archive, Index, Push, Announce, Confirm:
+	case Boot, DropMemory, Archive, Index, Push, Announce, Confirm:
 		return true
 	case Save:
 		return want != Run
@@ -142,6 +149,8 @@ func requiredLive(want Want, f Facts) Step {
 		return Finish
 	case f.VM == Absent:
 		return Recover
+	case (want == Keep || want == Release) && f.PrecopyDue && f.Registry && f.VM == Running && !f.Partial && !f.MemoryNeeded:
+		return Precopy
 	case want != Run:
 		return Save
 	case f.VM == Paused:
@@ -173,8 +182,8 @@ func requiredAsleep(want Want, f Facts) Step {
 		return ReleaseTap
 	case f.Unsure:
 		return Inspect
-	case !f.Local:
-		// As an ordinary Saved VM, it then reports that its state is lost.
+	case !f.Local, f.DiskOnly:
+		// As an ordinary Saved VM, it then reports that its state is lost, or boots.
 		return ReleaseTap
 	case f.VolumesMissing && want == Unknown:
 		return Idle
@@ -198,8 +207,17 @@ func requiredSaved(want Want, f Facts) Step {
 		return Verify
 	case f.Outdated && want != Run:
 		return Idle
+	case f.AtCheckpoint && f.Pushed && !f.Outdated:
+		return AdoptCheckpoint
+	case f.VolumesUnchecked && !f.Outdated:
+		return RevertVolumes
+	case f.RollbackAsked && want == Run:
+		// A guest is not woken only to be saved again.
+		return CheckRollbackFirst
 	case f.Local && f.Touched && want == Run:
 		return Index
+	case f.Local && f.DiskOnly && want == Run:
+		return DropMemory
 	case f.Local && f.VolumesMissing && want == Run:
 		return Attach
 	case f.Local && want == Run:

@@ -35,6 +35,8 @@ type Facts struct {
 	WriteDue bool
 	// MemoryNeeded is true if the host is about to run out of memory, and is to get this guest's.
 	MemoryNeeded bool
+	// PrecopyDue is true if the registry is to get most of a running guest before that is saved.
+	PrecopyDue bool
 	// PastDeadline is true once the pod has been active for longer than it allows.
 	PastDeadline bool
 
@@ -44,6 +46,7 @@ type Facts struct {
 	GuestFacts
 	VolumeFacts
 	ResizeFacts
+	CheckpointFacts
 
 	// ExitCode and Cause say how a Finished VM ended. Removed is true if an administrator ended it.
 	ExitCode uint8
@@ -137,14 +140,18 @@ type VolumeFacts struct {
 	VolumesUnpushed bool
 }
 
-// ResizeFacts describe a VM whose pod or claims ask for another size.
+// ResizeFacts describe a VM whose pod or claims ask for another size, or for a boot.
 type ResizeFacts struct {
 	// GrowDue is true if a disk is to grow, and the guest can be told so.
 	GrowDue bool
-	// RebootDue is true if the pod asks for a boot, to apply a change of its resources.
+	// RebootDue is true if the pod asks for a boot, outright or to apply a change of its resources.
 	RebootDue bool
+	// DiskOnly is true if a Saved VM is to boot from its disks, because its memory cannot resume.
+	DiskOnly bool
 	// Rebooting is true once the containers have been told to end for that, and RebootOverdue once their grace period has passed.
 	Rebooting, RebootOverdue bool
+	// Resizing is true if only a change of its resources has asked for that.
+	Resizing bool
 }
 
 // GuestFacts describe a running guest.
@@ -214,7 +221,7 @@ func (f Facts) guestRuns() bool {
 // Forkable reports whether forks can be made of a VM now. Want and f are those of the pod that owns it.
 func Forkable(want Want, f Facts) bool {
 	switch {
-	case want == Unknown, f.Partial:
+	case want == Unknown, f.Partial, f.RollingBack:
 		return false
 	case f.Stage == Saved:
 		return (f.VM == Absent || f.Asleep) && (f.Local || f.Pushed)

@@ -30,6 +30,8 @@ const (
 	Incompatible    Reason = "IncompatibleSnapshot"
 	StateLost       Reason = "StateLost"
 	AddressDeadline Reason = "AddressDeadlineExceeded"
+	// StateDiscarded ends a pod that has asked for nothing else, and is no failure.
+	StateDiscarded Reason = "StateDiscarded"
 )
 
 // These say why a pod's containers were ended. The first two are a kubelet's names.
@@ -44,11 +46,13 @@ const (
 	Starting        Reason = "Starting"
 	AwaitingAddress Reason = "AwaitingAddress"
 	Resizing        Reason = "Resizing"
+	Rebooting       Reason = "Rebooting"
+	RollingBack     Reason = "RollingBack"
 )
 
 // Permanent reports whether the reason makes a pod failed.
 func (r Reason) Permanent() bool {
-	return r == InvalidPod || r == NameInUse || r == Incompatible || r == StateLost || r == AddressDeadline
+	return r == InvalidPod || r == NameInUse || r == Incompatible || r == StateLost || r == AddressDeadline || r == StateDiscarded
 }
 
 // Reasons lists every Reason.
@@ -88,7 +92,7 @@ func Because(reason Reason, err error) error {
 	return reasonedError{reason, err}
 }
 
-// ReasonOf returns the reason of err. An error that was given none comes from the node's disk.
+// ReasonOf returns the reason of err, which is empty for nil. An error that was given none comes from the node's disk.
 func ReasonOf(err error) Reason {
 	reasoned, _ := errors.AsType[reasonedError](Because(Storage, err))
 	return reasoned.reason

@@ -107,6 +107,9 @@ func Render(want Want, f Facts) Report {
 	switch {
 	case want == Unknown, f.VM == Unseen && !failing:
 		return Report{Withheld: true}
+	case failing && f.Problem.Reason == StateDiscarded:
+		r.finished(Facts{})
+		return r
 	case failing && f.Problem.Reason.Permanent():
 		r.set(Failed, f.Problem.Reason, f.Problem.Message)
 	case f.NoDisk && f.Owned && !want.Leaving():
@@ -127,8 +130,10 @@ func Render(want Want, f Facts) Report {
 		if r.State == Ready {
 			return r
 		}
-	case want == Run && step == Idle && r.Live:
+	case want == Run && step == Idle && r.Live && !f.RollingBack:
 		r.guest(f)
+	case want == Run && f.RollingBack:
+		r.set(Creating, RollingBack, underway(step, f.Since))
 	case want == Run && f.Stage == Saved:
 		r.set(Creating, "Waking", underway(step, f.Since))
 	case want == Run:
@@ -218,7 +223,10 @@ func (r *Report) guest(f Facts) {
 	other, otherUnready := f.firstUnready(anyContainer)
 	switch {
 	case f.Rebooting:
-		r.Reason, r.Message = Resizing, underway(BeginReboot, f.Since)
+		r.Reason, r.Message = Rebooting, underway(BeginReboot, f.Since)
+		if f.Resizing {
+			r.Reason = Resizing
+		}
 	case f.Settling && !f.Answered(), f.Agent.Ended():
 		r.Withheld = true
 	case f.NeedsIdentity:

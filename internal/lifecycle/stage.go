@@ -30,7 +30,7 @@ const (
 // nextStages lists the stages that may follow each stage.
 var nextStages = map[Stage][]Stage{
 	None:      {Blank, Saved},
-	Blank:     {Cold, Live, Finished, Discarded},
+	Blank:     {Cold, Live, Saved, Finished, Discarded},
 	Cold:      {Live, Finished, Discarded},
 	Live:      {Cold, Saved, Parting, Finished, Discarded},
 	Saved:     {Cold, Live, Parting, Finished, Discarded},

@@ -14,40 +14,46 @@ import (
 
 // steps has the method for each step that a pod may require. A new step is a row here, and one in lifecycle.Required.
 var steps = map[lifecycle.Step]func(*worker, context.Context, spec.Intent) error{
-	lifecycle.Adopt:       (*worker).adopt,
-	lifecycle.Claim:       (*worker).claim,
-	lifecycle.SetAside:    (*worker).setAside,
-	lifecycle.Build:       (*worker).build,
-	lifecycle.Clone:       (*worker).clone,
-	lifecycle.Boot:        (*worker).boot,
-	lifecycle.Resume:      (*worker).resume,
-	lifecycle.Save:        (*worker).saveOrGiveUp,
-	lifecycle.Inspect:     (*worker).inspect,
-	lifecycle.Index:       (*worker).index,
-	lifecycle.Push:        (*worker).push,
-	lifecycle.Announce:    (*worker).announceSnapshot,
-	lifecycle.Confirm:     (*worker).confirm,
-	lifecycle.Verify:      (*worker).verify,
-	lifecycle.Archive:     (*worker).archive,
-	lifecycle.Pull:        (*worker).pull,
-	lifecycle.Fetch:       (*worker).fetch,
-	lifecycle.Restore:     (*worker).restore,
-	lifecycle.FallAsleep:  (*worker).fallAsleep,
-	lifecycle.HoldTap:     (*worker).holdTap,
-	lifecycle.WakeUp:      (*worker).wakeUp,
-	lifecycle.ReleaseTap:  (*worker).endSleep,
-	lifecycle.Attach:      (*worker).attach,
-	lifecycle.Detach:      (*worker).detach,
-	lifecycle.PushVolumes: (*worker).pushVolumes,
-	lifecycle.Grow:        (*worker).grow,
-	lifecycle.BeginReboot: (*worker).beginReboot,
-	lifecycle.Reboot:      (*worker).reboot,
-	lifecycle.Stop:        (*worker).stop,
-	lifecycle.Recover:     (*worker).recover,
-	lifecycle.Finish:      (*worker).finish,
-	lifecycle.Remove:      (*worker).remove,
-	lifecycle.Discard:     (*worker).discard,
-	lifecycle.Erase:       (*worker).erase,
+	lifecycle.Adopt:              (*worker).adopt,
+	lifecycle.Claim:              (*worker).claim,
+	lifecycle.SetAside:           (*worker).setAside,
+	lifecycle.Build:              (*worker).build,
+	lifecycle.Clone:              (*worker).clone,
+	lifecycle.Boot:               (*worker).boot,
+	lifecycle.Resume:             (*worker).resume,
+	lifecycle.Save:               (*worker).saveOrGiveUp,
+	lifecycle.Inspect:            (*worker).inspect,
+	lifecycle.Index:              (*worker).index,
+	lifecycle.Push:               (*worker).push,
+	lifecycle.Announce:           (*worker).announceSnapshot,
+	lifecycle.Confirm:            (*worker).confirm,
+	lifecycle.Verify:             (*worker).verify,
+	lifecycle.Archive:            (*worker).archive,
+	lifecycle.Pull:               (*worker).pull,
+	lifecycle.Fetch:              (*worker).fetch,
+	lifecycle.Restore:            (*worker).restore,
+	lifecycle.FallAsleep:         (*worker).fallAsleep,
+	lifecycle.HoldTap:            (*worker).holdTap,
+	lifecycle.WakeUp:             (*worker).wakeUp,
+	lifecycle.ReleaseTap:         (*worker).endSleep,
+	lifecycle.Attach:             (*worker).attach,
+	lifecycle.Detach:             (*worker).detach,
+	lifecycle.PushVolumes:        (*worker).pushVolumes,
+	lifecycle.Grow:               (*worker).grow,
+	lifecycle.BeginReboot:        (*worker).beginReboot,
+	lifecycle.Reboot:             (*worker).reboot,
+	lifecycle.DropMemory:         (*worker).bootFromDisks,
+	lifecycle.Precopy:            (*worker).precopy,
+	lifecycle.CheckRollbackFirst: (*worker).checkRollback,
+	lifecycle.RollBack:           (*worker).rollBack,
+	lifecycle.AdoptCheckpoint:    (*worker).adoptCheckpoint,
+	lifecycle.RevertVolumes:      (*worker).revertVolumes,
+	lifecycle.Stop:               (*worker).stop,
+	lifecycle.Recover:            (*worker).recover,
+	lifecycle.Finish:             (*worker).finish,
+	lifecycle.Remove:             (*worker).remove,
+	lifecycle.Discard:            (*worker).discard,
+	lifecycle.Erase:              (*worker).erase,
 }
 
 // maxStartOvers is how often in a row a step may start over before that counts as a failure.
@@ -78,6 +84,8 @@ type attempt struct {
 	forkDue bool
 	// writeDue is true if it is time for the background step WriteMemory.
 	writeDue bool
+	// checkpointWaits is true if the job that takes a checkpoint has a call for the worker.
+	checkpointWaits bool
 }
 
 // prepare forgets the problem of any other task than the required one. It returns the step that is held back, if one is.
@@ -166,13 +174,20 @@ func refusalFor(err error) refusal {
 func (w *worker) fail(pod spec.Pod, problem lifecycle.Problem, delay time.Duration) {
 	a := &w.attempt
 	fresh := problem.Step != a.problem.Step || problem.Reason != a.problem.Reason
-	if fresh {
+	switch {
+	case fresh && problem.Reason == lifecycle.StateDiscarded:
+		w.events.Normal(pod, string(problem.Reason), "%s", problem.Message)
+	case fresh:
 		w.events.Warning(pod, string(problem.Reason), "%s", problem.Message)
-	}
-	if fresh || !problem.Reason.Permanent() {
+		w.node.Metrics.Failed(string(problem.Reason))
+	case !problem.Reason.Permanent():
 		w.node.Metrics.Failed(string(problem.Reason))
 	}
 	a.problem, a.problemOf = problem, pod
+	if wakes := problem.Step == lifecycle.Restore || problem.Step == lifecycle.WakeUp; wakes &&
+		(problem.Reason == lifecycle.Incompatible || problem.Reason == lifecycle.Hypervisor || problem.Reason == lifecycle.VMExited) {
+		w.history.unresumable = w.record().Snapshot.ID
+	}
 	a.retryAt = time.Now().Add(delay)
 
 	b := w.mailbox

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -21,6 +22,9 @@ func (w *worker) claim(ctx context.Context, in spec.Intent) error {
 	if in.Spec.Refusal != "" {
 		return lifecycle.Because(lifecycle.InvalidPod, errors.New(in.Spec.Refusal))
 	}
+	if in.Spec.Discard != "" {
+		return w.discardFor(ctx, in)
+	}
 	claim, err := w.owner.Resolve(ctx, in, localVMs{w})
 	if err != nil {
 		return err
@@ -34,6 +38,14 @@ func (w *worker) claim(ctx context.Context, in spec.Intent) error {
 	}
 	w.node.Metrics.Claimed(claim.Record.Used())
 	return nil
+}
+
+// discardFor ends a pod that asks for no VM, as one whose claim is refused for good.
+func (w *worker) discardFor(ctx context.Context, in spec.Intent) error {
+	if err := w.owner.DiscardFor(ctx, in); err != nil {
+		return err
+	}
+	return lifecycle.Because(lifecycle.StateDiscarded, fmt.Errorf("the VM %s has no saved state any more", w.name.VM))
 }
 
 func (w *worker) commitClaim(ctx context.Context, claim *ownership.Claim, dir state.Dir) error {

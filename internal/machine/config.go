@@ -11,6 +11,7 @@ import (
 	"github.com/torpor/torpor/internal/guest/bootfiles"
 	"github.com/torpor/torpor/internal/host/cgroup"
 	"github.com/torpor/torpor/internal/image"
+	"github.com/torpor/torpor/internal/machine/checkpoint"
 	"github.com/torpor/torpor/internal/machine/events"
 	"github.com/torpor/torpor/internal/machine/fork/templates"
 	"github.com/torpor/torpor/internal/machine/gc"
@@ -32,9 +33,10 @@ type Config struct {
 	// DeviceDir holds the records of the volumes that other storage than Torpor's provides.
 	DeviceDir string
 	// Node is this node's name in Leases.
-	Node    string
-	Cluster ownership.Cluster
-	Orphans OrphanPolicy
+	Node        string
+	Cluster     ownership.Cluster
+	Checkpoints checkpoint.Catalog
+	Orphans     OrphanPolicy
 
 	// Driver returns the driver of the named hypervisor. For an unknown name it returns some driver.
 	Driver func(hypervisor string) vm.Driver

@@ -17,8 +17,9 @@ import (
 
 // stop ends a hypervisor whose guest is saved, finished, discarded or broken.
 func (w *worker) stop(ctx context.Context, _ spec.Intent) error {
-	if stage := w.record().Stage; stage != lifecycle.Saved && stage != lifecycle.Parting {
-		w.flushVolumes(ctx, guest.Flush{Final: true})
+	if stage := w.record().Stage; stage != lifecycle.Saved && stage != lifecycle.Parting && len(w.record().Machine.Disks) > 0 {
+		// Whoever gets the volumes next finds all that the guest has written.
+		w.flush(ctx, guest.Flush{Final: true})
 		w.trackVolumes(ctx)
 	}
 	w.stopMonitor()

@@ -2,6 +2,7 @@ package machine
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -12,6 +13,8 @@ import (
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/events"
+	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/internal/machine/volumes"
 	"github.com/torpor/torpor/snapshot"
@@ -293,4 +296,27 @@ func Describe(s snapshot.Snapshot) []Fact {
 		{"Size", fmt.Sprintf("%s, %s of memory, %s of disk", units.CPUs(m.Size.CPUs), units.Bytes(m.Size.MemoryBytes), units.Bytes(m.Size.DiskBytes))},
 		{"Hypervisor", fmt.Sprintf("%s %s with %s, on %s", m.Platform.Hypervisor, m.Platform.Version, m.Platform.Accelerator, m.Platform.CPU)},
 	}
+}
+
+// Summary is what a tenant is told of saved state beside its Lease. Its fields are zero where they are not known.
+type Summary struct {
+	Size   spec.Size
+	Pushed time.Time
+}
+
+// Summarize describes an entry's state by this node's record of it, or else by the registry's snapshot.
+func (m *Manager) Summarize(ctx context.Context, name spec.Name, e ownership.Entry) Summary {
+	if w := m.node.workers.named(name); w != nil {
+		if r := w.mailbox.view().record; r.ID == e.Machine {
+			return Summary{r.Machine.Size, r.Pushed}
+		}
+	}
+	if e.Repository == "" {
+		return Summary{}
+	}
+	tag := ownership.LookUpTag(ctx, m.node.Remote, e.Repository)
+	if !tag.Readable() || tag.Machine.Namespace != name.Namespace {
+		return Summary{}
+	}
+	return Summary{tag.Machine.Size, tag.Created}
 }

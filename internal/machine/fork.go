@@ -24,10 +24,19 @@ import (
 // clone makes a blank VM a copy of its pod's source, and starts it. Nothing that it writes counts until the VM is Live or Cold.
 func (w *worker) clone(ctx context.Context, in spec.Intent) error {
 	began, r, from := time.Now(), w.record(), in.Spec.From
+	if _, elsewhere := w.parentEntry(ctx, in); elsewhere || from.Checkpoint != "" {
+		return w.cloneInRegistry(ctx, in)
+	}
 	err := w.node.forks.From(ctx, in.Pod.Namespace, from, fork.Request{
-		Remote:    w.remote(in),
-		Pull:      func(work func(*snapshot.Remote) error) (snapshot.Progress, error) { return w.mover.Run(in, work) },
-		Waiting:   func(why string) error { w.mailbox.showProgress(why); return nil },
+		Remote: w.remote(in),
+		Pull:   func(work func(*snapshot.Remote) error) (snapshot.Progress, error) { return w.mover.Run(in, work) },
+		Waiting: func(why string) error {
+			w.mailbox.showProgress(why)
+			if _, elsewhere := w.parentEntry(ctx, in); elsewhere {
+				return lifecycle.ErrStartOver
+			}
+			return nil
+		},
 		NotBefore: w.view().find(in.Pod.UID).since,
 		Refetch:   from.Refetch,
 		Accept:    func(machine state.Machine) error { return w.checkSource(ctx, in, machine) },
@@ -51,8 +60,7 @@ func (w *worker) clone(ctx context.Context, in spec.Intent) error {
 		return err
 	}
 
-	size := r.Machine.Size
-	message := fmt.Sprintf("the guest is a copy of %s, with its %s, %s of memory and %s of disk", from.Name(), units.CPUs(size.CPUs), units.Bytes(size.MemoryBytes), units.Bytes(size.DiskBytes))
+	message := describeCopy(from, r.Machine)
 	if !r.Machine.Memory.NeedsIdentity {
 		return w.keepOnlyDisk(in.Pod, r, message, "only torpor-guest can give a running guest another identity, and it has none")
 	}
@@ -71,6 +79,11 @@ func (w *worker) clone(ctx context.Context, in spec.Intent) error {
 		w.events.Normal(in.Pod, "Cloned", "%s", message)
 	}
 	return nil
+}
+
+func describeCopy(of spec.Source, copied state.Machine) string {
+	size := copied.Size
+	return fmt.Sprintf("the guest is a copy of %s, with its %s, %s of memory and %s of disk", of.Name(), units.CPUs(size.CPUs), units.Bytes(size.MemoryBytes), units.Bytes(size.DiskBytes))
 }
 
 // pullTemplate pulls a template lazily into the VM's own directory, if the machine is to keep its memory.
@@ -128,31 +141,22 @@ func (w *worker) canBeCaptured() bool {
 }
 
 // captureForFork copies the VM for the forks that wait. A failure is theirs, and leaves no mark on this VM's pod.
-// The copying gives up when copying ends, but the hypervisor is waited for until ctx does.
-func (w *worker) captureForFork(ctx, copying context.Context) {
+func (w *worker) captureForFork(ctx context.Context) {
 	if _, wanted := w.parent.DueIn(); !wanted || !w.canBeCaptured() {
 		return
 	}
-	err := w.parent.Capture(copying, w.store, func(dir string, copyFiles func(deviceState []string) error) error {
-		w.run.monitor.StopProbes()
-		w.closeGate(nil)
-		defer w.resumeAfterCapture(ctx, time.Now())
-		saving, cancel := context.WithTimeout(ctx, lifecycle.StepTimeout)
-		defer cancel()
-		deviceState, err := w.run.instance.Save(saving, dir)
-		if err != nil {
-			return lifecycle.Because(lifecycle.Hypervisor, fmt.Errorf("save the VM %s: %w", w.name.VM, err))
-		}
-		return copyFiles(deviceState)
+	err := w.parent.Capture(ctx, w.store, func(dir string, copyFiles func(deviceState []string) error) error {
+		paused, err := w.whilePaused(ctx, func(pausing context.Context) error {
+			deviceState, err := w.run.instance.Save(pausing, dir)
+			if err != nil {
+				return lifecycle.Because(lifecycle.Hypervisor, fmt.Errorf("save the VM %s: %w", w.name.VM, err))
+			}
+			return copyFiles(deviceState)
+		})
+		w.events.Normal(w.record().Pod, "Copied", "the guest was paused for %s, to copy it for a fork or a template", paused.Round(time.Millisecond))
+		return err
 	})
 	if errors.Is(err, syscall.ENOSPC) {
 		w.node.diskFull.Notify()
 	}
-}
-
-func (w *worker) resumeAfterCapture(ctx context.Context, paused time.Time) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lifecycle.QueryTimeout)
-	defer cancel()
-	_ = w.run.gate.Resume(ctx, w.run.instance, w.run.monitor) // The next pass finds a guest that is still paused.
-	w.events.Normal(w.record().Pod, "Copied", "the guest was paused for %s, to copy it for a fork or a template", time.Since(paused).Round(time.Millisecond))
 }

@@ -2,7 +2,6 @@ package machine
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"os"
 	"slices"
@@ -32,7 +31,11 @@ func (w *worker) save(ctx context.Context, in spec.Intent) error {
 	}
 	// If the save fails, the guest's next monitor gets no extra time to hear from it.
 	w.run.phase = w.run.phase.afterSettling()
-	w.flushVolumes(ctx, guest.Flush{})
+	// The disks then hold all that the guest has written, for an export or a boot without its memory.
+	// A guest that is saved for want of memory is held back by the kernel, and wakes here again.
+	if in.Want != lifecycle.Run || len(w.record().Machine.Disks) > 0 {
+		w.flush(ctx, guest.Flush{})
+	}
 	w.stopMonitor()
 
 	began, stage := time.Now(), lifecycle.Saved
@@ -70,16 +73,13 @@ func (w *worker) writeSnapshot(ctx context.Context) (state.Record, error) {
 		return r, err
 	}
 	r.Machine.Memory.Shared = false
-	machine, err := json.Marshal(r.Machine)
-	if err != nil {
-		return r, err
-	}
-	saved, err := snapshot.Commit(data, r.ID, machine, slices.Concat(r.Machine.Files(), deviceState))
+	saved, err := snapshot.Commit(data, r.ID, r.Machine.Encode(), slices.Concat(r.Machine.Files(), deviceState))
 	if err != nil {
 		return r, err
 	}
 	r.Snapshot = state.Snapshot{ID: saved.ID}
 	r.Saves++
+	w.history.volumesChecked = saved.ID
 	return r, nil
 }
 

@@ -195,6 +195,9 @@ func (b *mailbox) hear(in spec.Intent) {
 		b.inbox.retryNow = true
 		b.wake.Notify()
 	}
+	if !slices.Equal(in.Checkpoints, pod.Checkpoints) {
+		b.wake.Notify()
+	}
 	if in.Generation != pod.Generation {
 		pod.asked = time.Now()
 	}
@@ -270,7 +273,11 @@ func (b *mailbox) noteDisk(full bool) {
 
 // endRun has the guest saved, if its hypervisor is still the one that was launched then. The zero time withdraws that.
 func (b *mailbox) endRun(launched time.Time) {
-	b.update(func() { b.inbox.runToEnd = launched })
+	b.update(func() {
+		if b.inbox.runToEnd = launched; !launched.IsZero() && b.published.attempt.doing.step == lifecycle.Precopy {
+			b.interrupt()
+		}
+	})
 	b.wake.Notify()
 }
 

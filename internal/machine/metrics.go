@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"cmp"
 	"os"
 	"time"
 
@@ -70,7 +71,7 @@ func (w *worker) countStep(t task, err error) {
 		reason = lifecycle.ReasonOf(err)
 	}
 	// A permanent failure counts once, however often it is looked at again.
-	if reason.Permanent() && reason == w.attempt.problem.Reason {
+	if reason.Permanent() && reason == w.attempt.problem.Reason || reason == lifecycle.StateDiscarded {
 		return
 	}
 	switch t.step {
@@ -98,6 +99,8 @@ func (w *worker) countStep(t task, err error) {
 		if r := w.record(); !succeeded || t.step != lifecycle.Build && r.Used() && r.Restarts == 0 {
 			m.Served("create", string(reason))
 		}
+	case lifecycle.RollBack:
+		m.RolledBack(succeeded)
 	case lifecycle.Erase:
 		m.Served("delete", string(reason))
 	default:
@@ -158,6 +161,12 @@ func (v *view) addPodMetrics(all *metrics.Inventory, pod *claimant) {
 	if since := pod.shown.pendingSince; !since.IsZero() {
 		one.State, one.Reason = string(report.State), string(report.Reason)
 		one.Pending = time.Since(since)
+	}
+	if r := v.record; r.Pod == pod.Pod && r.Used() {
+		one.Pushed = cmp.Or(r.Pushed, pod.Spec.Created)
+		if _, scheduled := r.NextCheckpoint(pod.Spec); scheduled {
+			one.CheckpointEvery = pod.Spec.CheckpointEvery
+		}
 	}
 	all.Pods = append(all.Pods, one)
 }

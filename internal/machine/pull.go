@@ -185,21 +185,21 @@ func (w *worker) noteWorkingSet() {
 	})
 }
 
-// basesOf returns the node's files that the VM's snapshots have pages of.
-func (w *worker) basesOf(s snapshot.Snapshot) (bases []snapshot.Base) {
+// basesOf returns the node's files that the snapshots of the VM with the given ID have pages of.
+func (n *node) basesOf(id string, s snapshot.Snapshot) (bases []snapshot.Base) {
 	machine, err := state.MachineOf(s)
-	if err != nil || w.node.ImageDisk == nil {
+	if err != nil || n.ImageDisk == nil {
 		return nil
 	}
-	if path := w.node.ImageDisk(machine.Config.Digest, machine.Size.DiskBytes); path != "" {
+	if path := n.ImageDisk(machine.Config.Digest, machine.Size.DiskBytes); path != "" {
 		bases = append(bases, snapshot.Base{Key: fmt.Sprint(machine.Config.Digest, " ", filepath.Base(path)), Path: path})
 	}
 	if machine.FullOS() {
 		return bases
 	}
-	for name, path := range w.node.bootFiles(machine) {
+	for name, path := range n.bootFiles(machine) {
 		// The VM may have booted before the node got these.
-		own, missing := os.Stat(w.dir().File(name))
+		own, missing := os.Stat(n.root.Dir(id).File(name))
 		if nodes, err := os.Stat(path); err == nil && (missing != nil || os.SameFile(own, nodes)) {
 			bases = append(bases, snapshot.Base{Key: filepath.Base(path), Path: path})
 		}

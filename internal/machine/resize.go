@@ -12,14 +12,13 @@ import (
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/host/cgroup"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/internal/machine/monitor"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/vm"
 )
 
 // Disks grow, and CPU limits change, while the guest runs. More CPUs and other memory take a boot, because a snapshot
-// fits only the devices that its guest has booted with. A pod asks for that with the steps BeginReboot and Reboot.
+// fits only the devices that its guest has booted with.
 
 // ResizeStatus says how far a VM has followed a change of its pod's resources. It is zero once the VM has.
 type ResizeStatus struct {
@@ -38,7 +37,7 @@ func (v *view) resizeStatus(wanted spec.VM) ResizeStatus {
 		return ResizeStatus{}
 	case wanted.NoResize != "" && (was.CPUs != wanted.Asked.CPUs || was.MemoryBytes != wanted.Asked.MemoryBytes):
 		return ResizeStatus{Pending: wanted.NoResize, Infeasible: true}
-	case !machine.Memory.Rebooting.IsZero():
+	case !machine.Memory.Rebooting.IsZero() && (resize.Reboot || resize.NeedsBoot):
 		return ResizeStatus{InProgress: true}
 	case resize.NeedsBoot:
 		return ResizeStatus{Pending: fmt.Sprintf("the VM has %s, and gets %s at its next boot, which the resizePolicy RestartContainer asks for",
@@ -57,8 +56,9 @@ func (v *view) resizeFacts(pod *claimant) (f lifecycle.ResizeFacts) {
 	if since := r.Machine.Memory.Rebooting; r.Stage == lifecycle.Live && !since.IsZero() {
 		// A guest that was saved meanwhile gets its whole grace period again.
 		waited := min(time.Since(since), time.Since(r.Launched))
-		return lifecycle.ResizeFacts{Rebooting: true, RebootOverdue: waited > pod.Spec.Grace+afterGrace}
+		return lifecycle.ResizeFacts{Rebooting: true, Resizing: !r.Machine.RebootAsked(pod.Spec), RebootOverdue: waited > pod.Spec.Grace+afterGrace}
 	}
+	f.DiskOnly = v.diskOnly(pod.Spec)
 	if pod.Want != lifecycle.Run || pod.Pod != r.Pod || !r.Active() {
 		return f
 	}
@@ -66,7 +66,8 @@ func (v *view) resizeFacts(pod *claimant) (f lifecycle.ResizeFacts) {
 	grows := r.Machine.Growing || resize.Size.DiskBytes > r.Machine.Size.DiskBytes ||
 		slices.ContainsFunc(pod.Spec.Claims, func(c spec.Claim) bool { return outgrown(r.Machine, c) >= 0 })
 	listens := v.run.monitor != nil && (r.Machine.FullOS() || v.guest.Agent.Supplied.Digest != "")
-	return lifecycle.ResizeFacts{GrowDue: grows && listens, RebootDue: resize.Reboot}
+	f.GrowDue, f.RebootDue = grows && listens, resize.Reboot || r.Machine.RebootAsked(pod.Spec)
+	return f
 }
 
 // outgrown returns the index of the claim's disk if that is to grow, and otherwise -1.
@@ -168,33 +169,4 @@ func (w *worker) followResources(in spec.Intent) {
 		r.Machine.Asked = &asked
 		w.store.Note(r)
 	}
-}
-
-// beginReboot is stored before the containers are told to end, so that no later daemon takes their end for that of the pod.
-func (w *worker) beginReboot(_ context.Context, in spec.Intent) error {
-	r := w.record()
-	resized := r.Machine.Resized(in.Spec)
-	if err := w.node.admission.checkGrowth(r.Machine, resized); err != nil {
-		return err
-	}
-	r.Machine.Memory.Rebooting = time.Now()
-	if err := w.store.Save(r); err != nil {
-		return err
-	}
-	w.mailbox.restartClock(in.Pod.UID)
-	w.events.Normal(in.Pod, "Resizing", "the VM boots again with %s, as the pod's resizePolicy asks; it keeps its disks", describeSize(resized.Size))
-	return nil
-}
-
-// reboot leaves the hypervisor to the step Stop, and the new size to Boot.
-func (w *worker) reboot(ctx context.Context, in spec.Intent) error {
-	r := w.run.monitor.Status().Apply(w.record())
-	w.flush(ctx, guest.Flush{})
-	if r.Machine.FullOS() {
-		monitor.FlushConsole(w.dir(), r)
-	}
-	if err := w.store.Advance(afterCrash(r, in.Spec, lifecycle.Killed, true), lifecycle.Cold); err != nil || w.run.instance != nil {
-		return err
-	}
-	return w.unplug()
 }

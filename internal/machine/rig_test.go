@@ -63,6 +63,7 @@ type node struct {
 	*dhcp.Pool
 	config   machine.Config
 	cluster  *clustertest.Cluster
+	catalog  *clustertest.Catalog
 	host     *vmtest.Fake
 	fakeTaps *taptest.Fake
 	gathered *prometheus.Registry
@@ -101,8 +102,8 @@ func onFakeClock(t *testing.T, test func(*node), options ...func(*machine.Config
 	synctest.Test(t, func(t *testing.T) { test(newNode(t, options...)) })
 }
 
-// clusters has that of each test, which its nodes share.
-var clusters sync.Map
+// clusters and catalogs have those of each test, which its nodes share.
+var clusters, catalogs sync.Map
 
 // Set tells the cluster too, as if the node had the news from there.
 func (n *node) Set(in spec.Intent) {
@@ -114,6 +115,7 @@ func (n *node) Set(in spec.Intent) {
 		n.others[in.Pod.UID] = in.Spec.Others
 	})
 	n.cluster.SetPod(in.Pod, !in.Want.Leaving())
+	in.Checkpoints = n.catalog.Requests(in.Pod)
 	n.manager.Set(in)
 }
 
@@ -140,13 +142,14 @@ func newNode(t *testing.T, options ...func(*machine.Config)) *node {
 	n.Pool = testenv.Value(dhcp.OpenPool(filepath.Join(dir, "leases.json"), netip.MustParsePrefix("10.9.0.0/29")))(t)
 	n.fakeTaps = &taptest.Fake{Lookup: n.Lookup}
 	cluster, _ := clusters.LoadOrStore(t, new(clustertest.Cluster))
-	t.Cleanup(func() { clusters.Delete(t) })
-	n.cluster = cluster.(*clustertest.Cluster)
+	catalog, _ := catalogs.LoadOrStore(t, new(clustertest.Catalog))
+	t.Cleanup(func() { clusters.Delete(t); catalogs.Delete(t) })
+	n.cluster, n.catalog = cluster.(*clustertest.Cluster), catalog.(*clustertest.Catalog)
 	kernel := filepath.Join(dir, "kernel")
 	testenv.Must(t, os.WriteFile(kernel, []byte("kernel"), 0o600))
 	n.config = machine.Config{
 		Dir: filepath.Join(dir, "vms"), Driver: func(string) vm.Driver { return n.host }, Boot: bootfiles.Files{Kernel: kernel, Initramfs: kernel}, Network: n, Images: n,
-		Node: "node-" + filepath.Base(dir), Cluster: n.cluster, Hypervisors: n.hypervisors,
+		Node: "node-" + filepath.Base(dir), Cluster: n.cluster, Checkpoints: n.catalog, Hypervisors: n.hypervisors,
 		Log: slog.New(slog.DiscardHandler), Hooks: state.Hooks{AfterWrite: n.afterWrite}, AddressWarning: 45 * time.Second, Budget: 1 << 40, Reserve: sparse.Reserve, Taps: n.fakeTaps, IdleMilliCPU: 100,
 	}
 	for _, option := range options {

@@ -41,6 +41,8 @@ type run struct {
 	deadlineReported bool
 	// written is how much memory the hypervisor had of its own when the guest's was last written to the memory file.
 	written int64
+	// precopied is true once the step Precopy has had its turn.
+	precopied bool
 	// stallReported is true once the pod has been told that its guest waits for the registry.
 	stallReported bool
 }

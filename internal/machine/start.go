@@ -24,6 +24,7 @@ import (
 // adopt takes back the hypervisor that an earlier daemon has left. It ends one that the driver cannot
 // reach, because its directory is gone, so that no second guest starts on the same disk and address.
 func (w *worker) adopt(ctx context.Context, _ spec.Intent) error {
+	_ = os.RemoveAll(w.dir().Frozen()) // The next checkpoint tries again.
 	if err := w.findInstance(ctx); err != nil {
 		return err
 	}
@@ -111,6 +112,7 @@ func (w *worker) boot(ctx context.Context, in spec.Intent) error {
 		driver = w.node.Driver(in.Spec.Backends[0])
 	}
 	r.Machine = r.Machine.Booting(driver.Platform(), w.node.Boot.Modules != "").Resized(in.Spec)
+	r.Machine.Rebooted = cmp.Or(in.Spec.Reboot, r.Machine.Rebooted)
 	if !hasExactly(w.seen.volumes, r.Machine.Disks) {
 		// The pod is leaving, and this guest boots only to be saved, so that its own disk can be pushed.
 		r.Machine.Disks = nil
@@ -240,7 +242,7 @@ func (w *worker) start(ctx context.Context, r state.Record, wanted spec.VM, crea
 		keepPagers()
 		switch {
 		case errors.Is(err, vm.ErrIncompatible):
-			return state.Unusable(err)
+			return state.CannotResume(err)
 		case errors.Is(err, errors.ErrUnsupported):
 			return lifecycle.Because(lifecycle.InvalidPod, err)
 		case err != nil:

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
 )
 
@@ -36,6 +37,13 @@ type Status struct {
 	// Snapshot is the reference of the VM's newest state, while the registry has that.
 	Snapshot      string
 	SnapshotBytes int64
+	// Pushed is the time of the newest state that the registry has been given, and OnNode is false if only the registry has the VM.
+	Pushed   time.Time
+	OnNode   bool
+	Size     spec.Size
+	Rollback RollbackStatus
+	// Rebooted is the pod's request for a boot, once that has begun.
+	Rebooted string
 }
 
 // Container returns the status of the named container, which is zero if the pod has none.
@@ -93,7 +101,11 @@ func (v *view) status(pod *claimant) Status {
 	s.ID = r.ID
 	s.Hypervisor = r.Machine.Platform.Hypervisor
 	s.Used, s.RunsContainers = r.Used(), r.Machine.RunsContainers()
-	s.Ended = r.Ended
+	s.Ended, s.Size, s.Rollback = r.Ended, r.Machine.Size, v.rollbackStatus(pod)
+	s.Pushed, s.OnNode = r.Pushed, r.Stage != lifecycle.Saved || v.files.Err == nil
+	if r.Machine.Rebooted == pod.Spec.Reboot {
+		s.Rebooted = pod.Spec.Reboot
+	}
 	s.Resize, s.Disks = v.resizeStatus(pod.Spec), r.Machine.Disks
 	if r.Stage == lifecycle.Saved && v.pushed {
 		s.Snapshot = r.Snapshot.Reference + "@" + r.Snapshot.Digest

@@ -31,8 +31,9 @@ type vmState struct {
 	seen    observation
 	attempt attempt
 	run     run
-	// archiveDone is true once the last snapshot of a deleted pod has been pushed, or given up.
-	archiveDone bool
+	history
+	// checkpointing is true while a checkpoint is being taken.
+	checkpointing bool
 
 	idle      idle.Status
 	tap       idle.TapState
@@ -118,6 +119,9 @@ func (v *view) facts(pod *claimant) lifecycle.Facts {
 	f.WriteDue, f.MemoryNeeded = v.attempt.writeDue, !v.runToEnd.IsZero() && v.runToEnd.Equal(r.Launched)
 	f.SleepFacts, f.GuestFacts, f.VolumeFacts, f.ResizeFacts = v.sleepFacts(pod), v.guestFacts(pod), v.volumeFacts(pod), v.resizeFacts(pod)
 	f.Demanded = f.Demanded || f.RebootDue
+	f.CheckpointFacts = v.checkpointFacts(pod)
+	// A replacement pod on this node needs nothing of the registry.
+	f.PrecopyDue = !v.run.precopied && len(v.pods) == 1
 	f.ExitCode, f.Interrupted, f.Cause, f.Removed = cmp.Or(r.PodExitCode, r.ExitCode), r.Interrupted, r.Cause, r.Removed
 	f.Doing, f.Progress, f.Problem, f.Since = v.attempt.doing.step, v.progress, pod.refusal.Problem, pod.since
 	if pod.Pod == v.attempt.problemOf {
@@ -159,7 +163,7 @@ func (v *view) sleepFacts(pod *claimant) lifecycle.SleepFacts {
 		f.MaySleep = r.Sleep.Allowed
 	}
 	awaitsImage := f.MaySleep && pod.Want != lifecycle.Unknown && v.awaitsImage(pod.Spec)
-	f.GuestIdle = f.MaySleep && v.idle.Idle && v.demand.sessions == 0 && !v.seen.pulls.unfinished && !awaitsImage
+	f.GuestIdle = f.MaySleep && v.idle.Idle && v.demand.sessions == 0 && !v.seen.pulls.unfinished && !v.checkpointing && !awaitsImage
 	f.Demanded = v.demand.pending() || !f.MaySleep || awaitsImage
 	if ends := r.Sleep.LeaseEnds; f.Asleep && !ends.IsZero() && time.Now().After(ends) {
 		f.SleepAddress = netip.Addr{}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/gc"
@@ -88,7 +89,7 @@ func (w *worker) attach(ctx context.Context, in spec.Intent) error {
 		}
 		q := volumes.Request{VM: r.ID, Pod: in.Pod, Claim: c, PullSecrets: in.Spec.PullSecrets, Snapshot: savedAt(r), Show: w.mailbox.showProgress}
 		if q.Snapshot != "" {
-			q.Seen = r.Machine.Disks[n].Seen
+			q.Saved = r.Machine.Disks[n]
 		}
 		var err error
 		if disks[n].Bytes, err = w.node.volumes.Attach(ctx, q); err != nil {
@@ -132,10 +133,7 @@ func (w *worker) dropMemory(ctx context.Context, in spec.Intent, why error) erro
 	if in.Spec.MustRestore {
 		return lifecycle.Because(lifecycle.VolumeChanged, fmt.Errorf("%w; the saved memory cannot resume, so remove restore-from-hibernate to boot from the disks", why))
 	}
-	if err := w.owner.Take(ctx, in); err != nil {
-		return err
-	}
-	if err := w.store.Advance(afterCrash(w.record(), in.Spec, lifecycle.Killed, true), lifecycle.Cold); err != nil {
+	if err := w.giveUpMemory(ctx, in); err != nil {
 		return err
 	}
 	w.events.Warning(in.Pod, string(lifecycle.VolumeChanged), "%v; the saved memory is given up, and the VM boots from its disks", why)
@@ -166,16 +164,9 @@ func (w *worker) makeRoom(ctx context.Context) error {
 	return gc.EraseFiles(ctx, w.store)
 }
 
-// flushVolumes is flush for a guest that has volumes, so that whoever gets them next finds all that it has written.
-func (w *worker) flushVolumes(ctx context.Context, how guest.Flush) {
-	if len(w.record().Machine.Disks) > 0 {
-		w.flush(ctx, how)
-	}
-}
-
 // trackVolumes notes what a guest that is about to end unsaved has changed of its volumes, so that their pushes read only that.
 func (w *worker) trackVolumes(ctx context.Context) {
-	if len(w.record().Machine.Disks) == 0 || w.seen.presence != lifecycle.Running {
+	if w.seen.presence != lifecycle.Running {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, lifecycle.QueryTimeout)
@@ -186,7 +177,7 @@ func (w *worker) trackVolumes(ctx context.Context) {
 }
 
 func (w *worker) captureVolumes(ctx context.Context, r state.Record, changes vm.Changes) ([]state.Disk, error) {
-	return w.node.volumes.Capture(ctx, r.ID, r.Machine.Disks, func(n int) vm.Change { return changes.Disk(len(ownDisks(r.Machine)) + n) })
+	return w.node.volumes.Capture(ctx, r.ID, r.Machine.Disks, func(n int) map[string]sparse.Set { return changedVolume(r.Machine, changes, n) })
 }
 
 // flush has a running guest write its caches to its disks. The guest's monitor may be gone afterwards.

@@ -23,11 +23,12 @@ func (w *worker) pull(ctx context.Context, in spec.Intent) error {
 	case w.node.Remote == nil:
 		return w.snapshotLost("no registry is set")
 	}
-	if err := w.checkRestorable(); err != nil {
+	began, lazy := time.Now(), transfer.Lazy{}
+	diskOnly := w.view().diskOnly(in.Spec)
+	if err := w.checkRestorable(); err != nil && !diskOnly {
 		return err
 	}
-	began, lazy := time.Now(), transfer.Lazy{}
-	if in.Want == lifecycle.Run {
+	if in.Want == lifecycle.Run && !diskOnly {
 		lazy = w.node.lazily(w.record().Machine)
 	}
 	err := w.mover.Pull(ctx, in, lazy)
@@ -73,7 +74,7 @@ func (w *worker) restore(ctx context.Context, in spec.Intent) error {
 
 func (w *worker) checkRestorable() error {
 	if err := w.driver().CanRestore(w.record().Machine.Platform); err != nil {
-		return state.Unusable(err)
+		return state.CannotResume(err)
 	}
 	return nil
 }

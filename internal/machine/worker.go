@@ -35,17 +35,18 @@ type worker struct {
 	credentials *transfer.Credentials
 
 	// The worker's goroutine alone uses the rest. Each part has a lifetime of its own.
-	store   *state.Store     // The record is replaced when the worker gets another VM.
-	owner   *ownership.Owner // What is known of the Lease is renewed each time that is read or written.
-	upkeep  *gc.Upkeep       // The checks of a saved VM are reset when it gets another pod.
-	mover   transfer.Mover   // It has no state of its own.
-	history history          // This is reset when the worker gets another VM.
-	seen    observation      // This is renewed at each pass.
-	attempt attempt          // This is reset when another step is required, or another pod is served.
-	run     run              // This is reset for each hypervisor.
-	idle    idle.Detector    // This is reset when the VM's tap is removed.
-	tap     idle.Tap         // The tap is held from the start of a sleep until the wake.
-	parent  fork.Parent      // The back-off of captures for forks is reset when one succeeds.
+	store       *state.Store     // The record is replaced when the worker gets another VM.
+	owner       *ownership.Owner // What is known of the Lease is renewed each time that is read or written.
+	upkeep      *gc.Upkeep       // The checks of a saved VM are reset when it gets another pod.
+	mover       transfer.Mover   // It has no state of its own.
+	history     history          // This is reset when the worker gets another VM.
+	seen        observation      // This is renewed at each pass.
+	attempt     attempt          // This is reset when another step is required, or another pod is served.
+	run         run              // This is reset for each hypervisor.
+	idle        idle.Detector    // This is reset when the VM's tap is removed.
+	tap         idle.Tap         // The tap is held from the start of a sleep until the wake.
+	checkpoints checkpoints      // Its job ends before any step that may change the VM's files.
+	parent      fork.Parent      // The back-off of captures for forks is reset when one succeeds.
 }
 
 // observation is what the host said at the start of a pass.
@@ -67,6 +68,9 @@ type history struct {
 	pausedAt time.Time
 	// archiveDone is true once the last snapshot of a deleted pod has been pushed, or given up.
 	archiveDone bool
+	rollback    rollback
+	// volumesChecked is the ID of a snapshot whose volumes need not go back to it, and unresumable that of one which has failed to wake.
+	volumesChecked, unresumable string
 }
 
 func newWorker(n *node, name spec.Name) *worker {
@@ -80,7 +84,7 @@ func newWorker(n *node, name spec.Name) *worker {
 		HypervisorGone: func() bool { return w.seen.presence == lifecycle.Absent },
 	}
 	w.upkeep = &gc.Upkeep{Owner: w.owner, Schedule: n.schedule, Archive: w.archiveHibernated, Grown: n.grown, Metrics: n.Metrics}
-	w.mover = transfer.Mover{Upkeep: w.upkeep, Keychains: w.keychains, Bases: w.basesOf, Show: w.mailbox.showProgress}
+	w.mover = transfer.Mover{Upkeep: w.upkeep, Keychains: w.keychains, Bases: func(s snapshot.Snapshot) []snapshot.Base { return n.basesOf(w.record().ID, s) }, Show: w.mailbox.showProgress}
 	w.idle = idle.Detector{Taps: n.Taps, MilliCPU: n.IdleMilliCPU}
 	w.tap = idle.Tap{Taps: n.Taps, Wake: w.mailbox.needGuest}
 	w.parent = fork.Parent{Sources: n.forks, Name: name}
@@ -100,7 +104,7 @@ func (w *worker) load(r state.Record) {
 
 // switchTo gives the worker another VM, which has no hypervisor.
 func (w *worker) switchTo(r state.Record, files state.Files, owned ownership.Status) {
-	w.history, w.run = history{}, run{}
+	w.history, w.run, w.checkpoints = history{}, run{}, checkpoints{}
 	w.owner.Replace(owned)
 	w.upkeep.Reset()
 	w.store.Replace(r, files)
@@ -115,6 +119,7 @@ func (w *worker) loop(ctx context.Context) {
 	for needed := true; needed && ctx.Err() == nil; {
 		needed = w.pass(ctx)
 	}
+	w.stopCheckpoint()
 	w.releaseInstance()
 	w.releaseTap()
 	w.mailbox.update(func() { w.mailbox.setUnmet(false) })
@@ -133,14 +138,21 @@ func (w *worker) pass(ctx context.Context) (needed bool) {
 	defer cancel()
 	next, settled := w.decide(cancel)
 	w.noteSecrets(next.Intent)
+	if !next.step.LeavesFiles() {
+		w.stopCheckpoint()
+	}
 	switch {
 	case !settled:
 		return w.node.workers.sortPods(w)
 	case next.step == lifecycle.Idle:
 		unlock()
-		return w.rest(ctx, min(w.attempt.backOffLeft(), w.attend(ctx, next.Intent), w.followPulls(next.Pod), w.planBackground()))
+		return w.rest(ctx, min(w.attempt.backOffLeft(), w.attend(ctx, next.Intent), w.followPulls(next.Pod), w.planCheckpoint(ctx, next.Intent), w.planBackground()))
 	case next.step == lifecycle.CaptureForFork:
-		w.captureForFork(ctx, stepCtx)
+		w.captureForFork(stepCtx)
+	case next.step == lifecycle.Checkpoint:
+		w.checkpoints.job.Serve(stepCtx)
+	case next.step == lifecycle.CheckRollback:
+		_ = w.checkRollback(stepCtx, next.Intent) // The pod's condition shows the error.
 	case next.step == lifecycle.WriteMemory:
 		w.writeMemory(stepCtx)
 	case next.step.Background():
@@ -252,7 +264,7 @@ func (w *worker) decide(interrupt context.CancelFunc) (next task, settled bool) 
 	next = task{lifecycle.Decide(pod.Want, facts), pod.Intent}
 
 	// Background work is planned anew before each rest, since any step may change what it rests on.
-	w.attempt.doing, w.attempt.forkDue, w.attempt.writeDue = next, false, false
+	w.attempt.doing, w.attempt.forkDue, w.attempt.writeDue, w.attempt.checkpointWaits = next, false, false, false
 	w.upkeep.Postpone()
 	if required.step != lifecycle.Discard {
 		w.upkeep.RevokePermit()
@@ -279,8 +291,11 @@ func (w *worker) planBackground() time.Duration {
 		w.attempt.forkDue = left == 0
 		rest = min(rest, left)
 	}
-	w.attempt.writeDue = w.memoryHasGrown()
-	if w.attempt.writeDue {
+	if asked := v.owningPod(); asked != nil && v.rollbackPending(asked) && !v.rollback.accepted && !asked.Want.Leaving() {
+		rest = min(rest, max(time.Until(v.rollback.retryAt), time.Second))
+	}
+	w.attempt.writeDue, w.attempt.checkpointWaits = w.checkpoints.job == nil && w.memoryHasGrown(), w.checkpoints.job.HasCall()
+	if w.attempt.writeDue || w.attempt.checkpointWaits {
 		return 0
 	}
 	return rest
@@ -317,7 +332,7 @@ func (w *worker) rest(ctx context.Context, longest time.Duration) (needed bool) 
 func (w *worker) state() vmState {
 	return vmState{
 		record: w.store.Record(), files: w.store.Files(), pushed: w.store.Pushed(),
-		seen: w.seen, attempt: w.attempt, run: w.run, archiveDone: w.history.archiveDone,
+		seen: w.seen, attempt: w.attempt, run: w.run, history: w.history, checkpointing: w.checkpoints.job != nil,
 		idle: w.idle.Status(), tap: w.tap.State(), ownership: w.owner.Status(), upkeep: w.upkeep.Status(),
 	}
 }

@@ -50,6 +50,7 @@ func (d *daemon) machineConfig(ctx context.Context, guests netip.Prefix) (c mach
 	if err != nil {
 		return c, err
 	}
+	c.Checkpoints = provider.NewCatalog(d.api)
 	c.Budget, err = d.BudgetBytes()
 	if err != nil {
 		return c, err

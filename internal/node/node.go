@@ -34,6 +34,7 @@ import (
 	"github.com/torpor/torpor/internal/node/statedir"
 	"github.com/torpor/torpor/metrics"
 	"github.com/torpor/torpor/provider"
+	"github.com/torpor/torpor/provider/api"
 	"github.com/torpor/torpor/vm/cloudhypervisor"
 	"github.com/torpor/torpor/vm/qemu"
 	"github.com/torpor/torpor/vm/vmproc/jail"
@@ -47,6 +48,7 @@ var errRestart = errors.New("the node's network has changed")
 type daemon struct {
 	*config.Settings
 	client kubernetes.Interface
+	api    *api.Client
 	owner  *statedir.Owner
 	log    *slog.Logger
 	// certificate is that of the kubelet port. It outlasts a run, as does its request to the cluster.
@@ -64,6 +66,10 @@ func Run(ctx context.Context, s *config.Settings) error {
 	klog.SetSlogLogger(log)
 	LimitHeapGrowth()
 	client, err := s.Client()
+	if err != nil {
+		return err
+	}
+	objects, err := s.API()
 	if err != nil {
 		return err
 	}
@@ -101,7 +107,7 @@ func Run(ctx context.Context, s *config.Settings) error {
 	for ctx.Err() == nil {
 		runCtx, restart := context.WithCancelCause(ctx)
 		tasks, taskCtx := errgroup.WithContext(runCtx)
-		d := &daemon{Settings: s, client: client, owner: owner, certificate: certificate, log: log, tasks: tasks, restart: restart}
+		d := &daemon{Settings: s, client: client, api: objects, owner: owner, certificate: certificate, log: log, tasks: tasks, restart: restart}
 		tasks.Go(func() error { return d.serve(taskCtx) })
 		err := tasks.Wait()
 		restart(nil)
@@ -200,6 +206,8 @@ func (d *daemon) serve(ctx context.Context) error {
 		Client:             d.client,
 		Heartbeat:          heartbeat,
 		Editor:             editor,
+		API:                d.api,
+		Cluster:            vms.Cluster,
 		Node:               d.Node,
 		Machines:           machines,
 		Backends:           backends,

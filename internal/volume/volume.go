@@ -11,6 +11,9 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/host/ext4"
@@ -129,4 +132,21 @@ func Digest(ctx context.Context, path string, bytes int64) (string, error) {
 	sum := sha256.New()
 	_, err = io.CopyBuffer(sum, io.LimitReader(f, bytes), make([]byte, sparse.MaxRun))
 	return fmt.Sprintf("%.16x", sum.Sum(nil)), err
+}
+
+// Written returns a text that changes whenever this host writes to the block device with the given number, or
+// discards a part of it. That is empty if the kernel does not count those.
+func Written(device uint64) string {
+	const sectorsWritten, sectorsDiscarded = 6, 13
+	dir := fmt.Sprintf("/sys/dev/block/%d:%d/", unix.Major(device), unix.Minor(device))
+	counts, err := os.ReadFile(dir + "queue/iostats")
+	if err != nil {
+		// A partition has the queue of its disk.
+		counts, _ = os.ReadFile(dir + "../queue/iostats")
+	}
+	stat, _ := os.ReadFile(dir + "stat")
+	if fields := strings.Fields(string(stat)); len(fields) > sectorsDiscarded && string(counts) == "1\n" {
+		return fields[sectorsWritten] + " " + fields[sectorsDiscarded]
+	}
+	return ""
 }

@@ -36,6 +36,7 @@ import (
 	"github.com/torpor/torpor/netwatch/bridge"
 	"github.com/torpor/torpor/netwatch/dhcp"
 	"github.com/torpor/torpor/provider"
+	"github.com/torpor/torpor/provider/api"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/vm"
@@ -118,12 +119,16 @@ func (s *simulated) start() (err error) {
 	}
 	provider.Tune(cluster)
 	client := kubernetes.NewForConfigOrDie(cluster)
+	objects, err := api.NewClient(cluster)
+	if err != nil {
+		return err
+	}
 	s.gathered = prometheus.NewRegistry()
 	config := machine.Config{
 		Dir: filepath.Join(s.dir, "vms"), Driver: func(string) vm.Driver { return s.guests }, Boot: bootfiles.Files{Kernel: kernel, Initramfs: kernel},
 		Network: s, Images: s, Node: name, Cluster: provider.NewCluster(client, provider.Editor{}, "torpor-vms"), ReviewEvery: time.Minute, AddressWarning: 45 * time.Second,
 		Reserve: func(path string, _ int64) error { return os.WriteFile(path, nil, 0o600) }, Budget: 1 << 40,
-		Metrics: metrics.New(s.gathered, "fake", lifecycle.Reasons()), Log: log,
+		Metrics: metrics.New(s.gathered, "fake", lifecycle.Reasons()), Log: log, Checkpoints: provider.NewCatalog(objects),
 	}
 	var shelfErr, remoteErr error
 	s.Pool, err = dhcp.OpenPool(filepath.Join(s.dir, "leases.json"), netip.MustParsePrefix("10.208.0.0/20"))
@@ -144,7 +149,8 @@ func (s *simulated) start() (err error) {
 	}
 	plenty := resource.MustParse("100T")
 	served := provider.New(provider.Config{
-		Client: client, Heartbeat: kubernetes.NewForConfigOrDie(cluster), Machines: s.machines, Log: log, AdmitCluster: func(string) error { return nil },
+		Client: client, Heartbeat: kubernetes.NewForConfigOrDie(cluster), API: objects, Cluster: config.Cluster,
+		Machines: s.machines, Log: log, AdmitCluster: func(string) error { return nil },
 		Node: provider.Node{Name: name, Address: netip.MustParseAddr(rig.Hub), Capacity: corev1.ResourceList{"memory": plenty, "pods": plenty}},
 		Network: provider.Network{
 			Subnet: s.Gateway().Masked(), Kernel: s.taps, Route: func([]provider.Peer) error { return nil },

@@ -84,7 +84,7 @@ func TestAHypervisorHasItsPodsLimitsAndASandbox(t *testing.T) {
 	dir := filepath.Join("/sys/fs/cgroup/torpor-test", g.Pod.Annotations[rig.IDAnnotation])
 	read := func(path string) string { return strings.TrimSpace(string(testenv.Value(os.ReadFile(path))(t))) }
 	pid := strconv.Itoa(g.PID(filepath.Join(g.VMDir(), "run")))
-	for name, want := range map[string]string{"cpu.weight": "20", "cpu.max": "90000 100000", "memory.max": fmt.Sprint(388 << 20)} {
+	for name, want := range map[string]string{"cpu.weight": "20", "cpu.max": "90000 100000", "memory.max": fmt.Sprint(336<<20 + 336<<20/64 + 128<<20)} {
 		testenv.Must(t, rig.Same(name, read(filepath.Join(dir, name)), want))
 	}
 	var members []string

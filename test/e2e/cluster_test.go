@@ -2,17 +2,20 @@ package e2e
 
 import (
 	"fmt"
+	"os"
 	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/machine/ownership/clustertest"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/provider"
+	"github.com/torpor/torpor/provider/api"
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/test/testenv"
 )
@@ -24,6 +27,8 @@ func TestTheRealClusterConforms(t *testing.T) {
 	r := rig.New(t)
 	r.Cleanup(func() { r.MustKubectl("delete", "namespace", "conformance", "--wait=false") })
 	clustertest.Conformance(t, provider.NewCluster(r.Client, provider.Editor{}, leaseNamespace), &administrator{Rig: r})
+	config := testenv.Value(clientcmd.BuildConfigFromFlags("", os.Getenv("KUBECONFIG")))(t)
+	clustertest.CatalogConformance(t, provider.NewCatalog(testenv.Value(api.NewClient(config))(t)), (&administrator{Rig: r}).AddPod("conformance", "parent"))
 }
 
 // administrator makes the changes that the conformance suite asks for in the real cluster.
@@ -97,4 +102,12 @@ func (a *administrator) AddSet(namespace, name string) string {
 
 func (a *administrator) DeleteSet(namespace, name string) {
 	testenv.Must(a, deleteSet(a.Rig, namespace, name))
+}
+
+func (a *administrator) SetOutOfService(node string, out bool) {
+	taints := "[]"
+	if out {
+		taints = "[{key: " + corev1.TaintNodeOutOfService + ", effect: NoExecute}]"
+	}
+	a.Apply(fmt.Sprintf("{apiVersion: v1, kind: Node, metadata: {name: %s}, spec: {taints: %s}}", node, taints))
 }

@@ -41,7 +41,7 @@ func Main(m *testing.M, extraLabs ...*regexp.Regexp) int {
 			return m.Run()
 		}
 		return sandbox.ExitCode(runInLabs(context.Background(), extraLabs))
-	}, "torpor", "torpor-guest", "torpor-lab")
+	}, "torpor", "torpor-guest", "torpor-lab", "kubectl-torpor")
 }
 
 func testFlag(name string) string { return flag.Lookup("test." + name).Value.String() }

@@ -31,15 +31,18 @@ func (h *history) act() {
 	offer(1, len(h.waiting) > 0, func() { h.note("every call hangs for a while"); time.Sleep(20 * time.Second) })
 	offer(3+12*count(h.named(podName) == nil), true, func() { h.wait(keepUnclaimed + 2*reviewEvery) })
 	offer(2+8*count(h.store.backup == nil && len(h.store.disks) > 0), true, func() { h.note("the registry is backed up"); h.store.backUp() })
-	if len(h.store.disks) > 0 {
+	if len(h.store.disks) > 0 && h.past == nil {
 		weight := 1 + 4*count(h.named(podName) == nil)
 		offer(2*weight, true, func() { h.harmRegistry("someone deletes the tags", h.store.untag) })
 		offer(weight, true, func() { h.harmRegistry("the registry loses everything", h.store.lose) })
 		offer(3*weight, h.store.backup != nil, func() { h.harmRegistry("the registry is restored from its backup", h.store.restore) })
 		offer(weight, true, func() { h.harmRegistry("a blob rots in the registry", h.store.rot) })
 	}
-	offer(2+12*count(len(h.cluster.pods) == 0), h.truth().disk != "" && h.claim == nil, h.renewNamespace)
-	offer(8, len(h.cluster.pods) == 0 && strings.HasPrefix(h.cluster.controller, "CocoonSet/"), h.renewSet)
+	offer(2+12*count(len(h.cluster.pods) == 0), h.truth().disk != "" && h.claim == nil && h.past == nil, h.renewNamespace)
+	offer(8, len(h.cluster.pods) == 0 && strings.HasPrefix(h.cluster.controller, "CocoonSet/") && h.past == nil, h.renewSet)
+	if h.past != nil {
+		h.offerCheckpointActions(offer)
+	}
 	if h.claim != nil {
 		h.offerClaimActions(offer)
 	}
@@ -50,7 +53,7 @@ func (h *history) act() {
 			continue
 		}
 		offer(5, h.forkedAt == "" && h.truth().disk != "" && h.named(forkName) == nil && h.claim == nil, func() { h.fork(p); h.wait(2 * time.Second) })
-		offer(10, status.State == lifecycle.Hibernated && p.hibernated && !p.deleted, func() { h.outliveBackup(p) })
+		offer(10, status.State == lifecycle.Hibernated && p.hibernated && !p.deleted && h.past == nil, func() { h.outliveBackup(p) })
 		offer(6, status.State == lifecycle.Hibernated && p.hibernated, func() { h.edit(p, "is released", func() { p.deleted = true }); h.run(40) })
 		offer(10, !p.deleted, func() { h.edit(p, "is asked to hibernate or wake", func() { p.hibernated = !p.hibernated }) })
 		offer(2, !p.deleted, func() { h.edit(p, "may sleep, or no longer", func() { p.sleepy = !p.sleepy }) })
@@ -259,7 +262,8 @@ func (h *history) finish() {
 				h.edit(p, "declares that", func() { p.loss, p.mustRestore, p.hibernated = spec.DeclareLost, false, hibernated })
 				return false
 			}
-			return status.State == state && status.Generation == fmt.Sprint(p.generation)
+			served := status.Rollback.Done || p.rollback.Request == ""
+			return status.State == state && status.Generation == fmt.Sprint(p.generation) && served && len(h.requestsOf(*p)) == 0
 		})
 	}
 	if p.hibernated {
@@ -277,6 +281,9 @@ func (h *history) finish() {
 	h.edit(p, "is deleted", func() { p.deleted = true })
 	h.settle("the pod is gone", func() bool { return len(h.cluster.pods) == 0 })
 
+	if h.past != nil {
+		defer h.finishCheckpoints()
+	}
 	h.checkSetAside()
 	if len(h.setAside) > 0 {
 		h.wait(keepUnclaimed + 2*reviewEvery)

@@ -75,12 +75,19 @@ func (a api) leaseWritten(old, next ownership.Lease) {
 		n := slices.IndexFunc(old.Entries, func(before ownership.Entry) bool {
 			return !before.Discarded && (before.NamespaceUID == e.NamespaceUID || before.NamespaceUID == e.HandedFrom)
 		})
-		if next.Name != vmName || e.Released {
-			continue
-		}
 		var before ownership.Entry
 		if n >= 0 {
 			before = old.Entries[n]
+		}
+		lost := before.OnlyOnNode() && before.Node != a.name && a.wasOutOfService[before.Node]
+		if lost && strings.HasPrefix(next.Name, volumeName) && e.Released && e.Snapshot != "" {
+			disk := a.store.disks[e.Digest]
+			a.claim.truth = truth{disk: disk}
+			a.store.adopt(disk)
+			a.saw("a volume outlasted its node")
+		}
+		if next.Name != vmName || e.Released {
+			continue
 		}
 		if e.HandedFrom != "" && before.NamespaceUID != e.NamespaceUID {
 			a.handedOver(e.HandedFrom, e.NamespaceUID)
@@ -88,7 +95,7 @@ func (a api) leaseWritten(old, next ownership.Lease) {
 		if before.Machine != e.Machine || before.Released {
 			a.nameTaken(a.node, takeover{
 				pod: e.Pod.UID, machine: e.Machine, disk: a.store.disks[e.Digest],
-				from: before.Machine, fromMayRun: before.Machine != "" && !before.Released && before.Snapshot == "",
+				from: before.Machine, fromMayRun: before.Machine != "" && !before.Released && before.Snapshot == "", fromLost: lost,
 			})
 		}
 	}
@@ -137,6 +144,10 @@ func (a api) PodExists(ctx context.Context, id spec.Pod) (bool, error) {
 	return request(ctx, a, "asks about "+id.UID, func() (bool, error) {
 		return slices.ContainsFunc(a.cluster.pods, func(p *pod) bool { return p.uid == id.UID && !p.deleted }), nil
 	})
+}
+
+func (a api) OutOfService(ctx context.Context, node string) (bool, error) {
+	return request(ctx, a, "asks about the node "+node, func() (bool, error) { return a.cluster.OutOfService(ctx, node) })
 }
 
 func (a api) TopController(ctx context.Context, namespace, controller string) (string, error) {

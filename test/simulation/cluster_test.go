@@ -42,8 +42,11 @@ type pod struct {
 	// growth and lostCopy are those of the claim, as the pod's node sees it.
 	growth   int64
 	lostCopy string
+	rollback spec.Rollback
+	// asked stands for the checkpoints that are asked of it, so that its node hears of a change.
+	reboot, asked string
 
-	hibernated, deleted, evicted, mustRestore, archive, sleepy, graceful bool
+	hibernated, deleted, evicted, mustRestore, archive, sleepy, graceful, scheduled bool
 }
 
 func (h *history) named(name string) *pod {
@@ -62,6 +65,11 @@ func (h *history) create(name string) *pod {
 	if h.claim != nil {
 		p.growth, p.lostCopy = h.claim.growth, h.claim.lostCopy
 	}
+	if h.past != nil && name == podName {
+		if p.scheduled = !h.chance(4); h.chance(2) {
+			p.rollback, p.reboot = h.past.rollback, h.past.reboot
+		}
+	}
 	h.cluster.pods, h.everyPod[p.uid] = append(h.cluster.pods, p), p
 	h.edit(p, "is created on "+p.node.name, func() {})
 	return p
@@ -71,6 +79,9 @@ func (h *history) create(name string) *pod {
 func (h *history) fork(parent *pod) {
 	p := h.create(forkName)
 	*p = pod{uid: p.uid, name: p.name, node: parent.node, generation: p.generation, namespace: p.namespace, created: p.created}
+	if h.past != nil {
+		p.node = pick(h, h.nodes)
+	}
 	h.note(p.uid, "is a fork on", p.node.name)
 	h.forkedAt = h.truth().disk
 }
@@ -88,6 +99,9 @@ func (h *history) evict(p *pod) {
 func (h *history) remove(p *pod, how string) {
 	h.note(p.uid, "is removed", how)
 	h.cluster.pods = slices.DeleteFunc(h.cluster.pods, func(other *pod) bool { return other == p })
+	if h.past != nil {
+		h.past.PodRemoved(p.uid)
+	}
 	if _, watched := p.node.heard[p.uid]; watched && p.node.inTouch() {
 		p.deleted = true
 		p.node.departed[p.uid] = *p
@@ -113,6 +127,10 @@ func (h *history) intent(p pod, gone bool) spec.Intent {
 	}
 	for _, c := range othersOf(p.uid) {
 		in.Spec.Others = append(in.Spec.Others, spec.Container{Name: c.Name, Role: c.Role, Image: c.Image})
+	}
+	in.Checkpoints, in.Spec.Rollback, in.Spec.Reboot = h.requestsOf(p), p.rollback, p.reboot
+	if p.scheduled {
+		in.Spec.CheckpointEvery, in.Spec.KeepCheckpoints = checkpointEvery, 2
 	}
 	if p.sleepy {
 		in.Spec.SleepAfter = sleepAfter
@@ -146,6 +164,14 @@ func (h *history) intent(p pod, gone bool) spec.Intent {
 
 // news lists what can pass between the nodes and the API server.
 func (h *history) news() (all []func()) {
+	if h.past != nil {
+		for _, c := range h.past.Deleted() {
+			all = append(all, func() { h.forgetCheckpoint(c) })
+		}
+		for _, p := range h.cluster.pods {
+			p.asked = fmt.Sprint(h.requestsOf(*p))
+		}
+	}
 	for _, n := range h.nodes {
 		if !n.inTouch() {
 			continue

@@ -53,7 +53,7 @@ func TestEveryHistoryKeepsThePromisesAndConverges(t *testing.T) {
 		for range runtime.GOMAXPROCS(0) {
 			lanes.Run("", func(t *testing.T) {
 				t.Parallel()
-				disks := [...]string{testenv.SmallDisk(t, diskBytes), testenv.SmallDisk(t, diskBytes)}
+				disks := [...]string{testenv.SmallDisk(t, diskBytes), testenv.SmallDisk(t, diskBytes), testenv.SmallDisk(t, diskBytes)}
 				for seed, more := next(); more && !lanes.Failed(); seed, more = next() {
 					synctest.Test(t, func(t *testing.T) { play(t, seed, disks[:], &seen) })
 				}
@@ -77,7 +77,10 @@ type history struct {
 	observer
 	// claim is nil unless the pods have one.
 	claim *claim
-	steps int
+	// past is nil unless the VM has checkpoints. Scratch is a directory for looking at those.
+	past    *past
+	scratch string
+	steps   int
 	// calm means that the faults have ended.
 	calm bool
 
@@ -106,7 +109,10 @@ func play(t *testing.T, seed uint64, disks []string, seen *coverage) {
 	if seed%4 == 0 {
 		h.claim = new(claim)
 	}
-	for n, disk := range disks {
+	if seed%3 == 0 {
+		h.past, h.scratch = newPast(h), disks[2]
+	}
+	for n, disk := range disks[:2] {
 		h.nodes = append(h.nodes, newNode(h, string(rune('a'+n)), disk))
 	}
 	defer func() {
@@ -189,6 +195,11 @@ func (h *history) look() {
 
 // step lets one thing happen, and reports whether anything was due.
 func (h *history) step() bool {
+	if h.past != nil {
+		// No two states have the same time.
+		h.yield()
+		time.Sleep(time.Microsecond)
+	}
 	h.look()
 	// Calls that a daemon makes at once arrive in any order.
 	slices.SortStableFunc(h.waiting, func(a, b *call) int {
@@ -288,6 +299,8 @@ func (c *coverage) wantAll(t *testing.T) {
 		"Forked", "EarlierNamespace", "handed over", "RegistryCopyDamaged", "TagOverruled", "a spare copy went", "lost in the registry", "outlasted its time",
 		"Asleep", "Roused", "called while falling asleep", "called without the cluster",
 		"VolumePushed", "VolumeInUse", "VolumeChanged", "a volume moved", "DiskGrown", "Resizing",
+		"a checkpoint of the kind named", "a checkpoint of the kind scheduled", "a checkpoint of the kind undo", "a checkpoint of the kind fork",
+		"RolledBack", "RollbackRefused", "NodeLost", "Rebooting", "Precopied", "a volume went back", "a volume outlasted its node",
 	} {
 		if c.counts[what] < 10 {
 			t.Errorf("only %d histories came across %s", c.counts[what], what)

@@ -23,6 +23,7 @@ import (
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/machine/events"
 	"github.com/torpor/torpor/internal/machine/fork/templates"
+	"github.com/torpor/torpor/internal/machine/ownership/clustertest"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/internal/network/taptest"
@@ -110,6 +111,7 @@ func (n *node) machines() string { return n.state("vms") }
 
 func (n *node) start() {
 	n.note(n.name, "starts")
+	n.cluster.SetOutOfService(n.name, false)
 	d := &daemon{node: n, called: map[string]bool{}}
 	d.ports = &taptest.Fake{
 		Lookup: func(net.HardwareAddr) (netip.Addr, bool) { return address, true },
@@ -120,8 +122,15 @@ func (n *node) start() {
 		Network: fakeNetwork{d}, Taps: d.ports, IdleMilliCPU: 100, Images: d, Node: n.name, Cluster: api{d}, ReviewEvery: reviewEvery, KeepUnclaimed: keepUnclaimed, AddressWarning: time.Minute,
 		Templates: testenv.Value(templates.Open(n.state("templates")))(n), Remote: testenv.Value(snapshot.OpenRemote(registryPrefix, snapshot.Options{Transport: d}))(n),
 		SpareMemory: n.spareMemory, Metrics: counted(), Log: slog.New(traceLog{slog.DiscardHandler, d}),
-		Hooks:   state.Hooks{BeforeWrite: d.crashPoint("storing a record"), AfterWrite: d.crashPoint("stored a record")},
+		Hooks: state.Hooks{BeforeWrite: d.crashPoint("storing a record"), AfterWrite: func(r state.Record) {
+			d.recordWritten(r)
+			d.crashPoint("stored a record")(r)
+		}},
 		Reserve: func(path string, _ int64) error { return os.WriteFile(path, nil, 0o600) },
+	}
+	config.Checkpoints = new(clustertest.Catalog)
+	if n.past != nil {
+		config.Checkpoints = catalog{api{d}}
 	}
 	if n.keepsCopies {
 		config.Budget = diskBytes

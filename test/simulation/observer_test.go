@@ -33,6 +33,8 @@ type observer struct {
 	setAside, removed map[string]bool
 	// wasLost is true if state was lost before the registry's last change, which may have brought it back.
 	wasLost bool
+	// wasOutOfService has the nodes that have been.
+	wasOutOfService map[string]bool
 	// forkedAt was the newest disk when the fork's pod was made.
 	forkedAt string
 }
@@ -58,7 +60,7 @@ type truth struct {
 func newObserver() observer {
 	return observer{
 		truths: map[string]*truth{}, granted: map[string]bool{}, everyPod: map[string]*pod{}, written: map[string]writing{},
-		amnesia: map[string]bool{}, outcasts: map[string]bool{}, setAside: map[string]bool{}, removed: map[string]bool{},
+		amnesia: map[string]bool{}, outcasts: map[string]bool{}, setAside: map[string]bool{}, removed: map[string]bool{}, wasOutOfService: map[string]bool{},
 	}
 }
 
@@ -180,12 +182,17 @@ type takeover struct {
 	from string
 	// fromMayRun is true if the last holder could run its guest without another word.
 	fromMayRun bool
+	// fromLost is true if its node has been out of service.
+	fromLost bool
 }
 
 // nameTaken lets a pod go on without the newest state if, and only if, it has asked for that.
 func (h *history) nameTaken(n *node, change takeover) {
 	t, loss := h.truthOfPod(change.pod), n.wants[change.pod].Spec.Loss
 	delete(h.outcasts, change.machine)
+	if change.fromLost && loss == spec.AwaitState && n.wants[change.pod].Spec.CheckpointEvery > 0 && change.disk != "" {
+		h.recovered(t, change)
+	}
 	if loss == spec.AwaitState || change.from == change.machine {
 		return
 	}
@@ -196,9 +203,11 @@ func (h *history) nameTaken(n *node, change takeover) {
 	case disk == t.disk:
 	case loss == spec.DeclareLost && disk == "" && change.from != "":
 		*t = truth{}
+		h.past.restartAt("", len(h.written))
 	case loss == spec.RestoreOlder && h.written[disk].truth == t:
 		*t = truth{disk: disk}
 		h.store.adopt(disk)
+		h.past.restartAt(disk, len(h.written))
 	}
 }
 
@@ -219,6 +228,7 @@ func (h *history) resumed(g *guest, memory string) {
 	t, disk, first := g.truth, read(g.spec.Disks[0].Path), !g.ran
 	g.ran, g.running = true, true
 	cause := first && h.resumedWithVolume(g, disk, neverResumed(memory))
+	cause = cause || h.past != nil && h.past.reboot != ""
 	if t == nil {
 		h.forkResumed(g, disk)
 		return
@@ -256,7 +266,7 @@ func (h *history) forkResumed(g *guest, disk string) {
 	case source == nil && h.claim != nil: // A borrower is no fork, and starts blank.
 	case source != h.truth() && !h.granted[h.cluster.namespace.UID]:
 		h.violate("a fork runs with the disk %s, which is not of its namespace's VM", disk)
-	case disk < h.forkedAt && source == h.truth() && len(h.outcasts) == 0 && disk < source.disk:
+	case disk < h.forkedAt && source == h.truth() && len(h.outcasts) == 0 && disk < source.disk && (h.past == nil || !h.past.wentBack):
 		h.violate("a fork that was made at %s runs with the older disk %s", h.forkedAt, disk)
 	}
 	h.work(g)

@@ -108,6 +108,8 @@ func isHibernateTag(path string) bool {
 	return strings.HasSuffix(path, "/manifests/"+snapshot.HibernateTag)
 }
 
+func repositoryOf(manifest string) string { return path.Base(path.Dir(path.Dir(manifest))) }
+
 func digestOf(manifest []byte) string { return fmt.Sprintf("sha256:%x", sha256.Sum256(manifest)) }
 
 func (s *store) isWhole(digest string) bool {
@@ -195,8 +197,10 @@ func (d *daemon) RoundTrip(r *http.Request) (*http.Response, error) {
 	if !isManifest(r) || r.Method == http.MethodGet || r.Method == http.MethodHead {
 		return response, nil
 	}
-	if isHibernateTag(r.URL.Path) && response.StatusCode/100 == 2 {
+	if tag := path.Base(r.URL.Path); response.StatusCode/100 == 2 && isHibernateTag(r.URL.Path) {
 		d.noteTagged(r.URL.Path)
+	} else if r.Method == http.MethodPut && strings.HasPrefix(tag, "checkpoint-") {
+		s.disks[digestOf(s.manifests[r.URL.Path])], _ = d.pull(repositoryOf(r.URL.Path), tag)
 	}
 	return response, d.reach(r.Context(), &d.registryCut, "has the answer to "+what)
 }
@@ -220,7 +224,14 @@ func (d *daemon) noteTagged(path string) {
 		for _, layer := range append([]v1.Descriptor{manifest.Config}, manifest.Layers...) {
 			s.layers[digest], s.packs[digest] = append(s.layers[digest], layer.Digest.String()), layer.Digest.String()
 		}
-		s.disks[digest] = d.savedDisk(manifest.Annotations["torpor.vm/snapshot-id"])
+		id := manifest.Annotations["torpor.vm/snapshot-id"]
+		s.disks[digest] = d.savedDisk(id)
+		if s.disks[digest] == "" && d.past != nil {
+			s.disks[digest], _ = d.pull(repositoryOf(path), snapshot.HibernateTag)
+			d.past.derived[id] = s.disks[digest]
+		} else if d.past != nil && repositoryOf(path) == vmName {
+			d.past.notePushed(s.disks[digest])
+		}
 		if s.disks[digest] == "" {
 			d.violate("the tag is given to a VM that is not hibernated")
 		}

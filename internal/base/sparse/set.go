@@ -2,6 +2,8 @@ package sparse
 
 import (
 	"cmp"
+	"iter"
+	"math"
 	"math/bits"
 	"os"
 	"slices"
@@ -71,4 +73,34 @@ func (s Set) Bytes(size int64) (total int64) {
 		total += max(min(e.End, size)-e.Start, 0)
 	}
 	return total
+}
+
+const smallPart = 128 << 10
+
+// DataIn yields the parts of a set that may hold data. Finding where a hole begins can take as long as the file is, so
+// parts that are small are read whether or not they are holes.
+func DataIn(f *os.File, set Set) iter.Seq2[Extent, error] {
+	return func(yield func(Extent, error) bool) {
+		var known Extent
+		for _, part := range set {
+			if part.End-part.Start <= smallPart || part.Start >= known.Start && part.End <= known.End {
+				if !yield(part, nil) {
+					return
+				}
+				continue
+			}
+			for data, err := range ExtentsIn(f, Extent{Start: part.Start, End: math.MaxInt64}) {
+				known = data
+				if err == nil && data.Start >= part.End {
+					break
+				}
+				if !yield(Extent{Start: data.Start, End: min(data.End, part.End)}, err) {
+					return
+				}
+				if data.End >= part.End {
+					break
+				}
+			}
+		}
+	}
 }

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"iter"
 	"math"
 	"os"
@@ -50,8 +51,12 @@ func ExtentsIn(f *os.File, part Extent) iter.Seq2[Extent, error] {
 // Walk calls visit, in file order, with every run of pages that are not all
 // zero. The slice is reused after visit returns.
 func Walk(ctx context.Context, f *os.File, visit func(offset int64, data []byte) error) error {
+	return walk(ctx, f, Extents(f), visit)
+}
+
+func walk(ctx context.Context, f *os.File, extents iter.Seq2[Extent, error], visit func(offset int64, data []byte) error) error {
 	buf := make([]byte, MaxRun)
-	for extent, err := range Extents(f) {
+	for extent, err := range extents {
 		if err != nil {
 			return err
 		}
@@ -60,10 +65,11 @@ func Walk(ctx context.Context, f *os.File, visit func(offset int64, data []byte)
 				return err
 			}
 			chunk := buf[:min(extent.End-offset, MaxRun)]
-			if _, err := f.ReadAt(chunk, offset); err != nil {
+			n, err := f.ReadAt(chunk, offset)
+			if err != nil && !errors.Is(err, io.EOF) {
 				return fmt.Errorf("read %s: %w", f.Name(), err)
 			}
-			if err := Runs(offset, chunk, visit); err != nil {
+			if err := Runs(offset, chunk[:n], visit); err != nil {
 				return err
 			}
 		}
@@ -94,10 +100,7 @@ func Runs(offset int64, chunk []byte, visit func(int64, []byte) error) error {
 // Write writes a chunk and leaves its zero pages as holes. The file must have no data in that range
 // yet.
 func Write(f *os.File, offset int64, chunk []byte) error {
-	return Runs(offset, chunk, func(at int64, data []byte) error {
-		_, err := f.WriteAt(data, at)
-		return err
-	})
+	return Runs(offset, chunk, writeTo(f))
 }
 
 // Copy makes dst an independent copy of src, sharing blocks where the file
@@ -119,6 +122,11 @@ func Duplicate(ctx context.Context, dst string, in *os.File) error {
 // DuplicateApart is like Duplicate, but never shares blocks. Use it for a file that is mapped for
 // writing, because a write to a shared block must allocate a new one, which fails on a full disk.
 func DuplicateApart(ctx context.Context, dst, src string) error {
+	return DuplicateParts(ctx, dst, src, Set{{End: math.MaxInt64}})
+}
+
+// DuplicateParts is like DuplicateApart, and leaves all but the given parts as holes.
+func DuplicateParts(ctx context.Context, dst, src string, parts Set) error {
 	in, err := os.Open(src)
 	if err != nil {
 		return err
@@ -129,10 +137,10 @@ func DuplicateApart(ctx context.Context, dst, src string) error {
 		return err
 	}
 	return create(dst, info.Size(), (*os.File).Close, func(out *os.File) error {
-		if err := Fits(dst, Allocated(info)); err != nil {
+		if err := Fits(dst, min(parts.Bytes(info.Size()), Allocated(info))); err != nil {
 			return err
 		}
-		return copyData(ctx, out, in)
+		return walk(ctx, in, DataIn(in, parts), writeTo(out))
 	})
 }
 
@@ -205,15 +213,15 @@ func duplicate(ctx context.Context, dst string, in *os.File, fits func(bytes int
 		if err := fits(Allocated(info)); err != nil {
 			return err
 		}
-		return copyData(ctx, out, in)
+		return Walk(ctx, in, writeTo(out))
 	})
 }
 
-func copyData(ctx context.Context, out, in *os.File) error {
-	return Walk(ctx, in, func(offset int64, data []byte) error {
+func writeTo(out *os.File) func(offset int64, data []byte) error {
+	return func(offset int64, data []byte) error {
 		_, err := out.WriteAt(data, offset)
 		return err
-	})
+	}
 }
 
 // Create makes path an empty sparse file of the given size, lets fill write to it, and syncs it.

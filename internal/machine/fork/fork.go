@@ -170,7 +170,7 @@ func (s *Sources) askParent(w *waiter, q Request) error {
 	machine, exists, forkable := s.config.VMs.Parent(w.parent)
 	switch {
 	case !exists:
-		return q.Waiting(fmt.Sprintf("this node has no VM %s in the pod's namespace; fork-from takes a VM name, such as vk-NAMESPACE-POD, and a fork must run on its parent's node", w.parent.VM))
+		return q.Waiting(fmt.Sprintf("the pod's namespace has no VM %s; fork-from takes a VM name, such as vk-NAMESPACE-POD, and without a registry a fork must run on its parent's node", w.parent.VM))
 	case !forkable:
 		return q.Waiting(fmt.Sprintf("the VM %s is neither ready nor hibernated", w.parent.VM))
 	}

@@ -5,7 +5,6 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/hex"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -32,11 +31,7 @@ type Source struct {
 
 func sourceOf(s snapshot.Snapshot, dir string) (Source, error) {
 	machine, err := state.MachineOf(s)
-	source := Source{Machine: machine, Dir: dir}
-	for _, file := range s.Files {
-		source.Files = append(source.Files, file.Name)
-	}
-	return source, err
+	return Source{Machine: machine, Dir: dir, Files: s.Names()}, err
 }
 
 // CheckFits says why a pod cannot run a copy of the machine. The driver is that of the machine's hypervisor.
@@ -46,13 +41,13 @@ func CheckFits(wanted spec.VM, from state.Machine, driver vm.Driver) error {
 	switch {
 	case len(from.Disks) > 0:
 		mismatch = fmt.Errorf("%s has the claim %.253s, and a copy of a VM never shares a volume with it", source.Name(), from.Disks[0].Claim)
-	case source.Parent != "" && !from.HasImage(wanted.Image):
-		mismatch = fmt.Errorf("%s was made from the image %.256q, which a fork must name too", source.Parent, from.MainImage())
+	case source.Parent+source.Checkpoint != "" && !from.HasImage(wanted.Image):
+		mismatch = fmt.Errorf("%s was made from the image %.256q, which a fork must name too", source.Name(), from.MainImage())
 	case source.MostMemory > 0 && from.Size.MemoryBytes > source.MostMemory:
 		mismatch = fmt.Errorf("%s has %s of memory, which is more than the pod's limit", source.Name(), units.Bytes(from.Size.MemoryBytes))
 	case from.Size.HugePages && !wanted.Size.HugePages:
 		mismatch = fmt.Errorf("%s has its memory in huge pages, which the pod must ask for too", source.Name())
-	case !from.HasAgent():
+	case !from.HasAgent(), from.Memory.DiskOnly:
 		// Only the disk is copied, and any hypervisor can boot that.
 		from.Platform.Hypervisor = ""
 	default:
@@ -80,10 +75,10 @@ func (s Source) MachineFor(blank state.Machine) state.Machine {
 	}
 	m.MAC, m.Address = blank.MAC, netip.Addr{}
 	m.MachineID = hex.EncodeToString(id)
-	m.Template, m.TemplateFor = false, nil
+	m.Template, m.TemplateFor, m.Checkpoint = false, nil, false
 	m.ForgetRestarts()
 	m.Memory = state.Memory{}
-	if from := s.Machine.Memory; s.Machine.HasAgent() {
+	if from := s.Machine.Memory; s.Machine.HasAgent() && !from.DiskOnly {
 		m.Memory = state.Memory{Agent: from.Agent, Started: from.Started, FirstMAC: cmp.Or(from.FirstMAC, s.Machine.MAC), NeedsIdentity: true, Shared: true}
 	}
 	return m
@@ -126,11 +121,8 @@ func (s Source) Publish(dir string, namespaces []string) error {
 	s.Machine.Template, s.Machine.TemplateFor = len(namespaces) == 0, namespaces
 	s.Machine.Address = netip.Addr{}
 	s.Machine.Memory.Shared = false
-	machine, err := json.Marshal(s.Machine)
-	if err != nil {
-		return err
-	}
-	_, err = snapshot.Commit(dir, filepath.Base(dir), machine, s.Files)
+	s.Machine.Rollback = state.Rollback{}
+	_, err := snapshot.Commit(dir, filepath.Base(dir), s.Machine.Encode(), s.Files)
 	return errors.Join(err, snapshot.InheritWorkingSet(dir, s.Dir))
 }
 

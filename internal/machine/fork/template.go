@@ -68,7 +68,7 @@ func (s *Sources) fromRegistry(ctx context.Context, t snapshot.Template, q Reque
 		case errors.Is(err, snapshot.ErrUnreadable):
 			return notATemplate(err)
 		default:
-			s.config.Metrics.Interrupted("pull", done.Moved)
+			s.config.Metrics.Transferred("pull", done.Moved)
 			return transfer.Failed(err)
 		}
 	})

@@ -150,6 +150,19 @@ func (c Copy) Resend(ctx context.Context) error {
 	return c.change(ctx, func() error { return errors.Join(snapshot.Forget(c.Dir), c.mark(state.DisownedMarker)) })
 }
 
+// CopyDisk verifies the snapshot, and copies its disk into a new directory.
+func (c Copy) CopyDisk(ctx context.Context, dir string, progress func(snapshot.Progress)) error {
+	return c.change(ctx, func() error {
+		if snapshot.IsPartial(c.Dir) {
+			return snapshot.ErrPartial
+		}
+		if _, err := snapshot.Verify(ctx, c.Dir, progress); err != nil {
+			return err
+		}
+		return errors.Join(os.Mkdir(dir, 0o700), sparse.Copy(ctx, filepath.Join(dir, state.DiskFile), c.dir.File(state.DiskFile)))
+	})
+}
+
 // change calls do with the VM's files locked, if the VM is still as it was listed.
 func (c Copy) change(ctx context.Context, do func() error) error {
 	ctx, cancel := context.WithTimeout(ctx, busyTimeout)

@@ -20,6 +20,8 @@ type LocalVMs interface {
 	DescribeMissing(id string) string
 	// OtherNamespaceUses reports whether a VM of another namespace has the repository.
 	OtherNamespaceUses(repository string) bool
+	// Newest returns the newest of an entry's checkpoints, or else the snapshot under its tag.
+	Newest(ctx context.Context, in spec.Intent, e Entry, tagged Tag) (Tag, error)
 }
 
 // Claim is a pod's bid for the state under its VM name.
@@ -42,6 +44,8 @@ type Claim struct {
 	handOver HandOver
 	// givenUp is true if the pod's annotation has it go on without the newest state.
 	givenUp bool
+	// lostNode, unless empty, has the newest state, and is out of service.
+	lostNode string
 	// overruledTag is set if the tag does not name the snapshot that the pod gets from the registry.
 	overruledTag *Tag
 }
@@ -191,6 +195,9 @@ func (c *Claim) report() {
 	}
 	if c.givenUp {
 		o.Events.Warning(pod, "StateGivenUp", "the pod goes on without the newest state of %s, as an annotation asks", o.subject())
+	}
+	if c.lostNode != "" {
+		o.warnOfLostNode(pod, c.lostNode, r.Pushed)
 	}
 	if c.overruledTag != nil {
 		o.warnOfOverruledTag(pod, *c.overruledTag)

@@ -29,6 +29,8 @@ type Cluster interface {
 
 	// PodExists reports whether the pod exists and is not being deleted.
 	PodExists(ctx context.Context, pod spec.Pod) (bool, error)
+	// OutOfService reports whether an administrator has tainted the Node as such. One that has been deleted is not.
+	OutOfService(ctx context.Context, node string) (bool, error)
 	// TopController takes a controller as Kind/name, and returns its own controller if it has one,
 	// such as the Deployment of a ReplicaSet. Otherwise it returns what it was given.
 	TopController(ctx context.Context, namespace, controller string) (string, error)

@@ -1,6 +1,7 @@
 package ownership
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -106,17 +107,22 @@ func (e Entry) Mentions(machine string) bool {
 	return listed || e.Machine == machine
 }
 
-// NodeWithNewest returns a node other than the given one that has the newest state, if there is one.
-func (e Entry) NodeWithNewest(except string) string {
+// NodesWithNewest returns the nodes that have the newest state. The holder's comes last.
+func (e Entry) NodesWithNewest() (nodes []string) {
 	for _, c := range slices.Backward(e.Copies) {
-		if c.Node != except && !c.Discarded && c.Snapshot != "" && c.Snapshot == e.Snapshot {
-			return c.Node
+		if !c.Discarded && c.Snapshot != "" && c.Snapshot == e.Snapshot {
+			nodes = append(nodes, c.Node)
 		}
 	}
-	if e.Held() && e.Node != except {
-		return e.Node
+	if e.Held() {
+		nodes = append(nodes, e.Node)
 	}
-	return ""
+	return nodes
+}
+
+// NodeWithNewest returns one of those other than the given one, if there is one.
+func (e Entry) NodeWithNewest(except string) string {
+	return cmp.Or(slices.DeleteFunc(e.NodesWithNewest(), func(node string) bool { return node == except })...)
 }
 
 // StandingOf judges a VM that has state by this entry.

@@ -1,6 +1,7 @@
 package ownership_test
 
 import (
+	"context"
 	"errors"
 	"log/slog"
 	"os"
@@ -42,6 +43,10 @@ func newNode(t *testing.T, cluster *clustertest.Cluster, name string) *node {
 func (*node) Recover(ownership.Entry) error  { return nil }
 func (*node) DescribeMissing(string) string  { return "is missing" }
 func (*node) OtherNamespaceUses(string) bool { return false }
+
+func (*node) Newest(_ context.Context, _ spec.Intent, _ ownership.Entry, tagged ownership.Tag) (ownership.Tag, error) {
+	return tagged, nil
+}
 
 func (n *node) claim() error {
 	claim, err := n.Resolve(n.t.Context(), n.in, n)

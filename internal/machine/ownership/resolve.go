@@ -210,6 +210,9 @@ func (c *Claim) findInRegistry(ctx context.Context, own Tag, tagErr error) error
 		c.inherit(own)
 		return nil
 	}
+	if found, err := c.recoverLost(ctx, own); found || err != nil {
+		return err
+	}
 	if found, err := c.findByDigest(ctx, own); found || err != nil {
 		return err
 	}
@@ -238,8 +241,10 @@ func (c *Claim) findByDigest(ctx context.Context, own Tag) (found bool, err erro
 	}
 	whole, err := c.worthInheriting(ctx, newest)
 	if whole {
-		c.overruledTag = &own
 		c.inherit(newest)
+	}
+	if whole && !newest.Machine.Checkpoint {
+		c.overruledTag = &own
 	}
 	return whole, err
 }
@@ -305,6 +310,9 @@ func (c *Claim) outOfReach(older time.Time) error {
 		}
 		choices = fmt.Sprintf("; the pod waits for it, unless it is annotated %s=true to start from %s, or %s=true to start blank",
 			spec.RestoreOlderAnnotation, fallback, spec.DeclareLostAnnotation)
+	}
+	if c.in.Spec.CheckpointEvery > 0 && c.entry.OnlyOnNode() && c.entry.Node != c.owner.Node {
+		choices += "; it continues from its newest checkpoint, if it has one, once that node is tainted node.kubernetes.io/out-of-service"
 	}
 	return lifecycle.Because(lifecycle.StateElsewhere, fmt.Errorf("the newest state of the VM %s %s%s", c.owner.Name.VM, c.whereIsNewest(), choices))
 }

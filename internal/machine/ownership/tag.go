@@ -28,6 +28,15 @@ func LookUpTag(ctx context.Context, remote *snapshot.Remote, repository string) 
 	return lookUp(ctx, remote, repository, "")
 }
 
+// LookUpSnapshot is LookUpTag, for which any other snapshot than the one with the given ID counts as none.
+func LookUpSnapshot(ctx context.Context, remote *snapshot.Remote, repository, id string) Tag {
+	t := LookUpTag(ctx, remote, repository)
+	if t.Readable() && t.ID != id {
+		t.Err = fmt.Errorf("%s has %w", remote.Reference(repository), errNoTag)
+	}
+	return t
+}
+
 // lookUp goes by the digest instead of the tag, unless the digest is empty.
 func lookUp(ctx context.Context, remote *snapshot.Remote, repository, digest string) Tag {
 	t := Tag{Repository: repository, Err: snapshot.ErrAbsent}

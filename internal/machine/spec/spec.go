@@ -34,7 +34,15 @@ type Intent struct {
 	Generation string
 	Revision   int64
 	Spec       VM
+	// Checkpoints are those that are asked of the pod and have not been taken, the oldest first.
+	Checkpoints []CheckpointRequest
 }
+
+// CheckpointRequest names a checkpoint in the pod's namespace.
+type CheckpointRequest struct{ Name, UID string }
+
+// Rollback asks for a return to a checkpoint. Request differs each time that is to happen.
+type Rollback struct{ Request, Checkpoint string }
 
 // VM describes the VM that a pod wants.
 type VM struct {
@@ -105,6 +113,15 @@ type VM struct {
 	Grace time.Duration
 	// SleepAfter is how long the guest must be idle to be put to sleep. Zero means never.
 	SleepAfter time.Duration
+
+	// CheckpointEvery is zero unless checkpoints are taken on a schedule. KeepCheckpoints is how many of those stay.
+	CheckpointEvery time.Duration
+	KeepCheckpoints int
+	Rollback        Rollback
+	// Reboot differs each time that the VM is to boot from its disks. It is empty if that is not asked for.
+	Reboot string
+	// Discard, unless empty, has the pod run no VM, and give up the saved state with this ID.
+	Discard string
 }
 
 // PastDeadline reports whether the pod has been active for longer than it allows.
@@ -153,11 +170,11 @@ const (
 	DeclareLostAnnotation  = "torpor.vm/declare-state-lost"
 )
 
-// Source is what a fork or clone starts from. At most one of Parent, Template and Dir is set.
+// Source is what a fork or clone starts from. At most one of its names is set.
 type Source struct {
-	// Parent is a VM of the pod's namespace on this node, Template is a snapshot in the
-	// registry, and Dir is a snapshot in a directory of the node.
-	Parent, Template, Dir string
+	// Parent is a VM of the pod's namespace, and Checkpoint is one of that namespace's checkpoints.
+	// Template is a snapshot in the registry, and Dir is a snapshot in a directory of the node.
+	Parent, Checkpoint, Template, Dir string
 	// Refetch has the node fetch a template again, even if it has a copy.
 	Refetch bool
 	// MostMemory is the most that a VM may have under the pod's memory limit, if it has one. A copy has the size of its source.
@@ -165,7 +182,7 @@ type Source struct {
 }
 
 // Name returns whichever of the source's names is set.
-func (s Source) Name() string { return cmp.Or(s.Parent, s.Template, s.Dir) }
+func (s Source) Name() string { return cmp.Or(s.Parent, s.Checkpoint, s.Template, s.Dir) }
 
 // The limits of a Size.
 const (

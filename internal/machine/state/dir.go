@@ -125,6 +125,9 @@ func (d Dir) Logs(container string) string { return filepath.Join(string(d), "lo
 // Headroom is a file that only takes up space, so that the VM can still be saved when the disk is full.
 func (d Dir) Headroom() string { return filepath.Join(string(d), "headroom") }
 
+// Frozen is the directory that has a checkpoint's copy of the guest's changes, until those are pushed.
+func (d Dir) Frozen() string { return filepath.Join(string(d), "frozen") }
+
 // ReadRecord reads and checks the VM's record.
 func (d Dir) ReadRecord() (Record, error) {
 	r, err := durable.Read[Record](d.Record(), recordVersion)

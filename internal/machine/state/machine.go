@@ -2,6 +2,7 @@ package state
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
@@ -57,6 +58,11 @@ type Machine struct {
 	Growing bool        `json:"growing,omitempty"`
 	// SavedWith is for a volume. It is the ID of the snapshot of the VM that last wrote to it, if that VM was saved then.
 	SavedWith string `json:"savedWith,omitempty"`
+	// Checkpoint is true if the snapshot is that of a checkpoint.
+	Checkpoint bool `json:"checkpoint,omitempty"`
+	// Rollback and Rebooted are the last requests of those kinds that have been served.
+	Rollback Rollback `json:"rollback,omitzero"`
+	Rebooted string   `json:"rebooted,omitempty"`
 
 	// NamespaceUID tells the VM's namespace from others of the same name.
 	NamespaceUID string `json:"namespaceUid,omitempty"`
@@ -73,6 +79,24 @@ type Machine struct {
 	TemplateFor []string `json:"templateFor,omitempty"`
 	// Secrets names those that this guest, or one that it is a copy of, has ever been given. They may be in its memory or on its disk.
 	Secrets []string `json:"secrets,omitempty"`
+}
+
+// Rollback is what has become of a request for one.
+type Rollback struct {
+	Request string `json:"request"`
+	Refused bool   `json:"refused,omitempty"`
+	Message string `json:"message,omitempty"`
+}
+
+// RebootAsked reports whether the pod asks for a boot that the machine has not had.
+func (m Machine) RebootAsked(wanted spec.VM) bool {
+	return wanted.Reboot != "" && wanted.Reboot != m.Rebooted
+}
+
+// Encode returns the machine as a snapshot has it.
+func (m Machine) Encode() json.RawMessage {
+	text, _ := json.Marshal(m) // Plain values always encode.
+	return text
 }
 
 // IsTemplate reports whether someone has published the snapshot, for any or for some namespaces.
@@ -108,6 +132,8 @@ type Memory struct {
 	FirstMAC string `json:"firstMac,omitempty"`
 	// NeedsIdentity is true until a fork or clone says that it has its own MAC, hostname and machine id.
 	NeedsIdentity bool `json:"unnamed,omitempty"`
+	// DiskOnly is true if the saved guest is never to resume, so that the VM boots from its disks.
+	DiskOnly bool `json:"diskOnly,omitempty"`
 	// Shared is true if other guests map the same memory file.
 	Shared bool `json:"borrowed,omitempty"`
 }
@@ -251,8 +277,8 @@ func (m *Machine) MoveTo(address netip.Addr) {
 
 // CheckRunnable says why this saved machine cannot run as a pod asks. The error calls the machine by the given name.
 func (m Machine) CheckRunnable(wanted spec.VM, name string) error {
-	if saved := m.Platform.Hypervisor; saved != "" && !slices.Contains(wanted.Backends, saved) {
-		return Unusable(fmt.Errorf("%s was saved by %.40q, and the pod's back end is %s", name, saved, strings.Join(wanted.Backends, " or ")))
+	if saved := m.Platform.Hypervisor; saved != "" && !slices.Contains(wanted.Backends, saved) && !m.RebootAsked(wanted) {
+		return CannotResume(fmt.Errorf("%s was saved by %.40q, and the pod's back end is %s", name, saved, strings.Join(wanted.Backends, " or ")))
 	}
 	if err := wanted.CheckImage(m.Config); err != nil {
 		return lifecycle.Because(lifecycle.InvalidPod, fmt.Errorf("%s: %w", name, err))
@@ -263,4 +289,9 @@ func (m Machine) CheckRunnable(wanted spec.VM, name string) error {
 // Unusable marks err as the reason why a snapshot cannot be woken on this node, and says what to do.
 func Unusable(err error) error {
 	return lifecycle.Because(lifecycle.Incompatible, fmt.Errorf("%w; run the pod where the snapshot can be used, or give that up with `torpor snapshot rm --force`", err))
+}
+
+// CannotResume is Unusable for a snapshot whose disks can still boot.
+func CannotResume(err error) error {
+	return lifecycle.Because(lifecycle.Incompatible, fmt.Errorf("%w; run the pod where the snapshot can be used, or boot from its disks with `kubectl torpor reboot`", err))
 }

@@ -47,6 +47,9 @@ type Record struct {
 	Snapshot Snapshot `json:"snapshot,omitzero"`
 	// Pin is set from just before a lazy pull until its tag has been removed.
 	Pin Pin `json:"pin,omitzero"`
+	// Pushed is the time of the newest state that the registry has been given, as a snapshot or a checkpoint.
+	Pushed    time.Time `json:"pushed,omitzero"`
+	Scheduled Scheduled `json:"scheduled,omitzero"`
 	// Saves counts the VM's snapshots, and so reveals a record that has been restored from a backup.
 	Saves int `json:"saves,omitempty"`
 	// Parent is the ID of the snapshot that the VM was started from.
@@ -103,6 +106,26 @@ type Snapshot struct {
 // Unpushed returns the same snapshot, once the registry is no longer known to have it.
 func (s Snapshot) Unpushed() Snapshot { return Snapshot{ID: s.ID} }
 
+// Scheduled describes the VM's last scheduled checkpoint.
+type Scheduled struct {
+	Time time.Time `json:"time,omitzero"`
+	// Snapshot is the ID of the one that it was made from, if the VM was saved then.
+	Snapshot string `json:"snapshot,omitempty"`
+}
+
+// NextCheckpoint returns when the next scheduled checkpoint is due. It reports false without a schedule, and while the VM has not run since the last.
+func (r Record) NextCheckpoint(wanted spec.VM) (due time.Time, scheduled bool) {
+	hasRun := r.Stage == lifecycle.Live || r.Stage == lifecycle.Saved && r.Snapshot.ID != r.Scheduled.Snapshot
+	return cmp.Or(r.Scheduled.Time, wanted.Created).Add(wanted.CheckpointEvery), wanted.CheckpointEvery > 0 && hasRun
+}
+
+// NotePushed records that the registry has the VM's state of the given time.
+func (r *Record) NotePushed(state time.Time) {
+	if state.After(r.Pushed) {
+		r.Pushed = state
+	}
+}
+
 // WakeTag is the tag of a Pin in the VM's own repository.
 const WakeTag = "waking"
 
@@ -143,7 +166,7 @@ func InheritedRecord(in spec.Intent, machine Machine, remote *snapshot.Remote, r
 	machine.Template, machine.TemplateFor = false, nil
 	r := Record{
 		Version: recordVersion, ID: strings.ToLower(rand.Text()), Name: in.Spec.Name, Stage: lifecycle.Saved,
-		Machine: machine, Parent: stored.ID, Reserved: true,
+		Machine: machine, Parent: stored.ID, Reserved: true, Scheduled: Scheduled{Snapshot: stored.ID},
 	}
 	r.SetRepository(repository)
 	r.SetPushed(remote, stored)
@@ -224,6 +247,7 @@ func (r Record) RepositoryRank() int { return slices.Index(r.Repositories(), r.R
 // SetPushed records that the VM's repository has the given snapshot.
 func (r *Record) SetPushed(remote *snapshot.Remote, stored snapshot.Stored) {
 	r.Snapshot = Snapshot{ID: stored.ID, Reference: remote.Reference(r.Repository()), Digest: stored.Digest, Bytes: stored.Bytes}
+	r.NotePushed(stored.Created)
 }
 
 // PullSecretsFor returns the names of the pod's pull secrets. A pod that is gone has no spec, so the stored names stand in.

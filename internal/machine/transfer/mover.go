@@ -50,7 +50,7 @@ func (m Mover) Index(ctx context.Context) error {
 // Push sends a snapshot that is its name's newest, to a repository that the Lease has reserved. It returns a description of that.
 func (m Mover) Push(ctx context.Context, in spec.Intent) (summary string, err error) {
 	began, store := time.Now(), m.Owner.Store
-	if err := m.prepareToPush(ctx, in); err != nil {
+	if err := m.PrepareToPush(ctx, in); err != nil {
 		return "", err
 	}
 	r := store.Record()
@@ -62,7 +62,7 @@ func (m Mover) Push(ctx context.Context, in spec.Intent) (summary string, err er
 	took := time.Since(began)
 	m.Metrics.Changed(done.Read, done.Changed)
 	if err != nil {
-		m.Metrics.Interrupted("push", done.Moved)
+		m.Metrics.Transferred("push", done.Moved)
 		if errors.Is(err, snapshot.ErrConflict) {
 			return "", m.Owner.SettleConflict(ctx, in, err)
 		}
@@ -80,7 +80,8 @@ func (m Mover) Push(ctx context.Context, in spec.Intent) (summary string, err er
 		r.Snapshot.Reference, took.Round(time.Millisecond), units.Bytes(stored.DataBytes), units.Bytes(done.Read), units.Bytes(done.Changed), units.Bytes(done.Moved)), nil
 }
 
-func (m Mover) prepareToPush(ctx context.Context, in spec.Intent) error {
+// PrepareToPush fails unless the VM has its name's newest state, and its repository is its own.
+func (m Mover) PrepareToPush(ctx context.Context, in spec.Intent) error {
 	slot, err := m.Owner.Sync(ctx, in)
 	if err != nil {
 		return err
@@ -88,7 +89,7 @@ func (m Mover) prepareToPush(ctx context.Context, in spec.Intent) error {
 	if !m.Owner.Status().Standing.HasNewest() {
 		return lifecycle.ErrStartOver
 	}
-	if m.Owner.Store.Record().Snapshot.Untagged {
+	if r := m.Owner.Store.Record(); r.Stage == lifecycle.Saved && r.Snapshot.Untagged {
 		if err := m.DiscardIfSetDeleted(ctx, in, slot); err != nil {
 			return err
 		}
@@ -138,7 +139,7 @@ func (m Mover) Pull(ctx context.Context, in spec.Intent, lazy Lazy) error {
 		})
 	}
 	if err != nil {
-		m.Metrics.Interrupted("pull", done.Moved)
+		m.Metrics.Transferred("pull", done.Moved)
 		return m.pullFailed(ctx, slot, found, err)
 	}
 	if local := store.Files().Err; errors.Is(local, snapshot.ErrUnreadable) {

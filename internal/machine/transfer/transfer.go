@@ -30,8 +30,8 @@ const (
 // Slots limits each kind of transfer separately, so that a slow download never holds up a hibernation or a wake.
 type Slots struct {
 	// Images limits the downloads of images and of templates.
-	Images                       locks.Semaphore
-	pushes, pulls, verifications locks.Semaphore
+	Images                                    locks.Semaphore
+	pushes, pulls, verifications, checkpoints locks.Semaphore
 	// byImage has the pods of one image wait for each other before they take a slot.
 	byImage locks.KeyedMutex
 }
@@ -39,7 +39,7 @@ type Slots struct {
 // NewSlots returns the slots of one node.
 func NewSlots() *Slots {
 	slots := func() locks.Semaphore { return make(locks.Semaphore, maxOfOneKind) }
-	return &Slots{Images: slots(), pushes: slots(), pulls: slots(), verifications: slots()}
+	return &Slots{Images: slots(), pushes: slots(), pulls: slots(), verifications: slots(), checkpoints: slots()}
 }
 
 // Run waits for a slot if the step is a transfer, and then does its work.
@@ -52,8 +52,10 @@ func (s *Slots) Run(ctx context.Context, step lifecycle.Step, image string, work
 		}
 		defer unlock()
 		return s.Images.Do(ctx, work)
-	case lifecycle.Push, lifecycle.Archive, lifecycle.Index:
+	case lifecycle.Push, lifecycle.Precopy, lifecycle.Archive, lifecycle.Index:
 		return s.pushes.Do(ctx, work)
+	case lifecycle.Checkpoint:
+		return s.checkpoints.Do(ctx, work)
 	case lifecycle.Pull:
 		return s.pulls.Do(ctx, work)
 	case lifecycle.Verify:

@@ -3,7 +3,6 @@ package volumes
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -23,7 +22,6 @@ import (
 	"github.com/torpor/torpor/internal/volume"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/snapshot/pager"
-	"github.com/torpor/torpor/vm"
 )
 
 const (
@@ -114,7 +112,7 @@ func (v *stored) attach(ctx context.Context, q Request) error {
 			return err
 		}
 	}
-	if r := v.store.Record(); q.Snapshot != "" && q.Snapshot != r.Machine.SavedWith && q.Seen != r.Snapshot.ID {
+	if r := v.store.Record(); q.Snapshot != "" && q.Snapshot != r.Machine.SavedWith && q.Saved.Seen != r.Snapshot.ID {
 		return ErrChanged
 	}
 	if err := v.fetch(ctx, in, q); err != nil {
@@ -224,11 +222,11 @@ func (v *stored) fetch(ctx context.Context, in spec.Intent, q Request) error {
 	v.store.Inspect()
 	mover := v.mover(q.Show)
 	var lazy transfer.Lazy
-	if q.Snapshot != "" && !q.Claim.ReadOnly && v.m.CheckLazy != nil && v.m.CheckLazy() == nil {
-		lazy.Paged = pagedFiles.Names()
+	if q.Snapshot != "" && !q.Claim.ReadOnly && v.m.CheckLazy != nil {
+		lazy = transfer.Lazy{Paged: pagedFiles.Names(), Obstacle: v.m.CheckLazy()}
 	}
 	switch files := v.store.Files(); {
-	case files.Err == nil && files.Partial && lazy.Paged == nil:
+	case files.Err == nil && files.Partial && (lazy.Paged == nil || lazy.Obstacle != nil):
 		return cmp.Or(v.complete(ctx, mover, in), lifecycle.ErrStartOver)
 	case files.Err == nil && files.Seal == snapshot.Touched:
 		return mover.Index(ctx)
@@ -308,11 +306,7 @@ func (v *stored) open() error {
 // commit makes the files of an open volume a snapshot, and stores r with that. SavedWith is the machine's field of that name.
 func (v *stored) commit(r state.Record, savedWith string) error {
 	r.Machine.SavedWith = savedWith
-	machine, err := json.Marshal(r.Machine)
-	if err != nil {
-		return err
-	}
-	saved, err := snapshot.Commit(v.store.Dir().Data(), r.ID, machine, r.Machine.Files())
+	saved, err := snapshot.Commit(v.store.Dir().Data(), r.ID, r.Machine.Encode(), r.Machine.Files())
 	if errors.Is(err, os.ErrNotExist) {
 		// Someone has removed the file. The volume is then as one whose only copy is lost, and its VM need not wait.
 		saved.ID, err = "lost-"+r.ID, nil
@@ -336,19 +330,6 @@ func (v *stored) detach(user, saved string) error {
 		return v.commit(r, saved)
 	}
 	return v.store.Save(r)
-}
-
-// capture needs no lock, since a copy that is in use keeps its directory and, for its readers, its snapshot.
-func (v *stored) capture(readOnly bool, change vm.Change) (seen string, err error) {
-	r := v.view().Record
-	if readOnly {
-		return r.Snapshot.ID, nil
-	}
-	changed, dir := map[string]sparse.Set{}, v.m.Root.Dir(r.ID)
-	if change.Known {
-		changed[state.DiskFile] = change.Extents
-	}
-	return "", errors.Join(snapshot.Track(dir.Data(), changed), durable.Sync(dir.File(state.DiskFile)), snapshot.SyncPartial(dir.Data()))
 }
 
 // grow returns the volume's size, which is never less than before.
@@ -375,3 +356,7 @@ func (localCopies) Recover(ownership.Entry) error { return nil }
 func (l localCopies) DescribeMissing(id string) string { return l.m.Damaged.DescribeMissing(id) }
 
 func (localCopies) OtherNamespaceUses(string) bool { return false }
+
+func (localCopies) Newest(_ context.Context, _ spec.Intent, _ ownership.Entry, tagged ownership.Tag) (ownership.Tag, error) {
+	return tagged, nil
+}

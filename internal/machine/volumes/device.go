@@ -3,6 +3,8 @@ package volumes
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"os"
@@ -56,7 +58,7 @@ func (m *Manager) attachDevice(ctx context.Context, q Request) error {
 		return err
 	case lease.Held() && lease.Node != m.Node && !m.storage.NodeIsGone(ctx, lease.Node):
 		return ownership.InUse(lease.Pod, lease.Node)
-	case user.Writes && q.Snapshot != "" && q.Snapshot != lease.Stamp().Snapshot:
+	case user.Writes && q.Snapshot != "" && !slices.Contains([]string{q.Snapshot, cmp.Or(q.Saved.From.Over, q.Snapshot)}, lease.Stamp().Snapshot):
 		return ErrChanged
 	}
 
@@ -93,7 +95,7 @@ func (m *Manager) attachDevice(ctx context.Context, q Request) error {
 	if err != nil {
 		return err
 	}
-	user.Ready = true
+	user.Ready, user.Version, user.Written = true, cmp.Or(q.Saved.Version, rand.Text()), volume.Written(d.Number)
 	return m.saveDevice(d.with(user))
 }
 
@@ -154,15 +156,15 @@ func (d deviceRecord) check(ctx context.Context, q Request, stamp ownership.Stam
 	matches := true
 	switch {
 	case q.Claim.ReadOnly && d.Raw:
-		seen, err = d.wholeDigest(ctx, q.Seen)
-		matches = seen == q.Seen
+		seen, err = d.wholeDigest(ctx, q.Saved.Seen)
+		matches = seen == q.Saved.Seen
 	case q.Claim.ReadOnly:
 		seen, err = volume.Digest(ctx, d.Path, volume.HeadBytes)
-		matches = seen == q.Seen
+		matches = seen == q.Saved.Seen
 	case q.Snapshot != "":
 		var digest string
 		digest, err = volume.Digest(ctx, d.Path, volume.HeadBytes)
-		if matches = digest == q.Seen; matches && err == nil && stamp.Digest != "" {
+		if matches = digest == q.Saved.Seen; matches && err == nil && stamp.Digest != "" {
 			digest, err = d.wholeDigest(ctx, stamp.Digest)
 			matches = digest == stamp.Digest
 		}
@@ -187,15 +189,25 @@ func (d deviceRecord) wholeDigest(ctx context.Context, earlier string) (string, 
 	return fmt.Sprint(size, ":", digest), err
 }
 
-// capture returns nothing for a device that the VM does not hold, and its guest then never resumes.
-func (d deviceRecord) capture(ctx context.Context, vm string) (seen string, err error) {
-	if u := d.user(vm); !u.Writes {
-		return u.Seen, nil
+// look returns the fields of those names of a VM's disk. They are empty for a device that the VM does not hold, and its guest then never resumes.
+func (d deviceRecord) look(ctx context.Context, vm string) (seen, version string, err error) {
+	u := d.user(vm)
+	if !u.Writes {
+		return u.Seen, "", nil
 	}
 	if err := durable.Sync(d.Path); err != nil {
-		return "", err
+		return "", "", err
 	}
-	return volume.Digest(ctx, d.Path, volume.HeadBytes)
+	switch written := volume.Written(d.Number); written {
+	case "":
+		version = rand.Text()
+	case u.Written:
+		version = u.Version
+	default:
+		version = fmt.Sprintf("%.16x", sha256.Sum256([]byte(u.Version+d.Boot+written)))
+	}
+	seen, err = volume.Digest(ctx, d.Path, volume.HeadBytes)
+	return seen, version, err
 }
 
 // detachDevice first stores that the VM may no longer use the device, and removes the user only once all is undone.

@@ -41,6 +41,9 @@ type deviceUser struct {
 	Ready bool `json:"ready,omitempty"`
 	// Seen is the digest of what a reader found.
 	Seen string `json:"seen,omitempty"`
+	// Version is that of the writer's disk when it attached, and Written is what volume.Written returned then.
+	Version string `json:"version,omitempty"`
+	Written string `json:"written,omitempty"`
 	// Stamp is what a writer that is detaching leaves in the Lease.
 	Stamp ownership.Stamp `json:"stamp,omitzero"`
 }

@@ -12,12 +12,15 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"path/filepath"
 	"slices"
 	"sync"
 
 	"github.com/google/go-containerregistry/pkg/authn"
 
+	"github.com/torpor/torpor/internal/base/durable"
 	"github.com/torpor/torpor/internal/base/locks"
+	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/internal/base/wait"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/events"
@@ -134,8 +137,9 @@ type Request struct {
 	Claim spec.Claim
 	// PullSecrets are the pod's, for the registry.
 	PullSecrets []string
-	// Snapshot is the ID of the saved guest that is to resume, and Seen is that of its disk. Both are empty for a boot.
-	Snapshot, Seen string
+	// Snapshot is the ID of the saved guest that is to resume, and Saved is its disk. Both are zero for a boot.
+	Snapshot string
+	Saved    state.Disk
 	// Show is given the progress of a long attachment now and then, and the empty text at its end.
 	Show func(string)
 }
@@ -203,23 +207,47 @@ func (m *Manager) Disk(ctx context.Context, id string, disk state.Disk) (result 
 	return result, view, about(disk.Volume, lifecycle.Because(lifecycle.VolumeUnavailable, errors.New("it is not attached")))
 }
 
-// Capture is part of saving a paused guest. It syncs the guest's disks, and returns them with what the guest has seen.
-// Changed says what the guest has changed of the disk at each position.
-func (m *Manager) Capture(ctx context.Context, id string, disks []state.Disk, changed func(int) vm.Change) ([]state.Disk, error) {
+// Files returns the directory and the machine of a stored volume that the VM writes to, and reports whether the disk is that of one.
+func (m *Manager) Files(id string, disk state.Disk) (dir string, machine state.Machine, stored bool) {
+	v := m.usedBy(id, disk.Volume)
+	if v == nil || disk.ReadOnly {
+		return "", machine, false
+	}
+	r := v.view().Record
+	return m.Root.Dir(r.ID).Data(), r.Machine, true
+}
+
+// Look returns a guest's disks with what it has seen of them. That is exact only while the guest is paused.
+func (m *Manager) Look(ctx context.Context, id string, disks []state.Disk) (_ []state.Disk, err error) {
 	disks = slices.Clone(disks)
 	for n := range disks {
-		var err error
 		disk := &disks[n]
-		if v := m.usedBy(id, disk.Volume); v != nil {
-			disk.Seen, err = v.capture(disk.ReadOnly, changed(n))
-		} else {
-			disk.Seen, err = m.device(disk.Volume).capture(ctx, id)
+		disk.Seen, disk.From = "", state.DiskSource{}
+		if v := m.usedBy(id, disk.Volume); v == nil {
+			disk.Seen, disk.Version, err = m.device(disk.Volume).look(ctx, id)
+		} else if disk.ReadOnly {
+			disk.Seen = v.view().Record.Snapshot.ID
 		}
 		if err != nil {
 			return nil, about(disk.Volume, err)
 		}
 	}
 	return disks, nil
+}
+
+// Capture is Look for a paused guest that is being saved, and also syncs its disks. Changed says what the guest has
+// changed of the files of the disk at each position.
+func (m *Manager) Capture(ctx context.Context, id string, disks []state.Disk, changed func(int) map[string]sparse.Set) ([]state.Disk, error) {
+	for n, disk := range disks {
+		dir, _, stored := m.Files(id, disk)
+		if !stored {
+			continue
+		}
+		if err := errors.Join(snapshot.Track(dir, changed(n)), durable.Sync(filepath.Join(dir, state.DiskFile)), snapshot.SyncPartial(dir)); err != nil {
+			return nil, about(disk.Volume, err)
+		}
+	}
+	return m.Look(ctx, id, disks)
 }
 
 // Grow grows a volume that the VM writes to, and returns its exact size.

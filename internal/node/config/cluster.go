@@ -16,6 +16,7 @@ import (
 	"github.com/torpor/torpor/internal/node/identity"
 	"github.com/torpor/torpor/internal/node/keys"
 	"github.com/torpor/torpor/provider"
+	"github.com/torpor/torpor/provider/api"
 )
 
 // restConfig loads the kubeconfig. It fails if a named file is missing, where client-go would silently look
@@ -104,17 +105,26 @@ func (s *Settings) Cluster() (ownership.Cluster, error) {
 	return provider.NewCluster(client, editor, s.LeaseNamespace), err
 }
 
+// API is like Client, for Torpor's own objects.
+func (s *Settings) API() (*api.Client, error) {
+	return newClient(s, (*identity.Identity).Config, api.NewClient)
+}
+
 func (s *Settings) client(as func(*identity.Identity) *rest.Config) (kubernetes.Interface, error) {
+	return newClient(s, as, func(config *rest.Config) (kubernetes.Interface, error) { return kubernetes.NewForConfig(config) })
+}
+
+func newClient[T any](s *Settings, as func(*identity.Identity) *rest.Config, open func(*rest.Config) (T, error)) (none T, err error) {
 	c, err := s.credentials()
 	if err != nil {
-		return nil, err
+		return none, err
 	}
 	if c.identity != nil {
 		c.config = as(c.identity)
 	}
-	client, err := kubernetes.NewForConfig(c.config)
+	client, err := open(c.config)
 	if err != nil {
-		return nil, fmt.Errorf("--kubeconfig (KUBECONFIG): %w", err)
+		return none, fmt.Errorf("--kubeconfig (KUBECONFIG): %w", err)
 	}
 	return client, nil
 }

@@ -1,4 +1,4 @@
-// Package snapshots lists, verifies, removes and publishes saved VMs, for the torpor snapshot commands.
+// Package snapshots lists, verifies, exports, removes and publishes saved VMs, for the torpor snapshot commands.
 //
 // It is safe to use while the node runs, and gives up the last copy of a VM's state only when forced to.
 package snapshots

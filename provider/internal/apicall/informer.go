@@ -69,8 +69,11 @@ func Identity(of metav1.ObjectMeta) metav1.ObjectMeta {
 func (c Cache[T]) All() []T { return typed[T](c.GetStore().List()) }
 
 // In returns the objects of one namespace.
-func (c Cache[T]) In(namespace string) []T {
-	found, _ := c.GetIndexer().ByIndex(cache.NamespaceIndex, namespace) // The index exists.
+func (c Cache[T]) In(namespace string) []T { return c.Indexed(cache.NamespaceIndex, namespace) }
+
+// Indexed returns the objects that an index has under a key.
+func (c Cache[T]) Indexed(index, key string) []T {
+	found, _ := c.GetIndexer().ByIndex(index, key) // The index exists.
 	return typed[T](found)
 }
 

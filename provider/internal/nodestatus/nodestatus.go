@@ -11,6 +11,7 @@ import (
 	"maps"
 	"net/netip"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -25,7 +26,7 @@ import (
 	"github.com/torpor/torpor/internal/host/hoststat"
 	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/keys"
 	"github.com/torpor/torpor/vm/cloudhypervisor"
 )
 
@@ -193,4 +194,11 @@ func (n Node) Allocatable() corev1.ResourceList {
 		offered[name] = *resource.NewQuantity((bytes>>10)*percent/100<<10, resource.BinarySI)
 	}
 	return offered
+}
+
+// IsReady reports whether a Node has the condition Ready.
+func IsReady(node *corev1.Node) bool {
+	return slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
+		return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
+	})
 }

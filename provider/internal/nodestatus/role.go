@@ -11,7 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 
-	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/keys"
 )
 
 // roleKeeper keeps the role label out of the library's requests, which NodeRestriction would refuse for it, and has the

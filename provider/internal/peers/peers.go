@@ -21,8 +21,9 @@ import (
 	"github.com/torpor/torpor/internal/base/wait"
 	"github.com/torpor/torpor/netwatch/bridge"
 	"github.com/torpor/torpor/provider/internal/apicall"
-	"github.com/torpor/torpor/provider/internal/keys"
 	"github.com/torpor/torpor/provider/internal/netpolicy"
+	"github.com/torpor/torpor/provider/internal/nodestatus"
+	"github.com/torpor/torpor/provider/keys"
 )
 
 const (
@@ -72,6 +73,7 @@ type Tracker struct {
 type node struct {
 	metav1.ObjectMeta
 	facts
+	ready bool
 }
 
 type facts struct {
@@ -93,6 +95,7 @@ func trim(from *corev1.Node) *node {
 	n := &node{ObjectMeta: apicall.Identity(from.ObjectMeta)}
 	n.CreationTimestamp = from.CreationTimestamp
 	n.torpor, n.calico = from.Annotations[keys.HostAnnotation] != "", from.Annotations[calicoAnnotation] != ""
+	n.ready = nodestatus.IsReady(from)
 	n.subnet = firstSubnet(from.Annotations[keys.SubnetAnnotation])
 	n.podCIDR = firstSubnet(from.Spec.PodCIDRs...)
 	for _, a := range slices.Backward(from.Status.Addresses) {
@@ -122,6 +125,11 @@ func New(c Config) *Tracker {
 		}
 	})
 	return t
+}
+
+// IsFirst reports whether this node knows of no other Torpor node that is ready and comes before it by name.
+func (t *Tracker) IsFirst() bool {
+	return !slices.ContainsFunc(t.nodes.All(), func(n *node) bool { return n.torpor && n.ready && n.Name < t.Node })
 }
 
 // Run follows the Nodes until ctx ends. A node without a subnet has nothing to follow.

@@ -9,7 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/torpor/torpor/internal/lifecycle"
-	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/keys"
 )
 
 // normalized returns an annotation's value in lower case, without surrounding space.
@@ -31,11 +31,15 @@ func isInvalidFlag(pod *corev1.Pod, key string) bool {
 // sleepAfter returns how long the pod's VM must be idle before it sleeps. It returns zero if the annotation is
 // absent or invalid.
 func sleepAfter(pod *corev1.Pod) (after time.Duration, understood bool) {
-	after, err := time.ParseDuration(cmp.Or(normalized(pod, keys.SleepAnnotation), "0"))
-	if err != nil || after != 0 && after < minSleepAfter {
+	return duration(pod, keys.SleepAnnotation, minSleepAfter)
+}
+
+func duration(pod *corev1.Pod, key string, least time.Duration) (value time.Duration, understood bool) {
+	value, err := time.ParseDuration(cmp.Or(normalized(pod, key), "0"))
+	if err != nil || value != 0 && value < least {
 		return 0, false
 	}
-	return after, true
+	return value, true
 }
 
 // deletionIsAmbiguous reports whether an annotation that could preserve a deleted pod's VM has an invalid value.

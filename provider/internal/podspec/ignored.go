@@ -10,7 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/torpor/torpor/internal/machine/spec"
-	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/keys"
 )
 
 const ownPrefix = "torpor.vm/"
@@ -21,18 +21,19 @@ var flags = []string{
 	spec.RestoreOlderAnnotation, spec.DeclareLostAnnotation,
 }
 
-// knownKeys are the annotations that the node reads on a pod, and those under ownPrefix that it writes there.
-var knownKeys = slices.Concat(flags, []string{
+// knownKeys are the annotations that the node reads on a pod, and those that it writes there.
+var knownKeys = slices.Concat(flags, keys.StatusAnnotations, []string{
 	keys.NameAnnotation, keys.BackendAnnotation, keys.ForkAnnotation, keys.CloneDirAnnotation, keys.ProbePortAnnotation,
 	keys.ImageAnnotation, keys.ModeAnnotation, keys.OSAnnotation, keys.StorageAnnotation, keys.NetworkAnnotation,
 	keys.PolicyAnnotation, keys.ManagedAnnotation, keys.BootAnnotation, keys.SleepAnnotation, keys.GenerationAnnotation,
-	keys.Backend, keys.SnapshotAnnotation, keys.SnapshotBytesAnnotation, keys.TolerationAnnotation,
+	keys.CheckpointEveryAnnotation, keys.CheckpointKeepAnnotation, keys.FromCheckpointAnnotation, keys.RollbackAnnotation, keys.RebootAnnotation,
+	keys.DiscardAnnotation, keys.TolerationAnnotation,
 })
 
 // Ignored names what the node ignores in a pod. These cannot be refused, because they can be added while the pod
 // runs.
 func Ignored(pod *corev1.Pod) []string {
-	names := unknownKeys(pod)
+	names := append(unknownKeys(pod), applyHistory(pod, &spec.VM{})...)
 	if _, understood := sleepAfter(pod); !understood {
 		names = append(names, fmt.Sprintf("%s: %.20q (only a time of %s or more in s, m and h counts, such as 90s, 5m or 24h)", keys.SleepAnnotation, pod.Annotations[keys.SleepAnnotation], minSleepAfter))
 	}

@@ -11,7 +11,7 @@ import (
 
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/machine/spec"
-	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/keys"
 )
 
 // snapshotPolicies lists the valid values of that annotation. The first is the default for pods that
@@ -51,6 +51,7 @@ func (t Translator) applyOperatorKeys(pod *corev1.Pod, wanted *spec.VM) (refusal
 
 	parent := strings.TrimSpace(pod.Annotations[keys.ForkAnnotation])
 	dir := strings.TrimSpace(pod.Annotations[keys.CloneDirAnnotation])
+	checkpoint := strings.TrimSpace(pod.Annotations[keys.FromCheckpointAnnotation])
 	managedMode := "clone"
 	if role == "toolbox" {
 		managedMode = "run"
@@ -61,6 +62,13 @@ func (t Translator) applyOperatorKeys(pod *corev1.Pod, wanted *spec.VM) (refusal
 		refuse("a pod that has been given a VM cannot become static; create a new pod instead")
 	case parent != "" && dir != "":
 		refuse("remove either %s or %s", keys.ForkAnnotation, keys.CloneDirAnnotation)
+	case checkpoint != "" && parent+dir != "":
+		refuse("remove either %s, or %s and %s", keys.FromCheckpointAnnotation, keys.ForkAnnotation, keys.CloneDirAnnotation)
+	case checkpoint != "":
+		wanted.From.Checkpoint = checkpoint
+		if !isObjectName(checkpoint) {
+			refuse("%s: %.253q is not the name of a VMCheckpoint", keys.FromCheckpointAnnotation, checkpoint)
+		}
 	case parent != "":
 		wanted.From.Parent = parent
 		if parent == wanted.Name {

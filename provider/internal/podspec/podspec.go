@@ -6,7 +6,6 @@ package podspec
 
 import (
 	"cmp"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -25,9 +24,9 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/netwatch/dhcp"
-	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/api"
 	"github.com/torpor/torpor/provider/internal/podconfig"
-	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/provider/keys"
 )
 
 const (
@@ -66,7 +65,7 @@ type Translator struct {
 func (t Translator) Intent(pod *corev1.Pod, want lifecycle.Want) spec.Intent {
 	container := pod.Spec.Containers[0] // The API server requires at least one container.
 	wanted := spec.VM{
-		Name:         vmName(pod),
+		Name:         api.VMName(pod),
 		Created:      pod.CreationTimestamp.UTC(),
 		MustRestore:  isTrue(pod, keys.RestoreAnnotation),
 		Image:        imageOf(pod),
@@ -80,6 +79,7 @@ func (t Translator) Intent(pod *corev1.Pod, want lifecycle.Want) spec.Intent {
 		Grace:        podconfig.Grace(pod),
 	}
 	wanted.SleepAfter, _ = sleepAfter(pod)
+	applyHistory(pod, &wanted)
 	if owner := metav1.GetControllerOf(pod); owner != nil {
 		wanted.Owner = string(owner.UID)
 		wanted.Controller = owner.Kind + "/" + owner.Name
@@ -147,19 +147,6 @@ func imageOf(pod *corev1.Pod) string {
 func Generation(pod *corev1.Pod) string {
 	generation, _ := strconv.ParseInt(strings.TrimSpace(pod.Annotations[keys.GenerationAnnotation]), 10, 64) // An absent or invalid value counts as zero.
 	return strconv.FormatInt(generation, 10)
-}
-
-// vmName returns the name in the pod's annotation, or else derives one by cocoon-operator's rule.
-func vmName(pod *corev1.Pod) string {
-	if name := pod.Annotations[keys.NameAnnotation]; name != "" {
-		return name
-	}
-	name := "vk-" + pod.Namespace + "-" + pod.Name
-	if len(name) <= snapshot.MaxName {
-		return name
-	}
-	sum := sha256.Sum256([]byte(name))
-	return fmt.Sprintf("%s-%x", strings.TrimRight(name[:snapshot.MaxName-17], "-."), sum[:8])
 }
 
 // addContainers adds each container's image and probes, and returns what is wrong with the containers.

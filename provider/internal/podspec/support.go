@@ -16,8 +16,8 @@ import (
 
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/machine/spec"
-	"github.com/torpor/torpor/provider/internal/keys"
 	"github.com/torpor/torpor/provider/internal/podconfig"
+	"github.com/torpor/torpor/provider/keys"
 )
 
 const (

@@ -11,8 +11,8 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/provider/internal/keys"
 	"github.com/torpor/torpor/provider/internal/podspec"
+	"github.com/torpor/torpor/provider/keys"
 )
 
 func setConditions(pod *corev1.Pod, s machine.Status, now time.Time) {
@@ -58,7 +58,19 @@ func setConditions(pod *corev1.Pod, s machine.Status, now time.Time) {
 		asleep = corev1.PodCondition{Status: corev1.ConditionTrue, Reason: cmp.Or(string(s.Sleep.Reason), "Idle"), Message: s.Sleep.Message}
 	}
 	offerCondition(status, keys.AsleepCondition, s.Sleep.Allowed, asleep, now)
+	offerCondition(status, keys.RolledBackCondition, s.Rollback.Request != "", rollbackCondition(s.Rollback), now)
 	setResizeConditions(status, s, now)
+}
+
+func rollbackCondition(s machine.RollbackStatus) corev1.PodCondition {
+	switch {
+	case !s.Done:
+		return corev1.PodCondition{Status: corev1.ConditionFalse, Reason: keys.RollbackInProgress, Message: s.Message}
+	case s.Refused:
+		return corev1.PodCondition{Status: corev1.ConditionFalse, Reason: keys.RollbackRefused, Message: s.Message}
+	default:
+		return corev1.PodCondition{Status: corev1.ConditionTrue, Message: s.Message}
+	}
 }
 
 // offerCondition sets a condition if present is true, and otherwise removes it.

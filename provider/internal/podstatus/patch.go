@@ -12,7 +12,7 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/keys"
 )
 
 // brief is how long a step must last to be shown.
@@ -23,6 +23,7 @@ func Due(pod *corev1.Pod, status machine.Status) time.Time {
 	echoed := pod.Annotations[keys.ObservedAnnotation] == status.Generation
 	switch {
 	case pod.Annotations[keys.StateAnnotation] != string(status.State), status.Address.IsValid() && pod.Status.PodIP == "":
+	case status.Rollback.Done && pod.Annotations[keys.ObservedRollbackAnnotation] != status.Rollback.Request:
 	case echoed && (status.State == lifecycle.Creating || status.State == lifecycle.Hibernating):
 		// A wake passes through several steps within moments, and only a step that lasts is worth a write.
 		return status.Steady.Add(brief)

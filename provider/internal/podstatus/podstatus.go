@@ -7,6 +7,7 @@ package podstatus
 import (
 	"cmp"
 	"strconv"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -15,9 +16,10 @@ import (
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/api"
 	"github.com/torpor/torpor/provider/internal/podconfig"
 	"github.com/torpor/torpor/provider/internal/podspec"
+	"github.com/torpor/torpor/provider/keys"
 )
 
 // Render returns a copy of pod in which every field that the node owns reflects the VM's status. It changes no
@@ -31,7 +33,7 @@ func Render(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time) *co
 }
 
 func setAnnotations(pod *corev1.Pod, s machine.Status) {
-	var id, ip, bytes string
+	var id, ip, bytes, size, pushed, rolledBack string
 	if s.Live {
 		id = s.ID
 	}
@@ -41,15 +43,29 @@ func setAnnotations(pod *corev1.Pod, s machine.Status) {
 	if s.Snapshot != "" {
 		bytes = strconv.FormatInt(s.SnapshotBytes, 10)
 	}
+	if s.Used && s.Size.CPUs > 0 {
+		size = api.FormatSize(s.Size.CPUs, s.Size.MemoryBytes, s.Size.DiskBytes)
+	}
+	if !s.Pushed.IsZero() {
+		pushed = s.Pushed.UTC().Format(time.RFC3339)
+	}
+	if s.Rollback.Done {
+		rolledBack = s.Rollback.Request
+	}
 	for key, value := range map[string]string{
-		keys.StateAnnotation:         string(s.State),
-		keys.MessageAnnotation:       s.Message,
-		keys.ObservedAnnotation:      s.Generation,
-		keys.Backend:                 s.Hypervisor,
-		keys.IDAnnotation:            id,
-		keys.IPAnnotation:            ip,
-		keys.SnapshotAnnotation:      s.Snapshot,
-		keys.SnapshotBytesAnnotation: bytes,
+		keys.SizeAnnotation:             size,
+		keys.PushedAnnotation:           pushed,
+		keys.CopiesAnnotation:           copiesOf(s),
+		keys.ObservedRollbackAnnotation: rolledBack,
+		keys.ObservedRebootAnnotation:   s.Rebooted,
+		keys.StateAnnotation:            string(s.State),
+		keys.MessageAnnotation:          s.Message,
+		keys.ObservedAnnotation:         s.Generation,
+		keys.Backend:                    s.Hypervisor,
+		keys.IDAnnotation:               id,
+		keys.IPAnnotation:               ip,
+		keys.SnapshotAnnotation:         s.Snapshot,
+		keys.SnapshotBytesAnnotation:    bytes,
 	} {
 		if s.Reason == external && (key == keys.IDAnnotation || key == keys.IPAnnotation) {
 			continue // The operator writes these two on a static pod.
@@ -60,6 +76,17 @@ func setAnnotations(pod *corev1.Pod, s machine.Status) {
 			metav1.SetMetaDataAnnotation(&pod.ObjectMeta, key, value)
 		}
 	}
+}
+
+func copiesOf(s machine.Status) string {
+	var places []string
+	if s.State == lifecycle.Hibernated && s.OnNode {
+		places = append(places, "node")
+	}
+	if s.State == lifecycle.Hibernated && s.Snapshot != "" {
+		places = append(places, "registry")
+	}
+	return strings.Join(places, ",")
 }
 
 func setStatusFields(pod *corev1.Pod, s machine.Status, hostIP string, now time.Time) {

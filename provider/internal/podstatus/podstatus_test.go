@@ -12,9 +12,9 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
-	"github.com/torpor/torpor/provider/internal/keys"
 	"github.com/torpor/torpor/provider/internal/podspec"
 	"github.com/torpor/torpor/provider/internal/podtest"
+	"github.com/torpor/torpor/provider/keys"
 	"github.com/torpor/torpor/test/testenv"
 )
 

@@ -17,7 +17,7 @@ import (
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/volumes"
 	"github.com/torpor/torpor/provider/internal/apicall"
-	"github.com/torpor/torpor/provider/internal/keys"
+	"github.com/torpor/torpor/provider/keys"
 )
 
 const selectedNodeAnnotation = "volume.kubernetes.io/selected-node"

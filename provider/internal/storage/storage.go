@@ -14,13 +14,14 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/provider/api"
 	"github.com/torpor/torpor/provider/internal/apicall"
 	"github.com/torpor/torpor/provider/internal/csi"
 )
 
 const (
 	// Driver is the provisioner of Torpor's own volumes, and the CSI driver that their PersistentVolumes name.
-	Driver = "torpor.vm"
+	Driver = api.Provisioner
 	// Class is the StorageClass of deploy/storageclass.yaml.
 	Class = "torpor"
 )

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"math"
 	"os"
+	"slices"
 
 	"github.com/torpor/torpor/internal/base/sparse"
 	"github.com/torpor/torpor/snapshot/internal/scratch"
@@ -29,6 +30,25 @@ type Changes struct {
 	Pulling bool `json:"pulling,omitempty"`
 	// Extents has those of each of Files. It may be empty.
 	Extents []sparse.Set `json:"-"`
+}
+
+// Add adds the changes of the named files. Any other file may have changed anywhere.
+func (c *Changes) Add(changed map[string]sparse.Set) {
+	for n, name := range c.Files {
+		more, known := changed[name]
+		if !known {
+			more = Everything
+		}
+		c.Extents[n] = c.Extents[n].Union(more)
+	}
+}
+
+// Of returns the changes of the named file.
+func (c *Changes) Of(name string) sparse.Set {
+	if n := slices.Index(c.Files, name); n >= 0 {
+		return c.Extents[n]
+	}
+	return Everything
 }
 
 type changeRow struct {
@@ -73,6 +93,21 @@ func (x *Index) Changes() (Changes, error) {
 // KeepAsBaseline stores the draft of a page list as the baseline.
 func (d *Draft) KeepAsBaseline(snapshot string) error {
 	return keep(d, baselineFile, Stamp{Snapshot: snapshot})
+}
+
+// HasBaseline reports whether the baseline is the page list of the given snapshot. It reads none of that.
+func (x *Index) HasBaseline(snapshot string) bool {
+	t, err := openTable[Stamp](x, baselineFile)
+	if err != nil {
+		return false
+	}
+	defer t.free()
+	return t.about.Snapshot == snapshot
+}
+
+// Baseline is like Pages for the baseline.
+func (x *Index) Baseline(snapshot string) (pages []Page, free func(), err error) {
+	return x.pageList(baselineFile, snapshot)
 }
 
 // WorkingSet is the part of one file that a guest needs first when it wakes.

@@ -15,7 +15,7 @@ import (
 // Rescan is like Scan, but reads only what has changed, and takes all other pages from the baseline. It returns ErrAbsent,
 // possibly after calls of use, if the baseline does not have them.
 func (x *Index) Rescan(ctx context.Context, files []*os.File, c Changes, use func(pages []Page, bytes int64) error) error {
-	baseline, free, err := x.pageList(baselineFile, c.Baseline)
+	baseline, free, err := x.Baseline(c.Baseline)
 	if err != nil {
 		return err
 	}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"io"
 	"iter"
-	"math"
 	"os"
 
 	"github.com/torpor/torpor/internal/base/sparse"
@@ -58,7 +57,7 @@ func (x *Index) scanParts(ctx context.Context, files []*os.File, parts iter.Seq2
 		}
 		for n, wanted := range parts {
 			done := int64(0)
-			for extent, err := range dataIn(files[n], wanted) {
+			for extent, err := range sparse.DataIn(files[n], wanted) {
 				if err != nil {
 					yield(pipeline.Failed[scanned](err))
 					return
@@ -80,34 +79,6 @@ func (x *Index) scanParts(ctx context.Context, files []*os.File, parts iter.Seq2
 		flush()
 	}
 	return pipeline.Run(ctx, 2*pipeline.Workers(), jobs, func(s scanned) error { return use(s.pages, s.bytes) })
-}
-
-// dataIn yields the parts of a set that may hold data. Finding where a hole begins can take as long as the file is, so
-// parts that are small are read whether or not they are holes.
-func dataIn(f *os.File, set sparse.Set) iter.Seq2[sparse.Extent, error] {
-	return func(yield func(sparse.Extent, error) bool) {
-		var known sparse.Extent
-		for _, part := range set {
-			if part.End-part.Start <= readBytes || part.Start >= known.Start && part.End <= known.End {
-				if !yield(part, nil) {
-					return
-				}
-				continue
-			}
-			for data, err := range sparse.ExtentsIn(f, sparse.Extent{Start: part.Start, End: math.MaxInt64}) {
-				known = data
-				if err == nil && data.Start >= part.End {
-					break
-				}
-				if !yield(sparse.Extent{Start: data.Start, End: min(data.End, part.End)}, err) {
-					return
-				}
-				if data.End >= part.End {
-					break
-				}
-			}
-		}
-	}
 }
 
 func (x *Index) scan(files []*os.File, batch []stretch) (scanned, error) {

@@ -20,6 +20,7 @@ type Administrator interface {
 	AddController(namespace, controller, above string)
 	AddSet(namespace, name string) (uid string)
 	DeleteSet(namespace, name string)
+	SetOutOfService(node string, out bool)
 }
 
 // Conformance checks what machines rely on, in a namespace that it makes.
@@ -51,6 +52,14 @@ func Conformance(t *testing.T, cluster ownership.Cluster, admin Administrator) {
 		admin.DeletePod(pod)
 		if exists(pod) {
 			t.Error("a deleted pod exists")
+		}
+	})
+	t.Run("a node is out of service only while an administrator says so", func(t *testing.T) {
+		for _, out := range []bool{true, false} {
+			admin.SetOutOfService("lost", out)
+			if testenv.Value(cluster.OutOfService(ctx, "lost"))(t) != out || testenv.Value(cluster.OutOfService(ctx, "deleted"))(t) {
+				t.Errorf("wrong when it is %t", out)
+			}
 		}
 	})
 	t.Run("the top controller is above a ReplicaSet or a Job", func(t *testing.T) {

@@ -19,12 +19,13 @@ import (
 // Cluster is a ownership.Cluster. The zero value has no pods, controllers or Leases, and every
 // namespace that is asked for, as if it had always been there.
 type Cluster struct {
-	mu         sync.Mutex
-	writes     int
-	leases     map[[2]string]ownership.Lease
-	namespaces map[string]ownership.Namespace
-	handOvers  map[string]ownership.HandOver
-	pods       map[spec.Pod]bool
+	mu           sync.Mutex
+	writes       int
+	leases       map[[2]string]ownership.Lease
+	namespaces   map[string]ownership.Namespace
+	handOvers    map[string]ownership.HandOver
+	pods         map[spec.Pod]bool
+	outOfService sync.Map
 	// above has the controller of each controller, and sets the UID of each CocoonSet, by namespace and Kind/name.
 	above, sets map[[2]string]string
 }
@@ -148,6 +149,15 @@ func (c *Cluster) SetPod(pod spec.Pod, exists bool) {
 
 // DeletePod begins a pod's deletion.
 func (c *Cluster) DeletePod(pod spec.Pod) { c.SetPod(pod, false) }
+
+// OutOfService implements ownership.Cluster.
+func (c *Cluster) OutOfService(_ context.Context, node string) (bool, error) {
+	out, _ := c.outOfService.Load(node)
+	return out == true, nil
+}
+
+// SetOutOfService adds a Node's taint, or removes it.
+func (c *Cluster) SetOutOfService(node string, out bool) { c.outOfService.Store(node, out) }
 
 // TopController implements ownership.Cluster.
 func (c *Cluster) TopController(_ context.Context, namespace, controller string) (string, error) {

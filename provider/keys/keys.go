@@ -26,6 +26,16 @@ const (
 	RoleLabel            = "cocoonset.cocoonstack.io/role"
 )
 
+// The node reads these keys on pods, about their VMs' history.
+const (
+	CheckpointEveryAnnotation = "torpor.vm/checkpoint-every"
+	CheckpointKeepAnnotation  = "torpor.vm/checkpoint-keep"
+	FromCheckpointAnnotation  = "torpor.vm/from-checkpoint"
+	RollbackAnnotation        = "torpor.vm/rollback-to"
+	RebootAnnotation          = "torpor.vm/reboot"
+	DiscardAnnotation         = "torpor.vm/discard-state"
+)
+
 // Kubernetes defines these annotations, which limit a pod's bandwidth.
 const (
 	IngressBandwidthAnnotation = "kubernetes.io/ingress-bandwidth"
@@ -43,6 +53,13 @@ const (
 	Backend                 = "torpor.vm/backend"
 	SnapshotAnnotation      = "torpor.vm/snapshot"
 	SnapshotBytesAnnotation = "torpor.vm/snapshot-bytes"
+	SizeAnnotation          = "torpor.vm/size"
+	PushedAnnotation        = "torpor.vm/pushed-at"
+	// CopiesAnnotation says where a hibernated VM is: node, registry, or both with a comma between them.
+	CopiesAnnotation = "torpor.vm/copies"
+	// These two repeat a request once it has been served.
+	ObservedRollbackAnnotation = "torpor.vm/observed-rollback"
+	ObservedRebootAnnotation   = "torpor.vm/observed-reboot"
 	// TolerationAnnotation records, for each taint, the seconds that the node has put in place of the default.
 	TolerationAnnotation = "torpor.vm/eviction-toleration"
 	RunningCondition     = "torpor.vm/GuestRunning"
@@ -51,9 +68,20 @@ const (
 	AsleepCondition = "torpor.vm/Asleep"
 	// StalledCondition is present only while it is true.
 	StalledCondition = "torpor.vm/WaitingForRegistry"
+	// RolledBackCondition is present only on a pod that asks for a rollback.
+	RolledBackCondition = "torpor.vm/RolledBack"
 	// SyncedCondition is present only while it is false.
 	SyncedCondition = "torpor.vm/ClockAndEntropySet"
 )
+
+// RollbackInProgress and RollbackRefused are the reasons of a RolledBackCondition that is false.
+const RollbackInProgress, RollbackRefused = "InProgress", "Refused"
+
+// StatusAnnotations are those that show a VM's status.
+var StatusAnnotations = []string{
+	IDAnnotation, IPAnnotation, StateAnnotation, MessageAnnotation, ObservedAnnotation, Backend, SnapshotAnnotation, SnapshotBytesAnnotation,
+	SizeAnnotation, PushedAnnotation, CopiesAnnotation, ObservedRollbackAnnotation, ObservedRebootAnnotation,
+}
 
 // The node writes these keys on its Node.
 const (

@@ -1,0 +1,64 @@
+package ownership
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/torpor/torpor/internal/machine/spec"
+)
+
+// An administrator who declares a Node out of service says that nothing runs there any more. A pod with scheduled
+// checkpoints then goes on from the newest state that the registry has. That node keeps what it has if it returns.
+
+// OnlyOnNode reports whether only the holder has the entry's newest state.
+func (e Entry) OnlyOnNode() bool { return e.Held() && e.Snapshot == "" }
+
+// recoverLost inherits the newest pushed state of a VM whose node is out of service, if the pod allows that.
+func (c *Claim) recoverLost(ctx context.Context, tagged Tag) (found bool, err error) {
+	o, e := c.owner, c.entry
+	if c.in.Spec.CheckpointEvery == 0 || c.in.Spec.Loss != spec.AwaitState || !e.OnlyOnNode() || e.Node == o.Node {
+		return false, nil
+	}
+	if lost, err := o.Cluster.OutOfService(ctx, e.Node); err != nil || !lost {
+		return false, clusterError(err)
+	}
+	newest, err := c.local.Newest(ctx, c.in, e, tagged)
+	if err != nil || !newest.Readable() || c.ownerOf(newest) != e.NamespaceUID {
+		return false, err
+	}
+	c.entry, c.lostNode = e.overruled(newest.ID, newest.Digest), e.Node
+	c.inherit(newest)
+	c.Record.Parent = cmp.Or(tagged.ID, c.Record.Parent)
+	return true, nil
+}
+
+func (o *Owner) warnOfLostNode(pod spec.Pod, node string, pushed time.Time) {
+	o.Events.Warning(pod, "NodeLost", "the node %.253s is out of service, so %s continues from its state of %s, which is %s old; what it did after that is lost",
+		node, o.subject(), pushed.UTC().Format(time.RFC3339), time.Since(pushed).Round(time.Second))
+}
+
+// GoBack makes an older snapshot the newest state of a volume whose holder is out of service.
+// It does nothing if a newer one is under the volume's tag, since only an administrator may give that up.
+func (o *Owner) GoBack(ctx context.Context, in spec.Intent, s Slot, to Tag) error {
+	tagged := LookUpTag(ctx, o.Remote(in), to.Repository)
+	switch {
+	case tagged.Unanswered():
+		return tagged.Failure()
+	case to.Repository != o.Name.VM, !tagged.Absent() && tagged.ID != to.ID && !tagged.Created.Before(to.Created):
+		return nil
+	}
+	next := s.overruled(to.ID, to.Digest)
+	next.Repository, s.lease.WrittenFor = to.Repository, in.Pod.Name
+	if _, err := s.write(ctx, o.Cluster, next); err != nil {
+		return err
+	}
+	o.warnOfLostNode(in.Pod, s.Node, to.Created)
+	return nil
+}
+
+// ReadEntry returns the entry that a namespace has under a VM name. That is zero unless it has state.
+func ReadEntry(ctx context.Context, cluster Cluster, name spec.Name, namespaceUID string) (Entry, error) {
+	lease, err := cluster.ReadLease(ctx, name.Namespace, name.VM)
+	return lease.find(func(e Entry) bool { return e.hasState() && e.NamespaceUID == namespaceUID }).Entry, clusterError(err)
+}

@@ -1,0 +1,148 @@
+package machine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/torpor/torpor/internal/base/backoff"
+	"github.com/torpor/torpor/internal/lifecycle"
+	"github.com/torpor/torpor/internal/machine/checkpoint"
+	"github.com/torpor/torpor/internal/machine/fork"
+	"github.com/torpor/torpor/internal/machine/ownership"
+	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
+	"github.com/torpor/torpor/snapshot"
+)
+
+// A fork of a checkpoint, or of a parent on another node, is a snapshot of its own in the registry from the start. It is
+// then pulled and woken as any other. A parent that runs is asked for a checkpoint, which its own node takes.
+
+// forkPoll is how often a fork looks at the checkpoint that it waits for.
+var forkPoll = backoff.Policy{First: 20 * time.Millisecond, Max: 500 * time.Millisecond}
+
+// parentEntry returns the entry of the pod's parent, and reports whether the fork must go through the registry.
+// If the cluster cannot say, this node's own VMs are looked at.
+func (w *worker) parentEntry(ctx context.Context, in spec.Intent) (e ownership.Entry, remote bool) {
+	parent := spec.Name{Namespace: in.Pod.Namespace, VM: in.Spec.From.Parent}
+	if parent.VM == "" || w.node.Remote == nil {
+		return e, false
+	}
+	e, err := ownership.ReadEntry(ctx, w.node.Cluster, parent, w.record().Machine.NamespaceUID)
+	machine, onNode, _ := w.node.workers.Parent(parent)
+	return e, err == nil && e.Exists() && (!e.Held() || e.Node != w.node.Node || !onNode && e.Snapshot != "" || len(machine.Disks) > 0)
+}
+
+// awaitSource returns the snapshot that the pod starts from, once the registry has it.
+func (w *worker) awaitSource(ctx context.Context, in spec.Intent) (source ownership.Tag, err error) {
+	remote, from := w.remote(in), in.Spec.From
+	if remote == nil {
+		return source, lifecycle.Because(lifecycle.InvalidPod, errors.New("a checkpoint is in a registry, and the node has none; see --oci-registry"))
+	}
+	defer w.mailbox.showProgress("")
+	err = forkPoll.Until(ctx, func() (found bool, err error) {
+		var c checkpoint.Checkpoint
+		if from.Checkpoint != "" {
+			c, err = w.node.Checkpoints.Get(ctx, in.Pod.Namespace, from.Checkpoint)
+		} else if e, elsewhere := w.parentEntry(ctx, in); !elsewhere {
+			return false, lifecycle.ErrStartOver
+		} else if e.Snapshot != "" {
+			source = ownership.LookUpSnapshot(ctx, remote, cmp.Or(e.Repository, from.Parent), e.Snapshot)
+			return true, nil
+		} else {
+			c, err = w.node.Checkpoints.Ask(ctx, in.Pod, forkCheckpoint(in.Pod, e.Pod.Name))
+		}
+		switch {
+		case errors.Is(err, checkpoint.ErrGone):
+			return false, lifecycle.Because(lifecycle.ImagePull, fmt.Errorf("the namespace has no checkpoint %.253q; `kubectl get vmcheckpoints` lists them", cmp.Or(from.Checkpoint, c.Name)))
+		case err != nil:
+			return false, lifecycle.Because(lifecycle.Cluster, err)
+		case c.Refused:
+			return false, lifecycle.Because(lifecycle.InvalidPod, fmt.Errorf("the checkpoint %s was refused: %s", c.Name, c.Message))
+		case c.Taken():
+			source = checkpoint.Open(ctx, remote, c)
+		default:
+			w.mailbox.showProgress(fmt.Sprintf("waiting for the checkpoint %s of the pod %.253s%s", c.Name, c.Pod, textIf(c.Message != "", ", which has failed so far: "+c.Message)))
+		}
+		return c.Taken(), nil
+	})
+	if err == nil && !source.Readable() {
+		err = source.Failure()
+	}
+	return source, err
+}
+
+func forkCheckpoint(fork spec.Pod, parentPod string) checkpoint.Checkpoint {
+	return checkpoint.Checkpoint{Namespace: fork.Namespace, Name: checkpoint.NameFor(fork.Name, "fork", fork.UID), Pod: parentPod, Kind: checkpoint.ForFork}
+}
+
+// dropForkCheckpoint is for a VM that has all that it needs of its source. If it fails, the checkpoint goes with the fork's pod.
+func (w *worker) dropForkCheckpoint(ctx context.Context, in spec.Intent) {
+	if in.Spec.From.Parent == "" || !w.record().Machine.Memory.NeedsIdentity && !w.record().Machine.Memory.DiskOnly {
+		return
+	}
+	if c, err := w.node.Checkpoints.Get(ctx, in.Pod.Namespace, forkCheckpoint(in.Pod, "").Name); err == nil && c.Kind == checkpoint.ForFork {
+		_ = w.node.Checkpoints.Delete(ctx, in.Pod, c)
+	}
+}
+
+// cloneInRegistry makes a blank VM a hibernated copy of its pod's source.
+func (w *worker) cloneInRegistry(ctx context.Context, in spec.Intent) error {
+	source, err := w.awaitSource(ctx, in)
+	if err != nil {
+		return err
+	}
+	bare := source.Machine
+	bare.Disks = nil
+	if bare.RebootAsked(in.Spec) {
+		bare.Memory.DiskOnly = true
+	}
+	if err := w.checkSource(ctx, in, bare); err != nil {
+		return err
+	}
+	machine := fork.Source{Machine: bare}.MachineFor(w.record().Machine)
+	machine.Memory.Shared, machine.Memory.DiskOnly = false, !machine.Memory.NeedsIdentity
+	if machine.Disks, err = w.disksOfFork(ctx, in, source); err != nil {
+		return err
+	}
+	if err := w.mover.Replace(ctx, in, source, machine); err != nil {
+		return err
+	}
+	w.events.Normal(in.Pod, "Forked", "%s", describeCopy(in.Spec.From, machine))
+	if !slices.ContainsFunc(machine.Disks, state.Disk.Checkpointed) {
+		w.dropForkCheckpoint(ctx, in)
+	}
+	return nil
+}
+
+// disksOfFork puts the pod's own volumes in the place of the source's stored ones. Those that are still empty will get the source's content.
+func (w *worker) disksOfFork(ctx context.Context, in spec.Intent, source ownership.Tag) ([]state.Disk, error) {
+	disks := slices.Clone(source.Machine.Disks)
+	for n, disk := range disks {
+		at := slices.IndexFunc(in.Spec.Claims, func(c spec.Claim) bool { return c.Serial == disk.Serial })
+		if at < 0 {
+			return nil, lifecycle.Because(lifecycle.InvalidPod, fmt.Errorf(
+				"%s has the claim %s as its volume %s; give this pod a new claim under that volume's name", in.Spec.From.Name(), disk.Claim, disk.Serial))
+		}
+		claim := in.Spec.Claims[at]
+		if err := checkClaim(claim); err != nil {
+			return nil, err
+		}
+		if own := state.DiskFor(claim); disk.Checkpointed() && own.Checkpointed() {
+			volume, err := checkpoint.VolumeOf(ctx, w.remote(in), source.ID, disk)
+			if err != nil {
+				return nil, err
+			}
+			disks[n].Claim, disks[n].Volume = own.Claim, own.Volume
+			if volume.ID != disk.From.Snapshot {
+				disk.From = state.DiskSource{Volume: disk.Volume, Tag: snapshot.HibernateTag, Snapshot: volume.ID}
+			}
+		}
+		disk.From.Over = ""
+		disks[n].From = disk.From
+	}
+	return disks, nil
+}
