@@ -29,7 +29,8 @@ func Checkpointable(want Want, f Facts) bool {
 
 // requiredForRollback hibernates the VM first, whatever else its pod wants.
 func requiredForRollback(f Facts) Step {
-	f.RollingBack = false
+	// No other node is to start from what is about to be replaced.
+	f.RollingBack, f.Announced = false, true
 	if step := Required(Hibernate, f); step != Idle || f.Stage != Saved || f.Outdated {
 		return step
 	}

@@ -205,6 +205,9 @@ func (t checkpointJob) take(ctx context.Context, c checkpoint.Checkpoint, onWork
 	case errors.Is(err, checkpoint.ErrGone):
 		// Whoever has deleted it may have looked for its tags too early.
 		return c, cmp.Or(checkpoint.Untag(ctx, t.remote, c), err)
+	case lifecycle.ReasonOf(err) == lifecycle.VolumeChanged:
+		c.Refused, c.Message = true, lifecycle.Clean(err.Error())
+		return c, n.Checkpoints.Save(ctx, t.in.Pod, c)
 	case ctx.Err() == nil:
 		c.Message = lifecycle.Clean(err.Error())
 		// A checkpoint whose last save had an effect after all is not changed by this.
@@ -264,6 +267,9 @@ func (w *worker) noteCheckpoint(c checkpoint.Checkpoint, request spec.Checkpoint
 		r.NotePushed(c.Time)
 	}
 	w.store.Note(r)
+	if c.Refused {
+		w.events.Warning(r.Pod, "CheckpointFailed", "the checkpoint %s is refused: %s", c.Name, c.Message)
+	}
 	if !c.Taken() {
 		return
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
+	"github.com/torpor/torpor/internal/machine/transfer"
 	"github.com/torpor/torpor/internal/machine/volumes"
 	"github.com/torpor/torpor/snapshot"
 )
@@ -197,11 +198,11 @@ func (w *worker) rollBack(ctx context.Context, in spec.Intent) error {
 		return w.storeRefusal(in, err)
 	}
 	undo, err := w.checkpointForUndo(ctx, in)
-	if lifecycle.ReasonOf(err) == lifecycle.VolumeChanged {
-		return w.storeRefusal(in, rollbackRefusal{err})
+	if err == nil {
+		err = w.readBack(ctx, in, undo)
 	}
 	if err != nil {
-		return err
+		return w.storeRefusal(in, err)
 	}
 	was, machine := w.record().Machine, target.Machine
 	machine.Disks, machine.NamespaceUID, machine.Controller, machine.Rebooted = disks, was.NamespaceUID, was.Controller, was.Rebooted
@@ -230,10 +231,23 @@ func (w *worker) checkpointForUndo(ctx context.Context, in spec.Intent) (checkpo
 	undo, err := w.node.Checkpoints.Ask(ctx, pod, checkpoint.Checkpoint{
 		Namespace: pod.Namespace, Name: checkpoint.NameFor(pod.Name, "undo", r.Snapshot.ID), Pod: pod.Name, Kind: checkpoint.Undo,
 	})
-	if err != nil || undo.Taken() {
+	if err != nil || undo.Taken() || undo.Refused {
 		return undo, lifecycle.Because(lifecycle.Cluster, err)
 	}
 	return checkpointJob{w: w, in: in, record: r, remote: w.remote(in)}.take(ctx, undo, callDirectly)
+}
+
+// readBack comes before the node gives up its own copy of the state that a rollback replaces.
+func (w *worker) readBack(ctx context.Context, in spec.Intent, undo checkpoint.Checkpoint) error {
+	if undo.Refused {
+		return refuseRollback("it could not be undone: %s", undo.Message)
+	}
+	_, err := w.mover.Run(in, func(remote *snapshot.Remote) error { return checkpoint.Verify(ctx, remote, undo) })
+	if errors.Is(err, snapshot.ErrDamaged) || errors.Is(err, snapshot.ErrAbsent) {
+		_ = w.upkeep.Verify(ctx, in) // This has the VM pushed again. Otherwise a later check does.
+		return refuseRollback("it could not be undone, since the registry does not have the VM's present state whole: %w", err)
+	}
+	return transfer.Failed(err)
 }
 
 // adoptCheckpoint gives a VM that has continued from a checkpoint a snapshot of its own, which outlasts that checkpoint.

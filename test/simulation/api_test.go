@@ -82,7 +82,7 @@ func (a api) leaseWritten(old, next ownership.Lease) {
 		lost := before.OnlyOnNode() && before.Node != a.name && a.wasOutOfService[before.Node]
 		if lost && strings.HasPrefix(next.Name, volumeName) && e.Released && e.Snapshot != "" {
 			disk := a.store.disks[e.Digest]
-			a.claim.truth = truth{disk: disk}
+			a.claim.truth, a.outcasts[before.Machine] = truth{disk: disk}, true
 			a.store.adopt(disk)
 			a.saw("a volume outlasted its node")
 		}

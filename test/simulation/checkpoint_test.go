@@ -139,6 +139,16 @@ func (p *past) notePushed(disk string) {
 	}
 }
 
+// hasKept reports whether a checkpoint has been taken with a disk, or with a volume's content.
+func (p *past) hasKept(disk string) bool {
+	return slices.Contains(slices.Collect(maps.Values(p.taken)), strings.TrimPrefix(disk, "v"))
+}
+
+// isReplacing reports whether a disk may have lost its tag to a rollback that no record has yet. Past may be nil.
+func (p *past) isReplacing(disk string) bool {
+	return p != nil && len(p.derived) > 0 && p.hasKept(disk)
+}
+
 // restartAt says that the VM goes on from a disk, and that nothing which has been written so far is newer. Past may be nil.
 func (p *past) restartAt(disk string, written int) {
 	if p != nil {
@@ -157,15 +167,14 @@ func (h *history) requestsOf(p pod) []spec.CheckpointRequest {
 // recordWritten lets a VM or a volume go back, if that is what its pod asks for and nothing is lost by it.
 func (d *daemon) recordWritten(r state.Record) {
 	p := d.past
-	if p == nil || d.dead.Load() || p.derived[r.Snapshot.ID] == "" || r.Name == forkName {
+	if p == nil || d.dead.Load() || p.derived[r.Snapshot.ID] == "" {
 		return
 	}
 	disk := p.derived[r.Snapshot.ID]
 	delete(p.derived, r.Snapshot.ID)
-	kept := func(disk string) bool { return slices.Contains(slices.Collect(maps.Values(p.taken)), disk) }
 	switch t, request := d.truth(), r.Machine.Rollback.Request; {
 	case r.Machine.IsVolume():
-		if was := d.claim.disk; was != disk && was != "" && !kept(strings.TrimPrefix(was, "v")) {
+		if was := d.claim.disk; was != disk && was != "" && !p.hasKept(was) {
 			d.violate("promise 3: the volume goes back from %s to %s, and no checkpoint has the first", was, disk)
 		}
 		d.claim.truth = truth{disk: disk}
@@ -176,7 +185,7 @@ func (d *daemon) recordWritten(r state.Record) {
 	default:
 		_, uid, _ := strings.Cut(request, "@")
 		uid, _, _ = strings.Cut(uid, " ")
-		if p.served[request] || disk != p.taken[uid] || !kept(t.disk) {
+		if p.served[request] || disk != p.taken[uid] || !p.hasKept(t.disk) {
 			d.violate("promise 3: the VM goes back from %s to %s for the request %q; served %v, checkpoints %v", t.disk, disk, request, p.served, p.taken)
 		}
 		*t = truth{disk: disk}

@@ -61,7 +61,7 @@ func (h *history) checkCopies(t *truth) {
 	}
 	if had && !h.nodes[0].readBack[t.disk] && !h.nodes[1].readBack[t.disk] {
 		h.violate("promise 3: the last copy of %s on a node is gone, and no one has read the registry's", t.disk)
-	} else if !h.store.taggedByNode(t.disk) {
+	} else if !h.store.taggedByNode(t.disk) && !h.past.isReplacing(t.disk) {
 		h.violate("promise 3: the state %s is on no node, and the nodes have given the tags to %v", t.disk, h.store.tagged)
 	}
 }

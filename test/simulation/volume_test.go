@@ -5,6 +5,7 @@ import (
 	"errors"
 	"maps"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -68,10 +69,15 @@ func (h *history) offerClaimActions(offer func(weight int, can bool, do func()))
 	offer(8, true, func() { h.editClaim("grows", func() { h.claim.growth++ }) })
 }
 
+// hasVolume is false for a guest that has only the copy which a lost node has kept.
+func (h *history) hasVolume(g *guest) bool {
+	return len(g.spec.Disks) > 1 && !h.outcasts[filepath.Base(filepath.Dir(filepath.Dir(g.spec.Disks[1].Path)))]
+}
+
 // writeVolume has a running guest write to its volume, which must hold what the last writer has left.
 func (h *history) writeVolume(g *guest, number string) {
 	c, path := h.claim, g.spec.Disks[1].Path
-	if found := read(path); found != c.disk && (found != blank || !c.mayBeBlank()) {
+	if found := read(path); h.hasVolume(g) && found != c.disk && (found != blank || !c.mayBeBlank()) {
 		h.violate("promise 3: a guest has the volume at %s, and its newest state is %s", found, c.disk)
 	}
 	f, err := os.OpenFile(path, os.O_WRONLY, 0)
@@ -81,6 +87,9 @@ func (h *history) writeVolume(g *guest, number string) {
 	}
 	if err != nil {
 		h.violate("a running guest cannot write to its volume: %v", err)
+	}
+	if !h.hasVolume(g) {
+		return
 	}
 	if c.holder != "" && c.holder != path {
 		h.saw("a volume moved")
@@ -98,7 +107,8 @@ func (h *history) resumedWithVolume(g *guest, disk string, booted bool) (cause b
 	if !booted && !belongs {
 		h.violate("promise 3: the memory of %s resumes over the volume %s", disk, read(g.spec.Disks[1].Path))
 	}
-	return !belongs || h.claim.shared || g.spec.MemoryBytes != h.written[disk].memoryBytes
+	// A lost node that returns before its volume has been taken from it has the newer state of that.
+	return !belongs || h.claim.shared || len(h.wasOutOfService) > 0 && len(h.outcasts) > 0 || g.spec.MemoryBytes != h.written[disk].memoryBytes
 }
 
 // checkVolume is the third and the fourth promise, for the volume.
@@ -106,7 +116,7 @@ func (h *history) checkVolume() {
 	writers := 0
 	for _, n := range h.nodes {
 		for _, g := range n.guests() {
-			writers += count(len(g.spec.Disks) > 1)
+			writers += count(h.hasVolume(g))
 		}
 	}
 	if writers > 1 {

@@ -98,6 +98,21 @@ func Open(ctx context.Context, remote *snapshot.Remote, c Checkpoint) ownership.
 	return ownership.LookUpSnapshot(ctx, remote.At(c.Tag()), c.Repositories[0], c.Snapshot)
 }
 
+// Verify reads all of a checkpoint that has been taken.
+func Verify(ctx context.Context, remote *snapshot.Remote, c Checkpoint) error {
+	remote = remote.At(c.Tag())
+	for _, repository := range c.Repositories {
+		stored, err := remote.Lookup(ctx, repository, "")
+		if err == nil {
+			err = remote.Verify(ctx, repository, stored)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // Untag removes a checkpoint from the registry. The registry's own garbage collector frees what no other snapshot needs.
 func Untag(ctx context.Context, remote *snapshot.Remote, c Checkpoint) error {
 	for _, repository := range c.Repositories {
