@@ -3,6 +3,7 @@ package metrics
 import (
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/testutil"
@@ -14,7 +15,7 @@ import (
 func TestEverySeriesExistsBeforeAnythingHappens(t *testing.T) {
 	registry := prometheus.NewPedanticRegistry()
 	New(registry, "qemu", []string{"RegistryError"}).Count(func() Inventory {
-		return Inventory{ByState: map[string]int{"ready": 0}, Running: []Usage{{VM: "vm"}}, Host: Host{CPU: 1}, Pods: []Pod{{State: "failed", Counted: true, MaySleep: true}, {State: "failed"}}}
+		return Inventory{ByState: map[string]int{"ready": 0}, Running: []Usage{{VM: "vm"}}, Host: Host{CPU: 1}, Pods: []Pod{{State: "failed", Counted: true, MaySleep: true, Pushed: time.Now(), CheckpointEvery: time.Hour}, {State: "failed"}}}
 	})
 	families, err := registry.Gather()
 	testenv.Must(t, err)
@@ -64,8 +65,11 @@ cocoon_vk_wake_ip_wait_total namespace result
 cocoon_vk_wake_renew_nudge_total result
 cocoon_vk_wake_total result
 torpor_address_wait_duration_seconds
+torpor_checkpoint_pause_seconds
+torpor_checkpoints_total result
 torpor_failures_total reason
 torpor_hibernate_duration_seconds
+torpor_rollbacks_total result
 torpor_sleeps_total outcome
 torpor_snapshot_bytes_total direction
 torpor_snapshot_changed_bytes_total
@@ -74,7 +78,9 @@ torpor_snapshot_read_bytes_total
 torpor_snapshot_store_budget_bytes
 torpor_snapshot_store_bytes copy
 torpor_vm_asleep namespace pod vm
+torpor_vm_checkpoint_interval_seconds namespace pod vm
 torpor_vm_pending_seconds namespace pod reason state vm
+torpor_vm_pushed_state_age_seconds namespace pod vm
 torpor_vm_restarts_total namespace pod vm
 torpor_vms state
 torpor_vms_address_overdue

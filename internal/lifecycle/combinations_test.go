@@ -151,7 +151,7 @@ func factsThatDecideReads(t *testing.T) (names []string) {
 func TestPromisesHoldForEveryCombinationOfFacts(t *testing.T) {
 	varied := map[string]bool{"Stage": true, "VM": true, "Owned": true, "Asleep": true}
 	// TestBackgroundStepsGiveWayToEveryRequiredOne varies these.
-	for _, name := range []string{"Postponed", "ForkDue", "WriteDue", "PullCheckDue", "LeaseCheckDue", "TagCheckDue"} {
+	for _, name := range []string{"Postponed", "ForkDue", "WriteDue", "PullCheckDue", "LeaseCheckDue", "TagCheckDue", "CheckpointWaits", "RollbackCheckDue"} {
 		varied[name] = true
 	}
 	for _, s := range situations() {
@@ -177,6 +177,7 @@ func TestBackgroundStepsGiveWayToEveryRequiredOne(t *testing.T) {
 		for _, f := range samples[:64] {
 			s.fix(&f)
 			required, due := Required(s.want, f), f.ForkDue || f.WriteDue || f.PullCheckDue || f.LeaseCheckDue || f.TagCheckDue
+			due = due || f.CheckpointWaits || f.RollbackCheckDue && (s.want == Run || s.want == Hibernate)
 			if step := Decide(s.want, f); required.Background() || required != Idle && step != required {
 				t.Fatalf("%q is taken in place of %q: want %d, facts %+v", step, required, s.want, f)
 			}
@@ -263,6 +264,10 @@ func brokenPromise(want Want, f Facts) string {
 		{"a sleeper keeps its volumes", step == Detach && f.Asleep},
 		{"a VM is erased only once it has no volume", step == Erase && f.VolumesHeld},
 		{"hibernated has its volumes in the registry", report.State == Hibernated && f.Owned && f.Stage == Saved && want == Hibernate && (f.VolumesHeld || f.VolumesUnpushed)},
+		{"only what the registry has is rolled back", step == RollBack && (f.VM != Absent || !hibernated || f.Outdated || f.Registry && !f.Pushed || f.VolumesUnpushed)},
+		{"no guest wakes while it is to go back", (f.RollingBack || f.RollbackAsked) && want == Run && step == Restore},
+		{"memory is given up only on request", step == DropMemory && (!f.DiskOnly || want != Run || f.Partial)},
+		{"a checkpoint is of a whole VM that has its name", Checkpointable(want, f) && (f.Partial || f.Outdated || !f.Owned)},
 		{"no running guest is handed over", Inheritable(want, f) && f.VM != Absent},
 	} {
 		if promise.broken {

@@ -57,7 +57,7 @@ func TestDecideAndRender(t *testing.T) {
 		"but a wake does not":                                 {Run, with(hibernated, func(f *Facts) { f.VolumesUnpushed = true }), Restore, Creating, "waking"},
 		"a disk grows unseen":                                 {Run, with(healthy, func(f *Facts) { f.GrowDue = true }), Grow, Ready, ""},
 		"a resize may ask for a boot":                         {Run, with(healthy, func(f *Facts) { f.RebootDue = true }), BeginReboot, Ready, ""},
-		"and then the end of the containers is not the pod's": {Run, with(healthy, func(f *Facts) { f.Rebooting, f.Agent.Command = true, guest.Exited }), Reboot, Creating, "to resize"},
+		"and then the end of the containers is not the pod's": {Run, with(healthy, func(f *Facts) { f.Rebooting, f.Agent.Command = true, guest.Exited }), Reboot, Creating, "to boot the VM again"},
 		"a new pod first looks for state":                     {Run, Facts{VM: Absent}, Claim, Creating, "saved state"},
 		"a healthy guest":                                     {Run, healthy, Idle, Ready, ""},
 		"a late lease is a wait":                              {Run, late, Idle, Creating, "address 10.0.0.7, since 2030-01-02T12:00:00Z"},

@@ -15,7 +15,6 @@ import (
 	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
-	"github.com/torpor/torpor/snapshot"
 )
 
 // A fork of a checkpoint, or of a parent on another node, is a snapshot of its own in the registry from the start. It is
@@ -81,7 +80,7 @@ func forkCheckpoint(fork spec.Pod, parentPod string) checkpoint.Checkpoint {
 
 // dropForkCheckpoint is for a VM that has all that it needs of its source. If it fails, the checkpoint goes with the fork's pod.
 func (w *worker) dropForkCheckpoint(ctx context.Context, in spec.Intent) {
-	if in.Spec.From.Parent == "" || !w.record().Machine.Memory.NeedsIdentity && !w.record().Machine.Memory.DiskOnly {
+	if in.Spec.From.Parent == "" {
 		return
 	}
 	if c, err := w.node.Checkpoints.Get(ctx, in.Pod.Namespace, forkCheckpoint(in.Pod, "").Name); err == nil && c.Kind == checkpoint.ForFork {
@@ -105,44 +104,38 @@ func (w *worker) cloneInRegistry(ctx context.Context, in spec.Intent) error {
 	}
 	machine := fork.Source{Machine: bare}.MachineFor(w.record().Machine)
 	machine.Memory.Shared, machine.Memory.DiskOnly = false, !machine.Memory.NeedsIdentity
-	if machine.Disks, err = w.disksOfFork(ctx, in, source); err != nil {
+	if machine.Disks, err = disksOfFork(in.Spec, source.Machine); err != nil {
+		return err
+	}
+	if err := checkpoint.Stage(ctx, w.remote(in), source, machine.Disks); err != nil {
 		return err
 	}
 	if err := w.mover.Replace(ctx, in, source, machine); err != nil {
 		return err
 	}
 	w.events.Normal(in.Pod, "Forked", "%s", describeCopy(in.Spec.From, machine))
-	if !slices.ContainsFunc(machine.Disks, state.Disk.Checkpointed) {
-		w.dropForkCheckpoint(ctx, in)
-	}
+	w.dropForkCheckpoint(ctx, in)
 	return nil
 }
 
 // disksOfFork puts the pod's own volumes in the place of the source's stored ones. Those that are still empty will get the source's content.
-func (w *worker) disksOfFork(ctx context.Context, in spec.Intent, source ownership.Tag) ([]state.Disk, error) {
-	disks := slices.Clone(source.Machine.Disks)
+func disksOfFork(wanted spec.VM, source state.Machine) ([]state.Disk, error) {
+	disks := slices.Clone(source.Disks)
 	for n, disk := range disks {
-		at := slices.IndexFunc(in.Spec.Claims, func(c spec.Claim) bool { return c.Serial == disk.Serial })
-		if at < 0 {
-			return nil, lifecycle.Because(lifecycle.InvalidPod, fmt.Errorf(
-				"%s has the claim %s as its volume %s; give this pod a new claim under that volume's name", in.Spec.From.Name(), disk.Claim, disk.Serial))
-		}
-		claim := in.Spec.Claims[at]
-		if err := checkClaim(claim); err != nil {
-			return nil, err
-		}
-		if own := state.DiskFor(claim); disk.Checkpointed() && own.Checkpointed() {
-			volume, err := checkpoint.VolumeOf(ctx, w.remote(in), source.ID, disk)
-			if err != nil {
+		var own state.Disk
+		if at := slices.IndexFunc(wanted.Claims, func(c spec.Claim) bool { return c.Serial == disk.Serial }); at >= 0 {
+			if err := checkClaim(wanted.Claims[at]); err != nil {
 				return nil, err
 			}
-			disks[n].Claim, disks[n].Volume = own.Claim, own.Volume
-			if volume.ID != disk.From.Snapshot {
-				disk.From = state.DiskSource{Volume: disk.Volume, Tag: snapshot.HibernateTag, Snapshot: volume.ID}
-			}
+			own = state.DiskFor(wanted.Claims[at])
 		}
-		disk.From.Over = ""
-		disks[n].From = disk.From
+		if own.Volume == "" || disk.Checkpointed() && (!own.Checkpointed() || own.Volume == disk.Volume) {
+			return nil, lifecycle.Because(lifecycle.InvalidPod, fmt.Errorf(
+				"%s has the claim %s as its volume %s; give this pod a new claim like that, under that volume's name", wanted.From.Name(), disk.Claim, disk.Serial))
+		}
+		if disks[n].From.Over = ""; disk.Checkpointed() {
+			disks[n].Claim, disks[n].Volume = own.Claim, own.Volume
+		}
 	}
 	return disks, nil
 }

@@ -201,6 +201,9 @@ func (w *worker) rollBack(ctx context.Context, in spec.Intent) error {
 	if err == nil {
 		err = w.readBack(ctx, in, undo)
 	}
+	if err == nil {
+		err = checkpoint.Stage(ctx, w.remote(in), target, disks)
+	}
 	if err != nil {
 		return w.storeRefusal(in, err)
 	}
@@ -258,9 +261,14 @@ func (w *worker) adoptCheckpoint(ctx context.Context, in spec.Intent) error {
 		return w.snapshotLost("its checkpoint has left the registry")
 	case !found.Readable():
 		return found.Failure()
-	default:
-		return w.mover.Replace(ctx, in, found, w.record().Machine)
 	}
+	machine := w.record().Machine
+	machine.Disks = slices.Clone(machine.Disks)
+	// A volume that the registry lacks is found to have changed when it is attached.
+	if err := checkpoint.Stage(ctx, w.remote(in), found, machine.Disks); err != nil && !errors.Is(err, snapshot.ErrAbsent) {
+		return err
+	}
+	return w.mover.Replace(ctx, in, found, machine)
 }
 
 // volumesUnchecked reports whether a volume of a hibernated VM may still have to go back to the VM's snapshot.
@@ -283,7 +291,6 @@ func (w *worker) revertVolumes(ctx context.Context, in spec.Intent) error {
 		}
 	}
 	w.history.volumesChecked = r.Snapshot.ID
-	w.dropForkCheckpoint(ctx, in)
 	return nil
 }
 

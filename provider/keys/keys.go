@@ -74,8 +74,11 @@ const (
 	SyncedCondition = "torpor.vm/ClockAndEntropySet"
 )
 
-// RollbackInProgress and RollbackRefused are the reasons of a RolledBackCondition that is false.
-const RollbackInProgress, RollbackRefused = "InProgress", "Refused"
+// These are the reasons of a RolledBackCondition that is false.
+const (
+	RollbackInProgress = "InProgress"
+	RollbackRefused    = "Refused"
+)
 
 // StatusAnnotations are those that show a VM's status.
 var StatusAnnotations = []string{

@@ -104,7 +104,7 @@ func (n *node) diskOf(id string) string { return n.state("vms", id, "data", "dis
 // holds returns the node's file with the given disk, if a machine other than a fork has one.
 func (n *node) holds(disk string) string {
 	for _, c := range n.copies() {
-		if path := filepath.Join(c.Dir, "disk"); c.Pod.Name != forkName && read(path) == disk {
+		if path := filepath.Join(c.Dir, "disk"); c.Pod.Name != forkName && !n.outcasts[machineOf(c)] && read(path) == disk {
 			return path
 		}
 	}

@@ -22,6 +22,7 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
+	"github.com/torpor/torpor/internal/machine/checkpoint"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/test/testenv"
 )
@@ -199,7 +200,7 @@ func (d *daemon) RoundTrip(r *http.Request) (*http.Response, error) {
 	}
 	if tag := path.Base(r.URL.Path); response.StatusCode/100 == 2 && isHibernateTag(r.URL.Path) {
 		d.noteTagged(r.URL.Path)
-	} else if r.Method == http.MethodPut && strings.HasPrefix(tag, "checkpoint-") {
+	} else if r.Method == http.MethodPut && (strings.HasPrefix(tag, "checkpoint-") || tag == checkpoint.StagedTag) {
 		s.disks[digestOf(s.manifests[r.URL.Path])], _ = d.pull(repositoryOf(r.URL.Path), tag)
 	}
 	return response, d.reach(r.Context(), &d.registryCut, "has the answer to "+what)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/checkpoint"
 	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/volumes"
@@ -152,7 +153,9 @@ func (h *history) reclaim() {
 		}
 		return false
 	})
-	if slices.ContainsFunc(slices.Collect(maps.Keys(h.store.manifests)), func(path string) bool { return strings.Contains(path, "__volume") && isHibernateTag(path) }) {
+	if slices.ContainsFunc(slices.Collect(maps.Keys(h.store.manifests)), func(path string) bool {
+		return strings.Contains(path, "__volume") && (isHibernateTag(path) || strings.HasSuffix(path, checkpoint.StagedTag))
+	}) {
 		h.violate("a reclaimed volume still has its tag")
 	}
 }

@@ -58,6 +58,30 @@ func VolumeOf(ctx context.Context, remote *snapshot.Remote, vm string, disk stat
 	}
 }
 
+// StagedTag keeps what a volume is to go back to, until the volume has that. So its source may be deleted meanwhile.
+const StagedTag = "reverting"
+
+// Stage puts the content of each of the source's stored volumes under the StagedTag of the volume that is in its place among
+// the given disks, and has those name it.
+func Stage(ctx context.Context, remote *snapshot.Remote, source ownership.Tag, disks []state.Disk) error {
+	for n, disk := range source.Machine.Disks {
+		if !disk.Checkpointed() {
+			continue
+		}
+		volume, err := VolumeOf(ctx, remote, source.ID, disk)
+		if err != nil {
+			return err
+		}
+		label := snapshot.Label{ID: volume.ID, Writer: volume.Writer, Created: volume.Created, Machine: volume.Stored.Machine}
+		to := &disks[n]
+		if _, err := remote.At(StagedTag).Derive(ctx, volume.Repository, volume.Stored, spec.StoredName(to.Volume).VM, label, snapshot.Lineage{Any: true}); err != nil {
+			return transfer.Failed(err)
+		}
+		to.From.Volume, to.From.Tag, to.From.Snapshot = to.Volume, StagedTag, volume.ID
+	}
+	return nil
+}
+
 // Repositories returns the Status field of that name for a VM with the given record.
 func Repositories(r state.Record) []string {
 	names := []string{r.Repository()}

@@ -36,7 +36,7 @@ func TestOnlyAnAllowedTransitionChangesTheStage(t *testing.T) {
 	s.Note(r)
 	s.Remember(r)
 	wantStages(t, s, lifecycle.Blank, lifecycle.Blank)
-	if s.Advance(r, lifecycle.Saved) == nil || s.AdvanceAnyway(r, lifecycle.Saved) == nil || s.Create(r) == nil {
+	if s.Advance(r, lifecycle.Parting) == nil || s.AdvanceAnyway(r, lifecycle.Parting) == nil || s.Create(r) == nil {
 		t.Error("a transition that is not allowed has succeeded")
 	}
 	testenv.Must(t, s.Advance(r, lifecycle.Cold))

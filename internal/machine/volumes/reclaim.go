@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/torpor/torpor/internal/machine/checkpoint"
 	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/snapshot"
@@ -39,8 +40,10 @@ func (m *Manager) Delete(ctx context.Context, volume string) error {
 	if remote == nil {
 		return nil
 	}
-	if err := remote.Remove(ctx, name.VM); err != nil && !errors.Is(err, snapshot.ErrAbsent) {
-		return err
+	for _, tagged := range []*snapshot.Remote{remote, remote.At(checkpoint.StagedTag)} {
+		if err := tagged.Remove(ctx, name.VM); err != nil && !errors.Is(err, snapshot.ErrAbsent) {
+			return err
+		}
 	}
 	return nil
 }

@@ -69,6 +69,8 @@ func (v *stored) revert(ctx context.Context, q Request, disk state.Disk, slot ow
 		return nil
 	case r.Used() && r.Snapshot.ID != disk.From.Snapshot && (disk.From.Over == "" || r.Machine.SavedWith != disk.From.Over):
 		return nil
+	case source.Absent():
+		return nil
 	case missing != nil:
 		return missing
 	}
@@ -83,6 +85,7 @@ func (v *stored) revert(ctx context.Context, q Request, disk state.Disk, slot ow
 		return err
 	}
 	v.store.Inspect()
+	_ = v.remote(in).At(checkpoint.StagedTag).Remove(ctx, v.name.VM) // Otherwise it goes with the volume.
 	_, err = v.owner.Sync(ctx, in)
 	return err
 }

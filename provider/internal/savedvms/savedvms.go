@@ -45,21 +45,24 @@ type Config struct {
 // Mirror writes the objects.
 type Mirror struct {
 	Config
-	queue workqueue.TypedRateLimitingInterface[spec.Name]
+	// queue is made on first use, since it has a goroutine that only Run ends.
+	queue func() workqueue.TypedRateLimitingInterface[spec.Name]
 }
 
 // New returns a mirror that must be run.
 func New(c Config) *Mirror {
-	return &Mirror{c, workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[spec.Name](time.Second, passInterval))}
+	return &Mirror{c, sync.OnceValue(func() workqueue.TypedRateLimitingInterface[spec.Name] {
+		return workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[spec.Name](time.Second, passInterval))
+	})}
 }
 
-// PodAdded and PodRemoved take the name of the pod's VM.
-func (m *Mirror) PodAdded(vm spec.Name) { m.queue.AddAfter(vm, claimTime) }
+// PodAdded takes the name of the pod's VM.
+func (m *Mirror) PodAdded(vm spec.Name) { m.queue().AddAfter(vm, claimTime) }
 
 // PodRemoved looks twice, because a pod that is deleted by force goes before its VM is saved or discarded.
 func (m *Mirror) PodRemoved(vm spec.Name) {
-	m.queue.Add(vm)
-	m.queue.AddAfter(vm, claimTime)
+	m.queue().Add(vm)
+	m.queue().AddAfter(vm, claimTime)
 }
 
 // Run runs until ctx ends.
@@ -67,7 +70,7 @@ func (m *Mirror) Run(ctx context.Context) {
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
 	tasks.Go(func() {
-		apicall.Work(ctx, m.queue, m.update, func(vm spec.Name, err error) {
+		apicall.Work(ctx, m.queue(), m.update, func(vm spec.Name, err error) {
 			m.Log.Warn("cannot list a VM that has no pod as a SavedVM; retrying", "namespace", vm.Namespace, "vm", vm.VM, "error", err)
 		})
 	})
@@ -116,11 +119,11 @@ func (m *Mirror) pass(ctx context.Context) error {
 		case unmatched[vm] != nil && shows(unmatched[vm], e):
 			delete(unmatched, vm)
 		default:
-			m.queue.Add(vm)
+			m.queue().Add(vm)
 		}
 	}
 	for vm := range unmatched {
-		m.queue.Add(vm)
+		m.queue().Add(vm)
 	}
 	return nil
 }

@@ -141,7 +141,7 @@ func CatalogConformance(t *testing.T, catalog checkpoint.Catalog, pod spec.Pod) 
 	}
 	wantListed := func(vm spec.Name, want ...checkpoint.Checkpoint) {
 		t.Helper()
-		if got := testenv.Value(catalog.List(ctx, vm))(t); !reflect.DeepEqual(got, want) {
+		if got := testenv.Value(catalog.List(ctx, vm))(t); len(got)+len(want) > 0 && !reflect.DeepEqual(got, want) {
 			t.Errorf("%v has %+v, want %+v", vm, got, want)
 		}
 	}
