@@ -6,18 +6,19 @@ export CGO_ENABLED := 0
 build:
 	go build -o bin/ ./cmd/...
 
-# A .deb and a tarball for each architecture, in dist. Guests are x86-64 under both.
+# A .deb and a tarball for each architecture, and the kubectl plugin for each system, in dist. Guests are x86-64 under both.
 ARCHES = amd64 arm64
 VERSION = 0.0~git$(shell git show --no-patch --format=%cd.%h --date=format:%Y%m%d%H%M)
 package:
 	rm -rf dist && mkdir dist
 	for arch in $(ARCHES); do \
-		GOARCH=$$arch go build -trimpath -ldflags='-s -X main.version=$(VERSION)' -o bin/$$arch/ ./cmd/torpor && \
+		GOARCH=$$arch go build -trimpath -ldflags='-s -X main.version=$(VERSION)' -o bin/$$arch/ ./cmd/torpor ./cmd/kubectl-torpor && \
 		GOARCH=amd64 go build -trimpath -ldflags=-s -o bin/$$arch/ ./cmd/torpor-guest || exit; \
 	done
 	go build -trimpath -o bin/host/ ./cmd/torpor
 	for arch in $(ARCHES); do TORPOR=$(CURDIR)/bin/host/torpor deploy/package/build '$(subst -,~,$(VERSION))' $$arch bin/$$arch dist || exit; done
-	cd dist && sha256sum torpor_* >SHA256SUMS
+	deploy/package/plugin '$(VERSION)' dist
+	cd dist && sha256sum *torpor_* >SHA256SUMS
 
 # The same rules, for prometheus-operator.
 deploy/monitoring/prometheus-rule.yaml: deploy/monitoring/rules.yml
@@ -56,7 +57,7 @@ test-incidents: test-tools
 	$(call strict) go test -count=1 -timeout=45m -run='^($(INCIDENTS))' $(TESTFLAGS) ./test/e2e
 
 # Each of these boots many guests, or keeps them busy.
-STORIES = TestFlowsOfThePlayed|TestTheExample(StatefulSet|Deployment)|TestEachContainerHas|TestBandwidthIs|TestGuestsJoin|TestGuestsFollowTheUplinks|TestAPolicyHolds|TestAGuestLoadsItsKernels|TestALazyWake(Loses|IsHealed)|TestALazyClone
+STORIES = TestFlowsOfThePlayed|TestTheExample(StatefulSet|Deployment)|TestEachContainerHas|TestBandwidthIs|TestGuestsJoin|TestGuestsFollowTheUplinks|TestAPolicyHolds|TestAGuestLoadsItsKernels|TestALazyWake(Loses|IsHealed)|TestALazyClone|TestAScheduleKeeps|TestThePluginNeeds
 test-stories: test-tools
 	$(call strict) go test -count=1 -timeout=45m -run='^($(STORIES))' $(TESTFLAGS) ./test/e2e
 
@@ -172,7 +173,7 @@ bench: build
 
 # Tests against real Cloud Hypervisor, in an emulated host if KVM does not work here.
 # STORY picks the end-to-end tests, which are slow there; STORY=. runs them all.
-STORY = AClaimOutlives|ALazyWakeOutlasts|ALazyPullThat|AForkIs|EachExampleOf/database|KernelsModules|KubectlReaches|EnvironmentVolumes|ProbesDecide|KeepsItsMemory/local_copy|KeepsItsMemory/killed|MovesBetweenNodes|CostsWhatChanged|NoBackend|PodsLimits|ShortOfMemory|TestSleep|AFullDiskMakes|PackageUnderSystemd
+STORY = ACheckpointUndoes|AClaimOutlives|ALazyWakeOutlasts|ALazyPullThat|AForkIs|EachExampleOf/database|KernelsModules|KubectlReaches|EnvironmentVolumes|ProbesDecide|KeepsItsMemory/local_copy|KeepsItsMemory/killed|MovesBetweenNodes|CostsWhatChanged|NoBackend|PodsLimits|ShortOfMemory|TestSleep|AFullDiskMakes|PackageUnderSystemd
 CLOUD_HYPERVISOR = $(abspath $(shell command -v "$${TORPOR_TEST_CLOUD_HYPERVISOR:-cloud-hypervisor}"))
 # A host with real KVM is not the emulated one, and its user may not be root.
 WITH_KVM = $(call strict,operator newer-kubernetes firmware qemu-nodes emulated-host root) TORPOR_TEST_KVM=1 TORPOR_TEST_CLOUD_HYPERVISOR="$(CLOUD_HYPERVISOR)" \

@@ -7,7 +7,7 @@ metadata:
     vm.cocoonstack.io/fork-from: vk-default-desk
 spec:
   runtimeClassName: torpor
-  # A fork runs on its parent's node.
+  # A fork starts soonest on its parent's node.
   affinity:
     podAffinity:
       requiredDuringSchedulingIgnoredDuringExecution:

@@ -60,3 +60,10 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }} on {{ $labels.node }} is {{ $labels.state }}, and has not been ready for {{ $value | humanizeDuration }}."
           runbook_url: https://github.com/torpor/torpor/blob/main/docs/guides/troubleshooting.md#torporvmstuck
+      - alert: TorporCheckpointOverdue
+        expr: torpor_vm_pushed_state_age_seconds > 2 * torpor_vm_checkpoint_interval_seconds
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} on {{ $labels.node }} has pushed no state for {{ $value | humanizeDuration }}, in spite of its schedule."
+          runbook_url: https://github.com/torpor/torpor/blob/main/docs/guides/troubleshooting.md#torporcheckpointoverdue

@@ -135,3 +135,19 @@ tests:
               summary: team/desk on a is failed, and has not been ready for 16m 0s.
               runbook_url: https://github.com/torpor/torpor/blob/main/docs/guides/troubleshooting.md#torporvmstuck
       - {alertname: TorporVMStuck, eval_time: 18m}
+  - name: TorporCheckpointOverdue
+    interval: 1m
+    input_series:
+      - {series: 'torpor_vm_pushed_state_age_seconds{job="torpor",instance="a",node="a",vm="v",pod="desk",namespace="team"}', values: '0+60x22 0'}
+      - {series: 'torpor_vm_checkpoint_interval_seconds{job="torpor",instance="a",node="a",vm="v",pod="desk",namespace="team"}', values: '300x23'}
+      - {series: 'torpor_vm_pushed_state_age_seconds{pod="that-has-not-run"}', values: '0+60x23'}
+    alert_rule_test:
+      - {alertname: TorporCheckpointOverdue, eval_time: 20m}
+      - alertname: TorporCheckpointOverdue
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: torpor, instance: a, node: a, vm: v, pod: desk, namespace: team}
+            exp_annotations:
+              summary: team/desk on a has pushed no state for 21m 0s, in spite of its schedule.
+              runbook_url: https://github.com/torpor/torpor/blob/main/docs/guides/troubleshooting.md#torporcheckpointoverdue
+      - {alertname: TorporCheckpointOverdue, eval_time: 23m}

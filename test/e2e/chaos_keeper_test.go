@@ -20,6 +20,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/torpor/torpor/internal/lab"
+	"github.com/torpor/torpor/provider/keys"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/test/testenv"
@@ -45,9 +46,9 @@ fi
 rmdir lock
 printf 'Content-Type: text/plain\r\n\r\n%s' "$name $token $count $disk"
 END
-chmod +x cgi-bin/step` + rig.ThenServe
+chmod +x cgi-bin/step` + markScript + rig.ThenServe
 
-var keeperEdits = []func(*corev1.Pod){rig.Script(keeperScript), rig.Sleepy, func(pod *corev1.Pod) {
+var keeperEdits = []func(*corev1.Pod){rig.Script(keeperScript), rig.Sleepy, rig.Annotated(keys.CheckpointEveryAnnotation, "24h"), func(pod *corev1.Pod) {
 	pod.Spec.TerminationGracePeriodSeconds = new(int64(1))
 	pod.Spec.Containers[0].Resources.Limits = corev1.ResourceList{"memory": resource.MustParse("128Mi"), "ephemeral-storage": resource.MustParse("64Mi")}
 	helper := func(name, script string) corev1.Container {
@@ -72,7 +73,8 @@ type keeper struct {
 	// sleeps counts the cycles that began with the guest asleep.
 	sleeps int
 	// compared counts the snapshots whose tracked changes were compared with a full read.
-	compared int
+	compared               int
+	checkpoints, rollbacks int
 }
 
 func newKeeper(r *rig.Rig, name, node string, random *rand.Rand, edits ...func(*corev1.Pod)) *keeper {
@@ -134,7 +136,7 @@ func (k *keeper) reach(state string) {
 	}
 }
 
-// The ways in which a cycle stops a guest. Numbers from 0 to 9 are drawn, so a way with two numbers is twice as likely.
+// The ways in which a cycle stops a guest. Numbers from 0 to 11 are drawn, so a way with two numbers is twice as likely.
 const (
 	byHibernation = iota + 1 // This includes 0.
 	byReversedHibernation
@@ -142,8 +144,10 @@ const (
 	byEviction
 	byHibernationAndForcedDeletion
 	byNodeFailure
+	byCheckpoint
+	byRollback
 	byRaceWithSleep
-	bySleep // This includes 9.
+	bySleep // This includes 11.
 )
 
 // cycle stops the guest in a random way that must keep its state, and makes it run again.
@@ -151,7 +155,7 @@ func (k *keeper) cycle() {
 	if k.token == "" {
 		k.step()
 	}
-	way := min(max(k.random.IntN(10), byHibernation), bySleep)
+	way := min(max(k.random.IntN(12), byHibernation), bySleep)
 	node := rig.Nodes[k.random.IntN(2)]
 	switch {
 	case way == byRaceWithSleep: // The next request meets the guest as it falls asleep.
@@ -193,6 +197,12 @@ func (k *keeper) cycle() {
 	case byHibernationAndForcedDeletion:
 		k.ask(true)
 		k.ForceDelete()
+	case byCheckpoint:
+		k.checkpoint()
+		return
+	case byRollback:
+		k.rollBack()
+		return
 	case byNodeFailure: // The cluster does this to the pods of a node that it takes for dead.
 		k.patch(fmt.Sprintf(`{"status": {"conditions": [{"type": "DisruptionTarget", "status": "True", "lastTransitionTime": %q}]}}`, time.Now().Format(time.RFC3339)), "status")
 		k.ForceDelete()

@@ -33,11 +33,14 @@ var (
 
 // chaos counts the cycles and the faults so far.
 type chaos struct {
-	cycles, kills, helperKills, cuts, fills, untaggings atomic.Int64
+	cycles, kills, helperKills, cuts, fills, untaggings, losses atomic.Int64
+	// The loss of a node excludes cycles and restarts of daemons.
+	cycling    sync.RWMutex
+	restarting sync.Mutex
 }
 
 func (c *chaos) enough() bool {
-	return c.cycles.Load() >= *chaosCycles && c.kills.Load() >= *chaosKills && c.cuts.Load() > 0 && c.fills.Load() > 0 && c.untaggings.Load() > 0
+	return c.cycles.Load() >= *chaosCycles && c.kills.Load() >= *chaosKills && c.cuts.Load() > 0 && c.fills.Load() > 0 && c.untaggings.Load() > 0 && c.losses.Load() > 0
 }
 
 // TestChaos runs several actors at once. The seed decides what each actor does, but not how they interleave.
@@ -96,7 +99,11 @@ func TestChaos(t *testing.T) {
 					})
 					k.Rig = r
 					for ctx.Err() == nil && !done() {
-						k.cycle()
+						func() {
+							c.cycling.RLock()
+							defer c.cycling.RUnlock()
+							k.cycle()
+						}()
 						c.cycles.Add(1)
 					}
 				})
@@ -110,23 +117,26 @@ func TestChaos(t *testing.T) {
 		}
 	}
 	together(c.enough, map[string]func(context.Context, *rig.Rig, *rand.Rand){
-		"kills":            func(ctx context.Context, r *rig.Rig, random *rand.Rand) { c.kill(ctx, r, random, flags) },
-		"faults":           c.disturb,
-		"kills of helpers": c.killHelpers,
-		"lost tags":        c.untag,
-		"duplicates":       wantNoDuplicate,
-		"closed port":      wantNoAnswerAtAClosedPort,
+		"kills":                 func(ctx context.Context, r *rig.Rig, random *rand.Rand) { c.kill(ctx, r, random, flags) },
+		"losses of whole nodes": func(ctx context.Context, r *rig.Rig, random *rand.Rand) { c.loseNodes(ctx, r, random, keepers, flags) },
+		"faults":                c.disturb,
+		"kills of helpers":      c.killHelpers,
+		"lost tags":             c.untag,
+		"duplicates":            wantNoDuplicate,
+		"closed port":           wantNoAnswerAtAClosedPort,
 	})
 	// A restart would hide what a daemon leaks, so the last cycles run without faults.
 	faulted := c.cycles.Load()
 	together(func() bool { return c.cycles.Load() >= faulted+faulted/5 }, map[string]func(context.Context, *rig.Rig, *rand.Rand){"duplicates": wantNoDuplicate})
 
-	asleep, compared := 0, 0
+	var asleep, compared, checkpoints, rollbacks int
 	for _, k := range keepers {
 		k.Rig = r
 		asleep, compared = asleep+k.sleeps, compared+k.compared
+		checkpoints, rollbacks = checkpoints+k.checkpoints, rollbacks+k.rollbacks
 		k.Remove()
 	}
+	r.KubectlWait("delete", "vmcheckpoints", "--all")
 	for volume, claim := range claims {
 		claim.Remove()
 		r.AwaitReclaimed(volume)
@@ -135,6 +145,7 @@ func TestChaos(t *testing.T) {
 	t.Logf("in %s, %d guests went through %d cycles with %d kills, %d cuts, %d full disks and %d lost tags, and then %d with none; %d began in sleep",
 		time.Since(began).Round(time.Second), len(keepers), faulted, c.kills.Load(), c.cuts.Load(), c.fills.Load(), c.untaggings.Load(), c.cycles.Load()-faulted, asleep)
 	t.Logf("%d guards and pagers were killed, and %d snapshots were compared with a full read", c.helperKills.Load(), compared)
+	t.Logf("there were %d checkpoints, %d rollbacks and %d losses of a node", checkpoints, rollbacks, c.losses.Load())
 	if compared == 0 && faulted >= 100 {
 		t.Error("no snapshot was compared with a full read")
 	}
@@ -170,10 +181,14 @@ func pause(ctx context.Context, random *rand.Rand, most time.Duration) bool {
 func (c *chaos) kill(ctx context.Context, r *rig.Rig, random *rand.Rand, flags []string) {
 	for pause(ctx, random, 5*time.Second) {
 		node := rig.Nodes[random.IntN(2)]
-		r.Run("torpor-lab", "node", "kill", node)
-		c.kills.Add(1)
-		pause(ctx, random, time.Second)
-		r.Run("torpor-lab", append([]string{"node", "start", node, "--"}, flags...)...)
+		func() {
+			c.restarting.Lock()
+			defer c.restarting.Unlock()
+			r.Run("torpor-lab", "node", "kill", node)
+			c.kills.Add(1)
+			pause(ctx, random, time.Second)
+			r.Run("torpor-lab", append([]string{"node", "start", node, "--"}, flags...)...)
+		}()
 	}
 }
 

@@ -24,7 +24,7 @@ var update = flag.Bool("update", false, "write the real output into a guide wher
 const updatePatience = 5 * time.Second
 
 func TestMain(m *testing.M) {
-	os.Exit(testenv.Main(m.Run, "torpor", "torpor-guest", "torpor-lab"))
+	os.Exit(testenv.Main(m.Run, "torpor", "torpor-guest", "torpor-lab", "kubectl-torpor"))
 }
 
 // The guides share one lab and run one after another, so each must leave the lab as it found it.

@@ -30,7 +30,7 @@ type step struct {
 
 // onlyReads reports whether the command may be repeated until the cluster has caught up with the guide.
 func (s step) onlyReads() bool {
-	readers := []string{"kubectl get ", "torpor vm ls", "torpor vm describe ", "torpor snapshot ls", "torpor snapshot inspect "}
+	readers := []string{"kubectl get ", "kubectl torpor ls", "kubectl torpor history ", "torpor vm ls", "torpor vm describe ", "torpor snapshot ls", "torpor snapshot inspect "}
 	return slices.ContainsFunc(readers, func(reader string) bool { return strings.HasPrefix(s.command, reader) })
 }
 

@@ -50,7 +50,7 @@ func matches(t *testing.T, pattern string, paths ...string) []string {
 }
 
 func TestTheManualListsExactlyTheAnnotations(t *testing.T) {
-	keys := matches(t, `= "(.+)"`, files(t, "provider", "keys.go")...)
+	keys := matches(t, `= "(.+/.+)"`, files(t, "provider", "keys.go")...)
 	keys = append(keys, spec.RestoreOlderAnnotation, spec.DeclareLostAnnotation)
 	testenv.WantListed(t, annotationsPage, "# Annotations", keys)
 }

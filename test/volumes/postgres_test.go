@@ -52,6 +52,8 @@ func pushPostgres(r *rig.Rig, system tools.System) {
 type writer struct {
 	*rig.Rig
 	system tools.System
+	// statement adds the row with the given ID, among other things.
+	statement func(id int) string
 
 	mu        sync.Mutex
 	committed []string
@@ -83,7 +85,7 @@ func (w *writer) await(sql string) (said string) {
 
 func (w *writer) run(ctx context.Context) {
 	for id := 0; ctx.Err() == nil; id++ {
-		if _, err := w.query(ctx, fmt.Sprintf("insert into rows values (%d, repeat(md5('%[1]d'), 30))", id)); err == nil {
+		if _, err := w.query(ctx, w.statement(id)); err == nil {
 			w.mu.Lock()
 			w.committed = append(w.committed, strconv.Itoa(id))
 			w.mu.Unlock()
@@ -155,7 +157,7 @@ func runPostgres(r *rig.Rig, system tools.System, on storage) {
 	g.AwaitLog("running bootstrap script ... ok")
 	g.Await("ready", "")
 
-	client := &writer{Rig: r, system: system}
+	client := &writer{Rig: r, system: system, statement: func(id int) string { return fmt.Sprintf("insert into rows values (%d, repeat(md5('%[1]d'), 30))", id) }}
 	client.await("create table if not exists rows (id int primary key, text text)")
 	started := client.await("select pg_postmaster_start_time()")
 	ctx, cancel := context.WithCancel(r.Ctx)

@@ -1,4 +1,4 @@
-// Package demo shows a VM boot, hibernate, wake and sleep in a lab. It checks each claim that it prints.
+// Package demo shows a VM boot, hibernate, wake, go back to a checkpoint and sleep in a lab. It checks each claim that it prints.
 package demo
 
 import (
@@ -8,6 +8,7 @@ import (
 	"io"
 	"maps"
 	"os"
+	"os/exec"
 	"slices"
 	"strconv"
 	"strings"
@@ -51,7 +52,7 @@ func Run(ctx context.Context, in *lab.Inside, out io.Writer) error {
 		return err
 	}
 	d := &demo{lab: in, client: client, out: out, events: map[types.UID]corev1.Event{}}
-	for _, part := range []func(context.Context) error{d.hibernateAndWake, d.sleep, d.lateLease, d.metrics} {
+	for _, part := range []func(context.Context) error{d.hibernateAndWake, d.rollBack, d.sleep, d.lateLease, d.metrics} {
 		if err := part(ctx); err != nil {
 			return err
 		}
@@ -110,8 +111,44 @@ func (d *demo) hibernateAndWake(ctx context.Context) error {
 	return nil
 }
 
+func (d *demo) rollBack(ctx context.Context) error {
+	d.scene("4. It gets a checkpoint, and then loses its token")
+	before, err := d.token(ctx)
+	if err == nil {
+		err = d.kubectl(ctx, "torpor", "checkpoint", "desk", "safe")
+	}
+	if err == nil {
+		err = d.kubectl(ctx, "exec", "desk", "--", "rm", "/dev/shm/www/index.html")
+	}
+	if err != nil {
+		return err
+	}
+	if page, _ := lab.Get(ctx, "http://"+d.pod.Status.PodIP+"/"); page == before {
+		return errors.New("the guest still has its token")
+	}
+
+	d.scene("5. It goes back")
+	if err := d.kubectl(ctx, "torpor", "rollback", "desk", "safe"); err != nil {
+		return err
+	}
+	after, err := d.token(ctx)
+	if err != nil || after != before {
+		return errors.Join(errors.New("the rollback did not bring the token back"), err)
+	}
+	d.say("the same pod has its token again")
+	return nil
+}
+
+func (d *demo) kubectl(ctx context.Context, args ...string) error {
+	d.say("kubectl %s", strings.Join(args, " "))
+	if said, err := exec.CommandContext(ctx, "kubectl", args...).CombinedOutput(); err != nil {
+		return fmt.Errorf("%w: %s", err, said)
+	}
+	return nil
+}
+
 func (d *demo) sleep(ctx context.Context) error {
-	d.scene("4. It may sleep when idle: kubectl annotate pod desk " + lab.SleepAnnotation + "=3s")
+	d.scene("6. It may sleep when idle: kubectl annotate pod desk " + lab.SleepAnnotation + "=3s")
 	before, err := d.token(ctx)
 	if err != nil {
 		return err
@@ -127,7 +164,7 @@ func (d *demo) sleep(ctx context.Context) error {
 	}
 	d.say("asleep, with no hypervisor; the pod is still ready at %s", d.pod.Status.PodIP)
 
-	d.scene("5. One request wakes it")
+	d.scene("7. One request wakes it")
 	after, err := lab.Get(ctx, "http://"+d.pod.Status.PodIP+"/")
 	if err != nil || after != before {
 		return errors.Join(errors.New("the first request did not get the same token"), err)
@@ -144,7 +181,7 @@ func (d *demo) sawEvent(reason string) func() bool {
 }
 
 func (d *demo) lateLease(ctx context.Context) error {
-	d.scene("6. DHCP is cut off, and a second pod boots. It waits past the warning, and does not fail")
+	d.scene("8. DHCP is cut off, and a second pod boots. It waits past the warning, and does not fail")
 	if err := errors.Join(d.lab.Fault(ctx, "dhcp", true), d.create(ctx, "late")); err != nil {
 		return err
 	}
@@ -152,7 +189,7 @@ func (d *demo) lateLease(ctx context.Context) error {
 		return err
 	}
 
-	d.scene("7. DHCP is back. No one touches the pod")
+	d.scene("9. DHCP is back. No one touches the pod")
 	if err := d.lab.Fault(ctx, "dhcp", false); err != nil {
 		return err
 	}
@@ -161,7 +198,7 @@ func (d *demo) lateLease(ctx context.Context) error {
 }
 
 func (d *demo) metrics(ctx context.Context) error {
-	d.scene("8. What Prometheus scrapes (without buckets and zeros)")
+	d.scene("10. What Prometheus scrapes (without buckets and zeros)")
 	page, err := lab.Get(ctx, os.Getenv("LAB_METRICS_URL"))
 	for line := range strings.Lines(page) {
 		ours := strings.HasPrefix(line, "torpor_") || strings.HasPrefix(line, "cocoon_vk_")

@@ -1,0 +1,63 @@
+package volumes
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/torpor/torpor/test/rig"
+	"github.com/torpor/torpor/test/testenv"
+)
+
+// Each transaction moves money between two accounts, and notes that. So a state that mixes two moments has a wrong sum.
+const transfer = `with moved as (update accounts set balance = balance + case when id = %d then -7 else 7 end where id in (%[1]d, %d))
+insert into rows values (%d, repeat(md5('%[3]d'), 30))`
+
+func TestPostgresIsConsistentAfterARollbackUnderLoad(t *testing.T) {
+	r := rig.New(t)
+	system, plugin := testenv.Workload(t, "postgres"), r.Administrator()
+	pushPostgres(r, system)
+	r.RemoveCheckpointsAtEnd()
+	r.Cleanup(rig.Claim{Rig: r, Name: "data-db-0"}.Remove)
+	r.Apply(fmt.Sprintf(postgresSet, "storageClassName: torpor"))
+	g := r.Existing("db-0")
+	g.AwaitLog("running bootstrap script ... ok")
+	g.Await("ready", "")
+	client := &writer{Rig: r, system: system, statement: func(id int) string { return fmt.Sprintf(transfer, id%50, 50+id%49, id) }}
+	client.await("create table if not exists rows (id int primary key, text text); create table if not exists accounts as select generate_series(0, 99) id, 0 balance")
+	started := client.await("select pg_postmaster_start_time()")
+	ctx, cancel := context.WithCancel(r.Ctx)
+	var writing sync.WaitGroup
+	defer writing.Wait()
+	defer cancel()
+	writing.Go(func() { client.run(ctx) })
+	client.wantEveryRow("the start")
+
+	before := client.rows()
+	plugin.Do("checkpoint", "db-0", "busy")
+	client.wantEveryRow("a checkpoint")
+	client.wantEveryRow("more work")
+	later := client.rows()
+	plugin.Do("rollback", "db-0", "busy")
+	wantConsistent := func(when string) {
+		found := strings.Fields(client.await("select id from rows where text = repeat(md5(id::text), 30)"))
+		lacks := func(id string) bool { return !slices.Contains(found, id) }
+		if slices.ContainsFunc(before, lacks) || !lacks(later[len(later)-1]) {
+			t.Errorf("%s, the rows are %v; the checkpoint came after %v, and before the last of %v", when, found, before, later)
+		}
+		sums := client.await("select sum(balance), sum(balance) filter (where id >= 50) - 7 * (select count(*) from rows) from accounts")
+		testenv.Must(t, rig.Same("the sums "+when, sums, "0|0\n"))
+	}
+	wantConsistent("after the rollback")
+	testenv.Must(t, rig.Same("the server's start", client.await("select pg_postmaster_start_time()"), started))
+
+	// The server then has only what the volume holds, and checks each page's checksum as it reads that.
+	plugin.Do("reboot", "db-0")
+	wantConsistent("after a boot")
+	if client.await("select pg_postmaster_start_time()") == started {
+		t.Error("the server has not started again")
+	}
+}
