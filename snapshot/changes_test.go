@@ -14,6 +14,11 @@ import (
 func (g *guest) run() (changed sparse.Set) {
 	testenv.Must(g, Unseal(g.dir))
 	testenv.Must(g, Revoke(g.dir))
+	return g.write()
+}
+
+// write is run for a hypervisor that has been started.
+func (g *guest) write() (changed sparse.Set) {
 	f := testenv.Value(os.OpenFile(g.path("memory"), os.O_WRONLY, 0))(g)
 	defer f.Close()
 	for range 1 + g.random.IntN(4) {

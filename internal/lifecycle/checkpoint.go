@@ -31,7 +31,7 @@ func Checkpointable(want Want, f Facts) bool {
 func requiredForRollback(f Facts) Step {
 	// No other node is to start from what is about to be replaced.
 	f.RollingBack, f.Announced = false, true
-	if step := Required(Hibernate, f); step != Idle || f.Stage != Saved || f.Outdated {
+	if step := Required(Hibernate, f); step != Idle || f.Stage != Saved || !f.Owned || !f.Pushed || f.Outdated {
 		return step
 	}
 	return RollBack

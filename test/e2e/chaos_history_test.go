@@ -9,7 +9,6 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
 
@@ -87,13 +86,13 @@ func (c *chaos) loseNodes(ctx context.Context, r *rig.Rig, random *rand.Rand, ke
 		func() {
 			c.cycling.Lock()
 			defer c.cycling.Unlock()
-			loseNode(r, keepers, keepers[random.IntN(len(keepers))].Pod.Spec.NodeName, &c.restarting, flags)
+			c.loseNode(r, keepers, keepers[random.IntN(len(keepers))].Pod.Spec.NodeName, flags)
 			c.losses.Add(1)
 		}()
 	}
 }
 
-func loseNode(r *rig.Rig, keepers []*keeper, node string, restarting *sync.Mutex, flags []string) {
+func (c *chaos) loseNode(r *rig.Rig, keepers []*keeper, node string, flags []string) {
 	checks := map[*keeper]func(){}
 	for _, k := range keepers {
 		if k.Pod.Spec.NodeName == node {
@@ -103,8 +102,8 @@ func loseNode(r *rig.Rig, keepers []*keeper, node string, restarting *sync.Mutex
 			_, checks[k] = k.checkpoint()
 		}
 	}
-	restarting.Lock()
-	defer restarting.Unlock()
+	c.restarting.Lock()
+	defer c.restarting.Unlock()
 	r.Run("torpor-lab", "node", "kill", node)
 	for k := range checks {
 		// A guest that sleeps has no hypervisor.
@@ -112,6 +111,7 @@ func loseNode(r *rig.Rig, keepers []*keeper, node string, restarting *sync.Mutex
 			testenv.Must(r, hypervisor.Stop(r.Ctx, syscall.SIGKILL))
 			hypervisor.Release()
 		}
+		c.setAside.Store(k.Pod.Annotations[rig.IDAnnotation], true)
 		k.ForceDelete()
 	}
 	r.MustKubectl("taint", "node", node, corev1.TaintNodeOutOfService+"=nodeshutdown:NoExecute")

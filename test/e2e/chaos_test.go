@@ -20,6 +20,7 @@ import (
 	"github.com/prometheus/procfs"
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/torpor/torpor/internal/host/process"
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/test/testenv"
 )
@@ -37,6 +38,8 @@ type chaos struct {
 	// The loss of a node excludes cycles and restarts of daemons.
 	cycling    sync.RWMutex
 	restarting sync.Mutex
+	// setAside has the IDs of the VMs that a lost node has kept. It starts a hypervisor to save each, which lets no guest run.
+	setAside sync.Map
 }
 
 func (c *chaos) enough() bool {
@@ -122,12 +125,12 @@ func TestChaos(t *testing.T) {
 		"faults":                c.disturb,
 		"kills of helpers":      c.killHelpers,
 		"lost tags":             c.untag,
-		"duplicates":            wantNoDuplicate,
+		"duplicates":            c.wantNoDuplicate,
 		"closed port":           wantNoAnswerAtAClosedPort,
 	})
 	// A restart would hide what a daemon leaks, so the last cycles run without faults.
 	faulted := c.cycles.Load()
-	together(func() bool { return c.cycles.Load() >= faulted+faulted/5 }, map[string]func(context.Context, *rig.Rig, *rand.Rand){"duplicates": wantNoDuplicate})
+	together(func() bool { return c.cycles.Load() >= faulted+faulted/5 }, map[string]func(context.Context, *rig.Rig, *rand.Rand){"duplicates": c.wantNoDuplicate})
 
 	var asleep, compared, checkpoints, rollbacks int
 	for _, k := range keepers {
@@ -247,10 +250,14 @@ func (c *chaos) untag(ctx context.Context, r *rig.Rig, random *rand.Rand) {
 }
 
 // wantNoDuplicate fails if a VM ever runs twice. A VM keeps its MAC on every node, so it looks for two hypervisors with one MAC.
-func wantNoDuplicate(ctx context.Context, r *rig.Rig, _ *rand.Rand) {
+func (c *chaos) wantNoDuplicate(ctx context.Context, r *rig.Rig, _ *rand.Rand) {
 	macFlag, sightings := regexp.MustCompile(`mac=([0-9a-f:]{17})`), 0
 	macOf := func(path string) string {
 		line, _ := os.ReadFile(path)
+		lock, _ := os.Readlink(filepath.Join(filepath.Dir(path), "fd", fmt.Sprint(process.LockFD)))
+		if _, kept := c.setAside.Load(filepath.Base(filepath.Dir(filepath.Dir(lock)))); kept {
+			return ""
+		}
 		return string(macFlag.Find(line))
 	}
 	for ticks := time.Tick(100 * time.Millisecond); ctx.Err() == nil; <-ticks {

@@ -27,6 +27,7 @@ import (
 
 	"github.com/torpor/torpor/internal/host/process"
 	"github.com/torpor/torpor/internal/lab"
+	"github.com/torpor/torpor/provider/api"
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/test/testenv"
 )
@@ -131,6 +132,8 @@ func TestANodeHasNoPowerOverAnothersPodsSecretsAndVMs(t *testing.T) {
 		r.MustKubectl("get", "node", "node-1", "--output=jsonpath={.metadata.uid}")), 0o600))
 	testenv.Refused(t, node1("create", "--raw=/api/v1/namespaces/vault/pods?dryRun=All", "--filename="+mirror), "creates no pods")
 	testenv.Must(t, asNode(r, "node-2")("delete", "lease", stored.Name, "--namespace=torpor-vms", "--dry-run=server", "--as="+editorOf+"node-2"))
+
+	wantOwnCheckpointsOnly(r, node1)
 
 	// kubectl would read each object first, which these users may not.
 	for _, c := range []struct {
@@ -251,4 +254,47 @@ func TestIncidentOfACertificateThatEnds(t *testing.T) {
 func daemonIsGone(r *rig.Rig) bool {
 	lock, err := process.Lock(r.Lab.StateDir("node-2"))
 	return err == nil && lock.Close() == nil
+}
+
+// wantOwnCheckpointsOnly is for a node that has the pod mine in the default namespace, and no pod in the namespace vault.
+func wantOwnCheckpointsOnly(r *rig.Rig, node func(...string) error) {
+	manifest := func(namespace, name, kind, proof string) string {
+		return fmt.Sprintf(`{apiVersion: torpor.vm/v1, kind: VMCheckpoint, spec: {pod: absent%s},
+  metadata: {namespace: %s, name: %s, annotations: {torpor.vm/written-for: %s}}}`, kind, namespace, name, proof)
+	}
+	const scheduled = ", kind: scheduled"
+	r.Apply(manifest("vault", "auto", scheduled, "theirs"))
+	r.Apply(manifest("default", "held-auto", scheduled, "mine"))
+	r.Apply(manifest("default", "held-named", "", "mine"))
+	create := func(namespace, proof string) []string {
+		path := filepath.Join(r.TempDir(), "checkpoint.yaml")
+		testenv.Must(r, os.WriteFile(path, []byte("---\n"+manifest(namespace, "new", scheduled, proof)), 0o600))
+		return []string{"create", "--validate=false", "--filename=" + path}
+	}
+	replace := func(namespace, name, part string, edit func(*api.VMCheckpoint)) []string {
+		var object api.VMCheckpoint
+		testenv.Must(r, json.Unmarshal([]byte(r.MustKubectl("get", "vmcheckpoint", name, "--namespace="+namespace, "--output=json")), &object))
+		edit(&object)
+		path := filepath.Join(r.TempDir(), "checkpoint.json")
+		testenv.Must(r, os.WriteFile(path, testenv.Value(json.Marshal(object))(r), 0o600))
+		return []string{"replace", "--validate=false", "--subresource=" + part, "--filename=" + path}
+	}
+	label := func(c *api.VMCheckpoint) { c.Labels = map[string]string{"a": "b"} }
+	for _, c := range []struct {
+		allowed bool
+		args    []string
+	}{
+		{true, create("default", "mine")}, {false, create("vault", "theirs")}, {false, create("vault", "mine")},
+		{true, replace("default", "held-named", "", label)}, {false, replace("vault", "auto", "", label)},
+		{false, replace("default", "held-named", "status", func(c *api.VMCheckpoint) { c.Status.Snapshot = "forged" })},
+		{false, replace("default", "held-named", "", func(c *api.VMCheckpoint) {
+			c.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "Pod", Name: "gone", UID: "gone"}}
+		})},
+		{true, []string{"delete", "vmcheckpoint", "held-auto"}}, {false, []string{"delete", "vmcheckpoint", "held-named"}},
+		{false, []string{"delete", "vmcheckpoint", "auto", "--namespace=vault"}},
+	} {
+		if err := node(append(c.args, "--dry-run=server")...); (err == nil) != c.allowed || err != nil && !strings.Contains(err.Error(), "torpor-checkpoints") {
+			r.Errorf("the node runs kubectl %q: %v", c.args, err)
+		}
+	}
 }

@@ -5,9 +5,12 @@ import (
 	"bytes"
 	"os"
 	"os/exec"
+	"path"
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"sigs.k8s.io/yaml"
 
 	"github.com/google/go-containerregistry/pkg/crane"
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
@@ -66,6 +69,28 @@ func TestOperatingANodeFromGoInstall(t *testing.T) {
 	env := append(replaceNode2(r, "from-source"), "TORPOR_STATE_DIR="+r.ScratchDir(), "TORPOR_GUEST_KERNEL="+testenv.Value(testenv.Tools(t).Kernel())(t))
 	r.StartDaemon(append(env, goEnv...), "nsenter", "--net="+r.NetNS("node-2"), "env", "--chdir=/", programs+"/torpor", "node")
 	cycleOn(r, "from-source")
+}
+
+func TestOperatingANodeFromAnySystemWithThePlugin(t *testing.T) {
+	r := rig.New(t)
+	out := r.ScratchDir()
+	r.Run("env", "PLATFORMS=darwin/arm64 windows/amd64", "../../deploy/package/plugin", "1.2.3", out)
+	var manifest struct {
+		Spec struct {
+			Version   string
+			Platforms []struct{ URI, SHA256, Bin string }
+		}
+	}
+	testenv.Must(t, yaml.Unmarshal(testenv.Value(os.ReadFile(filepath.Join(out, "torpor.yaml")))(t), &manifest))
+	if s := manifest.Spec; s.Version != "v1.2.3" || len(s.Platforms) != 2 || s.Platforms[1].Bin != "kubectl-torpor.exe" {
+		t.Fatalf("%+v", s)
+	}
+	for _, p := range manifest.Spec.Platforms {
+		archive := filepath.Join(out, path.Base(p.URI))
+		if sum, files := r.Run("sha256sum", archive), r.Run("tar", "--list", "--file", archive); !strings.HasPrefix(sum, p.SHA256+" ") || files != p.Bin+"\nLICENSE\n" {
+			t.Errorf("%+v has %s, and %q", p, sum, files)
+		}
+	}
 }
 
 func TestOperatingANodeFromThePackageUnderSystemd(t *testing.T) {

@@ -61,3 +61,25 @@ func TestPostgresIsConsistentAfterARollbackUnderLoad(t *testing.T) {
 		t.Error("the server has not started again")
 	}
 }
+
+func TestARollbackIsRefusedByNameOnceADeviceHasChanged(t *testing.T) {
+	r := rig.New(t)
+	plugin := r.Administrator()
+	r.RemoveCheckpointsAtEnd()
+	g := r.Create("device", "node-1", rig.Hasty, localClaim(r, "raw", newLoop(r, 32*rig.MiB).device).DeviceAt("/dev/raw"))
+	const write = " | dd of=/dev/raw bs=1M seek=20 conv=fsync status=none"
+	g.Remember("before")
+	g.Sh("echo one" + write)
+	plugin.Do("checkpoint", "device", "safe")
+	for range 2 {
+		g.Remember("after")
+		plugin.Do("rollback", "device", "safe")
+		g.WantPage("before")
+	}
+
+	g.Remember("after")
+	g.Sh("echo two" + write)
+	plugin.WantRefusal("the claim raw has changed since", "rollback", "device", "safe")
+	plugin.WantRefusal("only a claim of the class torpor can be copied", "fork", "device", "copy")
+	g.WantPage("after")
+}

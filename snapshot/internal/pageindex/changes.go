@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/torpor/torpor/internal/base/sparse"
+	"github.com/torpor/torpor/snapshot/internal/pagemap"
 	"github.com/torpor/torpor/snapshot/internal/scratch"
 )
 
@@ -39,8 +40,16 @@ func (c *Changes) Add(changed map[string]sparse.Set) {
 		if !known {
 			more = Everything
 		}
-		c.Extents[n] = c.Extents[n].Union(more)
+		c.Extents[n] = c.Extents[n].Union(wholePages(more))
 	}
+}
+
+func wholePages(s sparse.Set) (pages sparse.Set) {
+	const within = pagemap.PageSize - 1
+	for _, e := range s {
+		pages = pages.Append(sparse.Extent{Start: e.Start &^ within, End: (min(e.End, math.MaxInt64-within) + within) &^ within})
+	}
+	return pages
 }
 
 // Of returns the changes of the named file.
