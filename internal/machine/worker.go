@@ -117,7 +117,11 @@ func (w *worker) forgetVM() {
 // loop observes, decides and acts, until ctx ends or the worker has no pod left.
 func (w *worker) loop(ctx context.Context) {
 	for needed := true; needed && ctx.Err() == nil; {
-		needed = w.pass(ctx)
+		var rest *time.Duration
+		wait.Apart(func() { rest, needed = w.pass(ctx) })
+		if rest != nil {
+			needed = w.rest(ctx, *rest)
+		}
 	}
 	w.stopCheckpoint()
 	w.releaseInstance()
@@ -125,12 +129,12 @@ func (w *worker) loop(ctx context.Context) {
 	w.mailbox.update(func() { w.mailbox.setUnmet(false) })
 }
 
-// pass takes one step, or else rests until there may be one. It returns false if the worker is retired.
-func (w *worker) pass(ctx context.Context) (needed bool) {
+// pass takes one step, or else returns how long to rest at most. Needed is false if the worker is retired.
+func (w *worker) pass(ctx context.Context) (rest *time.Duration, needed bool) {
 	unlock := w.lockSavedFiles(ctx)
 	defer unlock()
 	if ctx.Err() != nil {
-		return false
+		return nil, false
 	}
 	w.observe(ctx)
 
@@ -143,10 +147,10 @@ func (w *worker) pass(ctx context.Context) (needed bool) {
 	}
 	switch {
 	case !settled:
-		return w.node.workers.sortPods(w)
+		return nil, w.node.workers.sortPods(w)
 	case next.step == lifecycle.Idle:
 		unlock()
-		return w.rest(ctx, min(w.attempt.backOffLeft(), w.attend(ctx, next.Intent), w.followPulls(next.Pod), w.planCheckpoint(ctx, next.Intent), w.planBackground()))
+		return new(w.planRest(min(w.attempt.backOffLeft(), w.attend(ctx, next.Intent), w.followPulls(next.Pod), w.planCheckpoint(ctx, next.Intent), w.planBackground()))), true
 	case next.step == lifecycle.CaptureForFork:
 		w.captureForFork(stepCtx)
 	case next.step == lifecycle.Checkpoint:
@@ -170,7 +174,7 @@ func (w *worker) pass(ctx context.Context) (needed bool) {
 			_ = w.ensureMonitor(ctx, next.Intent) // The next pass tries again.
 		}
 	}
-	return true
+	return nil, true
 }
 
 // lockSavedFiles keeps a command from removing a snapshot between the worker's look at it and its step.
@@ -301,8 +305,8 @@ func (w *worker) planBackground() time.Duration {
 	return rest
 }
 
-// rest waits until something happens, or for the given time. It returns false if the worker has been retired meanwhile.
-func (w *worker) rest(ctx context.Context, longest time.Duration) (needed bool) {
+// planRest returns how long the worker may rest, given how long its parts allow.
+func (w *worker) planRest(longest time.Duration) time.Duration {
 	v := w.view()
 	// Healthy VMs are looked at less often, and all at the same moment, which costs less.
 	if owner := v.owningPod(); longest >= lifecycle.ResyncPeriod && owner != nil && owner.Want == lifecycle.Run && !v.upkeep.LeaseCheckPlanned() {
@@ -315,6 +319,11 @@ func (w *worker) rest(ctx context.Context, longest time.Duration) (needed bool) 
 			longest = min(longest, left)
 		}
 	}
+	return longest
+}
+
+// rest waits until something happens, or for the given time. It returns false if the worker has been retired meanwhile.
+func (w *worker) rest(ctx context.Context, longest time.Duration) (needed bool) {
 	var exited <-chan struct{}
 	if w.run.instance != nil {
 		exited = w.run.instance.Done()

@@ -131,10 +131,10 @@ func TestAHostThatRunsShortOfMemoryKillsNoGuestEvenWithoutItsDaemon(t *testing.T
 	})
 	r.Run("torpor-lab", "node", "kill", "node-2")
 	throttled := number(`high (\d+)`, tree+"/memory.events")
-	g.Shell("mount -t tmpfs -o size=900m none /mnt; (dd if=/dev/zero of=/mnt/fill bs=1M count=800; touch /mnt/done) >/dev/null 2>&1 </dev/null &", nil)
+	g.Shell("(dd if=/dev/zero of=/ram/fill bs=1M count=800 && touch /ram/done) >/dev/null 2>&1 </dev/null &", nil)
 	testenv.Eventually(t, func() error {
-		over := number(`(?m)^anon (\d+)`, tree+"/memory.stat") > number(`(\d+)`, tree+"/memory.high")*9/10
-		return rig.Same("the kernel holds the guest back", over && number(`high (\d+)`, tree+"/memory.events") > throttled, true)
+		held, limit := number(`(?m)^anon (\d+)`, tree+"/memory.stat"), number(`(\d+)`, tree+"/memory.high")
+		return rig.Same(fmt.Sprintf("the kernel holds the guest back at %d of %d bytes", held, limit), held > limit*9/10 && number(`high (\d+)`, tree+"/memory.events") > throttled, true)
 	})
 
 	testenv.Must(t, unix.Fallocate(int(ballast.Fd()), 0, 1<<40, left))
@@ -143,7 +143,7 @@ func TestAHostThatRunsShortOfMemoryKillsNoGuestEvenWithoutItsDaemon(t *testing.T
 	g.AwaitEvent(corev1.EventTypeNormal, "Saved")
 	testenv.Must(t, ballast.Truncate(0))
 	g.Await("ready", "")
-	g.AwaitSh("ls /mnt", "done\nfill\n")
+	g.AwaitSh("ls /ram", "done\nfill")
 	g.WantHealthy(token)
 	testenv.Must(t, rig.Same("kills", number(`oom_kill (\d+)`, "/proc/vmstat"), 0))
 }

@@ -3,6 +3,7 @@ package wait
 
 import (
 	"context"
+	"sync"
 	"time"
 )
 
@@ -26,4 +27,12 @@ func For(ctx context.Context, d time.Duration) {
 	case <-ctx.Done():
 	case <-time.After(d):
 	}
+}
+
+// Apart calls do on a goroutine of its own, and waits for that. A caller that mostly rests then keeps a small stack,
+// where it would otherwise keep the largest that its work has needed.
+func Apart(do func()) {
+	var task sync.WaitGroup
+	task.Go(do)
+	task.Wait()
 }

@@ -22,66 +22,80 @@ func (m *Monitor) supplyPodConfig(in spec.Intent, now Status) {
 	if m.tasks[task].key != "" {
 		digest = "" // The task that makes way may have sent a config of which the status does not tell yet.
 	}
-	m.ensure(task, keyIf(wanted, now.Agent.BootID, mainRoot), func(ctx context.Context) {
-		m.followPodConfig(ctx, in.Pod, mainRoot, digest, now.Agent)
-	})
+	supplier := &supplier{Monitor: m, pod: in.Pod, mainRoot: mainRoot, digest: digest, version: now.Agent.Version, booted: now.Agent.Supplied.Digest == ""}
+	m.ensure(task, keyIf(wanted, now.Agent.BootID, mainRoot), supplier.follow)
 }
 
-// followPodConfig sends each new config to the guest, whose agent has begun with the given status
-// and is known to have the config with the given digest.
-func (m *Monitor) followPodConfig(ctx context.Context, pod spec.Pod, mainRoot, digest string, agent guest.Status) {
-	for failures := 0; ctx.Err() == nil; {
-		config, problem := m.config.PodConfig.Supply(ctx, pod, m.config.Address)
-		if agent.Version < guest.ContainersVersion {
-			config.Others = nil
-		}
-		config.FirstImage = m.config.Record.Machine.ImageRoot
-		complete := config.WithMainRoot(mainRoot, m.config.Record.Machine.Config)
-		if complete.Workload != nil {
-			m.workload.Store(complete.Workload)
-		}
-		if complete.Stamp.Pod != "" && complete.Stamp.Digest != digest {
-			// Only a guest that has just booted does not know this itself.
-			if agent.Supplied.Digest == "" {
-				complete.Done = m.config.Record.DoneContainers()
-			}
-			switch err := m.link.Tell(ctx, guest.Call{Supply: &complete}); {
-			case errors.Is(err, guest.ErrClosed), errors.Is(err, guest.ErrNoAgent):
-				// The guest is either ending, or will answer again.
-				wait.For(ctx, lifecycle.RetryDelay.First)
-				continue
-			case err != nil:
-				problem = errors.Join(problem, fmt.Errorf("give the guest its files: %w", err))
-			default:
-				digest = complete.Stamp.Digest
-			}
-		}
-		if ctx.Err() != nil {
-			return
-		}
-		m.update(func(s *Status) {
-			for _, c := range config.InOrder() {
-				s.note(c.Name, func(f *findings) { f.config = config.Problems[c.Name] })
-			}
-		})
+// supplier sends each new config to a guest.
+type supplier struct {
+	*Monitor
+	pod spec.Pod
+	// digest is that of the config which the guest is known to have.
+	mainRoot, digest string
+	// version is that of the guest's agent, and booted is true if that had no config when the supplier began.
+	version  int
+	booted   bool
+	failures int
+}
+
+func (s *supplier) follow(ctx context.Context) {
+	for ctx.Err() == nil {
+		var changed <-chan struct{}
 		var retry <-chan time.Time
-		if problem == nil {
-			failures = 0
-			m.update(func(s *Status) { s.configProblem = "" })
-		} else {
-			if failures == 0 {
-				m.config.Events.Warning(pod, string(lifecycle.MissingConfig), "%v", problem)
-			}
-			m.update(func(s *Status) { s.configProblem = problem.Error() })
-			retry = time.After(lifecycle.RetryDelay.Delay(failures))
-			failures++
-		}
+		wait.Apart(func() { changed, retry = s.supply(ctx) })
 		select {
-		case <-config.Changed:
+		case <-changed:
 		case <-retry:
 		case <-ctx.Done():
 		}
 	}
+}
+
+// supply returns what says when to do so again.
+func (s *supplier) supply(ctx context.Context) (changed <-chan struct{}, retry <-chan time.Time) {
+	config, problem := s.config.PodConfig.Supply(ctx, s.pod, s.config.Address)
+	if s.version < guest.ContainersVersion {
+		config.Others = nil
+	}
+	config.FirstImage = s.config.Record.Machine.ImageRoot
+	complete := config.WithMainRoot(s.mainRoot, s.config.Record.Machine.Config)
+	if complete.Workload != nil {
+		s.workload.Store(complete.Workload)
+	}
+	if complete.Stamp.Pod != "" && complete.Stamp.Digest != s.digest {
+		// Only a guest that has just booted does not know this itself.
+		if s.booted {
+			complete.Done = s.config.Record.DoneContainers()
+		}
+		switch err := s.link.Tell(ctx, guest.Call{Supply: &complete}); {
+		case errors.Is(err, guest.ErrClosed), errors.Is(err, guest.ErrNoAgent):
+			// The guest is either ending, or will answer again.
+			return nil, time.After(lifecycle.RetryDelay.First)
+		case err != nil:
+			problem = errors.Join(problem, fmt.Errorf("give the guest its files: %w", err))
+		default:
+			s.digest = complete.Stamp.Digest
+		}
+	}
+	if ctx.Err() != nil {
+		return nil, nil
+	}
+	s.update(func(status *Status) {
+		for _, c := range config.InOrder() {
+			status.note(c.Name, func(f *findings) { f.config = config.Problems[c.Name] })
+		}
+	})
+	if problem == nil {
+		s.failures = 0
+		s.update(func(status *Status) { status.configProblem = "" })
+		return config.Changed, nil
+	}
+	if s.failures == 0 {
+		s.config.Events.Warning(s.pod, string(lifecycle.MissingConfig), "%v", problem)
+	}
+	s.update(func(status *Status) { status.configProblem = problem.Error() })
+	s.failures++
+	return config.Changed, time.After(lifecycle.RetryDelay.Delay(s.failures - 1))
 }
 
 // withOwnEnvironment returns a call whose program gets the environment of the VM's present pod.
