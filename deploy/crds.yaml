@@ -54,6 +54,8 @@ spec:
                 refused: {type: boolean, description: True if there will be no other attempt.}
                 snapshot: {type: string, maxLength: 253, description: The ID of the VM's snapshot. It is set once the checkpoint has been taken.}
                 time: {type: string, format: date-time, description: The moment whose state it has.}
+                mac: {type: string, maxLength: 32, description: The MAC address that tells the VM from others of its name.}
+                image: {type: string, maxLength: 4096, description: The image of a container guest's first container.}
                 bytes: {type: integer, format: int64, description: "Its size in the registry, including what it shares with others."}
 ---
 apiVersion: apiextensions.k8s.io/v1

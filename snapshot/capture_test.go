@@ -24,10 +24,10 @@ func (g *guest) capture(memory sparse.Set, freeze bool) (*Capture, *guest) {
 	return c, &guest{T: g.T, memory: bytes.Clone(g.memory), disk: bytes.Clone(g.disk)}
 }
 
-func (r *rig) pushCapture(tag string, c *Capture) (stored Stored, done Progress, err error) {
+func (r *rig) pushCapture(tag string, c *Capture) (done Progress, err error) {
 	remote := r.At(tag).With(func(p Progress) { done = p }, nil)
-	stored, err = remote.PushCapture(r.Context(), "desk", c, Label{ID: NewID(), Writer: "me", Created: time.Now(), Machine: json.RawMessage("{}")})
-	return stored, done, err
+	_, err = remote.PushCapture(r.Context(), "desk", c, Label{ID: NewID(), Writer: "me", Created: time.Now(), Machine: json.RawMessage("{}")})
+	return done, err
 }
 
 func (r *rig) wantTagged(vm, tag string, g *guest) {
@@ -46,7 +46,7 @@ func TestACaptureIsOneInstantWhateverTheGuestDoesDuringItsPush(t *testing.T) {
 	for round := range 8 {
 		c, moment := g.capture(changed, true)
 		changed, moments = g.write(), append(moments, moment)
-		_, done, err := r.pushCapture(fmt.Sprint("at-", round), c)
+		done, err := r.pushCapture(fmt.Sprint("at-", round), c)
 		if err != nil || done.Read > mib/2 {
 			t.Fatalf("round %d has read %d bytes: %v", round, done.Read, err)
 		}
@@ -75,7 +75,7 @@ func TestACaptureThatTheGuestHasOvertakenGetsNoTag(t *testing.T) {
 	c, _ := g.capture(g.run(), true)
 	g.scramble(g.memory[:mib])
 	testenv.Must(t, os.WriteFile(g.path("memory"), g.memory, 0o600))
-	if _, _, err := r.pushCapture("early", c); !errors.Is(err, ErrOvertaken) {
+	if _, err := r.pushCapture("early", c); !errors.Is(err, ErrOvertaken) {
 		t.Fatal(err)
 	}
 	if _, err := r.At("early").Lookup(t.Context(), "desk", ""); !errors.Is(err, ErrAbsent) {
@@ -84,7 +84,7 @@ func TestACaptureThatTheGuestHasOvertakenGetsNoTag(t *testing.T) {
 
 	c, moment := g.capture(sparse.Set{{End: mib}}, true)
 	g.write()
-	_, done, err := r.pushCapture("later", c)
+	done, err := r.pushCapture("later", c)
 	if err != nil || done.Moved > 3*mib/2 {
 		t.Errorf("the next capture sends %d bytes: %v", done.Moved, err)
 	}
@@ -126,4 +126,17 @@ func TestADerivedSnapshotSendsNoPagesAndOutlastsItsSource(t *testing.T) {
 	testenv.Must(t, r.Remove(t.Context(), "desk"))
 	r.server.CollectGarbage()
 	r.wantStored("copy", g)
+}
+
+func TestTheSameSnapshotUnderTwoTagsHasTwoManifests(t *testing.T) {
+	r := newRig(t)
+	source, _ := r.hibernate(newGuest(t, 5, mib))
+	label := Label{ID: source.ID, Writer: source.Writer, Created: source.Created, Machine: source.Machine}
+	digests := map[string]bool{source.Digest: true}
+	for _, tag := range []string{"one", "two"} {
+		digests[testenv.Value(r.At(tag).Derive(t.Context(), "desk", source, "desk", label, Lineage{Any: true}))(t).Digest] = true
+	}
+	if len(digests) != 3 {
+		t.Error(digests)
+	}
 }

@@ -70,6 +70,10 @@ func (r *Remote) derive(ctx context.Context, from string, source Stored, vm stri
 			return err
 		}
 		h.manifest = h.config.manifest(described)
+		// A registry may delete only by digest, so no two tags may share a manifest.
+		if r.tag != HibernateTag {
+			annotate(&h.manifest, tagAnnotation, r.tag)
+		}
 		r.label(&h.manifest, vm)
 		if stored, err = h.check(source.key); err != nil {
 			return err

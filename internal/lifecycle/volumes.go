@@ -25,7 +25,8 @@ func awaitsVolumes(want Want, step Step, f Facts) bool {
 	case step == Erase:
 		return want.Leaving()
 	default:
-		return step == Idle && f.Stage == Saved
+		// A snapshot that the registry has without its volumes could not continue after the loss of this node.
+		return (step == Idle || step == Push) && f.Stage == Saved
 	}
 }
 

@@ -143,12 +143,14 @@ func (w *worker) captureSleeper(ctx context.Context) (checkpoint.Captured, error
 	if err != nil {
 		return checkpoint.Captured{}, err
 	}
-	return w.beginCapture(ctx, w.record(), func(dir string, disk int) (*snapshot.Capture, error) {
+	c, err := w.beginCapture(ctx, w.record(), func(dir string, disk int) (*snapshot.Capture, error) {
 		if disk < 0 {
 			return snapshot.CaptureAtRest(dir, saved.Names())
 		}
 		return snapshot.CaptureAtRest(dir, []string{state.DiskFile})
 	})
+	c.Time = saved.Created
+	return c, err
 }
 
 // beginCapture calls begin for the VM's own files with the index -1, and for each stored volume with that of its disk.

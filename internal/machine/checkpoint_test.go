@@ -87,6 +87,15 @@ func TestAScheduleSkipsAVMThatHasNotRunAndKeepsNamedCheckpoints(t *testing.T) {
 			t.Errorf("%+v", all)
 		}
 		n.resume("a", memory)
+
+		// A new VM of the name keeps the last checkpoint of the earlier one.
+		last := n.catalog.All()[2]
+		n.leave("a", lifecycle.Delete)
+		n.run("b", scheduled(time.Hour, 2))
+		n.wantTaken(4*time.Hour+time.Minute, 12, 4)
+		if kept := n.catalog.All()[1]; kept.UID != last.UID {
+			t.Errorf("%+v is kept, and not %+v", kept, last)
+		}
 	}, withMemoryRegistry(t))
 }
 

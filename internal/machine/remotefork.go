@@ -35,15 +35,14 @@ func (w *worker) parentEntry(ctx context.Context, in spec.Intent) (e ownership.E
 	return e, err == nil && e.Exists() && (!e.Held() || e.Node != w.node.Node || !onNode && e.Snapshot != "" || len(machine.Disks) > 0)
 }
 
-// awaitSource returns the snapshot that the pod starts from, once the registry has it.
-func (w *worker) awaitSource(ctx context.Context, in spec.Intent) (source ownership.Tag, err error) {
+// awaitSource returns the snapshot that the pod starts from, once the registry has it, and the checkpoint if it is that of one.
+func (w *worker) awaitSource(ctx context.Context, in spec.Intent) (source ownership.Tag, c checkpoint.Checkpoint, err error) {
 	remote, from := w.remote(in), in.Spec.From
 	if remote == nil {
-		return source, lifecycle.Because(lifecycle.InvalidPod, errors.New("a checkpoint is in a registry, and the node has none; see --oci-registry"))
+		return source, c, lifecycle.Because(lifecycle.InvalidPod, errors.New("a checkpoint is in a registry, and the node has none; see --oci-registry"))
 	}
 	defer w.mailbox.showProgress("")
 	err = forkPoll.Until(ctx, func() (found bool, err error) {
-		var c checkpoint.Checkpoint
 		if from.Checkpoint != "" {
 			c, err = w.node.Checkpoints.Get(ctx, in.Pod.Namespace, from.Checkpoint)
 		} else if e, elsewhere := w.parentEntry(ctx, in); !elsewhere {
@@ -71,26 +70,16 @@ func (w *worker) awaitSource(ctx context.Context, in spec.Intent) (source owners
 	if err == nil && !source.Readable() {
 		err = source.Failure()
 	}
-	return source, err
+	return source, c, err
 }
 
 func forkCheckpoint(fork spec.Pod, parentPod string) checkpoint.Checkpoint {
-	return checkpoint.Checkpoint{Namespace: fork.Namespace, Name: checkpoint.NameFor(fork.Name, "fork", fork.UID), Pod: parentPod, Kind: checkpoint.ForFork}
-}
-
-// dropForkCheckpoint is for a VM that has all that it needs of its source. If it fails, the checkpoint goes with the fork's pod.
-func (w *worker) dropForkCheckpoint(ctx context.Context, in spec.Intent) {
-	if in.Spec.From.Parent == "" {
-		return
-	}
-	if c, err := w.node.Checkpoints.Get(ctx, in.Pod.Namespace, forkCheckpoint(in.Pod, "").Name); err == nil && c.Kind == checkpoint.ForFork {
-		_ = w.node.Checkpoints.Delete(ctx, in.Pod, c)
-	}
+	return checkpoint.Checkpoint{Namespace: fork.Namespace, Name: checkpoint.NameFor(fork.Name, "fork", fork.UID, parentPod), Pod: parentPod, Kind: checkpoint.ForFork}
 }
 
 // cloneInRegistry makes a blank VM a hibernated copy of its pod's source.
 func (w *worker) cloneInRegistry(ctx context.Context, in spec.Intent) error {
-	source, err := w.awaitSource(ctx, in)
+	source, asked, err := w.awaitSource(ctx, in)
 	if err != nil {
 		return err
 	}
@@ -114,7 +103,9 @@ func (w *worker) cloneInRegistry(ctx context.Context, in spec.Intent) error {
 		return err
 	}
 	w.events.Normal(in.Pod, "Forked", "%s", describeCopy(in.Spec.From, machine))
-	w.dropForkCheckpoint(ctx, in)
+	if in.Spec.From.Parent != "" && asked.UID != "" {
+		_ = w.node.Checkpoints.Delete(ctx, in.Pod, asked) // Otherwise it goes with the pod.
+	}
 	return nil
 }
 

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/checkpoint"
 	"github.com/torpor/torpor/internal/machine/ownership"
@@ -49,8 +50,7 @@ func refuseRollback(format string, args ...any) error {
 }
 
 func (v *view) rollbackPending(pod *claimant) bool {
-	request := pod.Spec.Rollback.Request
-	return request != "" && request != v.record.Machine.Rollback.Request && pod.Pod == v.record.Pod && v.record.Used()
+	return v.record.Machine.Served.Lacks(state.RollbackRequest, pod.Spec.Rollback.Request) && pod.Pod == v.record.Pod && v.record.Used()
 }
 
 func (v *view) rollbackStatus(pod *claimant) RollbackStatus {
@@ -59,6 +59,8 @@ func (v *view) rollbackStatus(pod *claimant) RollbackStatus {
 		return RollbackStatus{}
 	case request == v.record.Machine.Rollback.Request:
 		return RollbackStatus{v.record.Machine.Rollback, !v.volumesUnchecked(pod)}
+	case !v.record.Machine.Served.Lacks(state.RollbackRequest, request):
+		return RollbackStatus{state.Rollback{Request: request, Refused: true, Message: "the VM has had this request before; add @ and a new text to ask again"}, true}
 	case v.rollback.request.Request == request:
 		return RollbackStatus{Rollback: state.Rollback{Request: request, Message: v.rollback.problem}}
 	default:
@@ -68,11 +70,12 @@ func (v *view) rollbackStatus(pod *claimant) RollbackStatus {
 
 func (v *view) checkpointFacts(pod *claimant) lifecycle.CheckpointFacts {
 	pending, checked := v.rollbackPending(pod), v.rollback.request == pod.Spec.Rollback
+	accepted, postponed := checked && v.rollback.accepted, checked && time.Now().Before(v.rollback.retryAt)
 	return lifecycle.CheckpointFacts{
 		CheckpointWaits:  v.attempt.checkpointWaits,
-		RollbackAsked:    pending && !(checked && v.rollback.accepted),
-		RollbackCheckDue: pending && !(checked && (v.rollback.accepted || time.Now().Before(v.rollback.retryAt))),
-		RollingBack:      pending && checked && v.rollback.accepted,
+		RollbackAsked:    pending && !accepted,
+		RollbackCheckDue: pending && !accepted && !postponed,
+		RollingBack:      pending && accepted,
 		AtCheckpoint:     v.record.Machine.Checkpoint,
 		VolumesUnchecked: v.volumesUnchecked(pod),
 	}
@@ -93,13 +96,13 @@ func (w *worker) checkRollback(ctx context.Context, in spec.Intent) error {
 	return err
 }
 
-// storeRefusal returns any other error as it is. A refused request is never served, even if its cause goes away.
+// storeRefusal returns any other error as it is. The node never serves a refused request, even if its cause goes away.
 func (w *worker) storeRefusal(in spec.Intent, err error) error {
 	if _, refused := errors.AsType[rollbackRefusal](err); !refused {
 		return err
 	}
 	r := w.record()
-	r.Machine.Rollback = state.Rollback{Request: in.Spec.Rollback.Request, Refused: true, Message: lifecycle.Clean(err.Error())}
+	r.Machine.ConcludeRollback(state.Rollback{Request: in.Spec.Rollback.Request, Refused: true, Message: lifecycle.Clean(err.Error())})
 	if err := w.store.Save(r); err != nil {
 		return err
 	}
@@ -141,6 +144,9 @@ func (w *worker) rollbackTarget(ctx context.Context, in spec.Intent) (target own
 	if err == nil && !w.record().Machine.RebootAsked(in.Spec) {
 		err = w.node.checkResumable(in.Spec, target.Machine)
 	}
+	if had := target.Machine.MainImage(); err == nil && target.Machine.RunsContainers() && had != w.record().Machine.MainImage() && had != image.Redact(in.Spec.Image) {
+		return target, nil, refuseRollback("the checkpoint %s has the image %.256q, which the pod's would replace at once; give the pod that image", name, had)
+	}
 	if err == nil {
 		disks, err = w.disksAfterRollback(ctx, remote, target)
 	}
@@ -172,6 +178,13 @@ func (w *worker) disksAfterRollback(ctx context.Context, remote *snapshot.Remote
 			if _, err := checkpoint.VolumeOf(ctx, remote, target.ID, disk); err != nil {
 				return nil, err
 			}
+			other, err := w.node.volumes.OtherUser(ctx, r, disk.Volume)
+			if err != nil {
+				return nil, err
+			}
+			if other != "" {
+				return nil, changed("the pod %.253s has the claim %s, or has left changes on it", other, disk.Claim)
+			}
 			disks[n].From.Over = r.Snapshot.ID
 		case disk.Seen != now[n].Seen || disk.Version != now[n].Version:
 			return nil, changed("the claim %s has changed since, and only a claim of the class torpor that the pod writes to can be rolled back", disk.Claim)
@@ -197,6 +210,10 @@ func (w *worker) rollBack(ctx context.Context, in spec.Intent) error {
 	if err != nil {
 		return w.storeRefusal(in, err)
 	}
+	// An attempt that a crash has cut short may have moved the tag.
+	if whole, err := w.upkeep.EnsureTagged(ctx, in); !whole {
+		return cmp.Or(err, lifecycle.ErrStartOver)
+	}
 	undo, err := w.checkpointForUndo(ctx, in)
 	if err == nil {
 		err = w.readBack(ctx, in, undo)
@@ -208,11 +225,11 @@ func (w *worker) rollBack(ctx context.Context, in spec.Intent) error {
 		return w.storeRefusal(in, err)
 	}
 	was, machine := w.record().Machine, target.Machine
-	machine.Disks, machine.NamespaceUID, machine.Controller, machine.Rebooted = disks, was.NamespaceUID, was.Controller, was.Rebooted
+	machine.Disks, machine.NamespaceUID, machine.Controller, machine.Served = disks, was.NamespaceUID, was.Controller, was.Served
 	machine, _ = machine.WithSecrets(was.Secrets)
-	machine.Rollback = state.Rollback{Request: in.Spec.Rollback.Request, Message: fmt.Sprintf(
+	machine.ConcludeRollback(state.Rollback{Request: in.Spec.Rollback.Request, Message: fmt.Sprintf(
 		"the VM has returned to the checkpoint %s of %s; the checkpoint %s has what that replaced",
-		in.Spec.Rollback.Checkpoint, target.Created.Format(time.RFC3339), undo.Name)}
+		in.Spec.Rollback.Checkpoint, target.Created.Format(time.RFC3339), undo.Name)})
 	// The guest tells what it remembers of its output.
 	err = os.RemoveAll(w.dir().Logs(guest.Main))
 	if err == nil && machine.MAC != was.MAC {
@@ -232,7 +249,7 @@ func (w *worker) rollBack(ctx context.Context, in spec.Intent) error {
 func (w *worker) checkpointForUndo(ctx context.Context, in spec.Intent) (checkpoint.Checkpoint, error) {
 	r, pod := w.record(), in.Pod
 	undo, err := w.node.Checkpoints.Ask(ctx, pod, checkpoint.Checkpoint{
-		Namespace: pod.Namespace, Name: checkpoint.NameFor(pod.Name, "undo", r.Snapshot.ID), Pod: pod.Name, Kind: checkpoint.Undo,
+		Namespace: pod.Namespace, Name: checkpoint.NameFor(pod.Name, "undo", r.Snapshot.ID, in.Spec.Rollback.Request), Pod: pod.Name, Kind: checkpoint.Undo,
 	})
 	if err != nil || undo.Taken() || undo.Refused {
 		return undo, lifecycle.Because(lifecycle.Cluster, err)
@@ -248,7 +265,7 @@ func (w *worker) readBack(ctx context.Context, in spec.Intent, undo checkpoint.C
 	_, err := w.mover.Run(in, func(remote *snapshot.Remote) error { return checkpoint.Verify(ctx, remote, undo) })
 	if errors.Is(err, snapshot.ErrDamaged) || errors.Is(err, snapshot.ErrAbsent) {
 		_ = w.upkeep.Verify(ctx, in) // This has the VM pushed again. Otherwise a later check does.
-		return refuseRollback("it could not be undone, since the registry does not have the VM's present state whole: %w", err)
+		return refuseRollback("it could not be undone, since the VM's present state is damaged in the registry; delete the checkpoint %s, and ask again: %w", undo.Name, err)
 	}
 	return transfer.Failed(err)
 }

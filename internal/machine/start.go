@@ -112,7 +112,7 @@ func (w *worker) boot(ctx context.Context, in spec.Intent) error {
 		driver = w.node.Driver(in.Spec.Backends[0])
 	}
 	r.Machine = r.Machine.Booting(driver.Platform(), w.node.Boot.Modules != "").Resized(in.Spec)
-	r.Machine.Rebooted = cmp.Or(in.Spec.Reboot, r.Machine.Rebooted)
+	r.Machine.Served = r.Machine.Served.With(state.RebootRequest, in.Spec.Reboot)
 	if !hasExactly(w.seen.volumes, r.Machine.Disks) {
 		// The pod is leaving, and this guest boots only to be saved, so that its own disk can be pushed.
 		r.Machine.Disks = nil

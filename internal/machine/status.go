@@ -103,7 +103,7 @@ func (v *view) status(pod *claimant) Status {
 	s.Used, s.RunsContainers = r.Used(), r.Machine.RunsContainers()
 	s.Ended, s.Size, s.Rollback = r.Ended, r.Machine.Size, v.rollbackStatus(pod)
 	s.Pushed, s.OnNode = r.Pushed, r.Stage != lifecycle.Saved || v.files.Err == nil
-	if r.Machine.Rebooted == pod.Spec.Reboot {
+	if !r.Machine.RebootAsked(pod.Spec) {
 		s.Rebooted = pod.Spec.Reboot
 	}
 	s.Resize, s.Disks = v.resizeStatus(pod.Spec), r.Machine.Disks

@@ -7,13 +7,17 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/torpor/torpor/provider/api"
+	"github.com/torpor/torpor/provider/keys"
 )
 
 // Checkpoint describes one checkpoint. Its JSON form is a stable interface.
@@ -42,6 +46,14 @@ func checkpointOf(o *api.VMCheckpoint) Checkpoint {
 		c.Message = cmp.Or(c.Message, "it has not been taken yet")
 	}
 	return c
+}
+
+// imageFor returns the image that a pod's first container must get to go on from the checkpoint, unless it has that.
+func (c Checkpoint) imageFor(pod *corev1.Pod) string {
+	if image := c.object.Status.Image; image != strings.TrimSpace(pod.Spec.Containers[0].Image) && pod.Annotations[keys.ImageAnnotation] == "" {
+		return image
+	}
+	return ""
 }
 
 // checkpointsOf returns a VM's checkpoints, the oldest first.
@@ -117,7 +129,26 @@ func (c *Client) Checkpoint(ctx context.Context, podName, name string) (Checkpoi
 	if err != nil {
 		return Checkpoint{}, withManifests(err)
 	}
-	taken, err := await(ctx, c, objects, asked, func(now *api.VMCheckpoint) (string, error) {
+	// The request would otherwise wait for the next pod of that name.
+	var podGone atomic.Bool
+	var following sync.WaitGroup
+	defer following.Wait()
+	waiting, stop := context.WithCancel(ctx)
+	defer stop()
+	following.Go(func() {
+		quiet := &Client{Progress: func(string) {}}
+		last, err := await(waiting, quiet, c.pods(), pod, func(now *corev1.Pod) (string, error) {
+			if hasEnded(now) {
+				return "", nil
+			}
+			return "its end", nil
+		})
+		if errors.Is(err, errDeleted) || hasEnded(last) {
+			podGone.Store(true)
+			stop()
+		}
+	})
+	taken, err := await(waiting, c, objects, asked, func(now *api.VMCheckpoint) (string, error) {
 		switch {
 		case now.Taken():
 			return "", nil
@@ -129,7 +160,16 @@ func (c *Client) Checkpoint(ctx context.Context, podName, name string) (Checkpoi
 			return cmp.Or(now.Status.Message, "pushing what has changed"), nil
 		}
 	})
-	if taken.Status.Refused {
+	if err != nil && podGone.Load() {
+		// It may have been taken just before.
+		if taken, err = objects.Get(ctx, asked.Name, metav1.GetOptions{}); err != nil {
+			return Checkpoint{}, err
+		}
+		if !taken.Taken() {
+			err = fmt.Errorf("the pod %s has ended or been deleted", podName)
+		}
+	}
+	if err != nil && (taken.Status.Refused || podGone.Load()) {
 		err = errors.Join(err, objects.Delete(ctx, taken.Name, metav1.DeleteOptions{}))
 	}
 	return checkpointOf(taken), err

@@ -90,6 +90,7 @@ func (c *Client) forkOf(ctx context.Context, parent *corev1.Pod, o ForkOptions) 
 			return nil, err
 		}
 		metav1.SetMetaDataAnnotation(&fork.ObjectMeta, keys.FromCheckpointAnnotation, source.Object)
+		fork.Spec.Containers[0].Image = cmp.Or(source.imageFor(parent), fork.Spec.Containers[0].Image)
 	}
 	if o.Labels != nil || len(parent.Labels) == 0 {
 		return fork, nil

@@ -20,6 +20,11 @@ func unbound(pod *corev1.Pod) *corev1.Pod {
 	pod = pod.DeepCopy()
 	pod.TypeMeta, pod.Status = metav1.TypeMeta{APIVersion: "v1", Kind: "Pod"}, corev1.PodStatus{}
 	pod.ObjectMeta = metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name, Labels: pod.Labels, Annotations: pod.Annotations, OwnerReferences: pod.OwnerReferences}
+	for request, observed := range map[string]string{keys.RollbackAnnotation: keys.ObservedRollbackAnnotation, keys.RebootAnnotation: keys.ObservedRebootAnnotation} {
+		if pod.Annotations[request] == pod.Annotations[observed] {
+			delete(pod.Annotations, request)
+		}
+	}
 	for _, key := range keys.StatusAnnotations {
 		delete(pod.Annotations, key)
 	}

@@ -94,9 +94,19 @@ func (c *Client) listPods(ctx context.Context, selector string) (pods []*corev1.
 
 // annotate removes a key whose value is nil. It fails if the pod has been replaced.
 func (c *Client) annotate(ctx context.Context, pod *corev1.Pod, annotations map[string]*string) (*corev1.Pod, error) {
+	return c.edit(ctx, pod, annotations, "")
+}
+
+// edit is annotate that also sets the first container's image, unless that is empty.
+func (c *Client) edit(ctx context.Context, pod *corev1.Pod, annotations map[string]*string, image string) (*corev1.Pod, error) {
 	text, _ := json.Marshal(annotations) // Plain values always encode.
-	patch := fmt.Appendf(nil, `{"metadata": {"uid": %q, "annotations": %s}}`, pod.UID, text)
-	return c.pods().Patch(ctx, pod.Name, types.MergePatchType, patch, metav1.PatchOptions{})
+	var spec string
+	if image != "" {
+		quoted, _ := json.Marshal(image)
+		spec = fmt.Sprintf(`, "spec": {"containers": [{"name": %q, "image": %s}]}`, pod.Spec.Containers[0].Name, quoted)
+	}
+	patch := fmt.Appendf(nil, `{"metadata": {"uid": %q, "annotations": %s}%s}`, pod.UID, text, spec)
+	return c.pods().Patch(ctx, pod.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{})
 }
 
 // token tells a request from all earlier ones.

@@ -2,6 +2,7 @@ package plugin
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	corev1 "k8s.io/api/core/v1"
@@ -38,57 +39,61 @@ func (c *Client) setHibernation(ctx context.Context, s Selection, value *string)
 	})
 }
 
-// request sets an annotation that the node repeats in another once it has served it.
-func (c *Client) request(ctx context.Context, pod *corev1.Pod, annotations map[string]*string, key, observed string, outcome func(*corev1.Pod) (string, error)) (VM, error) {
-	pod, err := c.annotate(ctx, pod, annotations)
-	if err == nil {
-		pod, err = c.awaitPod(ctx, pod, func(now *corev1.Pod) (string, error) {
-			if now.Annotations[key] != *annotations[key] {
-				return "", fmt.Errorf("someone else has changed %s", key)
-			}
-			if now.Annotations[observed] != *annotations[key] {
-				if rollback := condition(now, keys.RolledBackCondition); rollback.Reason == keys.RollbackInProgress && rollback.Message != "" {
-					return rollback.Message, nil
-				}
-				return news(now), nil
-			}
-			return outcome(now)
-		})
-	}
-	if err != nil {
-		return VM{}, err
-	}
-	return vmOf(pod), nil
+// awaitRequest waits until the node has repeated one annotation of a pod in another, and the VM is as the pod wants.
+func (c *Client) awaitRequest(ctx context.Context, pod *corev1.Pod, key, observed string, outcome func(*corev1.Pod) error) (VM, error) {
+	request := pod.Annotations[key]
+	pod, err := c.awaitPod(ctx, pod, func(now *corev1.Pod) (string, error) {
+		switch rollback := condition(now, keys.RolledBackCondition); {
+		case now.Annotations[key] != request:
+			return "", fmt.Errorf("someone else has changed %s", key)
+		case now.Annotations[observed] == request:
+			return "", outcome(now)
+		case rollback.Reason == keys.RollbackInProgress && rollback.Message != "":
+			return rollback.Message, nil
+		default:
+			return news(now), nil
+		}
+	})
+	return vmOf(pod), err
 }
 
 // Reboot boots a VM from its disks. It wakes a hibernated one for that.
 func (c *Client) Reboot(ctx context.Context, name string) (VM, error) {
 	pod, err := c.pod(ctx, name)
+	if err == nil {
+		pod, err = c.annotate(ctx, pod, map[string]*string{keys.RebootAnnotation: new(token()), keys.HibernateAnnotation: nil})
+	}
 	if err != nil {
 		return VM{}, err
 	}
-	annotations := map[string]*string{keys.RebootAnnotation: new(token()), keys.HibernateAnnotation: nil}
-	return c.request(ctx, pod, annotations, keys.RebootAnnotation, keys.ObservedRebootAnnotation, func(*corev1.Pod) (string, error) { return "", nil })
+	return c.awaitRequest(ctx, pod, keys.RebootAnnotation, keys.ObservedRebootAnnotation, func(*corev1.Pod) error { return nil })
 }
 
-// Rollback returns a pod to a checkpoint. The VM's message then names the checkpoint that undoes that.
+// Rollback returns a pod to a checkpoint, and to the image that it had then. The VM's message names the checkpoint that undoes that.
 func (c *Client) Rollback(ctx context.Context, name, checkpoint string) (VM, error) {
-	pod, err := c.pod(ctx, name)
+	before, err := c.pod(ctx, name)
 	if err != nil {
 		return VM{}, err
 	}
-	target, err := c.findCheckpoint(ctx, vmOf(pod), checkpoint)
+	target, err := c.findCheckpoint(ctx, vmOf(before), checkpoint)
+	if err != nil {
+		return VM{}, err
+	}
+	pod, err := c.edit(ctx, before, map[string]*string{keys.RollbackAnnotation: new(target.Object + "@" + token())}, target.imageFor(before))
 	if err != nil {
 		return VM{}, err
 	}
 	var outcome corev1.PodCondition
-	annotations := map[string]*string{keys.RollbackAnnotation: new(target.Object + "@" + token())}
-	v, err := c.request(ctx, pod, annotations, keys.RollbackAnnotation, keys.ObservedRollbackAnnotation, func(now *corev1.Pod) (string, error) {
+	v, err := c.awaitRequest(ctx, pod, keys.RollbackAnnotation, keys.ObservedRollbackAnnotation, func(now *corev1.Pod) error {
 		if outcome = condition(now, keys.RolledBackCondition); outcome.Status != corev1.ConditionTrue {
-			return "", fmt.Errorf("the rollback is refused: %s", outcome.Message)
+			return fmt.Errorf("the rollback is refused: %s", outcome.Message)
 		}
-		return "", nil
+		return nil
 	})
+	if outcome.Reason == keys.RollbackRefused && target.imageFor(before) != "" {
+		_, undoErr := c.edit(ctx, before, map[string]*string{}, before.Spec.Containers[0].Image)
+		err = errors.Join(err, undoErr)
+	}
 	v.Message = outcome.Message
 	return v, err
 }

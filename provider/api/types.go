@@ -35,6 +35,8 @@ type CheckpointStatus struct {
 	Refused      bool      `json:"refused,omitempty"`
 	Snapshot     string    `json:"snapshot,omitempty"`
 	Time         time.Time `json:"time,omitzero"`
+	MAC          string    `json:"mac,omitempty"`
+	Image        string    `json:"image,omitempty"`
 	Bytes        int64     `json:"bytes,omitempty"`
 }
 

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	v1 "github.com/google/go-containerregistry/pkg/v1"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/torpor/torpor/provider/keys"
@@ -61,14 +62,20 @@ func TestACheckpointUndoesAMistakeAndOutlivesItsPod(t *testing.T) {
 	testenv.Must(t, errors.Join(rig.Same("the pod", g.Pod.UID, uid), rig.Same("restarts", g.Container().RestartCount, 0)))
 	undo := regexp.MustCompile(`desk\.undo-\w+`).FindString(said)
 
-	// The request is still on the pod, for the next daemon and for the next node.
+	// Neither the next daemon nor the next node serves the request again.
 	setState(g, "later")
 	r.RestartNode("node-1")
 	g.AwaitAgent()
+	served := g.Pod.Annotations[keys.RollbackAnnotation]
 	tenant.Do("move", "desk", "--to=node-2")
 	g = g.Replacement()
 	t.Cleanup(g.Remove)
-	wantState(g, "later")
+	repeat := func(word string) {
+		g.Annotate(keys.RollbackAnnotation, served)
+		g.Until("answered", func() bool { return g.Pod.Annotations[keys.ObservedRollbackAnnotation] == served })
+		wantState(g, word)
+	}
+	repeat("later")
 
 	tenant.Do("hibernate", "desk")
 	tenant.Do("checkpoint", "desk", "asleep")
@@ -79,6 +86,18 @@ func TestACheckpointUndoesAMistakeAndOutlivesItsPod(t *testing.T) {
 
 	g.Annotate(keys.RollbackAnnotation, "desk.none")
 	g.AwaitEvent(corev1.EventTypeWarning, "RollbackRefused")
+	repeat("broken")
+
+	// A rollback undoes a new image too.
+	r.PushImage(rig.Registry+"/lab/other:1", v1.Config{Cmd: []string{"/missing"}})
+	tenant.Do("checkpoint", "desk", "old-image")
+	r.MustKubectl("set", "image", "pod/desk", "*="+rig.Registry+"/lab/other:1")
+	g.Until("upgraded", func() bool { return g.Container().RestartCount > 0 && strings.Contains(g.Container().Image, "other") })
+	g.Annotate(keys.RollbackAnnotation, "desk.old-image")
+	g.Until("refused", func() bool {
+		return strings.Contains(g.Condition(keys.RolledBackCondition).Message, "give the pod that image")
+	})
+	tenant.Do("rollback", "desk", "old-image")
 	wantState(g, "broken")
 
 	// The second checkpoint has most of its pages from the first.

@@ -47,6 +47,15 @@ func TestThePluginNeedsOnlyATenantsRights(t *testing.T) {
 	plain.Remove()
 	far.Remove()
 
+	t.Log("a checkpoint does not wait for a pod that is gone")
+	never := r.Create("never", "node-1", rig.WithImage(rig.Registry+"/lab/missing:1"))
+	waiting := r.StartKubectl("torpor", "checkpoint", "never", "early")
+	testenv.Eventually(t, func() error {
+		return rig.Same("it is asked for", r.Kubectl("", "get", "vmcheckpoint", "never.early").Code, 0)
+	})
+	never.Remove()
+	testenv.Must(t, errors.Join(rig.Same("the exit code", waiting.ExitCode(), 1), rig.Same("it is left", r.Kubectl("", "get", "vmcheckpoint", "never.early").Code, 1)))
+
 	t.Log("selectors")
 	tenant.WantRefusal("no VM of the namespace default matches", "hibernate", "-l", "team=none")
 	tenant.Do("hibernate", "-l", "team=trial")

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/checkpoint"
 	"github.com/torpor/torpor/internal/machine/ownership/clustertest"
 	"github.com/torpor/torpor/internal/machine/spec"
@@ -31,10 +32,10 @@ type past struct {
 	taken, askedAt map[string]string
 	// derived has the disk of each snapshot that a node has made from another, by its ID, until the node's record has that.
 	derived map[string]string
-	// rollback and reboot are the last requests, which a replacement pod may have too.
-	rollback spec.Rollback
-	reboot   string
-	served   map[string]bool
+	// rollbacks are all requests so far, and reboot is the last of its kind. A replacement pod may have them too.
+	rollbacks []spec.Rollback
+	reboot    string
+	served    map[string]bool
 	// pushed is the newest disk that the registry has been given, and rank the number of the newest disk at that time.
 	pushed, rank string
 	// wentBack is true once the VM has returned to an older state.
@@ -45,6 +46,7 @@ func newPast(h *history) *past {
 	return &past{
 		direct: testenv.Value(snapshot.OpenRemote(registryPrefix, snapshot.Options{Transport: h.store}))(h),
 		taken:  map[string]string{}, askedAt: map[string]string{}, derived: map[string]string{}, served: map[string]bool{},
+		rollbacks: []spec.Rollback{{}},
 	}
 }
 
@@ -233,8 +235,9 @@ func (h *history) offerCheckpointActions(offer func(weight int, can bool, do fun
 	})
 	offer(30, len(taken) > 0, func() {
 		c := pick(h, taken)
-		p.rollback = spec.Rollback{Request: fmt.Sprint(c.Name, "@", c.UID, " ", h.steps), Checkpoint: c.Name}
-		h.edit(desk, "is to go back to "+c.Name, func() { desk.rollback = p.rollback })
+		request := spec.Rollback{Request: fmt.Sprint(c.Name, "@", c.UID, " ", h.steps), Checkpoint: c.Name}
+		p.rollbacks = append(p.rollbacks, request)
+		h.edit(desk, "is to go back to "+c.Name, func() { desk.rollback = request })
 		h.run(h.IntN(160))
 	})
 	offer(2, true, func() {
@@ -261,9 +264,26 @@ func (h *history) loseNode(n *node) {
 		}
 	}
 	if h.named(podName) == nil && !h.chance(4) {
-		h.create(podName).node = h.nodes[1-slices.Index(h.nodes, n)]
-		h.run(h.IntN(160))
+		p := h.create(podName)
+		p.node = h.nodes[1-slices.Index(h.nodes, n)]
+		if h.run(h.IntN(160)); h.chance(2) {
+			h.wantNoWaitFor(n, p)
+		}
 	}
+}
+
+// wantNoWaitFor checks that a pod with a schedule does without a lost node, if its VM has been pushed and nothing else is in the way.
+func (h *history) wantNoWaitFor(lost *node, p *pod) {
+	n := p.node
+	if !p.scheduled || h.past.pushed == "" || h.truth().mayBeBlank() || h.claim != nil && h.claim.shared || len(h.wasOutOfService) > 1 ||
+		!n.inTouch() || n.registryCut.Load() || n.full {
+		return
+	}
+	h.wait(2 * time.Minute)
+	if status, _ := n.status(p.uid); status.Reason == lifecycle.StateElsewhere || status.Reason == lifecycle.VolumeInUse {
+		h.violate("%s waits for the lost node %s: %s", p.uid, lost.name, status.Message)
+	}
+	h.saw("went on without a node")
 }
 
 // forgetCheckpoint does what a node's controller does with a deleted checkpoint.

@@ -67,7 +67,7 @@ func (h *history) create(name string) *pod {
 	}
 	if h.past != nil && name == podName {
 		if p.scheduled = !h.chance(4); h.chance(2) {
-			p.rollback, p.reboot = h.past.rollback, h.past.reboot
+			p.rollback, p.reboot = pick(h, h.past.rollbacks), h.past.reboot
 		}
 	}
 	h.cluster.pods, h.everyPod[p.uid] = append(h.cluster.pods, p), p

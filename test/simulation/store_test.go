@@ -227,13 +227,14 @@ func (d *daemon) noteTagged(path string) {
 		}
 		id := manifest.Annotations["torpor.vm/snapshot-id"]
 		s.disks[digest] = d.savedDisk(id)
-		if s.disks[digest] == "" && strings.HasPrefix(repositoryOf(path), forkName) {
+		switch derived := s.disks[digest] == ""; {
+		case derived && strings.HasPrefix(repositoryOf(path), forkName):
 			s.disks[digest] = "a fork's" // It is checked when that runs.
 			d.saw("forked in the registry")
-		} else if s.disks[digest] == "" && d.past != nil {
+		case derived && d.past != nil:
 			s.disks[digest], _ = d.pull(repositoryOf(path), snapshot.HibernateTag)
 			d.past.derived[id] = s.disks[digest]
-		} else if d.past != nil && repositoryOf(path) == vmName {
+		case d.past != nil && repositoryOf(path) == vmName:
 			d.past.notePushed(s.disks[digest])
 		}
 		if s.disks[digest] == "" {

@@ -62,6 +62,23 @@ func TestPostgresIsConsistentAfterARollbackUnderLoad(t *testing.T) {
 	}
 }
 
+func TestARollbackIsRefusedByNameWhileAnotherPodHasTheClaim(t *testing.T) {
+	r := rig.New(t)
+	plugin, claim := r.Administrator(), r.CreateClaim("lent", "16Mi")
+	r.RemoveCheckpointsAtEnd()
+	g := r.Create("owner", "node-1", rig.Hasty, claim.At("/data"))
+	g.Page()
+	plugin.Do("checkpoint", "owner", "safe")
+	g.Hibernate()
+	for _, node := range rig.Nodes {
+		borrower := r.Create("borrower", node, rig.Hasty, claim.At("/data"))
+		borrower.Page()
+		plugin.WantRefusal("the pod borrower has the claim lent", "rollback", "owner", "safe")
+		borrower.Remove()
+	}
+	plugin.WantRefusal("the claim lent", "rollback", "owner", "safe")
+}
+
 func TestARollbackIsRefusedByNameOnceADeviceHasChanged(t *testing.T) {
 	r := rig.New(t)
 	plugin := r.Administrator()

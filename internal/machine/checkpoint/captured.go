@@ -45,8 +45,8 @@ type Guest interface {
 
 // Precopy uploads what a guest has changed while it runs on, until no more than so many bytes are left for its next pause.
 func Precopy(ctx context.Context, remote *snapshot.Remote, guest Guest, leave int64) error {
-	for range maxPrecopies {
-		if bytes, hasBaseline, err := guest.Backlog(ctx); err != nil || hasBaseline && bytes <= leave {
+	for n := 0; ; n++ {
+		if bytes, hasBaseline, err := guest.Backlog(ctx); err != nil || hasBaseline && bytes <= leave || n == maxPrecopies {
 			return err
 		}
 		captured, err := guest.Capture(ctx, false)
@@ -63,7 +63,6 @@ func Precopy(ctx context.Context, remote *snapshot.Remote, guest Guest, leave in
 			return transfer.Failed(err)
 		}
 	}
-	return nil
 }
 
 // Take makes a checkpoint of a guest, which runs or sleeps on.

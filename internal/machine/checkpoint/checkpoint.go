@@ -60,6 +60,8 @@ type Status struct {
 	// The rest is set once the checkpoint has been taken. Snapshot is the ID of the VM's.
 	Snapshot string
 	Time     time.Time
+	// MAC tells the VM from others of its name. Image is what a pod must name for a container guest to go on as it is.
+	MAC, Image string
 	// Bytes is the size in the registry, including what it shares with others.
 	Bytes int64
 }
@@ -130,10 +132,14 @@ func newestFirst(all []Checkpoint) []Checkpoint {
 	return all
 }
 
-// Expire deletes all but the newest of a VM's scheduled checkpoints. It keeps the one that has just been taken, whatever the clocks say.
+// Expire deletes all but the newest of a VM's scheduled checkpoints. It keeps the one that has just been taken, whatever the
+// clocks say. It also keeps the last one of the VM that had the name before, since that may have been deleted by mistake.
 func Expire(ctx context.Context, catalog Catalog, by spec.Pod, newest Checkpoint, keep int) error {
 	all, err := catalog.List(ctx, spec.Name{Namespace: newest.Namespace, VM: newest.VM})
 	older := slices.DeleteFunc(newestFirst(all), func(c Checkpoint) bool { return c.Kind != Scheduled || c.UID == newest.UID })
+	if n := slices.IndexFunc(older, func(c Checkpoint) bool { return c.MAC != newest.MAC }); n >= 0 {
+		older = slices.Delete(older, n, n+1)
+	}
 	for _, c := range older[min(max(keep-1, 0), len(older)):] {
 		err = errors.Join(err, catalog.Delete(ctx, by, c))
 	}
@@ -153,7 +159,8 @@ func Newest(ctx context.Context, catalog Catalog, remote *snapshot.Remote, vm sp
 	}
 	for _, c := range newestFirst(all) {
 		held := newest.Readable() && newest.Writer == e.Machine
-		if held && !c.Time.After(newest.Created) {
+		// Of two with the same state, the tag is the one that the volumes' own tags belong with.
+		if held && !c.Time.After(newest.Created) || newest.Readable() && c.Time.Equal(newest.Created) {
 			break
 		}
 		switch one := Open(ctx, remote, c); {

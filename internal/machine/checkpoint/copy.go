@@ -131,5 +131,8 @@ func (s *set) finish(store store) (Status, error) {
 		return s.Status, transfer.Failed(err)
 	}
 	s.Snapshot, s.Time, s.Bytes, s.Message = stored.ID, stored.Created, s.Bytes+stored.Bytes, ""
+	if s.MAC = s.machine.MAC; s.machine.RunsContainers() {
+		s.Image = s.machine.MainImage()
+	}
 	return s.Status, nil
 }

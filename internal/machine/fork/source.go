@@ -121,7 +121,7 @@ func (s Source) Publish(dir string, namespaces []string) error {
 	s.Machine.Template, s.Machine.TemplateFor = len(namespaces) == 0, namespaces
 	s.Machine.Address = netip.Addr{}
 	s.Machine.Memory.Shared = false
-	s.Machine.Rollback = state.Rollback{}
+	s.Machine.Rollback, s.Machine.Served = state.Rollback{}, nil
 	_, err := snapshot.Commit(dir, filepath.Base(dir), s.Machine.Encode(), s.Files)
 	return errors.Join(err, snapshot.InheritWorkingSet(dir, s.Dir))
 }

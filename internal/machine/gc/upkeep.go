@@ -113,6 +113,20 @@ func (k Known) Facts(want lifecycle.Want, schedule *Schedule) lifecycle.Facts {
 
 // Confirm checks that the registry has the tag and every blob, before a leaving pod may go. It reads no blob.
 func (u *Upkeep) Confirm(ctx context.Context, in spec.Intent) error {
+	if whole, err := u.EnsureTagged(ctx, in); !whole {
+		return err
+	}
+	if in.Spec.Archive && in.Want != lifecycle.Keep {
+		if err := u.Archive(ctx, in); err != nil {
+			return err
+		}
+	}
+	u.status.confirmed = u.Owner.Store.Record().Snapshot
+	return nil
+}
+
+// EnsureTagged reports whether the registry has the tag and every blob of the VM's snapshot. If not, it begins the repair.
+func (u *Upkeep) EnsureTagged(ctx context.Context, in spec.Intent) (bool, error) {
 	r, remote := u.Owner.Store.Record(), u.Owner.Remote(in)
 	tag := ownership.Tag{Repository: r.Repository()}
 	tag.Stored, tag.Err = remote.Lookup(ctx, tag.Repository, "")
@@ -121,17 +135,11 @@ func (u *Upkeep) Confirm(ctx context.Context, in spec.Intent) error {
 	}
 	whole := tag.Err == nil && tag.ID == r.Snapshot.ID
 	u.Metrics.Attempted(metrics.Verify, whole)
-	if !whole {
-		tag.Machine, _ = state.MachineOf(tag.Snapshot) // A machine that cannot be read belongs to no namespace.
-		return u.repairTag(ctx, in, tag)
+	if whole {
+		return true, nil
 	}
-	if in.Spec.Archive && in.Want != lifecycle.Keep {
-		if err := u.Archive(ctx, in); err != nil {
-			return err
-		}
-	}
-	u.status.confirmed = r.Snapshot
-	return nil
+	tag.Machine, _ = state.MachineOf(tag.Snapshot) // A machine that cannot be read belongs to no namespace.
+	return false, u.repairTag(ctx, in, tag)
 }
 
 // Verify reads the registry's whole copy. If that is good, a surplus VM gets its permit to go, and if it is not,

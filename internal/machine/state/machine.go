@@ -60,9 +60,9 @@ type Machine struct {
 	SavedWith string `json:"savedWith,omitempty"`
 	// Checkpoint is true if the snapshot is that of a checkpoint.
 	Checkpoint bool `json:"checkpoint,omitempty"`
-	// Rollback and Rebooted are the last requests of those kinds that have been served.
+	// Rollback is the outcome of the last request for one.
 	Rollback Rollback `json:"rollback,omitzero"`
-	Rebooted string   `json:"rebooted,omitempty"`
+	Served   Served   `json:"served,omitempty"`
 
 	// NamespaceUID tells the VM's namespace from others of the same name.
 	NamespaceUID string `json:"namespaceUid,omitempty"`
@@ -79,18 +79,6 @@ type Machine struct {
 	TemplateFor []string `json:"templateFor,omitempty"`
 	// Secrets names those that this guest, or one that it is a copy of, has ever been given. They may be in its memory or on its disk.
 	Secrets []string `json:"secrets,omitempty"`
-}
-
-// Rollback is what has become of a request for one.
-type Rollback struct {
-	Request string `json:"request"`
-	Refused bool   `json:"refused,omitempty"`
-	Message string `json:"message,omitempty"`
-}
-
-// RebootAsked reports whether the pod asks for a boot that the machine has not had.
-func (m Machine) RebootAsked(wanted spec.VM) bool {
-	return wanted.Reboot != "" && wanted.Reboot != m.Rebooted
 }
 
 // Encode returns the machine as a snapshot has it.

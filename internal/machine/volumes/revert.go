@@ -44,6 +44,23 @@ func (m *Manager) Revert(ctx context.Context, q Request, disk state.Disk, giveUp
 	return err
 }
 
+// OtherUser names the pod of another VM that has a stored volume, or whose changes to it the registry lacks. That is empty if there is none.
+func (m *Manager) OtherUser(ctx context.Context, vm state.Record, volume string) (pod string, err error) {
+	name := spec.StoredName(volume)
+	if v := m.find(name); v != nil {
+		for _, u := range v.view().Record.Users {
+			if u.VM != vm.ID {
+				return u.Pod.Name, nil
+			}
+		}
+	}
+	slot, err := ownership.ReadVolume(ctx, m.Cluster, name)
+	if err == nil && slot.OnlyOnNode() && slot.Pod != vm.Pod && m.usedBy(vm.ID, volume) == nil {
+		return slot.Pod.Name, nil
+	}
+	return "", lifecycle.Because(lifecycle.Cluster, err)
+}
+
 func (v *stored) revert(ctx context.Context, q Request, disk state.Disk, slot ownership.Slot, lost bool) error {
 	if err := v.tidy(ctx); err != nil {
 		return err

@@ -159,6 +159,7 @@ func CatalogConformance(t *testing.T, catalog checkpoint.Catalog, pod spec.Pod) 
 	wantListed(vm, c)
 	wantListed(spec.Name{Namespace: vm.Namespace, VM: "other"})
 	begun := c
+	c.MAC, c.Image = "02:00:00:00:00:01", "desktop:1"
 	c.Message, c.Snapshot, c.Time, c.Bytes = "", "ID", time.Date(2030, 1, 2, 3, 4, 5, 6, time.UTC), 1<<40
 	testenv.Must(t, errors.Join(catalog.Save(ctx, pod, c), catalog.Save(ctx, pod, begun)))
 	wantListed(vm, c)
