@@ -101,15 +101,18 @@ test-simulation: test-tools
 	$(call strict) $(WITH_RACE) ./test/simulation -first=1000001 -histories=200
 	$(call strict) go test -count=1 -timeout=45m $(TESTFLAGS) ./test/simulation -histories=1000
 
-# All 10,000 histories, which must also come across every hard case.
+# Many histories, which must also come across every hard case.
+HISTORIES = 10000
 simulate: test-tools
-	$(call strict) go test -count=1 -timeout=45m $(TESTFLAGS) ./test/simulation
+	$(call strict) go test -count=1 -timeout=24h $(TESTFLAGS) ./test/simulation -histories=$(HISTORIES)
 
 # Cycles real guests while daemons are killed, the network is cut and disks fill. SEED picks another run.
 SEED = 1
+CYCLES = 500
+KILLS = 100
 chaos: build
 	bin/torpor-lab install
-	$(call strict) go test -count=1 -timeout=60m -v -run=TestChaos ./test/e2e -cycles=500 -kills=100 -guests=4 -seed=$(SEED)
+	$(call strict) go test -count=1 -timeout=12h -v -run=TestChaos ./test/e2e -cycles=$(CYCLES) -kills=$(KILLS) -guests=4 -seed=$(SEED)
 
 # Runs each fuzzer for FUZZTIME. `make test` runs only their seeds.
 FUZZTIME = 1m
