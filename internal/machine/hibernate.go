@@ -108,32 +108,6 @@ func changedFiles(machine state.Machine, changes vm.Changes) map[string]sparse.S
 	return changed
 }
 
-// leastGrowth is how much more memory a guest must use before that is written ahead of a save.
-const leastGrowth = 256 << 20
-
-// memoryHasGrown goes by the size of the guest's memory and not by its changes, so that a guest which keeps rewriting
-// the same pages costs the disk nothing.
-func (w *worker) memoryHasGrown() bool {
-	machine, settled := w.record().Machine, w.seen.presence == lifecycle.Running && w.history.launch.kind == noLaunch
-	if w.run.monitor == nil || !settled || machine.Memory.Shared || machine.Size.MemoryBytes <= leastGrowth {
-		return false
-	}
-	usage, err := w.run.monitor.Guest().Usage()
-	return err == nil && usage.OwnBytes-w.run.written >= max(leastGrowth, w.run.written/4)
-}
-
-// writeMemory does ahead of time what would otherwise make the guest's next pause long.
-func (w *worker) writeMemory(ctx context.Context) {
-	if w.run.monitor == nil || w.seen.presence != lifecycle.Running {
-		return
-	}
-	usage, _ := w.run.monitor.Guest().Usage()
-	w.run.written = usage.OwnBytes
-	if tracker, can := w.run.instance.(vm.Tracker); can {
-		_ = tracker.WriteMemory(ctx) // The save meets the same error.
-	}
-}
-
 // putBackNIC is for a full-OS guest whose NIC the monitor may have taken out, to make it ask for a DHCP lease.
 func (w *worker) putBackNIC(ctx context.Context, r state.Record) {
 	hotplugger, can := w.run.instance.(vm.Hotplugger)

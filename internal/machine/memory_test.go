@@ -61,3 +61,20 @@ func TestAGuestThatGrowsDuringAShortageIsSavedAtOnceEvenIfItIsNew(t *testing.T) 
 		n.resume("a", bootID)
 	}, func(c *machine.Config) { c.SpareMemory = func() (int64, error) { return spare.Load(), nil } })
 }
+
+func TestMemoryIsWrittenAheadSoonAfterItHasGrownAndOnlyThen(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.run("a", func(in *spec.Intent) { in.Spec.Size.MemoryBytes = 512 << 20 })
+		for _, step := range []struct {
+			grown  int64
+			after  time.Duration
+			writes int
+		}{{0, 3 * time.Second, 1}, {200 << 20, 3 * time.Second, 1}, {100 << 20, 3 * time.Second, 2}, {0, time.Hour, 2}, {300 << 20, time.Minute, 3}} {
+			n.host.Grow(step.grown)
+			time.Sleep(step.after)
+			if writes := n.host.MemoryWrites(); writes != step.writes {
+				n.Fatalf("%d writes after the step %+v", writes, step)
+			}
+		}
+	})
+}

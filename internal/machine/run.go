@@ -39,8 +39,7 @@ type run struct {
 	limits cgroup.Limits
 	// deadlineReported is true once the pod has been told that its address is past the deadline.
 	deadlineReported bool
-	// written is how much memory the hypervisor had of its own when the guest's was last written to the memory file.
-	written int64
+	growth           growth
 	// precopied is true once the step Precopy has had its turn.
 	precopied bool
 	// stallReported is true once the pod has been told that its guest waits for the registry.

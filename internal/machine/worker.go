@@ -298,11 +298,12 @@ func (w *worker) planBackground() time.Duration {
 	if asked := v.owningPod(); asked != nil && v.rollbackPending(asked) && !v.rollback.accepted && !asked.Want.Leaving() {
 		rest = min(rest, max(time.Until(v.rollback.retryAt), time.Second))
 	}
-	w.attempt.writeDue, w.attempt.checkpointWaits = w.checkpoints.job == nil && w.memoryHasGrown(), w.checkpoints.job.HasCall()
+	writeDue, untilWrite := w.planWriteAhead()
+	w.attempt.writeDue, w.attempt.checkpointWaits = writeDue, w.checkpoints.job.HasCall()
 	if w.attempt.writeDue || w.attempt.checkpointWaits {
 		return 0
 	}
-	return rest
+	return min(rest, untilWrite)
 }
 
 // planRest returns how long the worker may rest, given how long its parts allow.

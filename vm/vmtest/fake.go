@@ -35,7 +35,8 @@ type Fake struct {
 	// was saved. A real guest keeps them in its memory.
 	saved map[string]fakeMemory
 	// programs holds the arguments of every Exec call.
-	programs [][]string
+	programs     [][]string
+	memoryWrites int
 }
 
 type fakeMemory struct {
@@ -99,6 +100,13 @@ func (f *Fake) Work(used time.Duration) {
 	for _, g := range f.guests {
 		g.used += used
 	}
+}
+
+// MemoryWrites counts the calls of WriteMemory.
+func (f *Fake) MemoryWrites() int {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.memoryWrites
 }
 
 // Grow adds to the memory that every guest holds.
@@ -345,7 +353,7 @@ func (g *fakeGuest) ForgetChanges() error { return g.do("ForgetChanges", func() 
 func (g *fakeGuest) Touched() sparse.Set { return sparse.Set{{End: 4096}} }
 
 func (g *fakeGuest) WriteMemory(context.Context) error {
-	return g.do("WriteMemory", func() error { return nil })
+	return g.do("WriteMemory", func() error { g.host.memoryWrites++; return nil })
 }
 
 func (g *fakeGuest) Done() <-chan struct{} { return g.done }
