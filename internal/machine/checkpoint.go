@@ -41,7 +41,7 @@ type checkpoints struct {
 // planCheckpoint starts a job if a checkpoint is due, and returns how soon to look again.
 func (w *worker) planCheckpoint(ctx context.Context, in spec.Intent) time.Duration {
 	c := &w.checkpoints
-	request := c.nextRequest(in.Checkpoints)
+	request := c.nextRequest(w.timelyRequests(in))
 	if c.job != nil {
 		ended, err := c.job.Result()
 		if !ended && w.canServeCheckpoint(in) {
@@ -80,7 +80,13 @@ func (w *worker) planCheckpoint(ctx context.Context, in spec.Intent) time.Durati
 func (w *worker) canServeCheckpoint(in spec.Intent) bool {
 	v := w.view()
 	f := v.facts(v.find(in.Pod.UID))
-	return w.node.Remote == nil || lifecycle.Checkpointable(in.Want, f) && !v.seen.pulls.unfinished && (f.Stage != lifecycle.Live || w.run.monitor != nil)
+	booting := v.history.launch.booting() && !f.Answered()
+	return w.node.Remote == nil || lifecycle.Checkpointable(in.Want, f) && !booting && !v.seen.pulls.unfinished && (f.Stage != lifecycle.Live || w.run.monitor != nil)
+}
+
+// timelyRequests leaves out those for forks until the VM is fit to be a parent.
+func (w *worker) timelyRequests(in spec.Intent) []spec.CheckpointRequest {
+	return slices.DeleteFunc(slices.Clone(in.Checkpoints), func(r spec.CheckpointRequest) bool { return r.ForFork && !w.view().forkable() })
 }
 
 // nextRequest returns the first request that has not been served, or the zero value.

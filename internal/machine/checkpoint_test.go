@@ -7,6 +7,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -110,4 +111,32 @@ func TestWithoutARegistryACheckpointAndARollbackAreRefused(t *testing.T) {
 		}
 		n.resume("a", memory)
 	})
+}
+
+func TestACheckpointWaitsForTheBootAndOneForAForkUntilThePodIsReady(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		wantTaken := func(want ...string) {
+			n.Helper()
+			time.Sleep(20 * time.Second)
+			var taken []string
+			for _, c := range n.catalog.All() {
+				if c.Taken() {
+					taken = append(taken, c.Name)
+				}
+			}
+			if !slices.Equal(taken, want) {
+				n.Fatalf("%q are taken, want %q", taken, want)
+			}
+		}
+		testenv.Value(n.catalog.Ask(t.Context(), spec.Pod{}, checkpoint.Checkpoint{Namespace: "team", Name: "fork", Pod: "desk", Kind: checkpoint.ForFork}))(n)
+		testenv.Value(n.catalog.Ask(t.Context(), spec.Pod{}, checkpoint.Checkpoint{Namespace: "team", Name: "named", Pod: "desk"}))(n)
+		n.host.Fail("Agent", errBroken)
+		n.host.Fail("True", errBroken)
+		n.Set(pod("a", lifecycle.Run, readyIf("true")))
+		wantTaken()
+		n.host.Fail("Agent", nil)
+		wantTaken("named")
+		n.host.Fail("True", nil)
+		wantTaken("fork", "named")
+	}, withMemoryRegistry(t))
 }

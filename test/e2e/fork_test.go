@@ -61,12 +61,14 @@ func TestAForkIsItsParentWithAnIdentityOfItsOwn(t *testing.T) {
 		return r.WithContainer(fmt.Sprintf(`{env: [{name: WHO, value: %[1]s}], readinessProbe: {exec: {command: [sh, -c, '[ "$WHO,$SECRET" = %[1]s, ]']}, timeoutSeconds: 60}, `+
 			`lifecycle: {preStop: {exec: {command: [sh, -c, '%s | nc %s 8082']}}}}`, who, whose, rig.Hub))
 	}
-	// A fork that is created early waits for its parent. One in another namespace or on another node never finds it.
+	// A fork that is created early waits for its parent, on any node. One in another namespace never finds it.
 	early := r.Create("early", "node-1", rig.ForkOf(parent))
 	stranger := r.Create("stranger", "node-1", r.InNamespace("strangers"), rig.ForkOf(parent))
 	far := r.Create("far", "node-2", rig.ForkOf(parent))
 	early.WantPage(parent.Page())
 	early.Remove()
+	far.WantPage(parent.Page())
+	far.Remove()
 
 	flows := startStream(parent)
 	warnings := parent.Events(corev1.EventTypeWarning, "")
@@ -91,8 +93,7 @@ func TestAForkIsItsParentWithAnIdentityOfItsOwn(t *testing.T) {
 	if parent.Container().RestartCount > 0 || parent.Events(corev1.EventTypeWarning, "") > warnings {
 		t.Errorf("the parent was disturbed: %v", parent.Pod.Status.String())
 	}
-	stranger.Await("creating", "has no VM vk-default-parent in the pod's namespace")
-	far.Await("creating", "must run on its parent's node")
+	stranger.Await("creating", "the pod's namespace has no VM vk-default-parent")
 	r.Create("other-image", "node-1", rig.ForkOf(parent), r.WithContainer("{image: other}")).Await("failed", "which a fork must name too")
 	flows()
 

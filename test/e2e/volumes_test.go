@@ -28,7 +28,7 @@ func TestAClaimOutlivesItsVM(t *testing.T) {
 	g.WantSh(`echo hello >/home/public/note; cat /shared/note; touch /shared/note 2>&1; stat -c %g /home/public/note
 		cmp /dev/raw /dev/zero 2>&1; printf marked >/dev/raw`, "hello\ntouch: /shared/note: Read-only file system\n2000\ncmp: EOF on /dev/raw")
 
-	r.Create("dweller-fork", "node-1", rig.ForkOf(g)).Await("failed", "never shares a volume")
+	r.Create("dweller-fork", "node-1", rig.ForkOf(g)).Await("failed", "give this pod a new claim like that")
 
 	home.Expand("128Mi")
 	g.Annotate("cocoonset.cocoonstack.io/storage", "256Mi")

@@ -94,6 +94,22 @@ func (w *writer) run(ctx context.Context) {
 	}
 }
 
+// start has the writer add rows until stop is called. It also returns when the server was started.
+func (w *writer) start() (started string, stop func()) {
+	w.await("create table if not exists rows (id int primary key, text text)")
+	started = w.await("select pg_postmaster_start_time()")
+	ctx, cancel := context.WithCancel(w.Ctx)
+	var writing sync.WaitGroup
+	writing.Go(func() { w.run(ctx) })
+	stop = func() {
+		cancel()
+		writing.Wait()
+	}
+	w.Cleanup(stop)
+	w.wantEveryRow("the start")
+	return started, stop
+}
+
 func (w *writer) rows() []string {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -158,14 +174,8 @@ func runPostgres(r *rig.Rig, system tools.System, on storage) {
 	g.Await("ready", "")
 
 	client := &writer{Rig: r, system: system, statement: func(id int) string { return fmt.Sprintf("insert into rows values (%d, repeat(md5('%[1]d'), 30))", id) }}
-	client.await("create table if not exists rows (id int primary key, text text)")
-	started := client.await("select pg_postmaster_start_time()")
-	ctx, cancel := context.WithCancel(r.Ctx)
-	var writing sync.WaitGroup
-	defer writing.Wait()
-	defer cancel()
-	writing.Go(func() { client.run(ctx) })
-	client.wantEveryRow("the start")
+	started, stop := client.start()
+	defer stop()
 
 	g.Hibernate()
 	g.Wake()

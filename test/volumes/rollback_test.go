@@ -1,11 +1,9 @@
 package volumes
 
 import (
-	"context"
 	"fmt"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 
 	"github.com/torpor/torpor/test/rig"
@@ -27,14 +25,9 @@ func TestPostgresIsConsistentAfterARollbackUnderLoad(t *testing.T) {
 	g.AwaitLog("running bootstrap script ... ok")
 	g.Await("ready", "")
 	client := &writer{Rig: r, system: system, statement: func(id int) string { return fmt.Sprintf(transfer, id%50, 50+id%49, id) }}
-	client.await("create table if not exists rows (id int primary key, text text); create table if not exists accounts as select generate_series(0, 99) id, 0 balance")
-	started := client.await("select pg_postmaster_start_time()")
-	ctx, cancel := context.WithCancel(r.Ctx)
-	var writing sync.WaitGroup
-	defer writing.Wait()
-	defer cancel()
-	writing.Go(func() { client.run(ctx) })
-	client.wantEveryRow("the start")
+	client.await("create table if not exists accounts as select generate_series(0, 99) id, 0 balance")
+	started, stop := client.start()
+	defer stop()
 
 	before := client.rows()
 	plugin.Do("checkpoint", "db-0", "busy")

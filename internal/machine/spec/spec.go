@@ -39,7 +39,11 @@ type Intent struct {
 }
 
 // CheckpointRequest names a checkpoint in the pod's namespace.
-type CheckpointRequest struct{ Name, UID string }
+type CheckpointRequest struct {
+	Name, UID string
+	// ForFork is true if a fork is to start from it.
+	ForFork bool
+}
 
 // Rollback asks for a return to a checkpoint. Request differs each time that is to happen.
 type Rollback struct{ Request, Checkpoint string }

@@ -50,7 +50,8 @@ type Controller struct {
 type summary struct {
 	metav1.ObjectMeta
 	// pod is empty unless the checkpoint is still to be taken.
-	pod string
+	pod     string
+	forFork bool
 	// remove is true if it has been deleted and may have tags, and own if this node has pushed those.
 	remove, own bool
 }
@@ -75,7 +76,7 @@ func (c *Controller) summarize(object *api.VMCheckpoint) *summary {
 	case object.DeletionTimestamp != nil:
 		s.remove = slices.Contains(object.Finalizers, finalizer)
 	case !object.Taken() && !object.Status.Refused:
-		s.pod = object.Spec.Pod
+		s.pod, s.forFork = object.Spec.Pod, checkpoint.Kind(object.Spec.Kind) == checkpoint.ForFork
 	}
 	return s
 }
@@ -87,7 +88,7 @@ func (c *Controller) Requests(pod cache.ObjectName) (requests []spec.CheckpointR
 		return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))
 	})
 	for _, s := range asked[:min(len(asked), maxRequests)] {
-		requests = append(requests, spec.CheckpointRequest{Name: s.Name, UID: string(s.UID)})
+		requests = append(requests, spec.CheckpointRequest{Name: s.Name, UID: string(s.UID), ForFork: s.forFork})
 	}
 	return requests
 }

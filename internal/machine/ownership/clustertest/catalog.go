@@ -72,7 +72,7 @@ func (c *Catalog) those(deleted bool) (all []checkpoint.Checkpoint) {
 func (c *Catalog) Requests(pod spec.Pod) (requests []spec.CheckpointRequest) {
 	for _, one := range c.All() {
 		if one.Namespace == pod.Namespace && one.Pod == pod.Name && !one.Taken() && !one.Refused {
-			requests = append(requests, spec.CheckpointRequest{Name: one.Name, UID: one.UID})
+			requests = append(requests, spec.CheckpointRequest{Name: one.Name, UID: one.UID, ForFork: one.Kind == checkpoint.ForFork})
 		}
 	}
 	return requests
