@@ -80,7 +80,7 @@ func (w *worker) planCheckpoint(ctx context.Context, in spec.Intent) time.Durati
 func (w *worker) canServeCheckpoint(in spec.Intent) bool {
 	v := w.view()
 	f := v.facts(v.find(in.Pod.UID))
-	booting := v.history.launch.booting() && !f.Answered()
+	booting := v.launch.booting() && !f.Answered()
 	return w.node.Remote == nil || lifecycle.Checkpointable(in.Want, f) && !booting && !v.seen.pulls.unfinished && (f.Stage != lifecycle.Live || w.run.monitor != nil)
 }
 
