@@ -39,14 +39,19 @@ func (o *Owner) warnOfLostNode(pod spec.Pod, node string, pushed time.Time) {
 }
 
 // GoBack makes an older snapshot the newest state of a volume whose holder is out of service.
-// It does nothing if a newer one is under the volume's tag, since only an administrator may give that up.
+// A newer one under the volume's tag takes its place, since only an administrator may give that up.
 func (o *Owner) GoBack(ctx context.Context, in spec.Intent, s Slot, to Tag) error {
 	tagged := LookUpTag(ctx, o.Remote(in), to.Repository)
 	switch {
 	case tagged.Unanswered():
 		return tagged.Failure()
-	case to.Repository != o.Name.VM, !tagged.Absent() && tagged.ID != to.ID && !tagged.Created.Before(to.Created):
+	case to.Repository != o.Name.VM:
 		return nil
+	case !tagged.Absent() && tagged.ID != to.ID && !tagged.Created.Before(to.Created):
+		if !tagged.Readable() {
+			return nil
+		}
+		to = tagged
 	}
 	next := s.overruled(to.ID, to.Digest)
 	next.Repository, s.lease.WrittenFor = to.Repository, in.Pod.Name
