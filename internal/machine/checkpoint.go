@@ -28,6 +28,8 @@ var checkpointRetry = backoff.Policy{First: time.Second, Max: time.Minute}
 // checkpoints is what a worker remembers of those that its VM is asked for.
 type checkpoints struct {
 	job *checkpoint.Job
+	// settling is true if the job takes no checkpoint, and only looks after the tags of an earlier attempt.
+	settling bool
 	// heard has the time at which the worker first saw each request, by its UID. That is zero once it has been served.
 	heard map[string]time.Time
 	// last is the latest of this daemon. It also serves any request that was heard before it was taken.
@@ -44,7 +46,7 @@ func (w *worker) planCheckpoint(ctx context.Context, in spec.Intent) time.Durati
 	request := c.nextRequest(w.timelyRequests(in))
 	if c.job != nil {
 		ended, err := c.job.Result()
-		if !ended && w.canServeCheckpoint(in) {
+		if !ended && (c.settling || w.canServeCheckpoint(in)) {
 			return lifecycle.ResyncPeriod
 		}
 		w.stopCheckpoint()
@@ -54,15 +56,19 @@ func (w *worker) planCheckpoint(ctx context.Context, in spec.Intent) time.Durati
 		return 0
 	}
 	due, scheduled := w.record().NextCheckpoint(in.Spec)
-	if request.UID != "" {
+	c.settling = w.record().Unsettled.UID != ""
+	if request.UID != "" || c.settling {
 		due = c.retryAt
 	}
 	switch left := max(time.Until(due), time.Until(c.retryAt)); {
-	case request.UID == "" && (!scheduled || w.node.Remote == nil), left > 2*lifecycle.ResyncPeriod:
+	case !c.settling && request.UID == "" && (!scheduled || w.node.Remote == nil), left > 2*lifecycle.ResyncPeriod:
 		return lifecycle.ResyncPeriod
 	case left > 0:
 		// A rest of a whole period may be drawn out to two.
 		return min(left, lifecycle.ResyncPeriod/2)
+	case c.settling:
+		c.job = checkpoint.Start(ctx, w.mailbox.wake, checkpointJob{w: w, record: w.record(), remote: w.remote(in)}.settle)
+		return lifecycle.ResyncPeriod
 	case !w.canServeCheckpoint(in):
 		return lifecycle.ResyncPeriod
 	}
@@ -116,7 +122,13 @@ func (w *worker) stopCheckpoint() {
 
 func (w *worker) concludeCheckpoint(pod spec.Pod, err error) {
 	c := &w.checkpoints
-	if err == nil || errors.Is(err, context.Canceled) {
+	switch {
+	case c.settling && err == nil:
+		return
+	case c.settling:
+		c.retryAt = time.Now().Add(lifecycle.ResyncPeriod)
+		return
+	case err == nil, errors.Is(err, context.Canceled):
 		c.failures, c.retryAt = 0, time.Time{}
 		return
 	}
@@ -191,6 +203,13 @@ func (t checkpointJob) take(ctx context.Context, c checkpoint.Checkpoint, onWork
 	if err == nil {
 		err = t.begin(ctx, &c)
 	}
+	if err == nil {
+		err = onWorker(ctx, func() error {
+			r := t.w.record()
+			r.Unsettled = state.CheckpointTags{Name: c.Name, UID: c.UID, Repositories: c.Repositories}
+			return t.w.store.Save(r)
+		})
+	}
 	taken := c
 	if err == nil {
 		err = n.transfers.Run(ctx, lifecycle.Checkpoint, "", func() (err error) {
@@ -209,8 +228,6 @@ func (t checkpointJob) take(ctx context.Context, c checkpoint.Checkpoint, onWork
 		n.Metrics.Checkpointed(true)
 		return taken, nil
 	case errors.Is(err, checkpoint.ErrGone):
-		// Whoever has deleted it may have looked for its tags too early.
-		return c, cmp.Or(checkpoint.Untag(ctx, t.remote, c), err)
 	case lifecycle.ReasonOf(err) == lifecycle.VolumeChanged:
 		c.Refused, c.Message = true, lifecycle.Clean(err.Error())
 		return c, n.Checkpoints.Save(ctx, t.in.Pod, c)
@@ -224,6 +241,9 @@ func (t checkpointJob) take(ctx context.Context, c checkpoint.Checkpoint, onWork
 
 // begin says where the checkpoint's tags will be. It first removes those of an attempt for a VM with other repositories.
 func (t checkpointJob) begin(ctx context.Context, c *checkpoint.Checkpoint) error {
+	if err := t.w.node.settleCheckpoint(ctx, t.remote, t.record); err != nil {
+		return err
+	}
 	repositories := checkpoint.Repositories(t.record)
 	if !slices.Equal(c.Repositories, repositories) {
 		if err := checkpoint.Untag(ctx, t.remote, *c); err != nil {
@@ -259,6 +279,26 @@ func (t checkpointJob) push(ctx context.Context, c checkpoint.Checkpoint, guest 
 	return status, err
 }
 
+func (t checkpointJob) settle(ctx context.Context, job *checkpoint.Job) error {
+	if err := t.w.node.settleCheckpoint(ctx, t.remote, t.record); err != nil {
+		return err
+	}
+	return job.Call(ctx, func() error {
+		r := t.w.record()
+		r.Unsettled = state.CheckpointTags{}
+		t.w.store.Note(r)
+		return nil
+	})
+}
+
+// settleCheckpoint comes after an attempt that has not ended well, and before the record forgets that. The remote may be nil.
+func (n *node) settleCheckpoint(ctx context.Context, remote *snapshot.Remote, r state.Record) error {
+	if r.Unsettled.UID == "" || remote == nil {
+		return nil
+	}
+	return checkpoint.UntagIfGone(ctx, n.Checkpoints, remote, r.Pod.Namespace, r.Unsettled)
+}
+
 // noteCheckpoint is for a checkpoint that needs no more work.
 func (w *worker) noteCheckpoint(c checkpoint.Checkpoint, request spec.CheckpointRequest) {
 	if _, asked := w.checkpoints.heard[request.UID]; asked {
@@ -268,6 +308,9 @@ func (w *worker) noteCheckpoint(c checkpoint.Checkpoint, request spec.Checkpoint
 	// A scheduled one that someone has deleted too soon counts too, since its name would otherwise be asked for again and again.
 	if request.UID == "" || c.Kind == checkpoint.Scheduled {
 		r.Scheduled = state.Scheduled{Time: time.Now(), Snapshot: savedAt(r)}
+	}
+	if c.Taken() && c.UID == r.Unsettled.UID {
+		r.Unsettled = state.CheckpointTags{}
 	}
 	if c.Taken() && c.Kind != checkpoint.ForFork {
 		r.NotePushed(c.Time)

@@ -15,6 +15,7 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/registry"
 
+	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/machine/checkpoint"
@@ -139,4 +140,23 @@ func TestACheckpointWaitsForTheBootAndOneForAForkUntilThePodIsReady(t *testing.T
 		n.host.Fail("True", nil)
 		wantTaken("fork", "named")
 	}, withMemoryRegistry(t))
+}
+
+func TestAfterALostNodeACheckpointFromBeforeANewImageGetsThatImageAgain(t *testing.T) {
+	registry := withMemoryRegistry(t)
+	onFakeClock(t, func(lost *node) {
+		hourly, upgraded := scheduled(time.Hour, 2), func(in *spec.Intent) { in.Spec.Image = "desktop:2" }
+		memory := lost.run("a", hourly)
+		lost.wantTaken(61*time.Minute, 1, 1)
+		lost.run("a", hourly, upgraded)
+		lost.stop()
+		lost.cluster.DeletePod(pod("a", lifecycle.Run).Pod)
+		lost.cluster.SetOutOfService(lost.config.Node, true)
+
+		n := newNode(lost.T, registry)
+		if n.run("b", hourly, upgraded) != memory {
+			n.Error("the guest has lost its memory")
+		}
+		n.until("b", "upgraded", func(s machine.Status, _ bool) bool { return s.Container(guest.Main).Root.Reference == "desktop:2" })
+	}, registry)
 }

@@ -153,6 +153,9 @@ func (w *worker) erase(ctx context.Context, in spec.Intent) error {
 	if err := w.node.Cgroups.Remove(id); err != nil {
 		return lifecycle.Because(lifecycle.Hypervisor, err)
 	}
+	if err := w.node.settleCheckpoint(ctx, w.remote(in), w.record()); err != nil {
+		return err
+	}
 	if err := w.owner.Leave(ctx, in); err != nil {
 		return err
 	}

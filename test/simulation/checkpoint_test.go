@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"path"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -218,6 +219,18 @@ func (h *history) offerCheckpointActions(offer func(weight int, can bool, do fun
 			testenv.Must(h, p.Delete(h.Context(), spec.Pod{}, c))
 		}
 	})
+	pending := slices.DeleteFunc(p.All(), func(c checkpoint.Checkpoint) bool { return c.Taken() || len(c.Repositories) == 0 })
+	offer(40, len(pending) > 0, func() {
+		c := pick(h, pending)
+		h.note("the checkpoint", c.Name, "is deleted before it is taken")
+		h.saw("a checkpoint was deleted during its push")
+		testenv.Must(h, p.Delete(h.Context(), spec.Pod{}, c))
+		h.run(h.IntN(24))
+		if n := h.nodes[slices.IndexFunc(h.nodes, func(n *node) bool { return n.name == c.Node })]; n.daemon != nil && h.chance(2) {
+			n.crash()
+			n.start()
+		}
+	})
 	for _, n := range h.nodes {
 		out := testenv.Value(h.cluster.OutOfService(h.Context(), n.name))(h)
 		offer(2+20*count(desk != nil && desk.node == n && len(taken) > 0), !out, func() { h.loseNode(n) })
@@ -293,8 +306,14 @@ func (h *history) forgetCheckpoint(c checkpoint.Checkpoint) {
 	h.past.Forget(c)
 }
 
-// finishCheckpoints finds each checkpoint as it was taken, although others and the VM itself have gone.
+// finishCheckpoints finds each checkpoint as it was taken, although others and the VM itself have gone, and no tag of any other.
 func (h *history) finishCheckpoints() {
+	for manifest := range h.store.manifests {
+		tag := path.Base(manifest)
+		if strings.HasPrefix(tag, "checkpoint-") && !slices.ContainsFunc(h.past.All(), func(c checkpoint.Checkpoint) bool { return c.Tag() == tag }) {
+			h.violate("%s is the tag of no checkpoint", manifest)
+		}
+	}
 	for _, c := range h.past.All() {
 		if !c.Taken() {
 			continue

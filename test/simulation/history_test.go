@@ -301,6 +301,7 @@ func (c *coverage) wantAll(t *testing.T) {
 		"VolumePushed", "VolumeInUse", "VolumeChanged", "a volume moved", "DiskGrown", "Resizing",
 		"a checkpoint of the kind named", "a checkpoint of the kind scheduled", "a checkpoint of the kind undo", "a checkpoint of the kind fork",
 		"RolledBack", "RollbackRefused", "NodeLost", "Rebooting", "Precopied", "forked in the registry", "went on without a node", "a volume went back", "a volume outlasted its node",
+		"a checkpoint was deleted during its push",
 	} {
 		if c.counts[what] < 10 {
 			t.Errorf("only %d histories came across %s", c.counts[what], what)

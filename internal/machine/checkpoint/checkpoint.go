@@ -17,6 +17,7 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/snapshot"
 )
 
@@ -123,6 +124,15 @@ func Untag(ctx context.Context, remote *snapshot.Remote, c Checkpoint) error {
 		}
 	}
 	return nil
+}
+
+// UntagIfGone removes the tags of a checkpoint that has been deleted during its push. Whoever has let its object go may
+// have looked for them too early. Those of any other are removed when it is deleted.
+func UntagIfGone(ctx context.Context, catalog Catalog, remote *snapshot.Remote, namespace string, tags state.CheckpointTags) error {
+	if c, err := catalog.Get(ctx, namespace, tags.Name); c.UID == tags.UID || err != nil && !errors.Is(err, ErrGone) {
+		return lifecycle.Because(lifecycle.Cluster, err)
+	}
+	return lifecycle.Because(lifecycle.Registry, Untag(ctx, remote, Checkpoint{UID: tags.UID, Status: Status{Repositories: tags.Repositories}}))
 }
 
 // newestFirst returns the checkpoints that have been taken.

@@ -115,7 +115,7 @@ func (c *Claim) checkPermitted(ctx context.Context) error {
 		return c.nothingToRestore()
 	case machine.Namespace != c.owner.Name.Namespace:
 		return lifecycle.Because(lifecycle.NameInUse, fmt.Errorf("the VM name %s has saved state that belongs to another namespace; choose another name", wanted.Name))
-	case !machine.HasImage(wanted.Image):
+	case !machine.HasImage(wanted.Image) && !c.mayPredateImage():
 		return lifecycle.Because(lifecycle.NameInUse, fmt.Errorf(
 			"the VM name %s has saved state made from the image %.256q; to lose nothing, give this pod that image with `kubectl set image`, %s",
 			wanted.Name, machine.MainImage(), wayToNewImage(machine)))

@@ -33,6 +33,12 @@ func (c *Claim) recoverLost(ctx context.Context, tagged Tag) (found bool, err er
 	return true, nil
 }
 
+// mayPredateImage reports whether the VM may be from before its pod got another image, which then replaces the container again.
+// An entry that names the pod is that of a claim which was cut short.
+func (c *Claim) mayPredateImage() bool {
+	return c.Record.Machine.RunsContainers() && (c.lostNode != "" || c.slot.Pod == c.in.Pod)
+}
+
 func (o *Owner) warnOfLostNode(pod spec.Pod, node string, pushed time.Time) {
 	o.Events.Warning(pod, "NodeLost", "the node %.253s is out of service, so %s continues from its state of %s, which is %s old; what it did after that is lost",
 		node, o.subject(), pushed.UTC().Format(time.RFC3339), time.Since(pushed).Round(time.Second))

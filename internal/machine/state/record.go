@@ -50,6 +50,8 @@ type Record struct {
 	// Pushed is the time of the newest state that the registry has been given, as a snapshot or a checkpoint.
 	Pushed    time.Time `json:"pushed,omitzero"`
 	Scheduled Scheduled `json:"scheduled,omitzero"`
+	// Unsettled is set from just before the push of a checkpoint, until that is taken or its tags are known not to leak.
+	Unsettled CheckpointTags `json:"unsettled,omitzero"`
 	// Saves counts the VM's snapshots, and so reveals a record that has been restored from a backup.
 	Saves int `json:"saves,omitempty"`
 	// Parent is the ID of the snapshot that the VM was started from.
@@ -111,6 +113,13 @@ type Scheduled struct {
 	Time time.Time `json:"time,omitzero"`
 	// Snapshot is the ID of the one that it was made from, if the VM was saved then.
 	Snapshot string `json:"snapshot,omitempty"`
+}
+
+// CheckpointTags says where the tags of a checkpoint may be.
+type CheckpointTags struct {
+	Name         string   `json:"name"`
+	UID          string   `json:"uid"`
+	Repositories []string `json:"repositories"`
 }
 
 // NextCheckpoint returns when the next scheduled checkpoint is due. It reports false without a schedule, and while the VM has not run since the last.
