@@ -102,7 +102,8 @@ spec:
     - name: entry
       expression: >-
         (r'\{"namespaceUid":"[\w-]+"(,"handedFrom":T)?,"node":T,"machine":T' +
-        r'(,"(released|discarded|recheck|pod|owner|controller|mac|repository|snapshot|digest|saves|pulling)":(T|true|\d+|\{"uid":T,"namespace":T,"name":T\}))*' +
+        r'(,"(released|discarded|recheck|pod|owner|controller|lifetime|mac|repository|snapshot|digest|saves|pulling)":' +
+        r'(T|true|\d+|\{"uid":T,"namespace":T,"name":T\}|\{"apiVersion":T,"name":T,"uid":T(,"endReason":T)?\}))*' +
         r'(,"copies":\[C(,C)*\])?\}').replace('T', variables.text).replace('C', variables.copy)
     - name: mine
       expression: >-
@@ -118,6 +119,15 @@ spec:
     - name: whole
       expression: >-
         [0, 1].map(n, variables.heads[n] != '' && variables.records[n] == variables.heads[n] + variables.entries[n].join(',') + ']}')
+    # Once an administrator has removed a node and its editor's rights, others discard its state whose lifetime is over.
+    # This is a list of at most one such node. A policy may ask the authorizer only once or twice.
+    - name: removed
+      expression: >-
+        [variables.entries[0].map(e, e.split(',"copies":[')[0]).
+          filter(e, e.contains(',"lifetime":{') && !e.contains(',"discarded":true') && !e.contains(variables.mine))].
+          filter(all, size(all) > 0).map(all, all[0].find('"node":"[^"]+",')).
+          filter(node, [authorizer.serviceAccount(params.metadata.namespace, 'torpor-editor-' + node.split('"')[3]).
+            group('').resource('pods').check('patch')].all(decision, !decision.allowed() && !decision.errored()))
     # The entries of other nodes that have state, less what any node may change: its own copies, a request to recheck,
     # and the digest, which differs once it has pushed its copy again. A node checks a snapshot by its ID, and not by that.
     - name: theirs
@@ -125,7 +135,8 @@ spec:
         variables.entries.map(all, all.map(e, [e.split(',"copies":[')[0].replace(',"recheck":true', '').
           replace(e.find(r',"digest":"[\w:]*"'), '').find('.*[^}]')] +
           e.findAll(variables.copy).filter(c, !c.contains(variables.mine))).
-          filter(e, !e[0].contains(variables.mine) && !e[0].contains(',"discarded":true')))
+          filter(e, !e[0].contains(variables.mine) && !e[0].contains(',"discarded":true') &&
+            !(e[0].contains(',"lifetime":{') && variables.removed.exists(node, e[0].contains(node)))))
     - name: namespaces
       expression: variables.entries[1].map(e, e.split('"')[3])
     - name: keepsTheirs

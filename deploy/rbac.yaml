@@ -40,6 +40,16 @@ rules:
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [get]
+  # A pod may limit its VM's state to the life of its controller, which the node then reads. Add any other kind here.
+  - apiGroups: [apps]
+    resources: [deployments, statefulsets, daemonsets]
+    verbs: [get]
+  - apiGroups: [batch]
+    resources: [cronjobs]
+    verbs: [get]
+  - apiGroups: [agents.x-k8s.io]
+    resources: [sandboxes]
+    verbs: [get]
   # The node checks a CocoonSet, so that it does not restore a tag that was deleted together with it.
   - apiGroups: [cocoonset.cocoonstack.io]
     resources: [cocoonsets]

@@ -33,6 +33,8 @@ type Pod struct {
 	Pending       time.Duration
 	// MaySleep is true if the pod allows its VM to sleep, and Asleep is true while the VM does.
 	MaySleep, Asleep bool
+	// SavedBytes is the memory that a sleeping VM held when it fell asleep.
+	SavedBytes int64
 	// Pushed is the time of the VM's newest state in the registry, or of its pod's creation if there is none. It is zero before the guest has run.
 	Pushed time.Time
 	// CheckpointEvery is zero unless the VM has run since its last scheduled checkpoint.
@@ -79,6 +81,7 @@ var (
 	restartsDesc = prometheus.NewDesc("torpor_vm_restarts_total", "Restarts of a pod's command or guest.", []string{"vm", "pod", "namespace"}, nil)
 	asleepDesc   = prometheus.NewDesc("torpor_vm_asleep", "Whether the VM of a pod that allows it sleeps.", []string{"vm", "pod", "namespace"}, nil)
 	sleepersDesc = prometheus.NewDesc("torpor_vms_asleep", "VMs on this node that sleep.", nil, nil)
+	savedDesc    = prometheus.NewDesc("torpor_sleep_saved_memory_bytes", "Memory that the node's sleeping VMs held when they fell asleep.", nil, nil)
 	pushedDesc   = prometheus.NewDesc("torpor_vm_pushed_state_age_seconds", "Age of the VM's newest state in the registry, or of its pod if there is none.", []string{"vm", "pod", "namespace"}, nil)
 	scheduleDesc = prometheus.NewDesc("torpor_vm_checkpoint_interval_seconds", "Time between the scheduled checkpoints of a VM that has run since its last.", []string{"vm", "pod", "namespace"}, nil)
 	pendingDesc  = prometheus.NewDesc("torpor_vm_pending_seconds", "For how long a pod has been neither ready nor hibernated.",
@@ -117,6 +120,7 @@ func (inventoryCollector) Describe(descs chan<- *prometheus.Desc) {
 	descs <- pushedDesc
 	descs <- scheduleDesc
 	descs <- sleepersDesc
+	descs <- savedDesc
 	for _, s := range vmSeries {
 		descs <- s.Desc
 	}
@@ -133,7 +137,7 @@ func (take inventoryCollector) Collect(samples chan<- prometheus.Metric) {
 	samples <- prometheus.MustNewConstMetric(overdueDesc, gauges, float64(inventory.AddressOverdue))
 	// A pod and its replacement may both exist for a moment, and a duplicate series would fail the
 	// scrape.
-	seen, sleepers := map[Pod]bool{}, 0.0
+	seen, sleepers, saved := map[Pod]bool{}, 0.0, int64(0)
 	for _, p := range inventory.Pods {
 		if name := (Pod{VM: p.VM, Pod: p.Pod, Namespace: p.Namespace}); !seen[name] {
 			seen[name] = true
@@ -151,7 +155,7 @@ func (take inventoryCollector) Collect(samples chan<- prometheus.Metric) {
 				if p.Asleep {
 					asleep = 1
 				}
-				sleepers += asleep
+				sleepers, saved = sleepers+asleep, saved+p.SavedBytes
 				samples <- prometheus.MustNewConstMetric(asleepDesc, gauges, asleep, p.VM, p.Pod, p.Namespace)
 			}
 			if p.State != "" {
@@ -160,6 +164,7 @@ func (take inventoryCollector) Collect(samples chan<- prometheus.Metric) {
 		}
 	}
 	samples <- prometheus.MustNewConstMetric(sleepersDesc, gauges, sleepers)
+	samples <- prometheus.MustNewConstMetric(savedDesc, gauges, float64(saved))
 	byNamespace := map[string]int{"default": 0}
 	for _, u := range inventory.Running {
 		byNamespace[u.Namespace]++

@@ -70,6 +70,7 @@ torpor_checkpoints_total result
 torpor_failures_total reason
 torpor_hibernate_duration_seconds
 torpor_rollbacks_total result
+torpor_sleep_saved_memory_bytes
 torpor_sleeps_total outcome
 torpor_snapshot_bytes_total direction
 torpor_snapshot_changed_bytes_total

@@ -3,18 +3,15 @@ package provider
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 
-	appsv1 "k8s.io/api/apps/v1"
-	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
-	"k8s.io/client-go/rest"
 
 	"github.com/torpor/torpor/internal/base/locks"
 	"github.com/torpor/torpor/internal/machine/ownership"
@@ -29,7 +26,6 @@ const (
 	// administrator can write.
 	handOverPrefix = "hand-over-"
 	handOverFrom   = "from"
-	cocoonSetGroup = "cocoonset.cocoonstack.io"
 )
 
 // Editor is the service account as which a node with a kubelet's identity writes Leases. It is zero for other credentials.
@@ -42,15 +38,17 @@ type Editor struct {
 // NewCluster returns the API server as the workers see it. It keeps the ownership Leases in leaseNamespace.
 func NewCluster(client kubernetes.Interface, editor Editor, leaseNamespace string) ownership.Cluster {
 	editor.Client = cmp.Or(editor.Client, client)
-	return cluster{client, editor, leaseNamespace, make(locks.Semaphore, maxClusterRequests)}
+	return cluster{client, editor, leaseNamespace, make(locks.Semaphore, maxClusterRequests), new(sync.Map)}
 }
 
-// cluster uses no cache, because its answers decide who gets a VM's state.
+// cluster caches no object, because its answers decide who gets a VM's state.
 type cluster struct {
 	client         kubernetes.Interface
 	editor         Editor
 	leaseNamespace string
 	requests       locks.Semaphore
+	// resources has the servedKind of each schema.GroupKind that has been looked up.
+	resources *sync.Map
 }
 
 // call makes one request, within the limits on concurrency and time.
@@ -115,70 +113,4 @@ func (c cluster) OutOfService(ctx context.Context, node string) (bool, error) {
 		return false, fmt.Errorf("find out whether the node %.253s is out of service: %w", node, err)
 	}
 	return len(list.Items) == 1 && slices.ContainsFunc(list.Items[0].Spec.Taints, func(t corev1.Taint) bool { return t.Key == corev1.TaintNodeOutOfService }), nil
-}
-
-// TopController returns the controller of a ReplicaSet or Job, because a Deployment or CronJob replaces those with
-// differently named ones. Any other controller is its own top.
-func (c cluster) TopController(ctx context.Context, namespace, controller string) (string, error) {
-	var object metav1.Object
-	var err error
-	switch kind, name, _ := strings.Cut(controller, "/"); kind {
-	case "ReplicaSet":
-		object, err = call(ctx, c, func(ctx context.Context) (*appsv1.ReplicaSet, error) {
-			return c.client.AppsV1().ReplicaSets(namespace).Get(ctx, name, metav1.GetOptions{})
-		})
-	case "Job":
-		object, err = call(ctx, c, func(ctx context.Context) (*batchv1.Job, error) {
-			return c.client.BatchV1().Jobs(namespace).Get(ctx, name, metav1.GetOptions{})
-		})
-	default:
-		return controller, nil
-	}
-	if apicall.IsAbsent(err) {
-		return controller, nil
-	}
-	if err != nil {
-		return "", fmt.Errorf("find the controller of %.320s: %w", controller, err)
-	}
-	if top := metav1.GetControllerOf(object); top != nil {
-		return top.Kind + "/" + top.Name, nil
-	}
-	return controller, nil
-}
-
-// SetDeleted reports whether the controller is a CocoonSet that has been deleted.
-func (c cluster) SetDeleted(ctx context.Context, namespace, controller, uid string) (bool, error) {
-	name, isSet := strings.CutPrefix(controller, "CocoonSet/")
-	if !isSet {
-		return false, nil
-	}
-	apis := c.client.Discovery().RESTClient()
-	set, err := getJSON[metav1.PartialObjectMetadata](ctx, c, apis.Get().AbsPath("apis", cocoonSetGroup, "v1").Namespace(namespace).Resource("cocoonsets").Name(name))
-	if err == nil {
-		return string(set.UID) != uid || set.DeletionTimestamp != nil, nil
-	}
-	if apicall.IsAbsent(err) {
-		return true, nil
-	}
-	// If the operator's CRD is not installed, the API server's 404 looks like a proxy's. The list of API groups
-	// tells them apart.
-	if apierrors.IsNotFound(err) {
-		list, _ := getJSON[metav1.APIGroupList](ctx, c, apis.Get().AbsPath("apis")) // After an error the list is empty.
-		if len(list.Groups) > 0 && !slices.ContainsFunc(list.Groups, func(g metav1.APIGroup) bool { return g.Name == cocoonSetGroup }) {
-			return true, nil
-		}
-	}
-	return false, fmt.Errorf("find out whether the CocoonSet %.253s still exists: %w", name, err)
-}
-
-func getJSON[T metav1.PartialObjectMetadata | metav1.APIGroupList](ctx context.Context, c cluster, request *rest.Request) (T, error) {
-	return call(ctx, c, func(ctx context.Context) (object T, err error) {
-		result := request.SetHeader("Accept", "application/json").Do(ctx)
-		if err := result.Error(); err != nil {
-			return object, err
-		}
-		text, _ := result.Raw() // Raw returns the error that was checked above.
-		err = json.Unmarshal(text, &object)
-		return object, err
-	})
 }

@@ -31,6 +31,8 @@ func (o observer) Ended(pod spec.Pod, last machine.Status) {
 	}
 }
 
+func (o observer) Removed(vm spec.Name) { o.provider.savedVMs.VMRemoved(vm) }
+
 func (o observer) Event(pod spec.Pod, event events.Event) {
 	kind := corev1.EventTypeNormal
 	if event.Warning {

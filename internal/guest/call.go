@@ -14,7 +14,9 @@ type Call struct {
 	// Time sets the clock of a guest that was paused.
 	Time time.Time `json:"time,omitzero"`
 	// Usage asks what each running container uses.
-	Usage bool   `json:"usage,omitempty"`
+	Usage bool `json:"usage,omitempty"`
+	// Sleep asks for the guest's SleepTerms.
+	Sleep bool   `json:"sleep,omitempty"`
 	Flush *Flush `json:"flush,omitempty"`
 	Grow  *Grow  `json:"grow,omitempty"`
 	// Forward is a TCP port to connect to. Without a Host, that is on the guest's loopback or else on its own addresses.
@@ -35,7 +37,7 @@ type Call struct {
 // isSession reports whether a user has asked for the call, rather than the node itself.
 func (c Call) isSession() bool {
 	probes := c.Exec != nil && c.Exec.Tied || c.Host != "" || c.Probed != nil
-	tends := c.Supply != nil || c.Image != nil || c.Logs != nil || c.Stop != nil || c.Usage || c.Clock != nil || !c.Time.IsZero() || c.Flush != nil || c.Grow != nil
+	tends := c.Supply != nil || c.Image != nil || c.Logs != nil || c.Stop != nil || c.Usage || c.Sleep || c.Clock != nil || !c.Time.IsZero() || c.Flush != nil || c.Grow != nil
 	return !probes && !tends
 }
 
@@ -49,6 +51,18 @@ type Answer struct {
 	Usage map[string]Usage `json:"usage,omitempty"`
 	// Disks answers that call too, with the mounted claims by serial number.
 	Disks map[string]DiskUsage `json:"disks,omitempty"`
+	// Sleep answers the call of that name.
+	Sleep SleepTerms `json:"sleep,omitzero"`
+}
+
+// SleepTerms is what a guest's programs ask of a sleep that is about to begin.
+type SleepTerms struct {
+	// Held is true if one of them holds the guest awake.
+	Held bool `json:"held,omitempty"`
+	// WakeAt, unless zero, is the earliest time for which one has asked.
+	WakeAt time.Time `json:"wakeAt,omitzero"`
+	// Problem says which request cannot be read. The guest must then stay awake.
+	Problem string `json:"problem,omitempty"`
 }
 
 // DiskUsage is what the file system on a claim holds.

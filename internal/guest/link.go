@@ -90,6 +90,18 @@ func (l *Link) Usage(ctx context.Context) (map[string]Usage, map[string]DiskUsag
 	return answer.Usage, answer.Disks, err
 }
 
+// SleepTerms returns none for an agent that is too old to have any.
+func (l *Link) SleepTerms(ctx context.Context) (SleepTerms, error) {
+	s, answer, err := l.call(ctx, Call{Sleep: true})
+	if _, refused := errors.AsType[Refusal](err); refused {
+		return SleepTerms{}, nil
+	}
+	if err == nil {
+		s.Close()
+	}
+	return answer.Sleep, err
+}
+
 // Logs passes each chunk of a container's output to keep, until keep or the connection fails.
 func (l *Link) Logs(ctx context.Context, container string, from uint64, keep func(Chunk) error) error {
 	s, _, err := l.call(ctx, Call{Container: container, Logs: &Logs{from}})

@@ -149,13 +149,14 @@ func factsThatDecideReads(t *testing.T) (names []string) {
 }
 
 func TestPromisesHoldForEveryCombinationOfFacts(t *testing.T) {
-	varied := map[string]bool{"Stage": true, "VM": true, "Owned": true, "Asleep": true}
+	varied := map[string]bool{"Stage": true, "VM": true, "Owned": true, "Asleep": true, "ControllerUnchecked": true}
 	// TestBackgroundStepsGiveWayToEveryRequiredOne varies these.
 	for _, name := range []string{"Postponed", "ForkDue", "WriteDue", "PullCheckDue", "LeaseCheckDue", "TagCheckDue", "CheckpointWaits", "RollbackCheckDue"} {
 		varied[name] = true
 	}
 	for _, s := range situations() {
-		deciding := s.deciding()
+		// TestAQuestionAboutTheControllerOnlyPostponesAStep varies this one, which would double the combinations.
+		deciding := slices.DeleteFunc(s.deciding(), func(one toggle) bool { return one.name == "ControllerUnchecked" })
 		for _, one := range deciding {
 			varied[one.name] = true
 		}
@@ -169,6 +170,27 @@ func TestPromisesHoldForEveryCombinationOfFacts(t *testing.T) {
 		if !varied[name] {
 			t.Errorf("Decide reads %s, which this test does not vary", name)
 		}
+	}
+}
+
+func TestAQuestionAboutTheControllerOnlyPostponesAStep(t *testing.T) {
+	asked := 0
+	for _, s := range situations() {
+		for _, f := range samples[:64] {
+			s.fix(&f)
+			f.ControllerUnchecked = false
+			otherwise := Required(s.want, f)
+			f.ControllerUnchecked = true
+			switch step := Required(s.want, f); {
+			case step == CheckController && f.Owned && (s.want == Keep || s.want == Release):
+				asked++
+			case step != otherwise:
+				t.Fatalf("%q is taken in place of %q: want %d, facts %+v", step, otherwise, s.want, f)
+			}
+		}
+	}
+	if asked == 0 {
+		t.Error("the node never asks")
 	}
 }
 

@@ -67,6 +67,8 @@ func requiredOfVM(want Want, f Facts) Step {
 		return Detach
 	case f.Stage == Discarded:
 		return Erase
+	case f.ControllerUnchecked && f.Owned && (want == Keep || want == Release):
+		return CheckController
 	case f.Asleep && f.Owned:
 		return requiredAsleep(want, f)
 	case want == Unknown && f.MaySleep && f.Stage == Live && f.VM == Paused:

@@ -108,6 +108,8 @@ type OwnershipFacts struct {
 	DiscardedElsewhere bool
 	// Aside is true once a VM that has lost its name is kept under another.
 	Aside bool
+	// ControllerUnchecked is true if the VM's state may end with its controller, and the node has not asked about that since the pod began to leave.
+	ControllerUnchecked bool
 	// LeaseCheckDue is true if it is time to read the Lease again.
 	LeaseCheckDue bool
 }

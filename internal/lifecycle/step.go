@@ -9,6 +9,7 @@ const (
 	Idle               Step = ""
 	Adopt              Step = "looking for the VM's hypervisor"
 	Claim              Step = "looking for saved state under the VM's name"
+	CheckController    Step = "finding out whether the pod's controller has ended"
 	Build              Step = "making a disk from the image"
 	Clone              Step = "copying the VM that the pod starts from"
 	Boot               Step = "booting the VM"

@@ -36,11 +36,17 @@ func newAdmission(freeMemory func() (int64, error)) *admission {
 	return &admission{starts: make(locks.Semaphore, 2*runtime.NumCPU()), freeMemory: freeMemory, reserved: map[string]reservation{}}
 }
 
-// admit calls start once it is the VM's turn, unless the host has no memory for it.
-func (a *admission) admit(ctx context.Context, r state.Record, othersRun func() bool, start func() error) error {
+// admit calls start once it is the VM's turn, unless the host has no memory for it and makeRoom finds none.
+func (a *admission) admit(ctx context.Context, r state.Record, othersRun func() bool, makeRoom func(ctx context.Context, bytes int64) bool, start func() error) error {
 	return a.starts.Do(ctx, func() error {
-		if err := a.reserve(r, othersRun); err != nil {
-			return err
+		for {
+			lacking, err := a.reserve(r, othersRun)
+			if err == nil {
+				break
+			}
+			if !makeRoom(ctx, lacking) {
+				return err
+			}
 		}
 		err := start()
 		if err != nil {
@@ -51,9 +57,9 @@ func (a *admission) admit(ctx context.Context, r state.Record, othersRun func() 
 }
 
 // reserve refuses no VM on a host that runs no other, since that has nothing to protect.
-func (a *admission) reserve(r state.Record, othersRun func() bool) error {
+func (a *admission) reserve(r state.Record, othersRun func() bool) (lacking int64, err error) {
 	if a.freeMemory == nil {
-		return nil
+		return 0, nil
 	}
 	free, unknown := a.freeMemory()
 	need := expectedMemory(r.Machine)
@@ -64,10 +70,10 @@ func (a *admission) reserve(r state.Record, othersRun func() bool) error {
 		free -= held.bytes
 	}
 	if unknown == nil && need > free && (len(a.reserved) > 0 || othersRun()) {
-		return lifecycle.Because(lifecycle.HostMemory, fmt.Errorf("the VM needs %s with its hypervisor, and the host has %s to spare", units.Bytes(need), units.Bytes(free)))
+		return need - free, lifecycle.Because(lifecycle.HostMemory, fmt.Errorf("the VM needs %s with its hypervisor, and the host has %s to spare", units.Bytes(need), units.Bytes(free)))
 	}
 	a.reserved[r.ID] = reservation{need, time.Now()}
-	return nil
+	return 0, nil
 }
 
 // checkGrowth keeps a guest from being ended for a size that it could not boot with now.

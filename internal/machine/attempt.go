@@ -16,6 +16,7 @@ import (
 var steps = map[lifecycle.Step]func(*worker, context.Context, spec.Intent) error{
 	lifecycle.Adopt:              (*worker).adopt,
 	lifecycle.Claim:              (*worker).claim,
+	lifecycle.CheckController:    (*worker).checkController,
 	lifecycle.SetAside:           (*worker).setAside,
 	lifecycle.Build:              (*worker).build,
 	lifecycle.Clone:              (*worker).clone,

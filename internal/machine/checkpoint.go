@@ -177,7 +177,9 @@ func (t checkpointJob) find(ctx context.Context) (checkpoint.Checkpoint, error) 
 	catalog, pod := t.w.node.Checkpoints, t.in.Pod
 	if t.request.UID == "" {
 		name := checkpoint.NameFor(pod.Name, "auto", pod.UID, t.record.Scheduled.Time.UTC().Format(time.RFC3339Nano))
-		return catalog.Ask(ctx, pod, checkpoint.Checkpoint{Namespace: pod.Namespace, Name: name, Pod: pod.Name, Kind: checkpoint.Scheduled})
+		return catalog.Ask(ctx, pod, checkpoint.Checkpoint{
+			Namespace: pod.Namespace, Name: name, Pod: pod.Name, Kind: checkpoint.Scheduled, Owner: t.record.Machine.Lifetime.Controller,
+		})
 	}
 	c, err := catalog.Get(ctx, pod.Namespace, t.request.Name)
 	if err == nil && c.UID != t.request.UID {

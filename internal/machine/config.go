@@ -121,6 +121,8 @@ type Observer interface {
 	Event(spec.Pod, events.Event)
 	// Ended gives the last status of a pod whose containers ended when they were asked to.
 	Ended(spec.Pod, Status)
+	// Removed says that a VM has left the node.
+	Removed(spec.Name)
 }
 
 // OrphanPolicy says what becomes of a VM that is not hibernated, and has no pod when the daemon starts.

@@ -163,6 +163,7 @@ func (w *worker) erase(ctx context.Context, in spec.Intent) error {
 		return err
 	}
 	w.node.Log.Info("removed a VM", "vm", w.name.VM, "id", id)
+	w.node.observer.Removed(w.name)
 	w.forgetVM()
 	return nil
 }

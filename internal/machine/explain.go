@@ -13,6 +13,7 @@ import (
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/events"
+	"github.com/torpor/torpor/internal/machine/idle"
 	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
@@ -246,7 +247,8 @@ func (v *view) snapshotEvidence() string {
 func (v *view) sleepEvidence(f lifecycle.Facts, after time.Duration) string {
 	switch {
 	case f.Asleep && f.TapHeld:
-		return fmt.Sprintf("asleep, and the node answers for %s", f.SleepAddress)
+		alarm, by := idle.Alarm(v.record.Sleep)
+		return fmt.Sprintf("asleep, and the node answers for %s", f.SleepAddress) + textIf(by != "", fmt.Sprintf("; it is woken at %s by %s", alarm.UTC().Format(time.RFC3339), by))
 	case f.Asleep:
 		return fmt.Sprintf("asleep, and nothing answers for %s yet", f.SleepAddress)
 	default:

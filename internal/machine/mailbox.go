@@ -24,6 +24,8 @@ type inbox struct {
 	retryNow bool
 	// runToEnd is the launch time of a hypervisor whose memory the host needs.
 	runToEnd time.Time
+	// roomWanted is true while another VM waits for this one to fall asleep.
+	roomWanted bool
 }
 
 // claimant is a pod that asks for a worker's name.
@@ -34,6 +36,8 @@ type claimant struct {
 	since, asked time.Time
 	refusal      refusal
 	shown        shown
+	// givenUp is true once the pod is known to leave because its controller has ended.
+	givenUp bool
 }
 
 // refusal is why a pod could not claim its name. While it is recent, other work under that name goes first.
@@ -186,6 +190,9 @@ func (b *mailbox) putIfUnknown(in spec.Intent) (put bool) {
 // hear needs the lock.
 func (b *mailbox) hear(in spec.Intent) {
 	pod := b.inbox.find(in.Pod.UID)
+	if pod.givenUp && in.Want.Leaving() {
+		in.Want = lifecycle.Delete
+	}
 	newWant := in.Want != pod.Want
 	if newWant {
 		pod.since = time.Now()

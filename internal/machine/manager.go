@@ -149,15 +149,18 @@ func (m *Manager) Run(ctx context.Context, observer Observer, podConfig spec.Con
 		Root: n.root, Bytes: n.Budget, Templates: n.Templates, WorkerOf: n.workerForBudget,
 		Grown: n.grown, DiskFull: n.diskFull, Metrics: n.Metrics, Log: n.Log,
 	}
-	leases := gc.LeaseCollector{
-		Node: n.Node, Root: n.root, Cluster: n.Cluster, Remote: n.Remote, Damaged: n.damaged, Period: n.ReviewEvery, Stale: n.staleLeases, Log: n.Log,
-	}
 	var running sync.WaitGroup
 	running.Go(func() { n.volumes.Run(ctx, n.goneUsers) })
-	for _, run := range []func(context.Context){budget.Run, leases.Run, n.forks.Run, n.watchDisk, n.watchMemory, n.workers.run} {
+	for _, run := range []func(context.Context){budget.Run, n.leaseCollector().Run, n.forks.Run, n.watchDisk, n.watchMemory, n.workers.run} {
 		running.Go(func() { run(ctx) })
 	}
 	running.Wait()
+}
+
+func (n *node) leaseCollector() gc.LeaseCollector {
+	return gc.LeaseCollector{
+		Node: n.Node, Root: n.root, Cluster: n.Cluster, Remote: n.Remote, Damaged: n.damaged, Period: n.ReviewEvery, Stale: n.staleLeases, Log: n.Log,
+	}
 }
 
 // Volumes returns the node's volumes.

@@ -158,6 +158,9 @@ func (v *view) addPodMetrics(all *metrics.Inventory, pod *claimant) {
 		VM: v.name.VM, Pod: pod.Pod.Name, Namespace: pod.Pod.Namespace, MaySleep: report.Sleep.Allowed, Asleep: report.Sleep.Asleep,
 		Restarts: notified.Restarts(), Counted: notified.Restarts() > 0 || notified.Running,
 	}
+	if one.Asleep {
+		one.SavedBytes = v.record.Sleep.MemoryBytes
+	}
 	if since := pod.shown.pendingSince; !since.IsZero() {
 		one.State, one.Reason = string(report.State), string(report.Reason)
 		one.Pending = time.Since(since)

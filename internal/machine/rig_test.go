@@ -201,6 +201,8 @@ func (n *node) change(do func()) {
 
 func (n *node) Changed(spec.Pod) { n.changes.Add(1) }
 
+func (n *node) Removed(spec.Name) {}
+
 func (n *node) Ended(spec.Pod, machine.Status) {}
 
 func (n *node) Event(_ spec.Pod, e events.Event) {

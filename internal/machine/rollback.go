@@ -225,7 +225,8 @@ func (w *worker) rollBack(ctx context.Context, in spec.Intent) error {
 		return w.storeRefusal(in, err)
 	}
 	was, machine := w.record().Machine, target.Machine
-	machine.Disks, machine.NamespaceUID, machine.Controller, machine.Served = disks, was.NamespaceUID, was.Controller, was.Served
+	machine.Disks, machine.NamespaceUID, machine.Served = disks, was.NamespaceUID, was.Served
+	machine.Controller, machine.Lifetime = was.Controller, was.Lifetime
 	machine, _ = machine.WithSecrets(was.Secrets)
 	machine.ConcludeRollback(state.Rollback{Request: in.Spec.Rollback.Request, Message: fmt.Sprintf(
 		"the VM has returned to the checkpoint %s of %s; the checkpoint %s has what that replaced",
@@ -249,7 +250,8 @@ func (w *worker) rollBack(ctx context.Context, in spec.Intent) error {
 func (w *worker) checkpointForUndo(ctx context.Context, in spec.Intent) (checkpoint.Checkpoint, error) {
 	r, pod := w.record(), in.Pod
 	undo, err := w.node.Checkpoints.Ask(ctx, pod, checkpoint.Checkpoint{
-		Namespace: pod.Namespace, Name: checkpoint.NameFor(pod.Name, "undo", r.Snapshot.ID, in.Spec.Rollback.Request), Pod: pod.Name, Kind: checkpoint.Undo,
+		Namespace: pod.Namespace, Name: checkpoint.NameFor(pod.Name, "undo", r.Snapshot.ID, in.Spec.Rollback.Request), Pod: pod.Name,
+		Kind: checkpoint.Undo, Owner: r.Machine.Lifetime.Controller,
 	})
 	if err != nil || undo.Taken() || undo.Refused {
 		return undo, lifecycle.Because(lifecycle.Cluster, err)

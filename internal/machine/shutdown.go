@@ -112,3 +112,4 @@ type noObserver struct{}
 func (noObserver) Changed(spec.Pod)             {}
 func (noObserver) Event(spec.Pod, events.Event) {}
 func (noObserver) Ended(spec.Pod, Status)       {}
+func (noObserver) Removed(spec.Name)            {}

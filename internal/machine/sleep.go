@@ -44,8 +44,14 @@ func (w *worker) detectIdle(in spec.Intent) time.Duration {
 		w.idle.Active("a failure to follow its traffic: " + err.Error())
 		return lifecycle.ResyncPeriod
 	}
-	wasIdle := w.idle.Status().Idle
-	rest := w.idle.Check(r, in.Spec.SleepAfter, w.guestActivity(in))
+	wasIdle, after, forRoom := w.idle.Status().Idle, in.Spec.SleepAfter, w.view().roomWanted
+	if forRoom {
+		after = min(after, leastIdle)
+	}
+	rest := w.idle.Check(r, after, w.guestActivity(in))
+	if forRoom && !w.idle.Status().Idle {
+		w.mailbox.wantRoom(false)
+	}
 	if sleep, due := w.idle.Remember(r, in.Spec); due {
 		r.Sleep = sleep
 		w.store.Note(r)
@@ -75,9 +81,27 @@ func (w *worker) guestActivity(in spec.Intent) idle.Guest {
 
 func (w *worker) guestNeeded(in spec.Intent) bool { return w.idle.Needed(w.guestActivity(in)) }
 
+// planSleep returns the times at which the guest is to be woken, or false if its programs keep it awake.
+func (w *worker) planSleep(ctx context.Context, wanted spec.VM) (plan state.Sleep, may bool) {
+	switch terms, err := w.run.monitor.SleepTerms(ctx); {
+	case err != nil:
+		w.idle.Active("an agent that does not answer")
+	case terms.Held:
+		w.idle.Active("a process that has /dev/torpor/awake open")
+	case terms.Problem != "":
+		w.idle.Active("a wake time that cannot be read: " + terms.Problem)
+	default:
+		return state.Sleep{Asked: terms.WakeAt, Due: wanted.WakeSchedule.Next(time.Now()), Schedule: wanted.WakeSchedule}, true
+	}
+	return plan, false
+}
+
 // fallAsleep saves an idle guest, unless it is needed first. The node listens on the tap from
 // before the pause, so that each packet either is seen here in time, or waits in the tap's queue.
 func (w *worker) fallAsleep(ctx context.Context, in spec.Intent) error {
+	if _, may := w.planSleep(ctx, in.Spec); !may {
+		return nil
+	}
 	dir := w.dir()
 	// The headroom stays set aside, for the wake. So on a disk that is nearly full, the guest stays awake.
 	if err := sparse.Fits(string(dir), roomToSave(w.record().Machine)); err != nil {
@@ -92,9 +116,13 @@ func (w *worker) fallAsleep(ctx context.Context, in spec.Intent) error {
 	_ = errors.Join(durable.Sync(dir.File(state.MemoryFile)), durable.Sync(dir.File(state.DiskFile)))
 	// Packets that wait at the gate have not been seen yet.
 	w.run.gate.Wait()
-	if w.guestNeeded(in) {
+	// The guest is asked again, since the syncs may have taken long.
+	plan, may := w.planSleep(ctx, in.Spec)
+	if !may || w.guestNeeded(in) {
 		return nil
 	}
+	usage, _ := w.run.monitor.Guest().Usage() // This is only for a metric.
+	plan.MemoryBytes = usage.MemoryBytes
 	w.run.monitor.StopProbes()
 	descriptor, err := w.run.instance.(vm.TapSharer).ShareTap(w.run.monitor.Tap())
 	if err != nil {
@@ -105,7 +133,7 @@ func (w *worker) fallAsleep(ctx context.Context, in spec.Intent) error {
 		return err
 	}
 
-	if err := w.saveIdleGuest(ctx, in); err != nil {
+	if err := w.saveIdleGuest(ctx, in, plan); err != nil {
 		defer w.tap.Release()
 		if errors.Is(err, errNeeded) {
 			w.node.Metrics.SleepAttempted(false)
@@ -114,11 +142,16 @@ func (w *worker) fallAsleep(ctx context.Context, in spec.Intent) error {
 		return errors.Join(err, w.runOn(ctx))
 	}
 	w.node.Metrics.SleepAttempted(true)
-	w.events.Normal(in.Pod, "Asleep", "the guest has been idle for %s, and is saved on the node until it is needed", in.Spec.SleepAfter)
+	why := "the guest has been idle for " + in.Spec.SleepAfter.String()
+	if w.view().roomWanted {
+		why = "another VM needs the memory of this idle guest"
+	}
+	until, _ := idle.Alarm(w.record().Sleep)
+	w.events.Normal(in.Pod, "Asleep", "%s, so it is saved on the node until it is needed%s", why, textIf(!until.IsZero(), ", or until "+until.UTC().Format(time.RFC3339)))
 	return nil
 }
 
-func (w *worker) saveIdleGuest(ctx context.Context, in spec.Intent) error {
+func (w *worker) saveIdleGuest(ctx context.Context, in spec.Intent, plan state.Sleep) error {
 	if err := w.run.instance.Pause(ctx); err != nil {
 		return lifecycle.Because(lifecycle.Hypervisor, err)
 	}
@@ -137,7 +170,7 @@ func (w *worker) saveIdleGuest(ctx context.Context, in spec.Intent) error {
 		return errNeeded
 	}
 	r.Snapshot.Asleep = true
-	r.Sleep = w.idle.AtSleep(r)
+	r.Sleep = w.idle.AtSleep(r, plan)
 	r.Sleep.Began = w.view().runBegan()
 	return w.store.AdvanceToSnapshot(r, lifecycle.Saved)
 }
@@ -162,8 +195,8 @@ func (w *worker) holdTap(_ context.Context, in spec.Intent) error {
 	return nil
 }
 
-// attendSleeping repairs the tap of a sleeping VM, and has the guest woken to get or renew an
-// address. It returns how soon it has more to do.
+// attendSleeping repairs the tap of a sleeping VM, and has the guest woken for a new address, or when its
+// time has come. It returns how soon it has more to do.
 func (w *worker) attendSleeping(in spec.Intent) time.Duration {
 	r := w.record()
 	if w.tap.State() != idle.Held {
@@ -177,6 +210,11 @@ func (w *worker) attendSleeping(in spec.Intent) time.Duration {
 	case tap.Altered:
 		w.replug(in)
 	}
+	if schedule := in.Spec.WakeSchedule; in.Want == lifecycle.Run && schedule != r.Sleep.Schedule {
+		r.Sleep.Schedule, r.Sleep.Due = schedule, schedule.Next(time.Now())
+		w.store.Note(r)
+	}
+	alarm, by := idle.Alarm(r.Sleep)
 	switch address, leaseEnds := w.node.Taps.Lease(r.NIC()); {
 	case !leaseEnds.IsZero() && time.Now().After(leaseEnds):
 		// The DHCP server may give the address to another host, so the node must stop answering for it.
@@ -185,12 +223,12 @@ func (w *worker) attendSleeping(in spec.Intent) time.Duration {
 		return time.Second
 	case address != r.Machine.Address:
 		w.mailbox.needGuest("a change of its address")
-	case r.Sleep.WakeBy.IsZero():
-	case time.Now().Before(r.Sleep.WakeBy):
+	case alarm.IsZero(), time.Until(alarm) > 3*lifecycle.ResyncPeriod:
+	case time.Now().Before(alarm):
 		// A rest of a whole period may be drawn out beyond that.
-		return min(time.Until(r.Sleep.WakeBy), lifecycle.ResyncPeriod/2)
+		return min(time.Until(alarm), lifecycle.ResyncPeriod/2)
 	default:
-		w.mailbox.needGuest(idle.ByLease)
+		w.mailbox.needGuest(by)
 	}
 	return lifecycle.ResyncPeriod
 }

@@ -223,7 +223,8 @@ func (w *worker) startSaved(ctx context.Context, r state.Record, wanted spec.VM)
 
 // start has create make a paused VM, and then stores the stage that lets it run.
 func (w *worker) start(ctx context.Context, r state.Record, wanted spec.VM, create func(vm.Spec) (vm.Instance, error)) error {
-	return w.node.admission.admit(ctx, r, w.othersRun, func() error {
+	room := roomMaker{workers: w.node.workers}
+	return w.node.admission.admit(ctx, r, w.othersRun, room.makeRoom, func() error {
 		described, address, err := w.prepareHost(r, wanted)
 		if err != nil {
 			return err

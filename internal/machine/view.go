@@ -113,6 +113,7 @@ func (v *view) facts(pod *claimant) lifecycle.Facts {
 	f.VM, f.NoDisk, f.NoTap = v.seen.presence, v.seen.noDisk, v.run.noTap
 	f.Owned = r.Pod.UID == pod.Pod.UID
 	f.Obsolete = f.Obsolete || v.noLongerFits(pod)
+	f.ControllerUnchecked = v.controllerUnchecked(pod)
 	f.Copy = pod.Spec.From.Name() != ""
 	f.Archive, f.ArchiveDone = v.node.archives(pod.Spec), v.archiveDone
 	f.RemovalAsked, f.ForkDue, f.PastDeadline = v.removal.done != nil, v.attempt.forkDue, pod.Spec.PastDeadline()
@@ -163,12 +164,17 @@ func (v *view) sleepFacts(pod *claimant) lifecycle.SleepFacts {
 		f.MaySleep = r.Sleep.Allowed
 	}
 	awaitsImage := f.MaySleep && pod.Want != lifecycle.Unknown && v.awaitsImage(pod.Spec)
-	f.GuestIdle = f.MaySleep && v.idle.Idle && v.demand.sessions == 0 && !v.seen.pulls.unfinished && !v.checkpointing && !awaitsImage
+	f.GuestIdle = f.MaySleep && v.idle.Idle && !v.sleepBlocked(pod)
 	f.Demanded = v.demand.pending() || !f.MaySleep || awaitsImage
 	if ends := r.Sleep.LeaseEnds; f.Asleep && !ends.IsZero() && time.Now().After(ends) {
 		f.SleepAddress = netip.Addr{}
 	}
 	return f
+}
+
+// sleepBlocked reports whether the node itself needs a guest awake, however idle that is.
+func (v *view) sleepBlocked(pod *claimant) bool {
+	return v.demand.sessions > 0 || v.seen.pulls.unfinished || v.checkpointing || pod.Want != lifecycle.Unknown && v.awaitsImage(pod.Spec)
 }
 
 func (v *view) guestFacts(pod *claimant) lifecycle.GuestFacts {

@@ -69,6 +69,8 @@ type history struct {
 	// archiveDone is true once the last snapshot of a deleted pod has been pushed, or given up.
 	archiveDone bool
 	rollback    rollback
+	// controllerChecked is the leaving pod for which the step CheckController has been taken.
+	controllerChecked spec.Pod
 	// volumesChecked is the ID of a snapshot whose volumes need not go back to it, and unresumable that of one which has failed to wake.
 	volumesChecked, unresumable string
 }
@@ -289,6 +291,7 @@ func (w *worker) planBackground() time.Duration {
 	var needs lifecycle.Checks
 	if owner := v.owningPod(); owner != nil {
 		needs = lifecycle.ChecksFor(owner.Want, v.facts(owner), v.ownership.Standing, v.ownership.MayRun(v.record))
+		needs.Lease = needs.Lease || v.record.Used() && v.record.LifetimeChanged(owner.Intent) || needs.Unclaimed && v.record.Lifetime.Limited()
 	}
 	rest := w.upkeep.Plan(needs)
 	if left, wanted := w.parent.DueIn(); wanted && w.canBeCaptured() {

@@ -33,6 +33,7 @@ type ForkOptions struct {
 var notInherited = []string{
 	keys.NameAnnotation, keys.HibernateAnnotation, keys.RestoreAnnotation, keys.ForkAnnotation, keys.CloneDirAnnotation, keys.FromCheckpointAnnotation,
 	keys.RollbackAnnotation, keys.RebootAnnotation, keys.ManagedAnnotation, keys.GenerationAnnotation, corev1.LastAppliedConfigAnnotation,
+	keys.KeepWithControllerAnnotation, keys.ControllerEndReasonAnnotation,
 }
 
 // Fork makes pods like the named one, whose VMs are copies of its VM. It returns those that are ready.

@@ -21,9 +21,15 @@ const (
 	PolicyAnnotation     = "cocoonset.cocoonstack.io/snapshot-policy"
 	ManagedAnnotation    = "cocoonset.cocoonstack.io/managed"
 	BootAnnotation       = "torpor.vm/boot"
-	SleepAnnotation      = "torpor.vm/sleep-after"
 	GenerationAnnotation = "cocoonset.cocoonstack.io/generation"
 	RoleLabel            = "cocoonset.cocoonstack.io/role"
+)
+
+// The node reads these keys on pods, about sleep.
+const (
+	SleepAnnotation        = "torpor.vm/sleep-after"
+	SleepInJobAnnotation   = "torpor.vm/sleep-in-job"
+	WakeScheduleAnnotation = "torpor.vm/wake-schedule"
 )
 
 // The node reads these keys on pods, about their VMs' history.
@@ -34,6 +40,12 @@ const (
 	RollbackAnnotation        = "torpor.vm/rollback-to"
 	RebootAnnotation          = "torpor.vm/reboot"
 	DiscardAnnotation         = "torpor.vm/discard-state"
+)
+
+// The node reads these keys on pods whose VMs' state is to live as long as their controllers.
+const (
+	KeepWithControllerAnnotation  = "torpor.vm/keep-with-controller"
+	ControllerEndReasonAnnotation = "torpor.vm/controller-end-reason"
 )
 
 // Kubernetes defines these annotations, which limit a pod's bandwidth.

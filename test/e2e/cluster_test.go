@@ -104,6 +104,10 @@ func (a *administrator) DeleteSet(namespace, name string) {
 	testenv.Must(a, deleteSet(a.Rig, namespace, name))
 }
 
+func (a *administrator) SetReason(namespace, name, reason string) {
+	a.MustKubectl("patch", "cocoonset", name, "--namespace="+namespace, "--type=merge", "--patch", fmt.Sprintf(`{"status": {"conditions": [{"type": "Ready", "reason": %q}]}}`, reason))
+}
+
 func (a *administrator) SetOutOfService(node string, out bool) {
 	taints := "[]"
 	if out {

@@ -16,7 +16,7 @@ func defineSets(r *rig.Rig) {
 	const definition = "cocoonsets.cocoonset.cocoonstack.io"
 	manifest := `{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, metadata: {name: ` + definition + `}, spec: {
   group: cocoonset.cocoonstack.io, scope: Namespaced, names: {kind: CocoonSet, plural: cocoonsets},
-  versions: [{name: v1, served: true, storage: true, schema: {openAPIV3Schema: {type: object}}}]}}`
+  versions: [{name: v1, served: true, storage: true, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}]}}`
 	if got := r.Kubectl(manifest, "create", "--filename=-"); got.Code != 0 {
 		r.Fatal(got.Stderr)
 	}

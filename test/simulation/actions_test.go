@@ -38,7 +38,8 @@ func (h *history) act() {
 		offer(3*weight, h.store.backup != nil, func() { h.harmRegistry("the registry is restored from its backup", h.store.restore) })
 		offer(weight, true, func() { h.harmRegistry("a blob rots in the registry", h.store.rot) })
 	}
-	offer(2+12*count(len(h.cluster.pods) == 0), h.truth().disk != "" && h.claim == nil && h.past == nil, h.renewNamespace)
+	offer(2+12*count(len(h.cluster.pods) == 0), h.truth().disk != "" && h.claim == nil && h.past == nil && !h.cluster.limited(), h.renewNamespace)
+	offer(8+20*count(h.named(podName) == nil), h.cluster.limited() && h.named(forkName) == nil, h.renewSandbox)
 	offer(8, len(h.cluster.pods) == 0 && strings.HasPrefix(h.cluster.controller, "CocoonSet/") && h.past == nil, h.renewSet)
 	if h.past != nil {
 		h.offerCheckpointActions(offer)
@@ -52,7 +53,14 @@ func (h *history) act() {
 			offer(2+10*count(p.name == borrowerName), !p.deleted, func() { h.edit(p, "is deleted", func() { p.deleted = true }) })
 			continue
 		}
-		offer(5, h.forkedAt == "" && h.truth().disk != "" && h.named(forkName) == nil && h.claim == nil, func() { h.fork(p); h.wait(2 * time.Second) })
+		offer(5+10*count(p.yielding), h.forkedAt == "" && h.truth().disk != "" && h.named(forkName) == nil && h.claim == nil, func() {
+			if h.chance(2) {
+				p.node.toggle(&p.node.crowded, "left with memory for one guest")
+				h.wait(10 * time.Second)
+			}
+			h.fork(p)
+			h.wait(2 * time.Second)
+		})
 		offer(10, status.State == lifecycle.Hibernated && p.hibernated && !p.deleted && h.past == nil, func() { h.outliveBackup(p) })
 		offer(6, status.State == lifecycle.Hibernated && p.hibernated, func() { h.edit(p, "is released", func() { p.deleted = true }); h.run(40) })
 		offer(10, !p.deleted, func() { h.edit(p, "is asked to hibernate or wake", func() { p.hibernated = !p.hibernated }) })
@@ -147,10 +155,10 @@ func (h *history) outliveBackup(p *pod) {
 
 func (h *history) openNamespace() {
 	h.cluster.namespace = h.cluster.RenewNamespace(namespace)
-	h.truths[h.cluster.namespace.UID] = new(truth)
 	if h.cluster.controller != "" {
 		h.cluster.owner = h.cluster.AddSet(namespace, podName)
 	}
+	h.truths[h.cluster.era()] = new(truth)
 }
 
 // renewNamespace deletes the namespace with its pods, by force those that take long, and makes another of its name.
@@ -198,20 +206,6 @@ func (h *history) wait(d time.Duration) {
 	}
 }
 
-// nodOff stops at some step of a guest's falling asleep, and may have a packet come just then.
-func (h *history) nodOff() {
-	h.note("nothing needs the guest")
-	h.pass(2 * sleepAfter)
-	h.run(h.IntN(16))
-	for _, n := range h.nodes {
-		for _, g := range n.guests() {
-			if n.daemon != nil && h.chance(2) {
-				n.daemon.call(g.machine)
-			}
-		}
-	}
-}
-
 // heal ends every fault, and has each pod that is going go.
 func (h *history) heal() {
 	h.note("the faults end")
@@ -219,6 +213,7 @@ func (h *history) heal() {
 	for _, n := range h.nodes {
 		n.apiCut.Store(false)
 		n.registryCut.Store(false)
+		n.crowded.Store(false)
 		n.setFull(false)
 		if n.daemon == nil {
 			n.start()
@@ -271,18 +266,17 @@ func (h *history) finish() {
 		h.edit(p, "is asked to wake", func() { p.hibernated = false })
 	}
 	reach(lifecycle.Ready)
-	if status, _ := p.node.status(p.uid); p.sleepy {
-		h.settle("the guest sleeps", func() bool { status, _ = p.node.status(p.uid); return status.Sleep.Asleep && status.Sleep.Reason == "" })
-		if h.chance(2) {
-			p.node.daemon.call(status.ID)
-			h.settle("the guest has woken", func() bool { return len(p.node.guests()) > 0 })
-		}
+	if p.sleepy {
+		h.finishSleep(p)
 	}
 	h.edit(p, "is deleted", func() { p.deleted = true })
 	h.settle("the pod is gone", func() bool { return len(h.cluster.pods) == 0 })
 
 	if h.past != nil {
 		defer h.finishCheckpoints()
+	}
+	if h.cluster.limited() {
+		h.finishSandbox()
 	}
 	h.checkSetAside()
 	if len(h.setAside) > 0 {
@@ -291,7 +285,7 @@ func (h *history) finish() {
 
 	// An administrator discards what earlier namespaces have left, and what was set aside.
 	h.checkSetAside()
-	if len(h.truths) > 1 {
+	if len(h.truths) > 1 && !h.cluster.limited() {
 		for _, t := range h.truths {
 			t.discarded = true
 		}

@@ -150,8 +150,8 @@ func (a api) OutOfService(ctx context.Context, node string) (bool, error) {
 	return request(ctx, a, "asks about the node "+node, func() (bool, error) { return a.cluster.OutOfService(ctx, node) })
 }
 
-func (a api) TopController(ctx context.Context, namespace, controller string) (string, error) {
-	return a.cluster.TopController(ctx, namespace, controller)
+func (a api) TopController(ctx context.Context, namespace string, of spec.Controller) (spec.Controller, error) {
+	return a.cluster.TopController(ctx, namespace, of)
 }
 
 func (a api) SetDeleted(ctx context.Context, namespace, controller, uid string) (bool, error) {

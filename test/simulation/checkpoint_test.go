@@ -200,7 +200,8 @@ func (d *daemon) recordWritten(r state.Record) {
 // recovered checks that a pod goes on from the newest state that a lost node has pushed.
 func (h *history) recovered(t *truth, change takeover) {
 	p := h.past
-	if change.disk != p.pushed && change.disk <= p.rank && !slices.Contains(slices.Collect(maps.Values(p.derived)), change.disk) {
+	// The removal of a deleted VM may have taken its newest tag.
+	if !t.mayBeBlank() && change.disk != p.pushed && change.disk <= p.rank && !slices.Contains(slices.Collect(maps.Values(p.derived)), change.disk) {
 		h.violate("promise 3: after the loss of a node, the VM goes on from %s, and %s was pushed", change.disk, p.pushed)
 	}
 	h.outcasts[change.from] = true

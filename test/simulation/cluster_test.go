@@ -36,9 +36,9 @@ type pod struct {
 	node       *node
 	generation int
 	loss       spec.Loss
-	// namespace is the UID of the one that it was created in.
-	namespace, owner string
-	created          time.Time
+	// era is the UID of the namespace that it was created in, or of its sandbox.
+	era, owner string
+	created    time.Time
 	// growth and lostCopy are those of the claim, as the pod's node sees it.
 	growth   int64
 	lostCopy string
@@ -47,6 +47,8 @@ type pod struct {
 	reboot, asked string
 
 	hibernated, deleted, evicted, mustRestore, archive, sleepy, graceful, scheduled bool
+	// A yielding pod sleeps only to make room for another. One with an alarm is woken every minute.
+	yielding, alarm bool
 }
 
 func (h *history) named(name string) *pod {
@@ -59,9 +61,10 @@ func (h *history) named(name string) *pod {
 func (h *history) create(name string) *pod {
 	h.cluster.created++
 	p := &pod{
-		uid: fmt.Sprint(name, h.cluster.created), name: name, node: pick(h, h.nodes), namespace: h.cluster.namespace.UID, owner: h.cluster.owner, created: time.Now(),
+		uid: fmt.Sprint(name, h.cluster.created), name: name, node: pick(h, h.nodes), era: h.cluster.era(), owner: h.cluster.owner, created: time.Now(),
 		hibernated: h.chance(6), archive: h.chance(20), sleepy: h.chance(3), graceful: h.chance(4), mustRestore: h.chance(3) && !h.truth().mayBeBlank(),
 	}
+	p.yielding, p.alarm = h.chance(3), h.chance(4)
 	if h.claim != nil {
 		p.growth, p.lostCopy = h.claim.growth, h.claim.lostCopy
 	}
@@ -78,7 +81,7 @@ func (h *history) create(name string) *pod {
 // fork makes a pod that copies the VM of the given one.
 func (h *history) fork(parent *pod) {
 	p := h.create(forkName)
-	*p = pod{uid: p.uid, name: p.name, node: parent.node, generation: p.generation, namespace: p.namespace, created: p.created}
+	*p = pod{uid: p.uid, name: p.name, node: parent.node, generation: p.generation, era: p.era, created: p.created}
 	if h.past != nil {
 		p.node = pick(h, h.nodes)
 	}
@@ -100,7 +103,7 @@ func (h *history) remove(p *pod, how string) {
 	h.note(p.uid, "is removed", how)
 	h.cluster.pods = slices.DeleteFunc(h.cluster.pods, func(other *pod) bool { return other == p })
 	if h.past != nil {
-		h.past.PodRemoved(p.uid)
+		h.past.OwnerRemoved(p.uid)
 	}
 	if _, watched := p.node.heard[p.uid]; watched && p.node.inTouch() {
 		p.deleted = true
@@ -134,12 +137,20 @@ func (h *history) intent(p pod, gone bool) spec.Intent {
 	}
 	if p.sleepy {
 		in.Spec.SleepAfter = sleepAfter
+	} else if p.yielding {
+		in.Spec.SleepAfter = 24 * time.Hour
+	}
+	if p.alarm {
+		in.Spec.WakeSchedule = "* * * * *"
 	}
 	if p.sleepy && p.graceful {
 		in.Spec.Grace = 5 * time.Second
 	}
 	if p.owner != "" {
 		in.Spec.Owner, in.Spec.Controller = p.owner, h.cluster.controller
+	}
+	if p.owner != "" && h.cluster.limited() && p.name != borrowerName {
+		in.Spec.Lifetime.Controller = spec.Controller{APIVersion: "torpor.test/v1", Name: sandbox, UID: p.owner}
 	}
 	if p.name == forkName {
 		in.Spec.Name, in.Spec.From.Parent = forkName, vmName
@@ -148,7 +159,7 @@ func (h *history) intent(p pod, gone bool) spec.Intent {
 		h.claim.addTo(&in.Spec, p)
 	}
 	switch {
-	case p.evicted, gone && !p.deleted:
+	case p.evicted, gone && !p.deleted, p.deleted && in.Spec.Lifetime.Limited():
 		in.Want = lifecycle.Keep
 	case p.deleted && p.hibernated:
 		in.Want = lifecycle.Release

@@ -2,7 +2,7 @@
 // lifecycle and snapshot code through random histories on a fake clock.
 //
 // Two nodes share one VM name, a cluster and a registry, and in every fourth history a volume. In every third, the VM has
-// checkpoints, goes back to them, and loses its node. A node's daemon stops
+// checkpoints, goes back to them, and loses its node. In a quarter, its state ends with its controller. A node's daemon stops
 // before and after each call that leaves a trace, and a seeded scheduler lets one
 // such call go at a time. Between any two, pods come, go and fork, packets arrive, parts fail,
 // daemons die, time limits pass, the namespace is made anew, and the registry loses data

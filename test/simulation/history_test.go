@@ -104,7 +104,7 @@ type call struct {
 func play(t *testing.T, seed uint64, disks []string, seen *coverage) {
 	h := &history{T: t, Rand: rand.New(rand.NewPCG(seed, 0)), seed: seed, began: time.Now(), asked: make(chan struct{}, 1), seen: map[string]bool{}}
 	h.store, h.observer, h.cluster.Cluster = newStore(), newObserver(), new(clustertest.Cluster)
-	h.cluster.controller = pick(h, []string{"", "StatefulSet/desk", "CocoonSet/desk"})
+	h.cluster.controller = pick(h, []string{"", "StatefulSet/desk", "CocoonSet/desk", sandbox})
 	h.openNamespace()
 	if seed%4 == 0 {
 		h.claim = new(claim)
@@ -297,6 +297,7 @@ func (c *coverage) wantAll(t *testing.T) {
 		"Woken", "Inherited", "Pushed", "Archived", "Superseded", "StateGivenUp", "StateOutOfReach", "NameInUse", "SnapshotMissing", "LocalCopyDropped",
 		"PortLost", "VMExited", "StorageError", "RegistryError", "APIServerError", "HypervisorError", "NetworkError", "moved with its memory",
 		"Forked", "EarlierNamespace", "handed over", "RegistryCopyDamaged", "TagOverruled", "a spare copy went", "lost in the registry", "outlasted its time",
+		"a sandbox ended with its pod", "a sandbox ended without a pod", "ControllerEnded", "woke on schedule", "stayed awake", "slept to make room",
 		"Asleep", "Roused", "called while falling asleep", "called without the cluster",
 		"VolumePushed", "VolumeInUse", "VolumeChanged", "a volume moved", "DiskGrown", "Resizing",
 		"a checkpoint of the kind named", "a checkpoint of the kind scheduled", "a checkpoint of the kind undo", "a checkpoint of the kind fork",

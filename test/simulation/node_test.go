@@ -53,8 +53,8 @@ func (unscraped) MustRegister(...prometheus.Collector) {}
 
 // node is a host, and all of it that outlives a daemon.
 type node struct {
-	// short is true while the host is almost out of memory.
-	short atomic.Bool
+	// short is true while the host is almost out of memory, and crowded while it has enough for one guest.
+	short, crowded atomic.Bool
 	*history
 	name, disk string
 	host       *vmtest.Fake
@@ -121,7 +121,7 @@ func (n *node) start() {
 		Dir: n.machines(), DeviceDir: n.state("devices"), Driver: func(string) vm.Driver { return driver{n.host, d} }, Boot: bootfiles.Files{Kernel: n.state("kernel"), Initramfs: n.state("kernel")},
 		Network: fakeNetwork{d}, Taps: d.ports, IdleMilliCPU: 100, Images: d, Node: n.name, Cluster: api{d}, ReviewEvery: reviewEvery, KeepUnclaimed: keepUnclaimed, AddressWarning: time.Minute,
 		Templates: testenv.Value(templates.Open(n.state("templates")))(n), Remote: testenv.Value(snapshot.OpenRemote(registryPrefix, snapshot.Options{Transport: d}))(n),
-		SpareMemory: n.spareMemory, Metrics: counted(), Log: slog.New(traceLog{slog.DiscardHandler, d}),
+		SpareMemory: n.spareMemory, FreeMemory: n.freeMemory, Metrics: counted(), Log: slog.New(traceLog{slog.DiscardHandler, d}),
 		Hooks: state.Hooks{BeforeWrite: d.crashPoint("storing a record"), AfterWrite: func(r state.Record) {
 			d.recordWritten(r)
 			d.crashPoint("stored a record")(r)
@@ -252,6 +252,8 @@ func (l traceLog) Handle(_ context.Context, r slog.Record) error {
 }
 
 func (d *daemon) Changed(spec.Pod) {}
+
+func (d *daemon) Removed(spec.Name) {}
 
 func (d *daemon) Ended(spec.Pod, machine.Status) {}
 

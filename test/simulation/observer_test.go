@@ -19,7 +19,7 @@ const blank = "00000"
 
 // observer knows each namespace's newest state, from watching guests and what pods have asked for.
 type observer struct {
-	// truths is by namespace UID. One that was handed the state of another shares its truth.
+	// truths is by era. A namespace that was handed the state of another shares its truth.
 	truths   map[string]*truth
 	granted  map[string]bool
 	everyPod map[string]*pod
@@ -67,9 +67,9 @@ func newObserver() observer {
 func (t *truth) mayBeBlank() bool { return t.disk == "" || t.deleted || t.setDeleted || t.discarded }
 
 // truth is that of the namespace that exists now.
-func (h *history) truth() *truth { return h.truths[h.cluster.namespace.UID] }
+func (h *history) truth() *truth { return h.truths[h.cluster.era()] }
 
-func (h *history) truthOfPod(uid string) *truth { return h.truths[h.everyPod[uid].namespace] }
+func (h *history) truthOfPod(uid string) *truth { return h.truths[h.everyPod[uid].era] }
 
 // truthOf returns nil for a fork and a borrower.
 func (h *history) truthOf(n *node, id string) *truth {
@@ -236,7 +236,7 @@ func (h *history) resumed(g *guest, memory string) {
 	outcast := h.outcasts[g.machine]
 	switch {
 	case disk != blank && h.written[disk].truth != t:
-		h.violate("promise 3: a guest runs with the disk %s of another namespace", disk)
+		h.violate("promise 3: a guest runs with the disk %s of another namespace or sandbox", disk)
 	case outcast, disk == t.disk:
 	case disk == blank && !t.mayBeBlank():
 		h.violate("promise 3: a blank guest runs, and the name has the state %s", t.disk)

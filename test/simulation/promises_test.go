@@ -70,7 +70,7 @@ func (h *history) checkCopies(t *truth) {
 func (h *history) checkSetAside() {
 	for _, n := range h.nodes {
 		for _, c := range n.copies() {
-			if strings.Contains(c.Name, "__lost-") && c.Absence == nil && !c.Left.IsZero() {
+			if strings.Contains(c.Name, "__lost-") && c.Absence == nil && !c.Left.IsZero() && !h.cluster.limited() {
 				h.setAside[c.Dir] = true
 				if time.Since(c.Left) > keepUnclaimed+reviewEvery {
 					h.saw("outlasted its time")
@@ -90,6 +90,9 @@ func (h *history) checkStatus(n *node, uid string, status machine.Status, guests
 	var g *guest
 	if at := slices.IndexFunc(guests, func(g *guest) bool { return g.machine == status.ID }); at >= 0 {
 		g = guests[at]
+	}
+	if status.Sleep.Asleep && n.wants[uid].Spec.SleepAfter > sleepAfter && n.crowded.Load() {
+		h.saw("slept to make room")
 	}
 	// A daemon that is in the middle of a call has not looked again yet.
 	looked := !slices.ContainsFunc(h.waiting, func(c *call) bool { return c.node == n })

@@ -36,7 +36,7 @@ type store struct {
 	backup *content
 	// harmed is true once someone other than a node has changed it.
 	harmed bool
-	// disks and packs have the disk and the last layer of every snapshot that a hibernate tag has held, by digest.
+	// disks and packs have the disk and the last layer of every snapshot that a tag has held, by digest.
 	disks, packs map[string]string
 	layers       map[string][]string
 	// tagged has, by path, the disk that a node has last put under each tag.
@@ -201,6 +201,7 @@ func (d *daemon) RoundTrip(r *http.Request) (*http.Response, error) {
 	if tag := path.Base(r.URL.Path); response.StatusCode/100 == 2 && isHibernateTag(r.URL.Path) {
 		d.noteTagged(r.URL.Path)
 	} else if r.Method == http.MethodPut && (strings.HasPrefix(tag, "checkpoint-") || tag == checkpoint.StagedTag) {
+		d.noteLayers(s.manifests[r.URL.Path])
 		s.disks[digestOf(s.manifests[r.URL.Path])], _ = d.pull(repositoryOf(r.URL.Path), tag)
 	}
 	return response, d.reach(r.Context(), &d.registryCut, "has the answer to "+what)
@@ -218,14 +219,18 @@ func (d *daemon) noteRead(blob string) {
 	}
 }
 
+func (d *daemon) noteLayers(raw []byte) *v1.Manifest {
+	s, digest, manifest := d.store, digestOf(raw), testenv.Value(v1.ParseManifest(bytes.NewReader(raw)))(d)
+	for _, layer := range append([]v1.Descriptor{manifest.Config}, manifest.Layers...) {
+		s.layers[digest], s.packs[digest] = append(s.layers[digest], layer.Digest.String()), layer.Digest.String()
+	}
+	return manifest
+}
+
 func (d *daemon) noteTagged(path string) {
 	s, digest := d.store, digestOf(d.store.manifests[path])
 	if _, known := s.disks[digest]; !known && s.manifests[path] != nil {
-		manifest := testenv.Value(v1.ParseManifest(bytes.NewReader(s.manifests[path])))(d)
-		for _, layer := range append([]v1.Descriptor{manifest.Config}, manifest.Layers...) {
-			s.layers[digest], s.packs[digest] = append(s.layers[digest], layer.Digest.String()), layer.Digest.String()
-		}
-		id := manifest.Annotations["torpor.vm/snapshot-id"]
+		id := d.noteLayers(s.manifests[path]).Annotations["torpor.vm/snapshot-id"]
 		s.disks[digest] = d.savedDisk(id)
 		switch derived := s.disks[digest] == ""; {
 		case derived && strings.HasPrefix(repositoryOf(path), forkName):

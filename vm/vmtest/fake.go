@@ -37,6 +37,7 @@ type Fake struct {
 	// programs holds the arguments of every Exec call.
 	programs     [][]string
 	memoryWrites int
+	sleepTerms   guest.SleepTerms
 }
 
 type fakeMemory struct {
@@ -100,6 +101,13 @@ func (f *Fake) Work(used time.Duration) {
 	for _, g := range f.guests {
 		g.used += used
 	}
+}
+
+// SetSleepTerms has every guest ask that of a sleep.
+func (f *Fake) SetSleepTerms(terms guest.SleepTerms) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.sleepTerms = terms
 }
 
 // MemoryWrites counts the calls of WriteMemory.
@@ -326,7 +334,11 @@ func (g *fakeGuest) DialAgent(context.Context) (net.Conn, error) {
 }
 
 func (g *fakeGuest) Usage() (usage vm.Usage, err error) {
-	err = g.do("Usage", func() error { usage.CPU, usage.OwnBytes = g.used, g.spec.MemoryBytes+g.grown; return nil })
+	err = g.do("Usage", func() error {
+		usage.CPU, usage.OwnBytes = g.used, g.spec.MemoryBytes+g.grown
+		usage.MemoryBytes = usage.OwnBytes
+		return nil
+	})
 	return usage, err
 }
 

@@ -47,7 +47,7 @@ func (g *fakeGuest) serve(conn net.Conn) {
 			program = g.start(call.Exec.Args)
 		}
 		switch {
-		case call.Clock != nil && g.isOld():
+		case (call.Clock != nil || call.Sleep) && g.isOld():
 			answer.Problem = "the guest's agent is too old for this"
 		case call.Clock != nil || !call.Time.IsZero():
 			err := g.do("Agent", func() error {
@@ -57,6 +57,13 @@ func (g *fakeGuest) serve(conn net.Conn) {
 			if err != nil {
 				<-s.Context().Done()
 			}
+		case call.Sleep:
+			_ = g.do("Agent", func() error {
+				if answer.Sleep = g.host.sleepTerms; time.Until(answer.Sleep.WakeAt) < 0 {
+					answer.Sleep.WakeAt = time.Time{}
+				}
+				return nil
+			})
 		case call.Flush != nil, call.Grow != nil:
 		case call.Supply != nil:
 			say(func(status *guest.Status) { g.configure(status, *call.Supply) })

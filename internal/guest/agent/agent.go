@@ -32,6 +32,7 @@ type agent struct {
 	sending sync.Mutex
 	// random is /dev/urandom. It is opened once, and used at every wake.
 	random int
+	sleep  sleepRequests
 
 	mu sync.Mutex
 	// status is all of the status that is not about containers.
@@ -96,8 +97,13 @@ func open(state guest.CommandState) (*agent, connector, error) {
 	if err != nil {
 		return nil, nil, fmt.Errorf("open /dev/urandom: %w", err)
 	}
+	sleep, err := openSleepRequests(sleepDir)
+	if err != nil {
+		return nil, nil, err
+	}
 	return &agent{
 		random:   random,
+		sleep:    sleep,
 		status:   guest.Status{Version: guest.Version, BootID: rand.Text(), ContainerStatus: guest.ContainerStatus{Command: state}},
 		changed:  make(chan struct{}, 1),
 		setups:   make(chan guest.Setup, 1),

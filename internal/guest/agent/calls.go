@@ -29,6 +29,8 @@ func (a *agent) answer(s *guest.Stream) {
 	case err != nil:
 	case call.Clock != nil:
 		answer.Time = time.Now()
+	case call.Sleep:
+		answer.Sleep = a.sleep.terms()
 	case call.Usage:
 		answer.Usage, answer.Disks = a.pod.usage(), a.pod.files.claims.usage()
 	}
@@ -55,6 +57,8 @@ func (a *agent) accept(s *guest.Stream, call guest.Call) (session, error) {
 		return nil, setClock(call.Time)
 	case call.Clock != nil:
 		return nil, shiftClock(call.Clock.Shift)
+	case call.Sleep:
+		return nil, nil
 	case a.pod == nil && call.Flush != nil:
 		unix.Sync()
 		return nil, nil

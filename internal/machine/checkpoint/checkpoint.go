@@ -44,6 +44,8 @@ type Checkpoint struct {
 	// Pod is the name of the pod whose VM it is of.
 	Pod  string
 	Kind Kind
+	// Owner, unless zero, is the controller that it goes with, in place of the pod that asks. Only Ask reads it.
+	Owner spec.Controller
 	Status
 }
 

@@ -68,7 +68,7 @@ func (s Source) MachineFor(blank state.Machine) state.Machine {
 	_, _ = rand.Read(id) // It never fails.
 	m := s.Machine
 	m.Namespace, m.NamespaceUID, m.NamespaceSeen = blank.Namespace, blank.NamespaceUID, time.Time{}
-	m.Controller, m.Asked = blank.Controller, blank.Asked
+	m.Controller, m.Lifetime, m.Asked = blank.Controller, blank.Lifetime, blank.Asked
 	if blank.Image != m.Image {
 		// The pod's own name for its image stands for the root that the source has now.
 		m.Image, m.ImageRoot = blank.Image, cmp.Or(m.MainRoot.Reference, m.ImageRoot)

@@ -116,11 +116,18 @@ func (u *Upkeep) Check(ctx context.Context, step lifecycle.Step, in spec.Intent)
 	}
 }
 
-// CheckLease writes an entry that is missing, and learns what has become of a kept VM's name.
+// CheckLease writes an entry that is missing, and learns what has become of a kept VM's name and of its controller.
 // If the cluster cannot be reached, nothing changes.
 func (u *Upkeep) CheckLease(ctx context.Context, in spec.Intent) {
 	u.status.lease = check{}
-	if slot, err := u.Owner.Sync(ctx, in); err == nil && slot.Recheck && u.Owner.Store.Files().Err == nil {
+	slot, err := u.Owner.Sync(ctx, in)
+	if err != nil {
+		return
+	}
+	if in.Want.Leaving() {
+		_, _ = u.Owner.CheckLifetime(ctx, slot) // The next check asks again.
+	}
+	if slot.Recheck && u.Owner.Store.Files().Err == nil {
 		u.status.recheck = true
 		if slot.Pulling != "" {
 			// A guest is waiting.

@@ -93,13 +93,40 @@ func (c LeaseCollector) collectLease(ctx context.Context, lease ownership.Lease)
 		if !s.Exists() {
 			continue
 		}
+		if s.StillDiscarding(c.Node) {
+			return s.FinishDiscard(ctx, c.Cluster, c.Remote)
+		}
 		if written, err := s.Prune(ctx, c.Cluster, c.Node, c.Root.Has, c.isAside); written {
 			return err
 		}
-		if !s.Released || s.Node != c.Node {
+		// A worker looks after the entry of its VM.
+		if s.Node != c.Node || !s.Released && c.Root.Has(s.Machine) {
 			continue
 		}
-		err := s.DiscardIfSetDeleted(ctx, c.Cluster, c.Remote, c.Log)
+		err := s.DiscardIfOutlived(ctx, c.Cluster, c.Remote, c.Node)
+		if err == nil && s.Released {
+			err = s.DiscardIfSetDeleted(ctx, c.Cluster, c.Remote, c.Log)
+		}
+		if errors.Is(err, lifecycle.ErrStartOver) {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// CollectFor stands in for the nodes that are gone, and discards their VMs whose lifetime is over.
+func (c LeaseCollector) CollectFor(ctx context.Context, lease ownership.Lease, gone func(node string) bool) error {
+	for _, s := range lease.Slots() {
+		if written, err := s.ForgetNodes(ctx, c.Cluster, gone); written {
+			return err
+		}
+		if !s.Lifetime.Limited() || !gone(s.Node) {
+			continue
+		}
+		err := s.DiscardIfOutlived(ctx, c.Cluster, c.Remote, c.Node)
 		if errors.Is(err, lifecycle.ErrStartOver) {
 			return nil
 		}

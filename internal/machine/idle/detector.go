@@ -54,6 +54,8 @@ type Status struct {
 	Idle bool
 	// BusyWith is what last kept the guest awake.
 	BusyWith string
+	// Since is when the guest last did something that starts the count over. It is zero unless the guest is followed.
+	Since time.Time
 }
 
 // Detector follows the activity of one VM's guest, also while that sleeps. Only the VM's worker uses it.
@@ -75,7 +77,11 @@ type Detector struct {
 }
 
 // Status returns the latest finding.
-func (d *Detector) Status() Status { return d.status }
+func (d *Detector) Status() Status {
+	status := d.status
+	status.Since = d.lastActive
+	return status
+}
 
 // Follow begins to follow the guest's traffic at the address, unless the detector already does.
 func (d *Detector) Follow(r state.Record, address netip.Addr) error {
@@ -173,8 +179,9 @@ func (d *Detector) Remember(r state.Record, wanted spec.VM) (sleep state.Sleep, 
 	return d.sleep, store
 }
 
-// AtSleep returns what to store of a guest that has just been saved.
-func (d *Detector) AtSleep(r state.Record) state.Sleep {
+// AtSleep returns what to store of a guest that has just been saved. Plan has the fields that are about this one sleep.
+func (d *Detector) AtSleep(r state.Record, plan state.Sleep) state.Sleep {
+	d.sleep.Asked, d.sleep.Due, d.sleep.Schedule, d.sleep.MemoryBytes = plan.Asked, plan.Due, plan.Schedule, plan.MemoryBytes
 	// A renewal does not count as traffic, so one may have come since the guest was found idle.
 	d.followLease(r)
 	return d.sleep

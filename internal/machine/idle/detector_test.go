@@ -60,10 +60,10 @@ func TestAGuestWakesInTimeToRenewAnotherServersLease(t *testing.T) {
 		taps := newTaps()
 		d := Detector{Taps: taps}
 		taps.ExpireLeasesAt(time.Now().Add(time.Hour))
-		first := d.AtSleep(record)
+		first := d.AtSleep(record, state.Sleep{})
 		time.Sleep(time.Minute)
-		if left := time.Until(first.WakeBy); left <= 0 || left >= time.Hour/2 || !d.AtSleep(record).WakeBy.Equal(first.WakeBy) {
-			t.Errorf("it is to wake in %s, and a later sleep on the same lease says %s", left, d.AtSleep(record).WakeBy)
+		if left := time.Until(first.WakeBy); left <= 0 || left >= time.Hour/2 || !d.AtSleep(record, state.Sleep{}).WakeBy.Equal(first.WakeBy) {
+			t.Errorf("it is to wake in %s, and a later sleep on the same lease says %s", left, d.AtSleep(record, state.Sleep{}).WakeBy)
 		}
 	})
 }

@@ -79,8 +79,8 @@ type Monitor struct {
 	// The worker alone uses the rest.
 	tasks      map[taskName]task
 	goroutines sync.WaitGroup
-	// The first crash and the first failure to take on an identity are reported. A guest could otherwise raise events at will.
-	crashReported, renameReported bool
+	// Of crashes, failures to take on an identity and invalid wake times, the first is reported. A guest could otherwise raise events at will.
+	crashReported, renameReported, wakeTimeReported bool
 }
 
 // Start begins to follow the guest's address and its agent, until Stop is called or ctx ends.

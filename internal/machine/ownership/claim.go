@@ -34,7 +34,7 @@ type Claim struct {
 	in    spec.Intent
 	// namespace is the pod's namespace, and controller is its top-level controller.
 	namespace  Namespace
-	controller string
+	controller spec.Controller
 	// slot is the entry as it was read, and entry is what it is to be before the pod takes it.
 	slot  Slot
 	entry Entry
@@ -63,9 +63,9 @@ func (o *Owner) Resolve(ctx context.Context, in spec.Intent, local LocalVMs) (*C
 	r := &c.Record
 	r.Pod = in.Pod
 	r.PullSecrets = in.Spec.PullSecrets
-	r.Owner = in.Spec.Owner
+	r.Owner, r.Lifetime = in.Spec.Owner, in.Spec.Lifetime
 	r.Network = in.Spec.Network
-	r.Machine.Controller = c.controller
+	r.Machine.Controller, r.Machine.Lifetime = c.controller.Name, in.Spec.Lifetime.With(c.controller)
 	r.Machine.NamespaceUID = c.namespace.UID
 	// The rest was true only of the VM's last pod.
 	r.Wait = lifecycle.Wait{}
@@ -86,9 +86,9 @@ func (c *Claim) readCluster(ctx context.Context) (err error) {
 	if c.namespace.UID == "" || c.in.Spec.Created.Before(c.namespace.Created) {
 		return clusterError(fmt.Errorf("the pod's namespace %s has been deleted", o.Name.Namespace))
 	}
-	c.controller, err = o.Cluster.TopController(ctx, o.Name.Namespace, c.in.Spec.Controller)
+	c.controller, err = o.topController(ctx, c.in.Spec)
 	if err != nil {
-		return clusterError(err)
+		return err
 	}
 
 	var lease Lease
@@ -123,13 +123,19 @@ func (c *Claim) checkPermitted(ctx context.Context) error {
 	if err := machine.CheckRunnable(wanted, "the VM "+wanted.Name); err != nil {
 		return err
 	}
-	last := machine.Controller
-	if last == "" || last == c.controller || last == wanted.Controller || wanted.MustRestore {
+	last, lifetime := machine.Controller, c.entry.Lifetime
+	switch {
+	case wanted.MustRestore:
 		return nil
-	}
-	// The stored controller may be a ReplicaSet or a Job of the same top-level controller.
-	if top, err := c.owner.Cluster.TopController(ctx, c.in.Pod.Namespace, last); err != nil || top == c.controller {
-		return clusterError(err)
+	case c.Record.Used() && lifetime.Limited() && lifetime.UID != c.controller.UID:
+		last = lifetime.Name
+	case last == "", last == c.controller.Name, last == wanted.Controller:
+		return nil
+	default:
+		// The stored controller may be a ReplicaSet or a Job of the same top-level controller.
+		if top, err := c.owner.Cluster.TopController(ctx, c.in.Pod.Namespace, spec.Controller{Name: last}); err != nil || top.Name == c.controller.Name {
+			return clusterError(err)
+		}
 	}
 	return lifecycle.Because(lifecycle.NameInUse, fmt.Errorf(
 		"the VM name %s has saved state that belongs to %.320q; set restore-from-hibernate to take it over, or choose another name", wanted.Name, last))
@@ -182,6 +188,11 @@ func (c *Claim) Commit(ctx context.Context, store func(state.Record) error) erro
 		o.status = Status{Standing: lifecycle.Holder, pod: r.Pod, snapshot: taken.Snapshot, digest: taken.Digest, exclusive: taken.Snapshot == ""}
 	}
 	c.report()
+	if !r.Used() && r.Machine.Lifetime.Limited() {
+		if _, err := o.Cluster.LifetimeOver(ctx, o.Name.Namespace, r.Machine.Lifetime); err != nil {
+			o.WarnOfUnknownController(r.Pod, err)
+		}
+	}
 	return nil
 }
 

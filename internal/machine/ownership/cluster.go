@@ -31,9 +31,11 @@ type Cluster interface {
 	PodExists(ctx context.Context, pod spec.Pod) (bool, error)
 	// OutOfService reports whether an administrator has tainted the Node as such. One that has been deleted is not.
 	OutOfService(ctx context.Context, node string) (bool, error)
-	// TopController takes a controller as Kind/name, and returns its own controller if it has one,
+	// TopController goes by a controller's name, and returns its own controller if it has one,
 	// such as the Deployment of a ReplicaSet. Otherwise it returns what it was given.
-	TopController(ctx context.Context, namespace, controller string) (string, error)
+	TopController(ctx context.Context, namespace string, of spec.Controller) (spec.Controller, error)
+	// LifetimeOver reports whether the controller is gone or going, or has a condition with the lifetime's reason.
+	LifetimeOver(ctx context.Context, namespace string, lifetime spec.Lifetime) (bool, error)
 	// SetDeleted reports whether the controller is a CocoonSet that is gone or going.
 	// cocoon-operator discards the VMs of such a set by deleting their tags.
 	SetDeleted(ctx context.Context, namespace, controller, uid string) (bool, error)

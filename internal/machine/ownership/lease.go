@@ -53,6 +53,8 @@ type Entry struct {
 	Pod        spec.Pod `json:"pod"`
 	Owner      string   `json:"owner,omitempty"`
 	Controller string   `json:"controller,omitempty"`
+	// Lifetime is that of the VM's machine.
+	Lifetime spec.Lifetime `json:"lifetime,omitzero"`
 	// MAC stays with a VM through every move, and so tells it from another VM of the same name.
 	MAC string `json:"mac,omitempty"`
 
@@ -179,7 +181,7 @@ func (e Entry) heldBy(node string, r state.Record) Entry {
 	e = e.vacated().without(r.ID)
 	e.NamespaceUID = r.Machine.NamespaceUID
 	e.Node, e.Machine, e.MAC = node, r.ID, r.Machine.MAC
-	e.Pod, e.Owner, e.Controller = r.Pod, r.Owner, r.Machine.Controller
+	e.Pod, e.Owner, e.Controller, e.Lifetime = r.Pod, r.Owner, r.Machine.Controller, r.Machine.Lifetime
 	e.Released, e.Discarded = false, false
 	return e
 }

@@ -37,7 +37,7 @@ const (
 	NameTaken
 	// NameLost means that the name has gone on without the state of this stopped VM.
 	NameLost
-	// DiscardedElsewhere means that someone has discarded the state of this stopped VM, which has no pod.
+	// DiscardedElsewhere means that someone has discarded the state of this stopped VM, which has no pod, or that its lifetime is over.
 	DiscardedElsewhere
 )
 
@@ -159,10 +159,13 @@ func (o *Owner) Sync(ctx context.Context, in spec.Intent) (Slot, error) {
 
 // sync is Sync. If resuming is true, it also records that a guest is about to run past its snapshot.
 func (o *Owner) sync(ctx context.Context, in spec.Intent, resuming bool) (Slot, error) {
-	stored := o.Store.Record()
-	if stored.Aside {
+	if o.Store.Record().Aside {
 		return Slot{}, nil
 	}
+	if err := o.followLifetime(ctx, in); err != nil {
+		return Slot{}, err
+	}
+	stored := o.Store.Record()
 	s, r, err := o.readSlot(ctx, in)
 	if err != nil {
 		return s, err

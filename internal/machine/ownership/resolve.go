@@ -21,6 +21,9 @@ func (c *Claim) resolve(ctx context.Context) error {
 	if err := c.discardDeletedSets(ctx); err != nil {
 		return err
 	}
+	if err := c.discardOutlived(ctx); err != nil {
+		return err
+	}
 	if err := c.findEarlierEntry(ctx); err != nil {
 		return err
 	}
@@ -37,10 +40,12 @@ func (c *Claim) resolve(ctx context.Context) error {
 	case c.entry.hasState():
 		return c.findInRegistry(ctx, own, err)
 	case own.Readable() && (!c.entry.Discarded || c.in.Spec.Loss == spec.RestoreOlder || c.ownerOf(own) != c.namespace.UID):
-		c.adoptUnrecorded(own)
-	default:
-		c.startBlank(own, tags)
+		if over, err := c.outlived(ctx, own.Machine.Lifetime); err != nil || !over {
+			c.adoptUnrecorded(own)
+			return err
+		}
 	}
+	c.startBlank(own, tags)
 	return nil
 }
 
@@ -65,7 +70,7 @@ func (c *Claim) discardDeletedSets(ctx context.Context) error {
 			continue
 		}
 		// An entry of version 1 does not name its controller.
-		s.Controller = cmp.Or(s.Controller, c.controller)
+		s.Controller = cmp.Or(s.Controller, c.controller.Name)
 		if err := s.DiscardIfSetDeleted(ctx, c.owner.Cluster, c.remote(), c.owner.Log); err != nil {
 			return err
 		}
@@ -161,7 +166,9 @@ func (c *Claim) ownerOf(tag Tag) string {
 func (c *Claim) ownTag(ctx context.Context, tags []Tag) (Tag, error) {
 	none := Tag{Repository: c.entry.Repository, Err: errNoTag}
 	for _, tag := range slices.Backward(tags) {
-		if !tag.Readable() && !tag.Absent() {
+		// What cannot be read may be the namespace's own, unless the Lease has it as another's.
+		others := c.slot.lease.find(func(e Entry) bool { return e.reserves(tag.Repository) }).Exists() && c.entry.Repository != tag.Repository
+		if tag.Unanswered() || !tag.Readable() && !tag.Absent() && !others {
 			return tag, tag.Failure()
 		}
 		if owner := c.ownerOf(tag); owner != "" && (owner == c.namespace.UID || owner == c.entry.HandedFrom) {

@@ -89,7 +89,7 @@ func (t Tag) Describe() string {
 func (t Tag) entry(namespaceUID, node string) Entry {
 	return Entry{
 		NamespaceUID: namespaceUID, Node: node, Machine: t.Writer, Released: true,
-		Controller: t.Machine.Controller, MAC: t.Machine.MAC, Repository: t.Repository, Snapshot: t.ID, Digest: t.Digest,
+		Controller: t.Machine.Controller, Lifetime: t.Machine.Lifetime, MAC: t.Machine.MAC, Repository: t.Repository, Snapshot: t.ID, Digest: t.Digest,
 	}
 }
 

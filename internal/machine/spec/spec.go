@@ -63,7 +63,9 @@ type VM struct {
 
 	// Owner is the UID of the pod's controller, if it has one, and Controller is that controller's Kind/name.
 	Owner, Controller string
-	Loss              Loss
+	// Lifetime names that same controller, if the VM's state is to end with the top-level one.
+	Lifetime Lifetime
+	Loss     Loss
 	// Archive has the VM pushed under the tag latest when its pod is deleted.
 	Archive bool
 	// Network is empty for the default network.
@@ -117,6 +119,8 @@ type VM struct {
 	Grace time.Duration
 	// SleepAfter is how long the guest must be idle to be put to sleep. Zero means never.
 	SleepAfter time.Duration
+	// WakeSchedule has the times at which a sleeping guest is woken.
+	WakeSchedule Schedule
 
 	// CheckpointEvery is zero unless checkpoints are taken on a schedule. KeepCheckpoints is how many of those stay.
 	CheckpointEvery time.Duration

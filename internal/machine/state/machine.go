@@ -70,6 +70,8 @@ type Machine struct {
 	NamespaceSeen time.Time `json:"namespaceSeen,omitzero"`
 	// Controller is the Kind/name of the pod's top-level controller, if it has one.
 	Controller string `json:"controller,omitempty"`
+	// Lifetime names that controller too, if the state ends with it.
+	Lifetime spec.Lifetime `json:"lifetime,omitzero"`
 	// MachineID is the content of /etc/machine-id in a fork or clone, and otherwise empty.
 	MachineID string `json:"machineId,omitempty"`
 	// Template is true if someone has published the snapshot, for any namespace to clone.

@@ -37,9 +37,10 @@ type Record struct {
 	OtherRepository string `json:"repository,omitempty"`
 	// Reserved is true once no other namespace can be about to push to the same repository.
 	Reserved bool `json:"reserved,omitempty"`
-	// Owner and Network are those of the pod's spec.
-	Owner   string `json:"owner,omitempty"`
-	Network string `json:"network,omitempty"`
+	// Owner, Lifetime and Network are those of the pod's spec.
+	Owner    string        `json:"owner,omitempty"`
+	Lifetime spec.Lifetime `json:"lifetime,omitzero"`
+	Network  string        `json:"network,omitempty"`
 	// PullSecrets are the names of the pod's pull secrets, for a push that follows the pod's end.
 	PullSecrets []string `json:"pullSecrets,omitempty"`
 
@@ -157,6 +158,12 @@ type Sleep struct {
 	// LeaseEnds is when a DHCP lease from another server ends. The guest must be awake by WakeBy to renew it.
 	LeaseEnds time.Time `json:"leaseEnds,omitzero"`
 	WakeBy    time.Time `json:"wakeBy,omitzero"`
+	// Asked is the time at which the guest has asked to be woken, and Due the next of its pod's Schedule. Either may be zero.
+	Asked    time.Time     `json:"asked,omitzero"`
+	Due      time.Time     `json:"due,omitzero"`
+	Schedule spec.Schedule `json:"schedule,omitempty"`
+	// MemoryBytes is what the hypervisor held when its guest fell asleep.
+	MemoryBytes int64 `json:"memoryBytes,omitempty"`
 }
 
 // NewRecord returns the record of a blank VM with a random ID and MAC.
@@ -257,6 +264,11 @@ func (r Record) RepositoryRank() int { return slices.Index(r.Repositories(), r.R
 func (r *Record) SetPushed(remote *snapshot.Remote, stored snapshot.Stored) {
 	r.Snapshot = Snapshot{ID: stored.ID, Reference: remote.Reference(r.Repository()), Digest: stored.Digest, Bytes: stored.Bytes}
 	r.NotePushed(stored.Created)
+}
+
+// LifetimeChanged reports whether the VM's pod asks for another lifetime than it did. A pod that is gone has no spec.
+func (r Record) LifetimeChanged(in spec.Intent) bool {
+	return in.Pod == r.Pod && in.Spec.Name != "" && in.Spec.Lifetime != r.Lifetime
 }
 
 // PullSecretsFor returns the names of the pod's pull secrets. A pod that is gone has no spec, so the stored names stand in.

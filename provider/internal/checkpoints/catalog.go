@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
+	"strings"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -98,12 +99,13 @@ func (c Catalog) Ask(ctx context.Context, by spec.Pod, asked checkpoint.Checkpoi
 	}
 	ctx, cancel := context.WithTimeout(ctx, apicall.Timeout)
 	defer cancel()
+	owner := metav1.OwnerReference{APIVersion: "v1", Kind: "Pod", Name: by.Name, UID: types.UID(by.UID)}
+	if kind, name, has := strings.Cut(asked.Owner.Name, "/"); has {
+		owner = metav1.OwnerReference{APIVersion: asked.Owner.APIVersion, Kind: kind, Name: name, UID: types.UID(asked.Owner.UID)}
+	}
 	object, err := c.Client.Checkpoints(asked.Namespace).Create(ctx, &api.VMCheckpoint{
-		ObjectMeta: metav1.ObjectMeta{
-			Name: asked.Name, Annotations: map[string]string{writtenFor: by.Name},
-			OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Pod", Name: by.Name, UID: types.UID(by.UID)}},
-		},
-		Spec: api.CheckpointSpec{Pod: asked.Pod, Kind: string(asked.Kind)},
+		ObjectMeta: metav1.ObjectMeta{Name: asked.Name, Annotations: map[string]string{writtenFor: by.Name}, OwnerReferences: []metav1.OwnerReference{owner}},
+		Spec:       api.CheckpointSpec{Pod: asked.Pod, Kind: string(asked.Kind)},
 	}, metav1.CreateOptions{})
 	switch {
 	case apierrors.IsAlreadyExists(err):
@@ -144,8 +146,9 @@ func (c Catalog) Save(ctx context.Context, by spec.Pod, saved checkpoint.Checkpo
 			metav1.SetMetaDataLabel(&object.ObjectMeta, vmLabel, hashOf(saved.VM))
 			object.Finalizers = append(withoutFinalizer(object), finalizer)
 		}
-		// An owner that a user has set stays.
-		if saved.Taken() && (saved.Kind == checkpoint.Scheduled || saved.Kind == checkpoint.Undo) {
+		// A controller stays an owner, and so does one that a user has set.
+		ownedByPod := len(object.OwnerReferences) == 1 && object.OwnerReferences[0].Kind == "Pod"
+		if saved.Taken() && ownedByPod && (saved.Kind == checkpoint.Scheduled || saved.Kind == checkpoint.Undo) {
 			object.OwnerReferences = nil
 		}
 		if !reflect.DeepEqual(before, object.ObjectMeta) {

@@ -28,12 +28,7 @@ func isInvalidFlag(pod *corev1.Pod, key string) bool {
 	return !slices.Contains([]string{"", "true", "false"}, normalized(pod, key))
 }
 
-// sleepAfter returns how long the pod's VM must be idle before it sleeps. It returns zero if the annotation is
-// absent or invalid.
-func sleepAfter(pod *corev1.Pod) (after time.Duration, understood bool) {
-	return duration(pod, keys.SleepAnnotation, minSleepAfter)
-}
-
+// duration returns zero if the annotation is absent or invalid.
 func duration(pod *corev1.Pod, key string, least time.Duration) (value time.Duration, understood bool) {
 	value, err := time.ParseDuration(cmp.Or(normalized(pod, key), "0"))
 	if err != nil || value != 0 && value < least {
@@ -45,19 +40,20 @@ func duration(pod *corev1.Pod, key string, least time.Duration) (value time.Dura
 // deletionIsAmbiguous reports whether an annotation that could preserve a deleted pod's VM has an invalid value.
 func deletionIsAmbiguous(pod *corev1.Pod) bool {
 	policy := normalized(pod, keys.PolicyAnnotation)
-	return isInvalidFlag(pod, keys.KeepAnnotation) || isInvalidFlag(pod, keys.HibernateAnnotation) ||
+	return isInvalidFlag(pod, keys.KeepAnnotation) || isInvalidFlag(pod, keys.KeepWithControllerAnnotation) || isInvalidFlag(pod, keys.HibernateAnnotation) ||
 		policy == "" && isInvalidFlag(pod, keys.ManagedAnnotation) || policy != "" && !slices.Contains(snapshotPolicies, policy)
 }
 
 // Want returns what a pod wants for its VM. A deleted pod gives up the VM only if the deletion is deliberate, and
 // not an eviction.
 func Want(pod *corev1.Pod, deleted bool) lifecycle.Want {
+	lifetime, _ := lifetimeOf(pod)
 	switch hibernates := isTrue(pod, keys.HibernateAnnotation); {
 	case !deleted && hibernates:
 		return lifecycle.Hibernate
 	case !deleted:
 		return lifecycle.Run
-	case HasCondition(pod, corev1.DisruptionTarget), isTrue(pod, keys.KeepAnnotation), deletionIsAmbiguous(pod):
+	case HasCondition(pod, corev1.DisruptionTarget), isTrue(pod, keys.KeepAnnotation), lifetime.Limited(), deletionIsAmbiguous(pod):
 		return lifecycle.Keep
 	case hibernates:
 		return lifecycle.Release

@@ -17,8 +17,8 @@ const ownPrefix = "torpor.vm/"
 
 // flags are the Boolean annotations.
 var flags = []string{
-	keys.HibernateAnnotation, keys.RestoreAnnotation, keys.KeepAnnotation, keys.ForcePullAnnotation,
-	spec.RestoreOlderAnnotation, spec.DeclareLostAnnotation,
+	keys.HibernateAnnotation, keys.RestoreAnnotation, keys.KeepAnnotation, keys.KeepWithControllerAnnotation, keys.ForcePullAnnotation,
+	keys.SleepInJobAnnotation, spec.RestoreOlderAnnotation, spec.DeclareLostAnnotation,
 }
 
 // knownKeys are the annotations that the node reads on a pod, and those that it writes there.
@@ -27,16 +27,14 @@ var knownKeys = slices.Concat(flags, keys.StatusAnnotations, []string{
 	keys.ImageAnnotation, keys.ModeAnnotation, keys.OSAnnotation, keys.StorageAnnotation, keys.NetworkAnnotation,
 	keys.PolicyAnnotation, keys.ManagedAnnotation, keys.BootAnnotation, keys.SleepAnnotation, keys.GenerationAnnotation,
 	keys.CheckpointEveryAnnotation, keys.CheckpointKeepAnnotation, keys.FromCheckpointAnnotation, keys.RollbackAnnotation, keys.RebootAnnotation,
-	keys.DiscardAnnotation, keys.TolerationAnnotation,
+	keys.DiscardAnnotation, keys.TolerationAnnotation, keys.ControllerEndReasonAnnotation, keys.WakeScheduleAnnotation,
 })
 
 // Ignored names what the node ignores in a pod. These cannot be refused, because they can be added while the pod
 // runs.
 func Ignored(pod *corev1.Pod) []string {
-	names := append(unknownKeys(pod), applyHistory(pod, &spec.VM{})...)
-	if _, understood := sleepAfter(pod); !understood {
-		names = append(names, fmt.Sprintf("%s: %.20q (only a time of %s or more in s, m and h counts, such as 90s, 5m or 24h)", keys.SleepAnnotation, pod.Annotations[keys.SleepAnnotation], minSleepAfter))
-	}
+	_, ofLifetime := lifetimeOf(pod)
+	names := slices.Concat(unknownKeys(pod), applyHistory(pod, &spec.VM{}), applySleep(pod, &spec.VM{}), ofLifetime)
 	for _, key := range flags {
 		if isInvalidFlag(pod, key) {
 			names = append(names, fmt.Sprintf(`%s: %.20q (only "true" counts)`, key, strings.TrimSpace(pod.Annotations[key])))

@@ -29,12 +29,8 @@ import (
 	"github.com/torpor/torpor/provider/keys"
 )
 
-const (
-	// portPeriod is the period and the time-out of the readiness probe that the probe-port annotation adds.
-	portPeriod = 2 * time.Second
-	// minSleepAfter keeps a guest from spending all its time going to sleep and waking.
-	minSleepAfter = time.Second
-)
+// portPeriod is the period and the time-out of the readiness probe that the probe-port annotation adds.
+const portPeriod = 2 * time.Second
 
 // HasCondition reports whether the pod has the condition with the status True.
 func HasCondition(pod *corev1.Pod, kind corev1.PodConditionType) bool {
@@ -78,7 +74,8 @@ func (t Translator) Intent(pod *corev1.Pod, want lifecycle.Want) spec.Intent {
 		Restart:      guest.RestartPolicy(pod.Spec.RestartPolicy),
 		Grace:        podconfig.Grace(pod),
 	}
-	wanted.SleepAfter, _ = sleepAfter(pod)
+	applySleep(pod, &wanted)
+	wanted.Lifetime, _ = lifetimeOf(pod)
 	applyHistory(pod, &wanted)
 	if owner := metav1.GetControllerOf(pod); owner != nil {
 		wanted.Owner = string(owner.UID)

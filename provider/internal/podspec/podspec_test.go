@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -50,19 +49,6 @@ func TestOnlyADeliberateDeleteIsOne(t *testing.T) {
 	} {
 		if pod := podtest.With(t, patch); Want(pod, false) != want[0] || Want(pod, true) != want[1] {
 			t.Errorf("%s: %d and, once deleted, %d", patch, Want(pod, false), Want(pod, true))
-		}
-	}
-}
-
-func TestSleepNeedsATimeThatIsUnderstood(t *testing.T) {
-	for text, want := range map[string]time.Duration{
-		"5m": 5 * time.Minute, "1H30m": 90 * time.Minute, "1s": time.Second, "": 0, "0": 0, "0s": 0,
-		"300": -1, "true": -1, "1d": -1, "999ms": -1, "-5m": -1, "9999999h": -1,
-	} {
-		pod := podtest.With(t, podtest.Annotation(keys.SleepAnnotation, " "+text+"\r\n"))
-		spec, ignored := standard.Intent(pod, lifecycle.Run).Spec, strings.Join(Ignored(pod), "")
-		if spec.SleepAfter != max(want, 0) || spec.Refusal != "" || strings.Contains(ignored, "such as 90s") != (want < 0) {
-			t.Errorf("%q gives %s, and says %q", text, spec.SleepAfter, ignored+spec.Refusal)
 		}
 	}
 }

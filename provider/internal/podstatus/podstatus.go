@@ -96,6 +96,10 @@ func setStatusFields(pod *corev1.Pod, s machine.Status, hostIP string, now time.
 	if s.Reason == lifecycle.DeadlineExceeded || s.Reason == lifecycle.Evicted || s.Reason == skipped {
 		status.Reason, status.Message = string(s.Reason), s.Message
 	}
+	// kubectl shows this as the STATUS of a pod whose containers all run.
+	if s.Sleep.Asleep && s.State == lifecycle.Ready {
+		status.Reason = "Asleep"
+	}
 	status.HostIP = hostIP
 	status.HostIPs = []corev1.HostIP{{IP: hostIP}}
 	status.PodIP, status.PodIPs = "", nil

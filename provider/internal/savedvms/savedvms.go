@@ -39,7 +39,9 @@ type Config struct {
 	// PodKnown reports whether the node's caches have a pod, and Leads whether this node is the one that looks at all VMs.
 	PodKnown func(spec.Pod) bool
 	Leads    func() bool
-	Log      *slog.Logger
+	// Collect is given all Leases at each look, to stand in for nodes that are gone.
+	Collect func(context.Context, []ownership.Lease)
+	Log     *slog.Logger
 }
 
 // Mirror writes the objects.
@@ -64,6 +66,9 @@ func (m *Mirror) PodRemoved(vm spec.Name) {
 	m.queue().Add(vm)
 	m.queue().AddAfter(vm, claimTime)
 }
+
+// VMRemoved takes the name of a VM that has left this node.
+func (m *Mirror) VMRemoved(vm spec.Name) { m.queue().Add(vm) }
 
 // Run runs until ctx ends.
 func (m *Mirror) Run(ctx context.Context) {
@@ -125,6 +130,7 @@ func (m *Mirror) pass(ctx context.Context) error {
 	for vm := range unmatched {
 		m.queue().Add(vm)
 	}
+	m.Collect(ctx, leases)
 	return nil
 }
 

@@ -1,6 +1,7 @@
 package clustertest
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,7 +25,7 @@ type Catalog struct {
 
 type listed struct {
 	checkpoint.Checkpoint
-	// owner is the UID of the pod that it goes with, if there is one.
+	// owner is the UID of the pod or the controller that it goes with, if there is one.
 	owner   string
 	deleted bool
 }
@@ -84,21 +85,23 @@ func (c *Catalog) Ask(ctx context.Context, by spec.Pod, asked checkpoint.Checkpo
 	if c.find(asked.Namespace, asked.Name) == nil {
 		c.created++
 		asked.UID = fmt.Sprint("uid-", c.created)
-		c.all = append(c.all, listed{Checkpoint: asked, owner: by.UID})
+		owner := cmp.Or(asked.Owner.UID, by.UID)
+		asked.Owner = spec.Controller{}
+		c.all = append(c.all, listed{Checkpoint: asked, owner: owner})
 	}
 	c.mu.Unlock()
 	return c.Get(ctx, asked.Namespace, asked.Name)
 }
 
 // Save implements checkpoint.Catalog.
-func (c *Catalog) Save(_ context.Context, _ spec.Pod, saved checkpoint.Checkpoint) error {
+func (c *Catalog) Save(_ context.Context, by spec.Pod, saved checkpoint.Checkpoint) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch found := c.find(saved.Namespace, saved.Name); {
 	case found == nil, found.deleted, found.UID != saved.UID:
 		return checkpoint.ErrGone
 	case !found.Taken():
-		if found.Status = saved.Status; saved.Taken() && saved.Kind != checkpoint.ForFork {
+		if found.Status = saved.Status; saved.Taken() && saved.Kind != checkpoint.ForFork && found.owner == by.UID {
 			found.owner = ""
 		}
 	}
@@ -111,8 +114,8 @@ func (c *Catalog) Delete(_ context.Context, _ spec.Pod, deleted checkpoint.Check
 	return nil
 }
 
-// PodRemoved deletes those that go with a pod.
-func (c *Catalog) PodRemoved(uid string) { c.delete(func(l listed) bool { return l.owner == uid }) }
+// OwnerRemoved deletes those that go with a pod or a controller.
+func (c *Catalog) OwnerRemoved(uid string) { c.delete(func(l listed) bool { return l.owner == uid }) }
 
 func (c *Catalog) delete(matches func(listed) bool) {
 	c.mu.Lock()

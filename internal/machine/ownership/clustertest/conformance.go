@@ -20,6 +20,7 @@ type Administrator interface {
 	AddController(namespace, controller, above string)
 	AddSet(namespace, name string) (uid string)
 	DeleteSet(namespace, name string)
+	SetReason(namespace, name, reason string)
 	SetOutOfService(node string, out bool)
 }
 
@@ -68,7 +69,7 @@ func Conformance(t *testing.T, cluster ownership.Cluster, admin Administrator) {
 		for controller, want := range map[string]string{
 			"ReplicaSet/web-1": "Deployment/web", "Job/nightly-1": "CronJob/nightly", "ReplicaSet/gone": "ReplicaSet/gone", "StatefulSet/db": "StatefulSet/db", "": "",
 		} {
-			if got := testenv.Value(cluster.TopController(ctx, name, controller))(t); got != want {
+			if got := testenv.Value(cluster.TopController(ctx, name, spec.Controller{Name: controller}))(t); got.Name != want || (got.UID != "") != (want != controller) {
 				t.Errorf("%q is below %q, want %q", controller, got, want)
 			}
 		}
@@ -89,6 +90,33 @@ func Conformance(t *testing.T, cluster ownership.Cluster, admin Administrator) {
 			t.Error("a deleted set exists")
 		}
 	})
+	t.Run("a lifetime is over only if the API server says so", func(t *testing.T) { lifetimes(t, cluster, admin, name) })
+}
+
+func lifetimes(t *testing.T, cluster ownership.Cluster, admin Administrator, namespace string) {
+	// The version is one that is no longer served.
+	own := spec.Controller{APIVersion: "cocoonset.cocoonstack.io/v0", Name: "CocoonSet/box", UID: admin.AddSet(namespace, "box")}
+	earlier := own
+	earlier.UID = "earlier"
+	want := func(c spec.Controller, reason string, over bool) {
+		t.Helper()
+		if testenv.Value(cluster.LifetimeOver(t.Context(), namespace, spec.Lifetime{Controller: c, EndReason: reason}))(t) != over {
+			t.Errorf("%+v with the reason %q is over: %t", c, reason, !over)
+		}
+	}
+	want(own, "Expired", false)
+	want(earlier, "", true)
+	admin.SetReason(namespace, "box", "Expired")
+	want(own, "Expired", true)
+	want(own, "Exp", false)
+	want(own, "", false)
+	admin.DeleteSet(namespace, "box")
+	want(own, "", true)
+	for _, unserved := range []spec.Controller{{APIVersion: "torpor.test/v1", Name: "Box/a"}, {APIVersion: "apps/v1", Name: "Box/a"}, {APIVersion: "../../api/v1", Name: "Box/a"}} {
+		if over, err := cluster.LifetimeOver(t.Context(), namespace, spec.Lifetime{Controller: unserved}); over || err == nil {
+			t.Errorf("%+v is over: %t, %v", unserved, over, err)
+		}
+	}
 }
 
 func compareAndSwap(t *testing.T, cluster ownership.Cluster, namespace string) {

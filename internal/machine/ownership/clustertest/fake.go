@@ -5,6 +5,7 @@ package clustertest
 import (
 	"cmp"
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"strconv"
@@ -28,6 +29,8 @@ type Cluster struct {
 	outOfService sync.Map
 	// above has the controller of each controller, and sets the UID of each CocoonSet, by namespace and Kind/name.
 	above, sets map[[2]string]string
+	// reasons has that of each set's condition, by the set's UID.
+	reasons map[string]string
 }
 
 // lock returns what unlocks.
@@ -36,6 +39,7 @@ func (c *Cluster) lock() func() {
 	if c.leases == nil {
 		c.leases, c.namespaces, c.handOvers = map[[2]string]ownership.Lease{}, map[string]ownership.Namespace{}, map[string]ownership.HandOver{}
 		c.pods, c.above, c.sets = map[spec.Pod]bool{}, map[[2]string]string{}, map[[2]string]string{}
+		c.reasons = map[string]string{}
 	}
 	return c.mu.Unlock
 }
@@ -160,9 +164,27 @@ func (c *Cluster) OutOfService(_ context.Context, node string) (bool, error) {
 func (c *Cluster) SetOutOfService(node string, out bool) { c.outOfService.Store(node, out) }
 
 // TopController implements ownership.Cluster.
-func (c *Cluster) TopController(_ context.Context, namespace, controller string) (string, error) {
+func (c *Cluster) TopController(_ context.Context, namespace string, of spec.Controller) (spec.Controller, error) {
 	defer c.lock()()
-	return cmp.Or(c.above[[2]string{namespace, controller}], controller), nil
+	if above, has := c.above[[2]string{namespace, of.Name}]; has {
+		return spec.Controller{APIVersion: "torpor.test/v1", Name: above, UID: "uid-of-" + above}, nil
+	}
+	return of, nil
+}
+
+// LifetimeOver implements ownership.Cluster.
+func (c *Cluster) LifetimeOver(_ context.Context, namespace string, lifetime spec.Lifetime) (bool, error) {
+	defer c.lock()()
+	if !strings.HasPrefix(lifetime.Name, "CocoonSet/") {
+		return false, errors.New("the API server does not serve that kind")
+	}
+	return c.sets[[2]string{namespace, lifetime.Name}] != lifetime.UID || lifetime.EndReason != "" && c.reasons[lifetime.UID] == lifetime.EndReason, nil
+}
+
+// SetReason gives a CocoonSet one condition, with the given reason.
+func (c *Cluster) SetReason(namespace, name, reason string) {
+	defer c.lock()()
+	c.reasons[c.sets[[2]string{namespace, "CocoonSet/" + name}]] = reason
 }
 
 // AddController makes a ReplicaSet or a Job with a controller of its own. Both are given as Kind/name.
