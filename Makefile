@@ -1,7 +1,7 @@
 # torpor-guest runs with no libraries beside it.
 export CGO_ENABLED := 0
 
-.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation test-long test-incidents test-stories test-disk-image test-docker test-installation test-volumes simulate chaos fuzz test-operator test-newer-kubernetes test-guides upstream-suite conformance test-lifecycle test-network test-storage bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
+.PHONY: build package demo test-tools test test-end-to-end test-units test-exhaustive test-simulation test-long test-incidents test-stories test-disk-image test-docker test-installation test-volumes agent-sandbox test-agent-sandbox simulate chaos fuzz test-operator test-newer-kubernetes test-guides upstream-suite conformance test-lifecycle test-network test-storage bench test-cloud-hypervisor bench-cloud-hypervisor record-cloud-hypervisor need-cloud-hypervisor lint clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -49,7 +49,7 @@ test-end-to-end: test-tools
 	$(call strict,operator emulated-host newer-kubernetes) go test -count=1 -timeout=45m -skip='^($(INCIDENTS)|$(STORIES)|$(DISK_IMAGE)|$(DOCKER)|$(INSTALLATION))' $(TESTFLAGS) ./test/e2e
 
 # What takes too long for `make test`, and needs nothing that the lab cannot install.
-test-long: test-guides test-incidents test-stories test-disk-image test-docker test-installation test-volumes simulate
+test-long: test-guides test-incidents test-stories test-disk-image test-docker test-installation test-volumes test-agent-sandbox simulate
 
 # These wait for timers of the node, the cluster or Prometheus.
 INCIDENTS = TestIncident|TestALateLease|TestOperatingPrometheus
@@ -57,7 +57,7 @@ test-incidents: test-tools
 	$(call strict) go test -count=1 -timeout=45m -run='^($(INCIDENTS))' $(TESTFLAGS) ./test/e2e
 
 # Each of these boots many guests, or keeps them busy.
-STORIES = TestFlowsOfThePlayed|TestTheExample(StatefulSet|Deployment)|TestEachContainerHas|TestBandwidthIs|TestGuestsJoin|TestGuestsFollowTheUplinks|TestAPolicyHolds|TestAGuestLoadsItsKernels|TestALazyWake(Loses|IsHealed)|TestALazyClone|TestAScheduleKeeps|TestThePluginNeeds
+STORIES = TestFlowsOfThePlayed|TestTheExample(StatefulSet|Deployment)|TestEachContainerHas|TestBandwidthIs|TestGuestsJoin|TestGuestsFollowTheUplinks|TestAPolicyHolds|TestAGuestLoadsItsKernels|TestALazyWake(Loses|IsHealed)|TestALazyClone|TestAScheduleKeeps|TestThePluginNeeds|TestSleepKeepsTo|TestAForkGetsTheSecrets
 test-stories: test-tools
 	$(call strict) go test -count=1 -timeout=45m -run='^($(STORIES))' $(TESTFLAGS) ./test/e2e
 
@@ -83,9 +83,18 @@ test-volumes: test-tools
 	$(call strict,$(if $(TORPOR_TEST_CSI_DRIVER),,csi-driver)) TORPOR_TEST_CSI_DRIVER="$(abspath $(TORPOR_TEST_CSI_DRIVER))" \
 		go test -count=1 -timeout=90m $(TESTFLAGS) ./test/volumes
 
+# The controller of kubernetes-sigs/agent-sandbox, unmodified, and its CRDs.
+agent-sandbox:
+	cd test/agentsandbox/controller && go build -ldflags=-s -o $(CURDIR)/bin/agent-sandbox/ tool && \
+		install -D -m 644 -t $(CURDIR)/bin/agent-sandbox/crds $$(go list -m -f '{{.Dir}}' sigs.k8s.io/agent-sandbox)/k8s/crds/*.yaml
+
+test-agent-sandbox: test-tools agent-sandbox
+	bin/torpor-lab install-workload python
+	$(call strict) go test -count=1 -timeout=45m $(TESTFLAGS) ./test/agentsandbox
+
 # The race detector needs cgo. By default it also delays the exit of every test binary by a second.
 WITH_RACE = CGO_ENABLED=1 GORACE=atexit_sleep_ms=0 go test -race -count=1 -p=1 -timeout=45m $(TESTFLAGS)
-UNITS = $(filter-out %/test/e2e %/test/bench %/test/simulation %/test/guides %/test/conformance %/test/volumes,$(shell go list ./...))
+UNITS = $(filter-out %/test/e2e %/test/bench %/test/simulation %/test/guides %/test/conformance %/test/volumes %/test/agentsandbox,$(shell go list ./...))
 test-units: test-tools
 	$(call strict,cloud-hypervisor) $(WITH_RACE) -skip='^($(EXHAUSTIVE))' $(UNITS)
 
@@ -135,7 +144,7 @@ test-newer-kubernetes: test-tools
 		go test -count=1 -timeout=15m -v -run=TestFieldsOfANewerKubernetes ./test/e2e
 
 # Runs the commands of the guides in docs/guides against a lab.
-test-guides: test-tools
+test-guides: test-tools agent-sandbox
 	$(call strict) go test -count=1 -timeout=30m -v ./test/guides
 
 # Builds Kubernetes' own tests and the programs of their images. The tests of container lifecycles cannot be
@@ -170,13 +179,14 @@ test-storage: test-tools upstream-suite
 
 # Measures the targets of docs/reference/performance.md, and fails if one is missed. BENCH picks among them.
 BENCH = .
-bench: build
+bench: build agent-sandbox
 	bin/torpor-lab install
+	bin/torpor-lab install-workload python
 	$(call strict) go test -count=1 -timeout=90m -v -run='^$$' -bench='$(BENCH)' -benchtime=1x ./test/bench
 
 # Tests against real Cloud Hypervisor, in an emulated host if KVM does not work here.
 # STORY picks the end-to-end tests, which are slow there; STORY=. runs them all.
-STORY = ACheckpointUndoes|AClaimOutlives|ALazyWakeOutlasts|ALazyPullThat|AForkIs|EachExampleOf/database|KernelsModules|KubectlReaches|EnvironmentVolumes|ProbesDecide|KeepsItsMemory/local_copy|KeepsItsMemory/killed|MovesBetweenNodes|CostsWhatChanged|NoBackend|PodsLimits|ShortOfMemory|TestSleep|AFullDiskMakes|PackageUnderSystemd
+STORY = ACheckpointUndoes|AClaimOutlives|ALazyWakeOutlasts|ALazyPullThat|AForkIs|AForkGetsTheSecrets|EachExampleOf/database|KernelsModules|KubectlReaches|EnvironmentVolumes|ProbesDecide|KeepsItsMemory/local_copy|KeepsItsMemory/killed|MovesBetweenNodes|CostsWhatChanged|NoBackend|PodsLimits|ShortOfMemory|TestSleep|AFullDiskMakes|PackageUnderSystemd
 CLOUD_HYPERVISOR = $(abspath $(shell command -v "$${TORPOR_TEST_CLOUD_HYPERVISOR:-cloud-hypervisor}"))
 # A host with real KVM is not the emulated one, and its user may not be root.
 WITH_KVM = $(call strict,operator newer-kubernetes firmware qemu-nodes emulated-host root) TORPOR_TEST_KVM=1 TORPOR_TEST_CLOUD_HYPERVISOR="$(CLOUD_HYPERVISOR)" \

@@ -14,6 +14,8 @@ metadata:
 spec:
   serviceName: desks
   replicas: 2
+  # A hibernated pod is not Ready, and would hold up those after it in an ordered set.
+  podManagementPolicy: Parallel
   selector:
     matchLabels: {app: desks}
   template:
@@ -27,3 +29,14 @@ spec:
           resources:
             requests: {cpu: 100m}
             limits: {memory: 256Mi}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: desks
+spec:
+  selector:
+    matchLabels: {app: desks}
+  # A hibernated pod counts as unavailable. This lets a drain evict it, after which its replacement wakes.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  maxUnavailable: 1

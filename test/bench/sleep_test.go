@@ -58,10 +58,15 @@ func BenchmarkSleepMemory(b *testing.B) {
 		g.WakeBy(func() { g.WantFirstTry(rig.TemplatePage) })
 	}
 	r.AwaitMetric("node-1", "torpor_vms_asleep", count+1)
+	reportSleepersMemory(r, count, "sleeping VMs", daemon, kernel)
+}
+
+// reportSleepersMemory takes what unreclaimable returned before there were any.
+func reportSleepersMemory(r *rig.Rig, count float64, what string, daemon, kernel float64) {
 	daemonNow, kernelNow := unreclaimable(r)
 	daemon, kernel = (daemonNow-daemon)/count, (kernelNow-kernel)/count
-	reportTarget(r, daemon+max(kernel, 0) < rig.MiB && r.Hypervisors() == 0, "each of %d sleeping VMs holds %.0f KiB in the daemon and %.0f KiB in the kernel, of 1024; %d hypervisors run",
-		count, daemon/1024, kernel/1024, r.Hypervisors())
+	reportTarget(r, daemon+max(kernel, 0) < rig.MiB && r.Hypervisors() == 0, "each of %v %s holds %.0f KiB in the daemon and %.0f KiB in the kernel, of 1024; %d hypervisors run",
+		count, what, daemon/1024, kernel/1024, r.Hypervisors())
 }
 
 // BenchmarkSleepThroughput measures one guest alternately with and without the sleep annotation, because two guests differ by

@@ -189,7 +189,7 @@ func (k *keeper) cycle() {
 		k.ask(true)
 		k.Until("stopping", func() bool { return k.Pod.Annotations[rig.ObservedAnnotation] == strconv.Itoa(k.generation) })
 	case byHibernationAndDeletion:
-		k.ask(true)
+		k.ask(len(k.Pod.OwnerReferences) == 0 || k.random.IntN(2) == 0)
 		k.Remove()
 	case byEviction:
 		k.Evict()

@@ -21,6 +21,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/torpor/torpor/internal/host/process"
+	"github.com/torpor/torpor/provider/keys"
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/test/testenv"
 )
@@ -67,7 +68,8 @@ func TestChaos(t *testing.T) {
 		warm.Remove()
 	}
 	baseline := settledUsage(r)
-	// Every second guest has a claim.
+	// Every second guest has a claim. The others have a wake schedule, and state that ends with a controller.
+	controlled := keptWithDeployment(r, "keepers")
 	claims := map[string]rig.Claim{}
 	for n := range keepers {
 		name := fmt.Sprint("keeper-", n)
@@ -75,6 +77,8 @@ func TestChaos(t *testing.T) {
 		if n%2 == 1 {
 			claim := r.CreateClaim(name, "16Mi")
 			claims[claim.ProvisionOn("node-1")], edits = claim, append(edits, claim.At("/claim"))
+		} else {
+			edits = append(edits, controlled, rig.Annotated(keys.WakeScheduleAnnotation, "* * * * *"))
 		}
 		keepers[n] = newKeeper(r, name, rig.Nodes[n%2], rand.New(rand.NewPCG(*chaosSeed, uint64(n))), edits...)
 	}
@@ -139,6 +143,7 @@ func TestChaos(t *testing.T) {
 		checkpoints, rollbacks = checkpoints+k.checkpoints, rollbacks+k.rollbacks
 		k.Remove()
 	}
+	r.KubectlWait("delete", "deployment/keepers")
 	r.KubectlWait("delete", "vmcheckpoints", "--all")
 	for volume, claim := range claims {
 		claim.Remove()
@@ -159,9 +164,9 @@ func TestChaos(t *testing.T) {
 func wantNoAnswerAtAClosedPort(ctx context.Context, r *rig.Rig, random *rand.Rand) {
 	addresses := map[string]bool{}
 	for pause(ctx, random, 300*time.Millisecond) {
-		for _, pod := range listPods(r, "") {
-			if pod.Status.PodIP != "" {
-				addresses[pod.Status.PodIP] = true
+		for _, g := range r.Guests("") {
+			if g.Pod.Status.PodIP != "" {
+				addresses[g.Pod.Status.PodIP] = true
 			}
 		}
 		for address := range addresses {

@@ -25,9 +25,12 @@ import (
 	"k8s.io/client-go/util/cert"
 	"k8s.io/client-go/util/keyutil"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/torpor/torpor/internal/host/process"
 	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/provider/api"
+	"github.com/torpor/torpor/provider/keys"
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/test/testenv"
 )
@@ -56,7 +59,13 @@ func TestANodeHasNoPowerOverAnothersPodsSecretsAndVMs(t *testing.T) {
 	inVault := r.InNamespace("vault")
 	r.Apply("{apiVersion: v1, kind: Secret, metadata: {name: theirs, namespace: vault}}\n---\n{apiVersion: v1, kind: Secret, metadata: {name: mine}}")
 	quick := r.WithSpec("terminationGracePeriodSeconds: 1")
-	theirs := r.Create("theirs", "node-2", quick, inVault, r.WithContainer("envFrom: [{secretRef: {name: theirs}}]"))
+	// That its state ends with a controller gives other nodes no more power over it.
+	r.Apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: owner, namespace: vault}}")
+	owner := metav1.OwnerReference{APIVersion: "v1", Kind: "ConfigMap", Name: "owner", Controller: new(true)}
+	owner.UID = types.UID(r.MustKubectl("get", "configmap/owner", "--namespace=vault", "--output=jsonpath={.metadata.uid}"))
+	theirs := r.Create("theirs", "node-2", quick, inVault, r.WithContainer("envFrom: [{secretRef: {name: theirs}}]"),
+		rig.Annotated(keys.KeepWithControllerAnnotation, "true"), func(pod *corev1.Pod) { pod.OwnerReferences = []metav1.OwnerReference{owner} })
+	defer theirs.Annotate(keys.KeepWithControllerAnnotation, "")
 	mine := r.Create("mine", "node-1", quick, r.WithContainer("envFrom: [{secretRef: {name: mine}}]"))
 	theirs.Await("ready", "")
 	mine.Await("ready", "")
@@ -112,7 +121,7 @@ func TestANodeHasNoPowerOverAnothersPodsSecretsAndVMs(t *testing.T) {
 		{"get", "namespaces", "--as=system:node:node-2"}, {"get", "namespaces", "--as=" + editorOf + "node-2"}, {"get", "namespaces", editor, "--as-group=system:masters"},
 		{"delete", "lease", stored.Name, "--namespace=torpor-vms", "--dry-run=server"},
 		{"delete", "lease", stored.Name, "--namespace=torpor-vms", "--dry-run=server", editor},
-		rewrite(`"node":"node-2"`, `"node":"node-1"`),
+		rewrite(`"node":"node-2"`, `"node":"node-1"`), rewrite(`"node":"node-2"`, `"node":"removed"`), rewrite(string(owner.UID), "ended"),
 		rewrite(`,"pod":`, `,"released":true,"discarded":true,"pod":`), rewrite(record, "{}"), rewrite(`"vm":"`, `"vm":"x`),
 		rewrite(last, `,"copies":[{"node":"node-3","machine":"m","discarded":true}]`+last),
 		rewrite(last, entry(vault, "node-1", "")), rewrite(last, entry("other", "node-1", fmt.Sprintf(`,"namespaceUID":%q`, vault))),

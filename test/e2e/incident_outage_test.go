@@ -22,8 +22,7 @@ const unclaimed = `torpor_vms{state="unclaimed"}`
 
 // createStatefulSet creates a StatefulSet whose first pod runs on node-2. Its later pods may go to either node.
 func createStatefulSet(r *rig.Rig, name, tolerations string) *rig.Guest {
-	r.MustKubectl("cordon", "node-1")
-	defer r.MustKubectl("uncordon", "node-1")
+	defer r.Cordon("node-1")()
 	r.Apply(fmt.Sprintf(`{apiVersion: apps/v1, kind: StatefulSet, metadata: {name: %[1]s}, spec: {selector: {matchLabels: {app: %[1]s}}, template: {
   metadata: {labels: {app: %[1]s}}, spec: {terminationGracePeriodSeconds: 1, tolerations: [{key: virtual-kubelet.io/provider, operator: Exists}, %s],
   containers: [{name: main, image: %q, resources: {requests: {cpu: 10m}, limits: {memory: 128Mi}}}]}}}}`, name, tolerations, os.Getenv("LAB_IMAGE")))
@@ -161,7 +160,7 @@ func TestIncidentADrainMovesAVMAndWhatIsUnclaimedExpires(t *testing.T) {
 	loner.Remember("loner")
 	awaitTolerationSeconds(loner, "3600 3600")
 
-	r.Cleanup(func() { r.MustKubectl("uncordon", "node-2") })
+	r.Cordon("node-2")
 	r.KubectlWait("drain", "node-2", "--force")
 	g = g.Replacement()
 	g.WantPage(token)

@@ -8,34 +8,28 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/crane"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/test/testenv"
 )
-
-func listPods(r *rig.Rig, selector string) []corev1.Pod {
-	return testenv.Value(r.Client.CoreV1().Pods(metav1.NamespaceDefault).List(r.Ctx, metav1.ListOptions{LabelSelector: selector}))(r).Items
-}
 
 func TestTheExampleDeploymentServesAndRollsOut(t *testing.T) {
 	t.Parallel()
 	r := rig.New(t)
 	r.Apply(r.Example("deployment.yaml"))
 	r.KubectlWait("rollout", "status", "deployment/site")
-	for _, pod := range listPods(r, "app=site") {
-		g := r.GuestOf(&pod)
+	for _, g := range r.Guests("app=site") {
 		g.WantSh("wget -qO- 127.0.0.1:8080; echo $API_KEY; touch /tmp/x 2>&1; grep -e CapBnd -e NoNewPrivs /proc/self/status",
 			"hello from a ConfigMap\nexample-key\ntouch: /tmp/x: Read-only file system\nCapBnd:\t0000000000000000\nNoNewPrivs:\t1")
 		testenv.Eventually(t, func() error {
 			ready := r.MustKubectl("get", "endpointslices", "--selector=kubernetes.io/service-name=site", "--output=jsonpath={.items[*].endpoints[?(@.conditions.ready==true)].addresses}")
-			return rig.Same("its address is in "+ready, strings.Contains(ready, `"`+pod.Status.PodIP+`"`), true)
+			return rig.Same("its address is in "+ready, strings.Contains(ready, `"`+g.Pod.Status.PodIP+`"`), true)
 		})
 	}
 	r.MustKubectl("scale", "deployment/site", "--replicas=1")
 	r.MustKubectl("set", "env", "deployment/site", "VERSION=2")
 	r.KubectlWait("rollout", "status", "deployment/site")
-	testenv.Eventually(t, func() error { return rig.Same("pods", len(listPods(r, "app=site")), 1) })
+	testenv.Eventually(t, func() error { return rig.Same("pods", len(r.Guests("app=site")), 1) })
 	testenv.Must(t, rig.Same("the version", r.MustKubectl("exec", "deployment/site", "--", "sh", "-c", "echo $VERSION"), "2\n"))
 }
 
@@ -48,12 +42,30 @@ func TestTheExampleStatefulSetAndJobRun(t *testing.T) {
 
 	r.Apply(r.Example("job.yaml"))
 	r.KubectlWait("wait", "--for=condition=Complete", "job/squares")
-	pods := listPods(r, "job-name=squares")
+	pods := r.Guests("job-name=squares")
 	testenv.Must(t, rig.Same("the Job's pods", len(pods), 2))
-	for _, pod := range pods {
-		index := pod.Annotations["batch.kubernetes.io/job-completion-index"]
-		testenv.Must(t, rig.Same("the log", r.GuestOf(&pod).Logs(), fmt.Sprintf("%s squared is %[1]s\n", index)))
+	for _, g := range pods {
+		index := g.Pod.Annotations["batch.kubernetes.io/job-completion-index"]
+		testenv.Must(t, rig.Same("the log", g.Logs(), fmt.Sprintf("%s squared is %[1]s\n", index)))
 	}
+}
+
+func TestTheExampleStatefulSetScalesAndDrainsWhileItsPodsAreHibernated(t *testing.T) {
+	r := rig.New(t)
+	uncordon := r.Cordon("node-1")
+	r.Apply(strings.Replace(r.Example("statefulset.yaml"), "replicas: 2", "replicas: 1", 1))
+	first := r.Existing("desks-0")
+	token := first.Page()
+	first.Hibernate()
+	r.MustKubectl("scale", "statefulset/desks", "--replicas=2")
+	second := r.Existing("desks-1")
+	secondToken := second.Page()
+	uncordon()
+
+	r.Cordon("node-2")
+	r.KubectlWait("drain", "node-2")
+	first.Replacement().WantPage(token)
+	second.Replacement().WantPage(secondToken)
 }
 
 func TestADaemonSetThatToleratesEverythingRollsOutAndGetsNoVM(t *testing.T) {
@@ -63,9 +75,9 @@ func TestADaemonSetThatToleratesEverythingRollsOutAndGetsNoVM(t *testing.T) {
 	r.KubectlWait("rollout", "status", "daemonset/everywhere")
 	r.MustKubectl("set", "env", "daemonset/everywhere", "RELEASE=2")
 	r.KubectlWait("rollout", "status", "daemonset/everywhere")
-	pods := listPods(r, "app=everywhere")
-	for _, pod := range pods {
-		if pod.Status.Reason != "Skipped" || pod.Status.PodIP != "" || len(pod.Spec.Containers[0].Env) == 0 {
+	pods := r.Guests("app=everywhere")
+	for _, g := range pods {
+		if pod := g.Pod; pod.Status.Reason != "Skipped" || pod.Status.PodIP != "" || len(pod.Spec.Containers[0].Env) == 0 {
 			t.Errorf("%v", pod.Status.String())
 		}
 		r.GuestOf(&pod).AwaitEvent(corev1.EventTypeWarning, "Skipped")
@@ -79,8 +91,8 @@ func TestTheRuntimeClassGivesEvenADaemonSetItsVM(t *testing.T) {
 	r.Apply(`{apiVersion: apps/v1, kind: DaemonSet, metadata: {name: classy}, spec: {selector: {matchLabels: {app: classy}}, template: {
   metadata: {labels: {app: classy}}, spec: {runtimeClassName: torpor, tolerations: [{operator: Exists}], nodeSelector: {kubernetes.io/hostname: node-1},
   terminationGracePeriodSeconds: 1, containers: [{name: c, image: "` + os.Getenv("LAB_IMAGE") + `", resources: {requests: {cpu: 10m}, limits: {memory: 128Mi}}}]}}}}`)
-	testenv.Eventually(t, func() error { return rig.Same("pods", len(listPods(r, "app=classy")), 1) })
-	g := r.GuestOf(&listPods(r, "app=classy")[0])
+	testenv.Eventually(t, func() error { return rig.Same("pods", len(r.Guests("app=classy")), 1) })
+	g := r.Guests("app=classy")[0]
 	g.Await("ready", "")
 	testenv.Must(t, rig.Same("the selected label", g.Pod.Spec.NodeSelector["torpor.vm/node"], "true"))
 	testenv.Must(t, rig.Same("the overhead", g.Pod.Spec.Overhead.Memory().String(), "200Mi"))

@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -23,7 +24,7 @@ type shell struct {
 	lines  *bufio.Scanner
 }
 
-// openShell starts a session in an empty directory. The session ends with the test.
+// openShell starts a session in a directory that has only the programs and the manifests of the source tree. The session ends with the test.
 func openShell(t *testing.T) *shell {
 	t.Helper()
 	output, writer, err := os.Pipe()
@@ -33,6 +34,9 @@ func openShell(t *testing.T) *shell {
 
 	cmd := exec.CommandContext(t.Context(), testenv.Program("torpor-lab"), "run", "--", "bash", "-o", "pipefail")
 	cmd.Dir = t.TempDir()
+	for _, name := range []string{"bin", "deploy"} {
+		testenv.Must(t, os.Symlink(testenv.Value(filepath.Abs("../../"+name))(t), filepath.Join(cmd.Dir, name)))
+	}
 	cmd.Stdout = writer
 	cmd.Stderr = writer
 	input := testenv.Value(cmd.StdinPipe())(t)

@@ -25,6 +25,14 @@ func (r *Rig) RestartNode(node string, flags ...string) {
 // RestartNode2 is RestartNode for node-2, the node that tests reconfigure by convention.
 func (r *Rig) RestartNode2(flags ...string) { r.RestartNode("node-2", flags...) }
 
+// Cordon keeps new pods from a node, until off is called or the test ends.
+func (r *Rig) Cordon(node string) (off func()) {
+	r.MustKubectl("cordon", node)
+	off = func() { r.MustKubectl("uncordon", node) }
+	r.Cleanup(off)
+	return off
+}
+
 // Vacate stops the daemon on a host, and frees the subnet of the host's Node for another. The daemon claims it again when it starts.
 func (r *Rig) Vacate(host string) {
 	r.Run("torpor-lab", "node", "stop", host)

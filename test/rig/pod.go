@@ -44,6 +44,14 @@ func (r *Rig) Existing(name string) *Guest {
 	return g
 }
 
+// Guests returns the pods of the default namespace that a label selector matches.
+func (r *Rig) Guests(selector string) (all []*Guest) {
+	for _, pod := range testenv.Value(r.Client.CoreV1().Pods(metav1.NamespaceDefault).List(r.Ctx, metav1.ListOptions{LabelSelector: selector}))(r).Items {
+		all = append(all, r.GuestOf(&pod))
+	}
+	return all
+}
+
 // Refresh reads the pod again.
 func (g *Guest) Refresh() error {
 	pod, err := g.Client.CoreV1().Pods(g.Pod.Namespace).Get(g.Ctx, g.Pod.Name, metav1.GetOptions{})

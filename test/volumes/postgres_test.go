@@ -182,11 +182,11 @@ func runPostgres(r *rig.Rig, system tools.System, on storage) {
 	client.wantEveryRow("a hibernation")
 
 	from := g.Pod.Spec.NodeName
-	r.Cleanup(func() { r.MustKubectl("uncordon", from) })
+	uncordon := r.Cordon(from)
 	r.KubectlWait("drain", from)
 	g = g.Replacement()
 	g.Await("ready", "")
-	r.MustKubectl("uncordon", from)
+	uncordon()
 	client.wantEveryRow("a drain")
 	if g.Pod.Spec.NodeName == from || client.await("select pg_postmaster_start_time()") != started {
 		r.Error("the server has not moved with its memory")

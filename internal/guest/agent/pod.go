@@ -97,11 +97,26 @@ func (p *pod) named(name string) *supervisor {
 	return nil
 }
 
+// currentRun returns nil if the container has not started.
+func (p *pod) currentRun(name string) *run {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if c := p.named(name); c != nil {
+		return c.current
+	}
+	return nil
+}
+
 func (p *pod) supply(config guest.PodConfig) error {
 	<-p.files.opened
 	p.supplying.Lock()
 	defer p.supplying.Unlock()
 	err := p.files.refresh(config)
+	for _, wanted := range config.InOrder() {
+		if r := p.currentRun(wanted.Name); r != nil && r.running() {
+			p.files.addMissing(r, wanted)
+		}
+	}
 	p.change(func() {
 		p.config = config
 		p.reconcile()

@@ -37,6 +37,8 @@ type run struct {
 	pod      string
 	workload guest.Workload
 	cgroup   container.Cgroup
+	// mounts has the paths of its volumes. The lock of the pod's files guards it.
+	mounts map[string]bool
 	// limits are what the cgroup enforces. The pod's lock guards them once the run has started.
 	limits guest.Resources
 	// stopping is true once the run is being ended, and outdated if that is because its container has a new image.
@@ -51,6 +53,10 @@ type run struct {
 // start creates the container that spec describes, in a new cgroup.
 func (r *run) start(spec container.Spec) (err error) {
 	r.workload, r.drained, r.attached = spec.Workload, make(chan struct{}), map[*guest.Stream]struct{}{}
+	r.mounts = map[string]bool{}
+	for _, b := range spec.Binds {
+		r.mounts[b.Path] = true
+	}
 	r.cgroup, err = container.NewCgroup(spec.Workload.Resources)
 	if err != nil {
 		return err

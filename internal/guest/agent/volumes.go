@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"log/slog"
 	"math"
 	"os"
 	"path/filepath"
@@ -82,6 +83,26 @@ func (f *files) checkVolumes(c guest.Container) error {
 		}
 	}
 	return nil
+}
+
+// addMissing gives a command that was started for another pod the volumes of files that only this pod has, such as its token.
+// One that cannot be added is left for the next start.
+func (f *files) addMissing(r *run, c guest.Container) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, m := range c.Mounts {
+		if m.Medium != guest.OfFiles || m.SubPath != "" || r.mounts[m.Path] {
+			continue
+		}
+		r.mounts[m.Path] = true
+		dir, err := f.stage(mountKey{c.Name, m.Path}, m)
+		if err == nil {
+			err = container.AddReadOnly(r.pid, dir, m.Path)
+		}
+		if err != nil {
+			slog.Warn("a volume waits for the container's next start", "container", c.Name, "error", mountError(m, err))
+		}
+	}
 }
 
 func mountError(m guest.Mount, err error) error {

@@ -9,11 +9,12 @@ import (
 	"slices"
 )
 
-// The official Kubernetes clients are only for tests. Each directory's name has the version of what is in it.
+// The official clients of Kubernetes and agent-sandbox are only for tests. Each directory's name has the versions of what is in it.
 const (
-	pythonClientVersion, javaScriptClientVersion = "37.0.3", "2.0.2"
+	pythonClientVersion, sandboxClientVersion, javaScriptClientVersion = "37.0.3", "1.0.11", "2.0.2"
 
-	pythonClient, pythonClientDir         = "kubernetes==" + pythonClientVersion, "python-client-" + pythonClientVersion
+	pythonClient, sandboxClient           = "kubernetes==" + pythonClientVersion, "k8s-agent-sandbox==" + sandboxClientVersion
+	pythonClientDir                       = "python-client-" + pythonClientVersion + "-" + sandboxClientVersion
 	javaScriptClient, javaScriptClientDir = "@kubernetes/client-node@" + javaScriptClientVersion, "javascript-client-" + javaScriptClientVersion
 )
 
@@ -27,14 +28,14 @@ type runtime struct {
 }
 
 var (
-	python = runtime{"python3", []string{"-c", "import pip, sys; sys.exit(sys.version_info < (3, 10))"}, []string{"python=3.12", "pip"}}
+	python = runtime{"python3", []string{"-c", "import pip, sys; sys.exit(sys.version_info < (3, 11))"}, []string{"python=3.12", "pip"}}
 	node   = runtime{"node", []string{"-e", `
 		const [major, minor] = process.versions.node.split(".").map(Number);
 		require("child_process").execFileSync("npm", ["--version"]);
 		process.exit(major * 100 + minor < 2219 ? 1 : 0);`}, []string{"nodejs=22"}}
 )
 
-// PythonClient returns a command that runs Python with the official Kubernetes client.
+// PythonClient returns a command that runs Python with the official clients of Kubernetes and agent-sandbox.
 func (c Cache) PythonClient(ctx context.Context, args ...string) *exec.Cmd {
 	cmd := c.runtimeCommand(ctx, pythonClientDir, "python3", args...)
 	cmd.Env = append(cmd.Env, "PYTHONPATH="+c.path(pythonClientDir, "packages"))
@@ -76,8 +77,8 @@ func (c Cache) missingClients() []tool {
 		}}
 	}
 	return slices.DeleteFunc([]tool{
-		client("the Python client", "PyPI's "+pythonClient, pythonClientDir, python, func(into string) []string {
-			return []string{"python3", "-m", "pip", "install", "--quiet", "--only-binary=:all:", "--target", into, pythonClient}
+		client("the Python clients", "PyPI's "+pythonClient+" and "+sandboxClient, pythonClientDir, python, func(into string) []string {
+			return []string{"python3", "-m", "pip", "install", "--quiet", "--only-binary=:all:", "--target", into, pythonClient, sandboxClient}
 		}),
 		client("the JavaScript client", "npm's "+javaScriptClient, javaScriptClientDir, node, func(into string) []string {
 			return []string{"npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix", into, javaScriptClient}
@@ -91,7 +92,7 @@ func (c Cache) ensureRuntime(ctx context.Context, dir string, r runtime) error {
 		return nil
 	}
 	if !onPath("micromamba") {
-		return errors.New("the clients need Python 3.10 with pip and Node 22.19 with npm, or later ones; put them or micromamba on PATH")
+		return errors.New("the clients need Python 3.11 with pip and Node 22.19 with npm, or later ones; put them or micromamba on PATH")
 	}
 	defer os.RemoveAll(c.path("conda"))
 	_, err := output(exec.CommandContext(ctx, "micromamba", append([]string{"create", "--yes", "--quiet",

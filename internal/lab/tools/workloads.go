@@ -19,6 +19,7 @@ var workloads = map[string]struct {
 	packages []string
 }{
 	"docker":   {"debian-docker-1", []string{"systemd-sysv", "docker.io", "nftables", "iproute2", "busybox-static"}},
+	"python":   {"debian-python-1", []string{"python3"}},
 	"postgres": {"debian-postgres-1", []string{"postgresql-15", "xfsprogs", "btrfs-progs"}},
 }
 
