@@ -103,7 +103,7 @@ spec:
       expression: >-
         (r'\{"namespaceUid":"[\w-]+"(,"handedFrom":T)?,"node":T,"machine":T' +
         r'(,"(released|discarded|recheck|pod|owner|controller|lifetime|mac|repository|snapshot|digest|saves|pulling)":' +
-        r'(T|true|\d+|\{"uid":T,"namespace":T,"name":T\}|\{"apiVersion":T,"name":T,"uid":T(,"endReason":T)?\}))*' +
+        r'(T|true|\d+|\{"uid":T,"namespace":T,"name":T\}|\{"apiVersion":T,"name":T,"uid":T(,"endReason":T)?,"cluster":T\}))*' +
         r'(,"copies":\[C(,C)*\])?\}').replace('T', variables.text).replace('C', variables.copy)
     - name: mine
       expression: >-

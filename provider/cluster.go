@@ -51,6 +51,17 @@ type cluster struct {
 	resources *sync.Map
 }
 
+// ID returns the UID of kube-system.
+func (c cluster) ID(ctx context.Context) (string, error) {
+	system, err := call(ctx, c, func(ctx context.Context) (*corev1.Namespace, error) {
+		return c.client.CoreV1().Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})
+	})
+	if err != nil {
+		return "", fmt.Errorf("identify the cluster: %w", err)
+	}
+	return string(system.UID), nil
+}
+
 // call makes one request, within the limits on concurrency and time.
 func call[T any](ctx context.Context, c cluster, request func(context.Context) (T, error)) (answer T, err error) {
 	err = c.requests.Within(ctx, apicall.Timeout, func(ctx context.Context) (err error) {

@@ -34,6 +34,7 @@ func TestAProxys404IsNoAnswer(t *testing.T) {
 		_, errs["PodExists"] = c.PodExists(ctx, spec.Pod{Namespace: "team", Name: "desk"})
 		_, errs["TopController"] = c.TopController(ctx, "team", spec.Controller{Name: "ReplicaSet/web-1"})
 		_, errs["LifetimeOver"] = c.LifetimeOver(ctx, "team", spec.Lifetime{Controller: spec.Controller{APIVersion: "apps/v1", Name: "StatefulSet/db", UID: "s"}})
+		_, errs["ID"] = c.ID(ctx)
 		_, errs["SetDeleted"] = c.SetDeleted(ctx, "team", "CocoonSet/seat", "s")
 		_, errs["the heartbeat"] = (&Provider{client: client, node: Node{Name: "node-1"}}).leaseIsRenewed(ctx, new(heartbeat))
 		for call, err := range errs {

@@ -14,6 +14,7 @@ import (
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/util/workqueue"
 )
 
 // runPodController runs the virtual-kubelet library's pod controller. Its callbacks never block or fail, and its
@@ -25,6 +26,8 @@ func (p *Provider) runPodController(ctx context.Context) error {
 		PodInformer:   p.pods,
 		Provider:      callbacks{p},
 		EventRecorder: noEvents{},
+		// The callbacks cost the API server nothing. At the default of ten a second, they would go on long after a burst of changes.
+		SyncPodsFromKubernetesRateLimiter: workqueue.DefaultTypedItemBasedRateLimiter[any](),
 		// The library requires these informers. They are never started, because they would watch the whole
 		// cluster.
 		ConfigMapInformer:         core.ConfigMaps(),

@@ -1,4 +1,5 @@
 # Each pod's VM keeps its own disk, so there is no volume claim. The image is the lab's.
+# There is no disruption budget, because a hibernated pod would use it up, and so keep other nodes from draining.
 apiVersion: v1
 kind: Service
 metadata:
@@ -29,14 +30,3 @@ spec:
           resources:
             requests: {cpu: 100m}
             limits: {memory: 256Mi}
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: desks
-spec:
-  selector:
-    matchLabels: {app: desks}
-  # A hibernated pod counts as unavailable. This lets a drain evict it, after which its replacement wakes.
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  maxUnavailable: 1

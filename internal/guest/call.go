@@ -61,6 +61,8 @@ type SleepTerms struct {
 	Held bool `json:"held,omitempty"`
 	// WakeAt, unless zero, is the earliest time for which one has asked.
 	WakeAt time.Time `json:"wakeAt,omitzero"`
+	// Passed, unless zero, is the latest such time that has come since the last call.
+	Passed time.Time `json:"passed,omitzero"`
 	// Problem says which request cannot be read. The guest must then stay awake.
 	Problem string `json:"problem,omitempty"`
 }

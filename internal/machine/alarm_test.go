@@ -43,6 +43,24 @@ func TestAnOlderAgentKeepsNoGuestAwake(t *testing.T) {
 	})
 }
 
+func TestATimeThatComesWhileTheGuestIsAwakeKeepsItSo(t *testing.T) {
+	for name, arrange := range map[string]func(*node) spec.Schedule{
+		"its own time": func(n *node) spec.Schedule {
+			n.host.SetSleepTerms(guest.SleepTerms{WakeAt: time.Now().Add(9 * time.Minute)})
+			return ""
+		},
+		"a schedule": func(*node) spec.Schedule { return "9 0 * * *" },
+	} {
+		t.Run(name, func(t *testing.T) {
+			onFakeClock(t, func(n *node) {
+				n.run("a", wakesOn(arrange(n)), func(in *spec.Intent) { in.Spec.SleepAfter = 10 * time.Minute })
+				n.wantAfter(18*time.Minute, false)
+				n.wantAfter(5*time.Minute, true)
+			})
+		})
+	}
+}
+
 // The fake clock starts at midnight UTC.
 func TestAGuestIsWokenOnTimeThroughARestartAndWithoutTheCluster(t *testing.T) {
 	for name, arrange := range map[string]func(n *node) spec.Schedule{

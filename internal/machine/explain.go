@@ -25,6 +25,8 @@ import (
 const (
 	// unclaimedState is that of a VM that waits for a replacement pod.
 	unclaimedState = "unclaimed"
+	// suspendedState takes the place of that in the metrics, if the VM's controller is to decide how long it stays.
+	suspendedState = "suspended"
 	// damagedState is that of a VM that has no usable record.
 	damagedState = "damaged"
 )

@@ -2,6 +2,7 @@ package machine_test
 
 import (
 	"context"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -62,6 +63,8 @@ func TestStateEndsWithItsController(t *testing.T) {
 				n.restart()
 				n.Sweep(nil)
 				n.wantState(time.Hour, true)
+				n.wantMetric("torpor_vms", "suspended", 1)
+				n.wantMetric("torpor_vms", "unclaimed", 0)
 				end(n)
 				n.wantState(2*time.Minute, false)
 			},
@@ -164,5 +167,85 @@ func TestALifetimeFollowsEditsOfThePod(t *testing.T) {
 			n.leave("a", lifecycle.Keep, after)
 			n.wantState(time.Hour, !limitedInTheEnd)
 		}, withMemoryRegistry(t), reviewing)
+	}
+}
+
+func TestARebuiltClusterHasEndedNoController(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		old := ownedBy(n.cluster.AddSet("team", "box"))
+		memory := n.run("a", old)
+		n.leave("a", lifecycle.Keep, old)
+		n.stop()
+		n.cluster.LoseLeases()
+		n.cluster.RenewNamespace("kube-system")
+		namespace, restored := n.cluster.RenewNamespace("team"), ownedBy(n.cluster.AddSet("team", "box"))
+		testenv.Must(n, n.start())
+		n.Sweep(nil)
+		n.wantState(time.Hour, true)
+		n.cluster.GrantHandOver(namespace, "")
+		if n.run("b", restored) != memory {
+			n.Error("the guest has lost its memory")
+		}
+		n.cluster.DeleteSet("team", "box")
+		n.leave("b", lifecycle.Keep, restored)
+		n.wantState(time.Hour, false)
+	}, withMemoryRegistry(t), reviewing)
+}
+
+func TestAPodThatMustRestoreRescuesStateThatIsStillThere(t *testing.T) {
+	for _, loseLeases := range []bool{false, true} {
+		registry := withMemoryRegistry(t)
+		onFakeClock(t, func(first *node) {
+			old := ownedBy(first.cluster.AddSet("team", "box"))
+			memory := first.run("a", old)
+			first.leave("a", lifecycle.Keep, old)
+			first.stop()
+			n := newNode(first.T, registry, reviewing)
+			if loseLeases {
+				n.cluster.LoseLeases()
+			}
+			n.cluster.DeleteSet("team", "box")
+			n.Set(pod("b", lifecycle.Run, ownedBy("ended-too"), restoring))
+			n.await("b", lifecycle.Failed, "has ended")
+			n.leave("b", lifecycle.Keep)
+			if n.run("c", restoring) != memory {
+				n.Error("the guest has lost its memory")
+			}
+			n.leave("c", lifecycle.Keep)
+			n.wantState(time.Hour, true)
+		}, registry, reviewing)
+	}
+}
+
+// adopting is a cluster in which each pod's controller has the CocoonSet box above it, unless that UID is empty.
+type adopting struct {
+	ownership.Cluster
+	uid *atomic.Value
+}
+
+func (a adopting) TopController(_ context.Context, _ string, own spec.Controller) (spec.Controller, error) {
+	if uid := a.uid.Load().(string); uid != "" {
+		own.Name, own.UID = "CocoonSet/box", uid
+	}
+	return own, nil
+}
+
+func TestALifetimeIsThatOfTheControllerWhichIsNowAtTheTop(t *testing.T) {
+	for name, change := range map[string]func(*node) string{
+		"adopted":                    func(n *node) string { return n.cluster.AddSet("team", "box") },
+		"the one between is removed": func(*node) string { return "" },
+	} {
+		t.Run(name, func(t *testing.T) {
+			var top atomic.Value
+			onFakeClock(t, func(n *node) {
+				top.Store(n.cluster.AddSet("team", "box"))
+				n.run("a", ownedBy("between"))
+				top.Store(change(n))
+				n.leave("a", lifecycle.Keep, ownedBy("between"))
+				n.wantState(time.Hour, true)
+				n.cluster.DeleteSet("team", "box")
+				n.wantState(time.Hour, false)
+			}, withMemoryRegistry(t), reviewing, func(c *machine.Config) { c.Cluster = adopting{c.Cluster, &top} })
+		})
 	}
 }

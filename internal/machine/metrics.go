@@ -122,7 +122,7 @@ func (n *node) countUnfinished(r state.Record) {
 
 // collectMetrics answers a scrape.
 func (n *node) collectMetrics() metrics.Inventory {
-	all := metrics.Inventory{ByState: map[string]int{unclaimedState: 0, damagedState: len(n.damaged.List())}}
+	all := metrics.Inventory{ByState: map[string]int{unclaimedState: 0, suspendedState: 0, damagedState: len(n.damaged.List())}}
 	for _, s := range []lifecycle.State{lifecycle.Creating, lifecycle.Ready, lifecycle.Hibernating, lifecycle.Hibernated, lifecycle.Failed} {
 		all.ByState[string(s)] = 0
 	}
@@ -145,6 +145,9 @@ func (v *view) addPodMetrics(all *metrics.Inventory, pod *claimant) {
 	report, notified := v.report(pod), pod.shown.notified
 	switch {
 	case report.Withheld, report.State == "":
+		return
+	case report.Gone && v.record.Machine.Lifetime.Limited() && !v.record.Aside:
+		all.ByState[suspendedState]++
 		return
 	case report.Gone:
 		all.ByState[unclaimedState]++

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/google/go-containerregistry/pkg/crane"
+	"github.com/google/go-containerregistry/pkg/v1/empty"
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
@@ -146,6 +147,17 @@ func TestALaterNamespaceStartsBlankUntilItIsHandedTheState(t *testing.T) {
 			two.leave("f", lifecycle.Delete)
 			two.awaitUntagged()
 		})
+	}
+}
+
+func TestAnEarlierNamespacesUnreadableTagHoldsUpNoLaterPod(t *testing.T) {
+	_, one, two := twoNodes(t)
+	earlier := one.run("a")
+	one.leave("a", lifecycle.Keep)
+	one.cluster.RenewNamespace("team")
+	testenv.Must(t, crane.Push(empty.Image, one.config.Remote.Reference("desk")))
+	if two.run("b") == earlier || two.count("EarlierNamespace") != 1 {
+		t.Error("the pod has the earlier tenant's memory, or was not told")
 	}
 }
 

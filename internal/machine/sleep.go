@@ -83,6 +83,8 @@ func (w *worker) guestNeeded(in spec.Intent) bool { return w.idle.Needed(w.guest
 
 // planSleep returns the times at which the guest is to be woken, or false if its programs keep it awake.
 func (w *worker) planSleep(ctx context.Context, wanted spec.VM) (plan state.Sleep, may bool) {
+	idleSince := w.idle.Status().Since
+	due := wanted.WakeSchedule.Next(idleSince)
 	switch terms, err := w.run.monitor.SleepTerms(ctx); {
 	case err != nil:
 		w.idle.Active("an agent that does not answer")
@@ -90,8 +92,11 @@ func (w *worker) planSleep(ctx context.Context, wanted spec.VM) (plan state.Slee
 		w.idle.Active("a process that has /dev/torpor/awake open")
 	case terms.Problem != "":
 		w.idle.Active("a wake time that cannot be read: " + terms.Problem)
+	case terms.Passed.After(idleSince), !due.IsZero() && due.Before(time.Now()):
+		// A guest that happens to be awake at such a time stays so for at least as long as one that is woken.
+		w.idle.Active("a time at which it was to be awake")
 	default:
-		return state.Sleep{Asked: terms.WakeAt, Due: wanted.WakeSchedule.Next(time.Now()), Schedule: wanted.WakeSchedule}, true
+		return state.Sleep{Asked: terms.WakeAt, Due: due, Schedule: wanted.WakeSchedule}, true
 	}
 	return plan, false
 }

@@ -218,10 +218,10 @@ func TestAForkGetsTheSecretsThatItsParentLacksWhileItsCommandRuns(t *testing.T) 
 	hardened := []func(*corev1.Pod){rig.Script("exec sleep 999999"), r.WithContainer("securityContext: {readOnlyRootFilesystem: true}")}
 	parent := r.Create("lacking", "node-1", append(hardened, rig.WithoutToken)...)
 	fork := r.Create("having", "node-1", append(hardened, rig.ForkOf(parent), r.WithSpec("volumes: [{name: own, secret: {secretName: forks-own}}]"),
-		r.WithContainer("volumeMounts: [{name: own, mountPath: /new/own}, {name: own, mountPath: /bin}]"))...)
+		r.WithContainer("volumeMounts: [{name: own, mountPath: /new/own/inner}, {name: own, mountPath: /new/own}, {name: own, mountPath: /bin}]"))...)
 	fork.Await("ready", "")
 	// The volume at /bin would hide the command's files, and waits for its next start.
-	fork.WantSh("cat /var/run/secrets/kubernetes.io/serviceaccount/namespace /new/own/key; touch /new/own/a /new/b /c 2>&1 | grep -c Read-only", "defaultfirst3")
+	fork.WantSh("cat /var/run/secrets/kubernetes.io/serviceaccount/namespace /new/own/key /new/own/inner/key; touch /new/own/a /new/b /c 2>&1 | grep -c Read-only", "defaultfirstfirst3")
 	r.MustKubectl("patch", "secret/forks-own", `--patch={"stringData": {"key": "second"}}`)
 	fork.AwaitSh("cat /new/own/key", "second")
 	parent.WantSh("test -e /new || echo none", "none")

@@ -62,6 +62,9 @@ func TestTheExampleStatefulSetScalesAndDrainsWhileItsPodsAreHibernated(t *testin
 	secondToken := second.Page()
 	uncordon()
 
+	// The manual suggests this for pods that need a budget.
+	r.Apply(`{apiVersion: policy/v1, kind: PodDisruptionBudget, metadata: {name: desks},
+  spec: {selector: {matchLabels: {app: desks}}, maxUnavailable: 1, unhealthyPodEvictionPolicy: AlwaysAllow}}`)
 	r.Cordon("node-2")
 	r.KubectlWait("drain", "node-2")
 	first.Replacement().WantPage(token)
@@ -80,7 +83,7 @@ func TestADaemonSetThatToleratesEverythingRollsOutAndGetsNoVM(t *testing.T) {
 		if pod := g.Pod; pod.Status.Reason != "Skipped" || pod.Status.PodIP != "" || len(pod.Spec.Containers[0].Env) == 0 {
 			t.Errorf("%v", pod.Status.String())
 		}
-		r.GuestOf(&pod).AwaitEvent(corev1.EventTypeWarning, "Skipped")
+		g.AwaitEvent(corev1.EventTypeWarning, "Skipped")
 	}
 	testenv.Must(t, rig.Same("the pods and the VMs", fmt.Sprint(len(pods), r.Hypervisors()), "2 0"))
 }

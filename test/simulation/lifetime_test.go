@@ -24,6 +24,10 @@ func (c *cluster) era() string {
 	return c.namespace.UID
 }
 
+func (a api) ID(ctx context.Context) (string, error) {
+	return request(ctx, a, "identifies the cluster", func() (string, error) { return a.cluster.ID(ctx) })
+}
+
 func (a api) LifetimeOver(ctx context.Context, _ string, lifetime spec.Lifetime) (bool, error) {
 	return request(ctx, a, "asks about "+lifetime.UID, func() (bool, error) { return lifetime.UID != a.cluster.owner, nil })
 }

@@ -60,7 +60,7 @@ func (g *fakeGuest) serve(conn net.Conn) {
 		case call.Sleep:
 			_ = g.do("Agent", func() error {
 				if answer.Sleep = g.host.sleepTerms; time.Until(answer.Sleep.WakeAt) < 0 {
-					answer.Sleep.WakeAt = time.Time{}
+					answer.Sleep.WakeAt, answer.Sleep.Passed = time.Time{}, answer.Sleep.WakeAt
 				}
 				return nil
 			})

@@ -50,9 +50,8 @@ func openSleepRequests(dir string) (r sleepRequests, err error) {
 }
 
 func (r sleepRequests) terms() guest.SleepTerms {
-	at, err := r.earliestWake()
-	terms := guest.SleepTerms{Held: r.held(), WakeAt: at}
-	if err != nil {
+	terms := guest.SleepTerms{Held: r.held()}
+	if err := r.addWakeTimes(&terms); err != nil {
 		terms.Problem = summary(err)
 	}
 	return terms
@@ -68,30 +67,33 @@ func (r sleepRequests) held() bool {
 	return n != 0
 }
 
-// earliestWake also removes the files whose time has passed.
-func (r sleepRequests) earliestWake() (earliest time.Time, err error) {
+// addWakeTimes also removes the files whose time has passed.
+func (r sleepRequests) addWakeTimes(terms *guest.SleepTerms) error {
 	dir := filepath.Join(r.dir, wakeAtName)
 	entries, _ := os.ReadDir(dir) // If a program has removed the directory, it has no requests.
 	if len(entries) > maxWakeFiles {
-		return earliest, fmt.Errorf("%s has more than %d files", dir, maxWakeFiles)
+		return fmt.Errorf("%s has more than %d files", dir, maxWakeFiles)
 	}
 	for _, entry := range entries {
 		path := filepath.Join(dir, entry.Name())
 		if !entry.Type().IsRegular() {
-			return earliest, fmt.Errorf("%s is not a regular file", path)
+			return fmt.Errorf("%s is not a regular file", path)
 		}
 		switch at, err := readWakeTime(path); {
 		case errors.Is(err, os.ErrNotExist):
 		case err != nil:
-			return earliest, err
+			return err
 		case at.IsZero():
 		case time.Until(at) < 0:
+			if at.After(terms.Passed) {
+				terms.Passed = at
+			}
 			_ = os.Remove(path) // It means nothing any more.
-		case earliest.IsZero() || at.Before(earliest):
-			earliest = at
+		case terms.WakeAt.IsZero() || at.Before(terms.WakeAt):
+			terms.WakeAt = at
 		}
 	}
-	return earliest, nil
+	return nil
 }
 
 // readWakeTime returns the zero time for an empty file.

@@ -49,7 +49,7 @@ func TestTheEarliestWakeTimeCountsHoweverItIsWritten(t *testing.T) {
 			testenv.Must(t, os.WriteFile(filepath.Join(dir, wakeAtName, name), []byte(content), 0o600))
 		}
 		got := r.terms()
-		if !strings.Contains(got.Problem, problem) || problem == "" && got != (guest.SleepTerms{WakeAt: at}) {
+		if !strings.Contains(got.Problem, problem) || problem == "" && got != (guest.SleepTerms{WakeAt: at, Passed: time.Date(2020, 1, 1, 0, 0, 0, 0, time.UTC)}) {
 			t.Errorf("%q gives %+v", text, got)
 		}
 		if _, err := os.Stat(filepath.Join(dir, wakeAtName, "a-past")); err == nil {

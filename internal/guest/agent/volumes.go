@@ -90,7 +90,8 @@ func (f *files) checkVolumes(c guest.Container) error {
 func (f *files) addMissing(r *run, c guest.Container) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for _, m := range c.Mounts {
+	// Parents come before the paths inside them.
+	for _, m := range slices.SortedStableFunc(slices.Values(c.Mounts), func(a, b guest.Mount) int { return len(a.Path) - len(b.Path) }) {
 		if m.Medium != guest.OfFiles || m.SubPath != "" || r.mounts[m.Path] {
 			continue
 		}

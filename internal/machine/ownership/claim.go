@@ -32,9 +32,10 @@ type Claim struct {
 	owner *Owner
 	local LocalVMs
 	in    spec.Intent
-	// namespace is the pod's namespace, and controller is its top-level controller.
+	// namespace is the pod's namespace, controller its top-level controller, and lifetime the one that it asks for.
 	namespace  Namespace
 	controller spec.Controller
+	lifetime   spec.Lifetime
 	// slot is the entry as it was read, and entry is what it is to be before the pod takes it.
 	slot  Slot
 	entry Entry
@@ -55,7 +56,7 @@ type Claim struct {
 func (o *Owner) Resolve(ctx context.Context, in spec.Intent, local LocalVMs) (*Claim, error) {
 	c := &Claim{Record: state.NewRecord(in), owner: o, local: local, in: in}
 	c.Record.Machine.Namespace = o.Name.Namespace
-	for _, part := range []func(context.Context) error{c.readCluster, c.resolve, c.checkPermitted} {
+	for _, part := range []func(context.Context) error{c.readCluster, c.resolve, c.checkPermitted, c.checkLifetime} {
 		if err := part(ctx); err != nil {
 			return nil, err
 		}
@@ -65,7 +66,7 @@ func (o *Owner) Resolve(ctx context.Context, in spec.Intent, local LocalVMs) (*C
 	r.PullSecrets = in.Spec.PullSecrets
 	r.Owner, r.Lifetime = in.Spec.Owner, in.Spec.Lifetime
 	r.Network = in.Spec.Network
-	r.Machine.Controller, r.Machine.Lifetime = c.controller.Name, in.Spec.Lifetime.With(c.controller)
+	r.Machine.Controller, r.Machine.Lifetime = c.controller.Name, c.lifetime
 	r.Machine.NamespaceUID = c.namespace.UID
 	// The rest was true only of the VM's last pod.
 	r.Wait = lifecycle.Wait{}
@@ -87,6 +88,9 @@ func (c *Claim) readCluster(ctx context.Context) (err error) {
 		return clusterError(fmt.Errorf("the pod's namespace %s has been deleted", o.Name.Namespace))
 	}
 	c.controller, err = o.topController(ctx, c.in.Spec)
+	if err == nil {
+		c.lifetime, err = o.lifetimeWith(ctx, c.in.Spec.Lifetime, c.controller)
+	}
 	if err != nil {
 		return err
 	}
@@ -123,12 +127,12 @@ func (c *Claim) checkPermitted(ctx context.Context) error {
 	if err := machine.CheckRunnable(wanted, "the VM "+wanted.Name); err != nil {
 		return err
 	}
-	last, lifetime := machine.Controller, c.entry.Lifetime
-	switch {
-	case wanted.MustRestore:
-		return nil
-	case c.Record.Used() && lifetime.Limited() && lifetime.UID != c.controller.UID:
-		last = lifetime.Name
+	last := machine.Controller
+	switch other, err := c.hasOtherLifetime(ctx); {
+	case err != nil, wanted.MustRestore:
+		return err
+	case other && wanted.Loss != spec.RestoreOlder:
+		last = c.entry.Lifetime.Name
 	case last == "", last == c.controller.Name, last == wanted.Controller:
 		return nil
 	default:
@@ -189,7 +193,7 @@ func (c *Claim) Commit(ctx context.Context, store func(state.Record) error) erro
 	}
 	c.report()
 	if !r.Used() && r.Machine.Lifetime.Limited() {
-		if _, err := o.Cluster.LifetimeOver(ctx, o.Name.Namespace, r.Machine.Lifetime); err != nil {
+		if _, err := isOver(ctx, o.Cluster, o.Name.Namespace, r.Machine.Lifetime); err != nil {
 			o.WarnOfUnknownController(r.Pod, err)
 		}
 	}

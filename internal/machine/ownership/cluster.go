@@ -34,6 +34,8 @@ type Cluster interface {
 	// TopController goes by a controller's name, and returns its own controller if it has one,
 	// such as the Deployment of a ReplicaSet. Otherwise it returns what it was given.
 	TopController(ctx context.Context, namespace string, of spec.Controller) (spec.Controller, error)
+	// ID differs once the cluster has been rebuilt.
+	ID(ctx context.Context) (string, error)
 	// LifetimeOver reports whether the controller is gone or going, or has a condition with the lifetime's reason.
 	LifetimeOver(ctx context.Context, namespace string, lifetime spec.Lifetime) (bool, error)
 	// SetDeleted reports whether the controller is a CocoonSet that is gone or going.

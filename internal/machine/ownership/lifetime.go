@@ -3,6 +3,7 @@ package ownership
 import (
 	"cmp"
 	"context"
+	"fmt"
 
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/spec"
@@ -18,17 +19,46 @@ func (o *Owner) topController(ctx context.Context, wanted spec.VM) (spec.Control
 	return top, clusterError(err)
 }
 
-// followLifetime is for a pod whose annotations or controller have changed since its claim.
+// lifetimeWith returns the lifetime that a pod asks for, as that of its top-level controller in this cluster.
+func (o *Owner) lifetimeWith(ctx context.Context, asked spec.Lifetime, top spec.Controller) (_ spec.Lifetime, err error) {
+	if asked.Limited() {
+		asked.Controller = top
+		asked.Cluster, err = o.Cluster.ID(ctx)
+	}
+	return asked, clusterError(err)
+}
+
+// isOver is false for a lifetime of another cluster. A rebuilt cluster has none of the controllers, and has ended none.
+func isOver(ctx context.Context, cluster Cluster, namespace string, lifetime spec.Lifetime) (bool, error) {
+	if over, err := cluster.LifetimeOver(ctx, namespace, lifetime); err != nil || !over {
+		return false, clusterError(err)
+	}
+	id, err := cluster.ID(ctx)
+	return err == nil && id == lifetime.Cluster, clusterError(err)
+}
+
+// followLifetime is for a pod whose annotations have changed since its claim, or whose controller has been adopted by another.
 func (o *Owner) followLifetime(ctx context.Context, in spec.Intent) error {
 	r := o.Store.Record()
-	if !r.LifetimeChanged(in) {
+	changed, was := r.LifetimeChanged(in), r.Machine.Lifetime
+	if !changed && (!r.Lifetime.Limited() || in.Pod != r.Pod || in.Spec.Name == "") {
 		return nil
 	}
 	top, err := o.topController(ctx, in.Spec)
+	if err != nil || !changed && top == was.Controller {
+		return err
+	}
+	lifetime, err := o.lifetimeWith(ctx, in.Spec.Lifetime, top)
 	if err != nil {
 		return err
 	}
-	r.Lifetime, r.Machine.Lifetime = in.Spec.Lifetime, in.Spec.Lifetime.With(top)
+	// A ReplicaSet that a rollout has removed seems to have no controller, and does not take the place of its Deployment.
+	if !changed && top.UID == r.Owner {
+		if over, err := isOver(ctx, o.Cluster, o.Name.Namespace, lifetime); err != nil || over {
+			return err
+		}
+	}
+	r.Lifetime, r.Machine.Lifetime = in.Spec.Lifetime, lifetime
 	o.Store.Note(r)
 	return nil
 }
@@ -41,8 +71,8 @@ func (o *Owner) CheckLifetime(ctx context.Context, s Slot) (over bool, err error
 	if !lifetime.Limited() {
 		return false, nil
 	}
-	if over, err := o.Cluster.LifetimeOver(ctx, o.Name.Namespace, lifetime); err != nil || !over {
-		return false, clusterError(err)
+	if over, err := isOver(ctx, o.Cluster, o.Name.Namespace, lifetime); err != nil || !over {
+		return false, err
 	}
 	// Any other copy follows its entry, which another controller may have taken over.
 	if o.stopped() && (r.Aside || s.Node == o.Node && s.Lifetime == lifetime && o.status.Standing.HasNewest()) {
@@ -57,18 +87,44 @@ func (o *Owner) WarnOfUnknownController(pod spec.Pod, err error) {
 	o.Events.Warning(pod, "ControllerUnknown", "the VM's state is kept until the node can see that its controller has ended: %v", err)
 }
 
+// asksForState is true for a pod that someone has made to rescue saved state, even if its controller has ended.
+func (c *Claim) asksForState() bool {
+	return c.in.Spec.MustRestore || c.in.Spec.Loss == spec.RestoreOlder
+}
+
 // outlived reports whether state with the given lifetime was that of another controller than the pod's, which has ended.
 func (c *Claim) outlived(ctx context.Context, lifetime spec.Lifetime) (bool, error) {
-	if !lifetime.Limited() || lifetime.UID == c.controller.UID {
+	if !lifetime.Limited() || lifetime.UID == c.controller.UID || c.asksForState() {
 		return false, nil
 	}
-	over, err := c.owner.Cluster.LifetimeOver(ctx, c.namespace.Name, lifetime)
-	return over, clusterError(err)
+	return isOver(ctx, c.owner.Cluster, c.namespace.Name, lifetime)
+}
+
+// checkLifetime keeps state from passing to a controller that has ended, with which it would go at once.
+func (c *Claim) checkLifetime(ctx context.Context) error {
+	if !c.Record.Used() || !c.lifetime.Limited() || c.lifetime.UID == c.entry.Lifetime.UID {
+		return nil
+	}
+	// A kind that the node cannot read never ends.
+	if over, _ := isOver(ctx, c.owner.Cluster, c.namespace.Name, c.lifetime); over {
+		return lifecycle.Because(lifecycle.NameInUse, fmt.Errorf("the VM name %s has saved state, which the pod may not have since %.320s has ended", c.owner.Name.VM, c.lifetime.Name))
+	}
+	return nil
+}
+
+// hasOtherLifetime reports whether the state ends with another controller of this cluster than the pod's.
+func (c *Claim) hasOtherLifetime(ctx context.Context) (bool, error) {
+	lifetime := c.entry.Lifetime
+	if !c.Record.Used() || !lifetime.Limited() || lifetime.UID == c.controller.UID {
+		return false, nil
+	}
+	id, err := c.owner.Cluster.ID(ctx)
+	return id == lifetime.Cluster, clusterError(err)
 }
 
 func (c *Claim) discardOutlived(ctx context.Context) error {
 	for _, s := range c.slot.lease.Slots() {
-		if s.Lifetime.UID == c.controller.UID {
+		if s.Lifetime.UID == c.controller.UID || c.asksForState() {
 			continue
 		}
 		if err := s.DiscardIfOutlived(ctx, c.owner.Cluster, c.remote(), c.owner.Node); err != nil {
@@ -83,8 +139,8 @@ func (s Slot) DiscardIfOutlived(ctx context.Context, cluster Cluster, remote *sn
 	if !s.hasState() || !s.Lifetime.Limited() {
 		return nil
 	}
-	if over, err := cluster.LifetimeOver(ctx, s.lease.Namespace, s.Lifetime); err != nil || !over {
-		return clusterError(err)
+	if over, err := isOver(ctx, cluster, s.lease.Namespace, s.Lifetime); err != nil || !over {
+		return err
 	}
 	if exists, err := cluster.PodExists(ctx, s.Pod); err != nil || exists {
 		return clusterError(err)

@@ -14,15 +14,9 @@ type Lifetime struct {
 	Controller
 	// EndReason, unless empty, has the controller count as ended while one of its conditions has that reason.
 	EndReason string `json:"endReason,omitempty"`
+	// Cluster is the ID of the one that has the controller. A pod's spec leaves it empty.
+	Cluster string `json:"cluster,omitempty"`
 }
 
 // Limited is false for the zero value.
 func (l Lifetime) Limited() bool { return l.UID != "" }
-
-// With returns the lifetime with another controller, unless it is not limited.
-func (l Lifetime) With(c Controller) Lifetime {
-	if l.Limited() {
-		l.Controller = c
-	}
-	return l
-}

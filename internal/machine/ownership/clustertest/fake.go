@@ -172,6 +172,12 @@ func (c *Cluster) TopController(_ context.Context, namespace string, of spec.Con
 	return of, nil
 }
 
+// ID implements ownership.Cluster.
+func (c *Cluster) ID(ctx context.Context) (string, error) {
+	system, err := c.Namespace(ctx, "kube-system")
+	return "cluster-" + system.UID, err
+}
+
 // LifetimeOver implements ownership.Cluster.
 func (c *Cluster) LifetimeOver(_ context.Context, namespace string, lifetime spec.Lifetime) (bool, error) {
 	defer c.lock()()
