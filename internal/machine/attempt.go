@@ -73,12 +73,11 @@ func (t task) same(other task) bool {
 // attempt is the step under way, and how it has fared so far.
 type attempt struct {
 	doing task
-	// problem is the last failure of the step that the pod problemOf requires. The step is held back until retryAt.
-	problem   lifecycle.Problem
-	problemOf spec.Pod
-	retryAt   time.Time
-	// failures and startOvers count those in a row.
-	failures, startOvers int
+	failure
+	// earlier is the failure of the step before, until any step succeeds. So two that fail in turns are held back too.
+	earlier failure
+	// startOvers counts those in a row.
+	startOvers int
 	// resumed is true if the last step let the guest run, and the guest has not been seen running since.
 	resumed bool
 	// forkDue is true if the next background step is a capture for the forks that wait.
@@ -89,11 +88,28 @@ type attempt struct {
 	checkpointWaits bool
 }
 
+// failure is the last of the step that the pod problemOf requires. The step is held back until retryAt.
+type failure struct {
+	problem   lifecycle.Problem
+	problemOf spec.Pod
+	retryAt   time.Time
+	// failures counts those in a row.
+	failures int
+}
+
+func (f failure) isOf(t task) bool { return t.step == f.problem.Step && t.Pod == f.problemOf }
+
 // prepare forgets the problem of any other task than the required one. It returns the step that is held back, if one is.
 func (a *attempt) prepare(required task, retryNow bool) (postponed lifecycle.Step) {
 	a.resumed = a.resumed && required.step == lifecycle.Resume
-	if required.step != a.problem.Step || required.Pod != a.problemOf {
-		a.problem, a.failures = lifecycle.Problem{}, 0
+	switch {
+	case a.isOf(required):
+	case required.step == lifecycle.Idle:
+		a.failure, a.earlier = failure{}, failure{}
+	case a.earlier.isOf(required):
+		a.failure, a.earlier = a.earlier, a.failure
+	default:
+		a.failure, a.earlier = failure{}, a.failure
 	}
 	if retryNow || a.problem.Step == lifecycle.Idle || !time.Now().Before(a.retryAt) {
 		a.retryAt = time.Time{}
@@ -138,7 +154,7 @@ func (w *worker) conclude(t task, err error) {
 		err = lifecycle.Because(lifecycle.Hypervisor, errors.New("the hypervisor keeps pausing the guest; is the node's disk full?"))
 	}
 	if err == nil {
-		a.resumed = t.step == lifecycle.Resume
+		a.resumed, a.earlier = t.step == lifecycle.Resume, failure{}
 		if a.problem.Step == t.step {
 			a.problem = lifecycle.Problem{}
 		}

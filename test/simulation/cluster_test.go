@@ -212,7 +212,7 @@ func (n *node) sweep(pods []*pod) {
 	n.note(n.name, "lists its pods")
 	var present []string
 	for _, p := range pods {
-		present, n.heard[p.uid] = append(present, p.uid), pod{uid: p.uid, name: p.name, loss: p.loss, created: p.created}
+		present, n.heard[p.uid] = append(present, p.uid), pod{uid: p.uid, name: p.name, owner: p.owner, loss: p.loss, created: p.created}
 	}
 	n.swept = true
 	n.daemon.manager.Sweep(present)
