@@ -1,6 +1,7 @@
 package provider
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -118,7 +119,7 @@ func (c cluster) getController(ctx context.Context, namespace string, controller
 	served, err := c.findKind(ctx, kind)
 	if err != nil {
 		// The cause is not wrapped, so that a missing kind is not taken for a missing object.
-		return object, errors.New(err.Error())
+		return object, cmp.Or(ctx.Err(), errors.New(err.Error()))
 	}
 	request := c.client.Discovery().RESTClient().Get().AbsPath(served.path).NamespaceIfScoped(namespace, served.Namespaced).Resource(served.Name).Name(name)
 	if object, err = getJSON[controllerObject](ctx, c, request); err != nil && !apicall.IsAbsent(err) {

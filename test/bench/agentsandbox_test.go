@@ -116,21 +116,26 @@ func BenchmarkAgentSandboxLatency(b *testing.B) {
 }
 
 func BenchmarkAgentSandboxPoolMemory(b *testing.B) {
-	const count, batch = 100, 5
+	const count, batch = 100, 10
 	r := rig.New(b)
 	r.RestartNode("node-1", "--pprof-addr=:6060")
 	r.Cordon("node-2")
 	r.StartAgentSandbox()
-	r.PublishPython()
+	// Small members keep the pool within 30 GiB of disk.
+	source := r.Create("small", "node-1", rig.WithoutToken, rig.Hasty, r.WithContainer("resources: {requests: {memory: 1Mi}, limits: {memory: 128Mi}}"))
+	source.Page()
+	testenv.Value(source.Publish("small:v1"))(b)
+	source.Remove()
 	// The scheduler would otherwise count 200 MiB of overhead for each member.
 	r.Apply(`{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: torpor-sleeping}, handler: torpor,
   scheduling: {tolerations: [{key: virtual-kubelet.io/provider, operator: Exists}]}}`)
 	// The first members are not counted, because they also allocate what all share.
-	r.Apply(strings.Replace(rig.PythonPool("many", 2, true), "runtimeClassName: torpor", "runtimeClassName: torpor-sleeping", 1))
+	r.Apply(strings.NewReplacer("runtimeClassName: torpor", "runtimeClassName: torpor-sleeping", "base:v1", "small:v1", "cpu: 10m", "cpu: 1m").
+		Replace(r.Example("agent-sandbox-pool.yaml")))
 	r.AwaitSleepingPool(2)
 	daemon, kernel := unreclaimable(r)
 	for size := 2 + batch; size <= 2+count; size += batch {
-		r.MustKubectl("scale", "sandboxwarmpool/many", fmt.Sprint("--replicas=", size))
+		r.MustKubectl("scale", "sandboxwarmpool/warm", fmt.Sprint("--replicas=", size))
 		r.AwaitSleepingPool(size)
 	}
 	reportSleepersMemory(r, count, "sleeping pool members", daemon, kernel)

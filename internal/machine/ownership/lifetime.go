@@ -3,6 +3,7 @@ package ownership
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/torpor/torpor/internal/lifecycle"
@@ -84,6 +85,9 @@ func (o *Owner) CheckLifetime(ctx context.Context, s Slot) (over bool, err error
 
 // WarnOfUnknownController says that the VM's state would outlast its controller.
 func (o *Owner) WarnOfUnknownController(pod spec.Pod, err error) {
+	if errors.Is(err, context.Canceled) {
+		return
+	}
 	o.Events.Warning(pod, "ControllerUnknown", "the VM's state is kept until the node can see that its controller has ended: %v", err)
 }
 
