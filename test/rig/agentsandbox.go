@@ -20,8 +20,8 @@ const (
 	// agentSandbox is where `make agent-sandbox` puts the controller, seen from the directory of a test package.
 	agentSandbox = "../../bin/agent-sandbox"
 
-	// PythonImage runs commands for agent-sandbox's client, and PythonTemplate is a published VM of it.
-	PythonImage, PythonTemplate = Registry + "/lab/python:1", "python:v1"
+	// pythonImage runs commands for agent-sandbox's client, and pythonTemplate is a published VM of it.
+	pythonImage, pythonTemplate = Registry + "/lab/python:1", "python:v1"
 )
 
 //go:embed testdata/runtime.py
@@ -40,26 +40,26 @@ func (r *Rig) StartAgentSandbox() {
 	r.StartDaemon(nil, controller, "--extensions", "--leader-elect=false", "--metrics-bind-address=0", "--health-probe-bind-address=0")
 }
 
-// PublishPython pushes PythonImage and publishes PythonTemplate, unless the lab's registry has them.
+// PublishPython pushes pythonImage and publishes pythonTemplate, unless the lab's registry has them.
 func (r *Rig) PublishPython() {
-	if repository, tag, _ := strings.Cut(PythonTemplate, ":"); testenv.Value(r.ManifestRequest(http.MethodHead, repository, tag))(r) {
+	if repository, tag, _ := strings.Cut(pythonTemplate, ":"); testenv.Value(r.ManifestRequest(http.MethodHead, repository, tag))(r) {
 		return
 	}
-	r.PushSystem(PythonImage, testenv.Workload(r, "python"), v1.Config{Cmd: []string{"python3", "-c", pythonRuntime}, Env: []string{"PATH=/usr/bin:/bin"}})
-	source := r.Create("python", "node-1", WithoutToken, Hasty, WithImage(PythonImage), r.WithContainer("readinessProbe: {tcpSocket: {port: 8888}, periodSeconds: 1}"))
+	r.PushSystem(pythonImage, testenv.Workload(r, "python"), v1.Config{Cmd: []string{"python3", "-c", pythonRuntime}, Env: []string{"PATH=/usr/bin:/bin"}})
+	source := r.Create("python", "node-1", WithoutToken, Hasty, WithImage(pythonImage), r.WithContainer("readinessProbe: {tcpSocket: {port: 8888}, periodSeconds: 1}"))
 	source.Await("ready", "")
 	// What a first command needs is then in the template's memory.
 	testenv.Value(r.Execute(source.Pod.Status.PodIP, "true"))(r)
-	testenv.Value(source.Publish(PythonTemplate))(r)
+	testenv.Value(source.Publish(pythonTemplate))(r)
 	source.Remove()
 }
 
-// PythonPool returns the manifest of a template and a pool of that name. Its members are clones of PythonTemplate, or else
-// boot PythonImage. Only the lab's shell can reach them.
+// PythonPool returns the manifest of a template and a pool of that name. Its members are clones of pythonTemplate, or else
+// boot pythonImage. Only the lab's shell can reach them.
 func PythonPool(name string, replicas int, clones bool) string {
-	mode, image := "run", PythonImage
+	mode, image := "run", pythonImage
 	if clones {
-		mode, image = "clone", PythonTemplate
+		mode, image = "clone", pythonTemplate
 	}
 	return fmt.Sprintf(`{apiVersion: extensions.agents.x-k8s.io/v1beta1, kind: SandboxTemplate, metadata: {name: %[1]s}, spec: {
   networkPolicy: {ingress: [{from: [{ipBlock: {cidr: %[2]s/32}}]}]},
@@ -71,7 +71,7 @@ func PythonPool(name string, replicas int, clones bool) string {
 		name, Hub, ModeAnnotation, mode, image, replicas)
 }
 
-// Execute runs a command in a guest of PythonImage, and returns its output.
+// Execute runs a command in a guest of pythonImage, and returns its output.
 func (r *Rig) Execute(address, command string) (string, error) {
 	request, err := http.NewRequestWithContext(r.Ctx, http.MethodPost, "http://"+address+":8888/execute", strings.NewReader(fmt.Sprintf(`{"command": %q}`, command)))
 	if err != nil {
