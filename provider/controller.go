@@ -7,6 +7,7 @@ import (
 
 	"github.com/virtual-kubelet/virtual-kubelet/errdefs"
 	"github.com/virtual-kubelet/virtual-kubelet/node"
+	"golang.org/x/time/rate"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
@@ -26,8 +27,8 @@ func (p *Provider) runPodController(ctx context.Context) error {
 		PodInformer:   p.pods,
 		Provider:      callbacks{p},
 		EventRecorder: noEvents{},
-		// The callbacks cost the API server nothing. At the default of ten a second, they would go on long after a burst of changes.
-		SyncPodsFromKubernetesRateLimiter: workqueue.DefaultTypedItemBasedRateLimiter[any](),
+		// At the default of ten a second, the callbacks would go on long after a burst of changes. Without a limit, they would slow a restart.
+		SyncPodsFromKubernetesRateLimiter: &workqueue.TypedBucketRateLimiter[any]{Limiter: rate.NewLimiter(100, 1)},
 		// The library requires these informers. They are never started, because they would watch the whole
 		// cluster.
 		ConfigMapInformer:         core.ConfigMaps(),

@@ -144,9 +144,9 @@ func (l localVMs) loadRepaired(id string) bool {
 // recallDisplaced takes back a displaced VM that has the entry's newest state, as after a hand-over.
 func (l localVMs) recallDisplaced(e ownership.Entry) error {
 	w := l.w
-	views := w.node.workers.views()
+	views := w.node.workers.withRecord(func(_ spec.Name, r *state.Record) bool { return r.Displaced })
 	n := slices.IndexFunc(views, func(v *view) bool {
-		return v.record.Displaced && v.record.Stage != lifecycle.Discarded && v.files.Err == nil && e.HasNewestOn(v.record)
+		return v.record.Stage != lifecycle.Discarded && v.files.Err == nil && e.HasNewestOn(v.record)
 	})
 	vacant := w.record().Stage == lifecycle.None
 	switch {
@@ -166,7 +166,7 @@ func (l localVMs) recallDisplaced(e ownership.Entry) error {
 func (l localVMs) DescribeMissing(id string) string { return l.w.node.damaged.DescribeMissing(id) }
 
 func (l localVMs) OtherNamespaceUses(repository string) bool {
-	return slices.ContainsFunc(l.w.node.workers.views(), func(v *view) bool {
-		return v.name.Namespace != l.w.name.Namespace && v.record.Repository() == repository
-	})
+	return len(l.w.node.workers.withRecord(func(name spec.Name, r *state.Record) bool {
+		return name.Namespace != l.w.name.Namespace && r.Repository() == repository
+	})) > 0
 }

@@ -209,6 +209,20 @@ func (d *directory) views() (all []*view) {
 	return all
 }
 
+// withRecord returns the views of the workers whose records match. Unlike views, it copies nothing of the others,
+// so every claim can afford it.
+func (d *directory) withRecord(matches func(spec.Name, *state.Record) bool) (found []*view) {
+	d.mu.RLock()
+	defer d.mu.RUnlock()
+	for name, w := range d.byName {
+		var matched bool
+		if w.mailbox.update(func() { matched = matches(name, &w.mailbox.published.record) }); matched {
+			found = append(found, w.mailbox.view())
+		}
+	}
+	return found
+}
+
 // named returns nil if the name has no worker. Of another goroutine's worker, only the constant fields may be used.
 func (d *directory) named(name spec.Name) *worker {
 	d.mu.RLock()

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/torpor/torpor/internal/base/durable"
@@ -266,12 +267,7 @@ func (w *worker) start(ctx context.Context, r state.Record, wanted spec.VM, crea
 }
 
 func (w *worker) othersRun() bool {
-	for _, v := range w.node.workers.views() {
-		if v.name != w.name && v.record.Stage == lifecycle.Live {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(w.node.workers.all(), func(other *worker) bool { return other != w && other.mailbox.view().record.Stage == lifecycle.Live })
 }
 
 // prepareHost makes the tap, the directory and the cgroup of a hypervisor, and describes all of it but its files.
