@@ -27,7 +27,7 @@ func (p *Provider) runPodController(ctx context.Context) error {
 		PodInformer:   p.pods,
 		Provider:      callbacks{p},
 		EventRecorder: noEvents{},
-		// At the default of ten a second, the callbacks would go on long after a burst of changes. Without a limit, they would slow a restart.
+		// At the default of ten a second, the callbacks would go on long after a burst of changes.
 		SyncPodsFromKubernetesRateLimiter: &workqueue.TypedBucketRateLimiter[any]{Limiter: rate.NewLimiter(100, 1)},
 		// The library requires these informers. They are never started, because they would watch the whole
 		// cluster.
