@@ -100,7 +100,7 @@ test-units: test-tools
 
 # These unit tests put very many inputs through code that smaller tests already run under the race detector.
 # With it they take minutes: `make test-exhaustive CGO_ENABLED=1 TESTFLAGS=-race`.
-EXHAUSTIVE = TestLimitsHold|TestAnIdleNodeWithManyHibernatedVMs|TestPromisesHoldForEveryCombination
+EXHAUSTIVE = TestLimitsHold|TestAnIdleNodeWithManyHibernatedVMs|TestPromisesHoldForEveryCombination|TestAScheduleSkipsAVM|TestAGuestSleepsOnlyOnce|TestOnlyADeliberateDeleteDiscards
 test-exhaustive: test-tools
 	$(call strict) go test -count=1 -p=1 -timeout=45m $(TESTFLAGS) -run='^($(EXHAUSTIVE))' \
 		$(sort $(dir $(shell grep -rlE --include='*_test.go' '^func ($(EXHAUSTIVE))' .)))
