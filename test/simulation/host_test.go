@@ -144,7 +144,10 @@ func (i instance) Save(ctx context.Context, dir string) (files []string, err err
 }
 
 func (i instance) Stop(ctx context.Context) error {
-	return i.daemon.change(ctx, "stops the hypervisor", func() error { return i.guest.Stop(ctx) })
+	return i.daemon.change(ctx, "stops the hypervisor", func() error {
+		i.node.stoppingToResize(i.guest)
+		return i.guest.Stop(ctx)
+	})
 }
 
 func (i instance) GrowDisk(ctx context.Context, index int, bytes int64) error {

@@ -112,6 +112,16 @@ func (h *history) resumedWithVolume(g *guest, disk string, booted bool) (cause b
 	return !belongs || h.claim.shared || len(h.wasOutOfService) > 0 && len(h.outcasts) > 0 || g.spec.MemoryBytes != h.written[disk].memoryBytes
 }
 
+// stoppingToResize lets an unsaved guest lose its memory if its pod asks for another size. The pod may be gone before the boot.
+func (n *node) stoppingToResize(g *guest) {
+	for _, c := range n.copies() {
+		in := n.wants[c.Pod.UID]
+		if machineOf(c) == g.machine && !c.Saved && in.Want == lifecycle.Run && in.Spec.Size.MemoryBytes > g.spec.MemoryBytes {
+			n.killed(g)
+		}
+	}
+}
+
 // checkVolume is the third and the fourth promise, for the volume.
 func (h *history) checkVolume() {
 	writers := 0
