@@ -211,18 +211,33 @@ func TestTheExampleForksTheExamplePod(t *testing.T) {
 	r.Existing("desk-fork").WantPage(r.Existing("desk").Page())
 }
 
-func TestAForkGetsTheSecretsThatItsParentLacksWhileItsCommandRuns(t *testing.T) {
+func TestAForkGetsTheSecretsOfItsOwnPodWhileItsCommandRuns(t *testing.T) {
 	t.Parallel()
 	r := rig.New(t)
-	r.Apply("{apiVersion: v1, kind: Secret, metadata: {name: forks-own}, stringData: {key: first}}")
-	hardened := []func(*corev1.Pod){rig.Script("exec sleep 999999"), r.WithContainer("securityContext: {readOnlyRootFilesystem: true}")}
-	parent := r.Create("lacking", "node-1", append(hardened, rig.WithoutToken)...)
-	fork := r.Create("having", "node-1", append(hardened, rig.ForkOf(parent), r.WithSpec("volumes: [{name: own, secret: {secretName: forks-own}}]"),
-		r.WithContainer("volumeMounts: [{name: own, mountPath: /new/own/inner}, {name: own, mountPath: /new/own}, {name: own, mountPath: /bin}]"))...)
+	r.Apply("{apiVersion: v1, kind: Secret, metadata: {name: parents-own}, stringData: {key: parent}}")
+	r.Apply("{apiVersion: v1, kind: Secret, metadata: {name: forks-own}, stringData: {key: first, single: hidden}}")
+	pod := func(secret, mounts string) []func(*corev1.Pod) {
+		return []func(*corev1.Pod){
+			rig.Script("exec sleep 999999"), r.WithSpec("volumes: [{name: work, emptyDir: {}}, {name: own, secret: {secretName: " + secret + "}}, " +
+				"{name: tree, secret: {secretName: " + secret + ", items: [{key: key, path: dir/key}]}}]"),
+			r.WithContainer("securityContext: {readOnlyRootFilesystem: true}\n" +
+				"volumeMounts: [{name: work, mountPath: /srv/work}, {name: own, mountPath: /both, subPath: key}, " +
+				"{name: tree, mountPath: /tree, subPath: dir}, {name: work, mountPath: /tree/work}, " + mounts + "]"),
+		}
+	}
+	parent := r.Create("lacking", "node-1", append(pod("parents-own", ""), rig.WithoutToken)...)
+	parent.Await("ready", "")
+	parent.WantSh("echo kept >/srv/work/file; cat /both", "parent")
+	fork := r.Create("having", "node-1", append(pod("forks-own", "{name: own, mountPath: /new/own/inner}, {name: own, mountPath: /new/own}, "+
+		"{name: own, mountPath: /new/own/single, subPath: key}, {name: own, mountPath: /new/file, subPath: key}, {name: own, mountPath: /srv}"), rig.ForkOf(parent))...)
 	fork.Await("ready", "")
-	// The volume at /bin would hide the command's files, and waits for its next start.
-	fork.WantSh("cat /var/run/secrets/kubernetes.io/serviceaccount/namespace /new/own/key /new/own/inner/key; touch /new/own/a /new/b /c 2>&1 | grep -c Read-only", "defaultfirstfirst3")
+	fork.WantSh("cat /var/run/secrets/kubernetes.io/serviceaccount/namespace /new/own/key /new/own/inner/key; touch /new/own/a /new/b /c /both 2>&1 | grep -c Read-only", "defaultfirstfirst4")
+	const subPaths = "cat /both /new/file /new/own/single /tree/key /tree/work/file"
+	fork.WantSh(subPaths, "firstfirstfirstfirstkept")
+	// The volume at /srv covers that directory, but not the volume inside it.
+	fork.WantSh("echo on >>/srv/work/file; cat /srv/key /srv/work/file | tr '\\n' -", "firstkept-on-")
 	r.MustKubectl("patch", "secret/forks-own", `--patch={"stringData": {"key": "second"}}`)
-	fork.AwaitSh("cat /new/own/key", "second")
-	parent.WantSh("test -e /new || echo none", "none")
+	fork.AwaitSh("cat /new/own/key /srv/key", "secondsecond")
+	fork.WantSh(subPaths+" | tr '\\n' -", "firstfirstfirstfirstkept-on-")
+	parent.WantSh("test -e /new || cat /both", "parent")
 }

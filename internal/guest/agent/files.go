@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"os"
@@ -28,6 +29,11 @@ func messageFile(container string) string { return filepath.Join(stagingDir, "me
 
 // mountKey identifies a mount by its path, because a replacement pod may give its volumes other names.
 type mountKey struct{ container, path string }
+
+// stagingDir holds the mount's files.
+func (k mountKey) stagingDir() string {
+	return filepath.Join(stagingDir, fmt.Sprintf("files-%.8x", sha256.Sum256([]byte(k.container+k.path))))
+}
 
 // files manages the pod's volumes, and the files in /etc that a container runtime provides.
 type files struct {
@@ -137,10 +143,7 @@ func (f *files) prepare(c guest.Container) (spec container.Spec, err error) {
 		if err != nil {
 			return spec, mountError(m, err)
 		}
-		spec.Binds = append(spec.Binds, container.Bind{
-			Source: source, Path: m.Path, ReadOnly: m.ReadOnly || m.Medium == guest.OfFiles || m.Medium == guest.OfImage,
-			Options: m.Options, Propagation: m.Propagation,
-		})
+		spec.Binds = append(spec.Binds, bindOf(source, m))
 	}
 	spec.Workload.Env, err = f.withEnvFiles(w)
 	return spec, err

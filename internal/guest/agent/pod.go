@@ -114,7 +114,7 @@ func (p *pod) supply(config guest.PodConfig) error {
 	err := p.files.refresh(config)
 	for _, wanted := range config.InOrder() {
 		if r := p.currentRun(wanted.Name); r != nil && r.running() {
-			p.files.addMissing(r, wanted)
+			p.files.mountFor(config.Stamp.Pod, r, wanted)
 		}
 	}
 	p.change(func() {

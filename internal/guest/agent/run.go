@@ -37,8 +37,8 @@ type run struct {
 	pod      string
 	workload guest.Workload
 	cgroup   container.Cgroup
-	// mounts has the paths of its volumes. The lock of the pod's files guards it.
-	mounts map[string]bool
+	// mounts has what is mounted at each path. The lock of the pod's files guards it.
+	mounts map[string]runMount
 	// limits are what the cgroup enforces. The pod's lock guards them once the run has started.
 	limits guest.Resources
 	// stopping is true once the run is being ended, and outdated if that is because its container has a new image.
@@ -50,12 +50,23 @@ type run struct {
 	attached map[*guest.Stream]struct{}
 }
 
-// start creates the container that spec describes, in a new cgroup.
-func (r *run) start(spec container.Spec) (err error) {
+// runMount is a volume of a run, or one of the files that every container gets.
+type runMount struct {
+	// pod is the UID of the pod whose volume it is.
+	pod string
+	// holdsData means that it is no volume of files, so the command must keep it.
+	holdsData bool
+}
+
+// start creates the container that spec describes, with those volumes, in a new cgroup.
+func (r *run) start(spec container.Spec, volumes []guest.Mount) (err error) {
 	r.workload, r.drained, r.attached = spec.Workload, make(chan struct{}), map[*guest.Stream]struct{}{}
-	r.mounts = map[string]bool{}
+	r.mounts = map[string]runMount{}
 	for _, b := range spec.Binds {
-		r.mounts[b.Path] = true
+		r.mounts[b.Path] = runMount{}
+	}
+	for _, m := range volumes {
+		r.mounts[m.Path] = runMount{r.pod, m.Medium != guest.OfFiles}
 	}
 	r.cgroup, err = container.NewCgroup(spec.Workload.Resources)
 	if err != nil {

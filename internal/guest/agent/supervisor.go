@@ -306,7 +306,7 @@ func (c *supervisor) start(r *run, config guest.Container) error {
 	if err != nil {
 		return err
 	}
-	if err := r.start(spec); err != nil {
+	if err := r.start(spec, config.Mounts); err != nil {
 		return err
 	}
 	c.pod.change(func() {

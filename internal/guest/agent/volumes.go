@@ -2,10 +2,11 @@ package agent
 
 import (
 	"cmp"
-	"crypto/sha256"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"math"
 	"os"
 	"path/filepath"
@@ -85,24 +86,50 @@ func (f *files) checkVolumes(c guest.Container) error {
 	return nil
 }
 
-// addMissing gives a command that was started for another pod the volumes of files that only this pod has, such as its token.
-// One that cannot be added is left for the next start.
-func (f *files) addMissing(r *run, c guest.Container) {
+// mountFor gives a command that was started for another pod this pod's volumes of files, such as its token.
+func (f *files) mountFor(pod string, r *run, c guest.Container) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	// Parents come before the paths inside them.
 	for _, m := range slices.SortedStableFunc(slices.Values(c.Mounts), func(a, b guest.Mount) int { return len(a.Path) - len(b.Path) }) {
-		if m.Medium != guest.OfFiles || m.SubPath != "" || r.mounts[m.Path] {
+		key := mountKey{c.Name, m.Path}
+		old, mounted := r.mounts[m.Path]
+		if m.Medium != guest.OfFiles || mounted && (old.pod == pod || old.holdsData) {
 			continue
 		}
-		r.mounts[m.Path] = true
-		dir, err := f.stage(mountKey{c.Name, m.Path}, m)
-		if err == nil {
-			err = container.AddReadOnly(r.pid, dir, m.Path)
+		others := slices.Collect(maps.Keys(r.mounts))
+		r.mounts[m.Path] = runMount{pod: pod}
+		// Only a subPath does not follow its volume by itself.
+		if mounted && reflect.DeepEqual(f.staged[key], m) {
+			continue
 		}
-		if err != nil {
+		if err := f.mountAnew(key, m, r.pid, others); err != nil {
 			slog.Warn("a volume waits for the container's next start", "container", c.Name, "error", mountError(m, err))
 		}
+	}
+}
+
+// mountAnew keeps the mount's earlier files until the new ones are in place, because volumes may be mounted among them.
+func (f *files) mountAnew(key mountKey, m guest.Mount, pid int, mounted []string) error {
+	earlier := key.stagingDir() + "-" + rand.Text()
+	if err := os.Rename(key.stagingDir(), earlier); err != nil && !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	delete(f.staged, key)
+	source, err := f.source(key, m)
+	if err != nil {
+		return err
+	}
+	if err := bindOf(source, m).AddTo(pid, mounted); err != nil {
+		return err
+	}
+	return os.RemoveAll(earlier)
+}
+
+func bindOf(source string, m guest.Mount) container.Bind {
+	return container.Bind{
+		Source: source, Path: m.Path, ReadOnly: m.ReadOnly || m.Medium == guest.OfFiles || m.Medium == guest.OfImage,
+		Options: m.Options, Propagation: m.Propagation,
 	}
 }
 
@@ -161,7 +188,7 @@ func share(dir string, mode, group uint32) error {
 // stage replaces all of a volume's files atomically, as a kubelet does. Each name is a link through
 // container.DataLink, and that one link is swapped.
 func (f *files) stage(key mountKey, m guest.Mount) (dir string, err error) {
-	dir = filepath.Join(stagingDir, fmt.Sprintf("files-%.8x", sha256.Sum256([]byte(key.container+key.path))))
+	dir = key.stagingDir()
 	old, has := f.staged[key]
 	if has && reflect.DeepEqual(old, m) {
 		return dir, nil

@@ -3,69 +3,123 @@ package container
 import (
 	"cmp"
 	"errors"
-	"io"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
 
-// AddReadOnly mounts a directory of the agent's in the running container whose command has the given process id.
-// It hides nothing from the command, so the path must be missing or an empty directory.
-func AddReadOnly(beside int, source, path string) error {
-	tree, err := cloneMount(source, unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY, Propagation: unix.MS_PRIVATE})
+// AddTo mounts b in the running container whose command has the given process id, as a start would have done.
+// Mounted lists the paths of that container's binds. One at the same path is replaced, and those inside it stay in sight.
+func (b Bind) AddTo(beside int, mounted []string) error {
+	source, err := os.Stat(b.Source)
 	if err != nil {
 		return err
 	}
-	defer unix.Close(tree)
+	// The attributes of a mount have the same values as its flags.
+	tree, err := cloneMount(b.Source, 0, unix.MountAttr{Attr_set: uint64(b.flags()), Propagation: unix.MS_PRIVATE})
+	if err != nil {
+		return err
+	}
+	defer tree.Close()
 	return onOwnThread(func() error {
 		if err := enter(beside, unix.CLONE_NEWNS); err != nil {
 			return err
 		}
-		path = filepath.Join("/", path)
-		if err := cmp.Or(makeMountPoint(path), checkEmpty(path)); err != nil {
+		path := filepath.Join("/", b.Path)
+		inner := map[string]*os.File{}
+		for _, other := range outermostInside(path, mounted) {
+			kept, err := cloneMount(other, unix.AT_RECURSIVE, unix.MountAttr{})
+			if err != nil {
+				return err
+			}
+			defer kept.Close()
+			inner[other] = kept
+		}
+		if slices.Contains(mounted, b.Path) {
+			if err := unix.Unmount(path, unix.MNT_DETACH); err != nil {
+				return os.NewSyscallError("umount", err)
+			}
+		}
+		if err := attach(tree, path, source.IsDir()); err != nil {
 			return err
 		}
-		return os.NewSyscallError("move_mount", unix.MoveMount(tree, "", unix.AT_FDCWD, path, unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_SYMLINKS))
+		for other, kept := range inner {
+			top, failed := kept.Stat()
+			if failed == nil {
+				failed = attach(kept, other, top.IsDir())
+			}
+			err = errors.Join(err, failed)
+		}
+		return err
 	})
 }
 
-// cloneMount returns a bind mount of a directory that is attached nowhere.
-func cloneMount(dir string, attributes unix.MountAttr) (int, error) {
-	tree, err := unix.OpenTree(unix.AT_FDCWD, dir, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+// outermostInside returns those paths that are inside dir, and not inside another of them.
+func outermostInside(dir string, paths []string) (found []string) {
+	var inside []string
+	for _, path := range paths {
+		if path = filepath.Join("/", path); strings.HasPrefix(path, dir+"/") {
+			inside = append(inside, path)
+		}
+	}
+	slices.Sort(inside)
+	for _, path := range slices.Compact(inside) {
+		if !slices.ContainsFunc(found, func(outer string) bool { return strings.HasPrefix(path, outer+"/") }) {
+			found = append(found, path)
+		}
+	}
+	return found
+}
+
+// cloneMount returns a bind mount of a path that is attached nowhere.
+func cloneMount(path string, flags uint, attributes unix.MountAttr) (*os.File, error) {
+	tree, err := unix.OpenTree(unix.AT_FDCWD, path, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|flags)
 	if err != nil {
-		return 0, os.NewSyscallError("open_tree", err)
+		return nil, &os.PathError{Op: "open_tree", Path: path, Err: err}
 	}
 	if err := unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH, &attributes); err != nil {
-		return 0, errors.Join(os.NewSyscallError("mount_setattr", err), unix.Close(tree))
+		return nil, errors.Join(os.NewSyscallError("mount_setattr", err), unix.Close(tree))
 	}
-	return tree, nil
+	return os.NewFile(uintptr(tree), path), nil
 }
 
-// makeMountPoint creates the missing directories of a path, even on a read-only root.
-func makeMountPoint(path string) error {
-	if _, err := os.Stat(path); !errors.Is(err, os.ErrNotExist) {
+func attach(tree *os.File, path string, dir bool) error {
+	if err := makeMountPoint(path, dir); err != nil {
 		return err
 	}
-	if err := makeMountPoint(filepath.Dir(path)); err != nil {
+	return os.NewSyscallError("move_mount", unix.MoveMount(int(tree.Fd()), "", unix.AT_FDCWD, path, unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_SYMLINKS))
+}
+
+// makeMountPoint creates what is missing of a path, even on a read-only mount.
+func makeMountPoint(path string, dir bool) error {
+	stale := isVolumeLink(path)
+	if _, err := os.Stat(path); !stale && !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
-	parent, err := cloneMount(filepath.Dir(path), unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_RDONLY})
+	if err := makeParent(filepath.Dir(path)); err != nil {
+		return err
+	}
+	parent, err := cloneMount(filepath.Dir(path), 0, unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_RDONLY})
 	if err != nil {
 		return err
 	}
-	defer unix.Close(parent)
-	return os.NewSyscallError("mkdir", unix.Mkdirat(parent, filepath.Base(path), 0o755))
+	defer parent.Close()
+	at, name := int(parent.Fd()), filepath.Base(path)
+	if stale {
+		err = os.NewSyscallError("unlink", unix.Unlinkat(at, name, 0))
+	}
+	if dir {
+		return cmp.Or(err, os.NewSyscallError("mkdir", unix.Mkdirat(at, name, 0o755)))
+	}
+	return cmp.Or(err, os.NewSyscallError("mknod", unix.Mknodat(at, name, unix.S_IFREG|0o644, 0)))
 }
 
-func checkEmpty(dir string) error {
-	f, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
-	if err != nil {
+func makeParent(dir string) error {
+	if _, err := os.Stat(dir); !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
-	defer f.Close()
-	if _, err := f.Readdirnames(1); !errors.Is(err, io.EOF) {
-		return cmp.Or(err, errors.New("the container has files there"))
-	}
-	return nil
+	return makeMountPoint(dir, true)
 }

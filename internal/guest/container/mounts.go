@@ -118,11 +118,8 @@ func bindTree(source, path string) error {
 }
 
 func (b Bind) mount() (target string, err error) {
-	// If the mount point is a link into another volume's files, remove the link. Its target disappears
-	// at that volume's next update.
 	if parent, err := securejoin.SecureJoin(newRoot, filepath.Dir(b.Path)); err == nil {
-		link := filepath.Join(parent, filepath.Base(b.Path))
-		if to, _ := os.Readlink(link); strings.HasPrefix(to, DataLink+"/") {
+		if link := filepath.Join(parent, filepath.Base(b.Path)); isVolumeLink(link) {
 			_ = os.Remove(link) // If the link stays, the mount lasts until that update.
 		}
 	}
@@ -145,6 +142,13 @@ func (b Bind) mount() (target string, err error) {
 	default:
 		return target, unix.Mount("", target, "", unix.MS_PRIVATE|unix.MS_REC, "")
 	}
+}
+
+// isVolumeLink reports whether a path is a link into a volume's files. That is no place for a mount, because
+// its target disappears at the volume's next update.
+func isVolumeLink(path string) bool {
+	to, _ := os.Readlink(path)
+	return strings.HasPrefix(to, DataLink+"/")
 }
 
 func (b Bind) flags() (flags uintptr) {
