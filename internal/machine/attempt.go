@@ -211,7 +211,8 @@ func (w *worker) fail(pod spec.Pod, problem lifecycle.Problem, delay time.Durati
 	b.update(func() {
 		b.published = w.state()
 		// The same step is retried at once only if the pod has meanwhile asked for something that has not been tried.
-		next := b.current().required()
+		v := b.current()
+		next := v.required()
 		b.inbox.retryNow = next.step == a.doing.step && !next.same(a.doing)
 	})
 }

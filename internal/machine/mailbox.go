@@ -85,12 +85,12 @@ func (b *mailbox) view() *view {
 	defer b.mu.Unlock()
 	v := b.current()
 	v.pods = slices.Clone(v.pods)
-	return v
+	return &v
 }
 
-// current is view for a caller that holds the lock, and does not keep the result beyond that.
-func (b *mailbox) current() *view {
-	return &view{node: b.node, name: b.name, vmState: b.published, inbox: b.inbox, progress: b.progress, guest: b.published.run.guestStatus()}
+// current is view for a caller that holds the lock, and does not keep the result beyond that. It makes no garbage.
+func (b *mailbox) current() view {
+	return view{node: b.node, name: b.name, vmState: b.published, inbox: b.inbox, progress: b.progress, guest: b.published.run.guestStatus()}
 }
 
 // update changes the inbox or the published state under the lock.
@@ -152,7 +152,7 @@ func (b *mailbox) closeIfResting() (last *view, closed bool) {
 	if !b.resting || b.inbox.removal.done != nil {
 		return last, false
 	}
-	last = b.current()
+	last = new(b.current())
 	b.close()
 	b.wake.Notify()
 	return last, true
@@ -209,7 +209,7 @@ func (b *mailbox) hear(in spec.Intent) {
 		pod.asked = time.Now()
 	}
 	pod.Intent = in
-	if b.current().overtaken(in.Pod, newWant) {
+	if v := b.current(); v.overtaken(in.Pod, newWant) {
 		b.interrupt()
 	}
 }
@@ -303,8 +303,8 @@ func (b *mailbox) showProgress(text string) {
 func (b *mailbox) readStatus(uid string) Status {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	pod := b.inbox.find(uid)
-	status := b.current().status(pod)
+	v, pod := b.current(), b.inbox.find(uid)
+	status := v.status(pod)
 	pod.shown.remember(status)
 	pod.shown.misread = pod.shown.misread || !status.equal(pod.shown.notified)
 	return status

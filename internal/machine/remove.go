@@ -70,7 +70,8 @@ func (b *mailbox) askRemoval(request removal) error {
 	if b.inbox.removal.done != nil {
 		return errors.New("it is being removed already")
 	}
-	if err := b.current().checkRemovable(request); err != nil {
+	v := b.current()
+	if err := v.checkRemovable(request); err != nil {
 		return err
 	}
 	b.inbox.removal = request

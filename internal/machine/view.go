@@ -56,6 +56,9 @@ func (v *view) owningPod() *claimant { return v.find(v.record.Pod.UID) }
 
 // served returns the pod whose want is followed, which is the owner until a replacement may take over. It may be nil.
 func (v *view) served() *claimant {
+	if len(v.pods) == 1 && v.owningPod() != nil {
+		return &v.pods[0]
+	}
 	candidates := make([]lifecycle.Candidate, len(v.pods))
 	owner, ownerFacts := lifecycle.Nobody, lifecycle.Facts{}
 	for n, pod := range v.pods {

@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"sync"
 
+	"github.com/vishvananda/netlink"
+
 	"github.com/torpor/torpor/netwatch/bridge"
 	"github.com/torpor/torpor/netwatch/snoop"
 )
@@ -24,12 +26,12 @@ type snooper struct {
 }
 
 func (s *snoopers) open(tap string, mac net.HardwareAddr, leases *snoop.Table) error {
-	link, err := net.InterfaceByName(tap)
+	link, err := netlink.LinkByName(tap)
 	if err != nil {
 		return err
 	}
 	s.mu.Lock()
-	same := s.byTap[tap].index == link.Index
+	same := s.byTap[tap].index == link.Attrs().Index
 	s.mu.Unlock()
 	if same {
 		return nil
@@ -44,7 +46,7 @@ func (s *snoopers) open(tap string, mac net.HardwareAddr, leases *snoop.Table) e
 	if s.byTap == nil {
 		s.byTap = map[string]snooper{}
 	}
-	s.byTap[tap] = snooper{closer, link.Index}
+	s.byTap[tap] = snooper{closer, link.Attrs().Index}
 	return nil
 }
 

@@ -2,9 +2,10 @@ package network
 
 import (
 	"errors"
-	"net"
 	"net/netip"
 	"sync"
+
+	"github.com/vishvananda/netlink"
 
 	"github.com/torpor/torpor/netwatch/bridge"
 	"github.com/torpor/torpor/netwatch/policy"
@@ -83,7 +84,7 @@ func (n *Networks) Govern(a Admission, known []Guest) {
 }
 
 func hasTap(owner string) bool {
-	_, absent := net.InterfaceByName(TapName(owner))
+	_, absent := netlink.LinkByName(TapName(owner))
 	return absent == nil
 }
 

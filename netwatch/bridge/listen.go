@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/mdlayher/packet"
+	"github.com/vishvananda/netlink"
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 	"golang.org/x/time/rate"
@@ -30,7 +31,7 @@ type listener struct {
 
 // sniff returns a socket that gets a copy of each frame on a tap that the filter keeps.
 func sniff(tap string, only program) (*packet.Conn, error) {
-	link, err := net.InterfaceByName(tap)
+	link, err := netlink.LinkByName(tap)
 	if err != nil {
 		return nil, fmt.Errorf("find tap %s: %w", tap, err)
 	}
@@ -40,7 +41,7 @@ func sniff(tap string, only program) (*packet.Conn, error) {
 	}
 	// Listen for all protocols, because the bridge takes a port's frames before sockets of a single
 	// protocol see them.
-	conn, err := packet.Listen(link, packet.Raw, unix.ETH_P_ALL, &packet.Config{Filter: filter})
+	conn, err := packet.Listen(&net.Interface{Index: link.Attrs().Index, Name: tap, HardwareAddr: link.Attrs().HardwareAddr}, packet.Raw, unix.ETH_P_ALL, &packet.Config{Filter: filter})
 	if err != nil {
 		return nil, fmt.Errorf("listen on %s (this needs CAP_NET_RAW): %w", tap, err)
 	}
