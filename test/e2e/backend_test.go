@@ -16,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/torpor/torpor/internal/host/hoststat"
+	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/internal/lab/nested"
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/test/testenv"
@@ -109,6 +110,34 @@ func TestAHypervisorHasItsPodsLimitsAndASandbox(t *testing.T) {
 	}
 }
 
+// takeMemory fills a file in memory, as another program might, until measure says that only so much is left.
+func takeMemory(t *testing.T, measure func() (int64, error), left int64) *os.File {
+	ballast := os.NewFile(uintptr(testenv.Value(unix.MemfdCreate("ballast", unix.MFD_CLOEXEC))(t)), "ballast")
+	t.Cleanup(func() { ballast.Close() })
+	for size := int64(0); testenv.Value(measure())(t) > left; size += 16 << 20 {
+		testenv.Must(t, unix.Fallocate(int(ballast.Fd()), 0, size, 16<<20))
+	}
+	return ballast
+}
+
+func TestAHostThatIsShortOfMemoryPutsAnIdleGuestToSleepForAnother(t *testing.T) {
+	r := onDisposableHost(t)
+	needed := r.Create("needed", "node-1", rig.WithShell("512Mi"))
+	token := needed.Page()
+	needed.Hibernate()
+	idle := r.Create("idle", "node-1", rig.WithShell("512Mi"), rig.Annotated(lab.SleepAnnotation, "24h"))
+	idle.Page()
+	idle.Shell("dd if=/dev/zero of=/ram/fill bs=1M count=250", nil)
+
+	// With its hypervisor, each of them needs 648 MiB.
+	ballast := takeMemory(t, hoststat.FreeMemory, 560<<20)
+	needed.Wake()
+	needed.WantPage(token)
+	idle.AwaitColumns("1/1 Asleep")
+	testenv.Must(t, ballast.Truncate(0))
+	idle.WantSh("ls /ram", "fill")
+}
+
 func TestAHostThatRunsShortOfMemoryKillsNoGuestEvenWithoutItsDaemon(t *testing.T) {
 	r := onDisposableHost(t)
 	const tree, left = "/sys/fs/cgroup/torpor-short", 100 << 20
@@ -120,12 +149,7 @@ func TestAHostThatRunsShortOfMemoryKillsNoGuestEvenWithoutItsDaemon(t *testing.T
 		return testenv.Value(strconv.ParseInt(string(found[1]), 10, 64))(t)
 	}
 
-	// Something else takes all but a little of the spare memory.
-	ballast := os.NewFile(uintptr(testenv.Value(unix.MemfdCreate("ballast", unix.MFD_CLOEXEC))(t)), "ballast")
-	defer ballast.Close()
-	for size := int64(0); testenv.Value(hoststat.SpareMemory())(t) > left; size += 16 << 20 {
-		testenv.Must(t, unix.Fallocate(int(ballast.Fd()), 0, size, 16<<20))
-	}
+	ballast := takeMemory(t, hoststat.SpareMemory, left)
 	testenv.Eventually(t, func() error {
 		return rig.Same("the limit follows", number(`(\d+)`, tree+"/memory.high")-number(`(?m)^anon (\d+)`, tree+"/memory.stat") < 2*left, true)
 	})

@@ -175,6 +175,12 @@ func TestADiskImageBootsByFirmwareWithItsSeed(t *testing.T) {
 	g.Until("sure of its clock", func() bool { return !clockIsUnset(g) })
 	wantRightAfterAWake(g)
 
+	// Only the open file keeps the guest awake for these quiet seconds.
+	g.Sh("systemd-run sh -c '(sleep 15; touch /run/finished) 3>/dev/torpor/awake'")
+	g.WakeBy(func() { g.Annotate(lab.SleepAnnotation, "1s") })
+	g.WantSh("ls /run/finished", "/run/finished")
+	g.Annotate(lab.SleepAnnotation, "")
+
 	// A fork may catch dhclient's script just before that sets the hostname from the parent's lease.
 	// This service imitates that moment by setting the hostname again and again, until it is restarted.
 	g.Sh(`systemd-run --unit=dhclient-script sh -c 'mkdir /run/caught || exit 0; while sleep 0.5; do printf cloud >/proc/sys/kernel/hostname; done'
