@@ -19,13 +19,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/torpor/torpor/internal/base/backoff"
 	"github.com/torpor/torpor/internal/guest"
 )
-
-// reread is the back-off for reading a serial port that has no node connected. It starts short,
-// because a hibernation follows soon after the node disconnects.
-var reread = backoff.Policy{First: 2 * time.Millisecond, Max: 50 * time.Millisecond}
 
 type agent struct {
 	// sending is held while a status is sent, so that statuses arrive in order.
@@ -154,19 +149,17 @@ func (a *agent) serve(stream *os.File) {
 		}
 	}
 	reader := bufio.NewReaderSize(stream, guest.MaxPayload)
-	failedReads := 0
 	for a.stream.Load() == stream {
 		request, err := guest.Receive[guest.Request](reader, guest.MaxRequest, calls, nil)
 		// Both a new request and a read error mean that the node which opened the current calls is
 		// gone.
 		calls.Reset()
 		if err != nil {
-			// A serial port returns EOF for as long as no node is connected.
-			time.Sleep(reread.Delay(failedReads))
-			failedReads++
+			if !awaitNode(stream, time.Second) {
+				return
+			}
 			continue
 		}
-		failedReads = 0
 		unset := ""
 		if request.Setup != nil {
 			unset = a.apply(*request.Setup)

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/test/testenv"
 )
 
 func TestOutputWaitsOnceForANodeThatIsAway(t *testing.T) {
@@ -31,6 +32,37 @@ func TestOutputWaitsOnceForANodeThatIsAway(t *testing.T) {
 			t.Errorf("the oldest is %q", first)
 		}
 	})
+}
+
+// Like a serial port, a FIFO has ended for as long as no one is at its other end.
+func TestTheAgentRestsUntilItsNodeIsBack(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "port")
+	testenv.Must(t, unix.Mkfifo(path, 0o600))
+	port := testenv.Value(os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0))(t)
+	defer port.Close()
+	connect := func() *os.File { return testenv.Value(os.OpenFile(path, os.O_WRONLY, 0))(t) }
+	testenv.Must(t, connect().Close())
+
+	const atMost = 20 * time.Millisecond
+	if began := time.Now(); !awaitNode(port, atMost) || time.Since(began) < atMost {
+		t.Error("it does not wait for a node that is away")
+	}
+	back := make(chan bool)
+	go func() { back <- awaitNode(port, time.Hour) }()
+	node := connect()
+	defer node.Close()
+	testenv.Value(node.WriteString("?"))(t)
+	if !<-back || testenv.Value(port.Read(make([]byte, 2)))(t) != 1 {
+		t.Error("it cannot read what the node has sent")
+	}
+
+	pair := testenv.Value(unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK, 0))(t)
+	socket := os.NewFile(uintptr(pair[0]), "vsock")
+	defer socket.Close()
+	testenv.Must(t, unix.Close(pair[1]))
+	if awaitNode(socket, time.Hour) {
+		t.Error("it goes on reading a socket that has ended")
+	}
 }
 
 func TestAStopSignalIsReadAsByDocker(t *testing.T) {

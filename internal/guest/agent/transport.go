@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -43,6 +44,25 @@ func serialPort() connector {
 		}
 	}
 	return nil
+}
+
+// awaitNode waits for the node to come back to a stream that has ended, as a serial port has for as long as no node is
+// connected. It gives up after a while, so that the caller reads again. It returns false for a socket, which stays ended.
+func awaitNode(stream *os.File, atMost time.Duration) bool {
+	info, closed := stream.Stat()
+	raw, err := stream.SyscallConn()
+	if closed != nil || err != nil || info.Mode().Type() == os.ModeSocket {
+		return false
+	}
+	// Both of these fail only for a stream that is closed.
+	_ = stream.SetReadDeadline(time.Now().Add(atMost))
+	defer func() { _ = stream.SetReadDeadline(time.Time{}) }()
+	_ = raw.Read(func(fd uintptr) (connected bool) {
+		port := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}
+		_, err := unix.Poll(port, 0)
+		return err != nil || port[0].Revents&unix.POLLHUP == 0
+	})
+	return true
 }
 
 // vsockListener returns a connector for vsock, or nil if the guest has no such device. A hibernation

@@ -52,11 +52,20 @@ func (s Spec) become() error {
 		groups[n] = int(group)
 	}
 	// The directory is entered first, because the command's user need not be allowed to.
-	err = cmp.Or(os.Chdir(p.dir), syscall.Setgroups(groups), syscall.Setgid(int(p.credential.Gid)), syscall.Setuid(int(p.credential.Uid)))
+	err = cmp.Or(os.Chdir(p.dir), unix.Setgroups(groups), setThreadID(unix.SYS_SETGID, p.credential.Gid), setThreadID(unix.SYS_SETUID, p.credential.Uid))
 	if err == nil {
 		err = syscall.Exec(p.path, s.Workload.Args, p.env)
 	}
 	return fmt.Errorf("run %s: %w", p.path, err)
+}
+
+// setThreadID changes the group or the user of only the calling thread, which is the one that outlasts the execution.
+// Package syscall spins until every thread has done so, and that can take minutes in a guest whose clock has jumped.
+func setThreadID(call uintptr, id uint32) error {
+	if _, _, errno := unix.RawSyscall(call, uintptr(id), 0, 0); errno != 0 {
+		return errno
+	}
+	return nil
 }
 
 // Pause is process 1 of a shared PID namespace. It has the kernel reap orphans, and does not return.
