@@ -119,9 +119,10 @@ simulate: test-tools
 SEED = 1
 CYCLES = 500
 KILLS = 100
+GUESTS = 4
 chaos: build
 	bin/torpor-lab install
-	$(call strict) go test -count=1 -timeout=12h -v -run=TestChaos ./test/e2e -cycles=$(CYCLES) -kills=$(KILLS) -guests=4 -seed=$(SEED)
+	$(call strict) go test -count=1 -timeout=12h -v -run=TestChaos ./test/e2e -cycles=$(CYCLES) -kills=$(KILLS) -guests=$(GUESTS) -seed=$(SEED)
 
 # Runs each fuzzer for FUZZTIME. `make test` runs only their seeds.
 FUZZTIME = 1m
