@@ -47,7 +47,7 @@ func (c cluster) TopController(ctx context.Context, namespace string, controller
 	if err != nil {
 		return controller, fmt.Errorf("find the controller of %.320s: %w", controller.Name, err)
 	}
-	if top := metav1.GetControllerOf(object); top != nil {
+	if top := metav1.GetControllerOf(object); top != nil && (controller.UID == "" || controller.UID == string(object.GetUID())) {
 		return podspec.ControllerOf(*top), nil
 	}
 	return controller, nil

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/guest"
+	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/machine/spec"
@@ -33,6 +34,21 @@ func TestAGuestsOwnTermsKeepItAwake(t *testing.T) {
 			n.wantMetric("torpor_sleep_saved_memory_bytes", "", spec.MinMemory)
 		})
 	}
+}
+
+func TestAFullOSGuestStaysAwakeWhileItsAgentRestarts(t *testing.T) {
+	onFakeClock(t, func(n *node) {
+		n.change(func() { n.boot = image.Kernel })
+		n.host.SetSleepTerms(guest.SleepTerms{Held: true})
+		n.sleeper()
+		n.wantAfter(time.Minute, false)
+		n.host.Fail("DialAgent", errBroken)
+		n.host.HangUp()
+		n.wantAfter(3*idleFor, false)
+		n.host.Fail("DialAgent", nil)
+		n.host.SetSleepTerms(guest.SleepTerms{})
+		n.wantAfter(idleFor+time.Minute, true)
+	})
 }
 
 func TestAnOlderAgentKeepsNoGuestAwake(t *testing.T) {
@@ -154,5 +170,21 @@ func TestTheLongestIdleGuestSleepsSoThatAnotherCanWake(t *testing.T) {
 		n.await("a", lifecycle.Ready, "")
 	}, func(c *machine.Config) {
 		c.FreeMemory = func() (int64, error) { return (room.Load() - int64(len(host.host.Dirs()))) * 600 << 20, nil }
+	})
+}
+
+func TestAGuestThatHoldsMoreThanExpectedMakesRoomWithAllOfIt(t *testing.T) {
+	var host *node
+	onFakeClock(t, func(n *node) {
+		host = n
+		n.run("large", named("large"), func(in *spec.Intent) { in.Spec.SleepAfter = 24 * time.Hour })
+		n.host.Grow(4 << 30)
+		time.Sleep(time.Hour)
+		n.run("a", func(in *spec.Intent) { in.Spec.Size.MemoryBytes = 3 << 30 })
+		if s, _ := n.Status("large"); !s.Sleep.Asleep {
+			t.Errorf("the idle guest is %+v", s)
+		}
+	}, func(c *machine.Config) {
+		c.FreeMemory = func() (int64, error) { return (5 - 4*int64(len(host.host.Dirs()))) << 30, nil }
 	})
 }

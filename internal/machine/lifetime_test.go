@@ -249,3 +249,19 @@ func TestALifetimeIsThatOfTheControllerWhichIsNowAtTheTop(t *testing.T) {
 		})
 	}
 }
+
+func TestAnAdoptionIsRecordedWhileTheGuestRuns(t *testing.T) {
+	var top atomic.Value
+	onFakeClock(t, func(n *node) {
+		top.Store(n.cluster.AddSet("team", "box"))
+		n.run("a", ownedBy("between"))
+		top.Store(n.cluster.AddSet("team", "box"))
+		time.Sleep(time.Hour)
+		// The pod goes while the daemon is away.
+		n.restart()
+		n.Sweep(nil)
+		n.wantState(time.Hour, true)
+		n.cluster.DeleteSet("team", "box")
+		n.wantState(time.Hour, false)
+	}, withMemoryRegistry(t), reviewing, func(c *machine.Config) { c.Cluster = adopting{c.Cluster, &top} })
+}

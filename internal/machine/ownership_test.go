@@ -338,13 +338,13 @@ func TestAPodContinuesTheVMOfTheSameTopLevelController(t *testing.T) {
 			n.cluster.AddController("team", "ReplicaSet/"+replicaSet, "Deployment/"+deployment)
 		}
 		for uid, replicaSet := range []string{"web-2", "web-3"} {
-			of := controlledBy("ReplicaSet/"+replicaSet, replicaSet)
+			of := controlledBy("ReplicaSet/"+replicaSet, "uid-of-ReplicaSet/"+replicaSet)
 			if n.run(fmt.Sprint(uid), of) != memory {
 				n.Fatal("the guest lost its memory")
 			}
 			n.leave(fmt.Sprint(uid), lifecycle.Keep, of)
 		}
-		n.Set(pod("stranger", lifecycle.Run, controlledBy("ReplicaSet/other-1", "other")))
+		n.Set(pod("stranger", lifecycle.Run, controlledBy("ReplicaSet/other-1", "uid-of-ReplicaSet/other-1")))
 		n.await("stranger", lifecycle.Failed, `belongs to "Deployment/web"`)
 	})
 }

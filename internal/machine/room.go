@@ -33,7 +33,7 @@ func (m *roomMaker) makeRoom(ctx context.Context, bytes int64) bool {
 		if !v.couldSleepEarly() || slices.Contains(m.asked, w) {
 			continue
 		}
-		bytes -= expectedMemory(v.record.Machine)
+		bytes -= v.freedBySleep()
 		if longest == nil || v.idle.Since.Before(since) {
 			longest, since = w, v.idle.Since
 		}
@@ -60,6 +60,16 @@ func (v *view) couldSleepEarly() bool {
 	}
 	f := v.facts(pod)
 	return f.MaySleep && f.Healthy() && !v.sleepBlocked(pod)
+}
+
+// freedBySleep allows for a fork or a clone that has written more than is expected of one.
+func (v *view) freedBySleep() int64 {
+	expected := expectedMemory(v.record.Machine)
+	if v.run.monitor == nil {
+		return expected
+	}
+	usage, _ := v.run.monitor.Guest().Usage() // After an error it is zero.
+	return max(expected, usage.OwnBytes)
 }
 
 // wantRoom has the guest sleep if it has been idle for leastIdle. The worker withdraws that if it has not.

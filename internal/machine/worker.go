@@ -291,7 +291,10 @@ func (w *worker) planBackground() time.Duration {
 	var needs lifecycle.Checks
 	if owner := v.owningPod(); owner != nil {
 		needs = lifecycle.ChecksFor(owner.Want, v.facts(owner), v.ownership.Standing, v.ownership.MayRun(v.record))
-		needs.Lease = needs.Lease || v.record.Used() && v.record.LifetimeChanged(owner.Intent) || needs.Unclaimed && v.record.Lifetime.Limited()
+		// No pod shows that a kept VM's controller has ended, nor that another Deployment has adopted a ReplicaSet.
+		r := &v.record
+		unseen := r.Lifetime.Limited() && (needs.Unclaimed || r.Used() && !r.Aside && r.Machine.Lifetime.UID != r.Owner)
+		needs.Lease = needs.Lease || unseen || r.Used() && r.LifetimeChanged(owner.Intent)
 	}
 	rest := w.upkeep.Plan(needs)
 	if left, wanted := w.parent.DueIn(); wanted && w.canBeCaptured() {

@@ -55,6 +55,7 @@ type fakeGuest struct {
 	agent   guest.Status
 	used    time.Duration
 	grown   int64
+	conn    net.Conn
 	// config is the last pod config.
 	config guest.PodConfig
 	// behind is how far the guest's clock is behind. The clock stands still from pausedAt until the
@@ -108,6 +109,17 @@ func (f *Fake) SetSleepTerms(terms guest.SleepTerms) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.sleepTerms = terms
+}
+
+// HangUp has every guest's agent end its connection.
+func (f *Fake) HangUp() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, g := range f.guests {
+		if g.conn != nil {
+			_ = g.conn.Close()
+		}
+	}
 }
 
 // MemoryWrites counts the calls of WriteMemory.
@@ -325,10 +337,10 @@ func (g *fakeGuest) Stop(context.Context) error {
 }
 
 func (g *fakeGuest) DialAgent(context.Context) (net.Conn, error) {
-	if err := g.do("DialAgent", func() error { return nil }); err != nil {
+	node, agent := net.Pipe()
+	if err := g.do("DialAgent", func() error { g.conn = agent; return nil }); err != nil {
 		return nil, err
 	}
-	node, agent := net.Pipe()
 	go g.serve(agent)
 	return node, nil
 }

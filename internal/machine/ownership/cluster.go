@@ -31,8 +31,8 @@ type Cluster interface {
 	PodExists(ctx context.Context, pod spec.Pod) (bool, error)
 	// OutOfService reports whether an administrator has tainted the Node as such. One that has been deleted is not.
 	OutOfService(ctx context.Context, node string) (bool, error)
-	// TopController goes by a controller's name, and returns its own controller if it has one,
-	// such as the Deployment of a ReplicaSet. Otherwise it returns what it was given.
+	// TopController goes by a controller's name, and by its UID if that is given. It returns that one's own controller
+	// if it has one, such as the Deployment of a ReplicaSet. Otherwise it returns what it was given.
 	TopController(ctx context.Context, namespace string, of spec.Controller) (spec.Controller, error)
 	// ID differs once the cluster has been rebuilt.
 	ID(ctx context.Context) (string, error)

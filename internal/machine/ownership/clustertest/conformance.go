@@ -73,6 +73,10 @@ func Conformance(t *testing.T, cluster ownership.Cluster, admin Administrator) {
 				t.Errorf("%q is below %q, want %q", controller, got, want)
 			}
 		}
+		earlier := spec.Controller{Name: "ReplicaSet/web-1", UID: "of-an-earlier-one"}
+		if got := testenv.Value(cluster.TopController(ctx, name, earlier))(t); got != earlier {
+			t.Errorf("a ReplicaSet that has been replaced is below %+v", got)
+		}
 	})
 	t.Run("only a CocoonSet counts as deleted", func(t *testing.T) {
 		deleted := func(controller, uid string) bool {

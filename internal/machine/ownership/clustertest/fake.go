@@ -166,7 +166,7 @@ func (c *Cluster) SetOutOfService(node string, out bool) { c.outOfService.Store(
 // TopController implements ownership.Cluster.
 func (c *Cluster) TopController(_ context.Context, namespace string, of spec.Controller) (spec.Controller, error) {
 	defer c.lock()()
-	if above, has := c.above[[2]string{namespace, of.Name}]; has {
+	if above, has := c.above[[2]string{namespace, of.Name}]; has && (of.UID == "" || of.UID == "uid-of-"+of.Name) {
 		return spec.Controller{APIVersion: "torpor.test/v1", Name: above, UID: "uid-of-" + above}, nil
 	}
 	return of, nil
@@ -194,6 +194,7 @@ func (c *Cluster) SetReason(namespace, name, reason string) {
 }
 
 // AddController makes a ReplicaSet or a Job with a controller of its own. Both are given as Kind/name.
+// The UID of each is that after "uid-of-".
 func (c *Cluster) AddController(namespace, controller, above string) {
 	defer c.lock()()
 	c.above[[2]string{namespace, controller}] = above
