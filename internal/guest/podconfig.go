@@ -276,6 +276,8 @@ type Mount struct {
 	// Group owns the volume and everything in it.
 	Group uint32 `json:"group,omitempty"`
 	Files []File `json:"files,omitempty"`
+	// Secret means that the files include a Secret, a token or a private key.
+	Secret bool `json:"secret,omitempty"`
 }
 
 // File is one file of an OfFiles volume. Its path is relative and stays within the volume.

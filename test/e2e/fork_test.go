@@ -241,3 +241,29 @@ func TestAForkGetsTheSecretsOfItsOwnPodWhileItsCommandRuns(t *testing.T) {
 	fork.WantSh(subPaths+" | tr '\\n' -", "firstfirstfirstfirstkept-on-")
 	parent.WantSh("test -e /new || cat /both", "parent")
 }
+
+func TestAForkGetsTheSecretsOfNoOtherPod(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t)
+	r.Apply("{apiVersion: v1, kind: Secret, metadata: {name: of-the-source}, stringData: {key: hidden}}")
+	r.Apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: of-both}, data: {key: plain}}")
+	pod := func(mounts string, more ...func(*corev1.Pod)) []func(*corev1.Pod) {
+		return append(more, rig.Script("exec sleep 999999"), r.WithContainer("volumeMounts: ["+mounts+"]"),
+			r.WithSpec("volumes: [{name: secret, secret: {secretName: of-the-source}}, {name: plain, configMap: {name: of-both}}]"))
+	}
+	const inner = "{name: plain, mountPath: /link/inner}, "
+	parent := r.Create("telling", "node-1", pod(inner+"{name: plain, mountPath: /plain}, {name: secret, mountPath: /whole}, {name: secret, mountPath: /single, subPath: key}")...)
+	parent.Await("ready", "")
+	parent.WantSh("cat /whole/key /single; mv /link /real; ln -s real /link", "hiddenhidden")
+
+	// The volume at /real covers that directory, but not the one that is mounted in it through the link.
+	fork := r.Create("untold", "node-1", pod(inner+"{name: plain, mountPath: /real}", rig.WithoutToken, rig.ForkOf(parent))...)
+	fork.Await("ready", "")
+	fork.WantSh("cat /plain/key /real/key /link/inner/key /single; ls /whole; ls /var/run/secrets/kubernetes.io/serviceaccount", "plainplainplain")
+
+	// A copy is not Ready without one of its volumes.
+	refused := r.Create("unfit", "node-1", pod("{name: plain, mountPath: /plain, subPath: key}", rig.ForkOf(parent))...)
+	refused.AwaitEvent(corev1.EventTypeWarning, "CreateContainerConfigError")
+	refused.Await("creating", "a file and a directory")
+	parent.WantSh("cat /whole/key /single", "hiddenhidden")
+}

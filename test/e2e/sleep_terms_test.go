@@ -22,8 +22,10 @@ func TestSleepKeepsToWhatTheGuestAndItsPodAskFor(t *testing.T) {
 		r.Run("torpor-lab", "node", "start", "node-2")
 	}
 
-	// Only the open file keeps the guest awake for these quiet seconds.
-	g.WakeBy(func() { g.Sh("(sleep 8; touch /dev/shm/finished) 3>/dev/torpor/awake >/dev/null 2>&1 &") })
+	// Only the open file keeps the guest awake for these quiet seconds, under two daemons.
+	g.Sh("(sleep 20; touch /dev/shm/finished) 3>/dev/torpor/awake >/dev/null 2>&1 &")
+	restart()
+	r.AwaitMetric("node-2", rig.Sleeps, 1)
 	g.WakeBy(func() { g.WantSh("ls /dev/shm", "finished") })
 
 	var asked string

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"cmp"
+	"errors"
 	"log/slog"
 	"os"
 	"slices"
@@ -114,7 +115,7 @@ func (p *pod) supply(config guest.PodConfig) error {
 	err := p.files.refresh(config)
 	for _, wanted := range config.InOrder() {
 		if r := p.currentRun(wanted.Name); r != nil && r.running() {
-			p.files.mountFor(config.Stamp.Pod, r, wanted)
+			err = errors.Join(err, p.files.mountFor(config.Stamp.Pod, r, wanted))
 		}
 	}
 	p.change(func() {

@@ -71,9 +71,7 @@ func (r sleepRequests) held() bool {
 func (r sleepRequests) addWakeTimes(terms *guest.SleepTerms) error {
 	dir := filepath.Join(r.dir, wakeAtName)
 	entries, _ := os.ReadDir(dir) // If a program has removed the directory, it has no requests.
-	if len(entries) > maxWakeFiles {
-		return fmt.Errorf("%s has more than %d files", dir, maxWakeFiles)
-	}
+	left := len(entries)
 	for _, entry := range entries {
 		path := filepath.Join(dir, entry.Name())
 		if !entry.Type().IsRegular() {
@@ -89,9 +87,13 @@ func (r sleepRequests) addWakeTimes(terms *guest.SleepTerms) error {
 				terms.Passed = at
 			}
 			_ = os.Remove(path) // It means nothing any more.
+			left--
 		case terms.WakeAt.IsZero() || at.Before(terms.WakeAt):
 			terms.WakeAt = at
 		}
+	}
+	if left > maxWakeFiles {
+		return fmt.Errorf("%s has more than %d files", dir, maxWakeFiles)
 	}
 	return nil
 }

@@ -57,3 +57,16 @@ func TestTheEarliestWakeTimeCountsHoweverItIsWritten(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyWakeTimesThatAreStillToComeCountAgainstTheLimit(t *testing.T) {
+	for from, problem := range map[time.Duration]bool{-time.Hour: false, time.Hour: true} {
+		dir := t.TempDir()
+		r := testenv.Value(openSleepRequests(dir))(t)
+		for n := range maxWakeFiles + 1 {
+			testenv.Must(t, os.WriteFile(filepath.Join(dir, wakeAtName, fmt.Sprint(n)), fmt.Append(nil, time.Now().Add(from).Unix()), 0o600))
+		}
+		if got := r.terms(); strings.Contains(got.Problem, "more than 1024 files") != problem || !problem && got.Problem != "" {
+			t.Errorf("with times %s from now: %+v", from, got)
+		}
+	}
+}

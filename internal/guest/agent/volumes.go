@@ -2,11 +2,8 @@ package agent
 
 import (
 	"cmp"
-	"crypto/rand"
 	"errors"
 	"fmt"
-	"log/slog"
-	"maps"
 	"math"
 	"os"
 	"path/filepath"
@@ -84,46 +81,6 @@ func (f *files) checkVolumes(c guest.Container) error {
 		}
 	}
 	return nil
-}
-
-// mountFor gives a command that was started for another pod this pod's volumes of files, such as its token.
-func (f *files) mountFor(pod string, r *run, c guest.Container) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	// Parents come before the paths inside them.
-	for _, m := range slices.SortedStableFunc(slices.Values(c.Mounts), func(a, b guest.Mount) int { return len(a.Path) - len(b.Path) }) {
-		key := mountKey{c.Name, m.Path}
-		old, mounted := r.mounts[m.Path]
-		if m.Medium != guest.OfFiles || mounted && (old.pod == pod || old.holdsData) {
-			continue
-		}
-		others := slices.Collect(maps.Keys(r.mounts))
-		r.mounts[m.Path] = runMount{pod: pod}
-		// Only a subPath does not follow its volume by itself.
-		if mounted && reflect.DeepEqual(f.staged[key], m) {
-			continue
-		}
-		if err := f.mountAnew(key, m, r.pid, others); err != nil {
-			slog.Warn("a volume waits for the container's next start", "container", c.Name, "error", mountError(m, err))
-		}
-	}
-}
-
-// mountAnew keeps the mount's earlier files until the new ones are in place, because volumes may be mounted among them.
-func (f *files) mountAnew(key mountKey, m guest.Mount, pid int, mounted []string) error {
-	earlier := key.stagingDir() + "-" + rand.Text()
-	if err := os.Rename(key.stagingDir(), earlier); err != nil && !errors.Is(err, os.ErrNotExist) {
-		return err
-	}
-	delete(f.staged, key)
-	source, err := f.source(key, m)
-	if err != nil {
-		return err
-	}
-	if err := bindOf(source, m).AddTo(pid, mounted); err != nil {
-		return err
-	}
-	return os.RemoveAll(earlier)
 }
 
 func bindOf(source string, m guest.Mount) container.Bind {

@@ -29,6 +29,9 @@ func (b Bind) AddTo(beside int, mounted []string) error {
 			return err
 		}
 		path := filepath.Join("/", b.Path)
+		if covered, err := os.Lstat(path); err == nil && covered.Mode().Type() != os.ModeSymlink && covered.IsDir() != source.IsDir() {
+			return errors.New("a file and a directory cannot take each other's place")
+		}
 		inner := map[string]*os.File{}
 		for _, other := range outermostInside(path, mounted) {
 			kept, err := cloneMount(other, unix.AT_RECURSIVE, unix.MountAttr{})
@@ -57,12 +60,15 @@ func (b Bind) AddTo(beside int, mounted []string) error {
 	})
 }
 
-// outermostInside returns those paths that are inside dir, and not inside another of them.
+// outermostInside returns those paths that are inside dir, and not inside another of them. One that leads
+// there through a link, as /var/run does to /run, is returned as a path below dir.
 func outermostInside(dir string, paths []string) (found []string) {
 	var inside []string
 	for _, path := range paths {
 		if path = filepath.Join("/", path); strings.HasPrefix(path, dir+"/") {
 			inside = append(inside, path)
+		} else if below, is := strings.CutPrefix(resolved(path), resolved(dir)+"/"); is {
+			inside = append(inside, filepath.Join(dir, below))
 		}
 	}
 	slices.Sort(inside)
@@ -72,6 +78,12 @@ func outermostInside(dir string, paths []string) (found []string) {
 		}
 	}
 	return found
+}
+
+// resolved returns a path without its links, or as it is if it does not exist.
+func resolved(path string) string {
+	target, _ := filepath.EvalSymlinks(path)
+	return cmp.Or(target, path)
 }
 
 // cloneMount returns a bind mount of a path that is attached nowhere.

@@ -61,7 +61,11 @@ func (b builder) mounts(v *variables) (mounts []guest.Mount, expires time.Time, 
 		case ClaimName(b.pod, volume) != "":
 			b.describeClaim(&mount, volume)
 		default:
-			mount.Files, until, err = b.files(volume.Name, Projection(volume), mount.Group != 0)
+			projected := Projection(volume)
+			mount.Files, until, err = b.files(volume.Name, projected, mount.Group != 0)
+			mount.Secret = projected != nil && slices.ContainsFunc(projected.Sources, func(s corev1.VolumeProjection) bool {
+				return s.Secret != nil || s.ServiceAccountToken != nil || s.PodCertificate != nil
+			})
 		}
 		size := 0
 		for _, file := range mount.Files {
