@@ -51,7 +51,7 @@ type truth struct {
 	disk, holder string
 	// deleted is true once a pod whose guest was awake with the newest state has been deleted on purpose.
 	deleted bool
-	// setDeleted is true if its CocoonSet and its tag have been deleted since it last ran.
+	// setDeleted is true if its CocoonSet and its tag have been deleted, and it has not run for another set since.
 	setDeleted bool
 	// discarded is true once an administrator has given it up, whatever it does afterwards.
 	discarded bool
@@ -73,9 +73,17 @@ func (h *history) truthOfPod(uid string) *truth { return h.truths[h.everyPod[uid
 
 // truthOf returns nil for a fork and a borrower.
 func (h *history) truthOf(n *node, id string) *truth {
+	if p := h.podOf(n, id); p != nil {
+		return h.truths[p.era]
+	}
+	return nil
+}
+
+// podOf returns the last pod of a VM, or nil for a fork and a borrower.
+func (h *history) podOf(n *node, id string) *pod {
 	for _, c := range n.copies() {
 		if machineOf(c) == id && c.Pod.Name != forkName && c.Pod.Name != borrowerName {
-			return h.truthOfPod(c.Pod.UID)
+			return h.everyPod[c.Pod.UID]
 		}
 	}
 	return nil
@@ -259,7 +267,9 @@ func (h *history) resumed(g *guest, memory string) {
 		h.past.restartAt("", len(h.written))
 	}
 	if !outcast {
-		t.deleted, t.setDeleted = false, false
+		// A node that lags may still run the guest for a pod of the deleted CocoonSet.
+		p := h.podOf(g.node, g.machine)
+		t.deleted, t.setDeleted = false, t.setDeleted && p != nil && p.owner != h.cluster.owner
 	}
 	h.work(g)
 }
