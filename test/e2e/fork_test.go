@@ -221,21 +221,21 @@ func TestAForkGetsTheSecretsOfItsOwnPodWhileItsCommandRuns(t *testing.T) {
 			rig.Script("exec sleep 999999"), r.WithSpec("volumes: [{name: work, emptyDir: {}}, {name: own, secret: {secretName: " + secret + "}}, " +
 				"{name: tree, secret: {secretName: " + secret + ", items: [{key: key, path: dir/key}]}}]"),
 			r.WithContainer("securityContext: {readOnlyRootFilesystem: true}\n" +
-				"volumeMounts: [{name: work, mountPath: /srv/work}, {name: own, mountPath: /both, subPath: key}, " +
-				"{name: tree, mountPath: /tree, subPath: dir}, {name: work, mountPath: /tree/work}, " + mounts + "]"),
+				"volumeMounts: [{name: work, mountPath: /srv/data}, {name: own, mountPath: /both, subPath: key}, " +
+				"{name: tree, mountPath: /tree, subPath: dir}, {name: work, mountPath: /tree/data}, " + mounts + "]"),
 		}
 	}
 	parent := r.Create("lacking", "node-1", append(pod("parents-own", ""), rig.WithoutToken)...)
 	parent.Await("ready", "")
-	parent.WantSh("echo kept >/srv/work/file; cat /both", "parent")
+	parent.WantSh("echo kept >/srv/data/file; cat /both", "parent")
 	fork := r.Create("having", "node-1", append(pod("forks-own", "{name: own, mountPath: /new/own/inner}, {name: own, mountPath: /new/own}, "+
 		"{name: own, mountPath: /new/own/single, subPath: key}, {name: own, mountPath: /new/file, subPath: key}, {name: own, mountPath: /srv}"), rig.ForkOf(parent))...)
 	fork.Await("ready", "")
 	fork.WantSh("cat /var/run/secrets/kubernetes.io/serviceaccount/namespace /new/own/key /new/own/inner/key; touch /new/own/a /new/b /c /both 2>&1 | grep -c Read-only", "defaultfirstfirst4")
-	const subPaths = "cat /both /new/file /new/own/single /tree/key /tree/work/file"
+	const subPaths = "cat /both /new/file /new/own/single /tree/key /tree/data/file"
 	fork.WantSh(subPaths, "firstfirstfirstfirstkept")
 	// The volume at /srv covers that directory, but not the volume inside it.
-	fork.WantSh("echo on >>/srv/work/file; cat /srv/key /srv/work/file | tr '\\n' -", "firstkept-on-")
+	fork.WantSh("echo on >>/srv/data/file; cat /srv/key /srv/data/file | tr '\\n' -", "firstkept-on-")
 	r.MustKubectl("patch", "secret/forks-own", `--patch={"stringData": {"key": "second"}}`)
 	fork.AwaitSh("cat /new/own/key /srv/key", "secondsecond")
 	fork.WantSh(subPaths+" | tr '\\n' -", "firstfirstfirstfirstkept-on-")

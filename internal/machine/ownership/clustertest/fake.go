@@ -194,7 +194,7 @@ func (c *Cluster) SetReason(namespace, name, reason string) {
 }
 
 // AddController makes a ReplicaSet or a Job with a controller of its own. Both are given as Kind/name.
-// The UID of each is that after "uid-of-".
+// The UID of each is "uid-of-" followed by its Kind/name.
 func (c *Cluster) AddController(namespace, controller, above string) {
 	defer c.lock()()
 	c.above[[2]string{namespace, controller}] = above
