@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/torpor/torpor/internal/lab"
 	"github.com/torpor/torpor/test/rig"
 	"github.com/torpor/torpor/test/testenv"
@@ -63,8 +65,8 @@ func TestUpgradeTakesOverTheVMsOfTheOldestRelease(t *testing.T) {
 	r.MustKubectl("delete", "secret", rig.KeysSecret, "--namespace=torpor-vms")
 	r.MustKubectl("delete", "configmap", rig.KeysSecret, "--namespace=kube-system")
 
-	create := func(name, node string) *rig.Guest {
-		return r.Create("upgrade-"+name, node, r.WithSpec("terminationGracePeriodSeconds: 1"), r.WithContainer("resources: {limits: {memory: 128Mi}}"))
+	create := func(name, node string, edits ...func(*corev1.Pod)) *rig.Guest {
+		return r.Create("upgrade-"+name, node, append(edits, r.WithSpec("terminationGracePeriodSeconds: 1"), r.WithContainer("resources: {limits: {memory: 128Mi}}"))...)
 	}
 	var histories []*rig.History
 	guests := map[string]*rig.Guest{}
@@ -154,6 +156,14 @@ func TestUpgradeTakesOverTheVMsOfTheOldestRelease(t *testing.T) {
 	for g, address := range addresses {
 		testenv.Must(t, rig.Same("the address of "+g.Pod.Name, g.Pod.Status.PodIP, address))
 	}
+
+	// The old agent does not take a token from a fork whose pod has none, so the node must.
+	const countTokenFiles = "ls /var/run/secrets/kubernetes.io/serviceaccount | wc -l"
+	fork := create("fork", upgraded1, rig.WithoutToken, rig.ForkOf(running))
+	wantStored(fork, "running")
+	fork.WantSh(countTokenFiles, "0")
+	running.WantSh(countTokenFiles, "3")
+	fork.Remove()
 
 	// These two were started by the old daemon, and have the old agent inside. They swap nodes.
 	for _, g := range []*rig.Guest{running, moved} {

@@ -88,7 +88,8 @@ func Start(ctx context.Context, c Config) *Monitor {
 	memory := c.Record.Machine.Memory
 	m := &Monitor{config: c, fullOS: c.Record.Machine.FullOS(), resumed: make(chan *Gate, 1), agentSpoke: make(wait.Signal, 1), tasks: map[taskName]task{}}
 	m.ctx, m.cancel = context.WithCancel(ctx)
-	m.status = Status{Since: time.Now(), WatchedAddress: c.Address, fullOS: m.fullOS, wokeFromSleep: c.WokeFromSleep, inheritedRun: memory.Inherited}
+	m.status = Status{Since: time.Now(), WatchedAddress: c.Address, fullOS: m.fullOS, wokeFromSleep: c.WokeFromSleep}
+	m.status.inheritedRun, m.status.secretMounts = memory.Inherited, c.Record.Machine.SecretMounts
 	if c.PassedProbes {
 		m.status.note(guest.Main, func(f *findings) { f.probedRun = memory.Started })
 	}
@@ -170,10 +171,11 @@ func (m *Monitor) Remember(r state.Record, now Status) (updated state.Record, ch
 	if now.failure.Failed {
 		memory.Unhealthy = now.failure
 	}
-	memory.Inherited = now.inheritedRun
+	memory.Inherited, updated.Machine.SecretMounts = now.inheritedRun, now.secretMounts
 	// A pod of one container is stored when that restarts. In a larger one, a reboot must also know which have begun or are done.
 	progressed := len(updated.Machine.Containers) > 0 && (updated.Started != r.Started || updated.Done != r.Done || !slices.Equal(updated.Machine.Containers, r.Machine.Containers))
-	return updated, *memory != r.Machine.Memory || updated.Reruns != r.Reruns || updated.Machine.MainRoot != r.Machine.MainRoot || progressed
+	return updated, *memory != r.Machine.Memory || updated.Reruns != r.Reruns || updated.Machine.MainRoot != r.Machine.MainRoot || progressed ||
+		!slices.Equal(now.secretMounts, r.Machine.SecretMounts)
 }
 
 // Reconcile starts and stops the monitor's tasks to fit the pod, the record and the guest's status.

@@ -12,8 +12,6 @@ import (
 	"github.com/torpor/torpor/internal/machine/spec"
 )
 
-var errEnvironmentUnknown = errors.New("the node does not have the pod's environment yet; try again")
-
 // supplyPodConfig keeps a container guest's commands, environments and volumes up to date.
 func (m *Monitor) supplyPodConfig(in spec.Intent, now Status) {
 	wanted := now.AgentAnswered() && !m.fullOS && m.config.Address.IsValid()
@@ -67,7 +65,7 @@ func (s *supplier) supply(ctx context.Context) (changed <-chan struct{}, retry <
 		if s.booted {
 			complete.Done = s.config.Record.DoneContainers()
 		}
-		switch err := s.link.Tell(ctx, guest.Call{Supply: &complete}); {
+		switch err := s.send(ctx, complete); {
 		case errors.Is(err, guest.ErrClosed), errors.Is(err, guest.ErrNoAgent):
 			// The guest is either ending, or will answer again.
 			return nil, time.After(lifecycle.RetryDelay.First)
@@ -79,6 +77,9 @@ func (s *supplier) supply(ctx context.Context) (changed <-chan struct{}, retry <
 	}
 	if ctx.Err() != nil {
 		return nil, nil
+	}
+	if s.digest == complete.Stamp.Digest {
+		s.noteSecrets(complete)
 	}
 	s.update(func(status *Status) {
 		for _, c := range config.InOrder() {
@@ -98,38 +99,9 @@ func (s *supplier) supply(ctx context.Context) (changed <-chan struct{}, retry <
 	return config.Changed, time.After(lifecycle.RetryDelay.Delay(s.failures - 1))
 }
 
-// withOwnEnvironment returns a call whose program gets the environment of the VM's present pod.
-//
-// The command of a fork, a clone or a replacement pod was started for another pod, and has that pod's
-// environment. An agent of guest.OwnEnvironmentVersion keeps that from other programs. For an older one, the node does.
-func (m *Monitor) withOwnEnvironment(ctx context.Context, call guest.Exec) (guest.Exec, error) {
-	now, r, own := m.Status(), m.config.Record, m.workload.Load()
-	// Earlier releases did not record with which run a fork or clone began.
-	copied := r.Machine.Memory.FirstMAC != "" && now.Agent.Started.Before(r.Launched)
-	inherited := copied || now.configuredForAnother(r.Pod) || now.inheritedRun == now.run(guest.Main)
-	switch {
-	case m.fullOS:
-		return call, nil
-	case !now.AgentAnswered():
-		return call, guest.ErrNoAgent
-	case now.Agent.Version >= guest.OwnEnvironmentVersion, !inherited:
-		return call, nil
-	case own == nil:
-		return call, errEnvironmentUnknown
-	default:
-		return m.link.WithEnvironment(ctx, call, *own)
+func (s *supplier) send(ctx context.Context, config guest.PodConfig) error {
+	if err := s.withdrawSecrets(ctx, config); err != nil {
+		return err
 	}
-}
-
-// checkKnown fails for a container that the agent does not have. An older agent would take a call about that for one about its only container.
-func (m *Monitor) checkKnown(container string) error {
-	now := m.Status()
-	switch problem := now.problem(container); {
-	case container == guest.Main, !m.fullOS && now.Agent.Container(container).Command != "":
-		return nil
-	case problem.Message != "":
-		return errors.New(problem.Message)
-	default:
-		return fmt.Errorf("the guest does not have the container %s yet; try again", container)
-	}
+	return s.link.Tell(ctx, guest.Call{Supply: &config})
 }

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -49,6 +50,8 @@ type Status struct {
 	configProblem string
 	// inheritedRun names the run that was started for another pod, if the agent is too old to know that itself.
 	inheritedRun string
+	// secretMounts are the paths at which such an agent has been given Secrets and tokens.
+	secretMounts []string
 }
 
 // findings is what the monitor has found out about one container.
@@ -144,7 +147,7 @@ func (s Status) run(name string) string {
 	if s.fullOS {
 		return "boot"
 	}
-	return fmt.Sprint(s.Agent.BootID, "/", s.Agent.Container(name).Restarts)
+	return s.Agent.BootID + "/" + strconv.FormatUint(uint64(s.Agent.Container(name).Restarts), 10)
 }
 
 // configuredForAnother reports whether the guest's volumes and environment are still those of an earlier pod.

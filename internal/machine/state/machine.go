@@ -81,6 +81,8 @@ type Machine struct {
 	TemplateFor []string `json:"templateFor,omitempty"`
 	// Secrets names those that this guest, or one that it is a copy of, has ever been given. They may be in its memory or on its disk.
 	Secrets []string `json:"secrets,omitempty"`
+	// SecretMounts are the paths at which the guest has Secrets and tokens, if its agent is too old to empty those in a copy.
+	SecretMounts []string `json:"secretMounts,omitempty"`
 }
 
 // Encode returns the machine as a snapshot has it.
@@ -207,7 +209,7 @@ func (m Machine) Files() []string {
 // the node has a disk of modules for container guests.
 func (m Machine) Booting(platform vm.Platform, modules bool) Machine {
 	m.Version, m.Platform = machineVersion, platform.Booting(m.Windows)
-	m.Address, m.Memory = netip.Addr{}, Memory{}
+	m.Address, m.Memory, m.SecretMounts = netip.Addr{}, Memory{}, nil
 	m.Modules = modules && !m.FullOS()
 	// Windows has no driver for it, and huge pages stay the guest's anyway.
 	m.Balloon = !m.Windows && !m.Size.HugePages
