@@ -78,7 +78,7 @@ func (k *keeper) rollBack() {
 
 // loseNodes cuts a host's power between two cycles, once in so many of them. The other faults go on.
 func (c *chaos) loseNodes(ctx context.Context, r *rig.Rig, random *rand.Rand, keepers []*keeper, flags []string) {
-	const cyclesBetween = 40
+	cyclesBetween := max(40, 10*int64(len(keepers)))
 	for pause(ctx, random, time.Second) {
 		if c.cycles.Load() < cyclesBetween/4+cyclesBetween*c.losses.Load() {
 			continue

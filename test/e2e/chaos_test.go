@@ -131,6 +131,7 @@ func TestChaos(t *testing.T) {
 		"lost tags":             c.untag,
 		"duplicates":            c.wantNoDuplicate,
 		"closed port":           wantNoAnswerAtAClosedPort,
+		"progress":              c.logProgress,
 	})
 	// A restart would hide what a daemon leaks, so the last cycles run without faults.
 	faulted := c.cycles.Load()
@@ -156,6 +157,17 @@ func TestChaos(t *testing.T) {
 	t.Logf("there were %d checkpoints, %d rollbacks and %d losses of a node", checkpoints, rollbacks, c.losses.Load())
 	if compared == 0 && faulted >= 100 {
 		t.Error("no snapshot was compared with a full read")
+	}
+}
+
+func (c *chaos) logProgress(ctx context.Context, r *rig.Rig, _ *rand.Rand) {
+	for ticks := time.Tick(time.Minute); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticks:
+			r.Logf("%d cycles and %d kills so far", c.cycles.Load(), c.kills.Load())
+		}
 	}
 }
 

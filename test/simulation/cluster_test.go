@@ -198,14 +198,19 @@ func (h *history) news() (all []func()) {
 			all = append(all, func() { n.hearOfDeparture(missing[0]) })
 		}
 		for _, p := range pods {
-			if status, known := n.status(p.uid); n.heard[p.uid] != *p {
+			if n.heard[p.uid] != *p {
 				all = append(all, func() { n.hear(*p, false) })
-			} else if p.deleted && (!known || status.Gone) {
+			} else if p.deleted && n.isDoneWith(p) {
 				all = append(all, func() { h.remove(p, "by its node") })
 			}
 		}
 	}
 	return all
+}
+
+func (n *node) isDoneWith(p *pod) bool {
+	status, known := n.status(p.uid)
+	return !known || status.Gone
 }
 
 func (n *node) sweep(pods []*pod) {

@@ -81,10 +81,8 @@ func (h *history) truthOf(n *node, id string) *truth {
 
 // podOf returns the last pod of a VM, or nil for a fork and a borrower.
 func (h *history) podOf(n *node, id string) *pod {
-	for _, c := range n.copies() {
-		if machineOf(c) == id && c.Pod.Name != forkName && c.Pod.Name != borrowerName {
-			return h.everyPod[c.Pod.UID]
-		}
+	if r, has := n.record(id); has && r.Pod.Name != forkName && r.Pod.Name != borrowerName {
+		return h.everyPod[r.Pod.UID]
 	}
 	return nil
 }
@@ -107,13 +105,24 @@ func (n *node) copies() []gc.Copy {
 	return copies
 }
 
+// record is much quicker than copies, which also opens each snapshot.
+func (n *node) record(id string) (_ state.Record, has bool) {
+	r, err := state.Root(n.machines()).Dir(id).ReadRecord()
+	return r, err == nil
+}
+
 func (n *node) diskOf(id string) string { return n.state("vms", id, "data", "disk") }
 
 // holds returns the node's file with the given disk, if a machine other than a fork has one.
 func (n *node) holds(disk string) string {
-	for _, c := range n.copies() {
-		if path := filepath.Join(c.Dir, "disk"); c.Pod.Name != forkName && !n.outcasts[machineOf(c)] && read(path) == disk {
-			return path
+	dirs, _ := state.Root(n.machines()).Dirs() // A directory that cannot be listed holds nothing.
+	for _, dir := range dirs {
+		id := dir.ID()
+		if n.outcasts[id] || read(n.diskOf(id)) != disk {
+			continue
+		}
+		if r, has := n.record(id); has && r.Pod.Name != forkName {
+			return n.diskOf(id)
 		}
 	}
 	return ""
@@ -168,7 +177,8 @@ func (h *history) deleting(n *node, t *truth, id string) {
 	if t.deleted || h.outcasts[id] || read(n.diskOf(id)) != t.disk {
 		return
 	}
-	t.deleted = slices.ContainsFunc(n.copies(), func(c gc.Copy) bool { return machineOf(c) == id && !c.Saved })
+	r, has := n.record(id)
+	t.deleted = has && !r.Hibernated()
 	if t.deleted {
 		h.amnesia[t.disk] = true
 	}

@@ -114,11 +114,9 @@ func (h *history) resumedWithVolume(g *guest, disk string, booted bool) (cause b
 
 // stoppingToResize lets an unsaved guest lose its memory if its pod asks for another size. The pod may be gone before the boot.
 func (n *node) stoppingToResize(g *guest) {
-	for _, c := range n.copies() {
-		in := n.wants[c.Pod.UID]
-		if machineOf(c) == g.machine && !c.Saved && in.Want == lifecycle.Run && in.Spec.Size.MemoryBytes > g.spec.MemoryBytes {
-			n.killed(g)
-		}
+	r, has := n.record(g.machine)
+	if in := n.wants[r.Pod.UID]; has && !r.Hibernated() && in.Want == lifecycle.Run && in.Spec.Size.MemoryBytes > g.spec.MemoryBytes {
+		n.killed(g)
 	}
 }
 
