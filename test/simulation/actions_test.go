@@ -132,6 +132,7 @@ func count(holds bool) int {
 func (h *history) harmRegistry(what string, harm func()) {
 	h.note(what)
 	h.store.harmed, h.wasLost = true, h.wasLost || h.anyLost()
+	h.store.harmedFork = h.store.harmedFork || h.store.taggedByNode(forksDisk)
 	harm()
 	if h.chance(3) {
 		h.wait(3 * reviewEvery)

@@ -32,6 +32,8 @@ type guest struct {
 	truth *truth
 	// ran means that it has been resumed.
 	ran, running bool
+	// resizing means that its containers have been ended for a boot with another size.
+	resizing bool
 	// pod is the one that it was first said to be ready for.
 	pod string
 }

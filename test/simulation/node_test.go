@@ -124,6 +124,7 @@ func (n *node) start() {
 		SpareMemory: n.spareMemory, FreeMemory: n.freeMemory, Metrics: counted(), Log: slog.New(traceLog{slog.DiscardHandler, d}),
 		Hooks: state.Hooks{BeforeWrite: d.crashPoint("storing a record"), AfterWrite: func(r state.Record) {
 			d.recordWritten(r)
+			d.noteResize(r)
 			d.crashPoint("stored a record")(r)
 		}},
 		Reserve: func(path string, _ int64) error { return os.WriteFile(path, nil, 0o600) },

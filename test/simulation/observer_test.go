@@ -143,6 +143,11 @@ func (h *history) lost(t *truth) bool {
 	return h.store.harmed && t.disk != "" && !h.store.hasWhole(t.disk) && h.nodes[0].holds(t.disk)+h.nodes[1].holds(t.disk) == ""
 }
 
+// lostFork reports whether the pod is a fork that was made in the registry, and that came to harm before the node had a copy.
+func (n *node) lostFork(uid, id string) bool {
+	return n.wants[uid].Spec.Name == forkName && n.store.harmedFork && read(n.diskOf(id)) == ""
+}
+
 // anyLost is lost for the namespace's own VM, and for any that it may be handed.
 func (h *history) anyLost() bool {
 	for _, t := range h.truths {

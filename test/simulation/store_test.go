@@ -27,15 +27,19 @@ import (
 	"github.com/torpor/torpor/test/testenv"
 )
 
-const registryPrefix = "registry.test/vms"
+const (
+	registryPrefix = "registry.test/vms"
+	// forksDisk stands for the disk of a fork that is made in the registry. It is checked when that runs.
+	forksDisk = "a fork's"
+)
 
 // store is go-containerregistry's registry, in memory, with a way to go back in time.
 type store struct {
 	http.Handler
 	content
 	backup *content
-	// harmed is true once someone other than a node has changed it.
-	harmed bool
+	// harmed is true once someone other than a node has changed it, and harmedFork if a fork had a tag then.
+	harmed, harmedFork bool
 	// disks and packs have the disk and the last layer of every snapshot that a tag has held, by digest.
 	disks, packs map[string]string
 	layers       map[string][]string
@@ -234,7 +238,7 @@ func (d *daemon) noteTagged(path string) {
 		s.disks[digest] = d.savedDisk(id)
 		switch derived := s.disks[digest] == ""; {
 		case derived && strings.HasPrefix(repositoryOf(path), forkName):
-			s.disks[digest] = "a fork's" // It is checked when that runs.
+			s.disks[digest] = forksDisk
 			d.saw("forked in the registry")
 		case derived && d.past != nil:
 			s.disks[digest], _ = d.pull(repositoryOf(path), snapshot.HibernateTag)

@@ -15,6 +15,7 @@ import (
 	"github.com/torpor/torpor/internal/machine/checkpoint"
 	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
 	"github.com/torpor/torpor/internal/machine/volumes"
 	"github.com/torpor/torpor/test/testenv"
 )
@@ -112,10 +113,24 @@ func (h *history) resumedWithVolume(g *guest, disk string, booted bool) (cause b
 	return !belongs || h.claim.shared || len(h.wasOutOfService) > 0 && len(h.outcasts) > 0 || g.spec.MemoryBytes != h.written[disk].memoryBytes
 }
 
-// stoppingToResize lets an unsaved guest lose its memory if its pod asks for another size. The pod may be gone before the boot.
+// noteResize marks a guest whose containers are being ended because its pod asks for another size.
+func (n *node) noteResize(r state.Record) {
+	if r.Machine.Memory.Rebooting.IsZero() {
+		return
+	}
+	for _, g := range n.guests() {
+		g.resizing = g.resizing || g.machine == r.ID && n.asksToResize(r.Pod.UID, g)
+	}
+}
+
+func (n *node) asksToResize(uid string, g *guest) bool {
+	in := n.wants[uid]
+	return in.Want == lifecycle.Run && in.Spec.Size.MemoryBytes > g.spec.MemoryBytes
+}
+
+// stoppingToResize lets an unsaved guest lose its memory if its pod has asked for another size. The pod may be gone by now.
 func (n *node) stoppingToResize(g *guest) {
-	r, has := n.record(g.machine)
-	if in := n.wants[r.Pod.UID]; has && !r.Hibernated() && in.Want == lifecycle.Run && in.Spec.Size.MemoryBytes > g.spec.MemoryBytes {
+	if r, has := n.record(g.machine); has && !r.Hibernated() && (g.resizing || n.asksToResize(r.Pod.UID, g)) {
 		n.killed(g)
 	}
 }
