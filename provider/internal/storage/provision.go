@@ -9,6 +9,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
@@ -21,6 +23,18 @@ import (
 )
 
 const selectedNodeAnnotation = "volume.kubernetes.io/selected-node"
+
+// The library adds the core types to client-go's scheme each time that it makes a controller. That scheme has them
+// already, and every request reads its maps without a lock, so the write could crash the daemon.
+func init() {
+	add := corev1.AddToScheme
+	corev1.AddToScheme = func(s *runtime.Scheme) error {
+		if s == scheme.Scheme {
+			return nil
+		}
+		return add(s)
+	}
+}
 
 // newController returns the library's controller. Every node runs one, for the claims that the scheduler has given to it,
 // and for the volumes that it had last.
