@@ -164,7 +164,8 @@ func (a *Activity) Connections() []Connection {
 }
 
 // Challenge asks the guest about silent connections, with a back-off for each. If the guest no longer
-// has one, its reset removes that from Connections. So does a policy that drops the guest's answer.
+// has one, its reset removes that from Connections. So does a policy that drops the guest's answer, or a close
+// that the host's connection tracking has seen.
 func (a *Activity) Challenge() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -172,7 +173,9 @@ func (a *Activity) Challenge() {
 	for c, s := range a.open {
 		if left > 0 && time.Now().After(s.challengeAt) {
 			left--
-			if a.filtered() && wasCut(c, a.address) {
+			// The kernel has also seen what happened while no daemon ran. A connection that it does not track is challenged.
+			entry, _ := lookUpConntrack(packetInfo{Connection: c, protocol: unix.IPPROTO_TCP}, a.address)
+			if entry.closed() || a.filtered() && entry.cut() {
 				delete(a.open, c)
 				continue
 			}

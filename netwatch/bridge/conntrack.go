@@ -16,18 +16,26 @@ func wasDropped(h packetInfo, guest netip.Addr) bool {
 	if h.Port == 0 {
 		return true
 	}
-	mark, err := connectionMark(h, guest)
-	return errors.Is(err, unix.ENOENT) || mark&PolicyMark != 0
+	entry, err := lookUpConntrack(h, guest)
+	return errors.Is(err, unix.ENOENT) || entry.cut()
 }
 
-// wasCut reports whether a policy drops the packets of an open TCP connection.
-func wasCut(c Connection, guest netip.Addr) bool {
-	mark, _ := connectionMark(packetInfo{Connection: c, protocol: unix.IPPROTO_TCP}, guest) // An unknown connection has no mark.
-	return mark&PolicyMark != 0
+// conntrackEntry is what the kernel's connection tracking knows of a connection. The zero value means nothing.
+type conntrackEntry struct {
+	mark     uint32
+	tcpState byte
 }
 
-// connectionMark fails with ENOENT if the kernel does not track the packet's connection.
-func connectionMark(h packetInfo, guest netip.Addr) (uint32, error) {
+// cut reports whether a policy drops the connection's packets.
+func (e conntrackEntry) cut() bool { return e.mark&PolicyMark != 0 }
+
+// closed reports whether both ends have sent a FIN.
+func (e conntrackEntry) closed() bool {
+	return e.tcpState == nl.TCP_CONNTRACK_LAST_ACK || e.tcpState == nl.TCP_CONNTRACK_TIME_WAIT
+}
+
+// lookUpConntrack fails with ENOENT if the kernel does not track the packet's connection.
+func lookUpConntrack(h packetInfo, guest netip.Addr) (entry conntrackEntry, err error) {
 	port := func(number uint16) []byte { return binary.BigEndian.AppendUint16(nil, number) }
 	tuple := nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, nil)
 	addresses := tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_IP, nil)
@@ -42,13 +50,28 @@ func connectionMark(h packetInfo, guest netip.Addr) (uint32, error) {
 	request.AddData(tuple)
 	answers, err := request.Execute(unix.NETLINK_NETFILTER, 0)
 	if err != nil || len(answers) == 0 {
-		return 0, err
+		return entry, err
 	}
-	attributes, err := nl.ParseRouteAttr(answers[0][nl.SizeofNfgenmsg:])
-	for _, attribute := range attributes {
-		if attribute.Attr.Type == nl.CTA_MARK {
-			return binary.BigEndian.Uint32(attribute.Value), nil
+	attributes := answers[0][nl.SizeofNfgenmsg:]
+	if mark := attributeAt(attributes, nl.CTA_MARK); len(mark) == 4 {
+		entry.mark = binary.BigEndian.Uint32(mark)
+	}
+	if state := attributeAt(attributes, nl.CTA_PROTOINFO, nl.CTA_PROTOINFO_TCP, nl.CTA_PROTOINFO_TCP_STATE); len(state) == 1 {
+		entry.tcpState = state[0]
+	}
+	return entry, nil
+}
+
+// attributeAt returns the value of a nested netlink attribute, or nil if there is none.
+func attributeAt(value []byte, path ...uint16) []byte {
+	for _, kind := range path {
+		attributes, _ := nl.ParseRouteAttr(value) // The kernel has written them.
+		value = nil
+		for _, attribute := range attributes {
+			if attribute.Attr.Type&nl.NLA_TYPE_MASK == kind {
+				value = attribute.Value
+			}
 		}
 	}
-	return 0, err
+	return value
 }
