@@ -7,7 +7,9 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -87,18 +89,25 @@ func newKeeper(r *rig.Rig, name, node string, random *rand.Rand, edits ...func(*
 	return k
 }
 
-// logNodeLines logs the last lines about the VM from both nodes' logs.
-func (k *keeper) logNodeLines() {
+// explain logs what both nodes say of the VM, and their logs up to the last line that names it.
+func (k *keeper) explain() {
 	var lines []string
+	named := regexp.MustCompile(k.name + `\b`)
 	for _, node := range rig.Nodes {
+		// A node that lacks the VM, or has just been killed, says that.
+		said, _ := exec.CommandContext(k.Ctx, "torpor", "vm", "describe", k.VMName(), "--state-dir="+k.Lab.StateDir(node)).CombinedOutput()
+		k.Logf("%s:\n%s", node, said)
 		for line := range strings.Lines(string(testenv.Value(os.ReadFile(k.Lab.Log(node)))(k))) {
-			if when, what, _ := strings.Cut(line, " "); strings.Contains(what, k.name) || strings.Contains(what, "msg=starting") {
+			if when, what, _ := strings.Cut(line, " "); named.MatchString(what) || strings.Contains(what, "msg=starting") {
 				lines = append(lines, when+" "+node+" "+what)
 			}
 		}
 	}
 	slices.Sort(lines)
-	k.Log("\n" + strings.Join(lines[max(0, len(lines)-40):], ""))
+	for len(lines) > 0 && !named.MatchString(lines[len(lines)-1]) {
+		lines = lines[:len(lines)-1]
+	}
+	k.Log("\n" + strings.Join(lines[max(0, len(lines)-60):], ""))
 }
 
 // createPod creates a pod that does not mention a snapshot, so only the node's own checks keep it from booting blank.

@@ -101,7 +101,7 @@ func TestChaos(t *testing.T) {
 				act(k.name, func(r *rig.Rig) {
 					r.Cleanup(func() {
 						if r.Failed() {
-							k.logNodeLines()
+							k.explain()
 						}
 					})
 					k.Rig = r
