@@ -166,6 +166,8 @@ type Meter interface {
 type Usage struct {
 	// CPU is the time used since the process started.
 	CPU time.Duration
+	// Waited is the time for which its present threads have been ready to run, and have had no CPU.
+	Waited time.Duration
 	// MemoryBytes is the resident memory, not counting huge pages.
 	MemoryBytes int64
 	// OwnBytes is the part of that which no file has.

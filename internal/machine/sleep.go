@@ -72,10 +72,11 @@ func (w *worker) guestActivity(in spec.Intent) idle.Guest {
 		HadSession:   w.mailbox.takeHadSession(),
 		Healthy:      f.Healthy() && !f.Settling && !f.WakeOverdue && pod.Want == lifecycle.Run && pod.Spec.SleepAfter == in.Spec.SleepAfter,
 		ProbePending: v.guest.ProbePending(in.Spec),
-		CPU: func() (time.Duration, error) {
+		CPU: func() (used, waited time.Duration, err error) {
 			usage, err := m.Guest().Usage()
-			return usage.CPU - m.ProbeTime(), err
+			return usage.CPU - m.ProbeTime(), usage.Waited, err
 		},
+		MilliCPULimit: in.Spec.MilliCPULimit,
 	}
 }
 

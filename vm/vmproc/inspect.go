@@ -27,9 +27,19 @@ func (p *Process) Usage() (vm.Usage, error) {
 		err = errExited
 	}
 	return vm.Usage{
-		CPU: time.Duration(stat.CPUTime() * float64(time.Second)), MemoryBytes: int64(stat.ResidentMemory()),
-		OwnBytes: int64(pages.Resident-pages.Shared) * int64(os.Getpagesize()),
+		CPU: time.Duration(stat.CPUTime() * float64(time.Second)), Waited: waited(proc.PID),
+		MemoryBytes: int64(stat.ResidentMemory()), OwnBytes: int64(pages.Resident-pages.Shared) * int64(os.Getpagesize()),
 	}, err
+}
+
+// waited adds up the time that a process's threads have spent in a run queue. A thread that has ended counts for nothing.
+func waited(pid int) (sum time.Duration) {
+	threads, _ := procfs.AllThreads(pid)
+	for _, thread := range threads {
+		stat, _ := thread.Schedstat()
+		sum += time.Duration(stat.WaitingNanoseconds)
+	}
+	return sum
 }
 
 // ShareTap implements vm.TapSharer.

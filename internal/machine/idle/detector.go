@@ -18,8 +18,6 @@ import (
 const (
 	// checksPerPeriod is how often, at least, a guest is checked within the time for which it must be idle.
 	checksPerPeriod = 8
-	// maxBurst is the CPU time that an idle guest may use at once, beyond its share.
-	maxBurst = 250 * time.Millisecond
 	// The record keeps maxStoredConnections of a guest's connections for a later daemon, and is
 	// written for them at most once in storeInterval.
 	maxStoredConnections, storeInterval = 16, 10 * time.Second
@@ -38,8 +36,10 @@ const (
 type Guest struct {
 	// Run tells one run of a hypervisor from the next.
 	Run time.Time
-	// CPU returns the CPU time that the guest has used in this run, apart from answering probes.
-	CPU func() (time.Duration, error)
+	// CPU returns the CPU time that the guest has used in this run, apart from answering probes, and how long it has waited for a CPU.
+	CPU func() (used, waited time.Duration, err error)
+	// MilliCPULimit is that of its pod, or zero if that has none.
+	MilliCPULimit int64
 	// HadSession is true if a session is open, or has been since the last check.
 	HadSession bool
 	// Healthy is true if the guest is ready, and its pod still asks for the same idle time.
@@ -122,7 +122,7 @@ func (d *Detector) Check(r state.Record, after time.Duration, g Guest) time.Dura
 	if !d.cpu.run.Equal(g.Run) {
 		d.lastActive = time.Now()
 	}
-	working := d.cpu.exceeds(g, d.MilliCPU, after)
+	working := d.cpu.works(g, d.MilliCPU, after)
 	needed := d.Needed(g)
 	open := d.traffic.Connections()
 	d.followLease(r)
@@ -196,28 +196,4 @@ func (d *Detector) followLease(r state.Record) {
 		d.sleep.LeaseEnds = ends
 		d.sleep.WakeBy = time.Now().Add(time.Until(ends) / 100 * sleepShare).Round(0)
 	}
-}
-
-// cpuMeter is a leaky bucket for the CPU time of one run of a guest.
-type cpuMeter struct {
-	run, checked time.Time
-	// used is the CPU time at the last check, and excess is what the guest has used beyond its share.
-	used, excess time.Duration
-}
-
-// exceeds reports whether the guest has used more than an idle guest's share since the last call, or cannot be measured.
-func (m *cpuMeter) exceeds(g Guest, milliCPU int64, after time.Duration) bool {
-	used, err := g.CPU()
-	if err != nil {
-		return true
-	}
-	if !m.run.Equal(g.Run) {
-		*m = cpuMeter{run: g.Run, checked: time.Now(), used: used}
-	}
-	share := func(of time.Duration) time.Duration { return time.Duration(float64(of) * float64(milliCPU) / 1000) }
-	burst := min(share(min(after, time.Hour)/2), maxBurst)
-	excess := m.excess + used - m.used - share(time.Since(m.checked))
-	m.checked, m.used = time.Now(), used
-	m.excess = min(max(excess, 0), burst)
-	return excess > burst
 }

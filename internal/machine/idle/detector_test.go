@@ -23,11 +23,13 @@ func TestAGuestIsIdleOnlyAfterAWholePeriodOfNothing(t *testing.T) {
 	const after = time.Minute
 	type world struct {
 		Guest
-		taps *taptest.Fake
-		cpu  time.Duration
+		taps        *taptest.Fake
+		cpu, waited time.Duration
 	}
 	for busyWith, act := range map[string]func(*world){
-		"":           func(w *world) { w.cpu += 50 * time.Millisecond },
+		"":           func(w *world) { w.cpu, w.waited = w.cpu+500*time.Millisecond, w.waited+3*time.Second },
+		"its use":    func(w *world) { w.cpu, w.MilliCPULimit = w.cpu+500*time.Millisecond, 70 },
+		"of the CPU": func(w *world) { w.cpu, w.waited = w.cpu+500*time.Millisecond, w.waited+7*time.Second },
 		"UDP":        func(w *world) { w.taps.Send(record.ID) },
 		"CPU":        func(w *world) { w.cpu += 5 * time.Second },
 		"exec":       func(w *world) { w.HadSession = true },
@@ -37,7 +39,7 @@ func TestAGuestIsIdleOnlyAfterAWholePeriodOfNothing(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			began, w := time.Now(), &world{taps: newTaps()}
-			w.Guest = Guest{Run: began, Healthy: true, CPU: func() (time.Duration, error) { return w.cpu, nil }}
+			w.Guest = Guest{Run: began, Healthy: true, CPU: func() (_, _ time.Duration, _ error) { return w.cpu, w.waited, nil }}
 			d := Detector{Taps: w.taps, MilliCPU: 100}
 			testenv.Must(t, d.Follow(record, record.Machine.Address))
 			defer d.Stop()
