@@ -140,7 +140,7 @@ func (n *node) savedDisk(id string) string {
 
 // lost reports whether harm to the registry has taken the last copy of a VM's newest state.
 func (h *history) lost(t *truth) bool {
-	return h.store.harmed && t.disk != "" && !h.store.hasWhole(t.disk) && h.nodes[0].holds(t.disk)+h.nodes[1].holds(t.disk) == ""
+	return h.store.harmed && t.disk != "" && !h.store.hasWhole(t.disk, h.cluster.Leases()) && h.nodes[0].holds(t.disk)+h.nodes[1].holds(t.disk) == ""
 }
 
 // lostFork reports whether the pod is a fork that was made in the registry, and that came to harm before the node had a copy.

@@ -23,6 +23,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 
 	"github.com/torpor/torpor/internal/machine/checkpoint"
+	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/test/testenv"
 )
@@ -121,10 +122,21 @@ func (s *store) isWhole(digest string) bool {
 	return !slices.ContainsFunc(s.layers[digest], func(layer string) bool { return s.blobs.data[layer] == nil || s.blobs.rotten[layer] })
 }
 
-// hasWhole reports whether a snapshot with the given disk can be pulled.
-func (s *store) hasWhole(disk string) bool {
-	for _, manifest := range s.manifests {
-		if digest := digestOf(manifest); s.disks[digest] == disk && s.isWhole(digest) {
+// hasWhole reports whether a snapshot with the given disk can be pulled. Each push of a snapshot has a digest of its
+// own, so once a Lease names one of them, the others can be found only by a tag.
+func (s *store) hasWhole(disk string, leases []ownership.Lease) bool {
+	var named []string
+	for _, lease := range leases {
+		for _, e := range lease.Entries {
+			if s.disks[e.Digest] == disk {
+				named = append(named, e.Digest)
+			}
+		}
+	}
+	for at, manifest := range s.manifests {
+		digest := digestOf(manifest)
+		found := len(named) == 0 || slices.Contains(named, digest) || path.Base(at) != digest
+		if found && s.disks[digest] == disk && s.isWhole(digest) {
 			return true
 		}
 	}
