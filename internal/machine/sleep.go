@@ -76,7 +76,7 @@ func (w *worker) guestActivity(in spec.Intent) idle.Guest {
 			usage, err := m.Guest().Usage()
 			return usage.CPU - m.ProbeTime(), usage.Waited, err
 		},
-		MilliCPULimit: in.Spec.MilliCPULimit,
+		MilliCPULimit: in.Spec.LowestMilliCPULimit,
 	}
 }
 

@@ -95,6 +95,8 @@ type VM struct {
 	AskedBackend string
 	// A limit of zero means no limit.
 	MilliCPURequest, MilliCPULimit int64
+	// LowestMilliCPULimit is the lowest among the pod's limit and those of its containers and sidecars.
+	LowestMilliCPULimit int64
 
 	Pull image.Pull
 	// Boot is found from the image if it is empty.

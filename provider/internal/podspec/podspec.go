@@ -99,6 +99,7 @@ func (t Translator) Intent(pod *corev1.Pod, want lifecycle.Want) spec.Intent {
 	}
 
 	wanted.MilliCPURequest, wanted.MilliCPULimit = cpuOf(pod)
+	wanted.LowestMilliCPULimit = lowestCPULimit(pod)
 	if seconds, start := pod.Spec.ActiveDeadlineSeconds, pod.Status.StartTime; seconds != nil && start != nil {
 		wanted.Deadline = start.Add(podconfig.Seconds(*seconds)).UTC()
 	}

@@ -95,6 +95,25 @@ func TestAVMHasRoomForAllContainersThatRunAtOnceAndForItsKernel(t *testing.T) {
 	}
 }
 
+func TestTheLowestCPULimitIsOfAContainerThatKeepsRunning(t *testing.T) {
+	limited := func(name, cpu string) string {
+		return fmt.Sprintf("{name: %s, resources: {limits: {cpu: %s}}}", name, cpu)
+	}
+	for podSpec, want := range map[string]int64{
+		"containers: [{name: c}]":                                                                       0,
+		"containers: [{name: c}], resources: {limits: {cpu: 80m}}":                                      80,
+		"containers: [{name: c}, " + limited("d", "50m") + "]":                                          50,
+		"containers: [" + limited("c", "50m") + "," + limited("d", "2") + "]":                           50,
+		"containers: [" + limited("c", "50m") + "], resources: {limits: {cpu: 1}}":                      50,
+		"containers: [{name: c}], initContainers: [" + limited("i", "50m") + "]":                        0,
+		"containers: [{name: c}], initContainers: [" + limited("s, restartPolicy: Always", "50m") + "]": 50,
+	} {
+		if got := specOf(t, "spec: {"+podSpec+"}").LowestMilliCPULimit; got != want {
+			t.Errorf("%s: %d, want %d", podSpec, got, want)
+		}
+	}
+}
+
 func TestAFullOSGuestIsAPodOfOneContainer(t *testing.T) {
 	got := specOf(t, "spec: {containers: [{name: d}], initContainers: [{name: i}]}").NeedsAgent
 	if !slices.Equal(got, []string{"more than one container", "initContainers"}) {

@@ -93,10 +93,23 @@ func asked(pod *corev1.Pod, name corev1.ResourceName, spare float64) float64 {
 
 // cpuOf returns the CPU request and limit of a pod's hypervisor.
 func cpuOf(pod *corev1.Pod) (milliRequest, milliLimit int64) {
-	milli := func(cpus float64) int64 { return int64(math.Round(1000 * min(cpus, spec.MaxCPUs))) }
 	request := requestOf(corev1.ResourceCPU)
 	return milli(max(ofPod(pod, request), demandOf(pod, request, 0).peak)), milli(podLimit(pod, corev1.ResourceCPU))
 }
+
+// lowestCPULimit returns the lowest limit of a pod, its containers and its sidecars, or zero if none has one.
+func lowestCPULimit(pod *corev1.Pod) int64 {
+	limit := limitOf(corev1.ResourceCPU)
+	lowest := ofPod(pod, limit)
+	for c := range podconfig.Containers(pod) {
+		if own := limit(c.Resources); own > 0 && c.Role != guest.Init {
+			lowest = min(own, cmp.Or(lowest, own))
+		}
+	}
+	return milli(lowest)
+}
+
+func milli(cpus float64) int64 { return int64(math.Round(1000 * min(cpus, spec.MaxCPUs))) }
 
 func roundSize(bytes, least float64) int64 {
 	return int64(math.Ceil(max(bytes, least)/sizeStep)) * sizeStep
