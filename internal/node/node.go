@@ -24,7 +24,6 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/torpor/torpor/internal/host/hoststat"
-	"github.com/torpor/torpor/internal/host/process"
 	"github.com/torpor/torpor/internal/hypervisor"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
@@ -73,7 +72,7 @@ func Run(ctx context.Context, s *config.Settings) error {
 	if err != nil {
 		return err
 	}
-	lock, err := lockStateDir(s.StateDir)
+	lock, err := statedir.Lock(s.StateDir)
 	if err != nil {
 		return fmt.Errorf("--state-dir (TORPOR_STATE_DIR): %w", err)
 	}
@@ -117,17 +116,6 @@ func Run(ctx context.Context, s *config.Settings) error {
 	}
 	log.Info("stopped; guests keep running")
 	return nil
-}
-
-func lockStateDir(dir string) (*os.File, error) {
-	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return nil, err
-	}
-	lock, err := process.Lock(dir)
-	if errors.Is(err, process.ErrRunning) {
-		return nil, fmt.Errorf("another node uses %s; stop it, or choose another directory", dir)
-	}
-	return lock, err
 }
 
 // serve starts the node's services and runs until ctx ends. Health checks and DHCP start first, because probes
