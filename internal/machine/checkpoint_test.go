@@ -160,3 +160,27 @@ func TestAfterALostNodeACheckpointFromBeforeANewImageGetsThatImageAgain(t *testi
 		n.until("b", "upgraded", func(s machine.Status, _ bool) bool { return s.Container(guest.Main).Root.Reference == "desktop:2" })
 	}, registry)
 }
+
+func TestAPodDoesWithoutANodeThatWasLostDuringARollback(t *testing.T) {
+	registry := withMemoryRegistry(t)
+	onFakeClock(t, func(lost *node) {
+		memory, remote := lost.run("a"), lost.config.Remote
+		id := lost.hibernate("a").ID
+		lost.awaitAnnounced()
+		lost.stop()
+		// The rollback has moved the tag, and the Lease still names the snapshot before.
+		before := testenv.Value(remote.Lookup(t.Context(), "desk", ""))(lost)
+		label := snapshot.Label{ID: snapshot.NewID(), Writer: id, Created: time.Now().Add(time.Second), Machine: before.Machine}
+		testenv.Value(remote.Derive(t.Context(), "desk", before, "desk", label, snapshot.Lineage{Writer: id}))(lost)
+		lost.cluster.DeletePod(pod("a", lifecycle.Run).Pod)
+
+		n, hourly := newNode(lost.T, registry), scheduled(time.Hour, 2)
+		n.Set(pod("b", lifecycle.Run, hourly))
+		n.await("b", lifecycle.Creating, "the pod waits for it")
+		lost.cluster.SetOutOfService(lost.config.Node, true)
+		if n.run("b", hourly) != memory {
+			n.Error("the guest has lost its memory")
+		}
+		n.awaitEvent("NodeLost")
+	}, registry)
+}

@@ -79,8 +79,8 @@ func (a api) leaseWritten(old, next ownership.Lease) {
 		if n >= 0 {
 			before = old.Entries[n]
 		}
-		lost := before.OnlyOnNode() && before.Node != a.name && a.wasOutOfService[before.Node]
-		if lost && strings.HasPrefix(next.Name, volumeName) && e.Released && e.Snapshot != "" {
+		lost := before.Held() && (before.OnlyOnNode() || before.Snapshot != e.Snapshot) && before.Node != a.name && a.wasOutOfService[before.Node]
+		if lost && before.OnlyOnNode() && strings.HasPrefix(next.Name, volumeName) && e.Released && e.Snapshot != "" {
 			disk := a.store.disks[e.Digest]
 			a.claim.truth, a.outcasts[before.Machine] = truth{disk: disk}, true
 			a.store.adopt(disk)

@@ -217,10 +217,10 @@ func (c *Claim) findInRegistry(ctx context.Context, own Tag, tagErr error) error
 		c.inherit(own)
 		return nil
 	}
-	if found, err := c.recoverLost(ctx, own); found || err != nil {
+	if found, err := c.findByDigest(ctx, own); found || err != nil {
 		return err
 	}
-	if found, err := c.findByDigest(ctx, own); found || err != nil {
+	if found, err := c.recoverLost(ctx, own); found || err != nil {
 		return err
 	}
 	if loss == spec.DeclareLost && (tagErr == nil || own.ID != "") {
