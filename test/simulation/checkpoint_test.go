@@ -175,7 +175,12 @@ func (d *daemon) recordWritten(r state.Record) {
 	}
 	disk := p.derived[r.Snapshot.ID]
 	delete(p.derived, r.Snapshot.ID)
-	switch t, request := d.truth(), r.Machine.Rollback.Request; {
+	// The pod's sandbox may have been made anew.
+	t := d.truth()
+	if of := d.everyPod[r.Pod.UID]; of != nil {
+		t = d.truths[of.era]
+	}
+	switch request := r.Machine.Rollback.Request; {
 	case r.Machine.IsVolume():
 		if was := d.claim.disk; was != disk && was != "" && !p.hasKept(was) {
 			d.violate("promise 3: the volume goes back from %s to %s, and no checkpoint has the first", was, disk)
@@ -191,7 +196,7 @@ func (d *daemon) recordWritten(r state.Record) {
 		if p.served[request] || disk != p.taken[uid] || !p.hasKept(t.disk) {
 			d.violate("promise 3: the VM goes back from %s to %s for the request %q; served %v, checkpoints %v", t.disk, disk, request, p.served, p.taken)
 		}
-		*t = truth{disk: disk}
+		*t = truth{disk: disk, discarded: t.discarded}
 		p.served[request] = true
 		p.restartAt(disk, len(d.written))
 	}

@@ -247,6 +247,10 @@ func (d *daemon) noteTagged(path string) {
 	s, digest := d.store, digestOf(d.store.manifests[path])
 	if _, known := s.disks[digest]; !known && s.manifests[path] != nil {
 		id := d.noteLayers(s.manifests[path]).Annotations["torpor.vm/snapshot-id"]
+		if id == "" { // A tag that deleting has not removed is overwritten with an empty artifact.
+			delete(s.tagged, path)
+			return
+		}
 		s.disks[digest] = d.savedDisk(id)
 		switch derived := s.disks[digest] == ""; {
 		case derived && strings.HasPrefix(repositoryOf(path), forkName):
