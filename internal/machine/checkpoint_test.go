@@ -174,11 +174,11 @@ func TestAPodDoesWithoutANodeThatWasLostDuringARollback(t *testing.T) {
 		testenv.Value(remote.Derive(t.Context(), "desk", before, "desk", label, snapshot.Lineage{Writer: id}))(lost)
 		lost.cluster.DeletePod(pod("a", lifecycle.Run).Pod)
 
-		n, hourly := newNode(lost.T, registry), scheduled(time.Hour, 2)
-		n.Set(pod("b", lifecycle.Run, hourly))
+		n, daily := newNode(lost.T, registry), scheduled(24*time.Hour, 7)
+		n.Set(pod("b", lifecycle.Run, daily))
 		n.await("b", lifecycle.Creating, "the pod waits for it")
 		lost.cluster.SetOutOfService(lost.config.Node, true)
-		if n.run("b", hourly) != memory {
+		if n.run("b", daily) != memory {
 			n.Error("the guest has lost its memory")
 		}
 		n.awaitEvent("NodeLost")
