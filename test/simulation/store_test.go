@@ -122,21 +122,21 @@ func (s *store) isWhole(digest string) bool {
 	return !slices.ContainsFunc(s.layers[digest], func(layer string) bool { return s.blobs.data[layer] == nil || s.blobs.rotten[layer] })
 }
 
-// hasWhole reports whether a snapshot with the given disk can be pulled. Each push of a snapshot has a digest of its
-// own, so once a Lease names one of them, the others can be found only by a tag.
+// hasWhole reports whether a snapshot with the given disk can be pulled. Once a Lease names one, no other will do
+// although it has the same disk. Each push of that one has a digest of its own, so another push can be found only by a tag.
 func (s *store) hasWhole(disk string, leases []ownership.Lease) bool {
-	var named []string
+	var named ownership.Entry
 	for _, lease := range leases {
 		for _, e := range lease.Entries {
 			if s.disks[e.Digest] == disk {
-				named = append(named, e.Digest)
+				named = e
 			}
 		}
 	}
 	for at, manifest := range s.manifests {
 		digest := digestOf(manifest)
-		found := len(named) == 0 || slices.Contains(named, digest) || path.Base(at) != digest
-		if found && s.disks[digest] == disk && s.isWhole(digest) {
+		tagged := path.Base(at) != digest && bytes.Contains(manifest, []byte(named.Snapshot))
+		if (named.Digest == "" || named.Digest == digest || tagged) && s.disks[digest] == disk && s.isWhole(digest) {
 			return true
 		}
 	}
