@@ -38,7 +38,7 @@ type Guest struct {
 	Run time.Time
 	// CPU returns the CPU time that the guest has used in this run, apart from answering probes, and how long it has waited for a CPU.
 	CPU func() (used, waited time.Duration, err error)
-	// MilliCPULimit is the lowest at which something in it may be working, or zero if there is none.
+	// MilliCPULimit is the lowest CPU limit of its pod and its containers, or zero if none has one.
 	MilliCPULimit int64
 	// HadSession is true if a session is open, or has been since the last check.
 	HadSession bool

@@ -17,7 +17,7 @@ func (e Entry) OnlyOnNode() bool { return e.Held() && e.Snapshot == "" }
 // recoverLost inherits the newest pushed state of a VM whose node is out of service, if the pod allows that.
 func (c *Claim) recoverLost(ctx context.Context, tagged Tag) (found bool, err error) {
 	o, e := c.owner, c.entry
-	// A rollback that is cut short can leave the tag at another snapshot than the entry's, which only the holder would put right.
+	// An interrupted rollback can leave the tag and the Lease naming different snapshots. Only the holder repairs that.
 	needsHolder := e.OnlyOnNode() || e.Held() && tagged.Readable() && tagged.Writer == e.Machine
 	if c.in.Spec.CheckpointEvery == 0 || c.in.Spec.Loss != spec.AwaitState || !needsHolder || e.Node == o.Node {
 		return false, nil
