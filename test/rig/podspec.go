@@ -72,9 +72,14 @@ func (r *Rig) InNamespace(namespace string) func(*corev1.Pod) {
 	if !apierrors.IsAlreadyExists(err) {
 		testenv.Must(r, err)
 	}
+	// No pod is admitted without this account. The controller manager tries to create it only once if the API server's
+	// cache still shows an earlier namespace of the name as terminating.
 	testenv.Eventually(r, func() error {
-		_, err := r.Client.CoreV1().ServiceAccounts(namespace).Get(r.Ctx, "default", metav1.GetOptions{})
-		return err
+		account := &corev1.ServiceAccount{ObjectMeta: metav1.ObjectMeta{Name: "default"}}
+		if _, err := r.Client.CoreV1().ServiceAccounts(namespace).Create(r.Ctx, account, metav1.CreateOptions{}); !apierrors.IsAlreadyExists(err) {
+			return err
+		}
+		return nil
 	})
 	return func(pod *corev1.Pod) { pod.Namespace = namespace }
 }
