@@ -41,7 +41,7 @@ func init() {
 func (s *Storage) newController(ctx context.Context) *controller.ProvisionController {
 	// The library narrates its work. What fails shows in the events of the claim or the volume.
 	ctx = klog.NewContext(ctx, klog.Background().V(4))
-	return controller.NewProvisionController(ctx, s.Editor, Driver, provisioner{s},
+	return controller.NewProvisionController(ctx, sharedEditor{s.Editor}, Driver, provisioner{s},
 		controller.ClaimsInformer(s.claims), controller.VolumesInformer(s.volumes), controller.ClassesInformer(s.classes),
 		controller.LeaderElection(false), controller.Threadiness(1), controller.ResyncPeriod(apicall.ResyncPeriod), controller.DeletionTimeout(time.Minute),
 		controller.RateLimiter(workqueue.NewTypedItemExponentialFailureRateLimiter[string](250*time.Millisecond, time.Minute)),
