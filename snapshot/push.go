@@ -339,6 +339,9 @@ func (p *push) publish(ctx context.Context) (Stored, error) {
 	// Without this map, the next push only takes longer.
 	asking.Go(func() error { _ = p.index.KeepLastMap(p.packs(), p.layout.Runs()); return nil })
 	asking.Go(func() error { return p.lineage.mayReplace(ctx, p.session, p.tag) })
+	if confirm := p.lineage.Confirm; confirm != nil {
+		asking.Go(func() error { return confirm(ctx) })
+	}
 	asking.Go(func() (err error) {
 		has := func(b pageindex.Blob) (bool, error) { return p.session.Has(ctx, b.Digest, b.Size) }
 		lost, err = lacking(ctx, p.requests, slices.Concat(blobsOf(p.packs()), maps, []pageindex.Blob{described}), has)

@@ -37,6 +37,8 @@ type Lineage struct {
 	Parent string
 	// Any is true for a tag that no other VM can have.
 	Any bool
+	// Confirm, unless nil, is called between a push's upload and the move of its tag. An error leaves the tag as it is.
+	Confirm func(context.Context) error
 }
 
 // superseded returns the tag's snapshot. It returns ErrConflict unless the VM descends from that

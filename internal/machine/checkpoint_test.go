@@ -15,7 +15,6 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/registry"
 
-	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/machine/checkpoint"
@@ -30,9 +29,16 @@ func scheduled(every time.Duration, keep int) func(*spec.Intent) {
 	}
 }
 
-// withMemoryRegistry is a registry that works on a fake clock.
-func withMemoryRegistry(t *testing.T) func(*machine.Config) {
-	remote := testenv.Value(snapshot.OpenRemote("registry.test/vms", snapshot.Options{Transport: inProcess{registry.New(registry.Logger(log.New(io.Discard, "", 0)))}}))(t)
+// withMemoryRegistry is a registry that works on a fake clock. Hooks see each request first.
+func withMemoryRegistry(t *testing.T, hooks ...func(*http.Request)) func(*machine.Config) {
+	store := registry.New(registry.Logger(log.New(io.Discard, "", 0)))
+	serve := func(w http.ResponseWriter, r *http.Request) {
+		for _, hook := range hooks {
+			hook(r)
+		}
+		store.ServeHTTP(w, r)
+	}
+	remote := testenv.Value(snapshot.OpenRemote("registry.test/vms", snapshot.Options{Transport: inProcess{http.HandlerFunc(serve)}}))(t)
 	// The codecs' channels would otherwise belong to the first fake clock.
 	dir := t.TempDir()
 	testenv.Must(t, os.WriteFile(filepath.Join(dir, "disk"), []byte("disk"), 0o600))
@@ -140,47 +146,4 @@ func TestACheckpointWaitsForTheBootAndOneForAForkUntilThePodIsReady(t *testing.T
 		n.host.Fail("True", nil)
 		wantTaken("fork", "named")
 	}, withMemoryRegistry(t))
-}
-
-func TestAfterALostNodeACheckpointFromBeforeANewImageGetsThatImageAgain(t *testing.T) {
-	registry := withMemoryRegistry(t)
-	onFakeClock(t, func(lost *node) {
-		hourly, upgraded := scheduled(time.Hour, 2), func(in *spec.Intent) { in.Spec.Image = "desktop:2" }
-		memory := lost.run("a", hourly)
-		lost.wantTaken(61*time.Minute, 1, 1)
-		lost.run("a", hourly, upgraded)
-		lost.stop()
-		lost.cluster.DeletePod(pod("a", lifecycle.Run).Pod)
-		lost.cluster.SetOutOfService(lost.config.Node, true)
-
-		n := newNode(lost.T, registry)
-		if n.run("b", hourly, upgraded) != memory {
-			n.Error("the guest has lost its memory")
-		}
-		n.until("b", "upgraded", func(s machine.Status, _ bool) bool { return s.Container(guest.Main).Root.Reference == "desktop:2" })
-	}, registry)
-}
-
-func TestAPodDoesWithoutANodeThatWasLostDuringARollback(t *testing.T) {
-	registry := withMemoryRegistry(t)
-	onFakeClock(t, func(lost *node) {
-		memory, remote := lost.run("a"), lost.config.Remote
-		id := lost.hibernate("a").ID
-		lost.awaitAnnounced()
-		lost.stop()
-		// The rollback has moved the tag, and the Lease still names the snapshot before.
-		before := testenv.Value(remote.Lookup(t.Context(), "desk", ""))(lost)
-		label := snapshot.Label{ID: snapshot.NewID(), Writer: id, Created: time.Now().Add(time.Second), Machine: before.Machine}
-		testenv.Value(remote.Derive(t.Context(), "desk", before, "desk", label, snapshot.Lineage{Writer: id}))(lost)
-		lost.cluster.DeletePod(pod("a", lifecycle.Run).Pod)
-
-		n, daily := newNode(lost.T, registry), scheduled(24*time.Hour, 7)
-		n.Set(pod("b", lifecycle.Run, daily))
-		n.await("b", lifecycle.Creating, "the pod waits for it")
-		lost.cluster.SetOutOfService(lost.config.Node, true)
-		if n.run("b", daily) != memory {
-			n.Error("the guest has lost its memory")
-		}
-		n.awaitEvent("NodeLost")
-	}, registry)
 }

@@ -103,6 +103,12 @@ func (e Entry) copyOf(machine string) (NodeCopy, bool) {
 	return NodeCopy{}, false
 }
 
+// hasOverruled reports whether a pod has gone on without the state of the machine with the given ID.
+func (e Entry) hasOverruled(machine string) bool {
+	c, listed := e.copyOf(machine)
+	return listed && c.Snapshot == "" && !c.Discarded
+}
+
 // Mentions reports whether the machine with the given ID is the holder or a copy.
 func (e Entry) Mentions(machine string) bool {
 	_, listed := e.copyOf(machine)

@@ -5,7 +5,9 @@ import (
 	"context"
 	"time"
 
+	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/spec"
+	"github.com/torpor/torpor/internal/machine/state"
 )
 
 // An administrator who declares a Node out of service says that nothing runs there any more. A pod with scheduled
@@ -33,6 +35,16 @@ func (c *Claim) recoverLost(ctx context.Context, tagged Tag) (found bool, err er
 	c.inherit(newest)
 	c.Record.Parent = cmp.Or(tagged.ID, c.Record.Parent)
 	return true, nil
+}
+
+// CheckNotSuperseded returns lifecycle.ErrStartOver if a pod has gone on without the record's state, as one may during a
+// long upload. Any goroutine may call it.
+func (o *Owner) CheckNotSuperseded(ctx context.Context, r state.Record) error {
+	lease, err := o.Cluster.ReadLease(ctx, o.Name.Namespace, o.Name.VM)
+	if err == nil && lease.slotOf(r).StandingOf(r) == lifecycle.Superseded {
+		return lifecycle.ErrStartOver
+	}
+	return clusterError(err)
 }
 
 // mayPredateImage reports whether the VM may be from before its pod got another image, which then replaces the container again.

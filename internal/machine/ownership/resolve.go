@@ -241,9 +241,10 @@ func (c *Claim) findByDigest(ctx context.Context, own Tag) (found bool, err erro
 	if newest.Unanswered() {
 		return false, newest.Failure()
 	}
-	// A tag that is newer than the Lease suggests that it is the cluster that has gone back in time.
-	tagIsBehind := own.Absent() || own.Readable() && own.Created.Before(newest.Created)
-	if !newest.Readable() || newest.ID != c.entry.Snapshot || !tagIsBehind {
+	// A tag that is newer than the Lease suggests that it is the cluster that has gone back in time, unless
+	// it is the late push of a machine that the name has gone on without.
+	tagIsWrong := own.Absent() || own.Readable() && (own.Created.Before(newest.Created) || c.entry.hasOverruled(own.Writer))
+	if !newest.Readable() || newest.ID != c.entry.Snapshot || !tagIsWrong {
 		return false, nil
 	}
 	whole, err := c.worthInheriting(ctx, newest)

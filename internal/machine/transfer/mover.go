@@ -1,6 +1,7 @@
 package transfer
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -55,8 +56,14 @@ func (m Mover) Push(ctx context.Context, in spec.Intent) (summary string, err er
 	}
 	r := store.Record()
 	var stored snapshot.Stored
+	var unconfirmed error
+	lineage := r.Lineage()
+	lineage.Confirm = func(ctx context.Context) error {
+		unconfirmed = m.Owner.CheckNotSuperseded(ctx, r)
+		return unconfirmed
+	}
 	done, err := m.Run(in, func(remote *snapshot.Remote) (err error) {
-		stored, err = remote.Push(ctx, r.Repository(), store.Dir().Data(), r.Lineage())
+		stored, err = remote.Push(ctx, r.Repository(), store.Dir().Data(), lineage)
 		return err
 	})
 	took := time.Since(began)
@@ -66,7 +73,7 @@ func (m Mover) Push(ctx context.Context, in spec.Intent) (summary string, err er
 		if errors.Is(err, snapshot.ErrConflict) {
 			return "", m.Owner.SettleConflict(ctx, in, err)
 		}
-		return "", Failed(err)
+		return "", cmp.Or(unconfirmed, Failed(err))
 	}
 	m.Metrics.Pushed(in.Pod.Namespace, took, done.Moved)
 	m.Metrics.Logical("push", stored.DataBytes)
