@@ -1,6 +1,7 @@
 package machine_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/http"
@@ -8,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -15,6 +17,7 @@ import (
 	"github.com/torpor/torpor/internal/image"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/test/testenv"
@@ -116,6 +119,43 @@ func TestACopyThatFailsIsTheChildsProblem(t *testing.T) {
 		n.Set(pod("child", lifecycle.Delete, ofDesk))
 		n.awaitEmpty()
 	})
+}
+
+// silentOnDesk is a cluster that cannot read the Lease of the VM desk while silent is true.
+type silentOnDesk struct {
+	ownership.Cluster
+	silent *atomic.Bool
+}
+
+func (c silentOnDesk) ReadLease(ctx context.Context, namespace, name string) (ownership.Lease, error) {
+	if name == "desk" && c.silent.Load() {
+		return ownership.Lease{}, errBroken
+	}
+	return c.Cluster.ReadLease(ctx, namespace, name)
+}
+
+func TestNoForkIsMadeFromAnOutdatedCopyOfItsParent(t *testing.T) {
+	registry := withMemoryRegistry(t)
+	var silent atomic.Bool
+	onFakeClock(t, func(one *node) {
+		one.run("a")
+		one.leave("a", lifecycle.Keep)
+		two := newNode(one.T, registry)
+		two.run("b")
+
+		silent.Store(true)
+		one.Set(pod("child", lifecycle.Run, ofDesk))
+		one.await("child", lifecycle.Creating, errBroken.Error())
+		two.leave("b", lifecycle.Delete)
+		silent.Store(false)
+		one.await("child", lifecycle.Creating, "this node's copy of it is outdated")
+		one.stays("child", lifecycle.Creating, time.Minute)
+
+		// The name has a VM again.
+		if memory := one.run("c"); one.run("child", ofDesk) != memory {
+			one.Error("the child lacks its parent's memory")
+		}
+	}, registry, func(c *machine.Config) { c.Cluster = silentOnDesk{c.Cluster, &silent} })
 }
 
 func TestACopyIsNotReadyUntilItHasItsOwnIdentity(t *testing.T) {

@@ -24,18 +24,24 @@ import (
 // clone makes a blank VM a copy of its pod's source, and starts it. Nothing that it writes counts until the VM is Live or Cold.
 func (w *worker) clone(ctx context.Context, in spec.Intent) error {
 	began, r, from := time.Now(), w.record(), in.Spec.From
-	if _, elsewhere := w.parentEntry(ctx, in); elsewhere || from.Checkpoint != "" {
+	_, elsewhere, err := w.locateParent(ctx, in)
+	w.mailbox.showProgress("")
+	if err != nil {
+		return err
+	}
+	if elsewhere || from.Checkpoint != "" {
 		return w.cloneInRegistry(ctx, in)
 	}
-	err := w.node.forks.From(ctx, in.Pod.Namespace, from, fork.Request{
+	err = w.node.forks.From(ctx, in.Pod.Namespace, from, fork.Request{
 		Remote: w.remote(in),
 		Pull:   func(work func(*snapshot.Remote) error) (snapshot.Progress, error) { return w.mover.Run(in, work) },
 		Waiting: func(why string) error {
 			w.mailbox.showProgress(why)
-			if _, elsewhere := w.parentEntry(ctx, in); elsewhere {
+			_, elsewhere, err := w.locateParent(ctx, in)
+			if elsewhere {
 				return lifecycle.ErrStartOver
 			}
-			return nil
+			return err
 		},
 		NotBefore: w.view().find(in.Pod.UID).since,
 		Refetch:   from.Refetch,

@@ -23,16 +23,36 @@ import (
 // forkPoll is how often a fork looks at the checkpoint that it waits for.
 var forkPoll = backoff.Policy{First: 20 * time.Millisecond, Max: 500 * time.Millisecond}
 
-// parentEntry returns the entry of the pod's parent, and reports whether the fork must go through the registry.
-// If the cluster cannot say, this node's own VMs are looked at.
-func (w *worker) parentEntry(ctx context.Context, in spec.Intent) (e ownership.Entry, remote bool) {
+// outdatedParentPoll is how often a fork looks at a parent whose copy on this node is outdated.
+var outdatedParentPoll = backoff.Policy{First: 100 * time.Millisecond, Max: 10 * time.Second}
+
+// locateParent returns the entry of the pod's parent, and reports whether the fork must go through the registry.
+// It waits for as long as the fork would otherwise be made from an outdated copy on this node.
+func (w *worker) locateParent(ctx context.Context, in spec.Intent) (e ownership.Entry, remote bool, err error) {
 	parent := spec.Name{Namespace: in.Pod.Namespace, VM: in.Spec.From.Parent}
-	if parent.VM == "" || w.node.Remote == nil {
-		return e, false
+	if parent.VM == "" {
+		return e, false, nil
 	}
-	e, err := ownership.ReadEntry(ctx, w.node.Cluster, parent, w.record().Machine.NamespaceUID)
-	machine, onNode, _ := w.node.workers.Parent(parent)
-	return e, err == nil && e.Exists() && (!e.Held() || e.Node != w.node.Node || !onNode && e.Snapshot != "" || len(machine.Disks) > 0)
+	err = outdatedParentPoll.Until(ctx, func() (located bool, err error) {
+		lease, err := w.node.Cluster.ReadLease(ctx, parent.Namespace, parent.VM)
+		if err != nil {
+			return false, lifecycle.Because(lifecycle.Cluster, err)
+		}
+		var local state.Record
+		parentsWorker := w.node.workers.named(parent)
+		if parentsWorker != nil {
+			local = parentsWorker.mailbox.view().record
+		}
+		e = lease.EntryOf(w.record().Machine.NamespaceUID)
+		remote = w.node.Remote != nil && e.Exists() &&
+			(!e.Held() || e.Node != w.node.Node || parentsWorker == nil && e.Snapshot != "" || len(local.Machine.Disks) > 0)
+		if remote || !local.Used() || !lease.StandingOf(local).Outdated() {
+			return true, nil
+		}
+		w.mailbox.showProgress(fmt.Sprintf("the VM %s has been deleted or has gone on elsewhere, and this node's copy of it is outdated", parent.VM))
+		return false, nil
+	})
+	return e, remote, err
 }
 
 // awaitSource returns the snapshot that the pod starts from, once the registry has it, and the checkpoint if it is that of one.
@@ -45,8 +65,8 @@ func (w *worker) awaitSource(ctx context.Context, in spec.Intent) (source owners
 	err = forkPoll.Until(ctx, func() (found bool, err error) {
 		if from.Checkpoint != "" {
 			c, err = w.node.Checkpoints.Get(ctx, in.Pod.Namespace, from.Checkpoint)
-		} else if e, elsewhere := w.parentEntry(ctx, in); !elsewhere {
-			return false, lifecycle.ErrStartOver
+		} else if e, elsewhere, unknown := w.locateParent(ctx, in); !elsewhere || unknown != nil {
+			return false, cmp.Or(unknown, lifecycle.ErrStartOver)
 		} else if e.Snapshot != "" {
 			source = ownership.LookUpSnapshot(ctx, remote, cmp.Or(e.Repository, from.Parent), e.Snapshot)
 			return true, nil

@@ -41,7 +41,7 @@ func (c *Claim) recoverLost(ctx context.Context, tagged Tag) (found bool, err er
 // long upload. Any goroutine may call it.
 func (o *Owner) CheckNotSuperseded(ctx context.Context, r state.Record) error {
 	lease, err := o.Cluster.ReadLease(ctx, o.Name.Namespace, o.Name.VM)
-	if err == nil && lease.slotOf(r).StandingOf(r) == lifecycle.Superseded {
+	if err == nil && lease.StandingOf(r) == lifecycle.Superseded {
 		return lifecycle.ErrStartOver
 	}
 	return clusterError(err)
@@ -80,10 +80,4 @@ func (o *Owner) GoBack(ctx context.Context, in spec.Intent, s Slot, to Tag) erro
 	}
 	o.warnOfLostNode(in.Pod, s.Node, to.Created)
 	return nil
-}
-
-// ReadEntry returns the entry that a namespace has under a VM name. That is zero unless it has state.
-func ReadEntry(ctx context.Context, cluster Cluster, name spec.Name, namespaceUID string) (Entry, error) {
-	lease, err := cluster.ReadLease(ctx, name.Namespace, name.VM)
-	return lease.find(func(e Entry) bool { return e.hasState() && e.NamespaceUID == namespaceUID }).Entry, clusterError(err)
 }

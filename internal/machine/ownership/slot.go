@@ -37,6 +37,14 @@ func (l Lease) slotOf(r state.Record) Slot {
 	return l.find(func(e Entry) bool { return e.NamespaceUID == r.Machine.NamespaceUID })
 }
 
+// EntryOf returns the entry of a namespace. That is zero unless it has state.
+func (l Lease) EntryOf(namespaceUID string) Entry {
+	return l.find(func(e Entry) bool { return e.hasState() && e.NamespaceUID == namespaceUID }).Entry
+}
+
+// StandingOf judges a VM that has state by the entry that applies to it.
+func (l Lease) StandingOf(r state.Record) lifecycle.Standing { return l.slotOf(r).StandingOf(r) }
+
 // write replaces the entry, unless it is unchanged. An entry with no state and no copies is removed.
 func (s Slot) write(ctx context.Context, cluster Cluster, next Entry) (Slot, error) {
 	if reflect.DeepEqual(s.Entry, next) {

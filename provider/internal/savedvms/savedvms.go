@@ -140,7 +140,8 @@ func (m *Mirror) unclaimed(ctx context.Context, vm spec.Name) (none ownership.En
 	if err != nil || namespace.UID == "" {
 		return none, err
 	}
-	e, err := ownership.ReadEntry(ctx, m.Cluster, vm, namespace.UID)
+	lease, err := m.Cluster.ReadLease(ctx, vm.Namespace, vm.VM)
+	e := lease.EntryOf(namespace.UID)
 	if err != nil || !e.Exists() || m.PodKnown(e.Pod) {
 		return none, err
 	}
