@@ -1,6 +1,7 @@
 package machine_test
 
 import (
+	"log/slog"
 	"net/http"
 	"strings"
 	"sync/atomic"
@@ -11,6 +12,8 @@ import (
 	"github.com/torpor/torpor/internal/guest"
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/machine/events"
+	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/test/testenv"
@@ -22,11 +25,11 @@ func (n *node) declareLost() {
 	n.cluster.SetOutOfService(n.config.Node, true)
 }
 
-// moveTagAs puts a newer snapshot under the VM's tag, of which the Lease knows nothing.
-func (n *node) moveTagAs(writer string) {
+// moveTagAs puts another snapshot under the VM's tag, of which the Lease knows nothing. Its time is that long from now.
+func (n *node) moveTagAs(writer string, later time.Duration) {
 	remote := n.config.Remote
 	before := testenv.Value(remote.Lookup(n.Context(), "desk", ""))(n)
-	label := snapshot.Label{ID: snapshot.NewID(), Writer: writer, Created: time.Now().Add(time.Second), Machine: before.Machine}
+	label := snapshot.Label{ID: snapshot.NewID(), Writer: writer, Created: time.Now().Add(later), Machine: before.Machine}
 	testenv.Value(remote.Derive(n.Context(), "desk", before, "desk", label, snapshot.Lineage{Writer: writer}))(n)
 }
 
@@ -56,7 +59,7 @@ func TestAPodDoesWithoutANodeThatWasLostDuringARollback(t *testing.T) {
 		lost.awaitAnnounced()
 		lost.stop()
 		// The rollback has moved the tag, and the Lease still names the snapshot before.
-		lost.moveTagAs(id)
+		lost.moveTagAs(id, time.Second)
 		lost.cluster.DeletePod(pod("a", lifecycle.Run).Pod)
 
 		n, daily := newNode(lost.T, registry), scheduled(24*time.Hour, 7)
@@ -68,6 +71,37 @@ func TestAPodDoesWithoutANodeThatWasLostDuringARollback(t *testing.T) {
 		}
 		n.awaitEvent("NodeLost")
 	}, registry)
+}
+
+// A hibernated VM stands in for the volume, since both have the same kind of Lease and tag.
+func TestAPushedVolumeIsTakenFromALostNodeOnlyIfItsTagIsAheadOfItsLease(t *testing.T) {
+	for later, taken := range map[time.Duration]bool{0: false, -time.Hour: false, time.Second: true} {
+		onFakeClock(t, func(n *node) {
+			n.run("a")
+			id := n.hibernate("a").ID
+			n.awaitAnnounced()
+			n.stop()
+			if later != 0 {
+				n.moveTagAs(id, later)
+			}
+			owner := ownership.Owner{
+				Name: spec.Name{Namespace: "team", VM: "desk"}, Cluster: n.cluster, Remote: func(spec.Intent) *snapshot.Remote { return n.config.Remote },
+				Events: events.NewRecorder("desk", slog.New(slog.DiscardHandler), func(spec.Pod, events.Event) {}),
+			}
+			read := func() ownership.Slot {
+				return testenv.Value(ownership.ReadVolume(n.Context(), n.cluster, owner.Name))(n)
+			}
+			before, tagged := read(), ownership.LookUpTag(n.Context(), n.config.Remote, "desk")
+			testenv.Must(n, owner.GoBack(n.Context(), pod("b", lifecycle.Run), before, tagged))
+			want := before.Snapshot
+			if taken {
+				want = tagged.ID
+			}
+			if after := read(); after.Released != taken || after.Snapshot != want {
+				n.Errorf("with a tag that is %s later, the entry is %+v", later, after.Entry)
+			}
+		}, withMemoryRegistry(t))
+	}
 }
 
 func TestAPushThatIsUnderWayWhenItsNodeIsDeclaredLostMovesNoTag(t *testing.T) {
@@ -117,7 +151,7 @@ func TestALateTagOfALostNodeHoldsNoPodUp(t *testing.T) {
 		second.stop()
 		second.cluster.DeletePod(pod("b", lifecycle.Run).Pod)
 
-		lost.moveTagAs(id)
+		lost.moveTagAs(id, time.Second)
 		testenv.Must(lost, lost.start())
 		lost.Sweep(nil)
 		lost.awaitEvent("Superseded")

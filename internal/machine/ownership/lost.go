@@ -16,12 +16,16 @@ import (
 // OnlyOnNode reports whether only the holder has the entry's newest state.
 func (e Entry) OnlyOnNode() bool { return e.Held() && e.Snapshot == "" }
 
+// mayNeedHolder reports whether a pod may have to wait for the holder. That is also so after an interrupted rollback, which
+// can leave the tag and the Lease naming different snapshots. Only the holder repairs that.
+func (e Entry) mayNeedHolder(tagged Tag) bool {
+	return e.OnlyOnNode() || e.Held() && tagged.Readable() && tagged.Writer == e.Machine
+}
+
 // recoverLost inherits the newest pushed state of a VM whose node is out of service, if the pod allows that.
 func (c *Claim) recoverLost(ctx context.Context, tagged Tag) (found bool, err error) {
 	o, e := c.owner, c.entry
-	// An interrupted rollback can leave the tag and the Lease naming different snapshots. Only the holder repairs that.
-	needsHolder := e.OnlyOnNode() || e.Held() && tagged.Readable() && tagged.Writer == e.Machine
-	if c.in.Spec.CheckpointEvery == 0 || c.in.Spec.Loss != spec.AwaitState || !needsHolder || e.Node == o.Node {
+	if c.in.Spec.CheckpointEvery == 0 || c.in.Spec.Loss != spec.AwaitState || !e.mayNeedHolder(tagged) || e.Node == o.Node {
 		return false, nil
 	}
 	if lost, err := o.Cluster.OutOfService(ctx, e.Node); err != nil || !lost {
@@ -58,20 +62,29 @@ func (o *Owner) warnOfLostNode(pod spec.Pod, node string, pushed time.Time) {
 		node, o.subject(), pushed.UTC().Format(time.RFC3339), time.Since(pushed).Round(time.Second))
 }
 
-// GoBack makes an older snapshot the newest state of a volume whose holder is out of service.
-// A newer one under the volume's tag takes its place, since only an administrator may give that up.
+// GoBack makes an older snapshot the newest state of a volume whose holder is out of service, unless a pod can have the
+// one that the Lease names. A newer one under the volume's tag takes its place, since only an administrator may give that up.
 func (o *Owner) GoBack(ctx context.Context, in spec.Intent, s Slot, to Tag) error {
 	tagged := LookUpTag(ctx, o.Remote(in), to.Repository)
 	switch {
 	case tagged.Unanswered():
 		return tagged.Failure()
-	case to.Repository != o.Name.VM:
+	case to.Repository != o.Name.VM, !s.mayNeedHolder(tagged), !s.OnlyOnNode() && tagged.ID == s.Snapshot:
 		return nil
 	case !tagged.Absent() && tagged.ID != to.ID && !tagged.Created.Before(to.Created):
 		if !tagged.Readable() {
 			return nil
 		}
 		to = tagged
+	}
+	if s.Digest != "" {
+		named := lookUp(ctx, o.Remote(in), to.Repository, s.Digest)
+		if named.Unanswered() {
+			return named.Failure()
+		}
+		if named.Readable() && tagged.Created.Before(named.Created) {
+			return nil
+		}
 	}
 	next := s.overruled(to.ID, to.Digest)
 	next.Repository, s.lease.WrittenFor = to.Repository, in.Pod.Name

@@ -17,7 +17,7 @@ func (m *Manager) Revert(ctx context.Context, q Request, disk state.Disk, giveUp
 	name := spec.StoredName(disk.Volume)
 	q.Claim = spec.Claim{Name: disk.Claim, Volume: disk.Volume, Capacity: disk.Bytes}
 	slot, err := ownership.ReadVolume(ctx, m.Cluster, name)
-	lost := err == nil && giveUpLost && slot.OnlyOnNode() && slot.Node != m.Node
+	lost := err == nil && giveUpLost && slot.Held() && slot.Node != m.Node
 	if lost {
 		lost, err = m.Cluster.OutOfService(ctx, slot.Node)
 	}
