@@ -242,7 +242,7 @@ func (c *Claim) findByDigest(ctx context.Context, own Tag) (found bool, err erro
 		return false, newest.Failure()
 	}
 	// A tag that is newer than the Lease suggests that it is the cluster that has gone back in time, unless
-	// it is the late push of a machine that the name has gone on without.
+	// a former holder moved the tag after a pod had gone on without that holder's state.
 	tagIsWrong := own.Absent() || own.Readable() && (own.Created.Before(newest.Created) || c.entry.hasOverruled(own.Writer))
 	if !newest.Readable() || newest.ID != c.entry.Snapshot || !tagIsWrong {
 		return false, nil

@@ -90,7 +90,7 @@ func (l Lease) Slots() (slots []Slot) {
 func (s Slot) Prune(ctx context.Context, cluster Cluster, node string, keeps, aside func(id string) bool) (written bool, err error) {
 	next := s.Entry
 	for _, c := range s.Copies {
-		// While a pod may still look for the entry's snapshot, the copy tells it that a tag of that machine is a late push.
+		// A copy that is set aside stays listed while the entry names a snapshot, so that findByDigest ignores its tag.
 		if c.Node == node && (!keeps(c.Machine) || aside(c.Machine) && s.Snapshot == "") {
 			next = next.without(c.Machine)
 		}
