@@ -158,6 +158,27 @@ func TestNoForkIsMadeFromAnOutdatedCopyOfItsParent(t *testing.T) {
 	}, registry, func(c *machine.Config) { c.Cluster = silentOnDesk{c.Cluster, &silent} })
 }
 
+func TestNoTemplateIsMadeFromAnOutdatedCopy(t *testing.T) {
+	registry := withMemoryRegistry(t)
+	var silent atomic.Bool
+	onFakeClock(t, func(one *node) {
+		publish := func() error {
+			return one.Template(one.Context(), "desk", machine.Publication{}, func(string) error { return nil })
+		}
+		one.run("a")
+		silent.Store(true)
+		testenv.Must(one, publish())
+		silent.Store(false)
+		one.leave("a", lifecycle.Keep)
+		testenv.Must(one, publish())
+
+		newNode(one.T, registry).run("b")
+		testenv.Refused(one, publish(), "this node's copy of it is outdated")
+		silent.Store(true)
+		testenv.Refused(one, publish(), errBroken.Error())
+	}, registry, func(c *machine.Config) { c.Cluster = silentOnDesk{c.Cluster, &silent} })
+}
+
 func TestACopyIsNotReadyUntilItHasItsOwnIdentity(t *testing.T) {
 	onFakeClock(t, func(n *node) {
 		n.run("parent")

@@ -44,11 +44,26 @@ func (w *worker) noteSecrets(in spec.Intent) {
 	}
 }
 
+// checkNewest refuses a hibernated VM whose newest state is not this node's copy.
+func (n *node) checkNewest(ctx context.Context, v *view) error {
+	if !v.record.Hibernated() {
+		return nil
+	}
+	lease, err := n.Cluster.ReadLease(ctx, v.name.Namespace, v.name.VM)
+	if err == nil && lease.StandingOf(v.record).Outdated() {
+		return errors.New(describeOutdated(v.name))
+	}
+	return err
+}
+
 // Template calls use with a directory that holds the named VM as it is now, as a template.
 func (m *Manager) Template(ctx context.Context, which string, p Publication, use func(dir string) error) error {
 	n := m.node
 	v, _, err := n.lookUp(which, true)
 	if err != nil {
+		return err
+	}
+	if err := n.checkNewest(ctx, v); err != nil {
 		return err
 	}
 	// The snapshot of a VM that an earlier release has saved lists no secrets, so those of its pod count too.

@@ -49,10 +49,14 @@ func (w *worker) locateParent(ctx context.Context, in spec.Intent) (e ownership.
 		if remote || !local.Used() || !lease.StandingOf(local).Outdated() {
 			return true, nil
 		}
-		w.mailbox.showProgress(fmt.Sprintf("the VM %s has been deleted or has gone on elsewhere, and this node's copy of it is outdated", parent.VM))
+		w.mailbox.showProgress(describeOutdated(parent))
 		return false, nil
 	})
 	return e, remote, err
+}
+
+func describeOutdated(name spec.Name) string {
+	return fmt.Sprintf("the VM %s has been deleted or has gone on elsewhere, and this node's copy of it is outdated", name.VM)
 }
 
 // awaitSource returns the snapshot that the pod starts from, once the registry has it, and the checkpoint if it is that of one.
