@@ -186,7 +186,7 @@ func (o *Owner) sync(ctx context.Context, in spec.Intent, resuming bool) (Slot, 
 	}
 	next = o.placeIn(next, in, r, standing)
 	if standing.HasNewest() {
-		r, next = o.agreeOnSnapshot(r, next, resuming && standing == lifecycle.Holder)
+		r, next = o.agreeOnSnapshot(ctx, in, r, next, resuming && standing == lifecycle.Holder)
 	}
 	// A node that has not been upgraded refuses a Lease of version 2, so a node that only keeps a copy leaves version 1 as it is.
 	if !s.lease.Created.IsZero() && in.Want.Leaving() && next.Machine == s.Machine && next.Snapshot == s.Snapshot {
@@ -288,13 +288,13 @@ func (o *Owner) claimedByOther(ctx context.Context, pod spec.Pod, e Entry) (bool
 }
 
 // agreeOnSnapshot makes the entry and the record of a VM that has the newest state name the same snapshot.
-func (o *Owner) agreeOnSnapshot(r state.Record, e Entry, resuming bool) (state.Record, Entry) {
+func (o *Owner) agreeOnSnapshot(ctx context.Context, in spec.Intent, r state.Record, e Entry, resuming bool) (state.Record, Entry) {
 	known := r.Hibernated() && e.Snapshot == r.Snapshot.ID
 	switch {
 	case resuming:
 		return r, e.at("", "")
-	case known && o.Store.Files().Err != nil && e.Digest != "":
-		// Only a node that has the files can have pushed them again, so the entry knows better than this record.
+	case known && o.Store.Files().Err != nil && e.Digest != "" && !o.knowsLaterPush(ctx, in, r, e):
+		// A node that has the files may have pushed them again.
 		if o.Store.Pushed() {
 			r.SetRepository(cmp.Or(e.Repository, r.Repository()))
 			r.Snapshot.Reference = o.Store.Remote.Reference(r.Repository())
@@ -316,6 +316,16 @@ func (o *Owner) agreeOnSnapshot(r state.Record, e Entry, resuming bool) (state.R
 	default:
 		return r, e.at("", "")
 	}
+}
+
+// knowsLaterPush reports whether the record has another push of its snapshot than the entry, and the tag names that one.
+// If the registry does not answer, the next check of the tag finds the push again.
+func (o *Owner) knowsLaterPush(ctx context.Context, in spec.Intent, r state.Record, e Entry) bool {
+	if !o.Store.Pushed() || e.Digest == r.Snapshot.Digest || cmp.Or(e.Repository, r.Repository()) != r.Repository() {
+		return false
+	}
+	digest, err := o.Remote(in).TagDigest(ctx, r.Repository())
+	return err == nil && digest == r.Snapshot.Digest
 }
 
 // entryOrTag returns the slot's entry. If that is missing and the tag has state that the VM does

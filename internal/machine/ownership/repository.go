@@ -3,7 +3,6 @@ package ownership
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 
 	"github.com/torpor/torpor/internal/lifecycle"
@@ -98,20 +97,19 @@ func (o *Owner) SettleConflict(ctx context.Context, in spec.Intent, conflict err
 	return lifecycle.ErrStartOver
 }
 
-// FindSnapshot looks for the record's snapshot by the digest with which it was last pushed, and then by the tag.
+// FindSnapshot looks for the record's snapshot under the tag, and then by the digest with which it was last known to be
+// pushed. The tag comes first, because a push that has repaired a damaged one moves the tag before the Lease hears of it.
 func (o *Owner) FindSnapshot(ctx context.Context, in spec.Intent, e Entry) Tag {
 	r := o.Store.Record()
 	repository, digest := r.Repository(), r.Snapshot.Digest
 	if e.Snapshot == r.Snapshot.ID {
 		repository, digest = cmp.Or(e.Repository, repository), cmp.Or(e.Digest, digest)
 	}
-	if o.Store.Files().Disowned {
-		digest = ""
-	}
-	found := lookUp(ctx, o.Remote(in), repository, digest)
-	if digest != "" && (found.Absent() || errors.Is(found.Err, snapshot.ErrDamaged)) {
-		if tag := LookUpTag(ctx, o.Remote(in), repository); tag.ID == r.Snapshot.ID || tag.Unanswered() {
-			found = tag
+	found := LookUpTag(ctx, o.Remote(in), repository)
+	tagged := found.ID == r.Snapshot.ID
+	if settled := found.Unanswered() || tagged && found.Readable(); !settled && digest != "" && !o.Store.Files().Disowned {
+		if named := lookUp(ctx, o.Remote(in), repository, digest); !tagged || !named.Absent() {
+			found = named
 		}
 	}
 	if found.Readable() && found.ID != r.Snapshot.ID {
