@@ -242,7 +242,7 @@ func TestHealthyIsExactlyWhatIsReportedAsReady(t *testing.T) {
 func brokenPromise(want Want, f Facts) string {
 	step, report := Required(want, f), Render(want, f)
 	// A copy may go if there is no state, if someone has discarded that, or if it has just been verified elsewhere.
-	permitted := !f.Used || f.DiscardedElsewhere || f.Verified
+	permitted := !f.Used || f.StateDiscarded || f.Verified
 	// No pod waits for these.
 	unseen := step == Remove || step == SetAside
 	bare := with(f, func(f *Facts) { f.Expired, f.Problem, f.Address = false, Problem{}, netwatch.Evidence{} })

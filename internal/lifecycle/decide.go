@@ -247,7 +247,7 @@ func disposable(want Want, f Facts) bool {
 	switch {
 	case !f.Used || f.Stage == Finished || f.Stage == Parting:
 		return true
-	case f.DiscardedElsewhere && f.VM == Absent:
+	case f.StateDiscarded && f.VM == Absent:
 		return true
 	case f.Stage != Saved:
 		return want == Delete

@@ -98,14 +98,14 @@ type SnapshotFacts struct {
 
 // OwnershipFacts describe the VM's place in the Lease of its name.
 type OwnershipFacts struct {
-	// Announced is true if the Lease names the pushed snapshot.
+	// Announced is true if the Lease names the pushed snapshot, and that is not just the source of a new fork.
 	Announced bool
 	// Outdated is true if the name has newer state than this VM, or its state has been discarded.
 	Outdated bool
 	// NameLost is true if a stopped VM's name has gone on without its state.
 	NameLost bool
-	// DiscardedElsewhere is true if someone has discarded a stopped VM's state from another node.
-	DiscardedElsewhere bool
+	// StateDiscarded is true if someone has discarded a stopped VM's state from another node, or has deleted the pod of a fork that has yet to run.
+	StateDiscarded bool
 	// Aside is true once a VM that has lost its name is kept under another.
 	Aside bool
 	// ControllerUnchecked is true if the VM's state may end with its controller, and the node has not asked about that since the pod began to leave.

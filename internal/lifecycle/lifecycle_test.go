@@ -111,7 +111,7 @@ func TestDecideAndRender(t *testing.T) {
 		"a deleted one leaves no snapshot":                    {Delete, asleep, Discard, "", ""},
 		"and is woken for its signal":                         {Delete, with(asleep, func(f *Facts) { f.Grace = true }), WakeUp, "", ""},
 		"a verified spare copy goes":                          {Release, with(hibernated, func(f *Facts) { f.Confirmed, f.Verified = true, true }), Discard, "", ""},
-		"a VM discarded elsewhere goes":                       {Keep, with(hibernated, func(f *Facts) { f.DiscardedElsewhere = true }), Discard, "", ""},
+		"a VM discarded elsewhere goes":                       {Keep, with(hibernated, func(f *Facts) { f.StateDiscarded = true }), Discard, "", ""},
 		"a last snapshot goes once it is pushed":              {Keep, with(unpushed, func(f *Facts) { f.Stage, f.ArchiveDone = Parting, true }), Discard, "", ""},
 		"also if its pod has come back":                       {Run, with(unpushed, func(f *Facts) { f.Stage, f.ArchiveDone = Parting, true }), Discard, Creating, "giving up"},
 		"a guest goes once its last snapshot is given up":     {Delete, with(healthy, func(f *Facts) { f.Archive, f.ArchiveDone = true, true }), Discard, "", ""},

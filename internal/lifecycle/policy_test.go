@@ -107,7 +107,7 @@ func TestServed(t *testing.T) {
 		"and then tries again":                     {[]Candidate{kept, refused}, 0, hibernated, 1},
 		"an invalid pod inherits nothing":          {[]Candidate{kept, {Want: Run, Invalid: true}}, 0, hibernated, 0},
 		"a VM without its name is set aside first": {[]Candidate{kept, replacement}, 0, with(unpushed, func(f *Facts) { f.NameLost = true }), 0},
-		"a discarded VM is erased first":           {[]Candidate{kept, replacement}, 0, with(hibernated, func(f *Facts) { f.DiscardedElsewhere = true }), 0},
+		"a discarded VM is erased first":           {[]Candidate{kept, replacement}, 0, with(hibernated, func(f *Facts) { f.StateDiscarded = true }), 0},
 	} {
 		if got := Served(c.pods, c.owner, c.facts); got != c.served {
 			t.Errorf("%s: pod %d is served, want %d", name, got, c.served)

@@ -45,7 +45,7 @@ const (
 func VolumeStep(use VolumeUse, f Facts) Step {
 	f.Owned, f.VM = true, Absent
 	if use != Unused {
-		f.VerifyDue, f.Verified, f.NameLost, f.DiscardedElsewhere = false, false, false, false
+		f.VerifyDue, f.Verified, f.NameLost, f.StateDiscarded = false, false, false, false
 	}
 	switch step := Decide(Keep, f); {
 	case use == Written && f.PullCheckDue:

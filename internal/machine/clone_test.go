@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/torpor/torpor/internal/image"
@@ -177,6 +178,43 @@ func TestNoTemplateIsMadeFromAnOutdatedCopy(t *testing.T) {
 		silent.Store(true)
 		testenv.Refused(one, publish(), errBroken.Error())
 	}, registry, func(c *machine.Config) { c.Cluster = silentOnDesk{c.Cluster, &silent} })
+}
+
+func TestAForkFromTheRegistryThatNeverRanGoesWithItsPodUnlessItHibernated(t *testing.T) {
+	for name, wants := range map[string][]lifecycle.Want{
+		"deleted":           {lifecycle.Run},
+		"made hibernated":   {lifecycle.Hibernate, lifecycle.Run},
+		"hibernated before": {lifecycle.Run, lifecycle.Hibernate, lifecycle.Run},
+	} {
+		t.Run(name, func(t *testing.T) {
+			registry := withMemoryRegistry(t)
+			onFakeClock(t, func(one *node) {
+				one.run("parent")
+				one.hibernate("parent")
+				two := newNode(one.T, registry)
+				two.host.Fail("Restore", errBroken)
+				for _, want := range wants {
+					two.Set(pod("child", want, ofDesk))
+					if want == lifecycle.Run {
+						two.await("child", lifecycle.Creating, errBroken.Error())
+					} else {
+						two.await("child", lifecycle.Hibernated, "")
+						synctest.Wait()
+					}
+				}
+				two.restart()
+				two.leave("child", lifecycle.Delete, ofDesk)
+				two.awaitEmpty()
+
+				_, err := two.config.Remote.Lookup(two.Context(), "child", "")
+				lease := testenv.Value(two.cluster.ReadLease(two.Context(), "team", "child"))(two)
+				kept := slices.Contains(wants, lifecycle.Hibernate)
+				if errors.Is(err, snapshot.ErrAbsent) == kept || len(lease.Entries) > 0 != kept {
+					two.Errorf("the tag gives %v, and the Lease is %+v", err, lease)
+				}
+			}, registry)
+		})
+	}
 }
 
 func TestACopyIsNotReadyUntilItHasItsOwnIdentity(t *testing.T) {

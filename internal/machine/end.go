@@ -10,7 +10,6 @@ import (
 	"github.com/torpor/torpor/internal/lifecycle"
 	"github.com/torpor/torpor/internal/machine/gc"
 	"github.com/torpor/torpor/internal/machine/monitor"
-	"github.com/torpor/torpor/internal/machine/ownership"
 	"github.com/torpor/torpor/internal/machine/spec"
 	"github.com/torpor/torpor/internal/machine/state"
 )
@@ -129,7 +128,7 @@ func (w *worker) discard(ctx context.Context, in spec.Intent) error {
 		w.node.observer.Ended(in.Pod, v.status(v.find(in.Pod.UID)))
 	}
 	// Deleting the pod of a VM that is not hibernated gives up its state.
-	givenUp := !r.Hibernated() || files.Discarded || w.owner.Status().Verdict == ownership.DiscardedElsewhere
+	givenUp := !r.Hibernated() || files.Discarded || w.upkeep.Known().StateDiscarded(in.Want)
 	permit, err := w.permitToRemove(ctx, in, givenUp)
 	if err != nil {
 		return err

@@ -175,6 +175,13 @@ func (w *worker) push(ctx context.Context, in spec.Intent) error {
 
 // announceSnapshot writes the pushed snapshot into the Lease, which lets other nodes start from it.
 func (w *worker) announceSnapshot(ctx context.Context, in spec.Intent) error {
+	// A new fork whose pod asks to hibernate is from now on kept like any other VM.
+	if r := w.record(); r.IsNewFork() {
+		r.NewFork = state.NewFork{}
+		if err := w.store.Save(r); err != nil {
+			return err
+		}
+	}
 	_, err := w.owner.Sync(ctx, in)
 	return err
 }

@@ -75,6 +75,11 @@ func (u *Upkeep) Known() Known {
 	return Known{store.Record(), store.Files(), store.Pushed(), store.Remote != nil, u.Owner.Status(), u.status}
 }
 
+// StateDiscarded returns the fact of that name.
+func (k Known) StateDiscarded(want lifecycle.Want) bool {
+	return k.Ownership.Verdict == ownership.DiscardedElsewhere || want == lifecycle.Delete && k.Record.IsNewFork()
+}
+
 // Facts returns the facts about the copy's files, its snapshot and its Lease, for a pod with the given want.
 func (k Known) Facts(want lifecycle.Want, schedule *Schedule) lifecycle.Facts {
 	r, s, verdict := k.Record, k.Upkeep, k.Ownership.Verdict
@@ -101,12 +106,12 @@ func (k Known) Facts(want lifecycle.Want, schedule *Schedule) lifecycle.Facts {
 			TagCheckDue:  s.tag.due,
 		},
 		OwnershipFacts: lifecycle.OwnershipFacts{
-			Announced:          k.Ownership.Announced(r),
-			Outdated:           k.Ownership.Standing.Outdated(),
-			NameLost:           verdict == ownership.NameLost,
-			DiscardedElsewhere: verdict == ownership.DiscardedElsewhere,
-			Aside:              r.Aside,
-			LeaseCheckDue:      s.lease.due,
+			Announced:      k.Ownership.Announced(r) && !r.IsNewFork(),
+			Outdated:       k.Ownership.Standing.Outdated(),
+			NameLost:       verdict == ownership.NameLost,
+			StateDiscarded: k.StateDiscarded(want),
+			Aside:          r.Aside,
+			LeaseCheckDue:  s.lease.due,
 		},
 	}
 }

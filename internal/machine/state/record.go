@@ -57,6 +57,8 @@ type Record struct {
 	Saves int `json:"saves,omitempty"`
 	// Parent is the ID of the snapshot that the VM was started from.
 	Parent string `json:"parent,omitempty"`
+	// NewFork is set for a fork that is made in the registry, until its pod asks to keep it.
+	NewFork NewFork `json:"newFork,omitzero"`
 	// Aside is true if a pod has gone on without this VM's state. Name is then one that no pod can ask for.
 	Aside bool `json:"aside,omitempty"`
 	// Displaced is true if another VM on this node has the same name.
@@ -108,6 +110,17 @@ type Snapshot struct {
 
 // Unpushed returns the same snapshot, once the registry is no longer known to have it.
 func (s Snapshot) Unpushed() Snapshot { return Snapshot{ID: s.ID} }
+
+// NewFork has the ID of a fork's first snapshot, and the UID of the pod for which that was made.
+type NewFork struct {
+	Snapshot string `json:"snapshot"`
+	Pod      string `json:"pod"`
+}
+
+// IsNewFork reports whether the VM is hibernated only because its pod is still being started from a copy in the registry.
+func (r Record) IsNewFork() bool {
+	return r.Hibernated() && r.NewFork.Snapshot != "" && r.NewFork == NewFork{r.Snapshot.ID, r.Pod.UID}
+}
 
 // Scheduled describes the VM's last scheduled checkpoint.
 type Scheduled struct {

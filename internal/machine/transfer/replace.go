@@ -47,6 +47,9 @@ func (m Mover) Replace(ctx context.Context, in spec.Intent, source ownership.Tag
 	r.Machine, r.Parent, r.Scheduled.Snapshot = machine, stored.ID, stored.ID
 	r.SetPushed(store.Remote, stored)
 	r.Saves++
+	if r.Stage != lifecycle.Saved && in.Spec.From.Name() != "" && in.Want == lifecycle.Run {
+		r.NewFork = state.NewFork{Snapshot: stored.ID, Pod: in.Pod.UID}
+	}
 	if r.Stage == lifecycle.Saved {
 		err = store.Save(r)
 	} else {
