@@ -132,7 +132,10 @@ func count(holds bool) int {
 func (h *history) harmRegistry(what string, harm func()) {
 	h.note(what)
 	h.store.harmed, h.wasLost = true, h.wasLost || h.anyLost()
-	h.store.harmedFork = h.store.harmedFork || h.store.taggedByNode(forksDisk)
+	for path := range h.store.tagged {
+		name, _, _ := strings.Cut(repositoryOf(path), "__")
+		h.store.harmedNames[name] = true
+	}
 	harm()
 	if h.chance(3) {
 		h.wait(3 * reviewEvery)
@@ -292,7 +295,10 @@ func (h *history) finish() {
 		}
 		h.discardSavedState(vmName)
 	}
-	h.discardSavedState(forkName) // It is kept if its pod was deleted just as it was saved.
+	// A fork is kept if its pod was deleted just as it was saved, or went with its node.
+	if h.forkRan || len(h.wasOutOfService) > 0 {
+		h.discardSavedState(forkName)
+	}
 	if h.claim != nil {
 		h.discardSavedState(borrowerName)
 		h.reclaim()

@@ -37,6 +37,7 @@ type observer struct {
 	wasOutOfService map[string]bool
 	// forkedAt was the newest disk when the fork's pod was made.
 	forkedAt string
+	forkRan  bool
 }
 
 type writing struct {
@@ -143,9 +144,10 @@ func (h *history) lost(t *truth) bool {
 	return h.store.harmed && t.disk != "" && !h.store.hasWhole(t.disk, h.cluster.Leases()) && h.nodes[0].holds(t.disk)+h.nodes[1].holds(t.disk) == ""
 }
 
-// lostFork reports whether the pod is a fork that was made in the registry, and that came to harm before the node had a copy.
-func (n *node) lostFork(uid, id string) bool {
-	return n.wants[uid].Spec.Name == forkName && n.store.harmedFork && read(n.diskOf(id)) == ""
+// lostOther reports whether the pod is a fork or a borrower whose only copy was in a registry that came to harm.
+func (n *node) lostOther(uid, id string) bool {
+	name := n.wants[uid].Spec.Name
+	return name != vmName && n.store.harmedNames[name] && read(n.diskOf(id)) == ""
 }
 
 // anyLost is lost for the namespace's own VM, and for any that it may be handed.
@@ -220,7 +222,7 @@ func (h *history) nameTaken(n *node, change takeover) {
 		return
 	}
 	if change.fromMayRun {
-		h.outcasts[change.from] = true
+		h.outcasts[change.from], t.holder = true, ""
 	}
 	switch disk := cmp.Or(change.disk, read(n.diskOf(change.machine))); {
 	case disk == t.disk:
@@ -291,6 +293,7 @@ func (h *history) resumed(g *guest, memory string) {
 
 // forkResumed checks that a fork has all that its parent did before the fork's pod was made, and nothing of another namespace.
 func (h *history) forkResumed(g *guest, disk string) {
+	h.forkRan = true
 	switch source := h.written[disk].truth; {
 	case source == nil && disk != blank: // The fork has written it.
 	case source == nil && h.claim != nil: // A borrower is no fork, and starts blank.

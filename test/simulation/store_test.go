@@ -30,7 +30,7 @@ import (
 
 const (
 	registryPrefix = "registry.test/vms"
-	// forksDisk stands for the disk of a fork that is made in the registry. It is checked when that runs.
+	// forksDisk stands for the disk of a fork, which is never its parent's copy. It is checked when the fork runs.
 	forksDisk = "a fork's"
 )
 
@@ -39,8 +39,9 @@ type store struct {
 	http.Handler
 	content
 	backup *content
-	// harmed is true once someone other than a node has changed it, and harmedFork if a fork had a tag then.
-	harmed, harmedFork bool
+	// harmed is true once someone other than a node has changed it, and harmedNames has the VM names that had a tag then.
+	harmed      bool
+	harmedNames map[string]bool
 	// disks and packs have the disk and the last layer of every snapshot that a tag has held, by digest.
 	disks, packs map[string]string
 	layers       map[string][]string
@@ -62,7 +63,7 @@ func (c content) clone() content {
 }
 
 func newStore() *store {
-	s := &store{disks: map[string]string{}, packs: map[string]string{}, layers: map[string][]string{}, tagged: map[string]string{}}
+	s := &store{disks: map[string]string{}, packs: map[string]string{}, layers: map[string][]string{}, tagged: map[string]string{}, harmedNames: map[string]bool{}}
 	s.lose()
 	return s
 }
@@ -253,9 +254,11 @@ func (d *daemon) noteTagged(path string) {
 		}
 		s.disks[digest] = d.savedDisk(id)
 		switch derived := s.disks[digest] == ""; {
-		case derived && strings.HasPrefix(repositoryOf(path), forkName):
+		case strings.HasPrefix(repositoryOf(path), forkName):
 			s.disks[digest] = forksDisk
-			d.saw("forked in the registry")
+			if derived {
+				d.saw("forked in the registry")
+			}
 		case derived && d.past != nil:
 			s.disks[digest], _ = d.pull(repositoryOf(path), snapshot.HibernateTag)
 			d.past.derived[id] = s.disks[digest]
