@@ -30,8 +30,8 @@ type guest struct {
 	machine string
 	// truth is that of its namespace's VM, and nil for a fork.
 	truth *truth
-	// ran means that it has been resumed.
-	ran, running bool
+	// ran means that it has been resumed, and killed that it has lost its hypervisor.
+	ran, running, killed bool
 	// resizing means that its containers have been ended for a boot with another size.
 	resizing bool
 	// pod is the one that it was first said to be ready for.

@@ -177,7 +177,7 @@ func (h *history) work(g *guest) {
 	}
 }
 
-func (h *history) killed(g *guest) { h.amnesia[read(g.spec.Disks[0].Path)] = true }
+func (h *history) killed(g *guest) { g.killed, h.amnesia[read(g.spec.Disks[0].Path)] = true, true }
 
 // deleting is for a machine whose pod has been deleted on purpose. That gives up its state unless it is hibernated.
 func (h *history) deleting(n *node, t *truth, id string) {
@@ -238,7 +238,7 @@ func (h *history) nameTaken(n *node, change takeover) {
 
 // saving takes a guest that is saved before it has ever run for one that has, so that its snapshot differs from a blank disk.
 func (h *history) saving(g *guest) {
-	if !g.ran {
+	if !g.ran && !g.killed {
 		memory := read(g.spec.MemoryFile)
 		h.resumed(g, memory)
 		h.amnesia[read(g.spec.Disks[0].Path)] = neverResumed(memory)
