@@ -39,6 +39,8 @@ type past struct {
 	served    map[string]bool
 	// pushed is the newest disk that the registry has been given, and rank the number of the newest disk at that time.
 	pushed, rank string
+	// pushedAtLookup is what pushed was when each node last read the VM's tag.
+	pushedAtLookup map[*node]string
 	// wentBack is true once the VM has returned to an older state.
 	wentBack bool
 }
@@ -47,7 +49,7 @@ func newPast(h *history) *past {
 	return &past{
 		direct: testenv.Value(snapshot.OpenRemote(registryPrefix, snapshot.Options{Transport: h.store}))(h),
 		taken:  map[string]string{}, askedAt: map[string]string{}, derived: map[string]string{}, served: map[string]bool{},
-		rollbacks: []spec.Rollback{{}},
+		rollbacks: []spec.Rollback{{}}, pushedAtLookup: map[*node]string{},
 	}
 }
 
@@ -202,11 +204,13 @@ func (d *daemon) recordWritten(r state.Record) {
 	}
 }
 
-// recovered checks that a pod goes on from the newest state that a lost node has pushed.
-func (h *history) recovered(t *truth, change takeover) {
+// recovered checks that a pod goes on from the newest state that a lost node has pushed. If that node has returned, and has
+// pushed between the other's lookup and its write of the Lease, it keeps that state as it does any later one.
+func (h *history) recovered(n *node, t *truth, change takeover) {
 	p := h.past
+	newest := change.disk == p.pushed || change.disk == p.pushedAtLookup[n] || change.disk > p.rank
 	// The removal of a deleted VM may have taken its newest tag.
-	if !t.mayBeBlank() && change.disk != p.pushed && change.disk <= p.rank && !slices.Contains(slices.Collect(maps.Values(p.derived)), change.disk) {
+	if !t.mayBeBlank() && !newest && !slices.Contains(slices.Collect(maps.Values(p.derived)), change.disk) {
 		h.violate("promise 3: after the loss of a node, the VM goes on from %s, and %s was pushed", change.disk, p.pushed)
 	}
 	h.outcasts[change.from] = true

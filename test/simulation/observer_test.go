@@ -216,7 +216,7 @@ func (h *history) nameTaken(n *node, change takeover) {
 	t, loss := h.truthOfPod(change.pod), n.wants[change.pod].Spec.Loss
 	delete(h.outcasts, change.machine)
 	if change.fromLost && loss == spec.AwaitState && n.wants[change.pod].Spec.CheckpointEvery > 0 && change.disk != "" {
-		h.recovered(t, change)
+		h.recovered(n, t, change)
 	}
 	if loss == spec.AwaitState || change.from == change.machine {
 		return

@@ -212,6 +212,9 @@ func (d *daemon) RoundTrip(r *http.Request) (*http.Response, error) {
 	if !isManifest(r) && r.Method == http.MethodGet {
 		d.noteRead(path.Base(r.URL.Path))
 	}
+	if d.past != nil && r.Method == http.MethodGet && isHibernateTag(r.URL.Path) && repositoryOf(r.URL.Path) == vmName {
+		d.past.pushedAtLookup[d.node] = d.past.pushed
+	}
 	if !isManifest(r) || r.Method == http.MethodGet || r.Method == http.MethodHead {
 		return response, nil
 	}
