@@ -76,6 +76,8 @@ type attempt struct {
 	failure
 	// earlier is the failure of the step before, until any step succeeds. So two that fail in turns are held back too.
 	earlier failure
+	// claim is the failure of the last claim. That may have left a blank VM, which is built and given up before the next.
+	claim failure
 	// startOvers counts those in a row.
 	startOvers int
 	// resumed is true if the last step let the guest run, and the guest has not been seen running since.
@@ -105,7 +107,9 @@ func (a *attempt) prepare(required task, retryNow bool) (postponed lifecycle.Ste
 	switch {
 	case a.isOf(required):
 	case required.step == lifecycle.Idle:
-		a.failure, a.earlier = failure{}, failure{}
+		a.failure, a.earlier, a.claim = failure{}, failure{}, failure{}
+	case a.claim.isOf(required):
+		a.failure, a.earlier = a.claim, a.failure
 	case a.earlier.isOf(required):
 		a.failure, a.earlier = a.earlier, a.failure
 	default:
@@ -149,6 +153,7 @@ func (w *worker) conclude(t task, err error) {
 	w.countStep(t, err)
 	if t.step == lifecycle.Claim {
 		w.mailbox.setRefusal(t.Pod.UID, refusalFor(err))
+		a.claim = failure{}
 	}
 	if err == nil && a.resumed {
 		err = lifecycle.Because(lifecycle.Hypervisor, errors.New("the hypervisor keeps pausing the guest; is the node's disk full?"))
@@ -173,6 +178,9 @@ func (w *worker) conclude(t task, err error) {
 	}
 	a.failures++
 	w.fail(t.Pod, lifecycle.Problem{Step: t.step, Reason: reason, Message: err.Error()}, delay)
+	if t.step == lifecycle.Claim {
+		a.claim = a.failure
+	}
 }
 
 // refusalFor returns a refusal if a claim has failed for a reason that no quick retry cures.

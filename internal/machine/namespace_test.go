@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -102,6 +103,32 @@ func TestAHandOverFindsAnOnlyCopyBehindAnothersKeptVM(t *testing.T) {
 		n.cluster.GrantHandOver(n.cluster.RenewNamespace("team"), first.UID)
 		n.resume("c", earliest)
 	})
+}
+
+func TestAPodThatGivesUpHandedStateBootsOnlyOnceTheLeaseSaysSo(t *testing.T) {
+	registry := withMemoryRegistry(t)
+	var refusing atomic.Bool
+	onFakeClock(t, func(one *node) {
+		memory := one.run("a")
+		one.hibernate("a")
+		one.resume("a", memory)
+		one.stop()
+		one.Sweep(nil)
+		namespace := one.cluster.RenewNamespace("team")
+		one.cluster.GrantHandOver(namespace, "")
+
+		two := newNode(one.T, registry, func(c *machine.Config) { c.Cluster = readOnly{c.Cluster, &refusing} })
+		refusing.Store(true)
+		two.Set(pod("b", lifecycle.Run, declaredLost))
+		// No time would pass if the claim were retried without a pause.
+		time.Sleep(time.Minute)
+		two.await("b", lifecycle.Creating, errBroken.Error())
+		refusing.Store(false)
+		two.await("b", lifecycle.Ready, "")
+		if entries := two.cluster.Leases()[0].Entries; len(entries) != 1 || entries[0].NamespaceUID != namespace.UID || two.count("StateGivenUp") != 1 {
+			two.Errorf("after %d warnings, the Lease has %+v", two.count("StateGivenUp"), entries)
+		}
+	}, registry)
 }
 
 func TestALaterNamespaceStartsBlankUntilItIsHandedTheState(t *testing.T) {

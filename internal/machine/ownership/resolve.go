@@ -87,8 +87,7 @@ func (c *Claim) findEarlierEntry(ctx context.Context) error {
 	if err := c.noteEarlier(ctx, latest.NamespaceUID); err != nil {
 		return err
 	}
-	handed := c.slot.lease.find(func(e Entry) bool { return e.hasState() && c.handOver.Covers(e.NamespaceUID) })
-	if handed.Exists() {
+	if handed := c.slot.lease.handed(c.handOver); handed.Exists() {
 		c.slot, c.entry = handed, handed.Entry
 		c.entry.HandedFrom = handed.NamespaceUID
 	}

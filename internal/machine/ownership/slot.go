@@ -37,6 +37,11 @@ func (l Lease) slotOf(r state.Record) Slot {
 	return l.find(func(e Entry) bool { return e.NamespaceUID == r.Machine.NamespaceUID })
 }
 
+// handed returns the latest entry that has state which the hand-over covers.
+func (l Lease) handed(h HandOver) Slot {
+	return l.find(func(e Entry) bool { return e.hasState() && h.Covers(e.NamespaceUID) })
+}
+
 // EntryOf returns the entry of a namespace. That is zero unless it has state.
 func (l Lease) EntryOf(namespaceUID string) Entry {
 	return l.find(func(e Entry) bool { return e.hasState() && e.NamespaceUID == namespaceUID }).Entry

@@ -48,6 +48,11 @@ func (o *Owner) takeVacantName(ctx context.Context, in spec.Intent) error {
 	if err != nil {
 		return err
 	}
+	if !other.Exists() {
+		if other, err = o.handedEntry(ctx, s.lease); err != nil {
+			return err
+		}
+	}
 	if other.Exists() && (!other.Held() || other.Machine != r.ID) {
 		return o.conclude(NameTaken)
 	}
@@ -56,6 +61,20 @@ func (o *Owner) takeVacantName(ctx context.Context, in spec.Intent) error {
 	}
 	o.status = Status{Standing: lifecycle.Holder, pod: r.Pod, exclusive: true}
 	return nil
+}
+
+// handedEntry returns the entry of an earlier namespace whose state has been handed over, if there is one.
+// A claim that could not write the Lease leaves a blank VM, and that entry as it was.
+func (o *Owner) handedEntry(ctx context.Context, lease Lease) (Entry, error) {
+	if !lease.find(Entry.hasState).Exists() {
+		return Entry{}, nil
+	}
+	namespace, err := o.namespace(ctx)
+	if err != nil {
+		return Entry{}, clusterError(err)
+	}
+	handOver, err := o.Cluster.HandOver(ctx, namespace)
+	return lease.handed(handOver).Entry, clusterError(err)
 }
 
 // Leave takes a VM whose files are gone out of the Lease. If its state was discarded, the
