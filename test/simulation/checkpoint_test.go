@@ -209,8 +209,10 @@ func (d *daemon) recordWritten(r state.Record) {
 func (h *history) recovered(n *node, t *truth, change takeover) {
 	p := h.past
 	newest := change.disk == p.pushed || change.disk == p.pushedAtLookup[n] || change.disk > p.rank
-	// The removal of a deleted VM may have taken its newest tag.
-	if !t.mayBeBlank() && !newest && !slices.Contains(slices.Collect(maps.Values(p.derived)), change.disk) {
+	// The removal of a deleted VM may have taken its newest tag, and with that the outcome of its last requests.
+	if !newest && t.mayBeBlank() {
+		clear(p.served)
+	} else if !newest && !slices.Contains(slices.Collect(maps.Values(p.derived)), change.disk) {
 		h.violate("promise 3: after the loss of a node, the VM goes on from %s, and %s was pushed", change.disk, p.pushed)
 	}
 	h.outcasts[change.from] = true
