@@ -5,6 +5,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/torpor/torpor/internal/guest"
@@ -33,6 +34,33 @@ func TestAnImageThatCannotBePulledHoldsUpOnlyItsContainer(t *testing.T) {
 			n.Errorf("%+v", proxy)
 		}
 	})
+}
+
+func TestAVMThatIsKeptAfterItsContainersWereToldToEndBootsAgain(t *testing.T) {
+	for name, deaf := range map[string]bool{"they end": false, "they ignore the signal": true} {
+		t.Run(name, func(t *testing.T) {
+			onFakeClock(t, func(n *node) {
+				memory := n.run("a", withHelpers)
+				disk := n.work("a", 4096)
+				n.host.Fail("Terminate", errors.New("it ignores the signal"))
+				n.Set(pod("a", lifecycle.Delete, withHelpers, graceOf(time.Minute)))
+				synctest.Wait()
+				n.stop()
+				if !deaf {
+					n.host.Fail("Terminate", nil)
+				}
+				n.restart()
+				n.Sweep(nil)
+
+				n.Set(pod("b", lifecycle.Run, withHelpers))
+				time.Sleep(5 * time.Minute)
+				if n.run("b", withHelpers) == memory {
+					n.Error("the pod has the guest that was told to end")
+				}
+				n.wantDisk("b", disk)
+			})
+		})
+	}
 }
 
 func TestAnInitContainerStaysDoneWhileItsGuestIsSavedAndRunsAgainAfterACrash(t *testing.T) {

@@ -35,12 +35,26 @@ func (w *worker) beginReboot(_ context.Context, in spec.Intent) error {
 	return nil
 }
 
+// rebootingSince returns when a guest's containers were told to end, if a boot is to follow. Containers that have been
+// told so for one pod never run again, so the VM also boots if it outlives that pod.
+func rebootingSince(memory state.Memory, in spec.Intent) time.Time {
+	if !memory.Rebooting.IsZero() || in.Want == lifecycle.Delete || in.Spec.PastDeadline() {
+		return memory.Rebooting
+	}
+	return memory.Terminated
+}
+
 // reboot leaves the hypervisor to the step Stop, and the new size to Boot.
 func (w *worker) reboot(ctx context.Context, in spec.Intent) error {
 	r := w.run.monitor.Status().Apply(w.record())
 	w.flush(ctx, guest.Flush{})
 	if r.Machine.FullOS() {
 		monitor.FlushConsole(w.dir(), r)
+	}
+	if !r.Machine.Memory.Terminated.IsZero() {
+		// The containers have ended only for the earlier pod.
+		r.Done, in.Spec.RunOnce = false, nil
+		r.Machine.ChangeOthers(func(c *state.Container) { c.Done = false })
 	}
 	if err := w.store.Advance(afterCrash(r, in.Spec, lifecycle.Killed, true), lifecycle.Cold); err != nil || w.run.instance != nil {
 		return err

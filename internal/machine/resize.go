@@ -53,10 +53,11 @@ func describeSize(s spec.Size) string {
 
 func (v *view) resizeFacts(pod *claimant) (f lifecycle.ResizeFacts) {
 	r := v.record
-	if since := r.Machine.Memory.Rebooting; r.Stage == lifecycle.Live && !since.IsZero() {
+	if since := rebootingSince(r.Machine.Memory, pod.Intent); r.Stage == lifecycle.Live && !since.IsZero() {
 		// A guest that was saved meanwhile gets its whole grace period again.
 		waited := min(time.Since(since), time.Since(r.Launched))
-		return lifecycle.ResizeFacts{Rebooting: true, Resizing: !r.Machine.RebootAsked(pod.Spec), RebootOverdue: waited > pod.Spec.Grace+afterGrace}
+		resizing := since.Equal(r.Machine.Memory.Rebooting) && !r.Machine.RebootAsked(pod.Spec)
+		return lifecycle.ResizeFacts{Rebooting: true, Resizing: resizing, RebootOverdue: waited > pod.Spec.Grace+afterGrace}
 	}
 	f.DiskOnly = v.diskOnly(pod.Spec)
 	if pod.Want != lifecycle.Run || pod.Pod != r.Pod || !r.Active() {

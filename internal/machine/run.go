@@ -137,7 +137,12 @@ func (w *worker) attendRunning(ctx context.Context, in spec.Intent) time.Duratio
 	if r, changed := m.Remember(w.record(), now); changed {
 		w.store.Note(r)
 	}
-	terminate := in.Want == lifecycle.Delete && !w.node.archives(in.Spec) || in.Spec.PastDeadline() || !w.record().Machine.Memory.Rebooting.IsZero()
+	ends := in.Want == lifecycle.Delete && !w.node.archives(in.Spec) || in.Spec.PastDeadline()
+	if r := w.record(); ends && r.Machine.Memory.Terminated.IsZero() {
+		r.Machine.Memory.Terminated = time.Now()
+		w.store.Note(r)
+	}
+	terminate := ends || !rebootingSince(w.record().Machine.Memory, in).IsZero()
 	rest := m.Reconcile(in, w.record(), now, terminate, w.exportImage(in))
 
 	v := w.view()

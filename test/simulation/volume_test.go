@@ -130,9 +130,15 @@ func (n *node) asksToResize(uid string, g *guest) bool {
 
 // stoppingToResize lets an unsaved guest lose its memory if its pod has asked for another size. The pod may be gone by now.
 func (n *node) stoppingToResize(g *guest) {
-	if r, has := n.record(g.machine); has && !r.Hibernated() && (g.resizing || n.asksToResize(r.Pod.UID, g)) {
+	if r, has := n.record(g.machine); has && !r.Hibernated() && (g.resizing || n.asksToResize(r.Pod.UID, g) || n.wasTerminated(r)) {
 		n.killed(g)
 	}
+}
+
+// wasTerminated reports whether a VM's containers have been ended for a deleted pod that had a grace period.
+func (h *history) wasTerminated(r state.Record) bool {
+	return !r.Machine.Memory.Terminated.IsZero() &&
+		slices.ContainsFunc(slices.Collect(maps.Values(h.everyPod)), func(p *pod) bool { return p.deleted && !p.evicted && p.graceful })
 }
 
 // checkVolume is the third and the fourth promise, for the volume.

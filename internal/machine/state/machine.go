@@ -120,6 +120,8 @@ type Memory struct {
 	Unhealthy ProbeFailure `json:"unhealthy,omitzero"`
 	// Rebooting is since when the guest is being ended, so that it can boot with another size.
 	Rebooting time.Time `json:"rebooting,omitzero"`
+	// Terminated is when the guest was told to end with its pod. If the VM is kept all the same, it must boot again.
+	Terminated time.Time `json:"terminated,omitzero"`
 	// FirstMAC is the MAC of the guest that booted, if this is a fork or clone of it.
 	FirstMAC string `json:"firstMac,omitempty"`
 	// NeedsIdentity is true until a fork or clone says that it has its own MAC, hostname and machine id.
