@@ -278,7 +278,7 @@ func (h *history) resumed(g *guest, memory string) {
 	case first && !booted && t.holder != g.spec.Disks[0].Path:
 		h.saw("moved with its memory")
 	}
-	if first && disk == blank && h.past != nil {
+	if first && disk == blank && !outcast && h.past != nil {
 		// A request holds for each new VM.
 		clear(h.past.served)
 		h.past.restartAt("", len(h.written))
