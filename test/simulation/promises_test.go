@@ -113,7 +113,7 @@ func (h *history) checkStatus(n *node, uid string, status machine.Status, guests
 		h.violate("promise 1: %s is hibernated, and has a hypervisor", uid)
 	case state == lifecycle.Failed && status.Reason == lifecycle.NameInUse:
 	case state == lifecycle.Failed && status.Reason == lifecycle.StateLost && (h.truthOfPod(uid).mayBeBlank() || h.wasLost || h.anyLost() || n.wants[uid].Spec.MustRestore && status.ID == ""):
-	case state == lifecycle.Failed && status.Reason == lifecycle.StateLost && n.lostOther(uid, status.ID):
+	case state == lifecycle.Failed && status.Reason == lifecycle.StateLost && (h.lost(h.truthOfPod(uid)) || n.lostOther(uid, status.ID)):
 	case state == lifecycle.Failed:
 		h.violate("promise 1: %s has failed, of a fault that passes: %s: %s", uid, status.Reason, status.Message)
 	}
