@@ -98,7 +98,7 @@ type SnapshotFacts struct {
 
 // OwnershipFacts describe the VM's place in the Lease of its name.
 type OwnershipFacts struct {
-	// Announced is true if the Lease names the pushed snapshot, and that is not just the source of a new fork.
+	// Announced is true if the Lease names the pushed snapshot. It is false for a new fork, until the step Announce makes that an ordinary hibernated VM.
 	Announced bool
 	// Outdated is true if the name has newer state than this VM, or its state has been discarded.
 	Outdated bool

@@ -76,7 +76,8 @@ type attempt struct {
 	failure
 	// earlier is the failure of the step before, until any step succeeds. So two that fail in turns are held back too.
 	earlier failure
-	// claim is the failure of the last claim. That may have left a blank VM, which is built and given up before the next.
+	// claim is the failure of the last claim. It outlasts other steps, because a failed claim may leave a blank VM, which is
+	// built and discarded before the next claim.
 	claim failure
 	// startOvers counts those in a row.
 	startOvers int

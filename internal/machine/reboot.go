@@ -35,8 +35,8 @@ func (w *worker) beginReboot(_ context.Context, in spec.Intent) error {
 	return nil
 }
 
-// rebootingSince returns when a guest's containers were told to end, if a boot is to follow. Containers that have been
-// told so for one pod never run again, so the VM also boots if it outlives that pod.
+// rebootingSince returns when a guest's containers were told to end, if a boot is to follow. Containers that were
+// terminated with a pod never run again, so a VM that outlives such a pod boots too.
 func rebootingSince(memory state.Memory, in spec.Intent) time.Time {
 	if !memory.Rebooting.IsZero() || in.Want == lifecycle.Delete || in.Spec.PastDeadline() {
 		return memory.Rebooting

@@ -75,7 +75,7 @@ func (u *Upkeep) Known() Known {
 	return Known{store.Record(), store.Files(), store.Pushed(), store.Remote != nil, u.Owner.Status(), u.status}
 }
 
-// StateDiscarded returns the fact of that name.
+// StateDiscarded reports whether the VM's state was discarded from another node, or is that of a new fork whose pod is deleted.
 func (k Known) StateDiscarded(want lifecycle.Want) bool {
 	return k.Ownership.Verdict == ownership.DiscardedElsewhere || want == lifecycle.Delete && k.Record.IsNewFork()
 }

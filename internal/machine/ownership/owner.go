@@ -294,7 +294,7 @@ func (o *Owner) agreeOnSnapshot(ctx context.Context, in spec.Intent, r state.Rec
 	case resuming:
 		return r, e.at("", "")
 	case known && o.Store.Files().Err != nil && e.Digest != "" && !o.knowsLaterPush(ctx, in, r, e):
-		// A node that has the files may have pushed them again.
+		// Another node that has the files may have pushed them again, so the record follows the entry.
 		if o.Store.Pushed() {
 			r.SetRepository(cmp.Or(e.Repository, r.Repository()))
 			r.Snapshot.Reference = o.Store.Remote.Reference(r.Repository())
